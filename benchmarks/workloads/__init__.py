@@ -1,0 +1,1 @@
+"""The ten reference workloads: their kernels, inputs and expected results."""

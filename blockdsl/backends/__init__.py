@@ -1,0 +1,1 @@
+"""Back ends: each turns block UOps into code, and launches it. base.py is their contract."""

@@ -1,0 +1,106 @@
+"""What the runtime asks of a back end.
+
+A back end's package has a function `compile_program(program, target, options, trace)` that takes
+the front end's block UOps, runs its own pass table and returns a `Binary`.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from blockdsl.ir.dtypes import DType
+
+Grid = tuple[int, int, int]  # each size is from 1 to 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The launch options that change the generated code. A back end ignores those not for it."""
+
+    num_warps: int = 4
+    num_stages: int = 3
+    enable_fp_fusion: bool = True
+    maxnreg: int | None = None
+    bounds_check: bool = True  # on the CPU
+    async_copy: bool = True  # pipeline the loads that feed a dot
+    wgmma: bool = True
+    tma: bool = True
+    overlap: bool = True  # run other work while a wgmma is in flight
+
+
+class Device(NamedTuple):
+    kind: str  # "cpu", "cuda" or "hip"
+    ordinal: int = 0
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"
+
+
+HOST = Device("cpu")
+
+
+class Buffer(NamedTuple):
+    """An array argument. The allocation behind it is the bytes from `low` up to `high`."""
+
+    address: int
+    dtype: DType  # of its elements
+    low: int
+    high: int
+    device: Device
+    writable: bool
+    owner: Any  # keeps the memory alive
+
+
+Argument = Buffer | bool | int | float
+
+
+class Listings(Mapping[str, Any]):
+    """A kernel's code by kind ("ptx", "cubin", ...), each made when it is first asked for."""
+
+    def __init__(self, **makers: Callable[[], str | bytes]) -> None:
+        self._makers = makers
+        self._made: dict[str, str | bytes] = {}
+
+    def __getitem__(self, kind: str) -> Any:
+        if kind not in self._made:
+            self._made[kind] = self._makers[kind]()
+        return self._made[kind]
+
+    def __contains__(self, kind: object) -> bool:
+        return kind in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+
+class Binary(abc.ABC):
+    """Generated code for one specialisation on one target.
+
+    It is plain data that pickles, with no UOps, so that it can be kept on disk; what it loads into
+    the process or a device is made at the first launch, and left out of its pickled state.
+    """
+
+    @abc.abstractmethod
+    def listings(self) -> dict[str, Callable[[], str | bytes]]:
+        """How to get each kind of code that this target has."""
+
+    @abc.abstractmethod
+    def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
+        """Run on `device`, where all the buffers are. There is one argument for each PARAM."""
+
+
+class GpuBinary(Binary):
+    """Code for a GPU, which the simulator can run too."""
+
+    threads: int  # in each program
+    shared_bytes: int
+
+    @abc.abstractmethod
+    def simulate(self, grid: Grid, args: Sequence[Argument]) -> Any:
+        """Run in the simulator, on buffers in host memory, and return its counters."""

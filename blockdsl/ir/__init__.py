@@ -1,0 +1,1 @@
+"""UOps: their types, ops, patterns, verifier and printer. Start with ops.py."""

@@ -1,0 +1,93 @@
+"""UOps of any level as text: one line for each node, in schedule order, with its source line.
+
+    kernel double(x: *fp32 /16) {
+      %0 = iota : i32[8]                                # double.py:6
+      %1 = index x, %0 : *fp32[8]
+      %2 = load %1, True, 0.0 : fp32[8]
+
+Constants stand where they are used, and a scalar stands for its own broadcast.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from blockdsl.errors import Location
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.traverse import Schedule, toposort
+from blockdsl.ir.uop import VOID, Program, Region, UOp
+
+
+def _format_arg(arg: object) -> str:
+    """A NamedTuple shows only the fields that differ from their defaults."""
+    if not hasattr(arg, "_asdict"):
+        return "" if arg is None else f"[{arg!r}]"
+    defaults = getattr(arg, "_field_defaults", {})
+    shown = [f"{k}={v!r}" for k, v in arg._asdict().items() if defaults.get(k, ...) != v]
+    return f"[{', '.join(shown)}]" if shown else ""
+
+
+class _Printer:
+    def __init__(self, program: Program) -> None:
+        self.schedule = Schedule(program.body)
+        self.names: dict[UOp, str] = {param: param.arg.name for param in program.params}
+        self.count = 0
+        self.lines: list[tuple[str, Location | None]] = []
+
+    def define(self, node: UOp) -> str:
+        self.names[node] = f"%{self.count}"
+        self.count += 1
+        return self.names[node]
+
+    def list(self, nodes: Iterable[UOp]) -> str:
+        return ", ".join(self.names[node] for node in nodes if not isinstance(node, Region))
+
+    def region(self, region: Region, nodes: Iterable[UOp], indent: str) -> None:
+        for node in nodes:
+            self.node(node, indent)
+        if region.results:
+            self.lines.append((f"{indent}yield {self.list(region.results)}", None))
+
+    def node(self, node: UOp, indent: str) -> None:
+        if node.op is Op.CONST:
+            self.names[node] = repr(node.arg)
+        elif node.op is Op.EXPAND and not node.src[0].shape:
+            self.names[node] = self.names[node.src[0]]
+        elif node.op is Op.RESULT:
+            self.names[node] = f"{self.names[node.src[0]]}.{node.arg}"
+        elif node.op is not Op.ARG and (node.op is not Op.PARAM or node not in self.names):
+            text = f"{node.op.name.lower()}{_format_arg(node.arg)} {self.list(node.src)}".rstrip()
+            name = self.define(node)
+            if node.type != VOID:
+                text = f"{name} = {text} : {node.type}"
+            elif node.regions or not node.is_effect:
+                text = f"{name} = {text}"
+            self.lines.append((indent + text, node.loc))
+            for inner in node.regions:
+                args = ", ".join(f"{self.define(arg)}: {arg.type}" for arg in inner.args)
+                self.lines.append((f"{indent}({args}) {{" if args else f"{indent}{{", None))
+                nodes = toposort(inner.results) if node.op in Group.FOLD else self.schedule[inner]
+                self.region(inner, nodes, indent + "  ")
+                self.lines.append((indent + "}", None))
+
+
+def program_lines(program: Program) -> list[tuple[str, Location | None]]:
+    """Each line of a program's text, and the source that it comes from."""
+    printer = _Printer(program)
+    printer.region(program.body, printer.schedule[program.body], "  ")
+    params = ", ".join(
+        f"{p.arg.name}: {p.type}" + (f" /{p.arg.divisor}" if p.arg.divisor > 1 else "")
+        for p in program.params
+    )
+    return [(f"kernel {program.name}({params}) {{", None), *printer.lines, ("}", None)]
+
+
+def format_program(program: Program) -> str:
+    """A program as text. A comment marks each change of source line."""
+    lines, last = [], ""
+    for text, location in program_lines(program):
+        if location is not None and str(location) != last:
+            last = str(location)
+            text = f"{text:<60}  # {last}"
+        lines.append(text)
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,140 @@
+"""Walking a graph, and giving each of its nodes a place. Nothing recurses along a chain of ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.uop import Region, UOp
+
+
+def sources(node: UOp) -> Iterable[UOp]:
+    return node.src
+
+
+def outside_combiners(node: UOp) -> Iterable[UOp]:
+    """A node's sources, less the combiner of a REDUCE or SCAN."""
+    return node.src[:-1] if node.op in Group.FOLD else node.src
+
+
+def toposort(roots: Iterable[UOp], follow: Callable[[UOp], Iterable[UOp]] = sources) -> list[UOp]:
+    """Every node that `follow` reaches from `roots`, each after those that it leads to.
+
+    From a region, that puts its effects in their order.
+    """
+    order: list[UOp] = []
+    seen: set[UOp] = set()
+    path: list[UOp] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(follow(node)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def users(order: Iterable[UOp]) -> dict[UOp, list[UOp]]:
+    """For each node of a topological order, the nodes that have it as a source."""
+    found: dict[UOp, list[UOp]] = {}
+    for node in order:
+        found[node] = []
+        for source in node.src:
+            if source in found:
+                found[source].append(node)
+    return found
+
+
+def all_effects(region: Region) -> Iterator[UOp]:
+    """The effects of a region and of the regions inside it, in program order."""
+    pending = list(reversed(region.effects))
+    while pending:
+        effect = pending.pop()
+        yield effect
+        for inner in reversed(effect.regions):
+            pending.extend(reversed(inner.effects))
+
+
+class Schedule:
+    """A place for every node under `body`; `schedule[region]` lists a region's nodes in order.
+
+    A pure node leaves every loop that its inputs let it leave, and otherwise stays as near its
+    users as it can, so work that one branch needs is done in that branch. Region arguments have a
+    `home` but are not listed. Combiners are left out: evaluate `toposort(combiner.results)`.
+    """
+
+    def __init__(self, body: Region) -> None:
+        self.home: dict[UOp, Region] = {}
+        self.parent: dict[Region, Region] = {}
+        self.owner: dict[Region, UOp] = {}
+        self.depth = {body: 0}
+        self._loops = {body: 0}
+        self._map_regions(body)
+        order = toposort(body.src, outside_combiners)
+        self._place(body, order)
+        self._nodes: dict[Region, list[UOp]] = {region: [] for region in self.depth}
+        for node in order:
+            if node.op is not Op.ARG and node.op is not Op.REGION:
+                self._nodes[self.home[node]].append(node)
+
+    def __getitem__(self, region: Region) -> list[UOp]:
+        return self._nodes[region]
+
+    def encloses(self, outer: Region, inner: Region) -> bool:
+        """Whether `inner` is `outer` or lies inside it."""
+        while self.depth[inner] > self.depth[outer]:
+            inner = self.parent[inner]
+        return inner is outer
+
+    def _map_regions(self, body: Region) -> None:
+        pending = [body]
+        while pending:
+            region = pending.pop()
+            self.home.update(dict.fromkeys(region.args + region.effects, region))
+            for effect in region.effects:
+                for inner in effect.regions:
+                    self.parent[inner], self.owner[inner] = region, effect
+                    self.depth[inner] = self.depth[region] + 1
+                    self._loops[inner] = self._loops[region] + (effect.op in Group.LOOP)
+                    pending.append(inner)
+
+    def _place(self, body: Region, order: list[UOp]) -> None:
+        home, depth = self.home, self.depth
+        shallowest: dict[UOp, int] = {}
+        for node in order:
+            if node in home:
+                shallowest[node] = depth[home[node]]
+            elif node.op is not Op.REGION:
+                shallowest[node] = max(
+                    map(shallowest.__getitem__, outside_combiners(node)), default=0
+                )
+        needed_in = dict.fromkeys(body.src, body)
+        for node in reversed(order):
+            if isinstance(node, Region):
+                place = node
+            elif node in home:
+                place = home[node]
+            else:
+                place = outer = needed_in[node]
+                while depth[outer] > shallowest[node]:
+                    outer = self.parent[outer]
+                    if self._loops[outer] < self._loops[place]:
+                        place = outer
+                home[node] = place
+            for source in node.src:
+                other = needed_in.setdefault(source, place)
+                if other is not place:
+                    needed_in[source] = self._common(other, place)
+
+    def _common(self, a: Region, b: Region) -> Region:
+        while a is not b:
+            if self.depth[a] < self.depth[b]:
+                a, b = b, a
+            a = self.parent[a]
+        return a

@@ -1,0 +1,337 @@
+"""The one node of every level of the compiler, and the program that holds a graph of them.
+
+Pure nodes are interned in the current `Graph`, so equal expressions are one object and `is`
+compares them. Operators and methods build nodes as they are, with no promotion: a Python number
+takes the other operand's type, and a scalar operand is expanded to the other's shape.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from blockdsl.errors import Location
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType
+from blockdsl.ir.numerics import Scalar, fit
+from blockdsl.ir.ops import EFFECT, PURE, Group, Op, OpKind, Rounding
+from blockdsl.ir.shapes import Shape
+
+
+class Type(NamedTuple):
+    """A block's element type and shape. A scalar has the shape ()."""
+
+    dtype: DType
+    shape: Shape = ()
+
+    def __str__(self) -> str:
+        return self.dtype.canonical + (str(list(self.shape)) if self.shape else "")
+
+
+# Of nodes with no value, and of those that give a tuple: each RESULT has its own type.
+VOID = Type(dtypes.void)
+
+
+class Graph:
+    """One compilation's interned nodes, and the source location that new nodes get."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[tuple[Any, ...], UOp] = {}
+        self.location: Location | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Graph]:
+        token = _graph.set(self)
+        try:
+            yield self
+        finally:
+            _graph.reset(token)
+
+
+_graph: ContextVar[Graph] = ContextVar("graph")
+current_graph = _graph.get
+
+
+class UOp:
+    """An immutable operation. `loc` is where it first came from, and no part of its identity."""
+
+    __slots__ = ("op", "type", "src", "arg", "loc", "dtype", "shape")
+    op: OpKind
+    type: Type
+    src: tuple[UOp, ...]
+    arg: Any
+    loc: Location | None
+    dtype: DType
+    shape: Shape
+
+    def __new__(cls, op: OpKind, type: Type, src: tuple[UOp, ...] = (), arg: Any = None) -> UOp:
+        graph = current_graph()
+        if op.nature is PURE:
+            key = (op, type, src, struct.pack("d", arg) if arg.__class__ is float else arg)
+            if (known := graph.nodes.get(key)) is not None:
+                return known
+            self = graph.nodes[key] = object.__new__(UOp)
+        else:
+            self = object.__new__(Region if op is Op.REGION else UOp)
+        self.op, self.type, self.src, self.arg, self.loc = op, type, src, arg, graph.location
+        self.dtype, self.shape = type
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.type}{'' if self.arg is None else f' {self.arg!r}'}>"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_effect(self) -> bool:
+        return self.op.nature is EFFECT
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return tuple(source for source in self.src if isinstance(source, Region))
+
+    @property
+    def body(self) -> Region:
+        """The region of a loop, or the combiner of a REDUCE or SCAN."""
+        region = self.src[-1]
+        assert isinstance(region, Region)
+        return region
+
+    def with_src(self, src: Iterable[UOp]) -> UOp:
+        return UOp(self.op, self.type, tuple(src), self.arg)
+
+    def is_const(self, value: Scalar) -> bool:
+        """Whether every element is known to equal `value` (so 0.0 matches -0.0)."""
+        return self.op is Op.CONST and bool(self.arg == value)
+
+    def const_like(self, value: Scalar) -> UOp:
+        return const(value, self.dtype, self.shape)
+
+    def alu(self, op: OpKind, *others: Operand, arg: Any = None) -> UOp:
+        """An elementwise op on this node and others of its dtype."""
+        src = _aligned(self.dtype, (self, *others))
+        dtype = dtypes.u1 if op in Group.COMPARISON else self.dtype
+        return UOp(op, Type(dtype, src[0].shape), src, arg)
+
+    def where(self, if_true: Operand, if_false: Operand) -> UOp:
+        """Select by this bool. At least one choice is a node."""
+        typed = if_true if isinstance(if_true, UOp) else if_false
+        assert isinstance(typed, UOp)
+        src = _aligned(typed.dtype, (self, if_true, if_false))
+        return UOp(Op.WHERE, src[1].type, src)
+
+    def index(self, offset: Operand) -> UOp:
+        """This pointer, moved by a number of elements."""
+        src = _aligned(dtypes.i32, (self, offset))
+        return UOp(Op.INDEX, src[0].type, src)
+
+    def cast(self, dtype: DType, rounding: Rounding | None = None) -> UOp:
+        if dtype is self.dtype:
+            return self
+        return UOp(Op.CAST, Type(dtype, self.shape), (self,), rounding)
+
+    def bitcast(self, dtype: DType) -> UOp:
+        return self if dtype is self.dtype else UOp(Op.BITCAST, Type(dtype, self.shape), (self,))
+
+    def reshape(self, shape: Shape) -> UOp:
+        return self._view(Op.RESHAPE, shape)
+
+    def expand(self, shape: Shape) -> UOp:
+        """Broadcast to `shape`, adding leading axes if need be."""
+        missing = len(shape) - len(self.shape) if self.shape else 0
+        return self.reshape((1,) * missing + self.shape)._view(Op.EXPAND, shape)
+
+    def permute(self, order: Sequence[int]) -> UOp:
+        if list(order) == sorted(order):
+            return self
+        shape = tuple(self.shape[axis] for axis in order)
+        return UOp(Op.PERMUTE, Type(self.dtype, shape), (self,), tuple(order))
+
+    def _view(self, op: Op, shape: Shape) -> UOp:
+        if shape == self.shape:
+            return self
+        if self.op is Op.CONST:
+            return UOp(Op.CONST, Type(self.dtype, shape), (), self.arg)
+        return UOp(op, Type(self.dtype, shape), (self,))
+
+    def result(self, position: int, type: Type) -> UOp:
+        """One member of the tuple that this node gives."""
+        return UOp(Op.RESULT, type, (self,), position)
+
+    def lt(self, other: Operand) -> UOp:
+        return self.alu(Op.CMPLT, other)
+
+    def le(self, other: Operand) -> UOp:
+        return self.alu(Op.CMPLE, other)
+
+    def gt(self, other: Operand) -> UOp:
+        return self._lift(other).lt(self)
+
+    def ge(self, other: Operand) -> UOp:
+        return self._lift(other).le(self)
+
+    def eq(self, other: Operand) -> UOp:
+        return self.alu(Op.CMPEQ, other)
+
+    def ne(self, other: Operand) -> UOp:
+        return self.alu(Op.CMPNE, other)
+
+    def maximum(self, other: Operand) -> UOp:
+        return self.alu(Op.MAX, other)
+
+    def minimum(self, other: Operand) -> UOp:
+        return self.alu(Op.MIN, other)
+
+    def mulacc(self, factor: Operand, addend: Operand) -> UOp:
+        return self.alu(Op.MULACC, factor, addend)
+
+    def _lift(self, other: Operand) -> UOp:
+        return other if isinstance(other, UOp) else self.const_like(other)
+
+    def __add__(self, other: Operand) -> UOp:
+        return self.alu(Op.ADD, other)
+
+    def __sub__(self, other: Operand) -> UOp:
+        return self.alu(Op.SUB, other)
+
+    def __rsub__(self, other: Scalar) -> UOp:
+        return self._lift(other) - self
+
+    def __mul__(self, other: Operand) -> UOp:
+        return self.alu(Op.MUL, other)
+
+    def __truediv__(self, other: Operand) -> UOp:
+        return self.alu(Op.FDIV, other)
+
+    def __rtruediv__(self, other: Scalar) -> UOp:
+        return self._lift(other) / self
+
+    def __floordiv__(self, other: Operand) -> UOp:
+        """IDIV, which truncates."""
+        return self.alu(Op.IDIV, other)
+
+    def __mod__(self, other: Operand) -> UOp:
+        return self.alu(Op.MOD, other)
+
+    def __lshift__(self, other: Operand) -> UOp:
+        return self.alu(Op.SHL, other)
+
+    def __rshift__(self, other: Operand) -> UOp:
+        return self.alu(Op.SHR, other)
+
+    def __and__(self, other: Operand) -> UOp:
+        return self.alu(Op.AND, other)
+
+    def __or__(self, other: Operand) -> UOp:
+        return self.alu(Op.OR, other)
+
+    def __xor__(self, other: Operand) -> UOp:
+        return self.alu(Op.XOR, other)
+
+    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
+
+    def __neg__(self) -> UOp:
+        return self.alu(Op.NEG)
+
+    def __abs__(self) -> UOp:
+        return self.alu(Op.ABS)
+
+    def __invert__(self) -> UOp:
+        return self ^ -1
+
+
+Operand = UOp | Scalar
+
+
+def _aligned(dtype: DType, operands: Sequence[Operand]) -> tuple[UOp, ...]:
+    """Operands as nodes of one shape, with numbers as constants of `dtype`."""
+    shape = next((x.shape for x in operands if isinstance(x, UOp) and x.shape), ())
+    return tuple(
+        const(x, dtype, shape) if not isinstance(x, UOp) else x if x.shape else x.expand(shape)
+        for x in operands
+    )
+
+
+def const(value: Scalar, dtype: DType, shape: Shape = ()) -> UOp:
+    """A constant, rounded or wrapped to `dtype`."""
+    return UOp(Op.CONST, Type(dtype, shape), (), fit(value, dtype))
+
+
+def iota(size: int) -> UOp:
+    return UOp(Op.IOTA, Type(dtypes.i32, (size,)))
+
+
+class RegionSizes(NamedTuple):
+    args: int
+    effects: int
+
+
+class Region(UOp):
+    """Arguments, then effects in their order, then results: all of them are its sources."""
+
+    __slots__ = ()
+
+    @property
+    def args(self) -> tuple[UOp, ...]:
+        return self.src[: self.arg.args]
+
+    @property
+    def effects(self) -> tuple[UOp, ...]:
+        return self.src[self.arg.args : self.arg.args + self.arg.effects]
+
+    @property
+    def results(self) -> tuple[UOp, ...]:
+        return self.src[self.arg.args + self.arg.effects :]
+
+
+def region(args: Sequence[UOp], effects: Sequence[UOp], results: Sequence[UOp] = ()) -> Region:
+    made = UOp(Op.REGION, VOID, (*args, *effects, *results), RegionSizes(len(args), len(effects)))
+    assert isinstance(made, Region)
+    return made
+
+
+def results_of(node: UOp) -> tuple[UOp, ...]:
+    """The RESULT of each member of the tuple that a loop, IF, fold or CUSTOM gives."""
+    if node.op is Op.IF:
+        types = [result.type for result in node.body.results]
+    elif node.op in Group.LOOP:
+        types = [value.type for value in node.src[node.op is Op.FOR : -1]]
+    elif node.op in Group.FOLD:
+        shape, axis = node.src[0].shape, node.arg.axis
+        shape = shape if node.op is Op.SCAN else shape[:axis] + shape[axis + 1 :]
+        types = [Type(block.dtype, shape) for block in node.src[:-1]]
+    else:
+        types = [Type(dtype, node.src[0].shape if node.src else ()) for dtype in node.arg.results]
+    return tuple(node.result(position, type) for position, type in enumerate(types))
+
+
+def combining_op(fold: UOp) -> OpKind | None:
+    """The op of a REDUCE or SCAN whose combiner is one plain op, such as ADD or MAX."""
+    result, *others = fold.body.results
+    plain = not others and result.op in Group.ASSOCIATIVE and set(result.src) == set(fold.body.args)
+    return result.op if plain else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """One specialisation of a kernel. A launch passes one value for each of `params`, in order.
+
+    `name` is the user's own text. Build on these nodes only inside `with program.graph.active()`.
+    """
+
+    name: str
+    params: tuple[UOp, ...]
+    body: Region
+    graph: Graph
+    location: Location | None = None
+
+    def with_body(self, body: UOp) -> Program:
+        assert isinstance(body, Region)
+        return dataclasses.replace(self, body=body)

@@ -1,0 +1,1 @@
+"""Passes and analyses on block UOps that every back end shares."""

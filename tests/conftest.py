@@ -1,0 +1,33 @@
+"""The `backend` fixture, and the options that pick which back ends it runs on."""
+
+import os
+
+import pytest
+
+import blockdsl
+
+DEFAULT_BACKENDS = ["interpreter", "cpu", "sim:sm_80"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        help=f"run kernel tests on this back end; repeatable (default: {DEFAULT_BACKENDS})",
+    )
+
+
+def pytest_configure(config):
+    os.environ["BLOCKDSL_VERIFY"] = "1"
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = metafunc.config.getoption("--backend") or DEFAULT_BACKENDS
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    with blockdsl.use_backend(request.param):
+        yield request.param
