@@ -1,0 +1,38 @@
+# Every target creates .venv and installs what it needs. ARGS is passed on: make test ARGS="-k dot"
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-peers lint fuzz clean
+
+demo: .venv/installed-core
+	$(BIN)/python -m blockdsl.tools.demo $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n auto --dist worksteal --ignore tests/peers $(ARGS)
+
+# These need PyTorch, Triton, nvJitLink, gcc and lld 19 or later.
+test-peers: .venv/installed-peers
+	$(BIN)/pytest -q -n auto --dist loadfile tests/peers $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+fuzz: .venv/installed-dev
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+clean:
+	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache .hypothesis *.egg-info
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+EXTRAS_core :=
+EXTRAS_dev := [dev,tutorials]
+EXTRAS_peers := [dev,tutorials,peers]
+
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(EXTRAS_$*)"
+	touch $@

@@ -1,0 +1,189 @@
+"""Loads PTX and launches it, through `cuda.bindings`, in each device's primary context."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from blockdsl.backends.base import Argument, Device, Grid
+from blockdsl.backends.gpu_driver import Calls, Driver, Launchable, check_grid
+from blockdsl.backends.parameters import OPAQUE_BYTES
+from blockdsl.errors import DeviceError
+
+if TYPE_CHECKING:
+    from blockdsl.sim import TensorMap
+
+LARGEST_GRID = (2**31 - 1, 65535, 65535)
+SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
+ENCODINGS_KEPT = 4096
+
+# PTX for an "a" target runs on that chip alone. Any other runs on its own chip and every later one.
+_EXACT_TARGETS = {90: "sm_90a", 100: "sm_100a"}
+_PORTABLE_TARGETS = (120, 89, 86, 80, 75)
+
+
+class PtxBinary(Launchable, Protocol):
+    @property
+    def ptx(self) -> str: ...
+
+    def tensor_maps(self, args: Sequence[Argument]) -> Sequence[TensorMap]: ...
+
+
+class CudaDriver(Driver):
+    kind = "cuda"
+    calls = Calls(
+        initialize="cuInit",
+        get_current="cuCtxGetCurrent",
+        set_current="cuCtxSetCurrent",
+        launch="cuLaunchKernel",
+        synchronize="cuCtxSynchronize",
+        wait_for_stream="cuStreamSynchronize",
+        allocate="cuMemAlloc",
+        free="cuMemFree",
+        upload="cuMemcpyHtoD",
+        download="cuMemcpyDtoH",
+        copy="cuMemcpyDtoDAsync",
+        fill="cuMemsetD8Async",
+        create_event="cuEventCreate",
+        record_event="cuEventRecord",
+        elapsed_time="cuEventElapsedTime",
+        destroy_event="cuEventDestroy",
+    )
+    missing_advice = (
+        "Without an NVIDIA GPU, use the back end `sim:sm_80` (or any `sim:<target>`) to run the "
+        "same PTX in the simulator, or `cpu` to run the kernel natively."
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._targets: dict[int, str] = {}
+        self._encodings: dict[tuple[str, bytes], bytes] = {}
+
+    def _import_binding(self) -> Any:
+        from cuda.bindings import driver
+
+        return driver
+
+    def _open(self, ordinal: int) -> int:
+        return int(self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", ordinal)))
+
+    def attribute(self, name: str, device: Device) -> int:
+        """A `CU_DEVICE_ATTRIBUTE_<name>`."""
+        which = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        handle = self.call("cuDeviceGet", device.ordinal)
+        return int(self.call("cuDeviceGetAttribute", which, handle))
+
+    def device_target(self, device: Device) -> str:
+        if device.ordinal not in self._targets:
+            major = self.attribute("COMPUTE_CAPABILITY_MAJOR", device)
+            minor = self.attribute("COMPUTE_CAPABILITY_MINOR", device)
+            chip = 10 * major + minor
+            older = [f"sm_{target}" for target in _PORTABLE_TARGETS if target <= chip]
+            if not older:
+                raise DeviceError(
+                    f"{device} has compute capability {major}.{minor}, and blockdsl needs 7.5 or "
+                    "later. Use the back end `cpu`."
+                )
+            self._targets[device.ordinal] = _EXACT_TARGETS.get(chip, older[0])
+        return self._targets[device.ordinal]
+
+    def _load(self, binary: PtxBinary) -> Any:
+        # A capture in any thread forbids calls that may allocate, unless this thread is relaxed.
+        relaxed = self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = self.call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
+            module = self._load_module(binary)
+            function = self.call("cuModuleGetFunction", module, binary.entry.encode())
+            if binary.shared_bytes > SHARED_BYTES_WITHOUT_OPT_IN:
+                attributes = self.api.CUfunction_attribute
+                limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self.call("cuFuncSetAttribute", function, limit, binary.shared_bytes)
+            return function
+        finally:
+            self.call("cuThreadExchangeStreamCaptureMode", mode)
+
+    def _load_module(self, binary: PtxBinary) -> Any:
+        log, option = bytearray(8192), self.api.CUjit_option
+        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        image = binary.ptx.encode() + b"\0"
+        status, module = self.api.cuModuleLoadDataEx(image, 2, options, [log, len(log)])
+        if not status:
+            return module
+        error = self.error(f"loading `{binary.name}`", status)
+        if complaint := log.partition(b"\0")[0].decode(errors="replace"):
+            error.add_note(complaint)
+        raise error
+
+    def launch(
+        self, binary: PtxBinary, grid: Grid, args: Sequence[Argument], device: Device
+    ) -> None:
+        check_grid(binary, grid, LARGEST_GRID)
+        handle, parameters = self.function(binary, binary.ptx, device)
+        values = parameters.pack(args)
+        key = binary.ptx, values  # a tensor map follows from the arguments' values alone
+        if (maps := self._encodings.get(key)) is None:
+            maps = b"".join(self._encode(each, device) for each in binary.tensor_maps(args))
+            if len(self._encodings) >= ENCODINGS_KEPT:
+                self._encodings.clear()
+            self._encodings[key] = maps
+        self.enqueue(binary, handle, grid, args, parameters.place(values, maps), device)
+
+    def _encode(self, tensor: TensorMap, device: Device) -> bytes:
+        api = self.api
+
+        def sized(kind: Any, prefix: str, size: int) -> Any:
+            return getattr(kind, f"CU_TENSOR_MAP_{prefix}{f'{size}B' if size else 'NONE'}")
+
+        fill = "NAN_REQUEST_ZERO_FMA" if tensor.nan_fill else "NONE"
+        encoded = self.call_on(
+            device,
+            "cuTensorMapEncodeTiled",
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor.dtype.upper()}"),
+            len(tensor.dims),
+            tensor.pointer.address,
+            [api.cuuint64_t(size) for size in tensor.dims],
+            # The driver reads no stride at rank 1, but an empty list would reach it as null.
+            [api.cuuint64_t(stride) for stride in tensor.strides or (0,)],
+            [api.cuuint32_t(size) for size in tensor.box],
+            [api.cuuint32_t(step) for step in tensor.steps],
+            sized(api.CUtensorMapInterleave, "INTERLEAVE_", tensor.interleave),
+            sized(api.CUtensorMapSwizzle, "SWIZZLE_", tensor.swizzle),
+            sized(api.CUtensorMapL2promotion, "L2_PROMOTION_", tensor.l2_promotion),
+            getattr(api.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),
+        )
+        bits = int.from_bytes(ctypes.string_at(encoded.getPtr(), OPAQUE_BYTES), "little")
+        steps = zip(tensor.dims, (tensor.itemsize, *tensor.strides))
+        extent = 1 + sum((size - 1) * stride for size, stride in steps)
+        if extent < 128 << 10 and self.call("cuDriverGetVersion") <= 13010:
+            bits &= ~(1 << 64 + 21)  # these drivers set it wrongly; CUTLASS and Triton clear it too
+        return bits.to_bytes(OPAQUE_BYTES, "little")
+
+    def _pointer_attribute(self, name: str, address: int) -> int:
+        """These queries need no current context."""
+        which = getattr(self.api.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+        status, value = self.api.cuPointerGetAttribute(which, address)
+        if status:
+            raise self.error(f"looking up the address {address:#x} in GPU memory", status)
+        return int(value)
+
+    def pointer_device(self, address: int) -> Device:
+        """The device that holds `address`."""
+        return Device(self.kind, self._pointer_attribute("DEVICE_ORDINAL", address))
+
+    def allocation(self, address: int) -> tuple[int, int]:
+        """The first address of the mapped memory around `address`, and the one after its last."""
+        device = self.pointer_device(address)
+        low, size = self.call_on(device, "cuMemGetAddressRange", address)
+        return int(low), int(low) + size
+
+
+DRIVER = CudaDriver()
+allocation = DRIVER.allocation
+current_stream = DRIVER.current_stream
+device_target = DRIVER.device_target
+launch = DRIVER.launch
+pointer_device = DRIVER.pointer_device
+run_on_host_arrays = DRIVER.run_on_host_arrays
+synchronize = DRIVER.synchronize
+wait_for = DRIVER.wait_for
