@@ -1,0 +1,1 @@
+"""LLVM IR as text, and its way to machine code: what the CPU and AMD back ends share."""

@@ -1,0 +1,383 @@
+"""Writes LLVM IR as text, with structured control flow.
+
+    module = Module()
+    f = module.define("sum", "i64", ["i64"])
+    total = f.variable(f.integer(0))
+    with f.count(f.params[0]) as i:
+        total.set(total.get() + i * i)
+    f.leave(total.get())
+
+A `Value` is a scalar or a vector, and a scalar operand is splat to match a vector one. Variables
+are stack slots that the optimiser turns into registers. Equal pure instructions are written once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+_FLOAT_SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
+_IDENTITIES = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "lshr": 0, "mul": 1, "and": -1}
+_COMMUTATIVE = ("add", "mul", "and", "or", "xor")
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+class Value:
+    """An SSA value or a constant. `known` is the integer in every lane of an integer constant.
+
+    Operators are those of wrapping integers; `>>` is logical, and a Python int is a constant.
+    """
+
+    __slots__ = ("function", "text", "element", "lanes", "known")
+
+    def __init__(
+        self, function: Function, text: str, element: str, lanes: int = 1, known: int | None = None
+    ) -> None:
+        self.function, self.text, self.element = function, text, element
+        self.lanes, self.known = lanes, known
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.element, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """This type in the name of an overloaded intrinsic."""
+        name = "p0" if self.element == "ptr" else _FLOAT_SUFFIXES.get(self.element, self.element)
+        return name if self.lanes == 1 else f"v{self.lanes}{name}"
+
+    def like(self, other: Value | int) -> Value:
+        return other if isinstance(other, Value) else self.function.integer(other, self.element)
+
+    def splat(self, lanes: int) -> Value:
+        if lanes == self.lanes:
+            return self
+        assert self.lanes == 1, f"{self} cannot have {lanes} lanes"
+        if self.text[0] != "%":
+            return Value(self.function, f"splat ({self})", self.element, lanes, self.known)
+        text = f"insertelement {vector_type(self.element, lanes)} poison, {self}, i32 0"
+        return self.function.pure(self.element, lanes, text).shuffle([0] * lanes)
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """The lanes `picks` of this vector followed by `other`. One pick gives a scalar."""
+        if self.lanes == 1 and other is None:
+            return self
+        if len(picks) == 1:
+            return (other or self if picks[0] >= self.lanes else self).lane(picks[0] % self.lanes)
+        mask = self.function.integers(picks, "i32")
+        text = f"shufflevector {self}, {other or self.type + ' poison'}, {mask}"
+        return self.function.pure(self.element, len(picks), text)
+
+    def lane(self, position: Value | int) -> Value:
+        if self.lanes == 1:
+            return self
+        at = position if isinstance(position, Value) else f"i32 {position}"
+        return self.function.pure(self.element, 1, f"extractelement {self}, {at}")
+
+    def binary(self, instruction: str, other: Value | int) -> Value:
+        a, b = matched(self, self.like(other))
+        if a.known is not None and instruction in _COMMUTATIVE:
+            a, b = b, a
+        if b.known is not None and b.known == _IDENTITIES.get(instruction):
+            return a
+        if b.known == 0 and instruction in ("mul", "and"):
+            return b
+        return self.function.pure(a.element, a.lanes, f"{instruction} {a}, {b.text}")
+
+    def compare(self, predicate: str, other: Value | int) -> Value:
+        """`predicate` is one of `fcmp` for floats, else one of `icmp`."""
+        a, b = matched(self, self.like(other))
+        instruction = "fcmp" if a.element in _FLOAT_SUFFIXES else "icmp"
+        return self.function.pure("i1", a.lanes, f"{instruction} {predicate} {a}, {b.text}")
+
+    def select(self, if_true: Value, if_false: Value | int) -> Value:
+        if self.known is not None:
+            return if_true if self.known else if_true.like(if_false)
+        _, a, b = matched(self, if_true, if_true.like(if_false))
+        return self.function.pure(a.element, a.lanes, f"select {self}, {a}, {b}")
+
+    def convert(self, instruction: str, element: str, lanes: int | None = None) -> Value:
+        lanes = lanes or self.lanes
+        if (element, lanes) == (self.element, self.lanes):
+            return self
+        text = f"{instruction} {self} to {vector_type(element, lanes)}"
+        return self.function.pure(element, lanes, text)
+
+    def intrinsic(self, name: str, *others: Value) -> Value:
+        """A pure `llvm.<name>` whose operands and result all have one type."""
+        operands = matched(self, *others)
+        first = operands[0]
+        return self.function.call(
+            f"llvm.{name}.{first.suffix}", first.element, operands, first.lanes
+        )
+
+    def offset(self, count: Value | int, element: str = "i8") -> Value:
+        """This pointer, moved by `count` elements. The result may point anywhere."""
+        count = count if isinstance(count, Value) else self.function.integer(count)
+        if count.known == 0:
+            return self
+        text = f"getelementptr {element}, {self}, {count}"
+        return self.function.pure(self.element, max(self.lanes, count.lanes), text)
+
+    def load(self, element: str, lanes: int = 1, align: int = 1, volatile: bool = False) -> Value:
+        text = f"load {'volatile ' * volatile}{vector_type(element, lanes)}, {self}, align {align}"
+        return self.function.emit(element, lanes, text)
+
+    def store(self, value: Value, align: int = 1) -> None:
+        self.function.do(f"store {value}, {self}, align {align}")
+
+    def __add__(self, other: Value | int) -> Value:
+        return self.binary("add", other)
+
+    def __sub__(self, other: Value | int) -> Value:
+        return self.binary("sub", other)
+
+    def __mul__(self, other: Value | int) -> Value:
+        return self.binary("mul", other)
+
+    def __and__(self, other: Value | int) -> Value:
+        return self.binary("and", other)
+
+    def __or__(self, other: Value | int) -> Value:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Value | int) -> Value:
+        return self.binary("xor", other)
+
+    def __lshift__(self, other: Value | int) -> Value:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Value | int) -> Value:
+        return self.binary("lshr", other)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+
+def matched(*values: Value) -> list[Value]:
+    """`values`, with the scalars splat if any is a vector."""
+    lanes = max([value.lanes for value in values])
+    return [value.splat(lanes) for value in values]
+
+
+class Variable(NamedTuple):
+    """A mutable local. A scalar that is assigned to a vector variable is splat."""
+
+    slot: Value
+    element: str
+    lanes: int
+
+    def get(self) -> Value:
+        text = f"load {vector_type(self.element, self.lanes)}, {self.slot}"
+        return self.slot.function.emit(self.element, self.lanes, text)
+
+    def set(self, value: Value) -> None:
+        self.slot.function.do(f"store {value.splat(self.lanes)}, {self.slot}")
+
+
+class Module:
+    """Functions, with the declarations and other lines that they need."""
+
+    def __init__(self) -> None:
+        self.functions: dict[str, Function] = {}
+        self.declarations: dict[str, str] = {}
+        self.lines: list[str] = []  # globals, attribute groups and metadata
+
+    def define(
+        self, name: str, result: str, params: Sequence[str], prefix: str = "", attributes: str = ""
+    ) -> Function:
+        """`params` are types; one may go on with its attributes after a comma: "ptr, noalias"."""
+        function = self.functions[name] = Function(self, name, result, params, prefix, attributes)
+        return function
+
+    def __str__(self) -> str:
+        declared = [text for name, text in self.declarations.items() if name not in self.functions]
+        return "\n".join([*map(str, self.functions.values()), *declared, *self.lines, ""])
+
+
+class Function:
+    """One function's text. Instructions go to the end of the block that was begun last."""
+
+    stack = ""  # the address space of stack slots, as " addrspace(5)", if the target has one
+
+    def __init__(
+        self,
+        module: Module,
+        name: str,
+        result: str,
+        params: Sequence[str],
+        prefix: str = "",
+        attributes: str = "",
+    ) -> None:
+        self.module = module
+        self.params = [Value(self, f"%p{n}", text.split(",")[0]) for n, text in enumerate(params)]
+        listed = ", ".join(f"{text.replace(',', '')} %p{n}" for n, text in enumerate(params))
+        self._heading = f"define {prefix} {result} @{name}({listed}) {attributes} {{"
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._numbers = itertools.count()
+        self._written: dict[str, Value] = {}  # the pure instructions that dominate this point
+        self.block = "entry"
+
+    def __str__(self) -> str:
+        return "\n".join([self._heading, "entry:", *self._slots, *self._lines, "unreachable\n}"])
+
+    # Constants and instructions.
+
+    def integer(self, value: int, element: str = "i64") -> Value:
+        half = 1 << int(element[1:]) - 1
+        value = (value + half) % (2 * half) - half
+        text = str(bool(value)).lower() if element == "i1" else str(value)
+        return Value(self, text, element, 1, value)
+
+    def integers(self, values: Sequence[int], element: str = "i64") -> Value:
+        if len(values) == 1:
+            return self.integer(values[0], element)
+        listed = ", ".join([f"{element} {value}" for value in values])
+        return Value(self, f"<{listed}>", element, len(values))
+
+    def do(self, text: str) -> None:
+        self._lines.append(f"  {text}")
+
+    def emit(self, element: str, lanes: int, text: str) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"  {name} = {text}")
+        return Value(self, name, element, lanes)
+
+    def pure(self, element: str, lanes: int, text: str) -> Value:
+        if text not in self._written:
+            self._written[text] = self.emit(element, lanes, text)
+        return self._written[text]
+
+    def call(
+        self, callee: str | Value, result: str, args: Sequence[Value], lanes: int = 1
+    ) -> Value:
+        """Call a function pointer, or a function by name, which is declared if need be."""
+        returned = vector_type(result, lanes)
+        if isinstance(callee, str) and callee not in self.module.declarations:
+            types = ", ".join(arg.type for arg in args)
+            self.module.declarations[callee] = f"declare {returned} @{callee}({types})"
+        target = f"@{callee}" if isinstance(callee, str) else callee.text
+        text = f"call {returned} {target}({', '.join(map(str, args))})"
+        if result == "void":
+            self.do(text)
+            return Value(self, "", result)
+        return self.emit(result, lanes, text)
+
+    def reserve(self, type: str) -> Value:
+        """A stack slot."""
+        slot = Value(self, f"%s{next(self._numbers)}", f"ptr{self.stack}")
+        self._slots.append(f"  {slot.text} = alloca {type}{self.stack and ',' + self.stack}")
+        return slot
+
+    def variable(self, initial: Value) -> Variable:
+        variable = Variable(self.reserve(initial.type), initial.element, initial.lanes)
+        variable.set(initial)
+        return variable
+
+    # Control flow.
+
+    def label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def begin(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self.block = label
+
+    def jump(self, label: str, then: str | None = None) -> None:
+        """Go to `label`, and begin the block `then` (by default, one that nothing reaches)."""
+        self.do(f"br label %{label}")
+        self.begin(then or self.label())
+
+    def fork(self, condition: Value, yes: str, no: str, likely: bool | None = None) -> None:
+        """End this block with a conditional branch."""
+        odds = "" if likely is None else "i32 2000, i32 1" if likely else "i32 1, i32 2000"
+        weights = odds and f', !prof !{{!"branch_weights", {odds}}}'
+        self.do(f"br {condition}, label %{yes}, label %{no}{weights}")
+
+    def leave(self, value: Value | None = None) -> None:
+        self.do(f"ret {value or 'void'}")
+        self.begin(self.label())
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Code that does not dominate what follows it."""
+        size = len(self._written)
+        yield
+        while len(self._written) > size:
+            self._written.popitem()
+
+    @contextlib.contextmanager
+    def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
+        inside, after = self.label(), self.label()
+        self.fork(condition, inside, after, likely)
+        self.begin(inside)
+        with self.scope():
+            yield
+        self.jump(after, after)
+
+    def either(
+        self,
+        condition: Value,
+        then: Callable[[], Value | None],
+        otherwise: Callable[[], Value | None],
+        likely: bool | None = None,
+    ) -> Value | None:
+        """If and else. Where the two arms give a value, the result is that of the arm taken."""
+        if condition.known is not None:
+            return then() if condition.known else otherwise()
+        first, second, after = self.label(), self.label(), self.label()
+        self.fork(condition, first, second, likely)
+        arrivals = []
+        for label, arm in ((first, then), (second, otherwise)):
+            self.begin(label)
+            with self.scope():
+                value = arm()
+            if value is not None:
+                arrivals.append(f"[{value.text}, %{self.block}]")
+            self.do(f"br label %{after}")
+        self.begin(after)
+        if value is None:
+            return None
+        return self.emit(value.element, value.lanes, f"phi {value.type} {', '.join(arrivals)}")
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[Callable[[Value], None]]:
+        """A loop. It gives a function that writes "break if"."""
+        top, after = self.label(), self.label()
+
+        def stop_if(condition: Value) -> None:
+            onward = self.label()
+            self.fork(condition, after, onward)
+            self.begin(onward)
+
+        self.jump(top, top)
+        with self.scope():
+            yield stop_if
+        self.jump(top, after)
+
+    @contextlib.contextmanager
+    def count(self, trips: Value | int) -> Iterator[Value]:
+        """A loop that gives its counter, from 0 up to the unsigned `trips` less 1."""
+        trips = trips if isinstance(trips, Value) else self.integer(trips)
+        if trips.known == 1:
+            yield trips.like(0)
+            return
+        top, latch, after, before = self.label(), self.label(), self.label(), self.block
+        self.fork(trips.like(1).compare("ule", trips), top, after)
+        self.begin(top)
+        phi = f"phi {trips.type} [0, %{before}], [%{latch}.next, %{latch}]"
+        with self.scope():
+            yield (counter := self.emit(trips.element, 1, phi))
+            self.jump(latch, latch)
+            self.do(f"%{latch}.next = add nuw {counter}, 1")
+            self.fork(trips.compare("ne", Value(self, f"%{latch}.next", trips.element)), top, after)
+        self.begin(after)
