@@ -1,0 +1,241 @@
+"""What a kernel calls: `import blockdsl.language as bl`."""
+
+from blockdsl.ir import dtypes as _dtypes
+from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, validate_block_shape
+from blockdsl.language import math
+from blockdsl.language.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+    atomic_xchg,
+    atomic_xor,
+)
+from blockdsl.language.constants import constexpr, constexpr_function
+from blockdsl.language.creation import (
+    arange,
+    canonicalize_dtype,
+    cast,
+    full,
+    get_primitive_bitwidth,
+    num_programs,
+    program_id,
+    zeros,
+    zeros_like,
+)
+from blockdsl.language.debugging import device_assert, device_print, static_assert, static_print
+from blockdsl.language.hints import assume, max_constancy, max_contiguous, multiple_of
+from blockdsl.language.math import (
+    PropagateNan,
+    abs,
+    add,
+    cdiv,
+    ceil,
+    clamp,
+    cos,
+    div_rn,
+    erf,
+    exp,
+    exp2,
+    fdiv,
+    floor,
+    fma,
+    log,
+    log2,
+    maximum,
+    minimum,
+    mul,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    sqrt_rn,
+    sub,
+    umulhi,
+    where,
+)
+from blockdsl.language.memory import debug_barrier, load, store
+from blockdsl.language.movement import (
+    broadcast,
+    broadcast_to,
+    cat,
+    expand_dims,
+    flip,
+    gather,
+    interleave,
+    join,
+    pad,
+    permute,
+    ravel,
+    reshape,
+    split,
+    squeeze,
+    trans,
+    unsqueeze,
+    view,
+)
+from blockdsl.language.products import dot
+from blockdsl.language.ranges import condition, range, static_range
+from blockdsl.language.reductions import (
+    argmax,
+    argmin,
+    associative_scan,
+    cumprod,
+    cumsum,
+    max,
+    min,
+    reduce,
+    reduce_or,
+    softmax,
+    sum,
+    xor_sum,
+)
+from blockdsl.language.tensors import block_type, tensor, to_tensor
+
+int1 = _dtypes.u1
+int8 = _dtypes.i8
+int16 = _dtypes.i16
+int32 = _dtypes.i32
+int64 = _dtypes.i64
+uint8 = _dtypes.u8
+uint16 = _dtypes.u16
+uint32 = _dtypes.u32
+uint64 = _dtypes.u64
+float16 = _dtypes.fp16
+bfloat16 = _dtypes.bf16
+float32 = _dtypes.fp32
+float64 = _dtypes.fp64
+float8e4nv = _dtypes.fp8e4nv
+float8e5 = _dtypes.fp8e5
+float8e4b15 = _dtypes.fp8e4b15
+float8e4b8 = _dtypes.fp8e4b8
+float8e5b16 = _dtypes.fp8e5b16
+void = _dtypes.void
+dtype = _dtypes.DType
+pointer_type = _dtypes.PointerType
+
+__all__ = [
+    "MAX_BLOCK_NUMEL",
+    "PropagateNan",
+    "abs",
+    "add",
+    "arange",
+    "argmax",
+    "argmin",
+    "associative_scan",
+    "assume",
+    "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_load",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_store",
+    "atomic_xchg",
+    "atomic_xor",
+    "bfloat16",
+    "block_type",
+    "broadcast",
+    "broadcast_to",
+    "canonicalize_dtype",
+    "cast",
+    "cat",
+    "cdiv",
+    "ceil",
+    "clamp",
+    "condition",
+    "constexpr",
+    "constexpr_function",
+    "cos",
+    "cumprod",
+    "cumsum",
+    "debug_barrier",
+    "device_assert",
+    "device_print",
+    "div_rn",
+    "dot",
+    "dtype",
+    "erf",
+    "exp",
+    "exp2",
+    "expand_dims",
+    "fdiv",
+    "flip",
+    "float16",
+    "float32",
+    "float64",
+    "float8e4b15",
+    "float8e4b8",
+    "float8e4nv",
+    "float8e5",
+    "float8e5b16",
+    "floor",
+    "fma",
+    "full",
+    "gather",
+    "get_primitive_bitwidth",
+    "int1",
+    "int16",
+    "int32",
+    "int64",
+    "int8",
+    "interleave",
+    "join",
+    "load",
+    "log",
+    "log2",
+    "math",
+    "max",
+    "max_constancy",
+    "max_contiguous",
+    "maximum",
+    "min",
+    "minimum",
+    "mul",
+    "multiple_of",
+    "num_programs",
+    "pad",
+    "permute",
+    "pointer_type",
+    "program_id",
+    "range",
+    "ravel",
+    "reduce",
+    "reduce_or",
+    "reshape",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "softmax",
+    "split",
+    "sqrt",
+    "sqrt_rn",
+    "squeeze",
+    "static_assert",
+    "static_print",
+    "static_range",
+    "store",
+    "sub",
+    "sum",
+    "tensor",
+    "to_tensor",
+    "trans",
+    "uint16",
+    "uint32",
+    "uint64",
+    "uint8",
+    "umulhi",
+    "unsqueeze",
+    "validate_block_shape",
+    "view",
+    "void",
+    "where",
+    "xor_sum",
+    "zeros",
+    "zeros_like",
+]

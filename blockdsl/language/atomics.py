@@ -1,0 +1,185 @@
+"""Atomic accesses. Each read-modify-write gives the old value, and 0 where its mask is false.
+
+`sem` is "acq_rel" (the default), "acquire", "release" or "relaxed". `scope` is "gpu" (the default),
+"cta" or "sys".
+"""
+
+from __future__ import annotations
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType, PointerType, pointee
+from blockdsl.ir.ops import Atomic, AtomicKind, Op
+from blockdsl.ir.uop import UOp
+from blockdsl.language import semantic
+from blockdsl.language.builder import emit
+from blockdsl.language.constants import one_of
+from blockdsl.language.memory import element_node, mask_node, pointer_node
+from blockdsl.language.tensors import Value, method, tensor
+
+_WORDS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
+_NUMBERS = (*_WORDS, dtypes.fp32, dtypes.fp64)
+_HALVES = (dtypes.fp16, dtypes.bf16)
+_ANY = (*dtypes.INTS, *dtypes.FLOATS)
+_TYPES: dict[AtomicKind, tuple[DType, ...]] = {
+    **dict.fromkeys(("and", "or", "xor"), _WORDS),
+    **dict.fromkeys(("max", "min", "xchg"), _NUMBERS),
+    **dict.fromkeys(("load", "store"), _ANY),
+    "add": (*_NUMBERS, *_HALVES),
+    "cas": (*_NUMBERS, *_HALVES, dtypes.i16, dtypes.u16),
+}
+_ORDERINGS = {"load": ("acquire", "relaxed"), "store": ("release", "relaxed")}
+
+
+def _emit(atomic: Atomic, dtype: DType, at: UOp, lanes: UOp, *values: UOp) -> UOp:
+    """The atomic, on the bits of its operands read as `dtype`."""
+    src = (at.bitcast(PointerType(dtype)), lanes, *(value.bitcast(dtype) for value in values))
+    return emit(UOp(Op.ATOMIC, src[2].type, src, atomic)).bitcast(values[0].dtype)
+
+
+def _float_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
+    """Positive floats order as signed integers do, and negative ones as unsigned ones reversed."""
+    signed, unsigned = (dtypes.integer(value.dtype.bits, signed=s) for s in (True, False))
+    negative = value.bitcast(signed).lt(0)
+    reverse = atomic._replace(kind="min" if atomic.kind == "max" else "max")
+    if_positive = _emit(atomic, signed, at, lanes & ~negative, value)
+    return negative.where(_emit(reverse, unsigned, at, lanes & negative, value), if_positive)
+
+
+def _atomic(
+    kind: AtomicKind,
+    pointer: tensor,
+    values: tuple[Value, ...],
+    mask: Value | None,
+    sem: str | None,
+    scope: str | None,
+) -> tensor:
+    at = pointer_node(pointer)
+    dtype = pointee(at.dtype)
+    if dtype not in _TYPES[kind]:
+        accepted = ", ".join(map(str, _TYPES[kind]))
+        raise CompilationError(f"`atomic_{kind}` cannot take {dtype}", f"It takes {accepted}.")
+    orderings = _ORDERINGS.get(kind, ("acq_rel", "acquire", "release", "relaxed"))
+    atomic = Atomic(
+        kind,
+        one_of(sem or orderings[0], "sem", *orderings),
+        one_of(scope or "gpu", "scope", "gpu", "cta", "sys"),
+    )
+    src = semantic.broadcast(at, mask_node(mask), *(element_node(value, at) for value in values))
+    if dtype.is_floating() and kind in ("max", "min"):
+        return tensor(_float_extreme(atomic, *src))
+    if dtype.is_floating() and kind != "add":
+        dtype = dtypes.integer(dtype.bits, signed=True)
+    return tensor(_emit(atomic, dtype, *src))
+
+
+@method
+def atomic_add(
+    pointer: tensor,
+    val: Value,
+    mask: Value | None = None,
+    sem: str | None = None,
+    scope: str | None = None,
+) -> tensor:
+    """Add `val` to memory. Gives the old value."""
+    return _atomic("add", pointer, (val,), mask, sem, scope)
+
+
+@method
+def atomic_max(
+    pointer: tensor,
+    val: Value,
+    mask: Value | None = None,
+    sem: str | None = None,
+    scope: str | None = None,
+) -> tensor:
+    """Keep the greater of memory and `val`. Floats order by sign and bits. Gives the old value."""
+    return _atomic("max", pointer, (val,), mask, sem, scope)
+
+
+@method
+def atomic_min(
+    pointer: tensor,
+    val: Value,
+    mask: Value | None = None,
+    sem: str | None = None,
+    scope: str | None = None,
+) -> tensor:
+    """Keep the lesser of memory and `val`. Floats order by sign and bits. Gives the old value."""
+    return _atomic("min", pointer, (val,), mask, sem, scope)
+
+
+@method
+def atomic_and(
+    pointer: tensor,
+    val: Value,
+    mask: Value | None = None,
+    sem: str | None = None,
+    scope: str | None = None,
+) -> tensor:
+    """Bitwise-and `val` into memory. Gives the old value."""
+    return _atomic("and", pointer, (val,), mask, sem, scope)
+
+
+@method
+def atomic_or(
+    pointer: tensor,
+    val: Value,
+    mask: Value | None = None,
+    sem: str | None = None,
+    scope: str | None = None,
+) -> tensor:
+    """Bitwise-or `val` into memory. Gives the old value."""
+    return _atomic("or", pointer, (val,), mask, sem, scope)
+
+
+@method
+def atomic_xor(
+    pointer: tensor,
+    val: Value,
+    mask: Value | None = None,
+    sem: str | None = None,
+    scope: str | None = None,
+) -> tensor:
+    """Bitwise-xor `val` into memory. Gives the old value."""
+    return _atomic("xor", pointer, (val,), mask, sem, scope)
+
+
+@method
+def atomic_xchg(
+    pointer: tensor,
+    val: Value,
+    mask: Value | None = None,
+    sem: str | None = None,
+    scope: str | None = None,
+) -> tensor:
+    """Write `val`. Gives the old value."""
+    return _atomic("xchg", pointer, (val,), mask, sem, scope)
+
+
+@method
+def atomic_cas(
+    pointer: tensor, cmp: Value, val: Value, sem: str | None = None, scope: str | None = None
+) -> tensor:
+    """Write `val` where memory has the bits of `cmp`. Gives the old value."""
+    return _atomic("cas", pointer, (val, cmp), None, sem, scope)
+
+
+@method
+def atomic_load(
+    pointer: tensor, mask: Value | None = None, sem: str | None = None, scope: str | None = None
+) -> tensor:
+    """Read atomically. `sem` is "acquire" (the default) or "relaxed"."""
+    return _atomic("load", pointer, (0,), mask, sem, scope)
+
+
+@method
+def atomic_store(
+    pointer: tensor,
+    val: Value,
+    mask: Value | None = None,
+    sem: str | None = None,
+    scope: str | None = None,
+) -> None:
+    """Write atomically. `sem` is "release" (the default) or "relaxed"."""
+    _atomic("store", pointer, (val,), mask, sem, scope)

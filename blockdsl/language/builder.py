@@ -1,0 +1,56 @@
+"""Where the language's functions put their effects while a kernel is being compiled."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir.uop import UOp
+
+
+class Builder:
+    """The effects of the region being built, for a kernel bound for `target`."""
+
+    def __init__(self, target: str) -> None:
+        self.target = target
+        self.effects: list[UOp] = []
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Builder]:
+        token = _builder.set(self)
+        try:
+            yield self
+        finally:
+            _builder.reset(token)
+
+
+_builder: ContextVar[Builder] = ContextVar("builder")
+
+
+def current_builder() -> Builder:
+    try:
+        return _builder.get()
+    except LookupError:
+        raise CompilationError(
+            "this can only be called inside a kernel",
+            "Launch a kernel with a grid, as in `kernel[grid](...)`.",
+        ) from None
+
+
+def emit(effect: UOp) -> UOp:
+    """Append an effect to the region being built."""
+    current_builder().effects.append(effect)
+    return effect
+
+
+@contextlib.contextmanager
+def collect_effects() -> Iterator[list[UOp]]:
+    """Gather what is emitted inside, for a new region."""
+    builder = current_builder()
+    outer, builder.effects = builder.effects, []
+    try:
+        yield builder.effects
+    finally:
+        builder.effects = outer

@@ -1,0 +1,120 @@
+"""Compile-time values.
+
+Inside a kernel they are plain Python objects: the front end unwraps a `constexpr` wherever it reads
+one, and turns lists into tuples. The wrapper is for annotations and for constants outside kernels.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir.dtypes import DType, to_dtype
+
+
+class constexpr:
+    """As an annotation, makes a parameter or variable a compile-time value; called, wraps one."""
+
+    def __init__(self, value: Any) -> None:
+        self.value: Any = unwrap(value)
+
+    def __repr__(self) -> str:
+        return f"constexpr[{self.value!r}]"
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.value == unwrap(other))
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
+
+
+def _forward_operators() -> None:
+    """Host code computes with module-level constexprs too."""
+
+    def forward(function: Callable[..., Any], order: int = 1) -> Callable[..., constexpr]:
+        return lambda *operands: constexpr(function(*map(unwrap, operands[::order])))
+
+    for name in ("lt", "le", "gt", "ge", "neg", "pos", "invert", "getitem"):
+        setattr(constexpr, f"__{name}__", forward(getattr(operator, name)))
+    arithmetic = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+    for name in (*arithmetic, "lshift", "rshift", "and", "or", "xor"):
+        function = getattr(operator, f"__{name}__")
+        setattr(constexpr, f"__{name}__", forward(function))
+        setattr(constexpr, f"__r{name}__", forward(function, -1))
+
+
+_forward_operators()
+
+
+class constexpr_function:
+    """Decorates plain Python that kernels may call with compile-time arguments."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+        functools.update_wrapper(self, fn)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*map(unwrap, args), **{name: unwrap(v) for name, v in kwargs.items()})
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+
+def like_tuple(model: Any, members: Iterable[Any]) -> tuple[Any, ...]:
+    """`members` as a tuple; a named one if `model` is."""
+    return model._make(members) if hasattr(model, "_make") else tuple(members)
+
+
+def unwrap(value: Any) -> Any:
+    """A compile-time value in the form that kernels see."""
+    if isinstance(value, constexpr):
+        return value.value
+    if isinstance(value, tuple | list):
+        return like_tuple(value, map(unwrap, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def constant_int(value: Any, what: str) -> int:
+    """`value`, which must be an integer known at compile time. `what` names it in the error."""
+    if hasattr(value, "uop"):
+        raise CompilationError(
+            f"{what} must be a compile-time constant, but this is a run-time {value.type} value",
+            "Annotate the parameter or variable with `bl.constexpr`; "
+            "a plain assignment makes a run-time value.",
+        )
+    if not hasattr(value, "__index__"):
+        raise CompilationError(f"{what} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def constant_dtype(value: Any) -> DType:
+    """The dtype that `value` names. A block's type stands for its elements' type."""
+    return to_dtype(getattr(unwrap(value), "scalar", unwrap(value)))
+
+
+def one_of(value: Any, what: str, *choices: Any) -> Any:
+    """`value`, which must be among `choices`."""
+    if hasattr(value, "uop") or value not in choices:
+        allowed = ", ".join(map(repr, choices))
+        raise CompilationError(f"{what} cannot be {value!r}", f"It is one of {allowed}.")
+    return value

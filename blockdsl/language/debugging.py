@@ -1,0 +1,47 @@
+"""Printing and asserting, at compile time and at run time."""
+
+from __future__ import annotations
+
+from typing import Any, TextIO
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir.dtypes import u64
+from blockdsl.ir.ops import Op, Print
+from blockdsl.ir.uop import VOID, UOp
+from blockdsl.language import semantic
+from blockdsl.language.builder import emit
+from blockdsl.language.memory import mask_node
+from blockdsl.language.tensors import Value, node, operand
+
+
+def static_print(
+    *values: Any, sep: str = " ", end: str = "\n", file: TextIO | None = None, flush: bool = False
+) -> None:
+    """Print while the kernel compiles. A tensor shows its type."""
+    print(*values, sep=sep, end=end, file=file, flush=flush)
+
+
+def static_assert(cond: Any, msg: str = "") -> None:
+    """Refuse to compile unless the compile-time `cond` is true."""
+    if not cond:
+        raise CompilationError(
+            f"static assertion failed: {msg}" if msg else "static assertion failed"
+        )
+
+
+def device_print(prefix: str, *args: Value, hex: bool = False) -> None:
+    """Print a line for each element when the kernel runs, with the program id and the index."""
+    if not isinstance(prefix, str):
+        raise CompilationError(f"the first argument of `device_print` is a string, not {prefix!r}")
+    values = [x.bitcast(u64) if x.dtype.is_ptr() else x for x in map(node, args)]
+    same_shape = len({x.shape for x in values if x.shape}) <= 1
+    for line in [semantic.broadcast(*values)] if same_shape else [[x] for x in values]:
+        emit(UOp(Op.PRINT, VOID, tuple(line), Print(prefix, bool(hex))))
+
+
+def device_assert(cond: Value, msg: str = "", mask: Value | None = None) -> None:
+    """Fault when the kernel runs if `cond` is false anywhere that `mask` is true."""
+    holds = semantic.truth(operand(cond))
+    if mask is not None:
+        holds = semantic.binary(Op.OR, holds, ~mask_node(mask))
+    emit(UOp(Op.ASSERT, VOID, (holds,), str(msg)))

@@ -1,0 +1,47 @@
+"""Promises to the compiler. A false one may give wrong results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir.ops import Hint, Op
+from blockdsl.ir.uop import VOID, UOp
+from blockdsl.language import semantic
+from blockdsl.language.builder import emit
+from blockdsl.language.constants import constant_int
+from blockdsl.language.tensors import Value, operand, tensor
+
+
+def _hint(kind: Any, input: Value, values: int | Sequence[int]) -> Any:
+    x = operand(input)
+    given = values if isinstance(values, Sequence) else (values,)
+    figures = tuple(constant_int(value, f"each value of `{kind}`") for value in given)
+    if not isinstance(x, UOp):
+        return input
+    if len(figures) != max(1, len(x.shape)) or min(figures) < 1:
+        raise CompilationError(
+            f"`{kind}` needs a positive value for each axis of shape {x.shape}, not {figures}"
+        )
+    return tensor(UOp(Op.HINT, x.type, (x,), Hint(kind, figures)))
+
+
+def multiple_of(input: Value, values: int | Sequence[int]) -> Any:
+    """`input`, with the promise that each run of consecutive values starts at such a multiple."""
+    return _hint("multiple_of", input, values)
+
+
+def max_contiguous(input: Value, values: int | Sequence[int]) -> Any:
+    """`input`, with the promise that it comes in runs of this many consecutive values."""
+    return _hint("max_contiguous", input, values)
+
+
+def max_constancy(input: Value, values: int | Sequence[int]) -> Any:
+    """`input`, with the promise that it comes in runs of this many equal values."""
+    return _hint("max_constancy", input, values)
+
+
+def assume(cond: Value) -> None:
+    """Promise that `cond` is true."""
+    emit(UOp(Op.ASSUME, VOID, (semantic.truth(operand(cond)),)))

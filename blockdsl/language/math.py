@@ -1,0 +1,239 @@
+"""Elementwise arithmetic and math."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import fp32, fp64
+from blockdsl.ir.functions import FUNCTIONS
+from blockdsl.ir.ops import Op, Rounding
+from blockdsl.ir.uop import Type, UOp
+from blockdsl.language import semantic
+from blockdsl.language.constants import one_of
+from blockdsl.language.tensors import Value, method, node, operand, tensor
+
+
+class PropagateNan(enum.Enum):
+    """Whether `minimum`, `maximum` and `clamp` drop a NaN operand (NONE) or give NaN (ALL)."""
+
+    NONE = 0
+    ALL = 0xFFFF
+
+
+def call_function(name: str, *arguments: Value) -> tensor:
+    """Call the function of ir/functions.py, in the overload that takes these types.
+
+    Failing an exact match, Python numbers adapt, and operands of mixed types are promoted.
+    """
+    operands, overloads = [operand(x) for x in arguments], FUNCTIONS[name]
+    given = tuple(map(semantic.dtype_of, operands))
+    fitting = [
+        types
+        for types in overloads
+        if len(types) == len(operands)
+        and all(
+            x.dtype is dtype if isinstance(x, UOp) else semantic.adapts(x, dtype)
+            for x, dtype in zip(operands, types)
+        )
+    ]
+    types = given if given in overloads else fitting[0] if fitting else None
+    if types is None and len(operands) > 1:
+        types = tuple(x.dtype for x in semantic.unify(*operands))
+    if types is None or types not in overloads:
+        accepted = " or ".join(f"({', '.join(map(str, types))})" for types in overloads)
+        raise CompilationError(
+            f"`{name}` takes {accepted}, not ({', '.join(map(str, given))})",
+            "Cast first, as in `x.to(bl.float32)`.",
+        )
+    src = semantic.broadcast(*map(semantic.convert, operands, types))
+    return tensor(UOp(Op.MATH, Type(overloads[types], src[0].shape), tuple(src), name))
+
+
+def _floats(name: str, *arguments: Value) -> list[UOp]:
+    """Operands of a function that exists for fp32 and fp64 only."""
+    operands = [operand(x) for x in arguments]
+    if not any(isinstance(x, UOp) for x in operands):
+        operands = [semantic.typed(float(x)) for x in operands if not isinstance(x, UOp)]
+    unified = semantic.unify(*operands)
+    if unified[0].dtype not in (fp32, fp64):
+        raise CompilationError(
+            f"`{name}` takes fp32 or fp64, not {unified[0].dtype}",
+            "Cast first, as in `x.to(bl.float32)`.",
+        )
+    return unified
+
+
+def _unary(name: str, op: Op, x: Value, arg: Any = None) -> tensor:
+    return tensor(_floats(name, x)[0].alu(op, arg=arg))
+
+
+def _binary(op: Op, x: Value, y: Value) -> tensor:
+    return tensor(semantic.binary(op, operand(x), operand(y)))
+
+
+def add(x: Value, y: Value, sanitize_overflow: bool = True) -> tensor:
+    """`x + y`. Integers wrap."""
+    return _binary(Op.ADD, x, y)
+
+
+def sub(x: Value, y: Value, sanitize_overflow: bool = True) -> tensor:
+    """`x - y`. Integers wrap."""
+    return _binary(Op.SUB, x, y)
+
+
+def mul(x: Value, y: Value, sanitize_overflow: bool = True) -> tensor:
+    """`x * y`. Integers wrap."""
+    return _binary(Op.MUL, x, y)
+
+
+def where(condition: Value, x: Value, y: Value) -> tensor:
+    """`x` where `condition` is true, else `y`. Both are computed, loads included."""
+    return tensor(semantic.where(operand(condition), operand(x), operand(y)))
+
+
+def _extreme(op: Op, x: Value, y: Value, propagate_nan: PropagateNan) -> tensor:
+    a, b = semantic.unify(operand(x), operand(y))
+    result = semantic.binary(op, a, b)
+    one_of(propagate_nan, "propagate_nan", *PropagateNan)
+    if propagate_nan is PropagateNan.ALL and a.dtype.is_floating():
+        result = a.ne(a).where(a, b.ne(b).where(b, result))
+    return tensor(result)
+
+
+def minimum(x: Value, y: Value, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    """The lesser of each pair. A NaN loses, unless `propagate_nan` is ALL."""
+    return _extreme(Op.MIN, x, y, propagate_nan)
+
+
+def maximum(x: Value, y: Value, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    """The greater of each pair. A NaN loses, unless `propagate_nan` is ALL."""
+    return _extreme(Op.MAX, x, y, propagate_nan)
+
+
+def clamp(
+    x: Value, min: Value, max: Value, propagate_nan: PropagateNan = PropagateNan.NONE
+) -> tensor:
+    """`x` limited to [`min`, `max`]. A NaN gives `min`, unless `propagate_nan` is ALL."""
+    return minimum(maximum(x, min, propagate_nan), max, propagate_nan)
+
+
+@method
+def cdiv(x: Any, div: Any) -> Any:
+    """`x / div` rounded up, for `x >= 0`. It is a constant if both are."""
+    return (x + (div - 1)) // div
+
+
+@method
+def abs(x: Value) -> tensor:
+    """The absolute value."""
+    return tensor(semantic.absolute(node(x)))
+
+
+def fma(x: Value, y: Value, z: Value) -> tensor:
+    """`x * y + z`, rounded once."""
+    a, b, c = semantic.unify(operand(x), operand(y), operand(z))
+    return tensor(a.mulacc(b, c)) if a.dtype.is_floating() else tensor(a) * tensor(b) + tensor(c)
+
+
+def fdiv(x: Value, y: Value, ieee_rounding: bool = False, approx: bool = False) -> tensor:
+    """`x / y` of floats: within 2 ulp, or correctly rounded with `ieee_rounding`."""
+    a, b = semantic.unify(operand(x), operand(y), division=True)
+    if not a.dtype.is_floating():
+        raise CompilationError(f"`fdiv` takes floats, not {a.dtype}")
+    return tensor(a.alu(Op.FDIV, b, arg=Rounding.NEAREST if ieee_rounding else None))
+
+
+def div_rn(x: Value, y: Value) -> tensor:
+    """`x / y`, correctly rounded."""
+    a, b = _floats("div_rn", x, y)
+    return tensor(a.alu(Op.FDIV, b, arg=Rounding.NEAREST))
+
+
+def umulhi(x: Value, y: Value) -> tensor:
+    """The high half of the product of 32- or 64-bit integers, read as unsigned."""
+    a, b = semantic.unify(operand(x), operand(y))
+    if not a.dtype.is_int() or a.dtype.bits < 32:
+        raise CompilationError(f"`umulhi` takes 32- or 64-bit integers, not {a.dtype}")
+    unsigned = dtypes.integer(a.dtype.bits, signed=False)
+    return tensor(a.bitcast(unsigned).alu(Op.MULHI, b.bitcast(unsigned)).bitcast(a.dtype))
+
+
+@method
+def floor(x: Value) -> tensor:
+    """The greatest whole number that is at most `x`."""
+    return _unary("floor", Op.FLOOR, x)
+
+
+@method
+def ceil(x: Value) -> tensor:
+    """The least whole number that is at least `x`."""
+    return _unary("ceil", Op.CEIL, x)
+
+
+@method
+def sqrt(x: Value) -> tensor:
+    """The square root, within 2 ulp."""
+    return _unary("sqrt", Op.SQRT, x)
+
+
+@method
+def sqrt_rn(x: Value) -> tensor:
+    """The square root, correctly rounded."""
+    return _unary("sqrt_rn", Op.SQRT, x, Rounding.NEAREST)
+
+
+@method
+def rsqrt(x: Value) -> tensor:
+    """`1 / sqrt(x)`."""
+    return _unary("rsqrt", Op.RSQRT, x)
+
+
+@method
+def exp2(x: Value) -> tensor:
+    """2 to the power `x`."""
+    return _unary("exp2", Op.EXP2, x)
+
+
+@method
+def log2(x: Value) -> tensor:
+    """The logarithm to base 2."""
+    return _unary("log2", Op.LOG2, x)
+
+
+@method
+def exp(x: Value) -> tensor:
+    """e to the power `x`."""
+    return _unary("exp", Op.MATH, x, "exp")
+
+
+@method
+def log(x: Value) -> tensor:
+    """The natural logarithm."""
+    return _unary("log", Op.MATH, x, "log")
+
+
+@method
+def sin(x: Value) -> tensor:
+    """The sine of `x` radians."""
+    return _unary("sin", Op.MATH, x, "sin")
+
+
+@method
+def cos(x: Value) -> tensor:
+    """The cosine of `x` radians."""
+    return _unary("cos", Op.MATH, x, "cos")
+
+
+@method
+def erf(x: Value) -> tensor:
+    """The error function."""
+    return _unary("erf", Op.MATH, x, "erf")
+
+
+@method
+def sigmoid(x: Value) -> tensor:
+    """`1 / (1 + exp(-x))`."""
+    return 1 / (1 + exp(-tensor(_floats("sigmoid", x)[0])))

@@ -1,0 +1,123 @@
+"""Loads and stores."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir.dtypes import pointee, u1
+from blockdsl.ir.ops import Access, Op
+from blockdsl.ir.uop import VOID, UOp
+from blockdsl.language import semantic
+from blockdsl.language.builder import emit
+from blockdsl.language.composite import Composite
+from blockdsl.language.constants import one_of
+from blockdsl.language.tensors import Value, method, node, tensor
+
+_EVICTION_POLICIES = ("", "evict_first", "evict_last")
+
+
+class Window(Composite, abc.ABC):
+    """What `load` and `store` take in place of pointers and a mask: a block pointer."""
+
+    @abc.abstractmethod
+    def lanes(self, boundary_check: Sequence[int]) -> tuple[tensor, tensor | None]:
+        """The pointer to each element, and whether it is inside on the axes to be checked."""
+
+
+def pointer_node(pointer: Any) -> UOp:
+    if not isinstance(pointer, tensor) or not pointer.dtype.is_ptr():
+        raise CompilationError(
+            f"a pointer is needed here, not {pointer!r}",
+            "Pass an array for this parameter; adding integers to it gives more pointers.",
+        )
+    return pointer.uop
+
+
+def mask_node(mask: Value | None) -> UOp:
+    lanes = node(True if mask is None else mask)
+    if lanes.dtype is not u1:
+        raise CompilationError(
+            f"a mask must be of type int1 (bool), not {lanes.dtype}",
+            "Make one with a comparison, as in `flags != 0`.",
+        )
+    return lanes
+
+
+def element_node(value: Value, pointer: UOp) -> UOp:
+    """`value`, cast to what `pointer` points at."""
+    return semantic.cast(node(value), pointee(pointer.dtype))
+
+
+def _resolve(pointer: Any, mask: Value | None, boundary_check: Sequence[int]) -> tuple[UOp, UOp]:
+    if isinstance(pointer, Window):
+        if mask is not None:
+            raise CompilationError("a block pointer takes `boundary_check`, not `mask`")
+        pointer, mask = pointer.lanes(boundary_check)
+    elif boundary_check:
+        raise CompilationError("`boundary_check` is for block pointers", "Use `mask`.")
+    return pointer_node(pointer), mask_node(mask)
+
+
+@method
+def load(
+    pointer: tensor | Window,
+    mask: Value | None = None,
+    other: Value | None = None,
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+    volatile: bool = False,
+    *,
+    boundary_check: Sequence[int] = (),
+    padding_option: str = "",
+) -> tensor:
+    """The elements at `pointer`. Where `mask` is false nothing is read, and `other` (or 0) stands.
+
+    The three broadcast together. A block pointer is masked on the axes in `boundary_check`,
+    and padded as `padding_option` says: "zero" or "nan".
+    """
+    if other is not None and mask is None:
+        raise CompilationError("`other` has no meaning without `mask`")
+    at, lanes = _resolve(pointer, mask, boundary_check)
+    if one_of(padding_option or "", "padding_option", "", "zero", "nan") == "nan":
+        if not pointee(at.dtype).is_floating():
+            raise CompilationError(f"{pointee(at.dtype)} has no NaN to pad with")
+        other = float("nan")
+    access = Access(
+        one_of(cache_modifier or "", "a load's cache_modifier", "", ".ca", ".cg", ".cs", ".cv"),
+        one_of(eviction_policy or "", "eviction_policy", *_EVICTION_POLICIES),
+        bool(volatile),
+    )
+    src = semantic.broadcast(at, lanes, element_node(0 if other is None else other, at))
+    return tensor(emit(UOp(Op.LOAD, src[2].type, tuple(src), access)))
+
+
+@method
+def store(
+    pointer: tensor | Window,
+    value: Value,
+    mask: Value | None = None,
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+    *,
+    boundary_check: Sequence[int] = (),
+) -> None:
+    """Write `value`, cast to the pointer's element type, wherever `mask` is true.
+
+    `value` and `mask` broadcast to the pointer's shape.
+    """
+    at, lanes = _resolve(pointer, mask, boundary_check)
+    access = Access(
+        one_of(cache_modifier or "", "a store's cache_modifier", "", ".wb", ".cg", ".cs", ".wt"),
+        one_of(eviction_policy or "", "eviction_policy", *_EVICTION_POLICIES),
+    )
+    lanes = semantic.broadcast_to(lanes, at.shape, "a mask")
+    data = semantic.broadcast_to(element_node(value, at), at.shape, "a value")
+    emit(UOp(Op.STORE, VOID, (at, lanes, data), access))
+
+
+def debug_barrier() -> None:
+    """Order this program's accesses: all of those before it finish before any after it starts."""
+    emit(UOp(Op.BARRIER, VOID))

@@ -1,0 +1,190 @@
+"""Changing a block's shape and the order of its elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import with_size, without_axis
+from blockdsl.ir.uop import Type, UOp, iota
+from blockdsl.language import indexing, semantic
+from blockdsl.language.constants import constant_int
+from blockdsl.language.semantic import axis_of, block_shape
+from blockdsl.language.tensors import Value, method, node, operand, tensor
+
+
+def _spread(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Sizes or axes, given one by one or as one sequence."""
+    return tuple(values[0]) if len(values) == 1 and isinstance(values[0], Sequence) else values
+
+
+@method
+def reshape(input: Value, *shape: int | Sequence[int], can_reorder: bool = False) -> tensor:
+    """The same elements, in row-major order, in a new shape. One size may be -1."""
+    x = node(input)
+    sizes = [constant_int(size, "a block size") for size in _spread(shape)]
+    if sizes.count(-1) == 1 and all(sizes):
+        sizes[sizes.index(-1)] = max(1, x.numel // -math.prod(sizes))
+    if math.prod(block_shape(sizes)) != x.numel:
+        raise CompilationError(f"cannot reshape a block of shape {x.shape} to {tuple(sizes)}")
+    return tensor(x.reshape(tuple(sizes)))
+
+
+@method
+def view(input: Value, *shape: int | Sequence[int]) -> tensor:
+    """The same as `reshape`."""
+    return reshape(input, *shape)
+
+
+@method
+def ravel(x: Value, can_reorder: bool = False) -> tensor:
+    """All the elements on one axis."""
+    return reshape(x, node(x).numel)
+
+
+@method
+def expand_dims(input: Value, axis: int | Sequence[int]) -> tensor:
+    """Add axes of size 1, at these positions of the result."""
+    x, axes = node(input), _spread((axis,))
+    positions = {axis_of(one, len(x.shape) + len(axes)) for one in axes}
+    if len(positions) < len(axes):
+        raise CompilationError(f"the axes {axes} name one position twice")
+    shape = list(x.shape)
+    for position in sorted(positions):
+        shape.insert(position, 1)
+    return reshape(input, shape)
+
+
+@method
+def unsqueeze(x: Value, dim: int) -> tensor:
+    """Add one axis of size 1."""
+    return expand_dims(x, dim)
+
+
+@method
+def squeeze(x: Value, dim: int) -> tensor:
+    """Remove an axis of size 1."""
+    shape = node(x).shape
+    axis = axis_of(dim, len(shape))
+    if shape[axis] != 1:
+        raise CompilationError(f"cannot squeeze axis {axis} of shape {shape}: its size is not 1")
+    return reshape(x, without_axis(shape, axis))
+
+
+def broadcast(input: Value, other: Value) -> tuple[tensor, tensor]:
+    """Both values, broadcast to one shape."""
+    a, b = semantic.broadcast(node(input), node(other))
+    return tensor(a), tensor(b)
+
+
+@method
+def broadcast_to(input: Value, *shape: int | Sequence[int]) -> tensor:
+    """`input`, repeated along its size-1 and missing leading axes."""
+    return tensor(semantic.broadcast_to(node(input), block_shape(_spread(shape))))
+
+
+@method
+def permute(input: Value, *dims: int | Sequence[int]) -> tensor:
+    """Reorder the axes: axis `i` of the result is axis `dims[i]` of `input`."""
+    x = node(input)
+    order = [axis_of(axis, len(x.shape)) for axis in _spread(dims)]
+    if sorted(order) != list(range(len(x.shape))):
+        raise CompilationError(f"{_spread(dims)} is not an order of the axes of shape {x.shape}")
+    return tensor(x.permute(order))
+
+
+@method
+def trans(input: Value, *dims: int | Sequence[int]) -> tensor:
+    """Swap the last two axes, or with `dims`, `permute`."""
+    if _spread(dims):
+        return permute(input, *dims)
+    shape = node(input).shape
+    if len(shape) < 2:
+        raise CompilationError(f"a transpose needs two axes, but the shape is {shape}")
+    return permute(input, *range(len(shape) - 2), -1, -2)
+
+
+@method
+def flip(x: Value, dim: int | None = None) -> tensor:
+    """Reverse one axis; the last by default."""
+    block = node(x)
+    return tensor(indexing.flip(block, axis_of(-1 if dim is None else dim, len(block.shape))))
+
+
+def join(a: Value, b: Value) -> tensor:
+    """Two blocks side by side on a new last axis of size 2. `split` undoes it."""
+    left, right = semantic.unify(operand(a), operand(b))
+    return tensor(UOp(Op.STACK, Type(left.dtype, block_shape((*left.shape, 2))), (left, right)))
+
+
+@method
+def split(a: tensor) -> tuple[tensor, tensor]:
+    """The two halves of a last axis of size 2, which is dropped."""
+    x = node(a)
+    if x.shape[-1:] != (2,):
+        raise CompilationError(f"`split` needs a last axis of size 2, but the shape is {x.shape}")
+    last = len(x.shape) - 1
+    return tensor(indexing.pick(x, last, 0)), tensor(indexing.pick(x, last, 1))
+
+
+def interleave(a: Value, b: Value) -> tensor:
+    """The elements of `a` and `b` in turn, along the last axis."""
+    pairs = join(a, b)
+    return reshape(pairs, *pairs.shape[:-2], -1)
+
+
+def cat(input: tensor, other: tensor, can_reorder: bool = False, dim: int = 0) -> tensor:
+    """`input`, then `other` of the same shape, along `dim`."""
+    shape = node(input).shape
+    if node(other).shape != shape:
+        raise CompilationError(f"`cat` needs equal shapes, not {shape} and {node(other).shape}")
+    rank = len(shape)
+    axis = axis_of(dim, rank)
+    halves = permute(join(input, other), *range(axis), rank, *range(axis, rank))
+    return reshape(halves, with_size(shape, axis, 2 * shape[axis]))
+
+
+@method
+def gather(src: tensor, index: tensor, axis: int) -> tensor:
+    """The elements of `src` at `index` along `axis`; the other axes of both are equal.
+
+    An index outside the axis wraps around.
+    """
+    x, at = node(src), node(index)
+    if not at.dtype.is_int():
+        raise CompilationError(f"`gather` needs integer indices, not {at.dtype}")
+    axis = axis_of(axis, len(x.shape))
+    if len(at.shape) != len(x.shape) or without_axis(at.shape, axis) != without_axis(x.shape, axis):
+        raise CompilationError(
+            f"`gather` needs shapes that differ only on axis {axis}, not {x.shape} and {at.shape}"
+        )
+    return tensor(indexing.gather(x, at, axis))
+
+
+@method
+def pad(input: tensor, pad_width: Any, value: Value = 0) -> tensor:
+    """Add elements equal to `value` around a block. The new sizes must be powers of two.
+
+    As in NumPy, `pad_width` is a (before, after) pair for each axis, or one pair or number for all.
+    """
+    x = node(input)
+    widths = pad_width if isinstance(pad_width, Sequence) else (pad_width, pad_width)
+    if not all(isinstance(pair, Sequence) for pair in widths):
+        widths = [widths] * len(x.shape)
+    if len(widths) != len(x.shape) or any(len(pair) != 2 for pair in widths):
+        raise CompilationError(f"`pad` needs a (before, after) pair for each axis of {x.shape}")
+    fill = semantic.convert(operand(value), x.dtype)
+    for axis, pair in enumerate(widths):
+        before, after = (constant_int(width, "a pad width") for width in pair)
+        if before < 0 or after < 0:
+            raise CompilationError("a pad width cannot be negative", "Slice to shrink a block.")
+        if before or after:
+            size = x.shape[axis]
+            (padded,) = block_shape([before + size + after])
+            source = indexing.along(iota(padded) - before, axis, x.shape)
+            inside = source.ge(0) & source.lt(size)
+            x = semantic.where(inside, indexing.gather(x, source, axis), fill)
+    return tensor(x)

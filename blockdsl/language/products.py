@@ -1,0 +1,86 @@
+"""The matrix product."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType, fp16, fp32, fp64, i32
+from blockdsl.ir.ops import Op, Precision
+from blockdsl.ir.uop import UOp, const
+from blockdsl.language.builder import current_builder
+from blockdsl.language.constants import constant_dtype, one_of
+from blockdsl.language.semantic import block_shape
+from blockdsl.language.tensors import method, node, tensor
+
+# Each name that users may give, and the precision that is at least as exact.
+_PRECISIONS: dict[str, Precision] = {
+    "ieee": "ieee",
+    "tf32": "tf32",
+    "tf32x3": "tf32x3",
+    "bf16x3": "tf32x3",
+    "bf16x6": "ieee",
+}
+
+
+def _accumulator_dtype(a: DType, b: DType) -> DType:
+    if {a, b} <= {dtypes.i8, dtypes.u8}:
+        return i32
+    if a.is_floating() and (a is b or (a.is_fp8() and b.is_fp8())):
+        return fp64 if a is fp64 else fp32
+    raise CompilationError(
+        f"`dot` cannot multiply {a} by {b}",
+        "Both operands have one float type, or are fp8, or are 8-bit integers. Cast with `.to()`.",
+    )
+
+
+def _precision(input_precision: str | None, allow_tf32: bool | None) -> Precision:
+    if input_precision is not None and allow_tf32 is not None:
+        raise CompilationError("`dot` takes `input_precision` or `allow_tf32`, not both")
+    if input_precision is None:
+        on_nvidia = current_builder().target.startswith("sm_")
+        return "tf32" if on_nvidia and (allow_tf32 is None or allow_tf32) else "ieee"
+    return _PRECISIONS[one_of(str(input_precision).lower(), "input_precision", *_PRECISIONS)]
+
+
+@method
+def dot(
+    input: tensor,
+    other: tensor,
+    acc: tensor | None = None,
+    input_precision: str | None = None,
+    allow_tf32: bool | None = None,
+    max_num_imprecise_acc: int | None = None,
+    out_dtype: Any = None,
+) -> tensor:
+    """`acc + input @ other`, for blocks of any size, with any equal leading batch axes.
+
+    8-bit integers give int32, fp64 gives fp64, and other floats fp32; fp16 and fp8 give fp16 if
+    `out_dtype` or `acc` is that. On NVIDIA GPUs fp32 operands are cut to tf32 unless
+    `input_precision` is "ieee" or "tf32x3".
+    """
+    a, b = node(input), node(other)
+    if len(a.shape) < 2 or a.shape[:-2] != b.shape[:-2] or a.shape[-1:] != b.shape[-2:-1]:
+        raise CompilationError(
+            f"`dot` cannot multiply shapes {a.shape} and {b.shape}",
+            "They must be (..., M, K) and (..., K, N), with equal inner and batch sizes.",
+        )
+    shape = block_shape((*a.shape[:-1], b.shape[-1]))
+    wide = result = _accumulator_dtype(a.dtype, b.dtype)
+    start = None if acc is None else node(acc)
+    asked = constant_dtype(out_dtype) if out_dtype is not None else start and start.dtype
+    if asked is dtypes.bf16:
+        raise CompilationError("`dot` cannot give bf16", "Take fp32, and cast the result.")
+    if asked is fp16 and (a.dtype is fp16 or a.dtype.is_fp8()):
+        result = fp16
+    if start is None:
+        start = const(0, result, shape)
+    if start.type != (result, shape):
+        raise CompilationError(f"this `dot` gives {result}{list(shape)}, but `acc` is {acc!r}")
+    precision = _precision(input_precision, allow_tf32)
+    batch = (math.prod(shape[:-2]),) if len(shape) > 2 else ()
+    src = tuple(x.reshape(batch + x.shape[-2:]) for x in (a, b, start.cast(wide)))
+    product = UOp(Op.DOT, src[2].type, src, precision if a.dtype is fp32 else "ieee")
+    return tensor(product.reshape(shape).cast(result))

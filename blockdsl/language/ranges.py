@@ -1,0 +1,107 @@
+"""What `for` and `while` loop over."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterator
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir import dtypes
+from blockdsl.ir.uop import UOp
+from blockdsl.language import semantic
+from blockdsl.language.constants import constant_int
+from blockdsl.language.tensors import Value, node, to_tensor
+
+
+class static_range:
+    """A range of constants. A loop over it is unrolled, and its index is a constant."""
+
+    def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
+        self.start, self.end = (0, arg1) if arg2 is None else (arg1, arg2)
+        self.step = 1 if step is None else step
+        if isinstance(self.step, int) and self.step == 0:
+            raise CompilationError("the step of a range cannot be 0")
+
+    def constants(self) -> builtins.range:
+        ends = (self.start, self.end, self.step)
+        return builtins.range(*(constant_int(end, "each bound of this range") for end in ends))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.constants())
+
+    def __len__(self) -> int:
+        return len(self.constants())
+
+
+class range(static_range):
+    """A run-time loop, as Python's `range` is in a kernel. Its index is a tensor.
+
+    `num_stages` replaces the launch's for this loop. The other options are accepted for
+    Triton's sake, and change nothing.
+    """
+
+    def __init__(
+        self,
+        arg1: Value,
+        arg2: Value | None = None,
+        step: Value | None = None,
+        num_stages: int | None = None,
+        loop_unroll_factor: int | None = None,
+        disallow_acc_multi_buffer: bool = False,
+        flatten: bool = False,
+        warp_specialize: bool = False,
+        disable_licm: bool = False,
+    ) -> None:
+        super().__init__(arg1, arg2, step)
+        self.num_stages = None if num_stages is None else constant_int(num_stages, "num_stages")
+
+    def progression(self) -> tuple[UOp, UOp, UOp]:
+        """The number of trips, the first index and the step. No sum here can overflow."""
+        ends = [to_tensor(end).item() for end in (self.start, self.end, self.step)]
+        if not all(end.dtype.is_int() for end in ends):
+            types = ", ".join(map(repr, ends))
+            raise CompilationError(f"the bounds of a range must be integers, not ({types})")
+        start, end, step = semantic.unify(*map(node, ends))
+        if start.dtype is dtypes.u1:
+            start, end, step = (x.cast(dtypes.i32) for x in (start, end, step))
+        unsigned = dtypes.integer(max(32, start.dtype.bits), signed=False)
+
+        def count(low: UOp, high: UOp, stride: UOp) -> UOp:
+            span = high.maximum(low).cast(unsigned) - low.cast(unsigned)
+            return span.ne(0).where((span - 1) // stride + 1, 0)
+
+        stride, direction = step.cast(unsigned), node(ends[2])
+        if not isinstance(self.step, int):
+            backwards = direction.lt(0).where(count(end, start, -stride), 0)
+            trips = direction.gt(0).where(count(start, end, stride), backwards)
+        elif self.step < 0:
+            trips = count(end, start, -stride)
+        elif self.step == 1:
+            trips = (end.maximum(start) - start).cast(unsigned)
+        elif start.is_const(0) and start.dtype.is_int_signed():
+            trips = (end.maximum(0).cast(unsigned) + (self.step - 1)) // stride
+        else:
+            trips = count(start, end, stride)
+        return trips.cast(dtypes.integer(unsigned.bits, signed=True)), start, step
+
+
+class reversed_range(range):
+    """`reversed(range(...))`."""
+
+    def __init__(self, forwards: range) -> None:
+        self.forwards, self.num_stages = forwards, forwards.num_stages
+
+    def constants(self) -> builtins.range:
+        return self.forwards.constants()[::-1]
+
+    def progression(self) -> tuple[UOp, UOp, UOp]:
+        trips, start, step = self.forwards.progression()
+        return trips, start + (trips.cast(start.dtype) - 1) * step, -step
+
+
+class condition:
+    """`while condition(x):` is `while x:`. `disable_licm` changes nothing."""
+
+    def __init__(self, arg1: Value, disable_licm: bool = False) -> None:
+        self.condition = arg1

@@ -1,0 +1,216 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType, fp32, i32
+from blockdsl.ir.ops import Fold, Op
+from blockdsl.ir.shapes import with_size
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import VOID, Region, Type, UOp, iota, region, results_of
+from blockdsl.language import indexing, semantic
+from blockdsl.language.builder import collect_effects
+from blockdsl.language.constants import constant_dtype
+from blockdsl.language.math import exp, fdiv, maximum, minimum, where
+from blockdsl.language.tensors import Value, method, node, operand, tensor, to_tensor
+
+Combiner = Callable[..., Any]
+
+
+def _combiner(combine: Combiner, types: Sequence[DType]) -> Region:
+    args = [UOp(Op.ARG, Type(dtype)) for dtype in (*types, *types)]
+    with collect_effects() as effects:
+        returned = combine(*map(tensor, args))
+    values = [operand(x) for x in (returned if isinstance(returned, tuple) else (returned,))]
+    results = [
+        semantic.convert(x, dtype)
+        if not isinstance(x, UOp) and semantic.adapts(x, dtype)
+        else semantic.typed(x)
+        for x, dtype in zip(values, types)
+    ]
+    if len(values) != len(types) or [x.type for x in results] != [Type(t) for t in types]:
+        got = ", ".join(repr(tensor(semantic.typed(x))) for x in values)
+        raise CompilationError(
+            f"the combiner must return ({', '.join(map(str, types))}), but it returns ({got})"
+        )
+    inputs = [n for n in toposort(results) if not n.src and n.op is not Op.CONST]
+    if effects or not set(inputs) <= set(args):
+        raise CompilationError(
+            "a combiner can only compute on its own scalar arguments and on constants",
+            "It cannot touch memory, run a loop or use other run-time values; "
+            "pass those as further operands.",
+        )
+    return region(args, (), results)
+
+
+def _fold(op: Op, blocks: Sequence[UOp], fold: Fold, combine: Combiner) -> list[UOp]:
+    if any(block.shape != blocks[0].shape for block in blocks):
+        shapes = " and ".join(str(block.shape) for block in blocks)
+        raise CompilationError(f"the operands must have one shape, not {shapes}")
+    combiner = _combiner(combine, [block.dtype for block in blocks])
+    return list(results_of(UOp(op, VOID, (*blocks, combiner), fold)))
+
+
+def _operands(input: Any) -> list[UOp]:
+    return [node(x) for x in (input if isinstance(input, tuple) else (input,))]
+
+
+def _like(input: Any, results: Sequence[UOp]) -> Any:
+    return tuple(map(tensor, results)) if isinstance(input, tuple) else tensor(results[0])
+
+
+@method
+def reduce(input: Any, axis: int | None, combine_fn: Combiner, keep_dims: bool = False) -> Any:
+    """Combine the elements along `axis`, or all of them, in any order.
+
+    `input` is a block or a tuple of blocks. `combine_fn` takes one scalar for each, then a second
+    set, and returns one set. It must be associative and commutative.
+    """
+    blocks = _operands(input)
+    shape = blocks[0].shape
+    if axis is None:
+        blocks, axis, kept = [x.reshape((x.numel,)) for x in blocks], 0, (1,) * len(shape)
+    else:
+        axis = semantic.axis_of(axis, len(shape))
+        kept = with_size(shape, axis, 1)
+    results = _fold(Op.REDUCE, blocks, Fold(axis), combine_fn)
+    return _like(input, [x.reshape(kept) for x in results] if keep_dims else results)
+
+
+@method
+def associative_scan(input: Any, axis: int, combine_fn: Combiner, reverse: bool = False) -> Any:
+    """The running combination along `axis`, each element included.
+
+    As in `reduce`, but `combine_fn` need not commute: its first operands are the part already
+    scanned, in either direction.
+    """
+    blocks = _operands(input)
+    fold = Fold(semantic.axis_of(axis, len(blocks[0].shape)), bool(reverse))
+    return _like(input, _fold(Op.SCAN, blocks, fold, combine_fn))
+
+
+def _widened(x: tensor) -> tensor:
+    """Types under 32 bits as fp32 or int32, which hold them exactly."""
+    return x if x.dtype.bits >= 32 else x.to(fp32 if x.dtype.is_floating() else i32)
+
+
+def _accumulate(input: Value, dtype: Any, fold: Callable[[tensor], tensor]) -> tensor:
+    """Sums and products: narrow floats are rounded once, at the end."""
+    x = to_tensor(input)
+    if dtype is not None:
+        x = x.to(constant_dtype(dtype))
+    elif x.dtype.is_int() and x.dtype.bits < 32:
+        x = x.to(dtypes.integer(32, signed=x.dtype.is_int_signed()))
+    return fold(_widened(x) if x.dtype.is_floating() else x).to(x.dtype)
+
+
+@method
+def sum(
+    input: Value, axis: int | None = None, keep_dims: bool = False, dtype: Any = None
+) -> tensor:
+    """The sum along `axis`, or of everything. Narrow integers give 32 bits; floats keep their type.
+
+    With `dtype`, the input is cast to that first.
+    """
+    return _accumulate(input, dtype, lambda x: reduce(x, axis, operator.add, keep_dims))
+
+
+@method
+def cumsum(input: Value, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
+    """The running sum along `axis`, in the types of `sum`."""
+    return _accumulate(input, dtype, lambda x: associative_scan(x, axis, operator.add, reverse))
+
+
+@method
+def cumprod(input: Value, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
+    """The running product along `axis`, in the types of `sum`."""
+    return _accumulate(input, dtype, lambda x: associative_scan(x, axis, operator.mul, reverse))
+
+
+@method
+def xor_sum(input: Value, axis: int | None = None, keep_dims: bool = False) -> tensor:
+    """The bitwise xor of integers along `axis`, or of everything."""
+    return to_tensor(reduce(input, axis, operator.xor, keep_dims))
+
+
+@method
+def reduce_or(input: Value, axis: int | None, keep_dims: bool = False) -> tensor:
+    """The bitwise or of integers along `axis`."""
+    return to_tensor(reduce(input, axis, operator.or_, keep_dims))
+
+
+def _extreme(
+    better: Combiner, input: Value, axis: int | None, indices: bool, keep_dims: bool
+) -> Any:
+    x = _widened(to_tensor(input))
+    best = reduce(x, axis, better, keep_dims)
+    if not indices:
+        return best
+    # Two plain reductions vectorise better than one over (value, index) pairs, and skip NaN.
+    if axis is None:
+        size, positions = x.numel, iota(x.numel).reshape(x.shape)
+        spread = best
+    else:
+        axis = semantic.axis_of(axis, len(x.shape))
+        size, positions = x.shape[axis], indexing.along(iota(x.shape[axis]), axis, x.shape)
+        spread = best.reshape(with_size(x.shape, axis, 1))
+    first = reduce(where(x == spread, tensor(positions), size), axis, minimum, keep_dims)
+    return best.to(node(input).dtype), first & (size - 1)
+
+
+@method
+def max(
+    input: Value,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """The greatest along `axis`, or of all, skipping NaN. Narrow types give fp32 or int32.
+
+    With `return_indices` it gives the value in its own type, and the first index that holds it.
+    """
+    return _extreme(maximum, input, axis, return_indices, keep_dims)
+
+
+@method
+def min(
+    input: Value,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """The least along `axis`, or of all; see `max`."""
+    return _extreme(minimum, input, axis, return_indices, keep_dims)
+
+
+@method
+def argmax(
+    input: Value, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False
+) -> tensor:
+    """The first index of the greatest along `axis`, as int32. NaN is skipped; all NaN gives 0."""
+    return to_tensor(max(input, axis, True, keep_dims=keep_dims)[1])
+
+
+@method
+def argmin(
+    input: Value, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False
+) -> tensor:
+    """The first index of the least along `axis`; see `argmax`."""
+    return to_tensor(min(input, axis, True, keep_dims=keep_dims)[1])
+
+
+@method
+def softmax(
+    x: tensor, dim: int | None = None, keep_dims: bool | None = None, ieee_rounding: bool = False
+) -> tensor:
+    """The softmax along `dim`, which is 0 by default. `keep_dims` has no effect."""
+    axis = 0 if dim is None else dim
+    weights = exp(x - max(x, axis, keep_dims=True))
+    return fdiv(weights, sum(weights, axis, keep_dims=True), ieee_rounding)

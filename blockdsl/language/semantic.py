@@ -1,0 +1,258 @@
+"""Promotion, broadcasting and casts: the one place where operands meet.
+
+An operand is a UOp or a Python number. A number is weak: it takes the other operand's type when
+its kind (bool < int < float) is no higher, so `x * 0.5` keeps a float16 `x` in float16.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir import dtypes, shapes
+from blockdsl.ir.dtypes import DType, bf16, fp16, fp32, fp64, i32, i64, u1
+from blockdsl.ir.numerics import Scalar
+from blockdsl.ir.ops import Group, Op, Rounding
+from blockdsl.ir.shapes import Shape
+from blockdsl.ir.uop import Operand, UOp, const
+from blockdsl.language.constants import constant_int
+
+_SYMBOLS = {Op.IDIV: "//", Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
+_ON_BOOL = {Op.ADD: Op.XOR, Op.SUB: Op.XOR, Op.MUL: Op.AND, Op.MAX: Op.OR, Op.MIN: Op.AND}
+
+
+def block_shape(sizes: Iterable[Any]) -> Shape:
+    """A shape that the user gave or that an operation makes, checked."""
+    shape = tuple(constant_int(size, "a block size") for size in sizes)
+    try:
+        shapes.validate_block_shape(shape)
+    except ValueError as error:
+        odd = next((size for size in shape if size > 0 and size & (size - 1)), None)
+        if odd is not None:
+            advice = f"Use blockdsl.next_power_of_2({odd}) = {shapes.next_power_of_2(odd)} "
+            advice += f"and mask the indices from {odd} up."
+        else:
+            advice = "Work on smaller blocks in a loop." if min(shape) > 0 else ""
+        raise CompilationError(str(error), advice) from None
+    return shape
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    """An axis that may count from the end, as a plain index."""
+    index = constant_int(axis, "an axis")
+    if not -rank <= index < rank:
+        raise CompilationError(f"there is no axis {index} in a block with {rank} axes")
+    return index % rank
+
+
+def literal_dtype(value: Scalar) -> DType:
+    """The type of a number that stands alone."""
+    if isinstance(value, bool):
+        return u1
+    if isinstance(value, float):
+        normal = 2.0**-126 <= abs(value) <= fp32.format.largest
+        return fp32 if normal or value == 0 or not math.isfinite(value) else fp64
+    for dtype in (i32, dtypes.u32, i64, dtypes.u64):
+        if dtype.min <= value <= dtype.max:
+            return dtype
+    raise CompilationError(f"{value} does not fit any integer type")
+
+
+def dtype_of(x: Operand) -> DType:
+    return x.dtype if isinstance(x, UOp) else literal_dtype(x)
+
+
+def typed(x: Operand) -> UOp:
+    return x if isinstance(x, UOp) else const(x, literal_dtype(x))
+
+
+def adapts(number: Scalar, dtype: DType) -> bool:
+    """Whether a number takes the type of an operand of `dtype`."""
+    if isinstance(number, bool) or dtype.is_floating():
+        return not dtype.is_ptr()
+    return isinstance(number, int) and dtype in dtypes.INTS
+
+
+def common_dtype(a: Operand, b: Operand, *, division: bool = False) -> DType:
+    """The type that an operation on `a` and `b` computes in."""
+    if isinstance(a, UOp) and not isinstance(b, UOp) and adapts(b, a.dtype):
+        left = right = a.dtype
+    elif isinstance(b, UOp) and not isinstance(a, UOp) and adapts(a, b.dtype):
+        left = right = b.dtype
+    else:
+        left, right = dtype_of(a), dtype_of(b)
+    both = (left, right)
+    if left.is_ptr() or right.is_ptr():
+        if left is not right:
+            raise CompilationError(f"a {left} and a {right} have no common type")
+        return left
+    if left.is_int() and right.is_int():
+        if division and {left.kind, right.kind} == {"signed", "unsigned"}:
+            raise CompilationError(
+                f"cannot divide {left} by {right}: one is signed and the other is not",
+                "Cast one of them with `.to(...)`.",
+            )
+        return max(both, key=lambda dtype: (dtype.bits, dtype.is_int_unsigned()))
+    if fp64 in both:
+        return fp64
+    if division or fp32 in both:
+        return fp32
+    if left is right:
+        return left
+    if fp16 in both or (left.is_fp8() and right.is_fp8()):
+        return fp16
+    if bf16 in both:
+        return fp32
+    raise CompilationError(f"{left} and {right} have no common type", "Cast one with `.to(...)`.")
+
+
+def convert(x: Operand, dtype: DType) -> UOp:
+    """An operand as `dtype`. A number goes there directly, and an integer must fit."""
+    if isinstance(x, UOp):
+        return cast(x, dtype)
+    if dtype in dtypes.INTS and not dtype.min <= x <= dtype.max:
+        raise CompilationError(
+            f"{x} does not fit in {dtype}, the type of the other operand",
+            "Widen that operand with `.to(...)` first.",
+        )
+    return const(x, dtype)
+
+
+def broadcast(*values: UOp) -> list[UOp]:
+    """`values`, all expanded to one shape."""
+    distinct = {value.shape: None for value in values if value.shape}
+    if len(distinct) > 1:
+        shape = block_shape(shapes.broadcast_shapes(*distinct))
+    else:
+        shape = next(iter(distinct), ())
+    return [value.expand(shape) for value in values]
+
+
+def broadcast_to(x: UOp, shape: Shape, what: str = "a block") -> UOp:
+    if len(x.shape) > len(shape) or any(
+        size not in (1, wanted) for size, wanted in zip(reversed(x.shape), reversed(shape))
+    ):
+        raise CompilationError(f"{what} of shape {x.shape} does not broadcast to shape {shape}")
+    return x.expand(shape)
+
+
+def unify(*operands: Operand, division: bool = False) -> list[UOp]:
+    """Operands promoted to one dtype and broadcast to one shape."""
+    leader = max(operands, key=lambda x: isinstance(x, UOp))
+    for other in operands:
+        dtype = common_dtype(leader, other, division=division)
+        leader = convert(leader, dtype) if isinstance(leader, UOp) else leader
+    if not isinstance(leader, UOp):
+        return unify(*map(typed, operands), division=division)
+    return broadcast(*(convert(x, dtype) for x in operands))
+
+
+def cast(x: UOp, dtype: DType, rounding: Rounding | None = None) -> UOp:
+    """`x` converted by value. Pointers convert to each other, and to and from integers."""
+    source = x.dtype
+    if source is dtype:
+        return x
+    pointers = source.is_ptr() or dtype.is_ptr()
+    if dtype is dtypes.void or (pointers and (source.is_floating() or dtype.is_floating())):
+        raise CompilationError(f"cannot cast {source} to {dtype}")
+    if dtype.is_ptr():
+        return (x if source.bits == 64 else x.cast(i64)).bitcast(dtype)
+    return (x.bitcast(i64) if pointers else x).cast(dtype, rounding)
+
+
+def bitcast(x: UOp, dtype: DType) -> UOp:
+    if x.dtype.bits != dtype.bits:
+        raise CompilationError(
+            f"cannot bitcast {x.dtype} ({x.dtype.bits} bits) to {dtype} ({dtype.bits} bits)"
+        )
+    return x.bitcast(dtype)
+
+
+def truth(x: Operand) -> UOp:
+    """Whether each element is not zero."""
+    return cast(typed(x), u1)
+
+
+def _offset(pointer: UOp, count: Operand, op: Op) -> UOp:
+    offset = typed(count)
+    if not offset.dtype.is_int():
+        raise CompilationError(
+            f"a pointer moves by an integer number of elements, not by a {offset.dtype}"
+        )
+    offset = offset.cast(i64 if offset.dtype.bits == 64 or offset.dtype is dtypes.u32 else i32)
+    pointer, offset = broadcast(pointer, -offset if op is Op.SUB else offset)
+    return pointer.index(offset)
+
+
+def binary(op: Op, a: Operand, b: Operand) -> UOp:
+    """An operator of the language."""
+    if isinstance(a, UOp) and a.dtype.is_ptr() and op in (Op.ADD, Op.SUB):
+        return _offset(a, b, op)
+    if isinstance(b, UOp) and b.dtype.is_ptr() and op is Op.ADD:
+        return _offset(b, a, op)
+    if op in Group.COMPARISON:
+        a, b = (x.bitcast(i64) if isinstance(x, UOp) and x.dtype.is_ptr() else x for x in (a, b))
+    x, y = unify(a, b, division=op in (Op.FDIV, Op.IDIV, Op.MOD))
+    dtype = x.dtype
+    if dtype.is_ptr():
+        raise CompilationError("a pointer can only be compared, or moved by adding an integer")
+    if dtype.is_floating() and op in _SYMBOLS:
+        raise CompilationError(f"`{_SYMBOLS[op]}` needs integers, but an operand is a float")
+    if op is Op.FDIV and dtype.is_int():
+        return x.cast(fp32) / y.cast(fp32)
+    if dtype is u1:
+        op = _ON_BOOL.get(op, op)
+        if op not in (Op.AND, Op.OR, Op.XOR, Op.CMPEQ, Op.CMPNE):
+            wide = x.cast(i32).alu(op, y.cast(i32))
+            return wide if op in Group.COMPARISON else (wide & 1).cast(u1)
+    if op is Op.SHR and isinstance(a, UOp):  # the left operand's own type says which shift it is
+        shifted = dtypes.integer(dtype.bits, signed=a.dtype.is_int_signed())
+        return (x.bitcast(shifted) >> y.bitcast(shifted)).bitcast(dtype)
+    return x.alu(op, y)
+
+
+def negate(x: UOp) -> UOp:
+    if x.dtype.is_ptr():
+        raise CompilationError("a pointer cannot be negated")
+    return x if x.dtype is u1 else -x
+
+
+def invert(x: UOp) -> UOp:
+    if not x.dtype.is_int():
+        raise CompilationError(f"`~` needs integers or bools, not {x.dtype}")
+    return ~x
+
+
+def absolute(x: UOp) -> UOp:
+    if x.dtype.is_ptr():
+        raise CompilationError("a pointer has no absolute value")
+    return x if x.dtype.is_int_unsigned() else abs(x)
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> UOp:
+    choice, x, y = broadcast(truth(condition), *unify(a, b))
+    return choice.where(x, y)
+
+
+def power(base: Operand, exponent: Operand) -> UOp:
+    """`**`: repeated multiplication for a constant integer exponent, else `pow` on floats."""
+    if isinstance(base, UOp) and isinstance(exponent, int):
+        if exponent < 0 and not base.dtype.is_floating():
+            raise CompilationError("an integer cannot be raised to a negative power")
+        result = None
+        for bit in bin(abs(exponent)).removeprefix("0b"):
+            result = None if result is None else binary(Op.MUL, result, result)
+            if bit == "1":
+                result = base if result is None else binary(Op.MUL, result, base)
+        result = base.const_like(1) if result is None else result
+        return binary(Op.FDIV, 1, result).cast(base.dtype) if exponent < 0 else result
+    x, y = unify(base, exponent)
+    if not x.dtype.is_floating():
+        raise CompilationError(
+            "`**` on integers needs an exponent that is a compile-time constant",
+            "Use a shift for a power of two, or cast to a float type.",
+        )
+    wide = fp64 if x.dtype is fp64 else fp32
+    return x.cast(wide).alu(Op.MATH, y.cast(wide), arg="pow").cast(x.dtype)

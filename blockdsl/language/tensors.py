@@ -1,0 +1,204 @@
+"""`tensor`, a kernel's run-time value, with its operators.
+
+Most of its methods are the language's functions, attached by `@method` where they are defined.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir.dtypes import DType, to_dtype
+from blockdsl.ir.numerics import Scalar
+from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import Shape
+from blockdsl.ir.uop import Operand, UOp
+from blockdsl.language import indexing, semantic
+from blockdsl.language.constants import unwrap
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass(frozen=True)
+class block_type:
+    """The type of a block: `x.type` of anything but a scalar, whose type is its dtype."""
+
+    element_ty: DType
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "element_ty", to_dtype(unwrap(self.element_ty)))
+        object.__setattr__(self, "shape", semantic.block_shape(unwrap(self.shape)))
+
+    def __repr__(self) -> str:
+        return f"{self.element_ty}{list(self.shape)}"
+
+    @property
+    def scalar(self) -> DType:
+        return self.element_ty
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_block(self) -> bool:
+        return True
+
+    def is_ptr(self) -> bool:
+        return False
+
+    def get_block_shapes(self) -> Shape:
+        return self.shape
+
+
+def _operator(op: Op, *, swap: bool = False) -> Callable[[tensor, Any], tensor]:
+    def apply(self: tensor, other: Any) -> tensor:
+        a, b = (operand(other), self.uop) if swap else (self.uop, operand(other))
+        return tensor(semantic.binary(op, a, b))
+
+    return apply
+
+
+class tensor:
+    """A scalar or a block of numbers or pointers, known when the kernel runs."""
+
+    __slots__ = ("uop",)
+    __hash__ = object.__hash__
+
+    def __init__(self, uop: UOp) -> None:
+        self.uop = uop
+
+    def __repr__(self) -> str:
+        return str(self.type)
+
+    @property
+    def dtype(self) -> DType:
+        return self.uop.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.uop.shape
+
+    @property
+    def numel(self) -> int:
+        return self.uop.numel
+
+    @property
+    def type(self) -> DType | block_type:
+        return block_type(self.dtype, self.shape) if self.shape else self.dtype
+
+    @property
+    def T(self) -> tensor:
+        """The block with its last two axes swapped."""
+        transposed: tensor = self.trans()
+        return transposed
+
+    def to(
+        self, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False
+    ) -> tensor:
+        """The same as `cast`."""
+        converted: tensor = self.cast(dtype, fp_downcast_rounding, bitcast)
+        return converted
+
+    def item(self) -> tensor:
+        """The only element, as a scalar."""
+        if self.numel != 1:
+            raise CompilationError(f"`item` needs one element, but the shape is {self.shape}")
+        return tensor(self.uop.reshape(()))
+
+    def logical_and(self, other: Any) -> tensor:
+        return tensor(semantic.binary(Op.AND, *map(semantic.truth, (self.uop, operand(other)))))
+
+    def logical_or(self, other: Any) -> tensor:
+        return tensor(semantic.binary(Op.OR, *map(semantic.truth, (self.uop, operand(other)))))
+
+    def __bool__(self) -> bool:
+        raise CompilationError(
+            f"a compile-time condition is needed, but this is a run-time {self.type} value"
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise CompilationError("a scalar has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[tensor]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, key: Any) -> tensor:
+        items = key if isinstance(key, tuple) else (key,)
+        items = tuple(item.uop if isinstance(item, tensor) else item for item in items)
+        return tensor(indexing.subscript(self.uop, items))
+
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, swap=True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, swap=True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, swap=True)
+    __truediv__, __rtruediv__ = _operator(Op.FDIV), _operator(Op.FDIV, swap=True)
+    __floordiv__, __rfloordiv__ = _operator(Op.IDIV), _operator(Op.IDIV, swap=True)
+    __mod__, __rmod__ = _operator(Op.MOD), _operator(Op.MOD, swap=True)
+    __lshift__, __rlshift__ = _operator(Op.SHL), _operator(Op.SHL, swap=True)
+    __rshift__, __rrshift__ = _operator(Op.SHR), _operator(Op.SHR, swap=True)
+    __and__, __rand__ = _operator(Op.AND), _operator(Op.AND, swap=True)
+    __or__, __ror__ = _operator(Op.OR), _operator(Op.OR, swap=True)
+    __xor__, __rxor__ = _operator(Op.XOR), _operator(Op.XOR, swap=True)
+    __lt__, __gt__ = _operator(Op.CMPLT), _operator(Op.CMPLT, swap=True)
+    __le__, __ge__ = _operator(Op.CMPLE), _operator(Op.CMPLE, swap=True)
+    __eq__, __ne__ = _operator(Op.CMPEQ), _operator(Op.CMPNE)  # type: ignore[assignment]
+
+    def __pow__(self, exponent: Any) -> tensor:
+        return tensor(semantic.power(self.uop, operand(exponent)))
+
+    def __rpow__(self, base: Any) -> tensor:
+        return tensor(semantic.power(operand(base), self.uop))
+
+    def __matmul__(self, other: tensor) -> tensor:
+        product: tensor = self.dot(other)
+        return product
+
+    def __neg__(self) -> tensor:
+        return tensor(semantic.negate(self.uop))
+
+    def __pos__(self) -> tensor:
+        return self
+
+    def __abs__(self) -> tensor:
+        return tensor(semantic.absolute(self.uop))
+
+    def __invert__(self) -> tensor:
+        return tensor(semantic.invert(self.uop))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+Value = tensor | Scalar
+
+
+def method(function: Function) -> Function:
+    """Make a function of the language a method of `tensor` too."""
+    setattr(tensor, function.__name__, function)
+    return function
+
+
+def operand(value: Any) -> Operand:
+    """A tensor's node, or a number as it is."""
+    if isinstance(value, tensor):
+        return value.uop
+    value = unwrap(value)
+    if isinstance(value, bool | int | float):
+        return value
+    raise CompilationError(f"a tensor or a number is needed here, not {value!r}")
+
+
+def node(value: Any) -> UOp:
+    """A tensor's node, or a constant of a number's own type."""
+    return semantic.typed(operand(value))
+
+
+def to_tensor(x: Value) -> tensor:
+    """A number as a scalar of its own type: int32 if it fits, or float32. A tensor stays."""
+    return x if isinstance(x, tensor) else tensor(node(x))
