@@ -1,0 +1,67 @@
+"""The numbered barriers of a batch's blocks: who has arrived, who waits, and who may go on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from blockdsl.errors import KernelFault
+from blockdsl.sim.lanes import Array, Geometry, first, some
+from blockdsl.sim.ordering import Clocks, Knowledge, merge
+
+SAME_BARRIER = "Every thread of a block must come to the same barrier."
+
+
+@dataclass
+class Barrier:
+    """`count` threads complete it; with None, all of a block's that have not exited."""
+
+    geometry: Geometry
+    count: int | None
+    arrived: Array
+    waiting: dict[int, Array] = field(default_factory=dict)  # by the step that they wait at
+    released: dict[int, Knowledge] = field(default_factory=dict)  # by block
+
+    def arrive(self, mask: Array, clocks: Clocks) -> None:
+        if some(again := self.arrived & mask):
+            who = self.geometry.describe(first(again))
+            raise KernelFault(f"{who} arrives twice at a barrier before it completes")
+        self.arrived = self.arrived | mask
+        if self.count is not None:
+            for block in np.unique(self.geometry.block[mask]).tolist():
+                threads = (mask & (self.geometry.block == block)).nonzero()[0]
+                merge(self.released.setdefault(block, {}), clocks.release(threads))
+
+    def wait(self, pc: int, mask: Array, aligned: bool) -> None:
+        """With `aligned`, the threads of a block may not wait at different instructions."""
+        if aligned and self.count is None:
+            blocks = self.geometry.by_block(mask).any(axis=1)[self.geometry.block]
+            for other, waiting in self.waiting.items():
+                if other != pc and some(apart := waiting & blocks):
+                    who = self.geometry.describe(first(apart))
+                    raise KernelFault(f"divergent barrier: {who} waits at another", SAME_BARRIER)
+        self.waiting[pc] = self.waiting.get(pc, False) | mask
+
+    def complete(self, alive: Array, clocks: Clocks) -> dict[int, Array]:
+        """Reset the barrier in the blocks where it is complete; give the lanes that go on."""
+        geometry = self.geometry
+        absent = alive & ~self.arrived
+        if self.count is None:
+            done = ~geometry.by_block(absent).any(axis=1)
+            clocks.sync_blocks(done)
+        else:
+            warps = geometry.by_warp(self.arrived).any(1) & ~geometry.by_warp(absent).any(1)
+            counts = warps.reshape(geometry.blocks, -1).sum(axis=1) * geometry.warp_size
+            if counts.max() > self.count:
+                raise KernelFault(f"{counts.max()} threads arrive at a barrier for {self.count}")
+            done = counts == self.count
+        lanes = done[geometry.block]
+        freed = {pc: mask & lanes for pc, mask in self.waiting.items() if some(mask & lanes)}
+        self.arrived = self.arrived & ~lanes
+        self.waiting = {pc: m & ~lanes for pc, m in self.waiting.items() if some(m & ~lanes)}
+        for block in set(self.released) & set(done.nonzero()[0].tolist()):
+            knowledge = self.released.pop(block)
+            for mask in freed.values():
+                clocks.acquire((mask & (geometry.block == block)).nonzero()[0], knowledge)
+        return freed

@@ -1,0 +1,202 @@
+"""Floating-point formats as bits, and arithmetic that rounds once, in any direction.
+
+A value on its way to a format is a float64 `nearest` and a `rest` whose sign says on which side
+of it the exact value lies. That is enough to round correctly to float64 or anything narrower.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from blockdsl.sim.lanes import UNSIGNED, Array, some
+
+
+def _ties_away(x: Array) -> Array:
+    rounded: Array = np.copysign(np.floor(np.abs(x) + 0.5), x)
+    return rounded
+
+
+# To the nearest even, towards zero, down, up, and to the nearest with ties away from zero.
+ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "rn": np.rint,
+    "rz": np.trunc,
+    "rm": np.floor,
+    "rp": np.ceil,
+    "rna": _ties_away,
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    """A format is the top `size` bytes of NumPy's float of `carrier` bytes, or is tabulated."""
+
+    size: int
+    fraction_bits: int
+    lowest_exponent: int
+    largest: float
+    carrier: int | None
+    has_infinity: bool = True
+
+    @cached_property
+    def bits(self) -> np.dtype[Any]:
+        return UNSIGNED[self.size]
+
+    @cached_property
+    def sign(self) -> Any:
+        return self.bits.type(1 << 8 * self.size - 1)
+
+    @cached_property
+    def _table(self) -> Array:
+        exponent, fraction = np.divmod(np.arange(128), 1 << self.fraction_bits)
+        significand = fraction / (1 << self.fraction_bits) + (exponent > 0)
+        values = np.ldexp(significand, np.maximum(exponent, 1) - 1 + self.lowest_exponent)
+        values[values > self.largest] = np.nan
+        return np.concatenate([values, -values])
+
+    def decode(self, bits: Array) -> Array:
+        """The float64 values of some bits."""
+        if self.carrier is None:
+            return self._table.take(bits)
+        if self.carrier > self.size:
+            bits = bits.astype(UNSIGNED[self.carrier]) << 8 * (self.carrier - self.size)
+        return bits.view(f"f{self.carrier}").astype(np.float64, copy=False)
+
+    def flush(self, bits: Array) -> Array:
+        """Subnormals become zeros of their sign."""
+        smallest_normal = self.bits.type(1 << self.fraction_bits)
+        return np.where(bits & ~self.sign < smallest_normal, bits & self.sign, bits)
+
+    def canonical(self, values: Array) -> Array:
+        """The bits of NumPy floats of this format. Below float64 there is one NaN: 0x7F...F."""
+        bits, nan = values.view(self.bits), values != values
+        return np.where(nan, ~self.sign, bits) if self.size < 8 and some(nan) else bits
+
+    def encode(
+        self, nearest: Array, rest: Array | None = None, mode: str = "rn", saturate: bool = False
+    ) -> Array:
+        """Round to this format. With `saturate`, the largest finite value stands for infinity."""
+        if self.size == 8:
+            return (nearest if rest is None else _direct(nearest, rest, mode)).view(self.bits)
+        value = nearest if rest is None else _round_to_odd(nearest, rest)
+        native = 8 * self.size - self.fraction_bits == {2: 6, 4: 9}.get(self.size)
+        if not native or mode != "rn" or saturate:
+            value = self._round(value, mode, saturate)
+        if self.carrier is None:
+            positive = self._table[:128]
+            code = np.searchsorted(positive[positive <= self.largest], np.abs(value))
+            bits = (code + 128 * np.signbit(value)).astype(self.bits)
+        elif self.carrier == self.size:
+            return self.canonical(value.astype(f"f{self.size}"))
+        else:
+            carried = value.astype(f"f{self.carrier}").view(UNSIGNED[self.carrier])
+            bits = (carried >> 8 * (self.carrier - self.size)).astype(self.bits)
+        return np.where(value != value, ~self.sign, bits)
+
+    def _round(self, value: Array, mode: str, saturate: bool) -> Array:
+        unit = np.maximum(np.frexp(value)[1] - 1, self.lowest_exponent) - self.fraction_bits
+        rounded = np.ldexp(ROUNDINGS[mode](np.ldexp(value, -unit)), unit)
+        overflow = np.abs(rounded) > self.largest
+        if not some(overflow):
+            return rounded
+        inward = {"rz": True, "rm": value > 0, "rp": value < 0}.get(mode, False)
+        stays_finite = (np.isfinite(value) & inward) | saturate
+        beyond = np.where(stays_finite, self.largest, np.inf if self.has_infinity else np.nan)
+        return np.where(overflow, np.copysign(beyond, value), rounded)
+
+
+F64 = Format(8, 52, -1022, float(np.finfo("f8").max), 8)
+F32 = Format(4, 23, -126, float(np.finfo("f4").max), 4)
+TF32 = Format(4, 10, -126, (2 - 2.0**-10) * 2.0**127, 4)
+F16 = Format(2, 10, -14, 65504.0, 2)
+BF16 = Format(2, 7, -126, (2 - 2.0**-7) * 2.0**127, 4)
+E5M2 = Format(1, 2, -14, 57344.0, 2)
+E4M3 = Format(1, 3, -6, 448.0, None, has_infinity=False)
+
+
+def _round_to_odd(nearest: Array, rest: Array) -> Array:
+    """An inexact value gets an odd last bit, so that rounding it again is as good as once."""
+    inexact = np.abs(rest) > 0  # false for the NaN that comes with an infinity
+    if not some(inexact):
+        return nearest
+    too_large = inexact & (np.signbit(rest) != np.signbit(nearest))
+    odd: Array = (nearest.view(np.int64) - too_large) | inexact
+    return odd.view(np.float64)
+
+
+def _direct(nearest: Array, rest: Array, mode: str) -> Array:
+    down = (rest < 0) & ((mode == "rm") | (mode == "rz") & (nearest > 0))
+    up = (rest > 0) & ((mode == "rp") | (mode == "rz") & (nearest < 0))
+    return np.where(down | up, np.nextafter(nearest, np.where(up, np.inf, -np.inf)), nearest)
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """a + b as `nearest` and `rest`, exactly (Knuth)."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+def from_integer(values: Array) -> tuple[Array, Array | None]:
+    if values.itemsize < 8:
+        return values.astype(np.float64), None
+    low = values & values.dtype.type(0xFFFFFFFF)
+    return two_sum((values - low).astype(np.float64), low.astype(np.float64))
+
+
+def exactly(
+    function: Callable[..., Fraction], estimate: Array, *operands: Array
+) -> tuple[Array, Array]:
+    """`nearest` and `rest` of a rational function of float64s, a lane at a time.
+
+    `estimate` is the result where an operand is not finite, and gives an exact zero its sign.
+    """
+    nearest, *operands_ = (x.copy() for x in np.broadcast_arrays(estimate, *operands))
+    rest = np.zeros(len(nearest))
+    for lane in np.isfinite(operands_).all(axis=0).nonzero()[0]:
+        try:
+            exact = function(*(Fraction(float(x[lane])) for x in operands_))
+        except ZeroDivisionError:
+            continue
+        try:
+            near = float(exact)
+            rest[lane] = (exact > near) - (exact < near)
+        except OverflowError:
+            near = math.inf if exact > 0 else -math.inf
+            rest[lane] = -near
+        if exact:
+            nearest[lane] = near
+    return nearest, rest
+
+
+def fused(a: Array, b: Array, c: Array) -> Array:
+    """a * b + c in float64, rounded once to the nearest (Boldo and Melquiond's emulation)."""
+    a, b, c = np.broadcast_arrays(a, b, c)
+    product = a * b
+    (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
+    error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total, rest = two_sum(c, product)
+    tail = _round_to_odd(*two_sum(rest, error))
+    plain = np.where(np.isinf(c) & np.isfinite(a) & np.isfinite(b), c, total)
+    result = np.where(np.abs(tail) > 0, total + tail, plain)
+    # The error terms are exact only well away from overflow and underflow.
+    size = np.abs(product)
+    risky = (size < 2.0**-900) & (a != 0) & (b != 0)
+    risky |= np.maximum(np.maximum(np.abs(a), np.abs(b)), np.maximum(size, np.abs(c))) > 2.0**990
+    if some(risky):
+        result[risky] = exactly(
+            lambda x, y, z: x * y + z, plain[risky], a[risky], b[risky], c[risky]
+        )[0]
+    return result
+
+
+def _split(x: Array) -> tuple[Array, Array]:
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high

@@ -1,0 +1,54 @@
+"""Runs a grid as batches of blocks, in grid order.
+
+A batch normally runs to its end before the next starts. When all that have started are waiting,
+another joins them, so blocks can wait for later blocks as far as a large GPU would allow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from blockdsl.sim.batch import Batch, Kernel, Pause
+from blockdsl.sim.lanes import Geometry, Triple
+
+MOST_LANES = 1 << 13  # in a batch: NumPy's cost for a call is spread thin, and values stay in cache
+MOST_BYTES = 1 << 27  # of a batch's state, roughly
+MOST_RESIDENT_THREADS = 132 * 2048  # an H100's
+SHADOW_BYTES = 16  # of race-checking state for each byte of shared memory, typically
+
+
+def launch(kernel: Kernel, grid: Triple, shape: Triple, start: Callable[[Geometry], Batch]) -> None:
+    """Run `grid` blocks of `shape` threads. `start` makes the batch for some of the blocks."""
+    blocks, threads = math.prod(grid), math.prod(shape)
+    thread_bytes = 4 * len(kernel.registers.values) + 2 * kernel.private_bytes
+    block_bytes = threads * thread_bytes + SHADOW_BYTES * kernel.shared_bytes + 1
+    step = max(1, min(MOST_LANES // max(threads, kernel.warp_size), MOST_BYTES // block_bytes))
+    resident: dict[Batch, Iterator[Pause]] = {}
+    started = 0
+    with np.errstate(all="ignore"):
+        while resident or started < blocks:
+            room = len(resident) * step * threads < MOST_RESIDENT_THREADS
+            if admit := started < blocks and room:
+                programs = range(started, min(started + step, blocks))
+                batch = start(Geometry(grid, shape, kernel.warp_size, programs))
+                resident[batch] = batch.run()
+                started = programs.stop
+            if not _take_turns(resident) and not admit:
+                raise next(iter(resident)).deadlock()
+
+
+def _take_turns(resident: dict[Batch, Iterator[Pause]]) -> bool:
+    """Run each batch until it pauses, for as long as they write memory; False if all are stuck."""
+    memory = next(iter(resident)).memory
+    while resident:
+        version, pauses = memory.version, set()
+        for batch, running in list(resident.items()):
+            pauses.add(pause := next(running, None))
+            if pause is None:
+                del resident[batch]
+        if None in pauses or memory.version == version:
+            return pauses != {Pause.STUCK}
+    return True

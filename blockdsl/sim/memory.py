@@ -1,0 +1,184 @@
+"""Global memory, which is the host's own, and the private memory of each thread.
+
+Data moves as arrays of bytes with a row for each access. `threads` gives each row's lane.
+Nothing here grows with the size of an argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+
+import numpy as np
+
+from blockdsl.errors import KernelFault, out_of_bounds
+from blockdsl.sim.arguments import Pointer
+from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some
+
+# No host maps anything outside these addresses, so they fault even in an unchecked launch.
+MAPPABLE = range(1 << 12, 1 << 56)
+
+
+def rows_of(chunks: Array) -> Array:
+    """Gathered chunks, as a row of bytes each."""
+    return chunks.view(np.uint8).reshape(len(chunks), chunks.itemsize)
+
+
+def chunks_of(rows: Array) -> Array:
+    return rows.view(CHUNK[rows.shape[1] * rows.itemsize])[:, 0]
+
+
+def check_alignment(
+    addresses: Array, size: int, threads: Array, geometry: Geometry, what: str
+) -> None:
+    low_bits = addresses & (size - 1)
+    if some(low_bits):
+        row = first(low_bits)
+        raise KernelFault(
+            f"misaligned {what}: address {int(addresses[row]):#x} is no multiple of {size}, "
+            f"in {geometry.describe(threads[row])}"
+        )
+
+
+def apply_in_order(
+    addresses: Array, current: Array, update: Callable[[Array, Array], Array]
+) -> tuple[Array, Array]:
+    """Run atomics in the order of their rows; give what each saw, and what its address ends as.
+
+    `current` is what memory held at each row's address. `update(old, rows)` gives the new values
+    for some rows, which never share an address.
+    """
+    order = addresses.argsort(kind="stable")
+    starts = np.ones(len(order), bool)
+    starts[1:] = addresses[order[1:]] != addresses[order[:-1]]
+    if starts.all():
+        return current, update(current, np.arange(len(order)))
+    heads, cell = starts.nonzero()[0], starts.cumsum() - 1
+    turn = np.arange(len(order)) - heads[cell]
+    by_turn = turn.argsort(kind="stable")
+    cells, seen, final = current[order[heads]], np.empty_like(current), np.empty_like(current)
+    for taking in np.split(by_turn, np.bincount(turn).cumsum()[:-1]):
+        rows, where = order[taking], cell[taking]
+        seen[rows] = old = cells[where]
+        cells[where] = update(old, rows)
+    final[order] = cells[cell]
+    return seen, final
+
+
+class Window:
+    """Accesses to global memory that have passed their checks."""
+
+    def __init__(self, memory: GlobalMemory, addresses: Array, low: int, high: int, size: int):
+        interface = {"data": (low, False), "shape": (high - low,), "typestr": "|u1", "version": 3}
+        self.memory = memory
+        self.chunks = np.asarray(SimpleNamespace(__array_interface__=interface)).view(CHUNK[size])
+        self.index = (addresses - low) >> (size.bit_length() - 1)
+
+    def read(self) -> Array:
+        return rows_of(self.chunks[self.index])
+
+    def write(self, rows: Array) -> None:
+        self.memory.version += 1
+        self.chunks[self.index] = chunks_of(rows)
+
+
+class GlobalMemory:
+    """`version` changes with every write, so that a thread that spins in vain can be told."""
+
+    def __init__(self, pointers: Sequence[Pointer], checked: bool) -> None:
+        self.pointers = list(pointers)
+        self.checked = checked
+        self.version = 0
+
+    def holder(self, address: int) -> Pointer | None:
+        """The widest allocation that holds `address`."""
+        holders = [pointer for pointer in self.pointers if pointer.low <= address < pointer.high]
+        return max(holders, key=lambda p: (p.writable, p.high - p.low), default=None)
+
+    def window(
+        self,
+        access: str,
+        addresses: Array,
+        size: int,
+        origin: Pointer | None,
+        threads: Array,
+        geometry: Geometry,
+    ) -> Window:
+        """Check a "load", "store" or "atomic" at int64 addresses that derive from `origin`."""
+        check_alignment(addresses, size, threads, geometry, f"global {access}")
+        low, high = int(addresses.min()), int(addresses.max()) + size
+        allowed = [origin] if origin and origin.address and self.checked else self.pointers
+        usable = [pointer for pointer in allowed if pointer.writable or access == "load"]
+        if not any(pointer.low <= low and high <= pointer.high for pointer in usable):
+            outside = ~_inside(addresses, size, usable)
+            if not self.checked:
+                mappable = (addresses >= MAPPABLE.start) & (addresses < MAPPABLE.stop)
+                outside &= ~mappable | _inside(addresses, size, allowed)
+            if some(outside):
+                row = first(outside)
+                raise _refusal(access, int(addresses[row]), size, allowed, threads[row], geometry)
+        return Window(self, addresses, low, high, size)
+
+
+def _inside(addresses: Array, size: int, pointers: list[Pointer]) -> Array:
+    inside = np.zeros(len(addresses), bool)
+    for pointer in pointers:
+        inside |= (addresses >= pointer.low) & (addresses <= pointer.high - size)
+    return inside
+
+
+def _refusal(
+    access: str, address: int, size: int, pointers: list[Pointer], lane: int, geometry: Geometry
+) -> KernelFault:
+    if not pointers or (len(pointers) > 1 and 0 <= address < 1 << 32):
+        return KernelFault(
+            f"{access} out of bounds: address {address % (1 << 64):#x} is in no argument, "
+            f"in {geometry.describe(lane)}"
+        )
+    nearest = min(pointers, key=lambda p: max(p.low - address, address + size - p.high))
+    if nearest.low <= address <= nearest.high - size:
+        return KernelFault(
+            f"{access} to read-only memory: `{nearest.name}`, in {geometry.describe(lane)}"
+        )
+    item = nearest.itemsize
+    extent = range(
+        -((nearest.address - nearest.low) // item), (nearest.high - nearest.address) // item
+    )
+    offset = (address - nearest.address) // item
+    if offset in extent:  # a vector access that only ends outside
+        offset = extent.stop
+    return out_of_bounds(access, nearest.name, offset, extent, geometry.program_id(lane), None)
+
+
+class PrivateMemory:
+    """`size` bytes for each thread, undefined at first."""
+
+    def __init__(self, geometry: Geometry, size: int) -> None:
+        self.geometry = geometry
+        self.size = size
+        self.stride = -(-size // 32) * 32
+        self.data = np.zeros(geometry.size * self.stride, np.uint8)
+        self.undefined = np.full(geometry.size * self.stride, 0xFF, np.uint8)
+
+    def _index(self, addresses: Array, size: int, threads: Array) -> Array:
+        check_alignment(addresses, size, threads, self.geometry, "local access")
+        outside = (addresses < 0) | (addresses > self.size - size)
+        if some(outside):
+            row = first(outside)
+            raise KernelFault(
+                f"local access out of bounds: byte {addresses[row]} of {self.size}, "
+                f"in {self.geometry.describe(threads[row])}"
+            )
+        index: Array = (threads * self.stride + addresses) // size
+        return index
+
+    def load(self, addresses: Array, size: int, threads: Array) -> tuple[Array, Array | None]:
+        index = self._index(addresses, size, threads)
+        undefined = rows_of(self.undefined.view(CHUNK[size])[index])
+        return rows_of(self.data.view(CHUNK[size])[index]), undefined if some(undefined) else None
+
+    def store(self, addresses: Array, rows: Array, undefined: Array | None, threads: Array) -> None:
+        size = rows.shape[1]
+        index = self._index(addresses, size, threads)
+        self.data.view(CHUNK[size])[index] = chunks_of(rows)
+        self.undefined.reshape(-1, size)[index] = 0 if undefined is None else undefined

@@ -1,0 +1,187 @@
+"""Happens-before within a block: which accesses to shared memory each thread may rely on.
+
+Every access takes the next tick of one clock, and is made by an *agent*: a warp, or a unit that
+works asynchronously. A thread knows an agent's accesses up to some time. For example:
+
+    time 1   warp 0 writes x
+    time 2   warp 1 reads x      a race: its threads know warp 0 up to time 0
+             block barrier       the block's floor becomes 2: all know everything until then
+    time 3   warp 1 reads x      ordered
+
+Block barriers, by far the commonest case, only move the floor. Narrower synchronisation passes
+vector clocks from the threads that `release` to those that `acquire`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from blockdsl.sim.lanes import Array, Geometry, some
+
+Knowledge = dict[int, int]  # agent -> time
+
+
+def merge(into: Knowledge, more: Knowledge) -> None:
+    for agent, time in more.items():
+        into[agent] = max(time, into.get(agent, 0))
+
+
+class Clocks:
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self.now = 0
+        self.floors = np.zeros(geometry.blocks, np.int32)
+        self.lowest_floor = 0
+        self.known = np.zeros((geometry.warps, geometry.size), np.int32)  # by agent and lane
+        self._agents: dict[Hashable, int] = {}
+
+    def agent(self, name: Hashable) -> int:
+        """The number of an asynchronous unit. The warps of a block have the first numbers."""
+        if name not in self._agents:
+            self._agents[name] = len(self.known)
+            self.known = np.vstack([self.known, np.zeros_like(self.known[:1])])
+        return self._agents[name]
+
+    def sync_blocks(self, blocks: Array | slice) -> None:
+        """A barrier. A unit's access is recorded only once some thread knows of it."""
+        self.floors[blocks] = self.now
+        self.lowest_floor = int(self.floors.min())
+
+    def sync_warps(self, threads: Array) -> None:
+        """Those of `threads` that share a warp learn all that any thread of that warp knows."""
+        size = self.geometry.warp_size
+        pooled = self.known.reshape(len(self.known), -1, size).max(axis=2)
+        self.known[:, threads] = pooled[:, threads // size]
+        self.known[self.geometry.warp[threads], threads] = self.now
+
+    def release(self, threads: Array) -> Knowledge:
+        """What some threads of one block know, with all that their warps have done."""
+        times = self.known[:, threads].max(axis=1)
+        times[self.geometry.warp[threads]] = self.now
+        return dict(enumerate(times.tolist()))
+
+    def acquire(self, threads: Array, knowledge: Knowledge) -> None:
+        times = np.zeros((len(self.known), 1), np.int32)
+        times[list(knowledge), 0] = list(knowledge.values())
+        self.known[:, threads] = np.maximum(self.known[:, threads], times)
+
+
+class Access(NamedTuple):
+    """One instruction's accesses: chunks of `size` bytes, numbered across the batch's blocks."""
+
+    chunks: Array
+    size: int
+    threads: Array
+    agents: Array | None = None  # by default, each thread's warp
+    collective: bool = False  # made by the warp as a whole, so that no lane of it is unaware
+
+    def select(self, rows: Array) -> Access:
+        agents = None if self.agents is None else self.agents[rows]
+        return Access(self.chunks[rows], self.size, self.threads[rows], agents, self.collective)
+
+    def cells(self, granule: int) -> Access:
+        """The same bytes, as chunks of `granule` bytes."""
+        split = self.size // granule
+        if split == 1:
+            return self
+        repeated = self.select(np.arange(len(self.chunks)).repeat(split))
+        cells = (self.chunks[:, None] * split + np.arange(split)).ravel()
+        return repeated._replace(chunks=cells, size=granule)
+
+
+class Conflicts(NamedTuple):
+    """For each cell of an access, the times of two earlier accesses to it, or 0."""
+
+    cells: Access
+    unordered: Array  # the latest that the cell's thread does not know of
+    ordered: Array  # the latest that it does know of
+
+
+class History:
+    """The last access of one kind, by each agent, to each cell of shared memory.
+
+    An access is only logged at first. Mostly a barrier follows and the log is dropped; the tables
+    are filled in when a later access may conflict.
+    """
+
+    LONGEST_LOG = 256
+
+    def __init__(self, clocks: Clocks, size: int, granule: int) -> None:
+        self.clocks = clocks
+        self.granule = granule
+        self.newest = 0
+        self.log: list[tuple[int, Access]] = []
+        self.latest = np.zeros(size // granule, np.int32)  # by any agent, up to time `marked`
+        self.marked = 0
+        self.times = np.zeros((0, size // granule), np.int32)
+        self.lanes = np.zeros((0, size // granule), np.uint64)  # a bit for each lane of the warp
+
+    def refine(self, granule: int) -> None:
+        split, self.granule = self.granule // granule, granule
+        self.latest = self.latest.repeat(split)
+        self.times, self.lanes = self.times.repeat(split, 1), self.lanes.repeat(split, 1)
+
+    def record(self, access: Access) -> None:
+        if self.newest <= self.clocks.lowest_floor:
+            self.log.clear()
+        elif len(self.log) >= self.LONGEST_LOG:
+            self._tabulate()
+        self.newest = self.clocks.now
+        self.log.append((self.newest, access))
+
+    def _mark(self) -> None:
+        for time, access in reversed(self.log):
+            if time <= self.marked:
+                break
+            rows = self.latest.reshape(-1, access.size // self.granule)
+            rows[access.chunks] = np.maximum(rows.take(access.chunks, axis=0), time)
+        self.marked = self.newest
+
+    def _tabulate(self) -> None:
+        self._mark()
+        clocks, geometry = self.clocks, self.clocks.geometry
+        if missing := len(clocks.known) - len(self.times):
+            self.times = np.pad(self.times, ((0, missing), (0, 0)))
+            self.lanes = np.pad(self.lanes, ((0, missing), (0, 0)))
+        for time, access in self.log:
+            cells, _, threads, agents, collective = access.cells(self.granule)
+            agents = geometry.warp[threads] if agents is None else agents
+            known = np.maximum(
+                clocks.known[agents, threads], clocks.floors[geometry.block[threads]]
+            )
+            self.lanes[agents, cells] *= self.times[agents, cells] > known
+            self.times[agents, cells] = time
+            if access.agents is None and not collective:
+                np.bitwise_or.at(self.lanes, (agents, cells), self._bits(threads))
+        self.log.clear()
+
+    def _bits(self, threads: Array) -> Array:
+        return np.left_shift(np.uint64(1), self.clocks.geometry.lane[threads].astype(np.uint64))
+
+    def conflicts(self, access: Access) -> Conflicts | None:
+        """None if `access` is ordered after all that is recorded here."""
+        clocks, geometry = self.clocks, self.clocks.geometry
+        if self.newest <= clocks.lowest_floor:
+            return None
+        self._mark()
+        latest = self.latest.reshape(-1, access.size // self.granule).take(access.chunks, axis=0)
+        if not some(latest > clocks.floors[geometry.block[access.threads], None]):
+            return None
+        self._tabulate()
+        cells = access.cells(self.granule)
+        threads, times = cells.threads, self.times.take(cells.chunks, axis=1)
+        floors = clocks.floors[geometry.block[threads]]
+        unknown = times > np.maximum(clocks.known.take(threads, axis=1), floors)
+        if not some(unknown):
+            return None
+        own = geometry.warp[threads], np.arange(len(threads))
+        lanes, bit = self.lanes[own[0], cells.chunks], self._bits(threads)
+        known = ~unknown
+        known[own] |= lanes & bit != 0
+        unknown[own] &= lanes & ~bit != 0
+        if not some(unknown):
+            return None
+        return Conflicts(cells, (times * unknown).max(axis=0), (times * known).max(axis=0))

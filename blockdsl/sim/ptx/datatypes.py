@@ -1,0 +1,84 @@
+"""PTX's types and literals. A value of any type lives in a register as unsigned bits."""
+
+from __future__ import annotations
+
+import re
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blockdsl.errors import KernelFault
+from blockdsl.sim import floats
+from blockdsl.sim.lanes import UNSIGNED
+
+
+class Type(NamedTuple):
+    """`view` is the NumPy type that integer code sees; `parts` counts packed elements."""
+
+    name: str
+    size: int
+    bits: np.dtype[Any]
+    view: np.dtype[Any]
+    format: floats.Format | None = None
+    parts: int = 1
+
+    @property
+    def signed(self) -> bool:
+        return self.view.kind == "i"
+
+
+FORMATS = {
+    "f64": floats.F64,
+    "f32": floats.F32,
+    "tf32": floats.TF32,
+    "f16": floats.F16,
+    "bf16": floats.BF16,
+    "e4m3": floats.E4M3,
+    "e5m2": floats.E5M2,
+}
+
+
+def _types() -> dict[str, Type]:
+    listed = [Type("pred", 1, np.dtype(bool), np.dtype(bool))]
+    for size, bits in UNSIGNED.items():
+        listed += [Type(f"{kind}{8 * size}", size, bits, bits) for kind in "bu"]
+        listed.append(Type(f"s{8 * size}", size, bits, np.dtype(f"i{size}")))
+    for name, format in FORMATS.items():
+        listed.append(Type(name, format.size, format.bits, format.bits, format))
+        if pair := UNSIGNED.get(2 * format.size):
+            listed.append(Type(f"{name}x2", pair.itemsize, pair, pair, format, 2))
+    return {type.name: type for type in listed}
+
+
+TYPES = _types()
+PRED, U16, U32, U64, S32 = (TYPES[name] for name in ("pred", "u16", "u32", "u64", "s32"))
+
+_INTEGER = re.compile(r"([-+]?)\s*(0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?")
+
+
+def integer_literal(text: str) -> int:
+    match = _INTEGER.fullmatch(text.strip())
+    if not match:
+        raise KernelFault(f"`{text}` is not an integer constant")
+    sign, digits = match.groups()
+    return int(sign + digits, 8 if digits[0] == "0" and digits.isdigit() else 0)
+
+
+def literal(text: str, type: Type) -> int:
+    """The bits of a constant in an instruction of `type`."""
+    if text[:2] in ("0f", "0F", "0d", "0D"):
+        raw = bytes.fromhex(text[2:])
+        if len(raw) == type.size:
+            return int.from_bytes(raw)
+        value = struct.unpack(">f" if len(raw) == 4 else ">d", raw)[0]
+    elif _INTEGER.fullmatch(text):
+        if type.name in ("f32", "f64"):
+            raise KernelFault(f"the integer constant {text} is no operand for .{type.name}")
+        number = integer_literal(text)
+        return int(number != 0) if type is PRED else number % (1 << 8 * type.size)
+    else:
+        value = float(text)
+    if type.format is None or type.parts > 1:
+        raise KernelFault(f"the constant {text} is no operand for .{type.name}")
+    return int(type.format.encode(np.array([value]))[0])

@@ -1,0 +1,213 @@
+"""Floating-point arithmetic on every format, singly or in pairs.
+
+An approximate instruction gives the nearest value, which is within any bound that the manual
+states, and keeps the special cases that the manual lists.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from blockdsl.sim import floats
+from blockdsl.sim.floats import F32, F64, Format
+from blockdsl.sim.lanes import Array
+from blockdsl.sim.ptx.datatypes import PRED, Type
+from blockdsl.sim.ptx.elementwise import Compute, Operation, by_parts, operation
+from blockdsl.sim.ptx.instruction import Modifiers
+
+FLOATS = "f16 f16x2 bf16 bf16x2 f32 f32x2 f64"
+MODES = ("rn", "rz", "rm", "rp")
+
+
+def _root(x: Fraction) -> Fraction:
+    """A rational that rounds to any float as the root of `x` does."""
+    scaled = int(x * 2**2400)
+    root = math.isqrt(max(scaled, 0))
+    return Fraction(2 * root + (root * root != scaled and x > 0), 2**1201)
+
+
+# For each operation: how many operands it has, NumPy's form of it, and its exact form.
+_ARITHMETIC: dict[str, tuple[int, Compute, Callable[..., Fraction]]] = {
+    "add": (2, np.add, operator.add),
+    "sub": (2, np.subtract, operator.sub),
+    "mul": (2, np.multiply, operator.mul),
+    "div": (2, np.divide, operator.truediv),
+    "rcp": (1, np.reciprocal, lambda a: 1 / a),
+    "sqrt": (1, np.sqrt, _root),
+    "fma": (3, floats.fused, lambda a, b, c: a * b + c),
+}
+
+_APPROXIMATE: dict[str, Compute] = {
+    "rsqrt": lambda a: 1 / np.sqrt(a),
+    "sin": np.sin,
+    "cos": np.cos,
+    "lg2": np.log2,
+    "ex2": np.exp2,
+    "tanh": np.tanh,
+}
+
+
+def format_of(type: Type) -> Format:
+    assert type.format is not None
+    return type.format
+
+
+def flushing(format: Format, compute: Compute) -> Compute:
+    """`compute`, with subnormal operands and results taken as zero."""
+    return lambda *operands: format.flush(compute(*map(format.flush, operands)))
+
+
+def clamped(format: Format, bits: Array, how: str | None) -> Array:
+    """`.sat` keeps a result in [0, 1] and makes NaN 0; `.relu` makes a negative one 0."""
+    if how is None:
+        return bits
+    value = format.decode(bits)
+    if how == "relu":
+        return np.where(np.signbit(value) & (value == value), format.bits.type(0), bits)
+    return format.encode(np.where(value > 0, np.minimum(value, 1.0), 0.0))
+
+
+def rounded(name: str, format: Format, mode: str) -> Compute:
+    """One of `_ARITHMETIC`, from bits to bits, rounded once."""
+    _, native, exact = _ARITHMETIC[name]
+    if mode == "rn" and (format is F64 or (format is F32 and name != "fma")):
+        view = np.dtype(f"f{format.size}")
+        return lambda *operands: format.canonical(native(*[bits.view(view) for bits in operands]))
+    sums = name in ("add", "sub", "fma")
+
+    def compute(*operands: Array) -> Array:
+        values = [format.decode(bits) for bits in operands]
+        # Products of narrower floats are exact in float64, and a quotient or root that is not
+        # is too far from any narrower float for a second rounding to matter.
+        terms = values[0] * values[1] if name == "fma" else values[0]
+        addend = -values[-1] if name == "sub" else values[-1]
+        rest = None
+        if format is F64:
+            nearest, rest = floats.exactly(exact, native(*values), *values)
+        elif sums:
+            nearest, rest = floats.two_sum(terms, addend)
+        else:
+            nearest = native(*values)
+        if sums and mode == "rm":  # where terms that cancel give -0
+            negative = np.signbit(terms) | np.signbit(addend)
+            nearest = np.where((nearest == 0) & (rest == 0) & negative, -0.0, nearest)
+        return format.encode(nearest, rest, mode)
+
+    return compute
+
+
+def _finished(modifiers: Modifiers, type: Type, operands: int, compute: Compute) -> Operation:
+    format, clamp = format_of(type), modifiers.take("sat", "relu")
+    inner = flushing(format, compute) if modifiers.flag("ftz") else compute
+    if clamp:
+        return by_parts(type, operands, lambda *values: clamped(format, inner(*values), clamp))
+    return by_parts(type, operands, inner)
+
+
+@operation("add", "sub", "mul", "fma", "mad", "div", "rcp", "sqrt", floats=True)
+def _arithmetic(modifiers: Modifiers) -> Operation:
+    name, type = modifiers.name.replace("mad", "fma"), modifiers.type(FLOATS)
+    if name in ("add", "sub", "mul"):
+        mode = modifiers.take(*MODES) or "rn"
+    else:
+        loose = {"fma": (), "div": ("approx", "full")}.get(name, ("approx",))
+        mode = modifiers.need(*MODES, *loose)
+    compute = rounded(name, format_of(type), mode if mode in MODES else "rn")
+    if mode == "approx" and name == "div":
+        compute = _divide_fast
+    elif mode == "approx" and type.size == 8:
+        compute = _on_upper_half(compute)
+    return _finished(modifiers, type, _ARITHMETIC[name][0], compute)
+
+
+def _divide_fast(a: Array, b: Array) -> Array:
+    """a * (1 / b), where the reciprocal of a divisor above 2^126 is zero."""
+    x, y = F32.decode(a), F32.decode(b)
+    return F32.encode(np.where(np.abs(y) > 2.0**126, x * np.copysign(0.0, y), x / y))
+
+
+def _on_upper_half(compute: Compute) -> Compute:
+    """The quick float64 approximations read and write only a register's upper 32 bits."""
+    return lambda a: compute(a >> 32 << 32) >> 32 << 32
+
+
+@operation(*_APPROXIMATE)
+def _approximate(modifiers: Modifiers) -> Operation:
+    modifiers.need("approx")
+    type, function = modifiers.type(FLOATS), _APPROXIMATE[modifiers.name]
+    format = format_of(type)
+
+    def compute(a: Array) -> Array:
+        return format.encode(function(format.decode(a)))
+
+    quick = format is F64 and "ftz" in modifiers.left
+    return _finished(modifiers, type, 1, _on_upper_half(compute) if quick else compute)
+
+
+@operation("abs", "neg", floats=True)
+def _sign(modifiers: Modifiers) -> Operation:
+    type = modifiers.type(FLOATS)
+    sign = format_of(type).sign
+    compute: Compute = (lambda a: a & ~sign) if modifiers.name == "abs" else (lambda a: a ^ sign)
+    return _finished(modifiers, type, 1, compute)
+
+
+@operation("copysign")
+def _copy_sign(modifiers: Modifiers) -> Operation:
+    type = modifiers.type("f32 f64")
+    sign = format_of(type).sign
+    return Operation(type, (type, type), lambda a, b: a & sign | b & ~sign)
+
+
+def extreme(name: str, format: Format, keeps_nan: bool = False) -> Compute:
+    """ "min" or "max", in which -0 is below +0 and a NaN loses unless `keeps_nan`."""
+    beats, tie = (np.less, np.bitwise_or) if name == "min" else (np.greater, np.bitwise_and)
+
+    def compute(a: Array, b: Array) -> Array:
+        x, y = format.decode(a), format.decode(b)
+        picked = np.where(x == y, tie(a, b), np.where(beats(x, y) | (y != y), a, b))
+        nan = (x != x) | (y != y) if keeps_nan else (x != x) & (y != y)
+        return np.where(nan, ~format.sign, picked)
+
+    return compute
+
+
+@operation("min", "max", floats=True)
+def _extreme(modifiers: Modifiers) -> Operation:
+    type = modifiers.type(FLOATS)
+    sign = format_of(type).sign
+    pick = extreme(modifiers.name, format_of(type), modifiers.flag("NaN"))
+    if not modifiers.flag("xorsign"):
+        return _finished(modifiers, type, 2, pick)
+    modifiers.need("abs")
+
+    def compute(a: Array, b: Array) -> Array:
+        size = pick(a & ~sign, b & ~sign)
+        return np.where(size == ~sign, size, size | (a ^ b) & sign)
+
+    return _finished(modifiers, type, 2, compute)
+
+
+@operation("testp")
+def _test(modifiers: Modifiers) -> Operation:
+    type = modifiers.type("f32 f64")
+    format = format_of(type)
+
+    def subnormal(x: Array) -> Array:
+        return np.logical_and(x != 0, np.abs(x) < 2.0**format.lowest_exponent)
+
+    tests: dict[str, Compute] = {
+        "finite": np.isfinite,
+        "infinite": np.isinf,
+        "number": lambda x: x == x,
+        "notanumber": np.isnan,
+        "normal": lambda x: np.isfinite(x) & ~subnormal(x),  # zeros count as normal
+        "subnormal": subnormal,
+    }
+    test = tests[modifiers.need(*tests)]
+    return Operation(PRED, (type,), lambda a: test(format.decode(a)))

@@ -1,0 +1,211 @@
+"""A warp's matrix instructions: `mma.sync`, `ldmatrix`, `stmatrix` and `movmatrix`.
+
+One rule places every fragment. A lane is (g, t) = (lane / 4, lane % 4). Its values come in runs of
+e neighbours along a row; the runs go down the matrix in steps of 8 rows, and then to the right in
+steps of 4e columns, from row g and column e * t. For A, and for B transposed, e is the number of
+elements in a register; for the accumulator it is 2.
+
+Products are summed in float64 and rounded once. The hardware's order and rounding are unspecified,
+so only results that are exact agree with it bit for bit.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from blockdsl.sim.batch import Batch
+from blockdsl.sim.lanes import Array, Lanes
+from blockdsl.sim.program import Step
+from blockdsl.sim.ptx.access import read_rows, write_rows
+from blockdsl.sim.ptx.datatypes import TYPES, U32, U64, Type
+from blockdsl.sim.ptx.instruction import Instruction, decodes
+from blockdsl.sim.ptx.spaces import memory_of, resolve_shared, take_space
+from blockdsl.sim.ptx.special import WARP_SIZE
+from blockdsl.sim.ptx.warp import aligned
+
+OPERANDS = "f16 bf16 tf32 f64 s8 u8 e4m3 e5m2"
+# For each operand type: its (m, k) shapes, and the accumulators that go with it.
+_FORMS = {
+    "f16": ([(16, 8), (16, 16)], "f16 f32"),
+    "bf16": ([(16, 8), (16, 16)], "f32"),
+    "tf32": ([(16, 4), (16, 8)], "f32"),
+    "f64": ([(8, 4), (16, 4), (16, 8), (16, 16)], "f64"),
+    **dict.fromkeys(("s8", "u8"), ([(8, 16), (16, 16), (16, 32)], "s32")),
+    **dict.fromkeys(("e4m3", "e5m2"), ([(16, 16), (16, 32)], "f16 f32")),
+}
+
+
+class Matrix(NamedTuple):
+    """A stack of matrices as float64, and which of their elements are undefined."""
+
+    values: Array
+    undefined: Array | None
+
+
+def take_shape(instruction: Instruction) -> tuple[int, int, int]:
+    for word in instruction.left:
+        if match := re.fullmatch(r"m(\d+)n(\d+)k(\d+)", word):
+            instruction.take(word)
+            return int(match[1]), int(match[2]), int(match[3])
+    raise instruction.unknown("it lacks a shape")
+
+
+def check_types(instruction: Instruction, a: Type, b: Type, *accumulators: Type) -> None:
+    fits = all(type.name in _FORMS[a.name][1].split() for type in accumulators)
+    if not fits or (a is not b and (a.size > 1 or _FORMS[a.name] != _FORMS[b.name])):
+        raise instruction.unknown("its types do not go together")
+
+
+def numbers(bits: Array, type: Type) -> Array:
+    """Matrix units ignore the low 13 bits of a tf32."""
+    if type.format is None:
+        return bits.view(type.view).astype(np.float64)
+    return type.format.decode(bits >> 13 << 13 if type.name == "tf32" else bits)
+
+
+def register_type(type: Type) -> Type:
+    return U64 if type.size == 8 else U32
+
+
+def register_count(type: Type, elements: int) -> int:
+    """For a warp's fragment of so many elements."""
+    return elements * type.size // (WARP_SIZE * register_type(type).size)
+
+
+def read_fragment(
+    batch: Batch, lanes: Lanes, slots: list[int], type: Type, rows: int, run: int | None = None
+) -> Matrix:
+    """A matrix for each warp."""
+    data, undefined = read_rows(batch, lanes, slots, register_type(type))
+    warps, e = lanes.count // WARP_SIZE, run or max(1, 4 // type.size)
+
+    def arrange(raw: Array) -> Array:
+        runs = raw.view(type.bits).reshape(warps, 8, 4, -1, rows // 8, e)
+        return runs.transpose(0, 4, 1, 3, 2, 5).reshape(warps, rows, -1)
+
+    return Matrix(
+        numbers(arrange(data), type), None if undefined is None else arrange(undefined) != 0
+    )
+
+
+def write_accumulator(
+    batch: Batch, lanes: Lanes, slots: list[int], type: Type, result: Matrix, saturates: bool
+) -> None:
+    if type.format:
+        bits = type.format.encode(result.values)
+    else:
+        exact = np.clip(result.values, -(2**31), 2**31 - 1) if saturates else result.values
+        bits = exact.astype(np.int64).astype(type.bits)
+
+    def scatter(matrix: Array) -> Array:
+        runs = matrix.reshape(len(matrix), matrix.shape[1] // 8, 8, -1, 4, 2)
+        return runs.transpose(0, 2, 4, 3, 1, 5).reshape(lanes.count, -1).view(np.uint8)
+
+    undefined = None
+    if result.undefined is not None:
+        undefined = scatter(result.undefined * ~type.bits.type(0))
+    write_rows(batch, lanes, slots, register_type(type), scatter(bits), undefined)
+
+
+def multiply_add(a: Matrix, b_transposed: Matrix, c: Matrix) -> Matrix:
+    values = a.values @ b_transposed.values.transpose(0, 2, 1) + c.values
+    if a.undefined is None and b_transposed.undefined is None:
+        return Matrix(values, c.undefined)
+    undefined = np.zeros(values.shape, bool) if c.undefined is None else c.undefined
+    if a.undefined is not None:
+        undefined = undefined | a.undefined.any(axis=2)[:, :, None]
+    if b_transposed.undefined is not None:
+        undefined = undefined | b_transposed.undefined.any(axis=2)[:, None, :]
+    return Matrix(values, undefined)
+
+
+@decodes("mma", schedules=True)
+def _multiply(instruction: Instruction) -> Step:
+    m, n, k = take_shape(instruction)
+    instruction.need("row")
+    instruction.need("col")
+    instruction.take("rn")
+    saturates = instruction.flag("satfinite")
+    d, a, b, c = (instruction.type(allowed) for allowed in ("", OPERANDS, OPERANDS, ""))
+    check_types(instruction, a, b, c, d)
+    if n != 8 or (m, k) not in _FORMS[a.name][0]:
+        raise instruction.unknown(f"there is no such shape for .{a.name}")
+    result, *texts = instruction.operands(4)
+    left, right, addend = (
+        instruction.sources(text, register_type(type), register_count(type, elements))
+        for text, type, elements in zip(texts, (a, b, c), (m * k, k * n, m * n))
+    )
+    targets = instruction.targets(result, register_type(d), register_count(d, m * n))
+
+    def run(batch: Batch, lanes: Lanes) -> None:
+        total = multiply_add(
+            read_fragment(batch, lanes, left, a, m),
+            read_fragment(batch, lanes, right, b, n),
+            read_fragment(batch, lanes, addend, c, m, run=2),
+        )
+        write_accumulator(batch, lanes, targets, d, total, saturates)
+
+    return aligned(instruction, WARP_SIZE, run)
+
+
+def _rows_to_lanes(rows: Array, count: int, transposes: bool) -> Array:
+    """From 16 bytes for each row of each warp's `count` 8x8 matrices, to each lane's registers."""
+    matrices = rows.view(np.uint16).reshape(-1, count, 8, 8)
+    pairs = (matrices.transpose(0, 1, 3, 2) if transposes else matrices).reshape(-1, count, 32, 2)
+    return np.ascontiguousarray(pairs.transpose(0, 2, 1, 3)).reshape(-1, 2 * count).view(np.uint8)
+
+
+def _lanes_to_rows(registers: Array, count: int, transposes: bool) -> Array:
+    pairs = registers.view(np.uint16).reshape(-1, 32, count, 2).transpose(0, 2, 1, 3)
+    matrices = pairs.reshape(-1, 8, 8)
+    rows = np.ascontiguousarray(matrices.transpose(0, 2, 1) if transposes else matrices)
+    return rows.reshape(-1, 8).view(np.uint8)
+
+
+@decodes("ldmatrix", "stmatrix", schedules=True)
+def _move_matrices(instruction: Instruction) -> Step:
+    """Lanes 8q to 8q + 7 give the addresses of matrix q's rows."""
+    instruction.need("m8n8")
+    instruction.type("b16")
+    count, transposes = int(instruction.need("x1", "x2", "x4")[1]), instruction.flag("trans")
+    loads = instruction.name == "ldmatrix"
+    registers, place = instruction.operands(2)[:: 1 if loads else -1]
+    address = instruction.address(place)
+    memory = memory_of(instruction, take_space(instruction), address)
+    slots = (instruction.targets if loads else instruction.sources)(registers, TYPES["b32"], count)
+
+    def run(batch: Batch, lanes: Lanes) -> None:
+        givers = lanes if count == 4 else Lanes(lanes.mask & (batch.geometry.lane < 8 * count))
+        addresses = resolve_shared(batch, givers, address, memory)
+        access = batch.shared_access("load" if loads else "store", addresses, 16, givers.index)
+        if loads:
+            rows, undefined = batch.shared.load(access._replace(collective=True))
+            if undefined is not None:
+                undefined = _rows_to_lanes(undefined, count, transposes)
+            write_rows(batch, lanes, slots, U32, _rows_to_lanes(rows, count, transposes), undefined)
+        else:
+            rows, undefined = read_rows(batch, lanes, slots, U32)
+            if undefined is not None:
+                undefined = _lanes_to_rows(undefined, count, transposes)
+            batch.shared.store(access, _lanes_to_rows(rows, count, transposes), undefined)
+
+    return aligned(instruction, WARP_SIZE, run)
+
+
+@decodes("movmatrix", schedules=True)
+def _transpose(instruction: Instruction) -> Step:
+    instruction.need("m8n8")
+    instruction.need("trans")
+    instruction.type("b16")
+    result, operand = instruction.operands(2)
+    source, target = instruction.source(operand, U32), instruction.target(result, U32)
+
+    def run(batch: Batch, lanes: Lanes) -> None:
+        rows, undefined = read_rows(batch, lanes, [source], U32)
+        undefined = None if undefined is None else _rows_to_lanes(undefined.ravel(), 1, True)
+        write_rows(batch, lanes, [target], U32, _rows_to_lanes(rows.ravel(), 1, True), undefined)
+
+    return aligned(instruction, WARP_SIZE, run)

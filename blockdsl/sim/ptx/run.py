@@ -1,0 +1,153 @@
+"""`run_ptx`: decodes a kernel once, binds a launch's arguments to it, and runs the grid."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from blockdsl.errors import KernelFault
+from blockdsl.sim.arguments import Pointer, parameter_bytes, pointer_to, three_axes
+from blockdsl.sim.batch import Batch, Kernel
+from blockdsl.sim.counters import Counters
+from blockdsl.sim.lanes import Array, Geometry, Triple
+from blockdsl.sim.launch import launch
+from blockdsl.sim.memory import GlobalMemory
+from blockdsl.sim.ptx.builder import SHARED_BASE, Builder
+from blockdsl.sim.ptx.parse import Function, Variable, parse
+from blockdsl.sim.ptx.special import SPECIAL, WARP_SIZE
+from blockdsl.sim.tensormap import TensorMap
+
+LARGEST_GRID = (2**31 - 1, 65535, 65535)
+MOST_THREADS = 1024
+MOST_SHARED_BYTES = 227 * 1024
+
+
+def run_ptx(
+    ptx: str,
+    args: Sequence[object],
+    *,
+    grid: int | Sequence[int],
+    threads: int | Sequence[int],
+    shared_bytes: int = 0,
+    checked: bool = True,
+    entry: str | None = None,
+) -> Counters:
+    """Run a kernel on host memory, in place. Anything that a GPU might get wrong is a KernelFault.
+
+    An argument is a NumPy array, a `Pointer`, None (a null pointer), a number, a `TensorMap`, or
+    the parameter's bytes. `shared_bytes` is the dynamic shared memory. With `checked=False`, an
+    address outside every argument is used as it is. `entry` picks among several kernels.
+    """
+    decoded = _decode(ptx, entry)
+    blocks, shape = three_axes(grid, "grid"), three_axes(threads, "threads")
+    shared_size = decoded.dynamic_offset + shared_bytes
+    _check_launch(decoded.entry, blocks, shape, shared_size)
+    bound = _Binding(decoded, args)
+    memory = GlobalMemory(bound.pointers, checked)
+    counters = Counters(decoded.program, WARP_SIZE)
+    kernel = Kernel(
+        decoded.program, decoded.plan, WARP_SIZE, SHARED_BASE, shared_size, decoded.local_bytes
+    )
+
+    def start(geometry: Geometry) -> Batch:
+        batch = Batch(kernel, geometry, memory, counters)
+        for slot, value in bound.values.items():
+            batch.registers.values[slot] = value
+        batch.registers.origins.update(bound.origins)
+        for (name, type), slot in decoded.specials.items():
+            batch.registers.values[slot] = np.atleast_1d(SPECIAL[name](geometry)).astype(type.bits)
+        for prepare in decoded.at_start:
+            prepare(batch)
+        return batch
+
+    launch(kernel, blocks, shape, start)
+    return counters
+
+
+@lru_cache(maxsize=64)
+def _decode(ptx: str, name: str | None) -> Builder:
+    functions = parse(ptx)
+    entries = [function for function in functions if function.is_entry]
+    chosen = [function for function in entries if name in (None, function.name)]
+    if len(chosen) != 1:
+        names = ", ".join(function.name for function in entries) or "none"
+        raise KernelFault(f"`entry` must pick one of the PTX's kernels, which are: {names}")
+    with np.errstate(all="ignore"):
+        return Builder(chosen[0], functions)
+
+
+def _check_launch(entry: Function, grid: Triple, shape: Triple, shared_size: int) -> None:
+    if any(size > limit for size, limit in zip(grid, LARGEST_GRID)):
+        raise ValueError(f"the grid {grid} is larger than a GPU's largest, {LARGEST_GRID}")
+    if not 1 <= math.prod(shape) <= MOST_THREADS:
+        raise ValueError(f"a block has 1 to {MOST_THREADS} threads, not {math.prod(shape)}")
+    if not 0 <= shared_size <= MOST_SHARED_BYTES:
+        raise ValueError(f"a block has up to {MOST_SHARED_BYTES} shared bytes, not {shared_size}")
+    for directive, sizes in re.findall(r"\.(reqntid|maxntid)\s+([\d,\s]+)", entry.directives):
+        stated = three_axes([int(size) for size in sizes.split(",")], directive)
+        if shape != stated if directive == "reqntid" else math.prod(shape) > math.prod(stated):
+            raise ValueError(f"`{entry.name}` has .{directive} {stated}, but threads is {shape}")
+
+
+class _Binding:
+    """The memory of a launch's parameters and variables, and the registers that they fill."""
+
+    def __init__(self, decoded: Builder, args: Sequence[object]) -> None:
+        entry = decoded.entry
+        if len(args) != len(entry.parameters):
+            raise TypeError(
+                f"`{entry.name}` takes {len(entry.parameters)} arguments, not {len(args)}"
+            )
+        self.pointers: list[Pointer] = []
+        self.values: dict[int, Array] = {}
+        self.origins: dict[int, Pointer] = {}
+        self._buffers: dict[Variable, tuple[Array, Pointer]] = {}
+        self._contents: dict[Variable, bytes] = {}
+        passed = {
+            variable: self._pass(variable, arg) for variable, arg in zip(entry.parameters, args)
+        }
+        for (variable, offset, type, is_address), slot in decoded.inputs.items():
+            origin = None
+            if variable.space == "shared":
+                number = SHARED_BASE + decoded.dynamic_offset + offset
+            elif is_address:
+                origin = self._allocate(variable)
+                number = origin.address + offset
+            else:
+                origin = passed[variable]
+                number = int.from_bytes(self._contents[variable][offset:][: type.size], "little")
+            self.values[slot] = np.array([number], np.uint64).astype(type.bits)
+            if origin and type.size == 8:
+                self.origins[slot] = origin
+
+    def _pass(self, variable: Variable, arg: object) -> Pointer | None:
+        """Encode an argument; give it back as a pointer if it is one."""
+        pointer = arg.pointer if isinstance(arg, TensorMap) else arg
+        pointer = pointer_to(pointer) if isinstance(pointer, np.ndarray) else pointer
+        if isinstance(pointer, Pointer):
+            pointer = pointer if pointer.name else replace(pointer, name=variable.name)
+            self.pointers.append(pointer)
+        value = arg.encode() if isinstance(arg, TensorMap) else pointer
+        is_float = variable.type.format is not None
+        what = f"parameter `{variable.name}`"
+        self._contents[variable] = parameter_bytes(value, variable.size, is_float, what)
+        return value if isinstance(value, Pointer) else None
+
+    def _allocate(self, variable: Variable) -> Pointer:
+        if variable not in self._buffers:
+            padded = np.zeros(variable.size + variable.align, np.uint8)
+            skip = -padded.ctypes.data % variable.align
+            contents = self._contents.get(variable, variable.initial)
+            padded[skip : skip + len(contents)] = np.frombuffer(contents, np.uint8)
+            low = padded.ctypes.data + skip
+            pointer = Pointer(
+                low, low, low + variable.size, variable.name, 1, variable.space == "global"
+            )
+            self._buffers[variable] = padded, pointer
+            self.pointers.append(pointer)
+        return self._buffers[variable][1]

@@ -1,0 +1,259 @@
+"""`wgmma`: four warps multiply matrices from shared memory, asynchronously.
+
+The result is computed at once, but the operation holds its registers and its shared operands until
+a `wait_group` ends it, and any use of them before then is a fault. Registers that other
+instructions have touched need a `wgmma.fence` before the next `wgmma` takes them.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from blockdsl.errors import KernelFault
+from blockdsl.sim.batch import Batch, Unit
+from blockdsl.sim.groups import Groups
+from blockdsl.sim.lanes import Array, Lanes, some
+from blockdsl.sim.program import Step
+from blockdsl.sim.ptx.builder import Builder
+from blockdsl.sim.ptx.datatypes import PRED, U32, U64, Type, integer_literal
+from blockdsl.sim.ptx.instruction import Instruction, decodes
+from blockdsl.sim.ptx.matrix import (
+    OPERANDS,
+    Matrix,
+    check_types,
+    multiply_add,
+    numbers,
+    read_fragment,
+    register_count,
+    take_shape,
+    write_accumulator,
+)
+from blockdsl.sim.ptx.proxy import AsyncProxy, track_writes
+from blockdsl.sim.ptx.tensor import swizzled
+from blockdsl.sim.ptx.warp import aligned
+
+WARPGROUP = 128
+ROWS = 64
+_SWIZZLES = np.array([16, 128, 64, 32])  # by a descriptor's top two bits; 16 is none
+_OPCODE = "wgmma.mma_async"
+
+
+class Warpgroups(Unit):
+    """Tables by register slot and warpgroup. A warpgroup's last thread stands for all of it."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        shape = (len(batch.registers.values), batch.geometry.size // WARPGROUP)
+        self.groups = Groups(batch.geometry.size)
+        self.writing = np.zeros(shape, np.int32)  # how many operations in flight accumulate in it
+        self.reading = np.zeros(shape, np.int32)  # or have it as part of A
+        self.columns = np.zeros(shape, np.int32)  # the N of the last of them
+        self.unfenced = np.ones(shape, bool)
+
+    def begin(self, groups: Array, accumulators: Array, fragment: Array, n: int) -> None:
+        held, read = np.ix_(accumulators, groups), np.ix_(fragment, groups)
+        reshaped = (self.columns[held] != n) & (self.columns[held] != 0)
+        if some(self.unfenced[held] | reshaped) or some(self.unfenced[read]):
+            raise KernelFault(
+                "a `wgmma.fence` is missing before this wgmma",
+                "One must follow any other access to its accumulator, or to A's registers.",
+            )
+        if some(self.writing[read]):
+            raise KernelFault("A's registers are the accumulator of a wgmma that is in flight")
+        self.columns[held] = n
+        self.writing[held] += 1
+        self.reading[read] += 1
+
+        def finish(done: Array) -> None:
+            nonlocal groups
+            self.writing[np.ix_(accumulators, groups[done])] -= 1
+            self.reading[np.ix_(fragment, groups[done])] -= 1
+            groups = groups[~done]
+
+        self.groups.add(self.batch.site(), _last_threads(groups), finish)
+
+    def touch(self, lanes: Lanes, accessed: list[int], overwritten: list[int]) -> None:
+        """Another instruction uses accumulators, or overwrites registers of A."""
+        groups = slice(None) if lanes.everyone else lanes.mask.reshape(-1, WARPGROUP).any(axis=1)
+        for slots, table in ((accessed, self.writing), (overwritten, self.reading)):
+            for slot in slots:
+                if self.groups.pending and some(table[slot, groups]):
+                    raise KernelFault(
+                        "this uses a register of a wgmma that is still in flight",
+                        "`wgmma.commit_group` and `wgmma.wait_group` must come first.",
+                    )
+                self.unfenced[slot, groups] = True
+
+    def finish(self) -> None:
+        for work in self.groups.pending:
+            raise work.site.blame(KernelFault("this wgmma is still in flight when its block exits"))
+
+
+def _last_threads(groups: Array) -> Array:
+    threads: Array = groups * WARPGROUP + WARPGROUP - 1
+    return threads
+
+
+def _watch_registers(builder: Builder) -> None:
+    """Make every other instruction that names a wgmma's registers report to `Warpgroups`."""
+    products = [use for use in builder.uses if use.opcode.startswith(_OPCODE)]
+    accumulators = {slot for use in products for slot in use.writes}
+    words = (slot for use in products for slot in use.reads)
+    fragments = {slot for slot in words if builder.plan.values[slot].dtype == U32.bits}
+
+    def watched(inner: Step, accessed: list[int], overwritten: list[int]) -> Step:
+        def step(batch: Batch, lanes: Lanes) -> bool | None:
+            if batch.geometry.width % WARPGROUP == 0:
+                batch.unit(Warpgroups).touch(lanes, accessed, overwritten)
+            return inner(batch, lanes)
+
+        return step
+
+    for use in builder.uses:
+        accessed = [slot for slot in use.reads + use.writes if slot in accumulators]
+        overwritten = [slot for slot in use.writes if slot in fragments]
+        if (accessed or overwritten) and not use.opcode.startswith(_OPCODE):
+            steps = builder.program.steps
+            steps[use.pc] = watched(steps[use.pc], accessed, overwritten)
+
+
+@lru_cache(maxsize=1024)
+def _chunk_addresses(descriptor: int, rows: int, k_major: bool) -> Array:
+    """Where the 16-byte chunks of an operand lie: by row and then along K, or the reverse."""
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    width = int(_SWIZZLES[descriptor >> 62])
+    if descriptor >> 49 & 7:
+        raise KernelFault("the simulator does not know matrix descriptors with a base offset")
+    if k_major:
+        row, byte = np.arange(rows)[:, None], np.array([0, 16])
+        offsets = row % 8 * width + row // 8 * stride
+        offsets = offsets + (byte // 16 * leading if width == 16 else byte)
+    else:
+        k, byte = np.arange(16)[:, None], np.arange(0, 2 * rows, 16)
+        across, down = (stride, leading) if width == 16 else (leading, stride)
+        offsets = byte % width + byte // width * across + k % 8 * width + k // 8 * down
+    return swizzled(start + offsets.ravel(), width)
+
+
+def _shared_operand(
+    batch: Batch, lanes: Lanes, slot: int, type: Type, rows: int, k_major: bool
+) -> Matrix:
+    """A (rows, K) matrix for each warpgroup, which goes on reading it until it waits."""
+    shared, unit = batch.shared, batch.unit(Warpgroups)
+    descriptors = lanes.pick(batch.registers.defined(slot, lanes, "a matrix descriptor"))
+    descriptors = descriptors.reshape(-1, WARPGROUP)
+    if some(descriptors != descriptors[:, :1]):
+        raise KernelFault("the threads of a warpgroup give different matrix descriptors")
+    addresses = [_chunk_addresses(each, rows, k_major) for each in descriptors[:, 0].tolist()]
+    threads = lanes.index[WARPGROUP - 1 :: WARPGROUP].repeat(2 * rows)
+    access = shared.locate(np.concatenate(addresses), 16, threads)
+    access = access._replace(agents=_agents(batch)[threads])
+    ticket = shared.begin_read(access)
+    batch.unit(AsyncProxy).check(access, "reads")
+    unit.groups.add(batch.site(), threads, lambda done: shared.finish_read(ticket, done))
+
+    def arrange(raw: Array) -> Array:
+        if k_major:
+            return raw.view(type.bits).reshape(len(addresses), rows, -1)
+        return raw.view(type.bits).reshape(len(addresses), -1, rows).transpose(0, 2, 1)
+
+    data, undefined = shared.peek(access)
+    values = numbers(np.ascontiguousarray(arrange(data)), type)
+    return Matrix(values, None if undefined is None else arrange(undefined) != 0)
+
+
+def _agents(batch: Batch) -> Array:
+    """For each lane, the agent that its warpgroup's reads are recorded under."""
+    count = batch.geometry.width // WARPGROUP
+    agents = np.array([batch.shared.clocks.agent(("wgmma", group)) for group in range(count)])
+    by_lane: Array = agents[batch.geometry.thread // WARPGROUP]
+    return by_lane
+
+
+def _reshaped(matrix: Matrix, rows: int) -> Matrix:
+    values, undefined = matrix
+    shape = (-1, rows, values.shape[-1])
+    return Matrix(values.reshape(shape), None if undefined is None else undefined.reshape(shape))
+
+
+@decodes(_OPCODE, schedules=True)
+def _multiply(instruction: Instruction) -> Step:
+    instruction.builder.at_start.add(track_writes)
+    instruction.builder.at_end.add(_watch_registers)
+    (m, n, k), saturates = take_shape(instruction), instruction.flag("satfinite")
+    d, a, b = (
+        instruction.type("f16 f32 s32"),
+        instruction.type(OPERANDS),
+        instruction.type(OPERANDS),
+    )
+    check_types(instruction, a, b, d)
+    step = 16 if not a.format and n > 32 else 8
+    if m != ROWS or k * a.size != 32 or n % step or not 8 <= n <= 256:
+        raise instruction.unknown(f"there is no such shape for .{a.name}")
+    in_registers = instruction.texts[1:2] != [] and instruction.texts[1].startswith("{")
+    flags = (2 if a.format else 0) + (2 - in_registers if a.size == 2 else 0)
+    result, left, right, scale, *constants = instruction.operands(4 + flags)
+    signs, transposes = (
+        [integer_literal(c) for c in part] for part in (constants[:2], constants[2:])
+    )
+    if not set(signs) <= {1, -1} or not set(transposes) <= {0, 1}:
+        raise instruction.unknown("its scales must be 1 or -1, and its transposes 0 or 1")
+    negates, (a_major, b_major) = signs[:1] != signs[1:], (not t for t in [0, 0, *transposes][-2:])
+    count = register_count(d, 16 * n)
+    addend, targets = (
+        instruction.sources(result, U32, count),
+        instruction.targets(result, U32, count),
+    )
+    fragment = instruction.sources(left, U32, 4) if in_registers else []
+    left_slot = None if in_registers else instruction.source(left, U64)
+    right_slot, scale_slot = instruction.source(right, U64), instruction.source(scale, PRED)
+    held, read = np.array(targets), np.array(fragment, np.int64)
+
+    def run(batch: Batch, lanes: Lanes) -> None:
+        batch.unit(Warpgroups).begin(lanes.index[::WARPGROUP] // WARPGROUP, held, read, n)
+        if left_slot is None:
+            x = _reshaped(read_fragment(batch, lanes, fragment, a, 16), ROWS)
+        else:
+            x = _shared_operand(batch, lanes, left_slot, a, ROWS, a_major)
+        y = _shared_operand(batch, lanes, right_slot, b, n, b_major)
+        keeps = lanes.pick(batch.registers.defined(scale_slot, lanes, "a wgmma's scale-d"))
+        old = _reshaped(read_fragment(batch, lanes, addend, d, 16, run=2), ROWS)
+        if not keeps.all():
+            kept = keeps[::WARPGROUP, None, None]
+            undefined = None if old.undefined is None else old.undefined & kept
+            old = Matrix(np.where(kept, old.values, 0.0), undefined)
+        total = multiply_add(x._replace(values=-x.values) if negates else x, y, old)
+        write_accumulator(batch, lanes, targets, d, _reshaped(total, 16), saturates)
+
+    return aligned(instruction, WARPGROUP, run)
+
+
+@decodes("wgmma.fence", schedules=True)
+def _fence(instruction: Instruction) -> Step:
+    def run(batch: Batch, lanes: Lanes) -> None:
+        unit, groups = batch.unit(Warpgroups), lanes.mask[::WARPGROUP]
+        unit.unfenced[:, groups] = False
+        unit.columns[:, groups] = 0
+
+    return aligned(instruction, WARPGROUP, run)
+
+
+@decodes("wgmma.commit_group", schedules=True)
+def _commit(instruction: Instruction) -> Step:
+    return aligned(
+        instruction, WARPGROUP, lambda batch, lanes: batch.unit(Warpgroups).groups.commit(lanes)
+    )
+
+
+@decodes("wgmma.wait_group", schedules=True)
+def _wait(instruction: Instruction) -> Step:
+    newest = integer_literal(instruction.operands(1)[0])
+
+    def run(batch: Batch, lanes: Lanes) -> None:
+        batch.unit(Warpgroups).groups.wait(lanes, newest)
+        agents, clocks = lanes.pick(_agents(batch)), batch.shared.clocks
+        clocks.known[agents, lanes.index] = clocks.now
+
+    return aligned(instruction, WARPGROUP, run)

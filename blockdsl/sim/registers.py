@@ -1,0 +1,106 @@
+"""The register file of a batch: values, which of their bits are undefined, and pointer origins.
+
+A value is an unsigned (or bool) array that is never changed in place, so registers can share one.
+Its undefined bits are an array of the same type, or None when there are none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from blockdsl.errors import KernelFault
+from blockdsl.sim.arguments import Pointer
+from blockdsl.sim.lanes import Array, Geometry, Lanes, first, some
+
+# The origin of an address that came from several pointers, or from one in an unusual way.
+MIXED = Pointer(0, 0, 0)
+
+
+@cache
+def all_bits(dtype: np.dtype[Any]) -> Array:
+    return ~np.zeros(1, dtype)
+
+
+@cache
+def no_bits(dtype: np.dtype[Any]) -> Array:
+    return np.zeros(1, dtype)
+
+
+def smear(masks: Iterable[Array | None], dtype: np.dtype[Any]) -> Array | None:
+    """The undefined bits of a result to which every bit of every operand matters."""
+    lanes = None
+    for mask in masks:
+        if mask is not None:
+            lanes = mask != 0 if lanes is None else lanes | (mask != 0)
+    return None if lanes is None else np.where(lanes, all_bits(dtype), no_bits(dtype))
+
+
+@dataclass
+class RegisterPlan:
+    """The registers that a decoder asks for, by slot, as they are when a thread starts."""
+
+    values: list[Array] = field(default_factory=list)
+    undefined: list[Array | None] = field(default_factory=list)
+    # Slots that no thread reads after it next meets the scheduler. Writing one need not keep
+    # the values of the threads that wait elsewhere.
+    transient: set[int] = field(default_factory=set)
+
+    def add(self, dtype: np.dtype[Any], constant: int | None = None) -> int:
+        known = constant is not None
+        self.values.append(np.array([constant], dtype) if known else all_bits(dtype))
+        self.undefined.append(None if known else all_bits(dtype))
+        return len(self.values) - 1
+
+
+class Registers:
+    def __init__(self, plan: RegisterPlan, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self.transient = plan.transient
+        self.values = plan.values.copy()
+        self.undefined = plan.undefined.copy()
+        self.origins: dict[int, Pointer] = {}
+
+    def write(self, slot: int, value: Array, undefined: Array | None, lanes: Lanes) -> None:
+        """Set a register in `lanes`. `value` covers the whole batch."""
+        if not lanes.alone and slot not in self.transient:
+            value = np.where(lanes.mask, value, self.values[slot])
+            before = self.undefined[slot]
+            if before is not None or undefined is not None:
+                none = no_bits(value.dtype)
+                undefined = np.where(
+                    lanes.mask,
+                    none if undefined is None else undefined,
+                    none if before is None else before,
+                )
+        self.values[slot] = value
+        self.undefined[slot] = undefined if undefined is None or some(undefined) else None
+
+    def set_origin(self, slot: int, origin: Pointer | None, lanes: Lanes) -> None:
+        """Before a `write`: note which argument, if any, the new value points into."""
+        if not lanes.alone and slot not in self.transient and self.origins.get(slot) is not origin:
+            before = self.undefined[slot]
+            if before is None or some(~lanes.mask & (before == 0)):
+                origin = MIXED
+        if origin is None:
+            self.origins.pop(slot, None)
+        else:
+            self.origins[slot] = origin
+
+    def defined(self, slot: int, lanes: Lanes, use: str) -> Array:
+        """A register's value for the batch, for a `use` that must not see undefined bits."""
+        undefined = self.undefined[slot]
+        if undefined is not None:
+            self.refuse_undefined(lanes.pick(undefined), lanes.index, use)
+        return self.values[slot]
+
+    def refuse_undefined(self, undefined: Array | None, threads: Array, use: str) -> None:
+        if undefined is not None and some(undefined):
+            raise KernelFault(
+                f"{use} is undefined, in {self.geometry.describe(threads[first(undefined)])}",
+                "It depends on a register or on memory that nothing has written.",
+            )

@@ -1,0 +1,242 @@
+"""The shared memory of a batch's blocks: bounds, undefined bytes, races and asynchronous access.
+
+An asynchronous access lasts from its `begin_` call to its `finish_` call, and anything that
+conflicts with it in between is a fault, so its bytes can move at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from blockdsl.errors import KernelFault
+from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some
+from blockdsl.sim.memory import check_alignment, chunks_of, rows_of
+from blockdsl.sim.ordering import Access, Clocks, History
+from blockdsl.sim.program import Site
+
+_NEEDS_BARRIER = "No barrier orders the two."
+_NEEDS_WAIT = "Wait for that to complete first."
+
+
+class SharedMemory:
+    """`size` bytes for each block, at addresses from `base`. `site()` is the running instruction.
+
+    Races are tracked in cells of `granule` bytes: the narrowest access so far.
+    """
+
+    def __init__(self, geometry: Geometry, base: int, size: int, site: Callable[[], Site]) -> None:
+        self.geometry = geometry
+        self.base = base
+        self.size = size
+        self.site = site
+        self.stride = -(-size // 32) * 32
+        total = geometry.blocks * self.stride
+        self.data = np.full(total, 0xFF, np.uint8)
+        self.undefined = np.full(total, 0xFF, np.uint8)
+        self.clocks = Clocks(geometry)
+        self.granule = 16
+        self.reads, self.writes, self.atomics = (History(self.clocks, total, 16) for _ in range(3))
+        self.on_write: Callable[[Access], None] | None = None  # hears of threads' own writes
+        self._starts = geometry.block * self.stride
+        self._sites: dict[int, Site] = {}  # by time
+        self._changed = np.zeros(total // 16, np.int32)  # when each cell got its present value
+        self._claimed = np.zeros(total // 16, np.int32)  # since when it is being written
+        self._reserved: set[int] = set()  # times of claims that are not copies
+        self._reading: dict[int, Access] = {}  # asynchronous reads, by the time they began
+
+    def locate(self, addresses: Array, size: int, threads: Array) -> Access:
+        """Check int64 addresses, each in the block of its thread."""
+        check_alignment(addresses, size, threads, self.geometry, "shared-memory access")
+        offsets = addresses - self.base
+        if int(offsets.view(np.uint64).max()) + size > self.size:
+            row = first((offsets < 0) | (offsets > self.size - size))
+            raise KernelFault(
+                f"shared-memory access out of bounds: {size} bytes at offset {offsets[row]} of "
+                f"{self.size}, in {self.geometry.describe(threads[row])}"
+            )
+        if size < self.granule:
+            self._changed = self._changed.repeat(self.granule // size)
+            self._claimed = self._claimed.repeat(self.granule // size)
+            self.granule = size
+            for history in (self.reads, self.writes, self.atomics):
+                history.refine(size)
+        return Access((offsets + self._starts[threads]) >> (size.bit_length() - 1), size, threads)
+
+    def peek(self, access: Access) -> tuple[Array, Array | None]:
+        """Bytes and their undefined bits, with no checks."""
+        chunk = CHUNK[access.size]
+        undefined = rows_of(self.undefined.view(chunk).take(access.chunks))
+        data = rows_of(self.data.view(chunk).take(access.chunks))
+        return data, undefined if some(undefined) else None
+
+    def poke(self, access: Access, rows: Array, undefined: Array | None) -> None:
+        chunk = CHUNK[access.size]
+        self.data.view(chunk)[access.chunks] = chunks_of(rows)
+        bits = np.zeros(1, chunk) if undefined is None else chunks_of(undefined)
+        self.undefined.view(chunk)[access.chunks] = bits
+
+    def load(self, access: Access, atomic: bool = False) -> tuple[Array, Array | None]:
+        """An `atomic` access races with ordinary ones only."""
+        self._check_claims(access, "reads")
+        if atomic:
+            self._check_written(access)
+            self._record(self.atomics, access)
+        else:
+            self.note_read(access)
+        return self.peek(access)
+
+    def note_read(self, access: Access) -> None:
+        self._check_read(access)
+        self._record(self.reads, access)
+
+    def store(
+        self, access: Access, rows: Array, undefined: Array | None, atomic: bool = False
+    ) -> None:
+        self._check_claims(access, "writes")
+        if atomic:
+            self._check_readers(access, "writes")
+            self._check(self.writes, access, "writes", "written")
+            self.poke(access, rows, undefined)
+        else:
+            self._write(access, rows, undefined)
+        self._record_write(access, self.site(), self.atomics if atomic else self.writes)
+
+    def begin_read(self, access: Access) -> int:
+        """Give a ticket for `finish_read`."""
+        self._check_claims(access, "reads")
+        self._check_read(access)
+        self._reading[self._tick(self.site())] = access
+        return self.clocks.now
+
+    def finish_read(self, ticket: int, rows: Array | None = None) -> None:
+        """The read is over, or those of its rows that a mask over the unfinished ones picks."""
+        access = self._reading.pop(ticket)
+        if rows is not None and not rows.all():
+            self._reading[ticket], access = access.select(~rows), access.select(rows)
+        self._tick(self._sites[ticket])
+        self.reads.record(access)
+
+    def begin_write(self, access: Access, rows: Array) -> int:
+        """Give a ticket for `finish_write`."""
+        if some(self._cells(self._claimed, access)):  # two copies of one value are no race
+            self._check_claims(access.select(self._differs(access, rows, None).any(1)), "writes")
+        self._write(access, rows, None)
+        self._fill(self._claimed, access, self._tick(self.site()))
+        return self.clocks.now
+
+    def finish_write(self, ticket: int, access: Access) -> None:
+        self._fill(self._claimed, access, 0)
+        self._record_write(access, self._sites[ticket], self.writes)
+
+    def reserve(self, access: Access) -> None:
+        """Write an opaque object, whose bytes are out of bounds until `unreserve`."""
+        junk = np.full((len(access.chunks), access.size), 0xFF, np.uint8)
+        self.store(access, junk, junk)
+        self._fill(self._claimed, access, self.clocks.now)
+        self._reserved.add(self.clocks.now)
+
+    def unreserve(self, access: Access) -> None:
+        self._fill(self._claimed, access, 0)
+        self._check_readers(access, "writes")
+        self._check(self.writes, access, "writes", "written")
+        self._record(self.writes, access)
+
+    def race(self, access: Access, row: int, does: str, time: int, why: str) -> KernelFault:
+        """The fault for a row of `access`, given what the instruction at `time` did to it."""
+        offset, other = access.chunks[row] * access.size % self.stride, self._sites[time]
+        thread = self.geometry.describe(access.threads[row])
+        did, _, advice = why.partition(". ")
+        return KernelFault(
+            f"shared-memory race: {thread} {does} byte {offset}, {did} at {other.location}",
+            f"{advice} The other instruction is at {other}",
+        )
+
+    def _tick(self, site: Site) -> int:
+        self.clocks.now += 1
+        self._sites[self.clocks.now] = site
+        return self.clocks.now
+
+    def _record(self, history: History, access: Access) -> None:
+        self._tick(self.site())
+        history.record(access)
+
+    def _record_write(self, access: Access, site: Site, history: History) -> None:
+        self._tick(site)
+        history.record(access)
+        if self.on_write and access.agents is None:
+            self.on_write(access)
+
+    def _cells(self, table: Array, access: Access) -> Array:
+        return table.reshape(-1, access.size // self.granule).take(access.chunks, axis=0)
+
+    def _fill(self, table: Array, access: Access, time: int) -> None:
+        table.reshape(-1, access.size // self.granule)[access.chunks] = time
+
+    def _differs(self, access: Access, rows: Array, undefined: Array | None) -> Array:
+        """The bits in which `rows` differ from memory; any two undefined bits are alike."""
+        old, old_undefined = self.peek(access)
+        differs: Array = old ^ rows
+        if undefined is None:
+            return differs if old_undefined is None else differs | old_undefined
+        if old_undefined is None:
+            return differs | undefined
+        differs = differs & ~undefined | (undefined ^ old_undefined)
+        return differs
+
+    def _write(self, access: Access, rows: Array, undefined: Array | None) -> None:
+        self._check_readers(access, "writes")
+        self._check(self.atomics, access, "writes", "accessed atomically")
+        if found := self.writes.conflicts(access):
+            differs = self._differs(access, rows, undefined).reshape(-1, self.granule).any(axis=1)
+            self._refuse(found.cells, found.unordered * differs, "writes", "written")
+            self._changed[found.cells.chunks[found.unordered == 0]] = self.clocks.now + 1
+        else:
+            self._fill(self._changed, access, self.clocks.now + 1)
+        self.poke(access, rows, undefined)
+        if some(lost := self._differs(access, rows, undefined)):
+            time = self._tick(self.site())
+            why = "given another value by another thread. Only one of the two values can stay."
+            raise self.race(access, first(lost), "writes", time, why)
+
+    def _check_read(self, access: Access) -> None:
+        self._check(self.atomics, access, "reads", "accessed atomically")
+        self._check_written(access)
+
+    def _check_written(self, access: Access) -> None:
+        if found := self.writes.conflicts(access):
+            # Of several writes of one value, the reader need know only one.
+            unaware = found.ordered < self._changed[found.cells.chunks]
+            self._refuse(found.cells, found.unordered * unaware, "reads", "written")
+
+    def _check(self, history: History, access: Access, does: str, did: str) -> None:
+        if found := history.conflicts(access):
+            self._refuse(found.cells, found.unordered, does, did)
+
+    def _refuse(self, cells: Access, times: Array, does: str, did: str) -> None:
+        if some(times):
+            row = first(times)
+            why = f"{did} by another thread. {_NEEDS_BARRIER}"
+            raise self.race(cells, row, does, int(times[row]), why)
+
+    def _check_claims(self, access: Access, does: str) -> None:
+        times = self._cells(self._claimed, access)
+        if some(times):
+            row = first(times)
+            time = int(times[row].max())
+            why = f"still being written by the asynchronous copy. {_NEEDS_WAIT}"
+            if time in self._reserved:
+                why = "part of the barrier object made. Invalidate that object first."
+            raise self.race(access, row, does, time, why)
+
+    def _check_readers(self, access: Access, does: str) -> None:
+        self._check(self.reads, access, does, "read")
+        if self._reading:
+            since = np.zeros(len(self.data) // 16, np.int32)
+            for time, reading in self._reading.items():
+                since[reading.chunks * reading.size // 16] = time
+            times = since[access.chunks * access.size // 16]
+            if some(times):
+                why = f"still being read by the asynchronous operation. {_NEEDS_WAIT}"
+                raise self.race(access, first(times), does, int(times[first(times)]), why)
