@@ -7,7 +7,7 @@ or none, it returns `sequence(effects, value)`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from blockdsl.ir.ops import Op
@@ -17,7 +17,7 @@ from blockdsl.ir.uop import VOID, Region, UOp, current_graph, region
 
 
 def sequence(effects: Iterable[UOp], value: UOp | Iterable[UOp] = ()) -> UOp:
-    """Stands for an effect: `effects` take its place, and `value` (or a tuple) that of its value."""
+    """Stands for an effect: `effects` take its place, and `value` (or a tuple) its value's."""
     if not isinstance(value, UOp):
         value = UOp(Op.TUPLE, VOID, tuple(value))
     return UOp(Op.SEQUENCE, VOID, (*effects, value))
@@ -45,14 +45,15 @@ def _rebuilt(node: UOp, src: tuple[UOp, ...]) -> UOp:
     return UOp(node.op, node.type, src, node.arg)
 
 
-def rewrite(root: UOp, rules: Rules[UOp], *context: Any) -> UOp:
+def rewrite(root: UOp, rules: Rules[UOp], *context: Any, done: dict[UOp, UOp] | None = None) -> UOp:
     """Apply `rules` from the leaves up, and to what they return, until none applies.
 
-    New nodes get the location of the node that they replace.
+    New nodes get the location of the node that they replace. `done` says what nodes have become:
+    pass one in to fix some beforehand, or to share the work between calls.
     """
     graph = current_graph()
     outer = graph.location
-    done: dict[UOp, UOp] = {}
+    done = {} if done is None else done
     becomes: dict[UOp, UOp] = {}  # nodes that wait for their replacement to be rewritten
     stack = [root]
     while stack:
@@ -79,6 +80,23 @@ def rewrite(root: UOp, rules: Rules[UOp], *context: Any) -> UOp:
             new = sequence([n for n in fresh if n.is_effect and n not in done], new)
         becomes[node] = new
         stack.append(new)
+    graph.location = outer
+    return done[root]
+
+
+def transform(root: UOp, change: Callable[[UOp, UOp], UOp | None]) -> UOp:
+    """Remake the graph once, from the leaves up, for a pass that has analysed the old nodes.
+
+    `change(old, new)` gets each node and its copy on the new sources, and may give a replacement.
+    """
+    graph = current_graph()
+    outer = graph.location
+    done: dict[UOp, UOp] = {}
+    for node in toposort([root]):
+        graph.location = node.loc
+        src = tuple([done[source] for source in node.src])
+        new = node if src == node.src else _rebuilt(node, src)
+        done[node] = change(node, new) or new
     graph.location = outer
     return done[root]
 

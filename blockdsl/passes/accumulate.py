@@ -1,0 +1,39 @@
+"""`acc + dot(a, b)` becomes `dot(a, b, acc)`, so that the sum stays in the matrix unit."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from blockdsl.ir.ops import Op
+from blockdsl.ir.rewrite import transform
+from blockdsl.ir.traverse import Schedule, toposort
+from blockdsl.ir.uop import Program, UOp
+
+
+def accumulate_in_dot(program: Program, context: object = None) -> Program:
+    """Only for a dot with no other user, in the same region: none is computed more often.
+
+    fp8 is left alone. Its matrix units accumulate with few bits, and `acc += dot(a, b)` is how a
+    kernel asks for a full-width sum.
+    """
+    nodes = toposort([program.body])
+    uses = Counter(source for node in nodes for source in node.src if source.op is Op.DOT)
+    candidates = [
+        (add, dot)
+        for add in nodes
+        if add.op is Op.ADD and add.arg is None
+        for dot in add.src
+        if uses[dot] == 1 and dot.src[2].is_const(0) and not dot.src[0].dtype.is_fp8()
+    ]
+    if not candidates:
+        return program
+    home = Schedule(program.body).home
+    pairs = {add: dot for add, dot in candidates if home[add] is home[dot]}
+
+    def fuse(old: UOp, new: UOp) -> UOp | None:
+        if old not in pairs:
+            return None
+        position = old.src.index(pairs[old])
+        return new.src[position].with_src([*new.src[position].src[:2], new.src[1 - position]])
+
+    return program.with_body(transform(program.body, fuse))

@@ -1,0 +1,115 @@
+"""A mask as a box: for each axis, the range of indices that its comparisons allow.
+
+`first + arange(0, 128) < n` holds for indices below `n - first`, provided that the sum does not
+wrap. Mostly that is known (`first` is a multiple of 128); where it is not, it is the guard.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from blockdsl.ir.dtypes import INTS, i32, integer, u1
+from blockdsl.ir.ops import Op
+from blockdsl.ir.uop import UOp, const
+from blockdsl.passes.address.bits import axis_bits
+from blockdsl.passes.address.facts import Bounds
+from blockdsl.passes.address.linear import (
+    Linearity,
+    Question,
+    conjuncts,
+    every_bit,
+    without_wrapping,
+)
+
+
+class Limit(NamedTuple):
+    """`origin + index * step` is below `bound`, or no more than it if not `strict`.
+
+    With `upper` false, it is the opposite. The index is that of `axis`, and `step` is positive.
+    """
+
+    axis: int
+    origin: UOp
+    step: int
+    bound: UOp
+    strict: bool
+    upper: bool
+
+    def count(self, size: int) -> UOp:
+        """How many of the first `size` indices come before the bound."""
+        dtype = self.origin.dtype
+        unsigned = integer(dtype.bits, signed=False)
+        gap = (self.bound.maximum(self.origin) - self.origin).cast(unsigned)
+        if self.strict and self.step == 1:
+            return gap.minimum(min(size, unsigned.max)).cast(i32)
+        last = ((gap - int(self.strict)) // self.step).minimum(min(size - 1, unsigned.max))
+        some = self.origin.lt(self.bound) if self.strict else self.origin.le(self.bound)
+        return some.where(last.cast(i32) + 1, 0)
+
+
+class Limits(NamedTuple):
+    """Where `guard` is true, a mask is the AND of `limits`, the scalar `uniform`, and `rest`."""
+
+    limits: tuple[Limit, ...]
+    uniform: UOp
+    rest: UOp
+    guard: UOp
+
+
+def find_limits(mask: UOp, linearity: Linearity) -> Limits:
+    limits: list[Limit] = []
+    uniform = guard = const(True, u1)
+    rest = mask.const_like(True)
+    for part in conjuncts(mask):
+        flat = linearity[Question(part, every_bit(mask))]
+        if mask.shape and flat is not None and flat.is_flat and flat.guard.is_const(True):
+            uniform &= flat.origin
+        elif (found := _compare(part, linearity)) is not None:
+            limits += found[0]
+            guard &= found[1]
+        else:
+            rest &= part
+    if not limits and uniform.is_const(True):
+        rest = mask
+    return Limits(tuple(limits), *map(linearity.simplify, (uniform, rest, guard)))
+
+
+def _compare(test: UOp, linearity: Linearity) -> tuple[list[Limit], UOp] | None:
+    """The limits that a comparison sets on one axis, and their guard."""
+    if test.op not in (Op.CMPLT, Op.CMPLE, Op.CMPEQ) or test.src[0].dtype not in INTS:
+        return None
+    forms = [linearity[Question(side, every_bit(test))] for side in test.src]
+    a, b = (form and without_wrapping(form) for form in forms)
+    if a is None or b is None or a.is_flat == b.is_flat:
+        return None
+    varying = b if a.is_flat else a
+    strides = [varying.stride(axis_bits(test.shape, axis)) for axis in range(len(test.shape))]
+    axes = [axis for axis, stride in enumerate(strides) if stride is None or stride.count_]
+    stride = strides[axes[0]]
+    if len(axes) > 1 or stride is None or stride.unit is not None:
+        return None
+    if abs(stride.count_) * test.shape[axes[0]] > varying.origin.dtype.max:
+        return None
+    # a + i * step < b, or else a < b + i * step, which is the opposite of b + i * step <= a.
+    upper = (stride.count_ > 0) == (varying is a)
+    origin, bound = (a.origin, b.origin) if upper else (b.origin, a.origin)
+    limit = Limit(axes[0], origin, abs(stride.count_), bound, (test.op is Op.CMPLT) == upper, upper)
+    guard = a.guard & b.guard
+    if test.op is Op.CMPEQ:
+        return [limit._replace(strict=not side, upper=side) for side in (False, True)], guard
+    return [limit], guard
+
+
+def box(limits: Limits, linearity: Linearity) -> Bounds:
+    shape = limits.rest.shape
+    lower, upper = [const(0, i32)] * len(shape), [const(size, i32) for size in shape]
+    for limit in limits.limits:
+        count = limit.count(shape[limit.axis])
+        if limit.upper:
+            upper[limit.axis] = upper[limit.axis].minimum(count)
+        else:
+            lower[limit.axis] = lower[limit.axis].maximum(count)
+    if shape:
+        upper[0] = limits.uniform.where(upper[0], 0)
+    lower, upper = ([linearity.simplify(x) for x in side] for side in (lower, upper))
+    return Bounds(tuple(lower), tuple(upper), limits.rest)

@@ -1,0 +1,248 @@
+"""What is known at compile time of how a block changes with each bit of its index.
+
+    x + row[:, None] * stride + arange(0, 8)[None, :]      # x: *fp32 and stride, multiples of 16
+
+has steps 4, 8, 16 bytes for the column's bits and unknown ones for the row's, and wherever the
+column's bits are 0 it is a multiple of 16. So a row is contiguous, and starts on 16 bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
+
+from blockdsl.ir.dtypes import INTS, SIGNED, DType, pointee
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.uop import UOp
+from blockdsl.passes.address.bits import all_bits, axis_bits, set_bits, source_bits
+from blockdsl.passes.address.facts import Alignment
+from blockdsl.passes.memo import Memo
+from blockdsl.passes.ranges import ANY_DIVISOR, choices, invariant_of, power_dividing, range_of
+
+MAX_DIVISIBILITY = 1 << 30
+
+
+class Steps(NamedTuple):
+    """Setting bit k of the index adds `steps[k]` (bytes, to a pointer), or something unknown.
+
+    `divisor` divides every element whose index has 0 in all the bits with a known step.
+    """
+
+    steps: tuple[int | None, ...]
+    divisor: int = 1
+
+    def keeping(self, steps: Sequence[int | None]) -> Steps:
+        """With `steps` in place of these, where None forgets one."""
+        lost = [power_dividing(old) for old, new in zip(self.steps, steps) if old and new is None]
+        return Steps(tuple(steps), min([self.divisor, *lost]))
+
+    @property
+    def common_divisor(self) -> int:
+        """What divides every element."""
+        return self.keeping([None] * len(self.steps)).divisor
+
+    def __or__(self, other: Steps) -> Steps:
+        steps = [a if a == b else None for a, b in zip(self.steps, other.steps)]
+        return Steps(tuple(steps), min(self.keeping(steps).divisor, other.keeping(steps).divisor))
+
+    def within(self, limit: int) -> tuple[list[int], int]:
+        """Bits that only move an element inside an aligned run, and its length (up to `limit`)."""
+        run = min(limit, self.divisor, ANY_DIVISOR >> 2)
+        while run > 1:
+            small = {bit: step for bit, step in enumerate(self.steps) if step and step % run}
+            if all(step > 0 for step in small.values()) and sum(small.values()) < run:
+                return list(small), run
+            run = min(run // 2, MAX_DIVISIBILITY)
+        return [], 1
+
+
+# A node, and whether it feeds a pointer, so that its signed sums and products do not overflow.
+Key = tuple[UOp, bool]
+
+
+def find_steps() -> Memo[Key, Steps]:
+    return Memo(_solve)
+
+
+def _unit(dtype: DType) -> int:
+    return max(pointee(dtype).itemsize, 1) if dtype.is_ptr() else 1
+
+
+def _signed(steps: Sequence[int | None], bits: int) -> tuple[int | None, ...]:
+    half = 1 << bits - 1
+    return tuple(step and (step + half) % (2 * half) - half for step in steps)
+
+
+def _solve(key: Key) -> Generator[Key, Steps, Steps]:
+    node, trusted = key
+    op, dtype = node.op, node.dtype
+    if op in Group.VIEW:
+        return _view(node, (yield node.src[0], trusted))
+    if op is Op.HINT:
+        hints = []
+        while node.op is Op.HINT:
+            hints.append(node.arg)
+            node = node.src[0]
+        found = yield node, trusted
+        for hint in sorted(hints, key=lambda hint: hint.kind == "multiple_of"):
+            found = _hinted(node, found, hint.kind, hint.values)
+        return found
+    sums = op in (Op.ADD, Op.SUB, Op.NEG, Op.MUL) and dtype in SIGNED
+    widens = op is Op.CAST and node.src[0].dtype in INTS and node.src[0].dtype.bits < dtype.bits
+    if trusted and not (sums or (widens and dtype in SIGNED and node.src[0].dtype in SIGNED)):
+        found = yield node, False
+        return found if dtype.bits == 64 else _widened(node, found)
+    if op is Op.RESULT and (options := choices(node)):
+        return (yield options[0], False) | (yield options[1], False)
+    if op is Op.LOAD or op in Group.ELEMENTWISE:
+        operands = []
+        for source in node.src:
+            counts = op is Op.INDEX and not source.dtype.is_ptr()
+            operands.append((yield source, trusted or counts))
+        if trusted and widens:
+            return operands[0]
+        found = _elementwise(node, operands)
+        if dtype in INTS or dtype.is_ptr():
+            return found._replace(steps=_signed(found.steps, 64 if trusted else dtype.bits))
+        return found
+    bits = all_bits(node.shape)
+    if op is Op.IOTA:
+        return Steps(tuple(1 << bit for bit in bits), ANY_DIVISOR)
+    if (invariant := invariant_of(node).steps) is not None:
+        return Steps(*invariant)
+    return Steps((0 if op is Op.CONST else None,) * len(bits), _divisor(node))
+
+
+def _divisor(node: UOp) -> int:
+    """A pointer is taken to be aligned to its element."""
+    if node.dtype.is_ptr():
+        return max(_unit(node.dtype), node.arg.divisor if node.op is Op.PARAM else 1)
+    return range_of(node).divisor if node.dtype in INTS else 1
+
+
+def _view(view: UOp, source: Steps) -> Steps:
+    steps = list(source.steps)
+    divisor = source.divisor
+    for bit in set_bits(view):
+        if step := steps[bit]:
+            divisor, steps[bit] = min(divisor, power_dividing(step)), -step
+    return Steps(tuple(0 if bit is None else steps[bit] for bit in source_bits(view)), divisor)
+
+
+def _widened(node: UOp, found: Steps) -> Steps:
+    """The steps that hold in whole numbers too: those that cannot cross a wrap."""
+    values = range_of(node)
+    if values.high - values.low < 1 << node.dtype.bits - 1:
+        return found
+    safe, _ = found.within(1 << node.dtype.bits - 1)
+    return found.keeping([s if not s or bit in safe else None for bit, s in enumerate(found.steps)])
+
+
+def _elementwise(node: UOp, operands: list[Steps]) -> Steps:
+    op, dtype, a, b = node.op, node.dtype, operands[0], operands[-1]
+    columns = list(zip(*(operand.steps for operand in operands)))
+    flat = [0 if all(step == 0 for step in column) else None for column in columns]
+    if op is Op.WHERE and (dtype in INTS or dtype.is_ptr()):
+        both = operands[1] | b
+        return both.keeping([step if t == 0 else None for t, step in zip(a.steps, both.steps)])
+    if op is Op.INDEX:
+        return _add(a, _scale(b, _unit(dtype)))
+    source = node.src[0].dtype
+    if op is Op.BITCAST and all(side in INTS or side.is_ptr() for side in (source, dtype)):
+        return a
+    if op is Op.LOAD or source not in INTS:
+        return Steps(tuple(flat), _divisor(node))
+    if op is Op.CAST and dtype in INTS:
+        return _widened(node.src[0], a) if dtype.bits > source.bits else a
+    if op in (Op.ADD, Op.SUB):
+        return _add(a, _scale(b, 1 if op is Op.ADD else -1))
+    if op is Op.NEG:
+        return _scale(a, -1)
+    constant = node.src[-1].arg if node.src[-1].op is Op.CONST else None
+    if op is Op.SHL and constant is not None and 0 <= constant < dtype.bits:
+        return _scale(a, 1 << constant)
+    if op is Op.MUL and constant is not None:
+        return _scale(a, constant)
+    if op is Op.MUL:
+        return Steps(tuple(flat), min(a.common_divisor * b.common_divisor, ANY_DIVISOR))
+    if op in (Op.MIN, Op.MAX):
+        return Steps(tuple(flat), min(a.common_divisor, b.common_divisor))
+    if op is Op.CMPLE:  # a <= b is the opposite of b < a
+        a, b = b, a
+    if op is Op.AND and constant is not None and constant > 0 and not constant & (constant + 1):
+        low = Steps(tuple(step and step % (constant + 1) for step in a.steps), a.divisor)
+        return _remainder(low, b, constant + 1)
+    if op is Op.SHR and constant is not None and 0 <= constant < dtype.bits - 1:
+        run = 1 << constant
+    elif op in (Op.CMPLT, Op.CMPLE, Op.AND) or (op in (Op.IDIV, Op.MOD) and _natural(node.src[0])):
+        run = min(b.common_divisor, 1 << source.bits - 1)
+    else:
+        run = 1
+    if op is Op.MOD:
+        found = _remainder(a, b, run)
+        return found if run > 1 else Steps(tuple(flat), min(a.common_divisor, b.common_divisor))
+    # The low bits of `a` do not reach the result.
+    for bit in a.within(run)[0]:
+        flat[bit] = 0 if b.steps[bit] == 0 else None
+    return Steps(tuple(flat), _divisor(node))
+
+
+def _natural(node: UOp) -> bool:
+    """Truncating division treats the runs below 0 differently."""
+    return range_of(node).low >= 0
+
+
+def _remainder(x: Steps, modulus: Steps, run: int) -> Steps:
+    """`x` modulo a multiple of `run`."""
+    inside, _ = x.within(run)
+    steps = [
+        step if other == 0 and (step == 0 or bit in inside) else None
+        for bit, (step, other) in enumerate(zip(x.steps, modulus.steps))
+    ]
+    return Steps(tuple(steps), min(x.keeping(steps).divisor, run))
+
+
+def _add(a: Steps, b: Steps) -> Steps:
+    steps = [None if x is None or y is None else x + y for x, y in zip(a.steps, b.steps)]
+    return Steps(tuple(steps), min(a.keeping(steps).divisor, b.keeping(steps).divisor))
+
+
+def _scale(a: Steps, factor: int) -> Steps:
+    divisor = min(a.divisor * power_dividing(factor), ANY_DIVISOR)
+    return Steps(tuple(step and step * factor for step in a.steps), divisor)
+
+
+def _run(node: UOp, found: Steps, axis: int, unit: int) -> range:
+    """The low bits of an axis along which a block goes up by `unit`."""
+    bits = axis_bits(node.shape, axis)
+    for place, bit in enumerate(bits):
+        if found.steps[bit] != unit << place:
+            return bits[:place]
+    return bits
+
+
+def _hinted(node: UOp, found: Steps, kind: str, values: tuple[int, ...]) -> Steps:
+    unit = _unit(node.dtype)
+    for axis, value in enumerate(map(power_dividing, values)):
+        steps = list(found.steps)
+        if kind != "multiple_of":
+            for place, bit in enumerate(axis_bits(node.shape, axis)[: value.bit_length() - 1]):
+                steps[bit] = unit << place if kind == "max_contiguous" else 0
+            found = Steps(tuple(steps), found.divisor)
+            continue
+        run = _run(node, found, axis, unit)
+        # The hint is about the first element of each run, so it says nothing if a run was missed.
+        missed = not run and node.shape and (node.op is Op.MOD or any(steps))
+        if not missed:
+            found = found._replace(divisor=max(found.divisor, value))
+    return found
+
+
+def alignment_of(node: UOp, found: Steps) -> Alignment:
+    figures = []
+    for axis in range(max(len(node.shape), 1)):
+        run = _run(node, found, axis, _unit(node.dtype))
+        starts = found.keeping([s if bit in run else None for bit, s in enumerate(found.steps)])
+        constancy = 1 << len(_run(node, found, axis, 0))
+        figures.append((1 << len(run), min(starts.divisor, MAX_DIVISIBILITY), constancy))
+    return Alignment(*zip(*figures))

@@ -1,0 +1,29 @@
+"""The passes that every back end but the interpreter starts with."""
+
+from __future__ import annotations
+
+from blockdsl.ir.pattern import Rules
+from blockdsl.ir.rewrite import rewrite
+from blockdsl.ir.uop import Program
+from blockdsl.passes.accumulate import accumulate_in_dot
+from blockdsl.passes.dead import remove_dead_code
+from blockdsl.passes.driver import Pass
+from blockdsl.passes.induction import induction
+from blockdsl.passes.invariants import find_invariants
+from blockdsl.passes.simplify import simplifications, simplify
+
+_with_induction = Rules(simplifications, induction)
+
+
+def simplify_loops(program: Program, context: object = None) -> Program:
+    """Simplify, and put what loops advance in closed form."""
+    return program.with_body(rewrite(program.body, _with_induction))
+
+
+COMMON_PASSES: tuple[Pass[object], ...] = (
+    Pass(simplify_loops),
+    Pass(find_invariants),
+    Pass(simplify),  # again: the ranges of counters make masks and signed division vanish
+    Pass(remove_dead_code),
+    Pass(accumulate_in_dot),  # after dead code has gone: it counts a dot's users
+)

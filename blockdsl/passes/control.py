@@ -1,0 +1,134 @@
+"""Rules that remove branches, loops and accesses, or the values that pass through them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from blockdsl.ir.ops import PURE, Group, Op
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.rewrite import inline, sequence
+from blockdsl.ir.uop import UOp, region, results_of
+
+control = Rules[UOp]()
+
+# What both sides of a branch may cost together, to be computed and then selected between.
+_SPECULATION_BUDGET = 48
+_SCALAR_COST, _BLOCK_COST = 1, 6
+_CHEAP = Group.ALU | Group.VIEW | {Op.INDEX, Op.HINT}
+
+
+def carried(loop: UOp) -> list[tuple[UOp, UOp, UOp]]:
+    """The initial value, argument and next value of all that a loop carries."""
+    first = loop.op is Op.FOR
+    return list(zip(loop.src[first:-1], loop.body.args[first:], loop.body.results))
+
+
+def remake_loop(loop: UOp, kept: Sequence[tuple[UOp, UOp, UOp]], values: Mapping[UOp, UOp]) -> UOp:
+    """A copy of `loop` that carries `kept`, with `values` for the arguments that they name."""
+    body = loop.body
+    again = body.results[-1:] if loop.op is Op.WHILE else ()
+    following = region(body.args, body.effects, [*(last for _, _, last in kept), *again])
+    effects, results = inline(following, [values.get(arg, arg) for arg in body.args])
+    trips, counters = (loop.src[:1], body.args[:1]) if loop.op is Op.FOR else ((), ())
+    body = region([*counters, *(arg for _, arg, _ in kept)], effects, results)
+    return loop.with_src([*trips, *(initial for initial, _, _ in kept), body])
+
+
+@control.rule(Pat(Group.MEMORY))
+def access_nothing(access: UOp) -> UOp | None:
+    """An atomic stays, because it orders other accesses."""
+    if access.op is Op.ATOMIC or not access.src[1].is_const(False):
+        return None
+    return sequence([], access.src[2] if access.op is Op.LOAD else ())
+
+
+@control.rule(Pat(Op.LOAD, "pointer", Pat(Op.CONST, arg=True, name="mask"), "other"))
+def load_everything(load: UOp, pointer: UOp, mask: UOp, other: UOp) -> UOp | None:
+    return None if other.op is Op.CONST else load.with_src([pointer, mask, other.const_like(0)])
+
+
+@control.rule(Pat(Op.ASSERT, Pat(Op.CONST, arg=True)), Pat(Op.ASSUME))
+def nothing_to_check(node: UOp) -> UOp:
+    return sequence([])
+
+
+@control.rule(Pat(Op.FOR))
+def at_most_one_trip(loop: UOp) -> UOp | None:
+    trips, *initial = loop.src[:-1]
+    if trips.is_const(0):
+        return sequence([], initial)
+    return (
+        sequence(*inline(loop.body, [trips.const_like(0), *initial])) if trips.is_const(1) else None
+    )
+
+
+@control.rule(Pat(Op.WHILE))
+def never_again(loop: UOp) -> UOp | None:
+    if not loop.body.results[-1].is_const(False):
+        return None
+    effects, results = inline(loop.body, loop.src[:-1])
+    return sequence(effects, results[:-1])
+
+
+@control.rule(Pat(Group.LOOP))
+def carry_only_what_changes(loop: UOp) -> UOp | None:
+    values = carried(loop)
+    fixed = {arg: first for first, arg, last in values if last is arg or last is first}
+    if not fixed:
+        return None
+    new = remake_loop(loop, [value for value in values if value[1] not in fixed], fixed)
+    results = iter(results_of(new))
+    return sequence([new], [fixed.get(arg) or next(results) for _, arg, _ in values])
+
+
+@control.rule(Pat(Op.IF))
+def known_branch(branch: UOp) -> UOp | None:
+    if branch.src[0].op is not Op.CONST:
+        return None
+    taken = branch.regions[not branch.src[0].arg]
+    return sequence(taken.effects, taken.results)
+
+
+@control.rule(Pat(Op.RESULT, Pat(Op.IF, name="branch")))
+def same_either_way(result: UOp, branch: UOp) -> UOp | None:
+    a, b = (side.results[result.arg] for side in branch.regions)
+    if a.op is Op.CONST and b.op is Op.CONST:
+        return branch.src[0].where(a, b)
+    return a if a is b else None
+
+
+@control.rule(Pat(Op.IF))
+def select_instead_of_branching(branch: UOp) -> UOp | None:
+    then, otherwise = branch.regions
+    if then.effects or otherwise.effects:
+        return None
+    near = [_nearest(side.results, set()) for side in branch.regions]
+    shared = set(near[0]).intersection(near[1])
+    own = _nearest(then.results + otherwise.results, shared)
+    if sum(map(_cost, own)) > _SPECULATION_BUDGET:
+        return None
+    return sequence(
+        [], [branch.src[0].where(a, b) for a, b in zip(then.results, otherwise.results)]
+    )
+
+
+def _nearest(roots: Iterable[UOp], known: set[UOp]) -> list[UOp]:
+    """The pure operations behind `roots`, breadth first, until there are too many to speculate."""
+    found: list[UOp] = []
+    pending, seen = list(roots), set(known)
+    for node in pending:
+        if len(found) > _SPECULATION_BUDGET:
+            break
+        if node not in seen and node.op.nature is PURE and node.src:
+            seen.add(node)
+            found.append(node)
+            pending += node.src
+    return found
+
+
+def _cost(node: UOp) -> int:
+    if node.op is Op.RESULT or node.op in Group.VIEW:
+        return _SCALAR_COST
+    if node.op in _CHEAP:
+        return _BLOCK_COST if node.shape else _SCALAR_COST
+    return _SPECULATION_BUDGET + 1

@@ -1,0 +1,47 @@
+"""Memoised recursion that leaves Python's stack alone, however long the chain of operations.
+
+    def depth(node):
+        return 1 + (yield node.src[0]) if node.src else 0
+
+    Memo(depth)[node]
+
+The function is a generator: it yields each key whose answer it needs, and is sent that answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+Key = TypeVar("Key")
+Answer = TypeVar("Answer")
+Result = TypeVar("Result")
+
+
+class Memo(dict[Key, Answer]):
+    def __init__(self, solve: Callable[[Key], Generator[Key, Answer, Answer]]) -> None:
+        self._solve = solve
+
+    def __missing__(self, key: Key) -> Answer:
+        stack = [(key, self._solve(key))]
+        answer: Any = None
+        while stack:
+            try:
+                needed = stack[-1][1].send(answer)
+            except StopIteration as finished:
+                answer = self[stack.pop()[0]] = finished.value
+                continue
+            answer = self.get(needed)
+            if needed not in self:
+                stack.append((needed, self._solve(needed)))
+        return self[key]
+
+    def run(self, work: Generator[Key, Answer, Result]) -> Result:
+        """What another such generator returns, given the answers that it asks for."""
+        try:
+            needed = next(work)
+            while True:
+                needed = work.send(self[needed])
+        except StopIteration as finished:
+            result: Result = finished.value
+            return result
