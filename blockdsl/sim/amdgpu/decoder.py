@@ -76,6 +76,7 @@ class Decoder:
         self.known: dict[int, int] = {}  # the bits of each register that holds a constant
         self.inputs: dict[int, Callable[[Geometry], Array]] = {}  # set as a batch starts
         self.released = False  # no memory access has come since a release fence in this block
+        self.clamps_overflow = False  # in conversions to 8-bit floats
         self.following: Sequence[str] = ()  # the next few instructions of the block
         self._constants: dict[tuple[int, int | None], int] = {}
         self._recent: set[int] = set()  # registers written since threads could last be parted
@@ -161,10 +162,12 @@ class Decoder:
         function: Callable[..., Array],
         *operands: Value,
         poison: Callable[..., Array] | None = None,
+        origin: Value | None = None,
     ) -> Value:
         """`function` of each element's operands; `poison` of the same says where it has no value.
 
-        An operand of one element serves all the elements.
+        An operand of one element serves all the elements. The result points into the argument that
+        `origin` does.
         """
         result, dtype = self.fresh(type), type[0].dtype
         columns = [x.slots * (len(type) // len(x.slots)) for x in operands]
@@ -173,6 +176,8 @@ class Decoder:
         def step(batch: Batch, lanes: Lanes) -> None:
             registers = batch.registers
             values, undefined = registers.values, registers.undefined
+            if origin is not None:
+                registers.set_origin(result.slots[0], registers.origins.get(origin.slots[0]), lanes)
             for slot, sources in rows:
                 inputs = [values[source] for source in sources]
                 masks = [mask for source in sources if (mask := undefined[source]) is not None]
@@ -184,14 +189,11 @@ class Decoder:
         self.emit(step)
         return result
 
-    def pass_origin(self, result: Value, source: Value) -> None:
-        """`result`, which the next step writes, points into the argument that `source` does."""
-        slot, known = result.slots[0], source.slots[0]
-
-        def step(batch: Batch, lanes: Lanes) -> None:
-            batch.registers.set_origin(slot, batch.registers.origins.get(known), lanes)
-
-        self.emit(step)
+    def input(self, type: Type, compute: Callable[[Geometry], Array]) -> Value:
+        """A scalar that is known for each thread as its batch starts."""
+        slot = self.plan.add(type[0].dtype, 0)
+        self.inputs[slot] = compute
+        return Value(type, (slot,))
 
 
 @instruction("call", "tail", "notail")

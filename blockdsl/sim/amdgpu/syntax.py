@@ -35,7 +35,7 @@ class Scalar(NamedTuple):
 @cache
 def _holder(bits: int) -> np.dtype[Any]:
     if bits > 64:
-        raise KernelFault(f"the simulator has no {bits}-bit integers")
+        return np.dtype(object)
     return np.dtype(bool if bits == 1 else f"u{max(1, 1 << (bits - 1).bit_length() >> 3)}")
 
 

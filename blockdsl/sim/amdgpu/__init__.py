@@ -1,0 +1,5 @@
+"""AMDGPU LLVM IR on the simulator's core. Importing a module adds its instructions to the tables."""
+
+from blockdsl.sim.amdgpu import accesses, integers, matrix, reals, vectors, waves
+
+__all__ = ["accesses", "integers", "matrix", "reals", "vectors", "waves"]
