@@ -1,8 +1,12 @@
 """What a kernel calls: `import blockdsl.language as bl`."""
 
+import sys as _sys
+from builtins import slice
+
 from blockdsl.ir import dtypes as _dtypes
 from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, validate_block_shape
-from blockdsl.language import math
+from blockdsl.language import math, random, target_info
+from blockdsl.language.aggregates import aggregate, aggregate_replace
 from blockdsl.language.atomics import (
     atomic_add,
     atomic_and,
@@ -11,6 +15,7 @@ from blockdsl.language.atomics import (
     atomic_max,
     atomic_min,
     atomic_or,
+    atomic_poll,
     atomic_store,
     atomic_xchg,
     atomic_xor,
@@ -24,11 +29,23 @@ from blockdsl.language.creation import (
     get_primitive_bitwidth,
     num_programs,
     program_id,
+    swizzle2d,
     zeros,
     zeros_like,
 )
 from blockdsl.language.debugging import device_assert, device_print, static_assert, static_print
-from blockdsl.language.hints import assume, max_constancy, max_contiguous, multiple_of
+from blockdsl.language.descriptors import (
+    TensorDescriptor,
+    advance,
+    load_tensor_descriptor,
+    make_block_ptr,
+    make_tensor_descriptor,
+    store_tensor_descriptor,
+    tensor_descriptor,
+    tensor_descriptor_type,
+)
+from blockdsl.language.hints import assume, expect_zero, max_constancy, max_contiguous, multiple_of
+from blockdsl.language.mapping import inline_asm_elementwise, map_elementwise
 from blockdsl.language.math import (
     PropagateNan,
     abs,
@@ -79,6 +96,19 @@ from blockdsl.language.movement import (
     view,
 )
 from blockdsl.language.products import dot
+from blockdsl.language.random import (
+    pair_uniform_to_normal,
+    philox,
+    philox_impl,
+    rand,
+    rand4x,
+    randint,
+    randint4x,
+    randn,
+    randn4x,
+    threefry,
+    uint_to_uniform_float,
+)
 from blockdsl.language.ranges import condition, range, static_range
 from blockdsl.language.reductions import (
     argmax,
@@ -94,7 +124,10 @@ from blockdsl.language.reductions import (
     sum,
     xor_sum,
 )
+from blockdsl.language.scaled import dot_scaled
+from blockdsl.language.sorting import bitonic_merge, histogram, sort, topk
 from blockdsl.language.tensors import block_type, tensor, to_tensor
+from blockdsl.language.types import const, constexpr_type, str_to_ty, tuple, tuple_type
 
 int1 = _dtypes.u1
 int8 = _dtypes.i8
@@ -118,11 +151,21 @@ void = _dtypes.void
 dtype = _dtypes.DType
 pointer_type = _dtypes.PointerType
 
+# Further names that kernels written for Triton use.
+pi32_t = pointer_type(int32)
+TRITON_MAX_TENSOR_NUMEL = MAX_BLOCK_NUMEL
+core = standard = _sys.modules[__name__]
+
 __all__ = [
     "MAX_BLOCK_NUMEL",
     "PropagateNan",
+    "TRITON_MAX_TENSOR_NUMEL",
+    "TensorDescriptor",
     "abs",
     "add",
+    "advance",
+    "aggregate",
+    "aggregate_replace",
     "arange",
     "argmax",
     "argmin",
@@ -135,10 +178,12 @@ __all__ = [
     "atomic_max",
     "atomic_min",
     "atomic_or",
+    "atomic_poll",
     "atomic_store",
     "atomic_xchg",
     "atomic_xor",
     "bfloat16",
+    "bitonic_merge",
     "block_type",
     "broadcast",
     "broadcast_to",
@@ -149,8 +194,11 @@ __all__ = [
     "ceil",
     "clamp",
     "condition",
+    "const",
     "constexpr",
     "constexpr_function",
+    "constexpr_type",
+    "core",
     "cos",
     "cumprod",
     "cumsum",
@@ -159,11 +207,13 @@ __all__ = [
     "device_print",
     "div_rn",
     "dot",
+    "dot_scaled",
     "dtype",
     "erf",
     "exp",
     "exp2",
     "expand_dims",
+    "expect_zero",
     "fdiv",
     "flip",
     "float16",
@@ -179,6 +229,8 @@ __all__ = [
     "full",
     "gather",
     "get_primitive_bitwidth",
+    "histogram",
+    "inline_asm_elementwise",
     "int1",
     "int16",
     "int32",
@@ -187,8 +239,12 @@ __all__ = [
     "interleave",
     "join",
     "load",
+    "load_tensor_descriptor",
     "log",
     "log2",
+    "make_block_ptr",
+    "make_tensor_descriptor",
+    "map_elementwise",
     "math",
     "max",
     "max_constancy",
@@ -200,9 +256,20 @@ __all__ = [
     "multiple_of",
     "num_programs",
     "pad",
+    "pair_uniform_to_normal",
     "permute",
+    "philox",
+    "philox_impl",
+    "pi32_t",
     "pointer_type",
     "program_id",
+    "rand",
+    "rand4x",
+    "randint",
+    "randint4x",
+    "randn",
+    "randn4x",
+    "random",
     "range",
     "ravel",
     "reduce",
@@ -211,24 +278,38 @@ __all__ = [
     "rsqrt",
     "sigmoid",
     "sin",
+    "slice",
     "softmax",
+    "sort",
     "split",
     "sqrt",
     "sqrt_rn",
     "squeeze",
+    "standard",
     "static_assert",
     "static_print",
     "static_range",
     "store",
+    "store_tensor_descriptor",
+    "str_to_ty",
     "sub",
     "sum",
+    "swizzle2d",
+    "target_info",
     "tensor",
+    "tensor_descriptor",
+    "tensor_descriptor_type",
+    "threefry",
     "to_tensor",
+    "topk",
     "trans",
+    "tuple",
+    "tuple_type",
     "uint16",
     "uint32",
     "uint64",
     "uint8",
+    "uint_to_uniform_float",
     "umulhi",
     "unsqueeze",
     "validate_block_shape",

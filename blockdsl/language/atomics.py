@@ -10,12 +10,13 @@ from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, PointerType, pointee
 from blockdsl.ir.ops import Atomic, AtomicKind, Op
-from blockdsl.ir.uop import UOp
+from blockdsl.ir.uop import UOp, const
 from blockdsl.language import semantic
-from blockdsl.language.builder import emit
+from blockdsl.language.builder import current_builder, emit
 from blockdsl.language.constants import one_of
+from blockdsl.language.mapping import any_lane, repeat
 from blockdsl.language.memory import element_node, mask_node, pointer_node
-from blockdsl.language.tensors import Value, method, tensor
+from blockdsl.language.tensors import Value, method, node, tensor
 
 _WORDS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
 _NUMBERS = (*_WORDS, dtypes.fp32, dtypes.fp64)
@@ -29,6 +30,7 @@ _TYPES: dict[AtomicKind, tuple[DType, ...]] = {
     "cas": (*_NUMBERS, *_HALVES, dtypes.i16, dtypes.u16),
 }
 _ORDERINGS = {"load": ("acquire", "relaxed"), "store": ("release", "relaxed")}
+_GPU_POLL_NS = 50  # less than any round trip to a GPU's L2 cache
 
 
 def _emit(atomic: Atomic, dtype: DType, at: UOp, lanes: UOp, *values: UOp) -> UOp:
@@ -183,3 +185,35 @@ def atomic_store(
 ) -> None:
     """Write atomically. `sem` is "release" (the default) or "relaxed"."""
     _atomic("store", pointer, (val,), mask, sem, scope)
+
+
+@method
+def atomic_poll(
+    pointer: tensor,
+    expected_value: Value,
+    sem: str | None = None,
+    scope: str | None = None,
+    timeout_ns: Value | None = None,
+) -> tensor:
+    """Wait until each integer in memory has been seen to equal `expected_value`. Says which were.
+
+    There is no clock: `timeout_ns` allows as many polls as would fit in that time at the fastest,
+    so the wait may be much longer.
+    """
+    at = pointer_node(pointer)
+    if pointee(at.dtype) not in dtypes.INTS:
+        raise CompilationError(f"`atomic_poll` waits on integers, not on {pointee(at.dtype)}")
+    if isinstance(timeout_ns, int) and timeout_ns < 0:
+        raise CompilationError(f"`timeout_ns` cannot be negative, but it is {timeout_ns}")
+    at, expected = semantic.broadcast(at, element_node(expected_value, at))
+    poll_ns = _GPU_POLL_NS if current_builder().target.startswith(("sm_", "gfx")) else 1
+
+    def poll(waiting: UOp, spent: UOp) -> list[UOp]:
+        waiting &= atomic_load(tensor(at), tensor(waiting), sem, scope).uop.ne(expected)
+        again = any_lane(waiting)
+        if timeout_ns is not None:
+            again &= spent.lt(node(timeout_ns).reshape(()).cast(dtypes.u64))
+        return [waiting, spent + poll_ns, again]
+
+    missed, _ = repeat(poll, [const(True, dtypes.u1, at.shape), const(0, dtypes.u64)])
+    return tensor(~missed)

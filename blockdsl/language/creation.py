@@ -12,7 +12,8 @@ from blockdsl.ir.uop import Type, UOp, const, iota
 from blockdsl.language import semantic
 from blockdsl.language.builder import current_builder
 from blockdsl.language.constants import constant_dtype, constant_int, one_of, unwrap
-from blockdsl.language.tensors import Value, method, node, operand, tensor
+from blockdsl.language.math import minimum
+from blockdsl.language.tensors import Value, method, node, operand, tensor, to_tensor
 
 
 def _grid_value(op: Op, axis: int) -> tensor:
@@ -28,6 +29,19 @@ def program_id(axis: int) -> tensor:
 def num_programs(axis: int) -> tensor:
     """The size of the grid along axis 0, 1 or 2, as an int32."""
     return _grid_value(Op.NUM_PROGRAMS, axis)
+
+
+def swizzle2d(
+    i: Value, j: Value, size_i: Value, size_j: Value, size_g: Value
+) -> tuple[tensor, tensor]:
+    """Reorder the cells of a `size_i` by `size_j` grid, so that neighbours share rows and columns.
+
+    Cells taken in row-major order are mapped to bands of `size_g` rows, each walked by columns.
+    """
+    cell, band = to_tensor(i) * size_j + j, size_g * size_j
+    top = cell // band * size_g
+    height = minimum(size_i - top, size_g)
+    return top + cell % band % height, cell % band // height
 
 
 def arange(start: int, end: int) -> tensor:

@@ -45,3 +45,8 @@ def max_constancy(input: Value, values: int | Sequence[int]) -> Any:
 def assume(cond: Value) -> None:
     """Promise that `cond` is true."""
     emit(UOp(Op.ASSUME, VOID, (semantic.truth(operand(cond)),)))
+
+
+def expect_zero(x: Value, mask: Value) -> Value:
+    """`x` unchanged. It notes that `x` should have underflowed to zero where `mask` is true."""
+    return x

@@ -56,7 +56,7 @@ def _resolve(pointer: Any, mask: Value | None, boundary_check: Sequence[int]) ->
         if mask is not None:
             raise CompilationError("a block pointer takes `boundary_check`, not `mask`")
         pointer, mask = pointer.lanes(boundary_check)
-    elif boundary_check:
+    elif boundary_check not in ((), None):
         raise CompilationError("`boundary_check` is for block pointers", "Use `mask`.")
     return pointer_node(pointer), mask_node(mask)
 

@@ -94,7 +94,7 @@ def associative_scan(input: Any, axis: int, combine_fn: Combiner, reverse: bool 
     return _like(input, _fold(Op.SCAN, blocks, fold, combine_fn))
 
 
-def _widened(x: tensor) -> tensor:
+def widened(x: tensor) -> tensor:
     """Types under 32 bits as fp32 or int32, which hold them exactly."""
     return x if x.dtype.bits >= 32 else x.to(fp32 if x.dtype.is_floating() else i32)
 
@@ -106,7 +106,7 @@ def _accumulate(input: Value, dtype: Any, fold: Callable[[tensor], tensor]) -> t
         x = x.to(constant_dtype(dtype))
     elif x.dtype.is_int() and x.dtype.bits < 32:
         x = x.to(dtypes.integer(32, signed=x.dtype.is_int_signed()))
-    return fold(_widened(x) if x.dtype.is_floating() else x).to(x.dtype)
+    return fold(widened(x) if x.dtype.is_floating() else x).to(x.dtype)
 
 
 @method
@@ -147,7 +147,7 @@ def reduce_or(input: Value, axis: int | None, keep_dims: bool = False) -> tensor
 def _extreme(
     better: Combiner, input: Value, axis: int | None, indices: bool, keep_dims: bool
 ) -> Any:
-    x = _widened(to_tensor(input))
+    x = widened(to_tensor(input))
     best = reduce(x, axis, better, keep_dims)
     if not indices:
         return best

@@ -44,14 +44,24 @@ class block_type:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.element_ty.itemsize
+
     def is_block(self) -> bool:
         return True
 
-    def is_ptr(self) -> bool:
-        return False
-
     def get_block_shapes(self) -> Shape:
         return self.shape
+
+    def with_element_ty(self, scalar_ty: DType) -> block_type:
+        return block_type(scalar_ty, self.shape)
+
+    def __getattr__(self, name: str) -> Callable[[], bool]:
+        """A block is no integer, float or pointer: each other predicate of a dtype is false."""
+        if name.startswith("is_") and hasattr(DType, name):
+            return bool
+        raise AttributeError(f"the type of a block has no attribute {name!r}")
 
 
 def _operator(op: Op, *, swap: bool = False) -> Callable[[tensor, Any], tensor]:

@@ -1,0 +1,71 @@
+"""Records of kernel values, with methods: classes that a kernel can make, pass and carry."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, ClassVar, TypeVar
+
+from blockdsl.language.composite import Composite
+from blockdsl.language.constants import unwrap
+from blockdsl.language.tensors import tensor, to_tensor
+
+Record = TypeVar("Record")
+
+
+class Aggregate(Composite):
+    """The base that `aggregate` gives a class."""
+
+    _annotations: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in self._annotations])
+        vars(self).update(signature.bind_partial(*args, **kwargs).arguments)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+    def _settle(self) -> None:
+        """Put the fields in their declared order, with defaults, and numbers as tensors."""
+        for name in vars(self).keys() - self._annotations.keys():
+            raise TypeError(f"{type(self).__name__} has no field {name!r}")
+        fields = {}
+        for name, annotation in self._annotations.items():
+            if not hasattr(self, name):
+                raise TypeError(f"{type(self).__name__} was given no value for its field {name!r}")
+            value = unwrap(getattr(self, name))
+            run_time = annotation is tensor or str(annotation).rpartition(".")[2] == "tensor"
+            fields[name] = to_tensor(value) if run_time else value
+        vars(self).clear()
+        vars(self).update(fields)
+
+
+def aggregate(cls: type) -> type:
+    """Make a class an immutable record of its annotated fields, as `dataclass` would.
+
+    A field is a `bl.tensor`, a `bl.constexpr` or another aggregate. Methods are kernel functions.
+    """
+    annotations: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        if base is not Aggregate:
+            annotations.update(inspect.get_annotations(base))
+    own = vars(cls).get("__init__", Aggregate.__init__)
+
+    def __init__(self: Aggregate, *args: Any, **kwargs: Any) -> None:
+        own(self, *args, **kwargs)
+        self._settle()
+
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    bases = (cls,) if issubclass(cls, Aggregate) else (cls, Aggregate)
+    return type(cls.__name__, bases, {**names, "_annotations": annotations, "__init__": __init__})
+
+
+def aggregate_replace(instance: Record, **changes: Any) -> Record:
+    """A copy of an aggregate, with new values for some of its fields."""
+    if not isinstance(instance, Aggregate):
+        raise TypeError(f"`aggregate_replace` takes an aggregate, not {instance!r}")
+    changed = object.__new__(type(instance))
+    vars(changed).update(vars(instance), **changes)
+    changed._settle()
+    return changed

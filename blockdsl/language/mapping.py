@@ -1,0 +1,189 @@
+"""Scalar code applied to each element of a block: a kernel function, or inline PTX.
+
+`map_elementwise` traces its function on scalars, and then rebuilds the trace on whole blocks. Each
+branch runs under a mask of the lanes that take it, and a loop runs until its last lane is done.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Assembly, Group, Op
+from blockdsl.ir.shapes import Shape
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import VOID, Region, Type, UOp, const, current_graph, region, results_of
+from blockdsl.language import indexing, semantic
+from blockdsl.language.builder import collect_effects, current_builder, emit
+from blockdsl.language.constants import constant_dtype, constant_int
+from blockdsl.language.movement import join
+from blockdsl.language.reductions import reduce_or
+from blockdsl.language.tensors import Value, node, tensor
+
+
+def any_lane(lanes: UOp) -> UOp:
+    return reduce_or(tensor(lanes), None).uop if lanes.shape else lanes
+
+
+def repeat(step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]) -> tuple[UOp, ...]:
+    """Emit a WHILE. `step` gives the next carried values, then whether to run again."""
+    args = [UOp(Op.ARG, value.type) for value in initial]
+    with collect_effects() as effects:
+        results = step(*args)
+    return results_of(emit(UOp(Op.WHILE, VOID, (*initial, region(args, effects, results)))))
+
+
+class _Lanes:
+    """Rebuilds regions of scalars on blocks of one shape."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.blocks: dict[UOp, Any] = {}  # a scalar's block, or the blocks of a tuple
+
+    def run(self, body: Region, args: Sequence[UOp], active: UOp) -> list[UOp]:
+        self.blocks.update(zip(body.args, args))
+        for effect in body.effects:
+            current_graph().location = effect.loc
+            self.blocks[effect] = self._effect(effect, active)
+        return self._blocks_of(body.results)
+
+    def _blocks_of(self, scalars: Sequence[UOp]) -> list[UOp]:
+        def inputs(scalar: UOp) -> tuple[UOp, ...]:
+            return () if scalar in self.blocks or scalar.is_effect else scalar.src
+
+        for scalar in toposort(scalars, inputs):
+            if scalar not in self.blocks:
+                self.blocks[scalar] = self._pure(scalar)
+        return [self.blocks[scalar] for scalar in scalars]
+
+    def _pure(self, scalar: UOp) -> Any:
+        if scalar.shape:
+            raise CompilationError("a function for `map_elementwise` can only work on scalars")
+        src = tuple(self.blocks.get(source) for source in scalar.src)
+        if scalar.op is Op.RESULT and isinstance(src[0], Sequence):
+            return src[0][scalar.arg]
+        if scalar.op is Op.HINT:
+            return src[0]
+        if scalar.op is Op.CUSTOM:
+            return results_of(scalar.with_src(self._blocks_of(scalar.src)))
+        if scalar.op in Group.ELEMENTWISE:
+            blocks = tuple(self._blocks_of(scalar.src))
+            return UOp(scalar.op, Type(scalar.dtype, self.shape), blocks, scalar.arg)
+        return scalar if scalar.type == VOID else scalar.expand(self.shape)  # made outside
+
+    def _effect(self, effect: UOp, active: UOp) -> Any:
+        src = self._blocks_of([source for source in effect.src if source.op is not Op.REGION])
+        if effect.op is Op.IF:
+            taken, other = effect.regions
+            values = self.run(taken, (), active & src[0]), self.run(other, (), active & ~src[0])
+            return [src[0].where(a, b) for a, b in zip(*values)]
+        if effect.op in Group.LOOP:
+            return self._loop(effect, src, active)
+        if effect.op in Group.MEMORY:
+            src[1] &= active
+        elif effect.op in (Op.ASSERT, Op.ASSUME):
+            src[0] |= ~active
+        else:
+            raise CompilationError(
+                "a function for `map_elementwise` cannot print, wait at a barrier "
+                "or hold assembly that is not pure"
+            )
+        type = VOID if effect.type == VOID else Type(effect.dtype, self.shape)
+        return emit(UOp(effect.op, type, tuple(src), effect.arg))
+
+    def _loop(self, loop: UOp, src: list[UOp], active: UOp) -> tuple[UOp, ...]:
+        counted = loop.op is Op.FOR
+        if counted:
+            trips, src = src[0], [src[0].const_like(0), *src[1:]]
+            active &= trips.ne(0)
+
+        def step(running: UOp, *carried: UOp) -> list[UOp]:
+            results = self.run(loop.body, carried, running)
+            if counted:
+                results = [carried[0] + 1, *results, (carried[0] + 1).ne(trips)]
+            still = running & results.pop()
+            return [still, *map(running.where, results, carried), any_lane(still)]
+
+        return repeat(step, [active, *src])[1 + counted :]
+
+
+def _interleaved(parts: Sequence[UOp]) -> UOp:
+    if len(parts) == 1:
+        return parts[0]
+    pairs = join(tensor(_interleaved(parts[::2])), tensor(_interleaved(parts[1::2])))
+    return pairs.uop.reshape((pairs.numel,))
+
+
+def _pack_size(pack: int) -> int:
+    size = constant_int(pack, "`pack`")
+    if size < 1 or size & (size - 1):
+        raise CompilationError(f"`pack` must be a power of two, not {size}")
+    return size
+
+
+def map_elementwise(scalar_fn: Callable[..., Any], *args: Value, pack: int = 1) -> Any:
+    """Apply a function of scalars, which may branch and loop, to each element of `args`.
+
+    With `pack`, it takes that many elements of each argument in turn, and returns as many of each
+    result.
+    """
+    blocks, pack = semantic.broadcast(*map(node, args)), _pack_size(pack)
+    if not blocks or blocks[0].numel < pack:
+        raise CompilationError(f"`map_elementwise` needs operands of at least {pack} elements")
+    shape = blocks[0].shape
+    if pack > 1:
+        groups = [x.reshape((x.numel // pack, pack)) for x in blocks]
+        blocks = [indexing.pick(group, 1, at) for group in groups for at in range(pack)]
+    scalars = [UOp(Op.ARG, Type(x.dtype)) for x in blocks]
+    with collect_effects() as effects:
+        returned = scalar_fn(*map(tensor, scalars))
+    values = [node(x) for x in (returned if isinstance(returned, tuple) else (returned,))]
+    if len(values) % pack:
+        raise CompilationError(f"with `pack` = {pack}, the function cannot return {returned!r}")
+    lanes, location = _Lanes(blocks[0].shape), current_graph().location
+    parts = lanes.run(region(scalars, effects, values), blocks, const(True, dtypes.u1, lanes.shape))
+    current_graph().location = location
+    results = [
+        tensor(_interleaved(parts[first : first + pack]).reshape(shape))
+        for first in range(0, len(parts), pack)
+    ]
+    return tuple(results) if isinstance(returned, tuple) and len(results) > 1 else results[0]
+
+
+def inline_asm_elementwise(
+    asm: str, constraints: str, args: Sequence[Value], dtype: Any, is_pure: bool, pack: int
+) -> Any:
+    """Run PTX on `pack` elements of `args` at a time. Gives a block for each of `dtype`.
+
+    `$0`, `$1`, ... name the result registers and then the operands', each with one LLVM constraint
+    such as "=r" or "f". Elements under 32 bits are packed into registers.
+    """
+    target = current_builder().target
+    if not target.startswith("sm_"):
+        raise CompilationError(
+            f"`inline_asm_elementwise` holds PTX, which cannot run on {target}",
+            "Run on an NVIDIA GPU or in the simulator (`sim:sm_80`), "
+            "or give other targets a portable branch with `bl.target_info.is_cuda()`.",
+        )
+    several = isinstance(dtype, Sequence) and not isinstance(dtype, str)
+    results = tuple(map(constant_dtype, dtype if several else (dtype,)))
+    src = semantic.broadcast(*map(node, args if isinstance(args, Sequence) else (args,)))
+    pack = _pack_size(pack)
+
+    def registers(types: Sequence[dtypes.DType]) -> int:
+        return sum(-(-pack * min(type.bits, 32) // 32) for type in types)
+
+    wanted = registers(results), registers([x.dtype for x in src])
+    given = [part.startswith("=") for part in re.findall(r"[^,\s]+", constraints) if part[0] != "~"]
+    if given != [True] * wanted[0] + [False] * wanted[1]:
+        raise CompilationError(
+            f"the constraints {constraints!r} do not fit: this needs {wanted[0]} for results "
+            f"(each with '='), then {wanted[1]} for operands"
+        )
+    op = Op.CUSTOM if is_pure else Op.CUSTOM_EFFECT
+    custom = UOp(op, VOID, tuple(src), Assembly(asm, constraints, results, pack))
+    values = tuple(map(tensor, results_of(custom if is_pure else emit(custom))))
+    return values if several else values[0]

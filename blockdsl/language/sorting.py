@@ -1,0 +1,132 @@
+"""Sorting by a bitonic network, and what is built on it: top-k and histograms.
+
+The network works on integer keys, so each step is a plain minimum and maximum. A step pairs each
+element with the one whose position differs in one bit. With eight elements and bit 1:
+
+    reshape to (2, 2, 2)   [[[0 1] [2 3]]  [[4 5] [6 7]]]
+    flip the middle axis   [[[2 3] [0 1]]  [[6 7] [4 5]]]   the partner of each position
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir import dtypes
+from blockdsl.ir.shapes import with_size
+from blockdsl.ir.uop import UOp, const, iota
+from blockdsl.language import indexing, reductions, semantic
+from blockdsl.language.constants import constant_int
+from blockdsl.language.memory import mask_node
+from blockdsl.language.tensors import Value, method, node, tensor
+
+# Up to this many (element, bin) pairs, comparing them all is cheaper than sorting.
+_PAIRS_TO_COMPARE = 1 << 15
+
+
+def _merge(keys: UOp, axis: int, run: int) -> UOp:
+    """Sort each bitonic run of `run` keys: the first upwards, the next downwards, and so on."""
+    position = indexing.along(iota(keys.shape[axis]), axis, keys.shape)
+    upwards = (position & run).eq(0)
+    distance = run // 2
+    while distance:
+        span = distance * math.prod(keys.shape[axis + 1 :])
+        pairs = keys.reshape((keys.numel // (2 * span), 2, span))
+        partner = indexing.flip(pairs, 1).reshape(keys.shape)
+        takes_lesser = (position & distance).eq(0).eq(upwards)
+        keys = takes_lesser.where(keys.minimum(partner), keys.maximum(partner))
+        distance //= 2
+    return keys
+
+
+def _least(keys: UOp, axis: int, count: int) -> UOp:
+    """The `count` least keys along `axis`, in rising order."""
+    for stage in range(1, count.bit_length()):
+        keys = _merge(keys, axis, 1 << stage)
+    # Of a rising run and a falling one, the pairwise minimum is the lesser half, and is bitonic.
+    while (size := keys.shape[axis]) > count:
+        span = count * math.prod(keys.shape[axis + 1 :])
+        runs = keys.reshape((keys.numel // (2 * span), 2, span))
+        lesser = indexing.pick(runs, 1, 0).minimum(indexing.pick(runs, 1, 1))
+        keys = _merge(lesser.reshape(with_size(keys.shape, axis, size // 2)), axis, count)
+    return keys
+
+
+def _mirror_negatives(bits: UOp) -> UOp:
+    """Sign-and-magnitude bits as integers of the same order. It is its own inverse."""
+    return bits ^ ((bits >> (bits.dtype.bits - 1)) & bits.dtype.max)
+
+
+def _rearrange(
+    x: Value, dim: int | None, descending: bool, network: Callable[[UOp, int], UOp]
+) -> tensor:
+    """Run a network that orders keys upwards on the keys of `x`."""
+    block = node(x)
+    axis = semantic.axis_of(-1 if dim is None else dim, len(block.shape))
+    if block.dtype.is_ptr():
+        raise CompilationError("pointers cannot be sorted", "Sort their offsets.")
+    keys = wide = reductions.widened(tensor(block)).uop
+    if wide.dtype.is_floating():
+        bits = wide.bitcast(dtypes.integer(wide.dtype.bits, signed=True))
+        keys = _mirror_negatives(wide.ne(wide).where(bits & bits.dtype.max, bits))
+    keys = ~network(~keys, axis) if descending else network(keys, axis)
+    if wide.dtype.is_floating():
+        keys = _mirror_negatives(keys).bitcast(wide.dtype)
+    return tensor(keys.cast(block.dtype))
+
+
+@method
+def sort(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
+    """Sort along `dim`, the last axis by default. NaN counts as the greatest value."""
+    return _rearrange(x, dim, descending, lambda keys, axis: _least(keys, axis, keys.shape[axis]))
+
+
+@method
+def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> tensor:
+    """The first `k` elements of `sort`: by default the greatest. `k` is a power of two."""
+    count = constant_int(k, "`k`")
+
+    def network(keys: UOp, axis: int) -> UOp:
+        if not 0 < count <= keys.shape[axis] or count & (count - 1):
+            raise CompilationError(
+                f"`topk` needs `k` to be a power of two up to {keys.shape[axis]}, not {count}"
+            )
+        return _least(keys, axis, count)
+
+    return _rearrange(x, dim, descending, network)
+
+
+def bitonic_merge(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
+    """Sort a sequence that rises and then falls along `dim`, or a rotation of one."""
+    return _rearrange(x, dim, descending, lambda keys, axis: _merge(keys, axis, keys.shape[axis]))
+
+
+def _count_below(ordered: UOp, limits: UOp) -> UOp:
+    """How many of the rising keys are less than each limit, by binary search."""
+    count = limits.const_like(0)
+    steps = [1 << bit for bit in reversed(range(ordered.numel.bit_length() - 1))]
+    for step in (*steps, 1):
+        below = indexing.gather(ordered, count + (step - 1), 0).lt(limits)
+        count = below.where(count + step, count)
+    return count
+
+
+@method
+def histogram(input: tensor, num_bins: int, mask: Value | None = None) -> tensor:
+    """How often each of 0, ... `num_bins - 1` occurs where `mask` is true, as int32.
+
+    Other values are not counted.
+    """
+    x = node(input)
+    (bins,) = semantic.block_shape([num_bins])
+    if not x.dtype.is_int():
+        raise CompilationError(f"`histogram` counts integers, not {x.dtype}")
+    x = reductions.widened(tensor(x)).uop
+    counted = semantic.broadcast_to(mask_node(mask), x.shape, "a mask") & x.ge(0) & x.lt(bins)
+    keys = counted.where(x.cast(dtypes.i32), const(bins, dtypes.i32)).reshape((x.numel,))
+    if x.numel * bins <= _PAIRS_TO_COMPARE:
+        hits = tensor(iota(bins))[:, None] == tensor(keys)[None, :]
+        return reductions.sum(hits, 1, dtype=dtypes.i32)
+    ordered = _least(keys, 0, x.numel)
+    return tensor(_count_below(ordered, iota(bins) + 1) - _count_below(ordered, iota(bins)))
