@@ -197,6 +197,7 @@ class Param(NamedTuple):
     divisor: int = 1  # of an integer's value, or of an address in bytes
     overlap: int = 0
     twin: int | None = None
+    window: int | None = None  # the allocation is in the 2 GiB from this many bytes before it
 
 
 class Hint(NamedTuple):

@@ -13,8 +13,9 @@ from blockdsl.ir.uop import UOp
 class Builder:
     """The effects of the region being built, for a kernel bound for `target`."""
 
-    def __init__(self, target: str) -> None:
-        self.target = target
+    def __init__(self, target: str, num_warps: int) -> None:
+        self.target, self.num_warps = target, num_warps
+        self.warp_size = 64 if target.startswith("gfx9") else 32
         self.effects: list[UOp] = []
 
     @contextlib.contextmanager

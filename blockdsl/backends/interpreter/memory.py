@@ -1,0 +1,105 @@
+"""The interpreter's pointers, and its checked accesses to the arguments' own memory.
+
+A pointer is a uint64: an address in the low bits, and above them a tag, which is one more than the
+position of the argument that it came from. So each lane is checked against the right allocation
+however the pointer was made. One made from an integer has the tag 0, and is not checked.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from blockdsl.backends.base import Argument, Buffer
+from blockdsl.errors import out_of_bounds
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import pointee
+from blockdsl.ir.numerics import Array, evaluate, storage
+from blockdsl.ir.ops import Op
+from blockdsl.ir.uop import UOp
+
+_TAG_SHIFT = np.uint64(52)
+_ADDRESS = np.uint64((1 << 52) - 1)
+_UPDATES = {"add": Op.ADD, "max": Op.MAX, "min": Op.MIN, "and": Op.AND, "or": Op.OR, "xor": Op.XOR}
+
+
+def tagged(address: int, position: int) -> Array:
+    return np.asarray(address | (position + 1) << int(_TAG_SHIFT), np.uint64)
+
+
+def untagged(pointers: Array) -> Array:
+    """The addresses, sign-extended so that they order as they would on a machine."""
+    spare = 64 - int(_TAG_SHIFT)
+    return np.asarray(pointers.view(np.int64) << spare >> spare).view(np.uint64)
+
+
+def advance(pointers: Array, size: Array) -> Array:
+    """`pointers` moved by int64 counts of bytes."""
+    moved = pointers + np.asarray(size).view(np.uint64)
+    return np.asarray(pointers & ~_ADDRESS | moved & _ADDRESS)
+
+
+class Memory:
+    """Each method takes an access's node and its live lanes, as flat arrays."""
+
+    def __init__(self, params: Sequence[UOp], args: Sequence[Argument]) -> None:
+        self.params, self.args = params, args
+        self.program_id = (0, 0, 0)
+        limits = [(a.low, a.high) if isinstance(a, Buffer) else (0, 0) for a in args]
+        self.low, self.high = np.array([(0, 2**63 - 1), *limits], np.int64).T
+
+    def addresses(self, node: UOp, pointers: Array) -> Array:
+        """The int64 addresses of `pointers`, all inside their allocations."""
+        size = pointee(node.src[0].dtype).itemsize
+        tags, addresses = pointers >> _TAG_SHIFT, untagged(pointers).view(np.int64)
+        stray = (addresses < self.low[tags]) | (addresses + size > self.high[tags])
+        if stray.any():
+            lane = stray.argmax()
+            position = int(tags[lane]) - 1
+            buffer, name = self.args[position], self.params[position].arg.name
+            assert isinstance(buffer, Buffer)
+            extent = range(
+                -((buffer.address - buffer.low) // size), (buffer.high - buffer.address) // size
+            )
+            offset = (int(addresses[lane]) - buffer.address) // size
+            access = node.op.name.lower()
+            raise out_of_bounds(access, name, offset, extent, self.program_id, node.loc)
+        return addresses
+
+    def _window(self, node: UOp, pointers: Array) -> tuple[Array, Array]:
+        """An array with an element starting at each byte that is in reach, and the lanes in it."""
+        dtype, addresses = pointee(node.src[0].dtype), self.addresses(node, pointers)
+        first = int(addresses.min())
+        count = int(addresses.max()) - first + 1
+        raw = (ctypes.c_char * (count + dtype.itemsize - 1)).from_address(first)
+        element = storage(dtypes.u8 if dtype is dtypes.u1 else dtype)
+        return np.ndarray((count,), element, raw, strides=(1,)), addresses - first  # type: ignore[arg-type]
+
+    def load(self, node: UOp, pointers: Array) -> Array:
+        window, lanes = self._window(node, pointers)
+        return window[lanes]
+
+    def store(self, node: UOp, pointers: Array, values: Array) -> None:
+        window, lanes = self._window(node, pointers)
+        window[lanes] = untagged(values) if node.src[2].dtype.is_ptr() else values
+
+    def atomic(self, node: UOp, pointers: Array, *operands: Array) -> Array:
+        """In rounds, each of which takes the first waiting lane of every address."""
+        window, lanes = self._window(node, pointers)
+        old, waiting = np.empty_like(operands[0]), np.arange(len(lanes))
+        while len(waiting):
+            _, firsts = np.unique(lanes[waiting], return_index=True)
+            now, waiting = waiting[firsts], np.delete(waiting, firsts)
+            old[now] = window[lanes[now]]
+            if node.arg.kind != "load":
+                window[lanes[now]] = _updated(node, old[now], *(x[now] for x in operands))
+        return old
+
+
+def _updated(node: UOp, old: Array, value: Array, compared: Any = None) -> Array:
+    if node.arg.kind in _UPDATES:
+        return evaluate(_UPDATES[node.arg.kind], node.dtype, node.dtype, [old, value], None)
+    return np.where(old == compared, value, old) if node.arg.kind == "cas" else value

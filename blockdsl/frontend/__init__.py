@@ -1,0 +1,5 @@
+"""Python source to block UOps.
+
+The front end runs a kernel's AST. Compile-time values are plain Python objects and are computed on
+the spot; run-time values are tensors, and computing with them builds UOps. Calls are inlined.
+"""

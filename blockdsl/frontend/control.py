@@ -1,0 +1,260 @@
+"""Run-time branches and loops, and the exits from them.
+
+The IR has no jumps. `continue`, `break` and `return` clear flags in the scope (see frame.py), and
+the statements after them go under a branch on those flags. So
+
+    for i in range(n):              while counter < n and looping:
+        if done(i): break               looping = not done(i)
+        work(i)                         if looping: work(i)
+
+A loop whose flags turn out constant stays a FOR.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from blockdsl.errors import CompilationError
+from blockdsl.frontend.frame import FLAGS, LIVE, LOOPING, RESULT, RUNNING, Frame, Scope, Undefined
+from blockdsl.frontend.merge import Merge, Side, describe, has_returned, same_value, zero_like
+from blockdsl.frontend.source import assigned_names
+from blockdsl.ir.ops import Loop, Op
+from blockdsl.ir.uop import VOID, UOp, current_graph, region, results_of
+from blockdsl.language import ranges, semantic
+from blockdsl.language.builder import collect_effects, emit
+from blockdsl.language.composite import leaves, map_leaves, same_structure
+from blockdsl.language.tensors import node as node_of
+from blockdsl.language.tensors import tensor, to_tensor
+
+Step = Callable[[], None]
+
+
+def _nodes(values: Sequence[Any]) -> list[UOp]:
+    return [leaf.uop for leaf in leaves(tuple(values)) if isinstance(leaf, tensor)]
+
+
+def _refill(values: Sequence[Any], nodes: Iterator[UOp]) -> tuple[Any, ...]:
+    """`values`, with each tensor in them replaced by the next of `nodes`."""
+    filled: tuple[Any, ...] = map_leaves(
+        lambda leaf: tensor(next(nodes)) if isinstance(leaf, tensor) else leaf, tuple(values)
+    )
+    return filled
+
+
+def scalar_condition(test: Any) -> UOp:
+    if node_of(test).numel != 1:
+        raise CompilationError(
+            f"a condition must be a scalar, but this is a {test!r} block",
+            "Use `bl.where` or a mask to choose per element.",
+        )
+    return semantic.truth(node_of(test).reshape(()))
+
+
+class _Body(NamedTuple):
+    """One trip of a run-time loop."""
+
+    names: list[str]  # of the carried variables
+    args: list[UOp]
+    effects: list[UOp]
+    results: list[UOp]
+    end: Scope
+
+
+class ControlFlow(Frame):
+    @contextlib.contextmanager
+    def _region(self, scope: Scope) -> Iterator[list[UOp]]:
+        self.scope = scope
+        self.compilation.uncertain += 1
+        with collect_effects() as effects:
+            yield effects
+        self.compilation.uncertain -= 1
+
+    def branch(self, node: ast.expr | ast.stmt, test: Any, then: Step, otherwise: Step) -> None:
+        """Run one of two steps, as `test` says at compile time or at run time."""
+        if not isinstance(test, tensor):
+            return then() if test else otherwise()
+        where = current_graph().location = self.locate(node)
+        condition, before, sides = scalar_condition(test), self.scope, []
+        for step in (then, otherwise):
+            with self._region(dict(before)) as effects:
+                step()
+            sides.append(Side(self.scope, effects, has_returned(self.scope, self.loops)))
+        current_graph().location = where
+        self.scope = Merge(condition, before, *sides).scope(where, self.assigned_at)
+
+    def if_live(self, node: ast.stmt, step: Step) -> None:
+        """Run `step` unless control has left."""
+
+        def resume() -> None:
+            self.scope.update(dict.fromkeys(FLAGS, True))
+            self.scope.pop(RESULT, None)
+            step()
+
+        self.branch(node, self.scope[LIVE], resume, lambda: self.scope.update({LIVE: False}))
+
+    def leave(self, flag: str) -> None:
+        self.scope.update(dict.fromkeys(FLAGS[: FLAGS.index(flag) + 1], False))
+
+    def unroll(self, node: ast.For, values: Iterator[Any], trip: Callable[[Any], None]) -> None:
+        """A loop over compile-time values."""
+        self.loops += 1
+        for value in values:
+            self.if_live(node, lambda: trip(value))  # noqa: B023 (it runs at once)
+            self.scope[LIVE] = self.scope[LOOPING]
+            if self.scope[LIVE] is False:
+                break
+        self.loops -= 1
+        self.scope[LIVE] = self.scope[LOOPING] = self.scope[RUNNING]
+
+    def count(self, node: ast.For, over: ranges.range, trip: Callable[[Any], None]) -> None:
+        """A run-time loop over a range."""
+        current_graph().location = self.locate(node.iter)
+        trips, start, step = over.progression()
+        counter = UOp(Op.ARG, trips.type)
+        index = tensor(start + counter.cast(start.dtype) * step)
+        for name in assigned_names([ast.Expr(node.target)]):
+            old = self.scope.get(name)  # an index keeps its last value only if that has a type
+            if not isinstance(old, tensor) or old.uop.type != index.uop.type:
+                self.scope.pop(name, None)
+        body = self._trace(node, lambda: trip(index))
+        if body.end[LOOPING] is True:
+            inside = region([counter, *body.args], body.effects, body.results)
+            src = (trips, *_nodes([self.scope[name] for name in body.names]), inside)
+            self._finish(
+                node, body, results_of(emit(UOp(Op.FOR, VOID, src, Loop(over.num_stages))))
+            )
+        else:
+            again = node_of(body.end[LOOPING]) & (counter + 1).ne(trips)
+            self._repeat(node, body, trips.ne(0), again, counter)
+
+    def repeat(self, node: ast.While, test: Callable[[], Any], trip: Step) -> None:
+        """A `while` loop: the test is compiled once for the entry, and once for later trips."""
+        enter, again = test(), "<again>"
+        if not isinstance(enter, tensor) and not enter:
+            return
+
+        def retest() -> None:
+            value = test()
+            self.scope[again] = (
+                tensor(scalar_condition(value)) if isinstance(value, tensor) else bool(value)
+            )
+
+        def trip_and_test() -> None:
+            trip()
+            self.scope[LIVE] = True
+            self.branch(
+                node, self.scope[LOOPING], retest, lambda: self.scope.update({again: False})
+            )
+
+        entry = scalar_condition(enter if isinstance(enter, tensor) else True)
+        body = self._trace(node, trip_and_test)
+        if body.end[again] is True:
+            raise CompilationError("this loop never ends")
+        self._repeat(node, body, entry, node_of(body.end[again]), None)
+
+    def _trace(self, node: ast.For | ast.While, trip: Step) -> _Body:
+        """Compile one trip, with an argument for each tensor that the body may assign.
+
+        A constant stays one unless the trip changes it. If so, the trip is compiled again.
+        """
+        outer = self.scope
+        self.loops += 1
+        while True:
+            names = [
+                name
+                for name in assigned_names([node])
+                if name in outer and not isinstance(outer[name], Undefined)
+            ]
+            args = [UOp(Op.ARG, value.type) for value in _nodes([outer[name] for name in names])]
+            start = dict(zip(names, _refill([outer[name] for name in names], iter(args))))
+            with self._region({**outer, **start}) as effects:
+                trip()
+            end = self.scope
+            if end[RUNNING] is False:  # every trip returns, so nothing is carried on
+                end.update(start)
+            settled = {name: self._settle(name, outer[name], end[name]) for name in names}
+            if all(settled[name] is outer[name] for name in names):
+                break
+            outer.update(settled)
+        self.loops -= 1
+        self.scope = outer
+        current_graph().location = self.locate(node)
+
+        def typed_like(old: Any, new: Any) -> Any:
+            return to_tensor(new) if isinstance(old, tensor) else old
+
+        results = _nodes([map_leaves(typed_like, outer[name], end[name]) for name in names])
+        return _Body(names, args, effects, results, end)
+
+    def _settle(self, name: str, before: Any, after: Any) -> Any:
+        """What a variable must be before the loop for the trip that made `after` to be right."""
+        if isinstance(after, Undefined):
+            return after
+        retry = False
+
+        def settle(old: Any, new: Any) -> Any:
+            nonlocal retry
+            if not isinstance(old, tensor) and same_value(old, new):
+                return old
+            numeric = all(isinstance(x, tensor | int | float) for x in (old, new))
+            if not numeric or node_of(old).type != node_of(new).type:
+                raise changed()
+            retry |= not isinstance(old, tensor)
+            return to_tensor(old)
+
+        def changed() -> CompilationError:
+            return CompilationError(
+                f"`{name}` is {describe(before)} before the loop, but {describe(after)} in it",
+                "A variable that a run-time loop carries keeps its dtype and shape. "
+                "Start it with those, as in `bl.zeros(shape, dtype)`.",
+                self.assigned_at.get(name),
+            )
+
+        if not same_structure(before, after):
+            raise changed()
+        settled = map_leaves(settle, before, after)
+        return settled if retry else before
+
+    def _repeat(
+        self, node: ast.For | ast.While, body: _Body, enter: UOp, again: UOp, counter: UOp | None
+    ) -> None:
+        """Emit a WHILE under `enter`. A `return` inside leaves through further carried values."""
+        exits = {name: body.end[name] for name in (RUNNING, RESULT) if name in body.end}
+        if exits[RUNNING] is not True:
+            exits[RUNNING] = to_tensor(exits[RUNNING])
+        leaving = _nodes(list(exits.values()))
+        initial = _nodes([self.scope[name] for name in body.names])
+        initial += [x.const_like(True) if i == 0 else zero_like(x) for i, x in enumerate(leaving)]
+        args = [*body.args, *(UOp(Op.ARG, x.type) for x in leaving)]
+        results = [*body.results, *leaving]
+        if counter is not None:
+            initial, args = [*initial, counter.const_like(0)], [*args, counter]
+            results.append(counter + 1)
+        loop = UOp(Op.WHILE, VOID, (*initial, region(args, body.effects, [*results, again])))
+        if not enter.is_const(True):
+            sides = region((), [loop], results_of(loop)), region((), (), initial)
+            loop = UOp(Op.IF, VOID, (enter, *sides))
+        rest = self._finish(node, body, results_of(emit(loop)))
+        self.scope.update(zip(exits, _refill(list(exits.values()), rest)))
+        if enter.is_const(True) and counter is None and self._only_returns(node):
+            self.scope[RUNNING] = False
+        self.scope[LIVE] = self.scope[LOOPING] = self.scope[RUNNING]
+
+    @staticmethod
+    def _only_returns(node: ast.For | ast.While) -> bool:
+        """Whether this is a `while True` that nothing but a `return` can leave."""
+        endless = isinstance(node, ast.While) and isinstance(node.test, ast.Constant)
+        return endless and not any(isinstance(inner, ast.Break) for inner in ast.walk(node))
+
+    def _finish(self, node: ast.stmt, body: _Body, results: Sequence[UOp]) -> Iterator[UOp]:
+        """Bind the variables after a loop, and give the results that are left."""
+        rest = iter(results)
+        for name in body.end.keys() - self.scope.keys():
+            if not name.startswith("<"):
+                cause = f"`{name}` is bound only inside the run-time loop at {self.locate(node)}"
+                self.scope[name] = Undefined(cause, "Give it a value before the loop.")
+        self.scope.update(zip(body.names, _refill([self.scope[n] for n in body.names], rest)))
+        return rest

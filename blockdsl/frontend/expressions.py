@@ -1,0 +1,347 @@
+"""Evaluating expressions: each gives a compile-time Python value, or builds UOps for a tensor."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import difflib
+import operator
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.frontend.captures import is_library
+from blockdsl.frontend.control import ControlFlow
+from blockdsl.frontend.frame import Frame, Undefined
+from blockdsl.frontend.merge import CHOICE
+from blockdsl.frontend.python_builtins import BUILTINS, REPLACEMENTS
+from blockdsl.ir.dtypes import DType, to_dtype, u1
+from blockdsl.ir.uop import current_graph
+from blockdsl.language.composite import Composite
+from blockdsl.language.constants import constexpr_function, unwrap
+from blockdsl.language.math import where
+from blockdsl.language.tensors import tensor, to_tensor
+
+OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Not: lambda x: ~x.to(u1) if isinstance(x, tensor) else not x,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+}
+
+
+def unsupported(node: ast.AST) -> CompilationError:
+    words = {"ImportFrom": "import", "Delete": "del", "ClassDef": "class", "YieldFrom": "yield"}
+    word = words.get(type(node).__name__, type(node).__name__.lower())
+    return CompilationError(f"`{word}` is not supported in a kernel")
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, [k for k in known if k[0] not in "_<"], n=1)
+    return f"Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+def _logical(is_and: bool, a: Any, b: Any) -> Any:
+    """`a and b` or `a or b`, per element, once `a` has not settled it at compile time."""
+    if not isinstance(a, tensor):
+        return b
+    if a.dtype is u1 and not isinstance(b, tensor):
+        return a if bool(b) is is_and else bool(b)  # a constant that settles it stays one
+    if a.dtype is u1 and b.dtype is u1:
+        return a & b if is_and else a | b
+    return where(a, b, a) if is_and else where(a, a, b)
+
+
+def _compare(op: ast.cmpop, a: Any, b: Any) -> Any:
+    if isinstance(op, ast.In | ast.NotIn):
+        if isinstance(b, str):
+            return (a in b) is isinstance(op, ast.In)
+        found: Any = False
+        for member in b:
+            found = (
+                found if found is True else _logical(False, found, _compare(ast.Eq(), a, member))
+            )
+        return found if isinstance(op, ast.In) else OPERATORS[ast.Not](found)
+    if isinstance(op, ast.Eq | ast.NotEq):
+        if a is None or b is None:
+            return (a is b) is isinstance(op, ast.Eq)
+        if isinstance(a, DType | str) and isinstance(b, DType | str) and type(a) is not type(b):
+            a, b = to_dtype(a), to_dtype(b)
+    return OPERATORS[type(op)](a, b)
+
+
+class Expressions(ControlFlow):
+    """There is a method `_Kind` for each `ast.Kind` of expression that kernels may hold."""
+
+    def evaluate(self, node: ast.expr, *, used: bool = True) -> Any:
+        try:
+            handler = getattr(self, f"_{type(node).__name__}", None)
+            if handler is None:
+                raise unsupported(node)
+            value = handler(node)
+            if used and isinstance(value, Undefined):
+                raise value.error()
+            return value
+        except Exception as error:
+            raise self.explain(error, node) from None
+
+    def apply(self, node: ast.expr, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function`, giving the UOps that it makes the location of `node`."""
+        current_graph().location = self.locate(node)
+        return function(*args)
+
+    def bind(self, target: ast.expr, value: Any) -> None:
+        """Make `target` hold `value`."""
+        if isinstance(target, ast.Name):
+            self.scope[target.id] = value
+            self.assigned_at[target.id] = self.locate(target)
+        elif isinstance(target, ast.Tuple | ast.List):
+            self._unpack(target.elts, list(value))
+        elif isinstance(target, ast.Subscript):
+            whole = self.evaluate(target.value)
+            if not isinstance(whole, tuple):
+                raise CompilationError(
+                    f"cannot assign to part of a {whole!r}",
+                    "Blocks are values: make a new one with `bl.where`. `bl.store` writes memory.",
+                )
+            parts = list(whole)
+            parts[self.evaluate(target.slice)] = value
+            self.bind(target.value, tuple(parts))
+        elif isinstance(target, ast.Attribute):
+            record = self.evaluate(target.value)
+            if not isinstance(record, Composite) or self.source.tree.name != "__init__":
+                raise CompilationError("an attribute is only assigned in an aggregate's `__init__`")
+            setattr(record, target.attr, value)
+        else:
+            raise unsupported(target)
+
+    def _unpack(self, targets: Sequence[ast.expr], values: list[Any]) -> None:
+        star = next((i for i, t in enumerate(targets) if isinstance(t, ast.Starred)), None)
+        if star is not None and len(values) >= len(targets) - 1:
+            end = len(values) - (len(targets) - 1 - star)
+            values[star:end] = [tuple(values[star:end])]
+        if len(values) != len(targets):
+            raise CompilationError(f"cannot unpack {len(values)} values into {len(targets)} names")
+        for target, value in zip(targets, values):
+            self.bind(target.value if isinstance(target, ast.Starred) else target, value)
+
+    def _Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _Name(self, node: ast.Name) -> Any:
+        frame: Frame | None = self
+        while frame is not None:
+            if node.id in frame.scope:
+                return frame.scope[node.id]
+            frame = frame.parent
+        try:
+            return unwrap(self.compilation.captures.lookup(self.function, node.id))
+        except KeyError:
+            if node.id in BUILTINS:
+                return BUILTINS[node.id]
+        if hasattr(builtins, node.id):
+            raise CompilationError(f"Python's `{node.id}` is not supported in a kernel")
+        known = [*self.scope, *self.function.__globals__, *BUILTINS]
+        raise CompilationError(f"`{node.id}` is not defined", _suggestion(node.id, known))
+
+    def _Attribute(self, node: ast.Attribute) -> Any:
+        holder, name = self.evaluate(node.value), node.attr
+        current_graph().location = self.locate(node)
+        try:
+            value = getattr(holder, name)
+        except AttributeError as error:
+            if name == "value" and not isinstance(holder, tensor):
+                return holder  # as of a constexpr, which is unwrapped here
+            if isinstance(holder, int | float) and hasattr(tensor, name):
+                return getattr(to_tensor(holder), name)
+            is_module = isinstance(holder, types.ModuleType)
+            if is_module and "has no attribute" not in str(error):
+                raise
+            owner = f"`{ast.unparse(node.value)}`" + (
+                "" if is_module else f", which is {holder!r},"
+            )
+            cause = f"{owner} has no attribute `{name}`"
+            raise CompilationError(cause, _suggestion(name, dir(holder))) from None
+        self.compilation.captures.note_attribute(holder, name, value)
+        return unwrap(value)
+
+    def _Subscript(self, node: ast.Subscript) -> Any:
+        whole, key = self.evaluate(node.value), self.evaluate(node.slice)
+        if isinstance(key, tensor) and not isinstance(whole, tensor):
+            raise CompilationError(
+                f"the index of a {type(whole).__name__} must be a compile-time constant",
+                "Loop with `bl.static_range`, or use a constexpr.",
+            )
+        whole = to_tensor(whole) if isinstance(whole, int | float) else whole
+        return unwrap(self.apply(node, operator.getitem, whole, key))
+
+    def _Slice(self, node: ast.Slice) -> slice:
+        parts = (node.lower, node.upper, node.step)
+        return slice(*(None if part is None else self.evaluate(part) for part in parts))
+
+    def _elements(self, nodes: Sequence[ast.expr]) -> Iterator[Any]:
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                yield from self.evaluate(node.value)
+            else:
+                yield self.evaluate(node)
+
+    def _Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
+        return tuple(self._elements(node.elts))
+
+    _List = _Tuple
+
+    def _Dict(self, node: ast.Dict) -> dict[Any, Any]:
+        made: dict[Any, Any] = {}
+        for key, value in zip(node.keys, map(self.evaluate, node.values)):
+            made.update(value if key is None else {self.evaluate(key): value})
+        return made
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> str:
+        return "".join(map(str, self._text_parts(node)))
+
+    def _text_parts(self, node: ast.JoinedStr) -> Iterator[str | tensor]:
+        for part in node.values:
+            if isinstance(part, ast.FormattedValue):
+                value = self.evaluate(part.value)
+                value = repr(value) if part.conversion == ord("r") else value
+                spec = "" if part.format_spec is None else self.evaluate(part.format_spec)
+                yield value if isinstance(value, tensor) else format(value, spec)
+            else:
+                yield self.evaluate(part)
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return self.apply(node, OPERATORS[type(node.op)], self.evaluate(node.operand))
+
+    def _BinOp(self, node: ast.BinOp) -> Any:
+        chain = [node]  # `a + b + c + ...` nests to the left, as deep as it is long
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        value = self.evaluate(chain[-1].left)
+        for link in reversed(chain):
+            right = self.evaluate(link.right)
+            try:
+                value = unwrap(self.apply(link, OPERATORS[type(link.op)], value, right))
+            except Exception as error:
+                raise self.explain(error, link) from None
+        return value
+
+    def _BoolOp(self, node: ast.BoolOp) -> Any:
+        is_and = isinstance(node.op, ast.And)
+        value = self.evaluate(node.values[0])
+        for operand in node.values[1:]:
+            if not isinstance(value, tensor) and bool(value) is not is_and:
+                break
+            right = self.evaluate(operand)
+            value = self.apply(node, _logical, is_and, value, right)
+        return value
+
+    def _Compare(self, node: ast.Compare) -> Any:
+        result: Any = True
+        left = self.evaluate(node.left)
+        for op, comparator in zip(node.ops, node.comparators):
+            right = self.evaluate(comparator)
+            result = _logical(True, result, self.apply(node, _compare, op, left, right))
+            if result is False:
+                break
+            left = right
+        return result
+
+    def _IfExp(self, node: ast.IfExp) -> Any:
+        test = self.evaluate(node.test)
+        if not isinstance(test, tensor):
+            return self.evaluate(node.body if test else node.orelse)
+
+        def side(choice: ast.expr) -> Callable[[], None]:
+            def run() -> None:
+                value = self.evaluate(choice)
+                self.scope[CHOICE] = value
+
+            return run
+
+        self.branch(node, test, side(node.body), side(node.orelse))
+        return self.scope.pop(CHOICE)
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
+        value = self.evaluate(node.value)
+        self.bind(node.target, value)
+        return value
+
+    def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
+        inner = type(self)(self.source, self.function, {}, self.caller, self)
+        return tuple(inner._comprehend(node.elt, node.generators))
+
+    _GeneratorExp = _ListComp
+
+    def _comprehend(self, element: ast.expr, loops: Sequence[ast.comprehension]) -> Iterator[Any]:
+        if not loops:
+            yield self.evaluate(element)
+            return
+        for value in self.unrolled(self.evaluate(loops[0].iter)):
+            self.bind(loops[0].target, value)
+            if all(self.evaluate(test) for test in loops[0].ifs):
+                yield from self._comprehend(element, loops[1:])
+
+    def unrolled(self, values: Any) -> Iterator[Any]:
+        """The members of a compile-time sequence, counted against the limit on unrolling."""
+        self.compilation.spend(operator.length_hint(values), ahead=True)
+        for value in values:
+            self.compilation.spend(1)
+            yield unwrap(value)
+
+    def _Call(self, node: ast.Call) -> Any:
+        function = self.evaluate(node.func)
+        if function is print:  # the tensors in an f-string are printed, not described
+            args = [
+                tuple(self._text_parts(arg))
+                if isinstance(arg, ast.JoinedStr)
+                else self.evaluate(arg)
+                for arg in node.args
+            ]
+        else:
+            args = list(self._elements(node.args))
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            keywords.update(value if keyword.arg is None else {keyword.arg: value})
+        function = self._callee(function, node.func)
+        return unwrap(self.apply(node, lambda: function(*args, **keywords)))
+
+    def _callee(self, function: Any, node: ast.expr) -> Any:
+        """What to run for a call. Plain Python of the user's must say that it is for constants."""
+        if not callable(function):
+            raise CompilationError(f"`{ast.unparse(node)}` is {function!r}, which is no function")
+        plain = getattr(function, "__func__", function)
+        if isinstance(plain, constexpr_function):
+            self.compilation.captures.note_function(plain)
+        elif isinstance(plain, types.FunctionType) and not is_library(plain):
+            raise CompilationError(
+                f"`{plain.__name__}` is a plain Python function, which a kernel cannot call",
+                "Decorate it with `@blockdsl.kernel`, or with `@bl.constexpr_function` "
+                "if it works on compile-time values.",
+            )
+        elif isinstance(function, type | types.BuiltinFunctionType):
+            return REPLACEMENTS.get(function, function)
+        return function

@@ -1,0 +1,107 @@
+"""The state of a compilation, and of one inlined call in it."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from blockdsl.errors import CompilationError, Location
+from blockdsl.frontend.captures import Captures
+from blockdsl.frontend.source import Source
+from blockdsl.language.builder import Builder, current_builder
+
+MAX_CALL_DEPTH = 32
+MAX_STEPS = 100_000  # statements and comprehension elements, after unrolling and inlining
+
+Scope = dict[str, Any]
+
+# Entries of a scope that say how far control has come. Each flag is a bool or a bool tensor, and
+# merges across a run-time `if` as any variable does. A false one makes those above it false.
+LIVE = "<live>"  # no `continue`, `break` or `return` yet in this trip of the innermost loop
+LOOPING = "<looping>"  # no `break` or `return` yet in that loop
+RUNNING = "<running>"  # no `return` yet
+RESULT = "<result>"  # what was returned, once anything has been
+FLAGS = (LIVE, LOOPING, RUNNING)
+
+
+@dataclasses.dataclass(frozen=True)
+class Undefined:
+    """What a variable holds when it has no one value: using it is an error.
+
+    The error is placed at `location` if there is one, and else at the use.
+    """
+
+    cause: str
+    advice: str = ""
+    location: Location | None = None
+
+    def error(self) -> CompilationError:
+        return CompilationError(self.cause, self.advice, self.location)
+
+
+class Compilation(Builder):
+    """A builder that also keeps what the front end has read and how much it has done."""
+
+    def __init__(self, target: str, num_warps: int) -> None:
+        super().__init__(target, num_warps)
+        self.captures = Captures()
+        self.calls: list[tuple[Hashable, ...]] = []
+        self.uncertain = 0  # how many run-time loops and branches enclose the current statement
+        self.steps = 0
+
+    def spend(self, steps: int, *, ahead: bool = False) -> None:
+        """Count steps against the limit; with `ahead`, only check that they would fit."""
+        if self.steps + steps > MAX_STEPS:
+            raise CompilationError(
+                f"the kernel unrolls to over {MAX_STEPS} statements",
+                "Use `range`, which loops at run time, in place of `static_range`.",
+            )
+        self.steps += 0 if ahead else steps
+
+
+def current_compilation() -> Compilation:
+    builder = current_builder()
+    assert isinstance(builder, Compilation)
+    return builder
+
+
+class Frame:
+    """The variables of one call. `function` has the globals; `parent` encloses a lambda."""
+
+    def __init__(
+        self,
+        source: Source,
+        function: Callable[..., Any],
+        variables: Scope,
+        caller: Location | None,
+        parent: Frame | None = None,
+    ) -> None:
+        self.source, self.function, self.caller, self.parent = source, function, caller, parent
+        self.compilation = current_compilation()
+        self.scope: Scope = {**variables, **dict.fromkeys(FLAGS, True)}
+        self.assigned_at: dict[str, Location] = {}
+        self.loops = 0  # how many of this function's loops enclose the current statement
+
+    def locate(self, node: ast.expr | ast.stmt) -> Location:
+        return self.source.locate(node, self.caller)
+
+    def explain(self, error: Exception, node: ast.expr | ast.stmt) -> CompilationError:
+        """Any exception met while compiling `node`, as a refusal at the user's line."""
+        if isinstance(error, RecursionError):
+            error = CompilationError("calls, branches and loops are nested too deeply here")
+        elif not isinstance(error, CompilationError):
+            plain = type(error) in (TypeError, ValueError, AttributeError)
+            error = CompilationError(str(error) if plain else f"{type(error).__name__}: {error}")
+        if error.location is None:
+            error.location = self.locate(node)
+            if isinstance(node, ast.expr):
+                error.advice = " ".join([*self._constants_in(node), error.advice]).strip()
+        return error
+
+    def _constants_in(self, node: ast.expr) -> list[str]:
+        names = dict.fromkeys(n.id for n in ast.walk(node) if isinstance(n, ast.Name))
+        values = {name: self.scope.get(name) for name in names}
+        shown = [f"{name} = {v}" for name, v in values.items() if isinstance(v, int | float)]
+        return [", ".join(shown) + "."] if shown else []

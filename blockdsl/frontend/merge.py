@@ -1,0 +1,160 @@
+"""Joining the two sides of a run-time branch into one IF and one scope."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from blockdsl.errors import Location
+from blockdsl.frontend.captures import fingerprint
+from blockdsl.frontend.frame import LIVE, RESULT, RUNNING, Scope, Undefined
+from blockdsl.ir.dtypes import u1
+from blockdsl.ir.ops import Op
+from blockdsl.ir.uop import VOID, UOp, region, results_of
+from blockdsl.language import semantic
+from blockdsl.language.builder import emit
+from blockdsl.language.composite import leaves, map_leaves, same_structure
+from blockdsl.language.tensors import tensor, to_tensor
+
+CHOICE = "<choice>"  # the value of a conditional expression
+_ABSENT = object()
+
+
+class Side(NamedTuple):
+    """How one side of a branch ended. After a `return`, its variables no longer matter."""
+
+    scope: Scope
+    effects: list[UOp]
+    returned: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pair:
+    """A leaf with a node on each side, until the IF exists."""
+
+    then: UOp
+    otherwise: UOp
+
+
+def zero_like(value: UOp) -> UOp:
+    """Stands for a value on a path that never uses it."""
+    if value.dtype.is_ptr():
+        return semantic.cast(semantic.typed(0), value.dtype).expand(value.shape)
+    return value.const_like(0)
+
+
+def describe(value: Any) -> str:
+    """A value's type, as an error names it."""
+    return repr(map_leaves(lambda x: to_tensor(x) if isinstance(x, int | float) else x, value))
+
+
+def same_value(a: Any, b: Any) -> bool:
+    if isinstance(a, tensor) or isinstance(b, tensor):
+        return isinstance(a, tensor) and isinstance(b, tensor) and a.uop is b.uop
+    return a is b or fingerprint(a) == fingerprint(b)
+
+
+def _pair(a: Any, b: Any, *, weak: bool) -> Any:
+    """One leaf of both sides, or _ABSENT if they cannot be one variable.
+
+    With `weak`, a number takes the other side's type if it can.
+    """
+    if same_value(a, b):
+        return a
+    if not all(isinstance(x, tensor | int | float) for x in (a, b)):
+        return _ABSENT
+    x, y = (side.uop if isinstance(side, tensor) else side for side in (a, b))
+    if weak and not (isinstance(x, UOp) and isinstance(y, UOp) and x.type != y.type):
+        return _Pair(*semantic.unify(x, y))
+    x, y = semantic.typed(x), semantic.typed(y)
+    return _Pair(x, y) if x.type == y.type else _ABSENT
+
+
+def _select(condition: UOp, a: UOp, b: UOp) -> UOp:
+    if a.dtype is u1 and a.op is b.op is Op.CONST:
+        return (condition if a.arg else ~condition).expand(a.shape)
+    return condition.where(a, b)
+
+
+class Merge:
+    """`scope()` emits the branch and gives the variables after it."""
+
+    def __init__(self, condition: UOp, before: Scope, then: Side, otherwise: Side) -> None:
+        self.condition, self.before, self.then, self.otherwise = condition, before, then, otherwise
+
+    def scope(self, where: Location, assigned_at: dict[str, Location]) -> Scope:
+        merged = {
+            name: self._variable(name, where, assigned_at.get(name, where))
+            for name in {**self.then.scope, **self.otherwise.scope}
+        }
+        changed = {n: value for n, value in merged.items() if value is not self.before.get(n)}
+        found = (leaf for value in changed.values() for leaf in leaves(value))
+        joined = self._join(list(dict.fromkeys(x for x in found if isinstance(x, _Pair))))
+        for name, value in changed.items():
+            merged[name] = map_leaves(lambda x: joined[x] if isinstance(x, _Pair) else x, value)
+        return merged
+
+    def _join(self, pairs: list[_Pair]) -> dict[_Pair, tensor]:
+        """Scalars that need no effect become selects; so a combiner may hold an `if`."""
+        pure = not self.then.effects and not self.otherwise.effects
+        selected = [
+            pair
+            for pair in pairs
+            if not pair.then.shape and (pure or pair.then.op is pair.otherwise.op is Op.CONST)
+        ]
+        joined = {p: tensor(_select(self.condition, p.then, p.otherwise)) for p in selected}
+        carried = [pair for pair in pairs if pair not in joined]
+        if carried or not pure:
+            then = region((), self.then.effects, [pair.then for pair in carried])
+            otherwise = region((), self.otherwise.effects, [pair.otherwise for pair in carried])
+            branch = emit(UOp(Op.IF, VOID, (self.condition, then, otherwise)))
+            joined.update(zip(carried, map(tensor, results_of(branch))))
+        return joined
+
+    def _variable(self, name: str, where: Location, assigned: Location) -> Any:
+        a, b = (side.scope.get(name, _ABSENT) for side in (self.then, self.otherwise))
+        if a is b:
+            return a
+        for gone, value, kept, keeper, pair in (
+            (self.then, a, b, self.otherwise, lambda x: _Pair(zero_like(x), x)),
+            (self.otherwise, b, a, self.then, lambda x: _Pair(x, zero_like(x))),
+        ):
+            if kept is not _ABSENT and self._ignores(gone, name, value):
+                unchanged = kept is self.before.get(name)
+                return kept if unchanged or not keeper.effects else self._alone(kept, pair)
+        for value in (a, b):
+            if isinstance(value, Undefined):
+                return value
+        if a is _ABSENT or b is _ABSENT:
+            cause = f"`{name}` is bound on only one side of the run-time `if` at {where}"
+            return Undefined(cause, "Give it a value before the `if`.")
+        if same_structure(a, b):
+            paired = map_leaves(lambda x, y: _pair(x, y, weak=name in (RESULT, CHOICE)), a, b)
+            if not any(leaf is _ABSENT for leaf in leaves(paired)):
+                return paired
+        subject = {RESULT: "the returned value", CHOICE: "the value"}.get(name, f"`{name}`")
+        return Undefined(
+            f"{subject} is {describe(a)} on one side of the run-time `if` at {where}, "
+            f"and {describe(b)} on the other",
+            "Both sides must give it one dtype and shape.",
+            assigned,
+        )
+
+    @staticmethod
+    def _ignores(side: Side, name: str, value: Any) -> bool:
+        """Whether nothing after the branch can see this side's value of a variable."""
+        if name == RESULT:
+            return value is _ABSENT
+        unbound = value is _ABSENT or isinstance(value, Undefined)
+        has_left = side.returned or (unbound and side.scope[LIVE] is False)
+        return has_left and not name.startswith("<")
+
+    @staticmethod
+    def _alone(value: Any, pair: Callable[[UOp], _Pair]) -> Any:
+        return map_leaves(lambda x: pair(x.uop) if isinstance(x, tensor) else x, value)
+
+
+def has_returned(scope: Scope, loops: int) -> bool:
+    """Outside any loop, `return` is the only way to stop being live."""
+    return scope[RUNNING] is False or (scope[LIVE] is False and loops == 0)

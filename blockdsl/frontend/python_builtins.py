@@ -1,0 +1,77 @@
+"""Python's built-in names in a kernel: as in Python on constants, and elementwise on tensors."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from blockdsl.ir import dtypes
+from blockdsl.language import debugging, math, ranges
+from blockdsl.language.composite import leaves
+from blockdsl.language.constants import constexpr
+from blockdsl.language.tensors import tensor
+
+
+def _extreme(on_constants: Callable[..., Any], on_tensors: Callable[..., Any]) -> Any:
+    def extreme(*args: Any, **options: Any) -> Any:
+        values = args if len(args) > 1 or isinstance(args[0], tensor) else tuple(args[0])
+        if not any(isinstance(value, tensor) for value in values):
+            return on_constants(values, **options)
+        if len(args) == 1 and isinstance(args[0], tensor):
+            name = on_constants.__name__
+            raise TypeError(f"`{name}` takes two or more values; `bl.{name}` reduces a block")
+        return functools.reduce(functools.partial(on_tensors, **options), values)
+
+    return extreme
+
+
+def _conversion(on_constants: type, dtype: dtypes.DType) -> Any:
+    def convert(*args: Any) -> Any:
+        if not args or not isinstance(args[0], tensor):
+            return on_constants(*args)
+        stays = args[0].dtype.bits >= 32 and args[0].dtype.is_floating() == dtype.is_floating()
+        return args[0] if stays and dtype is not dtypes.u1 else args[0].to(dtype)
+
+    return convert
+
+
+def _print(*args: Any, hex: bool = False) -> None:
+    text = " ".join(str(arg) for arg in leaves(args) if not isinstance(arg, tensor))
+    debugging.device_print(text, *(a for a in leaves(args) if isinstance(a, tensor)), hex=hex)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+    return isinstance(value, kinds) or (constexpr in kinds and not isinstance(value, tensor))
+
+
+def _reversed(values: Any) -> Any:
+    if isinstance(values, ranges.range):
+        return ranges.reversed_range(values)
+    return tuple(values)[::-1]
+
+
+# What a call of one of Python's own runs instead.
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    min: _extreme(min, math.minimum),
+    max: _extreme(max, math.maximum),
+    bool: _conversion(bool, dtypes.u1),
+    int: _conversion(int, dtypes.i32),
+    float: _conversion(float, dtypes.fp32),
+    divmod: lambda a, b: (a // b, a % b),
+    print: _print,
+    isinstance: _isinstance,
+    range: ranges.range,
+    reversed: _reversed,
+}
+
+_UNCHANGED = (
+    "abs all any dict enumerate getattr hasattr len list map pow round slice sorted str sum tuple "
+    "type zip AssertionError Exception NotImplementedError RuntimeError TypeError ValueError"
+)
+BUILTINS: dict[str, Any] = {
+    **{function.__name__: function for function in REPLACEMENTS},
+    **{name: getattr(builtins, name) for name in _UNCHANGED.split()},
+}

@@ -1,0 +1,216 @@
+"""Running statements, and inlining calls."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.frontend.captures import fingerprint
+from blockdsl.frontend.expressions import OPERATORS, Expressions, unsupported
+from blockdsl.frontend.frame import (
+    LIVE,
+    LOOPING,
+    MAX_CALL_DEPTH,
+    RESULT,
+    RUNNING,
+    Frame,
+    Scope,
+    Undefined,
+    current_compilation,
+)
+from blockdsl.frontend.source import Source
+from blockdsl.ir.uop import current_graph
+from blockdsl.language import ranges
+from blockdsl.language.composite import leaves
+from blockdsl.language.constants import constexpr, like_tuple, unwrap
+from blockdsl.language.debugging import device_assert
+from blockdsl.language.tensors import tensor, to_tensor
+
+Definition = ast.FunctionDef | ast.Lambda
+
+
+def _assigned(value: Any) -> Any:
+    """What a plain assignment makes of a value: numbers become run-time scalars."""
+    if isinstance(value, tuple):
+        return like_tuple(value, map(_assigned, value))
+    return to_tensor(value) if isinstance(value, int | float) else value
+
+
+def bind_arguments(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> Scope:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise CompilationError(f"wrong arguments for `{name}`: {error}") from None
+    bound.apply_defaults()
+    return {parameter: unwrap(value) for parameter, value in bound.arguments.items()}
+
+
+def inline(
+    definition: Definition,
+    source: Source,
+    function: Callable[..., Any],
+    arguments: Scope,
+    parent: Frame | None = None,
+) -> Any:
+    """Compile a call where the builder stands, and give what it returns."""
+    compilation, graph = current_compilation(), current_graph()
+    name = getattr(definition, "name", "lambda")
+    values = leaves(tuple(arguments.values()))
+    call = definition, *(x.uop.type if isinstance(x, tensor) else fingerprint(x) for x in values)
+    if call in compilation.calls or len(compilation.calls) >= MAX_CALL_DEPTH:
+        raise CompilationError(
+            f"recursive call of `{name}`"
+            if any(other[0] is definition for other in compilation.calls)
+            else f"calls are nested over {MAX_CALL_DEPTH} deep",
+            f"Calls are inlined, so compile-time values must end them within {MAX_CALL_DEPTH} "
+            "levels. Use a loop.",
+        )
+    caller = graph.location
+    frame = Statements(source, function, arguments, caller, parent)
+    compilation.calls.append(call)
+    if isinstance(definition, ast.Lambda):
+        compilation.spend(1)
+        result = frame.evaluate(definition.body, used=False)
+    else:
+        frame.run(definition.body)
+        result = frame.scope.get(RESULT)
+        if result is not None and frame.scope[LIVE] is not False:
+            result = Undefined(f"`{name}` does not return a value on every path")
+    compilation.calls.pop()
+    graph.location = caller
+    return result
+
+
+class Statements(Expressions):
+    """There is a method `_Kind` for each `ast.Kind` of statement that kernels may hold."""
+
+    def run(self, statements: Sequence[ast.stmt]) -> None:
+        for position, node in enumerate(statements):
+            if self.scope[LIVE] is not True:
+                return self.if_live(node, lambda: self.run(statements[position:]))  # noqa: B023
+            try:
+                self.compilation.spend(1)
+                handler = getattr(self, f"_{type(node).__name__}", None)
+                if handler is None:
+                    raise unsupported(node)
+                handler(node)
+            except Exception as error:
+                raise self.explain(error, node) from None
+
+    def _Pass(self, node: ast.Pass) -> None:
+        pass
+
+    def _Expr(self, node: ast.Expr) -> None:
+        self.evaluate(node.value, used=False)
+
+    def _Assign(self, node: ast.Assign) -> None:
+        value = self.evaluate(node.value)
+        for target in node.targets:
+            self.bind(target, value if isinstance(target, ast.Attribute) else _assigned(value))
+
+    def _AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is None:
+            return
+        value = self.evaluate(node.value)
+        # Only `constexpr` means anything, and Python never evaluates a local's annotation.
+        spelt = ast.unparse(node.annotation).strip("'")
+        aliased = self.function.__globals__.get(spelt) is constexpr
+        self.bind(
+            node.target, value if aliased or spelt.endswith("constexpr") else _assigned(value)
+        )
+
+    def _AugAssign(self, node: ast.AugAssign) -> None:
+        old, operand = self.evaluate(node.target), self.evaluate(node.value)
+        current_graph().location = self.locate(node)
+        self.bind(node.target, _assigned(OPERATORS[type(node.op)](old, operand)))
+
+    def _If(self, node: ast.If) -> None:
+        test = self.evaluate(node.test)
+        self.branch(node, test, lambda: self.run(node.body), lambda: self.run(node.orelse))
+
+    def _For(self, node: ast.For) -> None:
+        def trip(value: Any) -> None:
+            self.bind(node.target, value)
+            self.run(node.body)
+
+        self._refuse_else(node)
+        over = self.evaluate(node.iter)
+        if isinstance(over, ranges.range):
+            self.count(node, over, trip)
+        else:
+            self.unroll(node, self.unrolled(over), trip)
+
+    def _While(self, node: ast.While) -> None:
+        def test() -> Any:
+            value = self.evaluate(node.test)
+            return value.condition if isinstance(value, ranges.condition) else value
+
+        self._refuse_else(node)
+        self.repeat(node, test, lambda: self.run(node.body))
+
+    @staticmethod
+    def _refuse_else(node: ast.For | ast.While) -> None:
+        if node.orelse:
+            raise CompilationError("a loop's `else` is not supported in a kernel", "Use a flag.")
+
+    def _Continue(self, node: ast.Continue) -> None:
+        self.leave(LIVE)
+
+    def _Break(self, node: ast.Break) -> None:
+        self.leave(LOOPING)
+
+    def _Return(self, node: ast.Return) -> None:
+        value = None if node.value is None else self.evaluate(node.value)
+        self.scope[RESULT], self.assigned_at[RESULT] = value, self.locate(node)
+        self.leave(RUNNING)
+
+    def _Assert(self, node: ast.Assert) -> None:
+        test = self.evaluate(node.test)
+        if isinstance(test, tensor) or not test:
+            message = ast.unparse(node.test) if node.msg is None else self.evaluate(node.msg)
+            self._fail(node, test if isinstance(test, tensor) else False, str(message))
+
+    def _Raise(self, node: ast.Raise) -> None:
+        self._fail(node, False, "raise" if node.exc is None else repr(self.evaluate(node.exc)))
+        self.leave(RUNNING)
+
+    def _fail(self, node: ast.stmt, unless: tensor | bool, message: str) -> None:
+        """Refuse the kernel if it is sure to fail here; else make it fault when it does."""
+        if unless is False and not self.compilation.uncertain:
+            verb = "assertion failed" if isinstance(node, ast.Assert) else "the kernel raises"
+            raise CompilationError(f"{verb}: {message}")
+        current_graph().location = self.locate(node)
+        device_assert(unless, message)
+
+    def _FunctionDef(self, node: ast.FunctionDef) -> None:
+        self.scope[node.name] = self._Lambda(node)
+
+    def _Lambda(self, node: Definition) -> Callable[..., Any]:
+        signature = self._signature(node.args)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            arguments = bind_arguments(getattr(node, "name", "lambda"), signature, args, kwargs)
+            return inline(node, self.source, self.function, arguments, self)
+
+        return call
+
+    def _signature(self, spec: ast.arguments) -> inspect.Signature:
+        make = inspect.Parameter
+        positional = [*spec.posonlyargs, *spec.args]
+        defaults = [*[None] * (len(positional) - len(spec.defaults)), *spec.defaults]
+        declared = [
+            *((arg, make.POSITIONAL_OR_KEYWORD, d) for arg, d in zip(positional, defaults)),
+            (spec.vararg, make.VAR_POSITIONAL, None),
+            *((arg, make.KEYWORD_ONLY, d) for arg, d in zip(spec.kwonlyargs, spec.kw_defaults)),
+            (spec.kwarg, make.VAR_KEYWORD, None),
+        ]
+        return inspect.Signature(
+            [
+                make(arg.arg, kind, default=make.empty if d is None else self.evaluate(d))
+                for arg, kind, d in declared
+                if arg is not None
+            ]
+        )

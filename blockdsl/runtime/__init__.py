@@ -1,0 +1,1 @@
+"""Kernels as Python objects: arguments, specialisation, caches, launches and autotuning."""

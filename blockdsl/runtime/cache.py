@@ -1,0 +1,90 @@
+"""The disk cache of compiled code and autotuning results.
+
+An entry is one file: the SHA-256 of its key and payload, then the pickled payload. Every key holds
+a hash of blockdsl's own source, so an entry of another version is never found. The cache is
+disposable: whatever cannot be read is rebuilt, and whatever cannot be written only costs time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 512 << 20
+_SHARDS = 256  # each folder keeps its own share of the limit, so a write never scans the rest
+_SUFFIXES = (".entry", ".partial")
+
+
+def directory() -> Path:
+    """BLOCKDSL_CACHE_DIR, or the user's cache folder."""
+    if chosen := os.environ.get("BLOCKDSL_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("blockdsl")
+
+
+@functools.cache
+def _version() -> bytes:
+    digest = hashlib.sha256(repr((sys.version_info[:2], sys.platform)).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def _path(key: str) -> Path:
+    name = hashlib.sha256(_version() + key.encode(errors="backslashreplace")).hexdigest()
+    return directory() / name[:2] / f"{name}.entry"
+
+
+def _seal(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def load(key: str) -> Any:
+    """What was stored under `key`, or None."""
+    path = _path(key)
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    if data[:32] != _seal(path, data[32:]):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the least recently used entries go first
+    return pickle.loads(data[32:])
+
+
+def store(key: str, value: Any) -> None:
+    """Keep `value` under `key`. Readers see the whole entry or none of it."""
+    path, payload = _path(key), pickle.dumps(value)
+    partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(_seal(path, payload) + payload)
+        partial.replace(path)
+        _trim(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _trim(newest: Path) -> None:
+    files = [(file.stat(), file) for file in newest.parent.iterdir() if file.suffix in _SUFFIXES]
+    used = 0
+    for status, file in sorted(files, key=lambda entry: -entry[0].st_mtime):
+        used += status.st_size
+        if used > MAX_BYTES // _SHARDS and file != newest:
+            file.unlink(missing_ok=True)
+
+
+def entries() -> list[Path]:
+    """The cache's own files, and none of anything else that shares its folder."""
+    return [file for file in directory().glob("[0-9a-f][0-9a-f]/*") if file.suffix in _SUFFIXES]

@@ -1,0 +1,92 @@
+"""One specialisation of a kernel, taken from source to a back end's code."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import struct
+import time
+import types
+
+from blockdsl.backends.base import Binary, Listings, Options
+from blockdsl.frontend.function import build_program
+from blockdsl.ir.printer import format_program
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import Program, UOp
+from blockdsl.passes.address import written_params
+from blockdsl.passes.driver import Stage, Trace
+from blockdsl.runtime import cache, targets
+from blockdsl.runtime.specialize import Call
+
+
+def _digest(program: Program) -> str:
+    """Equal for programs that are the same, source lines included.
+
+    The front end is quick, and its output reflects the source, the callees, the captured values
+    and the specialisation. So the disk cache is keyed on that output, and cannot go stale.
+    """
+    numbers: dict[UOp, int] = {}
+    lines = [repr((program.name, program.location))]
+    for node in toposort([*program.params, program.body]):
+        numbers[node] = len(numbers)
+        arg = struct.pack("d", node.arg) if isinstance(node.arg, float) else node.arg
+        src = [numbers[source] for source in node.src]
+        lines.append(f"{node.op.name} {node.type} {arg!r} {src} {node.loc!r}")
+    return hashlib.sha256("\n".join(lines).encode(errors="backslashreplace")).hexdigest()
+
+
+def _toolchain(target: str) -> str:
+    """What the code depends on besides blockdsl: LLVM's version, and for `cpu` the host."""
+    if target.startswith("sm_"):
+        return ""
+    import llvmlite.binding as llvm
+
+    host = (llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features())
+    return repr((llvm.llvm_version_info, host if target == "cpu" else None))
+
+
+class CompiledKernel:
+    """What `kernel.compile` and a launch return.
+
+    `asm` maps "uops" and the target's kinds of code to their text or bytes. `written` holds the
+    names of the arguments that the kernel may write.
+    """
+
+    def __init__(self, call: Call, target: str, options: Options) -> None:
+        self.name, self.target, self.options = call.function.__name__, target, options
+        trace, start = Trace.from_environment(), time.perf_counter()
+        arguments = functools.partial(call.kernel_arguments, target, options.num_warps)
+        program, self.captures = build_program(call.function, arguments, target, options.num_warps)
+        self.program = program = call.with_ones(program)
+        trace.record(Stage("frontend", time.perf_counter() - start, program))
+        self.binary, self.written_positions = self._build(trace)
+        self.written = frozenset(call.names[position] for position in self.written_positions)
+        self.stages = [(stage.name, stage.seconds) for stage in trace.stages]
+        self.asm = Listings(uops=lambda: format_program(program), **self.binary.listings())
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} compiled for {self.target}>"
+
+    @property
+    def metadata(self) -> types.SimpleNamespace:
+        """The launch options, and on a GPU the `threads` and `shared` bytes of each program."""
+        threads, shared = (
+            getattr(self.binary, "threads", 1),
+            getattr(self.binary, "shared_bytes", 0),
+        )
+        facts = {"name": self.name, "target": self.target, "threads": threads, "shared": shared}
+        return types.SimpleNamespace(**facts, **vars(self.options))
+
+    def _build(self, trace: Trace) -> tuple[Binary, frozenset[int]]:
+        def build() -> tuple[Binary, frozenset[int]]:
+            backend = targets.package(self.target)
+            binary = backend.compile_program(self.program, self.target, self.options, trace)
+            return binary, written_params(self.program)
+
+        if self.target == "interpreter" or trace.verify or trace.dump:
+            return build()
+        key = repr((_digest(self.program), self.target, self.options, _toolchain(self.target)))
+        built: tuple[Binary, frozenset[int]] | None = cache.load(key)
+        if built is None:
+            cache.store(key, built := build())
+        return built

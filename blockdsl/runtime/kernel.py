@@ -1,0 +1,157 @@
+"""`@kernel`: a function that compiles on its first launch with each kind of arguments."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, overload
+
+from blockdsl.backends.base import Options
+from blockdsl.errors import CompilationError, KernelError
+from blockdsl.frontend.captures import Captures, fingerprint
+from blockdsl.frontend.function import Function
+from blockdsl.frontend.source import Source
+from blockdsl.runtime import targets
+from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime.options import OPTION_NAMES, to_grid, to_options
+from blockdsl.runtime.specialize import Call, parameters
+
+
+class Kernel(Function):
+    """A function of the language. Launch it with `kernel[grid](...)`, or call it from another."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        do_not_specialize: Iterable[int | str] | None = None,
+        do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+    ) -> None:
+        super().__init__(fn)
+        plain, unaligned = do_not_specialize or (), do_not_specialize_on_alignment or ()
+        self.params = parameters(self, set(plain), set(unaligned))
+        self.arg_names = [param.name for param in self.params]
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    @source.setter
+    def source(self, source: Source) -> None:
+        self._source = source
+        self._variants: dict[Hashable, CompiledKernel] = {}
+
+    @property
+    def cache_key(self) -> str:
+        """A hash of the source, and of the kernels and constants that it names."""
+        digest, pending, seen = hashlib.sha256(), [self], {self}
+        while pending:
+            function = pending.pop()
+            digest.update(function.source.text.encode())
+            names = (n.id for n in ast.walk(function.source.tree) if isinstance(n, ast.Name))
+            visible = {*function.fn.__globals__, *function.fn.__code__.co_freevars}
+            for name in sorted(visible.intersection(names)):
+                value = Captures().lookup(function.fn, name)
+                if isinstance(value, Kernel) and value not in seen:
+                    seen.add(value)
+                    pending.append(value)
+                elif isinstance(getattr(value, "value", value), int | float | str | tuple):
+                    digest.update(repr(fingerprint(value)).encode())
+        return digest.hexdigest()
+
+    def __reduce__(self) -> str:
+        return self.fn.__qualname__  # by name, as functions are
+
+    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
+        """The launcher for a grid: an int, up to three, or a function of the named arguments."""
+        return functools.partial(self._launch, grid)
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> CompiledKernel:
+        """`kernel[grid](*args, **kwargs)`; with `warmup`, only compile."""
+        return self.prepare(*args, **kwargs) if warmup else self[grid](*args, **kwargs)
+
+    def prepare(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        """The code that a launch with these arguments would run."""
+        call, options, _ = self._bind(args, kwargs)
+        return self._variant(call, targets.route_for(call.device()).target, options)
+
+    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
+        """Compile for `target` as a launch would, with no device and without reading any array."""
+        if target is None:
+            return self.prepare(*args, **kwargs)
+        call, options, _ = self._bind(args, kwargs)
+        return self._variant(call, targets.checked_name(target, "target", targets.TARGETS), options)
+
+    def _bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, Options, dict[str, Any]]:
+        """A parameter that has an option's name, such as `num_warps`, is both."""
+        declared = self.signature.parameters
+        own = {k: v for k, v in kwargs.items() if k in declared or k not in OPTION_NAMES}
+        try:
+            bound = self.signature.bind(*args, **own)
+        except TypeError as error:
+            raise TypeError(f"{self.__name__}({', '.join(declared)}): {error}") from None
+        bound.apply_defaults()
+        given = list(bound.arguments.values())
+        return Call(self, self.params, given), to_options(kwargs), bound.arguments
+
+    def _variant(self, call: Call, target: str, options: Options) -> CompiledKernel:
+        key = target, options, call.key(target)
+        compiled = self._variants.get(key)
+        if compiled is None or not compiled.captures.hold():
+            try:
+                compiled = self._variants[key] = CompiledKernel(call, target, options)
+            except KernelError as error:
+                error.location = error.location or self.source.locate(self.source.tree, None)
+                raise error.with_traceback(None) from None  # the compiler's frames would not help
+        return compiled
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        call, options, named = self._bind(args, kwargs)
+        sizes = to_grid(grid({**kwargs, **named}) if callable(grid) else grid)
+        route = targets.route_for(call.device())
+        compiled = self._variant(call, route.target, options)
+        for position, buffer in call.buffers.items():
+            if not buffer.writable and position in compiled.written_positions:
+                raise CompilationError(
+                    f"the kernel writes to `{call.names[position]}`, which is a read-only array",
+                    "Pass a writable array, such as a copy.",
+                    compiled.program.location,
+                )
+        if all(sizes):
+            route.launch(compiled.binary, sizes, call.values)
+        return compiled
+
+
+@overload
+def kernel(fn: Callable[..., Any], /) -> Kernel: ...
+
+
+@overload
+def kernel(
+    *,
+    do_not_specialize: Iterable[int | str] | None = None,
+    do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+
+
+def kernel(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    do_not_specialize: Iterable[int | str] | None = None,
+    do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+) -> Any:
+    """Make a function a kernel.
+
+    An integer argument that is 1, and an integer or address that is a multiple of 16, get code of
+    their own. The keywords name the parameters to exempt from both rules, or from the second.
+    """
+    make = functools.partial(
+        Kernel,
+        do_not_specialize=do_not_specialize,
+        do_not_specialize_on_alignment=do_not_specialize_on_alignment,
+    )
+    return make if fn is None else make(fn)

@@ -1,0 +1,227 @@
+"""From a launch's arguments to what the code is specialised on, and the values left to pass.
+
+Code depends on each argument's type, on whether an integer is 1, on whether an integer or an
+address is a multiple of 16, and on which arrays overlap. None of that changes what a kernel means.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blockdsl.backends.base import HOST, Argument, Buffer, Device
+from blockdsl.frontend.captures import fingerprint
+from blockdsl.frontend.function import Function
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType, PointerType, to_dtype
+from blockdsl.ir.ops import Op, Param
+from blockdsl.ir.rewrite import substitute
+from blockdsl.ir.uop import Program, Type, UOp
+from blockdsl.language.composite import members, with_members
+from blockdsl.language.constants import constexpr, unwrap
+from blockdsl.language.tensors import tensor
+from blockdsl.runtime.arrays import ANYWHERE, to_buffer
+
+ALIGNMENT = 16
+_GIB = 1 << 30
+
+
+class Parameter(NamedTuple):
+    """One parameter of a kernel's `def`."""
+
+    num: int
+    name: str
+    default: Any  # `inspect.Parameter.empty` if it has none
+    is_constexpr: bool
+    dtype: DType | None  # what an annotation makes of a number
+    do_not_specialize: bool
+    do_not_specialize_on_alignment: bool
+
+
+def parameters(
+    function: Function, plain: Collection[int | str], unaligned: Collection[int | str]
+) -> list[Parameter]:
+    """`plain` and `unaligned` hold the names or positions not to specialise, or not on 16."""
+    found = []
+    for num, (name, declared) in enumerate(function.signature.parameters.items()):
+        annotation = declared.annotation
+        if isinstance(annotation, str):
+            last = annotation.strip("'\"").rpartition(".")[2]
+            annotation = function.fn.__globals__.get(annotation, last)
+        constant = annotation is constexpr or annotation == "constexpr"
+        try:  # `int` promises no width, so such a parameter is typed by its value
+            dtype = None if annotation in (int, "int") else to_dtype(annotation)
+        except (TypeError, ValueError):
+            dtype = None
+        flags = (num in chosen or name in chosen for chosen in (plain, unaligned))
+        found.append(Parameter(num, name, declared.default, constant, dtype, *flags))
+    return found
+
+
+class Slot(NamedTuple):
+    """What the code knows of one run-time value."""
+
+    dtype: DType
+    divisor: int = 1
+    is_one: bool = False
+
+
+def _scalar_dtype(value: Any) -> DType:
+    if isinstance(value, np.generic) and not isinstance(value, float):
+        return to_dtype(value.dtype)
+    if isinstance(value, bool | float):
+        return dtypes.u1 if isinstance(value, bool) else dtypes.fp32
+    fitting = (t for t in (dtypes.i32, dtypes.i64) if t.min <= value <= t.max)
+    return next(fitting, dtypes.u64)
+
+
+def _overlaps(buffers: dict[int, Buffer]) -> dict[int, int]:
+    """For each position, the first one among the buffers that it overlaps, even through others."""
+    runs: list[list[int]] = []
+    end = -1
+    for position in sorted(buffers, key=lambda position: buffers[position].low):
+        if buffers[position].low >= end:
+            runs.append([])
+        runs[-1].append(position)
+        end = max(end, buffers[position].high)
+    return {position: min(run) for run in runs for position in run}
+
+
+def _window(buffer: Buffer) -> int | None:
+    if buffer.address == buffer.low and buffer.high - buffer.low < 2 * _GIB - 64:
+        return 0
+    near = buffer.address - buffer.low <= _GIB and buffer.high - buffer.address < _GIB - 64
+    return _GIB if near else None
+
+
+class Call:
+    """One launch's arguments. `values` are what is passed at run time, in the order of PARAMs."""
+
+    def __init__(self, function: Function, params: Sequence[Parameter], given: Sequence[Any]):
+        self.function, self.params = function, params
+        self.values: list[Argument] = []
+        self.names: list[str] = []
+        self.slots: list[Slot] = []
+        self._shape: list[Hashable] = []  # the constants, and how the values nest
+        self._templates = [self._parameter(param, value) for param, value in zip(params, given)]
+        self.buffers = {at: x for at, x in enumerate(self.values) if isinstance(x, Buffer)}
+
+    def _parameter(self, param: Parameter, value: Any) -> Any:
+        if param.is_constexpr and hasattr(value, "shape") and not isinstance(value, np.generic):
+            raise self._error(TypeError, param.name, "is a constexpr, so it cannot be an array")
+        if param.is_constexpr:
+            return self._constant(value)
+        return self._flatten(param, param.name, value)
+
+    def _error(self, kind: type[Exception], name: str, problem: str) -> Exception:
+        return kind(f"{self.function.__name__}: argument `{name}` {problem}")
+
+    def _constant(self, value: Any) -> constexpr:
+        self._shape.append(fingerprint(unwrap(value)))
+        return constexpr(value)
+
+    def _flatten(self, param: Parameter, name: str, value: Any) -> Any:
+        """`value` with a position in place of each run-time leaf, and constants wrapped."""
+        if isinstance(value, int | float | np.generic):
+            return self._add(name, *self._scalar(param, name, value))
+        if value is None or isinstance(value, constexpr | Function | DType):
+            return self._constant(value)
+        if hasattr(type(value), "kernel_argument"):
+            value = value.kernel_argument()
+        if (parts := members(value)) is not None:
+            self._shape.append((type(value), len(parts)))
+            labels = getattr(value, "_fields", None) or getattr(value, "__dict__", None)
+            names = [f"{name}.{x}" for x in labels or ()] or [
+                f"{name}[{i}]" for i in range(len(parts))
+            ]
+            return with_members(value, [self._flatten(param, *part) for part in zip(names, parts)])
+        return self._add(name, *self._array(param, name, value))
+
+    def _add(self, name: str, value: Argument, slot: Slot) -> int:
+        self._shape.append(Slot)
+        self.names.append(name)
+        self.values.append(value)
+        self.slots.append(slot)
+        return len(self.slots) - 1
+
+    def _scalar(self, param: Parameter, name: str, value: Any) -> tuple[Argument, Slot]:
+        try:
+            dtype = param.dtype or _scalar_dtype(value)
+        except ValueError as error:
+            raise self._error(TypeError, name, f"cannot be passed: {error}") from None
+        if dtype.is_ptr():
+            address = Buffer(int(value), dtypes.pointee(dtype), 0, 2**63 - 1, ANYWHERE, True, None)
+            return address, Slot(dtype)
+        if dtype.is_floating() or dtype is dtypes.u1:
+            return float(value) if dtype.is_floating() else bool(value), Slot(dtype)
+        if not dtype.min <= value <= dtype.max or value != int(value):
+            raise self._error(ValueError, name, f"is {value}, which does not fit in {dtype}")
+        value = int(value)
+        if param.do_not_specialize:
+            return value, Slot(dtype)
+        aligned = value % ALIGNMENT == 0 and not param.do_not_specialize_on_alignment
+        return value, Slot(dtype, ALIGNMENT if aligned else 1, value == 1)
+
+    def _array(self, param: Parameter, name: str, value: Any) -> tuple[Argument, Slot]:
+        try:
+            buffer = to_buffer(value)
+        except (TypeError, ValueError) as error:
+            raise self._error(TypeError, name, f"cannot be passed: {error}") from None
+        if buffer is None:
+            raise self._error(
+                TypeError,
+                name,
+                f"is a {type(value).__name__}. A kernel takes arrays, numbers, None, kernels and "
+                "tuples of those; anything else needs a parameter annotated `bl.constexpr`.",
+            )
+        size = buffer.dtype.itemsize
+        if buffer.address % size:
+            raise self._error(ValueError, name, f"is not aligned to its {size}-byte elements")
+        plain = param.do_not_specialize or param.do_not_specialize_on_alignment
+        aligned = buffer.address % ALIGNMENT == 0 and not plain
+        return buffer, Slot(PointerType(buffer.dtype), ALIGNMENT if aligned else size)
+
+    def device(self) -> Device:
+        """Where the arrays are."""
+        places = {x.device: at for at, x in self.buffers.items() if x.device != ANYWHERE}
+        if len(places) > 1:
+            listed = " and ".join(f"`{self.names[at]}` is on {on}" for on, at in places.items())
+            raise ValueError(f"{self.function.__name__}: arrays on different devices: {listed}")
+        return next(iter(places), HOST)
+
+    def _aliasing(self, target: str) -> dict[int, tuple[int, int, int | None]]:
+        """The `overlap`, `twin` and `window` of each pointer."""
+        groups, twins = _overlaps(self.buffers), dict[int, int]()
+        windows = target.startswith("gfx")
+        return {
+            at: (groups[at], twins.setdefault(x.address, at), _window(x) if windows else None)
+            for at, x in self.buffers.items()
+        }
+
+    def key(self, target: str) -> Hashable:
+        return *self._shape, *self.slots, *self._aliasing(target).values()
+
+    def kernel_arguments(self, target: str) -> dict[str, Any]:
+        """The arguments as the kernel sees them, with PARAMs made in the current graph."""
+        aliasing = self._aliasing(target)
+
+        def fill(template: Any) -> Any:
+            if isinstance(template, constexpr):
+                return template.value
+            if not isinstance(template, int):
+                return with_members(template, map(fill, members(template) or ()))
+            slot = self.slots[template]
+            known = Param(template, self.names[template], slot.divisor, *aliasing.get(template, ()))
+            return tensor(UOp(Op.PARAM, Type(slot.dtype), (), known))
+
+        return {param.name: fill(t) for param, t in zip(self.params, self._templates)}
+
+    def with_ones(self, program: Program) -> Program:
+        """Use the integers that are 1: only now, so that no error depends on their value."""
+        with program.graph.active():
+            ones = {
+                p: p.const_like(1) for p, slot in zip(program.params, self.slots) if slot.is_one
+            }
+            return program.with_body(substitute([program.body], ones)[0]) if ones else program

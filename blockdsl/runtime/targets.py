@@ -1,0 +1,100 @@
+"""Which target a launch compiles for, and what then runs its code."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import functools
+import importlib
+import os
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from types import ModuleType
+from typing import NamedTuple
+
+from blockdsl.backends.base import HOST, Argument, Binary, Device, GpuBinary, Grid
+from blockdsl.errors import DeviceError
+
+_NVIDIA = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120")
+_AMD = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1200", "gfx1201")
+TARGETS = ("cpu", *_NVIDIA, *_AMD)
+BACKENDS = ("cpu", "interpreter", "cuda", "hip", *(f"sim:{chip}" for chip in _NVIDIA + _AMD))
+
+# The package under `backends` for each target, and for each kind of device.
+_PACKAGES = {
+    "cpu": "cpu",
+    "interpreter": "interpreter",
+    **dict.fromkeys(("cuda", *_NVIDIA), "nvidia"),
+    **dict.fromkeys(("hip", *_AMD), "amd"),
+}
+
+chosen_backend: ContextVar[str | None] = ContextVar("backend", default=None)
+
+
+def checked_name(name: str, what: str, known: Sequence[str]) -> str:
+    if name not in known:
+        nearest = difflib.get_close_matches(str(name), known, n=1)
+        guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"there is no {what} {name!r}.{guess} They are: {', '.join(known)}")
+    return name
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run the launches inside, if their arrays are on the host, on this back end.
+
+    `name` is "cpu", "interpreter", "sim:<target>", or "cuda" or "hip", which copy the arrays to
+    the first GPU and back. Outside, the variable BLOCKDSL_BACKEND says which; the default is "cpu".
+    """
+    token = chosen_backend.set(checked_name(name, "back end", BACKENDS))
+    try:
+        yield
+    finally:
+        chosen_backend.reset(token)
+
+
+def host_backend() -> str:
+    return chosen_backend.get() or os.environ.get("BLOCKDSL_BACKEND") or "cpu"
+
+
+def package(name: str) -> ModuleType:
+    """The back end of a target or a kind of device. Each is imported only when it is used."""
+    return importlib.import_module(f"blockdsl.backends.{_PACKAGES[name]}")
+
+
+def _driver(kind: str) -> ModuleType:
+    return importlib.import_module(f"blockdsl.backends.{_PACKAGES[kind]}.driver")
+
+
+class Route(NamedTuple):
+    """How one launch runs: code for `target`, on `backend`, with its arrays on `device`."""
+
+    backend: str
+    target: str
+    device: Device
+
+    def launch(self, binary: Binary, grid: Grid, args: Sequence[Argument]) -> None:
+        if self.backend.startswith("sim:"):
+            assert isinstance(binary, GpuBinary)
+            binary.simulate(grid, args)
+        elif self.device == HOST and self.backend in ("cuda", "hip"):
+            _driver(self.backend).run_on_host_arrays(binary, grid, args)
+        else:
+            binary.launch(grid, args, self.device)
+
+
+def route_for(device: Device) -> Route:
+    """The route of a launch whose arrays are on `device`."""
+    return _route(host_backend() if device == HOST else device.kind, device)
+
+
+@functools.cache
+def _route(backend: str, device: Device) -> Route:
+    if device.kind not in ("cpu", "cuda", "hip"):
+        raise DeviceError(f"there is no back end for arrays on the device {device.kind!r}")
+    if checked_name(backend, "back end", BACKENDS) not in ("cuda", "hip"):
+        return Route(backend, backend.removeprefix("sim:"), device)
+    target = _driver(backend).device_target(Device(backend, device.ordinal))
+    if target not in TARGETS:
+        raise DeviceError(f"the GPU is a {target}; blockdsl compiles for {', '.join(TARGETS)}")
+    return Route(backend, target, device)
