@@ -5,7 +5,7 @@ from builtins import slice
 
 from blockdsl.ir import dtypes as _dtypes
 from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, validate_block_shape
-from blockdsl.language import math, random, target_info
+from blockdsl.language import extra, math, random, target_info
 from blockdsl.language.aggregates import aggregate, aggregate_replace
 from blockdsl.language.atomics import (
     atomic_add,
@@ -214,6 +214,7 @@ __all__ = [
     "exp2",
     "expand_dims",
     "expect_zero",
+    "extra",
     "fdiv",
     "flip",
     "float16",

@@ -106,7 +106,8 @@ def _quotient(a: UOp, b: UOp) -> Rounded:
 def _root(x: UOp) -> Rounded:
     nearest = square_root(x)
     mantissa, exponent = normalize(nearest)
-    return Rounded.off_by(nearest, (-mantissa).mulacc(mantissa, ldexp(x, exponent * -2)), x.gt(0))
+    error = (-mantissa).mulacc(mantissa, ldexp(x, exponent * -2))
+    return Rounded.off_by(nearest, error, is_regular(nearest))
 
 
 def _fused(a: UOp, b: UOp, c: UOp) -> Rounded:

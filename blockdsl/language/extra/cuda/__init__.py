@@ -1,0 +1,54 @@
+"""What Triton has as `extra.cuda`. All but `globaltimer` and `smid` work on every back end."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from blockdsl.ir.dtypes import i32, i64
+from blockdsl.language.creation import cast
+from blockdsl.language.extra.cuda import libdevice
+from blockdsl.language.extra.workers import num_threads, num_warps
+from blockdsl.language.mapping import inline_asm_elementwise
+from blockdsl.language.tensors import Value, tensor
+
+__all__ = [
+    "convert_custom_float8_sm70",
+    "convert_custom_float8_sm80",
+    "gdc_launch_dependents",
+    "gdc_wait",
+    "globaltimer",
+    "libdevice",
+    "num_threads",
+    "num_warps",
+    "smid",
+]
+
+
+def globaltimer() -> tensor:
+    """An NVIDIA GPU's clock, as an int64 count of nanoseconds."""
+    time: tensor = inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], i64, False, 1)
+    return time
+
+
+def smid() -> tensor:
+    """The number of the NVIDIA multiprocessor that runs this program."""
+    number: tensor = inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], i32, True, 1)
+    return number
+
+
+def gdc_wait() -> None:
+    """Wait for the launch before this one. That has always finished: launches do not overlap."""
+
+
+def gdc_launch_dependents() -> None:
+    """Allow the next launch to start early. It is a hint, and no launch takes it."""
+
+
+def convert_custom_float8_sm80(
+    arg: Value, dst_ty: Any, fp_downcast_rounding: str | None = None
+) -> tensor:
+    """Convert to or from fp8e4b15, as `cast` does."""
+    return cast(arg, dst_ty, fp_downcast_rounding)
+
+
+convert_custom_float8_sm70 = convert_custom_float8_sm80
