@@ -55,7 +55,7 @@ class CompiledKernel:
     def __init__(self, call: Call, target: str, options: Options) -> None:
         self.name, self.target, self.options = call.function.__name__, target, options
         trace, start = Trace.from_environment(), time.perf_counter()
-        arguments = functools.partial(call.kernel_arguments, target, options.num_warps)
+        arguments = functools.partial(call.kernel_arguments, target)
         program, self.captures = build_program(call.function, arguments, target, options.num_warps)
         self.program = program = call.with_ones(program)
         trace.record(Stage("frontend", time.perf_counter() - start, program))
