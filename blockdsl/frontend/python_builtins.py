@@ -38,7 +38,7 @@ def _conversion(on_constants: type, dtype: dtypes.DType) -> Any:
 
 
 def _print(*args: Any, hex: bool = False) -> None:
-    text = " ".join(str(arg) for arg in leaves(args) if not isinstance(arg, tensor))
+    text = " ".join(str(arg).strip() for arg in leaves(args) if not isinstance(arg, tensor))
     debugging.device_print(text, *(a for a in leaves(args) if isinstance(a, tensor)), hex=hex)
 
 

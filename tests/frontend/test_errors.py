@@ -1,0 +1,127 @@
+"""Each refusal is a CompilationError at the user's line, in the user's terms."""
+
+import textwrap
+import traceback
+
+import numpy as np
+import pytest
+
+import blockdsl
+from tests.kernel_files import load_module
+
+PRELUDE = """
+def plain(x):
+    return x
+
+@blockdsl.kernel
+def ping(x):
+    return pong(x)
+
+@blockdsl.kernel
+def pong(x):
+    return ping(x + 1)
+
+@blockdsl.kernel
+def sometimes(x):
+    if x > 0:
+        return x
+
+@blockdsl.kernel
+def k(out, n, SIZE: bl.constexpr):
+    i = bl.arange(0, 8)
+"""
+
+# The line at fault ends in `#!`. Then come words that the message holds outside the quoted source.
+CASES = {
+    "with": ("with n:  #!\n    pass", "`with` is not supported"),
+    "try": ("try:  #!\n    pass\nfinally:\n    pass", "`try` is not supported"),
+    "import": ("from os import path  #!", "`import` is not supported"),
+    "set": ("s = {1, 2}  #!", "`set` is not supported"),
+    "loop else": ("for j in range(n):  #!\n    pass\nelse:\n    pass", "`else`"),
+    "builtin": ("open('x')  #!", "Python's `open`"),
+    "misspelt variable": ("bl.store(ouut, 1)  #!", "Did you mean `out`?"),
+    "misspelt function": ("bl.stoer(out, 1)  #!", "Did you mean `store`?"),
+    "misspelt method": ("i.reshaep(2, 4)  #!", "Did you mean `reshape`?"),
+    "misspelt keyword": ("bl.load(out, maks=True)  #!", "maks"),
+    "misspelt dtype": ("i.to('flaot16')  #!", "float16"),
+    "plain function": ("plain(n)  #!", "@blockdsl.kernel"),
+    "argument count": ("ping(n, n)  #!", "wrong arguments for `ping`"),
+    "shapes": ("x = 2 * (i + bl.arange(0, 4))  #!", "(8,) and (4,)"),
+    "types": ("x = i * 0.5 & 1  #!", "needs integers"),
+    "literal": ("x = i.to(bl.uint8) < 300  #!", "300 does not fit in uint8"),
+    "size": ("bl.arange(0, SIZE)  #!", "SIZE = 1000. Use blockdsl.next_power_of_2(1000) = 1024"),
+    "assigned size": ("m = 16\nbl.arange(0, m)  #!", "bl.constexpr"),
+    "size that is 1": ("bl.arange(0, n)  #!", "compile-time constant"),
+    "block condition": ("if i > 2:  #!\n    pass", "bl.where"),
+    "block item": ("i[0] = 1  #!", "bl.where"),
+    "tuple index": ("x = (1, 2)[n]  #!", "compile-time constant"),
+    "unpacking": ("a, b = 1, 2, 3  #!", "3 values into 2"),
+    "zero division": ("x = SIZE // 0  #!", "ZeroDivisionError"),
+    "carried type": (
+        "t = 0\nfor j in range(n):\n    t += 0.5  #!",
+        "int32 before the loop, but fp32",
+    ),
+    "carried shape": ("t = 0\nwhile n > 0:\n    t = t + i  #!", "int32[8]"),
+    "branch type": ("x = 1\nif n > 0:\n    x = 0.5  #!\nbl.store(out, x)", "fp32 on one side"),
+    "one branch": ("if n > 0:\n    x = 1\nbl.store(out, x)  #!", "only one side"),
+    "loop local": ("for j in range(n):\n    x = 1\nbl.store(out, x)  #!", "only inside"),
+    "loop index": ("for j in range(n):\n    pass\nbl.store(out, j)  #!", "only inside"),
+    "missing return": ("bl.store(out, sometimes(n))  #!", "on every path"),
+    "float range": ("for j in range(0.5):  #!\n    pass", "must be integers"),
+    "endless": ("while True:  #!\n    pass", "never ends"),
+    "assert": ("assert SIZE < 10, f'{SIZE} is big'  #!", "1000 is big"),
+    "raise": ("raise ValueError('no good')  #!", "no good"),
+    "unrolling": ("for j in bl.static_range(10**9):  #!\n    pass", "unrolls to over"),
+    "combiner": ("bl.reduce(i, 0, lambda a, b: a + b + n)  #!", "its own scalar arguments"),
+}
+
+
+def refusal(module):
+    with blockdsl.use_backend("interpreter"), pytest.raises(blockdsl.CompilationError) as caught:
+        module.k[(1,)](np.zeros(8, np.float32), 1, 1000)
+    return caught.value
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_refusal_names_the_line_and_the_cause(name, tmp_path):
+    body, words = CASES[name]
+    error = refusal(load_module(tmp_path, PRELUDE + textwrap.indent(body, "    ") + "\n"))
+    lines = (tmp_path / "user.py").read_text().splitlines()
+    number = next(n for n, line in enumerate(lines, 1) if line.endswith("#!"))
+    assert str(error).startswith(f"user.py:{number}: ")
+    assert lines[number - 1].strip() in str(error)
+    assert words in f"{error.cause} {error.advice}"
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    assert not any("frontend" in file and "tests" not in file for file in files)
+    assert error.__suppress_context__
+
+
+def test_recursion_shows_the_chain_of_calls(tmp_path):
+    assert str(refusal(load_module(tmp_path, PRELUDE + "    ping(n)\n"))) == textwrap.dedent("""\
+        user.py:13: recursive call of `ping`
+            return ping(x + 1)
+                   ^^^^^^^^^^^
+          Calls are inlined, so compile-time values must end them within 32 levels. Use a loop.
+        called from user.py:9:
+            return pong(x)
+                   ^^^^^^^
+        called from user.py:23:
+            ping(n)
+            ^^^^^^^""")
+
+
+def test_recursion_on_a_constant_that_never_ends_is_refused(tmp_path):
+    text = "@blockdsl.kernel\ndef k(out, n, SIZE: bl.constexpr):\n    k(out, n, SIZE + 1)\n"
+    assert "recursive call of `k`" in str(refusal(load_module(tmp_path, text)))
+
+
+def test_a_kernel_called_without_a_grid_says_how_to_launch(tmp_path):
+    with pytest.raises(blockdsl.CompilationError, match=r"kernel\[grid\]"):
+        load_module(tmp_path, PRELUDE).k(np.zeros(8), 1, 8)
+
+
+def test_a_kernel_without_source_is_refused():
+    scope = {}
+    exec("def f(x): pass", scope)
+    with pytest.raises(blockdsl.CompilationError, match="source of `f` cannot be found"):
+        blockdsl.kernel(scope["f"])

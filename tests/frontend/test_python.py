@@ -1,0 +1,141 @@
+"""The Python that kernels may use beyond Triton's, and the values that they capture."""
+
+import collections
+import math
+import types
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import blockdsl
+import blockdsl.language as bl
+from tests.kernel_files import load_module
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@blockdsl.kernel
+def polynomial(x, first, *rest, scale=1):
+    if len(rest) == 0:
+        return first * scale
+    return first * scale + x * polynomial(x, *rest, scale=scale)
+
+
+@blockdsl.kernel
+def sugar(out, n):
+    i = bl.arange(0, 4)
+    powers = [i**p for p in range(4) if p != 1]
+    shift = lambda x, by=2: x + by * n  # noqa: E731
+
+    def twice(f, x):
+        return f(f(x))
+
+    head, *tail = powers
+    pair = Pair(high=max(i, 2, 1), low=min(i, n))
+    parts = (head, head)
+    parts[1] = sum(tail)
+    rows = (
+        parts[0] + parts[1],
+        twice(shift, i),
+        pair.high - pair.low,
+        polynomial(i, 1, 2, 3, scale=2),
+        bl.reduce(i, 0, lambda a, b: a if a > b else b) + int(math.log2(8)) + abs(-i),
+    )
+    for row, value in enumerate(rows):
+        bl.store(out + row * 4 + i, value)
+
+
+def test_lambdas_comprehensions_and_tuples(backend):
+    out, i = np.zeros((5, 4), np.int32), np.arange(4)
+    sugar[(1,)](out, 2)
+    wanted = [1 + i**2 + i**3, i + 8, [2, 1, 0, 1], 2 + 4 * i + 6 * i**2, 6 + i]
+    assert_array_equal(out, wanted)
+
+
+CAPTURING = """
+import types
+GAIN, TABLE, settings = 2, [1, 1], types.SimpleNamespace(bias=0)
+EXTRA = 0
+
+@bl.constexpr_function
+def extra():
+    return EXTRA
+
+@blockdsl.kernel
+def helper(x):
+    return x
+
+def make():
+    offset = 0
+    @blockdsl.kernel
+    def k(out):
+        bl.store(out, helper(10) * GAIN + TABLE[1] + settings.bias + offset + extra())
+    def move(to):
+        nonlocal offset
+        offset = to
+    return k, move
+
+@blockdsl.kernel
+def other_helper(x):
+    return x + 1
+
+k, move = make()
+"""
+CHANGES = {
+    "global": (lambda m: setattr(m, "GAIN", 3), 31),
+    "global's type": (lambda m: setattr(m, "GAIN", 2.25), 23.5),
+    "list item": (lambda m: m.TABLE.__setitem__(1, 5), 25),
+    "attribute": (lambda m: setattr(m.settings, "bias", 7), 28),
+    "closure": (lambda m: m.move(100), 121),
+    "callee": (lambda m: setattr(m, "helper", m.other_helper), 23),
+    "callee's source": (lambda m: setattr(m.helper, "source", m.other_helper.source), 23),
+    "constexpr_function's global": (lambda m: setattr(m, "EXTRA", 9), 30),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_captured_value_that_changes_is_never_stale(change, tmp_path):
+    text = CAPTURING if change == "list item" else CAPTURING.replace("[1, 1]", "(1, 1)")
+    module, out = load_module(tmp_path, text), np.zeros(1, np.float32)
+    apply, wanted = CHANGES[change]
+    with blockdsl.use_backend("cpu"):
+        for _ in range(4):  # enough for the launch to take its quickest path
+            module.k[(1,)](out)
+            assert out[0] == 21
+        apply(module)
+        module.k[(1,)](out)
+    assert out[0] == wanted
+
+
+@blockdsl.kernel
+def from_settings(out, SETTINGS: bl.constexpr):
+    bl.store(out, SETTINGS.value_to_store)
+
+
+def test_an_object_passed_as_a_constexpr_may_change(backend):
+    settings, out = types.SimpleNamespace(), np.zeros(1, np.int32)
+    for settings.value_to_store in (1, 1, 1, 2):
+        from_settings[(1,)](out, settings)
+        assert out[0] == settings.value_to_store
+
+
+@blockdsl.kernel
+def talk(x, limit):
+    v = bl.load(x + bl.arange(0, 2))
+    print("v is", v)
+    print(f"limit {limit}")
+    assert v < limit, "too big"
+
+
+def test_print_and_assert(backend, capfd):
+    x = np.array([1.5, 4], np.float32)
+    talk[(1,)](x, 5)
+    assert sorted(capfd.readouterr().out.splitlines()) == [
+        "pid (0, 0, 0) idx (0) v is 1.500000",
+        "pid (0, 0, 0) idx (1) v is 4.000000",
+        "pid (0, 0, 0) limit 5",
+    ]
+    with pytest.raises(blockdsl.KernelFault, match="too big") as caught:
+        talk[(1,)](x, 3)
+    assert 'assert v < limit, "too big"' in str(caught.value)
