@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from blockdsl.errors import KernelFault
-from blockdsl.sim.lanes import Array, Geometry, first, some
+from blockdsl.sim.lanes import Array, Geometry, first, some, some_along
 from blockdsl.sim.ordering import Clocks, Knowledge, merge
 
 SAME_BARRIER = "Every thread of a block must come to the same barrier."
@@ -36,7 +36,7 @@ class Barrier:
     def wait(self, pc: int, mask: Array, aligned: bool) -> None:
         """With `aligned`, the threads of a block may not wait at different instructions."""
         if aligned and self.count is None:
-            blocks = self.geometry.by_block(mask).any(axis=1)[self.geometry.block]
+            blocks = self.geometry.blocks_of(mask)
             for other, waiting in self.waiting.items():
                 if other != pc and some(apart := waiting & blocks):
                     who = self.geometry.describe(first(apart))
@@ -48,7 +48,7 @@ class Barrier:
         geometry = self.geometry
         absent = alive & ~self.arrived
         if self.count is None:
-            done = ~geometry.by_block(absent).any(axis=1)
+            done = ~some_along(geometry.by_block(absent))
             clocks.sync_blocks(done)
         else:
             warps = geometry.by_warp(self.arrived).any(1) & ~geometry.by_warp(absent).any(1)

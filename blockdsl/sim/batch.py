@@ -22,6 +22,7 @@ from blockdsl.sim.lanes import Array, Geometry, Lanes, first, some
 from blockdsl.sim.memory import GlobalMemory, PrivateMemory, Window
 from blockdsl.sim.ordering import Access
 from blockdsl.sim.program import Program, Site
+from blockdsl.sim.races import GlobalRaces
 from blockdsl.sim.registers import RegisterPlan, Registers
 from blockdsl.sim.shared import SharedMemory
 
@@ -88,6 +89,10 @@ class Batch:
     def private(self) -> PrivateMemory:
         return PrivateMemory(self.geometry, self.kernel.private_bytes)
 
+    @cached_property
+    def _races(self) -> GlobalRaces:
+        return GlobalRaces(self.shared.clocks)
+
     def unit(self, kind: type[SomeUnit]) -> SomeUnit:
         if kind not in self._units:
             self._units[kind] = kind(self)
@@ -97,12 +102,20 @@ class Batch:
         return self.program.sites[self.pc]
 
     def global_access(
-        self, access: str, addresses: Array, size: int, threads: Array, slot: int | None
+        self,
+        access: str,
+        addresses: Array,
+        size: int,
+        threads: Array,
+        slot: int | None,
+        volatile: bool = False,
     ) -> Window:
         """Check and count a "load", "store" or "atomic" at addresses made from register `slot`."""
         origin = None if slot is None else self.registers.origins.get(slot)
         window = self.memory.window(access, addresses, size, origin, threads, self.geometry)
         self.counters.note_access(self.pc, f"global {access}", addresses, size, threads)
+        if self.memory.races and access != "atomic" and not volatile:
+            self._races.note(access, addresses, size, threads, self.site())
         return window
 
     def shared_access(self, access: str, addresses: Array, size: int, threads: Array) -> Access:
@@ -243,7 +256,7 @@ class Batch:
     def _check_not_past_barrier(self, lanes: Lanes) -> None:
         """A thread may exit instead of coming to a block's barrier, but not go round it."""
         program, geometry, here = self.program, self.geometry, self.pc
-        blocks = geometry.by_block(lanes.mask).any(axis=1)[geometry.block]
+        blocks = geometry.blocks_of(lanes.mask)
         for barrier in self._barriers.values():
             for pc, waiting in barrier.waiting.items():
                 if barrier.count is not None or not some(waiting & blocks) or program.is_exit(here):

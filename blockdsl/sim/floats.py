@@ -75,15 +75,20 @@ class Format:
 
     def canonical(self, values: Array) -> Array:
         """The bits of NumPy floats of this format. Below float64 there is one NaN: 0x7F...F."""
-        bits, nan = values.view(self.bits), values != values
+        return self._with_one_nan(values.view(self.bits), values)
+
+    def _with_one_nan(self, bits: Array, values: Array) -> Array:
+        nan = values != values
         return np.where(nan, ~self.sign, bits) if self.size < 8 and some(nan) else bits
 
     def encode(
         self, nearest: Array, rest: Array | None = None, mode: str = "rn", saturate: bool = False
     ) -> Array:
         """Round to this format. With `saturate`, the largest finite value stands for infinity."""
+        bits: Array
         if self.size == 8:
-            return (nearest if rest is None else _direct(nearest, rest, mode)).view(self.bits)
+            bits = (nearest if rest is None else _direct(nearest, rest, mode)).view(self.bits)
+            return bits
         value = nearest if rest is None else _round_to_odd(nearest, rest)
         native = 8 * self.size - self.fraction_bits == {2: 6, 4: 9}.get(self.size)
         if not native or mode != "rn" or saturate:
@@ -97,11 +102,11 @@ class Format:
         else:
             carried = value.astype(f"f{self.carrier}").view(UNSIGNED[self.carrier])
             bits = (carried >> 8 * (self.carrier - self.size)).astype(self.bits)
-        return np.where(value != value, ~self.sign, bits)
+        return self._with_one_nan(bits, value)
 
     def _round(self, value: Array, mode: str, saturate: bool) -> Array:
         unit = np.maximum(np.frexp(value)[1] - 1, self.lowest_exponent) - self.fraction_bits
-        rounded = np.ldexp(ROUNDINGS[mode](np.ldexp(value, -unit)), unit)
+        rounded: Array = np.ldexp(ROUNDINGS[mode](np.ldexp(value, -unit)), unit)
         overflow = np.abs(rounded) > self.largest
         if not some(overflow):
             return rounded
@@ -157,11 +162,11 @@ def exactly(
 
     `estimate` is the result where an operand is not finite, and gives an exact zero its sign.
     """
-    nearest, *operands_ = (x.copy() for x in np.broadcast_arrays(estimate, *operands))
+    nearest, *columns = (x.copy() for x in np.broadcast_arrays(estimate, *operands))
     rest = np.zeros(len(nearest))
-    for lane in np.isfinite(operands_).all(axis=0).nonzero()[0]:
+    for lane in np.flatnonzero(np.isfinite(columns).all(axis=0)):
         try:
-            exact = function(*(Fraction(float(x[lane])) for x in operands_))
+            exact = function(*(Fraction(float(x[lane])) for x in columns))
         except ZeroDivisionError:
             continue
         try:

@@ -25,6 +25,11 @@ def some(mask: Array) -> bool:
     return bool(np.count_nonzero(mask))
 
 
+def some_along(mask: Array, axis: int = 1) -> Array:
+    found: Array = np.logical_or.reduce(mask, axis=axis)
+    return found
+
+
 def first(mask: Array) -> int:
     """The first row that holds anything but zeros."""
     return int(np.nonzero(mask)[0][0])
@@ -61,6 +66,10 @@ class Geometry:
 
     def by_block(self, values: Array) -> Array:
         return values.reshape(self.blocks, self.width)
+
+    def blocks_of(self, mask: Array) -> Array:
+        """All the lanes of the blocks that `mask` has lanes in."""
+        return some_along(self.by_block(mask)).repeat(self.width)
 
     def by_warp(self, values: Array) -> Array:
         """A row for each warp of the batch."""

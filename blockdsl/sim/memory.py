@@ -17,6 +17,7 @@ from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some
 
 # No host maps anything outside these addresses, so they fault even in an unchecked launch.
 MAPPABLE = range(1 << 12, 1 << 56)
+NEAR_NULL = 1 << 22  # an address below this is taken for a null pointer, not a stray one
 
 
 def rows_of(chunks: Array) -> Array:
@@ -83,11 +84,15 @@ class Window:
 
 
 class GlobalMemory:
-    """`version` changes with every write, so that a thread that spins in vain can be told."""
+    """`version` changes with every write, so that a thread that spins in vain can be told.
 
-    def __init__(self, pointers: Sequence[Pointer], checked: bool) -> None:
+    `races` asks each batch to look for races between the threads of a block.
+    """
+
+    def __init__(self, pointers: Sequence[Pointer], checked: bool, races: bool = False) -> None:
         self.pointers = list(pointers)
         self.checked = checked
+        self.races = races
         self.version = 0
 
     def holder(self, address: int) -> Pointer | None:
@@ -130,7 +135,7 @@ def _inside(addresses: Array, size: int, pointers: list[Pointer]) -> Array:
 def _refusal(
     access: str, address: int, size: int, pointers: list[Pointer], lane: int, geometry: Geometry
 ) -> KernelFault:
-    if not pointers or (len(pointers) > 1 and 0 <= address < 1 << 32):
+    if not pointers or (len(pointers) > 1 and 0 <= address < NEAR_NULL):
         return KernelFault(
             f"{access} out of bounds: address {address % (1 << 64):#x} is in no argument, "
             f"in {geometry.describe(lane)}"

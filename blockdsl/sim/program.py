@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from blockdsl.errors import KernelFault, Location
 from blockdsl.sim.lanes import Lanes
@@ -14,6 +14,7 @@ from blockdsl.sim.lanes import Lanes
 # A step takes the batch and the lanes that execute it. It returns True when it has handed those
 # lanes to the scheduler (a branch, an exit, a wait); otherwise they go on to the next step.
 Step = Callable[[Any, Lanes], bool | None]
+Node = TypeVar("Node")
 
 
 class Site(NamedTuple):
@@ -68,7 +69,7 @@ class Program:
         """Whether a thread at step `start` can come to step `goal`."""
         if start <= goal <= self._block(start):
             return True
-        return self._block(goal) in _closure(self._successors[self._block(start)], self._successors)
+        return self._block(goal) in closure(self._successors[self._block(start)], self._successors)
 
     def is_exit(self, pc: int) -> bool:
         return self.jumps.get(pc) == ()
@@ -81,7 +82,7 @@ class Program:
     def _ranks(self) -> dict[int, int]:
         """A reverse postorder in which a loop's body comes before the code after the loop."""
         entry, successors = self._block(0), self._successors
-        finished = {block: n for n, block in enumerate(_postorder(entry, successors))}
+        finished = {block: n for n, block in enumerate(postorder(entry, successors))}
         predecessors: dict[int, list[int]] = {block: [] for block in finished}
         for block in finished:
             for after in successors[block]:
@@ -89,13 +90,14 @@ class Program:
         depth = dict.fromkeys(finished, 0)
         for head, before in predecessors.items():
             if latches := [block for block in before if finished[block] <= finished[head]]:
-                for block in _closure([head, *latches], {**predecessors, head: []}):
+                for block in closure([head, *latches], {**predecessors, head: []}):
                     depth[block] += 1
         exits_first = {b: sorted(successors[b], key=depth.__getitem__) for b in finished}
-        return {block: -n for n, block in enumerate(_postorder(entry, exits_first))}
+        return {block: -n for n, block in enumerate(postorder(entry, exits_first))}
 
 
-def _closure(starts: list[int], edges: dict[int, list[int]]) -> set[int]:
+def closure(starts: list[int], edges: dict[int, list[int]]) -> set[int]:
+    """`starts` and all that they lead to."""
     found, stack = set(starts), list(starts)
     while stack:
         fresh = set(edges[stack.pop()]) - found
@@ -104,7 +106,8 @@ def _closure(starts: list[int], edges: dict[int, list[int]]) -> set[int]:
     return found
 
 
-def _postorder(entry: int, edges: dict[int, list[int]]) -> list[int]:
+def postorder(entry: Node, edges: dict[Node, list[Node]]) -> list[Node]:
+    """What `entry` leads to, in the order that a depth-first search leaves it."""
     order, seen, stack = [], {entry}, [(entry, iter(edges[entry]))]
     while stack:
         after = next((node for node in stack[-1][1] if node not in seen), None)

@@ -6,7 +6,7 @@ Its undefined bits are an array of the same type, or None when there are none.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -104,3 +104,22 @@ class Registers:
                 f"{use} is undefined, in {self.geometry.describe(threads[first(undefined)])}",
                 "It depends on a register or on memory that nothing has written.",
             )
+
+    def read_columns(self, slots: Sequence[int]) -> tuple[Array, Array | None]:
+        """Registers of one width side by side, a row for each lane, and their undefined bits."""
+        shape, dtype = (self.geometry.size, len(slots)), self.values[slots[0]].dtype
+        values, undefined = np.empty(shape, dtype), None
+        for column, slot in enumerate(slots):
+            values[:, column] = self.values[slot]
+            if (mask := self.undefined[slot]) is not None:
+                undefined = np.zeros(shape, dtype) if undefined is None else undefined
+                undefined[:, column] = mask
+        return values, undefined
+
+    def write_columns(
+        self, slots: Sequence[int], values: Array, undefined: Array | None, lanes: Lanes
+    ) -> None:
+        """The inverse of `read_columns`."""
+        for column, (slot, value) in enumerate(zip(slots, values.T.copy())):
+            mask = None if undefined is None else undefined[:, column].copy()
+            self.write(slot, value, mask, lanes)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from blockdsl.errors import KernelFault
-from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some
+from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some, some_along
 from blockdsl.sim.memory import check_alignment, chunks_of, rows_of
 from blockdsl.sim.ordering import Access, Clocks, History
 from blockdsl.sim.program import Site
@@ -121,7 +121,9 @@ class SharedMemory:
     def begin_write(self, access: Access, rows: Array) -> int:
         """Give a ticket for `finish_write`."""
         if some(self._cells(self._claimed, access)):  # two copies of one value are no race
-            self._check_claims(access.select(self._differs(access, rows, None).any(1)), "writes")
+            self._check_claims(
+                access.select(some_along(self._differs(access, rows, None))), "writes"
+            )
         self._write(access, rows, None)
         self._fill(self._claimed, access, self._tick(self.site()))
         return self.clocks.now

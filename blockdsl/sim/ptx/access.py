@@ -8,7 +8,7 @@ import numpy as np
 
 from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch, Unit
-from blockdsl.sim.lanes import Array, Lanes
+from blockdsl.sim.lanes import Array, Lanes, some
 from blockdsl.sim.ordering import Knowledge, merge
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.builder import Input
@@ -16,7 +16,7 @@ from blockdsl.sim.ptx.convert import resizing
 from blockdsl.sim.ptx.datatypes import Type
 from blockdsl.sim.ptx.elementwise import step_for
 from blockdsl.sim.ptx.instruction import Address, Instruction, decodes
-from blockdsl.sim.ptx.spaces import SCOPES, by_memory, memory_of, take_space
+from blockdsl.sim.ptx.spaces import SCOPES, by_memory, locate, take_space
 
 _ORDERS = ("volatile", "relaxed", "acquire", "release", "acq_rel")
 _CACHING = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "mmio", "weak")
@@ -48,19 +48,18 @@ class Operand(NamedTuple):
     memory: str
     address: Address
     type: Type
-    count: int
+    length: int
     order: str | None
 
     @property
     def size(self) -> int:
-        return self.type.size * self.count
+        return self.type.size * self.length
 
 
 def memory_operand(instruction: Instruction, text: str) -> Operand:
     instruction.ignore("L1::", "L2::")
     instruction.left = [word for word in instruction.left if word not in _CACHING + SCOPES]
-    address = instruction.address(text)
-    memory = memory_of(instruction, take_space(instruction), address)
+    address, memory = locate(instruction, instruction.address(text), take_space(instruction))
     count = int((instruction.take("v2", "v4", "v8") or "v1")[1])
     return Operand(memory, address, instruction.type(), count, instruction.take(*_ORDERS))
 
@@ -75,28 +74,29 @@ def write_rows(
 ) -> None:
     """Put loaded bytes into registers, which may be wider than `type`."""
     registers = batch.registers
-    values = lanes.spread(rows.view(type.view))
-    masks = None if undefined is None else lanes.spread(undefined.view(type.view))
-    for column, slot in enumerate(slots):
-        held = registers.values[slot].dtype
-        if held.itemsize == 8:
+    held = registers.values[slots[0]].dtype
+    if held.itemsize == 8:
+        for slot in slots:
             registers.set_origin(slot, None, lanes)
-        mask = None if masks is None else masks[:, column].astype(held)
-        registers.write(slot, values[:, column].astype(held), mask, lanes)
+
+    def widened(raw: Array) -> Array:
+        return lanes.spread(raw.view(type.view).astype(held, copy=False))
+
+    masks = None if undefined is None else widened(undefined)
+    registers.write_columns(slots, widened(rows), masks, lanes)
 
 
 def read_rows(
     batch: Batch, lanes: Lanes, slots: list[int], type: Type
 ) -> tuple[Array, Array | None]:
     """The bytes that `lanes` store from registers, and their undefined bits."""
-    registers = batch.registers
-    rows, undefined = np.empty((lanes.count, len(slots)), type.bits), None
-    for column, slot in enumerate(slots):
-        rows[:, column] = lanes.pick(registers.values[slot])
-        if (mask := registers.undefined[slot]) is not None:
-            undefined = np.zeros_like(rows) if undefined is None else undefined
-            undefined[:, column] = lanes.pick(mask)
-    return rows.view(np.uint8), None if undefined is None else undefined.view(np.uint8)
+    values, undefined = batch.registers.read_columns(slots)
+
+    def narrowed(columns: Array) -> Array:
+        return lanes.pick(columns).astype(type.bits, copy=False).view(np.uint8)
+
+    rows, masks = narrowed(values), None if undefined is None else narrowed(undefined)
+    return rows, masks if masks is None or some(masks) else None
 
 
 @decodes("ld", "ldu")
@@ -113,7 +113,10 @@ def _load(instruction: Instruction) -> Step:
         for where, lanes, addresses in by_memory(batch, active, address, memory):
             threads, undefined = lanes.index, None
             if where == "global":
-                rows = batch.global_access("load", addresses, size, threads, address.slot).read()
+                window = batch.global_access(
+                    "load", addresses, size, threads, address.slot, bool(order)
+                )
+                rows = window.read()
             elif where == "local":
                 rows, undefined = batch.private.load(addresses, size, threads)
             else:
@@ -139,7 +142,7 @@ def _load_parameter(instruction: Instruction, operand: Operand, slots: list[int]
         )
         for place, slot in enumerate(slots)
     )
-    instruction.earlier += earlier
+    instruction.earlier = earlier
     return last
 
 
@@ -154,7 +157,9 @@ def _store(instruction: Instruction) -> Step:
         for where, lanes, addresses in by_memory(batch, active, address, memory):
             threads, (rows, undefined) = lanes.index, read_rows(batch, lanes, slots, type)
             if where == "global":
-                window = batch.global_access("store", addresses, size, threads, address.slot)
+                window = batch.global_access(
+                    "store", addresses, size, threads, address.slot, bool(order)
+                )
                 batch.registers.refuse_undefined(undefined, threads, "the value stored")
                 window.write(rows)
             elif where == "local":

@@ -12,7 +12,7 @@ from blockdsl.sim.memory import apply_in_order
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.access import memory_operand, note_ordered, read_rows, write_rows
 from blockdsl.sim.ptx.datatypes import Type
-from blockdsl.sim.ptx.elementwise import Compute
+from blockdsl.sim.ptx.elementwise import Compute, pick
 from blockdsl.sim.ptx.floating import extreme, flushing, rounded
 from blockdsl.sim.ptx.instruction import Instruction, Modifiers, decodes
 from blockdsl.sim.ptx.spaces import by_memory
@@ -27,7 +27,7 @@ UPDATES: dict[str, Compute] = {
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: pick(old == expected, new, old),
 }
 
 

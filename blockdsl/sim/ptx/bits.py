@@ -11,7 +11,7 @@ from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Array, Lanes
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.datatypes import PRED, TYPES, U32, Type, integer_literal
-from blockdsl.sim.ptx.elementwise import Operation, apply, moving, operation, step_for
+from blockdsl.sim.ptx.elementwise import Operation, apply, moving, operation, pick, step_for
 from blockdsl.sim.ptx.instruction import Instruction, Modifiers, decodes
 
 CLOCKS = ("%clock", "%clock64", "%globaltimer")
@@ -93,7 +93,7 @@ def _read_clock(slot: int, type: Type) -> Step:
 @operation("selp")
 def _select(modifiers: Modifiers) -> Operation:
     type = _raw(modifiers.type())
-    made = moving(type, (type, type, PRED), lambda a, b, c: np.where(c, a, b), 2)
+    made = moving(type, (type, type, PRED), lambda a, b, c: pick(c, a, b), 2)
     return made._replace(choices=(0, 1))
 
 
@@ -185,10 +185,8 @@ def _extract(modifiers: Modifiers) -> Operation:
     def compute(a: Array, start: Array, length: Array) -> Array:
         start, length = (start & 0xFF).astype(type.view), (length & 0xFF).astype(type.view)
         shifted, field = a >> start, _low_ones(length, type).view(type.view)
-        if not type.signed:
-            return np.bitwise_and(shifted, field)
-        negative = (length > 0) & (shifted >> length - 1 & 1 != 0)
-        return np.where(negative, shifted | ~field, shifted & field)
+        negative = type.signed & (length > 0) & (shifted >> length - 1 & 1 != 0)
+        return pick(negative, shifted | ~field, shifted & field)
 
     return moving(type, (type, U32, U32), compute, 1)
 
@@ -221,7 +219,8 @@ def _extend(modifiers: Modifiers) -> Operation:
 
     def compute(a: Array, length: Array) -> Array:
         spare = (32 - (length & 31 if wraps else np.minimum(length, 32))).astype(type.view)
-        return np.right_shift(a << spare, spare)
+        extended: Array = a << spare >> spare
+        return extended
 
     return moving(type, (type, U32), compute, 1)
 

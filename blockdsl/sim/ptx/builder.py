@@ -13,7 +13,7 @@ from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Lanes
 from blockdsl.sim.program import Program, Site, Step
-from blockdsl.sim.ptx.datatypes import PRED, Type
+from blockdsl.sim.ptx.datatypes import PRED, U64, Type
 from blockdsl.sim.ptx.instruction import DECODERS, Entry, Instruction, Label, Modifiers
 from blockdsl.sim.ptx.parse import Function, Scope, Statement, Variable
 from blockdsl.sim.registers import RegisterPlan, smear
@@ -90,9 +90,12 @@ class Frame:
         builder, (owner, variable) = self.builder, self.variable(name, scope)
         if self.is_local(variable):
             return builder.constant(self.local_offset(name, scope) + offset, type)
-        if variable.space != "shared":
-            return builder.input(Input(variable, offset, type, True))
-        if not variable.size:  # dynamic shared memory follows all the static
+        if variable.space in ("param", "const"):
+            if variable not in builder.bank_offsets:
+                builder.bank_offsets[variable] = _align(builder.bank_bytes, variable.align)
+                builder.bank_bytes = builder.bank_offsets[variable] + variable.size
+            return builder.constant(builder.bank_offsets[variable] + offset, type)
+        if variable.space == "global" or not variable.size:  # dynamic shared follows all the static
             return builder.input(Input(variable, offset, type, True))
         if (owner, name) not in builder.shared_offsets:
             start = _align(builder.static_bytes, variable.align)
@@ -113,6 +116,9 @@ class Builder:
         self.inputs: dict[Input, int] = {}
         self.specials: dict[tuple[str, Type], int] = {}
         self.shared_offsets: dict[tuple[Scope, str], int] = {}
+        self.bank_offsets: dict[Variable, int] = {}  # of parameters and constants
+        self.bank_start = self.plan.add(U64.bits, 0)  # the slot for the bank's generic address
+        self.bank_bytes = 0
         self.static_bytes = 0
         self.local_bytes = 0
         self.at_start: set[Callable[[Batch], object]] = set()  # for each batch, before it runs

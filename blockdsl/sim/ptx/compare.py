@@ -17,6 +17,7 @@ from blockdsl.sim.ptx.elementwise import (
     join,
     moving,
     operation,
+    pick,
     split,
     step_for,
 )
@@ -125,4 +126,4 @@ def _select_by_sign(modifiers: Modifiers) -> Operation:
     type, selector = modifiers.type(), modifiers.type("s32 f32")
     modifiers.left.append("ge")
     compare, zero = _comparison(modifiers, selector), np.zeros(1, selector.view)
-    return moving(type, (type, type, selector), lambda a, b, c: np.where(compare(c, zero), a, b), 2)
+    return moving(type, (type, type, selector), lambda a, b, c: pick(compare(c, zero), a, b), 2)

@@ -54,7 +54,9 @@ def _types() -> dict[str, Type]:
 TYPES = _types()
 PRED, U16, U32, U64, S32 = (TYPES[name] for name in ("pred", "u16", "u32", "u64", "s32"))
 
-_INTEGER = re.compile(r"([-+]?)\s*(0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?")
+_INTEGER = re.compile(r"([-+]?)\s*(0[xX][0-9a-fA-F]+|0[bB][01]+|0[0-7]*|[1-9]\d*)U?")
+_FLOAT_BITS = re.compile(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}")
+_DECIMAL = re.compile(r"[-+]?\d+\.?\d*([eE][-+]?\d+)?")
 
 
 def integer_literal(text: str) -> int:
@@ -67,7 +69,7 @@ def integer_literal(text: str) -> int:
 
 def literal(text: str, type: Type) -> int:
     """The bits of a constant in an instruction of `type`."""
-    if text[:2] in ("0f", "0F", "0d", "0D"):
+    if _FLOAT_BITS.fullmatch(text):
         raw = bytes.fromhex(text[2:])
         if len(raw) == type.size:
             return int.from_bytes(raw)
@@ -77,8 +79,10 @@ def literal(text: str, type: Type) -> int:
             raise KernelFault(f"the integer constant {text} is no operand for .{type.name}")
         number = integer_literal(text)
         return int(number != 0) if type is PRED else number % (1 << 8 * type.size)
-    else:
+    elif _DECIMAL.fullmatch(text):
         value = float(text)
+    else:
+        raise KernelFault(f"the constant `{text}` cannot be read")
     if type.format is None or type.parts > 1:
         raise KernelFault(f"the constant {text} is no operand for .{type.name}")
     return int(type.format.encode(np.array([value]))[0])

@@ -40,6 +40,7 @@ class Operation(NamedTuple):
     choices: tuple[int, ...] = ()
 
 
+pick: Compute = np.where  # of three arrays; its own type allows for one
 Maker = Callable[[Modifiers], Operation]
 _MAKERS: dict[tuple[str, bool], Maker] = {}
 

@@ -199,7 +199,8 @@ def _test(modifiers: Modifiers) -> Operation:
     format = format_of(type)
 
     def subnormal(x: Array) -> Array:
-        return np.logical_and(x != 0, np.abs(x) < 2.0**format.lowest_exponent)
+        tiny: Array = (x != 0) & (np.abs(x) < 2.0**format.lowest_exponent)
+        return tiny
 
     tests: dict[str, Compute] = {
         "finite": np.isfinite,

@@ -149,10 +149,15 @@ class Instruction(Modifiers):
         return items
 
     def sources(self, text: str, type: Type, length: int, wider: bool = False) -> list[int]:
-        return [self.source(item, type, wider) for item in self.vector(text, length)]
+        return self._alike([self.source(item, type, wider) for item in self.vector(text, length)])
 
     def targets(self, text: str, type: Type, length: int, wider: bool = False) -> list[int]:
-        return [self.target(item, type, wider) for item in self.vector(text, length)]
+        return self._alike([self.target(item, type, wider) for item in self.vector(text, length)])
+
+    def _alike(self, slots: list[int]) -> list[int]:
+        if len({self.builder.plan.values[slot].itemsize for slot in slots}) > 1:
+            raise KernelFault("the operands in a vector must be of one size")
+        return slots
 
     def address(self, text: str) -> Address:
         name, offset = _split_sum(text.removeprefix("[").removesuffix("]"))

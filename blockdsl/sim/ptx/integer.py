@@ -33,17 +33,16 @@ def _add(modifiers: Modifiers) -> Operation:
 
 
 def _high_half(a: Array, b: Array) -> Array:
-    high: Array
     if a.itemsize < 8:
-        wide = np.multiply(a, b, dtype=f"{a.dtype.kind}8")
-        high = (wide >> 8 * a.itemsize).astype(a.dtype)
-        return high
-    x, y = a.view(np.uint64), b.view(np.uint64)
-    (x_high, x_low), (y_high, y_low) = np.divmod(x, 1 << 32), np.divmod(y, 1 << 32)
-    middle = x_high * y_low + (x_low * y_low >> 32)
-    high = x_high * y_high + (middle >> 32) + (x_low * y_high + (middle & 0xFFFFFFFF) >> 32)
-    high = high - (a < 0) * y - (b < 0) * x
-    return high.view(a.dtype)
+        wide = np.dtype(f"{a.dtype.kind}8")
+        high = a.astype(wide) * b.astype(wide) >> 8 * a.itemsize
+    else:
+        x, y = a.view(np.uint64), b.view(np.uint64)
+        (x_high, x_low), (y_high, y_low) = np.divmod(x, 1 << 32), np.divmod(y, 1 << 32)
+        middle = x_high * y_low + (x_low * y_low >> 32)
+        high = x_high * y_high + (middle >> 32) + (x_low * y_high + (middle & 0xFFFFFFFF) >> 32)
+        high = high - (a < 0) * y - (b < 0) * x
+    return np.asarray(high).astype(a.dtype)
 
 
 def _product(modifiers: Modifiers) -> tuple[Type, Type, Compute]:

@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from blockdsl.sim.batch import Batch
-from blockdsl.sim.lanes import Array, Lanes
+from blockdsl.sim.lanes import Array, Lanes, some_along
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.access import read_rows, write_rows
 from blockdsl.sim.ptx.datatypes import TYPES, U32, U64, Type
 from blockdsl.sim.ptx.instruction import Instruction, decodes
-from blockdsl.sim.ptx.spaces import memory_of, resolve_shared, take_space
+from blockdsl.sim.ptx.spaces import resolve_shared, space_of, take_space
 from blockdsl.sim.ptx.special import WARP_SIZE
 from blockdsl.sim.ptx.warp import aligned
 
@@ -116,9 +116,9 @@ def multiply_add(a: Matrix, b_transposed: Matrix, c: Matrix) -> Matrix:
         return Matrix(values, c.undefined)
     undefined = np.zeros(values.shape, bool) if c.undefined is None else c.undefined
     if a.undefined is not None:
-        undefined = undefined | a.undefined.any(axis=2)[:, :, None]
+        undefined = undefined | some_along(a.undefined, 2)[:, :, None]
     if b_transposed.undefined is not None:
-        undefined = undefined | b_transposed.undefined.any(axis=2)[:, None, :]
+        undefined = undefined | some_along(b_transposed.undefined, 2)[:, None, :]
     return Matrix(values, undefined)
 
 
@@ -174,7 +174,7 @@ def _move_matrices(instruction: Instruction) -> Step:
     loads = instruction.name == "ldmatrix"
     registers, place = instruction.operands(2)[:: 1 if loads else -1]
     address = instruction.address(place)
-    memory = memory_of(instruction, take_space(instruction), address)
+    memory = space_of(instruction, take_space(instruction), address)
     slots = (instruction.targets if loads else instruction.sources)(registers, TYPES["b32"], count)
 
     def run(batch: Batch, lanes: Lanes) -> None:

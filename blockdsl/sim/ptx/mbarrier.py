@@ -18,7 +18,7 @@ from blockdsl.sim.program import Site, Step
 from blockdsl.sim.ptx.copies import Copies, Incoming
 from blockdsl.sim.ptx.datatypes import PRED, U32, U64
 from blockdsl.sim.ptx.instruction import Instruction, decodes
-from blockdsl.sim.ptx.spaces import SCOPES, memory_of, resolve_shared, take_space
+from blockdsl.sim.ptx.spaces import SCOPES, resolve_shared, space_of, take_space
 
 LARGEST_COUNT = 2**20 - 1
 
@@ -110,7 +110,7 @@ def _locator(instruction: Instruction, text: str) -> Callable[[Batch, Lanes], Ar
     instruction.type("b64")
     instruction.take(*SCOPES)
     address = instruction.address(text)
-    memory = memory_of(instruction, take_space(instruction), address)
+    memory = space_of(instruction, take_space(instruction), address)
     return lambda batch, lanes: resolve_shared(batch, lanes, address, memory)
 
 

@@ -40,14 +40,14 @@ SPACES = ("reg", "param", "shared", "local", "global", "const")
 
 
 class Variable(NamedTuple):
-    """`count` is the n of a register range, `%r<n>`. An unsized array has size 0."""
+    """`span` is the n of a register range, `%r<n>`. An unsized array has size 0."""
 
     name: str
     space: str
     type: Type
     size: int
     align: int
-    count: int | None = None
+    span: int | None = None
     initial: bytes = b""
 
 
@@ -61,7 +61,7 @@ class Scope:
 
     def declare(self, variables: list[Variable]) -> None:
         for variable in variables:
-            (self.variables if variable.count is None else self.ranges)[variable.name] = variable
+            (self.variables if variable.span is None else self.ranges)[variable.name] = variable
 
     def find(self, name: str) -> tuple[Scope, Variable] | None:
         scope: Scope | None = self
@@ -71,7 +71,7 @@ class Scope:
                 return scope, scope.variables[name]
             for cut in range(len(prefix), len(name)):
                 group = scope.ranges.get(name[:cut])
-                if group and int(name[cut:]) < (group.count or 0):
+                if group and int(name[cut:]) < (group.span or 0):
                     return scope, group
             scope = scope.parent
         return None

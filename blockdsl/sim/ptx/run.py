@@ -18,11 +18,13 @@ from blockdsl.sim.lanes import Array, Geometry, Triple
 from blockdsl.sim.launch import launch
 from blockdsl.sim.memory import GlobalMemory
 from blockdsl.sim.ptx.builder import SHARED_BASE, Builder
+from blockdsl.sim.ptx.datatypes import U64, Type
 from blockdsl.sim.ptx.parse import Function, Variable, parse
 from blockdsl.sim.ptx.special import SPECIAL, WARP_SIZE
 from blockdsl.sim.tensormap import TensorMap
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
+ALIGNMENT = 256  # of variables
 MOST_THREADS = 1024
 MOST_SHARED_BYTES = 227 * 1024
 
@@ -35,20 +37,22 @@ def run_ptx(
     threads: int | Sequence[int],
     shared_bytes: int = 0,
     checked: bool = True,
+    races: bool = False,
     entry: str | None = None,
 ) -> Counters:
     """Run a kernel on host memory, in place. Anything that a GPU might get wrong is a KernelFault.
 
     An argument is a NumPy array, a `Pointer`, None (a null pointer), a number, a `TensorMap`, or
     the parameter's bytes. `shared_bytes` is the dynamic shared memory. With `checked=False`, an
-    address outside every argument is used as it is. `entry` picks among several kernels.
+    address outside every argument is used as it is. `races=True` also faults on a race in global
+    memory between the threads of a block. `entry` picks among several kernels.
     """
     decoded = _decode(ptx, entry)
     blocks, shape = three_axes(grid, "grid"), three_axes(threads, "threads")
     shared_size = decoded.dynamic_offset + shared_bytes
     _check_launch(decoded.entry, blocks, shape, shared_size)
     bound = _Binding(decoded, args)
-    memory = GlobalMemory(bound.pointers, checked)
+    memory = GlobalMemory(bound.pointers, checked, races)
     counters = Counters(decoded.program, WARP_SIZE)
     kernel = Kernel(
         decoded.program, decoded.plan, WARP_SIZE, SHARED_BASE, shared_size, decoded.local_bytes
@@ -106,24 +110,37 @@ class _Binding:
         self.pointers: list[Pointer] = []
         self.values: dict[int, Array] = {}
         self.origins: dict[int, Pointer] = {}
-        self._buffers: dict[Variable, tuple[Array, Pointer]] = {}
+        self._buffers: list[Array] = []
         self._contents: dict[Variable, bytes] = {}
         passed = {
             variable: self._pass(variable, arg) for variable, arg in zip(entry.parameters, args)
         }
+        bank = bytearray(decoded.bank_bytes)
+        for variable, offset in decoded.bank_offsets.items():
+            contents = self._contents.get(variable, variable.initial)
+            bank[offset : offset + len(contents)] = contents
+        origin: Pointer | None = self._allocate("parameters and constants", bytes(bank), False)
+        self._fill(decoded.bank_start, self.pointers[-1].address, U64, origin)
         for (variable, offset, type, is_address), slot in decoded.inputs.items():
             origin = None
             if variable.space == "shared":
                 number = SHARED_BASE + decoded.dynamic_offset + offset
             elif is_address:
-                origin = self._allocate(variable)
+                if passed.get(variable) is None:
+                    contents = variable.initial.ljust(variable.size, b"\0")
+                    passed[variable] = self._allocate(variable.name, contents, True)
+                origin = passed[variable]
+                assert origin is not None
                 number = origin.address + offset
             else:
                 origin = passed[variable]
                 number = int.from_bytes(self._contents[variable][offset:][: type.size], "little")
-            self.values[slot] = np.array([number], np.uint64).astype(type.bits)
-            if origin and type.size == 8:
-                self.origins[slot] = origin
+            self._fill(slot, number, type, origin)
+
+    def _fill(self, slot: int, number: int, type: Type, origin: Pointer | None) -> None:
+        self.values[slot] = np.array([number], np.uint64).astype(type.bits)
+        if origin and type.size == 8:
+            self.origins[slot] = origin
 
     def _pass(self, variable: Variable, arg: object) -> Pointer | None:
         """Encode an argument; give it back as a pointer if it is one."""
@@ -138,16 +155,11 @@ class _Binding:
         self._contents[variable] = parameter_bytes(value, variable.size, is_float, what)
         return value if isinstance(value, Pointer) else None
 
-    def _allocate(self, variable: Variable) -> Pointer:
-        if variable not in self._buffers:
-            padded = np.zeros(variable.size + variable.align, np.uint8)
-            skip = -padded.ctypes.data % variable.align
-            contents = self._contents.get(variable, variable.initial)
-            padded[skip : skip + len(contents)] = np.frombuffer(contents, np.uint8)
-            low = padded.ctypes.data + skip
-            pointer = Pointer(
-                low, low, low + variable.size, variable.name, 1, variable.space == "global"
-            )
-            self._buffers[variable] = padded, pointer
-            self.pointers.append(pointer)
-        return self._buffers[variable][1]
+    def _allocate(self, name: str, contents: bytes, writable: bool) -> Pointer:
+        padded = np.zeros(len(contents) + ALIGNMENT, np.uint8)
+        skip = -padded.ctypes.data % ALIGNMENT
+        padded[skip : skip + len(contents)] = np.frombuffer(contents, np.uint8)
+        low = padded.ctypes.data + skip
+        self._buffers.append(padded)
+        self.pointers.append(Pointer(low, low, low + len(contents), name, 1, writable))
+        return self.pointers[-1]

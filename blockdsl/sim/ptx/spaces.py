@@ -1,7 +1,8 @@
 """State spaces: from an address operand to int64 addresses, and the generic space that holds all.
 
-Global, constant and kernel-parameter addresses are host addresses, in every space. Shared and local
-memory appear in the generic space at windows that no host maps.
+A global address is a host address, and its own generic address. Constants and a kernel's parameters
+are at offsets in one read-only bank of host memory. Shared and local memory appear in the generic
+space at windows that no host maps.
 """
 
 from __future__ import annotations
@@ -13,25 +14,40 @@ import numpy as np
 from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Array, Lanes, some
-from blockdsl.sim.ptx.datatypes import PRED
-from blockdsl.sim.ptx.elementwise import Operation, operation
-from blockdsl.sim.ptx.instruction import Address, Instruction, Modifiers
+from blockdsl.sim.program import Step
+from blockdsl.sim.ptx.datatypes import PRED, U64
+from blockdsl.sim.ptx.elementwise import Operation, operation, step_for
+from blockdsl.sim.ptx.instruction import Address, Instruction, Modifiers, decodes
 
 WINDOWS = {"shared": 0x7100 << 48, "local": 0x7200 << 48}
 SHARED = ("shared", "shared::cta", "shared::cluster")  # a cluster is one block
 SPACES = (*SHARED, "global", "local", "const", "param", "param::entry", "param::func")
+BANKED = ("param", "const")
 SCOPES = ("cta", "cluster", "gpu", "sys")
+_TO_GENERIC = Operation(U64, (U64, U64), np.add, addends=(0, 1))
+_FROM_GENERIC = Operation(U64, (U64, U64), np.subtract, addends=(0,))
 
 
 def take_space(modifiers: Modifiers) -> str:
     return (modifiers.take(*SPACES) or "generic").partition("::")[0]
 
 
-def memory_of(instruction: Instruction, space: str, address: Address) -> str:
-    """Which of "global", "shared", "local" and "generic" an access to `space` goes to."""
+def space_of(instruction: Instruction, space: str, address: Address) -> str:
+    """A variable is in its own space, even for a generic access."""
     if variable := address.variable:
-        space = "local" if instruction.frame.is_local(variable) else variable.space
-    return "global" if space in ("const", "param") else space
+        return "local" if instruction.frame.is_local(variable) else variable.space
+    return space
+
+
+def locate(instruction: Instruction, address: Address, space: str) -> tuple[Address, str]:
+    """The address, and which of "global", "shared", "local" and "generic" memory it is in."""
+    space = space_of(instruction, space, address)
+    if space not in BANKED:
+        return address, space
+    builder = instruction.builder
+    slot, operands = builder.temporary(U64), [address.slot, builder.bank_start]
+    instruction.earlier.append(step_for(_TO_GENERIC, slot, operands))
+    return address._replace(slot=slot), "global"
 
 
 def resolve(batch: Batch, lanes: Lanes, address: Address, memory: str) -> Array:
@@ -68,18 +84,18 @@ def resolve_shared(batch: Batch, lanes: Lanes, address: Address, memory: str) ->
     return addresses
 
 
-@operation("cvta")
-def _convert_address(modifiers: Modifiers) -> Operation:
-    start, type = WINDOWS.get(take_space(modifiers), 0), modifiers.type("u64")
-    change = np.subtract if modifiers.flag("to") else np.add
-    return Operation(type, (type,), lambda a: change(a, np.uint64(start)), addends=(0,))
+@decodes("cvta")
+def _convert_address(instruction: Instruction) -> Step:
+    space, type, builder = take_space(instruction), instruction.type("u64"), instruction.builder
+    start = builder.bank_start if space in BANKED else builder.constant(WINDOWS.get(space, 0), type)
+    result, source = instruction.operands(2)
+    change = _FROM_GENERIC if instruction.flag("to") else _TO_GENERIC
+    slots = [instruction.source(source, type), start]
+    return step_for(change, instruction.target(result, type), slots)
 
 
 @operation("isspacep")
 def _is_in_space(modifiers: Modifiers) -> Operation:
     space = modifiers.need(*SHARED, "local", "global").partition("::")[0]
     tops = [start >> 32 for name, start in WINDOWS.items() if space in (name, "global")]
-    modifiers.left.append("u64")
-    return Operation(
-        PRED, (modifiers.type(),), lambda a: np.isin(a >> 32, tops, invert=space == "global")
-    )
+    return Operation(PRED, (U64,), lambda a: np.isin(a >> 32, tops, invert=space == "global"))

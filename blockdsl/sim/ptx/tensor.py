@@ -26,12 +26,21 @@ from blockdsl.sim.ptx.datatypes import S32, TYPES, U32, Type, integer_literal
 from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.mbarrier import Mbarriers
 from blockdsl.sim.ptx.proxy import AsyncProxy, track_writes
-from blockdsl.sim.ptx.spaces import SCOPES, SHARED, memory_of, resolve, resolve_shared, take_space
+from blockdsl.sim.ptx.spaces import (
+    SCOPES,
+    SHARED,
+    locate,
+    resolve,
+    resolve_shared,
+    space_of,
+    take_space,
+)
 from blockdsl.sim.ptx.special import WARP_SIZE
 from blockdsl.sim.ptx.warp import aligned
 from blockdsl.sim.tensormap import DATA_TYPES, RECORD, TensorMap
 
-_ELEMENTS = dict(zip(DATA_TYPES, "u8 u16 u32 s32 u64 s64 f16 f32 f64 bf16 f32 f32 f32".split()))
+_PTX_NAMES = "u8 u16 u32 s32 u64 s64 f16 f32 f64 bf16 f32 f32 f32"
+_ELEMENTS = dict(zip(DATA_TYPES, _PTX_NAMES.split()))
 _MAP_CHUNKS = 16 * np.arange(RECORD.itemsize // 16)
 
 # For each field that `tensormap.replace` names: the record's field, and what its codes stand for.
@@ -151,7 +160,8 @@ def _regions(
     instruction.flag("tile")
     rank = int(instruction.need("1d", "2d", "3d", "4d", "5d")[0])
     pointer, coordinates = instruction.vector(place, 2)
-    address, slots = instruction.address(pointer), instruction.sources(coordinates, S32, rank)
+    address, _ = locate(instruction, instruction.address(pointer), "generic")
+    slots = instruction.sources(coordinates, S32, rank)
 
     def boxes(batch: Batch, lanes: Lanes) -> list[Region]:
         columns = [lanes.pick(batch.registers.defined(s, lanes, "a coordinate")) for s in slots]
@@ -268,7 +278,7 @@ def _replace_field(instruction: Instruction) -> Step:
     place, *ordinal, operand = instruction.operands(2 + is_array)
     index = tuple(integer_literal(text) for text in ordinal)
     address, slot = instruction.address(place), instruction.source(operand, type)
-    memory = memory_of(instruction, take_space(instruction), address)
+    memory = space_of(instruction, take_space(instruction), address)
 
     def edited(rows: Array, value: int) -> Array:
         if codes and value >= len(codes):

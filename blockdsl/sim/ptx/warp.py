@@ -192,7 +192,7 @@ def _elect(instruction: Instruction) -> Step:
 
     def run(batch: Batch, lanes: Lanes, members: Array) -> None:
         voters = _ballot(batch, lanes.mask) & members
-        leader = (np.frexp(voters & -voters)[1] - 1).astype(np.uint32)
+        leader = (np.frexp(np.bitwise_and(voters, ~voters + 1))[1] - 1).astype(np.uint32)
         batch.registers.write(target, leader, None, lanes)
         batch.registers.write(flag, leader == batch.geometry.lane, None, lanes)
 

@@ -7,6 +7,7 @@ instructions have touched need a `wgmma.fence` before the next `wgmma` takes the
 
 from __future__ import annotations
 
+from collections import defaultdict
 from functools import lru_cache
 
 import numpy as np
@@ -14,8 +15,8 @@ import numpy as np
 from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch, Unit
 from blockdsl.sim.groups import Groups
-from blockdsl.sim.lanes import Array, Lanes, some
-from blockdsl.sim.program import Step
+from blockdsl.sim.lanes import Array, Lanes, some, some_along
+from blockdsl.sim.program import Step, closure
 from blockdsl.sim.ptx.builder import Builder
 from blockdsl.sim.ptx.datatypes import PRED, U32, U64, Type, integer_literal
 from blockdsl.sim.ptx.instruction import Instruction, decodes
@@ -41,82 +42,96 @@ _OPCODE = "wgmma.mma_async"
 
 
 class Warpgroups(Unit):
-    """Tables by register slot and warpgroup. A warpgroup's last thread stands for all of it."""
+    """Tables by register slot and warpgroup. A warpgroup's last thread stands for all of it.
+
+    Operations are numbered as they begin, and each warpgroup's end in that order.
+    """
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
         shape = (len(batch.registers.values), batch.geometry.size // WARPGROUP)
         self.groups = Groups(batch.geometry.size)
-        self.writing = np.zeros(shape, np.int32)  # how many operations in flight accumulate in it
-        self.reading = np.zeros(shape, np.int32)  # or have it as part of A
-        self.columns = np.zeros(shape, np.int32)  # the N of the last of them
+        self.begun = 0
+        self.ended = np.zeros(shape[1], np.int32)
+        self.writer = np.zeros(shape, np.int32)  # the last operation to accumulate in a register
+        self.reader = np.zeros(shape, np.int32)  # the last to have it as part of A
+        self.columns = np.zeros(shape, np.int32)  # the writer's N, if there was no fence since
         self.unfenced = np.ones(shape, bool)
 
     def begin(self, groups: Array, accumulators: Array, fragment: Array, n: int) -> None:
-        held, read = np.ix_(accumulators, groups), np.ix_(fragment, groups)
+        held, read = (accumulators[:, None], groups), (fragment[:, None], groups)
         reshaped = (self.columns[held] != n) & (self.columns[held] != 0)
         if some(self.unfenced[held] | reshaped) or some(self.unfenced[read]):
             raise KernelFault(
                 "a `wgmma.fence` is missing before this wgmma",
                 "One must follow any other access to its accumulator, or to A's registers.",
             )
-        if some(self.writing[read]):
-            raise KernelFault("A's registers are the accumulator of a wgmma that is in flight")
+        self._refuse_in_flight(self.writer[read], groups)
+        self.begun = number = self.begun + 1
         self.columns[held] = n
-        self.writing[held] += 1
-        self.reading[read] += 1
+        self.writer[held] = self.reader[read] = number
 
         def finish(done: Array) -> None:
             nonlocal groups
-            self.writing[np.ix_(accumulators, groups[done])] -= 1
-            self.reading[np.ix_(fragment, groups[done])] -= 1
+            self.ended[groups[done]] = number
             groups = groups[~done]
 
-        self.groups.add(self.batch.site(), _last_threads(groups), finish)
+        self.groups.add(self.batch.site(), groups * WARPGROUP + WARPGROUP - 1, finish)
 
-    def touch(self, lanes: Lanes, accessed: list[int], overwritten: list[int]) -> None:
-        """Another instruction uses accumulators, or overwrites registers of A."""
-        groups = slice(None) if lanes.everyone else lanes.mask.reshape(-1, WARPGROUP).any(axis=1)
-        for slots, table in ((accessed, self.writing), (overwritten, self.reading)):
-            for slot in slots:
-                if self.groups.pending and some(table[slot, groups]):
-                    raise KernelFault(
-                        "this uses a register of a wgmma that is still in flight",
-                        "`wgmma.commit_group` and `wgmma.wait_group` must come first.",
-                    )
-                self.unfenced[slot, groups] = True
+    def touch(self, lanes: Lanes, reads: list[int], writes: list[int], moves: bool) -> None:
+        """Another instruction uses these registers.
+
+        An accumulator may be moved while in flight, as Triton does to pack and unpack halves: the
+        assembler turns that into a renaming. Its new registers are then in flight too.
+        """
+        groups = slice(None) if lanes.everyone else some_along(lanes.mask.reshape(-1, WARPGROUP))
+        if self.groups.pending:
+            arriving = self.writer[reads][:, groups].max(axis=0, initial=0)
+            renames = moves & (arriving > self.ended[groups])
+            self._refuse_in_flight(self.writer[reads + writes][:, groups] * ~renames, groups)
+            self._refuse_in_flight(self.reader[writes][:, groups], groups)
+            for slot in writes:
+                self.writer[slot, groups] = arriving
+        for slot in reads + writes:
+            self.unfenced[slot, groups] = True
+
+    def _refuse_in_flight(self, numbers: Array, groups: Array | slice) -> None:
+        if some(numbers > self.ended[groups]):
+            raise KernelFault(
+                "this uses a register of a wgmma that is still in flight",
+                "`wgmma.commit_group` and `wgmma.wait_group` must come first.",
+            )
 
     def finish(self) -> None:
         for work in self.groups.pending:
             raise work.site.blame(KernelFault("this wgmma is still in flight when its block exits"))
 
 
-def _last_threads(groups: Array) -> Array:
-    threads: Array = groups * WARPGROUP + WARPGROUP - 1
-    return threads
-
-
 def _watch_registers(builder: Builder) -> None:
     """Make every other instruction that names a wgmma's registers report to `Warpgroups`."""
     products = [use for use in builder.uses if use.opcode.startswith(_OPCODE)]
-    accumulators = {slot for use in products for slot in use.writes}
+    moves: defaultdict[int, list[int]] = defaultdict(list)
+    for use in builder.uses:
+        for slot in use.reads if use.opcode.startswith("mov.") else ():
+            moves[slot] += use.writes
+    accumulators = closure([slot for use in products for slot in use.writes], moves)
     words = (slot for use in products for slot in use.reads)
-    fragments = {slot for slot in words if builder.plan.values[slot].dtype == U32.bits}
+    held = accumulators | {slot for slot in words if builder.plan.values[slot].dtype == U32.bits}
 
-    def watched(inner: Step, accessed: list[int], overwritten: list[int]) -> Step:
+    def watched(inner: Step, reads: list[int], writes: list[int], moves: bool) -> Step:
         def step(batch: Batch, lanes: Lanes) -> bool | None:
             if batch.geometry.width % WARPGROUP == 0:
-                batch.unit(Warpgroups).touch(lanes, accessed, overwritten)
+                batch.unit(Warpgroups).touch(lanes, reads, writes, moves)
             return inner(batch, lanes)
 
         return step
 
+    steps = builder.program.steps
     for use in builder.uses:
-        accessed = [slot for slot in use.reads + use.writes if slot in accumulators]
-        overwritten = [slot for slot in use.writes if slot in fragments]
-        if (accessed or overwritten) and not use.opcode.startswith(_OPCODE):
-            steps = builder.program.steps
-            steps[use.pc] = watched(steps[use.pc], accessed, overwritten)
+        reads = [slot for slot in use.reads if slot in accumulators]
+        writes = [slot for slot in use.writes if slot in held]
+        if (reads or writes) and not use.opcode.startswith(_OPCODE):
+            steps[use.pc] = watched(steps[use.pc], reads, writes, use.opcode.startswith("mov."))
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,77 @@
+"""Races in global memory between the threads of one block, for launches that ask for the check.
+
+Threads run in lockstep here, which hides such a race; a GPU's warps drift apart. Only the accesses
+since a block's last barrier are kept, and only those whose ranges overlap are compared.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from blockdsl.errors import KernelFault
+from blockdsl.sim.lanes import Array, first, some
+from blockdsl.sim.ordering import Clocks
+from blockdsl.sim.program import Site
+
+_ADDRESS_BITS = 48
+
+
+class _Entry(NamedTuple):
+    time: int
+    site: Site
+    access: str
+    low: int
+    high: int
+    size: int
+    keys: Array  # the block, then the address
+    threads: Array
+
+    def cells(self, size: int) -> tuple[Array, Array]:
+        """Keys and threads, with each access cut into pieces of `size` bytes."""
+        pieces = np.arange(0, self.size, size)
+        return (self.keys[:, None] + pieces).ravel(), self.threads.repeat(len(pieces))
+
+
+class GlobalRaces:
+    """Finds a load and a store of one address, by two threads, that nothing orders."""
+
+    def __init__(self, clocks: Clocks) -> None:
+        self.clocks = clocks
+        self.log: dict[str, list[_Entry]] = {"load": [], "store": []}
+
+    def note(self, access: str, addresses: Array, size: int, threads: Array, site: Site) -> None:
+        clocks = self.clocks
+        clocks.now += 1
+        keys = (clocks.geometry.block[threads] << _ADDRESS_BITS) + addresses
+        low, high = int(addresses.min()), int(addresses.max()) + size
+        entry = _Entry(clocks.now, site, access, low, high, size, keys, threads)
+        for entries in self.log.values():
+            if entries and entries[0].time <= clocks.lowest_floor:
+                entries[:] = [kept for kept in entries if kept.time > clocks.lowest_floor]
+        for earlier in self.log["load" if access == "store" else "store"]:
+            if earlier.low < high and low < earlier.high:
+                self._compare(earlier, entry)
+        self.log[access].append(entry)
+
+    def _compare(self, earlier: _Entry, later: _Entry) -> None:
+        """Where several threads made the earlier access, the first and the last stand for all."""
+        clocks, geometry = self.clocks, self.clocks.geometry
+        size = min(earlier.size, later.size)
+        (keys, others), (wanted, threads) = earlier.cells(size), later.cells(size)
+        order = keys.argsort(kind="stable")
+        starts, stops = (np.searchsorted(keys[order], wanted, side) for side in ("left", "right"))
+        hit = starts < stops
+        threads, racing = threads[hit], np.zeros(np.count_nonzero(hit), bool)
+        for other in (others[order[starts[hit]]], others[order[stops[hit] - 1]]):
+            known = clocks.known[geometry.warp[other], threads]
+            known = np.maximum(known, clocks.floors[geometry.block[threads]])
+            racing |= (other != threads) & (known < earlier.time)
+        if some(racing):
+            who = geometry.describe(threads[first(racing)])
+            raise KernelFault(
+                f"global-memory race: a {later.access} in {who} meets another thread's "
+                f"{earlier.access} at {earlier.site.location}",
+                f"No barrier orders the two. The other instruction is at {earlier.site}",
+            )
