@@ -70,6 +70,8 @@ class Value:
         """The lanes `picks` of this vector followed by `other`. One pick gives a scalar."""
         if self.lanes == 1 and other is None:
             return self
+        if list(picks) == list(range(self.lanes)):
+            return self
         if len(picks) == 1:
             return (other or self if picks[0] >= self.lanes else self).lane(picks[0] % self.lanes)
         mask = self.function.integers(picks, "i32")

@@ -1,0 +1,86 @@
+"""How a compiled kernel is called. Every record here is an array of 8-byte words.
+
+A launch is one C function, at `CpuBinary.pool.address`:
+
+    int32 launch(word *descriptor, word *arguments, int64 x, int64 y, int64 z, word *fault)
+
+Call it with the GIL held. It releases the GIL itself unless the work is tiny, and gives a `Status`.
+
+`descriptor` is a `Descriptor`: `CpuBinary.descriptor` is its address, valid while the binary lives.
+`arguments` has, for each PARAM in order: three words for a pointer (its address, then the low and
+the high address of its allocation), an integer or bool as an int64 or uint64, or a float of any
+dtype as a C double. `fault` is room for a `Fault`, which `CpuBinary.fault` makes an exception of.
+
+The pool calls the kernel once for each program. It gives an `Outcome`:
+
+    int32 program(word *arguments, word *thread, void *scratch, int32 x, int32 y, int32 z)
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterable
+
+from blockdsl.backends.llvm.builder import Value
+from blockdsl.ir.dtypes import DType
+
+ENTRY = "program"
+CACHE_LINE = 64
+LOCKS = 1024  # for float atomics, each in a cache line of its own
+
+
+class Status(enum.IntEnum):
+    DONE = 0
+    FAULT = 1
+    RAISED = 2  # a Python exception is set: a signal handler's, or MemoryError
+
+
+class Outcome(enum.IntEnum):
+    DONE = 0
+    FAULT = 1  # with Thread.SITE and Thread.DETAIL set
+    STOPPED = 2  # because Thread.POLL said so
+
+
+class Fault(enum.IntEnum):
+    SITE = 0  # which of the kernel's checks failed
+    DETAIL = 1  # the stray address
+    PROGRAM = 2  # its number in grid order, x fastest
+
+
+class Descriptor(enum.IntEnum):
+    PROGRAM = 0
+    SCRATCH_BYTES = 1
+    CYCLES = 2  # a guess at one program's time, at least 1
+    UNBOUNDED = 3  # 1 if the guess may be far too low, or a program may wait for another
+    PRINT = 4  # void (int64 site, void *scratch, int32 x, int32 y, int32 z), or 0
+
+
+class Thread(enum.IntEnum):
+    """What a running program knows of its launch. The pool keeps more words after these."""
+
+    GRID_X = 0
+    GRID_Y = 1
+    GRID_Z = 2
+    SITE = 3
+    DETAIL = 4
+    PRINT = 5
+    LOCKS = 6
+    POLL = 7  # bool (word *thread, bool waiting): whether to stop. `waiting` yields the core.
+
+
+def first_words(params: Iterable[DType]) -> list[int]:
+    """Where each PARAM starts in `arguments`, and then their total length."""
+    return [0, *itertools.accumulate(3 if dtype.is_ptr() else 1 for dtype in params)]
+
+
+def field(record: Value, word: int) -> Value:
+    return record.offset(int(word), "i64")
+
+
+def get(record: Value, word: int, element: str = "i64") -> Value:
+    return field(record, word).load(element, align=8)
+
+
+def put(record: Value, word: int, value: Value | int) -> None:
+    field(record, word).store(record.function.integer(0).like(value), align=8)

@@ -1,0 +1,171 @@
+"""Puts what the address analysis knows into the graph, and adds the bounds checks.
+
+    load(x + pid * 64 + arange(64), pid * 64 + arange(64) < n)
+
+becomes
+
+    pointers = STRIDED(x + pid * 64, 1);  mask = BOX(0, clamp(n - pid * 64))
+    if the first or the last pointer of the box is outside x:
+        FAULT(mask & pointers outside x)
+    load(pointers, mask)
+
+So an evenly spaced block costs one scalar check, and only a gather checks each lane. An access is
+also transposed, if need be, so that its last axis is the one that is contiguous in memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import NamedTuple
+
+from blockdsl.backends.cpu.ops import CpuOp, Extent, Site
+from blockdsl.ir.dtypes import i64, pointee, u1, u64
+from blockdsl.ir.ops import Fold, Group, Op
+from blockdsl.ir.rewrite import sequence, transform
+from blockdsl.ir.uop import VOID, Program, Type, UOp, const, region, results_of
+from blockdsl.passes.address import Addresses, Affine, Bounds
+from blockdsl.passes.address.roots import roots_of
+from blockdsl.passes.ranges import range_of
+
+_STRIDE_LIMIT = 1 << 36  # Below it, no sum over a block's axes can overflow.
+
+
+class _Mask(NamedTuple):
+    """`node` is within `bounds` wherever the scalar `guard` is true."""
+
+    node: UOp
+    bounds: Bounds
+    guard: UOp
+
+
+def lower_accesses(program: Program, checked: bool) -> Program:
+    lowering = _Lowering(checked)
+    return program.with_body(transform(program.body, lowering.change))
+
+
+class _Lowering:
+    def __init__(self, checked: bool) -> None:
+        self.checked = checked
+        self.addresses = Addresses()
+
+    def change(self, old: UOp, node: UOp) -> UOp | None:
+        if node.op in Group.MEMORY:
+            return self._access(node)
+        if node.op is Op.ASSERT:
+            site = Site("assert", node.loc, message=node.arg)
+            return UOp(CpuOp.FAULT, VOID, (~node.src[0], const(0, u64, node.src[0].shape)), site)
+        if node.op is Op.WHERE and node.shape and node.dtype.is_floating():
+            # A limit that is not constant is most likely the edge of the data, and far away.
+            mask = self._mask(node.src[0])
+            if any(limit.op is not Op.CONST for limit in mask.bounds.upper):
+                return node.with_src((mask.node, *node.src[1:]))
+        return None
+
+    def _mask(self, mask: UOp) -> _Mask:
+        bounds, guard = self.addresses.guarded_bounds(mask)
+        limits = tuple(limit for pair in zip(bounds.lower, bounds.upper) for limit in pair)
+        if limits == tuple(
+            const(n, x.dtype) for x, s in zip(bounds.lower, mask.shape) for n in (0, s)
+        ):
+            return _Mask(mask, bounds._replace(rest=mask), const(True, u1))
+        box = UOp(CpuOp.BOX, mask.type, limits)
+        box = box if bounds.rest.is_const(True) else box & bounds.rest
+        return _Mask(_guarded(guard, box, mask), bounds, guard)
+
+    def _spacing(self, pointer: UOp) -> Affine | None:
+        """The whole block's strides, or else those of its contiguous axis alone."""
+        whole = self.addresses.affine(pointer)
+        if whole is not None and whole.guard.is_const(True):
+            return whole
+        rank = len(pointer.shape)
+        for axis in range(rank - 1, -1, -1) if whole is None else [rank - 1]:
+            rows = self.addresses.along(pointer, axis) if pointer.shape[axis] > 1 else None
+            if rows is not None and rows.guard.is_const(True) and rows.strides[0].is_const(1):
+                strides = tuple(const(n == axis, i64) for n in range(rank))
+                return Affine(rows.origin, strides, const(True, u1))
+        return whole
+
+    def _access(self, access: UOp) -> UOp:
+        pointer, mask, *values = access.src
+        spacing = self._spacing(pointer) if pointer.shape else None
+        known = self._mask(mask) if pointer.shape else None
+        order = list(range(len(pointer.shape)))
+        if spacing is not None:
+            order.sort(key=lambda axis: _is_unit(spacing.strides[axis]) and pointer.shape[axis] > 1)
+        back = sorted(order, key=order.__getitem__)
+        mask, lowered = known.node if known else mask, pointer.permute(order)
+        if spacing is not None:
+            origin = spacing.origin.permute(order) if spacing.origin.shape else spacing.origin
+            sources = (origin, *(spacing.strides[axis] for axis in order))
+            lowered = _guarded(spacing.guard, UOp(CpuOp.STRIDED, lowered.type, sources), lowered)
+        checks = []
+        if self.checked and (roots := roots_of(pointer)):
+            positions = tuple(sorted(root.arg.position for root in roots))
+            site = Site(access.op.name.lower(), access.loc, positions)
+            checks = [self._check(site, lowered.permute(back), mask, spacing, known)]
+        sources = (lowered, *(block.permute(order) for block in (mask, *values)))
+        if access.op is Op.STORE:
+            return sequence([*checks, access.with_src(sources)])
+        access = UOp(access.op, Type(access.dtype, lowered.shape), sources, access.arg)
+        return sequence([*checks, access], access.permute(back))
+
+    def _check(
+        self, site: Site, pointer: UOp, mask: UOp, spacing: Affine | None, known: _Mask | None
+    ) -> UOp:
+        size = pointee(pointer.dtype).itemsize
+        address = pointer.bitcast(u64)
+        stray = mask & ~_within(site, address, const(size, u64))
+        if spacing is None or known is None:
+            return UOp(CpuOp.FAULT, VOID, (stray, address), site)
+        guard = spacing.guard & known.guard
+        suspect = ~(guard & _box_within(site, spacing, known.bounds, size))
+        suspect = _any(self.addresses.simplify(suspect))
+        exact = spacing.guard.is_const(True) and known.bounds.rest.is_const(True)
+        site = site._replace(certain=exact and not spacing.origin.shape)
+        fault = UOp(CpuOp.FAULT, VOID, (stray, address), site)
+        return UOp(Op.IF, VOID, (suspect, region((), [fault]), region((), [])))
+
+
+def _is_unit(stride: UOp) -> bool:
+    return stride.is_const(1) or stride.is_const(-1)
+
+
+def _guarded(guard: UOp, usual: UOp, general: UOp) -> UOp:
+    return (
+        usual if guard.is_const(True) else UOp(CpuOp.GUARDED, usual.type, (guard, usual, general))
+    )
+
+
+def _within(site: Site, address: UOp, length: UOp) -> UOp:
+    """Whether the `length` bytes from each `address` lie in one of the site's allocations."""
+    tests = []
+    for position in site.positions:
+        low, high = (UOp(CpuOp.EXTENT, Type(u64), (), Extent(position, e)) for e in ("low", "high"))
+        starts = length.le(high - low).where(high - low - length + 1, 0)
+        tests.append((address - low).lt(starts))
+    return functools.reduce(operator.or_, tests)
+
+
+def _box_within(site: Site, spacing: Affine, bounds: Bounds, size: int) -> UOp:
+    """For each origin, whether the box is empty or its two extreme addresses are in bounds."""
+    first = reach = const(0, i64)
+    empty, modest = const(False, u1), const(True, u1)
+    for stride, lower, upper in zip(spacing.strides, bounds.lower, bounds.upper):
+        empty |= upper.le(lower)
+        low, high = lower.cast(i64), upper.cast(i64) - 1
+        first += stride.lt(0).where(high, low) * stride
+        reach += (high - low) * abs(stride)
+        values = range_of(stride)
+        if max(-values.low, values.high) > _STRIDE_LIMIT:
+            modest &= abs(stride).cast(u64).le(_STRIDE_LIMIT)
+    address = spacing.origin.bitcast(u64) + (first * size).cast(u64)
+    return _within(site, address, ((reach + 1) * size).cast(u64)) & modest | empty
+
+
+def _any(block: UOp) -> UOp:
+    if not block.shape:
+        return block
+    left, right = UOp(Op.ARG, Type(u1)), UOp(Op.ARG, Type(u1))
+    either = region([left, right], [], [left | right])
+    return results_of(UOp(Op.REDUCE, VOID, (block.reshape((block.numel,)), either), Fold(0)))[0]

@@ -1,0 +1,69 @@
+"""Which of a program's accesses can meet in memory, going by the launch's specialisation."""
+
+from __future__ import annotations
+
+from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.ir.ops import Op
+from blockdsl.ir.traverse import all_effects
+from blockdsl.ir.uop import Program, UOp
+from blockdsl.passes.address.roots import roots_of
+
+Groups = frozenset[int] | None  # `overlap` numbers; None may be anywhere
+
+
+def _groups(access: UOp) -> Groups:
+    roots = roots_of(access.src[0])
+    return None if roots is None else frozenset(root.arg.overlap for root in roots)
+
+
+def _meet(a: Groups, b: Groups) -> bool:
+    return a is None or b is None or bool(a & b)
+
+
+class Aliasing:
+    def __init__(self, program: Program) -> None:
+        writes = [e for e in all_effects(program.body) if e.op in (Op.STORE, Op.ATOMIC)]
+        self._written = {_groups(write) for write in writes}
+        self._integer_atomics = {
+            _groups(w) for w in writes if w.op is Op.ATOMIC and not w.dtype.is_floating()
+        }
+
+    def is_constant(self, load: UOp) -> bool:
+        """Whether nothing in the kernel writes what `load` reads."""
+        return not any(_meet(_groups(load), written) for written in self._written)
+
+    def meets_integer_atomic(self, access: UOp) -> bool:
+        return any(_meet(_groups(access), groups) for groups in self._integer_atomics)
+
+    def conflict(self, load: UOp, later: UOp) -> bool:
+        """Whether `load` must come before `later`. Any atomic may let another program write."""
+        if later.op is Op.STORE:
+            return _meet(_groups(load), _groups(later))
+        return later.op is Op.ATOMIC
+
+    def same_distinct_elements(self, a: UOp, b: UOp) -> bool:
+        """Whether each lane of `a` has the address of that lane of `b`, and of no other."""
+        first, second = a.src[0], b.src[0]
+        if first.op is not CpuOp.STRIDED or (second.op, second.type) != (first.op, first.type):
+            return False
+        (origin, *strides), (other_origin, *other_strides) = first.src, second.src
+        if origin.shape or strides != other_strides or _spelling(origin) != _spelling(other_origin):
+            return False
+        if any(stride.op is not Op.CONST for stride in strides):
+            return False
+        reach = 0
+        for stride, size in sorted((abs(s.arg), n) for s, n in zip(strides, first.shape) if n > 1):
+            if stride <= reach:
+                return False
+            reach += stride * (size - 1)
+        return True
+
+
+def _spelling(pointer: UOp) -> list[object]:
+    """A scalar pointer's offsets and base, in which twins are equal."""
+    parts: list[object] = []
+    while pointer.op is Op.INDEX:
+        pointer, offset = pointer.src
+        parts.append(offset)
+    has_twin = pointer.op is Op.PARAM and pointer.arg.twin is not None
+    return [*parts, pointer.arg.twin if has_twin else pointer]

@@ -1,0 +1,111 @@
+"""A compiled kernel: object code, and the tables that explain its faults and prints."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
+from blockdsl.backends.cpu import abi, loader
+from blockdsl.backends.cpu.ops import Site
+from blockdsl.backends.cpu.printing import PrintSite, printer
+from blockdsl.backends.llvm.machine import Machine
+from blockdsl.errors import KernelFault, failed_assertion, out_of_bounds
+from blockdsl.ir.dtypes import DType, pointee
+
+# Loops are already vectorised, unrolled and split, so the code generator does the rest.
+LLVM_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
+
+_Fault = ctypes.c_uint64 * len(abi.Fault)
+
+
+@dataclasses.dataclass(eq=False)
+class CpuBinary(Binary):
+    machine: Machine
+    params: tuple[tuple[str, DType], ...]
+    llir: str
+    scratch_bytes: int
+    cycles: int
+    unbounded: bool
+    sites: tuple[Site, ...]
+    prints: tuple[PrintSite, ...]
+
+    @functools.cached_property
+    def code(self) -> bytes:
+        return self.machine.object_code(self._optimized())
+
+    @functools.cached_property
+    def pool_code(self) -> bytes:
+        return loader.pool_code(self.machine.triple)
+
+    def _optimized(self) -> Any:
+        return self.machine.optimize(self.llir, LLVM_PASSES)
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"code": self.code, "pool_code": self.pool_code}
+
+    def listings(self) -> dict[str, Callable[[], str | bytes]]:
+        return {
+            "llir": lambda: str(self._optimized()),
+            "asm": lambda: self.machine.assembly(self._optimized()),
+            "object": lambda: self.code,
+        }
+
+    @functools.cached_property
+    def pool(self) -> loader.NativePool:
+        return loader.native_pool(self.pool_code)
+
+    @property
+    def descriptor(self) -> int:
+        """The address of this kernel's `abi.Descriptor`. The first call loads the code."""
+        return ctypes.addressof(self._loaded[0])
+
+    @property
+    def _loaded(self) -> tuple[Any, ...]:
+        if "loaded" not in self.__dict__:
+            library = loader.load(self.code, abi.ENTRY)
+            callback = printer(self.prints) if self.prints else None
+            words = [library[abi.ENTRY], self.scratch_bytes, self.cycles, self.unbounded]
+            words.append(ctypes.cast(callback, ctypes.c_void_p).value or 0)  # type: ignore[arg-type]
+            record = (ctypes.c_uint64 * len(abi.Descriptor))(*words)
+            self.__dict__.setdefault("loaded", (record, library, callback))  # One thread's wins.
+        loaded: tuple[Any, ...] = self.__dict__["loaded"]
+        return loaded
+
+    @functools.cached_property
+    def _layout(self) -> struct.Struct:
+        codes = {"pointer": "QQQ", "float": "d", "signed": "q"}
+        return struct.Struct("".join(codes.get(dtype.kind, "Q") for _, dtype in self.params))
+
+    def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
+        words: list[Any] = []
+        for arg in args:
+            words += (arg.address, arg.low, arg.high) if isinstance(arg, Buffer) else (arg,)
+        record = _Fault()
+        if self.pool.launch(self.descriptor, self._layout.pack(*words), *grid, record):
+            raise self.fault(list(record), grid, words)
+
+    def fault(self, record: Sequence[int], grid: Grid, words: Sequence[int]) -> KernelFault:
+        """The exception for an `abi.Fault`, given the launch's grid and argument words."""
+        site = self.sites[record[abi.Fault.SITE]]
+        rows, x = divmod(record[abi.Fault.PROGRAM], grid[0])
+        program = (x, rows % grid[1], rows // grid[1])
+        if site.kind == "assert":
+            return failed_assertion(site.message, program, site.location)
+        starts = abi.first_words(dtype for _, dtype in self.params)
+
+        def distance(position: int) -> int:
+            return (record[abi.Fault.DETAIL] - words[starts[position]] + 2**63) % 2**64 - 2**63
+
+        position = min(site.positions, key=lambda position: abs(distance(position)))
+        name, dtype = self.params[position]
+        address, low, high = words[starts[position] : starts[position + 1]]
+        size = pointee(dtype).itemsize
+        extent = range(-((address - low) // size), (high - address) // size)
+        offset = distance(position) // size
+        return out_of_bounds(site.kind, name, offset, extent, program, site.location)

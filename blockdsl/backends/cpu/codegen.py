@@ -1,0 +1,260 @@
+"""Legal block UOps in; the LLVM IR of one program out. This file has control flow and stores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from blockdsl.backends.cpu import abi, atomics, dot, folds
+from blockdsl.backends.cpu.evaluate import Frame, Lanes
+from blockdsl.backends.cpu.index import Index
+from blockdsl.backends.cpu.legalize import instruction_rules
+from blockdsl.backends.cpu.memory import any_lane
+from blockdsl.backends.cpu.nest import Nest, memory_order
+from blockdsl.backends.cpu.ops import CpuOp, Site
+from blockdsl.backends.cpu.plan import Plan, Step, outputs
+from blockdsl.backends.cpu.printing import PrintSite
+from blockdsl.backends.cpu.scratch import Scratch
+from blockdsl.backends.cpu.target import Cpu
+from blockdsl.backends.llvm.alu import Alu, Dialect
+from blockdsl.backends.llvm.builder import Module, Value, Variable
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.traverse import all_effects
+from blockdsl.ir.uop import Program, Region, UOp, results_of
+
+_ASSUMED_TRIPS = 16
+
+
+class Generated(NamedTuple):
+    llir: str
+    scratch_bytes: int
+    cycles: int
+    unbounded: bool
+    sites: tuple[Site, ...]
+    prints: tuple[PrintSite, ...]
+
+
+def generate(program: Program, cpu: Cpu, contract: bool) -> Generated:
+    with program.graph.active():
+        writer = _Writer(program, cpu, contract)
+        writer.region(program.body)
+        writer.f.leave(writer.f.integer(abi.Outcome.DONE, "i32"))
+    plan = writer.frame.plan
+    cycles = 16 + sum(_cycles(step, plan, program, cpu) for step in plan.all_steps())
+    return Generated(
+        str(writer.f.module),
+        writer.frame.scratch.size,
+        int(min(cycles, 1 << 40)),
+        any(e.op in Group.LOOP or e.op is Op.PRINT for e in all_effects(program.body)),
+        tuple(writer.sites),
+        tuple(writer.prints),
+    )
+
+
+def _cycles(step: Step, plan: Plan, program: Program, cpu: Cpu) -> float:
+    if step.node.op is CpuOp.FAULT and step.node.arg.certain:
+        return 0
+    cost = step.node.src[0].shape[-1] if step.node.op is CpuOp.MATMUL else step.cost
+    loops = sum(1 for _ in plan.loops_between(program.body, step.region))
+    return cost * max(1, step.domain.numel / cpu.lanes()) * _ASSUMED_TRIPS ** min(loops, 8)
+
+
+class _Writer:
+    def __init__(self, program: Program, cpu: Cpu, contract: bool) -> None:
+        params = ["ptr, noalias", "ptr", "ptr, noalias align 64", "i32", "i32", "i32"]
+        attributes = f'nounwind "min-legal-vector-width"="{8 * cpu.vector_bytes}"'
+        self.f = Module().define(abi.ENTRY, "i32", params, attributes=attributes)
+        plan = Plan(program)
+        alu = Alu(self.f, Dialect(contract=contract), instruction_rules)
+        self.frame = Frame(cpu, alu, plan, Scratch(plan, program.location))
+        positions = (param.arg.position for param in program.params)
+        self.words = dict(zip(positions, abi.first_words(p.dtype for p in program.params)))
+        self.sites: list[Site] = []
+        self.prints: list[PrintSite] = []
+
+    def region(self, region: Region) -> None:
+        frame = self.frame
+        for node in frame.plan.schedule[region]:
+            if (step := frame.plan.steps.get(node)) is not None:
+                _steps.apply(node, self, step)
+            elif node.op in Group.CONTROL:
+                (self.branch if node.op is Op.IF else self.loop)(node)
+            elif node.dtype.bits and not node.shape and node not in frame.scalars:
+                frame.scalars[node] = self.scalar(node)
+
+    def scalar(self, node: UOp) -> Value:
+        frame, arguments = self.frame, self.f.params[0]
+        element = frame.alu.dialect.type(node.dtype)
+        if node.op is Op.PARAM:
+            word = self.words[node.arg.position]
+            if node.dtype.is_int():
+                return abi.get(arguments, word).convert("trunc", element)
+            return abi.get(arguments, word, element)
+        if node.op is CpuOp.EXTENT:
+            return abi.get(arguments, self.words[node.arg.position] + 1 + (node.arg.end == "high"))
+        if node.op is Op.PROGRAM_ID:
+            return self.f.params[3 + int(node.arg)]
+        if node.op is Op.NUM_PROGRAMS:
+            return abi.get(frame.thread, abi.Thread.GRID_X + node.arg).convert("trunc", "i32")
+        sources = [frame.scalars[source] for source in node.src]
+        return sources[0] if node.op in Group.VIEW else frame.alu.render(node, sources)
+
+    def variables(self, nodes: Sequence[UOp]) -> list[Variable | None]:
+        """A variable for each of `nodes` that is a scalar."""
+        types = [None if node.shape else self.frame.alu.dialect.type(node.dtype) for node in nodes]
+        return [type and Variable(self.f.reserve(type), type, 1) or None for type in types]
+
+    def assign(self, variables: Sequence[Variable | None], nodes: Sequence[UOp]) -> None:
+        for variable, node in zip(variables, nodes):
+            if variable is not None:
+                variable.set(self.frame.scalars[node])
+
+    def define(self, nodes: Sequence[UOp], variables: Sequence[Variable | None]) -> None:
+        for variable, node in zip(variables, nodes):
+            if variable is not None:
+                self.frame.scalars[node] = variable.get()
+
+    def run(self, region: Region, variables: Sequence[Variable | None]) -> None:
+        """A region, and the handing on of its results."""
+        self.region(region)
+        self.copy(self.frame.plan.leaving[region])
+        self.assign(variables, region.results)
+
+    def branch(self, node: UOp) -> None:
+        variables = self.variables(results_of(node))
+        then, otherwise = node.regions
+        is_check = [effect.op for effect in then.effects] == [CpuOp.FAULT]
+        self.f.either(
+            self.frame.scalars[node.src[0]],
+            lambda: self.run(then, variables),
+            lambda: self.run(otherwise, variables),
+            likely=False if is_check else None,
+        )
+        self.define(results_of(node), variables)
+
+    def loop(self, node: UOp) -> None:
+        f, frame, body = self.f, self.frame, node.body
+        variables = self.variables(outputs(node))
+        self.copy(frame.plan.entering[node])
+        self.assign(variables, node.src[node.op is Op.FOR : -1])
+        if node.op is Op.FOR:
+            with f.count(frame.scalars[node.src[0]]) as counter:
+                frame.scalars[body.args[0]] = counter
+                self.define(outputs(node), variables)
+                self.run(body, variables)
+                frame.poll(counter, waiting=False)
+        else:
+            waits = any(
+                e.op is Op.ATOMIC or (e.op is Op.LOAD and e.arg.volatile) for e in all_effects(body)
+            )
+            trips = f.variable(f.integer(0))
+            with f.forever() as stop_if:
+                self.define(outputs(node), variables)
+                self.run(body, variables)
+                stop_if(~frame.scalars[body.results[-1]])
+                trips.set(trips.get() + 1)
+                frame.poll(trips.get(), waiting=waits, period=256 if waits else 4096)
+        self.define(results_of(node), variables)
+
+    def copy(self, copies: Sequence[Step]) -> None:
+        """Copy blocks as if all at once."""
+        frame, staged = self.frame, self.frame.scratch.staged
+        for step in copies:
+            if step.into is not None and not frame.scratch.in_place(step):
+                self.fill(step, step if step in staged else step.into)
+        for step in copies:
+            if step.into is not None and step in staged:
+                size = self.f.integer(step.node.numel * step.node.dtype.itemsize)
+                self.copy_bytes(frame.address(step.into), frame.address(step), size)
+
+    def copy_bytes(self, to: Value, source: Value, size: Value) -> None:
+        self.f.call("llvm.memcpy.p0.p0.i64", "void", [to, source, size, self.f.integer(0, "i1")])
+
+    def fill(self, step: Step, holder: UOp | Step) -> None:
+        """Compute a step's block into scratch memory."""
+        node = step.node
+
+        def vector(lanes: Lanes, index: Index) -> None:
+            lanes.keep(holder, node.dtype, index, lanes.value(node, index))
+
+        Nest(self.frame, step, memory_order(step, self.frame.cpu.lanes())).run(vector)
+
+
+_steps = Rules[bool]()
+
+
+@_steps.rule(Pat(Op.STORE, "pointer", "mask", "value"))
+def _store(writer: _Writer, step: Step, store: UOp, pointer: UOp, mask: UOp, value: UOp) -> bool:
+    f, frame = writer.f, writer.frame
+
+    def vector(lanes: Lanes, index: Index) -> None:
+        def write() -> None:
+            stored = frame.stored(lanes.value(value, index), value.dtype)
+            lanes.memory.store(lanes.location(pointer, index), on, stored)
+
+        on = lanes.value(mask, index)
+        if lanes.interior:
+            write()
+        else:  # Past the edge there is nothing to compute.
+            f.either(any_lane(on), write, lambda: None)
+
+    row = pointer.shape[-1] if pointer.shape else 1
+    Nest(frame, step, lanes=min(row, frame.cpu.lanes()) if row >= 4 else None).run(vector)
+    return True
+
+
+@_steps.rule(Pat(CpuOp.FAULT, "failed", "detail"))
+def _fault(writer: _Writer, step: Step, fault: UOp, failed: UOp, detail: UOp) -> bool:
+    f, thread = writer.f, writer.frame.thread
+    site = len(writer.sites)
+    writer.sites.append(fault.arg)
+
+    def vector(lanes: Lanes, index: Index) -> None:
+        flags = lanes.value(failed, index)
+        flags = flags.convert("bitcast", f"i{flags.lanes}", 1)
+        with f.when(flags.compare("ne", 0), likely=False):
+            first = f.call(f"llvm.cttz.{flags.type}", flags.type, [flags, f.integer(0, "i1")])
+            abi.put(thread, abi.Thread.SITE, site)
+            abi.put(thread, abi.Thread.DETAIL, lanes.value(detail, index).lane(first))
+            f.leave(f.integer(abi.Outcome.FAULT, "i32"))
+
+    lanes = 1 if fault.arg.certain else None
+    Nest(writer.frame, step, lanes=lanes, unroll=1, transposes=False).run(vector, split=False)
+    return True
+
+
+@_steps.rule(Pat(Op.PRINT))
+def _print(writer: _Writer, step: Step, node: UOp) -> bool:
+    f, frame = writer.f, writer.frame
+    printed = []
+    for position, value in enumerate(node.src):
+        offset = frame.scratch[value] if value.shape else frame.scratch[step] + 8 * position
+        if not value.shape:
+            f.params[2].offset(offset).store(frame.stored(frame.scalars[value], value.dtype))
+        printed.append((offset, value.dtype))
+    site = f.integer(len(writer.prints))
+    writer.prints.append(PrintSite(node.arg, step.domain.shape, tuple(printed)))
+    f.call(abi.get(frame.thread, abi.Thread.PRINT, "ptr"), "void", [site, *f.params[2:]])
+    return True
+
+
+@_steps.rule(Pat((Op.REDUCE, Op.SCAN, Op.ATOMIC, CpuOp.MATMUL)))
+def _elsewhere(writer: _Writer, step: Step, node: UOp) -> bool:
+    write = {
+        Op.REDUCE: folds.reduce,
+        Op.SCAN: folds.scan,
+        Op.ATOMIC: atomics.atomic,
+        CpuOp.MATMUL: dot.matmul,
+    }
+    write[node.op](writer.frame, step)
+    return True
+
+
+@_steps.rule(Pat())
+def _value(writer: _Writer, step: Step, node: UOp) -> bool:
+    if node.shape:
+        writer.fill(step, node)
+    else:
+        writer.frame.scalars[node] = Lanes(writer.frame, step, 1).value(node, ())
+    return True

@@ -1,0 +1,203 @@
+"""The value of a block at some of its elements, one in each lane, as LLVM instructions.
+
+Kept blocks are read from scratch memory, and the others are computed from their sources. A value
+that is the same in every lane stays a scalar.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from blockdsl.backends.cpu import abi
+from blockdsl.backends.cpu.index import CONSTANT, Index, Use, axis_bits, log2, operands, split
+from blockdsl.backends.cpu.memory import Memory, Place, Stride, any_lane, coordinate, row_major
+from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.plan import Plan, Step
+from blockdsl.backends.cpu.scratch import Holder, Scratch
+from blockdsl.backends.cpu.target import Cpu
+from blockdsl.backends.llvm.alu import Alu
+from blockdsl.backends.llvm.builder import Function, Value
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType, pointee
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import Region, UOp
+from blockdsl.passes.math.rare import RARE
+
+
+@dataclasses.dataclass
+class Frame:
+    """The program's function while it is being written."""
+
+    cpu: Cpu
+    alu: Alu
+    plan: Plan
+    scratch: Scratch
+    scalars: dict[UOp, Value] = dataclasses.field(default_factory=dict)
+
+    @property
+    def f(self) -> Function:
+        return self.alu.function
+
+    @property
+    def thread(self) -> Value:
+        return self.f.params[1]
+
+    def address(self, holder: Holder) -> Value:
+        return self.f.params[2].offset(self.scratch[holder])
+
+    def stored(self, value: Value, dtype: DType) -> Value:
+        return value.convert("zext", "i8") if dtype is dtypes.u1 else value
+
+    def loaded(self, value: Value, dtype: DType) -> Value:
+        return value.compare("ne", 0) if dtype is dtypes.u1 else value
+
+    def combine(self, combiner: Region, left: list[Value], right: list[Value]) -> list[Value]:
+        """A region of scalars, applied to vectors."""
+        values = dict(zip(combiner.args, left + right))
+        for node in toposort(combiner.results):
+            if node not in values:
+                values[node] = self.alu.render(node, [values[source] for source in node.src])
+        lanes = max(value.lanes for value in left + right)
+        return [values[result].splat(lanes) for result in combiner.results]
+
+    def poll(self, trip: Value, waiting: bool, period: int = 4096) -> None:
+        """Every so often, let the pool look for Ctrl-C, and stop if the launch has ended."""
+        f = self.f
+        with f.when((trip & period - 1).compare("eq", period - 1), likely=False):
+            poll = abi.get(self.thread, abi.Thread.POLL, "ptr")
+            stop = f.call(poll, "i32", [self.thread, f.integer(waiting, "i32")])
+            with f.when(stop.compare("ne", 0)):
+                f.leave(f.integer(abi.Outcome.STOPPED, "i32"))
+
+
+class Lanes:
+    """Evaluates blocks in one stretch of a step's code.
+
+    In the `interior`, every BOX and every guard that the step meets is known to be true.
+    """
+
+    def __init__(self, frame: Frame, step: Step, count: int, interior: bool = False) -> None:
+        self.frame, self.step, self.count, self.interior = frame, step, count, interior
+        self.f = frame.f
+        self.memory = Memory(frame.f, frame.cpu.cheap_masks)
+        self._values: dict[Use, Value | Place] = {}
+
+    def value(self, node: UOp, index: Index) -> Value:
+        return _plain(self.location(node, index))
+
+    def location(self, node: UOp, index: Index) -> Value | Place:
+        """Like `value`, except that evenly spaced pointers stay a `Place`."""
+        values = self._values
+        pending: list[tuple[Use, list[Use] | None]] = [((node, index), None)]
+        while pending:
+            use, inputs = pending.pop()
+            if use in values:
+                continue
+            if inputs is not None:
+                values[use] = self._compute(*use, [values[each] for each in inputs])
+            elif use[0] in self.frame.scalars:
+                values[use] = self.frame.scalars[use[0]]
+            elif use[0] in self.frame.plan.kept and use[0] not in self.step.makes:
+                kept = self.memory.read(self.place(use[0], use[0].dtype, use[1]))
+                values[use] = self.frame.loaded(kept, use[0].dtype)
+            else:
+                inputs = operands(*use)
+                if self.interior and use[0].op is CpuOp.GUARDED:
+                    inputs = inputs[1:2]
+                elif use[0].arg is RARE:
+                    inputs = inputs[::2]
+                pending += [(use, inputs), *[(each, None) for each in reversed(inputs)]]
+        return values[node, index]
+
+    def place(self, holder: Holder, dtype: DType, index: Index) -> Place:
+        element = self.frame.alu.dialect.stored_type(dtype)
+        return Place(self.frame.address(holder), element, row_major(len(index)), index, self.count)
+
+    def keep(self, holder: Holder, dtype: DType, index: Index, value: Value) -> None:
+        """Write to scratch memory. Lanes that `index` does not tell apart must be equal."""
+        true = self.f.integer(1, "i1")
+        self.memory.store(self.place(holder, dtype, index), true, self.frame.stored(value, dtype))
+
+    def _compute(self, node: UOp, index: Index, inputs: list[Value | Place]) -> Value | Place:
+        if node.op in Group.VIEW or (node.op is CpuOp.GUARDED and self.interior):
+            return inputs[0]
+        if node.op is Op.LOAD:
+            return self._load(node, inputs[0], _plain(inputs[1]), _plain(inputs[2]))
+        values = [_plain(each) for each in inputs]
+        if node.arg is RARE:
+            return self._rarely(node, index, *values)
+        if node.op is Op.IOTA:
+            return coordinate(self.f, index, self.count)
+        if node.op is CpuOp.BOX:
+            return self._box(node, index, values)
+        if node.op is CpuOp.STRIDED:
+            return self._strided(node, index, values[0], values[1:])
+        if node.op is CpuOp.GUARDED:
+            return values[0].select(values[1], values[2])
+        if node.op is Op.STACK:
+            if index[0].source is CONSTANT:
+                return values[index[0].inverted]
+            second = coordinate(self.f, index[:1], self.count).compare("ne", 0)
+            return second.select(values[1], values[0])
+        if node.op is Op.GATHER:
+            return self._gather(node, index, values[0])
+        return self.frame.alu.render(node, values)
+
+    def _rarely(self, node: UOp, index: Index, condition: Value, usual: Value) -> Value:
+        def seldom() -> Value:
+            inner = Lanes(self.frame, self.step, self.count, self.interior)
+            inner._values = dict(self._values)
+            return condition.select(inner.value(node.src[1], index), usual).splat(self.count)
+
+        value = self.f.either(any_lane(condition), seldom, lambda: usual.splat(self.count), False)
+        assert value is not None
+        return value
+
+    def _load(self, node: UOp, where: Value | Place, mask: Value, other: Value) -> Value:
+        element = self.frame.alu.dialect.stored_type(node.dtype)
+        if node.arg.volatile:  # The fence keeps LLVM from merging this load with any other.
+            self.f.do("fence acquire")
+        value = self.memory.load(where, element, mask, self.frame.stored(other, node.dtype))
+        return self.frame.loaded(value, node.dtype)
+
+    def _box(self, node: UOp, index: Index, limits: list[Value]) -> Value:
+        inside = self.f.integer(1, "i1")
+        if self.interior:
+            return inside
+        tests = []
+        for axis, part in enumerate(split(index, node.shape)):
+            lower, upper = limits[2 * axis : 2 * axis + 2]
+            if lower.known != 0:
+                tests.append(coordinate(self.f, part, self.count).compare("sge", lower))
+            if upper.known != node.shape[axis]:
+                tests.append(coordinate(self.f, part, self.count).compare("slt", upper))
+        for test in sorted(tests, key=lambda test: test.lanes):
+            inside &= test
+        return inside
+
+    def _strided(self, node: UOp, index: Index, origin: Value, steps: list[Value]) -> Place:
+        strides = tuple(
+            Stride(1 << bit, step) if step.known is None else Stride(step.known << bit)
+            for size, step in zip(reversed(node.shape), reversed(steps))
+            for bit in range(log2(size))
+        )
+        element = self.frame.alu.dialect.stored_type(pointee(node.dtype))
+        return Place(origin, element, strides, index, self.count)
+
+    def _gather(self, node: UOp, index: Index, picks: Value) -> Value:
+        block, axis = node.src[0], node.arg
+        ours, theirs = axis_bits(node.shape, axis), axis_bits(block.shape, axis)
+        strides = row_major(log2(block.numel))
+        place = self.place(block, node.dtype, index[: ours.start] + index[ours.stop :])
+        picks = (picks & block.shape[axis] - 1) << theirs.start
+        place = dataclasses.replace(
+            place,
+            origin=place.origin.offset(picks, place.element),
+            strides=strides[: theirs.start] + strides[theirs.stop :],
+        )
+        return self.frame.loaded(self.memory.read(place), node.dtype)
+
+
+def _plain(value: Value | Place) -> Value:
+    return value.pointers() if isinstance(value, Place) else value

@@ -1,0 +1,125 @@
+"""Which elements of a block a piece of code is about, and how views change that.
+
+Sizes are powers of two, so an element's row-major position is a string of bits, and a view only
+moves, drops, fixes or inverts bits. An `Index` says where each bit comes from, lowest first.
+With 4 lanes, a loop counter `i` over the rows of a (4, 8) block, and the right half of each row:
+
+    x                     lane0 lane1 1 i0 i1
+    x = trans(y), so y    i0 i1 lane0 lane1 1
+    x = z[:, None], so z  i0 i1
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from blockdsl.backends.llvm.builder import Value
+from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import Shape
+from blockdsl.ir.uop import UOp
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """A number that supplies bits. A loop's has its int64 `counter`, which is `width` bits long."""
+
+    counter: Value | None = None
+    width: int = 0
+
+
+CONSTANT = Source()  # zero
+LANE = Source()  # the lane's number
+DOMAIN = Source()  # the position in the block that a step runs over, until it has loops
+
+
+class Bit(NamedTuple):
+    source: Source
+    position: int = 0
+    inverted: bool = False
+
+    def xor(self, invert: bool) -> Bit:
+        return Bit(self.source, self.position, not self.inverted) if invert else self
+
+
+Index = tuple[Bit, ...]
+Use = tuple[UOp, Index]
+
+
+def log2(size: int) -> int:
+    return size.bit_length() - 1
+
+
+def bits(source: Source, count: int) -> Index:
+    return tuple(Bit(source, position) for position in range(count))
+
+
+def constant(value: int, count: int) -> Index:
+    return tuple(Bit(CONSTANT, 0, bool(value >> position & 1)) for position in range(count))
+
+
+def counted(counter: Value, size: int) -> Index:
+    """The bits of a counter that stays below `size`."""
+    if counter.known is not None:
+        return constant(counter.known, log2(size))
+    return bits(Source(counter, log2(size)), log2(size))
+
+
+@functools.cache
+def whole(size: int) -> Index:
+    """Every element of a block, in its own order."""
+    return bits(DOMAIN, log2(size))
+
+
+def bind(index: Index, domain: Sequence[Bit]) -> Index:
+    """`index`, with each DOMAIN bit replaced by what `domain` has at its position."""
+    return tuple(domain[b.position].xor(b.inverted) if b.source is DOMAIN else b for b in index)
+
+
+def axis_bits(shape: Shape, axis: int) -> range:
+    low = sum(map(log2, shape[axis + 1 :]))
+    return range(low, low + log2(shape[axis]))
+
+
+def split(index: Index, shape: Shape) -> list[Index]:
+    """The index along each axis."""
+    parts, high = [], len(index)
+    for size in shape:
+        parts.append(index[high - log2(size) : high])
+        high -= log2(size)
+    return parts
+
+
+def join(parts: Sequence[Index]) -> Index:
+    return tuple(bit for part in reversed(parts) for bit in part)
+
+
+def operands(node: UOp, index: Index) -> list[Use]:
+    """The elements of its sources that the elements `index` of a pure node or LOAD are made of."""
+    first = node.src[0] if node.src else node
+    if node.op is Op.RESHAPE:
+        return [(first, index)]
+    if node.op is Op.STACK:
+        return [(source, index[1:]) for source in node.src]
+    if node.op is Op.GATHER:  # The block itself is read at positions that only the run knows.
+        return [(node.src[1], index)]
+    if node.op in (Op.PERMUTE, Op.FLIP, Op.SHRINK):
+        parts = split(index, node.shape)
+        if node.op is Op.PERMUTE:
+            parts = [parts[node.arg.index(axis)] for axis in range(len(parts))]
+        elif node.op is Op.FLIP:
+            parts[node.arg] = tuple(bit.xor(True) for bit in parts[node.arg])
+        else:
+            parts[node.arg.axis] = constant(node.arg.at, log2(first.shape[node.arg.axis]))
+        return [(first, join(parts))]
+    return [(source, _broadcast(index, node.shape, source.shape)) for source in node.src]
+
+
+def _broadcast(index: Index, shape: Shape, source: Shape) -> Index:
+    if source == shape:
+        return index
+    if not source:
+        return ()
+    return join([part for part, size in zip(split(index, shape), source) if size > 1])

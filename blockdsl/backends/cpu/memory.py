@@ -1,0 +1,288 @@
+"""Vector loads and stores: some elements of a block in memory, by the cheapest instructions.
+
+A `Place` gives each bit of an index a stride, so the lanes' offsets are often known at compile
+time. Adjacent ones are a plain access and nearby ones add a shuffle. Lanes that run down a column
+take two reads with one lane bit exchanged for a constant bit of the row, and a shuffle; over an
+unrolled square of vectors those reads are shared, and add up to a transpose in registers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from blockdsl.backends.cpu.index import CONSTANT, LANE, Bit, Index, log2
+from blockdsl.backends.llvm.builder import Function, Value, matched
+
+_WIDEST_READ = 4  # vectors that are loaded whole to pick lanes from
+
+
+class Stride(NamedTuple):
+    """`factor` elements, times `scale` if there is one: a number known only at run time."""
+
+    factor: int
+    scale: Value | None = None
+
+
+def row_major(count: int) -> tuple[Stride, ...]:
+    return tuple(Stride(1 << position) for position in range(count))
+
+
+def shared_offsets(f: Function, index: Index, strides: Sequence[Stride]) -> list[Value]:
+    """The terms of the offset that come from counters, outermost first, then from constants."""
+    terms, fixed, start = [], dict[Value | None, int](), 0
+    while start < len(index):
+        bit, (factor, scale) = index[start], strides[start]
+        run = 1
+        if bit.source.counter is not None:
+            while start + run < len(index) and (index[start + run], strides[start + run]) == (
+                bit._replace(position=bit.position + run),
+                (factor << run, scale),
+            ):
+                run += 1
+            field = bit.source.counter >> bit.position
+            if bit.position + run < bit.source.width:
+                field &= (1 << run) - 1
+            field ^= (1 << run) - 1 if bit.inverted else 0
+            terms.append(field * factor if scale is None else field * (scale * factor))
+        elif bit.source is CONSTANT and bit.inverted:
+            fixed[scale] = fixed.get(scale, 0) + factor
+        start += run
+    scaled = [scale * factor for scale, factor in fixed.items() if scale is not None]
+    return [*reversed(terms), *scaled, f.integer(fixed.get(None, 0))]
+
+
+def lane_offsets(
+    index: Index, strides: Sequence[Stride], lanes: int
+) -> dict[Value | None, list[int]]:
+    """For each scale, the multiple of it that each lane adds to the offset."""
+    offsets: dict[Value | None, list[int]] = {}
+    for bit, (factor, scale) in zip(index, strides):
+        if bit.source is LANE and factor:
+            offsets[scale] = [
+                offset + factor * (lane >> bit.position & 1 ^ bit.inverted)
+                for lane, offset in enumerate(offsets.get(scale, [0] * lanes))
+            ]
+    return offsets
+
+
+def coordinate(f: Function, index: Index, lanes: int) -> Value:
+    """The int32 that `index` spells in each lane."""
+    strides = row_major(len(index))
+    first = sum(shared_offsets(f, index, strides), f.integer(0)).convert("trunc", "i32")
+    offsets = lane_offsets(index, strides, lanes)
+    return first + f.integers(offsets[None], "i32") if offsets else first
+
+
+def any_lane(mask: Value) -> Value:
+    return (
+        mask if mask.lanes == 1 else mask.convert("bitcast", f"i{mask.lanes}", 1).compare("ne", 0)
+    )
+
+
+def every_lane(mask: Value) -> Value:
+    return mask.convert("bitcast", f"i{mask.lanes}", 1).compare("eq", -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """The addresses of the elements `index`. `origin` is a vector if it differs between lanes."""
+
+    origin: Value
+    element: str
+    strides: tuple[Stride, ...]
+    index: Index
+    lanes: int
+
+    def first(self) -> Value:
+        """The address with every lane bit at 0."""
+        pointer = self.origin
+        for term in shared_offsets(pointer.function, self.index, self.strides):
+            pointer = pointer.offset(term, self.element)
+        return pointer
+
+    def offsets(self) -> list[int] | None:
+        """Each lane's distance from `first`, if they are known."""
+        offsets = lane_offsets(self.index, self.strides, self.lanes)
+        known = self.origin.lanes == 1 and set(offsets) <= {None}
+        return offsets.get(None, [0] * self.lanes) if known else None
+
+    def pointers(self) -> Value:
+        f = self.origin.function
+        total = f.integer(0)
+        for scale, offsets in lane_offsets(self.index, self.strides, self.lanes).items():
+            total += f.integers(offsets) * (scale or 1)
+        return self.first().offset(total, self.element)
+
+    def with_bits(self, changes: dict[int, Bit]) -> Place:
+        index = tuple(changes.get(position, bit) for position, bit in enumerate(self.index))
+        return Place(self.origin, self.element, self.strides, index, self.lanes)
+
+
+class Memory:
+    """Accesses within one stretch of code. A true constant is no mask at all."""
+
+    def __init__(self, function: Function, cheap_masks: bool) -> None:
+        self.f = function
+        self.cheap_masks = cheap_masks
+        self._reads: dict[Place, Value] = {}
+
+    def load(self, where: Place | Value, element: str, mask: Value, other: Value) -> Value:
+        if not isinstance(where, Place):
+            return self._load_anywhere(where, element, mask, other)
+        if mask.known:
+            return self.read(where)
+        offsets = where.offsets()
+        if offsets and where.lanes > 1 and (picks := _lanes_in_memory_order(offsets)):
+            start = where.first().offset(min(offsets), element)
+            mask, other = (x.splat(where.lanes) for x in (mask, other))
+            value = self.load_run(start, _shuffled(mask, picks), _shuffled(other, picks))
+            return _shuffled(value, [offset - min(offsets) for offset in offsets])
+        return self._gather(where.pointers(), element, mask, other)
+
+    def store(self, where: Place | Value, mask: Value, value: Value) -> None:
+        if not isinstance(where, Place):
+            self._store_anywhere(where, mask, value)
+            return
+        offsets = where.offsets()
+        if offsets and (picks := _lanes_in_memory_order(offsets, repeats=bool(mask.known))):
+            start = where.first().offset(min(offsets), value.element)
+            value = _shuffled(value.splat(where.lanes), picks)
+            self.store_run(start, _shuffled(mask, picks), value)
+        else:
+            self._scatter(where.pointers(), mask, value)
+
+    def read(self, place: Place) -> Value:
+        """An unmasked load. It may also read the elements that differ in a constant bit."""
+        if place not in self._reads:
+            self._reads[place] = self._read(place)
+        return self._reads[place]
+
+    def _read(self, place: Place) -> Value:
+        offsets = place.offsets()
+        span = max(offsets) - min(offsets) + 1 if offsets else None
+        if place.origin.lanes == 1 and (span is None or span > place.lanes):
+            near = [n for n, s in enumerate(place.strides) if s in row_major(log2(place.lanes))]
+            far = [n for n, bit in enumerate(place.index) if bit.source is LANE and n not in near]
+            spare = [n for n in near if place.index[n].source is CONSTANT]
+            if far and spare:
+                natural = Stride(1 << place.index[far[0]].position)
+                partner = min(spare, key=lambda n: place.strides[n] != natural)
+                return self._merge(place, far[0], partner)
+            if 0 < len(far) <= 2 and (span is None or span > _WIDEST_READ * place.lanes):
+                return self._merge(place, far[-1], None)
+        if offsets and span and span <= _WIDEST_READ * place.lanes:
+            low = min(offsets)
+            value = place.first().offset(low, place.element).load(place.element, span)
+            return _shuffled(value, [offset - low for offset in offsets])
+        true = self.f.integer(1, "i1")
+        return self._gather(place.pointers(), place.element, true, self._any(place.element))
+
+    def _merge(self, place: Place, far: int, partner: int | None) -> Value:
+        """Read both values of the lane bit at `far`, which moves to `partner`, and pick lanes."""
+        bit, lanes = place.index[far], place.lanes
+        moved = {} if partner is None else {partner: Bit(LANE, bit.position)}
+        low, high = (
+            self.read(place.with_bits({**moved, far: Bit(CONSTANT, 0, one)})).splat(lanes)
+            for one in (False, True)
+        )
+        picks = []
+        for lane in range(lanes):
+            upper = lane >> bit.position & 1 ^ bit.inverted
+            if partner is not None:
+                lane = lane & ~(1 << bit.position) | place.index[partner].inverted << bit.position
+            picks.append(lane + upper * lanes)
+        return low.shuffle(picks, high)
+
+    def _any(self, element: str) -> Value:
+        return Value(self.f, "zeroinitializer", element)
+
+    def adjacent(self, pointers: Value, element: str) -> Value:
+        """Whether a vector of pointers turns out to be one run of elements."""
+        run = pointers.lane(0).offset(self.f.integers(range(pointers.lanes)), element)
+        return every_lane(pointers.compare("eq", run))
+
+    def _load_anywhere(self, pointers: Value, element: str, mask: Value, other: Value) -> Value:
+        if pointers.lanes == 1:
+            return self._gather(pointers, element, mask, other)
+        other = other.splat(pointers.lanes)
+        value = self.f.either(
+            self.adjacent(pointers, element),
+            lambda: self.load_run(pointers.lane(0), mask, other),
+            lambda: self._gather(pointers, element, mask, other),
+        )
+        assert value is not None
+        return value
+
+    def _store_anywhere(self, pointers: Value, mask: Value, value: Value) -> None:
+        if pointers.lanes == 1:
+            self._scatter(pointers, mask, value)
+            return
+        self.f.either(
+            self.adjacent(pointers, value.element),
+            lambda: self.store_run(pointers.lane(0), mask, value.splat(pointers.lanes)),
+            lambda: self._scatter(pointers, mask, value),
+        )
+
+    def load_run(self, start: Value, mask: Value, other: Value) -> Value:
+        def masked() -> Value:
+            if mask.lanes == 1:
+                return other
+            args = [start, self.f.integer(1, "i32"), mask, other]
+            name = f"llvm.masked.load.{other.suffix}.p0"
+            return self.f.call(name, other.element, args, other.lanes)
+
+        value = self.f.either(
+            self._plain(mask), lambda: start.load(other.element, other.lanes), masked
+        )
+        assert value is not None
+        return value
+
+    def store_run(self, start: Value, mask: Value, value: Value) -> None:
+        def masked() -> None:
+            if mask.lanes > 1:
+                args = [value, start, self.f.integer(1, "i32"), mask]
+                self.f.call(f"llvm.masked.store.{value.suffix}.p0", "void", args)
+
+        self.f.either(self._plain(mask), lambda: start.store(value), masked)
+
+    def _plain(self, mask: Value) -> Value:
+        """Whether to use an instruction without a mask."""
+        if mask.known is not None:
+            return self.f.integer(mask.known, "i1")
+        if mask.lanes == 1:
+            return mask
+        return self.f.integer(0, "i1") if self.cheap_masks else every_lane(mask)
+
+    def _gather(self, pointers: Value, element: str, mask: Value, other: Value) -> Value:
+        if pointers.lanes == 1:
+            value = self.load_run(pointers, any_lane(mask), self._any(element))
+            return mask.select(value, other)
+        _, mask, other = matched(pointers, mask, other)
+        args = [pointers, self.f.integer(1, "i32"), mask, other]
+        name = f"llvm.masked.gather.{other.suffix}.{pointers.suffix}"
+        return self.f.call(name, element, args, pointers.lanes)
+
+    def _scatter(self, pointers: Value, mask: Value, value: Value) -> None:
+        pointers, mask, value = matched(pointers, mask, value)
+        if pointers.lanes == 1:
+            self.store_run(pointers, mask, value)
+        else:
+            name = f"llvm.masked.scatter.{value.suffix}.{pointers.suffix}"
+            self.f.call(name, "void", [value, pointers, self.f.integer(1, "i32"), mask])
+
+
+def _lanes_in_memory_order(offsets: list[int], repeats: bool = False) -> list[int] | None:
+    """The last lane at each offset, if the offsets leave no gap."""
+    lane_at = {offset: lane for lane, offset in enumerate(offsets)}
+    span = max(offsets) - min(offsets) + 1
+    if span != len(lane_at) or (span != len(offsets) and not repeats):
+        return None
+    return [lane_at[offset] for offset in sorted(lane_at)]
+
+
+def _shuffled(value: Value, picks: list[int]) -> Value:
+    if value.known is not None and value.element == "i1":
+        return value.function.integer(value.known, "i1").splat(len(picks))
+    return value.shuffle(picks)

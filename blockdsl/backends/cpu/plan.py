@@ -1,0 +1,256 @@
+"""Fusion: which blocks are kept in scratch memory, and which are computed where they are used.
+
+Block UOps in, a `Plan` out. Each `Step` becomes one loop nest, and computes all that it needs from
+kept blocks. In a softmax:
+
+    v = load(x + i, i < n)      cheap, and nothing writes x: loaded again by each step that uses it
+    peak = max(v)               step 1
+    e = exp(v - peak)           dear, and used twice: kept, as a by-product of its first user
+    total = sum(e)              step 2
+    store(out + i, e / total)   step 3
+
+Nodes are visited from last to first, so all the uses of one are known when its turn comes. Only
+cheap expressions are ever computed twice, which bounds the growth of the code.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+from blockdsl.backends.cpu.aliasing import Aliasing
+from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, whole
+from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.ir.ops import Group, Op, OpKind
+from blockdsl.ir.traverse import Schedule
+from blockdsl.ir.uop import Program, Region, UOp, results_of
+
+# Costs are in vector instructions. These are the most that is computed again:
+CHEAP = 6.0  # for a second use
+TRIVIAL = 2.5  # for each row of a broadcast, or each trip of a loop
+
+_COSTS: dict[OpKind, float] = {
+    **dict.fromkeys(Group.VIEW, 0.125),
+    **dict.fromkeys((Op.CONST, CpuOp.BOX, CpuOp.STRIDED, CpuOp.GUARDED), 0),
+    **dict.fromkeys((Op.FDIV, Op.SQRT, Op.IDIV, Op.MOD), 8),
+    Op.GATHER: 16,
+}
+_ALWAYS_KEPT = (Op.ARG, Op.RESULT, Op.ATOMIC, CpuOp.MATMUL)
+_DECIDE_THE_EDGE = (Op.LOAD, CpuOp.BOX, CpuOp.GUARDED)
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """A loop nest that does `node`, or copies it `into` a value that a loop or IF gives."""
+
+    node: UOp
+    region: Region
+    into: UOp | None = None
+    time: int = 0
+    makes: list[UOp] = dataclasses.field(default_factory=list)  # kept blocks that it computes
+    reads: list[Use] = dataclasses.field(default_factory=list)  # kept blocks that it reads
+    fused: list[Use] = dataclasses.field(default_factory=list)  # its loads, boxes and guards
+    cost: float = 1  # for each vector
+
+    @property
+    def domain(self) -> UOp:
+        """A block of the shape that the loops run over."""
+        runs_over_source = self.into is None and not self.node.dtype.bits and self.node.src
+        return self.node.src[0] if runs_over_source else self.node
+
+
+def own_cost(node: UOp) -> float:
+    if node.op is Op.LOAD:
+        return 1 if node.src[0].op in (CpuOp.STRIDED, CpuOp.GUARDED) else _COSTS[Op.GATHER]
+    return _COSTS.get(node.op, 1 if node.dtype.is_floating() else 0.25)
+
+
+def outputs(control: UOp) -> tuple[UOp, ...]:
+    """The nodes that hold what the regions of a loop or IF give."""
+    if control.op is Op.IF:
+        return results_of(control)
+    return control.body.args[control.op is Op.FOR :]
+
+
+class Plan:
+    def __init__(self, program: Program) -> None:
+        self.schedule = Schedule(program.body)
+        self.aliasing = Aliasing(program)
+        self.steps: dict[UOp, Step] = {}
+        self.entering: dict[UOp, list[Step]] = {}  # a loop's copies of its initial blocks
+        self.leaving: dict[Region, list[Step]] = {}  # a region's copies of its results
+        self.kept: set[UOp] = set()
+        self.ends: dict[UOp, int] = {}  # when each loop or IF is over
+        self._timeline: list[UOp | Step] = []
+        self._lay_out(program.body)
+        self.times = {event: time for time, event in enumerate(self._timeline)}
+        self._cost = self._expression_costs()
+        self._uses: dict[UOp, dict[tuple[Step, Index], None]] = {}
+        self._first_whole_read: dict[UOp, int] = {}  # by a dot, gather or print
+        for event in reversed(self._timeline):
+            if isinstance(event, Step):
+                event.time = self.times[event]
+                self._use(event, [(event.node, whole(event.node.numel))])
+            else:
+                self._decide(event)
+
+    def all_steps(self) -> list[Step]:
+        copies = [event for event in self._timeline if isinstance(event, Step)]
+        return sorted([*self.steps.values(), *copies], key=lambda step: step.time)
+
+    def loops_between(self, outer: Region, inner: Region) -> Iterator[UOp]:
+        """The loops around `inner` that are not around `outer`, innermost first."""
+        while not self.schedule.encloses(inner, outer):
+            if self.schedule.owner[inner].op in Group.LOOP:
+                yield self.schedule.owner[inner]
+            inner = self.schedule.parent[inner]
+
+    def _lay_out(self, region: Region) -> None:
+        for node in self.schedule[region]:
+            if node.op in Group.LOOP:
+                initial = node.src[node.op is Op.FOR : -1]
+                self.entering[node] = self._copies(region, initial, outputs(node))
+            self._timeline.append(node)
+            if node.op in Group.CONTROL:
+                for inner in node.regions:
+                    self._lay_out(inner)
+                    self.leaving[inner] = self._copies(inner, inner.results, outputs(node))
+                self.ends[node] = len(self._timeline) - 1
+
+    def _copies(self, region: Region, values: Iterable[UOp], into: Iterable[UOp]) -> list[Step]:
+        steps = [Step(value, region, target) for value, target in zip(values, into) if value.shape]
+        self._timeline += steps
+        return steps
+
+    def _expression_costs(self) -> dict[UOp, float]:
+        """What each block would cost if nothing were kept that need not be."""
+        costs: dict[UOp, float] = {}
+        for node in self._timeline:
+            if isinstance(node, UOp) and node.shape and node.op not in _ALWAYS_KEPT:
+                inputs = sum(costs.get(source, 1) for source in node.src if source.shape)
+                # The source of a broadcast is either trivial or kept.
+                costs[node] = min(own_cost(node) + inputs, 1 if node.op is Op.EXPAND else 1e6)
+        return costs
+
+    def _use(self, step: Step, uses: Iterable[Use]) -> None:
+        for node, index in uses:
+            if node.op in _ALWAYS_KEPT and node.shape:
+                self.kept.add(node)
+                step.reads.append((node, index))
+            elif node.shape:
+                self._uses.setdefault(node, {})[step, index] = None
+
+    def _need_kept(self, step: Step, blocks: Iterable[UOp]) -> None:
+        for block in blocks:
+            self.kept.add(block)
+            step.reads.append((block, ()))
+            known = self._first_whole_read.get(block, step.time)
+            self._first_whole_read[block] = min(known, step.time)
+
+    def _new_step(self, node: UOp) -> Step:
+        step = self.steps[node] = Step(node, self.schedule.home[node], time=self.times[node])
+        return step
+
+    def _decide(self, node: UOp) -> None:
+        if node.op in Group.CONTROL or node.op in (Op.RESULT, Op.BARRIER):
+            return
+        if node.op is CpuOp.MATMUL:
+            step = self._new_step(node)
+            step.makes.append(node)
+            self._need_kept(step, node.src[:2])
+            self._use(step, [(node.src[2], whole(node.numel))])
+        elif node.op is Op.PRINT:
+            self._need_kept(self._new_step(node), [value for value in node.src if value.shape])
+        elif node.op in Group.FOLD or (node.is_effect and node.op is not Op.LOAD):
+            step = self._new_step(node)
+            step.makes += (
+                results_of(node) if node.op in Group.FOLD else [node] * (node in self.kept)
+            )
+            blocks = [source for source in node.src if not isinstance(source, Region)]
+            self._use(step, [(block, whole(block.numel)) for block in blocks])
+        elif node.shape:
+            self._fuse_or_keep(node)
+        elif node.op is Op.LOAD or any(source.shape for source in node.src):
+            self._compute(node, self._new_step(node), ())
+
+    def _fuse_or_keep(self, node: UOp) -> None:
+        uses = list(self._uses.pop(node, ()))
+        if node not in self.kept and not self._must_keep(node, uses):
+            for step, index in uses:
+                self._compute(node, step, index)
+            return
+        identity = whole(node.numel)
+        first = min((step for step, _ in uses), key=lambda step: step.time, default=None)
+        if first is None or not self._can_make(first, node, uses):
+            first = self._new_step(node)
+        self.kept.add(node)
+        first.makes.append(node)
+        self._compute(node, first, identity)
+        for step, index in uses:
+            if step is not first:
+                step.reads.append((node, index))
+
+    def _compute(self, node: UOp, step: Step, index: Index) -> None:
+        step.cost += own_cost(node)
+        if node.op in _DECIDE_THE_EDGE:
+            step.fused.append((node, index))
+        if node.op is Op.GATHER:
+            self._need_kept(step, node.src[:1])
+        self._use(step, operands(node, index))
+
+    def _can_make(self, step: Step, node: UOp, uses: list[tuple[Step, Index]]) -> bool:
+        """Whether `step`, the first of `uses`, is a reduction that meets each element just once."""
+        return (
+            step.node.op is Op.REDUCE
+            and not node.is_effect
+            and step.region is self.schedule.home[node]
+            and [index for user, index in uses if user is step] == [whole(step.domain.numel)]
+            and step.domain.numel == node.numel
+            and self._first_whole_read.get(node, step.time + 1) > step.time
+        )
+
+    def _must_keep(self, node: UOp, uses: list[tuple[Step, Index]]) -> bool:
+        if node.op in (CpuOp.STRIDED, CpuOp.GUARDED, CpuOp.BOX):
+            return False
+        if node.op is Op.LOAD and not self._may_defer(node, uses):
+            return True
+        cost = self._cost[node]
+        if len(uses) > 1 and cost > CHEAP:
+            return True
+        if node.op is Op.PERMUTE and node.arg[-1] != len(node.arg) - 1:
+            # A transpose unrolls its step many times, so that step must be short.
+            if cost > 2 * CHEAP:
+                self.kept.add(node.src[0])
+            if any(step.cost > 2 * CHEAP for step, _ in uses):
+                return True
+        return any(cost > self._budget(node, step, index) for step, index in uses)
+
+    def _budget(self, node: UOp, step: Step, index: Index) -> float:
+        """The most that `node` may cost, to be fused into `step`."""
+        varying = sum(bit.source is not CONSTANT for bit in index)
+        in_loop = any(self.loops_between(self.schedule.home[node], step.region))
+        if in_loop or 1 << varying < step.domain.numel:
+            return TRIVIAL
+        # A dot repeats the code for its whole tile, and an atomic runs it under a lock.
+        return CHEAP if step.node.op in (CpuOp.MATMUL, Op.ATOMIC) else float("inf")
+
+    def _may_defer(self, load: UOp, uses: list[tuple[Step, Index]]) -> bool:
+        """Whether `load` gives the same values, as quickly, if each of `uses` does it itself."""
+        pointer = load.src[0]
+        if load.arg.volatile:
+            return False
+        if pointer.op is not CpuOp.STRIDED or pointer.src[0].shape:
+            row = whole(load.shape[-1])[:2]  # Only evenly spaced rows can be transposed on the way.
+            if any(index[: len(row)] != row for _, index in uses):
+                return False
+        if self.aliasing.is_constant(load) or not uses:
+            return True
+        (step, index), *others = uses
+        if others or step.region is not self.schedule.home[load]:
+            return False
+        if step.into is None and self.aliasing.conflict(load, step.node):
+            in_place = step.node.op is Op.STORE and index == whole(step.domain.numel)
+            if not (in_place and self.aliasing.same_distinct_elements(load, step.node)):
+                return False
+        between = self._timeline[self.times[load] + 1 : step.time]
+        return not any(isinstance(e, UOp) and self.aliasing.conflict(load, e) for e in between)

@@ -1,0 +1,366 @@
+"""The thread pool: native code, written here as LLVM IR, that runs a grid's programs.
+
+The launching thread is a worker too. It opens a *gate* on its job and starts on the programs; idle
+workers see the gate, join, and claim runs of programs in grid order until none is left. It then
+closes the gate and waits for those that joined. So a worker that wakes late costs nothing, and the
+lowest unfinished program is always running, which lets a program wait for an earlier one.
+
+There is one gate. A launch that finds it in use runs alone, and takes it when it comes free.
+Workers spin for a moment between jobs, then sleep. Threads, locks and memory are CPython's.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+
+from blockdsl.backends.cpu import abi
+from blockdsl.backends.cpu.abi import Descriptor, Fault, Outcome, Status, Thread, field, get, put
+from blockdsl.backends.llvm.builder import Function, Module, Value
+
+MAX_THREADS = 1024
+
+_ALONE_CYCLES = 20_000  # Less work than this is done before another thread could help.
+_RUN_CYCLES = 100_000  # the most work that is claimed at once
+_SPIN_NANOSECONDS = 100_000
+_SIGNAL_NANOSECONDS = 50_000_000
+
+
+class Pool(enum.IntEnum):
+    """The words of the one global record. Zeros, but for THREADS, are its state with no workers."""
+
+    THREADS = 0
+    STARTED = 1
+    OWNED = 2
+    SPARE_SCRATCH = 3
+    FINISHED = 4  # the lock that a waiting launcher sleeps on,
+    WAITING = 5  # and whether it does
+    GATE = 8  # epoch * _EPOCH + _OPEN + the number of workers inside
+    JOB = 9
+    WORKERS = 16  # for each, a cache line: its lock, and whether it sleeps on it
+    LOCKS = WORKERS + 8 * MAX_THREADS
+    WORDS = LOCKS + 8 * abi.LOCKS
+
+
+_OPEN, _EPOCH = 1 << 31, 1 << 32
+
+
+class _Job(enum.IntEnum):
+    DESCRIPTOR = 0
+    ARGUMENTS = 1
+    GRID_X = 2
+    TOTAL = 5
+    LIMIT = 6  # no program from this one on is started
+    RUN = 7
+    FAULT = 8  # a pointer to the record
+    REPORTING = 9
+    RAISED = 10
+    SHARED = 11
+    SHARES = 12  # the remaining programs are claimed in at least this many parts
+    NEXT = 16
+    WORDS = 24
+
+
+class _Thread(enum.IntEnum):
+    JOB = len(Thread)
+    STATE = JOB + 1  # the launcher's Python thread state while it has released the GIL, else 0
+    DEADLINE = JOB + 2  # when it next looks for signals
+    WORDS = JOB + 3
+
+
+def _peek(word: Value, ordering: str = "seq_cst") -> Value:
+    return word.function.emit("i64", 1, f"load atomic i64, {word} {ordering}, align 8")
+
+
+def _update(word: Value, operation: str, value: Value | int) -> Value:
+    """An atomic change; gives the old value."""
+    operand = word.function.integer(0).like(value)
+    return word.function.emit(operand.type, 1, f"atomicrmw {operation} {word}, {operand} seq_cst")
+
+
+def _is_set(value: Value) -> Value:
+    return value.compare("ne", Value(value.function, "zeroinitializer", value.element))
+
+
+def _word(f: Function, word: Pool) -> Value:
+    return field(Value(f, "@pool", "ptr"), word)
+
+
+def pool_source(triple: str) -> str:
+    """The pool's LLVM IR. It imports CPython's functions, `yield_core` and `read_clock`."""
+    module = Module()
+    module.lines.append(f"@pool = global [{Pool.WORDS:d} x i64] zeroinitializer, align 64")
+    writers: list[tuple[Callable[[Function], None], str, list[str]]] = [
+        (_launch, "i32", ["ptr", "ptr", "i64", "i64", "i64", "ptr"]),
+        (_work, "void", ["ptr", "ptr", "ptr"]),
+        (_stop_at, "void", ["ptr", "i64"]),
+        (_watch, "void", ["ptr"]),
+        (_poll, "i32", ["ptr", "i32"]),
+        (_share, "void", ["ptr"]),
+        (_finish, "void", ["ptr"]),
+        (_worker, "void", ["ptr"]),
+        (_reserve, "ptr", ["ptr", "ptr"]),
+        (_now, "i64", []),
+    ]
+    for write, result, params in writers:
+        write(module.define(write.__name__[1:], result, params, attributes="nounwind"))
+    f = module.define("relax", "void", [], "internal")
+    if triple.startswith("x86"):
+        f.call("llvm.x86.sse2.pause", "void", [])
+    f.leave()
+    return str(module)
+
+
+def _now(f: Function) -> None:
+    """Nanoseconds. CPython's clock returns them before 3.13, and since then stores them."""
+    stored = f.variable(f.integer(0))
+    returned = f.call("read_clock", "i64", [stored.slot])
+    f.leave(_is_set(stored.get()).select(stored.get(), returned))
+
+
+def _reserve(f: Function) -> None:
+    """A block of memory with room for a kernel's scratch: `old` if it has, and null if none has.
+
+    A block starts with its size.
+    """
+    old, descriptor = f.params
+    size = get(descriptor, Descriptor.SCRATCH_BYTES) + 2 * abi.CACHE_LINE
+    with f.when(_is_set(old)), f.when(get(old, 0).compare("uge", size)):
+        f.leave(old)
+    f.call("PyMem_RawFree", "void", [old])
+    block = f.call("PyMem_RawMalloc", "ptr", [size])
+    with f.when(_is_set(block)):
+        put(block, 0, size)
+    f.leave(block)
+
+
+def _thread_record(f: Function, job: Value, state: Value) -> Value:
+    thread = f.reserve(f"[{_Thread.WORDS:d} x i64]")
+    for axis in range(3):
+        put(thread, Thread.GRID_X + axis, get(job, _Job.GRID_X + axis))
+    put(thread, Thread.PRINT, get(get(job, _Job.DESCRIPTOR, "ptr"), Descriptor.PRINT))
+    put(thread, Thread.LOCKS, _word(f, Pool.LOCKS))
+    put(thread, Thread.POLL, Value(f, "@poll", "ptr"))
+    put(thread, _Thread.JOB, job)
+    put(thread, _Thread.STATE, state)
+    put(thread, _Thread.DEADLINE, 0)
+    return thread
+
+
+def _launch(f: Function) -> None:
+    descriptor, arguments, *grid, fault = f.params
+    null = Value(f, "null", "ptr")
+    spare = _update(_word(f, Pool.SPARE_SCRATCH), "xchg", null)
+    block = f.call("reserve", "ptr", [spare, descriptor])
+    with f.when(~_is_set(block), likely=False):
+        f.call("PyErr_NoMemory", "ptr", [])
+        f.leave(f.integer(Status.RAISED, "i32"))
+
+    plane, depth = ((grid[0] * grid[1]).convert("zext", "i128"), grid[2].convert("zext", "i128"))
+    total = (plane * depth).intrinsic("umin", plane.like(1 << 62)).convert("trunc", "i64")
+    cycles, unbounded = get(descriptor, Descriptor.CYCLES), get(descriptor, Descriptor.UNBOUNDED)
+    modest = total.intrinsic("umin", total.like(_ALONE_CYCLES))
+    tiny = (modest * cycles).compare("ult", _ALONE_CYCLES) & ~_is_set(unbounded)
+    run = f.integer(_RUN_CYCLES).binary("udiv", cycles)
+    shares = tiny.select(f.integer(1), get(_word(f, Pool.THREADS), 0) * 4)
+    job = f.reserve(f"[{_Job.WORDS:d} x i64], align 64")
+    fields = [descriptor, arguments, *grid, total, total, run, fault, 0, 0, 0, shares]
+    for word, value in [*enumerate(fields), (_Job.NEXT, 0)]:
+        put(job, word, value)
+    thread = _thread_record(f, job, null)
+
+    with f.when(~tiny):
+        put(thread, _Thread.STATE, f.call("PyEval_SaveThread", "ptr", []))
+        put(thread, _Thread.DEADLINE, f.call("now", "i64", []) + _SIGNAL_NANOSECONDS)
+        f.call("share", "void", [job])
+    f.call("work", "void", [job, thread, block])
+    with f.when(~tiny):
+        with f.when(_is_set(get(job, _Job.SHARED))):
+            f.call("finish", "void", [thread])
+        f.call("PyEval_RestoreThread", "void", [get(thread, _Thread.STATE, "ptr")])
+
+    f.call("PyMem_RawFree", "void", [_update(_word(f, Pool.SPARE_SCRATCH), "xchg", block)])
+    status = get(job, _Job.LIMIT).compare("ult", total).convert("zext", "i32")
+    f.leave(_is_set(get(job, _Job.RAISED)).select(f.integer(Status.RAISED, "i32"), status))
+
+
+def _work(f: Function) -> None:
+    """Claim programs and run them, until none is left or the launch is stopped."""
+    job, thread, block = f.params
+    misalignment = block.convert("ptrtoint", "i64") & abi.CACHE_LINE - 1
+    scratch = block.offset(f.integer(2 * abi.CACHE_LINE) - misalignment)
+    descriptor, total = get(job, _Job.DESCRIPTOR, "ptr"), get(job, _Job.TOTAL)
+    width, height = get(job, _Job.GRID_X), get(job, _Job.GRID_X + 1)
+    watchful = _is_set(get(thread, _Thread.STATE))
+    with f.forever():
+        left = total.intrinsic("usub.sat", _peek(field(job, _Job.NEXT), "monotonic"))
+        with f.when(left.compare("eq", 0)):
+            f.leave()
+        run = left.binary("udiv", get(job, _Job.SHARES)).intrinsic("umin", get(job, _Job.RUN))
+        run = run.intrinsic("umax", run.like(1))
+        first = _update(field(job, _Job.NEXT), "add", run)
+        x, rows = f.variable(first.binary("urem", width)), f.variable(first.binary("udiv", width))
+        with f.count(run) as step:
+            with f.when((first + step).compare("uge", _peek(field(job, _Job.LIMIT), "monotonic"))):
+                f.leave()
+            row = rows.get()
+            ids = (x.get(), row.binary("urem", height), row.binary("udiv", height))
+            args = [get(job, _Job.ARGUMENTS, "ptr"), thread, scratch]
+            args += [each.convert("trunc", "i32") for each in ids]
+            outcome = f.call(get(descriptor, Descriptor.PROGRAM, "ptr"), "i32", args)
+            with f.when(outcome.compare("ne", Outcome.DONE), likely=False):
+                with f.when(outcome.compare("eq", Outcome.FAULT)):
+                    f.call("stop_at", "void", [thread, first + step])
+                f.leave()
+            wraps = (x.get() + 1).compare("eq", width)
+            rows.set(row + wraps.convert("zext", "i64"))
+            x.set(wraps.select(f.integer(0), x.get() + 1))
+            last = (step + 1).compare("eq", run)
+            with f.when(watchful & (last | _is_set(get(descriptor, Descriptor.UNBOUNDED)))):
+                f.call("watch", "void", [thread])
+
+
+def _stop_at(f: Function) -> None:
+    """Record a program's fault, unless an earlier one has. Earlier programs still run."""
+    thread, program = f.params
+    job = get(thread, _Thread.JOB, "ptr")
+    with f.forever() as stop_if:
+        stop_if(_update(field(job, _Job.REPORTING), "xchg", 1).compare("eq", 0))
+    with f.when(program.compare("ult", _update(field(job, _Job.LIMIT), "umin", program))):
+        fault = get(job, _Job.FAULT, "ptr")
+        put(fault, Fault.SITE, get(thread, Thread.SITE))
+        put(fault, Fault.DETAIL, get(thread, Thread.DETAIL))
+        put(fault, Fault.PROGRAM, program)
+    _update(field(job, _Job.REPORTING), "xchg", 0)
+    f.leave()
+
+
+def _watch(f: Function) -> None:
+    """The launcher's chores: now and then it runs signal handlers, and tries for the gate."""
+    (thread,) = f.params
+    job, now = get(thread, _Thread.JOB, "ptr"), f.call("now", "i64", [])
+    with f.when(now.compare("slt", get(thread, _Thread.DEADLINE)) | _is_set(get(job, _Job.RAISED))):
+        f.leave()
+    f.call("PyEval_RestoreThread", "void", [get(thread, _Thread.STATE, "ptr")])
+    with f.when(_is_set(f.call("PyErr_CheckSignals", "i32", []))):
+        put(job, _Job.RAISED, 1)
+        _update(field(job, _Job.LIMIT), "xchg", 0)
+    put(thread, _Thread.STATE, f.call("PyEval_SaveThread", "ptr", []))
+    put(thread, _Thread.DEADLINE, f.call("now", "i64", []) + _SIGNAL_NANOSECONDS)
+    f.call("share", "void", [job])
+    f.leave()
+
+
+def _poll(f: Function) -> None:
+    thread, waiting = f.params
+    with f.when(_is_set(get(thread, _Thread.STATE))):
+        f.call("watch", "void", [thread])
+    with f.when(_is_set(waiting)):
+        f.call("yield_core", "i32", [])
+    job = get(thread, _Thread.JOB, "ptr")
+    stopped = _peek(field(job, _Job.LIMIT)).compare("ult", get(job, _Job.TOTAL))
+    f.leave(stopped.convert("zext", "i32"))
+
+
+def _held_lock(f: Function, word: Value) -> Value:
+    """The lock at `word`, made and taken if there is none yet. Null if it cannot be made."""
+    with f.when(~_is_set(get(word, 0))):
+        lock = f.call("PyThread_allocate_lock", "ptr", [])
+        with f.when(_is_set(lock)):
+            f.call("PyThread_acquire_lock", "i32", [lock, f.integer(1, "i32")])
+            put(word, 0, lock)
+    return get(word, 0, "ptr")
+
+
+def _wake(f: Function, lock: Value) -> None:
+    """`lock` is a word with a lock, followed by one that says whether a thread sleeps on it."""
+    sleeps = field(lock, 1)
+    with f.when(_is_set(_peek(sleeps))), f.when(_is_set(_update(sleeps, "xchg", 0))):
+        f.call("PyThread_release_lock", "void", [get(lock, 0, "ptr")])
+
+
+def _share(f: Function) -> None:
+    """Open the gate on a job, if it is free, and start or wake as many workers as can help."""
+    (job,) = f.params
+    threads = get(_word(f, Pool.THREADS), 0)
+    wanted = threads.intrinsic("umin", get(job, _Job.TOTAL)) - 1
+    with f.when(wanted.compare("eq", 0) | _is_set(get(job, _Job.SHARED))):
+        f.leave()
+    with f.when(_is_set(_update(_word(f, Pool.OWNED), "xchg", 1))):
+        f.leave()
+    put(job, _Job.SHARED, 1)
+    put(_word(f, Pool.JOB), 0, job)
+    _update(_word(f, Pool.GATE), "add", _EPOCH + _OPEN)
+    started = _word(f, Pool.STARTED)
+    with f.when(_is_set(_held_lock(f, _word(f, Pool.FINISHED)))), f.count(wanted) as number:
+        record = _word(f, Pool.WORKERS).offset(number * abi.CACHE_LINE)
+        _wake(f, record)
+        with f.when(number.compare("eq", get(started, 0))), f.when(_is_set(_held_lock(f, record))):
+            entry = Value(f, "@worker", "ptr")
+            # An unsigned long, so 32 bits on Windows. Where no thread can start, fewer do the work.
+            ident = f.call("PyThread_start_new_thread", "i32", [entry, record])
+            put(started, 0, number + ident.compare("ne", -1).convert("zext", "i64"))
+    f.leave()
+
+
+def _spin_until(f: Function, ready: Callable[[], Value], sleep: Callable[[], None]) -> None:
+    """Wait until `ready`: at first by spinning, and then by calls of `sleep`."""
+    with f.when(~ready()):
+        deadline = f.call("now", "i64", []) + _SPIN_NANOSECONDS
+        with f.forever() as stop_if:
+            f.call("relax", "void", [])
+            stop_if(ready())
+            with f.when(f.call("now", "i64", []).compare("sgt", deadline)):
+                sleep()
+
+
+def _finish(f: Function) -> None:
+    """Close the gate, and wait for the workers inside."""
+    (thread,) = f.params
+    gate = _word(f, Pool.GATE)
+    _update(gate, "sub", _OPEN)
+
+    def empty() -> Value:
+        return (_peek(gate) & _OPEN - 1).compare("eq", 0)
+
+    def sleep() -> None:
+        _sleep(f, _word(f, Pool.FINISHED), empty, _SIGNAL_NANOSECONDS // 1000)
+        f.call("watch", "void", [thread])
+
+    _spin_until(f, empty, sleep)
+    _update(_word(f, Pool.OWNED), "xchg", 0)
+    f.leave()
+
+
+def _sleep(f: Function, lock: Value, ready: Callable[[], Value], microseconds: int) -> None:
+    """Sleep until a `_wake`, unless `ready`. Whoever clears the flag decides if one is coming."""
+    held, sleeps, no = get(lock, 0, "ptr"), field(lock, 1), f.integer(0, "i32")
+    _update(sleeps, "xchg", 1)
+    woken = f.variable(no)
+    with f.when(~ready()):
+        woken.set(f.call("PyThread_acquire_lock_timed", "i32", [held, f.integer(microseconds), no]))
+    with f.when(woken.get().compare("ne", 1)), f.when(~_is_set(_update(sleeps, "xchg", 0))):
+        f.call("PyThread_acquire_lock", "i32", [held, f.integer(1, "i32")])
+
+
+def _worker(f: Function) -> None:
+    (record,) = f.params
+    gate, null = _word(f, Pool.GATE), Value(f, "null", "ptr")
+    block, served, seen = f.variable(null), f.variable(f.integer(-1)), f.variable(f.integer(0))
+
+    def has_news() -> Value:
+        seen.set(state := _peek(gate))
+        return _is_set(state & _OPEN) & (state >> 32).compare("ne", served.get())
+
+    with f.forever():
+        _spin_until(f, has_news, lambda: _sleep(f, record, has_news, -1))
+        state = seen.get()
+        swap = f.emit("{i64, i1}", 1, f"cmpxchg {gate}, {state}, {state + 1} seq_cst seq_cst")
+        with f.when(f.emit("i1", 1, f"extractvalue {swap}, 1")):
+            served.set(state >> 32)
+            job = get(_word(f, Pool.JOB), 0, "ptr")
+            block.set(f.call("reserve", "ptr", [block.get(), get(job, _Job.DESCRIPTOR, "ptr")]))
+            with f.when(_is_set(block.get())):
+                f.call("work", "void", [job, _thread_record(f, job, null), block.get()])
+            with f.when((_update(gate, "sub", 1) & _EPOCH - 1).compare("eq", 1)):
+                _wake(f, _word(f, Pool.FINISHED))
