@@ -16,7 +16,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
@@ -68,6 +68,7 @@ class Calls(NamedTuple):
     launch: str
     synchronize: str
     wait_for_stream: str
+    capture_status: str
     allocate: str
     free: str
     upload: str
@@ -95,7 +96,7 @@ class Driver(abc.ABC):
     missing_advice: str
 
     def __init__(self) -> None:
-        self.last_device: Device | None = None  # of the latest launch
+        self.last_launch: tuple[Device, int] | None = None  # its device and stream
         self._lock = threading.RLock()
         self._contexts: dict[int, int] = {}
         self._functions: dict[tuple[str, int], Function] = {}
@@ -207,10 +208,10 @@ class Driver(abc.ABC):
         device: Device,
     ) -> None:
         """Launch a loaded kernel whose parameters are in place."""
-        stream = self.current_stream(device, args)
+        stream = self.stream_for(device, args)
         shape = (*grid, binary.threads, 1, 1, binary.shared_bytes)
         self._unchecked[device.ordinal].append(binary.name)
-        self.last_device = device
+        self.last_launch = device, stream
         launch = getattr(self.api, self.calls.launch)
         (status,) = self._run_on(device, launch, handle, *shape, stream, parameters, 0)
         if status == _OUT_OF_RESOURCES:
@@ -221,17 +222,24 @@ class Driver(abc.ABC):
             )
         if status:
             raise self.error(f"launching `{binary.name}` on {device}", status)
-        if "jax" in sys.modules and _owned_by("jax", "Array", args):
+        if (jax := sys.modules.get("jax")) and any(isinstance(a, jax.Array) for a in _arrays(args)):
             self.wait_for(stream, device)  # JAX reads on streams of its own, which it keeps private
 
-    def current_stream(self, device: Device, args: Sequence[Argument] = ()) -> int:
+    def current_stream(self, device: Device, arrays: Iterable[Any] = ()) -> int:
         """CuPy's current stream for its arrays, else PyTorch's if it uses a GPU, else stream 0."""
-        torch = sys.modules.get("torch")
-        if "cupy" in sys.modules and _owned_by("cupy", "ndarray", args):
-            return int(sys.modules["cupy"].cuda.get_current_stream(device.ordinal).ptr)
+        cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+        if cupy and any(isinstance(array, cupy.ndarray) for array in arrays):
+            return int(cupy.cuda.get_current_stream(device.ordinal).ptr)
         if torch and torch.cuda.is_initialized():
             return int(torch._C._cuda_getCurrentRawStream(device.ordinal))
         return 0
+
+    def stream_for(self, device: Device, args: Sequence[Argument]) -> int:
+        """The stream that a launch with `args` goes to."""
+        return self.current_stream(device, _arrays(args))
+
+    def is_capturing(self, stream: int, device: Device) -> bool:
+        return int(self.call_on(device, self.calls.capture_status, stream)) != 0
 
     def wait_for(self, stream: int, device: Device) -> None:
         self.call_on(device, self.calls.wait_for_stream, stream)
@@ -309,7 +317,6 @@ def check_grid(binary: Launchable, grid: Grid, most: Grid) -> None:
         )
 
 
-def _owned_by(library: str, type_name: str, args: Sequence[Argument]) -> bool:
-    array_type = getattr(sys.modules[library], type_name)
-    owners = (arg.owner for arg in args if isinstance(arg, Buffer))
-    return any(isinstance(getattr(owner, "array", owner), array_type) for owner in owners)
+def _arrays(args: Sequence[Argument]) -> Iterator[Any]:
+    """The caller's own objects. The owner of a DLPack buffer holds its array and its capsule."""
+    return (getattr(arg.owner, "array", arg.owner) for arg in args if isinstance(arg, Buffer))

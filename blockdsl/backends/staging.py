@@ -1,13 +1,13 @@
-"""Copies of host arrays in a GPU's memory, for `use_backend("cuda")` and `use_backend("hip")`.
+"""Running a kernel on copies of its arrays: on a GPU for host arrays, and in autotuning's trials.
 
-Whole allocations are copied, and those that overlap on the host share one copy. A copy keeps its
-address modulo `ALIGNMENT`, so code that was specialised for the host arrays is right for it too.
+Whole allocations are copied, and those that overlap share one copy. A copy keeps its address
+modulo `ALIGNMENT`, so code that was specialised for the originals is right for it too.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from blockdsl.backends.base import Argument, Buffer, Device
@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from blockdsl.backends.gpu_driver import Driver
 
 ALIGNMENT = 256
+
+
+def buffers_in(args: Iterable[Argument]) -> list[Buffer]:
+    return [arg for arg in args if isinstance(arg, Buffer)]
+
+
+def has_known_size(buffer: Buffer) -> bool:
+    """A bare address is given all of memory as its allocation."""
+    return buffer.low > 0 or buffer.high == 0
 
 
 def spans(buffers: Iterable[Buffer]) -> list[range]:
@@ -29,31 +38,51 @@ def spans(buffers: Iterable[Buffer]) -> list[range]:
     return merged
 
 
+class Copies:
+    """A place on `device` for each of `originals`. Whoever makes it moves the bytes."""
+
+    def __init__(
+        self, originals: Iterable[range], allocate: Callable[[int], int], device: Device
+    ) -> None:
+        self.device = device
+        self.places: list[tuple[range, int]] = []
+        for span in originals:
+            block = allocate(len(span) + ALIGNMENT)
+            self.places.append((span, block + (span.start - block) % ALIGNMENT))
+
+    def shift(self, low: int, high: int) -> int | None:
+        """How far those bytes are from their copy, if they have one."""
+        around = ((s, start) for s, start in self.places if s.start <= low and high <= s.stop)
+        return next((start - span.start for span, start in around), None)
+
+    def substitute(self, arg: Argument) -> Argument:
+        if not isinstance(arg, Buffer) or (by := self.shift(arg.low, arg.high)) is None:
+            return arg
+        low, high = arg.low + by, arg.high + by
+        return arg._replace(address=arg.address + by, low=low, high=high, device=self.device)
+
+
 @contextlib.contextmanager
 def staged(driver: Driver, args: Sequence[Argument], device: Device) -> Iterator[list[Argument]]:
     """`args`, with each host buffer moved to `device`.
 
     If the body and the work that it queued succeed, the writable buffers are copied back.
     """
-    buffers = [arg for arg in args if isinstance(arg, Buffer)]
-    shifts: dict[range, int] = {}
-
-    def shift(low: int, high: int) -> int:
-        return next(by for span, by in shifts.items() if span.start <= low and high <= span.stop)
-
-    def moved(buffer: Buffer) -> Buffer:
-        by = shift(buffer.low, buffer.high)
-        low, high = buffer.low + by, buffer.high + by
-        return buffer._replace(address=buffer.address + by, low=low, high=high, device=device)
-
+    buffers = buffers_in(args)
+    if not all(map(has_known_size, buffers)):
+        raise ValueError(
+            f"an argument is a bare address, so its memory cannot be copied to {device}. "
+            "Pass the array itself."
+        )
     with contextlib.ExitStack() as memory:
-        for span in spans(buffers):
-            block = memory.enter_context(driver.scratch(len(span) + ALIGNMENT, device))
-            start = block + (span.start - block) % ALIGNMENT
-            shifts[span] = start - span.start
+        copies = Copies(
+            spans(buffers), lambda size: memory.enter_context(driver.scratch(size, device)), device
+        )
+        for span, start in copies.places:
             driver.upload(start, span.start, len(span), device)
-        yield [moved(arg) if isinstance(arg, Buffer) else arg for arg in args]
+        yield list(map(copies.substitute, args))
         driver.synchronize(device)
         for span in spans(buffer for buffer in buffers if buffer.writable):
-            start = span.start + shift(span.start, span.stop)
-            driver.download(span.start, start, len(span), device)
+            by = copies.shift(span.start, span.stop)
+            assert by is not None
+            driver.download(span.start, span.start + by, len(span), device)

@@ -27,6 +27,7 @@ class HipDriver(Driver):
         launch="hipModuleLaunchKernel",
         synchronize="hipDeviceSynchronize",
         wait_for_stream="hipStreamSynchronize",
+        capture_status="hipStreamIsCapturing",
         allocate="hipMalloc",
         free="hipFree",
         upload="hipMemcpyHtoD",

@@ -27,7 +27,8 @@ class PtxBinary(Launchable, Protocol):
     @property
     def ptx(self) -> str: ...
 
-    def tensor_maps(self, args: Sequence[Argument]) -> Sequence[TensorMap]: ...
+    def parameters(self, args: Sequence[Argument]) -> Sequence[Any]:
+        """One value for each argument, and then the tensor maps."""
 
 
 class CudaDriver(Driver):
@@ -39,6 +40,7 @@ class CudaDriver(Driver):
         launch="cuLaunchKernel",
         synchronize="cuCtxSynchronize",
         wait_for_stream="cuStreamSynchronize",
+        capture_status="cuStreamIsCapturing",
         allocate="cuMemAlloc",
         free="cuMemFree",
         upload="cuMemcpyHtoD",
@@ -123,7 +125,8 @@ class CudaDriver(Driver):
         values = parameters.pack(args)
         key = binary.ptx, values  # a tensor map follows from the arguments' values alone
         if (maps := self._encodings.get(key)) is None:
-            maps = b"".join(self._encode(each, device) for each in binary.tensor_maps(args))
+            tensors = binary.parameters(args)[len(args) :]
+            maps = b"".join(self._encode(tensor, device) for tensor in tensors)
             if len(self._encodings) >= ENCODINGS_KEPT:
                 self._encodings.clear()
             self._encodings[key] = maps

@@ -1,0 +1,320 @@
+"""`@autotune`: times a kernel under each of some configs, and launches it with the fastest.
+
+Libraries subclass `Autotuner`, so its constructor, attributes and `_bench` are those of Triton's.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import platform
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from blockdsl.errors import CompilationError
+from blockdsl.runtime import cache, targets, timing
+from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime.heuristics import Wrapper, parameter_names
+from blockdsl.runtime.trial import Trial
+
+QUANTILES = (0.5, 0.2, 0.8)
+WARMUP_MS, MEASURE_MS = 5, 25
+SECONDS_BEFORE_PROGRESS_BAR = 2
+_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_one_search_at_a_time = threading.RLock()  # two would disturb each other's timings
+
+Named = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Config:
+    """One candidate: values for some of a kernel's parameters, and launch options.
+
+    `pre_hook` is called with the arguments by name before each launch that uses this config.
+    """
+
+    kwargs: Named
+    num_warps: int = 4
+    num_stages: int = 3
+    num_ctas: int = 1
+    maxnreg: int | None = None
+    pre_hook: Callable[[Named], object] | None = None
+
+    def all_kwargs(self) -> Named:
+        options = {name: getattr(self, name) for name in _OPTIONS}
+        return self.kwargs | {name: value for name, value in options.items() if value is not None}
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.kwargs), self.num_warps, self.num_stages))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}: {value}" for name, value in self.all_kwargs().items())
+
+
+class Autotuner(Wrapper):
+    """What `autotune` returns. `best_config` is the config of the latest launch.
+
+    `configs_timings` has the latest search's milliseconds, at the median and the 20th and 80th
+    percentiles; they are infinite for a config that did not fit.
+    """
+
+    def __init__(
+        self,
+        fn: Any,
+        arg_names: Sequence[str],
+        configs: Sequence[Config],
+        key: Sequence[str],
+        reset_to_zero: Sequence[str] | None = None,
+        restore_value: Sequence[str] | None = None,
+        pre_hook: Callable[..., object] | None = None,
+        post_hook: Callable[..., object] | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: float | None = None,
+        rep: float | None = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = True,
+    ) -> None:
+        super().__init__(fn, arg_names)
+        self.configs, self.keys = list(configs or [Config({})]), key
+        self.reset_to_zero = list(reset_to_zero or ())
+        self.restore_value = list(restore_value or ())
+        for name in (*key, *self.reset_to_zero, *self.restore_value):
+            if name not in arg_names:
+                raise ValueError(
+                    f"@autotune names `{name}`, but the parameters of {self.__name__} are "
+                    f"{', '.join(arg_names)}"
+                )
+        self.user_defined_pre_hook = pre_hook is not None
+        self.user_defined_post_hook = post_hook is not None
+        self.pre_hook = pre_hook or self._zero_arguments
+        self.post_hook: Callable[..., object] = post_hook or (lambda named, exception: None)
+        pruning = prune_configs_by or {}
+        self.early_config_prune = pruning.get("early_config_prune")
+        self.perf_model, self.configs_top_k = pruning.get("perf_model"), pruning.get("top_k", 1.0)
+        self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
+        self._do_bench = do_bench
+        # The disk cache's key cannot tell whether a user's function has changed.
+        self.cache_results = cache_results and not (do_bench or pre_hook or post_hook)
+        self.cache: dict[Hashable, Config] = {}
+        self.nargs: Named | None = None  # the positional arguments of the search in progress
+        self.best_config: Config | None = None
+        self.configs_timings: dict[Config, Sequence[float]] = {}
+
+    def run(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        if kwargs.get("warmup"):
+            return self._first_to_compile(self.fn.run, args, kwargs)
+        config = self.configs[0]
+        if len(self.configs) > 1:
+            key = self._key(args, kwargs)
+            config = self.cache.get(key) or self._tune(key, args, kwargs)
+        self.best_config = config
+        compiled: CompiledKernel = self.fn.run(*args, **self._apply(config, args, kwargs))
+        return compiled
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        """With the config tuned for these arguments if it fits, or else the first that does."""
+        return self._first_to_compile(self.fn.compile, args, kwargs)
+
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[CompiledKernel]:
+        """Compile every config that a search would try."""
+        return [
+            self.fn.run(*args, grid=grid, warmup=True, **self._merged(config, kwargs))
+            for config in self._candidates(args, kwargs)
+        ]
+
+    def prune_configs(self, kwargs: Named) -> list[Config]:
+        configs, nargs = self.configs, self.nargs or {}
+        if self.early_config_prune:
+            configs = list(self.early_config_prune(configs, nargs, **kwargs) or ())
+            if not configs:
+                raise ValueError(f"early_config_prune left no config for {self.__name__}")
+        if (model := self.perf_model) is None:
+            return configs
+        keep = self.configs_top_k
+        if isinstance(keep, float):
+            keep = int(len(configs) * keep)
+        ranked = sorted(configs, key=lambda c: model(**nargs, **self._merged(c, kwargs)))
+        return ranked[: max(keep, 1)]
+
+    def _key(self, args: Sequence[Any], kwargs: Named) -> Hashable:
+        """The `keys`, the arrays' types, and what runs the launch. An array key is its shape."""
+        named = dict(zip(self.arg_names, args), **kwargs)
+        values = (named.get(name) for name in self.keys)
+        arrays = [arg for arg in map(named.get, self.arg_names) if hasattr(arg, "dtype")]
+        return (
+            *(v if isinstance(v, np.generic) else getattr(v, "shape", v) for v in values),
+            *(array.dtype for array in arrays),
+            next((str(array.device) for array in arrays if hasattr(array, "device")), ""),
+            targets.host_backend(),
+        )
+
+    def _merged(self, config: Config, kwargs: Named) -> Named:
+        chosen = config.all_kwargs()
+        if clash := chosen.keys() & kwargs.keys():
+            raise ValueError(
+                f"{self.__name__}: the launch passes {', '.join(sorted(clash))}, which @autotune "
+                "chooses. Leave it out of the launch."
+            )
+        return kwargs | chosen
+
+    def _apply(self, config: Config, args: Sequence[Any], kwargs: Named) -> Named:
+        """The keyword arguments of a launch with `config`, whose hook has been called."""
+        merged = self._merged(config, kwargs)
+        if config.pre_hook:
+            config.pre_hook(dict(zip(self.arg_names, args), **merged))
+        return merged
+
+    def _zero_arguments(self, named: Named, reset_only: bool = False) -> None:
+        for array in map(named.get, self.reset_to_zero):
+            if hasattr(array, "zero_"):
+                array.zero_()
+            elif array is not None:
+                array.fill(0)
+
+    def _candidates(self, args: Sequence[Any], kwargs: Named) -> list[Config]:
+        with _one_search_at_a_time:
+            self.nargs = dict(zip(self.arg_names, args))
+            try:
+                return self.prune_configs(kwargs)
+            finally:
+                self.nargs = None
+
+    def _first_to_compile(
+        self, build: Callable[..., CompiledKernel], args: Sequence[Any], kwargs: Named
+    ) -> CompiledKernel:
+        tuned, refusals = self.cache.get(self._key(args, kwargs)), []
+        for config in filter(None, [tuned, *self._candidates(args, kwargs)]):
+            try:
+                return build(*args, **self._merged(config, kwargs))
+            except CompilationError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _tune(self, key: Hashable, args: Sequence[Any], kwargs: Named) -> Config:
+        with _one_search_at_a_time:
+            if key in self.cache:
+                return self.cache[key]
+            configs = self._candidates(args, kwargs)
+            if len(configs) == 1:
+                return self.cache.setdefault(key, configs[0])
+            machine = platform.node(), os.cpu_count(), os.environ.get("BLOCKDSL_NUM_THREADS")
+            described = [config.all_kwargs() for config in configs]
+            entry = repr(("autotune", self.base_kernel.cache_key, key, described, machine))
+            self.nargs = dict(zip(self.arg_names, args))
+            try:
+                if self.cache_results and (kept := cache.load(entry)) is not None:
+                    best = self.cache[key] = configs[kept]
+                else:
+                    best = self._choose(key, configs, args, kwargs)
+                    if self.cache_results and self.configs_timings:
+                        cache.store(entry, configs.index(best))
+                self.pre_hook(self.nargs | self._merged(best, kwargs), reset_only=True)
+            finally:
+                self.nargs = None
+            return best
+
+    def _choose(
+        self, key: Hashable, configs: list[Config], args: Sequence[Any], kwargs: Named
+    ) -> Config:
+        """The fastest config that compiles; where nothing can be timed, the first."""
+        from tqdm import tqdm
+
+        timings: dict[Config, Sequence[float]] = {}
+        seen: dict[Hashable, Sequence[float]] = {}
+        self.configs_timings, refusals, on_cpu = {}, [], False
+        title = f"tuning {self.__name__}"
+        for config in tqdm(configs, title, leave=False, delay=SECONDS_BEFORE_PROGRESS_BAR):
+            # The CPU ignores launch options, so configs that differ only there are not compiled.
+            passed = repr([config.all_kwargs().get(name) for name in self.arg_names])
+            if on_cpu and (passed, config.pre_hook) in seen:
+                timings[config] = seen[passed, config.pre_hook]
+                continue
+            try:
+                trial = Trial(self.fn, self.base_kernel, args, self._apply(config, args, kwargs))
+                if trial.is_postponed():
+                    return config
+                if not self._can_time(trial):
+                    return self.cache.setdefault(key, config)
+                on_cpu, code = trial.route.backend == "cpu", (trial.fingerprint, config.pre_hook)
+                if code not in seen:
+                    seen[code] = self._bench(*args, config=config, **kwargs)
+                timings[config] = seen[passed, config.pre_hook] = seen[code]
+            except CompilationError as refusal:
+                refusals.append(refusal)
+                timings[config] = [math.inf] * len(QUANTILES)
+        if len(refusals) == len(configs):
+            raise refusals[0]
+        self.configs_timings = timings
+        return self.cache.setdefault(key, min(timings, key=timings.__getitem__))
+
+    def _can_time(self, trial: Trial) -> bool:
+        if not trial.is_native:
+            return False
+        if hazard := trial.hazard():
+            message = f"{self.__name__} is not tuned, since {hazard}; it uses its first config"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return not hazard
+
+    def _bench(self, /, *args: Any, config: Config, **kwargs: Any) -> Sequence[float]:
+        """The milliseconds of a launch with `config`, at `QUANTILES`."""
+        merged = self._apply(config, args, kwargs)
+        named, failure = dict(zip(self.arg_names, args), **merged), None
+        self.pre_hook(named)
+        try:
+            trial = Trial(self.fn, self.base_kernel, args, merged)
+            if trial.is_postponed() or not self._can_time(trial):
+                return [0.0] * len(QUANTILES)
+            return self._time(trial)
+        except CompilationError as refusal:
+            failure = refusal
+            return [math.inf] * len(QUANTILES)
+        finally:
+            self.post_hook(named, exception=failure)
+
+    def _time(self, trial: Trial) -> Sequence[float]:
+        with trial.rehearsal() as (launch, reset, device, stream):
+            if self._do_bench is not None:
+                given = self._do_bench(lambda: (reset(), launch()), quantiles=QUANTILES)
+                return list(np.broadcast_to(given, np.shape(given) or len(QUANTILES)).tolist())
+            warmup, budget = self.num_warmups or WARMUP_MS, self.num_reps or MEASURE_MS
+            times = timing.measure(launch, reset, device, stream, warmup, budget)
+        return list(np.quantile(times, QUANTILES).tolist())
+
+
+def autotune(
+    configs: Sequence[Config],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., object] | None = None,
+    post_hook: Callable[..., object] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = True,
+) -> Callable[[Any], Autotuner]:
+    """Launch with the fastest of `configs`, found anew for each value of the arguments in `key`.
+
+        @blockdsl.autotune([blockdsl.Config({"BLOCK": size}) for size in (256, 4096)], key=["n"])
+        @blockdsl.kernel
+        def scale(x, n, BLOCK: bl.constexpr): ...
+
+    The trials run on copies of what the kernel writes, so nothing needs `restore_value`.
+    docs/autotuning.md describes the other arguments.
+    """
+
+    def decorate(fn: Any) -> Autotuner:
+        names = parameter_names(fn, "autotune")
+        hooks = reset_to_zero, restore_value, pre_hook, post_hook
+        timers = warmup, rep, use_cuda_graph, do_bench
+        return Autotuner(fn, names, configs, key, *hooks, prune_configs_by, *timers, cache_results)
+
+    return decorate

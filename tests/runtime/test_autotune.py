@@ -1,0 +1,262 @@
+"""Autotuning and heuristics. A scripted `do_bench` stands in for the clock where order matters."""
+
+import math
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import blockdsl
+import blockdsl.language as bl
+from blockdsl import Config
+from blockdsl.runtime import autotune, timing
+from blockdsl.runtime.autotune import Autotuner
+
+WIDTHS = [Config({"W": 16}), Config({"W": 64})]
+
+
+@pytest.fixture(autouse=True)
+def quick_and_isolated(monkeypatch, tmp_path):
+    monkeypatch.setenv("BLOCKDSL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(timing, "MOST_REPEATS", 2)
+    with blockdsl.use_backend("cpu"):
+        yield
+
+
+class Timer:
+    """Runs each trial twice, and reports the given times in turn."""
+
+    def __init__(self, *times):
+        self.times, self.calls = times, 0
+
+    def __call__(self, trial, quantiles):
+        trial(), trial()
+        self.calls += 1
+        return [self.times[(self.calls - 1) % len(self.times)]] * len(quantiles)
+
+
+@blockdsl.kernel
+def accumulate(x, total, n, W: bl.constexpr, UNUSED: bl.constexpr = 0):
+    bl.static_assert(W < 1000, "too wide")
+    i = bl.program_id(0) * W + bl.arange(0, W)
+    v = bl.load(x + i, mask=i < n)
+    bl.store(x + i, v * 3, mask=i < n)
+    bl.atomic_add(total, bl.sum(v))
+
+
+def grid(meta):
+    return (blockdsl.cdiv(meta["n"], meta["W"]),)
+
+
+def launch(tuned, n=70, dtype=np.int32):
+    x, total = np.arange(n, dtype=dtype), np.array([1000], dtype)
+    tuned[grid](x, total, n)
+    assert_array_equal(x, np.arange(n) * 3)
+    return total[0] - n * (n - 1) // 2
+
+
+def test_tuning_changes_no_result_without_restore_value(backend):
+    tuned = blockdsl.autotune(WIDTHS, key=["n"])(accumulate)
+    with blockdsl.use_backend(backend):
+        assert [launch(tuned, n) for n in (70, 70, 33)] == [1000] * 3
+    assert len(tuned.cache) == 2
+    assert len(tuned.configs_timings) == 2 * (backend in ("cpu", "cuda", "hip"))
+
+
+def test_the_fastest_config_wins_for_each_key_dtype_and_back_end():
+    timer = Timer(2, 1, 1, 2, 2, 1)
+    tuned = blockdsl.autotune(WIDTHS, key=["n"], do_bench=timer)(accumulate)
+    chosen = []
+    with blockdsl.use_backend("interpreter"):
+        launch(tuned)
+    for n, dtype in (70, np.int32), (33, np.int32), (70, np.int32), (70, np.float32):
+        launch(tuned, n, dtype)
+        chosen.append(tuned.best_config.kwargs["W"])
+    assert (chosen, timer.calls) == ([64, 16, 64, 64], 6)
+
+
+def test_trials_never_touch_the_callers_memory_and_keep_its_aliasing():
+    @blockdsl.kernel
+    def shift(source, target, W: bl.constexpr):
+        i = bl.arange(0, W)
+        bl.store(target + i, bl.load(source + i, mask=i < 8), mask=i < 8)
+        bl.debug_barrier()
+        bl.device_assert(bl.load(source + 8) == 7, "not aliased, or not reset")
+
+    def timer(trial, quantiles):
+        trial(), trial()
+        assert_array_equal(data, np.arange(9))
+        return 1.0
+
+    data = np.arange(9, dtype=np.int32)
+    blockdsl.autotune(WIDTHS, key=[], do_bench=timer)(shift)[1](data[:-1], data[1:])
+    assert_array_equal(data, [0, *range(8)])
+
+
+def test_a_fault_in_a_trial_is_raised_and_nothing_is_written():
+    x, total = np.arange(20, dtype=np.int32), np.zeros(1, np.int32)
+    with pytest.raises(blockdsl.KernelFault, match="out of bounds"):
+        blockdsl.autotune(WIDTHS, key=[])(accumulate)[grid](x, total, 40)
+    assert_array_equal(x, np.arange(20))
+    assert total[0] == 0
+
+
+def test_a_kernel_that_writes_through_a_table_of_pointers_runs_once():
+    @blockdsl.autotune(WIDTHS, key=[])
+    @blockdsl.kernel
+    def indirect(table, target, W: bl.constexpr):
+        bl.atomic_add(bl.load(table).to(bl.pointer_type(bl.int32)), W)
+
+    target = np.zeros(1, np.int32)
+    with pytest.warns(RuntimeWarning, match="indirect is not tuned"):
+        indirect[1](np.array([target.ctypes.data]), target)
+    assert target[0] == 16
+
+
+def test_configs_that_do_not_compile_are_skipped():
+    configs = [Config({"W": 2048}), Config({"W": 24}), Config({"W": 32})]
+    tuned = blockdsl.autotune(configs, key=[])(accumulate)
+    assert launch(tuned) == 1000
+    assert tuned.best_config is configs[2]
+    assert [math.isinf(times[0]) for times in tuned.configs_timings.values()] == [1, 1, 0]
+    with pytest.raises(blockdsl.CompilationError, match="too wide"):
+        launch(blockdsl.autotune(configs[:2], key=[])(accumulate))
+
+
+def test_configs_with_the_same_code_and_grid_are_timed_once():
+    same = [Config({"W": 16, "UNUSED": u}, num_warps=w) for u in (0, 1) for w in (2, 4, 8)]
+    timer = Timer(1)
+    tuned = blockdsl.autotune([*same, Config({"W": 32})], key=[], do_bench=timer)(accumulate)
+    launch(tuned)
+    assert (timer.calls, len(tuned.configs_timings)) == (2, 7)
+    tuned = blockdsl.autotune(same, key=[], do_bench=(timer := Timer(1)))(accumulate)
+    tuned[lambda meta: 1 + meta["UNUSED"]](np.zeros(32, np.int32), np.zeros(1, np.int32), 32)
+    assert timer.calls == 2
+
+
+def test_an_empty_launch_does_not_settle_the_choice():
+    tuned = blockdsl.autotune(WIDTHS, key=[], do_bench=Timer(2, 1))(accumulate)
+    launch(tuned, 0)
+    launch(tuned, 70)
+    assert tuned.best_config is WIDTHS[1]
+
+
+def test_results_are_kept_on_disk(monkeypatch):
+    timed = []
+
+    def scripted(self, trial):
+        timed.append(trial)
+        return [-len(timed)] * 3
+
+    monkeypatch.setattr(Autotuner, "_time", scripted)
+    for configs, options, searches in [
+        (WIDTHS, {}, 1),
+        (WIDTHS, {}, 1),
+        (WIDTHS[::-1], {}, 2),
+        (WIDTHS, {"cache_results": False}, 3),
+    ]:
+        tuned = blockdsl.autotune(configs, key=["n"], **options)(accumulate)
+        launch(tuned)
+        assert (tuned.best_config, len(timed)) == (configs[1], 2 * searches)
+
+
+def test_reset_to_zero_applies_to_the_launch_that_tunes():
+    tuned = blockdsl.autotune(WIDTHS, key=["n"], reset_to_zero=["total"])(accumulate)
+    assert [launch(tuned), launch(tuned)] == [0, 1000]
+
+
+def test_hooks():
+    events = []
+    configs = [Config({"W": w}, pre_hook=lambda args: events.append(args["W"])) for w in (16, 64)]
+    tuned = blockdsl.autotune(
+        configs,
+        key=[],
+        pre_hook=lambda args, reset_only=False: events.append("reset" if reset_only else "pre"),
+        post_hook=lambda args, exception: events.append(exception or "post"),
+        do_bench=Timer(1, 2),
+    )(accumulate)
+    launch(tuned)
+    assert [e for e in events if isinstance(e, str)] == ["pre", "post", "pre", "post", "reset"]
+    events.clear()
+    launch(tuned)
+    assert events == [16]
+
+
+def test_pruning():
+    pruning = {
+        "early_config_prune": lambda configs, args, **_: [
+            config for config in configs if config.kwargs["W"] <= args["n"]
+        ],
+        "perf_model": lambda W, **_: -W,
+        "top_k": 2,
+    }
+    configs = [Config({"W": 1 << bits}) for bits in range(3, 9)]
+    tuned = blockdsl.autotune(configs, key=["n"], prune_configs_by=pruning)(accumulate)
+    launch(tuned)
+    assert [config.kwargs["W"] for config in tuned.configs_timings] == [64, 32]
+    with pytest.raises(ValueError, match="left no config"):
+        launch(tuned, 3)
+
+
+@pytest.mark.parametrize("tuner_outside", [True, False])
+def test_heuristics_and_autotune_wrap_each_other(tuner_outside):
+    tune = blockdsl.autotune([Config({"UNUSED": 0}), Config({"UNUSED": 1})], key=["n"])
+    derive = blockdsl.heuristics(
+        {"W": lambda args: blockdsl.next_power_of_2(args["n"]), "maxnreg": lambda args: args["W"]}
+    )
+    wrapped = tune(derive(accumulate)) if tuner_outside else derive(tune(accumulate))
+    assert launch(wrapped) == 1000
+    assert wrapped.fn.fn is accumulate
+    built = wrapped.compile(np.zeros(70, np.int32), np.zeros(1, np.int32), n=70, target="cpu")
+    assert built.options.maxnreg == 128
+
+
+def test_warmup_compiles_and_runs_nothing():
+    tuned, x = blockdsl.autotune(WIDTHS, key=["n"])(accumulate), np.ones(70, np.int32)
+    assert len(set(tuned.warmup(x, x[:1], 70, grid=grid))) == 2
+    assert tuned.run(x, x[:1], 70, grid=grid, warmup=True).written == {"x", "total"}
+    assert x.sum() == 70 and not tuned.cache
+
+
+def test_threads_that_share_an_allocation_lose_no_writes():
+    tuned = blockdsl.autotune(WIDTHS, key=["n"])(accumulate)
+    rows, totals = np.ones((4, 80), np.int32), np.zeros((4, 1), np.int32)
+    threads = [
+        threading.Thread(target=tuned[grid], args=(rows[i], totals[i], 70 + i)) for i in range(4)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert totals.ravel().tolist() == [70, 71, 72, 73]
+    assert rows.sum(1).tolist() == [80 + 2 * n for n in (70, 71, 72, 73)]
+
+
+def test_a_subclass_can_replace_the_measurement():
+    class Widest(Autotuner):
+        def _bench(self, *args, config, **meta):
+            assert self.nargs["n"] == 70
+            return [-config.kwargs["W"]] * 3
+
+    tuned = Widest(accumulate, accumulate.arg_names, WIDTHS, ["n"], None, None)
+    launch(tuned)
+    assert (tuned.best_config, tuned.base_fn) == (Config({"W": 64}), accumulate.fn)
+
+
+def test_a_long_search_shows_its_progress(monkeypatch, capsys):
+    monkeypatch.setattr(autotune, "SECONDS_BEFORE_PROGRESS_BAR", 1000)
+    launch(blockdsl.autotune(WIDTHS, key=[], do_bench=Timer(1))(accumulate))
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(autotune, "SECONDS_BEFORE_PROGRESS_BAR", 0)
+    launch(blockdsl.autotune(WIDTHS, key=[], do_bench=Timer(1))(accumulate))
+    assert "tuning accumulate" in capsys.readouterr().err
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="names `size`, but the parameters of accumulate"):
+        blockdsl.autotune(WIDTHS, key=["size"])(accumulate)
+    with pytest.raises(TypeError, match="above @blockdsl.kernel"):
+        blockdsl.autotune(WIDTHS, key=[])(grid)
+    with pytest.raises(ValueError, match="passes W, which @autotune chooses"):
+        blockdsl.autotune(WIDTHS, key=[])(accumulate)[1](np.zeros(1), np.zeros(1), 1, W=2)
