@@ -1,4 +1,4 @@
-"""AMDGPU LLVM IR on the simulator's core. Importing a module adds its instructions to the tables."""
+"""AMDGPU LLVM IR on the simulator's core. Importing a module adds its instructions to a table."""
 
 from blockdsl.sim.amdgpu import accesses, integers, matrix, reals, vectors, waves
 

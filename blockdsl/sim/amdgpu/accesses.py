@@ -19,7 +19,7 @@ from blockdsl.sim.amdgpu.integers import binary_function, signed, wrapped
 from blockdsl.sim.amdgpu.reals import float_function
 from blockdsl.sim.amdgpu.syntax import BOOL, CONSTANT, GLOBAL, I64, LDS, Cursor, Type, byte_size
 from blockdsl.sim.batch import Batch
-from blockdsl.sim.lanes import Array, Geometry, Lanes, some
+from blockdsl.sim.lanes import Array, Geometry, Lanes, first, some
 from blockdsl.sim.memory import apply_in_order
 
 NO_REAL_LIMIT = (1 << 31) - 2
@@ -63,6 +63,13 @@ def _in_buffer(resource: Value, offset: Value, scalar_offset: Value, type: Type)
     slots, size = resource.slots + offset.slots + scalar_offset.slots, byte_size(type)
 
     def find(batch: Batch, lanes: Lanes) -> tuple[Lanes, Array] | None:
+        undefined = batch.registers.undefined[offset.slots[0]]
+        if undefined is not None and some(bad := lanes.mask & (undefined != 0)):
+            who = batch.geometry.describe(first(bad))
+            raise KernelFault(
+                f"access out of bounds: its offset is poison, in {who}",
+                "The offset has overflowed 32 bits, or depends on memory that nothing has written.",
+            )
         base, limit, own, common = (
             batch.registers.defined(slot, lanes, "an address").astype(np.int64) for slot in slots
         )
@@ -120,7 +127,7 @@ def read(decoder: Decoder, place: Place, type: Type, polls: bool = False) -> Val
             for start in starts:
                 at, columns = found[1] + start, slice(start, start + size)
                 if place.space == GLOBAL:
-                    window = batch.global_access("load", at, size, threads, place.slot)
+                    window = batch.global_access("load", at, size, threads, place.slot, polls)
                     rows[where, columns] = window.read()
                     continue
                 access = batch.shared_access("load", at, size, threads)
@@ -137,7 +144,7 @@ def read(decoder: Decoder, place: Place, type: Type, polls: bool = False) -> Val
     return result
 
 
-def _write(decoder: Decoder, place: Place, value: Value) -> None:
+def _write(decoder: Decoder, place: Place, value: Value, volatile: bool = False) -> None:
     size, starts = place.pieces(value.type)
 
     def step(batch: Batch, lanes: Lanes) -> None:
@@ -151,7 +158,7 @@ def _write(decoder: Decoder, place: Place, value: Value) -> None:
             at, piece = found[1] + start, np.ascontiguousarray(rows[:, start : start + size])
             bad = None if undefined is None else undefined[:, start : start + size].copy()
             if place.space == GLOBAL:
-                window = batch.global_access("store", at, size, threads, place.slot)
+                window = batch.global_access("store", at, size, threads, place.slot, volatile)
                 batch.registers.refuse_undefined(bad, threads, "a stored value")
                 window.write(piece)
             else:
@@ -196,10 +203,9 @@ def _launch_field(decoder: Decoder, address: int, type: Type) -> Value:
 
 @instruction("store")
 def store(decoder: Decoder, opcode: str, cursor: Cursor) -> None:
-    cursor.flags()
-    value = decoder.typed(cursor)
+    flags, value = cursor.flags(), decoder.typed(cursor)
     cursor.expect(",")
-    _write(decoder, _aligned(decoder.typed(cursor), cursor), value)
+    _write(decoder, _aligned(decoder.typed(cursor), cursor), value, volatile=bool(flags))
 
 
 @intrinsic("amdgcn.raw.ptr.buffer.load")
@@ -240,15 +246,15 @@ def _update(decoder: Decoder, place: Place, kind: str, *operands: Value) -> Valu
             window = batch.global_access("atomic", at, size, threads, place.slot)
             current = window.read().view(dtype)
         else:
-            batch.shared.note_atomic(access := batch.shared_access("atomic", at, size, threads))
-            held, undefined = batch.shared.peek(access)
+            access = batch.shared_access("atomic", at, size, threads)
+            held, undefined = batch.shared.load(access, atomic=True)
             batch.registers.refuse_undefined(undefined, threads, "the target of an atomic")
             current = held.view(dtype)
         seen, final = apply_in_order(
             at, current, lambda old, rows: function(old, *(x[rows] for x in inputs))
         )
         if place.space == LDS:
-            batch.shared.poke(access, final.view(np.uint8), None)
+            batch.shared.store(access, final.view(np.uint8), None, atomic=True)
         elif some(final != current):  # a lock that stays taken is no progress
             window.write(final.view(np.uint8))
         return taking.spread(seen)

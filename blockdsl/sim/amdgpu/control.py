@@ -56,7 +56,8 @@ class KernelDecoder(Decoder):
             for label in _dominators_first(module.blocks):
                 starts[label] = len(self.program.steps)
                 self._decode_block(label, module.blocks[label])
-            for label, self.site, phi, cursor in self._phis:
+            for label, site, phi, cursor in self._phis:
+                self.site = site
                 self._connect(label, phi, cursor)
         except KernelFault as fault:
             raise self.site.blame(fault) from None

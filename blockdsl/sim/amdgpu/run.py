@@ -32,12 +32,14 @@ def run_amdgpu(
     threads: int | Sequence[int],
     shared_bytes: int = 0,
     checked: bool = True,
+    races: bool = False,
 ) -> Counters:
     """Run a kernel on host memory, in place. Anything that a GPU might get wrong is a KernelFault.
 
     `target` is a chip, such as "gfx942". An argument is a NumPy array, a `Pointer`, None (a null
     pointer), a number, or the parameter's bytes. `shared_bytes` is the dynamic LDS. With
-    `checked=False`, an address outside every argument is used as it is.
+    `checked=False`, an address outside every argument is used as it is. `races=True` also faults on
+    a race in global memory between the threads of a work-group.
     """
     if target not in CHIPS:
         raise ValueError(f"{target!r} is no AMD chip; the simulator has {', '.join(CHIPS)}")
@@ -47,7 +49,7 @@ def run_amdgpu(
     lds_bytes = decoded.static_bytes + shared_bytes
     _check_launch(decoded, blocks, shape, lds_bytes)
     values, origins = _bind(decoded, args)
-    memory = GlobalMemory(list(origins.values()), checked)
+    memory = GlobalMemory(list(origins.values()), checked, races)
     counters = Counters(decoded.program, chip.wave_size)
     kernel = Kernel(decoded.program, decoded.plan, chip.wave_size, 0, lds_bytes, 0)
 

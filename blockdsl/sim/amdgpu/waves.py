@@ -166,7 +166,7 @@ def permute_row(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("amdgcn.permlane16.swap", "amdgcn.permlane32.swap", chips="cdna4")
 def swap_halves(decoder: Decoder, call: Call) -> Value:
-    """The odd runs of 16 or 32 lanes of the first operand trade with the even ones of the second."""
+    """The first operand's odd runs of 16 or 32 lanes trade with the second's even ones."""
     lane, run = np.arange(decoder.chip.wave_size), 16 if "16" in call.name else 32
     both, odd = _side_by_side(*call.args[:2]), lane // run % 2
     return _side_by_side(*(_move(decoder, both, s, picks=odd) for s in (lane & ~run, lane | run)))
