@@ -86,7 +86,7 @@ class Alu:
         reading = "acquire" if ordering in ("acquire", "acq_rel") else "monotonic"
         writing = "release" if ordering in ("release", "acq_rel") else "monotonic"
         scope = f'syncscope("{syncscope}") ' if syncscope else ""
-        align = f"align {dtype.itemsize}"
+        align = f"align {dtype.itemsize * value.lanes}"
         if kind == "load":
             text = f"load atomic {value.type}, {pointer} {scope}{reading}, {align}"
             return f.emit(value.element, 1, text)
@@ -101,7 +101,7 @@ class Alu:
         name = "fadd" if dtype.is_floating() else "u" * unsigned + kind
         operand = _as_float(value, dtype) if dtype.is_floating() else value
         text = f"atomicrmw {name} {pointer}, {operand} {scope}{ordering}, {align}"
-        return f.emit(operand.element, 1, text).convert("bitcast", value.element)
+        return f.emit(operand.element, value.lanes, text).convert("bitcast", value.element)
 
 
 def _as_float(value: Value, dtype: DType) -> Value:
