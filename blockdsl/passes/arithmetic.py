@@ -72,7 +72,7 @@ def drop_hint_on_constant(hint: UOp, c: UOp) -> UOp:
     return c
 
 
-_IDENTITY = {
+_IDENTITY: dict[OpKind, int] = {
     **dict.fromkeys((Op.ADD, Op.SUB, Op.OR, Op.XOR, Op.SHL, Op.SHR), 0),
     **dict.fromkeys((Op.MUL, Op.IDIV), 1),
     Op.AND: -1,

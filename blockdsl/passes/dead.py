@@ -43,7 +43,9 @@ def remove_dead_code(program: Program, context: object = None) -> Program:
 
     # What stays of each branch and loop, and of their regions.
     kept: dict[UOp, list[UOp]] = {}
-    shells = {program.body: ((), [e for e in program.body.effects if e in live], ())}
+    shells: dict[UOp, tuple[list[UOp], list[UOp], list[UOp]]] = {
+        program.body: ([], [effect for effect in program.body.effects if effect in live], [])
+    }
     positions: dict[UOp, int] = {}
     for effect in all_effects(program.body):
         if effect.op in Group.CONTROL and effect in live:
@@ -63,11 +65,12 @@ def remove_dead_code(program: Program, context: object = None) -> Program:
                 )
     kept |= {inner: [node for part in parts for node in part] for inner, parts in shells.items()}
 
-    graph, new = current_graph(), {}
+    graph = current_graph()
+    new: dict[UOp, UOp] = {}
     for node in toposort([program.body], lambda node: kept.get(node, node.src)):
         src = tuple([new[source] for source in kept.get(node, node.src)])
         graph.location = node.loc
-        if isinstance(node, Region) and node in shells:
+        if node in shells:
             new[node] = region(*([new[member] for member in part] for part in shells[node]))
         elif src != node.src:
             new[node] = UOp(node.op, node.type, src, positions.get(node, node.arg))

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from blockdsl.ir.dtypes import INTS, SIGNED, DType, i64, integer, pointee, u1
 from blockdsl.ir.numerics import fit
-from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.uop import Type, UOp, const, iota
 from blockdsl.passes.address.bits import all_bits, axis_bits, set_bits, source_bits, without_bits
@@ -28,32 +28,32 @@ from blockdsl.passes.movement import as_scalar
 
 
 class Step(NamedTuple):
-    """`count` times an int64 scalar, or times 1. Keeping them apart shows when a step doubles."""
+    """`factor` times an int64 scalar, or times 1. Keeping them apart shows when a step doubles."""
 
-    count_: int
+    factor: int
     unit: UOp | None = None
 
-    def times(self, factor: int) -> Step:
-        count = int(fit(self.count_ * factor, i64))
+    def times(self, scale: int) -> Step:
+        count = int(fit(self.factor * scale, i64))
         return Step(count, self.unit if count else None)
 
-    def scaled(self, factor: UOp) -> Step:
-        if factor.op is Op.CONST or not self.count_:
-            return self.times(factor.arg if self.count_ else 0)
-        factor = factor.cast(i64)
-        return Step(self.count_, factor if self.unit is None else self.unit * factor)
+    def scaled(self, scale: UOp) -> Step:
+        if scale.op is Op.CONST or not self.factor:
+            return self.times(scale.arg if self.factor else 0)
+        scale = scale.cast(i64)
+        return Step(self.factor, scale if self.unit is None else self.unit * scale)
 
     def plus(self, other: Step) -> Step:
-        if not self.count_ or not other.count_:
-            return self if self.count_ else other
+        if not self.factor or not other.factor:
+            return self if self.factor else other
         if self.unit is other.unit:
-            return Step(self.count_ + other.count_, self.unit).times(1)
-        common = math.gcd(self.count_, other.count_)
-        a, b = (Step(step.count_ // common, step.unit).node(i64) for step in (self, other))
+            return Step(self.factor + other.factor, self.unit).times(1)
+        common = math.gcd(self.factor, other.factor)
+        a, b = (Step(step.factor // common, step.unit).node(i64) for step in (self, other))
         return Step(common, a + b)
 
     def node(self, dtype: DType) -> UOp:
-        count = const(self.count_, dtype)
+        count = const(self.factor, dtype)
         return count if self.unit is None else self.unit.cast(dtype) * count
 
 
@@ -65,13 +65,13 @@ class Linear(NamedTuple):
 
     @property
     def is_flat(self) -> bool:
-        return not any(step.count_ for step in self.steps.values())
+        return not any(step.factor for step in self.steps.values())
 
     def reach(self) -> tuple[int, int] | None:
         """How far below and above the origin the block goes, if every step is a constant."""
         if any(step.unit is not None for step in self.steps.values()):
             return None
-        counts = [step.count_ for step in self.steps.values()]
+        counts = [step.factor for step in self.steps.values()]
         return sum(min(count, 0) for count in counts), sum(max(count, 0) for count in counts)
 
     def stride(self, bits: Iterable[int]) -> Step | None:
@@ -90,6 +90,7 @@ class Question(NamedTuple):
 Answer = Generator[Question, Linear | None, Linear | None]
 
 _SUMS = (Op.ADD, Op.SUB, Op.NEG, Op.MUL)
+_DIVISIONS = (Op.IDIV, Op.MOD, Op.SHR, Op.AND, Op.SHL)
 
 
 class Linearity(Memo[Question, Linear | None]):
@@ -161,7 +162,7 @@ class Linearity(Memo[Question, Linear | None]):
                 steps=chosen.steps, whole=False
             )
         guard = yield from always(test, bits)
-        return chosen and guard and chosen._replace(guard=chosen.guard & guard)
+        return chosen._replace(guard=chosen.guard & guard) if chosen and guard else None
 
 
 def always(test: UOp, bits: frozenset[int]) -> Generator[Question, Linear | None, UOp | None]:
@@ -237,15 +238,15 @@ def _view(question: Question) -> Answer:
     if found is None:
         return None
     origin, shape = found.origin, without_bits(view.shape, bits)
-    steps = {None: Step(0), **found.steps}
-    shift = Step(0)
+    steps, shift = dict(found.steps), Step(0)
     for bit in asked.intersection(set_bits(view)):
         shift, steps[bit] = shift.plus(steps[bit]), steps[bit].times(-1)
-    if shift.count_:
+    if shift.factor:
         moved = shift.node(i64 if origin.dtype.is_ptr() else origin.dtype)
         origin = origin.index(moved) if origin.dtype.is_ptr() else origin + moved
     origin, guard = (_same_view(view, x, shape) for x in (origin, found.guard))
-    return Linear(origin, {bit: steps[sources[bit]] for bit in bits}, guard, found.whole)
+    steps = {bit: Step(0) if (source := sources[bit]) is None else steps[source] for bit in bits}
+    return Linear(origin, steps, guard, found.whole)
 
 
 def _same_view(view: UOp, x: UOp, shape: Shape) -> UOp:
@@ -295,11 +296,11 @@ def without_wrapping(form: Linear) -> Linear | None:
         return form._replace(
             guard=form.guard & origin.ge(dtype.min - down) & origin.le(dtype.max - up)
         )
-    if dtype.bits == 64 or any(abs(step.count_) >> 24 for step in steps.values()):
+    if dtype.bits == 64 or any(abs(step.factor) >> 24 for step in steps.values()):
         return None  # the guard itself could overflow
     low = high = origin.cast(i64)
     for unit in dict.fromkeys(step.unit for step in steps.values()):
-        counts = [step.count_ for step in steps.values() if step.unit is unit]
+        counts = [step.factor for step in steps.values() if step.unit is unit]
         a, b = (
             Step(sum(pick(count, 0) for count in counts), unit).node(i64) for pick in (min, max)
         )
@@ -318,7 +319,7 @@ def _convert(form: Linear, dtype: DType) -> Linear | None:
     if not all(side.is_ptr() or side in INTS for side in (source, dtype)):
         return None
     old, new = (pointee(side).itemsize if side.is_ptr() else 1 for side in (source, dtype))
-    if not new or any(step.count_ * old % new for step in form.steps.values()):
+    if not new or any(step.factor * old % new for step in form.steps.values()):
         return None
     steps = {bit: Step(count * old // new, unit) for bit, (count, unit) in form.steps.items()}
     return Linear(form.origin.bitcast(dtype), steps, form.guard)
@@ -340,46 +341,48 @@ def _clamp(node: UOp, a: Linear, b: Linear) -> Linear | None:
     test = node.src[0].le(node.src[1])
     guard = _ordered(test, a, b) if node.op is Op.MIN else _ordered(test, b, a)
     whole = without_wrapping(a)
-    return whole and guard and whole._replace(guard=guard)
+    return whole._replace(guard=guard) if whole and guard else None
 
 
-_DIVISIONS = (Op.IDIV, Op.MOD, Op.SHR, Op.AND, Op.SHL)
+def _divisor(op: OpKind, by: UOp) -> int | None:
+    """The constant that a division, a shift or a mask of low or high bits cuts a number at."""
+    if by.op is not Op.CONST:
+        return None
+    size: int = by.arg
+    if op in (Op.SHL, Op.SHR):
+        size = 1 << size if 0 <= size < by.dtype.bits else 0
+    elif op is Op.AND:
+        size = -size if size < 0 else size + 1
+        size = 0 if size & (size - 1) else size
+    return size if 0 < size <= by.dtype.max else None
 
 
 def _divide(node: UOp, x: Linear, by: Linear) -> Linear | None:
     """Steps that the divisor divides go to the quotient; the others must fit in the remainder."""
-    op, dtype = node.op, node.dtype
+    op, size = node.op, _divisor(node.op, by.origin)
     origin, guard = x.origin.alu(op, by.origin), by.guard
-    size = by.origin.arg if by.origin.op is Op.CONST else None
-    if op in (Op.SHL, Op.SHR):
-        size = 1 << size if size is not None and 0 <= size < dtype.bits - 1 else 0
-    if op is Op.SHL:
-        steps = {bit: step.times(size or 0) for bit, step in x.steps.items()}
-        return Linear(origin, steps, guard & x.guard) if size else None
-    clears_low_bits = op is Op.AND and size is not None and size < 0
-    if op is Op.AND:
-        size = 0 if size is None else -size if clears_low_bits else size + 1
-        size = 0 if size & (size - 1) or size > dtype.max else size
-    whole = x if op is Op.AND else without_wrapping(x)
-    if whole is None or (extent := whole.reach()) is None or (size is not None and size <= 0):
+    if op is Op.SHL and size:
+        return Linear(origin, {bit: s.times(size) for bit, s in x.steps.items()}, guard & x.guard)
+    form = x if op is Op.AND else without_wrapping(x)
+    if form is None or (extent := form.reach()) is None:
         return None
-    inside = {bit: s if not size or s.count_ % size else Step(0) for bit, s in whole.steps.items()}
-    down, up = whole._replace(steps=inside).reach() or extent
-    if up - down >= (size or dtype.max):
+    inside = {bit: Step(0) if size and s.factor % size == 0 else s for bit, s in form.steps.items()}
+    down, up = form._replace(steps=inside).reach() or extent
+    if up - down >= (size or node.dtype.max):
         return None
     if op in (Op.IDIV, Op.MOD):
         left, last = x.origin % by.origin, by.origin - 1
         guard &= (x.origin + extent[0]).ge(0) & by.origin.gt(0)
+    elif size:
+        left, last = x.origin & (size - 1), const(size - 1, node.dtype)
     else:
-        left, last = x.origin & (size - 1), const(size - 1, dtype)
-    guard &= whole.guard & left.ge(-down) & (last - left).ge(up)
-    if op is Op.MOD or (op is Op.AND and not clears_low_bits):
+        return None
+    guard &= form.guard & (last - left).ge(up) & (left.ge(-down) if down else True)
+    if op is Op.MOD or (op is Op.AND and by.origin.arg >= 0):
         return Linear(origin, inside, guard, whole=True)
-    outside = {bit: s.count_ - inside[bit].count_ for bit, s in whole.steps.items()}
-    scale = 1 if clears_low_bits else size or 1
-    return Linear(
-        origin, {bit: Step(n // scale) for bit, n in outside.items()}, guard, op is not Op.AND
-    )
+    scale = 1 if op is Op.AND else size or 1
+    steps = {bit: Step((s.factor - inside[bit].factor) // scale) for bit, s in form.steps.items()}
+    return Linear(origin, steps, guard, whole=op is not Op.AND)
 
 
 def every_bit(x: UOp) -> frozenset[int]:

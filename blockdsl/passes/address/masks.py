@@ -35,7 +35,7 @@ class Limit(NamedTuple):
     strict: bool
     upper: bool
 
-    def count(self, size: int) -> UOp:
+    def cut(self, size: int) -> UOp:
         """How many of the first `size` indices come before the bound."""
         dtype = self.origin.dtype
         unsigned = integer(dtype.bits, signed=False)
@@ -84,16 +84,16 @@ def _compare(test: UOp, linearity: Linearity) -> tuple[list[Limit], UOp] | None:
         return None
     varying = b if a.is_flat else a
     strides = [varying.stride(axis_bits(test.shape, axis)) for axis in range(len(test.shape))]
-    axes = [axis for axis, stride in enumerate(strides) if stride is None or stride.count_]
+    axes = [axis for axis, stride in enumerate(strides) if stride is None or stride.factor]
     stride = strides[axes[0]]
     if len(axes) > 1 or stride is None or stride.unit is not None:
         return None
-    if abs(stride.count_) * test.shape[axes[0]] > varying.origin.dtype.max:
+    if abs(stride.factor) * test.shape[axes[0]] > varying.origin.dtype.max:
         return None
     # a + i * step < b, or else a < b + i * step, which is the opposite of b + i * step <= a.
-    upper = (stride.count_ > 0) == (varying is a)
+    upper = (stride.factor > 0) == (varying is a)
     origin, bound = (a.origin, b.origin) if upper else (b.origin, a.origin)
-    limit = Limit(axes[0], origin, abs(stride.count_), bound, (test.op is Op.CMPLT) == upper, upper)
+    limit = Limit(axes[0], origin, abs(stride.factor), bound, (test.op is Op.CMPLT) == upper, upper)
     guard = a.guard & b.guard
     if test.op is Op.CMPEQ:
         return [limit._replace(strict=not side, upper=side) for side in (False, True)], guard
@@ -104,7 +104,7 @@ def box(limits: Limits, linearity: Linearity) -> Bounds:
     shape = limits.rest.shape
     lower, upper = [const(0, i32)] * len(shape), [const(size, i32) for size in shape]
     for limit in limits.limits:
-        count = limit.count(shape[limit.axis])
+        count = limit.cut(shape[limit.axis])
         if limit.upper:
             upper[limit.axis] = upper[limit.axis].minimum(count)
         else:

@@ -1,0 +1,154 @@
+"""Runs a case on a back end, and says how that differs from the interpreter.
+
+An array's role says what it holds: "input" is arbitrary, "tame" and "sums" are small integers,
+"out" is a filler, and all the arrays of any other role are views of one arbitrary array.
+"""
+
+import contextlib
+import functools
+import hashlib
+import linecache
+import os
+import traceback
+from typing import NamedTuple
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+import blockdsl
+import blockdsl.language as bl
+from blockdsl.backends import interpreter
+from blockdsl.passes.common import COMMON_PASSES
+from blockdsl.passes.driver import run_passes
+from tests.fuzz.values import POOL_SIZE
+
+OPTIMISED = (
+    "interpreter+passes"  # the interpreter, after the passes that every back end starts with
+)
+
+_NUMPY_TYPES = {
+    "int1": bool,
+    "bfloat16": ml_dtypes.bfloat16,
+    "float8e4nv": ml_dtypes.float8_e4m3fn,
+    "float8e5": ml_dtypes.float8_e5m2,
+    "float8e4b8": ml_dtypes.float8_e4m3fnuz,
+    "float8e5b16": ml_dtypes.float8_e5m2fnuz,
+}
+
+
+class Finding(NamedTuple):
+    kind: str  # the same for one fault however far its kernel is shrunk
+    detail: str
+
+
+class Rejected(Exception):
+    """The interpreter refuses the case, so it has no right answer."""
+
+
+@functools.cache
+def _pool(dtype, tame):
+    random, numpy_type = np.random.default_rng(0), np.dtype(_NUMPY_TYPES.get(dtype, dtype))
+    small = random.integers(0 if numpy_type.kind in "ub" else -4, 5, POOL_SIZE)
+    if numpy_type.kind == "b":
+        return small > 1
+    if tame:
+        return small.astype(np.float32).astype(numpy_type)
+    if numpy_type.kind in "iu":
+        limits = np.iinfo(numpy_type)
+        wild = random.integers(limits.min, limits.max, POOL_SIZE, numpy_type, endpoint=True)
+        special = np.array([limits.min, limits.max, 0, limits.max // 2 + 1], numpy_type)
+    else:
+        wild = random.standard_normal(POOL_SIZE) * 4.0 ** random.integers(-3, 4, POOL_SIZE)
+        tiny = float(ml_dtypes.finfo(numpy_type).smallest_subnormal)
+        special = np.array([np.nan, np.inf, -np.inf, -0.0, 3 * tiny, 3e9, -7e4, 0.5])
+    roll = random.random(POOL_SIZE)
+    values = np.where(roll < 0.3, small.astype(wild.dtype), wild)
+    with np.errstate(all="ignore"):
+        return np.where(roll > 0.98, random.choice(special, POOL_SIZE), values).astype(numpy_type)
+
+
+def _arguments(case):
+    """The launch's arguments, and the arrays that it may change."""
+    arguments, written = {}, {}
+    for name, value in case.arguments.items():
+        if not isinstance(value, tuple):
+            arguments[name] = value
+            continue
+        role, dtype, size, offset = value
+        pool = _pool(dtype, role in ("tame", "sums", "out"))
+        if role in ("input", "tame") and size == POOL_SIZE:
+            arguments[name] = pool[int(name.removeprefix(role)) % 64 * 16 + offset :]
+            continue
+        key = name if role in ("input", "tame", "sums", "out") else role
+        if key not in written:
+            written[key] = np.resize(pool, size + (offset if key == name else 16)).copy()
+        arguments[name] = written[key][offset:]
+    return arguments, written
+
+
+def _kernel(source):
+    file = f"<fuzzed {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    names = {"blockdsl": blockdsl, "bl": bl, "__name__": "fuzzed"}
+    exec(compile(source, file, "exec"), names)
+    del linecache.cache[file]
+    return names["fuzzed"]
+
+
+@contextlib.contextmanager
+def _using(backend):
+    plain = interpreter.compile_program
+
+    def optimised(program, target, options, trace):
+        return plain(run_passes(program, COMMON_PASSES, options, trace), target, options, trace)
+
+    with (
+        mock.patch.object(
+            interpreter, "compile_program", optimised if backend == OPTIMISED else plain
+        ),
+        mock.patch.dict(os.environ, BLOCKDSL_VERIFY="1"),  # which also bypasses the disk cache
+        blockdsl.use_backend("interpreter" if backend == OPTIMISED else backend),
+    ):
+        yield
+
+
+def run(case, backend, assemble=False):
+    """The arrays after a launch."""
+    arguments, written = _arguments(case)
+    on_gpu = backend.startswith("sim:")
+    with _using(backend):
+        built = _kernel(case.source)[(case.programs,)](**arguments, ON_GPU=on_gpu, **case.options)
+        if assemble and on_gpu:
+            assert built.asm["cubin" if backend.startswith("sim:sm") else "hsaco"]
+    return written
+
+
+def expected_of(case):
+    try:
+        return run(case, "interpreter")
+    except (blockdsl.CompilationError, blockdsl.KernelFault) as error:
+        raise Rejected(str(error)) from error
+
+
+def compare(case, expected, backend, assemble=False):
+    """A `Finding`, or None if the back end agrees. Running out of shared memory is raised."""
+    try:
+        found = run(case, backend, assemble)
+    except blockdsl.OutOfResources:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        kind = f"{type(error).__name__} in {os.path.basename(frame.filename)}:{frame.name}"
+        return Finding(kind, "".join(traceback.format_exception(error, limit=-4)))
+    for name, right in expected.items():
+        if right.tobytes() == found[name].tobytes():
+            continue
+        with np.errstate(all="ignore"):
+            a, b = (x if x.dtype.kind in "iub" else x.astype(float) for x in (right, found[name]))
+        wrong = np.flatnonzero((a != b) & ((a == a) | (b == b)))
+        if len(wrong):
+            at = wrong[:6]
+            detail = f"{len(wrong)} of {len(a)} in {name}: at {at} it has {b[at]}, not {a[at]}"
+            return Finding("wrong result", detail)
+    return None
