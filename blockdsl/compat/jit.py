@@ -1,0 +1,198 @@
+"""Kernels and compiled kernels, with the attributes that code written for Triton reaches for."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import itertools
+import textwrap
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from blockdsl.frontend.source import Source
+from blockdsl.ir.dtypes import to_dtype
+from blockdsl.runtime import compiled
+from blockdsl.runtime.kernel import Kernel
+
+
+class KernelInterface(abc.ABC):
+    """The base of anything that launches as `kernel[grid](...)`, by defining `run`."""
+
+    __class_getitem__: Any = classmethod(types.GenericAlias)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define `run`")
+
+    def warmup(self, /, *args: Any, grid: Any, **kwargs: Any) -> Any:
+        """Compile without launching. A PyTorch dtype stands for a tensor of that type."""
+        return self.run(*map(MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)
+
+
+class JITFunction(Kernel, KernelInterface):
+    """A kernel whose source can be read and replaced.
+
+    Of the options, only the two `do_not_specialize` ones change anything.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        version: Any = None,
+        do_not_specialize: Iterable[int | str] | None = None,
+        do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+        debug: bool | None = None,
+        noinline: bool | None = None,
+        repr: Callable[..., str] | None = None,
+        launch_metadata: Callable[..., Any] | None = None,
+    ) -> None:
+        self.do_not_specialize = list(do_not_specialize or ())
+        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        super().__init__(fn, self.do_not_specialize, self.do_not_specialize_on_alignment)
+        self.version, self.debug, self.noinline = version, debug, noinline
+        self.launch_metadata = launch_metadata
+        self.__globals__ = self.fn.__globals__
+        self.module = self.fn.__module__
+        self.constexprs = [param.num for param in self.params if param.is_constexpr]
+
+    def __init_subclass__(cls) -> None:
+        if "run" in vars(cls) and "__getitem__" not in vars(cls):
+            cls.__getitem__ = KernelInterface.__getitem__  # type: ignore[method-assign]
+
+    @property
+    def src(self) -> str:
+        """The definition from its `def` on, without indentation."""
+        source = self.source
+        start = source.locate(source.tree, None).line - source.first
+        return textwrap.dedent("".join(source.lines[start:]))
+
+    @src.setter
+    def src(self, text: str) -> None:
+        self.source = Source.from_text(text)
+
+    def _unsafe_update_src(self, new_src: str) -> None:
+        """Replace the body. The parameters must stay as they are."""
+        self.src = new_src
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        launch = self.prepare if warmup else Kernel.__getitem__(self, grid)
+        return CompiledKernel(launch(*args, **kwargs), self, args, kwargs)
+
+
+def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """`blockdsl.kernel`, with Triton's options."""
+    return functools.partial(JITFunction, **options) if fn is None else JITFunction(fn, **options)
+
+
+class CompiledKernel:
+    """What `run` and `warmup` give: a `blockdsl.CompiledKernel` that launches by `[grid]`.
+
+    Such a launch takes either every argument, or only those that are not constexprs. It is
+    specialised afresh, so arguments that overlap or align differently are safe.
+    """
+
+    launch_enter_hook = launch_exit_hook = None
+
+    def __init__(
+        self,
+        built: compiled.CompiledKernel,
+        kernel: Kernel,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self._built, self._kernel = built, kernel
+        names = kernel.arg_names
+        self._options = {name: value for name, value in kwargs.items() if name not in names}
+        self._constants = {  # no array is kept alive
+            param.name: args[param.num] if param.num < len(args) else kwargs[param.name]
+            for param in kernel.params
+            if param.is_constexpr and (param.num < len(args) or param.name in kwargs)
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._built, name)
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        kernel, launch = self._kernel, Kernel.__getitem__(self._kernel, grid)
+
+        def run(*args: Any, stream: Any = None) -> None:
+            if stream is not None:
+                raise NotImplementedError("`stream=` is not supported: make that stream current")
+            if len(args) == len(kernel.params):
+                launch(*args, **self._options)
+            else:
+                names = [param.name for param in kernel.params if not param.is_constexpr]
+                if len(args) > len(names):
+                    raise TypeError(
+                        f"{kernel.__name__} takes {len(kernel.params)} arguments, or "
+                        f"{len(names)} without its constexprs, but got {len(args)}"
+                    )
+                launch(**dict(zip(names, args)), **self._constants, **self._options)
+
+        return run
+
+    def _init_handles(self) -> None:
+        """Code is loaded at its first launch."""
+
+    @property
+    def metadata(self) -> types.SimpleNamespace:
+        facts = self._built.metadata
+        facts.shared, facts.num_ctas = max(1, facts.shared), 1  # occupancy formulas divide by it
+        return facts
+
+    @functools.cached_property
+    def _usage(self) -> tuple[int, int]:
+        if not self._built.target.startswith("sm_"):
+            return 1, 0
+        from blockdsl.backends.nvidia.cubin import assemble
+
+        assembled = assemble(self._built.asm["ptx"], self._built.target)
+        return assembled.registers, assembled.spill_bytes // 4
+
+    @property
+    def n_regs(self) -> int:
+        """The registers of each thread on an NVIDIA GPU; 1 elsewhere."""
+        return self._usage[0]
+
+    @property
+    def n_spills(self) -> int:
+        return self._usage[1]
+
+
+class MockTensor:
+    """Stands for an array of `dtype` where a kernel is only compiled."""
+
+    _addresses = itertools.count(256, 256)  # distinct, so that none is taken for another's twin
+
+    def __init__(self, dtype: Any, shape: Iterable[int] = (1,), misalignment: int = 0) -> None:
+        self.dtype, self.shape = dtype, list(shape)
+        self._address = next(self._addresses) + misalignment
+
+    @staticmethod
+    def wrap_dtype(arg: Any) -> Any:
+        is_torch_dtype = (type(arg).__module__, type(arg).__name__) == ("torch", "dtype")
+        return MockTensor(arg) if is_torch_dtype else arg
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+class TensorWrapper:
+    """A PyTorch tensor that kernels see as elements of another dtype."""
+
+    def __init__(self, base: Any, dtype: Any) -> None:
+        self.base, self.dtype = base, dtype
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.base, name)
+
+
+def reinterpret(tensor: Any, dtype: Any) -> Any:
+    """`tensor`, with its memory read as `dtype`."""
+    base = tensor.base if isinstance(tensor, TensorWrapper) else tensor
+    if not hasattr(base, "data_ptr"):
+        raise TypeError(f"`reinterpret` takes a PyTorch tensor, not a {type(base).__name__}")
+    return base if to_dtype(base.dtype) is to_dtype(dtype) else TensorWrapper(base, dtype)

@@ -1,0 +1,182 @@
+"""The `triton` package as a table of modules and their names, and what is missing from it."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.metadata
+import os
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import blockdsl
+from blockdsl import language, testing
+from blockdsl.compat import compiler, driver, internals, jit
+from blockdsl.errors import CompilationError, KernelError, KernelFault, OutOfResources
+from blockdsl.language.extra import cuda, hip, libdevice
+from blockdsl.language.target_info import Target
+from blockdsl.runtime import cache
+from blockdsl.runtime.autotune import Autotuner, Config, autotune
+from blockdsl.runtime.heuristics import Heuristics, heuristics
+
+VERSION = "3.9.0"  # of the Triton whose behaviour blockdsl follows
+
+# Why a module or a name, and everything under it, is not there.
+_REASONS = {
+    "triton._C": "it is Triton's C++ compiler, and blockdsl has its own",
+    "triton.backends.amd": "blockdsl has its own AMD back end",
+    "triton.backends.nvidia": "blockdsl has its own NVIDIA back end",
+    "triton.experimental": "Gluon and other extensions program Triton's own layouts",
+    "triton.profiler": "Proton instruments Triton's own compiler",
+    "triton.runtime.interpreter": "set BLOCKDSL_BACKEND=interpreter for blockdsl's interpreter",
+    "triton.AsyncCompileMode": "blockdsl compiles when a kernel is launched",
+    "triton.testing.do_bench_cudagraph": "use `do_bench`",
+}
+
+
+def _missing(name: str) -> str:
+    reasons = (why for prefix, why in _REASONS.items() if f"{name}.".startswith(f"{prefix}."))
+    reason = next(reasons, "it is not among the names of Triton that blockdsl provides")
+    return f"`{name}` is not supported by blockdsl: {reason}"
+
+
+class PTXASError(KernelError):
+    """Never raised: code that catches Triton's error of this name can still import it."""
+
+
+def set_allocator(allocator: Callable[..., Any]) -> None:
+    """Accepted and unused: a descriptor made in a kernel needs no memory."""
+
+
+def _public(module: types.ModuleType) -> dict[str, Any]:
+    """The names that a module exports, or that it and its submodules define."""
+    names = vars(module)
+    own = [k for k, v in names.items() if getattr(v, "__module__", "").startswith(module.__name__)]
+    return {name: names[name] for name in names.get("__all__", own)}
+
+
+def _knobs() -> dict[str, Any]:
+    """Settings that libraries read or set. blockdsl follows none of them."""
+    hooks = dict.fromkeys(("launch_enter_hook", "launch_exit_hook", "jit_post_compile_hook"))
+    return {
+        "autotuning": types.SimpleNamespace(cache=False, print=False),
+        "cache": types.SimpleNamespace(dir=os.fspath(cache.directory())),
+        "compilation": types.SimpleNamespace(always_compile=False),
+        "language": types.SimpleNamespace(default_fp_fusion=True),
+        "nvidia": types.SimpleNamespace(libdevice_path=None),
+        "runtime": types.SimpleNamespace(interpret=False, debug=False, **hooks),
+    }
+
+
+def _contents() -> dict[str, dict[str, Any]]:
+    """Each module's names, a package before its submodules."""
+    tuning = {"Config": Config, "autotune": autotune, "heuristics": heuristics}
+    tuners = {"Autotuner": Autotuner, "Heuristics": Heuristics}
+    kernels = {**_public(jit), "constexpr_function": language.constexpr_function}
+    del kernels["CompiledKernel"]
+    errors = {
+        "CompilationError": CompilationError,
+        "CompileTimeAssertionFailure": CompilationError,
+        "UnsupportedLanguageConstruct": CompilationError,
+        "InterpreterError": KernelFault,
+        "OutOfResources": OutOfResources,
+        "PTXASError": PTXASError,
+        "TritonError": KernelError,
+    }
+    compiling = {
+        "ASTSource": compiler.ASTSource,
+        "CompiledKernel": jit.CompiledKernel,
+        "compile": compiler.compile,
+        "make_backend": compiler.Backend,
+    }
+    functions = _public(language)
+    return {
+        "triton": {
+            **tuning,
+            **kernels,
+            **errors,
+            "__version__": VERSION,
+            "aggregate": language.aggregate,
+            "cdiv": blockdsl.cdiv,
+            "compile": compiler.compile,
+            "must_use_result": internals.CORE["must_use_result"],
+            "next_power_of_2": blockdsl.next_power_of_2,
+            "set_allocator": set_allocator,
+        },
+        "triton.backends": {"backends": dict.fromkeys(("cpu", "nvidia", "amd"), compiler.Backend)},
+        "triton.backends.compiler": {"GPUTarget": Target},
+        "triton.compiler": {**compiling, **errors},
+        "triton.compiler.compiler": compiling,
+        "triton.compiler.errors": errors,
+        "triton.errors": errors,
+        "triton.knobs": _knobs(),
+        "triton.language": functions,
+        "triton.language.core": {**functions, **internals.CORE},
+        "triton.language.extra": {},
+        "triton.language.extra.cuda": _public(cuda),
+        "triton.language.extra.cuda.libdevice": _public(libdevice),
+        "triton.language.extra.hip": _public(hip),
+        "triton.language.extra.hip.libdevice": _public(libdevice),
+        "triton.language.extra.libdevice": _public(libdevice),
+        "triton.language.math": _public(language.math),
+        "triton.language.random": _public(language.random),
+        "triton.language.standard": {**functions, **internals.STANDARD},
+        "triton.language.target_info": _public(language.target_info),
+        "triton.runtime": {**tuning, **tuners, **kernels, **errors},
+        "triton.runtime.autotuner": {**tuning, **tuners, **errors},
+        "triton.runtime.cache": {"triton_key": lambda: f"blockdsl-{blockdsl.__version__}"},
+        # In Triton this name is both a module and the object `driver` inside it.
+        "triton.runtime.driver": {
+            "active": driver.active,
+            "driver": types.SimpleNamespace(active=driver.active),
+        },
+        "triton.runtime.errors": errors,
+        "triton.runtime.jit": kernels,
+        "triton.testing": _public(testing),
+        "triton.tools": {},
+        "triton.tools.tensor_descriptor": {"TensorDescriptor": language.TensorDescriptor},
+    }
+
+
+class _Module(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(_missing(f"{self.__name__}.{name}"), name=name, obj=self)
+
+
+def build() -> dict[str, types.ModuleType]:
+    """The modules, linked to their packages."""
+    internals.extend_dtypes()
+    for wrapper in (Autotuner, Heuristics):
+        jit.KernelInterface.register(wrapper)
+    made: dict[str, types.ModuleType] = {}
+    for name, contents in _contents().items():
+        module = made[name] = _Module(name, "blockdsl, under Triton's name.")
+        spec = importlib.machinery.ModuleSpec(name, None, origin=__file__, is_package=True)
+        vars(module).update(contents, __spec__=spec, __path__=[], __file__=__file__)
+        if package := name.rpartition(".")[0]:
+            setattr(made[package], name.rpartition(".")[2], module)
+    return made
+
+
+class _Distribution(importlib.metadata.Distribution):
+    def read_text(self, filename: str) -> str | None:
+        return f"Name: triton\nVersion: {VERSION}\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: str | os.PathLike[str]) -> Path:
+        return Path(__file__).parent / path
+
+
+class _Finder(importlib.metadata.DistributionFinder):
+    """Explains the submodules that are missing, and answers `importlib.metadata.version`."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
+        if fullname in _REASONS:
+            raise ModuleNotFoundError(_missing(fullname), name=fullname)
+
+    def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
+        if getattr(context, "name", None) == "triton":
+            yield _Distribution()
+
+
+FINDER = _Finder()

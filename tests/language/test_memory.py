@@ -1,0 +1,214 @@
+"""Loads, stores and atomics."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+from tests.language.harness import (
+    FLOATS,
+    INTS,
+    SHAPES,
+    assert_same,
+    bfloat16,
+    name,
+    offsets,
+    refused,
+    sample,
+)
+
+FP8S = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+row_major = bl.constexpr_function(offsets)
+
+
+@blockdsl.kernel
+def masked_copies(source, padded, zeroed, partial, n, SHAPE: bl.constexpr):
+    i = row_major(SHAPE)
+    bl.store(padded + i, bl.load(source + i, i < n, other=1, cache_modifier=".cg"))
+    bl.store(zeroed + i, bl.load(source + i, i % 3 == 0, eviction_policy="evict_last"))
+    (partial + i).store(bl.load(source + i, volatile=True), i >= n, cache_modifier=".wt")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    list(zip([np.bool_, *FP8S, *FLOATS, *INTS], SHAPES[::-1] * 2)),
+    ids=name,
+)
+def test_masked_lanes_are_neither_read_nor_written(backend, dtype, shape):
+    a = sample(dtype, shape)
+    padded, zeroed, partial = (np.full(shape, 2).astype(dtype) for _ in range(3))
+    n, i = a.size * 2 // 3, np.arange(a.size).reshape(shape)
+    masked_copies[1](a, padded, zeroed, partial, n, shape)
+    assert_same(padded, np.where(i < n, a, dtype(1)))
+    assert_same(zeroed, np.where(i % 3 == 0, a, dtype(0)))
+    assert_same(partial, np.where(i >= n, a, dtype(2)))
+
+
+def test_pointers_move_by_any_integer_and_convert(backend):
+    @blockdsl.kernel
+    def gather(source, picks, addresses, out):
+        i = bl.arange(0, 8)
+        pick = bl.load(picks + i)
+        bl.store(out + i, bl.load(source + pick))  # a uint8 offset is never negative
+        bl.store(out + 8 + i, bl.load(source + 255 + pick.to(bl.int8) // 2 - 64))
+        bl.store(out + 16 + i, bl.load(bl.where(i % 2 == 0, source + i, source + 100 - i)))
+        bl.store(out + 24 + i, bl.load(source.to(bl.pointer_type(bl.int16)) + 2 * i))
+        bl.store(addresses + i, (source + i).to(bl.int64) - source.to(bl.int64))
+
+    a, picks = np.arange(256, dtype=np.int32), np.array([0, 255, 128, 127, 6, 200, 2, 2], np.uint8)
+    addresses, out, i = np.zeros(8, np.int64), np.zeros((4, 8), np.int32), np.arange(8)
+    gather[1](a, picks, addresses, out)
+    halves = np.trunc(picks.view(np.int8) / 2)
+    np.testing.assert_array_equal(out, [picks, 191 + halves, np.where(i % 2, 100 - i, i), i])
+    np.testing.assert_array_equal(addresses, 4 * i)
+
+
+def test_a_load_ends_before_a_store_to_the_same_memory_begins(backend):
+    @blockdsl.kernel
+    def shift_twice(source, target, N: bl.constexpr):
+        i = bl.arange(0, N)
+        for _ in range(2):
+            block = bl.load(source + i)
+            bl.debug_barrier()
+            bl.store(target + i, block)
+            bl.debug_barrier()
+
+    a = np.arange(513, dtype=np.int32)
+    shift_twice[1](a, a[1:], 512)
+    np.testing.assert_array_equal(a, np.maximum(np.arange(513) - 2, 0))
+
+
+def test_a_store_casts_and_broadcasts_its_value(backend):
+    @blockdsl.kernel
+    def fill(flags, halves):
+        i = bl.arange(0, 4)
+        bl.store(flags + i, i * 128)
+        bl.store(halves + i[:, None] * 4 + i, i / 3, mask=(i != 2)[:, None])
+
+    flags, halves = np.zeros(4, bool), np.ones((4, 4), np.float16)
+    fill[1](flags, halves)
+    np.testing.assert_array_equal(flags.view(np.uint8), [0, 1, 1, 1])
+    thirds = (np.arange(4) / 3).astype(np.float16)
+    np.testing.assert_array_equal(halves, [thirds, thirds, np.ones(4), thirds])
+
+
+ATOMICS = {
+    "add": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+@blockdsl.kernel
+def collide(cells, values, KINDS: bl.constexpr, SEM: bl.constexpr, SCOPE: bl.constexpr):
+    i = bl.program_id(0) * 16 + bl.arange(0, 16)
+    for row, kind in enumerate(KINDS):
+        atomic = getattr(bl, "atomic_" + kind)
+        atomic(cells + row * 4 + i % 4, bl.load(values + i), i % 5 != 0, sem=SEM, scope=SCOPE)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count", "sem", "scope"),
+    [
+        (np.int32, 6, None, None),
+        (np.uint32, 6, "relaxed", "sys"),
+        (np.int64, 6, "acquire", "gpu"),
+        (np.uint64, 6, "release", None),
+        (np.float32, 3, "acq_rel", None),
+        (np.float64, 3, "relaxed", None),
+        (np.float16, 1, None, None),
+        (bfloat16, 1, "relaxed", None),
+    ],
+)
+def test_each_colliding_lane_takes_effect_once(backend, dtype, count, sem, scope):
+    limit, kinds = None if count == 6 else 5, tuple(ATOMICS)[:count]
+    cells, values = sample(dtype, (count, 4), limit=limit), sample(dtype, 48, 1, limit)
+    wanted, i = cells.copy(), np.flatnonzero(np.arange(48) % 5)
+    for row, kind in zip(wanted, kinds):
+        ATOMICS[kind].at(row, i % 4, values[i])
+    collide[3](cells, values, kinds, sem, scope)
+    assert_same(cells, wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float32, np.uint64], ids=name)
+def test_atomics_give_the_old_value(backend, dtype):
+    @blockdsl.kernel
+    def swap(cells, seen):
+        i = bl.arange(0, 8)
+        bl.store(seen + i, bl.atomic_cas(cells + i, i & 6, 20 + i))
+        bl.store(seen + 8 + i, bl.atomic_load(cells + i, mask=i < 7))
+        if cells.dtype.element_ty.itemsize > 2:
+            bl.store(seen + 16 + i, (cells + i).atomic_xchg(40, i > 0))
+        bl.atomic_store(cells + i, 50, mask=i > 3, scope="cta")
+
+    i = np.arange(8)
+    cells, seen = i.astype(dtype), np.zeros((3, 8), dtype)
+    swap[1](cells, seen)
+    swapped, wide = np.where(i % 2, i, 20 + i), cells.itemsize > 2
+    np.testing.assert_array_equal(seen, [i, swapped * (i < 7), swapped * (i > 0) * wide])
+    np.testing.assert_array_equal(cells, np.select([i > 3, (i > 0) & wide], [50, 40], swapped))
+
+
+def test_a_scalar_atomic_happens_once_and_a_lock_excludes(backend):
+    @blockdsl.kernel
+    def accumulate(counter, tickets, lock, total):
+        bl.store(tickets + bl.program_id(0), bl.atomic_add(counter, 1))
+        while bl.atomic_cas(lock, 0, 1) == 1:
+            pass
+        i = bl.arange(0, 64)
+        bl.store(total + i, bl.load(total + i) + i)
+        bl.debug_barrier()
+        bl.atomic_xchg(lock, 0)
+
+    counter, tickets, lock, total = (np.zeros(size, np.int32) for size in (1, 6, 1, 64))
+    accumulate[6](counter, tickets, lock, total)
+    assert sorted(tickets) == list(range(6))
+    np.testing.assert_array_equal(total, 6 * np.arange(64))
+
+
+def test_polling_waits_for_earlier_programs_or_times_out(backend):
+    @blockdsl.kernel
+    def relay(flags, values, seen):
+        pid, i = bl.program_id(0), bl.arange(0, 4)
+        bl.atomic_poll(flags + pid, 1)
+        bl.store(values + pid + 1, bl.load(values + pid) * 2)
+        bl.atomic_store(flags + pid + 1, 1)
+        if pid == 2:
+            bl.store(seen + i, (flags + i + 2).atomic_poll(1, "relaxed", timeout_ns=100))
+
+    flags, values, seen = np.eye(1, 6, dtype=np.int32), np.ones(4, np.int32), np.zeros(4, bool)
+    relay[3](flags, values, seen)
+    assert (values.tolist(), seen.tolist()) == ([1, 2, 4, 8], [True, True, False, False])
+
+
+def test_hints_change_no_value(backend):
+    @blockdsl.kernel
+    def repeat(source, target, start):
+        bl.assume(start >= 0)
+        i = bl.max_contiguous(bl.multiple_of(start + bl.arange(0, 64), 8), 64)
+        bl.store(target + i, bl.load(source + bl.max_constancy(i // 4, 4)))
+
+    target = np.zeros(72, np.int32)
+    repeat[1](np.arange(18, dtype=np.int32), target, 8)
+    np.testing.assert_array_equal(target[8:], np.arange(8, 72) // 4)
+
+
+@pytest.mark.parametrize(
+    ("message", "function"),
+    [
+        ("no meaning without `mask`", lambda p: bl.load(p, other=1)),
+        ("mask must be of type int1", lambda p: bl.load(p, bl.program_id(0))),
+        ("does not broadcast to shape ()", lambda p: bl.store(p, bl.arange(0, 4))),
+        ("a pointer is needed", lambda p: bl.load(bl.program_id(0))),
+        ("cache_modifier cannot be '.wb'", lambda p: bl.load(p, cache_modifier=".wb")),
+        ("`atomic_and` cannot take fp32", lambda p: bl.atomic_and(p, 1)),
+        ("sem cannot be 'release'", lambda p: bl.atomic_load(p, sem="release")),
+        ("waits on integers", lambda p: bl.atomic_poll(p, 1)),
+    ],
+)
+def test_refusals(message, function):
+    refused(message, function)
