@@ -20,6 +20,7 @@ class Barrier:
     geometry: Geometry
     count: int | None
     arrived: Array
+    aligned: bool  # whether a block's threads must all come to the same instruction
     waiting: dict[int, Array] = field(default_factory=dict)  # by the step that they wait at
     released: dict[int, Knowledge] = field(default_factory=dict)  # by block
 
@@ -33,9 +34,8 @@ class Barrier:
                 threads = (mask & (self.geometry.block == block)).nonzero()[0]
                 merge(self.released.setdefault(block, {}), clocks.release(threads))
 
-    def wait(self, pc: int, mask: Array, aligned: bool) -> None:
-        """With `aligned`, the threads of a block may not wait at different instructions."""
-        if aligned and self.count is None:
+    def wait(self, pc: int, mask: Array) -> None:
+        if self.aligned:
             blocks = self.geometry.blocks_of(mask)
             for other, waiting in self.waiting.items():
                 if other != pc and some(apart := waiting & blocks):

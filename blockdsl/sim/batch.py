@@ -182,12 +182,13 @@ class Batch:
             self.shared.clocks.sync_blocks(slice(None))
             return False
         nobody = np.zeros(self.geometry.size, bool)
-        barrier = self._barriers.setdefault(number, Barrier(self.geometry, count, nobody))
+        fresh = Barrier(self.geometry, count, nobody, aligned and count is None)
+        barrier = self._barriers.setdefault(number, fresh)
         if barrier.count != count:
             raise KernelFault(f"threads disagree on how many of them use barrier {number}")
         barrier.arrive(lanes.mask, self.shared.clocks)
         if wait:
-            barrier.wait(self.pc, lanes.mask, aligned)
+            barrier.wait(self.pc, lanes.mask)
         else:
             self._queue(self._ready, self.pc + 1, lanes)
         self._complete(number)
@@ -259,7 +260,7 @@ class Batch:
         blocks = geometry.blocks_of(lanes.mask)
         for barrier in self._barriers.values():
             for pc, waiting in barrier.waiting.items():
-                if barrier.count is not None or not some(waiting & blocks) or program.is_exit(here):
+                if not barrier.aligned or not some(waiting & blocks) or program.is_exit(here):
                     continue
                 if program.reaches(pc, here) and not program.reaches(here, pc):
                     self.pc = pc

@@ -33,7 +33,7 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """A format is the top `size` bytes of NumPy's float of `carrier` bytes, or is tabulated."""
 

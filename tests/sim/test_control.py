@@ -62,6 +62,12 @@ def test_divergent_barrier(body, split):
         run(f"setp.lt.u32 %p0, %t, {split}; {body}", threads=64)
 
 
+def test_an_unaligned_barrier_joins_threads_at_different_instructions():
+    sync = "setp.lt.u32 %p0, %t, 7; @%p0 barrier.sync 0; @!%p0 barrier.sync 0;"
+    got = result(EXCHANGE.format(sync=sync, flip=128), threads=64, shared=256)
+    assert (got == np.arange(64) ^ 32).all()
+
+
 def test_named_barriers_order_only_the_warps_that_use_them():
     sync = "shr.u32 %r2, %t, 6; add.u32 %r2, %r2, 1; bar.sync %r2, 64;"
     got = result(EXCHANGE.format(sync=sync, flip=128), threads=128, shared=512)

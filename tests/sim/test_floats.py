@@ -132,6 +132,21 @@ def test_special_cases_of_float32(opcode, operands, want):
     same(evaluate(f"{opcode}.f32", "f4", *(np.array([x], "f4") for x in operands)), [want])
 
 
+@pytest.mark.parametrize(
+    ("name", "function", "span", "bound"),
+    [
+        ("sin", np.sin, (-math.pi, math.pi), 2**-20.9),
+        ("cos", np.cos, (-100 * math.pi, 100 * math.pi), 2**-14.7),
+        ("lg2", np.log2, (0.5, 2), 2**-22),
+        ("tanh", np.tanh, (0.6, 3), 2**-12),
+    ],
+)
+def test_loose_approximations_use_some_of_their_bound(name, function, span, bound):
+    x = np.linspace(*span, 500, dtype="f4")
+    error = np.abs(evaluate(f"{name}.approx.f32", "f4", x) - function(x.astype("f8"))).max()
+    assert bound / 4 < error <= bound
+
+
 def test_a_nan_result_is_canonical():
     infinity = np.array([INF], "f4")
     assert evaluate("sub.f32", "u4", infinity, infinity)[0] == 0x7FFFFFFF

@@ -109,6 +109,7 @@ def test_bad_access(body, cause):
         (WRITE + "ld.shared.u32 %r0, [%r3];", "reads byte 128, written"),
         (WRITE + "ld.shared.u32 %r0, [%r2];", "reads byte 4, written"),
         (WRITE + "bar.warp.sync -1; ld.shared.u32 %r0, [%r3];", "reads byte 128, written"),
+        (WRITE + "membar.cta; membar.cta; ld.shared.u32 %r0, [%r3];", "reads byte 128, written"),
         (WRITE + "ld.shared.u8 %r0, [%r3+3];", "reads byte 131, written"),
         (WRITE + "bar.sync 0; ld.shared.u32 %r0, [%r3];" + WRITE, "writes byte 0, read"),
         (WRITE + "bar.sync 0; ld.shared.u32 %r0, [%s]; @%p0 " + WRITE, "writes byte 0, read"),

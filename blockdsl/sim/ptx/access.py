@@ -25,7 +25,7 @@ _CACHING = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "mmio", "weak")
 class Flags(Unit):
     """Synchronisation through atomics in shared memory, as if each block had a single flag.
 
-    A release passes on what its threads know; so does any atomic write that follows a fence.
+    A release passes on what its threads know, and an acquire takes it. A fence does both.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -61,7 +61,15 @@ def memory_operand(instruction: Instruction, text: str) -> Operand:
     instruction.left = [word for word in instruction.left if word not in _CACHING + SCOPES]
     address, memory = locate(instruction, instruction.address(text), take_space(instruction))
     count = int((instruction.take("v2", "v4", "v8") or "v1")[1])
-    return Operand(memory, address, instruction.type(), count, instruction.take(*_ORDERS))
+    order = instruction.take(*_ORDERS)
+    if memory in ("shared", "generic") and (order or instruction.name in ("atom", "red")):
+        instruction.builder.at_start.add(use_flags)
+    return Operand(memory, address, instruction.type(), count, order)
+
+
+def use_flags(batch: Batch) -> Flags:
+    """Called at the start of each batch of a kernel that could have such flags."""
+    return batch.unit(Flags)
 
 
 def note_ordered(batch: Batch, lanes: Lanes, order: str | None) -> None:

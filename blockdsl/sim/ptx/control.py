@@ -8,7 +8,7 @@ from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Lanes, first
 from blockdsl.sim.program import Step
-from blockdsl.sim.ptx.access import Flags
+from blockdsl.sim.ptx.access import use_flags
 from blockdsl.sim.ptx.datatypes import PRED, U32, U64
 from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.spaces import SCOPES
@@ -117,10 +117,11 @@ def _fence(instruction: Instruction) -> Step:
     """Global memory is sequentially consistent here, so only shared memory's checks care."""
     instruction.take("sc", "acq_rel", "acquire", "release")
     instruction.need(*SCOPES, "gl")
+    at_start = instruction.builder.at_start
 
     def step(batch: Batch, lanes: Lanes) -> None:
-        if batch.kernel.shared_bytes:
-            batch.unit(Flags).synchronise(lanes, acquires=True, releases=True)
+        if use_flags in at_start:
+            use_flags(batch).synchronise(lanes, acquires=True, releases=True)
 
     return step
 

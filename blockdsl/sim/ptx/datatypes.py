@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +60,7 @@ _FLOAT_BITS = re.compile(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}")
 _DECIMAL = re.compile(r"[-+]?\d+\.?\d*([eE][-+]?\d+)?")
 
 
+@lru_cache(maxsize=4096)
 def integer_literal(text: str) -> int:
     match = _INTEGER.fullmatch(text.strip())
     if not match:
@@ -67,6 +69,7 @@ def integer_literal(text: str) -> int:
     return int(sign + digits, 8 if digits[0] == "0" and digits.isdigit() else 0)
 
 
+@lru_cache(maxsize=4096)
 def literal(text: str, type: Type) -> int:
     """The bits of a constant in an instruction of `type`."""
     if _FLOAT_BITS.fullmatch(text):

@@ -117,7 +117,7 @@ def by_parts(type: Type, operands: int, compute: Compute) -> Operation:
 def _viewing(made: Operation) -> Compute:
     """`made.compute`, from bits to bits."""
     compute, views, bits = made.compute, [type.view for type in made.sources], made.result.bits
-    if not any(type.signed for type in (made.result, *made.sources)):
+    if not made.result.signed and views == [type.bits for type in made.sources]:
         return compute
     return lambda *values: compute(*map(np.ndarray.view, values, views)).view(bits)
 

@@ -1,7 +1,8 @@
 """Floating-point arithmetic on every format, singly or in pairs.
 
-An approximate instruction gives the nearest value, which is within any bound that the manual
-states, and keeps the special cases that the manual lists.
+An approximate instruction stays within the manual's error bound and keeps its special cases. Where
+that bound is a few ulp it gives the nearest value. Where it is looser (`sin`, `cos`, `lg2` near 1,
+`tanh`) the result is about as coarse as allowed, so that code which needs more is caught.
 """
 
 from __future__ import annotations
@@ -42,13 +43,35 @@ _ARITHMETIC: dict[str, tuple[int, Compute, Callable[..., Fraction]]] = {
     "fma": (3, floats.fused, lambda a, b, c: a * b + c),
 }
 
+
+def _to_multiple(x: Array, unit: Array | float) -> Array:
+    multiple: Array = np.rint(x / unit) * unit
+    return multiple
+
+
+def _wave(function: Compute, x: Array) -> Array:
+    """The error is absolute, and grows with the angle, which is made turns in float32 first."""
+    turns = (x / math.tau).astype(np.float32).astype(np.float64)
+    return _to_multiple(function(np.fmod(turns, 1) * math.tau), 2.0**-22)
+
+
+def _logarithm(x: Array) -> Array:
+    exact = np.log2(x)
+    return np.where(np.abs(exact) < 1, _to_multiple(exact, 2.0**-22), exact)
+
+
+def _tanh(x: Array) -> Array:
+    exact = np.tanh(x)
+    return np.where(np.abs(x) < 2.0**-126, x, _to_multiple(exact, 2.0 ** (np.frexp(exact)[1] - 12)))
+
+
 _APPROXIMATE: dict[str, Compute] = {
     "rsqrt": lambda a: 1 / np.sqrt(a),
-    "sin": np.sin,
-    "cos": np.cos,
-    "lg2": np.log2,
+    "sin": lambda a: _wave(np.sin, a),
+    "cos": lambda a: _wave(np.cos, a),
+    "lg2": _logarithm,
     "ex2": np.exp2,
-    "tanh": np.tanh,
+    "tanh": _tanh,
 }
 
 

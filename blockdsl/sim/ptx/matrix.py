@@ -12,6 +12,7 @@ so only results that are exact agree with it bit for bit.
 from __future__ import annotations
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -75,16 +76,28 @@ def register_count(type: Type, elements: int) -> int:
     return elements * type.size // (WARP_SIZE * register_type(type).size)
 
 
+@cache
+def _places(rows: int, columns: int, e: int) -> Array:
+    """For each element of a matrix, its place among a warp's values, which go lane by lane."""
+    by_lane = np.arange(rows * columns).reshape(8, 4, -1, rows // 8, e)  # g, t, right, down, run
+    return by_lane.transpose(3, 0, 2, 1, 4).reshape(rows, columns)
+
+
+@cache
+def _accumulator_order(rows: int, columns: int) -> Array:
+    return _places(rows, columns, 2).ravel().argsort()
+
+
 def read_fragment(
     batch: Batch, lanes: Lanes, slots: list[int], type: Type, rows: int, run: int | None = None
 ) -> Matrix:
     """A matrix for each warp."""
     data, undefined = read_rows(batch, lanes, slots, register_type(type))
-    warps, e = lanes.count // WARP_SIZE, run or max(1, 4 // type.size)
+    elements = WARP_SIZE * data.shape[1] // type.size
+    places = _places(rows, elements // rows, run or max(1, 4 // type.size))
 
     def arrange(raw: Array) -> Array:
-        runs = raw.view(type.bits).reshape(warps, 8, 4, -1, rows // 8, e)
-        return runs.transpose(0, 4, 1, 3, 2, 5).reshape(warps, rows, -1)
+        return raw.view(type.bits).reshape(-1, elements).take(places, axis=1)
 
     return Matrix(
         numbers(arrange(data), type), None if undefined is None else arrange(undefined) != 0
@@ -101,8 +114,8 @@ def write_accumulator(
         bits = exact.astype(np.int64).astype(type.bits)
 
     def scatter(matrix: Array) -> Array:
-        runs = matrix.reshape(len(matrix), matrix.shape[1] // 8, 8, -1, 4, 2)
-        return runs.transpose(0, 2, 4, 3, 1, 5).reshape(lanes.count, -1).view(np.uint8)
+        by_lane = matrix.reshape(len(matrix), -1).take(_accumulator_order(*matrix.shape[1:]), 1)
+        return by_lane.reshape(lanes.count, -1).view(np.uint8)
 
     undefined = None
     if result.undefined is not None:
@@ -151,17 +164,24 @@ def _multiply(instruction: Instruction) -> Step:
     return aligned(instruction, WARP_SIZE, run)
 
 
+@cache
+def _loading_order(count: int, transposes: bool) -> Array:
+    """Register q of a lane has two neighbours from matrix q; the lanes go along its rows."""
+    matrices = np.arange(64 * count).reshape(count, 8, 8)
+    pairs = (matrices.transpose(0, 2, 1) if transposes else matrices).reshape(count, WARP_SIZE, 2)
+    return pairs.transpose(1, 0, 2).ravel()
+
+
 def _rows_to_lanes(rows: Array, count: int, transposes: bool) -> Array:
     """From 16 bytes for each row of each warp's `count` 8x8 matrices, to each lane's registers."""
-    matrices = rows.view(np.uint16).reshape(-1, count, 8, 8)
-    pairs = (matrices.transpose(0, 1, 3, 2) if transposes else matrices).reshape(-1, count, 32, 2)
-    return np.ascontiguousarray(pairs.transpose(0, 2, 1, 3)).reshape(-1, 2 * count).view(np.uint8)
+    order = _loading_order(count, transposes)
+    by_lane = rows.view(np.uint16).reshape(-1, len(order)).take(order, axis=1)
+    return by_lane.reshape(-1, 2 * count).view(np.uint8)
 
 
 def _lanes_to_rows(registers: Array, count: int, transposes: bool) -> Array:
-    pairs = registers.view(np.uint16).reshape(-1, 32, count, 2).transpose(0, 2, 1, 3)
-    matrices = pairs.reshape(-1, 8, 8)
-    rows = np.ascontiguousarray(matrices.transpose(0, 2, 1) if transposes else matrices)
+    order = _loading_order(count, transposes).argsort()
+    rows = registers.view(np.uint16).reshape(-1, len(order)).take(order, axis=1)
     return rows.reshape(-1, 8).view(np.uint8)
 
 

@@ -92,6 +92,9 @@ def _check_launch(entry: Function, grid: Triple, shape: Triple, shared_size: int
         raise ValueError(f"a block has 1 to {MOST_THREADS} threads, not {math.prod(shape)}")
     if not 0 <= shared_size <= MOST_SHARED_BYTES:
         raise ValueError(f"a block has up to {MOST_SHARED_BYTES} shared bytes, not {shared_size}")
+    for sizes in re.findall(r"\.reqnctapercluster\s+([\d,\s]+)", entry.directives):
+        if any(int(size) != 1 for size in sizes.split(",")):
+            raise KernelFault(f"`{entry.name}` needs clusters, which the simulator does not have")
     for directive, sizes in re.findall(r"\.(reqntid|maxntid)\s+([\d,\s]+)", entry.directives):
         stated = three_axes([int(size) for size in sizes.split(",")], directive)
         if shape != stated if directive == "reqntid" else math.prod(shape) > math.prod(stated):
