@@ -1,0 +1,1 @@
+"""Measures blockdsl beside its peers: `python -m benchmarks --help`."""

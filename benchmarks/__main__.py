@@ -1,0 +1,38 @@
+"""The command line. A suite is imported only when it is chosen, since each needs other peers."""
+
+import argparse
+import importlib
+
+from benchmarks.report import UnknownName
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser("python -m benchmarks")
+    suites = top.add_subparsers(dest="suite", required=True)
+
+    def suite(name: str, summary: str, what: str = "workloads") -> argparse.ArgumentParser:
+        command = suites.add_parser(name, help=summary, description=summary)
+        command.add_argument("names", nargs="*", help=f"the {what} to run (default: all)")
+        return command
+
+    cpu = suite("cpu", "time the workloads beside PyTorch, NumPy and torch.compile")
+    cpu.add_argument("--extra", action="store_true", help="the further workloads, not the ten")
+    cpu.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    cpu.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    suite("gpu", "time the workloads on a GPU beside Triton and PyTorch (cuBLAS for matmul)")
+    static = suite("static", "compare our GPU code with Triton's, without a GPU")
+    static.add_argument("--target", dest="targets", action="append", help="repeatable")
+    return top
+
+
+def main(argv: list[str] | None = None) -> None:
+    commands = parser()
+    options = vars(commands.parse_args(argv))
+    try:
+        importlib.import_module(f"benchmarks.{options.pop('suite')}").main(**options)
+    except UnknownName as error:
+        commands.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
