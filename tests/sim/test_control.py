@@ -83,6 +83,13 @@ def test_a_producer_arrives_without_waiting():
     assert (result(body, threads=64, shared=128)[:32] == LANE + 32).all()
 
 
+def test_a_waiting_thread_keeps_its_registers_while_others_run_the_same_code():
+    body = """mov.u32 %r1, 0; setp.lt.u32 %p1, %t, 32; @%p1 bra LATE;
+        AGAIN: setp.eq.u32 %p0, %r1, 0; add.u32 %r1, %r1, 1; barrier.red.popc.u32 %r0, 0, %p0;
+        bra END; LATE: nanosleep.u32 1; bra AGAIN; END:"""
+    assert (result(body, threads=64) == 64).all()
+
+
 def test_reducing_barrier():
     body = "setp.lt.u32 %p0, %i, 70; bar.red.popc.u32 %r0, 0, %p0;"
     assert result(body, grid=2, threads=64)[::64].tolist() == [64, 6]

@@ -211,6 +211,8 @@ class Builder:
             guard = instruction.source(statement.guard.lstrip("! "), PRED)
         use = Use(start, statement.opcode, instruction.reads, instruction.writes, guard is not None)
         self.uses.append(use)
+        if schedules and instruction.name != "bra":  # it may read its operands after a pause
+            self._pauses.add(start)
         if guard is not None and schedules:  # then the guard is a branch
             is_branch = instruction.name == "bra"
             run, skip = instruction.label(instruction.texts[0]) if is_branch else Label(), Label()

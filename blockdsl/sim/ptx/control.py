@@ -67,6 +67,7 @@ def _barrier(instruction: Instruction) -> Step:
     kind = instruction.need("sync", "arrive", "red")
     if kind == "red":
         return _reducing_barrier(instruction, aligned)
+    instruction.finish()
     number, count = instruction.operands(2 if kind == "arrive" else 1, 2)
     return _arrival(instruction, number, count, kind == "sync", aligned)
 
