@@ -67,15 +67,15 @@ class Capture(NamedTuple):
 
     holder: Any
     name: str
-    value: Any
     fingerprint: Hashable
 
+    def read(self) -> Any:
+        if type(self.holder) is dict:
+            return self.holder.get(self.name, _MISSING)
+        return getattr(self.holder, self.name, _MISSING)
+
     def holds(self) -> bool:
-        holder, name = self.holder, self.name
-        now = (
-            holder.get(name, _MISSING) if type(holder) is dict else getattr(holder, name, _MISSING)
-        )
-        return fingerprint(now) == self.fingerprint
+        return fingerprint(self.read()) == self.fingerprint
 
 
 class Captures:
@@ -89,7 +89,7 @@ class Captures:
 
     def note(self, holder: Any, name: str, value: Any) -> Any:
         if not (isinstance(value, types.ModuleType) and is_library(value)):
-            self.found[id(holder), name] = Capture(holder, name, value, fingerprint(value))
+            self.found[id(holder), name] = Capture(holder, name, fingerprint(value))
         return value
 
     def note_attribute(self, holder: Any, name: str, value: Any) -> None:

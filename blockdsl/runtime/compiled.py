@@ -61,6 +61,7 @@ class CompiledKernel:
         trace.record(Stage("frontend", time.perf_counter() - start, program))
         self.binary, self.written_positions = self._build(trace)
         self.written = frozenset(call.names[position] for position in self.written_positions)
+        self.launched = False
         self.stages = [(stage.name, stage.seconds) for stage in trace.stages]
         self.asm = Listings(uops=lambda: format_program(program), **self.binary.listings())
 

@@ -6,6 +6,7 @@ import ast
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Iterable
+from types import MethodType
 from typing import Any, overload
 
 from blockdsl.backends.base import Options
@@ -17,6 +18,9 @@ from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.options import OPTION_NAMES, to_grid, to_options
 from blockdsl.runtime.specialize import Call, parameters
+
+_MAX_RECIPES = 32
+_WORTH_A_SHORTCUT = ("cpu", "cuda", "hip")
 
 
 class Kernel(Function):
@@ -41,6 +45,8 @@ class Kernel(Function):
     def source(self, source: Source) -> None:
         self._source = source
         self._variants: dict[Hashable, CompiledKernel] = {}
+        self._recipes: list[Any] = []  # see shortcuts/
+        self._enter: Callable[..., CompiledKernel] = self._launch
 
     @property
     def cache_key(self) -> str:
@@ -65,7 +71,7 @@ class Kernel(Function):
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         """The launcher for a grid: an int, up to three, or a function of the named arguments."""
-        return functools.partial(self._launch, grid)
+        return MethodType(self._enter, () if grid is None else grid)  # the quickest partial
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> CompiledKernel:
         """`kernel[grid](*args, **kwargs)`; with `warmup`, only compile."""
@@ -121,8 +127,21 @@ class Kernel(Function):
                     compiled.program.location,
                 )
         if all(sizes):
+            if compiled.launched and route.backend in _WORTH_A_SHORTCUT:
+                self._remember(call, compiled, route, args, kwargs)
+            compiled.launched = True
             route.launch(compiled.binary, sizes, call.values)
         return compiled
+
+    def _remember(self, call: Call, compiled: CompiledKernel, *launch: Any) -> None:
+        """Leave a recipe. Only a repeated launch does, so a first result never waits for this."""
+        from blockdsl.runtime.shortcuts import dispatcher, record
+
+        recipe = record.record(call, compiled, *launch)
+        if recipe is not None:
+            if not self._recipes:
+                self._enter = dispatcher.dispatcher(self._launch, self._recipes)
+            self._recipes[:] = [recipe, *self._recipes[: _MAX_RECIPES - 1]]
 
 
 @overload

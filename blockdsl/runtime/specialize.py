@@ -89,7 +89,10 @@ def _overlaps(buffers: dict[int, Buffer]) -> dict[int, int]:
     return {position: min(run) for run in runs for position in run}
 
 
-def _window(buffer: Buffer) -> int | None:
+def window(buffer: Buffer, target: str) -> int | None:
+    """`Param.window`. Only AMD's buffer instructions, with their 32-bit offsets, gain from it."""
+    if not target.startswith("gfx"):
+        return None
     if buffer.address == buffer.low and buffer.high - buffer.low < 2 * _GIB - 64:
         return 0
     near = buffer.address - buffer.low <= _GIB and buffer.high - buffer.address < _GIB - 64
@@ -194,9 +197,8 @@ class Call:
     def _aliasing(self, target: str) -> dict[int, tuple[int, int, int | None]]:
         """The `overlap`, `twin` and `window` of each pointer."""
         groups, twins = _overlaps(self.buffers), dict[int, int]()
-        windows = target.startswith("gfx")
         return {
-            at: (groups[at], twins.setdefault(x.address, at), _window(x) if windows else None)
+            at: (groups[at], twins.setdefault(x.address, at), window(x, target))
             for at, x in self.buffers.items()
         }
 

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from blockdsl.backends.base import HOST, Argument, Binary, Device, GpuBinary, Grid
 from blockdsl.errors import DeviceError
@@ -29,6 +29,10 @@ _PACKAGES = {
 }
 
 chosen_backend: ContextVar[str | None] = ContextVar("backend", default=None)
+
+# Everything that a route depends on, besides the arrays' device.
+CONTEXT_VARIABLES: tuple[ContextVar[Any], ...] = (chosen_backend,)
+ENVIRONMENT_VARIABLES = ("BLOCKDSL_BACKEND",)
 
 
 def checked_name(name: str, what: str, known: Sequence[str]) -> str:
