@@ -188,6 +188,16 @@ def count_bits(decoder: Decoder, call: Call) -> Value:
     return decoder.elementwise(call.type, count, call.args[0], poison=poison)
 
 
+@intrinsic("bitreverse", "bswap")
+def reverse(decoder: Decoder, call: Call) -> Value:
+    def function(x: Array) -> Array:
+        if call.name.startswith("bitreverse"):
+            x = np.packbits(np.unpackbits(x.copy().view(np.uint8)), bitorder="little").view(x.dtype)
+        return x.byteswap()
+
+    return decoder.elementwise(call.type, function, *call.args)
+
+
 @intrinsic("amdgcn.perm")
 def permute_bytes(decoder: Decoder, call: Call) -> Value:
     """A selector picks one of eight bytes, a sign (8 to 11), zeros (12), or else ones."""

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -110,9 +110,11 @@ def _multiply(decoder: Decoder, a: _Operand, b: _Operand, c: Value, size: int, d
         """Each wave's (size, depth) values, and which of those rows have undefined bits."""
         bits, undefined = batch.registers.read_columns(operand.value.slots)
         parts = bits.view(UNSIGNED[operand.size]).reshape(len(bits) // wave, groups, size, -1)
-        bad = None if undefined is None else undefined.reshape(*parts.shape[:3], -1).any((1, 3))
+        bad: Any = (
+            None if undefined is None else undefined.reshape(*parts.shape[:3], -1).any((1, 3))
+        )
         if replicated:
-            differs = (parts != parts[:, :1]).any(axis=3)
+            differs: Any = (parts != parts[:, :1]).any(axis=3)
             differs = (differs if bad is None else differs & ~bad[:, None]).ravel() & lanes.mask
             if some(differs):
                 who = batch.geometry.describe(first(differs))

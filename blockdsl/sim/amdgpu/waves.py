@@ -7,6 +7,7 @@ exited, or that never existed, is undefined.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -110,7 +111,7 @@ def read_first_lane(decoder: Decoder, call: Call) -> Value:
     return _move(decoder, call.args[0], sources)
 
 
-def _dpp_sources(control: int, lane: Array, is_cdna: bool) -> Array:
+def _dpp_sources(control: int, lane: Array, is_cdna: bool) -> Any:
     """The lane that each reads, or -1 for one that does not exist."""
     row, at, count = lane // ROW * ROW, lane % ROW, control % ROW
     shifted = {0x100: at + count, 0x110: at - count}.get(control - count)

@@ -1,0 +1,49 @@
+"""AMD GPUs: block UOps, through the shared `simt` lowering, to AMDGPU LLVM IR. See docs/amd.md."""
+
+from __future__ import annotations
+
+import re
+
+from blockdsl.backends.amd.binary import AmdgpuBinary
+from blockdsl.backends.amd.chips import CHIPS
+from blockdsl.backends.amd.driver import device_target
+from blockdsl.backends.amd.legalize import legalize, refuse_assembly, use_buffers
+from blockdsl.backends.amd.render import render
+from blockdsl.backends.amd.reports import Reports
+from blockdsl.backends.base import Options
+from blockdsl.ir.dtypes import PointerType, u32
+from blockdsl.ir.traverse import all_effects
+from blockdsl.ir.uop import Program
+from blockdsl.passes.common import COMMON_PASSES
+from blockdsl.passes.driver import Pass, Trace, run_passes
+from blockdsl.simt.context import Context
+from blockdsl.simt.passes import SIMT_PASSES, thread_types
+
+__all__ = ["AMD_PASSES", "CHIPS", "compile_program", "device_target"]
+
+AMD_PASSES: tuple[Pass[Context], ...] = (
+    *COMMON_PASSES,
+    Pass(refuse_assembly),
+    *SIMT_PASSES,
+    Pass(legalize, thread_types),
+    Pass(use_buffers, thread_types),
+)
+
+
+def compile_program(program: Program, target: str, options: Options, trace: Trace) -> AmdgpuBinary:
+    chip = CHIPS[target]
+    context = Context(chip, options)
+    program = run_passes(program, AMD_PASSES, context, trace)
+    entry = re.sub(r"^\d|\W", "_", program.name, flags=re.ASCII)
+    reports = Reports.of(list(all_effects(program.body)))
+    return AmdgpuBinary(
+        target=target,
+        llir=render(program, entry, chip, context.threads, options.enable_fp_fusion, reports),
+        entry=entry,
+        name=program.name,
+        param_names=tuple(param.arg.name for param in program.params),
+        param_types=(*(p.dtype for p in program.params), *[PointerType(u32)] * bool(reports)),
+        threads=context.threads,
+        shared_bytes=context.shared_bytes,
+        reports=reports,
+    )

@@ -1,0 +1,181 @@
+"""The AMD chips: their limits, their matrix instructions, and what else differs among them.
+
+Hardware gives a product's columns to lanes and its rows to registers. Every instruction is listed
+transposed, and rendered with its operands swapped, since (a @ b)' = b' @ a'. A lane then holds
+neighbouring elements of one row, which make a wide store and are what the next dot wants of `a`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+from blockdsl.ir.dtypes import (
+    DType,
+    bf16,
+    fp8e4b8,
+    fp8e4nv,
+    fp8e5,
+    fp8e5b16,
+    fp16,
+    fp32,
+    fp64,
+    i8,
+    i32,
+    u8,
+)
+from blockdsl.simt.chip import Chip, MatrixInstruction
+from blockdsl.simt.layout import Bases, Layout, bits, log2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AmdChip(Chip):
+    rdna: bool = False  # else CDNA
+    fp8: tuple[DType, ...] = ()  # what its instructions mean by "fp8" and by "bf8"
+    packed: tuple[DType, ...] = (fp16,)  # one instruction does arithmetic on two of these
+    packed_casts: tuple[DType, ...] = ()  # one instruction rounds two fp32 to these
+    swaps_halves: bool = False  # v_permlane16_swap and v_permlane32_swap
+    buffer_format: int  # the last word of a raw buffer's resource
+    # Cache-policy bits of a buffer instruction: to bypass the caches that the device does not
+    # share, to keep nothing, and for an atomic that the whole device sees.
+    coherent: int = 1
+    streaming: int = 2
+    device_atomic: int = 0
+
+
+def _instruction(
+    name: str, operands: tuple[DType, DType], size: int, k: int, wave: int, columns: Bases
+) -> MatrixInstruction:
+    """Lane `l` serves row `l % size`, and the higher lane bits split up k and the result's columns.
+
+    `columns` are the column bases of the accumulator's registers, then of those higher lane bits.
+    """
+    groups = log2(wave // size)
+    own = k * size // wave
+    accumulator = {i8: i32, u8: i32, fp64: fp64}.get(operands[0], fp32)
+    a = Layout(bits(log2(own)), bits(log2(size), k) + bits(groups, own))
+    b = Layout(bits(log2(own), size), bits(log2(size)) + bits(groups, own * size))
+    c = Layout(columns[:-groups], bits(log2(size), size) + columns[-groups:])
+    return MatrixInstruction(name, operands, accumulator, size, size, k, a, b, c, "xf32" in name)
+
+
+def _mfma(name: str, a: DType, b: DType, per_lane: int) -> list[MatrixInstruction]:
+    """The 32 x 32 and 16 x 16 forms; `name` has {} for the shape."""
+    forms = {16: (4, 8, 1, 2)} if a is fp64 else {32: (1, 2, 8, 16, 4), 16: (1, 2, 4, 8)}
+    made = []
+    for size, columns in forms.items():
+        k = per_lane * 64 // size
+        made.append(_instruction(name.format(f"{size}x{size}x{k}"), (a, b), size, k, 64, columns))
+    return made
+
+
+def _mixtures(kinds: Sequence[DType]) -> list[tuple[str, DType, DType]]:
+    """Each pair of fp8 kinds, with its suffix. That names `b` first, as the operands swap."""
+    names = dict(zip(kinds, ("fp8", "bf8")))
+    return [(f"{names[b]}.{names[a]}", a, b) for a, b in itertools.product(kinds, repeat=2)]
+
+
+def _mfma_fp8(kinds: Sequence[DType]) -> list[MatrixInstruction]:
+    return [x for name, a, b in _mixtures(kinds) for x in _mfma(f"mfma.f32.{{}}.{name}", a, b, 8)]
+
+
+def _largest_first(*instructions: MatrixInstruction) -> tuple[MatrixInstruction, ...]:
+    return tuple(sorted(instructions, key=lambda x: (not x.tf32, -x.m, -x.k)))
+
+
+def _wmma(name: str, a: DType, b: DType) -> MatrixInstruction:
+    return _instruction(name, (a, b), 16, 16, 32, (1, 2, 4, 8))
+
+
+def _replicated(wmma: MatrixInstruction) -> MatrixInstruction:
+    """RDNA 3: a lane holds all of k, and the two halves of the wave take alternate columns."""
+    return wmma._replace(
+        a=Layout(bits(4), (*bits(4, 16), 0)),
+        b=Layout(bits(4, 16), (*bits(4), 0)),
+        c=Layout((2, 4, 8), (*bits(4, 16), 1)),
+    )
+
+
+_FNUZ, _OCP = (fp8e4b8, fp8e5b16), (fp8e4nv, fp8e5)
+_MFMA = (
+    *_mfma("mfma.f32.{}f16", fp16, fp16, 4),
+    *_mfma("mfma.f32.{}bf16.1k", bf16, bf16, 4),
+    *_mfma("mfma.f32.{}f32", fp32, fp32, 1),
+    *_mfma("mfma.f64.{}f64", fp64, fp64, 1),
+)
+_WMMA = (
+    _wmma("wmma.f32.16x16x16.f16", fp16, fp16),
+    _wmma("wmma.f32.16x16x16.bf16", bf16, bf16),
+    *(_wmma("wmma.i32.16x16x16.iu8", a, b) for a, b in itertools.product((i8, u8), repeat=2)),
+)
+
+_CDNA2 = AmdChip(
+    name="gfx90a",
+    wave_size=64,
+    shared_bytes=64 << 10,
+    matrix=_largest_first(*_MFMA, *_mfma("mfma.i32.{}i8", i8, i8, 4)),
+    atomic_bytes=((fp16, 4), (bf16, 4)),
+    packed=(fp16, fp32),
+    buffer_format=0x27000,
+)
+_CDNA3 = dataclasses.replace(
+    _CDNA2,
+    name="gfx942",
+    matrix=_largest_first(
+        *_MFMA,
+        *_mfma("mfma.f32.{}.xf32", fp32, fp32, 2),
+        *_mfma("mfma.i32.{}.i8", i8, i8, 8),
+        *_mfma_fp8(_FNUZ),
+    ),
+    fp8=_FNUZ,
+    coherent=16,
+)
+_CDNA4 = dataclasses.replace(
+    _CDNA3,
+    name="gfx950",
+    shared_bytes=160 << 10,
+    matrix=_largest_first(
+        *_MFMA,
+        *_mfma("mfma.f32.{}.f16", fp16, fp16, 8),
+        *_mfma("mfma.f32.{}.bf16", bf16, bf16, 8),
+        *_mfma("mfma.i32.{}.i8", i8, i8, 8),
+        *_mfma("mfma.i32.{}.i8", i8, i8, 16),
+        *_mfma_fp8(_OCP),
+        *(x for _, a, b in _mixtures(_OCP) for x in _mfma("mfma.scale.f32.{}.f8f6f4", a, b, 32)),
+    ),
+    fp8=_OCP,
+    packed_casts=(fp16, bf16),
+    swaps_halves=True,
+)
+_RDNA3 = AmdChip(
+    name="gfx1100",
+    wave_size=32,
+    shared_bytes=64 << 10,
+    matrix=tuple(map(_replicated, _WMMA)),
+    atomic_bytes=_CDNA2.atomic_bytes,
+    rdna=True,
+    buffer_format=0x31027000,
+)
+_RDNA4 = dataclasses.replace(
+    _RDNA3,
+    name="gfx1200",
+    matrix=(*_WMMA, *(_wmma(f"wmma.f32.16x16x16.{name}", a, b) for name, a, b in _mixtures(_OCP))),
+    fp8=_OCP,
+    coherent=16,
+    streaming=1,
+    device_atomic=16,
+)
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        _CDNA2,
+        _CDNA3,
+        _CDNA4,
+        _RDNA3,
+        dataclasses.replace(_RDNA3, name="gfx1151"),
+        _RDNA4,
+        dataclasses.replace(_RDNA4, name="gfx1201"),
+    )
+}

@@ -1,0 +1,55 @@
+"""From a kernel's LLVM IR to its assembly, and to the code object that HIP loads."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from blockdsl.backends.llvm.machine import Machine
+from blockdsl.errors import DeviceError
+
+LLD_RELEASES = range(24, 14, -1)  # older ones refuse code object version 5
+
+
+def _machine(target: str) -> Machine:
+    return Machine("amdgcn-amd-amdhsa", target, level=3)
+
+
+def optimized(llir: str, target: str) -> Any:
+    """The LLVM module that code is generated from."""
+    return _machine(target).optimize(llir, 3)
+
+
+def assembly(llir: str, target: str) -> str:
+    return _machine(target).assembly(optimized(llir, target))
+
+
+def _find_linker() -> str:
+    rocm = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "llvm", "bin", "ld.lld")
+    for name in (rocm, *(f"ld.lld-{release}" for release in LLD_RELEASES), "ld.lld"):
+        if found := shutil.which(name):
+            return found
+    raise DeviceError(
+        "an AMD code object needs LLVM's linker, and there is no `ld.lld` on the PATH or in ROCm.\n"
+        "  Install ROCm (or set ROCM_PATH), or lld 15 or newer: `apt-get install lld-19`.\n"
+        '  `asm["llir"]`, `asm["amdgcn"]` and the `sim:` back ends work without it.'
+    )
+
+
+def code_object(llir: str, target: str) -> bytes:
+    linker = _find_linker()
+    with tempfile.TemporaryDirectory() as folder:
+        relocatable, linked = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
+        relocatable.write_bytes(_machine(target).object_code(optimized(llir, target)))
+        command = [linker, "-shared", "--no-undefined", str(relocatable), "-o", str(linked)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise DeviceError(
+                f"{linker} could not link a kernel for {target}; it must be release 15 or newer, "
+                f"as from `apt-get install lld-19`.\n{done.stderr}"
+            )
+        return linked.read_bytes()

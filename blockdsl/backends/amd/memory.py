@@ -1,0 +1,273 @@
+"""Loads, stores and atomics in global memory and LDS, and barriers.
+
+An access through an `AmdOp.WINDOW` is a buffer instruction, masked by its offset. Any other takes
+64-bit addresses, under one branch for all the vectors that share a mask.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from blockdsl.backends.amd.kernel import LDS_POINTER
+from blockdsl.backends.amd.legalize import AmdOp
+from blockdsl.backends.amd.registers import (
+    Register,
+    Registers,
+    from_raw,
+    pack,
+    raw_type,
+    runs,
+    to_raw,
+    unpack,
+)
+from blockdsl.backends.amd.thread import Thread
+from blockdsl.backends.llvm.builder import Value
+from blockdsl.backends.llvm.machine import llvm
+from blockdsl.ir.dtypes import void
+from blockdsl.ir.numerics import bits_of
+from blockdsl.ir.ops import Access, Atomic, Op
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.uop import UOp
+from blockdsl.simt.ops import ThreadOp
+
+WINDOW_BYTES = (1 << 31) - 2
+MASKED_OFF = 1 << 31  # an offset past every window
+IMMEDIATE_LIMIT = 1 << 12  # a buffer instruction adds a constant below this for free
+SCOPES = {"cta": "workgroup", "gpu": "agent", "sys": ""}
+
+memory_rules = Rules[Registers]()
+_WINDOW = Pat(AmdOp.WINDOW, name="window")
+
+
+class _Spelling(NamedTuple):
+    make_resource: str
+    size: str  # the type of a resource's size
+    fence_tag: str
+
+
+def _spelling() -> _Spelling:
+    """llvmlite has LLVM 20 up to its release 0.47, and then LLVM 22."""
+    if llvm().llvm_version_info[0] <= 20:
+        return _Spelling("make.buffer.rsrc.p1", "i32", "amdgpu-as")
+    return _Spelling("make.buffer.rsrc.p8.p1", "i64", "amdgpu-synchronize-as")
+
+
+@memory_rules.rule(_WINDOW)
+def _window_offsets(thread: Thread, node: UOp, window: UOp) -> Registers:
+    """Its registers are byte offsets. One that overflows is poison, which the simulator reports."""
+    root, counts = window.src
+    offsets = []
+    for register in thread.registers[counts]:
+        count = register.value.convert("trunc nsw", "i32")
+        scaled = count.binary("mul nsw", window.arg) if window.arg > 1 else count
+        offsets.append(Register(scaled + root.arg.window))
+    return offsets
+
+
+def _buffer_operands(thread: Thread, access: UOp, policy: int) -> list[tuple[Value | int, ...]]:
+    """For each vector: the resource, the lane's offset, the wave's offset and the cache policy."""
+    f, root = thread.kernel, access.src[0].src[0]
+    start = thread.scalar(root).offset(-root.arg.window)
+    spelling = _spelling()
+    layout = f.integer(0, "i16"), f.integer(WINDOW_BYTES, spelling.size), thread.chip.buffer_format
+    resource = f.amdgcn(spelling.make_resource, "ptr addrspace(8)", start, *layout)
+    operands: list[tuple[Value | int, ...]] = []
+    for offset, mask, more in zip(*thread.sources(access)[:2], access.arg.offsets):
+        free = more % IMMEDIATE_LIMIT
+        masked = mask.value.select(offset.value + (more - free), MASKED_OFF)
+        operands.append((resource, masked + free, 0, policy))
+    return operands
+
+
+def _cache_policy(thread: Thread, how: Access) -> int:
+    streams = how.cache == ".cs" or how.evict == "evict_first"
+    return thread.chip.streaming * streams | thread.chip.coherent * (how.cache in (".cg", ".wt"))
+
+
+def _vectors(thread: Thread, access: UOp, position: int = 2) -> list[Registers]:
+    values = thread.registers[access.src[position]]
+    return runs(values, len(values) // len(access.arg.offsets))
+
+
+def _vector_bytes(access: UOp, values: UOp) -> int:
+    return values.dtype.itemsize * values.numel // len(access.arg.offsets)
+
+
+def _is_zero(values: UOp) -> bool:
+    return values.is_const(0) and not (
+        values.dtype.is_floating() and bits_of(values.arg, values.dtype)
+    )
+
+
+@memory_rules.rule(Pat(ThreadOp.LOAD, _WINDOW, "masks", "others"))
+def _buffer_load(thread: Thread, load: UOp, window: UOp, masks: UOp, others: UOp) -> Registers:
+    """A masked-off lane gets zeros."""
+    element, lanes = raw_type(_vector_bytes(load, others))
+    name = f"raw.ptr.buffer.load.{Value(thread.kernel, '', element, lanes).suffix}"
+    places = _buffer_operands(thread, load, _cache_policy(thread, load.arg.how))
+    result: Registers = []
+    for place, mask, other in zip(places, thread.registers[masks], _vectors(thread, load)):
+        raw = thread.kernel.amdgcn(name, element, *place, lanes=lanes)
+        raw = raw if _is_zero(others) else mask.value.select(raw, to_raw(other))
+        result += from_raw(raw, thread.element(load))
+    return result
+
+
+@memory_rules.rule(Pat(ThreadOp.STORE, _WINDOW, Pat(), Pat()))
+def _buffer_store(thread: Thread, store: UOp, window: UOp) -> Registers:
+    places = _buffer_operands(thread, store, _cache_policy(thread, store.arg.how))
+    for place, raw in zip(places, map(to_raw, _vectors(thread, store))):
+        thread.kernel.amdgcn(f"raw.ptr.buffer.store.{raw.suffix}", "void", raw, *place)
+    return []
+
+
+def _ordered(thread: Thread, how: Atomic, atomics: Callable[[], list[Value]]) -> list[Value]:
+    """Relaxed atomics between fences, so that several share the cost of one ordering."""
+    scope = SCOPES[how.scope] and f'syncscope("{SCOPES[how.scope]}") '
+    if how.ordering in ("release", "acq_rel"):
+        thread.kernel.do(f"fence {scope}release")
+    old = atomics()
+    if how.ordering in ("acquire", "acq_rel"):
+        thread.kernel.do(f"fence {scope}acquire")
+    return old
+
+
+@memory_rules.rule(Pat(ThreadOp.ATOMIC, _WINDOW, "masks", "values"))
+def _buffer_atomic(thread: Thread, atomic: UOp, window: UOp, masks: UOp, values: UOp) -> Registers:
+    how, dtype = atomic.arg.how, values.dtype
+    sign = "s" if dtype.is_int_signed() else "u"
+    kinds = {"xchg": "swap", "max": f"{sign}max", "min": f"{sign}min"}
+    kind = "fadd" if dtype.is_floating() else kinds.get(how.kind, how.kind)
+
+    def one(place: tuple[Value | int, ...], value: Value) -> Value:
+        name = f"raw.ptr.buffer.atomic.{kind}.{value.suffix}"
+        return thread.kernel.amdgcn(name, value.element, value, *place)
+
+    places = _buffer_operands(thread, atomic, thread.chip.device_atomic)
+    operands = [register.value for register in thread.registers[values]]
+    old = _ordered(thread, how, lambda: list(map(one, places, operands)))
+    if atomic.dtype is void:
+        return []
+    zero = thread.alu.constant(0, dtype)
+    return unpack(*(mask.value.select(x, zero) for mask, x in zip(thread.registers[masks], old)))
+
+
+def _under_masks(
+    thread: Thread,
+    access: UOp,
+    perform: Callable[[dict[int, Value]], list[Value]],
+    skipped: Callable[[int], Value] | None = None,
+) -> list[Value]:
+    """`perform` gets the addresses of some vectors, by number. `skipped` is a masked-off result."""
+    pointers, masks = thread.sources(access)[:2]
+    results: dict[int, Value] = {}
+    by_mask: dict[Register, list[int]] = {}
+    for number, mask in enumerate(masks):
+        by_mask.setdefault(mask, []).append(number)
+    for mask, numbers in by_mask.items():
+
+        def active(numbers: list[int] = numbers) -> list[Value]:
+            done = perform({n: pointers[n].value.offset(access.arg.offsets[n]) for n in numbers})
+            return done if skipped else []
+
+        def idle(numbers: list[int] = numbers) -> list[Value]:
+            return [skipped(number) for number in numbers] if skipped else []
+
+        results.update(zip(numbers, thread.kernel.choose(mask.value, active, idle)))
+    return [results[number] for number in sorted(results)]
+
+
+@memory_rules.rule(Pat(ThreadOp.LOAD))
+def _load(thread: Thread, load: UOp) -> Registers:
+    size, others = _vector_bytes(load, load), _vectors(thread, load)
+    volatile = load.arg.how.volatile or load.arg.how.cache in (".cv", ".cg")
+    loaded = _under_masks(
+        thread,
+        load,
+        lambda addresses: [at.load(*raw_type(size), size, volatile) for at in addresses.values()],
+        lambda number: to_raw(others[number]),
+    )
+    return [register for raw in loaded for register in from_raw(raw, thread.element(load))]
+
+
+@memory_rules.rule(Pat(ThreadOp.STORE))
+def _store(thread: Thread, store: UOp) -> Registers:
+    size, vectors = _vector_bytes(store, store.src[2]), _vectors(thread, store)
+
+    def perform(addresses: dict[int, Value]) -> list[Value]:
+        for number, address in addresses.items():
+            address.store(to_raw(vectors[number]), size)
+        return []
+
+    _under_masks(thread, store, perform)
+    return []
+
+
+@memory_rules.rule(Pat(ThreadOp.ATOMIC))
+def _atomic(thread: Thread, atomic: UOp) -> Registers:
+    how, dtype = atomic.arg.how, atomic.src[2].dtype
+    operands = list(zip(*(_vectors(thread, atomic, at) for at in range(2, len(atomic.src)))))
+    relaxed = how._replace(ordering="relaxed")
+
+    def one(number: int, address: Value) -> Value:
+        values = [address, *map(pack, operands[number])]
+        return thread.alu.atomic(relaxed, dtype, values, SCOPES[how.scope])
+
+    def perform(addresses: dict[int, Value]) -> list[Value]:
+        return _ordered(thread, how, lambda: list(itertools.starmap(one, addresses.items())))
+
+    zero = thread.alu.constant(0, dtype).splat(len(operands[0][0]))
+    return unpack(
+        *_under_masks(thread, atomic, perform, None if atomic.dtype is void else lambda _: zero)
+    )
+
+
+@memory_rules.rule(Pat(ThreadOp.SHARED))
+def _shared(thread: Thread, node: UOp) -> Registers:
+    return [Register(thread.kernel.integer(node.arg, "i32"))]
+
+
+def _lds_addresses(thread: Thread, access: UOp) -> list[Value]:
+    f = thread.kernel
+    f.module.declarations["lds"] = "@blockdsl.lds = external addrspace(3) global [0 x i8], align 16"
+    start = Value(f, "@blockdsl.lds", LDS_POINTER)
+    (buffer,), addresses = thread.sources(access)[:2]
+    # The constant part goes last, where it folds into the instruction.
+    fixed = buffer.value.known or 0
+    varying = buffer.value.like(0) if fixed else buffer.value
+    return [
+        start.offset(address.value + varying).offset(f.integer(fixed + offset, "i32"))
+        for address, offset in zip(itertools.cycle(addresses), access.arg.offsets)
+    ]
+
+
+@memory_rules.rule(Pat(ThreadOp.SHARED_LOAD))
+def _shared_load(thread: Thread, load: UOp) -> Registers:
+    size = _vector_bytes(load, load)
+    loaded = [address.load(*raw_type(size), size) for address in _lds_addresses(thread, load)]
+    return [register for raw in loaded for register in from_raw(raw, thread.element(load))]
+
+
+@memory_rules.rule(Pat(ThreadOp.SHARED_STORE))
+def _shared_store(thread: Thread, store: UOp) -> Registers:
+    def perform() -> list[Value]:
+        for address, vector in zip(_lds_addresses(thread, store), _vectors(thread, store, 3)):
+            address.store(to_raw(vector), _vector_bytes(store, store.src[3]))
+        return []
+
+    thread.kernel.choose(thread.scalar(store.src[2]), perform, list)
+    return []
+
+
+@memory_rules.rule(Pat(Op.BARRIER))
+def _barrier(thread: Thread, barrier: UOp) -> Registers:
+    """A fence for LDS alone does not wait for the global loads that are in flight."""
+    f, only = thread.kernel, ""
+    if barrier.arg == "shared":
+        only = ", !mmra " + f.metadata(f'!{{!"{_spelling().fence_tag}", !"local"}}')
+    f.do(f'fence syncscope("workgroup") release{only}')
+    f.amdgcn("s.barrier", "void")
+    f.do(f'fence syncscope("workgroup") acquire{only}')
+    return []
