@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from blockdsl.ir.dtypes import DType
 from blockdsl.ir.ops import EFFECT, PURE, Access, Atomic, OpKind
 from blockdsl.simt.chip import MatrixInstruction
 from blockdsl.simt.layout import Layout
@@ -50,11 +51,32 @@ class ThreadOp(OpKind):
     PRINT = EFFECT
 
     # With `Chip.async_copy`.
-    # (buffer, addresses, pointers, masks), arg: Copy. Starts to copy vectors from global to shared
-    # memory; a masked-off one becomes zeros.
+    # (buffer, addresses, pointers, masks, one bool), arg: Copy. If the bool is true, starts to copy
+    # vectors from global to shared memory; a masked-off one becomes zeros.
     COPY = EFFECT
     COPY_COMMIT = EFFECT  # Makes one group of this thread's copies since the last commit.
-    COPY_WAIT = EFFECT  # arg: how many of this thread's newest groups may still be in flight.
+    # (the buffers...), arg: how many of this thread's newest groups may still be in flight.
+    COPY_WAIT = EFFECT
+
+    # With `Chip.group_operands`. Four warps multiply together, in the background.
+    # (acc, a, b), arg: GroupProducts. b, and a unless it is in registers, is the address of a tile.
+    # Gives the new acc, which only a GROUP_WAIT or another GROUP_MMA may take.
+    GROUP_MMA = EFFECT
+    # (acc, the buffers being read...), arg: how many of the newest GROUP_MMAs may still be in
+    # flight. Gives acc.
+    GROUP_WAIT = EFFECT
+    # Lets a GROUP_MMA or a bulk copy, after a barrier, see what this thread has stored.
+    PROXY_FENCE = EFFECT
+
+    # With `Chip.bulk_copy`. A signal is 8 bytes of shared memory that count a phase's bytes in.
+    # The first source of each is a bool that says whether this thread does it.
+    SIGNAL_INIT = EFFECT  # (bool, signal)
+    SIGNAL_DROP = EFFECT  # (bool, signal). Its bytes may be reused.
+    SIGNAL_EXPECT = EFFECT  # (bool, signal), arg: the count of bytes that ends this phase.
+    SIGNAL_WAIT = EFFECT  # (bool, signal, parity). Waits for the end of a phase of that parity.
+    BULK_LOAD = EFFECT  # (bool, buffer, signal, int32 coordinates...), arg: Boxes.
+    BULK_STORE = EFFECT  # (bool, buffer, int32 coordinates...), arg: Boxes.
+    BULK_WAIT = EFFECT  # (bool, buffer). Waits until this thread's bulk stores have read it.
 
     # No renderer sees these: shared memory before it has an order and addresses.
     BUFFER = EFFECT  # arg: Space. The address of new shared memory, which lives to its last use.
@@ -76,6 +98,35 @@ class Products(NamedTuple):
 
     def __repr__(self) -> str:
         return f"{len(self.steps)} x {self.instruction.name}"
+
+
+class Descriptor(NamedTuple):
+    """How a group's product finds its way through a tile, in bytes."""
+
+    swizzle: int  # the length of a row
+    transposed: bool  # whether rows run along m or n, and not along k
+    panel: int  # from one column of rows to the next
+
+
+class GroupProducts(NamedTuple):
+    """A step (i, j, k) adds a 64 x n product, over 32 bytes of k, to fragment k of acc.
+
+    j counts bytes from b's address. i does so from a's, or counts fragments if a is in registers.
+    """
+
+    operands: tuple[DType, DType]
+    n: int
+    a: Descriptor | None
+    b: Descriptor
+    steps: tuple[tuple[int, int, int], ...]
+    in_place: bool  # acc has no other use, and may be in flight
+
+
+class Boxes(NamedTuple):
+    """The copies that make up a tile: the offset of each in bytes, and in each coordinate."""
+
+    tensor_map: int
+    places: tuple[tuple[int, tuple[int, ...]], ...]
 
 
 class Reach(NamedTuple):
@@ -116,6 +167,7 @@ class Staging(NamedTuple):
     space: Space
     access: Shared
     eager: bool  # whether to store early, so as to share a barrier with an earlier STAGE
+    fenced: bool  # whether a PROXY_FENCE follows the store
 
 
 class Lines(NamedTuple):

@@ -1,0 +1,78 @@
+"""The NVIDIA back end: block UOps to PTX. docs/gpu.md describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+
+from blockdsl.backends.base import Options
+from blockdsl.backends.nvidia.binary import PtxBinary
+from blockdsl.backends.nvidia.chips import CHIPS, NvidiaChip
+from blockdsl.backends.nvidia.driver import device_target
+from blockdsl.backends.nvidia.legalize import fuse_products, legalize_for
+from blockdsl.backends.nvidia.render import entry_name, render
+from blockdsl.errors import OutOfResources
+from blockdsl.ir.uop import Program
+from blockdsl.passes.common import COMMON_PASSES
+from blockdsl.passes.driver import Pass, Trace, run_passes
+from blockdsl.simt.context import Context
+from blockdsl.simt.passes import SIMT_PASSES, thread_types
+
+__all__ = ["CHIPS", "compile_program", "device_target"]
+
+
+@dataclasses.dataclass
+class NvidiaContext(Context):
+    chip: NvidiaChip
+    options: Options
+
+
+def legalize(program: Program, context: NvidiaContext) -> Program:
+    return legalize_for(program, context.chip)
+
+
+def fuse_multiply_adds(program: Program, context: NvidiaContext) -> Program:
+    return fuse_products(program) if context.options.enable_fp_fusion else program
+
+
+NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
+    *SIMT_PASSES,
+    Pass(legalize, thread_types),
+    Pass(fuse_multiply_adds, thread_types),  # after legalize: math functions bring products too
+)
+
+
+def compile_program(program: Program, target: str, options: Options, trace: Trace) -> PtxBinary:
+    program = run_passes(program, COMMON_PASSES, None, trace)
+    binary = _fitted(program, CHIPS[target], options, trace)
+    if binary.tensor_maps:
+        plain = dataclasses.replace(options, tma=False)
+        binary.fallback = _fitted(program, CHIPS[target], plain, Trace(trace.verify))
+    return binary
+
+
+def _fitted(program: Program, chip: NvidiaChip, options: Options, trace: Trace) -> PtxBinary:
+    """Triton keeps one stage fewer in shared memory, and what fits there should fit here."""
+    done = len(trace.stages)
+    try:
+        return _compiled(program, NvidiaContext(chip, options), trace)
+    except OutOfResources:
+        del trace.stages[done:]
+        with contextlib.suppress(OutOfResources):
+            return _compiled(program, NvidiaContext(chip, options, fewer_stages=1), trace)
+        raise
+
+
+def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBinary:
+    lowered = run_passes(program, NVIDIA_PASSES, context, trace)
+    return PtxBinary(
+        name=program.name,
+        target=context.chip.name,
+        ptx=render(lowered, context.chip, context.options, len(context.tensor_maps)),
+        entry=entry_name(program.name),
+        threads=context.threads,
+        shared_bytes=context.shared_bytes,
+        param_types=tuple(param.dtype for param in program.params),
+        param_names=tuple(param.arg.name for param in program.params),
+        tensor_maps=tuple(context.tensor_maps),
+    )

@@ -1,0 +1,263 @@
+"""PTX for the ops that only compute: arithmetic, conversions, renamings and shuffles.
+
+A rule takes the writer, the operands of each source, and the node. It gives the node's operands.
+"""
+
+from __future__ import annotations
+
+from blockdsl.backends.nvidia.chips import MATRIX_TYPES, NvidiaChip
+from blockdsl.backends.nvidia.legalize import INSTRUCTIONS
+from blockdsl.backends.nvidia.writer import FALSE, TRUE, Operands, Writer, chunks, kind_of
+from blockdsl.ir.dtypes import FP8S, INTS, DType, bf16, fp16, fp32, fp64, pointee, u1
+from blockdsl.ir.ops import Group, Op, OpKind, Rounding
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.uop import UOp
+from blockdsl.simt.ops import ThreadOp
+
+Sources = list[Operands]
+EVERY_LANE, LAST_LANE = "0xffffffff", "31"
+
+_NAMES: dict[OpKind, str] = {
+    Op.NEG: "neg",
+    Op.ABS: "abs",
+    Op.ADD: "add",
+    Op.SUB: "sub",
+    Op.MUL: "mul",
+    Op.MULHI: "mul.hi",
+    Op.MULACC: "fma.rn",
+    Op.IDIV: "div",
+    Op.MOD: "rem",
+    Op.MAX: "max",
+    Op.MIN: "min",
+    Op.AND: "and",
+    Op.OR: "or",
+    Op.XOR: "xor",
+    Op.FLOOR: "cvt.rmi",
+    Op.CEIL: "cvt.rpi",
+    Op.TRUNC: "cvt.rzi",
+    Op.RINT: "cvt.rni",
+    Op.FDIV: "div.rn",
+    Op.SQRT: "sqrt.rn",
+    Op.RSQRT: "rsqrt.approx",
+    Op.EXP2: "ex2.approx.ftz",
+    Op.CMPLT: "setp.lt",
+    Op.CMPLE: "setp.le",
+    Op.CMPEQ: "setp.eq",
+    Op.CMPNE: "setp.ne",
+}
+_FASTER_FP32: dict[OpKind, str] = {Op.FDIV: "div.full", Op.SQRT: "sqrt.approx"}
+# With the constant that makes each a multiply-add.
+_FUSIBLE: dict[OpKind, float] = {Op.ADD: 1.0, Op.SUB: -1.0, Op.MUL: -0.0}
+
+
+class Function(Writer):
+    """A writer that knows what it writes for."""
+
+    def __init__(self, name: str, chip: NvidiaChip, fuse: bool) -> None:
+        super().__init__()
+        self.name, self.chip, self.fuse = name, chip, fuse
+        self.module: dict[str, None] = {}  # the declarations that it needs before it
+        self.strings: dict[str, str] = {}
+        self.local_bytes = 0
+
+    def each(self, dtype: DType, opcode: str, sources: Sources) -> Operands:
+        kind = kind_of(dtype)
+        return [self.pure(kind, opcode, *operands) for operands in zip(*sources)]
+
+
+def type_name(dtype: DType) -> str:
+    if dtype is bf16:
+        return "bf16"
+    return f"{'f' if dtype.is_floating() else 's' if dtype.is_int_signed() else 'u'}{dtype.bits}"
+
+
+rules = Rules[Operands]()
+
+
+@rules.rule(Pat(Op.CONST))
+def _constant(f: Function, sources: Sources, node: UOp) -> Operands:
+    return [f.constant(node.arg, node.dtype)] * node.numel
+
+
+@rules.rule(Pat(ThreadOp.TABLE))
+def _table(f: Function, sources: Sources, node: UOp) -> Operands:
+    return list(map(str, node.arg))
+
+
+@rules.rule(Pat(Op.EXPAND))
+def _expand(f: Function, sources: Sources, node: UOp) -> Operands:
+    return [sources[0][0]] * node.numel
+
+
+@rules.rule(Pat(ThreadOp.PICK))
+def _pick(f: Function, sources: Sources, node: UOp) -> Operands:
+    laid_out = [operand for source in sources for operand in source]
+    return [laid_out[position] for position in node.arg]
+
+
+@rules.rule(Pat((ThreadOp.INDEX, Op.PROGRAM_ID, Op.NUM_PROGRAMS)))
+def _special(f: Function, sources: Sources, node: UOp) -> Operands:
+    name = {ThreadOp.INDEX: "tid", Op.PROGRAM_ID: "ctaid", Op.NUM_PROGRAMS: "nctaid"}[node.op]
+    return [f.pure("b32", "mov.u32", f"%{name}.{'xyz'[node.arg or 0]}")]
+
+
+@rules.rule(Pat(Op.BITCAST))
+def _bitcast(f: Function, sources: Sources, node: UOp) -> Operands:
+    return [f.held(operand, kind_of(node.dtype)) for operand in sources[0]]
+
+
+@rules.rule(Pat((Op.AND, Op.OR, Op.XOR), dtype=u1))
+def _logic(f: Function, sources: Sources, node: UOp) -> Operands:
+    def combined(a: str, b: str) -> str:
+        a, b = (a, b) if a[0] == "%" else (b, a)
+        if b[0] == "%":
+            return f.pure("pred", f"{_NAMES[node.op]}.pred", a, b)
+        if node.op is Op.XOR:
+            return a if b == FALSE else f.pure("pred", "not.pred", f.held(a, "pred"))
+        return a if (b == TRUE) == (node.op is Op.AND) else b
+
+    return list(map(combined, *sources))
+
+
+@rules.rule(Pat(Op.WHERE))
+def select(f: Function, sources: Sources, node: UOp) -> Operands:
+    kind = kind_of(node.dtype)
+    opcode = f"selp.{type_name(node.dtype) if node.dtype in (fp32, fp64) else kind}"
+    return [
+        a if test == TRUE or a == b else b if test == FALSE else f.pure(kind, opcode, a, b, test)
+        for test, a, b in zip(*sources)
+    ]
+
+
+@rules.rule(Pat(Op.INDEX, "pointer", "offset"))
+def _index(f: Function, sources: Sources, node: UOp, pointer: UOp, offset: UOp) -> Operands:
+    size = [str(pointee(node.dtype).itemsize)] * node.numel
+    opcode = "mad.wide.s32" if offset.dtype.bits == 32 else "mad.lo.s64"
+    return f.each(node.dtype, opcode, [sources[1], size, sources[0]])
+
+
+@rules.rule(Pat((Op.SHL, Op.SHR)))
+def _shift(f: Function, sources: Sources, node: UOp) -> Operands:
+    """PTX takes a count of 32 bits, and clamps it to the width."""
+    bits = node.dtype.bits
+
+    def narrowed(count: str) -> str:
+        if count[0] != "%":
+            return str(min(int(count, 0) % (1 << bits), bits))
+        if bits == 64:
+            count = f.pure("b64", "min.u64", count, "64")
+        return count if bits == 32 else f.pure("b32", f"cvt.u32.u{bits}", count)
+
+    opcode = f"shl.b{bits}" if node.op is Op.SHL else f"shr.{type_name(node.dtype)}"
+    return f.each(node.dtype, opcode, [sources[0], list(map(narrowed, sources[1]))])
+
+
+@rules.rule(Pat(Group.COMPARISON, "a", "b"))
+def _compare(f: Function, sources: Sources, node: UOp, a: UOp, b: UOp) -> Operands:
+    unordered = "u" if node.op is Op.CMPNE and a.dtype.is_floating() else ""
+    return f.each(u1, f"{_NAMES[node.op]}{unordered}.{type_name(a.dtype)}", sources)
+
+
+@rules.rule(Pat(_NAMES.keys(), dtype=INTS))
+def _integer(f: Function, sources: Sources, node: UOp) -> Operands:
+    op, kind = node.op, kind_of(node.dtype)
+    sign = (
+        "b" if op in (Op.AND, Op.OR, Op.XOR) else "s" if op is Op.NEG else type_name(node.dtype)[0]
+    )
+    opcode = f"{_NAMES[op]}{'.lo' if op is Op.MUL else ''}.{sign}{kind[1:]}"
+    if op is Op.ADD or op is Op.XOR:  # the first entry of a table of offsets is 0
+        return [a if b == "0" else f.pure(kind, opcode, a, b) for a, b in zip(*sources)]
+    return f.each(node.dtype, opcode, sources)
+
+
+def _float_name(f: Function, node: UOp) -> str:
+    if node.op in _FUSIBLE and (node.arg is Rounding.NEAREST or not f.fuse):
+        return f"{_NAMES[node.op]}.rn"
+    if node.dtype is fp32 and node.arg is None:
+        return _FASTER_FP32.get(node.op, _NAMES[node.op])
+    return _NAMES[node.op]
+
+
+@rules.rule(Pat(_NAMES.keys(), dtype=(fp32, fp64)))
+def _float(f: Function, sources: Sources, node: UOp) -> Operands:
+    types = f".{type_name(node.dtype)}" * (2 if node.op in Group.ROUNDING else 1)
+    return f.each(node.dtype, _float_name(f, node) + types, sources)
+
+
+@rules.rule(Pat(_NAMES.keys(), dtype=(fp16, bf16)))
+def _halves(f: Function, sources: Sources, node: UOp) -> Operands:
+    """Two at a time. Every chip with bf16 has its `fma`, which is exact for the other three."""
+    name, dtype = _float_name(f, node), node.dtype
+    if dtype is bf16 and node.op in _FUSIBLE:
+        a, b = sources
+        unit = [f.constant(_FUSIBLE[node.op], bf16)] * node.numel
+        name, sources = "fma.rn", [a, b, unit] if node.op is Op.MUL else [b, unit, a]
+    if node.numel == 1:
+        return f.each(dtype, f"{name}.{type_name(dtype)}", sources)
+    pairs = f.each(fp32, f"{name}.{type_name(dtype)}x2", [f.words(each, dtype) for each in sources])
+    return f.elements(pairs, dtype, node.numel)
+
+
+@rules.rule(Pat(Op.MATH, "x"))
+def _instruction(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
+    return f.each(node.dtype, INSTRUCTIONS[node.arg, x.dtype], sources)
+
+
+@rules.rule(Pat(Op.CAST, Pat(name="x", dtype=INTS), dtype=INTS))
+def _resize(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
+    old, new = kind_of(x.dtype), kind_of(node.dtype)
+    held = [f.held(operand, old) for operand in sources[0]]
+    if node.dtype.bits <= x.dtype.bits:
+        return held if old == new else f.each(node.dtype, f"cvt.u{new[1:]}.u{old[1:]}", [held])
+    return f.each(node.dtype, f"cvt.{type_name(x.dtype)[0]}{new[1:]}.{type_name(x.dtype)}", [held])
+
+
+@rules.rule(Pat(Op.CAST, "x", dtype=INTS))
+def _float_to_integer(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
+    """`cvt` saturates, but where 64 bits are involved it does not give 0 for NaN."""
+    results = f.each(node.dtype, f"cvt.rzi.{type_name(node.dtype)}.{type_name(x.dtype)}", sources)
+    if 64 not in (x.dtype.bits, node.dtype.bits):
+        return results
+    numbers = f.each(u1, f"setp.num.{type_name(x.dtype)}", sources * 2)
+    return select(f, [numbers, results, ["0"] * node.numel], node)
+
+
+@rules.rule(Pat(Op.CAST, Pat(name="x", dtype=FP8S)))
+def _from_fp8(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
+    pairs = [f.words(sources[0][at : at + 2], x.dtype)[0] for at in range(0, node.numel, 2)]
+    halves = f.each(fp16, "cvt.u16.u32", [pairs])
+    words = f.each(fp32, f"cvt.rn.f16x2.{MATRIX_TYPES[x.dtype]}x2", [halves])
+    return f.elements(words, fp16, node.numel)
+
+
+@rules.rule(Pat(Op.CAST, dtype=FP8S))
+def _to_fp8(f: Function, sources: Sources, node: UOp) -> Operands:
+    values = [*sources[0], sources[0][0]]
+    opcode = f"cvt.rn.satfinite.{MATRIX_TYPES[node.dtype]}x2.f32"
+    pairs = f.each(fp16, opcode, [values[1::2], values[::2]])
+    return f.elements(f.words(pairs, fp16), node.dtype, node.numel)
+
+
+@rules.rule(Pat(Op.CAST, "x"))
+def _to_float(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
+    exact = x.dtype.is_floating() and x.dtype.bits < node.dtype.bits
+    rounding = "" if exact else ".rz" if node.arg is Rounding.ZERO else ".rn"
+    opcode = f"cvt{rounding}.{type_name(node.dtype)}"
+    values = [f.held(operand, kind_of(x.dtype)) for operand in sources[0]]
+    if x.dtype is fp32 and node.dtype.bits == 16 and node.numel > 1 and f.chip.paired_conversions:
+        pairs = f.each(fp32, f"{opcode}x2.f32", [values[1::2], values[::2]])
+        return f.elements(pairs, node.dtype, node.numel)
+    return f.each(node.dtype, f"{opcode}.{type_name(x.dtype)}", [values])
+
+
+@rules.rule(Pat((ThreadOp.SHUFFLE, ThreadOp.BUTTERFLY)))
+def _shuffle(f: Function, sources: Sources, node: UOp) -> Operands:
+    mode, lanes = ("idx", sources[1]) if node.op is ThreadOp.SHUFFLE else ("bfly", [str(node.arg)])
+    results: list[str] = []
+    for lane, values in zip(lanes, chunks(sources[0], len(lanes))):
+        words = [
+            f.pure("b32", f"shfl.sync.{mode}.b32", word, lane, LAST_LANE, EVERY_LANE)
+            for word in f.words(values, node.dtype)
+        ]
+        results += f.elements(words, node.dtype, len(values))
+    return results

@@ -1,0 +1,123 @@
+"""NVIDIA's chips, as data. Fragment layouts are those of the PTX manual's `mma` figures."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+
+from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp8e5, fp16, fp32, fp64, i8, i32, u8
+from blockdsl.ir.ops import Op, OpKind
+from blockdsl.simt.chip import Chip, MatrixInstruction
+from blockdsl.simt.layout import Layout, bits, log2
+
+# As matrix instructions spell them.
+MATRIX_TYPES = {
+    fp16: "f16",
+    bf16: "bf16",
+    fp32: "tf32",
+    fp64: "f64",
+    i8: "s8",
+    u8: "u8",
+    fp8e4nv: "e4m3",
+    fp8e5: "e5m2",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NvidiaChip(Chip):
+    wave_size: int = 32
+    ptx_version: str
+    half_ops: tuple[tuple[DType, frozenset[OpKind]], ...]  # the arithmetic that needs no fp32
+    conversions: tuple[DType, ...]  # the narrow floats that `cvt` makes from fp32
+    paired_conversions: bool = True
+
+
+def accumulator_name(operand: DType) -> str:
+    return "s32" if operand.is_int() else "f64" if operand is fp64 else "f32"
+
+
+def _mma(a: DType, b: DType, m: int, k: int) -> MatrixInstruction:
+    """Lane 4g + t has row g of a, column g of b, and of each 16 bytes of k the t-th word."""
+    n, word = 8, log2(max(1, 4 // a.itemsize))
+    depth, rows, columns = bits(log2(k)), bits(log2(m)), bits(3)
+    own, across, deeper = depth[:word], depth[word : word + 2], depth[word + 2 :]
+
+    def scaled(bases: tuple[int, ...], step: int) -> tuple[int, ...]:
+        return tuple(base * step for base in bases)
+
+    total = accumulator_name(a)
+    return MatrixInstruction(
+        f"m{m}n{n}k{k}.row.col.{total}.{MATRIX_TYPES[a]}.{MATRIX_TYPES[b]}.{total}",
+        (a, b),
+        i32 if a.is_int() else fp64 if a is fp64 else fp32,
+        m,
+        n,
+        k,
+        a=Layout(own + scaled(rows[3:], k) + deeper, across + scaled(rows[:3], k)),
+        b=Layout(scaled(own + deeper, n), scaled(across, n) + columns),
+        c=Layout(columns[:1] + scaled(rows[3:], n), columns[1:] + scaled(rows[:3], n)),
+        tf32=a is fp32,
+    )
+
+
+def _mixed(types: tuple[DType, ...], m: int, k: int) -> tuple[MatrixInstruction, ...]:
+    return tuple(_mma(a, b, m, k) for a, b in itertools.product(types, repeat=2))
+
+
+_FP8 = (fp8e4nv, fp8e5)
+_SIGNS = frozenset((Op.NEG, Op.ABS, Op.MULACC, Op.ADD, Op.SUB, Op.MUL))
+_ARITHMETIC = _SIGNS | {Op.MIN, Op.MAX}
+
+SM_75 = NvidiaChip(
+    name="sm_75",
+    ptx_version="7.4",
+    shared_bytes=64 << 10,
+    matrix=(_mma(fp16, fp16, 16, 8), *_mixed((i8, u8), 8, 16)),
+    matrix_load=True,
+    atomic_bytes=((fp16, 4),),
+    half_ops=((fp16, _SIGNS),),
+    conversions=(fp16,),
+    paired_conversions=False,
+)
+SM_80 = dataclasses.replace(
+    SM_75,
+    name="sm_80",
+    shared_bytes=163 << 10,
+    matrix=(
+        *(_mma(half, half, 16, k) for half in (fp16, bf16) for k in (16, 8)),
+        _mma(fp32, fp32, 16, 8),
+        _mma(fp64, fp64, 8, 4),
+        *_mixed((i8, u8), 16, 32),
+        *_mixed((i8, u8), 16, 16),
+    ),
+    async_copy=True,
+    half_ops=((fp16, _ARITHMETIC), (bf16, _ARITHMETIC)),
+    conversions=(fp16, bf16),
+    paired_conversions=True,
+)
+SM_86 = dataclasses.replace(SM_80, name="sm_86", shared_bytes=99 << 10)
+SM_89 = dataclasses.replace(
+    SM_86,
+    name="sm_89",
+    ptx_version="8.4",
+    matrix=(*SM_86.matrix, *_mixed(_FP8, 16, 32)),
+    conversions=(fp16, bf16, *_FP8),
+)
+SM_100 = dataclasses.replace(
+    SM_89,
+    name="sm_100a",
+    ptx_version="8.6",
+    shared_bytes=227 << 10,
+    matrix_store=True,
+    atomic_bytes=((fp16, 16), (bf16, 16), (fp32, 16)),
+)
+SM_90 = dataclasses.replace(
+    SM_100,
+    name="sm_90a",
+    ptx_version="8.4",
+    group_operands=(fp16, bf16, fp32, i8, u8, *_FP8),
+    bulk_copy=True,
+)
+SM_120 = dataclasses.replace(SM_100, name="sm_120", ptx_version="8.7", shared_bytes=99 << 10)
+
+CHIPS = {chip.name: chip for chip in (SM_75, SM_80, SM_86, SM_89, SM_90, SM_100, SM_120)}

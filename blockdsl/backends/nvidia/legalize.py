@@ -1,0 +1,189 @@
+"""Rewrites what PTX lacks, on a given chip, into what it has."""
+
+from __future__ import annotations
+
+import functools
+
+from blockdsl.backends.nvidia.chips import NvidiaChip
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import FLOATS, FP8S, bf16, fp16, fp32, fp64, i8, i32, u1, u8, u16, u32
+from blockdsl.ir.ops import Group, Op, Rounding
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.rewrite import rewrite, sequence, transform
+from blockdsl.ir.traverse import toposort, users
+from blockdsl.ir.uop import VOID, Program, Type, UOp, const, region, results_of
+from blockdsl.passes.math import math_rules, software_rules, through_exp2
+from blockdsl.passes.narrow import compute_in_fp32, exact_casts, software_casts
+from blockdsl.simt.ops import ThreadOp
+from blockdsl.simt.registers import concatenate, pick
+
+NARROW = (fp16, bf16, *FP8S)
+LOG2_E = 1.4426950408889634
+
+# The functions that are one instruction, by name and the type of their first operand.
+INSTRUCTIONS = {
+    ("exp2", fp32): "ex2.approx.f32",
+    ("fast_log2f", fp32): "lg2.approx.f32",
+    ("fast_sinf", fp32): "sin.approx.f32",
+    ("fast_cosf", fp32): "cos.approx.f32",
+    ("popc", i32): "popc.b32",
+    ("clz", i32): "clz.b32",
+    ("brev", i32): "brev.b32",
+}
+
+general = Rules[UOp]()
+
+
+@general.rule(Pat(Op.MATH, "x"))
+def keep_instruction(call: UOp, x: UOp) -> UOp | None:
+    """EXP2 flushes a subnormal result to zero, but `exp` keeps it, as both do in Triton."""
+    if call.arg == "exp" and x.dtype is fp32:
+        return UOp(Op.MATH, call.type, (x * LOG2_E,), "exp2")
+    return call if (call.arg, x.dtype) in INSTRUCTIONS else None
+
+
+@general.rule(Pat(Op.CAST, "x", dtype=u1))
+def cast_to_bool(cast: UOp, x: UOp) -> UOp:
+    return x.ne(0)
+
+
+@general.rule(Pat(Op.CAST, Pat(name="x", dtype=u1)))
+def cast_from_bool(cast: UOp, x: UOp) -> UOp:
+    return x.where(cast.const_like(1), 0)
+
+
+@general.rule(Pat((Op.CMPEQ, Op.CMPNE), Pat(name="a", dtype=u1), "b"))
+def compare_bools(test: UOp, a: UOp, b: UOp) -> UOp:
+    return a ^ b if test.op is Op.CMPNE else ~(a ^ b)
+
+
+@general.rule(Pat(Op.WHERE, "condition", "a", "b", dtype=u1))
+def select_bools(where: UOp, condition: UOp, a: UOp, b: UOp) -> UOp:
+    return (condition & a) | (~condition & b)
+
+
+@general.rule(Pat(Group.UNARY | Group.BINARY))
+def widen_bytes(node: UOp) -> UOp | None:
+    """A byte lives in the low bits of a word, whose other bits are arbitrary."""
+    dtype = node.src[0].dtype
+    if dtype not in (i8, u8) or node.op in (Op.ADD, Op.SUB, Op.MUL, Op.AND, Op.OR, Op.XOR):
+        return None
+    first, *others = (source.cast(i32 if dtype is i8 else u32) for source in node.src)
+    return first.alu(node.op, *others).cast(node.dtype)
+
+
+@general.rule(Pat(Op.CAST, Pat(name="x", dtype=(fp32, fp64)), dtype=(i8, u8)))
+def float_to_byte(cast: UOp, x: UOp) -> UOp:
+    return x.cast(i32).maximum(cast.dtype.min).minimum(cast.dtype.max).cast(cast.dtype)
+
+
+@general.rule(Pat(Op.CAST, Pat(name="x", dtype=(i8, u8)), dtype=FLOATS))
+def byte_to_float(cast: UOp, x: UOp) -> UOp:
+    return x.cast(dtypes.i16).cast(cast.dtype)
+
+
+@general.rule(Pat(ThreadOp.PRINT))
+def format_lines(printing: UOp) -> UOp | None:
+    """The arg becomes a format for `vprintf`, and each of its values takes 64 bits."""
+    if isinstance(printing.arg, str):
+        return None
+    (prefix, hex, rank), (first, *columns) = printing.arg, printing.src
+    shape = columns[0].shape if columns else ()
+    places = [UOp(Op.PROGRAM_ID, Type(i32), (), axis).expand(shape) for axis in range(3)]
+    values = [index.cast(dtypes.i64) for index in (*places, *columns[:rank])]
+    words = ["pid (%lld, %lld, %lld)", *[f"idx ({', '.join(['%lld'] * rank)})"] * bool(rank)]
+    words += [prefix.replace("%", "%%")] * bool(prefix)
+    for value in columns[rank:]:
+        dtype = value.dtype
+        if hex or dtype.is_ptr():
+            words.append(f"0x%0{2 * dtype.itemsize}llx")
+            value = value.bitcast(dtypes.integer(dtype.bits, signed=False))
+        else:
+            words.append(
+                "%f" if dtype.is_floating() else "%lld" if dtype.is_int_signed() else "%llu"
+            )
+        values.append(value.cast(fp64 if value.dtype.is_floating() else dtypes.i64))
+    return UOp(ThreadOp.PRINT, VOID, (first, *values), " ".join(words) + "\n")
+
+
+def _add_by_swapping(atomic: UOp) -> UOp:
+    """A loop for each element, in which threads part ways: it holds no exchange between lanes."""
+    pointers, masks, values = atomic.src
+    effects, olds = [], []
+    for at, offset in enumerate(atomic.arg.offsets):
+        pointer = pick(pointers, [at]).bitcast(dtypes.PointerType(u16))
+        mask, guess = pick(masks, [at]), UOp(Op.ARG, Type(u16))
+        total = (guess.bitcast(bf16) + pick(values, [at])).bitcast(u16)
+        arg = atomic.arg._replace(offsets=(offset,), how=atomic.arg.how._replace(kind="cas"))
+        old = UOp(ThreadOp.ATOMIC, guess.type, (pointer, mask, total, guess), arg)
+        effects.append(
+            UOp(Op.WHILE, VOID, (const(0, u16), region([guess], [old], [old, old.ne(guess)])))
+        )
+        olds.append(results_of(effects[-1])[0].bitcast(bf16))
+    return sequence(effects, concatenate(olds))
+
+
+@functools.cache
+def rules_for(chip: NvidiaChip) -> Rules[UOp]:
+    own, half_ops = Rules[UOp](), dict(chip.half_ops)
+
+    @own.rule(Pat(Group.UNARY | Group.BINARY | {Op.MULACC}))
+    def keep_half_arithmetic(node: UOp) -> UOp | None:
+        dtype = node.src[0].dtype
+        compares = dtype is fp16 and node.op in Group.COMPARISON
+        return node if compares or node.op in half_ops.get(dtype, ()) else None
+
+    @own.rule(Pat(Op.CAST, "x"))
+    def keep_conversion(cast: UOp, x: UOp) -> UOp | None:
+        """The hardware has each narrow type from fp32, and fp8 to fp16; the rest go by those."""
+        source, target = x.dtype, cast.dtype
+        exact = cast.arg is not Rounding.ZERO
+        if source is fp32 and target in chip.conversions and (exact or not target.is_fp8()):
+            return cast
+        if (source, target) in ((fp64, fp32), (fp16, fp32), (dtypes.i16, fp16)):
+            return cast
+        if source.is_fp8() and source in chip.conversions:
+            return cast if target is fp16 else x.cast(fp16).cast(target, cast.arg)
+        if source is fp16:
+            return x.cast(fp32).cast(target, cast.arg)
+        if target in chip.conversions and source is not fp32:
+            return exact_casts.apply(cast) or x.cast(fp32).cast(target, cast.arg)
+        return None
+
+    @own.rule(Pat(ThreadOp.ATOMIC))
+    def add_bf16(atomic: UOp) -> UOp | None:
+        lacking = atomic.src[2].dtype is bf16 and bf16 not in dict(chip.atomic_bytes)
+        return _add_by_swapping(atomic) if lacking else None
+
+    return Rules(
+        general,
+        own,
+        through_exp2,
+        math_rules,
+        software_rules({fp32: [Op.LOG2], fp64: [Op.EXP2, Op.LOG2, Op.RSQRT]}),
+        compute_in_fp32(NARROW),
+        exact_casts,
+        software_casts([bf16, *FP8S]),
+    )
+
+
+def legalize_for(program: Program, chip: NvidiaChip) -> Program:
+    return program.with_body(rewrite(program.body, rules_for(chip)))
+
+
+def fuse_products(program: Program) -> Program:
+    """A product that one sum uses becomes part of it."""
+    uses = users(toposort([program.body]))
+
+    def fused(old: UOp, new: UOp) -> UOp | None:
+        if old.op not in (Op.ADD, Op.SUB) or old.arg is not None or not old.dtype.is_floating():
+            return None
+        for side, product in enumerate(old.src):
+            if product.op is Op.MUL and product.arg is None and len(uses[product]) == 1:
+                (a, b), other = new.src[side].src, new.src[1 - side]
+                if old.op is Op.SUB:
+                    a, other = (-a, other) if side else (a, -other)
+                return a.mulacc(b, other)
+        return None
+
+    return program.with_body(transform(program.body, fused))

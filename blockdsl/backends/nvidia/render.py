@@ -1,0 +1,213 @@
+"""Thread UOps in, the text of a PTX module out. Control flow is here; other ops have rule files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from blockdsl.backends.base import Options
+from blockdsl.backends.nvidia import alu, calls, matrix, memory
+from blockdsl.backends.nvidia.chips import NvidiaChip
+from blockdsl.backends.nvidia.memory import SHARED_MEMORY, Vector, tensor_map_name
+from blockdsl.backends.nvidia.writer import FALSE, Operands, kind_of
+from blockdsl.errors import Location
+from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.traverse import Schedule, toposort
+from blockdsl.ir.uop import Program, Region, UOp
+from blockdsl.passes.math.rare import RARE, common_sources
+
+_RESERVED = ("_", "WARP_SZ", "function_name", "inlined_at", "vprintf", "__assertfail")
+
+control = Rules[Operands]()
+
+
+class Kernel(alu.Function):
+    def __init__(self, program: Program, chip: NvidiaChip, options: Options) -> None:
+        super().__init__(program.name, chip, options.enable_fp_fusion)
+        self.schedule = Schedule(program.body)
+        self.common = set(toposort([program.body], common_sources))
+        self.operands: dict[UOp, Operands] = {}
+        self.members: dict[UOp, Sequence[Operands]] = {}  # of the nodes that give a tuple
+
+    def write(self, nodes: Iterable[UOp]) -> None:
+        operands = self.operands
+        for node in nodes:
+            self.location = node.loc
+            rendered = rules.apply(node, self, [operands.get(source, ()) for source in node.src])
+            assert rendered is not None, f"PTX has no form for {node} of {node.src}"
+            operands[node] = rendered
+
+    def region(self, region: Region) -> list[Operands]:
+        self.write(node for node in self.schedule[region] if node in self.common)
+        return [self.operands[result] for result in region.results]
+
+
+class Variables:
+    """Registers that control flow assigns. Narrow values stay packed, as they were loaded."""
+
+    def __init__(self, f: Kernel, like: Sequence[UOp]) -> None:
+        self.f = f
+        self.vectors = [Vector(node.dtype, node.numel) for node in like]
+        self.registers = [[f.register(v.kind) for _ in range(v.length)] for v in self.vectors]
+
+    def assign(self, values: Sequence[Operands]) -> None:
+        """All at once: a source that is one of these registers is read before any is written."""
+        f, own = self.f, {register for registers in self.registers for register in registers}
+        moves = [
+            (target, f.fresh([source], vector.kind)[0] if source in own else source, vector.kind)
+            for vector, registers, value in zip(self.vectors, self.registers, values)
+            for target, source in zip(registers, vector.pack(f, value) if vector.packed else value)
+            if target != source
+        ]
+        for move in moves:
+            f.copy(*move)
+
+    def read(self) -> list[Operands]:
+        return [v.unpack(self.f, registers) for v, registers in zip(self.vectors, self.registers)]
+
+
+@control.rule(Pat(Op.PARAM))
+def _parameter(f: Kernel, sources: alu.Sources, node: UOp) -> Operands:
+    dtype = dtypes.u8 if node.dtype is dtypes.u1 else node.dtype
+    value = f.pure(kind_of(dtype), f"ld.param.b{dtype.bits}", f"[$param{node.arg.position}]")
+    return [f.pure("pred", "setp.ne.b32", value, "0") if node.dtype is dtypes.u1 else value]
+
+
+@control.rule(Pat(Op.RESULT, "whole"))
+def _result(f: Kernel, sources: alu.Sources, node: UOp, whole: UOp) -> Operands:
+    if whole in f.members:
+        member: Operands = f.members[whole][node.arg]
+        return member
+    start = node.arg * (len(sources[0]) // len(whole.arg.results))
+    return sources[0][start : start + node.numel]
+
+
+@control.rule(Pat(Group.LOOP))
+def _loop(f: Kernel, sources: alu.Sources, loop: UOp) -> Operands:
+    """The test is at the bottom, and a FOR of no trips jumps over the whole loop."""
+    body, top, end = loop.body, f.label(), f.label()
+    variables, counted = Variables(f, body.args), loop.op is Op.FOR
+    variables.assign([["0"], *sources[1:]] if counted else sources)
+    bits = body.args[0].dtype.bits if counted else 0
+    if counted and (loop.src[0].op is not Op.CONST or loop.src[0].is_const(0)):
+        f.do("bra.uni", end, when=f.pure("pred", f"setp.eq.u{bits}", sources[0][0], "0"))
+    f.verbatim(f"{top}:")
+    with f.scope():
+        f.operands.update(zip(body.args, variables.read()))
+        results = f.region(body)
+        f.location = loop.loc
+        if counted:
+            counter = f.pure(f"b{bits}", f"add.u{bits}", f.operands[body.args[0]][0], "1")
+            again = f.pure("pred", f"setp.lt.u{bits}", counter, sources[0][0])
+            results.insert(0, [counter])
+        else:
+            [again] = f.fresh(results.pop(), "pred")
+        variables.assign(results)
+        f.do("bra.uni" if counted else "bra", top, when=again)
+    f.verbatim(f"{end}:")
+    f.members[loop] = variables.read()[counted:]
+    return ()
+
+
+@control.rule(Pat(Op.IF))
+def _if(f: Kernel, sources: alu.Sources, branch: UOp) -> Operands:
+    variables, labels = Variables(f, branch.body.results), (f.label(), f.label())
+    f.do("bra.uni", labels[0], when=f"!{f.held(sources[0][0], 'pred')}")
+    for region, label in zip(branch.regions, labels):
+        with f.scope():
+            variables.assign(f.region(region))
+        if label != labels[1]:
+            f.do("bra.uni", labels[1])
+        f.verbatim(f"{label}:")
+    f.members[branch] = variables.read()
+    return ()
+
+
+@control.rule(Pat(Op.WHERE, arg=RARE))
+def _rare(f: Kernel, sources: alu.Sources, where: UOp) -> Operands:
+    """A thread does the costly side only if one of its elements wants it."""
+    tests, _, usual = sources
+    variables, after, wanted = Variables(f, [where]), f.label(), f.held(FALSE, "pred")
+    for test in dict.fromkeys(tests):
+        wanted = f.pure("pred", "or.pred", wanted, f.held(test, "pred"))
+    variables.assign([usual])
+    f.do("bra", after, when=f"!{wanted}")
+    known = f.operands
+    with f.scope():
+        f.operands = dict(known)
+        missing = toposort(
+            where.src[1:2], lambda node: () if node in known else common_sources(node)
+        )
+        f.write(node for node in missing if node not in known)
+        variables.assign([alu.select(f, [tests, f.operands[where.src[1]], usual], where)])
+        f.operands = known
+    f.verbatim(f"{after}:")
+    return variables.read()[0]
+
+
+rules = Rules(control, alu.rules, memory.rules, matrix.rules, calls.rules)
+
+
+def entry_name(name: str) -> str:
+    """As much of the kernel's name as an identifier can hold."""
+    cleaned = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+    return f"kernel_{cleaned}" if cleaned in _RESERVED or not cleaned else cleaned
+
+
+def _quoted(path: str) -> str:
+    """PTX is ASCII, with C's escapes."""
+    data = path.encode(errors="surrogateescape")
+    escaped = re.sub(rb'[^ -~]|["\\]', lambda match: b"\\%03o" % match[0][0], data)
+    return f'"{escaped.decode()}"'
+
+
+def _with_locations(
+    lines: Iterable[tuple[str, Location | None]], files: dict[str, int]
+) -> list[str]:
+    def directives(location: Location) -> tuple[list[str], str]:
+        file = files.setdefault(location.file, len(files) + 1)
+        place = f"{file} {location.line} {location.start + 1}"
+        if location.caller is None:
+            return [f"\t.loc {place}"], place
+        outer, call = directives(location.caller)
+        return [*outer, f"\t.loc {place}, function_name $inlined, inlined_at {call}"], place
+
+    text, last = [], None
+    for line, location in lines:
+        if location is not last and location is not None:
+            text += directives(last := location)[0]
+        text.append(line)
+    return text
+
+
+def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: int) -> str:
+    f, files = Kernel(program, chip, options), dict[str, int]()
+    f.region(program.body)
+    parameters = [f".param .b{8 * p.dtype.itemsize} $param{p.arg.position}" for p in program.params]
+    parameters += [f".param .align 64 .b8 {tensor_map_name(at)}[128]" for at in range(tensor_maps)]
+    local = [f"\t.local .align 8 .b8 {calls.LOCAL_MEMORY}[{f.local_bytes}];"] * bool(f.local_bytes)
+    lines = [
+        f".version {chip.ptx_version}",
+        f".target {chip.name}",
+        ".address_size 64",
+        "",
+        f".extern .shared .align 1024 .b8 {SHARED_MEMORY}[];",
+        *f.module,
+        "",
+        f".visible .entry {entry_name(program.name)}(",
+        ",\n".join(f"\t{parameter}" for parameter in parameters),
+        ")",
+        f".reqntid {options.num_warps * chip.wave_size}",
+        *[f".maxnreg {options.maxnreg}"] * (options.maxnreg is not None),
+        "{",
+        *f.declarations(),
+        *local,
+        *_with_locations(f.live_lines(), files),
+        "\tret;",
+        "}",
+        *(f".file {number} {_quoted(path)}" for path, number in files.items()),
+        ".section .debug_str { $inlined: .b8 102, 0 }",
+    ]
+    return "\n".join(lines) + "\n"

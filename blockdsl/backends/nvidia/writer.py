@@ -1,0 +1,175 @@
+"""The text of one PTX function: its registers, instructions and source lines.
+
+An operand is a string: a register, or a constant as PTX spells it. A pure instruction is written
+once however often it is asked for, and dropped if nothing reads it. So an array whose elements
+repeat, a renaming, and unpacking a word only to pack it again all cost nothing.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+
+from blockdsl.errors import Location
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType
+from blockdsl.ir.numerics import Scalar, bits_of
+
+Operands = Sequence[str]
+
+TRUE, FALSE = "true", "false"  # constant predicates, which never reach the text
+_PREFIXES = {"pred": "%p", "b16": "%h", "b32": "%r", "b64": "%d"}
+_REGISTER = re.compile(r"%[phrd]\d+")
+_LOW_BYTES, _LOW_HALVES = "0x40", "0x5410"  # `prmt` selectors
+
+
+def kind_of(dtype: DType) -> str:
+    """The type of the registers that hold `dtype`. A byte is the low bits of a word."""
+    return "pred" if dtype is dtypes.u1 else "b32" if dtype.bits == 8 else f"b{dtype.bits}"
+
+
+def braces(operands: Operands) -> str:
+    return f"{{{', '.join(operands)}}}"
+
+
+def chunks(operands: Operands, count: int) -> list[Operands]:
+    size = len(operands) // count
+    return [operands[start : start + size] for start in range(0, len(operands), size)]
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.location: Location | None = None
+        self._counts = dict.fromkeys(_PREFIXES, 0)
+        self._labels = 0
+        # Each line, the registers that it exists for (none: it always stays), and its source.
+        self._lines: list[tuple[str, Operands, Location | None]] = []
+        self._known: dict[object, Operands] = {}
+
+    def register(self, kind: str) -> str:
+        self._counts[kind] += 1
+        return f"{_PREFIXES[kind]}{self._counts[kind]}"
+
+    def label(self) -> str:
+        self._labels += 1
+        return f"$L{self._labels}"
+
+    def verbatim(self, line: str) -> None:
+        self._lines.append((line, (), self.location))
+
+    def do(self, opcode: str, *operands: str, when: str = TRUE) -> None:
+        """An instruction that has an effect. `when` may be a negated predicate."""
+        if when != FALSE:
+            guard = "" if when == TRUE else f"@{when} "
+            self.verbatim(f"\t{guard}{opcode} {', '.join(operands)}".rstrip() + ";")
+
+    def pure(self, kind: str, opcode: str, *operands: str) -> str:
+        key = opcode, operands
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = (self.register(kind),)
+            self._lines.append(
+                (f"\t{opcode} {known[0]}, {', '.join(operands)};", known, self.location)
+            )
+        return known[0]
+
+    def pure_vector(self, kind: str, count: int, opcode: str, *operands: str) -> Operands:
+        key = opcode, operands, count
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = [self.register(kind) for _ in range(count)]
+            line = f"\t{opcode} {braces(known)}, {', '.join(operands)};"
+            self._lines.append((line, known, self.location))
+        return known
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Code that may not run: what it computes is forgotten at its end."""
+        count = len(self._known)
+        yield
+        while len(self._known) > count:
+            self._known.popitem()
+
+    def constant(self, value: Scalar, dtype: DType) -> str:
+        if dtype is dtypes.u1:
+            return TRUE if value else FALSE
+        if dtype is dtypes.fp32 or dtype is dtypes.fp64:
+            prefix = "0f" if dtype is dtypes.fp32 else "0d"
+            return f"{prefix}{bits_of(value, dtype):0{dtype.bits // 4}X}"
+        if dtype.is_floating():
+            return self.held(str(bits_of(value, dtype)), kind_of(dtype))
+        return str(value) if abs(value) < 1 << 31 else hex(int(value) % (1 << dtype.bits))
+
+    def held(self, operand: str, kind: str) -> str:
+        """`operand` in a register."""
+        if operand[0] == "%":
+            return operand
+        if kind == "pred":
+            return self.pure(kind, "setp.eq.u32" if operand == TRUE else "setp.ne.u32", "0", "0")
+        return self.pure(kind, f"mov.{kind}", operand)
+
+    def copy(self, target: str, source: str, kind: str) -> None:
+        self.do(f"mov.{kind}", target, self.held(source, kind) if kind == "pred" else source)
+
+    def fresh(self, sources: Operands, kind: str) -> list[str]:
+        """New registers that start as `sources`, for an instruction to change."""
+        targets = [self.register(kind) for _ in sources]
+        for target, source in zip(targets, sources):
+            self.copy(target, source, kind)
+        return targets
+
+    def words(self, elements: Operands, dtype: DType) -> list[str]:
+        """The 32-bit registers that hold `elements` as memory would; the last may have room."""
+        held = [self.held(element, kind_of(dtype)) for element in elements]
+        if dtype.bits == 32:
+            return held
+        if dtype.bits == 64:
+            return [half for each in held for half in self.pure_vector("b32", 2, "mov.b64", each)]
+        size = 32 // dtype.bits
+        return [
+            self._packed(tuple(held[at : at + size]), dtype) for at in range(0, len(held), size)
+        ]
+
+    def _packed(self, parts: tuple[str, ...], dtype: DType) -> str:
+        if (known := self._known.get(parts)) is not None:
+            return known[0]
+        if dtype.bits == 16:
+            return self.pure("b32", "mov.b32", braces((parts * 2)[:2]))
+        if len(parts) <= 2:
+            return parts[0] if len(parts) == 1 else self.pure("b32", "prmt.b32", *parts, _LOW_BYTES)
+        low, high = self._packed(parts[:2], dtype), self._packed(parts[2:], dtype)
+        return self.pure("b32", "prmt.b32", low, high, _LOW_HALVES)
+
+    def elements(self, words: Operands, dtype: DType, count: int) -> list[str]:
+        """The opposite of `words`."""
+        if dtype.bits == 32:
+            return list(words)
+        if dtype.bits == 64:
+            return [self.pure("b64", "mov.b64", braces(pair)) for pair in chunks(words, count)]
+        found: list[str] = []
+        for word in words:
+            if dtype.bits == 16:
+                parts = tuple(self.pure_vector("b16", 2, "mov.b32", word))
+            else:
+                parts = (word, *(self.pure("b32", "shr.u32", word, str(at)) for at in (8, 16, 24)))
+                self._known.setdefault(parts[:2], parts[:1])
+                self._known.setdefault(parts[2:], parts[2:3])
+            self._known.setdefault(parts, (word,))
+            found += parts
+        return found[:count]
+
+    def declarations(self) -> list[str]:
+        counts = self._counts.items()
+        return [
+            f"\t.reg .{kind} {_PREFIXES[kind]}<{count + 1}>;" for kind, count in counts if count
+        ]
+
+    def live_lines(self) -> Sequence[tuple[str, Location | None]]:
+        """A pure instruction comes before all that read it, so one sweep from the end is enough."""
+        read: set[str] = set()
+        lines: collections.deque[tuple[str, Location | None]] = collections.deque()
+        for line, results, location in reversed(self._lines):
+            if not results or not read.isdisjoint(results):
+                read.update(_REGISTER.findall(line))
+                lines.appendleft((line, location))
+        return lines

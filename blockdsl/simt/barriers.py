@@ -1,0 +1,124 @@
+"""Places buffers in shared memory, and puts a barrier wherever two threads could race.
+
+The walk keeps the accesses since the last barrier, and adds one before any access that conflicts
+with them. In shared memory that is any two on common bytes, if one writes. In global memory the
+language promises order only to each element, and one thread has that for free; so accesses that may
+alias conflict only if lowering gave them to different threads, or gave a load to several.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.uop import VOID, Program, Region, UOp
+from blockdsl.simt.context import Context
+from blockdsl.simt.ops import Reach, ThreadOp
+from blockdsl.simt.pinning import pin
+from blockdsl.simt.shared import allocate, buffers_of
+
+_ADDRESSES = (ThreadOp.BUFFER, ThreadOp.READY)
+_READS = frozenset(
+    (
+        ThreadOp.SHARED_LOAD,
+        ThreadOp.GROUP_MMA,
+        ThreadOp.GROUP_WAIT,
+        ThreadOp.BULK_STORE,
+        ThreadOp.BULK_WAIT,
+    )
+)
+
+
+class _SharedUse(NamedTuple):
+    place: range
+    writes: bool
+
+    def follows_safely(self, earlier: _Use) -> bool:
+        if not isinstance(earlier, _SharedUse) or not (self.writes or earlier.writes):
+            return True
+        return self.place.stop <= earlier.place.start or earlier.place.stop <= self.place.start
+
+
+class _GlobalUse(NamedTuple):
+    reach: Reach
+    writes: bool
+    acquires: bool = False
+    releases: bool = False
+
+    def follows_safely(self, earlier: _Use) -> bool:
+        if not isinstance(earlier, _GlobalUse):
+            return True
+        if self.releases or earlier.acquires:
+            return False
+        own, other = self.reach, earlier.reach
+        apart = None not in (own.overlap, other.overlap) and own.overlap != other.overlap
+        one_thread = own.layout == other.layout and not (own.replicated or other.replicated)
+        return apart or one_thread or not (self.writes or earlier.writes)
+
+
+_Use = _SharedUse | _GlobalUse
+
+
+def _global_uses(effect: UOp) -> list[_Use]:
+    if effect.op is ThreadOp.COPY:
+        return [_GlobalUse(effect.arg.source.reach, False)]
+    if effect.op is ThreadOp.LOAD or effect.op is ThreadOp.STORE:
+        return [_GlobalUse(effect.arg.reach, effect.op is ThreadOp.STORE)]
+    if effect.op is not ThreadOp.ATOMIC:
+        return []
+    kind, ordering, _ = effect.arg.how
+    acquires, releases = ordering in ("acquire", "acq_rel"), ordering in ("release", "acq_rel")
+    return [_GlobalUse(effect.arg.reach, kind != "load", acquires, releases)]
+
+
+class _Walk:
+    def __init__(self, places: dict[UOp, range]) -> None:
+        self.places = places
+        self.guarded: set[UOp] = set()  # the effects that get a barrier before them
+
+    def uses(self, effect: UOp) -> tuple[list[_Use], list[_Use]]:
+        """Those to check against earlier ones, and those that later ones are checked against."""
+        if effect.op is ThreadOp.BUFFER:
+            return [_SharedUse(self.places[effect], True)] if effect.arg.managed else [], []
+        checked = _global_uses(effect)
+        left = list(checked)
+        for buffer in buffers_of(effect):
+            left.append(_SharedUse(self.places[buffer], effect.op not in _READS))
+            checked += [] if buffer.arg.managed else left[-1:]
+        return checked, left
+
+    def through(self, inside: Region, before: frozenset[_Use]) -> frozenset[_Use]:
+        pending = set(before)
+        for effect in inside.effects:
+            if effect.op is Op.IF:
+                ends = [self.through(branch, frozenset(pending)) for branch in effect.regions]
+                pending = {*ends[0], *ends[1]}
+            elif effect.op in Group.LOOP:
+                start = frozenset(pending)
+                while not (end := self.through(effect.body, start)) <= start:
+                    start |= end
+                pending = set(end | pending if effect.op is Op.FOR else end)
+            else:
+                checked, left = self.uses(effect)
+                if not all(use.follows_safely(earlier) for use in checked for earlier in pending):
+                    self.guarded.add(effect)
+                if effect.op is Op.BARRIER or effect in self.guarded:
+                    pending.clear()
+                pending.update(left)
+        return frozenset(pending)
+
+    def placed(self, node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
+        before = [UOp(Op.BARRIER, VOID)] if node in self.guarded else []
+        if node.op is ThreadOp.BUFFER:
+            return before, UOp(ThreadOp.SHARED, node.type, (), self.places[node].start)
+        if node.op is ThreadOp.READY:
+            return before, src[0]
+        new = node.with_src(src)
+        return [*before, new], new
+
+
+def place_shared(program: Program, context: Context) -> Program:
+    """Allocation comes first, because buffers that share bytes conflict too."""
+    walk = _Walk(allocate(program, context))
+    walk.through(program.body, frozenset())
+    return pin(program, lambda node: node in walk.guarded or node.op in _ADDRESSES, walk.placed)

@@ -1,0 +1,56 @@
+"""What the GPU passes of one compilation share: their inputs, and what a launch must be told."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Protocol
+
+from blockdsl.errors import OutOfResources
+from blockdsl.passes.address import Addresses
+from blockdsl.simt.chip import Chip
+from blockdsl.simt.layout import log2
+from blockdsl.simt.recipes import MapRecipe
+
+
+class Options(Protocol):
+    """The launch options that these passes read."""
+
+    @property
+    def num_warps(self) -> int: ...
+    @property
+    def num_stages(self) -> int: ...
+    @property
+    def async_copy(self) -> bool: ...
+    @property
+    def wgmma(self) -> bool: ...
+    @property
+    def tma(self) -> bool: ...
+    @property
+    def overlap(self) -> bool: ...
+
+
+@dataclasses.dataclass
+class Context:
+    chip: Chip
+    options: Options
+    addresses: Addresses = dataclasses.field(default_factory=Addresses)
+    fewer_stages: int = 0  # than were asked for, in every pipelined loop
+    shared_bytes: int = 0  # set by `place_shared`
+    tensor_maps: list[MapRecipe] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        chip = self.chip
+        if self.threads > chip.max_threads:
+            raise OutOfResources(
+                f"num_warps={self.options.num_warps} makes {self.threads} threads in a program, "
+                f"and {chip.name} allows {chip.max_threads}",
+                f"Use a num_warps of {chip.max_threads // chip.wave_size} or less.",
+            )
+
+    @property
+    def threads(self) -> int:
+        return self.options.num_warps * self.chip.wave_size
+
+    @property
+    def warp_bits(self) -> int:
+        return log2(self.options.num_warps)

@@ -1,0 +1,88 @@
+"""Moves a block from one layout to another, by the cheapest means that reach.
+
+If each thread already has what it wants, that is a renaming of registers, with a select for each
+thread bit that picks among them. If each warp does, it is shuffles. Otherwise the block goes
+through shared memory, a large one in rounds.
+"""
+
+from __future__ import annotations
+
+from blockdsl.ir.uop import UOp
+from blockdsl.simt.chip import Chip
+from blockdsl.simt.layout import Bases, Layout, selecting, span
+from blockdsl.simt.registers import (
+    Fragment,
+    concatenate,
+    indices,
+    shuffle,
+    split,
+    thread_bits_are,
+)
+from blockdsl.simt.tiles import choose_tile, stage
+
+ROUND_BYTES = 32 << 10
+EAGER_BYTES = 4 << 10  # so small a buffer may live longer, to share a barrier
+FEW_SHUFFLES = 4
+
+
+def convert(source: Fragment, layout: Layout, chip: Chip, *, operand: bool = False) -> UOp:
+    """`source`, which holds every element that `layout` reaches, in that layout.
+
+    An `operand` of a dot is staged whole, behind the same barrier as the other.
+    """
+    held = source.layout
+    chosen = tuple(base for base in layout.threads if base and base in held.registers)
+    wide = layout.without(chosen).with_registers(layout.registers + chosen)
+    wide = wide.shifted(layout.origin & sum(chosen))
+    if _stays(held.warps, layout.warps, layout.origin):
+        if _stays(held.lanes, layout.lanes, layout.origin):
+            return _selected(source.renamed(wide), chosen, layout)
+        if len(chosen) <= (not operand) or wide.count <= FEW_SHUFFLES:
+            return _selected(_shuffled(source, wide), chosen, layout)
+    return through_memory(source, layout, chip, operand=operand)
+
+
+def _stays(held: Bases, wanted: Bases, origin: int) -> bool:
+    return all(not have or (have == want and not origin & have) for have, want in zip(held, wanted))
+
+
+def _selected(value: UOp, chosen: Bases, layout: Layout) -> UOp:
+    """Halve `value` for each of its last register bases, which `layout` has among its threads."""
+    for base in reversed(chosen):
+        low, high = split(value, 2)
+        value = thread_bits_are(1 << layout.threads.index(base)).where(low, high)
+    return value
+
+
+def _shuffled(source: Fragment, layout: Layout) -> UOp:
+    own = tuple(base for base in layout.registers if base in source.layout.registers)
+    foreign = tuple(base for base in layout.registers if base not in own)
+    ordered = layout.with_registers(own + foreign)
+    lanes = indices(layout.with_registers(foreign).map(selecting(source.layout.lanes)))
+    return Fragment(shuffle(source.renamed(ordered), lanes), ordered).renamed(layout)
+
+
+def through_memory(source: Fragment, layout: Layout, chip: Chip, *, operand: bool = False) -> UOp:
+    """Only the first replica of `source` is read, so the others may hold anything."""
+    itemsize = source.value.dtype.itemsize
+    reached = (*layout.registers, *layout.threads)
+    needed = [base for base in source.layout.registers if base and base in reached]
+    common = [base for base in layout.registers if base in needed]
+    size = itemsize << len(needed) + sum(map(bool, source.layout.threads))
+    rounds: list[int] = []
+    while common and not operand and size >> len(rounds) > ROUND_BYTES:
+        rounds.append(common.pop())
+    writer = source.layout.with_registers(base for base in needed if base not in rounds)
+    reader = layout.with_registers(base for base in layout.registers if base not in rounds)
+    flipped = layout.origin & sum(reader.registers)
+    reader = reader.shifted(flipped)
+    tile, writing, reading = choose_tile(writer, reader, itemsize, chip)
+    purpose = "an operand of a dot" if operand else "moving a block between threads"
+    outside = reader.origin & ~sum(tile.order)
+    pieces = []
+    for index in span(rounds, outside):
+        piece = Fragment(source.renamed(writer.shifted(index)), writer)
+        resident = stage(piece, tile, writing, purpose, eager=operand or size <= EAGER_BYTES)
+        pieces.append(resident.read(reading).value)
+    whole = reading.layout.with_registers((*reading.layout.registers, *rounds))
+    return Fragment(concatenate(pieces), whole).renamed(layout)

@@ -1,0 +1,206 @@
+"""The lowering rules for dots, and for the tile ops that bring them their operands."""
+
+from __future__ import annotations
+
+from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Op
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.traverse import Schedule
+from blockdsl.ir.uop import VOID, UOp, const
+from blockdsl.simt.access import plan_access
+from blockdsl.simt.bulk import boxes
+from blockdsl.simt.groups import GROUP_WARPS, Operand, describe, plan_products
+from blockdsl.simt.layout import Bases, Layout, log2
+from blockdsl.simt.ops import Copy, Descriptor, Products, ThreadOp
+from blockdsl.simt.registers import (
+    pick,
+    shuffle,
+    split,
+    thread_bits_are,
+    thread_index,
+    thread_part,
+)
+from blockdsl.simt.tile_ops import TileOp
+from blockdsl.simt.tiles import (
+    Resident,
+    Tile,
+    addresses,
+    choose_tile,
+    plan_walk,
+    stage,
+    standard_tile,
+)
+from blockdsl.simt.values import Values
+from blockdsl.simt.views import underlying
+
+Effects = list[UOp]
+tile_rules = Rules[Effects]()
+
+
+class TileLowering:
+    def __init__(self, values: Values, schedule: Schedule) -> None:
+        self.values, self.homes, self.context = values, values.homes, values.context
+        self.schedule = schedule
+        self.tiles: dict[UOp, Tile] = {}  # of each ring
+        self.in_flight: list[UOp] = []  # the buffers that products may still be reading
+
+    def slot_address(self, start: UOp, ring: UOp, slot: UOp) -> UOp:
+        return start + self.values.scalar(slot) * self.tiles[ring].size
+
+    def reader_of(self, ring: UOp) -> Layout | None:
+        """The layout in which a dot will read the ring's blocks."""
+        for dot, tiling in self.homes.tilings.items():
+            for operand, wanted in zip(dot.src, (tiling.a, tiling.b)):
+                block, layout = underlying(operand, wanted)
+                while block.op is Op.CAST:
+                    block, layout = underlying(block.src[0], layout)
+                if dot.op is Op.DOT and block.op is TileOp.FETCH and block.src[0] is ring:
+                    return layout.with_registers(base for base in layout.registers if base)
+        return None
+
+
+@tile_rules.rule(Pat(Op.DOT, "a", "b", "acc"))
+def _dot(lowering: TileLowering, dot: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
+    values, tiling = lowering.values, lowering.homes.tilings[dot]
+    lefts = split(values.get(a, tiling.a, operand=True), tiling.rounds)
+    rights = split(values.get(b, tiling.b, operand=True), tiling.rounds)
+    total = values.get(acc, tiling.c)
+    rows, columns, _ = zip(*tiling.steps)
+    for left, right in zip(lefts, rights):
+        if tiling.instruction is not None:
+            products = Products(tiling.instruction, tiling.steps)
+            total = UOp(ThreadOp.MMA, total.type, (left, right, total), products)
+        elif dot.dtype.is_floating():
+            total = pick(left, rows).mulacc(pick(right, columns), total)
+        else:
+            total = pick(left, rows) * pick(right, columns) + total
+    values.define(dot, total, tiling.c)
+    return []
+
+
+@tile_rules.rule(Pat(TileOp.RING))
+def _ring(lowering: TileLowering, ring: UOp) -> Effects:
+    block, slots, inner = ring.arg
+    if inner is not None:
+        tile = standard_tile(block, inner)
+    else:
+        fill = lowering.homes.fill_of(ring)
+        writer = lowering.homes.site(fill)
+        copied = lowering.homes.patterns[fill].vector_in(writer)
+        reader = lowering.reader_of(ring) or writer
+        tile, _, _ = choose_tile(
+            writer, reader, block.dtype.itemsize, lowering.context.chip, copied
+        )
+    lowering.tiles[ring] = tile
+    space = tile.space(f"{slots} stages of a {block} block", inner is not None)
+    buffer = UOp(
+        ThreadOp.BUFFER, ring.type, (), space._replace(size=tile.size * slots, managed=True)
+    )
+    lowering.values.define(ring, buffer, lowering.values.uniform)
+    return [buffer]
+
+
+@tile_rules.rule(Pat(TileOp.FILL, "ring", "slot", "pointer", "mask"))
+def _fill(
+    lowering: TileLowering, fill: UOp, ring: UOp, slot: UOp, pointer: UOp, mask: UOp
+) -> Effects:
+    values, homes, tile = lowering.values, lowering.homes, lowering.tiles[ring]
+    plan = plan_access(fill, pointer, homes.patterns[fill], homes.site(fill), lowering.context)
+    computed, offsets = addresses(tile, plan.masks)
+    src = (
+        lowering.slot_address(values.scalar(ring), ring, slot),
+        computed,
+        plan.spread(values.get(pointer, plan.pointers)),
+        values.get(mask, plan.masks),
+        thread_bits_are(plan.masks.replicas),
+    )
+    size = tile.itemsize * plan.values.count // plan.masks.count
+    return [UOp(ThreadOp.COPY, VOID, src, Copy(size, offsets, plan.arg))]
+
+
+@tile_rules.rule(Pat(TileOp.FETCH, "ring", "slot"))
+def _fetch(lowering: TileLowering, fetch: UOp, ring: UOp, slot: UOp) -> Effects:
+    ready = UOp(ThreadOp.READY, ring.type, (lowering.values.scalar(ring),))
+    start = lowering.slot_address(ready, ring, slot)
+    lowering.values.resident[fetch] = Resident(start, lowering.tiles[ring], fetch.dtype)
+    return [ready]
+
+
+@tile_rules.rule(Pat(TileOp.BULK_FILL))
+def _bulk_fill(lowering: TileLowering, fill: UOp) -> Effects:
+    ring, slot, *rest = fill.src
+    wanted, signal, *coordinates = map(lowering.values.scalar, rest)
+    start = lowering.slot_address(lowering.values.scalar(ring), ring, slot)
+    src = (wanted, start, signal, *coordinates)
+    return [UOp(ThreadOp.BULK_LOAD, VOID, src, boxes(ring.arg.block, fill.arg))]
+
+
+@tile_rules.rule(Pat(TileOp.BULK_STORE))
+def _bulk_store(lowering: TileLowering, store: UOp) -> Effects:
+    block, *rest = store.src
+    wanted, *coordinates = map(lowering.values.scalar, rest)
+    source, tile = lowering.values.at_home(block), standard_tile(block.type, store.arg.inner)
+    walk = plan_walk(source.layout, tile, lowering.context.chip, storing=True)
+    start = stage(source, tile, walk, "a block to store", eager=False, fenced=True).start
+    copy = UOp(
+        ThreadOp.BULK_STORE, VOID, (wanted, start, *coordinates), boxes(block.type, store.arg)
+    )
+    return [copy, UOp(ThreadOp.BULK_WAIT, VOID, (wanted, start))]
+
+
+def _shared_operand(
+    lowering: TileLowering, operand: UOp, k_axis: int, warps: Bases
+) -> tuple[UOp, tuple[Descriptor, Bases]]:
+    """The address of a group's part of an operand, its descriptor, and each index bit's offset."""
+    values, chip = lowering.values, lowering.context.chip
+    block, index, across, k = Operand.of(operand, k_axis)
+    resident = values.resident.get(block)
+    if resident is not None and describe(resident.tile, across, k):
+        lowering.in_flight.append(values.scalar(block.src[0]))
+    else:
+        source, itemsize = values.at_home(block), operand.dtype.itemsize
+        tiles = [Tile.standard(k, across, itemsize), Tile.standard(across, k, itemsize)]
+        walks = {tile: plan_walk(source.layout, tile, chip, storing=True) for tile in tiles}
+        usable = (tile for tile in tiles if describe(tile, across, k))
+        tile = min(usable, key=lambda tile: walks[tile].cost(tile, chip))
+        resident = stage(source, tile, walks[tile], "an operand of a dot", eager=True, fenced=True)
+        lowering.in_flight.append(resident.start)
+    descriptor = describe(resident.tile, across, k)
+    assert descriptor is not None
+    offsets = tuple(map(resident.tile.offset, index))
+    groups = [offsets[log2(base)] if base else 0 for base in warps[log2(GROUP_WARPS) :]]
+    start = resident.start
+    if any(groups):
+        # The shuffle shows the assembler that a warp's lanes agree, as descriptors must.
+        leader = shuffle(thread_index(), const(0, dtypes.i32))
+        start += thread_part((0,) * (chip.lane_bits + log2(GROUP_WARPS)) + tuple(groups), leader)
+    return start, (descriptor, offsets)
+
+
+@tile_rules.rule(Pat(TileOp.PRODUCT, "a", "b", "acc"))
+def _product(lowering: TileLowering, product: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
+    """`a` comes from registers if it is there already, or if it must be read to be rearranged."""
+    values, tiling = lowering.values, lowering.homes.tilings[product]
+    block = Operand.of(a, 1).block
+    here = lowering.schedule.home[block] is lowering.schedule.home[product]
+    if not here or (block in values.resident and Operand.of(a, 1).reads(block.src[0].arg.inner)):
+        left, a_plan = _shared_operand(lowering, a, 1, tiling.a.warps)
+    else:
+        left, a_plan = values.get(a, tiling.a, operand=True), None
+    right, b_plan = _shared_operand(lowering, b, 0, tiling.b.warps)
+    total = values.get(acc, tiling.c)
+    plan = plan_products(product, tiling, lowering.context, a_plan, b_plan)
+    new = UOp(ThreadOp.GROUP_MMA, total.type, (total, left, right), plan)
+    values.define(product, new, tiling.c)
+    return [new]
+
+
+@tile_rules.rule(Pat(TileOp.AWAIT, "product"))
+def _await(lowering: TileLowering, wait: UOp, product: UOp) -> Effects:
+    total, layout = lowering.values.at_home(product)
+    buffers = dict.fromkeys(lowering.in_flight)
+    if not wait.arg:
+        lowering.in_flight.clear()
+    new = UOp(ThreadOp.GROUP_WAIT, total.type, (total, *buffers), wait.arg)
+    lowering.values.define(wait, new, layout)
+    return [new]

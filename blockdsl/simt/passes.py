@@ -1,0 +1,56 @@
+"""The passes that every GPU shares. They follow `COMMON_PASSES`, and leave thread UOps."""
+
+from __future__ import annotations
+
+from blockdsl.ir.ops import Op
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.uop import UOp
+from blockdsl.ir.verify import block_types
+from blockdsl.passes.driver import Pass
+from blockdsl.simt.barriers import place_shared
+from blockdsl.simt.bulk import store_in_bulk
+from blockdsl.simt.context import Context
+from blockdsl.simt.groups import start_products
+from blockdsl.simt.lower import lower_to_threads
+from blockdsl.simt.ops import ThreadOp
+from blockdsl.simt.pipeline import pipeline_loops
+from blockdsl.simt.shared import order_shared
+from blockdsl.simt.tiling import fit_dots
+
+_own_types = Rules[bool]()
+
+
+@_own_types.rule(Pat(ThreadOp.PICK))
+def _pick(node: UOp) -> bool:
+    total = sum(source.numel for source in node.src)
+    one_dtype = all(source.dtype is node.dtype for source in node.src)
+    return one_dtype and len(node.arg) == node.numel and max(node.arg) < total
+
+
+@_own_types.rule(Pat((ThreadOp.LOAD, ThreadOp.STORE, ThreadOp.ATOMIC)))
+def _global_access(node: UOp) -> bool:
+    pointers, masks, values = node.src[:3]
+    return pointers.numel == masks.numel == len(node.arg.offsets) <= values.numel
+
+
+@_own_types.rule(Pat((ThreadOp.READ, ThreadOp.SHARED_LOAD, ThreadOp.SHARED_STORE)))
+def _shared_access(node: UOp) -> bool:
+    return node.src[1].numel == len(node.arg.offsets)
+
+
+@_own_types.rule(Pat(Op.RESULT, "whole"))
+def _result(node: UOp, whole: UOp) -> bool | None:
+    return True if whole.op in (Op.CUSTOM, Op.CUSTOM_EFFECT) and not whole.src else None
+
+
+thread_types = Rules(_own_types, block_types)
+
+SIMT_PASSES: tuple[Pass[Context], ...] = (
+    Pass(fit_dots),
+    Pass(store_in_bulk),  # before the dots that it looks for become products
+    Pass(start_products),
+    Pass(pipeline_loops),  # after products: it moves their waits
+    Pass(lower_to_threads, thread_types),
+    Pass(order_shared, thread_types),
+    Pass(place_shared, thread_types),
+)

@@ -1,0 +1,43 @@
+"""Turns chosen pure nodes into effects, each at the place that the schedule gives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from blockdsl.ir.ops import Op
+from blockdsl.ir.traverse import Schedule
+from blockdsl.ir.uop import Program, Region, UOp, region
+
+
+def pin(
+    program: Program,
+    chosen: Callable[[UOp], bool],
+    make: Callable[[UOp, tuple[UOp, ...]], tuple[list[UOp], UOp]],
+    arrange: Callable[[list[UOp]], list[UOp]] = list,
+) -> Program:
+    """`make` takes a node and its new sources, and gives the effects and value that replace it.
+
+    `arrange` may reorder the nodes of each region first.
+    """
+    schedule, graph = Schedule(program.body), program.graph
+    if not any(map(chosen, schedule.home)):
+        return program
+    new: dict[UOp, UOp] = {}
+
+    def rebuilt(old: Region) -> Region:
+        effects: list[UOp] = []
+        for node in arrange(schedule[old]):
+            if node.op in (Op.FOR, Op.WHILE, Op.IF):
+                new.update((inner, rebuilt(inner)) for inner in node.regions)
+            src = tuple([new.get(source, source) for source in node.src])
+            graph.location = node.loc
+            if chosen(node):
+                made, new[node] = make(node, src)
+                effects += made
+                continue
+            new[node] = node if src == node.src else node.with_src(src)
+            if node.is_effect:
+                effects.append(new[node])
+        return region(old.args, effects, [new.get(result, result) for result in old.results])
+
+    return program.with_body(rebuilt(program.body))

@@ -1,0 +1,146 @@
+"""Building thread UOps: arrays of registers, and what a thread computes from its own index."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType
+from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import Shape
+from blockdsl.ir.uop import Type, UOp, const
+from blockdsl.simt.layout import Layout, selecting, span
+from blockdsl.simt.ops import ThreadOp
+
+
+def array_shape(count: int) -> Shape:
+    return (count,) if count > 1 else ()
+
+
+def array_type(dtype: DType, count: int) -> Type:
+    return Type(dtype, array_shape(count))
+
+
+def table(values: Sequence[int]) -> UOp:
+    if len(set(values)) == 1:
+        return const(values[0], dtypes.i32, array_shape(len(values)))
+    return UOp(ThreadOp.TABLE, array_type(dtypes.i32, len(values)), (), tuple(values))
+
+
+def _slots(array: UOp, positions: Iterable[int]) -> list[tuple[UOp, int]]:
+    """Where those registers of `array` come from, past any renaming."""
+    if array.op is Op.EXPAND:
+        return [(array.src[0], 0) for _ in positions]
+    if array.op is Op.CONST:
+        return [(const(array.arg, array.dtype), 0) for _ in positions]
+    if array.op is not ThreadOp.PICK:
+        return [(array, position) for position in positions]
+    laid_out = [(source, position) for source in array.src for position in range(source.numel)]
+    return [laid_out[array.arg[position]] for position in positions]
+
+
+def _gathered(slots: list[tuple[UOp, int]]) -> UOp:
+    starts: dict[UOp, int] = {}
+    total = 0
+    for source in dict.fromkeys(source for source, _ in slots):
+        starts[source], total = total, total + source.numel
+    positions = tuple([starts[source] + position for source, position in slots])
+    first = slots[0][0]
+    if total == 1:
+        return first.expand(array_shape(len(slots)))
+    if len(starts) == 1 and positions == tuple(range(total)):
+        return first
+    return UOp(ThreadOp.PICK, array_type(first.dtype, len(slots)), tuple(starts), positions)
+
+
+def pick(array: UOp, positions: Iterable[int]) -> UOp:
+    return _gathered(_slots(array, positions))
+
+
+def concatenate(arrays: Iterable[UOp]) -> UOp:
+    return _gathered([slot for array in arrays for slot in _slots(array, range(array.numel))])
+
+
+def split(array: UOp, pieces: int) -> list[UOp]:
+    slots, size = _slots(array, range(array.numel)), array.numel // pieces
+    return [_gathered(slots[start : start + size]) for start in range(0, array.numel, size)]
+
+
+def thread_index() -> UOp:
+    return UOp(ThreadOp.INDEX, Type(dtypes.i32))
+
+
+def thread_part(bases: Sequence[int], index: UOp | None = None) -> UOp:
+    """The XOR of the bases that this thread's index picks: one mask and shift for each distance."""
+    masks: dict[int, int] = collections.defaultdict(int)
+    for position, base in enumerate(bases):
+        for target in range(base.bit_length()):
+            masks[target - position] |= (base >> target & 1) << position
+    index, terms = index or thread_index(), []
+    for distance, mask in masks.items():
+        if mask:
+            term = index if mask + 1 == 1 << len(bases) else index & mask
+            terms.append(
+                term >> -distance if distance < 0 else term << distance if distance else term
+            )
+    return functools.reduce(operator.xor, terms) if terms else const(0, dtypes.i32)
+
+
+def thread_bits_are(mask: int, value: int = 0) -> UOp:
+    return (thread_index() & mask).eq(value) if mask else const(True, dtypes.u1)
+
+
+def indices(layout: Layout) -> UOp:
+    """The element that each register holds."""
+    varying = sum(layout.threads)
+    fixed = table(span(layout.registers, layout.origin & ~varying))
+    if not varying:
+        return fixed
+    own = thread_part(layout.threads)
+    own = own ^ (layout.origin & varying) if layout.origin & varying else own
+    return own.expand(fixed.shape) if fixed.is_const(0) else own + fixed
+
+
+class Fragment(NamedTuple):
+    """One thread's share of a block."""
+
+    value: UOp
+    layout: Layout
+
+    def renamed(self, layout: Layout) -> UOp:
+        """The registers in the order of `layout`, whose thread bases are not looked at."""
+        if layout == self.layout:
+            return self.value
+        position = selecting(self.layout.registers)
+        first = position(layout.origin ^ self.layout.origin)
+        return pick(self.value, span(map(position, layout.registers), first))
+
+    def to(self, layout: Layout) -> Fragment:
+        return Fragment(self.renamed(layout), layout)
+
+
+def storable(value: UOp) -> UOp:
+    """A bool as the byte that stands for it in memory or in a shuffle."""
+    return value.cast(dtypes.u8) if value.dtype is dtypes.u1 else value
+
+
+def stored_dtype(dtype: DType) -> DType:
+    return dtypes.u8 if dtype is dtypes.u1 else dtype
+
+
+def restored(value: UOp, dtype: DType) -> UOp:
+    return value.ne(0) if dtype is dtypes.u1 else value
+
+
+def shuffle(value: UOp, lanes: UOp) -> UOp:
+    moved = storable(value)
+    return restored(UOp(ThreadOp.SHUFFLE, moved.type, (moved, lanes)), value.dtype)
+
+
+def butterfly(value: UOp, mask: int) -> UOp:
+    moved = storable(value)
+    return restored(UOp(ThreadOp.BUTTERFLY, moved.type, (moved,), mask), value.dtype)

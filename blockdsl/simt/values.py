@@ -1,0 +1,155 @@
+"""Gives any block in any layout, on demand, as an array of one thread's registers.
+
+A block with a home is computed there once, and converted. One without is computed in the layout
+that is asked for, by asking the same of its sources; a view asks for the layout pulled back.
+A load that is not volatile is made when it is first asked for, but keeps its place in the order.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Generator
+
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.uop import UOp, current_graph
+from blockdsl.simt.access import plan_access
+from blockdsl.simt.convert import convert
+from blockdsl.simt.homes import Homes
+from blockdsl.simt.layout import Layout, span
+from blockdsl.simt.ops import ThreadOp
+from blockdsl.simt.registers import (
+    Fragment,
+    array_type,
+    concatenate,
+    indices,
+    pick,
+    restored,
+    storable,
+)
+from blockdsl.simt.tiles import Resident, plan_walk
+from blockdsl.simt.views import VIEWS, pulled_back
+
+# Yields each block that it needs, with the layout, and is sent the registers.
+Recipe = Generator[tuple[UOp, Layout], UOp, UOp]
+
+MOST_LAYOUTS = 24  # that one block is recomputed in: a chain of views could double them each step
+
+
+def _key(layout: Layout) -> Layout:
+    registers = tuple([base for base in layout.registers if base])
+    return Layout(registers, layout.lanes, layout.warps, layout.origin & ~sum(registers))
+
+
+def _widens(node: UOp) -> bool:
+    """It is cheaper to convert the source of such a cast than its result."""
+    return node.op is Op.CAST and node.dtype.bits > node.src[0].dtype.bits
+
+
+class Values:
+    def __init__(self, homes: Homes) -> None:
+        self.homes, self.context = homes, homes.context
+        self.uniform = homes.default(1)
+        self.resident: dict[UOp, Resident] = {}
+        self.loads: dict[UOp, list[UOp]] = collections.defaultdict(list)
+        self._defined: dict[UOp, Fragment] = {}
+        self._made: dict[tuple[UOp, Layout], UOp] = {}
+        self._converted: dict[tuple[UOp, Layout], Fragment] = {}
+        self._layouts: collections.Counter[UOp] = collections.Counter()
+        self._for_operand = False
+
+    def define(self, node: UOp, value: UOp, layout: Layout) -> None:
+        """Give the registers of a block that is not made here."""
+        self._defined[node] = Fragment(value, layout).to(layout.compact())
+
+    def scalar(self, node: UOp) -> UOp:
+        return self.get(node, self.uniform)
+
+    def at_home(self, node: UOp) -> Fragment:
+        return Fragment(self.get(node, self.homes[node]), self.homes[node])
+
+    def get(self, node: UOp, layout: Layout, *, operand: bool = False) -> UOp:
+        """Runs recipes on a stack of its own, since a chain of ops may be long."""
+        self._for_operand = operand
+        graph, made = current_graph(), self._made
+        outer = graph.location
+        stack: list[tuple[UOp, Layout, Layout, Recipe]] = []
+        while True:
+            key = _key(layout)
+            if (known := made.get((node, key))) is None:
+                stack.append((node, key, layout, self._recipe(node, key)))
+            answer = known and Fragment(known, key).renamed(layout)
+            while stack:
+                top, key, wanted, recipe = stack[-1]
+                graph.location = top.loc
+                try:
+                    node, layout = next(recipe) if answer is None else recipe.send(answer)
+                    break
+                except StopIteration as done:
+                    made[top, key] = done.value
+                    answer = Fragment(done.value, key).renamed(wanted)
+                    stack.pop()
+            else:
+                graph.location = outer
+                assert answer is not None
+                return answer
+
+    def _anchor(self, node: UOp) -> Layout | None:
+        """The one layout that `node` is computed in, if it has one."""
+        if node.op in VIEWS or not node.src or _widens(node):
+            return None
+        self._layouts[node] += 1
+        return (
+            self.homes[node] if node in self.homes or self._layouts[node] > MOST_LAYOUTS else None
+        )
+
+    def _recipe(self, node: UOp, layout: Layout) -> Recipe:
+        if node in self._defined or node in self.resident:
+            return self._moved(node, self._defined.get(node), layout)
+        anchor = self._anchor(node)
+        if anchor is not None and layout != anchor:
+            return self._moved(node, Fragment((yield node, anchor), anchor), layout)
+        type = array_type(node.dtype, layout.count)
+        if node.op in VIEWS:
+            return (yield node.src[0], pulled_back(node, layout))
+        if node.op is Op.IOTA:
+            return indices(layout)
+        if node.op is Op.STACK:
+            return (yield from self._stack(node, layout))
+        if node.op is Op.LOAD:
+            return (yield from self._load(node, layout))
+        assert node.op in Group.ELEMENTWISE or not node.src, f"{node} has not been lowered"
+        sources = []
+        for source in node.src:
+            sources.append((yield source, layout))  # a comprehension cannot yield
+        return UOp(node.op, type, tuple(sources), node.arg)
+
+    def _moved(self, node: UOp, source: Fragment | None, layout: Layout) -> UOp:
+        key = node, layout.compact()
+        if key not in self._converted:
+            chip = self.context.chip
+            if source is None:
+                block = self.resident[node]
+                moved = block.read(plan_walk(layout, block.tile, chip, storing=False))
+            else:
+                moved = Fragment(convert(source, layout, chip, operand=self._for_operand), layout)
+            self._converted[key] = moved
+        return self._converted[key].renamed(layout)
+
+    def _stack(self, node: UOp, layout: Layout) -> Recipe:
+        halved = layout.map(lambda index: index >> 1)
+        first, second = (yield node.src[0], halved), (yield node.src[1], halved)
+        sides = layout.map(lambda index: index & 1)
+        if 1 in layout.threads:
+            return indices(sides).ne(0).where(second, first)
+        places = enumerate(span(sides.registers, sides.origin))
+        return pick(concatenate([first, second]), (side * layout.count + at for at, side in places))
+
+    def _load(self, node: UOp, layout: Layout) -> Recipe:
+        pointer, mask, other = node.src
+        plan = plan_access(node, pointer, self.homes.patterns[node], layout, self.context)
+        pointers = plan.spread((yield pointer, plan.pointers))
+        masks = yield mask, plan.masks
+        others = storable((yield other, plan.values))
+        load = UOp(ThreadOp.LOAD, others.type, (pointers, masks, others), plan.arg)
+        self.loads[node].append(load)
+        return Fragment(restored(load, node.dtype), plan.values).renamed(layout)
