@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import VOID, Program, Region, UOp
 from blockdsl.simt.context import Context
 from blockdsl.simt.ops import Reach, ThreadOp
@@ -72,8 +73,8 @@ def _global_uses(effect: UOp) -> list[_Use]:
 
 
 class _Walk:
-    def __init__(self, places: dict[UOp, range]) -> None:
-        self.places = places
+    def __init__(self, places: dict[UOp, range], scope: str | None) -> None:
+        self.places, self.scope = places, scope
         self.guarded: set[UOp] = set()  # the effects that get a barrier before them
 
     def uses(self, effect: UOp) -> tuple[list[_Use], list[_Use]]:
@@ -108,7 +109,7 @@ class _Walk:
         return frozenset(pending)
 
     def placed(self, node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        before = [UOp(Op.BARRIER, VOID)] if node in self.guarded else []
+        before = [UOp(Op.BARRIER, VOID, (), self.scope)] if node in self.guarded else []
         if node.op is ThreadOp.BUFFER:
             return before, UOp(ThreadOp.SHARED, node.type, (), self.places[node].start)
         if node.op is ThreadOp.READY:
@@ -119,6 +120,8 @@ class _Walk:
 
 def place_shared(program: Program, context: Context) -> Program:
     """Allocation comes first, because buffers that share bytes conflict too."""
-    walk = _Walk(allocate(program, context))
+    uses = {use for effect in all_effects(program.body) for use in _global_uses(effect)}
+    independent = all(use.follows_safely(earlier) for use in uses for earlier in uses)
+    walk = _Walk(allocate(program, context), "shared" if independent else None)
     walk.through(program.body, frozenset())
     return pin(program, lambda node: node in walk.guarded or node.op in _ADDRESSES, walk.placed)

@@ -41,7 +41,8 @@ class ThreadOp(OpKind):
     ATOMIC = EFFECT
 
     # Shared memory; arg: Shared. Addresses are int32 scalars or arrays that count bytes. Vector i
-    # is at `buffer + addresses[i] + offsets[i]`. A BARRIER orders shared and global accesses.
+    # is at `buffer + addresses[i] + offsets[i]`. A BARRIER orders shared and global accesses,
+    # but with the arg "shared" it need not order the global ones.
     SHARED = PURE  # arg: a count of bytes. The address that far into the program's shared memory.
     SHARED_LOAD = EFFECT  # (buffer, addresses)
     SHARED_STORE = EFFECT  # (buffer, addresses, one bool, values)
