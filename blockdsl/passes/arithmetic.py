@@ -201,6 +201,8 @@ def bool_through_a_number(node: UOp, x: UOp) -> UOp:
 def known_choice(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
     if test.op is Op.CONST or a is b:
         return b if test.is_const(False) else a
+    if node.arg is not None:  # advice to a back end, about the operands as they stand
+        return None
     if test.op is Op.XOR and test.src[1].is_const(True):
         return test.src[0].where(b, a)
     if a.op is Op.WHERE and a.src[0] is test:

@@ -300,7 +300,8 @@ class Kernels(Values):
                 strides = self.choice([(sizes[1], 1), (sizes[1], 1), (1, sizes[0])])
                 steps = [self.number(stride) for stride in strides]
                 inner = spread(f"bl.arange(0, {k})", along, 2)
-                outer = f"({starts[other]} + bl.arange(0, {shape[other]})) % {self.number(sizes[other])}"
+                outer = f"({starts[other]} + bl.arange(0, {shape[other]}))"
+                outer += f" % {self.number(sizes[other])}"
                 array = self.array("tame", dtype, math.prod(sizes))
                 offsets = f"{spread(outer, other, 2)} * {steps[other]} + {inner} * {steps[along]}"
                 before.append(f"{name}_at = {array} + ({offsets})")

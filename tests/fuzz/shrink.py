@@ -1,4 +1,4 @@
-"""Cuts a failing kernel down, one statement or expression at a time, while it fails the same way."""
+"""Cuts a failing kernel down, a statement or expression at a time, while it fails the same way."""
 
 import math
 import time
