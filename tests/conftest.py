@@ -21,6 +21,11 @@ def pytest_configure(config):
     os.environ["BLOCKDSL_VERIFY"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["BLOCKDSL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("--backend") or DEFAULT_BACKENDS

@@ -84,7 +84,7 @@ class CompiledKernel:
             binary = backend.compile_program(self.program, self.target, self.options, trace)
             return binary, written_params(self.program)
 
-        if self.target == "interpreter" or trace.verify or trace.dump:
+        if self.target in ("interpreter", "checker") or trace.verify or trace.dump:
             return build()
         key = repr((_digest(self.program), self.target, self.options, _toolchain(self.target)))
         built: tuple[Binary, frozenset[int]] | None = cache.load(key)

@@ -59,11 +59,11 @@ class Export(NamedTuple):
     capsule: Any
 
 
-def _stream(device: Device) -> int | None:
+def _stream(array: Any, device: Device) -> int | None:
     """The stream of the launch, which the producer orders its pending work before."""
     if device.kind == "cpu":
         return None
-    stream: int = importlib.import_module(_DRIVERS[device.kind]).current_stream(device)
+    stream: int = importlib.import_module(_DRIVERS[device.kind]).current_stream(device, [array])
     return stream or int(device.kind == "cuda")  # DLPack spells CUDA's default stream 1
 
 
@@ -73,9 +73,9 @@ def from_dlpack(array: Any) -> Buffer:
         raise ValueError(f"it is on a device of DLPack type {int(kind)}, which has no back end")
     device = Device(_DEVICES[kind], 0 if _DEVICES[kind] == "cpu" else ordinal)
     try:
-        capsule = array.__dlpack__(stream=_stream(device), max_version=(1, 0), copy=False)
+        capsule = array.__dlpack__(stream=_stream(array, device), max_version=(1, 0), copy=False)
     except TypeError:  # how the protocol says that a producer predates version 1
-        capsule = array.__dlpack__(stream=_stream(device))
+        capsule = array.__dlpack__(stream=_stream(array, device))
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":

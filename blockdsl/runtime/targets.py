@@ -24,15 +24,17 @@ BACKENDS = ("cpu", "interpreter", "cuda", "hip", *(f"sim:{chip}" for chip in _NV
 _PACKAGES = {
     "cpu": "cpu",
     "interpreter": "interpreter",
+    "checker": "checker",
     **dict.fromkeys(("cuda", *_NVIDIA), "nvidia"),
     **dict.fromkeys(("hip", *_AMD), "amd"),
 }
 
 chosen_backend: ContextVar[str | None] = ContextVar("backend", default=None)
+_checking: ContextVar[bool] = ContextVar("checking", default=False)
 
 # Everything that a route depends on, besides the arrays' device.
-CONTEXT_VARIABLES: tuple[ContextVar[Any], ...] = (chosen_backend,)
-ENVIRONMENT_VARIABLES = ("BLOCKDSL_BACKEND",)
+CONTEXT_VARIABLES: tuple[ContextVar[Any], ...] = (chosen_backend, _checking)
+ENVIRONMENT_VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK")
 
 
 def checked_name(name: str, what: str, known: Sequence[str]) -> str:
@@ -57,7 +59,23 @@ def use_backend(name: str) -> Iterator[None]:
         chosen_backend.reset(token)
 
 
+@contextlib.contextmanager
+def check() -> Iterator[None]:
+    """Run the launches inside on the checker, whatever their back end; so does BLOCKDSL_CHECK=1.
+
+    Besides stray accesses, it raises `KernelFault` for races, for overflow in an offset, for false
+    hints and for integer division by zero. It is as slow as the interpreter.
+    """
+    token = _checking.set(True)
+    try:
+        yield
+    finally:
+        _checking.reset(token)
+
+
 def host_backend() -> str:
+    if _checking.get() or os.environ.get("BLOCKDSL_CHECK") == "1":
+        return "checker"
     return chosen_backend.get() or os.environ.get("BLOCKDSL_BACKEND") or "cpu"
 
 
@@ -81,6 +99,8 @@ class Route(NamedTuple):
         if self.backend.startswith("sim:"):
             assert isinstance(binary, GpuBinary)
             binary.simulate(grid, args)
+        elif self.device != HOST and self.backend == "checker":
+            package("checker").run_on_device_arrays(binary, grid, args, _driver(self.device.kind))
         elif self.device == HOST and self.backend in ("cuda", "hip"):
             _driver(self.backend).run_on_host_arrays(binary, grid, args)
         else:
@@ -89,13 +109,16 @@ class Route(NamedTuple):
 
 def route_for(device: Device) -> Route:
     """The route of a launch whose arrays are on `device`."""
-    return _route(host_backend() if device == HOST else device.kind, device)
+    backend = host_backend()
+    return _route(backend if device == HOST or backend == "checker" else device.kind, device)
 
 
 @functools.cache
 def _route(backend: str, device: Device) -> Route:
     if device.kind not in ("cpu", "cuda", "hip"):
         raise DeviceError(f"there is no back end for arrays on the device {device.kind!r}")
+    if backend == "checker":
+        return Route(backend, backend, device)
     if checked_name(backend, "back end", BACKENDS) not in ("cuda", "hip"):
         return Route(backend, backend.removeprefix("sim:"), device)
     target = _driver(backend).device_target(Device(backend, device.ordinal))

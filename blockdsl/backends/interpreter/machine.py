@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from blockdsl.backends.base import Argument, Buffer, Grid
-from blockdsl.backends.interpreter.memory import Memory, tagged
+from blockdsl.backends.interpreter.memory import Memory, pointers_to
 from blockdsl.backends.interpreter.values import Values, pure_values
+from blockdsl.backends.print_lines import print_line
 from blockdsl.errors import failed_assertion
 from blockdsl.ir import numerics
 from blockdsl.ir.numerics import Array
@@ -32,7 +33,7 @@ class Machine:
         self.program, self.schedule, self.grid = program, schedule, grid
         self.memory = Memory(program.params, args)
         self.values: dict[UOp, Any] = {
-            param: tagged(arg.address, position)
+            param: pointers_to(arg.address, position)
             if isinstance(arg, Buffer)
             else numerics.from_scalar(arg, param.dtype)
             for position, (param, arg) in enumerate(zip(program.params, args, strict=True))
@@ -60,6 +61,9 @@ class Machine:
     def step(self, node: UOp, operands: Values) -> Any:
         value = None if node.is_effect else pure_values.apply(node, operands)
         return steps.apply(node, self, operands) if value is None else value
+
+    def is_true(self, condition: Array) -> bool:
+        return bool(condition)
 
 
 @steps.rule(Pat((Op.PROGRAM_ID, Op.NUM_PROGRAMS)))
@@ -95,13 +99,13 @@ def _for(machine: Machine, values: Values, node: UOp) -> Values:
 def _while(machine: Machine, values: Values, node: UOp) -> Values:
     while True:
         *values, again = machine.run_region(node.body, values)
-        if not again:
+        if not machine.is_true(again):
             return values
 
 
 @steps.rule(Pat(Op.IF))
 def _if(machine: Machine, values: Values, node: UOp) -> Values:
-    return machine.run_region(node.regions[0 if values[0] else 1], ())
+    return machine.run_region(node.regions[0 if machine.is_true(values[0]) else 1], ())
 
 
 @steps.rule(Pat(Op.ASSERT))
@@ -113,14 +117,7 @@ def _assert(machine: Machine, values: Values, node: UOp) -> None:
 @steps.rule(Pat(Op.PRINT))
 def _print(machine: Machine, values: Values, node: UOp) -> None:
     for index in np.ndindex(node.src[0].shape if node.src else ()):
-        words = [f"pid {machine.memory.program_id}"]
-        words += [f"idx ({', '.join(map(str, index))})"] if index else []
-        words.append(node.arg.prefix)
-        for source, block in zip(node.src, values):
-            stored, dtype = np.asarray(block[index]), source.dtype
-            number = numerics.to_scalar(stored, dtype)
-            if node.arg.hex:
-                words.append(f"0x{int(stored.view(f'u{dtype.itemsize}')):0{2 * dtype.itemsize}x}")
-            else:
-                words.append(f"{number:f}" if dtype.is_floating() else f"{number:d}")
-        print(*words)
+        cells = [
+            (np.asarray(block[index]).tobytes(), x.dtype) for block, x in zip(values, node.src)
+        ]
+        print(print_line(node.arg, machine.memory.program_id, index, cells), end="")

@@ -1,8 +1,8 @@
 """The interpreter's pointers, and its checked accesses to the arguments' own memory.
 
-A pointer is a uint64: an address in the low bits, and above them a tag, which is one more than the
-position of the argument that it came from. So each lane is checked against the right allocation
-however the pointer was made. One made from an integer has the tag 0, and is not checked.
+A pointer is an address with the position of the argument that it came from, so each lane is checked
+against the right allocation however the pointer was made. One made from an integer has the position
+-1, and is not checked.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from blockdsl.backends.base import Argument, Buffer
 from blockdsl.errors import out_of_bounds
@@ -21,25 +22,14 @@ from blockdsl.ir.numerics import Array, evaluate, storage
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 
-_TAG_SHIFT = np.uint64(52)
-_ADDRESS = np.uint64((1 << 52) - 1)
+_POINTER = np.dtype([("address", np.int64), ("position", np.int64)])
 _UPDATES = {"add": Op.ADD, "max": Op.MAX, "min": Op.MIN, "and": Op.AND, "or": Op.OR, "xor": Op.XOR}
 
 
-def tagged(address: int, position: int) -> Array:
-    return np.asarray(address | (position + 1) << int(_TAG_SHIFT), np.uint64)
-
-
-def untagged(pointers: Array) -> Array:
-    """The addresses, sign-extended so that they order as they would on a machine."""
-    spare = 64 - int(_TAG_SHIFT)
-    return np.asarray(pointers.view(np.int64) << spare >> spare).view(np.uint64)
-
-
-def advance(pointers: Array, size: Array) -> Array:
-    """`pointers` moved by int64 counts of bytes."""
-    moved = pointers + np.asarray(size).view(np.uint64)
-    return np.asarray(pointers & ~_ADDRESS | moved & _ADDRESS)
+def pointers_to(addresses: ArrayLike, position: ArrayLike = -1) -> Array:
+    pointers = np.empty(np.shape(addresses), _POINTER)
+    pointers["address"], pointers["position"] = addresses, position
+    return pointers
 
 
 class Memory:
@@ -49,16 +39,16 @@ class Memory:
         self.params, self.args = params, args
         self.program_id = (0, 0, 0)
         limits = [(a.low, a.high) if isinstance(a, Buffer) else (0, 0) for a in args]
-        self.low, self.high = np.array([(0, 2**63 - 1), *limits], np.int64).T
+        self.low, self.high = np.array([*limits, (-(2**63), 2**63 - 1)], np.int64).T
 
     def addresses(self, node: UOp, pointers: Array) -> Array:
         """The int64 addresses of `pointers`, all inside their allocations."""
         size = pointee(node.src[0].dtype).itemsize
-        tags, addresses = pointers >> _TAG_SHIFT, untagged(pointers).view(np.int64)
-        stray = (addresses < self.low[tags]) | (addresses + size > self.high[tags])
+        addresses, positions = pointers["address"], pointers["position"]
+        stray = (addresses < self.low[positions]) | (addresses > self.high[positions] - size)
         if stray.any():
             lane = stray.argmax()
-            position = int(tags[lane]) - 1
+            position = int(positions[lane])
             buffer, name = self.args[position], self.params[position].arg.name
             assert isinstance(buffer, Buffer)
             extent = range(
@@ -80,11 +70,12 @@ class Memory:
 
     def load(self, node: UOp, pointers: Array) -> Array:
         window, lanes = self._window(node, pointers)
-        return window[lanes]
+        holds_pointers = pointee(node.src[0].dtype).is_ptr()
+        return pointers_to(window[lanes]) if holds_pointers else window[lanes]
 
     def store(self, node: UOp, pointers: Array, values: Array) -> None:
         window, lanes = self._window(node, pointers)
-        window[lanes] = untagged(values) if node.src[2].dtype.is_ptr() else values
+        window[lanes] = values["address"] if node.src[2].dtype.is_ptr() else values
 
     def atomic(self, node: UOp, pointers: Array, *operands: Array) -> Array:
         """In rounds, each of which takes the first waiting lane of every address."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from blockdsl.backends.interpreter.memory import advance, untagged
+from blockdsl.backends.interpreter.memory import pointers_to
 from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.numerics import Array, decode, encode
@@ -34,7 +34,8 @@ Values = Sequence[Array]
 
 @pure_values.rule(Pat(Op.CONST))
 def _const(values: Values, node: UOp) -> Array:
-    return np.broadcast_to(numerics.from_scalar(node.arg, node.dtype), node.shape)
+    one = numerics.from_scalar(node.arg, node.dtype)
+    return np.broadcast_to(pointers_to(one) if node.dtype.is_ptr() else one, node.shape)
 
 
 @pure_values.rule(Pat(Op.IOTA))
@@ -45,8 +46,10 @@ def _iota(values: Values, node: UOp) -> Array:
 @pure_values.rule(Pat(Group.ALU))
 def _alu(values: Values, node: UOp) -> Array:
     operand = node.src[-1].dtype
-    if operand.is_ptr() and not node.dtype.is_ptr():
-        values = [untagged(values[0])]
+    if node.op is Op.BITCAST and node.dtype.is_ptr():
+        return values[0] if operand.is_ptr() else pointers_to(values[0].view(np.int64))
+    if node.op is Op.BITCAST and operand.is_ptr():
+        values = [values[0]["address"]]
     return numerics.evaluate(node.op, node.dtype, operand, values, node.arg)
 
 
@@ -61,7 +64,8 @@ def _math(values: Values, node: UOp) -> Array:
 
 @pure_values.rule(Pat(Op.INDEX))
 def _index(values: Values, node: UOp) -> Array:
-    return advance(values[0], values[1].astype(np.int64) * pointee(node.dtype).itemsize)
+    pointers, size = values[0], values[1].astype(np.int64) * pointee(node.dtype).itemsize
+    return pointers_to(pointers["address"] + size, pointers["position"])
 
 
 @pure_values.rule(Pat(Op.HINT))

@@ -1,0 +1,223 @@
+"""Bugs that users write are reported at their line, and right code raises no alarm."""
+
+import textwrap
+
+import numpy as np
+import pytest
+
+import blockdsl
+from benchmarks.workloads import cases
+from tests.kernel_files import load_module
+
+PRELUDE = """
+@blockdsl.kernel
+def k(x, out, flags, n, zero, big):
+    pid = bl.program_id(0)
+    i = bl.arange(0, 32)
+    at = pid * 32 + i
+"""
+
+
+def launch(tmp_path, body):
+    """Four programs, with 100 elements in `x` and `out`."""
+    module = load_module(tmp_path, PRELUDE + textwrap.indent(body, "    ") + "\n")
+    x, out = np.arange(1, 101, dtype=np.int32), np.zeros(100, np.int32)
+    module.k[(4,)](x, out, np.zeros(4, np.int32), 100, 0, 2**30)
+    return out
+
+
+def fault_in(tmp_path, body):
+    """The fault, which must be at the line marked `#!` and name the one marked `#?`."""
+    with pytest.raises(blockdsl.KernelFault) as caught:
+        launch(tmp_path, body)
+    for number, line in enumerate((tmp_path / "user.py").read_text().splitlines(), 1):
+        if line.endswith("#!"):
+            assert str(caught.value).startswith(f"user.py:{number}: ")
+        if line.endswith(("#!", "#?")):
+            assert f"user.py:{number}" in str(caught.value)
+            assert line.strip() in str(caught.value)
+    return caught.value
+
+
+# Each back end finds these by itself, in the same words.
+STRAY = {
+    "no mask": ("v = bl.load(x + at)  #!\nbl.store(out + at, v, at < n)", "load", 100, "x", 3),
+    "off by one": ("bl.store(out + at, 1, at <= n)  #!", "store", 100, "out", 3),
+    "mask on the lane": ("bl.store(out + at, 1, i < n)  #!", "store", 100, "out", 3),
+    "before the start": (
+        "v = bl.load(x + at - 1, at < n)  #!\nbl.store(out + at, v, at < n)",
+        "load",
+        -1,
+        "x",
+        0,
+    ),
+    "bad index": (
+        "j = bl.load(x + at, at < n)\nbl.atomic_add(out + j, 1, at < n)  #!",
+        "atomic",
+        100,
+        "out",
+        3,
+    ),
+    "scalar": ("bl.store(flags + pid + 1, 1)  #!", "store", 4, "flags", 3),
+    "in a loop": (
+        "for j in range(pid + 2):\n    bl.atomic_add(flags + j, 1)  #!",
+        "atomic",
+        4,
+        "flags",
+        3,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STRAY)
+def test_a_stray_access_faults_on_every_back_end(backend, name, tmp_path):
+    body, access, offset, argument, program = STRAY[name]
+    fault = fault_in(tmp_path, body)
+    assert fault.cause == (
+        f"{access} out of bounds: offset {offset} of `{argument}`, in program ({program}, 0, 0)"
+    )
+    assert f"has size {4 if argument == 'flags' else 100}" in fault.advice
+
+
+FINDINGS = {
+    "forgot the program id": ("bl.store(out + i, at)  #!", "race on offset 0 of `out`"),
+    "sum without an atomic": ("v = bl.load(out)  #!\nbl.store(out, v + 1)  #?", "race"),
+    "in-place stencil": (
+        "v = bl.load(x + at + 1, at + 1 < n)  #?\nbl.store(x + at, v, at < n)  #!",
+        "race on offset 32 of `x`",
+    ),
+    "zeroed by one program": (
+        "if pid == 0:\n    bl.store(out, 0)  #?\nbl.atomic_add(out, 1, sem='relaxed')  #!",
+        "this atomic in program (1, 0, 0)",
+    ),
+    "the last program reads": (
+        "bl.store(out + pid, 5)  #?\nif pid == 3:\n    bl.store(flags, bl.load(out + 1))  #!",
+        "store in program (1, 0, 0)",
+    ),
+    "the last program writes": (
+        "v = bl.load(x)  #?\nif pid == 3:\n    bl.store(x, v + 1)  #!",
+        "load in program (2, 0, 0)",
+    ),
+    "relaxed lock": (
+        "while bl.atomic_cas(flags, 0, 1, sem='relaxed') == 1:\n    pass\n"
+        "v = bl.load(out)  #!\nbl.store(out, v + 1)  #?\nbl.atomic_xchg(flags, 0, sem='relaxed')",
+        "race",
+    ),
+    "store after the unlock": (
+        "while bl.atomic_cas(flags, 0, 1) == 1:\n    pass\nv = bl.load(out)  #!\n"
+        "bl.atomic_xchg(flags, 0)\nbl.store(out, v + 1)  #?",
+        "race",
+    ),
+    "bytes of one word": (
+        "if pid == 0:\n    bl.store(out, 1)  #?\n"
+        "if pid == 1:\n    bl.store(out.to(bl.pointer_type(bl.int8)) + 3, 1)  #!",
+        "race on offset 3",
+    ),
+    "scatter": ("bl.store(out + pid * 16 + i // 2, i)  #!", "two lanes"),
+    "product wraps to 0": (
+        "row = pid * big * 4  #!\nbl.store(flags + pid, bl.load(x + row))",
+        "int32 overflow",
+    ),
+    "widened too late": (
+        "row = (pid * big).to(bl.int64)  #!\nbl.store(flags + pid, bl.load(x + row, pid > 1))",
+        "overflow",
+    ),
+    "carried sum": (
+        "j = 0\nfor _ in range(4):\n    j += big  #!\nbl.store(out + j + pid, 1)",
+        "overflow",
+    ),
+    "multiple_of": (
+        "j = bl.multiple_of(pid * 8, 16)  #!\nbl.store(out + j, 1)",
+        "`multiple_of` of 16",
+    ),
+    "max_contiguous": (
+        "j = bl.max_contiguous(i % 12, 32)  #!\nbl.store(out + at, bl.load(x + j), at < n)",
+        "`max_contiguous`",
+    ),
+    "max_constancy": (
+        "j = bl.max_constancy(i // 2, 4)  #!\nbl.store(out + at, j, at < n)",
+        "`max_constancy`",
+    ),
+    "assume": ("bl.assume(pid < 3)  #!", "false in program (3, 0, 0)"),
+    "quotient stored": ("v = n // i  #!\nbl.store(out + at, v + 1, at < n)", "division by zero"),
+    "remainder summed": (
+        "v = at % zero  #!\nbl.store(out + pid, bl.sum(v.to(bl.float32)))",
+        "division by zero",
+    ),
+    "quotient decides": (
+        "v = n // zero  #!\nif v > 0:\n    bl.store(out + pid, 1)",
+        "division by zero",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_the_checker_finds(name, tmp_path):
+    body, words = FINDINGS[name]
+    with blockdsl.check():
+        assert words in fault_in(tmp_path, body).cause
+
+
+# The body, and the first element of `out` afterwards.
+CLEAN = {
+    "one value from all": ("bl.store(out + i * 0, 7)\nbl.store(flags + pid, bl.load(out))", 7),
+    "atomics": ("bl.atomic_add(out + i * 0, 1, sem='relaxed')", 128),
+    "lock": (
+        "while bl.atomic_cas(flags, 0, 1) == 1:\n    pass\n"
+        "bl.store(out, bl.load(out) + 1)\nbl.debug_barrier()\nbl.atomic_xchg(flags, 0)",
+        4,
+    ),
+    "last one sums": (
+        "bl.store(x + pid, pid)\nif bl.atomic_add(flags, 1) == 3:\n"
+        "    bl.store(out, bl.sum(bl.load(x + i, i < 4)))",
+        6,
+    ),
+    "look back": (
+        "total = 0\nif pid > 0:\n    while bl.load(flags + pid - 1, volatile=True) == 0:\n"
+        "        pass\n"
+        "    total = bl.load(out)\nbl.store(out, total + pid)\n"
+        "bl.atomic_xchg(flags + pid, 1, sem='release')",
+        6,
+    ),
+    "wrapping hash": ("bl.store(out + at, bl.load(x + ((at * big + 3) & 63)), at < n)", 4),
+    "overflow masked off": ("bl.store(out + at, bl.load(x + i * big, i == 0), at < n)", 1),
+    "division masked off": ("bl.store(out + at, n // (31 - i), (i < 31) & (at < n))", 3),
+    "division not selected": ("bl.store(out + at, bl.where(i > 0, n // i, 9), at < n)", 9),
+    "division in a dead mask lane": ("bl.store(out + at, 2, (i > 0) & (n // i > 0) & (at < n))", 0),
+    "division never reached": ("for j in range(zero):\n    bl.store(out, n // zero)", 0),
+    "true hints": (
+        "j = bl.max_contiguous(bl.multiple_of(at, 32), 32)\nbl.assume(n > 0)\n"
+        "bl.store(out + j, bl.load(bl.multiple_of(x + j, 4), j < n), j < n)",
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_right_code_raises_no_alarm(name, tmp_path):
+    body, wanted = CLEAN[name]
+    with blockdsl.check():
+        assert launch(tmp_path, body)[0] == wanted
+
+
+@pytest.mark.parametrize("name", cases.SMALL)
+def test_the_workloads_are_clean(name):
+    case = cases.SMALL[name]()
+    with blockdsl.check():
+        case.run()
+    case.check()
+
+
+def test_checking_starts_at_once_for_a_kernel_that_has_been_running(tmp_path, monkeypatch):
+    k = load_module(
+        tmp_path, "@blockdsl.kernel\ndef k(out):\n    bl.store(out, bl.program_id(0))\n"
+    ).k
+    out = np.zeros(1, np.int32)
+    with blockdsl.use_backend("cpu"):
+        for _ in range(4):
+            k[(2,)](out)
+        with blockdsl.check(), pytest.raises(blockdsl.KernelFault, match="race"):
+            k[(2,)](out)
+        monkeypatch.setenv("BLOCKDSL_CHECK", "1")
+        with pytest.raises(blockdsl.KernelFault, match="race"):
+            k[(2,)](out)

@@ -1,0 +1,102 @@
+"""The native path for repeated launches picks the code and the words that the ordinary one does."""
+
+import gc
+import random
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+
+
+def make_kernel():
+    @blockdsl.kernel
+    def shifted(src, dst, step, gain, negate=False, BIAS: bl.constexpr = 0):
+        i = bl.arange(0, 16)
+        value = bl.load(src + i) * gain + step + BIAS
+        bl.store(dst + i, bl.where(negate, -value, value))
+
+    return shifted
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with blockdsl.use_backend("cpu"):
+        yield
+
+
+def python_calls(work):
+    calls = []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return calls[1:]
+
+
+def test_a_repeated_launch_runs_no_python_but_the_subscript():
+    k, x, y = make_kernel(), np.ones(16), np.ones(16)
+    for step in (2, 3):
+        k[(1,)](x, y, step, 0.5, BIAS=1)
+    assert python_calls(lambda: k[(1,)](y, x, 7, 2.0, BIAS=1)) == ["__getitem__"]
+    assert x[0] == 4.5 * 2 + 8
+
+
+def test_a_changing_sequence_of_launches_always_gets_its_own_code():
+    rng, k = random.Random(0), make_kernel()
+    pools = [np.zeros(64, np.float32), np.zeros(64, np.float32), np.zeros(64, np.int16)]
+    choices = {
+        "src": [pools[0], pools[0][1:], pools[2]],
+        "dst": [pools[1], pools[0], pools[0][4:]],
+        "step": [2, 3, 1, 16, 2**31, True, 2.0],
+        "gain": [0.5, 2],
+        "negate": [False, True],
+        "BIAS": [1, 1.0, 0.0, -0.0],
+    }
+    usual = {name: options[0] for name, options in choices.items()}
+    for _ in range(200):
+        name = rng.choice(list(choices))
+        given = usual | {name: rng.choice(choices[name])}
+        for pool in pools:
+            pool[:] = np.arange(64) % 7
+        wanted = given["src"][:16] * float(given["gain"]) + float(given["step"]) + given["BIAS"]
+        values, split = list(given.values()), rng.choice([2, 6])
+        used = k[(1,)](*values[:split], **dict(list(given.items())[split:]))
+        assert used is k.prepare(**given)
+        np.testing.assert_allclose(given["dst"][:16], -wanted if given["negate"] else wanted, 1e-6)
+
+
+def test_a_repeated_launch_follows_the_back_end():
+    k, x, y = make_kernel(), np.ones(16), np.ones(16)
+    assert [k[1](x, y, 2, 1.0).target for _ in range(3)] == ["cpu"] * 3
+    with blockdsl.use_backend("interpreter"):
+        assert k[1](x, y, 2, 1.0).target == "interpreter"
+
+
+def test_an_error_in_a_grid_function_comes_through():
+    k, x, y = make_kernel(), np.ones(16), np.ones(16)
+    for _ in range(3):
+        k[1](x, y, 2, 1.0)
+    with pytest.raises(KeyError, match="BLOCK"):
+        k[lambda named: named["BLOCK"]](x, y, 2, 1.0)
+
+
+def test_launches_keep_no_reference_and_a_dropped_kernel_is_freed():
+    k, x, y = make_kernel(), np.ones(32)[8:], np.ones(16)
+    compiled = [k[1](x, y, 2, 1.0) for _ in range(3)][0]
+    watched = (x, x.base, y, compiled, x.dtype)
+    before = [sys.getrefcount(value) for value in watched]
+    for _ in range(1000):
+        k[1](x, y, 2, 1.0)
+        k[lambda named: 1](x, y, 2, 1.0)
+    assert [sys.getrefcount(value) for value in watched] == before
+    binary, array = weakref.ref(compiled.binary), weakref.ref(y)
+    del watched, y
+    assert array() is None
+    del k, compiled
+    gc.collect()
+    assert binary() is None
