@@ -90,6 +90,10 @@ class Binary(abc.ABC):
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         """How to get each kind of code that this target has."""
 
+    def finish(self) -> bool:
+        """Do what only a launch on a device needs, and say whether the pickled state has grown."""
+        return False
+
     @abc.abstractmethod
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
         """Run on `device`, where all the buffers are. There is one argument for each PARAM."""

@@ -17,9 +17,9 @@ _MISSING = object()
 
 def fingerprint(value: Any) -> Hashable:
     """Equal only for compile-time values that compile alike: 1, 1.0 and True all differ."""
-    kind = type(value)
-    if kind is int or kind is str or value is None:
-        return value
+    kind: Any = type(value)
+    if value is None or isinstance(value, int | str):
+        return kind, value
     if isinstance(value, constexpr):
         return fingerprint(value.value)
     if isinstance(value, float):

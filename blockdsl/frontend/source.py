@@ -80,7 +80,7 @@ class Source:
 
 def assigned_names(statements: Sequence[ast.stmt]) -> list[str]:
     """The variables that `statements` may bind, in the order in which they appear."""
-    names = {}
+    names: dict[str, None] = {}
     for node in (inner for statement in statements for inner in ast.walk(statement)):
         if isinstance(node, ast.Name | ast.Subscript) and isinstance(node.ctx, ast.Store):
             target: ast.expr = node

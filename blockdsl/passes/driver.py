@@ -49,7 +49,8 @@ class Trace:
 
     @classmethod
     def from_environment(cls) -> Trace:
-        return cls(*(os.environ.get(f"BLOCKDSL_{name}") == "1" for name in ("VERIFY", "DUMP")))
+        verify, dump = (os.environ.get(f"BLOCKDSL_{name}") == "1" for name in ("VERIFY", "DUMP"))
+        return cls(verify, dump)
 
     def record(self, stage: Stage, types: Rules[bool] = block_types) -> None:
         self.stages.append(stage)

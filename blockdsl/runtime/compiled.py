@@ -52,6 +52,9 @@ class CompiledKernel:
     names of the arguments that the kernel may write.
     """
 
+    binary: Binary
+    written_positions: frozenset[int]
+
     def __init__(self, call: Call, target: str, options: Options) -> None:
         self.name, self.target, self.options = call.function.__name__, target, options
         trace, start = Trace.from_environment(), time.perf_counter()
@@ -59,7 +62,7 @@ class CompiledKernel:
         program, self.captures = build_program(call.function, arguments, target, options.num_warps)
         self.program = program = call.with_ones(program)
         trace.record(Stage("frontend", time.perf_counter() - start, program))
-        self.binary, self.written_positions = self._build(trace)
+        self._build(trace)
         self.written = frozenset(call.names[position] for position in self.written_positions)
         self.launched = False
         self.stages = [(stage.name, stage.seconds) for stage in trace.stages]
@@ -78,16 +81,24 @@ class CompiledKernel:
         facts = {"name": self.name, "target": self.target, "threads": threads, "shared": shared}
         return types.SimpleNamespace(**facts, **vars(self.options))
 
-    def _build(self, trace: Trace) -> tuple[Binary, frozenset[int]]:
-        def build() -> tuple[Binary, frozenset[int]]:
-            backend = targets.package(self.target)
-            binary = backend.compile_program(self.program, self.target, self.options, trace)
-            return binary, written_params(self.program)
+    def finish(self) -> None:
+        """Before the first launch on a device."""
+        if self.binary.finish():
+            self._save()
 
-        if self.target in ("interpreter", "checker") or trace.verify or trace.dump:
-            return build()
-        key = repr((_digest(self.program), self.target, self.options, _toolchain(self.target)))
-        built: tuple[Binary, frozenset[int]] | None = cache.load(key)
-        if built is None:
-            cache.store(key, built := build())
-        return built
+    def _build(self, trace: Trace) -> None:
+        self._key = None
+        if self.target not in ("interpreter", "checker") and not (trace.verify or trace.dump):
+            toolchain = _toolchain(self.target)
+            self._key = repr((_digest(self.program), self.target, self.options, toolchain))
+        if self._key is not None and (kept := cache.load(self._key)) is not None:
+            self.binary, self.written_positions = kept
+            return
+        backend = targets.package(self.target)
+        self.binary = backend.compile_program(self.program, self.target, self.options, trace)
+        self.written_positions = written_params(self.program)
+        self._save()
+
+    def _save(self) -> None:
+        if self._key is not None:
+            cache.store(self._key, (self.binary, self.written_positions))

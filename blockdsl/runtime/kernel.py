@@ -20,7 +20,7 @@ from blockdsl.runtime.options import OPTION_NAMES, to_grid, to_options
 from blockdsl.runtime.specialize import Call, parameters
 
 _MAX_RECIPES = 32
-_WORTH_A_SHORTCUT = ("cpu", "cuda", "hip")
+_NATIVE = ("cpu", "cuda", "hip")
 
 
 class Kernel(Function):
@@ -127,9 +127,11 @@ class Kernel(Function):
                     compiled.program.location,
                 )
         if all(sizes):
-            if compiled.launched and route.backend in _WORTH_A_SHORTCUT:
+            if route.backend in _NATIVE and compiled.launched:
                 self._remember(call, compiled, route, args, kwargs)
-            compiled.launched = True
+            elif route.backend in _NATIVE:
+                compiled.finish()
+                compiled.launched = True
             route.launch(compiled.binary, sizes, call.values)
         return compiled
 

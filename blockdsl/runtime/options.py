@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+import os
 from typing import Any
 
 from blockdsl.backends.base import Grid, Options
@@ -35,9 +36,9 @@ def to_options(given: dict[str, Any]) -> Options:
             "launch_cooperative_grid is not supported: programs may run one after another, "
             "so they cannot all wait for each other"
         )
-    return _checked(
-        **{name: unwrap(given[name]) for name in _FIELDS if given.get(name) is not None}
-    )
+    values = {name: unwrap(given[name]) for name in _FIELDS if given.get(name) is not None}
+    values.setdefault("bounds_check", os.environ.get("BLOCKDSL_BOUNDS_CHECK") != "0")
+    return _checked(**values)
 
 
 @functools.lru_cache(maxsize=256, typed=True)

@@ -107,7 +107,7 @@ class Call:
         self.values: list[Argument] = []
         self.names: list[str] = []
         self.slots: list[Slot] = []
-        self._shape: list[Hashable] = []  # the constants, and how the values nest
+        self._shape: list[object] = []  # the constants, and how the values nest
         self._templates = [self._parameter(param, value) for param, value in zip(params, given)]
         self.buffers = {at: x for at, x in enumerate(self.values) if isinstance(x, Buffer)}
 

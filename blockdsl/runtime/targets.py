@@ -32,9 +32,9 @@ _PACKAGES = {
 chosen_backend: ContextVar[str | None] = ContextVar("backend", default=None)
 _checking: ContextVar[bool] = ContextVar("checking", default=False)
 
-# Everything that a route depends on, besides the arrays' device.
+# Everything that a launch's route and options depend on, besides its arguments.
 CONTEXT_VARIABLES: tuple[ContextVar[Any], ...] = (chosen_backend, _checking)
-ENVIRONMENT_VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK")
+ENVIRONMENT_VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK", "BLOCKDSL_BOUNDS_CHECK")
 
 
 def checked_name(name: str, what: str, known: Sequence[str]) -> str:
