@@ -48,7 +48,8 @@ def expand_remainder(mod: UOp, x: UOp, y: UOp) -> UOp:
 
 @through_exp2.rule(Pat(Op.MATH, "x", arg="exp", dtype=fp32))
 def exp_through_exp2(call: UOp, x: UOp) -> UOp:
-    return direct.fast_expf(x)
+    """By way of the function `exp2`, which unlike the op keeps a subnormal result on a GPU."""
+    return (x * exponential.LOG2_E).alu(Op.MATH, arg="exp2")
 
 
 @through_exp2.rule(Pat(Op.MATH, "x", arg="tanh", dtype=fp32))

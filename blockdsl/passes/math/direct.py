@@ -47,7 +47,7 @@ EXPANSIONS.update({name: functools.partial(_renamed, to) for name, to in _SYNONY
 EXPANSIONS.update(finitef=is_finite, isfinited=is_finite, scalbn=ldexp)
 for _name, _overloads in FUNCTIONS.items():
     if "_as_" in _name:
-        EXPANSIONS[_name] = functools.partial(_bitcast, *_overloads.values())
+        EXPANSIONS[_name] = functools.partial(_bitcast, next(iter(_overloads.values())))
 
 
 @expansion

@@ -20,7 +20,6 @@ from blockdsl.passes.math.floats import (
     at_least,
     at_most,
     copysign,
-    divide,
     flip_sign,
     odd_series,
     parts,
@@ -117,7 +116,7 @@ def _expm1_near_zero(r: UOp) -> UOp:
 
 
 def bounded_expm1(x: UOp) -> UOp:
-    """expm1 for |x| < 80, to within an ulp of 1 or of itself, whichever is more, for large x."""
+    """expm1 for |x| < 80. Its error grows with |x|, so it is for functions that level off."""
     form = x.dtype.format
     r, _, biased = _reduce(x, rounder(x.dtype) + form.bias, terms=1)
     step = (unsigned_bits(biased) << form.mantissa).bitcast(x.dtype)
@@ -154,8 +153,12 @@ def sinh(x: UOp) -> UOp:
 
 @expansion
 def tanh(x: UOp) -> UOp:
+    """e / (e + 2) for e = expm1(2x). One correction takes out the rounding of that sum."""
     grown = bounded_expm1(at_most(abs(x), 20) * 2)
-    return flip_sign(divide(grown, grown + 2), x)
+    inverse = reciprocal(grown + 2)
+    quotient = grown * inverse
+    residual = (-quotient).mulacc(grown, quotient.mulacc(-2, grown))
+    return flip_sign(residual.mulacc(inverse, quotient), x)
 
 
 def tanh_through_exp2(x: UOp) -> UOp:

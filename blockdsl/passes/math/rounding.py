@@ -126,10 +126,6 @@ def _fused(a: UOp, b: UOp, c: UOp) -> Rounded:
     return Rounded.off_by(nearest, lost.eq(0).where(error, lost), regular)
 
 
-def _directed(operation: Callable[..., Rounded], mode: str, *operands: UOp) -> UOp:
-    return operation(*operands).toward(mode)
-
-
 # Rounding down, an exact sum of zero is -0.0. That is how rounding up the negated sum comes out.
 def _add(mode: str, a: UOp, b: UOp) -> UOp:
     return -_sum(-a, -b).toward("ru") if mode == "rd" else _sum(a, b).toward(mode)
@@ -139,12 +135,15 @@ def _fma(mode: str, a: UOp, b: UOp, c: UOp) -> UOp:
     return -_fused(-a, b, -c).toward("ru") if mode == "rd" else _fused(a, b, c).toward(mode)
 
 
-def _sub(mode: str, a: UOp, b: UOp) -> UOp:
-    return _add(mode, a, -b)
-
-
-def _rcp(mode: str, x: UOp) -> UOp:
-    return _quotient(x.const_like(1), x).toward(mode)
+_ARITHMETIC: dict[str, Callable[..., UOp]] = {
+    "add": _add,
+    "sub": lambda mode, a, b: _add(mode, a, -b),
+    "mul": lambda mode, a, b: _product(a, b).toward(mode),
+    "div": lambda mode, a, b: _quotient(a, b).toward(mode),
+    "rcp": lambda mode, x: _quotient(x.const_like(1), x).toward(mode),
+    "sqrt": lambda mode, x: _root(x).toward(mode),
+    "fma": _fma,
+}
 
 
 def _convert(dtype: DType, mode: str, x: UOp) -> UOp:
@@ -154,9 +153,7 @@ def _convert(dtype: DType, mode: str, x: UOp) -> UOp:
 
 
 for _mode in MODES:
-    for _name, _operation in {"mul": _product, "div": _quotient, "sqrt": _root}.items():
-        EXPANSIONS[f"{_name}_{_mode}"] = functools.partial(_directed, _operation, _mode)
-    for _name, _function in {"add": _add, "sub": _sub, "fma": _fma, "rcp": _rcp}.items():
+    for _name, _function in _ARITHMETIC.items():
         EXPANSIONS[f"{_name}_{_mode}"] = functools.partial(_function, _mode)
     for _name, (_, _target) in CONVERSIONS.items():
         EXPANSIONS[f"{_name}_{_mode}"] = functools.partial(_convert, _target, _mode)

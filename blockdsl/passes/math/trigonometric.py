@@ -20,7 +20,6 @@ from blockdsl.passes.math.coefficients import PI, TWO_OVER_PI
 from blockdsl.passes.math.floats import (
     add,
     bits,
-    copysign,
     divide,
     flip_sign,
     is_negative,
@@ -28,6 +27,7 @@ from blockdsl.passes.math.floats import (
     odd_series,
     parts,
     polynomial,
+    reciprocal,
     rounder,
     square_root,
     subtract,
@@ -167,31 +167,30 @@ def asin(x: UOp) -> UOp:
     return flip_sign(near.where(angle, _less(PI / 2, angle)), x)
 
 
+def _from_x_axis(angle: UOp, x: UOp, steep: UOp) -> UOp:
+    """The direction of (x, y >= 0), from its angle to the y axis if `steep`, else to the x axis."""
+    flat = is_negative(x).where(_less(PI, angle), angle)
+    return steep.where(_less(PI / 2, flip_sign(angle, x)), flat)
+
+
 @expansion
 def acos(x: UOp) -> UOp:
     near, angle = _arcsine(abs(x))
-    return near.where(_less(PI / 2, flip_sign(angle, x)), x.lt(0).where(_less(PI, angle), angle))
-
-
-def _arctangent(ratio: UOp, steep: UOp) -> UOp:
-    """atan(ratio) for a ratio in [0, 1], or atan(1 / ratio) where `steep`."""
-    angle = odd_series("atan", ratio)
-    return steep.where(_less(PI / 2, angle), angle)
+    return _from_x_axis(angle, x, near)
 
 
 @expansion
 def atan(x: UOp) -> UOp:
     size = abs(x)
     steep = size.gt(1)
-    return flip_sign(_arctangent(steep.where(divide(x.const_like(1), size), size), steep), x)
+    angle = odd_series("atan", steep.where(reciprocal(size), size))
+    return flip_sign(steep.where(_less(PI / 2, angle), angle), x)
 
 
 @expansion
 def atan2(y: UOp, x: UOp) -> UOp:
     rise, run = abs(y), abs(x)
-    ratio = rise.eq(run).where(
-        rise.gt(0).cast(x.dtype), divide(rise.minimum(run), rise.maximum(run))
-    )
-    angle = _arctangent(ratio, rise.gt(run))
-    angle = is_negative(x).where(_less(PI, angle), angle)
-    return (isnan(x) | isnan(y)).where(nan, copysign(angle, y))
+    ratio = divide(rise.minimum(run), rise.maximum(run))
+    ratio = rise.eq(run).where(rise.gt(0).cast(x.dtype), ratio)  # 0 / 0 and inf / inf
+    angle = _from_x_axis(odd_series("atan", ratio), x, rise.gt(run))
+    return (isnan(x) | isnan(y)).where(nan, flip_sign(angle, y))

@@ -53,3 +53,45 @@ def function(name):
 
 def call(name, *arrays, rules=SOFTWARE):
     return evaluate(function(name), [to_dtype(a.dtype) for a in arrays], arrays, rules)
+
+
+def edges(dtype):
+    """Zeros, infinities, NaN, and the ends of the subnormal and normal ranges, of both signs."""
+    info = np.finfo(dtype)
+    sizes = [
+        0,
+        info.smallest_subnormal,
+        info.tiny,
+        0.5,
+        1,
+        1 + info.eps,
+        2,
+        2.5,
+        3,
+        info.max,
+        np.inf,
+    ]
+    return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
+
+
+def combinations(*choices):
+    """Operands that run through every combination of the choices."""
+    return [grid.ravel() for grid in np.meshgrid(*choices)]
+
+
+def any_bits(dtype, count, seed=0):
+    return (
+        np.random.default_rng(seed)
+        .integers(0, 256, count * np.dtype(dtype).itemsize, "u1")
+        .view(dtype)
+    )
+
+
+def assert_same(got, wanted, *operands):
+    """Equal, in the sign of a zero too. Any NaN is as good as another."""
+    wanted = np.asarray(wanted, got.dtype)
+    same = (got == wanted) & (np.signbit(got) == np.signbit(wanted)) | (got != got) & (
+        wanted != wanted
+    )
+    wrong = [([x[i] for x in operands], got[i], wanted[i]) for i in np.flatnonzero(~same)[:5]]
+    assert not wrong, f"(operands, got, wanted): {wrong}"

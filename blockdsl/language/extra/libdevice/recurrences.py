@@ -1,4 +1,4 @@
-"""Bessel functions of any order. They take a step for each order, so they are loops, not MATH nodes.
+"""Bessel functions of any order. They take a step for each order, so they are loops.
 
 Both kinds obey f(k + 1) = 2k / x * f(k) - f(k - 1). Going up is stable for Y, and for J while
 k <= x. Beyond that, J goes on by the ratios J(k) / J(k - 1), which are stable going down.
@@ -50,7 +50,7 @@ def _operands(name: str, order: Value, x: Value) -> tuple[UOp, UOp, DType]:
 
 
 def jn(arg0: Value, arg1: Value) -> tensor:
-    """The Bessel function of the first kind, of the int32 order `arg0`; NaN if that is negative."""
+    """The Bessel function of the first kind, of the int32 order `arg0`. NaN if `arg0 < 0`."""
     order, x, dtype = _operands("jn", arg0, arg1)
     turn = abs(x).cast(i32).minimum(order)
     margin = order // 8 + 32  # steps that it takes the ratio to forget its start
@@ -66,6 +66,6 @@ def jn(arg0: Value, arg1: Value) -> tensor:
 
 
 def yn(arg0: Value, arg1: Value) -> tensor:
-    """The Bessel function of the second kind, of the int32 order `arg0`; NaN if that is negative."""
+    """The Bessel function of the second kind, of the int32 order `arg0`. NaN if `arg0 < 0`."""
     order, x, dtype = _operands("yn", arg0, arg1)
     return tensor(order.lt(0).where(nan, _upward("y", order, x)).cast(dtype))
