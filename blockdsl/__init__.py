@@ -12,7 +12,7 @@ from blockdsl.runtime.kernel import Kernel, kernel
 from blockdsl.runtime.targets import check, use_backend
 
 if TYPE_CHECKING:
-    from blockdsl import compat, sim, testing
+    from blockdsl import compat, ops, sim, testing
     from blockdsl.runtime.autotune import Config, autotune
     from blockdsl.runtime.heuristics import heuristics
 
@@ -37,6 +37,7 @@ __all__ = [
     "kernel",
     "language",
     "next_power_of_2",
+    "ops",
     "sim",
     "testing",
     "use_backend",

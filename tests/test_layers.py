@@ -1,0 +1,52 @@
+"""Each folder imports only those below it, as docs/architecture.md lists them."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import blockdsl
+
+ROOT = Path(blockdsl.__file__).parent
+CORE = ["errors", "ir", "language", "frontend", "passes", "simt", "sim", "backends", "runtime"]
+MAY_IMPORT = {name: CORE[: position + 1] for position, name in enumerate(CORE)} | {
+    "passes": ["errors", "ir", "passes"],
+    "simt": ["errors", "ir", "passes", "simt"],
+    "sim": ["errors", "ir.dtypes", "sim"],
+}
+# `Kernel.explain` imports its page when it is called.
+EXCEPTIONS = {("runtime/kernel.py", "tools.explain.report")}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", CORE)
+def test_layer_imports_nothing_above_it(layer):
+    paths = [*ROOT.glob(f"{layer}/**/*.py"), *ROOT.glob(f"{layer}.py")]
+    assert paths
+    allowed = tuple(f"{name}." for name in MAY_IMPORT[layer])
+    wrong = {
+        (path.relative_to(ROOT).as_posix(), inner)
+        for path in paths
+        for name in imports(path)
+        if name.split(".")[0] == "blockdsl"
+        and not f"{(inner := name.partition('.')[2])}.".startswith(allowed)
+    }
+    assert wrong <= EXCEPTIONS
+
+
+def test_importing_blockdsl_loads_no_heavy_library():
+    heavy = {"torch", "triton", "llvmlite", "ml_dtypes", "cuda", "rocm", "tqdm", "tabulate"}
+    script = "import sys, blockdsl; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "blockdsl.language" in loaded
+    assert not heavy.intersection(loaded)
