@@ -6,6 +6,12 @@ import importlib
 from benchmarks.report import UnknownName
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser("python -m benchmarks")
     suites = top.add_subparsers(dest="suite", required=True)
@@ -18,10 +24,16 @@ def parser() -> argparse.ArgumentParser:
     cpu = suite("cpu", "time the workloads beside PyTorch, NumPy and torch.compile")
     cpu.add_argument("--extra", action="store_true", help="the further workloads, not the ten")
     cpu.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    cpu.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    cpu.add_argument("--rounds", type=positive, default=5, help="turns that each contender gets")
     suite("gpu", "time the workloads on a GPU beside Triton and PyTorch (cuBLAS for matmul)")
     static = suite("static", "compare our GPU code with Triton's, without a GPU")
     static.add_argument("--target", dest="targets", action="append", help="repeatable")
+    overhead = suite(
+        "overhead",
+        "measure threads, launch, cold_compile, block_size, warm_start and scaling",
+        what="measures",
+    )
+    overhead.add_argument("--rounds", type=positive, default=2, help="repeats of each measure")
     return top
 
 

@@ -70,7 +70,7 @@ def main(names: list[str], extra: bool, no_compile: bool, rounds: int) -> None:
     names = choose(names or list(extra_cases.CPU if extra else cases.CPU), known)
     keep_freed_memory()
     print(f"{timing.machine()}; PyTorch {torch.__version__}, NumPy {np.__version__}\n", flush=True)
-    timings = [measure(name, known[name](), not no_compile, max(rounds, 1)) for name in names]
+    timings = [measure(name, known[name](), not no_compile, rounds) for name in names]
     print_timings(timings)
     for each in timings:
         if each.name == "matmul":

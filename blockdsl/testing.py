@@ -153,7 +153,7 @@ class Mark:
                 _plot(bench, points, picture, show_plots)
         if not return_df:
             return None
-        import pandas
+        import pandas  # type: ignore[import-untyped]
 
         frames = [pandas.DataFrame(rows, columns=titles) for titles, rows in tables]
         return frames[0] if single else frames

@@ -63,6 +63,7 @@ class Calls(NamedTuple):
     """A binding's names for the calls that take the same arguments under CUDA and HIP."""
 
     initialize: str
+    count_devices: str
     get_current: str
     set_current: str
     launch: str
@@ -162,6 +163,9 @@ class Driver(abc.ABC):
             "Run the kernel on `cpu` or `sim:<target>` to get the line. "
             "This process cannot use the GPU again.",
         )
+
+    def device_count(self) -> int:
+        return int(self.call(self.calls.count_devices))
 
     def _select(self, device: Device) -> int | None:
         """Make `device` current in this thread, and give what to restore if that changed it."""

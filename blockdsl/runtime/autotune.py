@@ -146,7 +146,7 @@ class Autotuner(Wrapper):
         """The `keys`, the arrays' types, and what runs the launch. An array key is its shape."""
         named = dict(zip(self.arg_names, args), **kwargs)
         values = (named.get(name) for name in self.keys)
-        arrays = [arg for arg in map(named.get, self.arg_names) if hasattr(arg, "dtype")]
+        arrays = [named[name] for name in self.arg_names if hasattr(named.get(name), "dtype")]
         return (
             *(v if isinstance(v, np.generic) else getattr(v, "shape", v) for v in values),
             *(array.dtype for array in arrays),
@@ -171,11 +171,9 @@ class Autotuner(Wrapper):
         return merged
 
     def _zero_arguments(self, named: Named, reset_only: bool = False) -> None:
-        for array in map(named.get, self.reset_to_zero):
-            if hasattr(array, "zero_"):
-                array.zero_()
-            elif array is not None:
-                array.fill(0)
+        for name in self.reset_to_zero:
+            if (array := named.get(name)) is not None:
+                (array.fill_ if hasattr(array, "fill_") else array.fill)(0)
 
     def _candidates(self, args: Sequence[Any], kwargs: Named) -> list[Config]:
         with _one_search_at_a_time:
@@ -209,7 +207,7 @@ class Autotuner(Wrapper):
             self.nargs = dict(zip(self.arg_names, args))
             try:
                 if self.cache_results and (kept := cache.load(entry)) is not None:
-                    best = self.cache[key] = configs[kept]
+                    best = self.cache[key] = configs[int(kept)]
                 else:
                     best = self._choose(key, configs, args, kwargs)
                     if self.cache_results and self.configs_timings:
@@ -251,7 +249,7 @@ class Autotuner(Wrapper):
         if len(refusals) == len(configs):
             raise refusals[0]
         self.configs_timings = timings
-        return self.cache.setdefault(key, min(timings, key=timings.__getitem__))
+        return self.cache.setdefault(key, min(timings, key=lambda config: timings[config][0]))
 
     def _can_time(self, trial: Trial) -> bool:
         if not trial.is_native:

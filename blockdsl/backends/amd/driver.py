@@ -22,6 +22,7 @@ class HipDriver(Driver):
     kind = "hip"
     calls = Calls(
         initialize="hipInit",
+        count_devices="hipGetDeviceCount",
         get_current="hipGetDevice",
         set_current="hipSetDevice",
         launch="hipModuleLaunchKernel",

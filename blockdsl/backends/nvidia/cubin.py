@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from blockdsl.backends.nvidia.chips import CHIPS
 from blockdsl.errors import DeviceError
-
-TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120")
 
 
 class Assembled(NamedTuple):
@@ -17,10 +16,8 @@ class Assembled(NamedTuple):
     spill_bytes: int  # of stores to local memory, in each thread
 
 
-def assemble(ptx: str, target: str) -> Assembled:
-    """Assemble PTX that has one kernel for `target`, such as "sm_90a"."""
-    if target not in TARGETS:  # nvJitLink ends the process on a name that it does not know
-        raise ValueError(f"{target!r} is not one of the NVIDIA targets: {', '.join(TARGETS)}")
+def library() -> Any:
+    """The binding of nvJitLink."""
     try:
         from cuda.bindings import nvjitlink
 
@@ -31,6 +28,14 @@ def assemble(ptx: str, target: str) -> Assembled:
             "`cubin` extra, or `pip install nvidia-nvjitlink`. PTX, the simulator and launches on "
             "a GPU work without it."
         ) from error
+    return nvjitlink
+
+
+def assemble(ptx: str, target: str) -> Assembled:
+    """Assemble PTX that has one kernel for `target`, such as "sm_90a"."""
+    if target not in CHIPS:  # nvJitLink ends the process on a name that it does not know
+        raise ValueError(f"{target!r} is not one of the NVIDIA targets: {', '.join(CHIPS)}")
+    nvjitlink = library()
 
     def fetch(size: Callable[[int], int], read: Callable[[int, bytearray], None]) -> bytes:
         buffer = bytearray(size(linker))

@@ -35,6 +35,7 @@ class CudaDriver(Driver):
     kind = "cuda"
     calls = Calls(
         initialize="cuInit",
+        count_devices="cuDeviceGetCount",
         get_current="cuCtxGetCurrent",
         set_current="cuCtxSetCurrent",
         launch="cuLaunchKernel",
@@ -133,33 +134,26 @@ class CudaDriver(Driver):
         self.enqueue(binary, handle, grid, args, parameters.place(values, maps), device)
 
     def _encode(self, tensor: TensorMap, device: Device) -> bytes:
-        api = self.api
-
-        def sized(kind: Any, prefix: str, size: int) -> Any:
-            return getattr(kind, f"CU_TENSOR_MAP_{prefix}{f'{size}B' if size else 'NONE'}")
-
-        fill = "NAN_REQUEST_ZERO_FMA" if tensor.nan_fill else "NONE"
+        api, pointer = self.api, tensor.pointer
         encoded = self.call_on(
             device,
             "cuTensorMapEncodeTiled",
             getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor.dtype.upper()}"),
             len(tensor.dims),
-            tensor.pointer.address,
+            pointer.address,
             [api.cuuint64_t(size) for size in tensor.dims],
             # The driver reads no stride at rank 1, but an empty list would reach it as null.
             [api.cuuint64_t(stride) for stride in tensor.strides or (0,)],
             [api.cuuint32_t(size) for size in tensor.box],
             [api.cuuint32_t(step) for step in tensor.steps],
-            sized(api.CUtensorMapInterleave, "INTERLEAVE_", tensor.interleave),
-            sized(api.CUtensorMapSwizzle, "SWIZZLE_", tensor.swizzle),
-            sized(api.CUtensorMapL2promotion, "L2_PROMOTION_", tensor.l2_promotion),
-            getattr(api.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),
+            api.CUtensorMapInterleave((0, 16, 32).index(tensor.interleave)),
+            api.CUtensorMapSwizzle((0, 32, 64, 128).index(tensor.swizzle)),
+            api.CUtensorMapL2promotion((0, 64, 128, 256).index(tensor.l2_promotion)),
+            api.CUtensorMapFloatOOBfill(int(tensor.nan_fill)),
         )
         bits = int.from_bytes(ctypes.string_at(encoded.getPtr(), OPAQUE_BYTES), "little")
-        steps = zip(tensor.dims, (tensor.itemsize, *tensor.strides))
-        extent = 1 + sum((size - 1) * stride for size, stride in steps)
-        if extent < 128 << 10 and self.call("cuDriverGetVersion") <= 13010:
-            bits &= ~(1 << 64 + 21)  # these drivers set it wrongly; CUTLASS and Triton clear it too
+        if pointer.high - pointer.low < 128 << 10 and self.call("cuDriverGetVersion") <= 13010:
+            bits &= ~(1 << 85)  # NVIDIA's remedy for these drivers' maps of small allocations
         return bits.to_bytes(OPAQUE_BYTES, "little")
 
     def _pointer_attribute(self, name: str, address: int) -> int:

@@ -1,0 +1,1 @@
+"""The command line, and the demonstration that it and `make demo` run."""
