@@ -22,7 +22,7 @@ from blockdsl.simt.groups import group_tiling
 from blockdsl.simt.layout import Bases, Layout, axis_bits, bits, deal, log2, selecting
 from blockdsl.simt.tile_ops import TileOp
 from blockdsl.simt.tiling import Tiling, plan_tiling
-from blockdsl.simt.views import VIEWS, pushed_forward
+from blockdsl.simt.views import VIEWS, pushed_forward, underlying
 
 DEFAULT_RUN = 2  # low index bits that a thread keeps when nothing else decides
 ROUNDS = 4  # of propagation: each takes layouts once more around every loop
@@ -50,6 +50,7 @@ class Homes:
         self._homes: dict[UOp, Home] = {}
         self._carried: dict[UOp, tuple[UOp, UOp]] = {}  # an argument's first and next value
         self._chained: set[UOp] = set()
+        self._depths: dict[UOp, Bases] = {}  # the bits of k, of a load that a dot multiplies
         self._survey()
         self._propagate()
 
@@ -81,6 +82,8 @@ class Homes:
             )
         shares = access.op is Op.LOAD or not pattern.contiguous
         best = self._dealt(pattern.order, self._runs[pattern.order] if shares else pattern.vector)
+        if (depth := self._depths.get(access)) and pattern.order[0] not in depth:
+            return self._across_k(pattern, depth)
         small = access.src[0].numel <= self.context.threads and access.op is not Op.LOAD
         for source in reversed(access.src):
             if source in self._homes:
@@ -88,6 +91,26 @@ class Homes:
                 if small or all(offered >= wanted for offered, wanted in quality):
                     return self[source]
         return best
+
+    def _across_k(self, pattern: Pattern, depth: Bases) -> Layout:
+        """With no `ldmatrix` to transpose it, a thread loads adjacent k and stores them as one."""
+        chip, spare = self.context.chip, len(pattern.order) - log2(self.context.threads)
+        depth = depth[: log2(chip.vector_bytes // pattern.itemsize)]
+        run = (pattern.order[: pattern.vector] + depth)[: max(spare, 0)]
+        # What k is left goes to lanes of the same phase, so that their stores fill whole vectors.
+        rest = [bit for bit in pattern.order if bit not in run + depth]
+        phase = rest[: log2(chip.bank_bytes // chip.vector_bytes)]
+        return self._dealt(tuple(dict.fromkeys((*run, *phase, *depth, *rest))), len(run))
+
+    def _note_depths(self, dot: UOp) -> None:
+        for operand, axis in zip(dot.src, (-1, -2)):
+            k = Layout(axis_bits(operand.shape, len(operand.shape) + axis), ())
+            block, k = underlying(operand, k)
+            while block.op is Op.CAST:
+                block, k = underlying(block.src[0], k)
+            for load in self._carried.get(block, (block,)):
+                if load.op is Op.LOAD:
+                    self._depths[load] = tuple(filter(None, k.registers))
 
     def _survey(self) -> None:
         feeding: dict[UOp, frozenset[UOp]] = {}  # the dots that reach a node with no dot between
@@ -114,6 +137,10 @@ class Homes:
 
     def _propagate(self) -> None:
         blocks = [node for node in self.order if node.numel > 1 or node.op in DOTS]
+        if not self.context.chip.matrix_load:
+            for node in blocks:
+                if node.op is Op.DOT:
+                    self._note_depths(node)
         settled: dict[UOp, Home] = {}
         for _ in range(ROUNDS):
             self._homes = dict(settled)

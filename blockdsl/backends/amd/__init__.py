@@ -7,7 +7,8 @@ import re
 from blockdsl.backends.amd.binary import AmdgpuBinary
 from blockdsl.backends.amd.chips import CHIPS
 from blockdsl.backends.amd.driver import device_target
-from blockdsl.backends.amd.legalize import legalize, refuse_assembly, use_buffers
+from blockdsl.backends.amd.legalize import legalize, use_buffers
+from blockdsl.backends.amd.prefetch import delay_prefetches
 from blockdsl.backends.amd.render import render
 from blockdsl.backends.amd.reports import Reports
 from blockdsl.backends.base import Options
@@ -16,6 +17,7 @@ from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import Pass, Trace, run_passes
+from blockdsl.passes.raw_pointers import makes_raw_pointers
 from blockdsl.simt.context import Context
 from blockdsl.simt.passes import SIMT_PASSES, thread_types
 
@@ -23,8 +25,8 @@ __all__ = ["AMD_PASSES", "CHIPS", "compile_program", "device_target"]
 
 AMD_PASSES: tuple[Pass[Context], ...] = (
     *COMMON_PASSES,
-    Pass(refuse_assembly),
     *SIMT_PASSES,
+    Pass(delay_prefetches, thread_types),
     Pass(legalize, thread_types),
     Pass(use_buffers, thread_types),
 )
@@ -33,9 +35,10 @@ AMD_PASSES: tuple[Pass[Context], ...] = (
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> AmdgpuBinary:
     chip = CHIPS[target]
     context = Context(chip, options)
+    checked = not makes_raw_pointers(program)
     program = run_passes(program, AMD_PASSES, context, trace)
     entry = re.sub(r"^\d|\W", "_", program.name, flags=re.ASCII)
-    reports = Reports.of(list(all_effects(program.body)))
+    reports = Reports.of(list(all_effects(program.body)), getattr(options, "debug", False))
     return AmdgpuBinary(
         target=target,
         llir=render(program, entry, chip, context.threads, options.enable_fp_fusion, reports),
@@ -46,4 +49,6 @@ def compile_program(program: Program, target: str, options: Options, trace: Trac
         threads=context.threads,
         shared_bytes=context.shared_bytes,
         reports=reports,
+        checked=checked,
+        notes=tuple(getattr(context, "notes", ())),
     )

@@ -17,6 +17,7 @@ from blockdsl.ir.numerics import bits_of
 
 if TYPE_CHECKING:
     from blockdsl.sim import Counters
+    from blockdsl.simt.context import Note
 
 
 @dataclasses.dataclass
@@ -32,13 +33,24 @@ class AmdgpuBinary(GpuBinary):
     threads: int
     shared_bytes: int
     reports: Reports | None
+    checked: bool  # whether every pointer derives from an argument, so that it has bounds
+    notes: tuple[Note, ...]
+    code_object: bytes | None = None  # once it has been asked for
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         amdgcn = functools.partial(link.assembly, self.llir, self.target)
         return {"llir": lambda: self.llir, "amdgcn": amdgcn, "hsaco": self.hsaco}
 
     def hsaco(self) -> bytes:
-        return link.code_object(self.llir, self.target)
+        self.finish()
+        assert self.code_object is not None
+        return self.code_object
+
+    def finish(self) -> bool:
+        if self.code_object is not None:
+            return False
+        self.code_object = link.code_object(self.llir, self.target)
+        return True
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
         if self.reports is None:
@@ -64,6 +76,7 @@ class AmdgpuBinary(GpuBinary):
             grid=grid,
             threads=self.threads,
             shared_bytes=self.shared_bytes,
+            checked=self.checked,
         )
         if self.reports is None:
             return run(passed)

@@ -45,18 +45,22 @@ class AmdChip(Chip):
 
 
 def _instruction(
-    name: str, operands: tuple[DType, DType], size: int, k: int, wave: int, columns: Bases
+    name: str, operands: tuple[DType, DType], size: int, k: int, wave: int, rows: Bases
 ) -> MatrixInstruction:
-    """Lane `l` serves row `l % size`, and the higher lane bits split up k and the result's columns.
+    """Lane `l` serves index `l % size` of `a` and of `b`. Its higher bits split up k and the sums.
 
-    `columns` are the column bases of the accumulator's registers, then of those higher lane bits.
+    `rows` are the hardware's row bases for the accumulator's registers, then for those higher bits.
+    Which column of `b` a row stands for is free, so a lane is given up to eight in a run.
     """
-    groups = log2(wave // size)
-    own = k * size // wave
+    groups, own = log2(wave // size), k * size // wave
+    count = len(rows) - groups
+    run, order = min(count, 3), bits(len(rows))
+    columns = order[:run] + order[run + groups :] + order[run : run + groups]
+    served = tuple(columns[rows.index(bit)] for bit in order)
     accumulator = {i8: i32, u8: i32, fp64: fp64}.get(operands[0], fp32)
     a = Layout(bits(log2(own)), bits(log2(size), k) + bits(groups, own))
-    b = Layout(bits(log2(own), size), bits(log2(size)) + bits(groups, own * size))
-    c = Layout(columns[:-groups], bits(log2(size), size) + columns[-groups:])
+    b = Layout(bits(log2(own), size), served + bits(groups, own * size))
+    c = Layout(columns[:count], bits(log2(size), size) + columns[count:])
     return MatrixInstruction(name, operands, accumulator, size, size, k, a, b, c, "xf32" in name)
 
 
@@ -64,9 +68,9 @@ def _mfma(name: str, a: DType, b: DType, per_lane: int) -> list[MatrixInstructio
     """The 32 x 32 and 16 x 16 forms; `name` has {} for the shape."""
     forms = {16: (4, 8, 1, 2)} if a is fp64 else {32: (1, 2, 8, 16, 4), 16: (1, 2, 4, 8)}
     made = []
-    for size, columns in forms.items():
+    for size, rows in forms.items():
         k = per_lane * 64 // size
-        made.append(_instruction(name.format(f"{size}x{size}x{k}"), (a, b), size, k, 64, columns))
+        made.append(_instruction(name.format(f"{size}x{size}x{k}"), (a, b), size, k, 64, rows))
     return made
 
 
@@ -84,17 +88,15 @@ def _largest_first(*instructions: MatrixInstruction) -> tuple[MatrixInstruction,
     return tuple(sorted(instructions, key=lambda x: (not x.tf32, -x.m, -x.k)))
 
 
-def _wmma(name: str, a: DType, b: DType) -> MatrixInstruction:
+def _rdna4_wmma(name: str, a: DType, b: DType) -> MatrixInstruction:
     return _instruction(name, (a, b), 16, 16, 32, (1, 2, 4, 8))
 
 
-def _replicated(wmma: MatrixInstruction) -> MatrixInstruction:
-    """RDNA 3: a lane holds all of k, and the two halves of the wave take alternate columns."""
-    return wmma._replace(
-        a=Layout(bits(4), (*bits(4, 16), 0)),
-        b=Layout(bits(4, 16), (*bits(4), 0)),
-        c=Layout((2, 4, 8), (*bits(4, 16), 1)),
-    )
+def _rdna3_wmma(name: str, a: DType, b: DType) -> MatrixInstruction:
+    """A lane holds all of k, and the upper half of the wave repeats the lower half's operands."""
+    split = _instruction(name, (a, b), 16, 16, 32, (2, 4, 8, 1))
+    left, right = (Layout(x.registers + x.lanes[4:], (*x.lanes[:4], 0)) for x in (split.a, split.b))
+    return split._replace(a=left, b=right)
 
 
 _FNUZ, _OCP = (fp8e4b8, fp8e5b16), (fp8e4nv, fp8e5)
@@ -105,10 +107,11 @@ _MFMA = (
     *_mfma("mfma.f64.{}f64", fp64, fp64, 1),
 )
 _WMMA = (
-    _wmma("wmma.f32.16x16x16.f16", fp16, fp16),
-    _wmma("wmma.f32.16x16x16.bf16", bf16, bf16),
-    *(_wmma("wmma.i32.16x16x16.iu8", a, b) for a, b in itertools.product((i8, u8), repeat=2)),
+    ("wmma.f32.16x16x16.f16", fp16, fp16),
+    ("wmma.f32.16x16x16.bf16", bf16, bf16),
+    *(("wmma.i32.16x16x16.iu8", a, b) for a, b in itertools.product((i8, u8), repeat=2)),
 )
+_WMMA_FP8 = tuple((f"wmma.f32.16x16x16.{name}", a, b) for name, a, b in _mixtures(_OCP))
 
 _CDNA2 = AmdChip(
     name="gfx90a",
@@ -152,7 +155,7 @@ _RDNA3 = AmdChip(
     name="gfx1100",
     wave_size=32,
     shared_bytes=64 << 10,
-    matrix=tuple(map(_replicated, _WMMA)),
+    matrix=tuple(itertools.starmap(_rdna3_wmma, _WMMA)),
     atomic_bytes=_CDNA2.atomic_bytes,
     rdna=True,
     buffer_format=0x31027000,
@@ -160,7 +163,7 @@ _RDNA3 = AmdChip(
 _RDNA4 = dataclasses.replace(
     _RDNA3,
     name="gfx1200",
-    matrix=(*_WMMA, *(_wmma(f"wmma.f32.16x16x16.{name}", a, b) for name, a, b in _mixtures(_OCP))),
+    matrix=tuple(itertools.starmap(_rdna4_wmma, _WMMA + _WMMA_FP8)),
     fp8=_OCP,
     coherent=16,
     streaming=1,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import urllib.parse
 from collections.abc import Callable, Sequence
 
 from blockdsl.backends.llvm.builder import Function, Module, Value
@@ -13,11 +14,9 @@ LDS_POINTER = "ptr addrspace(3)"
 CODE_OBJECT_VERSION = 500  # ROCm 6 and later load it
 
 
-def _quoted(text: str) -> str:
-    plain = (
-        chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in os.fsencode(text)
-    )
-    return f'"{"".join(plain)}"'
+def quoted(text: str) -> str:
+    """An LLVM string, with nothing in it that could be taken for the code around it."""
+    return '"' + urllib.parse.quote(os.fsencode(text), safe="/ ").replace("%", "\\") + '"'
 
 
 class Kernel(Function):
@@ -61,7 +60,7 @@ class Kernel(Function):
         return self._metadata[text]
 
     def _file(self, location: Location) -> str:
-        return self.metadata(f'!DIFile(filename: {_quoted(location.file)}, directory: "")')
+        return self.metadata(f'!DIFile(filename: {quoted(location.file)}, directory: "")')
 
     def _position(self, location: Location) -> str:
         if location not in self._marks:

@@ -8,11 +8,9 @@ costs one select and no branch. The launch says which arguments are small enough
 from __future__ import annotations
 
 import functools
-import math
 from typing import NamedTuple
 
 from blockdsl.backends.amd.chips import AmdChip
-from blockdsl.errors import CompilationError
 from blockdsl.ir.dtypes import FP8S, bf16, fp16, fp32, fp64, i32, i64, pointee
 from blockdsl.ir.ops import PURE, Access, Atomic, Op, OpKind
 from blockdsl.ir.pattern import Pat, Rules
@@ -34,18 +32,6 @@ class AmdOp(OpKind):
     WINDOW = PURE
 
 
-def refuse_assembly(program: Program, context: Context) -> Program:
-    for node in toposort([program.body]):
-        if node.op in (Op.CUSTOM, Op.CUSTOM_EFFECT):
-            raise CompilationError(
-                f"inline assembly cannot be compiled for {context.chip.name}",
-                "Only NVIDIA targets take it. Write this step with the language's own operations, "
-                "under `if bl.target_info.is_hip()` if the other targets should keep the assembly.",
-                node.loc,
-            )
-    return program
-
-
 # The functions that LLVM has for these operand types, by their names there.
 INTRINSICS = {
     ("exp2", fp32): "exp2",
@@ -58,9 +44,6 @@ _instructions = Rules[UOp]()
 
 @_instructions.rule(Pat(Op.MATH, "x"))
 def _keep_intrinsic(call: UOp, x: UOp) -> UOp | None:
-    """EXP2 flushes a subnormal result to zero, but `exp` keeps it, as both do in Triton."""
-    if call.arg == "exp" and x.dtype is fp32:
-        return UOp(Op.MATH, call.type, (x * math.log2(math.e),), "exp2")
     return call if (call.arg, x.dtype) in INTRINSICS else None
 
 

@@ -16,7 +16,8 @@ LLD_RELEASES = range(24, 14, -1)  # older ones refuse code object version 5
 
 
 def _machine(target: str) -> Machine:
-    return Machine("amdgcn-amd-amdhsa", target, level=3)
+    """With 16-bit registers on RDNA 3, LLVM moves a WMMA's operands one element at a time."""
+    return Machine("amdgcn-amd-amdhsa", target, "-real-true16", level=3)
 
 
 def optimized(llir: str, target: str) -> Any:

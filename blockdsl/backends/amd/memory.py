@@ -230,17 +230,16 @@ def _shared(thread: Thread, node: UOp) -> Registers:
 
 
 def _lds_addresses(thread: Thread, access: UOp) -> list[Value]:
-    f = thread.kernel
-    f.module.declarations["lds"] = "@blockdsl.lds = external addrspace(3) global [0 x i8], align 16"
-    start = Value(f, "@blockdsl.lds", LDS_POINTER)
+    """All of LDS is dynamic, so it starts at 0. Naming it would cost an addition for each address.
+
+    The constant part goes last, where it folds into the instruction.
+    """
     (buffer,), addresses = thread.sources(access)[:2]
-    # The constant part goes last, where it folds into the instruction.
     fixed = buffer.value.known or 0
     varying = buffer.value.like(0) if fixed else buffer.value
-    return [
-        start.offset(address.value + varying).offset(f.integer(fixed + offset, "i32"))
-        for address, offset in zip(itertools.cycle(addresses), access.arg.offsets)
-    ]
+    starts = [(address.value + varying).convert("inttoptr", LDS_POINTER) for address in addresses]
+    constants = [buffer.value.like(fixed + offset) for offset in access.arg.offsets]
+    return list(map(Value.offset, starts, constants))
 
 
 @memory_rules.rule(Pat(ThreadOp.SHARED_LOAD))

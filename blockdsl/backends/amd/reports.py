@@ -1,6 +1,7 @@
 """`device_print` and `device_assert`: the kernel writes to a buffer, and the host reads it.
 
-A kernel with either takes the buffer's address as one more argument, and its launch waits for it.
+Such a kernel takes the buffer's address as one more argument, and its launch waits for it. That is
+too slow for an assertion, which therefore only traps, unless the launch has `debug=True`.
 The buffer holds 32-bit words:
 
     header    lines asked for; 1 + the number of the first assertion to fail, or 0; its program id
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from blockdsl.backends.amd.kernel import quoted
 from blockdsl.backends.amd.registers import Registers, to_raw, unpack
 from blockdsl.backends.amd.thread import Thread
 from blockdsl.backends.llvm.builder import Value
@@ -54,10 +56,11 @@ class Reports:
     assertions: tuple[_Assertion, ...]
 
     @classmethod
-    def of(cls, effects: list[UOp]) -> Reports | None:
+    def of(cls, effects: list[UOp], debug: bool) -> Reports | None:
         statements = dict.fromkeys(_statement(x) for x in effects if x.op is ThreadOp.PRINT)
         assertions = dict.fromkeys(_Assertion(x.arg, x.loc) for x in effects if x.op is Op.ASSERT)
-        return cls(tuple(statements), tuple(assertions)) if statements or assertions else None
+        waits = statements or (debug and assertions)
+        return cls(tuple(statements), tuple(assertions)) if waits else None
 
     @property
     def line_words(self) -> int:
@@ -130,8 +133,20 @@ def _print(thread: Thread, reports: Reports, node: UOp) -> Registers:
 
 
 @report_rules.rule(Pat(Op.ASSERT, "holds"))
+def _trap(thread: Thread, reports: Reports | None, node: UOp, holds: UOp) -> Registers | None:
+    """LLVM ignores the message, and the simulator reports it."""
+    if reports is not None:
+        return None
+    f = thread.kernel
+    f.module.declarations["llvm.trap"] = "declare void @llvm.trap()"
+    with f.when(thread.any_lane(~thread.scalar(holds)), likely=False):
+        f.do(f'call void @llvm.trap() "assertion"={quoted(node.arg)}')
+    return []
+
+
+@report_rules.rule(Pat(Op.ASSERT, "holds"))
 def _assert(thread: Thread, reports: Reports, node: UOp, holds: UOp) -> Registers:
-    """The wave ends. A trap would end the host's process too, before it could say why."""
+    """The wave ends. A trap could end the host's process too, before it had said why."""
     f, fails = thread.kernel, ~thread.scalar(holds)
     number = f.integer(1 + reports.assertions.index(_Assertion(node.arg, node.loc)), "i32")
     with f.when(thread.any_lane(fails), likely=False):

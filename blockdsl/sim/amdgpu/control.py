@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from blockdsl.errors import KernelFault
+from blockdsl.errors import KernelFault, failed_assertion
 from blockdsl.sim.amdgpu.chips import Chip
-from blockdsl.sim.amdgpu.decoder import INSTRUCTIONS, Decoder, Value
-from blockdsl.sim.amdgpu.syntax import BOOL, LDS, Cursor, Module, Scalar
+from blockdsl.sim.amdgpu.decoder import INSTRUCTIONS, Call, Decoder, Value, intrinsic
+from blockdsl.sim.amdgpu.syntax import BOOL, LDS, Cursor, Module, Scalar, unquote
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Lanes
 from blockdsl.sim.program import Site, postorder
@@ -161,6 +161,18 @@ class KernelDecoder(Decoder):
         edge = _Edge(source, target)
         edge.pc = self.emit(edge)
         self._edges[target].append(edge)
+
+
+@intrinsic("trap")
+def trap(decoder: Decoder, call: Call) -> None:
+    """The call may have an "assertion" attribute with a message."""
+    found = re.search(r'"assertion"=("[^"]*")', decoder.site.text)
+    message = unquote(found[1]) if found else "the kernel trapped"
+
+    def step(batch: Batch, lanes: Lanes) -> None:
+        raise failed_assertion(message, batch.geometry.program_id(lanes.index[0]), None)
+
+    decoder.emit(step)
 
 
 def _exit(batch: Batch, lanes: Lanes) -> bool:

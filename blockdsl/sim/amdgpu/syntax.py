@@ -206,14 +206,14 @@ class Module:
         if name not in self._locations:
             fields = self._fields(name)
             file = self._fields(self._fields(fields.get("scope")).get("file"))
-            path = os.path.join(*(_unquote(file.get(key, "")) for key in ("directory", "filename")))
+            path = os.path.join(*(unquote(file.get(key, "")) for key in ("directory", "filename")))
             caller = self._location(fields["inlinedAt"]) if "inlinedAt" in fields else None
             line = int(fields.get("line", 0))
             self._locations[name] = Location(path, line, caller=caller) if line else None
         return self._locations[name]
 
 
-def _unquote(string: str) -> str:
+def unquote(string: str) -> str:
     def unescape(match: re.Match[bytes]) -> bytes:
         return b"\\" if match[1] == b"\\" else bytes.fromhex(match[1].decode())
 

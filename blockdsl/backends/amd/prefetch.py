@@ -1,0 +1,57 @@
+"""Moves each load of the next trip's tile to where this trip's tile has left its registers.
+
+    next = load(trip + 1)                   shared_store(tile)
+    shared_store(tile)          becomes     next = load(trip + 1)
+    dot                                     dot
+
+On the left both tiles are alive at once, so the loop needs registers for two and ends by copying
+one to the other, which waits for the load. On the right the load stays in flight under the dot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from blockdsl.ir.ops import PURE, Op
+from blockdsl.ir.rewrite import transform
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import Program, UOp, region
+from blockdsl.simt.context import Context
+from blockdsl.simt.ops import ThreadOp
+
+
+def delay_prefetches(program: Program, context: Context) -> Program:
+    return program.with_body(transform(program.body, _delayed))
+
+
+def _inputs(nodes: Iterable[UOp]) -> set[UOp]:
+    return set(toposort(nodes, lambda node: node.src if node.op.nature is PURE else ()))
+
+
+def _can_be_passed(effect: UOp) -> bool:
+    if effect.op is ThreadOp.LOAD:
+        return not effect.arg.how.volatile
+    stays_on_chip = effect.op in (ThreadOp.SHARED_LOAD, ThreadOp.SHARED_STORE, ThreadOp.MMA)
+    return stays_on_chip or (effect.op is Op.BARRIER and effect.arg == "shared")
+
+
+def _delayed(old: UOp, loop: UOp) -> UOp | None:
+    if loop.op is not Op.FOR:
+        return None
+    body = loop.body
+    effects = list(body.effects)
+    stored = {x: _inputs(x.src[3:]) for x in effects if x.op is ThreadOp.SHARED_STORE}
+    if not stored:
+        return None
+    used = {source for node in toposort(effects) for source in node.src}
+    for tile, following in zip(body.args[1:], body.results):
+        unread = _inputs([following]) - used
+        for load in [x for x in effects if x in unread and x.op is ThreadOp.LOAD]:
+            start = place = effects.index(load)
+            for position in range(start, len(effects)):
+                if not _can_be_passed(effects[position]):
+                    break
+                if tile in stored.get(effects[position], ()):
+                    place = position
+            effects.insert(place, effects.pop(start))
+    return loop.with_src((*loop.src[:-1], region(body.args, effects, body.results)))
