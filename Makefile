@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-peers lint fuzz clean
+.PHONY: demo test test-peers lint fuzz replay clean
 
 demo: .venv/installed-core
 	$(BIN)/python -m blockdsl.tools.demo $(ARGS)
@@ -11,7 +11,7 @@ demo: .venv/installed-core
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --dist worksteal --ignore tests/peers $(ARGS)
 
-# These need PyTorch, Triton, nvJitLink, gcc and lld 19 or later.
+# These need PyTorch, Triton, nvJitLink, gcc, Chromium and lld 19 or later.
 test-peers: .venv/installed-peers
 	$(BIN)/pytest -q -n auto --dist loadfile tests/peers $(ARGS)
 
@@ -22,6 +22,10 @@ lint: .venv/installed-dev
 
 fuzz: .venv/installed-dev
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+BASE ?= HEAD
+replay: .venv/installed-dev
+	$(BIN)/python -m tests.replay $(BASE) $(ARGS)
 
 clean:
 	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache .hypothesis *.egg-info

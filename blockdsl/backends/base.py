@@ -9,9 +9,12 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from blockdsl.ir.dtypes import DType
+
+if TYPE_CHECKING:
+    from blockdsl.simt.context import Note
 
 Grid = tuple[int, int, int]  # each size is from 1 to 2**31 - 1
 
@@ -29,6 +32,7 @@ class Options:
     wgmma: bool = True
     tma: bool = True
     overlap: bool = True  # run other work while a wgmma is in flight
+    debug: bool = False  # on AMD GPUs, wait for the launch so that an assertion has its message
 
 
 class Device(NamedTuple):
@@ -104,6 +108,7 @@ class GpuBinary(Binary):
 
     threads: int  # in each program
     shared_bytes: int
+    notes: tuple[Note, ...]  # why the code is slower than it could be
 
     @abc.abstractmethod
     def simulate(self, grid: Grid, args: Sequence[Argument]) -> Any:

@@ -55,9 +55,9 @@ class CompiledKernel:
     binary: Binary
     written_positions: frozenset[int]
 
-    def __init__(self, call: Call, target: str, options: Options) -> None:
+    def __init__(self, call: Call, target: str, options: Options, trace: Trace) -> None:
         self.name, self.target, self.options = call.function.__name__, target, options
-        trace, start = Trace.from_environment(), time.perf_counter()
+        start = time.perf_counter()
         arguments = functools.partial(call.kernel_arguments, target)
         program, self.captures = build_program(call.function, arguments, target, options.num_warps)
         self.program = program = call.with_ones(program)

@@ -14,6 +14,7 @@ from blockdsl.errors import CompilationError, KernelError
 from blockdsl.frontend.captures import Captures, fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.frontend.source import Source
+from blockdsl.passes.driver import Trace
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.options import OPTION_NAMES, to_grid, to_options
@@ -89,6 +90,20 @@ class Kernel(Function):
         call, options, _ = self._bind(args, kwargs)
         return self._variant(call, targets.checked_name(target, "target", targets.TARGETS), options)
 
+    def explain(
+        self, /, *args: Any, target: str | None = None, grid: Any = 1, **kwargs: Any
+    ) -> Any:
+        """An HTML page on how this launch compiles for `target`, which shows itself in a notebook.
+
+        For a GPU it simulates `grid` on copies of the arrays; by default, one program.
+        """
+        from blockdsl.tools.explain import report
+
+        target = self.compile(*args, target=target, **kwargs).target
+        call, options, named = self._bind(args, kwargs)
+        sizes = to_grid(grid({**kwargs, **named}) if callable(grid) else grid)
+        return report.explain(call, target, options, sizes)
+
     def _bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Call, Options, dict[str, Any]]:
@@ -108,7 +123,8 @@ class Kernel(Function):
         compiled = self._variants.get(key)
         if compiled is None or not compiled.captures.hold():
             try:
-                compiled = self._variants[key] = CompiledKernel(call, target, options)
+                compiled = CompiledKernel(call, target, options, Trace.from_environment())
+                self._variants[key] = compiled
             except KernelError as error:
                 error.location = error.location or self.source.locate(self.source.tree, None)
                 raise error.with_traceback(None) from None  # the compiler's frames would not help

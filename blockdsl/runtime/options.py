@@ -16,7 +16,6 @@ MAX_GRID_SIZE = 2**31 - 1
 # Triton's options that tune what blockdsl does not have, and cannot change a result.
 _IGNORED = (
     "num_ctas",
-    "debug",
     "sanitize_overflow",
     "launch_pdl",
     "enable_reflect_ftz",

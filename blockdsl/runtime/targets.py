@@ -100,7 +100,8 @@ class Route(NamedTuple):
             assert isinstance(binary, GpuBinary)
             binary.simulate(grid, args)
         elif self.device != HOST and self.backend == "checker":
-            package("checker").run_on_device_arrays(binary, grid, args, _driver(self.device.kind))
+            driver = _driver(self.device.kind).DRIVER
+            package("checker").run_on_device_arrays(binary, grid, args, self.device, driver)
         elif self.device == HOST and self.backend in ("cuda", "hip"):
             _driver(self.backend).run_on_host_arrays(binary, grid, args)
         else:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from blockdsl.backends import interpreter, staging
+from blockdsl.backends import interpreter
 from blockdsl.backends.base import HOST, Argument, Device, Grid, Options
 from blockdsl.backends.checker.doubts import Doubts
 from blockdsl.backends.checker.races import Races
+from blockdsl.backends.gpu_driver import Driver
+from blockdsl.backends.host_copies import HostCopies, can_run_on_copies
 from blockdsl.backends.interpreter.machine import Machine
 from blockdsl.backends.interpreter.values import Values
 from blockdsl.errors import CompilationError, KernelFault
@@ -20,7 +21,6 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.passes.driver import Trace
-from blockdsl.passes.raw_pointers import makes_raw_pointers
 
 
 class CheckingMachine(Machine):
@@ -63,27 +63,15 @@ def compile_program(program: Program, target: str, options: Options, trace: Trac
 
 
 def run_on_device_arrays(
-    binary: Checked, grid: Grid, args: Sequence[Argument], gpu: ModuleType
+    binary: Checked, grid: Grid, args: Sequence[Argument], device: Device, driver: Driver
 ) -> None:
     """Copy the arrays to the host, check the launch there, and copy them back."""
-    buffers = staging.buffers_in(args)
-    if makes_raw_pointers(binary.program) or not all(map(staging.has_known_size, buffers)):
+    if not can_run_on_copies(binary.program, args):
         raise CompilationError(
             "the checker runs on the host, so it cannot follow a bare address into GPU memory",
             "Check this kernel on host arrays.",
             binary.program.location,
         )
-    device = next(buffer.device for buffer in buffers if buffer.device.kind in ("cuda", "hip"))
-    memory: list[Array] = []
-
-    def allocate(size: int) -> int:
-        memory.append(np.empty(size, np.uint8))
-        return memory[-1].ctypes.data
-
-    copies = staging.Copies(staging.spans(buffers), allocate, HOST)
-    gpu.synchronize(device)
-    for span, start in copies.places:
-        gpu.DRIVER.download(start, span.start, len(span), device)
-    binary.launch(grid, list(map(copies.substitute, args)), HOST)
-    for span, start in copies.places:
-        gpu.DRIVER.upload(span.start, start, len(span), device)
+    copies = HostCopies(args, device, driver)
+    binary.launch(grid, copies.args, HOST)
+    copies.upload()

@@ -1,0 +1,97 @@
+"""What a compiled kernel takes of a chip, and how many of its programs fit at once."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from blockdsl.backends.amd import link
+from blockdsl.backends.amd.binary import AmdgpuBinary
+from blockdsl.backends.amd.chips import CHIPS as AMD_CHIPS
+from blockdsl.backends.base import Binary
+from blockdsl.backends.cpu.binary import CpuBinary
+from blockdsl.backends.nvidia import cubin
+from blockdsl.backends.nvidia.binary import PtxBinary
+from blockdsl.errors import DeviceError
+
+
+class Multiprocessor(NamedTuple):
+    """The figures of CCCL's arch_traits.h. Each has 65,536 registers, in four equal parts."""
+
+    threads: int
+    programs: int
+    shared_kib: int
+    reserved_bytes: int = 1024  # of shared memory, for each program
+
+
+_MULTIPROCESSORS = {
+    "sm_75": Multiprocessor(1024, 16, 64, 0),
+    "sm_80": Multiprocessor(2048, 32, 164),
+    "sm_86": Multiprocessor(1536, 16, 100),
+    "sm_89": Multiprocessor(1536, 24, 100),
+    "sm_90a": Multiprocessor(2048, 32, 228),
+    "sm_100a": Multiprocessor(2048, 32, 228),
+    "sm_120": Multiprocessor(1536, 24, 100),
+}
+_REGISTER_STEP = 8  # a thread's registers are handed out in this many
+
+
+def nvidia_occupancy(target: str, threads: int, registers: int, shared_bytes: int) -> str:
+    chip = _MULTIPROCESSORS[target]
+    warp_registers = 32 * -(-registers // _REGISTER_STEP) * _REGISTER_STEP
+    limits = {
+        "threads": chip.threads // threads,
+        "the number of programs": chip.programs,
+        "registers": 4 * (16384 // warp_registers) // (threads // 32),
+        "shared memory": (chip.shared_kib << 10) // max(1, shared_bytes + chip.reserved_bytes),
+    }
+    limit = min(limits, key=limits.__getitem__)
+    share = limits[limit] * threads / chip.threads
+    return f"{share:.0%}: {limits[limit]} programs on a multiprocessor, limited by {limit}"
+
+
+def _nvidia(binary: PtxBinary) -> dict[str, str]:
+    try:
+        built = cubin.assemble(binary.ptx, binary.target)
+    except DeviceError as error:
+        return {"Registers": f"unknown: {error}"}
+    return {
+        "Registers": f"{built.registers} in each thread",
+        "Spills": f"{built.spill_bytes} bytes",
+        "Occupancy": nvidia_occupancy(
+            binary.target, binary.threads, built.registers, binary.shared_bytes
+        ),
+    }
+
+
+def _amd(binary: AmdgpuBinary) -> dict[str, str]:
+    machine = link.machine_for(binary.target).create()
+    machine.set_asm_verbosity(True)  # LLVM then says how many waves the registers allow
+    text = machine.emit_assembly(link.optimized(binary.llir, binary.target))
+    registers, spills, waves = (
+        int(re.findall(rf"{label}:\s+(\d+)", text)[0])
+        for label in (r"\.vgpr_count", r"\.vgpr_spill_count", "; Occupancy")
+    )
+    occupancy = f"registers allow {waves} waves on a SIMD"
+    if binary.shared_bytes:
+        programs = AMD_CHIPS[binary.target].shared_bytes // binary.shared_bytes
+        occupancy += f"; shared memory allows {programs} programs on a compute unit"
+    return {
+        "Registers": f"{registers} in each thread",
+        "Spills": f"{4 * spills} bytes",
+        "Occupancy": occupancy,
+    }
+
+
+def resources(binary: Binary) -> dict[str, str]:
+    """Figures by name, in words."""
+    if isinstance(binary, CpuBinary):
+        scratch = f"{binary.scratch_bytes} bytes for each thread"
+        return {"Processor": binary.machine.cpu, "Scratch memory": scratch}
+    if not isinstance(binary, PtxBinary | AmdgpuBinary):
+        return {}
+    return {
+        "Threads": f"{binary.threads} in each program",
+        "Shared memory": f"{binary.shared_bytes} bytes",
+        **(_nvidia(binary) if isinstance(binary, PtxBinary) else _amd(binary)),
+    }

@@ -1,0 +1,77 @@
+"""What the kernel report says. tests/peers/test_explain_page.py tries it in a browser."""
+
+import html
+import re
+
+import numpy as np
+import pytest
+
+from benchmarks.workloads import cases, kernels
+from blockdsl.simt.layout import Layout
+from blockdsl.tools.explain.pictures import first_holder
+from blockdsl.tools.explain.resources import nvidia_occupancy
+from tests.kernel_files import load_module
+
+STRIDED = """
+@blockdsl.kernel
+def k(x, out, stride):
+    i = bl.arange(0, 512)
+    v = bl.load(x + i * stride)  # </div><script>alert("$title")</script>
+    bl.device_assert(v >= 0, "<img src=x onerror=alert(1)>")
+    bl.store(out + i, v)
+"""
+
+
+def cells(page, line):
+    """The summary's rows for a source line."""
+    rows = re.findall(rf'<tr data-line="0-{line}">(.*?)</tr>', page)
+    return [[html.unescape(cell) for cell in re.findall("<td.*?>(.*?)</td>", row)] for row in rows]
+
+
+def test_it_shows_a_strided_load_and_says_why(tmp_path):
+    x, out = np.ones(512 * 8, np.float32), np.zeros(520, np.float32)
+    out = out[-out.ctypes.data % 32 // 4 :]  # from the start of a sector
+    page = load_module(tmp_path, STRIDED, "<b>.py").k.explain(x, out, 8, target="sm_80")
+    (_, reason), (place, _, widths, sectors, _) = cells(page, 7)
+    assert "contiguous" in reason or "consecutive" in reason
+    assert (place, widths, sectors) == ("<b>.py:7", "global load 4 B", "32.0")
+    assert cells(page, 9)[-1][3] == "16.0"
+    assert not out.any()
+    for text in ("<b>", "<img", "<script>alert"):
+        assert text not in page
+        assert html.escape(text) in page
+
+
+def test_it_reports_a_fault_in_place_of_figures(tmp_path):
+    x = np.ones(512, np.float32)
+    page = load_module(tmp_path, STRIDED).k.explain(x, x.copy(), 8, target="sm_80")
+    assert "load out of bounds" in page
+
+
+@pytest.mark.parametrize(
+    ("target", "code"), [("cpu", "asm"), ("sm_90a", "ptx"), ("gfx942", "amdgcn")]
+)
+def test_it_has_the_source_the_passes_and_the_code(target, code):
+    case = cases.SMALL["matmul-aligned-f16"]()
+    page = case.kernel.explain(*case.args, **case.meta, target=target)
+    tabs = re.findall("<button>(.*?)</button>", page)
+    assert (tabs[0], tabs[-1]) == ("frontend", code)
+    assert page.count("<section") == 1 + len(tabs)
+    assert html.escape(kernels.grouped_tile.source.lines[-1].strip()) in page
+    assert ("dot of [128, 128]" in page) == (target != "cpu")
+    assert not re.search(r"\b(src|href)=", page)
+    assert html.escape(page) in page._repr_html_()
+
+
+def test_the_picture_names_a_thread_that_holds_the_element():
+    layout = Layout(registers=(1, 16), lanes=(2, 4), warps=(8, 0), origin=4)
+    for element in range(32):
+        assert element in {layout.element(r, first_holder(layout, element)) for r in range(4)}
+
+
+def test_occupancy():
+    assert nvidia_occupancy("sm_80", 128, 32, 0).startswith("100%: 16 programs")
+    assert nvidia_occupancy("sm_80", 256, 129, 0).endswith(
+        "1 programs on a multiprocessor, limited by registers"
+    )
+    assert nvidia_occupancy("sm_86", 128, 32, 49 << 10).startswith("17%: 2 programs")
