@@ -10,6 +10,7 @@ from blockdsl.backends.cpu.binary import CpuBinary
 from blockdsl.backends.cpu.codegen import generate
 from blockdsl.backends.cpu.dot import dot_rules
 from blockdsl.backends.cpu.legalize import legal_rules
+from blockdsl.backends.cpu.prefetch import add_prefetches
 from blockdsl.backends.cpu.target import Cpu, host
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Program
@@ -37,6 +38,7 @@ def legalize(program: Program, context: Context) -> Program:
 CPU_PASSES: tuple[Pass[Context], ...] = (
     *COMMON_PASSES,
     Pass(lower_accesses),
+    Pass(add_prefetches),
     Pass(lower_dots),
     Pass(legalize),  # last: packing a dot's operands adds casts
 )

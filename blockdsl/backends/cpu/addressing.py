@@ -19,15 +19,18 @@ import functools
 import operator
 from typing import NamedTuple
 
-from blockdsl.backends.cpu.ops import CpuOp, Extent, Site
-from blockdsl.ir.dtypes import i64, pointee, u1, u64
-from blockdsl.ir.ops import Fold, Group, Op
+from blockdsl.backends.cpu.ops import CpuOp, Extent, Site, fold_with
+from blockdsl.ir.dtypes import i32, i64, pointee, u1, u64
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, transform
-from blockdsl.ir.uop import VOID, Program, Type, UOp, const, region, results_of
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import VOID, Program, Type, UOp, const, region
 from blockdsl.passes.address import Addresses, Affine, Bounds
 from blockdsl.passes.address.roots import roots_of
+from blockdsl.passes.math.rare import rarely
 from blockdsl.passes.ranges import range_of
 
+_PIECE = 16  # the most lanes that any target has
 _STRIDE_LIMIT = 1 << 36  # Below it, no sum over a block's axes can overflow.
 
 
@@ -86,15 +89,39 @@ class _Lowering:
                 return Affine(rows.origin, strides, const(True, u1))
         return whole
 
+    def _pieces(self, pointer: UOp) -> tuple[UOp, Affine] | None:
+        """A flat index that is taken apart by `//` and `%` is still evenly spaced within nearly
+        every vector. This gives the pointers with a last axis of one vector, and that spacing.
+        """
+        *rows, length = pointer.shape
+        if length < 2 * _PIECE:
+            return None
+        pieces = self.addresses.simplify(pointer.reshape((*rows, length // _PIECE, _PIECE)))
+        found = self.addresses.along(pieces, len(rows) + 1)
+        if found is None or not (_is_unit(found.strides[0]) or found.strides[0].is_const(0)):
+            return None
+        guard = const(True, u1) if found.guard.is_const(True) else found.guard
+        return pieces, Affine(
+            found.origin, (const(0, i64),) * (len(rows) + 1) + found.strides, guard
+        )
+
     def _access(self, access: UOp) -> UOp:
         pointer, mask, *values = access.src
-        spacing = self._spacing(pointer) if pointer.shape else None
-        known = self._mask(mask) if pointer.shape else None
+        spacing = known = None
+        if pointer.shape:
+            spacing, known = self._spacing(pointer), self._mask(mask)
+            mask, flat = known.node, pointer.numel == pointer.shape[-1]
+            if spacing is None or (flat and not spacing.guard.is_const(True) and _divides(pointer)):
+                pointer, spacing = self._pieces(pointer) or (pointer, spacing)
+        if known is not None and pointer.shape != mask.shape:
+            mask, *values = (block.reshape(pointer.shape) for block in (mask, *values))
+            lower, upper = ([const(n * end, i32) for n in pointer.shape] for end in (0, 1))
+            known = _Mask(mask, Bounds(tuple(lower), tuple(upper), mask), const(True, u1))
         order = list(range(len(pointer.shape)))
         if spacing is not None:
             order.sort(key=lambda axis: _is_unit(spacing.strides[axis]) and pointer.shape[axis] > 1)
         back = sorted(order, key=order.__getitem__)
-        mask, lowered = known.node if known else mask, pointer.permute(order)
+        lowered = pointer.permute(order)
         if spacing is not None:
             origin = spacing.origin.permute(order) if spacing.origin.shape else spacing.origin
             sources = (origin, *(spacing.strides[axis] for axis in order))
@@ -107,8 +134,8 @@ class _Lowering:
         sources = (lowered, *(block.permute(order) for block in (mask, *values)))
         if access.op is Op.STORE:
             return sequence([*checks, access.with_src(sources)])
-        access = UOp(access.op, Type(access.dtype, lowered.shape), sources, access.arg)
-        return sequence([*checks, access], access.permute(back))
+        made = UOp(access.op, Type(access.dtype, lowered.shape), sources, access.arg)
+        return sequence([*checks, made], made.permute(back).reshape(access.shape))
 
     def _check(
         self, site: Site, pointer: UOp, mask: UOp, spacing: Affine | None, known: _Mask | None
@@ -118,13 +145,19 @@ class _Lowering:
         stray = mask & ~_within(site, address, const(size, u64))
         if spacing is None or known is None:
             return UOp(CpuOp.FAULT, VOID, (stray, address), site)
-        guard = spacing.guard & known.guard
-        suspect = ~(guard & _box_within(site, spacing, known.bounds, size))
-        suspect = _any(self.addresses.simplify(suspect))
-        exact = spacing.guard.is_const(True) and known.bounds.rest.is_const(True)
-        site = site._replace(certain=exact and not spacing.origin.shape)
+        safe = _box_within(site, spacing, known.bounds, size) & spacing.guard & known.guard
+        suspect = self.addresses.simplify(~safe)
+        if suspect.shape:
+            stray = rarely(suspect.expand(stray.shape), stray, stray.const_like(False))
+        elif spacing.guard.is_const(True) and known.bounds.rest.is_const(True):
+            site = site._replace(certain=True)
         fault = UOp(CpuOp.FAULT, VOID, (stray, address), site)
-        return UOp(Op.IF, VOID, (suspect, region((), [fault]), region((), [])))
+        return UOp(Op.IF, VOID, (_any(suspect), region((), [fault]), region((), [])))
+
+
+def _divides(pointer: UOp) -> bool:
+    blocks = toposort([pointer], lambda node: node.src if node.shape and not node.is_effect else ())
+    return any(node.shape and node.op in (Op.IDIV, Op.MOD) for node in blocks)
 
 
 def _is_unit(stride: UOp) -> bool:
@@ -164,8 +197,4 @@ def _box_within(site: Site, spacing: Affine, bounds: Bounds, size: int) -> UOp:
 
 
 def _any(block: UOp) -> UOp:
-    if not block.shape:
-        return block
-    left, right = UOp(Op.ARG, Type(u1)), UOp(Op.ARG, Type(u1))
-    either = region([left, right], [], [left | right])
-    return results_of(UOp(Op.REDUCE, VOID, (block.reshape((block.numel,)), either), Fold(0)))[0]
+    return fold_with(Op.OR, block.reshape((block.numel,)), 0) if block.shape else block

@@ -23,6 +23,8 @@ def _meet(a: Groups, b: Groups) -> bool:
 class Aliasing:
     def __init__(self, program: Program) -> None:
         writes = [e for e in all_effects(program.body) if e.op in (Op.STORE, Op.ATOMIC)]
+        self._read = {_groups(e) for e in all_effects(program.body) if e.op is Op.LOAD}
+        self._has_atomics = any(write.op is Op.ATOMIC for write in writes)
         self._written = {_groups(write) for write in writes}
         self._integer_atomics = {
             _groups(w) for w in writes if w.op is Op.ATOMIC and not w.dtype.is_floating()
@@ -31,6 +33,10 @@ class Aliasing:
     def is_constant(self, load: UOp) -> bool:
         """Whether nothing in the kernel writes what `load` reads."""
         return not any(_meet(_groups(load), written) for written in self._written)
+
+    def is_write_only(self, store: UOp) -> bool:
+        """Whether no program reads what `store` writes, or could be told that it is there."""
+        return not self._has_atomics and not any(_meet(_groups(store), read) for read in self._read)
 
     def meets_integer_atomic(self, access: UOp) -> bool:
         return any(_meet(_groups(access), groups) for groups in self._integer_atomics)

@@ -13,7 +13,7 @@ from blockdsl.backends.cpu import abi
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
 from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.cpu.legalize import addition
-from blockdsl.backends.cpu.memory import Place, any_lane
+from blockdsl.backends.cpu.memory import Place, Where, any_lane, pointers
 from blockdsl.backends.cpu.nest import Nest
 from blockdsl.backends.cpu.plan import Step
 from blockdsl.backends.llvm.builder import Value, vector_type
@@ -41,8 +41,7 @@ def atomic(frame: Frame, step: Step) -> None:
         values = [frame.stored(value, node.dtype) for value in values]
 
         def each_lane() -> Value:
-            pointers = where.pointers() if isinstance(where, Place) else where
-            return _each_lane(frame, lanes.count, mask, [pointers, *values], one_lane)
+            return _each_lane(frame, lanes.count, mask, [pointers(where), *values], one_lane)
 
         if adder and adder.alone and lanes.count > 1:
             old = adder.add_vector(lanes, where, mask, values[0], each_lane)
@@ -54,7 +53,7 @@ def atomic(frame: Frame, step: Step) -> None:
         elif not node.shape:
             frame.scalars[node] = old
 
-    Nest(frame, step, unroll=1, transposes=False).run(vector, split=bool(adder and node.shape))
+    Nest(frame, step, unroll=1, may_transpose=False).run(vector, split=bool(adder and node.shape))
     if adder:
         adder.release()
 
@@ -70,9 +69,7 @@ def _each_lane(
     f, element = frame.f, operands[1].element
     zero = Value(f, "zeroinitializer", element, count)
     if count == 1:
-        old = f.either(mask, lambda: act(operands), lambda: zero)
-        assert old is not None
-        return old
+        return f.choose(mask, lambda: act(operands), lambda: zero)
 
     def spill(value: Value) -> Value:
         slot = f.reserve(vector_type(value.element, count))
@@ -114,7 +111,7 @@ class _FloatAdder:
     def add_vector(
         self,
         lanes: Lanes,
-        where: Place | Value,
+        where: Where,
         mask: Value,
         value: Value,
         each_lane: Callable[[], Value],
@@ -124,7 +121,7 @@ class _FloatAdder:
         if isinstance(where, Place) and where.offsets() == list(range(count)):
             first, adjacent = where.first(), f.integer(1, "i1")
         else:
-            where = (where.pointers() if isinstance(where, Place) else where).splat(count)
+            where = pointers(where).splat(count)
             first, adjacent = where.lane(0), lanes.memory.adjacent(where, value.element)
         address = first.convert("ptrtoint", "i64")
         page = address >> _PAGE_BITS
@@ -137,12 +134,10 @@ class _FloatAdder:
             lanes.memory.store_run(first, mask, self._plus(old, value))
             return old
 
-        def active() -> Value | None:
-            return f.either(adjacent & one_page, at_once, each_lane, likely=True)
+        def active() -> Value:
+            return f.choose(adjacent & one_page, at_once, each_lane, likely=True)
 
-        old = f.either(any_lane(mask), active, lambda: zero)
-        assert old is not None
-        return old
+        return f.choose(any_lane(mask), active, lambda: zero)
 
     def _plus(self, a: Value, b: Value) -> Value:
         return self.frame.combine(self.sum, [a], [b])[0]

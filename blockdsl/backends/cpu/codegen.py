@@ -1,29 +1,38 @@
-"""Legal block UOps in; the LLVM IR of one program out. This file has control flow and stores."""
+"""Legal block UOps in; the LLVM IR of one program out. Here are its scalars and control flow."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from blockdsl.backends.cpu import abi, atomics, dot, folds
+from blockdsl.backends.cpu import abi, atomics, dot, effects, folds
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
 from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.cpu.legalize import instruction_rules
-from blockdsl.backends.cpu.memory import any_lane
 from blockdsl.backends.cpu.nest import Nest, memory_order
 from blockdsl.backends.cpu.ops import CpuOp, Site
 from blockdsl.backends.cpu.plan import Plan, Step, outputs
 from blockdsl.backends.cpu.printing import PrintSite
-from blockdsl.backends.cpu.scratch import Scratch
+from blockdsl.backends.cpu.scratch import Holder, Scratch
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu, Dialect
 from blockdsl.backends.llvm.builder import Module, Value, Variable
-from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, Region, UOp, results_of
 
 _ASSUMED_TRIPS = 16
+
+# Any other step just computes its node.
+_STEPS: dict[OpKind, Callable[[Frame, Step], None]] = {
+    Op.STORE: effects.store,
+    Op.PRINT: effects.print_values,
+    CpuOp.FAULT: effects.fault,
+    Op.ATOMIC: atomics.atomic,
+    Op.REDUCE: folds.reduce,
+    Op.SCAN: folds.scan,
+    CpuOp.MATMUL: dot.matmul,
+}
 
 
 class Generated(NamedTuple):
@@ -47,17 +56,16 @@ def generate(program: Program, cpu: Cpu, contract: bool) -> Generated:
         writer.frame.scratch.size,
         int(min(cycles, 1 << 40)),
         any(e.op in Group.LOOP or e.op is Op.PRINT for e in all_effects(program.body)),
-        tuple(writer.sites),
-        tuple(writer.prints),
+        tuple(writer.frame.sites),
+        tuple(writer.frame.prints),
     )
 
 
 def _cycles(step: Step, plan: Plan, program: Program, cpu: Cpu) -> float:
     if step.node.op is CpuOp.FAULT and step.node.arg.certain:
         return 0
-    cost = step.node.src[0].shape[-1] if step.node.op is CpuOp.MATMUL else step.cost
     loops = sum(1 for _ in plan.loops_between(program.body, step.region))
-    return cost * max(1, step.domain.numel / cpu.lanes()) * _ASSUMED_TRIPS ** min(loops, 8)
+    return max(step.cost, step.work / cpu.lanes()) * _ASSUMED_TRIPS ** min(loops, 8)
 
 
 class _Writer:
@@ -67,17 +75,15 @@ class _Writer:
         self.f = Module().define(abi.ENTRY, "i32", params, attributes=attributes)
         plan = Plan(program)
         alu = Alu(self.f, Dialect(contract=contract), instruction_rules)
-        self.frame = Frame(cpu, alu, plan, Scratch(plan, program.location))
         positions = (param.arg.position for param in program.params)
-        self.words = dict(zip(positions, abi.first_words(p.dtype for p in program.params)))
-        self.sites: list[Site] = []
-        self.prints: list[PrintSite] = []
+        words = dict(zip(positions, abi.first_words(param.dtype for param in program.params)))
+        self.frame = Frame(cpu, alu, plan, Scratch(plan, program.location), words)
 
     def region(self, region: Region) -> None:
         frame = self.frame
         for node in frame.plan.schedule[region]:
             if (step := frame.plan.steps.get(node)) is not None:
-                _steps.apply(node, self, step)
+                _STEPS.get(node.op, _compute)(frame, step)
             elif node.op in Group.CONTROL:
                 (self.branch if node.op is Op.IF else self.loop)(node)
             elif node.dtype.bits and not node.shape and node not in frame.scalars:
@@ -87,12 +93,12 @@ class _Writer:
         frame, arguments = self.frame, self.f.params[0]
         element = frame.alu.dialect.type(node.dtype)
         if node.op is Op.PARAM:
-            word = self.words[node.arg.position]
+            word = frame.words[node.arg.position]
             if node.dtype.is_int():
                 return abi.get(arguments, word).convert("trunc", element)
             return abi.get(arguments, word, element)
         if node.op is CpuOp.EXTENT:
-            return abi.get(arguments, self.words[node.arg.position] + 1 + (node.arg.end == "high"))
+            return frame.extent(node.arg)
         if node.op is Op.PROGRAM_ID:
             return self.f.params[3 + int(node.arg)]
         if node.op is Op.NUM_PROGRAMS:
@@ -162,99 +168,25 @@ class _Writer:
         frame, staged = self.frame, self.frame.scratch.staged
         for step in copies:
             if step.into is not None and not frame.scratch.in_place(step):
-                self.fill(step, step if step in staged else step.into)
+                _fill(frame, step, step if step in staged else step.into)
         for step in copies:
             if step.into is not None and step in staged:
                 size = self.f.integer(step.node.numel * step.node.dtype.itemsize)
-                self.copy_bytes(frame.address(step.into), frame.address(step), size)
-
-    def copy_bytes(self, to: Value, source: Value, size: Value) -> None:
-        self.f.call("llvm.memcpy.p0.p0.i64", "void", [to, source, size, self.f.integer(0, "i1")])
-
-    def fill(self, step: Step, holder: UOp | Step) -> None:
-        """Compute a step's block into scratch memory."""
-        node = step.node
-
-        def vector(lanes: Lanes, index: Index) -> None:
-            lanes.keep(holder, node.dtype, index, lanes.value(node, index))
-
-        Nest(self.frame, step, memory_order(step, self.frame.cpu.lanes())).run(vector)
+                args = [frame.address(step.into), frame.address(step), size]
+                self.f.call("llvm.memcpy.p0.p0.i64", "void", [*args, self.f.integer(0, "i1")])
 
 
-_steps = Rules[bool]()
-
-
-@_steps.rule(Pat(Op.STORE, "pointer", "mask", "value"))
-def _store(writer: _Writer, step: Step, store: UOp, pointer: UOp, mask: UOp, value: UOp) -> bool:
-    f, frame = writer.f, writer.frame
-
-    def vector(lanes: Lanes, index: Index) -> None:
-        def write() -> None:
-            stored = frame.stored(lanes.value(value, index), value.dtype)
-            lanes.memory.store(lanes.location(pointer, index), on, stored)
-
-        on = lanes.value(mask, index)
-        if lanes.interior:
-            write()
-        else:  # Past the edge there is nothing to compute.
-            f.either(any_lane(on), write, lambda: None)
-
-    row = pointer.shape[-1] if pointer.shape else 1
-    Nest(frame, step, lanes=min(row, frame.cpu.lanes()) if row >= 4 else None).run(vector)
-    return True
-
-
-@_steps.rule(Pat(CpuOp.FAULT, "failed", "detail"))
-def _fault(writer: _Writer, step: Step, fault: UOp, failed: UOp, detail: UOp) -> bool:
-    f, thread = writer.f, writer.frame.thread
-    site = len(writer.sites)
-    writer.sites.append(fault.arg)
-
-    def vector(lanes: Lanes, index: Index) -> None:
-        flags = lanes.value(failed, index)
-        flags = flags.convert("bitcast", f"i{flags.lanes}", 1)
-        with f.when(flags.compare("ne", 0), likely=False):
-            first = f.call(f"llvm.cttz.{flags.type}", flags.type, [flags, f.integer(0, "i1")])
-            abi.put(thread, abi.Thread.SITE, site)
-            abi.put(thread, abi.Thread.DETAIL, lanes.value(detail, index).lane(first))
-            f.leave(f.integer(abi.Outcome.FAULT, "i32"))
-
-    lanes = 1 if fault.arg.certain else None
-    Nest(writer.frame, step, lanes=lanes, unroll=1, transposes=False).run(vector, split=False)
-    return True
-
-
-@_steps.rule(Pat(Op.PRINT))
-def _print(writer: _Writer, step: Step, node: UOp) -> bool:
-    f, frame = writer.f, writer.frame
-    printed = []
-    for position, value in enumerate(node.src):
-        offset = frame.scratch[value] if value.shape else frame.scratch[step] + 8 * position
-        if not value.shape:
-            f.params[2].offset(offset).store(frame.stored(frame.scalars[value], value.dtype))
-        printed.append((offset, value.dtype))
-    site = f.integer(len(writer.prints))
-    writer.prints.append(PrintSite(node.arg, step.domain.shape, tuple(printed)))
-    f.call(abi.get(frame.thread, abi.Thread.PRINT, "ptr"), "void", [site, *f.params[2:]])
-    return True
-
-
-@_steps.rule(Pat((Op.REDUCE, Op.SCAN, Op.ATOMIC, CpuOp.MATMUL)))
-def _elsewhere(writer: _Writer, step: Step, node: UOp) -> bool:
-    write = {
-        Op.REDUCE: folds.reduce,
-        Op.SCAN: folds.scan,
-        Op.ATOMIC: atomics.atomic,
-        CpuOp.MATMUL: dot.matmul,
-    }
-    write[node.op](writer.frame, step)
-    return True
-
-
-@_steps.rule(Pat())
-def _value(writer: _Writer, step: Step, node: UOp) -> bool:
-    if node.shape:
-        writer.fill(step, node)
+def _compute(frame: Frame, step: Step) -> None:
+    if step.node.shape:
+        _fill(frame, step, step.node)
     else:
-        writer.frame.scalars[node] = Lanes(writer.frame, step, 1).value(node, ())
-    return True
+        frame.scalars[step.node] = Lanes(frame, step, 1).value(step.node, ())
+
+
+def _fill(frame: Frame, step: Step, holder: Holder) -> None:
+    """Compute a step's block into scratch memory."""
+
+    def vector(lanes: Lanes, index: Index) -> None:
+        lanes.keep(holder, step.node.dtype, index, lanes.value(step.node, index))
+
+    Nest(frame, step, memory_order(step, frame.cpu.lanes())).run(vector)

@@ -9,13 +9,17 @@ from __future__ import annotations
 
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
 from blockdsl.backends.cpu.index import LANE, Index, bits, constant, counted, log2
-from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.ops import CpuOp, fold_with
 from blockdsl.backends.cpu.plan import Step
-from blockdsl.backends.cpu.target import Cpu
+from blockdsl.backends.cpu.prefetch import prefetch
+from blockdsl.backends.cpu.target import Cpu, DotInstruction
 from blockdsl.backends.llvm.builder import Value
-from blockdsl.ir.ops import Op
+from blockdsl.ir.dtypes import bf16, i32, integer
+from blockdsl.ir.ops import Group, Op, Pick
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.uop import UOp
+from blockdsl.ir.shapes import next_power_of_2, with_size
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import Type, UOp, const
 
 dot_rules = Rules[UOp]()
 
@@ -28,22 +32,62 @@ def _pack_operands(cpu: Cpu, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp:
     while rows >= 2 * m and vectors < 8:  # Too few rows to hide an FMA's latency: widen the tile.
         rows, vectors = rows // 2, vectors * 2
     width = min(n, vectors * cpu.lanes(dot.dtype))
-    a, b = a.cast(dot.dtype), b.cast(dot.dtype)
+    instruction = cpu.integer_dot if dot.dtype is i32 else cpu.bf16_dot if a.dtype is bf16 else None
+    if instruction is None or k < instruction.group or width < cpu.lanes():
+        a, b, instruction = a.cast(dot.dtype), b.cast(dot.dtype), None
+    else:
+        a, b, acc = _signed_as_wanted(a, b, acc, instruction)
+        b, k = _in_words(b, instruction.group), k // instruction.group
     if width < n:
         b = b.reshape((*(batch or [1]), k, n // width, width)).permute((0, 2, 1, 3))
-    return UOp(CpuOp.MATMUL, dot.type, (a, b, acc))
+    return UOp(CpuOp.MATMUL, dot.type, (a, b, acc), instruction)
+
+
+def _signed_as_wanted(a: UOp, b: UOp, acc: UOp, instruction: DotInstruction) -> tuple[UOp, ...]:
+    """Bytes change sign by adding 128, or taking it away, which the sums then make up for."""
+    if instruction.a.bits > 8:
+        return a.cast(instruction.a), b.cast(instruction.b), acc
+    operands, rank = [a, b], len(acc.shape)
+    for side, wanted in enumerate((instruction.a, instruction.b)):
+        if operands[side].dtype is not wanted:
+            operands[side] = operands[side].cast(wanted) ^ 128
+            other, axis = operands[1 - side], rank - 2 + side
+            sums = fold_with(Op.ADD, other.cast(i32), axis).reshape(with_size(other.shape, axis, 1))
+            acc += (sums * (128 if wanted.is_int_signed() else -128)).expand(acc.shape)
+    return *operands, acc
+
+
+def _in_words(b: UOp, group: int) -> UOp:
+    """b with each `group` of successive rows in one row of int32."""
+    *batch, k, n = b.shape
+    swap = (*range(len(batch)), len(batch) + 1, len(batch))
+    if any(node.op is Op.PERMUTE for node in toposort([b], _same_shape_sources)):
+        # Most likely b's columns lie along memory, and so its words are there already.
+        columns = Type(i32, (*batch, n, k // group))
+        return UOp(CpuOp.WORDS, columns, (b.permute(swap),)).permute(swap)
+    rows = b.bitcast(integer(b.dtype.bits, signed=False)).reshape((*batch, k // group, group, n))
+    words = const(0, i32, (*batch, k // group, n))
+    for row in range(group):
+        pick = Pick(len(batch) + 1, row)
+        part = UOp(Op.SHRINK, Type(rows.dtype, with_size(rows.shape, pick.axis, 1)), (rows,), pick)
+        words |= part.reshape(words.shape).cast(i32) << row * b.dtype.bits
+    return words
+
+
+def _same_shape_sources(node: UOp) -> tuple[UOp, ...]:
+    return node.src if node.op in Group.ALU else ()
 
 
 def matmul(frame: Frame, step: Step) -> None:
     f, node = frame.f, step.node
     a, b, acc = node.src
     m, n = node.shape[-2:]
-    depth, width = a.shape[-1], b.shape[-1]
+    depth, width = b.shape[-2:]
     batches = node.numel // (m * n)
     lanes = min(width, frame.cpu.lanes(node.dtype))
     vectors = width // lanes
     height = min(m, frame.cpu.tile[0])
-    element = frame.alu.dialect.type(node.dtype)
+    element = frame.alu.dialect.type(b.dtype)
 
     def tile(batch: Value, panel: Value, top: Value, rows: int) -> None:
         def index(row: int, vector: int) -> Index:
@@ -71,10 +115,22 @@ def matmul(frame: Frame, step: Step) -> None:
 
     with f.count(batches) as batch, f.count(n // width) as panel:
         with f.count(m // height) as group:
+            shares = next_power_of_2(m // height + 1) // 2
+            prefetch(frame, step, counted(group & shares - 1, shares) + counted(panel, n // width))
             tile(batch, panel, group * height, height)
         if m % height:
             tile(batch, panel, f.integer(m - m % height), m % height)
 
 
 def _multiply_add(node: UOp, a: Value, b: Value, total: Value) -> Value:
-    return a.intrinsic("fmuladd", b, total) if node.dtype.is_floating() else total + a * b
+    instruction: DotInstruction | None = node.arg
+    if instruction is None:
+        return a.intrinsic("fmuladd", b, total) if node.dtype.is_floating() else total + a * b
+    narrow = "bfloat" if instruction.a is bf16 else f"i{instruction.a.bits}"
+    lanes, name = b.lanes, instruction.name.format(bits=32 * b.lanes)
+    args = [x.splat(lanes).convert("bitcast", narrow, lanes * instruction.group) for x in (a, b)]
+    if "vpdpbusd" in name:  # Its form before LLVM 22, which that still reads.
+        args = [a.splat(lanes), b]
+    if instruction.accumulates:
+        return a.function.call(name, total.element, [total, *args], lanes)
+    return total + a.function.call(name, total.element, args, lanes)

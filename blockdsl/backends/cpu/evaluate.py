@@ -10,9 +10,21 @@ import dataclasses
 
 from blockdsl.backends.cpu import abi
 from blockdsl.backends.cpu.index import CONSTANT, Index, Use, axis_bits, log2, operands, split
-from blockdsl.backends.cpu.memory import Memory, Place, Stride, any_lane, coordinate, row_major
-from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.memory import (
+    Choice,
+    Memory,
+    Place,
+    Stride,
+    Where,
+    any_lane,
+    coordinate,
+    every_lane,
+    pointers,
+    row_major,
+)
+from blockdsl.backends.cpu.ops import CpuOp, Extent, Site, seldom_needed
 from blockdsl.backends.cpu.plan import Plan, Step
+from blockdsl.backends.cpu.printing import PrintSite
 from blockdsl.backends.cpu.scratch import Holder, Scratch
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu
@@ -33,7 +45,10 @@ class Frame:
     alu: Alu
     plan: Plan
     scratch: Scratch
+    words: dict[int, int]  # where each PARAM starts in the arguments, by its position
     scalars: dict[UOp, Value] = dataclasses.field(default_factory=dict)
+    sites: list[Site] = dataclasses.field(default_factory=list)
+    prints: list[PrintSite] = dataclasses.field(default_factory=list)
 
     @property
     def f(self) -> Function:
@@ -45,6 +60,9 @@ class Frame:
 
     def address(self, holder: Holder) -> Value:
         return self.f.params[2].offset(self.scratch[holder])
+
+    def extent(self, extent: Extent) -> Value:
+        return abi.get(self.f.params[0], self.words[extent.position] + 1 + (extent.end == "high"))
 
     def stored(self, value: Value, dtype: DType) -> Value:
         return value.convert("zext", "i8") if dtype is dtypes.u1 else value
@@ -74,20 +92,21 @@ class Frame:
 class Lanes:
     """Evaluates blocks in one stretch of a step's code.
 
-    In the `interior`, every BOX and every guard that the step meets is known to be true.
+    If `inside` is True, every BOX and scalar guard that the step meets is known to be true. If it
+    is False, every BOX is known to be false.
     """
 
-    def __init__(self, frame: Frame, step: Step, count: int, interior: bool = False) -> None:
-        self.frame, self.step, self.count, self.interior = frame, step, count, interior
+    def __init__(self, frame: Frame, step: Step, count: int, inside: bool | None = None) -> None:
+        self.frame, self.step, self.count, self.inside = frame, step, count, inside
         self.f = frame.f
         self.memory = Memory(frame.f, frame.cpu.cheap_masks)
-        self._values: dict[Use, Value | Place] = {}
+        self._values: dict[Use, Where] = {}
 
     def value(self, node: UOp, index: Index) -> Value:
-        return _plain(self.location(node, index))
+        return pointers(self.location(node, index))
 
-    def location(self, node: UOp, index: Index) -> Value | Place:
-        """Like `value`, except that evenly spaced pointers stay a `Place`."""
+    def location(self, node: UOp, index: Index) -> Where:
+        """Like `value`, except that pointers keep what is known of their spacing."""
         values = self._values
         pending: list[tuple[Use, list[Use] | None]] = [((node, index), None)]
         while pending:
@@ -99,32 +118,42 @@ class Lanes:
             elif use[0] in self.frame.scalars:
                 values[use] = self.frame.scalars[use[0]]
             elif use[0] in self.frame.plan.kept and use[0] not in self.step.makes:
-                kept = self.memory.read(self.place(use[0], use[0].dtype, use[1]))
-                values[use] = self.frame.loaded(kept, use[0].dtype)
+                values[use] = self.fetch(*use)
             else:
                 inputs = operands(*use)
-                if self.interior and use[0].op is CpuOp.GUARDED:
-                    inputs = inputs[1:2]
-                elif use[0].arg is RARE:
-                    inputs = inputs[::2]
+                if (position := seldom_needed(use[0])) is not None:
+                    del inputs[position]
                 pending += [(use, inputs), *[(each, None) for each in reversed(inputs)]]
         return values[node, index]
+
+    def _in_branch(self, node: UOp, index: Index) -> Value:
+        """A value, from code that does not always run."""
+        inner = Lanes(self.frame, self.step, self.count, self.inside)
+        inner._values = dict(self._values)
+        return inner.value(node, index)
 
     def place(self, holder: Holder, dtype: DType, index: Index) -> Place:
         element = self.frame.alu.dialect.stored_type(dtype)
         return Place(self.frame.address(holder), element, row_major(len(index)), index, self.count)
+
+    def fetch(self, block: UOp, index: Index) -> Value:
+        """Read from scratch memory."""
+        value = self.memory.read(self.place(block, block.dtype, index))
+        return self.frame.loaded(value, block.dtype)
 
     def keep(self, holder: Holder, dtype: DType, index: Index, value: Value) -> None:
         """Write to scratch memory. Lanes that `index` does not tell apart must be equal."""
         true = self.f.integer(1, "i1")
         self.memory.store(self.place(holder, dtype, index), true, self.frame.stored(value, dtype))
 
-    def _compute(self, node: UOp, index: Index, inputs: list[Value | Place]) -> Value | Place:
-        if node.op in Group.VIEW or (node.op is CpuOp.GUARDED and self.interior):
+    def _compute(self, node: UOp, index: Index, inputs: list[Where]) -> Where:
+        if node.op in Group.VIEW:
             return inputs[0]
+        if node.op is CpuOp.GUARDED:
+            return self._guarded(node, index, pointers(inputs[0]), inputs[1])
         if node.op is Op.LOAD:
-            return self._load(node, inputs[0], _plain(inputs[1]), _plain(inputs[2]))
-        values = [_plain(each) for each in inputs]
+            return self._load(node, inputs[0], pointers(inputs[1]), pointers(inputs[2]))
+        values = [pointers(each) for each in inputs]
         if node.arg is RARE:
             return self._rarely(node, index, *values)
         if node.op is Op.IOTA:
@@ -133,8 +162,8 @@ class Lanes:
             return self._box(node, index, values)
         if node.op is CpuOp.STRIDED:
             return self._strided(node, index, values[0], values[1:])
-        if node.op is CpuOp.GUARDED:
-            return values[0].select(values[1], values[2])
+        if node.op is CpuOp.WORDS:
+            return self.memory.read(self.place(node.src[0], node.dtype, index))
         if node.op is Op.STACK:
             if index[0].source is CONSTANT:
                 return values[index[0].inverted]
@@ -144,17 +173,22 @@ class Lanes:
             return self._gather(node, index, values[0])
         return self.frame.alu.render(node, values)
 
+    def _guarded(self, node: UOp, index: Index, guard: Value, usual: Where) -> Where:
+        if self.inside and not node.src[0].shape:
+            return usual
+
+        def general() -> Value:
+            return guard.select(pointers(usual), self._in_branch(node.src[2], index))
+
+        return Choice(every_lane(guard), usual, general) if isinstance(usual, Place) else general()
+
     def _rarely(self, node: UOp, index: Index, condition: Value, usual: Value) -> Value:
         def seldom() -> Value:
-            inner = Lanes(self.frame, self.step, self.count, self.interior)
-            inner._values = dict(self._values)
-            return condition.select(inner.value(node.src[1], index), usual).splat(self.count)
+            return condition.select(self._in_branch(node.src[1], index), usual).splat(self.count)
 
-        value = self.f.either(any_lane(condition), seldom, lambda: usual.splat(self.count), False)
-        assert value is not None
-        return value
+        return self.f.choose(any_lane(condition), seldom, lambda: usual.splat(self.count), False)
 
-    def _load(self, node: UOp, where: Value | Place, mask: Value, other: Value) -> Value:
+    def _load(self, node: UOp, where: Where, mask: Value, other: Value) -> Value:
         element = self.frame.alu.dialect.stored_type(node.dtype)
         if node.arg.volatile:  # The fence keeps LLVM from merging this load with any other.
             self.f.do("fence acquire")
@@ -162,10 +196,9 @@ class Lanes:
         return self.frame.loaded(value, node.dtype)
 
     def _box(self, node: UOp, index: Index, limits: list[Value]) -> Value:
-        inside = self.f.integer(1, "i1")
-        if self.interior:
-            return inside
-        tests = []
+        if self.inside is not None:
+            return self.f.integer(self.inside, "i1")
+        inside, tests = self.f.integer(1, "i1"), []
         for axis, part in enumerate(split(index, node.shape)):
             lower, upper = limits[2 * axis : 2 * axis + 2]
             if lower.known != 0:
@@ -197,7 +230,3 @@ class Lanes:
             strides=strides[: theirs.start] + strides[theirs.stop :],
         )
         return self.frame.loaded(self.memory.read(place), node.dtype)
-
-
-def _plain(value: Value | Place) -> Value:
-    return value.pointers() if isinstance(value, Place) else value

@@ -7,16 +7,21 @@ scan doubles its reach within a vector, and carries the total so far from one ve
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
 from blockdsl.backends.cpu.index import Index, axis_bits
+from blockdsl.backends.cpu.memory import coordinate
 from blockdsl.backends.cpu.nest import Nest, memory_order
 from blockdsl.backends.cpu.plan import Step
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.numerics import Scalar, fit
 from blockdsl.ir.ops import Op, OpKind
 from blockdsl.ir.uop import UOp, combining_op, results_of
+
+_COLUMN_VECTORS = 4  # the widest row whose totals stay in registers
 
 
 def _identity(frame: Frame, fold: UOp) -> Value | None:
@@ -70,7 +75,13 @@ def _inputs(lanes: Lanes, fold: UOp, index: Index) -> list[Value]:
 def reduce(frame: Frame, step: Step) -> None:
     fold, results = step.node, results_of(step.node)
     folded = axis_bits(step.domain.shape, fold.arg.axis)
-    nest = Nest(frame, step, memory_order(step), unroll=4 if len(results) == 1 else 2)
+    order = memory_order(step)
+    # Long rows are read whole, a few at a time, into totals that live in the result's memory.
+    row = len(list(itertools.takewhile(lambda bit: bit not in folded, order)))
+    by_rows = bool(folded) and 1 << row > _COLUMN_VECTORS * frame.cpu.lanes()
+    unroll = 4 if len(results) == 1 else 2
+    nest = Nest(frame, step, order, unroll=unroll, may_unroll=folded if by_rows else None)
+    inner = [bit for bit in nest.looped if bit in folded and not by_rows]
     totals = _Totals(frame, fold, nest.lanes)
 
     def accumulate(lanes: Lanes, index: Index, state: list[Variable]) -> None:
@@ -78,37 +89,50 @@ def reduce(frame: Frame, step: Step) -> None:
         for block in step.makes[len(results) :]:
             lanes.keep(block, block.dtype, index, lanes.value(block, index))
 
-    with nest.loops([bit for bit in nest.looped if bit not in folded]):
+    with nest.loops([bit for bit in nest.looped if bit not in inner]):
         state = [totals.start() for _ in range(1 << len(nest.unrolled))]
-        with nest.loops([bit for bit in nest.looped if bit in folded]):
+        with nest.loops(inner):
             nest.chunk(accumulate, state)
-        copies = dict(enumerate(map(totals.get, state)))
-        for position, bit in enumerate(nest.unrolled):
-            if bit in folded:
-                copies = {
-                    number: frame.combine(fold.body, values, copies[number | 1 << position])
-                    for number, values in copies.items()
-                    if not number >> position & 1
-                }
-        for number, values in copies.items():
-            for position, bit in reversed(list(enumerate(nest.lane_bits))):
-                if bit in folded:
-                    others = [lane ^ 1 << position for lane in range(nest.lanes)]
-                    values = frame.combine(fold.body, [x.shuffle(others) for x in values], values)
-            index = nest.copy(number)
-            index = index[: folded.start] + index[folded.stop :]
+        for number, values in _fold_chunk(nest, folded, list(map(totals.get, state))).items():
+            lanes, whole = Lanes(frame, step, nest.lanes), nest.copy(number)
+            index = whole[: folded.start] + whole[folded.stop :]
+            if by_rows:
+                rows = tuple(whole[bit] for bit in nest.looped if bit in folded)
+                begun = coordinate(frame.f, rows, 1).compare("ne", 0)
+                so_far = [lanes.fetch(result, index) for result in results]
+                both = frame.combine(fold.body, so_far, values)
+                values = [begun.select(*choices) for choices in zip(both, values)]
             for result, value in zip(results, values):
                 if result.shape:
-                    Lanes(frame, step, nest.lanes).keep(result, result.dtype, index, value)
+                    lanes.keep(result, result.dtype, index, value)
                 else:
-                    frame.scalars[result] = value.lane(nest.lanes - 1)
+                    frame.scalars[result] = value.lane(0)
+
+
+def _fold_chunk(nest: Nest, folded: range, totals: list[list[Value]]) -> dict[int, list[Value]]:
+    """Fold a chunk's copies together, and then its lanes, as far as their bits are `folded`."""
+    combine = functools.partial(nest.frame.combine, nest.step.node.body)
+    copies = dict(enumerate(totals))
+    for position, bit in enumerate(nest.unrolled):
+        if bit in folded:
+            copies = {
+                number: combine(values, copies[number | 1 << position])
+                for number, values in copies.items()
+                if not number >> position & 1
+            }
+    for position, bit in reversed(list(enumerate(nest.lane_bits))):
+        if bit in folded:
+            others = [lane ^ 1 << position for lane in range(nest.lanes)]
+            for number, values in copies.items():
+                copies[number] = combine(values, [value.shuffle(others) for value in values])
+    return copies
 
 
 def scan(frame: Frame, step: Step) -> None:
     """A forward scan. Its lanes are the lowest bits, so any that it scans are the axis's lowest."""
     fold = step.node
     scanned = axis_bits(step.domain.shape, fold.arg.axis)
-    nest = Nest(frame, step, may_unroll=scanned, unroll=2, transposes=False)
+    nest = Nest(frame, step, may_unroll=scanned, unroll=2, may_transpose=False)
     totals = _Totals(frame, fold, nest.lanes)
     within = [bit for bit in nest.lane_bits if bit in scanned]
     field = sum(1 << bit for bit in within)

@@ -16,6 +16,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.llvm.builder import Value
 from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import Shape
@@ -105,6 +106,8 @@ def operands(node: UOp, index: Index) -> list[Use]:
         return [(source, index[1:]) for source in node.src]
     if node.op is Op.GATHER:  # The block itself is read at positions that only the run knows.
         return [(node.src[1], index)]
+    if node.op is CpuOp.WORDS:
+        return []
     if node.op in (Op.PERMUTE, Op.FLIP, Op.SHRINK):
         parts = split(index, node.shape)
         if node.op is Op.PERMUTE:

@@ -9,7 +9,7 @@ unrolled square of vectors those reads are shared, and add up to a transpose in 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from blockdsl.backends.cpu.index import CONSTANT, LANE, Bit, Index, log2
@@ -82,7 +82,7 @@ def any_lane(mask: Value) -> Value:
 
 
 def every_lane(mask: Value) -> Value:
-    return mask.convert("bitcast", f"i{mask.lanes}", 1).compare("eq", -1)
+    return ~any_lane(~mask)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +120,26 @@ class Place:
         return Place(self.origin, self.element, self.strides, index, self.lanes)
 
 
+class Choice(NamedTuple):
+    """A `Place` if the scalar `guard` is true, else the pointers that `general` writes code for."""
+
+    guard: Value
+    place: Place
+    general: Callable[[], Value]
+
+
+Where = Value | Place | Choice
+
+
+def pointers(where: Where) -> Value:
+    if isinstance(where, Choice):
+        guard, place, general = where
+        return guard.function.choose(
+            guard, lambda: place.pointers().splat(place.lanes), lambda: general().splat(place.lanes)
+        )
+    return where.pointers() if isinstance(where, Place) else where
+
+
 class Memory:
     """Accesses within one stretch of code. A true constant is no mask at all."""
 
@@ -128,7 +148,17 @@ class Memory:
         self.cheap_masks = cheap_masks
         self._reads: dict[Place, Value] = {}
 
-    def load(self, where: Place | Value, element: str, mask: Value, other: Value) -> Value:
+    def load(self, where: Where, element: str, mask: Value, other: Value) -> Value:
+        if mask.known == 0:
+            return other
+        if isinstance(where, Choice):
+            branch, lanes = Memory(self.f, self.cheap_masks), where.place.lanes
+            return self.f.choose(
+                where.guard,
+                lambda: branch.load(where.place, element, mask, other).splat(lanes),
+                lambda: self.load(where.general(), element, mask, other).splat(lanes),
+                likely=True,
+            )
         if not isinstance(where, Place):
             return self._load_anywhere(where, element, mask, other)
         if mask.known:
@@ -141,17 +171,34 @@ class Memory:
             return _shuffled(value, [offset - min(offsets) for offset in offsets])
         return self._gather(where.pointers(), element, mask, other)
 
-    def store(self, where: Place | Value, mask: Value, value: Value) -> None:
-        if not isinstance(where, Place):
+    def store(self, where: Where, mask: Value, value: Value) -> None:
+        if isinstance(where, Choice):
+            self.f.either(
+                where.guard,
+                lambda: self.store(where.place, mask, value),
+                lambda: self.store(where.general(), mask, value),
+                likely=True,
+            )
+        elif not isinstance(where, Place):
             self._store_anywhere(where, mask, value)
-            return
-        offsets = where.offsets()
-        if offsets and (picks := _lanes_in_memory_order(offsets, repeats=bool(mask.known))):
+        elif (offsets := where.offsets()) and (
+            picks := _lanes_in_memory_order(offsets, repeats=bool(mask.known))
+        ):
             start = where.first().offset(min(offsets), value.element)
             value = _shuffled(value.splat(where.lanes), picks)
             self.store_run(start, _shuffled(mask, picks), value)
         else:
             self._scatter(where.pointers(), mask, value)
+
+    def stream(self, place: Place, value: Value, wanted: Value) -> None:
+        """Store adjacent lanes; past the caches, if that is `wanted` and they are aligned."""
+        start, value = place.first(), value.splat(place.lanes)
+        aligned = (start.convert("ptrtoint", "i64") & 15).compare("eq", 0)
+        self.f.either(
+            wanted & aligned,
+            lambda: self.f.do(f"store {value}, {start}, align 16, !nontemporal !{{i32 1}}"),
+            lambda: start.store(value),
+        )
 
     def read(self, place: Place) -> Value:
         """An unmasked load. It may also read the elements that differ in a constant bit."""
@@ -198,31 +245,29 @@ class Memory:
     def _any(self, element: str) -> Value:
         return Value(self.f, "zeroinitializer", element)
 
-    def adjacent(self, pointers: Value, element: str) -> Value:
+    def adjacent(self, addresses: Value, element: str) -> Value:
         """Whether a vector of pointers turns out to be one run of elements."""
-        run = pointers.lane(0).offset(self.f.integers(range(pointers.lanes)), element)
-        return every_lane(pointers.compare("eq", run))
+        run = addresses.lane(0).offset(self.f.integers(range(addresses.lanes)), element)
+        return every_lane(addresses.compare("eq", run))
 
-    def _load_anywhere(self, pointers: Value, element: str, mask: Value, other: Value) -> Value:
-        if pointers.lanes == 1:
-            return self._gather(pointers, element, mask, other)
-        other = other.splat(pointers.lanes)
-        value = self.f.either(
-            self.adjacent(pointers, element),
-            lambda: self.load_run(pointers.lane(0), mask, other),
-            lambda: self._gather(pointers, element, mask, other),
+    def _load_anywhere(self, addresses: Value, element: str, mask: Value, other: Value) -> Value:
+        if addresses.lanes == 1:
+            return self._gather(addresses, element, mask, other)
+        other = other.splat(addresses.lanes)
+        return self.f.choose(
+            self.adjacent(addresses, element),
+            lambda: self.load_run(addresses.lane(0), mask, other),
+            lambda: self._gather(addresses, element, mask, other),
         )
-        assert value is not None
-        return value
 
-    def _store_anywhere(self, pointers: Value, mask: Value, value: Value) -> None:
-        if pointers.lanes == 1:
-            self._scatter(pointers, mask, value)
+    def _store_anywhere(self, addresses: Value, mask: Value, value: Value) -> None:
+        if addresses.lanes == 1:
+            self._scatter(addresses, mask, value)
             return
         self.f.either(
-            self.adjacent(pointers, value.element),
-            lambda: self.store_run(pointers.lane(0), mask, value.splat(pointers.lanes)),
-            lambda: self._scatter(pointers, mask, value),
+            self.adjacent(addresses, value.element),
+            lambda: self.store_run(addresses.lane(0), mask, value.splat(addresses.lanes)),
+            lambda: self._scatter(addresses, mask, value),
         )
 
     def load_run(self, start: Value, mask: Value, other: Value) -> Value:
@@ -233,11 +278,9 @@ class Memory:
             name = f"llvm.masked.load.{other.suffix}.p0"
             return self.f.call(name, other.element, args, other.lanes)
 
-        value = self.f.either(
+        return self.f.choose(
             self._plain(mask), lambda: start.load(other.element, other.lanes), masked
         )
-        assert value is not None
-        return value
 
     def store_run(self, start: Value, mask: Value, value: Value) -> None:
         def masked() -> None:
@@ -255,22 +298,22 @@ class Memory:
             return mask
         return self.f.integer(0, "i1") if self.cheap_masks else every_lane(mask)
 
-    def _gather(self, pointers: Value, element: str, mask: Value, other: Value) -> Value:
-        if pointers.lanes == 1:
-            value = self.load_run(pointers, any_lane(mask), self._any(element))
+    def _gather(self, addresses: Value, element: str, mask: Value, other: Value) -> Value:
+        if addresses.lanes == 1:
+            value = self.load_run(addresses, any_lane(mask), self._any(element))
             return mask.select(value, other)
-        _, mask, other = matched(pointers, mask, other)
-        args = [pointers, self.f.integer(1, "i32"), mask, other]
-        name = f"llvm.masked.gather.{other.suffix}.{pointers.suffix}"
-        return self.f.call(name, element, args, pointers.lanes)
+        _, mask, other = matched(addresses, mask, other)
+        args = [addresses, self.f.integer(1, "i32"), mask, other]
+        name = f"llvm.masked.gather.{other.suffix}.{addresses.suffix}"
+        return self.f.call(name, element, args, addresses.lanes)
 
-    def _scatter(self, pointers: Value, mask: Value, value: Value) -> None:
-        pointers, mask, value = matched(pointers, mask, value)
-        if pointers.lanes == 1:
-            self.store_run(pointers, mask, value)
+    def _scatter(self, addresses: Value, mask: Value, value: Value) -> None:
+        addresses, mask, value = matched(addresses, mask, value)
+        if addresses.lanes == 1:
+            self.store_run(addresses, mask, value)
         else:
-            name = f"llvm.masked.scatter.{value.suffix}.{pointers.suffix}"
-            self.f.call(name, "void", [value, pointers, self.f.integer(1, "i32"), mask])
+            name = f"llvm.masked.scatter.{value.suffix}.{addresses.suffix}"
+            self.f.call(name, "void", [value, addresses, self.f.integer(1, "i32"), mask])
 
 
 def _lanes_in_memory_order(offsets: list[int], repeats: bool = False) -> list[int] | None:

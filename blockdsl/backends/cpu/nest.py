@@ -1,10 +1,11 @@
 """The loops of one step.
 
 Each bit of the step's domain becomes a lane bit, an unrolled bit or a bit of a loop counter. The
-lanes and the unrolled copies make a chunk, whose code is written twice:
+lanes and the unrolled copies make a chunk, whose code is written up to three times:
 
     for each chunk:
         if it lies inside every box:    the copies one after another, with no masks
+        elif outside every box:         the same, with what the masks leave: mostly constants
         else:                           a loop over the copies, with masks
 
 So the size of the code does not depend on the size of the block.
@@ -31,9 +32,11 @@ from blockdsl.backends.cpu.index import (
 )
 from blockdsl.backends.cpu.memory import row_major, shared_offsets
 from blockdsl.backends.cpu.ops import CpuOp
-from blockdsl.backends.cpu.plan import Step
+from blockdsl.backends.cpu.plan import CHEAP, Step
+from blockdsl.backends.cpu.prefetch import prefetch
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.ops import Op
+from blockdsl.ir.uop import UOp
 
 _UNROLLED_COST = 64  # A chunk of ordinary copies is at most this long,
 _TRANSPOSED_COST = 512  # and one that transposes, this long.
@@ -54,7 +57,7 @@ class Nest:
         lanes: int | None = None,
         unroll: int = 4,
         may_unroll: Collection[int] | None = None,
-        transposes: bool = True,
+        may_transpose: bool = True,
     ) -> None:
         self.frame, self.step = frame, step
         count = log2(step.domain.numel)
@@ -65,7 +68,8 @@ class Nest:
         allowed = [bit for bit in rest if may_unroll is None or bit in may_unroll]
         while unroll > 1 and unroll * step.cost > _UNROLLED_COST:
             unroll //= 2
-        transposed = self._transposed_bits() if transposes else []
+        transposed = self._transposed_bits() if may_transpose else []
+        self.transposes = bool(transposed)
         self.unrolled = transposed or allowed[: log2(unroll)]
         self.looped = [bit for bit in rest if bit not in self.unrolled]
         self.index = list(constant(0, count))
@@ -117,8 +121,8 @@ class Nest:
         """Write a chunk. `state` has variables for each copy, or is empty."""
         frame, copies = self.frame, 1 << len(self.unrolled)
 
-        def interior() -> None:
-            lanes = Lanes(frame, self.step, self.lanes, interior=True)
+        def unrolled(inside: bool) -> None:
+            lanes = Lanes(frame, self.step, self.lanes, inside)
             for number in range(copies):
                 body(lanes, self.copy(number), state[number] if state else [])
 
@@ -128,39 +132,62 @@ class Nest:
                 body(Lanes(frame, self.step, self.lanes), index, state[0] if state else [])
                 _rotate(state)
 
+        def not_inside() -> None:
+            step = self.step
+            skips = step.cost > CHEAP and self.looped and step.node.op is not Op.STORE
+            outside = self._outside() if skips and not self.transposes else frame.f.integer(0, "i1")
+            frame.f.either(outside, lambda: unrolled(False), edge)
+
+        prefetch(frame, self.step, tuple(self.index[bit] for bit in self.looped))
         one_vector = self.lanes == self.step.domain.numel
         if not split or (one_vector and frame.cpu.cheap_masks):
             edge()
         else:
-            frame.f.either(self._inside(), interior, edge, likely=True)
+            frame.f.either(self._inside(), lambda: unrolled(True), not_inside, likely=True)
 
     def run(self, body: Callable[[Lanes, Index], None], split: bool = True) -> None:
         with self.loops():
             self.chunk(lambda lanes, index, _: body(lanes, index), split=split)
 
-    def _inside(self) -> Value:
-        """Whether every box and guard holds throughout the chunk, whatever its constant bits."""
-        f, scalars = self.frame.f, self.frame.scalars
-        domain = self.copy(0)
-        tests: list[Value] = []
-        for node, index in self.step.fused:
-            if node.op is CpuOp.GUARDED:
-                tests.append(scalars[node.src[0]])
-            elif node.op is CpuOp.BOX:
-                for axis, part in enumerate(split(bind(index, domain), node.shape)):
-                    lower, upper = (scalars[limit] for limit in node.src[2 * axis : 2 * axis + 2])
-                    free = [bit.source.counter is None for bit in part]
-                    least = tuple(Bit(CONSTANT) if is_free else b for b, is_free in zip(part, free))
+    def _limits(self, box: UOp, index: Index) -> Iterator[tuple[Value, int, Value, bool]]:
+        """For each limit of a box: the chunk's least coordinate on that axis, how far the chunk
+        reaches from there whatever its constant bits, the limit, and whether it is an upper one.
+        """
+        f = self.frame.f
+        for axis, part in enumerate(split(bind(index, self.copy(0)), box.shape)):
+            free = [bit.source.counter is None for bit in part]
+            least = tuple(Bit(CONSTANT) if is_free else bit for bit, is_free in zip(part, free))
+            reach = sum(is_free << position for position, is_free in enumerate(free))
+            for upper, limit in enumerate(box.src[2 * axis : 2 * axis + 2]):
+                if not limit.is_const(upper * box.shape[axis]):
                     start = sum(shared_offsets(f, least, row_major(len(part))), f.integer(0))
-                    reach = sum(is_free << position for position, is_free in enumerate(free))
-                    if lower.known != 0:
-                        tests.append(start.compare("sge", lower.convert("sext", "i64")))
-                    if upper.known != node.shape[axis]:
-                        tests.append(start.compare("slt", upper.convert("sext", "i64") - reach))
-        inside = f.integer(1, "i1")
-        for test in dict.fromkeys(tests):
-            inside &= test
+                    wide = self.frame.scalars[limit].convert("sext", "i64")
+                    yield start, reach, wide, bool(upper)
+
+    def _inside(self) -> Value:
+        """Whether every box and scalar guard holds throughout the chunk."""
+        inside = self.frame.f.integer(1, "i1")
+        for node, index in self.step.fused:
+            if node.op is CpuOp.GUARDED and not node.src[0].shape:
+                inside &= self.frame.scalars[node.src[0]]
+            elif node.op is CpuOp.BOX:
+                for start, reach, limit, upper in self._limits(node, index):
+                    test = ("slt", limit - reach) if upper else ("sge", limit)
+                    inside &= start.compare(*test)
         return inside
+
+    def _outside(self) -> Value:
+        """Whether the chunk is clear of every box. What it computes then is mostly a constant."""
+        f = self.frame.f
+        outside = f.integer(1, "i1")
+        for node, index in self.step.fused:
+            if node.op is CpuOp.BOX:
+                clear = f.integer(0, "i1")
+                for start, reach, limit, upper in self._limits(node, index):
+                    test = ("sge", limit) if upper else ("slt", limit - reach)
+                    clear |= start.compare(*test)
+                outside &= clear
+        return outside if outside.known is None else f.integer(0, "i1")
 
 
 def _rotate(state: Sequence[list[Variable]]) -> None:

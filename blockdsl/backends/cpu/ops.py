@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from blockdsl.errors import Location
-from blockdsl.ir.ops import EFFECT, PURE, OpKind
+from blockdsl.ir.ops import EFFECT, PURE, Fold, Op, OpKind
+from blockdsl.ir.uop import VOID, Type, UOp, region, results_of
+from blockdsl.passes.math.rare import RARE
 
 
 class CpuOp(OpKind):
@@ -15,13 +17,28 @@ class CpuOp(OpKind):
     # (origin, an int64 scalar stride for each axis). The pointers origin + Σ index · stride. The
     # origin is a scalar, or a block that is broadcast.
     STRIDED = PURE
-    # (bool scalar, a STRIDED, any pointers). A WHERE whose condition is nearly always true.
+    # (guard, usual, general). A WHERE whose condition is broadcast, and is nearly always true.
     GUARDED = PURE
     EXTENT = PURE  # arg: Extent. A uint64 address.
-    # (a, b, acc): a DOT of one dtype whose b has shape (..., panels, k, columns of a panel).
+    WORDS = PURE  # The bytes of a block of narrow elements, read as int32 along its last axis.
+    # (a, b, acc): a DOT whose b has shape (..., panels, k, columns of a panel). With an arg, a
+    # DotInstruction, b holds several values of k in each int32.
     MATMUL = PURE
     SCALE = PURE  # a * 2**b, of fp32, where b holds an integer.
+    PREFETCH = EFFECT  # (a STRIDED). Advice; its pointers need not be valid.
     FAULT = EFFECT  # (bool block, uint64 block), arg: Site. Faults at the first true element.
+
+
+def fold_with(op: Op, block: UOp, axis: int) -> UOp:
+    """A REDUCE by one plain op."""
+    left, right = UOp(Op.ARG, Type(block.dtype)), UOp(Op.ARG, Type(block.dtype))
+    combiner = region([left, right], [], [left.alu(op, right)])
+    return results_of(UOp(Op.REDUCE, VOID, (block, combiner), Fold(axis)))[0]
+
+
+def seldom_needed(node: UOp) -> int | None:
+    """The position of the source, if any, that is computed only under a branch."""
+    return 2 if node.op is CpuOp.GUARDED else 1 if node.arg is RARE else None
 
 
 class Extent(NamedTuple):

@@ -20,14 +20,18 @@ from collections.abc import Iterable, Iterator
 
 from blockdsl.backends.cpu.aliasing import Aliasing
 from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, whole
-from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.ops import CpuOp, seldom_needed
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import Program, Region, UOp, results_of
 
 # Costs are in vector instructions. These are the most that is computed again:
 CHEAP = 6.0  # for a second use
+BRANCHED = 256.0  # under a branch that is seldom taken
 TRIVIAL = 2.5  # for each row of a broadcast, or each trip of a loop
+
+WORTH_OVERLAPPING = 12.0  # the cost of a step that hides the fetching of a block of its size
+SHORT_ROW = 128  # elements
 
 _COSTS: dict[OpKind, float] = {
     **dict.fromkeys(Group.VIEW, 0.125),
@@ -36,7 +40,7 @@ _COSTS: dict[OpKind, float] = {
     Op.GATHER: 16,
 }
 _ALWAYS_KEPT = (Op.ARG, Op.RESULT, Op.ATOMIC, CpuOp.MATMUL)
-_DECIDE_THE_EDGE = (Op.LOAD, CpuOp.BOX, CpuOp.GUARDED)
+_DECIDE_THE_LOOPS = (Op.LOAD, CpuOp.WORDS, CpuOp.BOX, CpuOp.GUARDED)
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,6 +54,7 @@ class Step:
     makes: list[UOp] = dataclasses.field(default_factory=list)  # kept blocks that it computes
     reads: list[Use] = dataclasses.field(default_factory=list)  # kept blocks that it reads
     fused: list[Use] = dataclasses.field(default_factory=list)  # its loads, boxes and guards
+    prefetches: list[UOp] = dataclasses.field(default_factory=list)
     cost: float = 1  # for each vector
 
     @property
@@ -57,6 +62,15 @@ class Step:
         """A block of the shape that the loops run over."""
         runs_over_source = self.into is None and not self.node.dtype.bits and self.node.src
         return self.node.src[0] if runs_over_source else self.node
+
+    @property
+    def work(self) -> float:
+        """The cost, summed over the elements."""
+        depth = self.node.src[0].shape[-1] if self.node.op is CpuOp.MATMUL else 0
+        return (self.cost + depth) * self.domain.numel
+
+
+Uses = dict[tuple[Step, Index], bool]  # of one block; True where it is seldom needed
 
 
 def own_cost(node: UOp) -> float:
@@ -80,13 +94,15 @@ class Plan:
         self.entering: dict[UOp, list[Step]] = {}  # a loop's copies of its initial blocks
         self.leaving: dict[Region, list[Step]] = {}  # a region's copies of its results
         self.kept: set[UOp] = set()
+        self.prefetching: set[Region] = set()
         self.ends: dict[UOp, int] = {}  # when each loop or IF is over
         self._timeline: list[UOp | Step] = []
         self._lay_out(program.body)
         self.times = {event: time for time, event in enumerate(self._timeline)}
         self._cost = self._expression_costs()
-        self._uses: dict[UOp, dict[tuple[Step, Index], None]] = {}
+        self._uses: dict[UOp, Uses] = {}
         self._first_whole_read: dict[UOp, int] = {}  # by a dot, gather or print
+        self._hosts: dict[Region, list[Step]] = {}  # the steps that can prefetch
         for event in reversed(self._timeline):
             if isinstance(event, Step):
                 event.time = self.times[event]
@@ -127,18 +143,20 @@ class Plan:
         costs: dict[UOp, float] = {}
         for node in self._timeline:
             if isinstance(node, UOp) and node.shape and node.op not in _ALWAYS_KEPT:
-                inputs = sum(costs.get(source, 1) for source in node.src if source.shape)
+                usual = (s for n, s in enumerate(node.src) if n != seldom_needed(node))
+                inputs = sum(costs.get(source, 1) for source in usual if source.shape)
                 # The source of a broadcast is either trivial or kept.
                 costs[node] = min(own_cost(node) + inputs, 1 if node.op is Op.EXPAND else 1e6)
         return costs
 
-    def _use(self, step: Step, uses: Iterable[Use]) -> None:
+    def _use(self, step: Step, uses: Iterable[Use], seldom: bool = False) -> None:
         for node, index in uses:
             if node.op in _ALWAYS_KEPT and node.shape:
                 self.kept.add(node)
                 step.reads.append((node, index))
             elif node.shape:
-                self._uses.setdefault(node, {})[step, index] = None
+                known = self._uses.setdefault(node, {})
+                known[step, index] = known.get((step, index), True) and seldom
 
     def _need_kept(self, step: Step, blocks: Iterable[UOp]) -> None:
         for block in blocks:
@@ -149,12 +167,16 @@ class Plan:
 
     def _new_step(self, node: UOp) -> Step:
         step = self.steps[node] = Step(node, self.schedule.home[node], time=self.times[node])
+        if node.op not in (CpuOp.FAULT, Op.PRINT):
+            self._hosts.setdefault(step.region, []).append(step)
         return step
 
     def _decide(self, node: UOp) -> None:
         if node.op in Group.CONTROL or node.op in (Op.RESULT, Op.BARRIER):
             return
-        if node.op is CpuOp.MATMUL:
+        if node.op is CpuOp.PREFETCH:
+            self._find_host(node)
+        elif node.op is CpuOp.MATMUL:
             step = self._new_step(node)
             step.makes.append(node)
             self._need_kept(step, node.src[:2])
@@ -173,11 +195,22 @@ class Plan:
         elif node.op is Op.LOAD or any(source.shape for source in node.src):
             self._compute(node, self._new_step(node), ())
 
+    def _find_host(self, prefetch: UOp) -> None:
+        """Hand a block to the longest step. With little work to overlap, the processor's own
+        prefetcher does better on long rows.
+        """
+        (block,), region = prefetch.src, self.schedule.home[prefetch]
+        host = max(self._hosts.get(region, ()), key=lambda step: step.work, default=None)
+        short_rows = block.shape[-1] < block.numel and block.shape[-1] <= SHORT_ROW
+        if host is not None and (short_rows or host.work >= WORTH_OVERLAPPING * block.numel):
+            host.prefetches.append(block)
+            self.prefetching.add(region)
+
     def _fuse_or_keep(self, node: UOp) -> None:
-        uses = list(self._uses.pop(node, ()))
+        uses = self._uses.pop(node, {})
         if node not in self.kept and not self._must_keep(node, uses):
-            for step, index in uses:
-                self._compute(node, step, index)
+            for (step, index), seldom in uses.items():
+                self._compute(node, step, index, seldom)
             return
         identity = whole(node.numel)
         first = min((step for step, _ in uses), key=lambda step: step.time, default=None)
@@ -190,15 +223,16 @@ class Plan:
             if step is not first:
                 step.reads.append((node, index))
 
-    def _compute(self, node: UOp, step: Step, index: Index) -> None:
-        step.cost += own_cost(node)
-        if node.op in _DECIDE_THE_EDGE:
+    def _compute(self, node: UOp, step: Step, index: Index, seldom: bool = False) -> None:
+        step.cost += own_cost(node) / (8 if seldom else 1)  # It still makes the code longer.
+        if node.op in _DECIDE_THE_LOOPS:
             step.fused.append((node, index))
-        if node.op is Op.GATHER:
+        if node.op in (Op.GATHER, CpuOp.WORDS):
             self._need_kept(step, node.src[:1])
-        self._use(step, operands(node, index))
+        for position, use in enumerate(operands(node, index)):
+            self._use(step, [use], seldom or position == seldom_needed(node))
 
-    def _can_make(self, step: Step, node: UOp, uses: list[tuple[Step, Index]]) -> bool:
+    def _can_make(self, step: Step, node: UOp, uses: Uses) -> bool:
         """Whether `step`, the first of `uses`, is a reduction that meets each element just once."""
         return (
             step.node.op is Op.REDUCE
@@ -209,13 +243,14 @@ class Plan:
             and self._first_whole_read.get(node, step.time + 1) > step.time
         )
 
-    def _must_keep(self, node: UOp, uses: list[tuple[Step, Index]]) -> bool:
+    def _must_keep(self, node: UOp, uses: Uses) -> bool:
         if node.op in (CpuOp.STRIDED, CpuOp.GUARDED, CpuOp.BOX):
             return False
         if node.op is Op.LOAD and not self._may_defer(node, uses):
             return True
         cost = self._cost[node]
-        if len(uses) > 1 and cost > CHEAP:
+        usual = len(uses) - sum(uses.values())
+        if (usual > 1 and cost > CHEAP) or (len(uses) > 1 and cost > BRANCHED):
             return True
         if node.op is Op.PERMUTE and node.arg[-1] != len(node.arg) - 1:
             # A transpose unrolls its step many times, so that step must be short.
@@ -234,7 +269,7 @@ class Plan:
         # A dot repeats the code for its whole tile, and an atomic runs it under a lock.
         return CHEAP if step.node.op in (CpuOp.MATMUL, Op.ATOMIC) else float("inf")
 
-    def _may_defer(self, load: UOp, uses: list[tuple[Step, Index]]) -> bool:
+    def _may_defer(self, load: UOp, uses: Uses) -> bool:
         """Whether `load` gives the same values, as quickly, if each of `uses` does it itself."""
         pointer = load.src[0]
         if load.arg.volatile:

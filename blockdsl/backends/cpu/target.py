@@ -4,9 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 from blockdsl.backends.llvm.machine import Machine, llvm
-from blockdsl.ir.dtypes import DType
+from blockdsl.ir.dtypes import DType, bf16, i8, i16, u8
+
+
+class DotInstruction(NamedTuple):
+    """An intrinsic that adds, in each 32-bit lane, the products of the narrow elements in it.
+
+    `{bits}` in its name stands for the vector's width. It takes the sums first if it `accumulates`.
+    """
+
+    name: str
+    a: DType
+    b: DType
+    accumulates: bool = True
+
+    @property
+    def group(self) -> int:
+        return 32 // self.a.bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,9 +31,10 @@ class Cpu:
     machine: Machine
     vector_bytes: int
     tile: tuple[int, int]  # the rows and vectors of a dot's result that stay in registers
-    fma: bool = True
     fp16_casts: bool = True  # between fp16 and fp32, in vectors
     cheap_masks: bool = False  # a masked load or store costs little more than a plain one
+    integer_dot: DotInstruction | None = None
+    bf16_dot: DotInstruction | None = None
 
     def lanes(self, dtype: DType | None = None) -> int:
         """Elements in a vector. Loops count 4 bytes for an element of any type."""
@@ -34,13 +52,21 @@ def describe(machine: Machine) -> Cpu:
     """The processor that a machine's triple and features amount to."""
     features = set(machine.features.split(","))
     if machine.triple.startswith(("aarch64", "arm64")):
-        return Cpu(machine, 16, (8, 2))
-    fma, casts = "+fma" in features, "+f16c" in features
+        sdot = DotInstruction("llvm.aarch64.neon.sdot.v4i32.v16i8", i8, i8)
+        return Cpu(machine, 16, (8, 2), integer_dot=sdot if "+dotprod" in features else None)
+    casts = "+f16c" in features
+    bytes_ = DotInstruction("llvm.x86.avx512.vpdpbusd.{bits}", u8, i8)
     if {"+avx512f", "+avx512bw", "+avx512vl"} <= features:
-        return Cpu(machine, 64, (8, 2), cheap_masks=True)
+        pairs = DotInstruction("llvm.x86.avx512.pmaddw.d.512", i16, i16, accumulates=False)
+        halves = DotInstruction("llvm.x86.avx512bf16.dpbf16ps.512", bf16, bf16)
+        doubled = "+avx512bf16" in features and machine.cpu.startswith("znver")  # not on Intel's
+        integers = bytes_ if "+avx512vnni" in features else pairs
+        return Cpu(machine, 64, (8, 2), casts, True, integers, halves if doubled else None)
     if "+avx2" in features:
-        return Cpu(machine, 32, (6, 2), fma, casts)
-    return Cpu(machine, 16, (4, 2), fma, casts)
+        pairs = DotInstruction("llvm.x86.avx2.pmadd.wd", i16, i16, accumulates=False)
+        return Cpu(machine, 32, (6, 2), casts, False, bytes_ if "+avxvnni" in features else pairs)
+    pairs = DotInstruction("llvm.x86.sse2.pmadd.wd", i16, i16, accumulates=False)
+    return Cpu(machine, 16, (4, 2), casts, False, pairs)
 
 
 _X86 = "x86_64-unknown-linux-gnu"

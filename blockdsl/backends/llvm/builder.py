@@ -351,6 +351,18 @@ class Function:
             return None
         return self.emit(value.element, value.lanes, f"phi {value.type} {', '.join(arrivals)}")
 
+    def choose(
+        self,
+        condition: Value,
+        then: Callable[[], Value],
+        otherwise: Callable[[], Value],
+        likely: bool | None = None,
+    ) -> Value:
+        """`either`, for arms that give a value."""
+        value = self.either(condition, then, otherwise, likely)
+        assert value is not None
+        return value
+
     @contextlib.contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
         """A loop. It gives a function that writes "break if"."""

@@ -1,0 +1,90 @@
+"""The steps that leave a mark outside the program: stores, faults and prints."""
+
+from __future__ import annotations
+
+from blockdsl.backends.cpu import abi
+from blockdsl.backends.cpu.evaluate import Frame, Lanes
+from blockdsl.backends.cpu.index import Index
+from blockdsl.backends.cpu.memory import Place, any_lane
+from blockdsl.backends.cpu.nest import Nest
+from blockdsl.backends.cpu.ops import CpuOp, Extent
+from blockdsl.backends.cpu.plan import Step
+from blockdsl.backends.cpu.printing import PrintSite
+from blockdsl.backends.llvm.builder import Value
+from blockdsl.passes.address.roots import roots_of
+
+# An array of this size does not stay in any cache, so a store need not read its lines first.
+_STREAMED_ARRAY_BYTES = 32 << 20
+_STREAMED_ROW_BYTES = 1024  # A line that is written in part is slow, so rows must be long.
+
+
+def store(frame: Frame, step: Step) -> None:
+    pointer, mask, value = step.node.src
+    row = pointer.shape[-1] if pointer.shape else 1
+    nest = Nest(frame, step, lanes=min(row, frame.cpu.lanes()) if row >= 4 else None)
+    streams = None if nest.transposes else _streams(frame, step)
+
+    def vector(lanes: Lanes, index: Index) -> None:
+        def write() -> None:
+            stored = frame.stored(lanes.value(value, index), value.dtype)
+            where = lanes.location(pointer, index)
+            if streams is not None and on.known and isinstance(where, Place):
+                lanes.memory.stream(where, stored, streams)
+            else:
+                lanes.memory.store(where, on, stored)
+
+        on = lanes.value(mask, index)
+        if lanes.inside:
+            write()
+        else:  # Past the edge there is nothing to compute.
+            frame.f.either(any_lane(on), write, lambda: None)
+
+    nest.run(vector)
+
+
+def _streams(frame: Frame, step: Step) -> Value | None:
+    """Whether a store goes past the caches; None if it never does."""
+    pointer, _, value = step.node.src
+    roots = list(roots_of(pointer) or ())
+    if (
+        pointer.op is not CpuOp.STRIDED
+        or pointer.src[0].shape
+        or not pointer.src[-1].is_const(1)
+        or pointer.shape[-1] * value.dtype.itemsize < _STREAMED_ROW_BYTES
+        or len(roots) != 1
+        or step.region in frame.plan.prefetching
+        or not frame.plan.aliasing.is_write_only(step.node)
+    ):
+        return None
+    position = roots[0].arg.position
+    size = frame.extent(Extent(position, "high")) - frame.extent(Extent(position, "low"))
+    return size.compare("uge", _STREAMED_ARRAY_BYTES)
+
+
+def fault(frame: Frame, step: Step) -> None:
+    f, site, (failed, detail) = frame.f, step.node.arg, step.node.src
+    frame.sites.append(site)
+
+    def vector(lanes: Lanes, index: Index) -> None:
+        flags = lanes.value(failed, index)
+        flags = flags.convert("bitcast", f"i{flags.lanes}", 1)
+        with f.when(flags.compare("ne", 0), likely=False):
+            first = f.call(f"llvm.cttz.{flags.type}", flags.type, [flags, f.integer(0, "i1")])
+            abi.put(frame.thread, abi.Thread.SITE, len(frame.sites) - 1)
+            abi.put(frame.thread, abi.Thread.DETAIL, lanes.value(detail, index).lane(first))
+            f.leave(f.integer(abi.Outcome.FAULT, "i32"))
+
+    nest = Nest(frame, step, lanes=1 if site.certain else None, unroll=1, may_transpose=False)
+    nest.run(vector, split=False)
+
+
+def print_values(frame: Frame, step: Step) -> None:
+    f, printed = frame.f, []
+    for position, value in enumerate(step.node.src):
+        offset = frame.scratch[value] if value.shape else frame.scratch[step] + 8 * position
+        if not value.shape:
+            f.params[2].offset(offset).store(frame.stored(frame.scalars[value], value.dtype))
+        printed.append((offset, value.dtype))
+    site = f.integer(len(frame.prints))
+    frame.prints.append(PrintSite(step.node.arg, step.domain.shape, tuple(printed)))
+    f.call(abi.get(frame.thread, abi.Thread.PRINT, "ptr"), "void", [site, *f.params[2:]])

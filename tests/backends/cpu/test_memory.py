@@ -1,0 +1,147 @@
+"""Addressing, aliasing, bounds checks and atomics."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+
+
+@blockdsl.kernel
+def copy_tile(x, out, rows, cols, down, across, WRAP: bl.constexpr):
+    r = bl.program_id(0) * 32 + bl.arange(0, 32)[:, None]
+    c = bl.program_id(1) * 32 + bl.arange(0, 32)[None, :]
+    inside = (r < rows) & (c < cols)
+    if WRAP:
+        tile = bl.load(x + r % rows * down + c % cols * across)
+    else:
+        tile = bl.load(x + r * down + c * across, mask=inside)
+    bl.store(out + r * cols + c, tile, mask=inside)
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+@pytest.mark.parametrize("view", ["rows", "columns", "backwards"])
+def test_tiles_of_views(processor, view, wrap):
+    whole = np.arange(90 * 90, dtype="float32").reshape(90, 90)
+    x = {"rows": whole[:, 3:], "columns": whole.T[:45], "backwards": whole[::-1, ::-2]}[view]
+    out = np.zeros(x.shape, "float32")
+    steps = [stride // 4 for stride in x.strides]
+    blockdsl.kernel(copy_tile.fn)[(3, 3)](x, out, *x.shape, *steps, wrap)
+    np.testing.assert_array_equal(out, x)
+
+
+@blockdsl.kernel
+def patterns(x, picks, out, n):
+    i = bl.arange(0, 64)
+    rows = bl.load(picks + bl.arange(0, 4))
+    gathered = bl.load(x + rows[:, None] * 3 + bl.arange(0, 16)[None, :])
+    total = bl.reshape(gathered, (64,)) + bl.load(x + 3 * i) + bl.load(x + 99 - i, mask=i < n)
+    total += bl.load(x + i // n * 50 + i % n) + bl.load(x + bl.load(picks + i), mask=i % 3 == 0)
+    bl.store(out + 2 * (63 - i), total, mask=i >= 5)
+
+
+def test_strided_reversed_piecewise_and_gathered(agree, processor):
+    x, picks = np.arange(200, dtype="int32") ** 2, np.arange(64) * 37 % 60
+    agree(patterns, (1,), x, picks, np.zeros(128, "int32"), 37)
+
+
+@blockdsl.kernel
+def moved(x, out, SHIFT: bl.constexpr, STEP: bl.constexpr):
+    i = bl.arange(0, 256)
+    bl.store(out + SHIFT + i * STEP, bl.load(x + i * STEP) + 1)
+
+
+@pytest.mark.parametrize("shift, step", [(0, 1), (1, 1), (17, 1), (0, 0)])
+def test_a_load_ends_before_a_store_to_the_same_array(agree, shift, step):
+    x = np.arange(300, dtype="float32")
+    agree(moved, (1,), x, x, shift, step)
+
+
+def test_an_update_in_place_needs_no_scratch():
+    x = np.zeros(300, "float32")
+    assert moved.compile(x, x, 0, 1).binary.scratch_bytes == 0
+    assert moved.compile(x, x, 1, 1).binary.scratch_bytes == 1024
+
+
+@blockdsl.kernel
+def stray(x, picks, out, shift, stride, KIND: bl.constexpr):
+    i = bl.program_id(0) * 32 + bl.arange(0, 32)
+    if KIND == "unused lanes":
+        bl.store(out + i, bl.load(x + shift + i), mask=i < 5)
+    elif KIND == "store":
+        bl.store(x + shift + i * stride, 1.0)
+    elif KIND == "gather":
+        bl.store(out + i, bl.load(x + shift + bl.load(picks + i)))
+    elif KIND == "rows":
+        at = shift + bl.load(picks + i)[:, None] + bl.arange(0, 4)[None, :]
+        bl.store(out + i, bl.sum(bl.load(x + at), 1))
+    elif KIND == "wrapped":
+        bl.store(out + i, bl.load(x + shift + i % stride))
+    elif KIND == "atomic":
+        bl.atomic_add(x + shift + i, 1.0)
+    else:
+        bl.store(out, bl.load(x + shift))
+
+
+@pytest.mark.parametrize(
+    "kind, shift, stride",
+    [
+        ("unused lanes", 40, 1),
+        ("store", -2, 1),
+        ("store", 0, 2),
+        ("gather", 40, 1),
+        ("rows", 35, 1),
+        ("wrapped", 60, 50),
+        ("atomic", 37, 1),
+        ("scalar", 100, 1),
+    ],
+)
+def test_a_stray_access_faults_in_the_interpreters_words(kind, shift, stride):
+    messages = []
+    for backend in ("interpreter", "cpu"):
+        memory = bytearray(1200)
+        x = np.frombuffer(memoryview(memory)[400:800], "float32")
+        with blockdsl.use_backend(backend), pytest.raises(blockdsl.KernelFault) as caught:
+            stray[(2,)](x, np.arange(64), np.zeros(64, "float32"), shift, stride, kind)
+        messages.append(str(caught.value))
+        assert not any(memory[:400] + memory[800:])
+    assert messages[0] == messages[1]
+
+
+def test_a_stride_that_wraps_back_into_the_array_faults():
+    x = np.zeros(100, "float32")
+    with pytest.raises(blockdsl.KernelFault, match=f"offset {1 << 59} of `x`"):
+        stray[(1,)](x, np.arange(64), np.zeros(64, "float32"), 0, 1 << 59, "store")
+
+
+def test_checks_can_be_turned_off():
+    args = np.zeros(100, "float32"), np.arange(64), np.zeros(64, "float32"), 0, 1, "gather"
+    assert stray.compile(*args).binary.sites
+    assert not stray.compile(*args, bounds_check=False).binary.sites
+
+
+@blockdsl.kernel
+def accumulate(out, olds, n, SPREAD: bl.constexpr, MIXED: bl.constexpr):
+    i = bl.arange(0, 2048)
+    old = bl.atomic_add(out + i * SPREAD % 2048, 1.0, mask=i < n)
+    bl.store(olds + bl.program_id(0) * 2048 + i, old)
+    if MIXED:
+        bl.atomic_max(out + i, -1.0)
+
+
+@pytest.mark.parametrize(
+    "dtype, spread, mixed",
+    [
+        ("float32", 1, False),
+        ("float32", 3, False),
+        ("float64", 1, True),
+        (ml_dtypes.bfloat16, 1, False),
+    ],
+)
+def test_float_adds_each_take_effect_once(dtype, spread, mixed):
+    out, olds = np.zeros(2051, dtype)[3:], np.zeros((200, 2048), dtype)
+    accumulate[(200,)](out, olds, 2040, spread, mixed)
+    assert (out[np.arange(2040) * spread % 2048] == 200).all() and np.count_nonzero(out) == 2040
+    assert (np.sort(olds[:, :2040].astype(float), 0) == np.arange(200)[:, None]).all()
+    assert not olds[:, 2040:].any()
