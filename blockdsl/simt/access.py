@@ -11,9 +11,11 @@ from blockdsl.ir.uop import UOp
 from blockdsl.simt.context import Context
 from blockdsl.simt.layout import Bases, Layout, axis_bits, log2
 from blockdsl.simt.ops import Global, Reach
-from blockdsl.simt.registers import Fragment
+from blockdsl.simt.registers import Fragment, concatenate
 
 COALESCED_BYTES = 64  # in a row, from one instruction of a warp: more gains little
+NEAR_ELEMENTS = 1 << 19  # a constant distance below this fits in an instruction
+FEW_ELEMENTS = "each thread has too few adjacent elements"
 
 
 class Pattern(NamedTuple):
@@ -26,6 +28,7 @@ class Pattern(NamedTuple):
     contiguous: int
     vector: int
     itemsize: int
+    limit: str = ""  # what keeps the vector below the widest
 
     def vector_in(self, layout: Layout) -> Bases:
         return tuple(itertools.takewhile(layout.registers.__contains__, self.order[: self.vector]))
@@ -52,27 +55,44 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
         vectors = dict(context.chip.atomic_bytes) if node.arg.kind == "add" else {}
         widest = vectors.get(pointee(pointer.dtype), itemsize)
     contiguous = min(facts.contiguity[inner], shape[inner])
-    aligned = max(1, min(facts.divisibility[inner], widest) // itemsize)
-    vector = min(contiguous, aligned, context.addresses.alignment(mask).constancy[inner])
+    aligned = max(1, facts.divisibility[inner] // itemsize)
+    limits = {
+        "this chip has no wider atomic": widest // itemsize,
+        "it is not known to be contiguous": contiguous,
+        "its address is not known to be a multiple of 16 bytes": aligned,
+        "its mask may change within 16 bytes": context.addresses.alignment(mask).constancy[inner],
+    }
+    limit, vector = min(limits.items(), key=lambda item: item[1])
+    if vector == shape[inner] or vector * itemsize == context.chip.vector_bytes:
+        limit = FEW_ELEMENTS
     order = tuple(bit for axis in axes for bit in axis_bits(shape, axis))
-    return Pattern(order, log2(contiguous), log2(vector), itemsize)
+    return Pattern(order, log2(contiguous), log2(vector), itemsize, limit)
 
 
 class Plan(NamedTuple):
     """The instructions of one access in one layout.
 
-    `values` has the registers in their order, `masks` one register for each vector, and `pointers`
-    one for each address that is not another plus a constant.
+    `values` has the registers in their order, and `masks` one register for each vector. Few of the
+    vectors' addresses are computed as the kernel wrote them: those in `pointers`. The rest follow
+    by adding `strides`, the run-time distance of some index bits, or a constant in `arg`.
     """
 
     values: Layout
     masks: Layout
     pointers: Layout
+    strides: dict[int, UOp]
     arg: Global
 
-    def spread(self, pointers: UOp) -> UOp:
-        """From the layout `pointers` to one for each vector."""
-        return Fragment(pointers, self.pointers).renamed(self.masks)
+    def needs(self, pointer: UOp) -> list[tuple[UOp, Layout]]:
+        uniform = self.pointers.map(lambda index: 0).with_registers(())
+        return [(pointer, self.pointers), *((stride, uniform) for stride in self.strides.values())]
+
+    def addresses(self, pointers: UOp, *strides: UOp) -> UOp:
+        """One for each vector, from the registers of `needs`."""
+        for stride in strides:
+            pointers = concatenate([pointers, pointers.index(stride)])
+        layout = self.pointers.with_registers((*self.pointers.registers, *self.strides))
+        return Fragment(pointers, layout).renamed(self.masks)
 
 
 def plan_access(
@@ -81,10 +101,18 @@ def plan_access(
     layout = layout.compact()
     vector = pattern.vector_in(layout)
     masks = layout.with_registers(base for base in layout.registers if base not in vector)
-    distances = _constant_distances(pointer, masks.registers, context)
-    offsets = [0]
+    if (size := pattern.itemsize << len(vector)) < context.chip.vector_bytes and layout.registers:
+        reason = pattern.limit if len(vector) == pattern.vector else FEW_ELEMENTS
+        context.note(node.loc, f"This access moves {size} bytes at a time: {reason}.")
+    distances = _distances(pointer, masks.registers, context)
+    strides, offsets = {}, [0]
     for base in masks.registers:
-        offsets += [offset + distances.get(base, 0) * pattern.itemsize for offset in offsets]
+        distance, step = distances.get(base), 0
+        if distance is not None and distance.op is Op.CONST and abs(distance.arg) < NEAR_ELEMENTS:
+            step = distance.arg * pattern.itemsize
+        elif distance is not None:
+            strides[base] = distance
+        offsets += [offset + step for offset in offsets]
     root = context.addresses.root(pointer)
     replicated = node.op is Op.LOAD and bool(layout.replicas)
     reach = Reach(None if root is None else root.arg.overlap, layout, replicated)
@@ -92,18 +120,21 @@ def plan_access(
         layout.with_registers(vector + masks.registers),
         masks,
         masks.with_registers(base for base in masks.registers if base not in distances),
+        strides,
         Global(tuple(offsets), node.arg if node.op in Group.MEMORY else Access(), reach),
     )
 
 
-def _constant_distances(pointer: UOp, bases: Bases, context: Context) -> dict[int, int]:
-    """How many elements each of these index bits moves the pointer by, where that is known."""
+def _distances(pointer: UOp, bases: Bases, context: Context) -> dict[int, UOp]:
+    """How many elements each of these index bits moves the pointer by, where all threads agree."""
     distances = {}
-    for axis, size in enumerate(pointer.shape):
+    for axis in range(len(pointer.shape)):
         own = [(at, bit) for at, bit in enumerate(axis_bits(pointer.shape, axis)) if bit in bases]
         line = context.addresses.along(pointer, axis) if own else None
-        if line is not None and line.guard.is_const(True) and line.strides[0].op is Op.CONST:
-            stride = line.strides[0].arg
-            if abs(stride) * size * pointer.dtype.itemsize < 1 << 23:  # it fits in an instruction
-                distances.update({bit: stride << at for at, bit in own})
+        if line is not None and line.guard.is_const(True):
+            [stride] = line.strides
+            for at, bit in own:
+                distances[bit] = (
+                    stride.const_like(stride.arg << at) if stride.op is Op.CONST else stride << at
+                )
     return distances

@@ -18,7 +18,6 @@ from blockdsl.simt.ops import Reach, ThreadOp
 from blockdsl.simt.pinning import pin
 from blockdsl.simt.shared import allocate, buffers_of
 
-_ADDRESSES = (ThreadOp.BUFFER, ThreadOp.READY)
 _READS = frozenset(
     (
         ThreadOp.SHARED_LOAD,
@@ -112,8 +111,6 @@ class _Walk:
         before = [UOp(Op.BARRIER, VOID, (), self.scope)] if node in self.guarded else []
         if node.op is ThreadOp.BUFFER:
             return before, UOp(ThreadOp.SHARED, node.type, (), self.places[node].start)
-        if node.op is ThreadOp.READY:
-            return before, src[0]
         new = node.with_src(src)
         return [*before, new], new
 
@@ -124,4 +121,6 @@ def place_shared(program: Program, context: Context) -> Program:
     independent = all(use.follows_safely(earlier) for use in uses for earlier in uses)
     walk = _Walk(allocate(program, context), "shared" if independent else None)
     walk.through(program.body, frozenset())
-    return pin(program, lambda node: node in walk.guarded or node.op in _ADDRESSES, walk.placed)
+    return pin(
+        program, lambda node: node in walk.guarded or node.op is ThreadOp.BUFFER, walk.placed
+    )

@@ -23,7 +23,7 @@ from blockdsl.passes.ranges import range_of
 from blockdsl.simt.context import Context
 from blockdsl.simt.ops import Boxes
 from blockdsl.simt.recipes import HEADROOM, LOWEST_BASE, STEP, STEPS, MapRecipe, Polynomial
-from blockdsl.simt.registers import thread_index
+from blockdsl.simt.registers import warp_start
 from blockdsl.simt.tile_ops import TileOp, Window
 from blockdsl.simt.tiles import LONGEST_ROW
 
@@ -164,13 +164,14 @@ def is_alone(access: UOp, effects: list[UOp]) -> bool:
     """Bulk copies are in no order with other accesses, so none may conflict with one."""
     rivals = [each for each in effects if each.op in Group.MEMORY and each is not access]
     rivals = [each for each in rivals if access.op is not Op.LOAD or each.op is not Op.LOAD]
-    return not any(may_alias(access.src[0], each.src[0]) for each in rivals)
+    conflicts = any(may_alias(access.src[0], each.src[0]) for each in rivals)
+    return not conflicts and not any(map(orders_memory, effects))
 
 
 def store_in_bulk(program: Program, context: Context) -> Program:
     """A dot's result crosses shared memory to be coalesced; from there one thread can send it."""
     effects = list(all_effects(program.body))
-    if not context.chip.bulk_copy or any(map(orders_memory, effects)):
+    if not context.chip.bulk_copy:
         return program
     replaced = {}
     for store in (effect for effect in program.body.effects if effect.op is Op.STORE):
@@ -182,7 +183,7 @@ def store_in_bulk(program: Program, context: Context) -> Program:
             and (transfer := find_transfer(store, context))
         ):
             program.graph.location = store.loc
-            src = (block, transfer.wanted & thread_index().eq(0), *transfer.coordinates)
+            src = (block, transfer.wanted & warp_start().eq(0), *transfer.coordinates)
             replaced[store] = UOp(TileOp.BULK_STORE, VOID, src, transfer.window)
     body = program.body
     return program.with_body(body.with_src(replaced.get(source, source) for source in body.src))

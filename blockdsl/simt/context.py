@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from blockdsl.errors import OutOfResources
+from blockdsl.errors import Location, OutOfResources
 from blockdsl.passes.address import Addresses
 from blockdsl.simt.chip import Chip
 from blockdsl.simt.layout import log2
 from blockdsl.simt.recipes import MapRecipe
+
+
+class Note(NamedTuple):
+    """Why a line is slower than it could be, in the user's terms."""
+
+    location: Location | None
+    text: str
 
 
 class Options(Protocol):
@@ -37,6 +44,7 @@ class Context:
     fewer_stages: int = 0  # than were asked for, in every pipelined loop
     shared_bytes: int = 0  # set by `place_shared`
     tensor_maps: list[MapRecipe] = dataclasses.field(default_factory=list)
+    notes: list[Note] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         chip = self.chip
@@ -46,6 +54,10 @@ class Context:
                 f"and {chip.name} allows {chip.max_threads}",
                 f"Use a num_warps of {chip.max_threads // chip.wave_size} or less.",
             )
+
+    def note(self, location: Location | None, text: str) -> None:
+        if (note := Note(location, text)) not in self.notes:
+            self.notes.append(note)
 
     @property
     def threads(self) -> int:

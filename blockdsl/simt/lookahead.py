@@ -6,15 +6,17 @@ reads and the loads of indices that it makes. A copy of the slice runs ahead on 
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable, Sequence
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, outside_combiners, toposort
-from blockdsl.ir.uop import UOp, current_graph
+from blockdsl.ir.uop import Region, UOp, current_graph
 from blockdsl.passes.address import may_alias
 from blockdsl.simt.bulk import orders_memory
 from blockdsl.simt.homes import DOTS
+from blockdsl.simt.tile_ops import TileOp
 from blockdsl.simt.views import VIEWS
 
 _CHEAP = Group.ELEMENTWISE | VIEWS | {Op.STACK}
@@ -33,6 +35,11 @@ class Body:
         self._own = {*self.region.args, *self.effects}
         self.varying: dict[UOp, None] = {}
         self.include(self.region.src)
+        self.products = [effect for effect in self.effects if effect.op is TileOp.PRODUCT]
+        self.users: dict[UOp, list[UOp]] = collections.defaultdict(list)
+        for node in (*self.varying, self.region):
+            for source in node.results if isinstance(node, Region) else node.src:
+                self.users[source].append(node)
 
     def include(self, roots: Iterable[UOp]) -> None:
         """Take note of more nodes, which are built from the body's."""
@@ -46,10 +53,11 @@ class Body:
         unsigned = dtypes.integer(self.trips.dtype.bits, signed=False)
         return (self.trips - trip).bitcast(unsigned).gt(distance)
 
-    def early_loads(self) -> list[UOp]:
-        """Of those that can move, the loads that feed a dot, or all if the loop asks for stages."""
-        if any(effect.op in Group.LOOP or orders_memory(effect) for effect in self.effects):
-            return []
+    def obstacles(self) -> dict[UOp, str]:
+        """The loads that feed a dot, or all if the loop asks for stages, with why each must stay.
+
+        The reason is empty for a load that can be issued early.
+        """
         operands = [source for node in self.varying if node.op in DOTS for source in node.src[:2]]
         feeding = set(toposort(operands, lambda node: node.src if node.op in _CHEAP else ()))
         wanted = [
@@ -58,15 +66,22 @@ class Body:
             if load.op is Op.LOAD and (load in feeding or self.loop.arg.num_stages is not None)
         ]
         slices = {load: self.slice(load.src) for load in wanted}
-        movable = [load for load in wanted if all(map(self._can_move, (load, *slices[load])))]
-        indices = {node for load in movable for node in slices[load]}
-        return [load for load in movable if load not in indices]
+        reasons = {load: self._obstacle([load, *slices[load]]) for load in wanted}
+        indices = {node for load in wanted if not reasons[load] for node in slices[load]}
+        return {load: reason for load, reason in reasons.items() if load not in indices}
 
-    def _can_move(self, node: UOp) -> bool:
-        if node.op is not Op.LOAD:
-            return node.op in _CHEAP or node.op is Op.ARG
+    def _obstacle(self, nodes: list[UOp]) -> str:
+        loads = [node for node in nodes if node.op is Op.LOAD]
         writes = [effect for effect in self.effects if effect.op in (Op.STORE, Op.ATOMIC)]
-        return not any(may_alias(node.src[0], write.src[0]) for write in writes)
+        if any(effect.op in Group.LOOP for effect in self.effects):
+            return "its loop holds another"
+        if any(map(orders_memory, self.effects)):
+            return "its loop has a barrier, a volatile load or an atomic that is not relaxed"
+        if any(node.op not in _CHEAP and node.op not in (Op.ARG, Op.LOAD) for node in nodes):
+            return "its address depends on a branch, a reduction or a dot in the loop"
+        if any(may_alias(load.src[0], write.src[0]) for load in loads for write in writes):
+            return "the loop may write what it reads"
+        return ""
 
     def slice(self, roots: Iterable[UOp]) -> list[UOp]:
         """The varying nodes that `roots` need in this trip and in later ones, in order."""

@@ -104,7 +104,7 @@ def _access(lowering: Lowering, access: UOp) -> Effects:
     if layout.replicas:
         masks &= thread_bits_are(layout.replicas)
     data = [storable(values.get(operand, layout)) for operand in operands]
-    src = (plan.spread(values.get(pointer, plan.pointers)), masks, *data)
+    src = (values.addresses(pointer, plan), masks, *data)
     gives = access.op is Op.LOAD or access in lowering.used
     new = UOp(ThreadOp[access.op.name], data[0].type if gives else VOID, src, plan.arg)
     if gives:

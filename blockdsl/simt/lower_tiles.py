@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.traverse import Schedule
-from blockdsl.ir.uop import VOID, UOp, const
+from blockdsl.ir.uop import VOID, UOp
 from blockdsl.simt.access import plan_access
 from blockdsl.simt.bulk import boxes
 from blockdsl.simt.groups import GROUP_WARPS, Operand, describe, plan_products
@@ -14,11 +13,10 @@ from blockdsl.simt.layout import Bases, Layout, log2
 from blockdsl.simt.ops import Copy, Descriptor, Products, ThreadOp
 from blockdsl.simt.registers import (
     pick,
-    shuffle,
     split,
     thread_bits_are,
-    thread_index,
     thread_part,
+    warp_start,
 )
 from blockdsl.simt.tile_ops import TileOp
 from blockdsl.simt.tiles import (
@@ -69,7 +67,7 @@ def _dot(lowering: TileLowering, dot: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
     for left, right in zip(lefts, rights):
         if tiling.instruction is not None:
             products = Products(tiling.instruction, tiling.steps)
-            total = UOp(ThreadOp.MMA, total.type, (left, right, total), products)
+            total = UOp(ThreadOp.MULTIPLY, total.type, (left, right, total), products)
         elif dot.dtype.is_floating():
             total = pick(left, rows).mulacc(pick(right, columns), total)
         else:
@@ -110,7 +108,7 @@ def _fill(
     src = (
         lowering.slot_address(values.scalar(ring), ring, slot),
         computed,
-        plan.spread(values.get(pointer, plan.pointers)),
+        values.addresses(pointer, plan),
         values.get(mask, plan.masks),
         thread_bits_are(plan.masks.replicas),
     )
@@ -129,9 +127,9 @@ def _fetch(lowering: TileLowering, fetch: UOp, ring: UOp, slot: UOp) -> Effects:
 @tile_rules.rule(Pat(TileOp.BULK_FILL))
 def _bulk_fill(lowering: TileLowering, fill: UOp) -> Effects:
     ring, slot, *rest = fill.src
-    wanted, signal, *coordinates = map(lowering.values.scalar, rest)
+    signal, *coordinates = map(lowering.values.scalar, rest)
     start = lowering.slot_address(lowering.values.scalar(ring), ring, slot)
-    src = (wanted, start, signal, *coordinates)
+    src = (start, signal, *coordinates)
     return [UOp(ThreadOp.BULK_LOAD, VOID, src, boxes(ring.arg.block, fill.arg))]
 
 
@@ -145,7 +143,7 @@ def _bulk_store(lowering: TileLowering, store: UOp) -> Effects:
     copy = UOp(
         ThreadOp.BULK_STORE, VOID, (wanted, start, *coordinates), boxes(block.type, store.arg)
     )
-    return [copy, UOp(ThreadOp.BULK_WAIT, VOID, (wanted, start))]
+    return [copy, UOp(ThreadOp.BULK_WAIT, VOID, (start,))]
 
 
 def _shared_operand(
@@ -171,9 +169,9 @@ def _shared_operand(
     groups = [offsets[log2(base)] if base else 0 for base in warps[log2(GROUP_WARPS) :]]
     start = resident.start
     if any(groups):
-        # The shuffle shows the assembler that a warp's lanes agree, as descriptors must.
-        leader = shuffle(thread_index(), const(0, dtypes.i32))
-        start += thread_part((0,) * (chip.lane_bits + log2(GROUP_WARPS)) + tuple(groups), leader)
+        start += thread_part(
+            (0,) * (chip.lane_bits + log2(GROUP_WARPS)) + tuple(groups), warp_start()
+        )
     return start, (descriptor, offsets)
 
 

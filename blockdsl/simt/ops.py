@@ -30,7 +30,9 @@ class ThreadOp(OpKind):
 
     SHUFFLE = PURE  # (values, int32 lanes). The values that those lanes of this warp have.
     BUTTERFLY = PURE  # (values), arg: a mask. The values that the lane `lane ^ mask` has.
-    MMA = PURE  # (a, b, acc), arg: Products. Gives the new acc.
+    # (a, b, acc), arg: Products. Gives the new acc. It has a place only so that it stays among the
+    # loads of its operands, which keeps few of them in registers at once.
+    MMA = EFFECT
 
     # Global memory; arg: Global. Vector i is at `pointers[i]` plus `offsets[i]` bytes.
     LOAD = EFFECT  # (pointers, masks, others)
@@ -73,11 +75,12 @@ class ThreadOp(OpKind):
     # The first source of each is a bool that says whether this thread does it.
     SIGNAL_INIT = EFFECT  # (bool, signal)
     SIGNAL_DROP = EFFECT  # (bool, signal). Its bytes may be reused.
-    SIGNAL_EXPECT = EFFECT  # (bool, signal), arg: the count of bytes that ends this phase.
     SIGNAL_WAIT = EFFECT  # (bool, signal, parity). Waits for the end of a phase of that parity.
-    BULK_LOAD = EFFECT  # (bool, buffer, signal, int32 coordinates...), arg: Boxes.
-    BULK_STORE = EFFECT  # (bool, buffer, int32 coordinates...), arg: Boxes.
-    BULK_WAIT = EFFECT  # (bool, buffer). Waits until this thread's bulk stores have read it.
+    # One lane of a warp does these. They may stand in an IF that only some warps enter.
+    SIGNAL_EXPECT = EFFECT  # (signal), arg: the count of bytes that ends this phase.
+    BULK_LOAD = EFFECT  # (buffer, signal, int32 coordinates...), arg: Boxes.
+    BULK_STORE = EFFECT  # (the warp's bool, buffer, int32 coordinates...), arg: Boxes.
+    BULK_WAIT = EFFECT  # (buffer). Waits until this warp's bulk stores have read it.
 
     # No renderer sees these: shared memory before it has an order and addresses.
     BUFFER = EFFECT  # arg: Space. The address of new shared memory, which lives to its last use.
@@ -85,6 +88,7 @@ class ThreadOp(OpKind):
     READY = EFFECT
     # (addresses, one bool, values), arg: Staging. A new buffer that these values were stored to.
     STAGE = PURE
+    MULTIPLY = PURE  # An MMA.
     READ = PURE  # A SHARED_LOAD from a buffer that does not change.
 
 

@@ -12,8 +12,10 @@ from blockdsl.simt.bulk import store_in_bulk
 from blockdsl.simt.context import Context
 from blockdsl.simt.groups import start_products
 from blockdsl.simt.lower import lower_to_threads
+from blockdsl.simt.masks import skip_full_masks
 from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.pipeline import pipeline_loops
+from blockdsl.simt.rotate import rotate_loops
 from blockdsl.simt.shared import order_shared
 from blockdsl.simt.tiling import fit_dots
 
@@ -47,10 +49,12 @@ thread_types = Rules(_own_types, block_types)
 
 SIMT_PASSES: tuple[Pass[Context], ...] = (
     Pass(fit_dots),
+    Pass(skip_full_masks),
     Pass(store_in_bulk),  # before the dots that it looks for become products
     Pass(start_products),
     Pass(pipeline_loops),  # after products: it moves their waits
     Pass(lower_to_threads, thread_types),
     Pass(order_shared, thread_types),
+    Pass(rotate_loops, thread_types),
     Pass(place_shared, thread_types),
 )

@@ -17,37 +17,29 @@ Without asynchronous copies, the next trip's tiles are loaded into registers.
 
 from __future__ import annotations
 
-import collections
 import math
+from collections.abc import Sequence
 
 from blockdsl.ir import dtypes
-from blockdsl.ir.ops import Loop, Op
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, substitute, transform
 from blockdsl.ir.traverse import all_effects, toposort
 from blockdsl.ir.uop import (
-    VOID,
     Program,
     Region,
-    Type,
     UOp,
     const,
-    current_graph,
     region,
     results_of,
 )
 from blockdsl.passes.dead import remove_dead_code
 from blockdsl.simt.access import access_pattern
-from blockdsl.simt.bulk import Transfer, find_transfer, is_alone, orders_memory
 from blockdsl.simt.context import Context
-from blockdsl.simt.groups import FEWEST_COLUMNS, K_BYTES, Operand
 from blockdsl.simt.lookahead import Body, Runner
-from blockdsl.simt.ops import Space, ThreadOp
-from blockdsl.simt.registers import thread_index
-from blockdsl.simt.tile_ops import Ring, TileOp
+from blockdsl.simt.rings import INT, Rings, do
+from blockdsl.simt.tile_ops import TileOp
 from blockdsl.simt.tiles import WORD
 
-INT = Type(dtypes.i32)
-SIGNAL_BYTES = 8
 PREFETCH_WORDS = 64  # the most registers of a thread that may hold the next trip's tiles
 PROGRAM_WORDS, THREAD_WORDS, SPARE_WORDS = 1 << 16, 255, 64  # registers
 
@@ -64,37 +56,38 @@ def pipeline_loops(program: Program, context: Context) -> Program:
             return None
         asked = context.options.num_stages if loop.arg.num_stages is None else loop.arg.num_stages
         stages, body = asked - context.fewer_stages, Body(loop)
-        loads = [load for load in body.early_loads() if _moves_words(load, context)]
-        if context.chip.async_copy:
-            loads = [load for load in loads if _fills_with_zeros(load)]
-        else:
-            loads = _fitting_in_registers(loads, context)
-        if stages < 2 or not loads:
+        loads = _early_loads(body, context) if stages > 1 else []
+        if not loads:
             return None
         changed = True
         if context.chip.async_copy:
-            return _Pipeline(body, loads, stages, context, effects).build()
+            return _Pipeline(Rings(body, loads, stages, context, effects)).build()
         return _prefetched(body, loads)
 
     program = program.with_body(transform(program.body, pipelined))
     return remove_dead_code(program) if changed else program
 
 
-def _moves_words(load: UOp, context: Context) -> bool:
-    """Neither a copy nor a register in flight can hold less than a word."""
-    pattern = access_pattern(load, context)
-    enough = load.numel * pattern.itemsize >= context.chip.wave_size * WORD
-    return enough and pattern.itemsize << pattern.vector >= WORD and load.dtype is not dtypes.u1
-
-
-def _fills_with_zeros(load: UOp) -> bool:
-    _, mask, other = load.src
-    return mask.is_const(True) or (other.is_const(0) and math.copysign(1, other.arg) > 0)
-
-
-def _fitting_in_registers(loads: list[UOp], context: Context) -> list[UOp]:
-    room = PREFETCH_WORDS * WORD * context.threads
-    return [load for load in loads if (room := room - load.numel * load.dtype.itemsize) >= 0]
+def _early_loads(body: Body, context: Context) -> list[UOp]:
+    loads, room = [], PREFETCH_WORDS * WORD * context.threads
+    for load, obstacle in body.obstacles().items():
+        (_, mask, other), pattern = load.src, access_pattern(load, context)
+        size = load.numel * pattern.itemsize
+        zeros = mask.is_const(True) or (other.is_const(0) and math.copysign(1, other.arg) > 0)
+        if size < context.chip.wave_size * WORD or load.dtype is dtypes.u1:
+            continue
+        if pattern.itemsize << pattern.vector < WORD:
+            obstacle = obstacle or f"it moves less than {WORD} bytes at a time"
+        elif context.chip.async_copy and not zeros:
+            obstacle = obstacle or "its `other` is not 0"
+        elif not context.chip.async_copy and size > room:
+            obstacle = obstacle or "its block would take too many registers"
+        if obstacle:
+            context.note(load.loc, f"This load is not pipelined: {obstacle}.")
+        else:
+            loads.append(load)
+            room -= size
+    return loads
 
 
 def _prefetched(body: Body, loads: list[UOp]) -> UOp:
@@ -113,223 +106,131 @@ def _prefetched(body: Body, loads: list[UOp]) -> UOp:
     return sequence([*before, loop], results_of(loop)[: len(body.carried)])
 
 
-def _do(op: ThreadOp | TileOp | Op, *src: UOp, arg: object = None) -> UOp:
-    return UOp(op, VOID, src, arg)
-
-
 class _Pipeline:
-    def __init__(
-        self, body: Body, loads: list[UOp], stages: int, context: Context, effects: list[UOp]
-    ) -> None:
-        self.body, self.stages, self.context = body, stages, context
-        self.products = [effect for effect in body.effects if effect.op is TileOp.PRODUCT]
-        self.transfers: dict[UOp, Transfer] = {}
-        self.rings: dict[UOp, UOp] = {}
-        for load in loads:
-            unordered = is_alone(load, effects) and not any(map(orders_memory, effects))
-            if unordered and (transfer := find_transfer(load, context)):
-                self.transfers[load] = transfer
-            current_graph().location = load.loc
-            self.rings[load] = UOp(
-                TileOp.RING, INT, (), Ring(load.type, stages, self._inner_axis(load))
+    """The parts of a new loop, which `build` puts around the old body in one of three orders."""
+
+    def __init__(self, rings: Rings) -> None:
+        self.rings, self.body, self.stages = rings, rings.body, rings.stages
+        self.before, first_state = rings.open()
+        self.slot, self.phase = UOp(Op.ARG, INT), UOp(Op.ARG, INT)
+        wraps, last = self.slot.eq(self.stages - 1), self.stages - 1
+        self.next_slot = wraps.where(0, self.slot + 1)
+        self.next_phase = wraps.where(self.phase ^ 1, self.phase)
+        state, counter = rings.runner.arguments(), self.body.counter
+        vacant = self.slot.eq(0).where(last, self.slot - 1)
+        self.refill, next_state = rings.fill(
+            counter + last, self.body.has_trip(counter, last), vacant, state
+        )
+        zero = const(0, dtypes.i32)
+        # Each new carried value: its first value, its argument and its next value.
+        self.carried = [(zero, self.slot, self.next_slot), (zero, self.phase, self.next_phase)]
+        self.carried += zip(first_state, state, next_state)
+        self.tiles = rings.fetch(self.slot)
+        self.replaced = {load: sequence([], tile) for load, tile in self.tiles.items()}
+        self.arrived = rings.await_transfers(const(True, dtypes.u1), self.slot, self.phase)
+
+    def build(self) -> UOp:
+        rings = self.rings
+        copied = [*rings.await_copies(self.stages - 2), do(Op.BARRIER)]
+        if self._only_accumulates():
+            head = [*copied, *self.arrived] if rings.copied else self.arrived
+            effects, results = _left_in_flight(self._old_body())
+            return self._loop(
+                [*head, *self.tiles.values(), *effects, do(Op.BARRIER), *self.refill], results
             )
-        self.copied = [load for load in loads if load not in self.transfers]
-        roots = [source for load in self.copied for source in load.src[:2]]
-        roots += [x for each in self.transfers.values() for x in (each.wanted, *each.coordinates)]
-        self.runner = Runner(body, roots)
-        current_graph().location = body.loop.loc
-        space = Space(SIGNAL_BYTES * stages, SIGNAL_BYTES, "signals", managed=True)
-        self.signals = UOp(ThreadOp.BUFFER, INT, (), space)
+        if leading := self._leading_product():
+            self.before += copied
+            return self._overlapped(leading)
+        old = self._old_body()
+        head = [*copied, *self.refill, *self.arrived, *self.tiles.values()]
+        return self._loop([*head, *old.effects], old.results)
 
-    def _inner_axis(self, load: UOp) -> int | None:
-        """Of a tile that must be a standard one."""
-        if load in self.transfers:
-            return self.transfers[load].window.inner
-        operands = [Operand.of(x, 0).block for product in self.products for x in product.src[:2]]
-        first = access_pattern(load, self.context).order[0]
-        inner = next(
-            a
-            for a, size in enumerate(load.shape)
-            if size > 1 and math.prod(load.shape[a + 1 :]) == first
-        )
-        wide = (
-            load.shape[inner] * load.dtype.itemsize >= K_BYTES
-            and load.numel // load.shape[inner] >= FEWEST_COLUMNS // 2
-        )
-        return inner if load in operands and wide else None
+    def _old_body(self) -> Region:
+        [old] = substitute([self.body.region], self.replaced)
+        assert isinstance(old, Region)
+        return old
 
-    def fill(
-        self, trip: UOp, exists: UOp, slot: UOp, state: list[UOp]
-    ) -> tuple[list[UOp], list[UOp]]:
-        effects, copies, following = self.runner.run(trip, exists, state)
-        graph, signal = current_graph(), self.signals + slot * SIGNAL_BYTES
-        sends = exists & thread_index().eq(0)
-        if self.transfers:
-            size = sum(load.numel * load.dtype.itemsize for load in self.transfers)
-            effects.append(_do(ThreadOp.SIGNAL_EXPECT, sends, signal, arg=size))
-        for load, (window, wanted, coordinates) in self.transfers.items():
-            graph.location = load.loc
-            wanted, column, row, step = (copies.get(x, x) for x in (wanted, *coordinates))
-            step = step if wanted.is_const(True) else wanted.where(step, -1)
-            src = (self.rings[load], slot, sends, signal, column, row, step)
-            effects.append(_do(TileOp.BULK_FILL, *src, arg=window))
-        for load in self.copied:
-            graph.location = load.loc
-            pointer, mask = (copies.get(source, source) for source in load.src[:2])
-            src = (self.rings[load], slot, pointer, mask & exists)
-            effects.append(_do(TileOp.FILL, *src, arg=access_pattern(load, self.context)))
-        graph.location = self.body.loop.loc
-        return [*effects, _do(ThreadOp.COPY_COMMIT)] if self.copied else effects, following
+    def _loop(self, effects: Sequence[UOp], results: Sequence[UOp]) -> UOp:
+        old, (initial, args, following) = self.body.loop, zip(*self.carried)
+        body = region([*old.body.args, *args], effects, [*results, *following])
+        loop = old.with_src((*old.src[:-1], *initial, body))
+        values = [
+            _awaited(value, 0) if last.op is TileOp.AWAIT and last.src[0].arg else value
+            for value, last in zip(results_of(loop), results)
+        ]
+        waits = [value for value in values if value.is_effect]
+        return sequence([*self.before, loop, *waits, *self.rings.close()], values)
 
-    def copies_landed(self, newer: int) -> list[UOp]:
-        """With a barrier after, this shows everyone all but the `newer` last trips' copies."""
-        if not self.copied:
-            return []
-        wait = _do(ThreadOp.COPY_WAIT, *(self.rings[load] for load in self.copied), arg=newer)
-        return [wait, _do(ThreadOp.PROXY_FENCE)] if self.products else [wait]
-
-    def transfers_landed(self, exists: UOp, slot: UOp, phase: UOp) -> list[UOp]:
-        signal = self.signals + slot * SIGNAL_BYTES
-        return [_do(ThreadOp.SIGNAL_WAIT, exists, signal, phase)] if self.transfers else []
-
-    def each_signal(self, op: ThreadOp) -> UOp:
-        return _do(op, thread_index().lt(self.stages), self.signals + thread_index() * SIGNAL_BYTES)
-
-    def fetch(self, slot: UOp) -> dict[UOp, UOp]:
-        return {
-            load: UOp(TileOp.FETCH, load.type, (ring, slot)) for load, ring in self.rings.items()
-        }
-
-    def reads_memory_only(self, product: UOp) -> bool:
-        """Whether both operands stay in shared memory, untouched, beyond the end of the trip."""
-        for operand in (Operand.of(product.src[0], 1), Operand.of(product.src[1], 0)):
-            ring = self.rings.get(operand.block)
-            if operand.block in self.body.varying and not (ring and operand.reads(ring.arg.inner)):
-                return False
-        return True
-
-    def only_accumulates(self) -> bool:
+    def _only_accumulates(self) -> bool:
         body = self.body
-        uses = collections.Counter(source for node in body.varying for source in node.src)
-        uses.update(body.region.results)
-        for product in self.products:
+        for product in body.products:
             total = body.following.get(product.src[2])
             if total is None or total.op is not TileOp.AWAIT or total.src[0] is not product:
                 return False
-            if uses[total] != 1 or uses[product.src[2]] != 1 or not self.reads_memory_only(product):
+            alone = len(body.users[total]) == len(body.users[product.src[2]]) == 1
+            if not alone or not self.rings.hold_operands(product):
                 return False
-        return bool(self.products)
+        return bool(body.products)
 
-    def leading_product(self) -> UOp | None:
+    def _leading_product(self) -> UOp | None:
         """The first product, if it feeds the next and there is room to run it a trip early."""
-        if not self.context.options.overlap or self.stages < 3 or len(self.products) != 2:
+        body, context = self.body, self.rings.context
+        if not context.options.overlap or self.stages < 3 or len(body.products) != 2:
             return None
-        first, second = self.products
-        threads = self.context.threads
-        words = (first.numel * 5 // 2 + second.numel) // threads + SPARE_WORDS
+        first, second = body.products
+        words = (first.numel * 5 // 2 + second.numel) // context.threads + SPARE_WORDS
         suits = (
-            {first, second} <= set(self.body.region.effects)
-            and first.src[2] not in self.body.varying
-            and self.reads_memory_only(first)
-            and first in toposort([second], lambda n: n.src if n in self.body.varying else ())
+            {first, second} <= set(body.region.effects)
+            and first.src[2] not in body.varying
+            and self.rings.hold_operands(first)
+            and first in toposort([second], lambda node: node.src if node in body.varying else ())
+            and words <= min(THREAD_WORDS, PROGRAM_WORDS // context.threads)
         )
-        return first if suits and words <= min(THREAD_WORDS, PROGRAM_WORDS // threads) else None
+        return first if suits else None
 
-    def started(self, product: UOp, slot: UOp) -> tuple[list[UOp], UOp]:
-        """The effects that start `product` on a slot's tiles, and its wait."""
-        tiles = self.fetch(slot)
-        copy = product.with_src(substitute(product.src, tiles))
-        return [*tiles.values(), copy], UOp(TileOp.AWAIT, copy.type, (copy,), 0)
+    def _overlapped(self, leading: UOp) -> UOp:
+        """Carry the leading product from the trip before.
 
-    def prologue(self) -> tuple[list[UOp], list[UOp]]:
-        """Fill every slot but the last."""
-        effects = list(self.rings.values())
-        if self.transfers:
-            ready = [
-                self.each_signal(ThreadOp.SIGNAL_INIT),
-                _do(ThreadOp.PROXY_FENCE),
-                _do(Op.BARRIER),
-            ]
-            effects += [self.signals, *ready]
-        trip, state = UOp(Op.ARG, self.body.trips.type), self.runner.arguments()
-        unsigned = dtypes.integer(trip.dtype.bits, signed=False)
-        exists = trip.bitcast(unsigned).lt(self.body.trips.bitcast(unsigned))
-        fills, following = self.fill(trip, exists, trip.cast(dtypes.i32), state)
-        src = (trip.const_like(self.stages - 1), *self.runner.initial)
-        loop = UOp(Op.FOR, VOID, (*src, region([trip, *state], fills, following)), Loop())
-        return [*effects, loop], list(results_of(loop))
+        It must be copied out of the way of the next one. If it is first scaled, that is the copy.
+        """
+        body, rings, zero = self.body, self.rings, const(0, dtypes.i32)
+        [wait] = body.users[leading]
+        value, (user, *others) = wait, body.users[wait]
+        if not others and user.op in Group.ALU and set(user.src) & body.varying.keys() == {wait}:
+            value = user
 
-    def build(self) -> UOp:
-        body, stages, counter = self.body, self.stages, self.body.counter
-        before, first_state = self.prologue()
-        zero, always = const(0, dtypes.i32), const(True, dtypes.u1)
-        slot, phase, state = UOp(Op.ARG, INT), UOp(Op.ARG, INT), self.runner.arguments()
-        wraps = slot.eq(stages - 1)
-        next_slot, next_phase = wraps.where(0, slot + 1), wraps.where(phase ^ 1, phase)
-        last_slot = slot.eq(0).where(stages - 1, slot - 1)
-        refill, next_state = self.fill(
-            counter + (stages - 1), body.has_trip(counter, stages - 1), last_slot, state
+        def started(slot: UOp, pending: int) -> tuple[list[UOp], UOp, UOp]:
+            tiles = rings.fetch(slot)
+            product = leading.with_src(substitute(leading.src, tiles))
+            done = _awaited(product, pending)
+            return [*tiles.values(), product], done, *substitute([value], {wait: done})
+
+        start, done, first = started(zero, 0)
+        exists = body.has_trip(body.counter.const_like(0), 0)
+        self.before += [*rings.await_transfers(exists, zero, zero), *start, done]
+        start, done, following = started(self.next_slot, 1)
+        early = UOp(Op.ARG, value.type)
+        self.carried.append((first, early, following))
+        self.replaced |= {leading: sequence([]), wait: sequence([], early)}
+        self.replaced |= {} if value is wait else {value: early}
+        old = self._old_body()
+        second = next(at for at, effect in enumerate(old.effects) if effect.op is TileOp.AWAIT)
+        head = [*rings.await_copies(self.stages - 3), do(Op.BARRIER)]
+        head += rings.await_transfers(
+            body.has_trip(body.counter, 1), self.next_slot, self.next_phase
         )
-        carried = [
-            (zero, slot, next_slot),
-            (zero, phase, next_phase),
-            *zip(first_state, state, next_state),
-        ]
-        tiles = self.fetch(slot)
-        replaced = {load: sequence([], tile) for load, tile in tiles.items()}
-        head, tail = [*self.copies_landed(stages - 2), _do(Op.BARRIER)], []
-        in_flight = self.only_accumulates()
-        if in_flight:
-            head = [*(head if self.copied else []), *self.transfers_landed(always, slot, phase)]
-            tail = [_do(Op.BARRIER), *refill]
-        elif leading := self.leading_product():
-            start, first = self.started(leading, zero)
-            before += [
-                *head,
-                *self.transfers_landed(body.has_trip(counter.const_like(0), 0), zero, zero),
-                *start,
-                first,
-            ]
-            start, following = self.started(leading, next_slot)
-            head = [*self.copies_landed(stages - 3), _do(Op.BARRIER), *refill]
-            head += [
-                *self.transfers_landed(body.has_trip(counter, 1), next_slot, next_phase),
-                *start,
-            ]
-            tail, early = [following], UOp(Op.ARG, leading.type)
-            carried.append((first, early, following))
-            [wait] = (e for e in body.effects if e.op is TileOp.AWAIT and e.src[0] is leading)
-            replaced |= {leading: sequence([]), wait: sequence([], early)}
-        else:
-            head += [*refill, *self.transfers_landed(always, slot, phase)]
-        [old] = substitute([body.region], replaced)
-        assert isinstance(old, Region)
-        effects, results = _left_in_flight(old) if in_flight else (old.effects, old.results)
-        initial, args, following_values = zip(*carried)
-        new = region(
-            [*old.args, *args],
-            [*head, *tiles.values(), *effects, *tail],
-            [*results, *following_values],
-        )
-        loop = body.loop.with_src((*body.loop.src[:-1], *initial, new))
-        values = [
-            UOp(TileOp.AWAIT, value.type, (value,), 0)
-            if in_flight and last.op is TileOp.AWAIT
-            else value
-            for value, last in zip(results_of(loop), results)
-        ]
-        after = [value for value in values if value.is_effect]
-        if self.copied:
-            after.append(self.copies_landed(0)[0])
-        if self.transfers:
-            after += [_do(Op.BARRIER), self.each_signal(ThreadOp.SIGNAL_DROP)]
-        return sequence([*before, loop, *after], values)
+        head += [*start, *self.refill, *self.tiles.values()]
+        return self._loop([*head, *old.effects[:second], done, *old.effects[second:]], old.results)
+
+
+def _awaited(product: UOp, pending: int) -> UOp:
+    return UOp(TileOp.AWAIT, product.type, (product,), pending)
 
 
 def _left_in_flight(body: Region) -> tuple[tuple[UOp, ...], tuple[UOp, ...]]:
     """Effects and results that wait only for the previous trip's products."""
     waits = [effect for effect in body.effects if effect.op is TileOp.AWAIT]
     new = {wait.src[0]: UOp(TileOp.PRODUCT, wait.type, wait.src[0].src, True) for wait in waits}
-    late = {wait: UOp(TileOp.AWAIT, wait.type, (new[wait.src[0]],), len(waits)) for wait in waits}
+    late = {wait: _awaited(new[wait.src[0]], len(waits)) for wait in waits}
     effects = [new.get(effect, effect) for effect in body.effects if effect not in late]
     return (*effects, *late.values()), tuple(late.get(result, result) for result in body.results)

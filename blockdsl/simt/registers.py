@@ -74,6 +74,11 @@ def thread_index() -> UOp:
     return UOp(ThreadOp.INDEX, Type(dtypes.i32))
 
 
+def warp_start() -> UOp:
+    """The index of this warp's first thread. The shuffle shows an assembler that lanes agree."""
+    return shuffle(thread_index(), const(0, dtypes.i32))
+
+
 def thread_part(bases: Sequence[int], index: UOp | None = None) -> UOp:
     """The XOR of the bases that this thread's index picks: one mask and shift for each distance."""
     masks: dict[int, int] = collections.defaultdict(int)

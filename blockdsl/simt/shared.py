@@ -11,13 +11,18 @@ import dataclasses
 from collections.abc import Iterator
 
 from blockdsl.errors import OutOfResources
-from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.uop import VOID, Program, Region, UOp
 from blockdsl.simt.context import Context
 from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.pinning import pin
 
 PRIVATE_BYTES = 1024  # small buffers share no bytes, up to this total: sharing costs barriers
+_IN_ORDER: dict[OpKind, OpKind] = {
+    ThreadOp.READ: ThreadOp.SHARED_LOAD,
+    ThreadOp.MULTIPLY: ThreadOp.MMA,
+}
+_LOADS = (ThreadOp.READ, ThreadOp.LOAD)
 
 
 def order_shared(program: Program, context: Context) -> Program:
@@ -25,25 +30,28 @@ def order_shared(program: Program, context: Context) -> Program:
 
 
 def _is_staged(node: UOp) -> bool:
-    return node.op is ThreadOp.STAGE or node.op is ThreadOp.READ
+    return node.op in (ThreadOp.STAGE, ThreadOp.READY, *_IN_ORDER)
 
 
 def _as_effects(node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-    if node.op is ThreadOp.READ:
-        load = UOp(ThreadOp.SHARED_LOAD, node.type, src, node.arg)
-        return [load], load
+    if node.op is ThreadOp.READY:
+        return [], src[0]
+    if node.op in _IN_ORDER:
+        effect = UOp(_IN_ORDER[node.op], node.type, src, node.arg)
+        return [effect], effect
     buffer = UOp(ThreadOp.BUFFER, node.type, (), node.arg.space)
     effects = [buffer, UOp(ThreadOp.SHARED_STORE, VOID, (buffer, *src), node.arg.access)]
     return [*effects, UOp(ThreadOp.PROXY_FENCE, VOID)] if node.arg.fenced else effects, buffer
 
 
 def _stores_first(nodes: list[UOp]) -> list[UOp]:
-    """Move each eager STAGE, with what it needs, above the reads before it that it does not need.
+    """Move each eager STAGE, with what it needs, above the loads before it that it does not need.
 
-    Then one barrier serves both operands of a dot, or several independent reductions.
+    Then one barrier serves both operands of a dot, or several independent reductions, and a
+    prefetched tile leaves its registers before the next is loaded.
     """
     arranged: list[UOp] = []
-    waiting: dict[UOp, None] = {}  # from the first read since the last effect on
+    waiting: dict[UOp, None] = {}  # from the first load since the last other effect on
     for node in nodes:
         if node.op is ThreadOp.STAGE and node.arg.eager and waiting:
             needed, pending = {node}, [node]
@@ -51,14 +59,14 @@ def _stores_first(nodes: list[UOp]) -> list[UOp]:
                 fresh = [s for s in pending.pop().src if s in waiting and s not in needed]
                 needed.update(fresh)
                 pending += fresh
-            if not any(each.op is ThreadOp.READ for each in needed):
+            if not any(each.op in _LOADS for each in needed):
                 arranged += [*(each for each in waiting if each in needed), node]
                 waiting = {each: None for each in waiting if each not in needed}
                 continue
-        if node.is_effect or node.op is ThreadOp.STAGE:
+        if (node.is_effect and node.op not in _LOADS) or node.op is ThreadOp.STAGE:
             arranged += [*waiting, node]
             waiting = {}
-        elif waiting or node.op is ThreadOp.READ:
+        elif waiting or node.op in _LOADS:
             waiting[node] = None
         else:
             arranged.append(node)
@@ -68,7 +76,7 @@ def _stores_first(nodes: list[UOp]) -> list[UOp]:
 def buffers_of(effect: UOp) -> Iterator[UOp]:
     """The buffers that an effect has an address in. Offsets are only ever added to the right."""
     for source in effect.src if isinstance(effect.op, ThreadOp) else ():
-        while source.op is ThreadOp.READY or (source.op is Op.ADD and not source.shape):
+        while source.op is Op.ADD and not source.shape:
             source = source.src[0]
         if source.op is ThreadOp.BUFFER:
             yield source

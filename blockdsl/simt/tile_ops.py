@@ -16,9 +16,9 @@ class TileOp(OpKind):
     FILL = (
         EFFECT  # (ring, slot, pointer, mask), arg: its Pattern. Starts to copy a block to a slot.
     )
-    BULK_FILL = EFFECT  # (ring, slot, bool, signal, coordinates...), arg: Window. Likewise.
+    BULK_FILL = EFFECT  # (ring, slot, signal, coordinates...), arg: Window. Likewise.
     FETCH = EFFECT  # (ring, slot). The block in that slot, until the slot is filled again.
-    BULK_STORE = EFFECT  # (block, bool, coordinates...), arg: Window.
+    BULK_STORE = EFFECT  # (block, the warp's bool, coordinates...), arg: Window.
     # (a, b, acc), arg: whether acc has no other use. A DOT that groups of warps start in the
     # background. Only an AWAIT, or another PRODUCT as its acc, may take the result.
     PRODUCT = EFFECT

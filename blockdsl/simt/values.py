@@ -8,14 +8,14 @@ A load that is not volatile is made when it is first asked for, but keeps its pl
 from __future__ import annotations
 
 import collections
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.uop import UOp, current_graph
-from blockdsl.simt.access import plan_access
+from blockdsl.simt.access import Plan, plan_access
 from blockdsl.simt.convert import convert
 from blockdsl.simt.homes import Homes
-from blockdsl.simt.layout import Layout, span
+from blockdsl.simt.layout import Layout, axis_bits, log2, span
 from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.registers import (
     Fragment,
@@ -38,6 +38,13 @@ MOST_LAYOUTS = 24  # that one block is recomputed in: a chain of views could dou
 def _key(layout: Layout) -> Layout:
     registers = tuple([base for base in layout.registers if base])
     return Layout(registers, layout.lanes, layout.warps, layout.origin & ~sum(registers))
+
+
+def _each(needs: Iterable[tuple[UOp, Layout]]) -> Generator[tuple[UOp, Layout], UOp, list[UOp]]:
+    values = []
+    for need in needs:
+        values.append((yield need))
+    return values
 
 
 def _widens(node: UOp) -> bool:
@@ -66,6 +73,9 @@ class Values:
 
     def at_home(self, node: UOp) -> Fragment:
         return Fragment(self.get(node, self.homes[node]), self.homes[node])
+
+    def addresses(self, pointer: UOp, plan: Plan) -> UOp:
+        return plan.addresses(*(self.get(*need) for need in plan.needs(pointer)))
 
     def get(self, node: UOp, layout: Layout, *, operand: bool = False) -> UOp:
         """Runs recipes on a stack of its own, since a chain of ops may be long."""
@@ -111,6 +121,8 @@ class Values:
         type = array_type(node.dtype, layout.count)
         if node.op in VIEWS:
             return (yield node.src[0], pulled_back(node, layout))
+        if node.op in Group.COMPARISON and (fewer := self._distinct(node, layout)) != layout:
+            return Fragment((yield node, fewer), fewer).renamed(layout)
         if node.op is Op.IOTA:
             return indices(layout)
         if node.op is Op.STACK:
@@ -118,10 +130,16 @@ class Values:
         if node.op is Op.LOAD:
             return (yield from self._load(node, layout))
         assert node.op in Group.ELEMENTWISE or not node.src, f"{node} has not been lowered"
-        sources = []
-        for source in node.src:
-            sources.append((yield source, layout))  # a comprehension cannot yield
+        sources = yield from _each((source, layout) for source in node.src)
         return UOp(node.op, type, tuple(sources), node.arg)
+
+    def _distinct(self, test: UOp, layout: Layout) -> Layout:
+        """`layout`, less the registers that are known to repeat others of a mask."""
+        if not layout.registers or test in self.homes:
+            return layout
+        runs = enumerate(self.context.addresses.alignment(test).constancy)
+        same = [bit for axis, run in runs for bit in axis_bits(test.shape, axis)[: log2(run)]]
+        return layout.with_registers(base for base in layout.registers if base not in same)
 
     def _moved(self, node: UOp, source: Fragment | None, layout: Layout) -> UOp:
         key = node, layout.compact()
@@ -147,7 +165,7 @@ class Values:
     def _load(self, node: UOp, layout: Layout) -> Recipe:
         pointer, mask, other = node.src
         plan = plan_access(node, pointer, self.homes.patterns[node], layout, self.context)
-        pointers = plan.spread((yield pointer, plan.pointers))
+        pointers = plan.addresses(*(yield from _each(plan.needs(pointer))))
         masks = yield mask, plan.masks
         others = storable((yield other, plan.values))
         load = UOp(ThreadOp.LOAD, others.type, (pointers, masks, others), plan.arg)

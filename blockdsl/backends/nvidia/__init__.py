@@ -15,6 +15,8 @@ from blockdsl.errors import OutOfResources
 from blockdsl.ir.uop import Program
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import Pass, Trace, run_passes
+from blockdsl.passes.raw_pointers import makes_raw_pointers
+from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
 from blockdsl.simt.context import Context
 from blockdsl.simt.passes import SIMT_PASSES, thread_types
 
@@ -43,7 +45,7 @@ NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
 
 
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> PtxBinary:
-    program = run_passes(program, COMMON_PASSES, None, trace)
+    program = run_passes(program, (*COMMON_PASSES, Pass(check_wrapped_tiles)), None, trace)
     binary = _fitted(program, CHIPS[target], options, trace)
     if binary.tensor_maps:
         plain = dataclasses.replace(options, tma=False)
@@ -74,5 +76,7 @@ def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBina
         shared_bytes=context.shared_bytes,
         param_types=tuple(param.dtype for param in program.params),
         param_names=tuple(param.arg.name for param in program.params),
+        notes=tuple(context.notes),
+        raw_pointers=makes_raw_pointers(program),
         tensor_maps=tuple(context.tensor_maps),
     )

@@ -132,8 +132,10 @@ def select(f: Function, sources: Sources, node: UOp) -> Operands:
 @rules.rule(Pat(Op.INDEX, "pointer", "offset"))
 def _index(f: Function, sources: Sources, node: UOp, pointer: UOp, offset: UOp) -> Operands:
     size = [str(pointee(node.dtype).itemsize)] * node.numel
-    opcode = "mad.wide.s32" if offset.dtype.bits == 32 else "mad.lo.s64"
-    return f.each(node.dtype, opcode, [sources[1], size, sources[0]])
+    opcode = "mul.wide.s32" if offset.dtype.bits == 32 else "mul.lo.s64"
+    return f.each(
+        node.dtype, "add.s64", [sources[0], f.each(node.dtype, opcode, [sources[1], size])]
+    )
 
 
 @rules.rule(Pat((Op.SHL, Op.SHR)))

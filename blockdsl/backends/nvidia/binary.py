@@ -10,6 +10,7 @@ from blockdsl.backends.base import Argument, Buffer, Device, GpuBinary, Grid
 from blockdsl.backends.nvidia import cubin, driver
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.numerics import bits_of
+from blockdsl.simt.context import Note
 from blockdsl.simt.recipes import STEP, STEPS, MapRecipe, map_base
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class PtxBinary(GpuBinary):
     shared_bytes: int
     param_types: tuple[DType, ...]
     param_names: tuple[str, ...]
+    notes: tuple[Note, ...] = ()
+    raw_pointers: bool = False  # whether it may reach memory that is no argument's
     tensor_maps: tuple[MapRecipe, ...] = ()
     fallback: PtxBinary | None = None
 
@@ -67,7 +70,12 @@ class PtxBinary(GpuBinary):
             for at, value in enumerate(chosen.parameters(args))
         ]
         return run_ptx(
-            chosen.ptx, values, grid=grid, threads=self.threads, shared_bytes=chosen.shared_bytes
+            chosen.ptx,
+            values,
+            grid=grid,
+            threads=self.threads,
+            shared_bytes=chosen.shared_bytes,
+            checked=not self.raw_pointers,
         )
 
     def _pointer(self, position: int, buffer: Buffer) -> Pointer:

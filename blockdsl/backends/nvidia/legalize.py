@@ -18,7 +18,6 @@ from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.registers import concatenate, pick
 
 NARROW = (fp16, bf16, *FP8S)
-LOG2_E = 1.4426950408889634
 
 # The functions that are one instruction, by name and the type of their first operand.
 INSTRUCTIONS = {
@@ -37,8 +36,6 @@ general = Rules[UOp]()
 @general.rule(Pat(Op.MATH, "x"))
 def keep_instruction(call: UOp, x: UOp) -> UOp | None:
     """EXP2 flushes a subnormal result to zero, but `exp` keeps it, as both do in Triton."""
-    if call.arg == "exp" and x.dtype is fp32:
-        return UOp(Op.MATH, call.type, (x * LOG2_E,), "exp2")
     return call if (call.arg, x.dtype) in INSTRUCTIONS else None
 
 

@@ -233,22 +233,21 @@ def _copy_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     return ()
 
 
-@rules.rule(Pat((ThreadOp.SIGNAL_INIT, ThreadOp.SIGNAL_DROP, ThreadOp.SIGNAL_EXPECT)))
+@rules.rule(Pat((ThreadOp.SIGNAL_INIT, ThreadOp.SIGNAL_DROP)))
 def _signal(f: Function, sources: Sources, node: UOp) -> Operands:
     """A phase has one arrival: that of the thread which says how many bytes to expect."""
     [wanted], [signal] = sources
     if node.op is ThreadOp.SIGNAL_INIT:
         f.do("mbarrier.init.shared::cta.b64", f"[{signal}]", "1", when=wanted)
-    elif node.op is ThreadOp.SIGNAL_DROP:
-        f.do("mbarrier.inval.shared::cta.b64", f"[{signal}]", when=wanted)
     else:
-        f.do(
-            "mbarrier.arrive.expect_tx.shared::cta.b64",
-            "_",
-            f"[{signal}]",
-            str(node.arg),
-            when=wanted,
-        )
+        f.do("mbarrier.inval.shared::cta.b64", f"[{signal}]", when=wanted)
+    return ()
+
+
+@rules.rule(Pat(ThreadOp.SIGNAL_EXPECT))
+def _signal_expect(f: Function, sources: Sources, node: UOp) -> Operands:
+    opcode = "mbarrier.arrive.expect_tx.shared::cta.b64"
+    f.do(opcode, "_", f"[{sources[0][0]}]", str(node.arg), when=f.elected())
     return ()
 
 
@@ -267,8 +266,12 @@ def _signal_wait(f: Function, sources: Sources, node: UOp) -> Operands:
 
 @rules.rule(Pat((ThreadOp.BULK_LOAD, ThreadOp.BULK_STORE)))
 def _bulk_copy(f: Function, sources: Sources, node: UOp) -> Operands:
-    wanted, start, *rest = (source[0] for source in sources)
-    signal = rest.pop(0) if node.op is ThreadOp.BULK_LOAD else None
+    wanted, signal = f.elected(), None
+    if node.op is ThreadOp.BULK_LOAD:
+        start, signal, *rest = (source[0] for source in sources)
+    else:
+        warp, start, *rest = (source[0] for source in sources)
+        wanted = f.pure("pred", "and.pred", wanted, f.held(warp, "pred"))
     parameter = f.pure("b64", "mov.b64", tensor_map_name(node.arg.tensor_map))
     tensor_map = f.pure("b64", "cvta.param.u64", parameter)
     opcode = f"cp.async.bulk.tensor.{len(rest)}d"

@@ -82,6 +82,13 @@ class Writer:
             self._lines.append((line, known, self.location))
         return known
 
+    def elected(self) -> str:
+        """A predicate that is true in one lane of the warp."""
+        if "elected" not in self._known:
+            self._known["elected"] = (self.register("pred"),)
+            self.do("elect.sync", f"_|{self._known['elected'][0]}", "0xffffffff")
+        return self._known["elected"][0]
+
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Code that may not run: what it computes is forgotten at its end."""
