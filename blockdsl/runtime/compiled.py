@@ -13,7 +13,6 @@ from blockdsl.frontend.function import build_program
 from blockdsl.ir.printer import format_program
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Program, UOp
-from blockdsl.passes.address import written_params
 from blockdsl.passes.driver import Stage, Trace
 from blockdsl.runtime import cache, targets
 from blockdsl.runtime.specialize import Call
@@ -94,6 +93,8 @@ class CompiledKernel:
         if self._key is not None and (kept := cache.load(self._key)) is not None:
             self.binary, self.written_positions = kept
             return
+        from blockdsl.passes.address import written_params  # a warm start loads no analysis
+
         backend = targets.package(self.target)
         self.binary = backend.compile_program(self.program, self.target, self.options, trace)
         self.written_positions = written_params(self.program)

@@ -108,7 +108,7 @@ class Call:
         self.names: list[str] = []
         self.slots: list[Slot] = []
         self._shape: list[object] = []  # the constants, and how the values nest
-        self._templates = [self._parameter(param, value) for param, value in zip(params, given)]
+        self.templates = [self._parameter(param, value) for param, value in zip(params, given)]
         self.buffers = {at: x for at, x in enumerate(self.values) if isinstance(x, Buffer)}
 
     def _parameter(self, param: Parameter, value: Any) -> Any:
@@ -218,7 +218,7 @@ class Call:
             known = Param(template, self.names[template], slot.divisor, *aliasing.get(template, ()))
             return tensor(UOp(Op.PARAM, Type(slot.dtype), (), known))
 
-        return {param.name: fill(t) for param, t in zip(self.params, self._templates)}
+        return {param.name: fill(t) for param, t in zip(self.params, self.templates)}
 
     def with_ones(self, program: Program) -> Program:
         """Use the integers that are 1: only now, so that no error depends on their value."""

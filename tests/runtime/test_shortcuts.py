@@ -100,3 +100,26 @@ def test_launches_keep_no_reference_and_a_dropped_kernel_is_freed():
     del k, compiled
     gc.collect()
     assert binary() is None
+
+
+@blockdsl.aggregate
+class Span:
+    data: object
+    shape: tuple
+
+
+@blockdsl.kernel
+def nested(span, outputs, ENDS: bl.constexpr):
+    bl.store(outputs[0], bl.load(span.data + span.shape[0]) * outputs[1] + ENDS[-1])
+
+
+def test_tuples_and_aggregates_are_read_natively_too():
+    x, out = np.arange(8.0), np.zeros(1)
+    for at in (2, 3):
+        nested[1](Span(x, (at, None)), (out, 1.0), (0, 0))
+    span = Span(-x, (5, None))
+    assert python_calls(lambda: nested[1](span, (out, 2.0), (0, 0))) == ["__getitem__"]
+    assert out[0] == -10
+    for shape, ends, wanted in [((1, None), (0, 0), 1), ((2,), (0, 0), 2), ((2, None), (0, 9), 11)]:
+        nested[1](Span(x, shape), (out, 1.0), ends)
+        assert out[0] == wanted

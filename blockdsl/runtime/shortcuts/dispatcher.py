@@ -19,6 +19,7 @@ from blockdsl.runtime import cache
 from blockdsl.runtime.shortcuts.layout import (
     FAULT_WORD,
     FIRST_ARGUMENT_WORD,
+    MAX_OBJECTS,
     MAX_WORDS,
     Check,
     Header,
@@ -79,12 +80,12 @@ def _bits(*flags: Value) -> Value:
 
 
 class _Checks:
-    """Writes `i1 passes(step, arguments, words)`. It may leave a Python exception set."""
+    """Writes `i1 passes(step, objects, words)`. It may leave a Python exception set."""
 
     def __init__(self, f: Function) -> None:
         self.f = f
-        self.step, arguments, self.words = f.params
-        self.argument = arguments.offset(get(self.step, Step.ARGUMENT), "ptr").load("ptr")
+        self.step, self.objects, self.words = f.params
+        self.argument = self.objects.offset(get(self.step, Step.ARGUMENT), "ptr").load("ptr")
         self.out = self.words.offset(get(self.step, Step.WORD), "i64")
         wanted = self.object(Step.TYPE)
         self.require(_is(wanted, None) | _is(wanted, _type(self.argument)))
@@ -143,6 +144,18 @@ class _Checks:
     def _ask(self) -> None:
         answer = self.f.call("PyObject_CallOneArg", "ptr", [self.object(Step.A), self.argument])
         self.require_of(answer, lambda value: _is(value, _object(self.f, "True")))
+
+    def _members(self) -> None:
+        f, count = self.f, get(self.step, Step.A)
+        self.require(_is(f.call("PyTuple_Size", "i64", [self.argument]), count))
+        with f.count(count) as position:
+            member = f.call("PyTuple_GetItem", "ptr", [self.argument, position])
+            self.objects.offset(get(self.step, Step.B) + position, "ptr").store(member, align=8)
+
+    def _field(self) -> None:
+        value = self.attribute(self.argument, self.object(Step.A))
+        self.objects.offset(get(self.step, Step.B), "ptr").store(value, align=8)
+        self.require_of(value, lambda _: self.f.integer(1, "i1"))
 
     def _fill(self) -> None:
         put(self.out, 0, get(self.step, Step.A))
@@ -272,9 +285,12 @@ def _attempt(f: Function) -> None:
             f.leave(no)
         with f.when(~_equal(names, keywords)):
             f.leave(no)
+    objects = f.reserve(f"[{MAX_OBJECTS} x ptr]")
+    with f.count(get(header, Header.OBJECTS)) as position:
+        objects.offset(position, "ptr").store(arguments.offset(position, "ptr").load("ptr"), 8)
     with f.count(get(header, Header.STEPS)) as position:
         step = field(header, len(Header)).offset(position * len(Step), "i64")
-        with f.when(~f.call("passes", "i1", [step, arguments, words])):
+        with f.when(~f.call("passes", "i1", [step, objects, words])):
             f.leave(no)
     with f.when(~f.call("grid", "i1", [get(arguments, 0, "ptr"), words, f.integer(2**15)])):
         resolve = get(header, Header.GRID, "ptr")

@@ -13,25 +13,27 @@ from blockdsl.backends.cpu.abi import Fault
 FAULT_WORD = 3
 FIRST_ARGUMENT_WORD = FAULT_WORD + len(Fault)
 MAX_WORDS = 512
+MAX_OBJECTS = 512  # the call's arguments, then the parts that steps take out of them
 
 
 class Header(enum.IntEnum):
     POSITIONAL = 0  # how many such arguments there are, counting the grid
     KEYWORDS = 1  # the tuple of their names, or 0
-    STEPS = 2
-    WORDS = 3
-    RESULT = 4
-    GRID = 5  # called as the launch was, for a grid that is not plain ints; gives three ints
-    LAUNCH = 6  # the CPU's launch function, or 0
-    DESCRIPTOR = 7
+    OBJECTS = 2  # how many arguments there are of both kinds
+    STEPS = 3
+    WORDS = 4
+    RESULT = 5
+    GRID = 6  # called as the launch was, for a grid that is not plain ints; gives three ints
+    LAUNCH = 7  # the CPU's launch function, or 0
+    DESCRIPTOR = 8
     # Called with the words, as bytes, to launch on any other back end or to raise the CPU's fault.
     # It gives whether it has launched.
-    FINISH = 8
+    FINISH = 9
 
 
 class Step(enum.IntEnum):
     CHECK = 0
-    ARGUMENT = 1  # its position in the call
+    ARGUMENT = 1  # its position among the objects
     TYPE = 2  # that the argument must have exactly, or 0
     WORD = 3  # the first that the step writes
     A = 4
@@ -53,6 +55,8 @@ class Check(enum.IntEnum):
     NUMPY = 8  # Its flags have the bits of B.
     TORCH = 9  # Its device is B.
     PAIR = 10  # The arrays at words A and B have the `relation` C.
+    MEMBERS = 11  # The argument is a tuple of A members, which become the objects from B on.
+    FIELD = 12  # The attribute A, which the argument itself keeps alive, becomes the object B.
 
 
 def int_class(value: int) -> int:

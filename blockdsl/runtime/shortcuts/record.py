@@ -7,23 +7,25 @@ import itertools
 import os
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from blockdsl.backends.base import Argument, Buffer
+from blockdsl.backends.cpu.abi import first_words
 from blockdsl.backends.cpu.binary import CpuBinary
 from blockdsl.frontend.captures import Capture, fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.ir.dtypes import DType
+from blockdsl.language.composite import leaves, members
 from blockdsl.language.constants import constexpr
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.options import to_grid
 from blockdsl.runtime.shortcuts import layout
 from blockdsl.runtime.shortcuts.layout import FAULT_WORD, FIRST_ARGUMENT_WORD, Check, Header
-from blockdsl.runtime.specialize import ALIGNMENT, Call, Slot, window
+from blockdsl.runtime.specialize import ALIGNMENT, Call, window
 
 _WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE
 _INT64 = range(-(2**63), 2**63)
@@ -36,19 +38,31 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | str | DType | Function)
 
 
+def _can_change(value: Any) -> bool:
+    inside = isinstance(value, tuple) and any(map(_can_change, value))
+    return inside or isinstance(value, list | dict | set | constexpr)
+
+
+class _NoRecipe(Exception):
+    """An argument is of a kind that the dispatcher cannot read."""
+
+
 class _Recipe:
-    def __init__(self) -> None:
+    def __init__(self, call: Call, written: Collection[int], arguments: int) -> None:
+        self.call, self.written = call, written
         self.steps: list[int] = []
-        self.objects: list[Any] = []
+        self.kept: list[Any] = []
+        self.objects = arguments
+        self.words = [FIRST_ARGUMENT_WORD + w for w in first_words(s.dtype for s in call.slots)]
 
     def keep(self, value: Any) -> int:
-        self.objects.append(value)
+        self.kept.append(value)
         return id(value)
 
     def add(
         self, check: Check, *operands: int, at: int = 0, like: Any = ..., word: int = 0
     ) -> None:
-        """A step on the call's argument `at`, which must have the type of `like`."""
+        """A step on the object `at`, which must have the type of `like`."""
         kind = 0 if like is ... else self.keep(type(like))
         self.steps += [check, at, kind, word, *operands, *[0] * (4 - len(operands))]
 
@@ -63,50 +77,87 @@ class _Recipe:
 
     def capture(self, capture: Capture) -> None:
         value, holder = capture.read(), capture.holder
-        if value is not capture.read() or isinstance(value, list | dict | set | tuple):
+        if isinstance(value, constexpr):
+            self.capture(Capture(value, "value", capture.fingerprint))
+        elif value is not capture.read() or _can_change(value):
             self.add(Check.ASK, self.keep(lambda _: capture.holds()))
             return
         check = Check.ITEM if type(holder) is dict else Check.ATTRIBUTE
         self.add(check, *map(self.keep, (holder, sys.intern(capture.name), value)))
-        if isinstance(value, constexpr):
-            self.capture(Capture(value, "value", capture.fingerprint))
+
+    def argument(self, at: int, given: Any, template: Any) -> None:
+        """`template` is what specialize.py made of `given`."""
+        if isinstance(template, int):
+            (self.array if template in self.call.buffers else self.scalar)(at, given, template)
+        elif hasattr(type(given), "kernel_argument"):
+            raise _NoRecipe
+        elif isinstance(template, constexpr):
+            self.constant(at, given)
+        else:
+            for part in zip(self.parts(at, given), members(given) or (), members(template) or ()):
+                self.argument(*part)
+
+    def parts(self, at: int, whole: Any) -> range:
+        """Make objects of the members of a tuple, or of the attributes of a record."""
+        first = self.objects
+        self.objects += len(whole if isinstance(whole, tuple) else vars(whole))
+        if isinstance(whole, tuple):
+            self.add(Check.MEMBERS, len(whole), first, at=at, like=whole)
+        else:
+            for place, name in enumerate(vars(whole), first):
+                self.add(Check.FIELD, self.keep(name), place, at=at, like=whole)
+        return range(first, self.objects)
 
     def constant(self, at: int, value: Any) -> None:
         if _is_plain(value):
             self.add(Check.EQUAL, self.keep(value), at=at, like=value)
+        elif isinstance(value, tuple | constexpr):
+            inside = value if isinstance(value, tuple) else vars(value).values()
+            for part in zip(self.parts(at, value), inside):
+                self.constant(*part)
         else:
             known = fingerprint(value)
             ask = self.keep(lambda other: fingerprint(other) == known)
             self.add(Check.ASK, ask, at=at, like=value)
 
-    def scalar(self, at: int | None, given: Any, value: Any, slot: Slot, word: int) -> bool:
-        floating = slot.dtype.is_floating()
-        if at is None or isinstance(given, bool):
-            bits = struct.unpack("q", struct.pack("d", value))[0] if floating else int(value)
-            self.add(Check.FILL, bits, word=word)
-            if at is not None:
-                self.constant(at, given)
-        elif floating:
-            self.add(Check.FLOAT, at=at, like=given, word=word)
-        elif isinstance(given, int | np.integer) and value in _INT64 and not slot.dtype.is_bool():
-            limits = slot.dtype.min, min(slot.dtype.max, _INT64[-1])
-            self.add(Check.INT, layout.int_class(value), *limits, at=at, like=given, word=word)
-        else:
-            return False
-        return True
+    def default(self, template: Any) -> None:
+        """A parameter that the launch leaves out."""
+        for position in (leaf for leaf in leaves(template) if isinstance(leaf, int)):
+            value = self.call.values[position]
+            if isinstance(value, Buffer):
+                raise _NoRecipe
+            bits = struct.unpack("q", struct.pack("d", value))[0] if type(value) is float else value
+            self.add(Check.FILL, int(bits), word=self.words[position])
 
-    def array(self, at: int | None, given: Any, buffer: Buffer, written: bool, word: int) -> bool:
-        torch = sys.modules.get("torch")
+    def scalar(self, at: int, given: Any, position: int) -> None:
+        dtype, word = self.call.slots[position].dtype, self.words[position]
+        if isinstance(given, bool):
+            self.constant(at, given)
+            self.default(position)
+        elif dtype.is_floating():
+            self.add(Check.FLOAT, at=at, like=given, word=word)
+        elif isinstance(given, int | np.integer) and int(given) in _INT64 and not dtype.is_bool():
+            limits = dtype.min, min(dtype.max, _INT64[-1])
+            self.add(Check.INT, layout.int_class(int(given)), *limits, at=at, like=given, word=word)
+        else:
+            raise _NoRecipe
+
+    def array(self, at: int, given: Any, position: int) -> None:
+        torch, buffer = sys.modules.get("torch"), self.call.buffers[position]
         if isinstance(given, np.ndarray):
-            check, detail = Check.NUMPY, _WRITEABLE * written
-        elif torch is not None and isinstance(given, torch.Tensor):
+            check, detail = Check.NUMPY, _WRITEABLE * (position in self.written)
+        elif torch is not None and isinstance(given, torch.Tensor) and buffer.address:
             check, detail = Check.TORCH, self.keep(given.device)
         else:
-            return False
+            raise _NoRecipe
         alignment = buffer.dtype.itemsize - 1, buffer.address % ALIGNMENT == 0
         operands = self.keep(given.dtype), detail, *alignment
-        self.add(check, *operands, at=at or 0, like=given, word=word)
-        return at is not None
+        self.add(check, *operands, at=at, like=given, word=self.words[position])
+
+    def overlaps(self) -> None:
+        spans = {self.words[at]: (x.address, x.low, x.high) for at, x in self.call.buffers.items()}
+        for a, b in itertools.combinations(spans, 2):
+            self.add(Check.PAIR, a, b, layout.relation(spans[a], spans[b]))
 
 
 def record(
@@ -116,32 +167,23 @@ def record(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[Any, ...] | None:
-    """The recipe for a launch; None if it has nested arguments, or arrays of another library."""
+    """The recipe for a launch, or None if it has arrays of another library or is too large."""
     names = [param.name for param in call.params]
     declared = call.function.signature.parameters.values()
-    if len(args) > len(names) or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in declared):
+    if any(param.kind in (param.VAR_POSITIONAL, param.VAR_KEYWORD) for param in declared):
         return None
-    given = dict(zip(names, args)) | kwargs
-    places = {name: at for at, name in enumerate(given, 1)}
+    given, templates = dict(zip(names, args)) | kwargs, dict(zip(names, call.templates))
     defaults = {param.name: param.default for param in call.params if param.name not in given}
-    if not set(call.names) <= set(names):
+    recipe = _Recipe(call, compiled.written_positions, 1 + len(given))
+    try:
+        for at, (name, value) in enumerate(given.items(), 1):
+            recipe.argument(at, value, templates.get(name, constexpr(None)))
+        recipe.default(tuple(templates[name] for name in defaults))
+    except _NoRecipe:
         return None
-    recipe, word = _Recipe(), FIRST_ARGUMENT_WORD
-    arrays: dict[int, tuple[int, int, int]] = {}
-    for name in given.keys() - call.names:
-        recipe.constant(places[name], given[name])
-    for position, (name, value, slot) in enumerate(zip(call.names, call.values, call.slots)):
-        at, original = places.get(name), given.get(name)
-        if isinstance(value, Buffer):
-            fits = recipe.array(at, original, value, position in compiled.written_positions, word)
-            arrays[word] = value.address, value.low, value.high
-        else:
-            fits = recipe.scalar(at, original, value, slot, word)
-        word += 3 if isinstance(value, Buffer) else 1
-        if not fits or word > layout.MAX_WORDS:
-            return None
-    for a, b in itertools.combinations(arrays, 2):
-        recipe.add(Check.PAIR, a, b, layout.relation(arrays[a], arrays[b]))
+    if recipe.words[-1] > layout.MAX_WORDS or recipe.objects > layout.MAX_OBJECTS:
+        return None
+    recipe.overlaps()
     recipe.surroundings()
     for capture in compiled.captures.found.values():
         recipe.capture(capture)
@@ -149,8 +191,9 @@ def record(
     header = {
         Header.POSITIONAL: 1 + len(args),
         Header.KEYWORDS: recipe.keep(tuple(kwargs)) if kwargs else 0,
+        Header.OBJECTS: 1 + len(given),
         Header.STEPS: len(recipe.steps) // len(layout.Step),
-        Header.WORDS: word,
+        Header.WORDS: recipe.words[-1],
         Header.RESULT: recipe.keep(compiled),
         Header.GRID: recipe.keep(functools.partial(_resolve_grid, names, defaults)),
         Header.LAUNCH: binary.pool.address if isinstance(binary, CpuBinary) else 0,
@@ -158,7 +201,7 @@ def record(
         Header.FINISH: recipe.keep(_finisher(call, compiled, route)),
     }
     words = [value % 2**64 for value in (*map(header.__getitem__, Header), *recipe.steps)]
-    return struct.pack(f"{len(words)}Q", *words), *recipe.objects
+    return struct.pack(f"{len(words)}Q", *words), *recipe.kept
 
 
 def _resolve_grid(
