@@ -58,6 +58,18 @@ def unsupported(node: ast.AST) -> CompilationError:
     return CompilationError(f"`{word}` is not supported in a kernel")
 
 
+def unpacked(targets: Sequence[ast.expr], whole: Iterable[Any]) -> list[tuple[ast.expr, Any]]:
+    """Each target of `a, *b, c = whole`, with its value."""
+    values = list(whole)
+    star = next((i for i, t in enumerate(targets) if isinstance(t, ast.Starred)), None)
+    if star is not None and len(values) >= len(targets) - 1:
+        end = len(values) - (len(targets) - 1 - star)
+        values[star:end] = [tuple(values[star:end])]
+    if len(values) != len(targets):
+        raise CompilationError(f"cannot unpack {len(values)} values into {len(targets)} names")
+    return [(t.value if isinstance(t, ast.Starred) else t, v) for t, v in zip(targets, values)]
+
+
 def _suggestion(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, [k for k in known if k[0] not in "_<"], n=1)
     return f"Did you mean `{nearest[0]}`?" if nearest else ""
@@ -118,7 +130,8 @@ class Expressions(ControlFlow):
             self.scope[target.id] = value
             self.assigned_at[target.id] = self.locate(target)
         elif isinstance(target, ast.Tuple | ast.List):
-            self._unpack(target.elts, list(value))
+            for part in unpacked(target.elts, value):
+                self.bind(*part)
         elif isinstance(target, ast.Subscript):
             whole = self.evaluate(target.value)
             if not isinstance(whole, tuple):
@@ -136,16 +149,6 @@ class Expressions(ControlFlow):
             setattr(record, target.attr, value)
         else:
             raise unsupported(target)
-
-    def _unpack(self, targets: Sequence[ast.expr], values: list[Any]) -> None:
-        star = next((i for i, t in enumerate(targets) if isinstance(t, ast.Starred)), None)
-        if star is not None and len(values) >= len(targets) - 1:
-            end = len(values) - (len(targets) - 1 - star)
-            values[star:end] = [tuple(values[star:end])]
-        if len(values) != len(targets):
-            raise CompilationError(f"cannot unpack {len(values)} values into {len(targets)} names")
-        for target, value in zip(targets, values):
-            self.bind(target.value if isinstance(target, ast.Starred) else target, value)
 
     def _Constant(self, node: ast.Constant) -> Any:
         return node.value

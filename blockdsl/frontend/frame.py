@@ -82,6 +82,7 @@ class Frame:
         self.compilation = current_compilation()
         self.scope: Scope = {**variables, **dict.fromkeys(FLAGS, True)}
         self.assigned_at: dict[str, Location] = {}
+        self.declared: set[str] = set()  # as constexpr, for their next assignment
         self.loops = 0  # how many of this function's loops enclose the current statement
 
     def locate(self, node: ast.expr | ast.stmt) -> Location:

@@ -9,7 +9,7 @@ from typing import Any
 
 from blockdsl.errors import CompilationError
 from blockdsl.frontend.captures import fingerprint
-from blockdsl.frontend.expressions import OPERATORS, Expressions, unsupported
+from blockdsl.frontend.expressions import OPERATORS, Expressions, unpacked, unsupported
 from blockdsl.frontend.frame import (
     LIVE,
     LOOPING,
@@ -106,21 +106,29 @@ class Statements(Expressions):
     def _Expr(self, node: ast.Expr) -> None:
         self.evaluate(node.value, used=False)
 
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Tuple | ast.List):
+            for part in unpacked(target.elts, value):
+                self._assign(*part)
+        elif isinstance(target, ast.Name) and target.id in self.declared:
+            self.declared.remove(target.id)
+            self.bind(target, value)
+        else:
+            self.bind(target, value if isinstance(target, ast.Attribute) else _assigned(value))
+
     def _Assign(self, node: ast.Assign) -> None:
         value = self.evaluate(node.value)
         for target in node.targets:
-            self.bind(target, value if isinstance(target, ast.Attribute) else _assigned(value))
+            self._assign(target, value)
 
     def _AnnAssign(self, node: ast.AnnAssign) -> None:
-        if node.value is None:
-            return
-        value = self.evaluate(node.value)
         # Only `constexpr` means anything, and Python never evaluates a local's annotation.
         spelt = ast.unparse(node.annotation).strip("'")
-        aliased = self.function.__globals__.get(spelt) is constexpr
-        self.bind(
-            node.target, value if aliased or spelt.endswith("constexpr") else _assigned(value)
-        )
+        constant = spelt.endswith("constexpr") or self.function.__globals__.get(spelt) is constexpr
+        if constant and isinstance(node.target, ast.Name):
+            self.declared.add(node.target.id)
+        if node.value is not None:
+            self._assign(node.target, self.evaluate(node.value))
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
         old, operand = self.evaluate(node.target), self.evaluate(node.value)

@@ -139,3 +139,16 @@ def test_print_and_assert(backend, capfd):
     with pytest.raises(blockdsl.KernelFault, match="too big") as caught:
         talk[(1,)](x, 3)
     assert 'assert v < limit, "too big"' in str(caught.value)
+
+
+@blockdsl.kernel
+def declared_first(out):
+    ROWS: bl.constexpr
+    ROWS, columns = bl.zeros((4, 2), bl.int32).shape
+    bl.store(out + bl.arange(0, ROWS), -7 // columns)
+
+
+def test_a_bare_constexpr_annotation_holds_for_the_next_assignment(backend):
+    out = np.zeros(4, np.int32)
+    declared_first[(1,)](out)
+    assert out.tolist() == [-3] * 4
