@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 
 from blockdsl.backends.amd.binary import AmdgpuBinary
@@ -18,6 +19,7 @@ from blockdsl.ir.uop import Program
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import Pass, Trace, run_passes
 from blockdsl.passes.raw_pointers import makes_raw_pointers
+from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
 from blockdsl.simt.context import Context
 from blockdsl.simt.passes import SIMT_PASSES, thread_types
 
@@ -25,6 +27,7 @@ __all__ = ["AMD_PASSES", "CHIPS", "compile_program", "device_target"]
 
 AMD_PASSES: tuple[Pass[Context], ...] = (
     *COMMON_PASSES,
+    Pass(check_wrapped_tiles),
     *SIMT_PASSES,
     Pass(delay_prefetches, thread_types),
     Pass(legalize, thread_types),
@@ -34,11 +37,13 @@ AMD_PASSES: tuple[Pass[Context], ...] = (
 
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> AmdgpuBinary:
     chip = CHIPS[target]
-    context = Context(chip, options)
+    # Kernels that were tuned for waves of 32 ask for up to 32 of them: give those as many threads.
+    warps = min(options.num_warps, chip.max_threads // chip.wave_size)
+    context = Context(chip, dataclasses.replace(options, num_warps=warps))
     checked = not makes_raw_pointers(program)
     program = run_passes(program, AMD_PASSES, context, trace)
     entry = re.sub(r"^\d|\W", "_", program.name, flags=re.ASCII)
-    reports = Reports.of(list(all_effects(program.body)), getattr(options, "debug", False))
+    reports = Reports.of(list(all_effects(program.body)), options.debug)
     return AmdgpuBinary(
         target=target,
         llir=render(program, entry, chip, context.threads, options.enable_fp_fusion, reports),
@@ -50,5 +55,5 @@ def compile_program(program: Program, target: str, options: Options, trace: Trac
         shared_bytes=context.shared_bytes,
         reports=reports,
         checked=checked,
-        notes=tuple(getattr(context, "notes", ())),
+        notes=tuple(context.notes),
     )

@@ -22,7 +22,6 @@ from blockdsl.passes.narrow import compute_in_fp32, exact_casts, software_casts
 from blockdsl.simt.context import Context
 from blockdsl.simt.ops import ThreadOp
 
-
 _PLAIN_ATOMICS = ("cas", "load", "store")  # these always take a 64-bit address
 
 

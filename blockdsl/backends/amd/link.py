@@ -15,21 +15,21 @@ from blockdsl.errors import DeviceError
 LLD_RELEASES = range(24, 14, -1)  # older ones refuse code object version 5
 
 
-def _machine(target: str) -> Machine:
+def machine_for(target: str) -> Machine:
     """With 16-bit registers on RDNA 3, LLVM moves a WMMA's operands one element at a time."""
     return Machine("amdgcn-amd-amdhsa", target, "-real-true16", level=3)
 
 
 def optimized(llir: str, target: str) -> Any:
     """The LLVM module that code is generated from."""
-    return _machine(target).optimize(llir, 3)
+    return machine_for(target).optimize(llir, 3)
 
 
 def assembly(llir: str, target: str) -> str:
-    return _machine(target).assembly(optimized(llir, target))
+    return machine_for(target).assembly(optimized(llir, target))
 
 
-def _find_linker() -> str:
+def find_linker() -> str:
     rocm = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "llvm", "bin", "ld.lld")
     for name in (rocm, *(f"ld.lld-{release}" for release in LLD_RELEASES), "ld.lld"):
         if found := shutil.which(name):
@@ -42,10 +42,10 @@ def _find_linker() -> str:
 
 
 def code_object(llir: str, target: str) -> bytes:
-    linker = _find_linker()
+    linker = find_linker()
     with tempfile.TemporaryDirectory() as folder:
         relocatable, linked = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
-        relocatable.write_bytes(_machine(target).object_code(optimized(llir, target)))
+        relocatable.write_bytes(machine_for(target).object_code(optimized(llir, target)))
         command = [linker, "-shared", "--no-undefined", str(relocatable), "-o", str(linked)]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:

@@ -134,13 +134,17 @@ class _Walk:
     def _for(self, loop: UOp) -> None:
         f, trips = self.kernel, self.thread.scalar(loop.src[0])
         counter, *carried = loop.body.args
+        multiplies = any(node.op is ThreadOp.MMA for node in self.schedule[loop.body])
 
         def trip(phis: list[Value], after: str) -> list[Value]:
             self.tuples[loop] = self._regroup(phis[1:], carried)
             self.thread.registers.update(zip(carried, self.tuples[loop]))
-            self.thread.registers[counter] = unpack(phis[0])
             f.fork(phis[0].compare("ult", trips), inside := f.label(), after)
             f.begin(inside)
+            # LLVM would turn each offset that grows with the counter into a vector register of its
+            # own, and a loop of products has none to spare. It cannot see through this.
+            shown = phis[0].intrinsic("amdgcn.readfirstlane") if multiplies else phis[0]
+            self.thread.registers[counter] = unpack(shown)
             self.region(loop.body)
             f.locate(loop.loc)
             return [phis[0].binary("add nuw", 1), *self._flatten(loop.body.results)]

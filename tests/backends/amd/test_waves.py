@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+from blockdsl.backends.amd import CHIPS
+from blockdsl.backends.amd.link import assembly
+from blockdsl.backends.amd.render import render
+from blockdsl.ir.dtypes import PointerType, i32, u1
+from blockdsl.ir.ops import Access, Op, Param
+from blockdsl.ir.uop import VOID, Graph, Program, Type, UOp, const, region
+from blockdsl.sim import run_amdgpu
+from blockdsl.simt.ops import Global, ThreadOp
+from blockdsl.simt.registers import butterfly, thread_index
+from tests.backends.amd import kernels
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1100"])
+def test_every_butterfly_mask(target):
+    chip = CHIPS[target]
+    size = chip.wave_size
+    with Graph().active() as graph:
+        out, thread = UOp(Op.PARAM, Type(PointerType(i32)), (), Param(0, "out")), thread_index()
+        stores = [
+            UOp(
+                ThreadOp.STORE,
+                VOID,
+                (out.index(thread), const(True, u1), butterfly(thread, mask)),
+                Global((8 * size * (mask - 1),), Access(), None),
+            )
+            for mask in range(1, size)
+        ]
+        program = Program("k", (out,), region([], stores), graph)
+    llir, got = (
+        render(program, "k", chip, 2 * size, True, None),
+        np.zeros((size - 1, 2 * size), "i4"),
+    )
+    run_amdgpu(llir, [got], target=target, grid=1, threads=2 * size)
+    np.testing.assert_array_equal(got, np.arange(1, size)[:, None] ^ np.arange(2 * size))
+    assert ("ds_" in assembly(llir, target)) == (not chip.rdna)
+
+
+@blockdsl.kernel
+def folds(x, peak, running):
+    i = bl.arange(0, 512)
+    values = bl.load(x + i)
+    bl.store(peak, bl.max(values))
+    bl.store(running + i, bl.cumsum(values, dtype=values.dtype))
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "f4", "i8", "f8"])
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+def test_lanes_exchange_values_of_every_width(target, dtype):
+    x = np.random.default_rng(0).integers(-99, 99, 512).astype(dtype)
+    x *= 2**33 + 1 if x.itemsize == 8 else 1
+    peak, running = np.zeros(1, dtype), np.zeros(512, dtype)
+    kernels.launch(target, folds, x, peak, running)
+    assert peak == x.max()
+    np.testing.assert_array_equal(running, x.cumsum(dtype=dtype))
