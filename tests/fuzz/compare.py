@@ -18,6 +18,7 @@ import numpy as np
 
 import blockdsl
 import blockdsl.language as bl
+from blockdsl import sim
 from blockdsl.backends import interpreter
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import run_passes
@@ -108,6 +109,8 @@ def _using(backend):
             interpreter, "compile_program", optimised if backend == OPTIMISED else plain
         ),
         mock.patch.dict(os.environ, BLOCKDSL_VERIFY="1"),  # which also bypasses the disk cache
+        mock.patch.object(sim, "run_ptx", functools.partial(sim.run_ptx, races=True)),
+        mock.patch.object(sim, "run_amdgpu", functools.partial(sim.run_amdgpu, races=True)),
         blockdsl.use_backend("interpreter" if backend == OPTIMISED else backend),
     ):
         yield

@@ -1,338 +1,202 @@
-"""Random kernels: statements over the expressions of values.py.
-
-They have no races. Each store has an array of its own, in which each program, and each lane, has
-its own elements. Where a program reuses its memory across lanes, it has the barriers it needs.
-"""
+"""Whole random kernels. One in three is built around the loops that a GPU pipelines."""
 
 import math
 
 from tests.fuzz.source import Code, Draft
-from tests.fuzz.values import (
-    DOT_OPERANDS,
-    FLOATS,
-    FP8S,
-    INTS,
-    Values,
-    accumulator_of,
-    bits_of,
-    spread,
-)
-
-SLOTS = 4  # places for a store in a loop, so that later trips do not hide all of the earlier ones
+from tests.fuzz.statements import Statements
+from tests.fuzz.values import DOT_OPERANDS, accumulator_of, bits_of, spread
 
 
 def generate(seed):
-    return Kernels(seed).draft()
+    return Kernels(seed).draft(around_products=seed % 3 == 0)
 
 
-class Kernels(Values):
-    def __init__(self, seed):
-        super().__init__(seed)
-        self.programs = self.choice((1, 2, 3))
-        self.names = self.depth = self.loops = 0
-
-    def draft(self):
-        statements = self.block(self.randint(2, 6), keep=3)
+class Kernels(Statements):
+    def draft(self, around_products):
+        if around_products:
+            self.aligned = self.chance(0.8)
+            statements = self.block(self.chance(0.15)) + self.matmul()
+            statements += [store for variable in self.scope for store in self.store(variable)]
+            statements += self.block(self.chance(0.15))
+        else:
+            statements = self.block(self.randint(2, 6), keep=3)
         options = {
-            "num_warps": self.choice((1, 2, 4, 4, 4, 8)),
-            "num_stages": self.choice((1, 2, 3, 4)),
+            "num_warps": self.choice(
+                (4, 4, 8) if around_products and self.aligned else (1, 2, 4, 4, 8)
+            ),
+            "num_stages": self.choice((1, 2, 2, 3, 3, 4)),
             "enable_fp_fusion": self.fusing,
         }
         return Draft(statements, self.arguments, self.programs, options)
 
-    def name(self, prefix):
-        self.names += 1
-        return f"{prefix}{self.names}"
-
-    def variable(self, dtype, shape, tame=False):
-        self.scope.append(Code(self.name("v"), [], dtype, shape, tame))
-        return self.scope[-1].text
-
-    def block(self, count, keep=1):
-        """Statements in a scope of their own, then stores of the last few of its variables."""
-        outer, small = len(self.scope), len(self.small)
-        statements = []
-        for _ in range(count):
-            weights = {"define": 5, "store": 1, "tile": 2, "atomic": 0.7, "in_place": 0.8}
-            weights["update"] = 6 * bool(self.depth and self.scope)
-            weights["leave"] = 0.3 + self.loops
-            if self.depth < 2:
-                weights |= {
-                    "branch": 1.5,
-                    "loop": 2,
-                    "walk": 0.8,
-                    "matmul": 1.2 / (1 + 3 * self.depth),
-                }
-            statements += getattr(self, self.pick(**weights))()
-        for variable in self.scope[outer:][-keep:]:
-            statements += self.store(variable)
-        del self.scope[outer:], self.small[small:]
-        return statements
-
-    def nested(self, count, loop=False):
-        self.depth, self.loops = self.depth + 1, self.loops + loop
-        statements = self.block(count)
-        self.depth, self.loops = self.depth - 1, self.loops - loop
-        return statements
-
-    def define(self):
-        dtype = self.choice(FP8S) if self.chance(0.03) else self.dtype()
-        tame = dtype in FLOATS and self.chance(0.2)
-        value = self.value(dtype, self.shape(), self.randint(1, 3), tame)
-        return [Code(f"{self.variable(dtype, value.shape, tame)} = @0", [value])]
-
-    def update(self):
-        old = self.choice(self.scope[-5:])
-        if old.tame or old.dtype in FP8S or self.chance(0.3):
-            return [Code(f"{old.text} = @0", [self.value(old.dtype, old.shape, 2, old.tame)])]
-        step = self.value(old.dtype, self.choice((old.shape, old.shape, ())), self.randint(0, 2))
-        return [Code(f"{old.text} {self.choice('++-')}= @0", [step])]
-
-    def distinct(self, shape):
-        """Offsets that differ in every lane, and a number above them all."""
-        count = math.prod(shape)
-        if self.chance(0.12) and shape:
-            mixed = f"(bl.arange(0, {count}) * {self.choice((3, 37))} + 5) & {count - 1}"
-            return f"bl.reshape({mixed}, {shape})", count
-        order = list(range(len(shape)))[::-1] if self.chance(0.75) else range(len(shape))
-        terms, stride = [], 1 if self.chance(0.9) else 2
-        for axis in order:
-            line = f"bl.arange(0, {shape[axis]})"
-            line = f"{shape[axis] - 1} - {line}" if self.chance(0.07) else line
-            terms.append(f"{spread(line, axis, len(shape))} * {self.number(stride)}")
-            stride = stride * shape[axis] + self.choice((0, 0, 0, 16, 1))
-        return " + ".join(terms) or "0", stride
-
-    def own(self, role, dtype, shape):
-        """Pointers to elements that no other lane or program has."""
-        offsets, span = self.distinct(shape)
-        slot, slots = "bl.program_id(0)", self.programs
-        if self.loops:
-            slot, slots = f"({slot} * {SLOTS} + {self.small[-1]} % {SLOTS})", slots * SLOTS
-        return f"{self.array(role, dtype, span * slots)} + {slot} * {self.number(span)} + {offsets}"
-
-    def store(self, value=None):
-        value = value or self.value(self.dtype(), self.shape(), 3)
-        dtype = value.dtype if value.dtype in FP8S or self.chance(0.8) else self.dtype()
-        at = self.own("out", dtype, value.shape)
-        if self.chance(0.3):
-            return [Code(f"bl.store({at}, @0, @1)", [value, self.mask(value.shape, 2)])]
-        return [Code(f"bl.store({at}, @0)", [value])]
-
-    def window(self, role, dtype, shape, starts, sizes):
-        """How to reach the block at `starts` of an array of exactly `sizes`, and no further.
-
-        Gives text in which {} is a store's value, or nothing for a load.
-        """
-        rank, style = len(shape), self.pick(masks=6, block_pointer=1, descriptor=2)
-        order = range(rank) if style != "descriptor" and self.chance(0.3) else range(rank)[::-1]
-        strides, span = [0] * rank, 1
-        for axis in order:
-            strides[axis] = span
-            span *= sizes[axis]
-            span += -span % 16 if style == "descriptor" or self.chance(0.5) else 0
-        size = 1 + sum(stride * (size - 1) for stride, size in zip(strides, sizes))
-        if style == "descriptor" and shape[-1] * bits_of(dtype) >= 128:
-            array = self.argument(role, (role, dtype, size, 0))
-        else:
-            array, style = self.array(role, dtype, size), style.replace("descriptor", "masks")
-        limits, steps = ([self.number(x) for x in figures] for figures in (sizes, strides))
-        action, figures = (
-            "store" if role == "out" else "load",
-            f"[{', '.join(limits)}], [{', '.join(steps)}]",
-        )
-        if style == "descriptor":
-            made = f"bl.make_tensor_descriptor({array}, {figures}, {list(shape)})"
-            return f"{made}.{action}([{', '.join(starts)}], {{}})"
-        if style == "block_pointer":
-            made = f"bl.make_block_ptr({array}, {figures}, [{', '.join(starts)}], {shape}, None)"
-            return f"bl.{action}({made}, {{}}boundary_check={tuple(range(rank))})"
-        lines = [spread(f"{starts[a]} + bl.arange(0, {shape[a]})", a, rank) for a in range(rank)]
-        tests = [f"({line} < {limit})" for line, limit in zip(lines, limits)]
-        tests += [f"({line} >= 0)" for line, start in zip(lines, starts) if "-" in start]
-        offsets = " + ".join(f"{line} * {step}" for line, step in zip(lines, steps))
-        return f"bl.{action}({array} + {offsets}, {{}}mask={' & '.join(tests)})"
-
-    def ragged(self, size, blocks):
-        """The length of an axis that `blocks` of `size` cover."""
-        return max(1, size * blocks - self.choice((0, 0, 16, 16, 1, 5, size // 2, size + 3)))
-
-    def tile(self):
-        shape, dtype = self.shape() or (self.length,), self.dtype()
-        sizes = [self.ragged(size, 1 if axis else self.programs) for axis, size in enumerate(shape)]
-        starts = [f"bl.program_id(0) * {shape[0]}", *["0"] * (len(shape) - 1)]
-        if self.chance(0.3):
-            starts = [f"{start} - {self.number(self.choice((1, 16)))}" for start in starts]
-        if self.chance(0.4):
-            text = self.window("out", dtype, shape, starts, sizes).format("@0, ")
-            return [Code(text, [self.value(dtype, shape, 2)])]
-        text = self.window("input", dtype, shape, starts, sizes).format("")
-        return [Code(f"{self.variable(dtype, shape)} = {text}")]
-
-    def atomic(self):
-        dtype, shape = self.choice(("int32", "int32", "uint32", "int64", "float32")), self.shape()
-        shape = shape if math.prod(shape) <= 1024 else shape[-1:]
-        kind = self.choice(("add", "add", "max", "min", "xor", "or")) if dtype in INTS else "add"
-        parts = [self.value(dtype, shape, 2, dtype in FLOATS), self.mask(shape, 1)]
-        if self.chance(0.5):  # lanes and programs meet, in any order
-            at = f"{self.array('sums', dtype, 64)} + (@2 & {self.choice((0, 7, 63))})"
-            return [
-                Code(f"bl.atomic_{kind}({at}, @0, @1)", [*parts, self.value("int32", shape, 1)])
-            ]
-        kind, at = self.choice((kind, kind, "xchg")), self.own("sums", dtype, shape)
-        return [Code(f"{self.variable(dtype, shape)} = bl.atomic_{kind}({at}, @0, @1)", parts)]
-
-    def in_place(self):
-        """Read and write one program's memory through two arguments that overlap."""
-        dtype, shape = self.choice((*INTS, *FLOATS)), self.shape()
-        (offsets, span), (others, other_span) = self.distinct(shape), self.distinct(shape)
-        kind = self.pick(same=3, shifted=2, shuffled=2)
-        span, shift = max(span, other_span) + 16, self.choice((1, 4, 16)) * (kind == "shifted")
-        start, memory = f"bl.program_id(0) * {self.number(span)}", self.name("shared")
-        first, second = self.sample([0, shift], 2)
-        read, written = (
-            self.argument("shared", (memory, dtype, span * self.programs, at))
-            for at in (first, second)
-        )
-        written = read if not shift and self.chance(0.5) else written
-        read = f"bl.load({read} + {start} + {offsets})"
-        written += f" + {start} + {others if kind == 'shuffled' else offsets}"
-        change = self.value(dtype, shape, 1)
-        old = self.variable(dtype, shape)
-        lines = [f"{old} = {read}", f"bl.store({written}, {old} + @0)"]
-        if kind != "same":  # on a CPU, a load has ended before a later store begins
-            lines = [lines[0], "if ON_GPU: bl.debug_barrier()", lines[1], "bl.debug_barrier()"]
-        if self.chance(0.5):
-            lines.append(f"{self.variable(dtype, shape)} = {read}")
-            lines += ["bl.debug_barrier()"] * (kind != "same")
-        return [Code("\n".join(lines), [change])]
-
-    def condition(self):
-        if self.chance(0.4):
-            return self.value("int1", (), 2)
-        small = self.choice(self.small[-2:])
-        compare = self.choice(("<", "==", "!=", ">", "% 2 <", "% 3 =="))
-        return Code(f"({small} {compare} {self.number(self.choice((1, 1, 2)))})", [], "int1")
-
-    def branch(self):
-        test, body = self.condition(), self.nested(self.randint(1, 3))
-        orelse = self.nested(self.randint(1, 2)) if self.chance(0.5) else []
-        return [Code("if @0:", [test], body=body, orelse=orelse)]
-
-    def leave(self):
-        how = (
-            self.choice(("break", "continue", "continue", "break", "return"))
-            if self.loops
-            else "return"
-        )
-        test = self.condition()
-        return [Code(f"if @0{' and bl.program_id(0) == 1' * (how == 'return')}: {how}", [test])]
-
-    def loop(self):
-        index, trips, parts = self.name("i"), self.number(self.choice((0, 1, 2, 3, 3, 5))), []
-        if self.chance(0.25):
-            trips, parts = "(@0 & 3)", [self.value("int32", (), 1)]
-        small = self.choice(self.small)
-        heading = self.choice(
-            [
-                f"for {index} in range({trips}):",
-                f"for {index} in range({trips}):",
-                f"for {index} in range({small} % 4, {trips} + 4, {self.number(2)}):",
-                f"for {index} in range({trips} + 1, 0, -{self.randint(1, 2)}):",
-                f"for {index} in bl.range({trips}, num_stages={self.randint(1, 3)}):",
-                f"for {index} in bl.static_range(2):",
-                f"{index} = 0\nwhile {index} < {trips} % 6:",
-            ]
-        )
-        self.small.append(index)
-        body = self.nested(self.randint(1, 4), loop=True)
-        self.small.pop()
-        if "while" in heading:  # in the text, where shrinking cannot remove it
-            heading += f"\n    {index} += 1\n    # and then:"
-        return [Code(heading, parts, body=body)]
-
-    def walk(self):
-        """A loop that advances pointers, or their offsets."""
-        dtype, shape = self.choice((*INTS, *FLOATS)), self.shape()
-        at, index, array = self.name("at"), self.name("i"), self.array("input", dtype)
-        start, address = self.pointers(array, shape), at
-        if self.chance(0.3):
-            start, address = start.replace(array, "bl.program_id(0)"), f"{array} + {at}"
-        step = self.choice((self.number(16), self.number(3), index, f"{index} * 16", "-8"))
-        move = self.choice([f"{at} += {step}"] * 3 + [f"if {index} % 2 == 1: {at} += {step}"])
-        if self.chance(0.1) and address == at:
-            move = f"{at} = {self.pointers(self.array('input', dtype), shape)}"
-        total = self.variable(dtype, shape)
-        lines = [f"{at} = {start} + 64", f"{total} = bl.zeros({shape}, bl.{dtype})"]
-        lines.append(f"for {index} in range({self.number(self.randint(0, 5))}):")
-        self.small.append(index)
-        body = [Code(f"{total} += bl.load({address}, @0)", [self.mask(shape, 1)]), Code(move)]
-        body += self.nested(self.randint(0, 1), loop=True)
-        self.small.pop()
-        return [Code("\n".join(lines), body=body), Code(f"{total} -= bl.load({address})")]
-
     def matmul(self):
-        """The loops that get pipelined: tiles loaded trip by trip, that feed one dot or two."""
-        dtype = self.choice(DOT_OPERANDS)
-        m, n, k = (self.choice((16, 32, 64, 64, 128)) for _ in range(3))
-        k = min(k, 64 if bits_of(dtype) <= 16 else 16)
-        wide, trips = accumulator_of(dtype), self.choice((1, 2, 3, 5))
-        rows, columns, depth = (
-            self.ragged(m, self.programs),
-            self.ragged(n, 1),
-            self.ragged(k, trips),
-        )
-        index, acc, a, b = (self.name(prefix) for prefix in ("i", "acc", "a", "b"))
-        first, before = f"bl.program_id(0) * {m}", [f"{acc} = bl.zeros({(m, n)}, bl.{wide})"]
-        body, tail = [], ""
-        for name, shape, starts, sizes in (
-            (a, (m, k), [first, f"{index} * {k}"], (rows, depth)),
-            (b, (k, n), [f"{index} * {k}", "0"], (depth, columns)),
-        ):
-            style = self.pick(window=4, transposed=2, advancing=3, fixed=0.5, computed=0.7)
-            if style == "window":
-                text = self.window("tame", dtype, shape, starts, sizes).format("")
-            elif style == "transposed":
-                text = self.window("tame", dtype, shape[::-1], starts[::-1], sizes[::-1])
-                text = f"bl.trans({text.format('')})"
-            elif style == "advancing":
-                along, other = (1, 0) if name == a else (0, 1)
-                strides = self.choice([(sizes[1], 1), (sizes[1], 1), (1, sizes[0])])
-                steps = [self.number(stride) for stride in strides]
-                inner = spread(f"bl.arange(0, {k})", along, 2)
-                outer = f"({starts[other]} + bl.arange(0, {shape[other]}))"
-                outer += f" % {self.number(sizes[other])}"
-                array = self.array("tame", dtype, math.prod(sizes))
-                offsets = f"{spread(outer, other, 2)} * {steps[other]} + {inner} * {steps[along]}"
-                before.append(f"{name}_at = {array} + ({offsets})")
-                text = f"bl.load({name}_at, {inner} < {self.number(depth)} - {index} * {k}, 0)"
-                tail += f"{name}_at += {k} * {steps[along]}\n"
-            else:
-                self.small += [index] * (style == "computed")
-                text = str(self.value(dtype, shape, 1, tame=True))
-                self.small = [small for small in self.small if small != index]
-            (before if style == "fixed" else body).append(f"{name} = {text}")
-        body = list(map(Code, body))
-        product = f"bl.dot({a}, {b})"
-        small = f"(({product}.to(bl.int32) & 7) - 3).to(bl.float32).to(bl.{dtype})"
-        square = self.window("tame", dtype, (n, n), [f"{index} * {n}", "0"], (n * trips, columns))
-        texts = [f"{acc} = bl.dot({a}, {b}, {acc})"] * 4 + [f"{acc} += {product}"] * 2
-        texts += [f"{acc} = bl.dot({a}, {b}, -{acc}) + bl.max({product}, 1)[:, None]"]
-        texts += (
-            [f"{acc} = bl.dot({small}, {square.format('')}, {acc})"]
-            * 2
-            * (n * bits_of(dtype) <= 1024)
-        )
-        body.append(Code(self.choice(texts)))
-        if self.chance(0.3):
-            self.small.append(index)
-            self.loops += 1
-            body += self.store(
-                self.choice([Code(a, [], dtype, (m, k)), Code(acc, [], wide, (m, n))])
+        return _Matmul(self).statements()
+
+
+class _Matmul:
+    """Tiles that are loaded trip by trip, and feed one dot or several."""
+
+    def __init__(self, draw):
+        self.draw, self.dtype = draw, draw.choice((*DOT_OPERANDS, "float16", "bfloat16"))
+        self.wide, bits = accumulator_of(self.dtype), bits_of(self.dtype)
+        self.m, self.n = draw.choice((16, 32, 64, 64, 64, 128, 128)), draw.choice((16, 32, 64, 128))
+        self.k = draw.choice({8: (16, 32, 64, 128), 16: (16, 32, 64)}.get(bits, (8, 16, 32)))
+        self.n = min(self.n, 1024 // bits)
+        self.trips, self.tiles = draw.choice((1, 2, 3, 4, 6)), draw.programs + 2 * draw.chance(0.2)
+        self.rows, self.columns = draw.ragged(self.m, self.tiles), draw.ragged(self.n, 1)
+        self.depth = draw.ragged(self.k, self.trips)
+        self.index, self.acc, self.at = (draw.name(prefix) for prefix in ("i", "acc", "at"))
+        self.tile = draw.name("tile") if self.tiles > draw.programs else "bl.program_id(0)"
+        self.before, self.tail, self.totals = [], [], []
+
+    def statements(self):
+        draw, m, n, k = self.draw, self.m, self.n, self.k
+        heading = self.heading()
+        draw.small.append(self.index)
+        draw.loops += 1
+        a, b = draw.name("a"), draw.name("b")
+        first = f"{self.tile} * {m}"
+        body = self.operand(a, (m, k), [first, self.at], (self.rows, self.depth), along=1)
+        body += self.operand(b, (k, n), [self.at, "0"], (self.depth, self.columns), along=0)
+        body += self.update(a, b)
+        if draw.chance(0.08):
+            kept = [Code(a, [], self.dtype, (m, k)), Code(self.acc, [], self.wide, (m, n))]
+            body += draw.store(draw.choice(kept))
+        draw.loops -= 1
+        body += draw.nested(1, loop=True) if draw.chance(0.08) else []
+        draw.small.pop()
+        text = "\n".join([*self.before, heading])
+        statements = [Code(text, body=body, tail="\n".join(self.tail))]
+        for name, shape in self.totals:
+            if self.tiles == draw.programs and draw.chance(0.5):
+                statements.append(Code(f"{draw.variable(self.wide, shape)} = {name}"))
+                continue
+            dtype, rank = draw.choice((self.wide, "float16")), len(shape)
+            sizes = (draw.ragged(shape[0], self.tiles), draw.ragged(shape[-1], 1))[:rank]
+            store = draw.window(
+                "out", dtype, shape, [f"{self.tile} * {shape[0]}", "0"][:rank], sizes
             )
-            self.loops -= 1
-            body = body[: self.choice((-1, -1, None))] + self.nested(1, loop=True)
-            self.small.pop()
-        count = self.number(trips if self.chance(0.95) else 0)
-        loop = Code("\n".join([*before, f"for {index} in range({count}):"]), body=body, tail=tail)
-        return [loop, Code(f"{self.variable(wide, (m, n))} = {acc}")]
+            statements.append(Code(store.format(f"{name}.to(bl.{dtype}), ")))
+        if self.tiles == draw.programs:
+            return statements
+        heading = f"range(bl.program_id(0), {draw.number(self.tiles)}, bl.num_programs(0))"
+        return [Code(f"for {self.tile} in {heading}:", body=statements)]
+
+    def heading(self):
+        """Binds the trip's number, and `at`, the first index that it sums over."""
+        draw, index, at, k = self.draw, self.index, self.at, self.k
+        trips, depth = draw.number(self.trips * draw.chance(0.95)), draw.number(self.depth)
+        by_trip, by_index = f"\n    {at} = {index} * {k}", f"\n    {index} = {at} // {k}"
+        table = f"bl.load({draw.array('tame', 'uint8', 16)} + {index}).to(bl.int32)"
+        headings = {
+            f"for {index} in range({trips}):{by_trip}": 6,
+            f"for {at} in range(0, {depth}, {k}):{by_index}": 6,
+            f"for {at} in range({self.tile} % 2 * {k}, {depth}, {2 * k}):{by_index}": 1,
+            f"for {at} in range(0, min({depth}, ({self.tile} + 1) * 64), {k}):{by_index}": 1,
+            f"for {index} in range({trips} - 1, -1, -1):{by_trip}": 1,
+            f"for {index} in bl.range({trips}, num_stages={draw.randint(1, 5)}):{by_trip}": 1,
+            f"for {index} in range({trips}):\n    {at} = {table} * {k}": 1.5,
+            f"{at} = 0\nfor {index} in range({trips}):\n    {at} += {table} % 2 * {k}": 1,
+        }
+        return draw.choices(list(headings), list(headings.values()))[0] + "\n    # and then:"
+
+    def operand(self, name, shape, starts, sizes, along):
+        draw, dtype = self.draw, self.dtype
+        style = draw.pick(
+            window=6, transposed=3, advancing=4, fixed=1, computed=0.5, converted=1, rewritten=0.4
+        )
+        if style == "fixed":
+            starts = [start.replace(self.at, "0") for start in starts]
+            self.before.append(
+                f"{name} = {draw.window('tame', dtype, shape, starts, sizes).format('')}"
+            )
+            return []
+        if style == "computed":
+            return [Code(f"{name} = @0", [draw.value(dtype, shape, 1, tame=True)])]
+        if style == "advancing":
+            text = self.advancing(f"{name}_at", shape, starts, sizes, along)
+        elif style == "transposed":
+            text = draw.window("tame", dtype, shape[::-1], starts[::-1], sizes[::-1])
+            text = f"bl.trans({text.format('')})"
+        elif style == "converted":
+            text = draw.window("tame", draw.choice(("int8", "float16")), shape, starts, sizes)
+            sign = (
+                f"bl.load({draw.array('tame', 'uint8')} + {self.at} + bl.arange(0, {self.k})) % 2"
+            )
+            text = f"({text.format('')}.to(bl.float32) * {spread(sign, along, 2)}).to(bl.{dtype})"
+        elif style == "rewritten":  # each lane stores what it loads in the next trip
+            count = math.prod(shape)
+            array = draw.array("sums", dtype, 8 * count * draw.programs)
+            at = (
+                f"{array} + bl.arange(0, {count}).reshape({shape}) + bl.program_id(0) * {8 * count}"
+            )
+            text = f"bl.load({at} + {self.index} % 7 * {count})"
+            self.tail.append(f"bl.store({at} + ({self.index} % 7 + 1) * {count}, -{name})")
+        else:
+            text = draw.window("tame", dtype, shape, starts, sizes).format("")
+        return [Code(f"{name} = {text}")]
+
+    def advancing(self, name, shape, starts, sizes, along):
+        draw, k, other = self.draw, self.k, 1 - along
+        depth = k * 8
+        whole = [depth if axis == along else sizes[other] for axis in range(2)]
+        steps = [draw.number(x) for x in draw.choice([(whole[1], 1), (whole[1], 1), (1, whole[0])])]
+        inner, limit = spread(f"bl.arange(0, {k})", along, 2), draw.number(sizes[other])
+        outer = f"({starts[other]} + bl.arange(0, {shape[other]}))"
+        tests = [f"({inner} < {draw.number(self.depth)} - {self.at})"] * draw.chance(0.8)
+        edge = draw.pick(wrapped=3, masked=3, gathered=1)
+        if edge == "masked":
+            tests.append(f"({spread(outer, other, 2)} < {limit})")
+        elif edge == "gathered":
+            outer = f"bl.load({draw.array('input', 'uint8')} + {outer}).to(bl.int32)"
+        outer += f" % {limit}" * (edge != "masked")
+        offsets = f"{spread(outer, other, 2)} * {steps[other]} + {inner} * {steps[along]}"
+        self.before.append(
+            f"{name} = {draw.array('tame', self.dtype, math.prod(whole))} + ({offsets})"
+        )
+        move = f"{name} += {k} * {steps[along]}"
+        self.tail.append(f"if {self.index} % 2: {move}" if draw.chance(0.1) else move)
+        fill = draw.choice((0, 0, 0, 0, 0, 1))
+        return f"bl.load({name}, {' & '.join(tests)}, {fill})" if tests else f"bl.load({name})"
+
+    def total(self, name, shape):
+        start = self.draw.choice((0, 0, 0, 3))
+        self.before.append(f"{name} = bl.full({shape}, {start}, bl.{self.wide})")
+        self.totals.append((name, shape))
+        return name
+
+    def update(self, a, b):
+        draw, m, n, k = self.draw, self.m, self.n, self.k
+        precision = f", input_precision='{draw.choice(('ieee', 'tf32x3'))}'" * draw.chance(0.2)
+        acc, product = self.total(self.acc, (m, n)), f"bl.dot({a}, {b}{precision})"
+        plain = f"{acc} = bl.dot({a}, {b}, {acc}{precision})"
+        kind = draw.pick(plain=6, added=3, attention=5, gated=1.5, watched=1, sometimes=1, turned=1)
+        if kind == "added":
+            return [Code(f"{acc} {draw.choice('+++-')}= {product}")]
+        if kind == "sometimes":
+            return [Code(f"if @0: {plain}", [draw.condition()])]
+        if kind == "watched":
+            sums = self.total(draw.name("sums"), (m,))
+            seen = draw.choice((acc, f"{a}.to(bl.{self.wide})"))
+            return draw.sample([Code(plain), Code(f"{sums} += bl.max({seen}, 1)")], 2)
+        c, p = draw.name("c"), draw.name("p")
+        if kind == "gated":
+            second = self.total(draw.name("acc"), (m, n))
+            load = self.operand(c, (k, n), [self.at, "0"], (self.depth, self.columns), along=0)
+            return [*load, Code(plain), Code(f"{second} = bl.dot({a}, {c}, {second})")]
+        if kind == "plain":
+            return [Code(plain)]
+        rows = f"({self.tile} * {m} + bl.arange(0, {m}))[:, None]"
+        columns = f"({self.index} * {n} + bl.arange(0, {n}))[None, :]"
+        test = draw.choice((f"{columns} <= {rows}", f"{columns} < {draw.number(n + 5)}", "True"))
+        lines = [f"{p} = bl.where({test}, {product}, 1)", f"{p} -= bl.max({p}, 1)[:, None]"]
+        small = f"(({p}.to(bl.int32) & 7) - 3).to(bl.float32).to(bl.{self.dtype})"
+        if kind == "turned":  # as in the gradient of attention
+            second = self.total(draw.name("acc"), (n, k))
+            lines += [f"{second} += bl.dot(bl.trans({small}), {a})", f"{acc} += {p}"]
+            return list(map(Code, lines))
+        sizes = (n * self.trips, self.columns)
+        load = draw.window("tame", self.dtype, (n, n), [f"{self.index} * {n}", "0"], sizes)
+        fade = f" * bl.where(bl.sum({p}, 1) < -9 * {n}, 1, -1)[:, None]" * draw.chance(0.6)
+        lines += [f"{c} = {load.format('')}", f"{acc} = bl.dot({small}, {c}, {acc}{fade})"]
+        return list(map(Code, lines))

@@ -4,6 +4,7 @@ So no divisor is zero, no function is approximate, and only tame floats are summ
 may fuse with a sum, multiplied. Nothing looks at the sign of a computed zero or the bits of a NaN.
 """
 
+import collections
 import math
 import random
 
@@ -43,7 +44,9 @@ class Values(random.Random):
         self.arguments = {}
         self.scope = []  # the variables, as Code
         self.small = ["bl.program_id(0)"]  # int32 scalars from 0 to 15
-        self.fusing = self.random() < 0.5
+        self.fusing, self.aligned = self.chance(0.5), self.chance(0.4)
+        # Each kernel has favourites, which finds more than an even mixture of everything does.
+        self.liking = collections.defaultdict(lambda: self.choice((0.2, 1, 1, 1, 4)))
         scale = self.choice([(1, 2, 4, 8), (2, 4, 8, 16, 32), (16, 32, 64), (16, 32, 64, 128)])
         self.sizes = self.choices(scale, k=3)
         self.length = self.choice((*self.sizes, 32, 128, 256, 1024, 4096))
@@ -52,7 +55,9 @@ class Values(random.Random):
         return self.random() < probability
 
     def pick(self, **weights):
-        return self.choices(list(weights), list(weights.values()))[0]
+        return self.choices(list(weights), [w * self.liking[name] for name, w in weights.items()])[
+            0
+        ]
 
     def dtype(self):
         return self.choice(COMMON if self.chance(0.5) else (*INTS, *FLOATS, *FLOATS, "int1"))
@@ -70,7 +75,9 @@ class Values(random.Random):
         return name
 
     def array(self, role, dtype, size=POOL_SIZE):
-        return self.argument(role, (role, dtype, size, self.choice((0, 0, 0, 1, 4))))
+        return self.argument(
+            role, (role, dtype, size, 0 if self.aligned else self.choice((0, 1, 4)))
+        )
 
     def number(self, value):
         """An integer, known at compile time or only at the launch."""
@@ -101,34 +108,52 @@ class Values(random.Random):
         )
         text = count if self.chance(0.4) else f"({start} + {count})"
         limit = self.choice((size, size // 2 + 1, size + 16, 16, 48, 7))
-        return self.choices(
-            [
-                text,
-                f"({text} % {self.number(limit)})",
-                f"({text} // {self.number(self.choice((1, 2, 3, 8, 32)))})",
-                f"(({text} - {self.number(limit)}) % {self.number(limit)} + {limit})",
-                f"bl.minimum({text}, {self.number(limit)})",
-                f"bl.where({text} < {self.number(limit)}, {text}, 0)",
-                f"({size + 255} - {text})",
-                f"({text} ^ {self.choice((1, 5, 8))})",
-                f"({text} & {self.choice((3, 15, 63, -4))})",
-                f"{text}.to(bl.{self.choice(('int64', 'int64', 'uint32', 'int16'))}).to(bl.int64)",
-                f"({text} * 1103515245 >> 24 & 127)",
-            ],
-            (16, 3, 1, 1, 1, 1, 1, 1, 1, 3, 1),
-        )[0]
+        wider = self.choice(("int64", "int64", "uint32", "int16", "uint8"))
+        lines = {
+            "remainder": f"({text} % {self.number(limit)})",
+            "quotient": f"({text} // {self.number(self.choice((1, 2, 3, 8, 32)))})",
+            "negative": f"(({text} - {self.number(limit)}) % {self.number(limit)} + {limit})",
+            "clamped": f"bl.minimum({text}, {self.number(limit)})",
+            "floored": f"bl.maximum({text} - {self.number(limit)}, 0)",
+            "replaced": f"bl.where({text} < {self.number(limit)}, {text}, 0)",
+            "reversed": f"({size + 255} - {text})",
+            "flipped": f"bl.flip({text})",
+            "swizzled": f"({text} ^ {self.choice((1, 5, 8))})",
+            "masked": f"({text} & {self.choice((3, 15, 63, -4))})",
+            "shifted": f"({text} >> {self.randint(1, 3)} << 1)",
+            "split": f"({text} // 8 * 8 + {text} % 8)",
+            "widened": f"{text}.to(bl.{wider}).to(bl.int64)",
+            "wrapping": f"({text} + {self.number(2**31 - 8)} >> 26 & 63)",
+            "hashed": f"({text} * 1103515245 >> 24 & 127)",
+            "hinted": f"bl.max_contiguous({text}, {size})",
+        }
+        return text if self.chance(0.6) else lines[self.pick(**dict.fromkeys(lines, 1))]
 
     def pointers(self, array, shape):
         """Into a pool, with strides that a user might have."""
         terms = [array] + [f"{self.choice(self.small)} * {self.number(48)}"] * self.chance(0.4)
         inner = len(shape) - 1 if self.chance(0.75) else 0
         for axis, size in enumerate(shape):
-            wide = (1, 3) if size > 128 else (16, 64, 80, 128, 33, 0)
+            wide = (1, 3) if size > 128 else (16, 64, 80, 128, 32 if self.aligned else 33, 0)
             stride = self.choice((1, 1, 1, 1, 1, 2, 0) if axis == inner else wide)
             terms.append(f"{spread(self.line(size), axis, len(shape))} * {self.number(stride)}")
         if self.chance(0.3) and len(terms) > 2:
             return f"{array} + ({' + '.join(terms[1:])})"
         return " + ".join(terms)
+
+    def moved(self, array, dtype, shape):
+        """Pointers that have been through views, choices or integers."""
+        at, count = self.pointers(array, shape), math.prod(shape)
+        rows = 1 << self.randrange(count.bit_length())
+        texts = [f"(({at}).to(bl.int64) + {16 * bits_of(dtype)}).to({array}.dtype)"]
+        texts += [f"bl.where({self.choice(self.small)} % 2 == 0, {at}, {array} + 16)"]
+        texts += [f"bl.reshape({self.pointers(array, (rows, count // rows))}, {shape})"]
+        if shape:
+            texts += [f"bl.flip({at}, {self.randrange(len(shape))})"]
+            texts += [f"bl.split({self.pointers(array, (*shape, 2))})[1]"]
+        if len(shape) == 2:
+            texts += [f"bl.trans({self.pointers(array, shape[::-1])})"] * 3
+        return self.choice(texts)
 
     def mask(self, shape, depth):
         if not shape or self.chance(0.15):
@@ -151,6 +176,8 @@ class Values(random.Random):
     def load(self, dtype, shape, depth, tame=False):
         array = self.array("tame" if tame else "input", dtype)
         text, parts = self.pointers(array, shape), []
+        if self.chance(0.15):
+            text = self.moved(array, dtype, shape)
         if depth > 0 and self.chance(0.15):
             axis = self.randrange(len(shape) or 1)
             rows = resized(shape, axis, 1) if shape and self.chance(0.6) else shape
@@ -164,6 +191,7 @@ class Values(random.Random):
                 parts.append(self.value(dtype, shape, depth - 1, tame))
             elif self.chance(0.6):
                 text += f", {self.literal(dtype, tame)}"
+        text += ", volatile=True" * self.chance(0.02)
         return Code(f"bl.load({text})", parts, dtype, shape, tame)
 
     def value(self, dtype, shape, depth, tame=False):
@@ -174,7 +202,7 @@ class Values(random.Random):
         elif tame:
             kind = self.pick(leaf=2, load=3, view=2, cast=1, taming=3, select=1)
         else:
-            kind = self.pick(leaf=2, load=2, view=4, cast=2, select=1, arithmetic=7, fold=3, dot=1)
+            kind = self.pick(leaf=2, load=2, view=4, cast=2, select=1, arithmetic=7, fold=3, dot=2)
         if kind == "leaf":
             return self.leaf(dtype, shape, tame)
         if kind == "load":
@@ -298,6 +326,7 @@ class Values(random.Random):
             texts += ["(@0 & @1)", "(@0 | @1)", "(@0 ^ @1)", "(~@0)", "(@0 << @1)", "(@0 >> @1)"]
             texts += ["(@0 << (@1 & 7))", "(@0 >> (@1 & 7))", "(@0 // (@1 | 1))", "(@0 % (@1 | 1))"]
             texts += [f"(@0 {op} {self.choice((2, 8, 64, 3, 100))})" for op in ("//", "%")]
+            texts += ["bl.randint(7, @0)"] * (dtype == "uint32")
             texts += ["bl.umulhi(@0, @1)"] * (dtype in ("uint32", "uint64"))
         if dtype in FLOATS:
             texts += ["bl.fma(@0, @1, @2)", "bl.maximum(@0, @1, bl.PropagateNan.ALL)"]
@@ -329,6 +358,8 @@ class Values(random.Random):
             texts = [f"bl.{name}(@0, {axis})" for name in ("sum", "sum", "max", "min", "argmax")]
             if operand in INTS:
                 texts += [f"bl.xor_sum(@0, {axis})", f"bl.reduce((@0, @1), {axis}, least)[1]"]
+            if operand == "int32" and len(shape) == 1 and shape[0] <= 64:
+                texts += [f"bl.histogram(bl.ravel(@0) & {shape[0] - 1}, {shape[0]})"]
         text = self.choice(texts)
         tame = operand in FLOATS and "sum" in text
         parts = [sub(operand, source, tame) for number in "01" if f"@{number}" in text]

@@ -1,0 +1,274 @@
+"""Random statements over the expressions of values.py.
+
+They have no races. Each store has an array of its own, in which each program, and each lane, has
+its own elements. Where a program reuses its memory across lanes, it has the barriers it needs.
+"""
+
+import math
+
+from tests.fuzz.source import Code
+from tests.fuzz.values import (
+    FLOATS,
+    FP8S,
+    INTS,
+    Values,
+    bits_of,
+    spread,
+)
+
+SLOTS = 4  # places for a store in a loop, so that later trips do not hide all of the earlier ones
+
+
+class Statements(Values):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.programs = self.choice((1, 2, 3))
+        self.names = self.depth = self.loops = 0
+
+    def name(self, prefix):
+        self.names += 1
+        return f"{prefix}{self.names}"
+
+    def variable(self, dtype, shape, tame=False):
+        self.scope.append(Code(self.name("v"), [], dtype, shape, tame))
+        return self.scope[-1].text
+
+    def block(self, count, keep=1):
+        """Statements in a scope of their own, then stores of the last few of its variables."""
+        outer, small = len(self.scope), len(self.small)
+        statements = []
+        for _ in range(count):
+            weights = {"define": 5, "store": 1, "tile": 2, "atomic": 0.7, "in_place": 0.8}
+            weights["update"] = 6 * bool(self.depth and self.scope)
+            weights["swap"] = 1.5 * bool(self.depth and self.scope)
+            weights["leave"] = 0.3 + self.loops
+            if self.depth < 2:
+                weights |= {
+                    "branch": 1.5,
+                    "loop": 2,
+                    "walk": 0.8,
+                    "matmul": 1.2 / (1 + 3 * self.depth),
+                }
+            statements += getattr(self, self.pick(**weights))()
+        for variable in self.scope[outer:][-keep:]:
+            statements += self.store(variable)
+        del self.scope[outer:], self.small[small:]
+        return statements
+
+    def nested(self, count, loop=False):
+        self.depth, self.loops = self.depth + 1, self.loops + loop
+        statements = self.block(count)
+        self.depth, self.loops = self.depth - 1, self.loops - loop
+        return statements
+
+    def define(self):
+        dtype = self.choice(FP8S) if self.chance(0.03) else self.dtype()
+        tame = dtype in FLOATS and self.chance(0.2)
+        value = self.value(dtype, self.shape(), self.randint(1, 3), tame)
+        return [Code(f"{self.variable(dtype, value.shape, tame)} = @0", [value])]
+
+    def update(self):
+        old = self.choice(self.scope[-5:])
+        if old.tame or old.dtype in FP8S or self.chance(0.3):
+            return [Code(f"{old.text} = @0", [self.value(old.dtype, old.shape, 2, old.tame)])]
+        step = self.value(old.dtype, self.choice((old.shape, old.shape, ())), self.randint(0, 2))
+        return [Code(f"{old.text} {self.choice('++-')}= @0", [step])]
+
+    def swap(self):
+        """Variables take each other's old values, or views of them."""
+        a = self.choice(self.scope[-5:])
+        b = self.choice([v for v in self.scope if vars(v) | {"text": a.text} == vars(a)])
+        views = [a.text] + [f"bl.flip({a.text})"] * bool(a.shape)
+        views += [f"bl.trans({a.text})"] * (len(a.shape) == 2 and a.shape == a.shape[::-1])
+        return [Code(f"{a.text}, {b.text} = {b.text}, {self.choice(views)}")]
+
+    def distinct(self, shape):
+        """Offsets that differ in every lane, and a number above them all."""
+        count = math.prod(shape)
+        if self.chance(0.12) and shape:
+            mixed = f"(bl.arange(0, {count}) * {self.choice((3, 37))} + 5) & {count - 1}"
+            return f"bl.reshape({mixed}, {shape})", count
+        order = list(range(len(shape)))[::-1] if self.chance(0.75) else range(len(shape))
+        terms, stride = [], 1 if self.chance(0.9) else 2
+        for axis in order:
+            line = f"bl.arange(0, {shape[axis]})"
+            line = f"{shape[axis] - 1} - {line}" if self.chance(0.07) else line
+            terms.append(f"{spread(line, axis, len(shape))} * {self.number(stride)}")
+            stride = stride * shape[axis] + self.choice((0, 0, 0, 16, 16 if self.aligned else 1))
+        return " + ".join(terms) or "0", stride
+
+    def own(self, role, dtype, shape):
+        """Pointers to elements that no other lane or program has."""
+        offsets, span = self.distinct(shape)
+        slot, slots = "bl.program_id(0)", self.programs
+        if self.loops:
+            slot, slots = f"({slot} * {SLOTS} + {self.small[-1]} % {SLOTS})", slots * SLOTS
+        return f"{self.array(role, dtype, span * slots)} + {slot} * {self.number(span)} + {offsets}"
+
+    def store(self, value=None):
+        value = value or self.value(self.dtype(), self.shape(), 3)
+        dtype = value.dtype if value.dtype in FP8S or self.chance(0.8) else self.dtype()
+        at = self.own("out", dtype, value.shape)
+        if self.chance(0.3):
+            return [Code(f"bl.store({at}, @0, @1)", [value, self.mask(value.shape, 2)])]
+        return [Code(f"bl.store({at}, @0)", [value])]
+
+    def window(self, role, dtype, shape, starts, sizes):
+        """How to reach the block at `starts` of an array of exactly `sizes`, and no further.
+
+        Gives text in which {} is a store's value, or nothing for a load.
+        """
+        rank, style = len(shape), self.pick(masks=6, block_pointer=1, descriptor=2)
+        order = range(rank) if style != "descriptor" and self.chance(0.3) else range(rank)[::-1]
+        strides, span = [0] * rank, 1
+        for axis in order:
+            strides[axis] = span
+            span *= sizes[axis]
+            span += -span % 16 if style == "descriptor" or self.aligned or self.chance(0.5) else 0
+        size = 1 + sum(stride * (size - 1) for stride, size in zip(strides, sizes))
+        if style == "descriptor" and shape[-1] * bits_of(dtype) >= 128:
+            array = self.argument(role, (role, dtype, size, 0))
+        else:
+            array, style = self.array(role, dtype, size), style.replace("descriptor", "masks")
+        limits, steps = ([self.number(x) for x in figures] for figures in (sizes, strides))
+        action, figures = (
+            "store" if role == "out" else "load",
+            f"[{', '.join(limits)}], [{', '.join(steps)}]",
+        )
+        if style == "descriptor":
+            made = f"bl.make_tensor_descriptor({array}, {figures}, {list(shape)})"
+            return f"{made}.{action}([{', '.join(starts)}], {{}})"
+        if style == "block_pointer":
+            made = f"bl.make_block_ptr({array}, {figures}, [{', '.join(starts)}], {shape}, None)"
+            return f"bl.{action}({made}, {{}}boundary_check={tuple(range(rank))})"
+        lines = [spread(f"{starts[a]} + bl.arange(0, {shape[a]})", a, rank) for a in range(rank)]
+        tests = [f"({line} < {limit})" for line, limit in zip(lines, limits)]
+        tests += [f"({line} >= 0)" for line, start in zip(lines, starts) if "-" in start]
+        offsets = " + ".join(f"{line} * {step}" for line, step in zip(lines, steps))
+        return f"bl.{action}({array} + {offsets}, {{}}mask={' & '.join(tests)})"
+
+    def ragged(self, size, blocks):
+        """The length of an axis that `blocks` of `size` cover."""
+        if self.aligned and self.chance(0.9):
+            return max(16, size * blocks - self.choice((0, 16, 32)))
+        return max(1, size * blocks - self.choice((0, 0, 16, 16, 1, 5, size // 2, size + 3)))
+
+    def tile(self):
+        shape, dtype = self.shape() or (self.length,), self.dtype()
+        sizes = [self.ragged(size, 1 if axis else self.programs) for axis, size in enumerate(shape)]
+        starts = [f"bl.program_id(0) * {shape[0]}", *["0"] * (len(shape) - 1)]
+        if self.chance(0.3):
+            starts = [f"{start} - {self.number(self.choice((1, 16)))}" for start in starts]
+        if self.chance(0.4):
+            text = self.window("out", dtype, shape, starts, sizes).format("@0, ")
+            return [Code(text, [self.value(dtype, shape, 2)])]
+        text = self.window("input", dtype, shape, starts, sizes).format("")
+        return [Code(f"{self.variable(dtype, shape)} = {text}")]
+
+    def atomic(self):
+        dtype, shape = self.choice(("int32", "int32", "uint32", "int64", *FLOATS)), self.shape()
+        shape = shape if math.prod(shape) <= 1024 else shape[-1:]
+        kind = self.choice(("add", "add", "max", "min", "xor", "or")) if dtype in INTS else "add"
+        parts = [self.value(dtype, shape, 2, dtype in FLOATS), self.mask(shape, 1)]
+        if self.chance(0.5) and bits_of(dtype) > 16:  # lanes and programs meet, in any order
+            at = f"{self.array('sums', dtype, 64)} + (@2 & {self.choice((0, 7, 63))})"
+            return [
+                Code(f"bl.atomic_{kind}({at}, @0, @1)", [*parts, self.value("int32", shape, 1)])
+            ]
+        kind = self.choice((kind, kind, "xchg", "max", "cas")) if bits_of(dtype) > 16 else kind
+        at = self.own("sums", dtype, shape)
+        if dtype in FLOATS and kind in ("max", "cas"):  # these tell 0.0 from -0.0
+            parts[0] = Code("(@0 + 0.0)", parts[:1], dtype, shape, True)
+        if kind == "cas":
+            return [Code(f"{self.variable(dtype, shape)} = bl.atomic_cas({at}, 1, @0)", parts[:1])]
+        return [Code(f"{self.variable(dtype, shape)} = bl.atomic_{kind}({at}, @0, @1)", parts)]
+
+    def in_place(self):
+        """Read and write one program's memory through two arguments that overlap."""
+        dtype, shape = self.choice((*INTS, *FLOATS)), self.shape()
+        (offsets, span), (others, other_span) = self.distinct(shape), self.distinct(shape)
+        kind = self.pick(same=3, shifted=2, shuffled=2)
+        span, shift = max(span, other_span) + 16, self.choice((1, 4, 16)) * (kind == "shifted")
+        start, memory = f"bl.program_id(0) * {self.number(span)}", self.name("shared")
+        first, second = self.sample([0, shift], 2)
+        read, written = (
+            self.argument("shared", (memory, dtype, span * self.programs, at))
+            for at in (first, second)
+        )
+        written = read if not shift and self.chance(0.5) else written
+        read = f"bl.load({read} + {start} + {offsets})"
+        written += f" + {start} + {others if kind == 'shuffled' else offsets}"
+        parts = [self.value(dtype, shape, 1), self.mask(shape, 1)]
+        old = self.variable(dtype, shape)
+        mask = ", @1" * self.chance(0.3)
+        lines = [f"{old} = {read}", f"bl.store({written}, {old} + @0{mask})"]
+        if kind != "same":  # on a CPU, a load has ended before a later store begins
+            lines = [lines[0], "if ON_GPU: bl.debug_barrier()", lines[1], "bl.debug_barrier()"]
+        if self.chance(0.5):
+            lines.append(f"{self.variable(dtype, shape)} = {read}")
+            lines += ["bl.debug_barrier()"] * (kind != "same")
+        return [Code("\n".join(lines), parts)]
+
+    def condition(self):
+        if self.chance(0.4):
+            return self.value("int1", (), 2)
+        small = self.choice(self.small[-2:])
+        compare = self.choice(("<", "==", "!=", ">", "% 2 <", "% 3 =="))
+        return Code(f"({small} {compare} {self.number(self.choice((1, 1, 2)))})", [], "int1")
+
+    def branch(self):
+        test, body = self.condition(), self.nested(self.randint(1, 3))
+        orelse = self.nested(self.randint(1, 2)) if self.chance(0.5) else []
+        return [Code("if @0:", [test], body=body, orelse=orelse)]
+
+    def leave(self):
+        how = (
+            self.choice(("break", "continue", "continue", "break", "return"))
+            if self.loops
+            else "return"
+        )
+        test = self.condition()
+        return [Code(f"if @0{' and bl.program_id(0) == 1' * (how == 'return')}: {how}", [test])]
+
+    def loop(self):
+        index, trips, parts = self.name("i"), self.number(self.choice((0, 1, 2, 3, 3, 5))), []
+        if self.chance(0.25):
+            trips, parts = "(@0 & 3)", [self.value("int32", (), 1)]
+        small = self.choice(self.small)
+        heading = self.choice(
+            [
+                f"for {index} in range({trips}):",
+                f"for {index} in range({trips}):",
+                f"for {index} in range({small} % 4, {trips} + 4, {self.number(2)}):",
+                f"for {index} in range({trips} + 1, 0, -{self.randint(1, 2)}):",
+                f"for {index} in bl.range({trips}, num_stages={self.randint(1, 3)}):",
+                f"for {index} in bl.static_range(2):",
+                f"{index} = 0\nwhile {index} < {trips} % 6:",
+            ]
+        )
+        self.small.append(index)
+        body = self.nested(self.randint(1, 4), loop=True)
+        self.small.pop()
+        if "while" in heading:  # in the text, where shrinking cannot remove it
+            heading += f"\n    {index} += 1\n    # and then:"
+        return [Code(heading, parts, body=body)]
+
+    def walk(self):
+        """A loop that advances pointers, or their offsets."""
+        dtype, shape = self.choice((*INTS, *FLOATS)), self.shape()
+        at, index, array = self.name("at"), self.name("i"), self.array("input", dtype)
+        start, address = self.pointers(array, shape), at
+        if self.chance(0.3):
+            start, address = start.replace(array, "bl.program_id(0)"), f"{array} + {at}"
+        step = self.choice((self.number(16), self.number(3), index, f"{index} * 16", "-8"))
+        move = self.choice([f"{at} += {step}"] * 3 + [f"if {index} % 2 == 1: {at} += {step}"])
+        if self.chance(0.1) and address == at:
+            move = f"{at} = {self.pointers(self.array('input', dtype), shape)}"
+        total = self.variable(dtype, shape)
+        lines = [f"{at} = {start} + 64", f"{total} = bl.zeros({shape}, bl.{dtype})"]
+        lines.append(f"for {index} in range({self.number(self.randint(0, 5))}):")
+        self.small.append(index)
+        body = [Code(f"{total} += bl.load({address}, @0)", [self.mask(shape, 1)]), Code(move)]
+        body += self.nested(self.randint(0, 1), loop=True)
+        self.small.pop()
+        return [Code("\n".join(lines), body=body), Code(f"{total} -= bl.load({address})")]
