@@ -177,7 +177,11 @@ class _Writer:
 
 
 def _compute(frame: Frame, step: Step) -> None:
-    if step.node.shape:
+    if step.node in frame.plan.borrowed:
+        frame.f.either(
+            frame.is_full(step.node.src[1]), lambda: None, lambda: _fill(frame, step, step.node)
+        )
+    elif step.node.shape:
         _fill(frame, step, step.node)
     else:
         frame.scalars[step.node] = Lanes(frame, step, 1).value(step.node, ())

@@ -2,10 +2,13 @@
 
 A rule turns each DOT into a MATMUL, whose right operand is a view of b as panels of a few vectors'
 width. The plan keeps both operands in scratch memory, so the step that fills each one is the
-packing, fused with the load, mask, cast and transpose that the operand came from.
+packing, fused with the load, mask, cast and transpose that the operand came from. An
+operand that is a plain load of a suitable shape is read where it lies, except at the edge.
 """
 
 from __future__ import annotations
+
+import itertools
 
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
 from blockdsl.backends.cpu.index import LANE, Index, bits, constant, counted, log2
@@ -13,13 +16,15 @@ from blockdsl.backends.cpu.ops import CpuOp, fold_with
 from blockdsl.backends.cpu.plan import Step
 from blockdsl.backends.cpu.prefetch import prefetch
 from blockdsl.backends.cpu.target import Cpu, DotInstruction
-from blockdsl.backends.llvm.builder import Value
+from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.dtypes import bf16, i32, integer
 from blockdsl.ir.ops import Group, Op, Pick
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import next_power_of_2, with_size
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Type, UOp, const
+
+_RUN = 8  # values of k between prefetches, which stall the FMAs if they come all at once
 
 dot_rules = Rules[UOp]()
 
@@ -79,47 +84,53 @@ def _same_shape_sources(node: UOp) -> tuple[UOp, ...]:
 
 
 def matmul(frame: Frame, step: Step) -> None:
+    """For each few rows of a, which stay in the first-level cache, every panel of b streams by."""
     f, node = frame.f, step.node
     a, b, acc = node.src
     m, n = node.shape[-2:]
     depth, width = b.shape[-2:]
-    batches = node.numel // (m * n)
+    batches, panels = node.numel // (m * n), n // width
     lanes = min(width, frame.cpu.lanes(node.dtype))
     vectors = width // lanes
-    height = min(m, frame.cpu.tile[0])
+    height = min(m, frame.cpu.tile[0] if vectors >= frame.cpu.tile[1] else 8)
     element = frame.alu.dialect.type(b.dtype)
+    run = min(depth, _RUN)
 
-    def tile(batch: Value, panel: Value, top: Value, rows: int) -> None:
-        def index(row: int, vector: int) -> Index:
-            across = bits(LANE, log2(lanes)) + constant(vector, log2(vectors))
-            down = counted(top + row, m) + counted(batch, batches)
-            return across + counted(panel, n // width) + down
+    def accumulate(sums: list[list[Variable]], lefts: list[Value], right: Value, k: Value) -> None:
+        right = right.offset(k * width, element)
+        columns = [right.offset(v * lanes, element).load(element, lanes) for v in range(vectors)]
+        for left, totals in zip(lefts, sums):
+            factor = left.offset(k, element).load(element)
+            for total, column in zip(totals, columns):
+                total.set(_multiply_add(node, factor, column, total.get()))
 
-        cells = {(row, v): index(row, v) for row in range(rows) for v in range(vectors)}
-        reader = Lanes(frame, step, lanes)
-        sums = {cell: f.variable(reader.value(acc, at).splat(lanes)) for cell, at in cells.items()}
-        left = frame.address(a).offset((batch * m + top) * depth, element)
-        right = frame.address(b).offset((batch * n + panel * width) * depth, element)
-        with f.count(depth) as k:
-            across = right.offset(k * width, element)
-            columns = [
-                across.offset(v * lanes, element).load(element, lanes) for v in range(vectors)
-            ]
-            for row in range(rows):
-                factor = left.offset(k, element).offset(row * depth, element).load(element)
-                for vector, column in enumerate(columns):
-                    total = sums[row, vector]
-                    total.set(_multiply_add(node, factor, column, total.get()))
-        for cell, at in cells.items():
-            reader.keep(node, node.dtype, at, sums[cell].get())
+    def strip(batch: Index, top: Value, height: int, progress: Index | None) -> None:
+        rows = [counted(top + row, m) + batch for row in range(height)]
+        start = constant(0, log2(a.shape[-1]))
+        lefts = [Lanes(frame, step, 1).address(a, start + row) for row in rows]
+        with f.count(panels) as number:
+            panel, reader = counted(number, panels), Lanes(frame, step, lanes)
+            columns = [bits(LANE, log2(lanes)) + constant(v, log2(vectors)) for v in range(vectors)]
+            cells = [[column + panel + row for column in columns] for row in rows]
+            sums = [[f.variable(reader.value(acc, at).splat(lanes)) for at in row] for row in cells]
+            right = Lanes(frame, step, 1).address(
+                b, constant(0, log2(depth * width)) + panel + batch
+            )
+            with f.count(depth // run) as part:
+                if progress is not None:
+                    prefetch(frame, step, counted(part, depth // run) + panel + progress)
+                with f.count(run) as k:
+                    accumulate(sums, lefts, right, part * run + k)
+            for at, total in zip(itertools.chain(*cells), itertools.chain(*sums)):
+                reader.keep(node, node.dtype, at, total.get())
 
-    with f.count(batches) as batch, f.count(n // width) as panel:
-        with f.count(m // height) as group:
-            shares = next_power_of_2(m // height + 1) // 2
-            prefetch(frame, step, counted(group & shares - 1, shares) + counted(panel, n // width))
-            tile(batch, panel, group * height, height)
+    with f.count(batches) as number:
+        batch, strips = counted(number, batches), m // height
+        with f.count(strips) as group:
+            shares = 1 << log2(strips)
+            strip(batch, group * height, height, counted(group & shares - 1, shares) + batch)
         if m % height:
-            tile(batch, panel, f.integer(m - m % height), m % height)
+            strip(batch, f.integer(strips * height), m % height, None)
 
 
 def _multiply_add(node: UOp, a: Value, b: Value, total: Value) -> Value:

@@ -64,6 +64,13 @@ class Frame:
     def extent(self, extent: Extent) -> Value:
         return abi.get(self.f.params[0], self.words[extent.position] + 1 + (extent.end == "high"))
 
+    def is_full(self, mask: UOp) -> Value:
+        """Whether all of a BOX or a constant is true."""
+        full = self.f.integer(mask.op is CpuOp.BOX or mask.arg, "i1")
+        for position, limit in enumerate(mask.src):
+            full &= self.scalars[limit].compare("eq", position % 2 * mask.shape[position // 2])
+        return full
+
     def stored(self, value: Value, dtype: DType) -> Value:
         return value.convert("zext", "i8") if dtype is dtypes.u1 else value
 
@@ -135,6 +142,13 @@ class Lanes:
     def place(self, holder: Holder, dtype: DType, index: Index) -> Place:
         element = self.frame.alu.dialect.stored_type(dtype)
         return Place(self.frame.address(holder), element, row_major(len(index)), index, self.count)
+
+    def address(self, block: UOp, index: Index) -> Value:
+        """Where one element of a kept block is."""
+        copy = self.place(block, block.dtype, index).first()
+        if block not in self.frame.plan.borrowed:
+            return copy
+        return self.frame.is_full(block.src[1]).select(self.value(block.src[0], index), copy)
 
     def fetch(self, block: UOp, index: Index) -> Value:
         """Read from scratch memory."""

@@ -94,6 +94,7 @@ class Plan:
         self.entering: dict[UOp, list[Step]] = {}  # a loop's copies of its initial blocks
         self.leaving: dict[Region, list[Step]] = {}  # a region's copies of its results
         self.kept: set[UOp] = set()
+        self.borrowed: set[UOp] = set()  # kept loads that are copied only if their mask bites
         self.prefetching: set[Region] = set()
         self.ends: dict[UOp, int] = {}  # when each loop or IF is over
         self._timeline: list[UOp | Step] = []
@@ -101,7 +102,7 @@ class Plan:
         self.times = {event: time for time, event in enumerate(self._timeline)}
         self._cost = self._expression_costs()
         self._uses: dict[UOp, Uses] = {}
-        self._first_whole_read: dict[UOp, int] = {}  # by a dot, gather or print
+        self._whole_reads: dict[UOp, list[Step]] = {}  # by a dot, gather or print
         self._hosts: dict[Region, list[Step]] = {}  # the steps that can prefetch
         for event in reversed(self._timeline):
             if isinstance(event, Step):
@@ -162,8 +163,7 @@ class Plan:
         for block in blocks:
             self.kept.add(block)
             step.reads.append((block, ()))
-            known = self._first_whole_read.get(block, step.time)
-            self._first_whole_read[block] = min(known, step.time)
+            self._whole_reads.setdefault(block, []).append(step)
 
     def _new_step(self, node: UOp) -> Step:
         step = self.steps[node] = Step(node, self.schedule.home[node], time=self.times[node])
@@ -204,6 +204,7 @@ class Plan:
         short_rows = block.shape[-1] < block.numel and block.shape[-1] <= SHORT_ROW
         if host is not None and (short_rows or host.work >= WORTH_OVERLAPPING * block.numel):
             host.prefetches.append(block)
+            self._need_kept(host, [block.src[0]] if block.src[0].shape else [])
             self.prefetching.add(region)
 
     def _fuse_or_keep(self, node: UOp) -> None:
@@ -216,6 +217,10 @@ class Plan:
         first = min((step for step, _ in uses), key=lambda step: step.time, default=None)
         if first is None or not self._can_make(first, node, uses):
             first = self._new_step(node)
+        if node.op is Op.LOAD and not uses and self._may_borrow(node):
+            self.borrowed.add(node)
+            origin = node.src[0].src[0]
+            self._need_kept(self._whole_reads[node][0], [origin] if origin.shape else [])
         self.kept.add(node)
         first.makes.append(node)
         self._compute(node, first, identity)
@@ -232,6 +237,24 @@ class Plan:
         for position, use in enumerate(operands(node, index)):
             self._use(step, [use], seldom or position == seldom_needed(node))
 
+    def _may_borrow(self, load: UOp) -> bool:
+        """Whether a load's one user is a dot that can as well read it in place: a left operand by
+        rows, and a right one if its rows are back to back.
+        """
+        (pointer, mask, _), readers = load.src, self._whole_reads.get(load, [])
+        if len(readers) != 1 or readers[0].node.op is not CpuOp.MATMUL or load.arg.volatile:
+            return False
+        if pointer.op is not CpuOp.STRIDED or mask.op not in (CpuOp.BOX, Op.CONST):
+            return False
+        origin, *_, down, across = pointer.src
+        dense = not origin.shape and down.is_const(load.shape[-1])
+        return (
+            across.is_const(1)
+            and (dense or load is readers[0].node.src[0])
+            and readers[0].region is self.schedule.home[load]
+            and self.aliasing.is_constant(load)
+        )
+
     def _can_make(self, step: Step, node: UOp, uses: Uses) -> bool:
         """Whether `step`, the first of `uses`, is a reduction that meets each element just once."""
         return (
@@ -240,7 +263,7 @@ class Plan:
             and step.region is self.schedule.home[node]
             and [index for user, index in uses if user is step] == [whole(step.domain.numel)]
             and step.domain.numel == node.numel
-            and self._first_whole_read.get(node, step.time + 1) > step.time
+            and all(reader.time > step.time for reader in self._whole_reads.get(node, ()))
         )
 
     def _must_keep(self, node: UOp, uses: Uses) -> bool:

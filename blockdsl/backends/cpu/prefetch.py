@@ -14,7 +14,7 @@ from blockdsl.backends.cpu.memory import Place
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.plan import Step
 from blockdsl.ir.dtypes import i32, pointee
-from blockdsl.ir.ops import PURE, Op
+from blockdsl.ir.ops import PURE, Group, Op
 from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Program, Region, Type, UOp, region
@@ -48,13 +48,13 @@ def add_prefetches(program: Program, context: object) -> Program:
 def _next_block(pointer: UOp, counter: UOp, own: set[UOp]) -> UOp | None:
     """`pointer` at the next value of `counter`, if that is known before any effect in `own`."""
     pointer = pointer.src[1] if pointer.op is CpuOp.GUARDED else pointer
-    if pointer.op is not CpuOp.STRIDED or pointer.src[0].shape or not pointer.src[-1].is_const(1):
+    if pointer.op is not CpuOp.STRIDED or not pointer.src[-1].is_const(1):
         return None
     if not CACHE_LINE <= pointer.numel * pointee(pointer.dtype).itemsize <= _LARGEST_BLOCK:
         return None
     later = {counter: counter + 1}
     for node in toposort(pointer.src, lambda n: n.src if n.op.nature is PURE else ()):
-        if node in own or node.shape:
+        if node in own or node.op in Group.FOLD or node.op is Op.DOT:
             return None
         if node.op.nature is PURE and any(source in later for source in node.src):
             later[node] = node.with_src(later.get(source, source) for source in node.src)

@@ -53,7 +53,7 @@ def describe(machine: Machine) -> Cpu:
     features = set(machine.features.split(","))
     if machine.triple.startswith(("aarch64", "arm64")):
         sdot = DotInstruction("llvm.aarch64.neon.sdot.v4i32.v16i8", i8, i8)
-        return Cpu(machine, 16, (8, 2), integer_dot=sdot if "+dotprod" in features else None)
+        return Cpu(machine, 16, (6, 4), integer_dot=sdot if "+dotprod" in features else None)
     casts = "+f16c" in features
     bytes_ = DotInstruction("llvm.x86.avx512.vpdpbusd.{bits}", u8, i8)
     if {"+avx512f", "+avx512bw", "+avx512vl"} <= features:
@@ -61,7 +61,7 @@ def describe(machine: Machine) -> Cpu:
         halves = DotInstruction("llvm.x86.avx512bf16.dpbf16ps.512", bf16, bf16)
         doubled = "+avx512bf16" in features and machine.cpu.startswith("znver")  # not on Intel's
         integers = bytes_ if "+avx512vnni" in features else pairs
-        return Cpu(machine, 64, (8, 2), casts, True, integers, halves if doubled else None)
+        return Cpu(machine, 64, (6, 4), casts, True, integers, halves if doubled else None)
     if "+avx2" in features:
         pairs = DotInstruction("llvm.x86.avx2.pmadd.wd", i16, i16, accumulates=False)
         return Cpu(machine, 32, (6, 2), casts, False, bytes_ if "+avxvnni" in features else pairs)
