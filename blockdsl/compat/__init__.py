@@ -1,4 +1,4 @@
-"""The drop-in: after `install()`, `import triton` gives blockdsl, whether or not Triton is there."""
+"""The drop-in: after `install()`, `import triton` gives blockdsl, with or without Triton there."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def install() -> None:
         return
     if (loaded := sys.modules.get("triton")) is not None:
         raise RuntimeError(
-            f"Triton is already imported ({loaded!r}), and the modules that imported it would keep "
-            "it. Call blockdsl.compat.install() first, or run `python -m blockdsl.compat script.py`."
+            f"Triton is already imported ({loaded!r}), and its importers would keep it. "
+            "Call blockdsl.compat.install() first, or run `python -m blockdsl.compat script.py`."
         )
     sys.modules.update(modules.build())
     sys.meta_path.insert(0, modules.FINDER)

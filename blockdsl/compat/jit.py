@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import functools
 import itertools
 import textwrap
@@ -12,11 +13,11 @@ from typing import Any
 
 from blockdsl.frontend.source import Source
 from blockdsl.ir.dtypes import to_dtype
-from blockdsl.runtime import compiled
+from blockdsl.runtime import autotune, compiled
 from blockdsl.runtime.kernel import Kernel
 
 
-class KernelInterface(abc.ABC):
+class KernelInterface(abc.ABC):  # noqa: B024 (it is one so that wrappers can be registered)
     """The base of anything that launches as `kernel[grid](...)`, by defining `run`."""
 
     __class_getitem__: Any = classmethod(types.GenericAlias)
@@ -85,6 +86,17 @@ class JITFunction(Kernel, KernelInterface):
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     """`blockdsl.kernel`, with Triton's options."""
     return functools.partial(JITFunction, **options) if fn is None else JITFunction(fn, **options)
+
+
+@dataclasses.dataclass(eq=False)
+class Config(autotune.Config):
+    """`blockdsl.Config`, with the one further field that Triton's has."""
+
+    ir_override: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.ir_override is not None:
+            raise NotImplementedError("`ir_override` is not supported: it names Triton's own IR")
 
 
 class CompiledKernel:

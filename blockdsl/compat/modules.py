@@ -17,7 +17,7 @@ from blockdsl.errors import CompilationError, KernelError, KernelFault, OutOfRes
 from blockdsl.language.extra import cuda, hip, libdevice
 from blockdsl.language.target_info import Target
 from blockdsl.runtime import cache
-from blockdsl.runtime.autotune import Autotuner, Config, autotune
+from blockdsl.runtime.autotune import Autotuner, autotune
 from blockdsl.runtime.heuristics import Heuristics, heuristics
 
 VERSION = "3.9.0"  # of the Triton whose behaviour blockdsl follows
@@ -31,7 +31,7 @@ _REASONS = {
     "triton.profiler": "Proton instruments Triton's own compiler",
     "triton.runtime.interpreter": "set BLOCKDSL_BACKEND=interpreter for blockdsl's interpreter",
     "triton.AsyncCompileMode": "blockdsl compiles when a kernel is launched",
-    "triton.testing.do_bench_cudagraph": "use `do_bench`",
+    "triton.testing.do_bench_cudagraph": "it captures no CUDA graphs; use `do_bench`",
 }
 
 
@@ -71,10 +71,17 @@ def _knobs() -> dict[str, Any]:
 
 def _contents() -> dict[str, dict[str, Any]]:
     """Each module's names, a package before its submodules."""
-    tuning = {"Config": Config, "autotune": autotune, "heuristics": heuristics}
+    tuning = {"Config": jit.Config, "autotune": autotune, "heuristics": heuristics}
     tuners = {"Autotuner": Autotuner, "Heuristics": Heuristics}
-    kernels = {**_public(jit), "constexpr_function": language.constexpr_function}
-    del kernels["CompiledKernel"]
+    kernels = {
+        "JITFunction": jit.JITFunction,
+        "KernelInterface": jit.KernelInterface,
+        "MockTensor": jit.MockTensor,
+        "TensorWrapper": jit.TensorWrapper,
+        "constexpr_function": language.constexpr_function,
+        "jit": jit.jit,
+        "reinterpret": jit.reinterpret,
+    }
     errors = {
         "CompilationError": CompilationError,
         "CompileTimeAssertionFailure": CompilationError,

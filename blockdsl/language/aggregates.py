@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
@@ -15,12 +15,11 @@ Record = TypeVar("Record")
 class Aggregate(Composite):
     """The base that `aggregate` gives a class."""
 
-    _annotations: ClassVar[dict[str, Any]] = {}
+    _annotations: ClassVar[dict[str, Any]]
+    _signature: ClassVar[inspect.Signature]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        signature = inspect.Signature([inspect.Parameter(name, kind) for name in self._annotations])
-        vars(self).update(signature.bind_partial(*args, **kwargs).arguments)
+        vars(self).update(self._signature.bind_partial(*args, **kwargs).arguments)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -41,7 +40,8 @@ class Aggregate(Composite):
         vars(self).update(fields)
 
 
-def aggregate(cls: type) -> type:
+@dataclass_transform()
+def aggregate(cls: type[Record]) -> type[Record]:
     """Make a class an immutable record of its annotated fields, as `dataclass` would.
 
     A field is a `bl.tensor`, a `bl.constexpr` or another aggregate. Methods are kernel functions.
@@ -57,8 +57,11 @@ def aggregate(cls: type) -> type:
         self._settle()
 
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in annotations])
+    members = {"_annotations": annotations, "_signature": signature, "__init__": __init__}
     bases = (cls,) if issubclass(cls, Aggregate) else (cls, Aggregate)
-    return type(cls.__name__, bases, {**names, "_annotations": annotations, "__init__": __init__})
+    return type(cls.__name__, bases, names | members)
 
 
 def aggregate_replace(instance: Record, **changes: Any) -> Record:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,10 +19,15 @@ from blockdsl.ir.dtypes import DType, to_dtype
 
 
 class constexpr:
-    """As an annotation, makes a parameter or variable a compile-time value; called, wraps one."""
+    """As an annotation, makes a parameter or variable a compile-time value; called, wraps one.
+
+    Wrapping a plain Python function makes it a `constexpr_function`.
+    """
 
     def __init__(self, value: Any) -> None:
-        self.value: Any = unwrap(value)
+        ours = str(getattr(value, "__module__", "")).startswith("blockdsl.")
+        plain = isinstance(value, types.FunctionType) and not ours
+        self.value: Any = constexpr_function(value) if plain else unwrap(value)
 
     def __repr__(self) -> str:
         return f"constexpr[{self.value!r}]"
@@ -43,6 +49,12 @@ class constexpr:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.value)
+
+    def logical_and(self, other: Any) -> constexpr:
+        return constexpr(self.value and unwrap(other))
+
+    def logical_or(self, other: Any) -> constexpr:
+        return constexpr(self.value or unwrap(other))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.value(*args, **kwargs)
@@ -75,6 +87,12 @@ class constexpr_function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*map(unwrap, args), **{name: unwrap(v) for name, v in kwargs.items()})
+
+    def __eq__(self, other: object) -> bool:
+        return self.fn is getattr(other, "fn", other)
+
+    def __hash__(self) -> int:
+        return hash(self.fn)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)

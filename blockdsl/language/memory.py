@@ -66,10 +66,10 @@ def load(
     pointer: tensor | Window,
     mask: Value | None = None,
     other: Value | None = None,
+    *,
     cache_modifier: str = "",
     eviction_policy: str = "",
     volatile: bool = False,
-    *,
     boundary_check: Sequence[int] = (),
     padding_option: str = "",
 ) -> tensor:
@@ -99,9 +99,9 @@ def store(
     pointer: tensor | Window,
     value: Value,
     mask: Value | None = None,
+    *,
     cache_modifier: str = "",
     eviction_policy: str = "",
-    *,
     boundary_check: Sequence[int] = (),
 ) -> None:
     """Write `value`, cast to the pointer's element type, wherever `mask` is true.

@@ -208,7 +208,7 @@ def argmin(
 
 @method
 def softmax(
-    x: tensor, dim: int | None = None, keep_dims: bool | None = None, ieee_rounding: bool = False
+    x: tensor, dim: int | None = None, *, keep_dims: bool | None = None, ieee_rounding: bool = False
 ) -> tensor:
     """The softmax along `dim`, which is 0 by default. `keep_dims` has no effect."""
     axis = 0 if dim is None else dim

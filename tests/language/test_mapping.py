@@ -71,7 +71,8 @@ def rotate_and_unpack(words, octets, out):
             "shf.l.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [bl.load(words + i), 8], bl.uint32, True, 1
         )
         low, high = bl.inline_asm_elementwise(
-            "{ .reg .b32 t; and.b32 $0, $2, 0x0F0F0F0F; shr.u32 t, $2, 4; and.b32 $1, t, 0x0F0F0F0F; }",
+            """{ .reg .b32 t; shr.u32 t, $2, 4;
+            and.b32 $0, $2, 0x0F0F0F0F; and.b32 $1, t, 0x0F0F0F0F; }""",
             "=r,=r,r",
             [bl.load(octets + i)],
             (bl.uint8, bl.uint8),

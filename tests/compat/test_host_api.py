@@ -1,0 +1,114 @@
+"""Triton's host API, used as real libraries use it. The modules are built but not installed."""
+
+import numpy as np
+import pytest
+
+from blockdsl.compat import modules
+
+triton = modules.build()["triton"]
+tl = triton.language
+
+
+@triton.jit(do_not_specialize=["n"], noinline=True)
+def scale(x, FACTOR: tl.constexpr, out, n, BLOCK: tl.constexpr = 8):
+    i = tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(x + i, i < n) * FACTOR, i < n)
+
+
+def test_a_kernel_describes_itself():
+    assert isinstance(scale, triton.runtime.JITFunction)
+    assert scale.src.startswith("def scale(x, FACTOR")
+    assert (scale.constexprs, scale.__globals__) == ([1, 4], globals())
+    assert [param.name for param in scale.params if param.do_not_specialize] == ["n"]
+    tuned = triton.autotune([triton.Config({"BLOCK": 8}, ir_override=None)], [])(scale)
+    assert isinstance(tuned, triton.KernelInterface) and tuned.fn is scale
+
+
+def test_new_source_reaches_the_kernel_and_its_callers():
+    @triton.jit
+    def step(x):
+        return x + 1
+
+    @triton.jit
+    def apply(p):
+        tl.store(p, step(tl.load(p)))
+
+    x, key = np.array([5]), apply.cache_key
+    for _ in range(3):
+        apply[1](x)
+    step._unsafe_update_src(step.src.replace("x + 1", "x * 10"))
+    apply[1](x)
+    assert x[0] == 80 and apply.cache_key != key
+    apply._unsafe_update_src("def apply(p):\n    tl.store(p, missing)")
+    with pytest.raises(triton.CompilationError, match=r"(?s):2: `missing`.*tl.store\(p, missing"):
+        apply[1](x)
+
+
+def test_a_compiled_kernel_launches_with_or_without_its_constexprs():
+    x, out = np.arange(9, dtype=np.float32), np.zeros(9, np.float32)
+    built = scale.warmup(x, 2, out, 8, grid=(1,), num_warps=2)
+    built._init_handles()
+    assert not out.any() and built.metadata.num_warps == 2 and built.n_regs > 0
+    built[1, 1, 1](x, out, 4)
+    np.testing.assert_array_equal(out, [0, 2, 4, 6, 0, 0, 0, 0, 0])
+    built[1, 1, 1](x, 2, x[1:], 8, 8)  # misaligned and overlapping, unlike the warm-up
+    np.testing.assert_array_equal(x, [0, *range(0, 16, 2)])
+    with pytest.raises(TypeError, match="5 arguments, or 3 without"):
+        built[1](x, 2, out, 8)
+
+
+def test_subclasses_see_each_launch():
+    grids = []
+
+    class Logged(triton.JITFunction):
+        def run(self, *args, grid, **kwargs):
+            grids.append(grid)
+            return super().run(*args, grid=grid, **kwargs)
+
+    class Doubling(triton.KernelInterface):
+        def run(self, x, out, **kwargs):
+            return Logged(scale.fn).run(x, 2, out, x.size, **kwargs)
+
+    out = np.zeros(2)
+    Doubling()[[1]](np.ones(2), out)
+    Logged(scale.fn)[2](out, 3, out[:1], 0)
+    assert (out.tolist(), grids) == ([2, 2], [[1], 2])
+
+
+def test_compiling_from_a_signature_assumes_only_what_it_says():
+    signature = {"x": "*fp32", "out": "*fp32", "n": "i64", "FACTOR": "constexpr"}
+    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+
+    def ptx(attrs):
+        source = triton.compiler.ASTSource(scale, signature, {"FACTOR": 2, (4,): 1024}, attrs)
+        return triton.compile(source, target, {"num_warps": 4}).asm["ptx"]
+
+    assert ".target sm_90a" in ptx({}) and ".v4" not in ptx({})
+    assert ".v4" in ptx({(position,): [["tt.divisibility", 16]] for position in (0, 2, 3)})
+    with pytest.raises(NotImplementedError, match="IR files"):
+        triton.compile("kernel.ttir")
+
+
+@tl.constexpr
+def unsigned_like(dtype: tl.constexpr):
+    return tl.core.get_int_dtype(tl.core._unwrap_if_constexpr(dtype).primitive_bitwidth, False)
+
+
+@tl.core.extern
+def cube_root(x, _semantic=None):
+    symbols = {(tl.core.dtype("fp32"),): ("__nv_cbrtf", tl.float32), (tl.int32,): ("own", tl.int32)}
+    return tl.core.extern_elementwise("", "", [x], symbols, is_pure=True, _semantic=_semantic)
+
+
+def test_private_names_of_the_language():
+    @triton.jit
+    def roots(p):
+        x = cube_root(tl.load(p)).to(unsigned_like(p.dtype.element_ty))
+        tl.static_assert(x.dtype.int_signedness == tl.dtype.SIGNEDNESS.UNSIGNED)
+        tl.store(p, x + tl.standard._log2(64))
+
+    x = np.array([30], np.float32)
+    roots[1](x)
+    assert x[0] == 9
+    with pytest.raises(triton.CompilationError, match="`own` is not supported"):
+        roots[1](np.zeros(1, np.int32))

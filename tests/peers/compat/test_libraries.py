@@ -1,0 +1,12 @@
+"""Real libraries run in a process of their own, since other tests here import the real Triton."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_libraries():
+    suite = Path(__file__).with_name("libraries.py")
+    command = [sys.executable, "-m", "pytest", "--blockdsl", "-q", "--tb=short", str(suite)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
