@@ -6,8 +6,10 @@ ceilings are a large copy and a large fp16 product, both through PyTorch.
 """
 
 import functools
+import os
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +63,8 @@ def main(names: list[str]) -> None:
         raise SystemExit(
             "PyTorch sees no GPU. `python -m benchmarks static` compares the code without one."
         )
+    # Finding the user's cache folder takes a package that a bare checkout may not have.
+    os.environ.setdefault("BLOCKDSL_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
     most = measure_ceilings("cuda")
     print(
         f"{torch.cuda.get_device_name()}; Triton {triton.__version__}, "

@@ -46,8 +46,11 @@ class Config:
     pre_hook: Callable[[Named], object] | None = None
 
     def all_kwargs(self) -> Named:
-        options = {name: getattr(self, name) for name in _OPTIONS}
-        return self.kwargs | {name: value for name, value in options.items() if value is not None}
+        chosen = self.kwargs.copy()
+        for name in _OPTIONS:
+            if (value := getattr(self, name)) is not None:
+                chosen[name] = value
+        return chosen
 
     def __hash__(self) -> int:
         return hash((frozenset(self.kwargs), self.num_warps, self.num_stages))
@@ -145,23 +148,25 @@ class Autotuner(Wrapper):
     def _key(self, args: Sequence[Any], kwargs: Named) -> Hashable:
         """The `keys`, the arrays' types, and what runs the launch. An array key is its shape."""
         named = dict(zip(self.arg_names, args), **kwargs)
-        values = (named.get(name) for name in self.keys)
-        arrays = [named[name] for name in self.arg_names if hasattr(named.get(name), "dtype")]
-        return (
-            *(v if isinstance(v, np.generic) else getattr(v, "shape", v) for v in values),
-            *(array.dtype for array in arrays),
-            next((str(array.device) for array in arrays if hasattr(array, "device")), ""),
-            targets.host_backend(),
-        )
+        key, last_array = [], None  # plain loops, since this is part of every launch
+        for value in map(named.get, self.keys):
+            key.append(value if isinstance(value, np.generic) else getattr(value, "shape", value))
+        for value in map(named.get, self.arg_names):
+            if (dtype := getattr(value, "dtype", None)) is not None:
+                key.append(dtype)
+                last_array = last_array if isinstance(value, np.generic) else value
+        return *key, str(getattr(last_array, "device", "")), targets.host_backend()
 
     def _merged(self, config: Config, kwargs: Named) -> Named:
         chosen = config.all_kwargs()
-        if clash := chosen.keys() & kwargs.keys():
+        merged = kwargs | chosen
+        if len(merged) < len(kwargs) + len(chosen):
+            clash = chosen.keys() & kwargs.keys()
             raise ValueError(
                 f"{self.__name__}: the launch passes {', '.join(sorted(clash))}, which @autotune "
                 "chooses. Leave it out of the launch."
             )
-        return kwargs | chosen
+        return merged
 
     def _apply(self, config: Config, args: Sequence[Any], kwargs: Named) -> Named:
         """The keyword arguments of a launch with `config`, whose hook has been called."""

@@ -17,8 +17,7 @@ import numpy as np
 
 from blockdsl.backends import staging
 from blockdsl.backends.base import HOST, Argument, Buffer, Device, Grid
-from blockdsl.ir.ops import Op
-from blockdsl.ir.traverse import toposort
+from blockdsl.passes.raw_pointers import makes_raw_pointers
 from blockdsl.runtime import targets
 from blockdsl.runtime.kernel import Kernel
 from blockdsl.runtime.options import to_grid
@@ -78,10 +77,8 @@ class Trial:
         for position, buffer in self.call.buffers.items():
             if not staging.has_known_size(buffer):
                 return f"the size of `{self.call.names[position]}` is unknown"
-        for node in toposort([self.compiled.program.body]):
-            from_integer = node.op in (Op.CAST, Op.BITCAST) and not node.src[0].dtype.is_ptr()
-            if (from_integer or node.op is Op.LOAD) and node.dtype.is_ptr():
-                return "it makes pointers from data, so it may write anywhere"
+        if makes_raw_pointers(self.compiled.program):
+            return "it makes pointers from data, so it may write anywhere"
         return None
 
     @contextlib.contextmanager

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import os
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -46,7 +48,7 @@ def info() -> None:
         "host arrays run on": targets.host_backend(),
         "targets": " ".join(targets.TARGETS),
         "cubin assembler": _or_reason(lambda: "nvJitLink {}.{}".format(*cubin.library().version())),
-        "hsaco linker": _or_reason(link._find_linker),
+        "hsaco linker": _or_reason(link.find_linker),
         "cache": str(cache.directory()),
     }
     print(tabulate(rows.items(), tablefmt="plain", disable_numparse=True, maxcolwidths=[None, 78]))
@@ -94,6 +96,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = vars(_parser().parse_args(argv))
     try:
         options.pop("run")(**options)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has seen enough
     except (KernelError, DeviceError, OSError, TypeError, ValueError) as error:
         raise SystemExit(f"blockdsl: {error}") from None
 

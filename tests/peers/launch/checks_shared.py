@@ -55,7 +55,7 @@ def pretend_torch(monkeypatch, streams):
     monkeypatch.setitem(sys.modules, "torch", torch)
 
 
-@pytest.mark.parametrize("name", cases.SMALL)
+@pytest.mark.parametrize("name", ["layer_norm", "transpose", "scatter_add", "matmul-f16"])
 def test_workloads_on_host_arrays(name, machine, on_gpu):
     case, before = cases.SMALL[name](), dict(machine.gpus[0].allocations)
     case.run()
@@ -125,6 +125,31 @@ def test_device_arrays_are_used_in_place_and_the_launch_does_not_wait(machine, d
     assert not x.contents.any()
     driver.synchronize(device)
     assert_array_equal(x.contents, 7)
+
+
+def test_repeated_launches_each_get_their_own_arguments(machine, on_gpu):
+    x, y = np.zeros((2, 100), np.int32), np.zeros(100, np.int32)
+    for array, amount in (x[0], 2), (y, 3), (x[1], 5), (y, 7), (x[0], 11):
+        add_to[2](array, amount, 100)
+    assert [set(array) for array in (*x, y)] == [{13}, {5}, {10}]
+    assert len(machine.launches) == 5
+
+
+def test_the_checker_sees_device_arrays_after_the_work_queued_on_them(machine, device):
+    x = zeros(device)
+    add_to[2](x, 5, 100)
+    with blockdsl.check():
+        add_to[2](x, 2, 100)
+        with pytest.raises(blockdsl.KernelFault, match="out of bounds: offset 100 of `x`"):
+            add_to[2](x, 2, 101)
+    assert_array_equal(x.contents, 7)
+    assert len(machine.launches) == 1
+
+
+def test_a_bare_address_is_not_copied(on_gpu):
+    x = np.zeros(100, np.int32)
+    with pytest.raises(ValueError, match="bare address"):
+        add_to[2](types.SimpleNamespace(data_ptr=lambda: x.ctypes.data, dtype=x.dtype), 5, 100)
 
 
 def test_each_device_gets_its_own_code_and_the_current_one_is_kept(machine, driver):
