@@ -14,6 +14,7 @@ import blockdsl.language as bl
 from benchmarks.workloads import cases
 from blockdsl import testing
 from blockdsl.backends.base import Device
+from blockdsl.backends.parameters import Parameters
 from blockdsl.runtime.timing import gpu_driver
 from tests.peers.launch.arrays import DeviceArray, DlpackArray
 from tests.peers.launch.gpus import OUT_OF_MEMORY, OUT_OF_RESOURCES
@@ -75,6 +76,13 @@ def test_every_kind_of_scalar_arrives(on_gpu):
     out = np.zeros(len(values))
     keep[1](np.int8(2), values, out)
     assert_array_equal(out, [*(float(value) + 2 for value in values[:-1]), np.inf])
+
+
+def test_the_stand_in_notices_parameters_in_the_wrong_order(on_gpu, monkeypatch):
+    pack = Parameters.pack
+    monkeypatch.setattr(Parameters, "pack", lambda self, a: pack(self, [a[1], a[0], a[2]]))
+    with pytest.raises(blockdsl.KernelFault):
+        add_to[2](np.zeros(100, np.int32), 4, 100)
 
 
 def test_all_three_axes_of_the_grid_arrive(on_gpu):
