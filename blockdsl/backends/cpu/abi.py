@@ -21,13 +21,18 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
-from blockdsl.backends.llvm.builder import Value
+from blockdsl.errors import Location
 from blockdsl.ir.dtypes import DType
+
+if TYPE_CHECKING:
+    from blockdsl.backends.llvm.builder import Value
 
 ENTRY = "program"
 CACHE_LINE = 64
-LOCKS = 1024  # for float atomics, each in a cache line of its own
+MAX_THREADS = 1024
+LOCK_COUNT = 1024  # for float atomics, each in a cache line of its own
 
 
 class Status(enum.IntEnum):
@@ -66,7 +71,33 @@ class Thread(enum.IntEnum):
     DETAIL = 4
     PRINT = 5
     LOCKS = 6
-    POLL = 7  # bool (word *thread, bool waiting): whether to stop. `waiting` yields the core.
+    POLL = 7  # int32 (word *thread, int32 waiting): whether to stop. `waiting` yields the core.
+
+
+class Pool(enum.IntEnum):
+    """The words of the pool's own record. Zeros, but for THREADS, mean that it has no workers."""
+
+    THREADS = 0
+    STARTED = 1
+    OWNED = 2
+    SPARE_SCRATCH = 3
+    FINISHED = 4  # the lock that a waiting launcher sleeps on,
+    WAITING = 5  # and whether it does
+    GATE = 8  # the job's number, whether it is open, and how many workers are inside
+    JOB = 9
+    WORKERS = 16  # for each, a cache line: its lock, and whether it sleeps on it
+    LOCKS = WORKERS + 8 * MAX_THREADS
+    WORDS = LOCKS + 8 * LOCK_COUNT
+
+
+class Site(NamedTuple):
+    """A check that can fail: an assertion, or an access through the PARAMs at `positions`."""
+
+    kind: str  # "assert", "load", "store" or "atomic"
+    location: Location | None
+    positions: tuple[int, ...] = ()
+    message: str = ""
+    certain: bool = False  # only a program that is going to fault gets this far
 
 
 def first_words(params: Iterable[DType]) -> list[int]:

@@ -19,7 +19,8 @@ import functools
 import operator
 from typing import NamedTuple
 
-from blockdsl.backends.cpu.ops import CpuOp, Extent, Site, fold_with
+from blockdsl.backends.cpu.abi import Site
+from blockdsl.backends.cpu.ops import CpuOp, Extent, fold_with
 from blockdsl.ir.dtypes import i32, i64, pointee, u1, u64
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, transform

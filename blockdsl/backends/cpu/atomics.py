@@ -144,7 +144,7 @@ class _FloatAdder:
 
     def _lock(self, page: Value) -> Value:
         locks = abi.get(self.frame.thread, abi.Thread.LOCKS, "ptr")
-        return locks.offset((page & abi.LOCKS - 1) * abi.CACHE_LINE)
+        return locks.offset((page & abi.LOCK_COUNT - 1) * abi.CACHE_LINE)
 
     def _hold(self, page: Value) -> None:
         f, alu = self.frame.f, self.frame.alu

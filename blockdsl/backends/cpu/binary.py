@@ -7,11 +7,10 @@ import dataclasses
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
 from blockdsl.backends.cpu import abi, loader
-from blockdsl.backends.cpu.ops import Site
 from blockdsl.backends.cpu.printing import PrintSite, printer
 from blockdsl.backends.llvm.machine import Machine
 from blockdsl.errors import KernelFault, failed_assertion, out_of_bounds
@@ -23,6 +22,14 @@ LLVM_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
 _Fault = ctypes.c_uint64 * len(abi.Fault)
 
 
+class Loaded(NamedTuple):
+    """A kernel in this process. The last two own what the descriptor points at."""
+
+    descriptor: ctypes.Array[ctypes.c_uint64]
+    library: Any
+    print_callback: Any
+
+
 @dataclasses.dataclass(eq=False)
 class CpuBinary(Binary):
     machine: Machine
@@ -31,7 +38,7 @@ class CpuBinary(Binary):
     scratch_bytes: int
     cycles: int
     unbounded: bool
-    sites: tuple[Site, ...]
+    sites: tuple[abi.Site, ...]
     prints: tuple[PrintSite, ...]
 
     @functools.cached_property
@@ -40,7 +47,9 @@ class CpuBinary(Binary):
 
     @functools.cached_property
     def pool_code(self) -> bytes:
-        return loader.pool_code(self.machine.triple)
+        from blockdsl.backends.cpu.pool import pool_code  # only a binary that is new needs it
+
+        return pool_code(self.machine.triple)
 
     def _optimized(self) -> Any:
         return self.machine.optimize(self.llir, LLVM_PASSES)
@@ -62,20 +71,18 @@ class CpuBinary(Binary):
 
     @property
     def descriptor(self) -> int:
-        """The address of this kernel's `abi.Descriptor`. The first call loads the code."""
-        return ctypes.addressof(self._loaded[0])
+        """The address of this kernel's `abi.Descriptor`."""
+        return ctypes.addressof(self.loaded.descriptor)
 
-    @property
-    def _loaded(self) -> tuple[Any, ...]:
-        if "loaded" not in self.__dict__:
-            library = loader.load(self.code, abi.ENTRY)
-            callback = printer(self.prints) if self.prints else None
-            words = [library[abi.ENTRY], self.scratch_bytes, self.cycles, self.unbounded]
-            words.append(ctypes.cast(callback, ctypes.c_void_p).value or 0)  # type: ignore[arg-type]
-            record = (ctypes.c_uint64 * len(abi.Descriptor))(*words)
-            self.__dict__.setdefault("loaded", (record, library, callback))  # One thread's wins.
-        loaded: tuple[Any, ...] = self.__dict__["loaded"]
-        return loaded
+    @functools.cached_property
+    def loaded(self) -> Loaded:
+        library = loader.load(self.code, abi.ENTRY)
+        callback = printer(self.prints) if self.prints else ctypes.c_void_p()
+        words = [library[abi.ENTRY], self.scratch_bytes, self.cycles, self.unbounded]
+        words.append(ctypes.cast(callback, ctypes.c_void_p).value or 0)
+        loaded = Loaded((ctypes.c_uint64 * len(abi.Descriptor))(*words), library, callback)
+        # If two threads get here, both must use the one that stays alive.
+        return cast(Loaded, vars(self).setdefault("loaded", loaded))
 
     @functools.cached_property
     def _layout(self) -> struct.Struct:

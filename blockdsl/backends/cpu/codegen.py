@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from blockdsl.backends.cpu import abi, atomics, dot, effects, folds
+from blockdsl.backends.cpu.abi import Site
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
 from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.cpu.legalize import instruction_rules
 from blockdsl.backends.cpu.nest import Nest, memory_order
-from blockdsl.backends.cpu.ops import CpuOp, Site
+from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.plan import Plan, Step, outputs
 from blockdsl.backends.cpu.printing import PrintSite
 from blockdsl.backends.cpu.scratch import Holder, Scratch
@@ -65,7 +67,7 @@ def _cycles(step: Step, plan: Plan, program: Program, cpu: Cpu) -> float:
     if step.node.op is CpuOp.FAULT and step.node.arg.certain:
         return 0
     loops = sum(1 for _ in plan.loops_between(program.body, step.region))
-    return max(step.cost, step.work / cpu.lanes()) * _ASSUMED_TRIPS ** min(loops, 8)
+    return max(step.cost, step.work / cpu.lanes()) * math.pow(_ASSUMED_TRIPS, min(loops, 8))
 
 
 class _Writer:

@@ -20,7 +20,7 @@ from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.dtypes import bf16, i32, integer
 from blockdsl.ir.ops import Group, Op, Pick
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.shapes import next_power_of_2, with_size
+from blockdsl.ir.shapes import with_size
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Type, UOp, const
 

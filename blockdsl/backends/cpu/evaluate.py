@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 
 from blockdsl.backends.cpu import abi
+from blockdsl.backends.cpu.abi import Site
 from blockdsl.backends.cpu.index import CONSTANT, Index, Use, axis_bits, log2, operands, split
 from blockdsl.backends.cpu.memory import (
     Choice,
@@ -22,7 +23,7 @@ from blockdsl.backends.cpu.memory import (
     pointers,
     row_major,
 )
-from blockdsl.backends.cpu.ops import CpuOp, Extent, Site, seldom_needed
+from blockdsl.backends.cpu.ops import CpuOp, Extent, seldom_needed
 from blockdsl.backends.cpu.plan import Plan, Step
 from blockdsl.backends.cpu.printing import PrintSite
 from blockdsl.backends.cpu.scratch import Holder, Scratch

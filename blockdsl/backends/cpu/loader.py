@@ -10,8 +10,8 @@ import sys
 import threading
 from typing import Any
 
-from blockdsl.backends.cpu.pool import MAX_THREADS, Pool, pool_source
-from blockdsl.backends.llvm.machine import Machine, llvm
+from blockdsl.backends.cpu.abi import MAX_THREADS, Pool
+from blockdsl.backends.llvm.machine import llvm
 
 _word = ctypes.c_int64
 _LAUNCH = ctypes.PYFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2, *[_word] * 3, ctypes.c_void_p)
@@ -31,12 +31,6 @@ def thread_count() -> int:
 
 
 @functools.cache
-def pool_code(triple: str) -> bytes:
-    machine = Machine(triple, "generic", level=1)
-    return machine.object_code(machine.optimize(pool_source(triple), ["sroa", "simplify_cfg"]))
-
-
-@functools.cache
 def _linker() -> Any:
     linker = llvm().create_lljit_compiler(use_jit_link=True)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # Workers outlive the interpreter.
@@ -44,7 +38,7 @@ def _linker() -> Any:
 
 
 def load(code: bytes, *exports: str, **imports: Any) -> Any:
-    """Link `code`. The result maps `exports` to addresses, and frees the code when it is dropped."""
+    """Link `code`. The result maps `exports` to addresses; dropping it frees the code."""
     builder = llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in exports:
         builder.export_symbol(name)

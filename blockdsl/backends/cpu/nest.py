@@ -191,7 +191,7 @@ class Nest:
 
 
 def _rotate(state: Sequence[list[Variable]]) -> None:
-    """Pass each copy's values to the copy before, so that a loop meets each in turn as the first."""
+    """Pass each copy's values to the copy before, so that a loop meets each as the first."""
     values = [[variable.get() for variable in copy] for copy in state]
     for copy, successors in zip(state, values[1:] + values[:1]):
         for variable, value in zip(copy, successors):

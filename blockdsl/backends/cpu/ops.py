@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from blockdsl.errors import Location
 from blockdsl.ir.ops import EFFECT, PURE, Fold, Op, OpKind
 from blockdsl.ir.uop import VOID, Type, UOp, region, results_of
 from blockdsl.passes.math.rare import RARE
@@ -46,13 +45,3 @@ class Extent(NamedTuple):
 
     position: int
     end: Literal["low", "high"]
-
-
-class Site(NamedTuple):
-    """A check that can fail: an assertion, or an access through the PARAMs at `positions`."""
-
-    kind: str  # "assert", "load", "store" or "atomic"
-    location: Location | None
-    positions: tuple[int, ...] = ()
-    message: str = ""
-    certain: bool = False  # only a program that is going to fault gets this far

@@ -12,34 +12,28 @@ Workers spin for a moment between jobs, then sleep. Threads, locks and memory ar
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 
 from blockdsl.backends.cpu import abi
-from blockdsl.backends.cpu.abi import Descriptor, Fault, Outcome, Status, Thread, field, get, put
+from blockdsl.backends.cpu.abi import (
+    Descriptor,
+    Fault,
+    Outcome,
+    Pool,
+    Status,
+    Thread,
+    field,
+    get,
+    put,
+)
 from blockdsl.backends.llvm.builder import Function, Module, Value
-
-MAX_THREADS = 1024
+from blockdsl.backends.llvm.machine import Machine
 
 _ALONE_CYCLES = 20_000  # Less work than this is done before another thread could help.
 _RUN_CYCLES = 100_000  # the most work that is claimed at once
 _SPIN_NANOSECONDS = 100_000
 _SIGNAL_NANOSECONDS = 50_000_000
-
-
-class Pool(enum.IntEnum):
-    """The words of the one global record. Zeros, but for THREADS, are its state with no workers."""
-
-    THREADS = 0
-    STARTED = 1
-    OWNED = 2
-    SPARE_SCRATCH = 3
-    FINISHED = 4  # the lock that a waiting launcher sleeps on,
-    WAITING = 5  # and whether it does
-    GATE = 8  # epoch * _EPOCH + _OPEN + the number of workers inside
-    JOB = 9
-    WORKERS = 16  # for each, a cache line: its lock, and whether it sleeps on it
-    LOCKS = WORKERS + 8 * MAX_THREADS
-    WORDS = LOCKS + 8 * abi.LOCKS
 
 
 _OPEN, _EPOCH = 1 << 31, 1 << 32
@@ -86,7 +80,13 @@ def _word(f: Function, word: Pool) -> Value:
     return field(Value(f, "@pool", "ptr"), word)
 
 
-def pool_source(triple: str) -> str:
+@functools.cache
+def pool_code(triple: str) -> bytes:
+    machine = Machine(triple, "generic", level=1)
+    return machine.object_code(machine.optimize(_source(triple), ["sroa", "simplify_cfg"]))
+
+
+def _source(triple: str) -> str:
     """The pool's LLVM IR. It imports CPython's functions, `yield_core` and `read_clock`."""
     module = Module()
     module.lines.append(f"@pool = global [{Pool.WORDS:d} x i64] zeroinitializer, align 64")
@@ -164,9 +164,22 @@ def _launch(f: Function) -> None:
     run = f.integer(_RUN_CYCLES).binary("udiv", cycles)
     shares = tiny.select(f.integer(1), get(_word(f, Pool.THREADS), 0) * 4)
     job = f.reserve(f"[{_Job.WORDS:d} x i64], align 64")
-    fields = [descriptor, arguments, *grid, total, total, run, fault, 0, 0, 0, shares]
-    for word, value in [*enumerate(fields), (_Job.NEXT, 0)]:
+    fields: list[Value | int] = [
+        descriptor,
+        arguments,
+        *grid,
+        total,
+        total,
+        run,
+        fault,
+        0,
+        0,
+        0,
+        shares,
+    ]
+    for word, value in enumerate(fields):
         put(job, word, value)
+    put(job, _Job.NEXT, 0)
     thread = _thread_record(f, job, null)
 
     with f.when(~tiny):

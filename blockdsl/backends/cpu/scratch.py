@@ -68,11 +68,10 @@ class Scratch:
         for copy in self._plan.leaving[loop.body]:
             assert copy.into is not None
             maker = self._plan.steps.get(copy.node)
-            made_here = maker is not None and maker.region is loop.body and maker.node.shape
-            if maker and made_here and copy.node not in self._shares:
-                if free_after(copy.into, maker):
-                    self._shares[copy.node] = copy.into
-                    continue
+            fresh = maker is not None and maker.region is loop.body and maker.node.shape
+            if maker and fresh and copy.node not in self._shares and free_after(copy.into, maker):
+                self._shares[copy.node] = copy.into
+                continue
             if copy.node is not copy.into and not free_after(copy.into, copy):
                 self.staged.add(copy)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blockdsl
-from blockdsl.backends import cpu
+from blockdsl.backends.cpu import target
 from blockdsl.backends.cpu.target import CPUS, host
 
 
@@ -26,7 +26,7 @@ def on_cpu():
 @pytest.fixture(params=list(runnable()))
 def processor(request, monkeypatch):
     chosen = runnable()[request.param]
-    monkeypatch.setattr(cpu, "host", lambda: chosen)
+    monkeypatch.setattr(target, "host", lambda: chosen)
     return chosen
 
 

@@ -151,7 +151,24 @@ def divide(a, b, out):
 def test_vector_division_is_exact(agree, dtype):
     top = np.iinfo(dtype).max
     values = np.array(
-        [top, top - 1, -top - 1 if dtype == "int32" else 1 << 31, top // 3, 1, -1, 2, 3, -3, 7, 49, 98, 107, 65535, 65537, -49]
+        [
+            top,
+            top - 1,
+            -top - 1 if dtype == "int32" else 1 << 31,
+            top // 3,
+            1,
+            -1,
+            2,
+            3,
+            -3,
+            7,
+            49,
+            98,
+            107,
+            65535,
+            65537,
+            -49,
+        ]
     )
     a, b = (grid.ravel().astype(dtype) for grid in np.meshgrid(values, values))
     agree(divide, (4,), a, b, np.zeros(512, dtype))

@@ -1,0 +1,50 @@
+"""The CPU's pass table: block UOps in, a binary for some processor out."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from blockdsl.backends.base import Options
+from blockdsl.backends.cpu import addressing
+from blockdsl.backends.cpu.binary import CpuBinary
+from blockdsl.backends.cpu.codegen import generate
+from blockdsl.backends.cpu.dot import dot_rules
+from blockdsl.backends.cpu.legalize import legal_rules
+from blockdsl.backends.cpu.prefetch import add_prefetches
+from blockdsl.backends.cpu.target import Cpu
+from blockdsl.ir.rewrite import rewrite
+from blockdsl.ir.uop import Program
+from blockdsl.passes.common import COMMON_PASSES
+from blockdsl.passes.driver import Pass, Trace, run_passes
+
+
+class Context(NamedTuple):
+    cpu: Cpu
+    options: Options
+
+
+def lower_accesses(program: Program, context: Context) -> Program:
+    return addressing.lower_accesses(program, context.options.bounds_check)
+
+
+def lower_dots(program: Program, context: Context) -> Program:
+    return program.with_body(rewrite(program.body, dot_rules, context.cpu))
+
+
+def legalize(program: Program, context: Context) -> Program:
+    return program.with_body(rewrite(program.body, legal_rules(context.cpu)))
+
+
+CPU_PASSES: tuple[Pass[Context], ...] = (
+    *COMMON_PASSES,
+    Pass(lower_accesses),
+    Pass(add_prefetches),
+    Pass(lower_dots),
+    Pass(legalize),  # last: packing a dot's operands adds casts
+)
+
+
+def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> CpuBinary:
+    lowered = run_passes(program, CPU_PASSES, Context(cpu, options), trace)
+    params = tuple((param.arg.name, param.dtype) for param in program.params)
+    return CpuBinary(cpu.machine, params, *generate(lowered, cpu, options.enable_fp_fusion))
