@@ -19,20 +19,31 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, toposort
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const
 from blockdsl.passes.address import Limit, may_alias
+from blockdsl.passes.address.linear import conjuncts
 from blockdsl.passes.ranges import range_of
 from blockdsl.simt.context import Context
+from blockdsl.simt.layout import log2
 from blockdsl.simt.ops import Boxes
-from blockdsl.simt.recipes import HEADROOM, LOWEST_BASE, STEP, STEPS, MapRecipe, Polynomial
+from blockdsl.simt.recipes import (
+    HEADROOM,
+    LARGEST_SIZE,
+    LOWEST_BASE,
+    STEP,
+    STEPS,
+    MapRecipe,
+    Polynomial,
+    Size,
+    multiple_if,
+    polynomial,
+)
 from blockdsl.simt.registers import warp_start
 from blockdsl.simt.tile_ops import TileOp, Window
 from blockdsl.simt.tiles import LONGEST_ROW
 
 SHORTEST_ROW = 32  # bytes, with a swizzle
 FEWEST_ROWS, MOST_ROWS = 8, 256  # in a box
-STORED_BYTES = range(
-    4 << 10, (64 << 10) + 1
-)  # a smaller tile gains nothing, a larger is in the way
-POLYNOMIAL_NODES = 32
+# A smaller tile gains nothing from a bulk store, and a larger one takes too much shared memory.
+STORED_BYTES = range(4 << 10, (64 << 10) + 1)
 
 
 class Transfer(NamedTuple):
@@ -43,96 +54,105 @@ class Transfer(NamedTuple):
     coordinates: tuple[UOp, UOp, UOp]
 
 
-def _polynomial(value: UOp) -> Polynomial | None:
-    """`value` in terms of the arguments alone."""
-    nodes = toposort([value], lambda node: () if node.is_effect else node.src)
-    terms: dict[UOp, tuple[tuple[int, tuple[int, ...]], ...]] = {}
-    for node in nodes:
-        parts = [terms[source] for source in node.src if source in terms]
-        if len(nodes) > POLYNOMIAL_NODES or node.dtype not in (dtypes.i32, dtypes.i64):
-            return None
-        if node.op is Op.CONST:
-            terms[node] = ((node.arg, ()),)
-        elif node.op is Op.PARAM:
-            terms[node] = ((1, (node.arg.position,)),)
-        elif node.op is Op.HINT or (node.op is Op.CAST and node.dtype is dtypes.i64):
-            terms[node] = parts[0]
-        elif node.op is Op.ADD:
-            terms[node] = parts[0] + parts[1]
-        elif node.op is Op.SUB:
-            terms[node] = parts[0] + tuple((-factor, places) for factor, places in parts[1])
-        elif node.op is Op.SHL and node.src[1].op is Op.CONST and 0 <= node.src[1].arg < 32:
-            terms[node] = tuple((factor << node.src[1].arg, places) for factor, places in parts[0])
-        elif node.op is Op.MUL and len(parts[0]) * len(parts[1]) <= POLYNOMIAL_NODES:
-            terms[node] = tuple((a * b, p + q) for (a, p), (b, q) in itertools.product(*parts))
-        else:
-            return None
-    return Polynomial(terms[value])
+class _Clipping(NamedTuple):
+    """One axis of a tensor, the box's place on it, and what a launch must find to be aligned."""
+
+    size: Size
+    coordinate: UOp
+    conditions: list[Polynomial]
 
 
-def _clipped(limits: list[Limit], size: int, storing: bool) -> tuple[Polynomial, UOp] | None:
-    """A tensor's size along one axis, and the coordinate at which it clips as `limits` do."""
+def _slid(limits: list[Limit], size: int, unit: int) -> _Clipping | None:
+    """For upper limits alone. The coordinate is a multiple of `unit`; the size has the rest."""
+    gaps = [polynomial(limit.bound - limit.origin + (not limit.strict), unit) for limit in limits]
+    kept = functools.reduce(
+        UOp.minimum, [each.cut(size) for each in limits], const(size, dtypes.i32)
+    )
+    if unit > 1 and any(limit.step != 1 for limit in limits):
+        return None
+    if unit == 1 or all(gap == Polynomial() for gap in gaps):
+        return _Clipping(Size(size), size - kept, [])
+    if len(gaps) > 1 or gaps[0] is None:
+        return None
+    coordinate = kept.eq(0).where(size + unit, (size + unit - 1 - kept) & -unit)
+    return _Clipping(Size(size, gaps[0], unit), coordinate, [])
+
+
+def _clipped(limits: list[Limit], size: int, unit: int, storing: bool) -> _Clipping | None:
     if all(limit.upper for limit in limits):
-        cuts = [limit.cut(size) for limit in limits]
-        return Polynomial(((size, ()),)), size - functools.reduce(
-            UOp.minimum, cuts, const(size, dtypes.i32)
-        )
+        return _slid(limits, size, unit)
     if sorted(limit.upper for limit in limits) != [False, True]:
         return None
     lower, upper = sorted(limits, key=lambda limit: limit.upper)
-    plain = all(each.strict and each.step == 1 and each.origin is upper.origin for each in limits)
-    if not plain or not lower.bound.is_const(0):
+    origin = upper.origin
+    plain = all(each.strict and each.step == 1 and each.origin is origin for each in limits)
+    extent, conditions = polynomial(upper.bound), multiple_if(origin, unit)
+    if not plain or not lower.bound.is_const(0) or extent is None or conditions is None:
         return None
-    extent = _polynomial(upper.bound)
-    if extent is None or (storing and range_of(upper.origin).low < 0):
-        return None
-    return extent, upper.origin.maximum(-size).minimum(upper.bound).cast(dtypes.i32)
+    if storing and range_of(origin).low < 0:  # the coordinate of a store may not be negative
+        if range_of(origin).divisor % size:
+            return None
+        origin = origin.lt(0).where(LARGEST_SIZE, origin)
+    coordinate = origin.maximum(-size).minimum(LARGEST_SIZE).cast(dtypes.i32)
+    return _Clipping(Size(0, extent), coordinate, conditions)
 
 
 def find_transfer(access: UOp, context: Context) -> Transfer | None:
-    """If the access can be a bulk copy, say how, and add its tensor map to `context`."""
+    """If the access can be a bulk copy, say how, and add its tensor map to `context`.
+
+    A load may leave its alignment for the launch to check. A store is not worth that risk, since
+    the whole kernel falls back; and it is trusted to clip only at whole steps.
+    """
     (pointer, mask), addresses = access.src[:2], context.addresses
-    shape, itemsize = pointer.shape, pointee(pointer.dtype).itemsize
-    axes = [axis for axis, size in enumerate(shape) if size > 1]
-    root = addresses.root(pointer)
-    if not (context.chip.bulk_copy and context.options.tma) or len(axes) != 2:
+    if not (context.chip.bulk_copy and context.options.tma):
         return None
-    if root is None or root.arg.divisor % STEP:
+    block, storing = Type(pointee(pointer.dtype), pointer.shape), access.op is Op.STORE
+    shape, unit = block.shape, STEP // block.dtype.itemsize
+    axes, root = [axis for axis, size in enumerate(shape) if size > 1], addresses.root(pointer)
+    if len(axes) != 2 or root is None or root.arg.divisor % STEP or block.dtype is dtypes.u1:
         return None
     affine, (limits, wanted, rest, guard) = addresses.affine(pointer), addresses.limits(mask)
-    if affine is None or not all(fact.is_const(True) for fact in (affine.guard, guard, rest)):
+    if affine is None or not affine.guard.is_const(True) or not rest.is_const(True):
+        return None
+    # An index with both limits is masked off wherever it is near to wrapping, as it is in a copy.
+    harmless = [x.origin.le(x.origin.dtype.max - shape[x.axis] + 1) for x in limits if not x.upper]
+    if not set(conjuncts(guard)) <= {const(True, dtypes.u1), *map(addresses.simplify, harmless)}:
         return None
     outer, inner = sorted(axes, key=lambda axis: affine.strides[axis].is_const(1))
-    stride = _polynomial(affine.strides[outer])
+    large = shape[inner] * block.dtype.itemsize >= SHORTEST_ROW and shape[outer] >= FEWEST_ROWS
     if (
-        stride is None
+        not large
         or not affine.strides[inner].is_const(1)
-        or shape[inner] * itemsize < SHORTEST_ROW
-        or shape[outer] < FEWEST_ROWS
-        or addresses.alignment(pointer).divisibility[inner] < STEP
-        or any(limit.axis not in axes for limit in limits)
+        or any(x.axis not in axes for x in limits)
     ):
         return None
-    along, down = (
-        _clipped([each for each in limits if each.axis == axis], shape[axis], access.op is Op.STORE)
-        for axis in (inner, outer)
+    aligned = addresses.alignment(pointer).divisibility[inner] >= STEP
+    conditions = [] if aligned else multiple_if(affine.origin, unit)
+    stride = polynomial(affine.strides[outer])
+    along = _clipped([x for x in limits if x.axis == inner], shape[inner], unit, storing)
+    down = _clipped([x for x in limits if x.axis == outer], shape[outer], 1, storing)
+    if conditions is None or stride is None or along is None or down is None:
+        return None
+    whole_steps = addresses.alignment(mask).constancy[inner] >= unit or along.size == Size(
+        0, stride
     )
-    if along is None or down is None:
+    if storing and not (aligned and whole_steps and not along.conditions):
         return None
-    if addresses.alignment(mask).constancy[inner] * itemsize < STEP:  # a box starts aligned
-        return None
-    column, row = along[1], down[1]
+    sizes, checks = (along.size, down.size), tuple(dict.fromkeys(conditions + along.conditions))
+    recipe = MapRecipe(
+        root.arg.position, block.dtype.itemsize, sizes, stride, _box(block, inner), checks
+    )
+    context.tensor_maps.append(recipe)
+    column, row = along.coordinate, down.coordinate
     corner = affine.origin.index(-(row.cast(dtypes.i64) * affine.strides[outer])).index(-column)
-    base = (root.bitcast(dtypes.i64) - HEADROOM).maximum(LOWEST_BASE)
-    step = ((corner.bitcast(dtypes.i64) - base) >> STEP.bit_length() - 1).cast(
-        dtypes.i32
-    ) & STEPS - 1
-    box = _box(Type(pointee(pointer.dtype), shape), inner)
-    context.tensor_maps.append(
-        MapRecipe(root.arg.position, itemsize, (along[0], down[0]), stride, box)
-    )
-    column, row, step = map(addresses.simplify, (column, row, step))
+    column, row, step = map(addresses.simplify, (column, row, _steps_to(corner, root)))
     return Transfer(Window(len(context.tensor_maps) - 1, inner), wanted, (column, row, step))
+
+
+def _steps_to(corner: UOp, root: UOp) -> UOp:
+    """The third coordinate. For a tile that is wholly masked off it is any that is not negative."""
+    base = (root.bitcast(dtypes.i64) - HEADROOM).maximum(LOWEST_BASE)
+    return ((corner.bitcast(dtypes.i64) - base) >> log2(STEP)).cast(dtypes.i32) & STEPS - 1
 
 
 def _box(block: Type, inner: int) -> tuple[int, int]:

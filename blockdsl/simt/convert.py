@@ -32,8 +32,7 @@ def convert(source: Fragment, layout: Layout, chip: Chip, *, operand: bool = Fal
     """
     held = source.layout
     chosen = tuple(base for base in layout.threads if base and base in held.registers)
-    wide = layout.without(chosen).with_registers(layout.registers + chosen)
-    wide = wide.shifted(layout.origin & sum(chosen))
+    wide = _widened(layout, chosen)
     if _stays(held.warps, layout.warps, layout.origin):
         if _stays(held.lanes, layout.lanes, layout.origin):
             return _selected(source.renamed(wide), chosen, layout)
@@ -44,6 +43,12 @@ def convert(source: Fragment, layout: Layout, chip: Chip, *, operand: bool = Fal
 
 def _stays(held: Bases, wanted: Bases, origin: int) -> bool:
     return all(not have or (have == want and not origin & have) for have, want in zip(held, wanted))
+
+
+def _widened(layout: Layout, chosen: Bases) -> Layout:
+    """`layout`, with these of its thread bases as its last register bases."""
+    wide = layout.without(chosen).with_registers(layout.registers + chosen)
+    return wide.shifted(layout.origin & sum(chosen))
 
 
 def _selected(value: UOp, chosen: Bases, layout: Layout) -> UOp:
@@ -72,6 +77,11 @@ def through_memory(source: Fragment, layout: Layout, chip: Chip, *, operand: boo
     rounds: list[int] = []
     while common and not operand and size >> len(rounds) > ROUND_BYTES:
         rounds.append(common.pop())
+    if size >> len(rounds) > chip.shared_bytes and not operand:
+        # Every thread reads in every round, and keeps what is its own.
+        chosen = tuple(base for base in layout.threads if base in needed)[-1:]
+        if chosen:
+            return _selected(through_memory(source, _widened(layout, chosen), chip), chosen, layout)
     writer = source.layout.with_registers(base for base in needed if base not in rounds)
     reader = layout.with_registers(base for base in layout.registers if base not in rounds)
     flipped = layout.origin & sum(reader.registers)

@@ -34,6 +34,7 @@ from blockdsl.ir.uop import (
 )
 from blockdsl.passes.dead import remove_dead_code
 from blockdsl.simt.access import access_pattern
+from blockdsl.simt.bulk import Transfer, find_transfer, is_alone
 from blockdsl.simt.context import Context
 from blockdsl.simt.lookahead import Body, Runner
 from blockdsl.simt.rings import INT, Rings, do
@@ -56,27 +57,31 @@ def pipeline_loops(program: Program, context: Context) -> Program:
             return None
         asked = context.options.num_stages if loop.arg.num_stages is None else loop.arg.num_stages
         stages, body = asked - context.fewer_stages, Body(loop)
-        loads = _early_loads(body, context) if stages > 1 else []
+        loads = _early_loads(body, context, effects) if stages > 1 else {}
         if not loads:
             return None
         changed = True
         if context.chip.async_copy:
-            return _Pipeline(Rings(body, loads, stages, context, effects)).build()
-        return _prefetched(body, loads)
+            return _Pipeline(Rings(body, loads, stages, context)).build()
+        return _prefetched(body, list(loads))
 
     program = program.with_body(transform(program.body, pipelined))
     return remove_dead_code(program) if changed else program
 
 
-def _early_loads(body: Body, context: Context) -> list[UOp]:
-    loads, room = [], PREFETCH_WORDS * WORD * context.threads
+def _early_loads(body: Body, context: Context, effects: list[UOp]) -> dict[UOp, Transfer | None]:
+    """Each with its bulk copy, if it can be one. `effects` are all those of the program."""
+    loads: dict[UOp, Transfer | None] = {}
+    room = PREFETCH_WORDS * WORD * context.threads
     for load, obstacle in body.obstacles().items():
         (_, mask, other), pattern = load.src, access_pattern(load, context)
         size = load.numel * pattern.itemsize
         zeros = mask.is_const(True) or (other.is_const(0) and math.copysign(1, other.arg) > 0)
         if size < context.chip.wave_size * WORD or load.dtype is dtypes.u1:
             continue
-        if pattern.itemsize << pattern.vector < WORD:
+        bulk = zeros and not obstacle and context.chip.bulk_copy and is_alone(load, effects)
+        transfer = find_transfer(load, context) if bulk else None
+        if pattern.itemsize << pattern.vector < WORD and not transfer:
             obstacle = obstacle or f"it moves less than {WORD} bytes at a time"
         elif context.chip.async_copy and not zeros:
             obstacle = obstacle or "its `other` is not 0"
@@ -85,7 +90,7 @@ def _early_loads(body: Body, context: Context) -> list[UOp]:
         if obstacle:
             context.note(load.loc, f"This load is not pipelined: {obstacle}.")
         else:
-            loads.append(load)
+            loads[load] = transfer
             room -= size
     return loads
 

@@ -10,7 +10,7 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Loop, Op, OpKind
 from blockdsl.ir.uop import VOID, Type, UOp, current_graph, region, results_of
 from blockdsl.simt.access import access_pattern
-from blockdsl.simt.bulk import FEWEST_ROWS, SHORTEST_ROW, Transfer, find_transfer, is_alone
+from blockdsl.simt.bulk import FEWEST_ROWS, SHORTEST_ROW, Transfer
 from blockdsl.simt.context import Context
 from blockdsl.simt.groups import Operand
 from blockdsl.simt.layout import axis_bits
@@ -28,19 +28,17 @@ def do(op: OpKind, *src: UOp, arg: object = None) -> UOp:
 
 
 class Rings:
-    """One for each of `loads`. `effects` are all those of the program."""
+    """One for each of `loads`, which come with their bulk copy if they have one."""
 
     def __init__(
-        self, body: Body, loads: list[UOp], stages: int, context: Context, effects: list[UOp]
+        self, body: Body, loads: dict[UOp, Transfer | None], stages: int, context: Context
     ) -> None:
         self.body, self.stages, self.context = body, stages, context
-        self.transfers: dict[UOp, Transfer] = {}
+        self.transfers = {load: transfer for load, transfer in loads.items() if transfer}
         self.of: dict[UOp, UOp] = {}
         graph = current_graph()
         for load in loads:
             graph.location = load.loc
-            if is_alone(load, effects) and (transfer := find_transfer(load, context)):
-                self.transfers[load] = transfer
             self.of[load] = UOp(
                 TileOp.RING, INT, (), Ring(load.type, stages, self._inner_axis(load))
             )

@@ -186,6 +186,8 @@ def choose_tile(
         if matrix and itemsize <= WORD:
             word = _distinct((*common, *layout.registers))[: log2(WORD // itemsize)]
             beginnings += [word + layout.lanes[:2], layout.lanes[2:]]
+    if not chip.matrix_load:  # a narrow store's phase can fill the reader's vectors
+        beginnings.append((*common, *(base for base in writer.lanes if base in reader.registers)))
     choices = []
     for beginning in dict.fromkeys(beginnings):
         order = (*(copied or ()), *beginning, *writer.lanes, *writer.registers, *writer.warps)

@@ -51,7 +51,7 @@ def multiply(target, dtype, tile, *, sizes=None, turned="", precision="tf32", **
     )
     total = np.int32 if dtype in ("i8", "u8") else np.float64 if dtype == "fp64" else np.float32
     out = np.full((M, N), -1, total)
-    strides = [step // x.itemsize or 16 for x in (a, b) for step in x.strides]
+    strides = (*((1, M) if "a" in turned else (K, 1)), *((1, K) if "b" in turned else (N, 1)))
     with blockdsl.use_backend(f"sim:{target}"):
         grid = blockdsl.cdiv(M, BM), blockdsl.cdiv(N, BN)
         built = matmul[grid](a, b, out, M, N, K, *strides, BM, BN, BK, precision, **options)

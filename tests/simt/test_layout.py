@@ -38,7 +38,9 @@ def test_compacting_keeps_what_each_thread_holds():
     rng = random.Random(1)
     for _ in range(50):
         layout = random_layout(rng, 10).shifted(rng.randrange(1024))
-        shuffled = layout.with_registers(rng.sample((0, *layout.registers), 4))
+        shuffled = layout.with_registers(
+            rng.sample((0, *layout.registers), len(layout.registers) + 1)
+        )
         assert shuffled.compact() == layout.compact()
         thread = rng.randrange(128)
         assert set(held(shuffled, thread)) == set(held(layout.compact(), thread))

@@ -11,7 +11,7 @@ from blockdsl.backends.nvidia import cubin, driver
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.numerics import bits_of
 from blockdsl.simt.context import Note
-from blockdsl.simt.recipes import STEP, STEPS, MapRecipe, map_base
+from blockdsl.simt.recipes import LARGEST_SIZE, STEP, STEPS, MapRecipe, map_base
 
 if TYPE_CHECKING:
     from blockdsl.sim import Counters, Pointer, TensorMap
@@ -109,8 +109,9 @@ def _describes(recipe: MapRecipe, args: Sequence[Argument]) -> bool:
     return (
         0 < stride < LARGEST_STRIDE
         and stride % STEP == 0
-        and 0 < columns < STEPS // 2
-        and 0 < rows < STEPS // 2
+        and 0 < columns < LARGEST_SIZE
+        and 0 < rows < LARGEST_SIZE
+        and all(each.at(args) * recipe.itemsize % STEP == 0 for each in recipe.aligned)
         and base <= buffer.low - rows * stride - columns * recipe.itemsize
         and buffer.high <= base + STEP * STEPS
     )

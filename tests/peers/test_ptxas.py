@@ -1,0 +1,69 @@
+"""NVIDIA's assembler takes our PTX: the simulator does not know what each chip lacks."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+from benchmarks.workloads import cases
+from blockdsl.backends.nvidia import CHIPS
+from tests.backends.nvidia.test_ptx import awkward_kernel
+from tests.simt.products import DTYPES, matmul
+
+WORKLOADS = [name for name in cases.SMALL if name not in ("matmul-f16", "transpose", "attention")]
+INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
+FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
+FP8S = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+
+
+@pytest.mark.parametrize("target", CHIPS)
+def test_workloads(target):
+    for case in (cases.SMALL[name]() for name in WORKLOADS):
+        assert (
+            case.kernel.compile(*case.args, **case.meta, target=target).asm["cubin"][1:4] == b"ELF"
+        )
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_120"])
+def test_products(target):
+    for name, dtype in DTYPES.items():
+        x = np.zeros(16, dtype)
+        out = np.zeros(16, np.int32 if "8" in name[:2] else "d" if name == "fp64" else "f")
+        args = (x, x, out, 16, 16, 16, 16, 1, 1, 16, 64, 16, 32, "tf32")
+        assert matmul.compile(*args, target=target).asm["cubin"][1:4] == b"ELF"
+
+
+@blockdsl.kernel
+def everything(x, out, flag, OTHERS: bl.constexpr, SIZE: bl.constexpr):
+    at = bl.arange(0, SIZE)
+    a = bl.load(x + at, mask=flag, eviction_policy="evict_last")
+    b = bl.load(x + SIZE + at, cache_modifier=".cg")
+    for other in bl.static_range(len(OTHERS)):
+        if not a.dtype.is_fp8() or OTHERS[other].is_floating():
+            bl.store(out + at + other * SIZE, a.to(OTHERS[other]).to(bl.float64))
+    if not a.dtype.is_fp8():
+        c = bl.where(a < b, bl.maximum(a * b - a, -b), bl.minimum(bl.abs(a + b), b))
+        if a.dtype.is_int():
+            c = (c // b) % a + (a << b) ^ (b >> a) & 3
+        bl.store(x + at, c.to(a.dtype), cache_modifier=".cs")
+        if a.dtype.primitive_bitwidth > 16 or a.dtype.is_floating():
+            bl.store(out + at, bl.atomic_add(x + at, a) + bl.sum(b))
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a"])
+@pytest.mark.parametrize("size", [1, 256])
+def test_every_type(target, size):
+    types = [*INTEGERS, *FLOATS, *FP8S]
+    for dtype in types:
+        others = [each for each in types if each not in FP8S or dtype not in INTEGERS]
+        others = tuple(bl.dtype(bl.canonicalize_dtype(each)) for each in others)
+        built = everything.compile(
+            np.zeros(1, dtype), np.zeros(1), True, others, size, target=target
+        )
+        assert built.asm["cubin"][1:4] == b"ELF"
+
+
+def test_awkward_text(tmp_path):
+    built = awkward_kernel(tmp_path).compile(np.zeros(2, np.int32), target="sm_80", debug=True)
+    assert "zu groß".encode() in built.asm["cubin"]
