@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import sys
 from collections import Counter
 from pathlib import Path
@@ -10,7 +11,7 @@ from tqdm import tqdm
 
 import blockdsl
 from tests.fuzz.compare import Rejected, compare, expected_of
-from tests.fuzz.kernels import generate
+from tests.fuzz.kernels import FULL_SIZE, generate
 from tests.fuzz.shrink import shrink
 from tests.fuzz.source import Case
 
@@ -25,7 +26,9 @@ def shrunk(seed, backend, kind, options):
         except (Rejected, SyntaxError, blockdsl.OutOfResources):
             return None
 
-    case = shrink(generate(seed), lambda c: (finding(c) or [None])[0] == kind, options.shrink)
+    case = shrink(
+        generate(seed, options.size), lambda c: (finding(c) or [None])[0] == kind, options.shrink
+    )
     return case, finding(case)
 
 
@@ -35,7 +38,7 @@ def fuzz(options):
     for seed in seeds:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         seeds.set_description(f"seed {seed}")
-        case = generate(seed).case()
+        case = generate(seed, options.size).case()
         try:
             expected = expected_of(case)
         except Rejected as error:
@@ -77,10 +80,12 @@ if __name__ == "__main__":
     parser.add_argument("--backend", action="append", help=f"repeatable; default: {BACKENDS}")
     parser.add_argument("--count", type=int, default=1000, help="how many kernels")
     parser.add_argument("--seed", type=int, default=0, help="of the first kernel")
+    parser.add_argument("--size", type=int, default=FULL_SIZE, help="statements in each")
     parser.add_argument("--assemble", action="store_true", help="make GPU binaries too")
     parser.add_argument("--show", type=int, default=1, help="failures of one kind to shrink")
-    parser.add_argument("--shrink", type=float, default=30, help="seconds to spend on each")
+    parser.add_argument("--shrink", type=float, default=30, help="CPU seconds to spend on each")
     parser.add_argument("--replay", type=Path, help="run a printed case from this file instead")
     options = parser.parse_args()
     faulthandler.enable()
+    gc.set_threshold(50_000)  # compiling makes many objects, and few of them die young
     sys.exit(replay(options) if options.replay else fuzz(options))

@@ -1,4 +1,4 @@
-"""Whole random kernels. One in three is built around the loops that a GPU pipelines."""
+"""Whole random kernels. Some are built around the loops that a GPU pipelines."""
 
 import math
 
@@ -6,9 +6,12 @@ from tests.fuzz.source import Code, Draft
 from tests.fuzz.statements import Statements
 from tests.fuzz.values import DOT_OPERANDS, accumulator_of, bits_of, spread
 
+FULL_SIZE = 8
 
-def generate(seed):
-    return Kernels(seed).draft(around_products=seed % 3 == 0)
+
+def generate(seed, size=FULL_SIZE):
+    """A kernel of about `size` statements, and the stores of their results."""
+    return Kernels(seed, size).draft(around_products=seed % (3 if size >= 3 else 24) == 0)
 
 
 class Kernels(Statements):

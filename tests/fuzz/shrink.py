@@ -8,12 +8,12 @@ from tests.fuzz.source import Code
 
 def shrink(draft, fails, seconds):
     """Changes `draft`. `fails(case)` says whether a smaller case still shows the fault."""
-    deadline = time.monotonic() + seconds
+    deadline = time.process_time() + seconds
 
     def keeps(container, where, value):
         old, before = container[where], draft.case()
         container[where] = value
-        if time.monotonic() < deadline and draft.case() != before and fails(draft.case()):
+        if time.process_time() < deadline and draft.case() != before and fails(draft.case()):
             return True
         container[where] = old
         return False
@@ -35,7 +35,7 @@ def shrink(draft, fails, seconds):
             simplify(inner)
 
     last = None
-    while last != draft.case() and time.monotonic() < deadline:
+    while last != draft.case() and time.process_time() < deadline:
         last = draft.case()
         prune(draft.statements)
         for statement in draft.statements:

@@ -20,10 +20,11 @@ SLOTS = 4  # places for a store in a loop, so that later trips do not hide all o
 
 
 class Statements(Values):
-    def __init__(self, seed):
+    def __init__(self, seed, size):
         super().__init__(seed)
         self.programs = self.choice((1, 2, 3))
         self.names = self.depth = self.loops = 0
+        self.room, self.nesting = size, min(size + 1, 3)  # for statements, and of expressions
 
     def name(self, prefix):
         self.names += 1
@@ -38,16 +39,19 @@ class Statements(Values):
         outer, small = len(self.scope), len(self.small)
         statements = []
         for _ in range(count):
+            self.room -= 1
+            if self.room < 0 and statements:
+                break
             weights = {"define": 5, "store": 1, "tile": 2, "atomic": 0.7, "in_place": 0.8}
             weights["update"] = 6 * bool(self.depth and self.scope)
             weights["swap"] = 1.5 * bool(self.depth and self.scope)
             weights["leave"] = 0.3 + self.loops
-            if self.depth < 2:
+            if self.depth < 2 and self.room >= 0:
                 weights |= {
                     "branch": 1.5,
                     "loop": 2,
                     "walk": 0.8,
-                    "matmul": 1.2 / (1 + 3 * self.depth),
+                    "matmul": 0.4 / (1 + self.depth),
                 }
             statements += getattr(self, self.pick(**weights))()
         for variable in self.scope[outer:][-keep:]:
@@ -64,7 +68,7 @@ class Statements(Values):
     def define(self):
         dtype = self.choice(FP8S) if self.chance(0.03) else self.dtype()
         tame = dtype in FLOATS and self.chance(0.2)
-        value = self.value(dtype, self.shape(), self.randint(1, 3), tame)
+        value = self.value(dtype, self.shape(), self.randint(1, self.nesting), tame)
         return [Code(f"{self.variable(dtype, value.shape, tame)} = @0", [value])]
 
     def update(self):
@@ -106,7 +110,7 @@ class Statements(Values):
         return f"{self.array(role, dtype, span * slots)} + {slot} * {self.number(span)} + {offsets}"
 
     def store(self, value=None):
-        value = value or self.value(self.dtype(), self.shape(), 3)
+        value = value or self.value(self.dtype(), self.shape(), self.nesting)
         dtype = value.dtype if value.dtype in FP8S or self.chance(0.8) else self.dtype()
         at = self.own("out", dtype, value.shape)
         if self.chance(0.3):
