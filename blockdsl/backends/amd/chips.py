@@ -36,6 +36,7 @@ class AmdChip(Chip):
     packed: tuple[DType, ...] = (fp16,)  # one instruction does arithmetic on two of these
     packed_casts: tuple[DType, ...] = ()  # one instruction rounds two fp32 to these
     swaps_halves: bool = False  # v_permlane16_swap and v_permlane32_swap
+    traps: bool = True  # on RDNA 3 LLVM emulates a trap, and release 22 can abort in doing so
     buffer_format: int  # the last word of a raw buffer's resource
     # Cache-policy bits of a buffer instruction: to bypass the caches that the device does not
     # share, to keep nothing, and for an atomic that the whole device sees.
@@ -158,6 +159,7 @@ _RDNA3 = AmdChip(
     matrix=tuple(itertools.starmap(_rdna3_wmma, _WMMA)),
     atomic_bytes=_CDNA2.atomic_bytes,
     rdna=True,
+    traps=False,
     buffer_format=0x31027000,
 )
 _RDNA4 = dataclasses.replace(
@@ -165,6 +167,7 @@ _RDNA4 = dataclasses.replace(
     name="gfx1200",
     matrix=tuple(itertools.starmap(_rdna4_wmma, _WMMA + _WMMA_FP8)),
     fp8=_OCP,
+    traps=True,
     coherent=16,
     streaming=1,
     device_atomic=16,

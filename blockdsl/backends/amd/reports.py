@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockdsl.backends.amd.kernel import quoted
+from blockdsl.backends.amd.kernel import GLOBAL_POINTER, quoted
 from blockdsl.backends.amd.registers import Registers, to_raw, unpack
 from blockdsl.backends.amd.thread import Thread
 from blockdsl.backends.llvm.builder import Value
@@ -134,13 +134,18 @@ def _print(thread: Thread, reports: Reports, node: UOp) -> Registers:
 
 @report_rules.rule(Pat(Op.ASSERT, "holds"))
 def _trap(thread: Thread, reports: Reports | None, node: UOp, holds: UOp) -> Registers | None:
-    """LLVM ignores the message, and the simulator reports it."""
+    """LLVM ignores the message, and the simulator reports it.
+
+    A debug trap stops only under a debugger, so a store to address 0 follows it.
+    """
     if reports is not None:
         return None
-    f = thread.kernel
-    f.module.declarations["llvm.trap"] = "declare void @llvm.trap()"
+    f, trap = thread.kernel, "llvm.trap" if thread.chip.traps else "llvm.debugtrap"
+    f.module.declarations[trap] = f"declare void @{trap}()"
     with f.when(thread.any_lane(~thread.scalar(holds)), likely=False):
-        f.do(f'call void @llvm.trap() "assertion"={quoted(node.arg)}')
+        f.do(f'call void @{trap}() "assertion"={quoted(node.arg)}')
+        f.do(f"store volatile i32 0, {GLOBAL_POINTER} null, align 4")
+        f.leave()
     return []
 
 

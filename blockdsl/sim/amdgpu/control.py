@@ -163,7 +163,7 @@ class KernelDecoder(Decoder):
         self._edges[target].append(edge)
 
 
-@intrinsic("trap")
+@intrinsic("trap", "debugtrap")
 def trap(decoder: Decoder, call: Call) -> None:
     """The call may have an "assertion" attribute with a message."""
     found = re.search(r'"assertion"=("[^"]*")', decoder.site.text)

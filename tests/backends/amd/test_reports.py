@@ -58,3 +58,17 @@ def test_a_launch_waits_only_for_a_kernel_that_has_a_buffer_to_read():
     x = np.zeros(4, "i4")
     assert guarded.compile(x, x, target="gfx942").binary.reports is None
     assert guarded.compile(x, x, target="gfx942", debug=True).binary.reports
+
+
+@blockdsl.kernel
+def adds_after_asserting(x, n, step):
+    for i in range(n):
+        bl.device_assert(bl.load(x + i) > 0)
+        bl.store(x + bl.program_id(0).to(bl.int64) + step, i)
+    bl.store(x + step + n, 1)
+
+
+def test_llvm_survives_an_assertion_on_rdna3():
+    x = np.ones(4, "i4")
+    text = adds_after_asserting.compile(x, 2, 2**40, target="gfx1100").asm["amdgcn"]
+    assert "s_trap 3" in text and "s_sethalt" not in text
