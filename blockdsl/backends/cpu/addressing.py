@@ -27,6 +27,7 @@ from blockdsl.ir.rewrite import sequence, transform
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const, region
 from blockdsl.passes.address import Addresses, Affine, Bounds
+from blockdsl.passes.address.linear import conjuncts
 from blockdsl.passes.address.roots import roots_of
 from blockdsl.passes.math.rare import rarely
 from blockdsl.passes.ranges import range_of
@@ -68,6 +69,13 @@ class _Lowering:
 
     def _mask(self, mask: UOp) -> _Mask:
         bounds, guard = self.addresses.guarded_bounds(mask)
+        if not guard.is_const(True) and _divides(mask):
+            # Such a test is a box only in a block that stays within one row, which is not likely.
+            plain = rest = mask.const_like(True)
+            for part in conjuncts(mask):
+                plain, rest = (plain, rest & part) if _divides(part) else (plain & part, rest)
+            bounds, guard = self.addresses.guarded_bounds(self.addresses.simplify(plain))
+            bounds = bounds._replace(rest=self.addresses.simplify(bounds.rest & rest))
         limits = tuple(limit for pair in zip(bounds.lower, bounds.upper) for limit in pair)
         if limits == tuple(
             const(n, x.dtype) for x, s in zip(bounds.lower, mask.shape) for n in (0, s)
@@ -150,14 +158,14 @@ class _Lowering:
         suspect = self.addresses.simplify(~safe)
         if suspect.shape:
             stray = rarely(suspect.expand(stray.shape), stray, stray.const_like(False))
-        elif spacing.guard.is_const(True) and known.bounds.rest.is_const(True):
+        elif all(x.is_const(True) for x in (spacing.guard, known.guard, known.bounds.rest)):
             site = site._replace(certain=True)
         fault = UOp(CpuOp.FAULT, VOID, (stray, address), site)
         return UOp(Op.IF, VOID, (_any(suspect), region((), [fault]), region((), [])))
 
 
-def _divides(pointer: UOp) -> bool:
-    blocks = toposort([pointer], lambda node: node.src if node.shape and not node.is_effect else ())
+def _divides(block: UOp) -> bool:
+    blocks = toposort([block], lambda node: node.src if node.shape and not node.is_effect else ())
     return any(node.shape and node.op in (Op.IDIV, Op.MOD) for node in blocks)
 
 

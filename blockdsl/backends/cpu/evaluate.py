@@ -7,6 +7,8 @@ that is the same in every lane stays a scalar.
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
 
 from blockdsl.backends.cpu import abi
 from blockdsl.backends.cpu.abi import Site
@@ -107,7 +109,7 @@ class Lanes:
     def __init__(self, frame: Frame, step: Step, count: int, inside: bool | None = None) -> None:
         self.frame, self.step, self.count, self.inside = frame, step, count, inside
         self.f = frame.f
-        self.memory = Memory(frame.f, frame.cpu.cheap_masks)
+        self.memory = Memory(frame.f, frame.cpu)
         self._values: dict[Use, Where] = {}
 
     def value(self, node: UOp, index: Index) -> Value:
@@ -115,14 +117,24 @@ class Lanes:
 
     def location(self, node: UOp, index: Index) -> Where:
         """Like `value`, except that pointers keep what is known of their spacing."""
+        self.prepare([(node, index)])
+        return self._values[node, index]
+
+    def prepare(self, uses: Iterable[Use]) -> None:
+        """Evaluate several things in step. A core overlaps only instructions that are close."""
+        for _ in itertools.zip_longest(*map(self._evaluate, uses)):
+            pass
+
+    def _evaluate(self, root: Use) -> Iterator[None]:
         values = self._values
-        pending: list[tuple[Use, list[Use] | None]] = [((node, index), None)]
+        pending: list[tuple[Use, list[Use] | None]] = [(root, None)]
         while pending:
             use, inputs = pending.pop()
             if use in values:
                 continue
             if inputs is not None:
                 values[use] = self._compute(*use, [values[each] for each in inputs])
+                yield
             elif use[0] in self.frame.scalars:
                 values[use] = self.frame.scalars[use[0]]
             elif use[0] in self.frame.plan.kept and use[0] not in self.step.makes:
@@ -132,7 +144,6 @@ class Lanes:
                 if (position := seldom_needed(use[0])) is not None:
                     del inputs[position]
                 pending += [(use, inputs), *[(each, None) for each in reversed(inputs)]]
-        return values[node, index]
 
     def _in_branch(self, node: UOp, index: Index) -> Value:
         """A value, from code that does not always run."""

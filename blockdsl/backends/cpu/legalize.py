@@ -9,7 +9,6 @@ from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu, alu_rules
 from blockdsl.backends.llvm.builder import Value
-from blockdsl.errors import CompilationError
 from blockdsl.ir.dtypes import FP8S, DType, bf16, fp16, fp32, fp64, i32, u32
 from blockdsl.ir.ops import Fold, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
@@ -42,15 +41,6 @@ def addition(dtype: DType, cpu: Cpu) -> Region:
     a, b = UOp(Op.ARG, Type(dtype)), UOp(Op.ARG, Type(dtype))
     total = rewrite(a.alu(Op.ADD, b, arg=Rounding.NEAREST), legal_rules(cpu))
     return region([a, b], [], [total])
-
-
-@_everywhere.rule(Pat((Op.CUSTOM, Op.CUSTOM_EFFECT)))
-def _refuse_assembly(node: UOp) -> UOp:
-    raise CompilationError(
-        "inline PTX cannot run on the CPU",
-        "Write it with block operations, or run the kernel on `cuda` or `sim:sm_80`.",
-        node.loc,
-    )
 
 
 @_everywhere.rule(Pat(Op.PARAM, dtype=(fp32, *_NARROW)))

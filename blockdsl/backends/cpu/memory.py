@@ -13,9 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from blockdsl.backends.cpu.index import CONSTANT, LANE, Bit, Index, log2
+from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.builder import Function, Value, matched
+from blockdsl.ir.shapes import next_power_of_2
 
-_WIDEST_READ = 4  # vectors that are loaded whole to pick lanes from
+_WIDEST_RUN = 4  # vectors that are accessed whole for the sake of some of their elements
 
 
 class Stride(NamedTuple):
@@ -140,19 +142,25 @@ def pointers(where: Where) -> Value:
     return where.pointers() if isinstance(where, Place) else where
 
 
+class _Run(NamedTuple):
+    start: Value
+    mask: Value
+    lanes: list[int]  # the lane that has each element of the run
+    positions: list[int]  # the element that each lane has
+
+
 class Memory:
     """Accesses within one stretch of code. A true constant is no mask at all."""
 
-    def __init__(self, function: Function, cheap_masks: bool) -> None:
-        self.f = function
-        self.cheap_masks = cheap_masks
+    def __init__(self, function: Function, cpu: Cpu) -> None:
+        self.f, self.cpu = function, cpu
         self._reads: dict[Place, Value] = {}
 
     def load(self, where: Where, element: str, mask: Value, other: Value) -> Value:
         if mask.known == 0:
             return other
         if isinstance(where, Choice):
-            branch, lanes = Memory(self.f, self.cheap_masks), where.place.lanes
+            branch, lanes = Memory(self.f, self.cpu), where.place.lanes
             return self.f.choose(
                 where.guard,
                 lambda: branch.load(where.place, element, mask, other).splat(lanes),
@@ -163,12 +171,9 @@ class Memory:
             return self._load_anywhere(where, element, mask, other)
         if mask.known:
             return self.read(where)
-        offsets = where.offsets()
-        if offsets and where.lanes > 1 and (picks := _lanes_in_memory_order(offsets)):
-            start = where.first().offset(min(offsets), element)
-            mask, other = (x.splat(where.lanes) for x in (mask, other))
-            value = self.load_run(start, _shuffled(mask, picks), _shuffled(other, picks))
-            return _shuffled(value, [offset - min(offsets) for offset in offsets])
+        if where.lanes > 1 and (run := self._as_run(where, mask)):
+            other = other.splat(where.lanes).shuffle(run.lanes)
+            return self.load_run(run.start, run.mask, other).shuffle(run.positions)
         return self._gather(where.pointers(), element, mask, other)
 
     def store(self, where: Where, mask: Value, value: Value) -> None:
@@ -181,14 +186,30 @@ class Memory:
             )
         elif not isinstance(where, Place):
             self._store_anywhere(where, mask, value)
-        elif (offsets := where.offsets()) and (
-            picks := _lanes_in_memory_order(offsets, repeats=bool(mask.known))
-        ):
-            start = where.first().offset(min(offsets), value.element)
-            value = _shuffled(value.splat(where.lanes), picks)
-            self.store_run(start, _shuffled(mask, picks), value)
+        elif run := self._as_run(where, mask):
+            self.store_run(run.start, run.mask, value.splat(where.lanes).shuffle(run.lanes))
         else:
             self._scatter(where.pointers(), mask, value)
+
+    def _as_run(self, place: Place, mask: Value) -> _Run | None:
+        """The access as one to adjacent elements, if that is cheap. Gaps are masked off."""
+        if (offsets := place.offsets()) is None:
+            return None
+        positions = [offset - min(offsets) for offset in offsets]
+        lane_at = {position: lane for lane, position in enumerate(positions)}
+        span = next_power_of_2(max(positions) + 1)
+        if len(lane_at) < place.lanes and not mask.known:
+            return None
+        if span > (_WIDEST_RUN * place.lanes if self.cpu.cheap_masks else len(lane_at)):
+            return None
+        if mask.known and span == len(lane_at):
+            on = mask.function.integer(1, "i1")
+        else:
+            off = self.f.integer(0, "i1").splat(place.lanes)
+            picks = [lane_at.get(position, place.lanes) for position in range(span)]
+            on = mask.splat(place.lanes).shuffle(picks, off)
+        start = place.first().offset(min(offsets), place.element)
+        return _Run(start, on, [lane_at.get(position, 0) for position in range(span)], positions)
 
     def stream(self, place: Place, value: Value, wanted: Value) -> None:
         """Store adjacent lanes; past the caches, if that is `wanted` and they are aligned."""
@@ -217,12 +238,12 @@ class Memory:
                 natural = Stride(1 << place.index[far[0]].position)
                 partner = min(spare, key=lambda n: place.strides[n] != natural)
                 return self._merge(place, far[0], partner)
-            if 0 < len(far) <= 2 and (span is None or span > _WIDEST_READ * place.lanes):
+            if 0 < len(far) <= 2 and (span is None or span > _WIDEST_RUN * place.lanes):
                 return self._merge(place, far[-1], None)
-        if offsets and span and span <= _WIDEST_READ * place.lanes:
+        if offsets and span and span <= _WIDEST_RUN * place.lanes:
             low = min(offsets)
             value = place.first().offset(low, place.element).load(place.element, span)
-            return _shuffled(value, [offset - low for offset in offsets])
+            return value.shuffle([offset - low for offset in offsets])
         true = self.f.integer(1, "i1")
         return self._gather(place.pointers(), place.element, true, self._any(place.element))
 
@@ -296,12 +317,20 @@ class Memory:
             return self.f.integer(mask.known, "i1")
         if mask.lanes == 1:
             return mask
-        return self.f.integer(0, "i1") if self.cheap_masks else every_lane(mask)
+        return self.f.integer(0, "i1") if self.cpu.cheap_masks else every_lane(mask)
 
     def _gather(self, addresses: Value, element: str, mask: Value, other: Value) -> Value:
         if addresses.lanes == 1:
             value = self.load_run(addresses, any_lane(mask), self._any(element))
             return mask.select(value, other)
+        if mask.known and self.cpu.slow_gathers:
+            value = Value(self.f, "poison", element, addresses.lanes)
+            for lane in range(addresses.lanes):
+                loaded = addresses.lane(lane).load(element)
+                value = self.f.emit(
+                    element, value.lanes, f"insertelement {value}, {loaded}, i32 {lane}"
+                )
+            return value
         _, mask, other = matched(addresses, mask, other)
         args = [addresses, self.f.integer(1, "i32"), mask, other]
         name = f"llvm.masked.gather.{other.suffix}.{addresses.suffix}"
@@ -311,21 +340,9 @@ class Memory:
         addresses, mask, value = matched(addresses, mask, value)
         if addresses.lanes == 1:
             self.store_run(addresses, mask, value)
+        elif mask.known and self.cpu.slow_gathers:
+            for lane in range(addresses.lanes):
+                addresses.lane(lane).store(value.lane(lane))
         else:
             name = f"llvm.masked.scatter.{value.suffix}.{addresses.suffix}"
             self.f.call(name, "void", [value, addresses, self.f.integer(1, "i32"), mask])
-
-
-def _lanes_in_memory_order(offsets: list[int], repeats: bool = False) -> list[int] | None:
-    """The last lane at each offset, if the offsets leave no gap."""
-    lane_at = {offset: lane for lane, offset in enumerate(offsets)}
-    span = max(offsets) - min(offsets) + 1
-    if span != len(lane_at) or (span != len(offsets) and not repeats):
-        return None
-    return [lane_at[offset] for offset in sorted(lane_at)]
-
-
-def _shuffled(value: Value, picks: list[int]) -> Value:
-    if value.known is not None and value.element == "i1":
-        return value.function.integer(value.known, "i1").splat(len(picks))
-    return value.shuffle(picks)

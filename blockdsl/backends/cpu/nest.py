@@ -38,7 +38,7 @@ from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 
-_UNROLLED_COST = 64  # A chunk of ordinary copies is at most this long,
+_UNROLLED_COST = 160  # A chunk of ordinary copies is at most this long,
 _TRANSPOSED_COST = 512  # and one that transposes, this long.
 _MAX_LOOPS = 4
 
@@ -123,6 +123,9 @@ class Nest:
 
         def unrolled(inside: bool) -> None:
             lanes = Lanes(frame, self.step, self.lanes, inside)
+            if not self.transposes:
+                for block in self.step.blocks:
+                    lanes.prepare([(block, self.copy(number)) for number in range(copies)])
             for number in range(copies):
                 body(lanes, self.copy(number), state[number] if state else [])
 

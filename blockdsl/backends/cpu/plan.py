@@ -23,7 +23,7 @@ from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, whole
 from blockdsl.backends.cpu.ops import CpuOp, seldom_needed
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.traverse import Schedule
-from blockdsl.ir.uop import Program, Region, UOp, results_of
+from blockdsl.ir.uop import VOID, Program, Region, UOp, results_of
 
 # Costs are in vector instructions. These are the most that is computed again:
 CHEAP = 6.0  # for a second use
@@ -58,10 +58,16 @@ class Step:
     cost: float = 1  # for each vector
 
     @property
+    def blocks(self) -> list[UOp]:
+        """What is evaluated at each element: the operands of an effect or fold, or else the node."""
+        if self.into is None and (self.node.type == VOID or self.node.op is Op.ATOMIC):
+            return [source for source in self.node.src if not isinstance(source, Region)]
+        return [self.node]
+
+    @property
     def domain(self) -> UOp:
         """A block of the shape that the loops run over."""
-        runs_over_source = self.into is None and not self.node.dtype.bits and self.node.src
-        return self.node.src[0] if runs_over_source else self.node
+        return (self.blocks or [self.node])[0]
 
     @property
     def work(self) -> float:
@@ -188,8 +194,7 @@ class Plan:
             step.makes += (
                 results_of(node) if node.op in Group.FOLD else [node] * (node in self.kept)
             )
-            blocks = [source for source in node.src if not isinstance(source, Region)]
-            self._use(step, [(block, whole(block.numel)) for block in blocks])
+            self._use(step, [(block, whole(block.numel)) for block in step.blocks])
         elif node.shape:
             self._fuse_or_keep(node)
         elif node.op is Op.LOAD or any(source.shape for source in node.src):
@@ -202,7 +207,9 @@ class Plan:
         (block,), region = prefetch.src, self.schedule.home[prefetch]
         host = max(self._hosts.get(region, ()), key=lambda step: step.work, default=None)
         short_rows = block.shape[-1] < block.numel and block.shape[-1] <= SHORT_ROW
-        if host is not None and (short_rows or host.work >= WORTH_OVERLAPPING * block.numel):
+        if host is None or host.work < 2 * sum(x.numel for x in (*host.prefetches, block)):
+            return
+        if short_rows or host.work >= WORTH_OVERLAPPING * block.numel:
             host.prefetches.append(block)
             self._need_kept(host, [block.src[0]] if block.src[0].shape else [])
             self.prefetching.add(region)

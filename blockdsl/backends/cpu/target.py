@@ -36,6 +36,11 @@ class Cpu:
     integer_dot: DotInstruction | None = None
     bf16_dot: DotInstruction | None = None
 
+    @property
+    def slow_gathers(self) -> bool:
+        """Whether an access for each lane beats the gather and scatter instructions."""
+        return self.machine.cpu.startswith("znver")
+
     def lanes(self, dtype: DType | None = None) -> int:
         """Elements in a vector. Loops count 4 bytes for an element of any type."""
         return self.vector_bytes // (4 if dtype is None else dtype.itemsize)
