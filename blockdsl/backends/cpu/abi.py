@@ -59,6 +59,7 @@ class Descriptor(enum.IntEnum):
     CYCLES = 2  # a guess at one program's time, at least 1
     UNBOUNDED = 3  # 1 if the guess may be far too low, or a program may wait for another
     PRINT = 4  # void (int64 site, void *scratch, int32 x, int32 y, int32 z), or 0
+    WALKED_AXIS = 5  # 0 for grid order, or 1 to run programs with y fastest
 
 
 class Thread(enum.IntEnum):

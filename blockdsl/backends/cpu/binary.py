@@ -38,6 +38,7 @@ class CpuBinary(Binary):
     scratch_bytes: int
     cycles: int
     unbounded: bool
+    walked_axis: int
     sites: tuple[abi.Site, ...]
     prints: tuple[PrintSite, ...]
 
@@ -79,7 +80,7 @@ class CpuBinary(Binary):
         library = loader.load(self.code, abi.ENTRY)
         callback = printer(self.prints) if self.prints else ctypes.c_void_p()
         words = [library[abi.ENTRY], self.scratch_bytes, self.cycles, self.unbounded]
-        words.append(ctypes.cast(callback, ctypes.c_void_p).value or 0)
+        words += [ctypes.cast(callback, ctypes.c_void_p).value or 0, self.walked_axis]
         loaded = Loaded((ctypes.c_uint64 * len(abi.Descriptor))(*words), library, callback)
         # If two threads get here, both must use the one that stays alive.
         return cast(Loaded, vars(self).setdefault("loaded", loaded))

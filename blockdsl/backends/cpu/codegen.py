@@ -9,6 +9,7 @@ from typing import NamedTuple
 from blockdsl.backends.cpu import abi, atomics, dot, effects, folds
 from blockdsl.backends.cpu.abi import Site
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
+from blockdsl.backends.cpu.grid_order import walked_axis
 from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.cpu.legalize import instruction_rules
 from blockdsl.backends.cpu.nest import Nest, memory_order
@@ -42,6 +43,7 @@ class Generated(NamedTuple):
     scratch_bytes: int
     cycles: int
     unbounded: bool
+    walked_axis: int
     sites: tuple[Site, ...]
     prints: tuple[PrintSite, ...]
 
@@ -58,6 +60,7 @@ def generate(program: Program, cpu: Cpu, contract: bool) -> Generated:
         writer.frame.scratch.size,
         int(min(cycles, 1 << 40)),
         any(e.op in Group.LOOP or e.op is Op.PRINT for e in all_effects(program.body)),
+        walked_axis(program),
         tuple(writer.frame.sites),
         tuple(writer.frame.prints),
     )

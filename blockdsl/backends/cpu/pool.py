@@ -4,6 +4,7 @@ The launching thread is a worker too. It opens a *gate* on its job and starts on
 workers see the gate, join, and claim runs of programs in grid order until none is left. It then
 closes the gate and waits for those that joined. So a worker that wakes late costs nothing, and the
 lowest unfinished program is always running, which lets a program wait for an earlier one.
+(grid_order.py says when the order is another.)
 
 There is one gate. A launch that finds it in use runs alone, and takes it when it comes free.
 Workers spin for a moment between jobs, then sleep. Threads, locks and memory are CPython's.
@@ -27,7 +28,7 @@ from blockdsl.backends.cpu.abi import (
     get,
     put,
 )
-from blockdsl.backends.llvm.builder import Function, Module, Value
+from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
 from blockdsl.backends.llvm.machine import Machine
 
 _ALONE_CYCLES = 20_000  # Less work than this is done before another thread could help.
@@ -204,6 +205,8 @@ def _work(f: Function) -> None:
     scratch = block.offset(f.integer(2 * abi.CACHE_LINE) - misalignment)
     descriptor, total = get(job, _Job.DESCRIPTOR, "ptr"), get(job, _Job.TOTAL)
     width, height = get(job, _Job.GRID_X), get(job, _Job.GRID_X + 1)
+    swapped = _is_set(get(descriptor, Descriptor.WALKED_AXIS))
+    sizes = [swapped.select(height, width), swapped.select(width, height)]
     watchful = _is_set(get(thread, _Thread.STATE))
     with f.forever():
         left = total.intrinsic("usub.sat", _peek(field(job, _Job.NEXT), "monotonic"))
@@ -212,25 +215,38 @@ def _work(f: Function) -> None:
         run = left.binary("udiv", get(job, _Job.SHARES)).intrinsic("umin", get(job, _Job.RUN))
         run = run.intrinsic("umax", run.like(1))
         first = _update(field(job, _Job.NEXT), "add", run)
-        x, rows = f.variable(first.binary("urem", width)), f.variable(first.binary("udiv", width))
+        rows = first.binary("udiv", sizes[0])
+        start = first.binary("urem", sizes[0]), rows.binary("urem", sizes[1])
+        digits = [f.variable(digit) for digit in (*start, rows.binary("udiv", sizes[1]))]
         with f.count(run) as step:
-            with f.when((first + step).compare("uge", _peek(field(job, _Job.LIMIT), "monotonic"))):
+            fast, slow, z = (digit.get() for digit in digits)
+            x, y = swapped.select(slow, fast), swapped.select(fast, slow)
+            limit, plane = _peek(field(job, _Job.LIMIT), "monotonic"), z * height * width
+            number = plane + y * width + x
+            with f.when(
+                swapped.select(plane + x, number).compare("uge", limit)
+                | (first + step).compare("uge", total)
+            ):
                 f.leave()
-            row = rows.get()
-            ids = (x.get(), row.binary("urem", height), row.binary("udiv", height))
-            args = [get(job, _Job.ARGUMENTS, "ptr"), thread, scratch]
-            args += [each.convert("trunc", "i32") for each in ids]
-            outcome = f.call(get(descriptor, Descriptor.PROGRAM, "ptr"), "i32", args)
-            with f.when(outcome.compare("ne", Outcome.DONE), likely=False):
-                with f.when(outcome.compare("eq", Outcome.FAULT)):
-                    f.call("stop_at", "void", [thread, first + step])
-                f.leave()
-            wraps = (x.get() + 1).compare("eq", width)
-            rows.set(row + wraps.convert("zext", "i64"))
-            x.set(wraps.select(f.integer(0), x.get() + 1))
+            with f.when(number.compare("ult", limit), likely=True):
+                args = [get(job, _Job.ARGUMENTS, "ptr"), thread, scratch]
+                args += [each.convert("trunc", "i32") for each in (x, y, z)]
+                outcome = f.call(get(descriptor, Descriptor.PROGRAM, "ptr"), "i32", args)
+                with f.when(outcome.compare("eq", Outcome.FAULT), likely=False):
+                    f.call("stop_at", "void", [thread, number])
+            _increment(digits, sizes)
             last = (step + 1).compare("eq", run)
             with f.when(watchful & (last | _is_set(get(descriptor, Descriptor.UNBOUNDED)))):
                 f.call("watch", "void", [thread])
+
+
+def _increment(digits: list[Variable], sizes: list[Value]) -> None:
+    """Add 1 to a number whose digits, lowest first, stay below `sizes`."""
+    digits[0].set(higher := digits[0].get() + 1)
+    if sizes:
+        with higher.function.when(higher.compare("eq", sizes[0])):
+            digits[0].set(higher.like(0))
+            _increment(digits[1:], sizes[1:])
 
 
 def _stop_at(f: Function) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from blockdsl.backends.cpu.abi import CACHE_LINE
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
+from blockdsl.backends.cpu.grid_order import walked_axis
 from blockdsl.backends.cpu.index import Index, constant, log2
 from blockdsl.backends.cpu.memory import Place
 from blockdsl.backends.cpu.ops import CpuOp
@@ -24,7 +25,7 @@ _MOST_AT_ONCE = 16  # lines of one block
 
 
 def add_prefetches(program: Program, context: object) -> Program:
-    advancing = {program.body: UOp(Op.PROGRAM_ID, Type(i32), (), 0)}
+    advancing = {program.body: UOp(Op.PROGRAM_ID, Type(i32), (), walked_axis(program))}
     pending = [program.body]
     while pending:
         outer = pending.pop()

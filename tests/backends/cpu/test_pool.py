@@ -70,6 +70,21 @@ def test_the_first_faulting_program_is_the_one_reported():
 
 
 @blockdsl.kernel
+def pieces_of_rows(x, cols):
+    row = bl.program_id(2) * bl.num_programs(0) + bl.program_id(0)
+    at = x + row * cols + bl.program_id(1) * 64 + bl.arange(0, 64)
+    bl.store(at, bl.load(at) + 1)
+
+
+def test_programs_follow_memory_but_faults_follow_the_grid():
+    x = np.zeros((3, 70, 50 * 64), "float32")
+    assert pieces_of_rows[(70, 50, 3)](x, 50 * 64).binary.walked_axis == 1
+    assert (x == 1).all()
+    with pytest.raises(blockdsl.KernelFault, match=r"program \(69, 1, 0\)"):
+        pieces_of_rows[(70, 50)](np.zeros(70 * 64, "float32"), 64)
+
+
+@blockdsl.kernel
 def shout(x):
     bl.device_print("väl", bl.load(x + bl.program_id(0) * 2 + bl.arange(0, 2)))
 

@@ -1,0 +1,50 @@
+"""Which axis of the grid a thread walks along, from one program to the next.
+
+Kernels for GPUs often give the row to axis 0 and a piece of it to axis 1. In grid order each
+program would then start a new stream, which no prefetcher follows. Where programs cannot tell in
+which order they run, the pool takes the axis on which one program's data continues another's.
+"""
+
+from __future__ import annotations
+
+from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.ir.ops import PURE, Group, Op
+from blockdsl.ir.traverse import all_effects, toposort
+from blockdsl.ir.uop import Program, UOp
+
+Slope = int | None  # how much a scalar grows from one program to the next; None if not constant
+
+
+def walked_axis(program: Program) -> int:
+    effects = list(all_effects(program.body))
+    if any(effect.op in (*Group.LOOP, Op.ATOMIC, Op.PRINT) for effect in effects):
+        return 0
+    blocks = [
+        pointer
+        for effect in effects
+        if effect.op in Group.MEMORY and (pointer := effect.src[0]).op is CpuOp.STRIDED
+    ]
+    origins = [block.src[0] for block in blocks]
+    order = toposort(origins, lambda node: node.src if node.op.nature is PURE else ())
+
+    def continued(axis: int) -> int:
+        slopes: dict[UOp, Slope] = {}
+        for node in order:
+            slopes[node] = _slope(node, axis, [slopes.get(source) for source in node.src])
+        return sum(block.numel for block in blocks if slopes[block.src[0]] == block.shape[-1])
+
+    return max((0, 1), key=continued)
+
+
+def _slope(node: UOp, axis: int, slopes: list[Slope]) -> Slope:
+    if node.op is Op.PROGRAM_ID:
+        return int(node.arg == axis)
+    if node.is_effect or all(slope == 0 for slope in slopes):
+        return 0
+    known = [slope for slope in slopes if slope is not None]
+    if len(known) < len(slopes):
+        return None
+    if node.op in (Op.ADD, Op.INDEX, Op.CAST, Op.HINT):
+        return sum(known)
+    factors = [source.arg for source in node.src if source.op is Op.CONST]
+    return sum(known) * factors[0] if node.op is Op.MUL and factors else None
