@@ -26,6 +26,9 @@ def parser() -> argparse.ArgumentParser:
     cpu.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     cpu.add_argument("--rounds", type=positive, default=5, help="turns that each contender gets")
     suite("gpu", "time the workloads on a GPU beside Triton and PyTorch (cuBLAS for matmul)")
+    ops = suite("ops", "time blockdsl.ops beside PyTorch, on a GPU if there is one", "groups")
+    ops.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if it is there")
+    ops.add_argument("--rounds", type=positive, default=2, help="turns that each contender gets")
     static = suite("static", "compare our GPU code with Triton's, without a GPU")
     static.add_argument("--target", dest="targets", action="append", help="repeatable")
     overhead = suite(

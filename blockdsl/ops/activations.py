@@ -1,0 +1,55 @@
+"""The epilogue's activations by name. A user's kernel gets a name too, to pass through PyTorch."""
+
+from __future__ import annotations
+
+import blockdsl.language as bl
+from blockdsl.ops.views import Block
+from blockdsl.runtime.kernel import Kernel, kernel
+from blockdsl.runtime.targets import checked_name
+
+
+@kernel
+def relu(x: Block) -> Block:
+    return bl.where(x <= 0, 0, x)  # `maximum` would drop a NaN
+
+
+@kernel
+def gelu(x: Block) -> Block:
+    return 0.5 * x * (1 + bl.erf(x * 0.5**0.5))
+
+
+@kernel
+def sigmoid(x: Block) -> Block:
+    return bl.sigmoid(x)
+
+
+@kernel
+def silu(x: Block) -> Block:
+    return x * bl.sigmoid(x)
+
+
+@kernel
+def hardswish(x: Block) -> Block:
+    return bl.where(x <= -3, 0, bl.where(x >= 3, x, x * (x + 3) * (1 / 6)))
+
+
+_BUILT_IN = {each.__name__: each for each in (relu, gelu, sigmoid, silu, hardswish)}
+_BY_NAME = dict(_BUILT_IN)
+_NAMES = {function: name for name, function in _BY_NAME.items()}
+
+
+def name_of(argument: str, activation: object) -> str:
+    """The name of what was passed as `argument`, which is checked."""
+    if isinstance(activation, Kernel):
+        name = _NAMES.setdefault(activation, f"{activation.__name__}#{len(_NAMES)}")
+        _BY_NAME[name] = activation
+        return name
+    if not isinstance(activation, str):
+        raise TypeError(
+            f"`{argument}` is {activation!r}, but must be a name or a `@blockdsl.kernel` function"
+        )
+    return checked_name(activation, f"`{argument}`", list(_BUILT_IN))
+
+
+def named(name: str | None) -> Kernel | None:
+    return None if name is None else _BY_NAME[name]

@@ -1,0 +1,130 @@
+"""What a GEMM or a convolution does to a tile of sums on its way to memory, and its gradient.
+
+z   = activation's input = alpha * a_scale * b_scale * sums + beta * c + bias
+out = final_activation(activation(z) + residual)        or `* residual`
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import blockdsl.language as bl
+from blockdsl.language.composite import Composite
+from blockdsl.language.extra import libdevice
+from blockdsl.ops import activations
+from blockdsl.ops.arrays import Array, empty, target_of, wide_dtype
+from blockdsl.ops.custom import custom_op
+from blockdsl.ops.derivative import with_derivative
+from blockdsl.ops.views import Axes, Block, Index, View, axes, constexpr, view
+from blockdsl.runtime.kernel import Kernel, kernel
+
+
+@dataclass(frozen=True)
+class Epilogue(Composite):
+    """Each view is broadcast to the shape of `out`. What is None costs no code."""
+
+    out: View
+    z: View | None  # kept for the backward pass
+    c: View | None
+    bias: View | None
+    residual: View | None
+    scales: tuple[View, ...]
+    activation: Kernel | None
+    final_activation: Kernel | None
+    multiply: constexpr
+    dtype: bl.dtype  # of the arithmetic
+
+    @kernel
+    def finish(self, index: Index, sums: Block, alpha: Block, beta: Block) -> None:
+        x = sums.to(self.dtype) * alpha.to(self.dtype)
+        for scale in self.scales:
+            x *= scale.load(index).to(self.dtype)
+        if self.c is not None:
+            x += beta.to(self.dtype) * self.c.load(index).to(self.dtype)
+        if self.bias is not None:
+            x += self.bias.load(index).to(self.dtype)
+        if self.z is not None:
+            self.z.store(index, x)
+        if self.activation is not None:
+            x = self.activation(x)
+        if self.residual is not None:
+            residual = self.residual.load(index).to(self.dtype)
+            x = x * residual if self.multiply else x + residual
+        if self.final_activation is not None:
+            x = self.final_activation(x)
+        self.out.store(index, _saturated(x, self.out.data.dtype.element_ty))
+
+
+@kernel
+def _saturated(x: Block, dtype: bl.dtype) -> Block:
+    """The nearest value of `dtype`. A cast from a float saturates by itself, but truncates."""
+    if dtype.is_int() and x.dtype.is_floating():
+        x = libdevice.rint(x)
+    elif dtype.is_int() and dtype.bits < x.dtype.bits:
+        x = min(max(x, dtype.min), dtype.max)
+    return x.to(dtype)
+
+
+@kernel
+def _gradient_kernel(
+    rows: Axes,
+    grad: View,
+    z: View,
+    residual: View | None,
+    dz: View,
+    dresidual: View,
+    activation: Kernel | None,
+    final_activation: Kernel | None,
+    MULTIPLY: constexpr,
+    DTYPE: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+) -> None:
+    down, across = divmod(bl.program_id(0), bl.cdiv(z.sizes[-1], COLUMNS))
+    index = (*rows.block(down, ROWS, 0), across * COLUMNS + bl.arange(0, COLUMNS)[None, :])
+    x, slope, g = z.load(index).to(DTYPE), 1, grad.load(index).to(DTYPE)
+    if activation is not None:
+        x, slope = with_derivative(activation, x)
+    other = 0 if residual is None else residual.load(index).to(DTYPE)
+    if final_activation is not None:
+        g *= with_derivative(final_activation, x * other if MULTIPLY else x + other)[1]
+    dz.store(index, g * slope * (other if MULTIPLY else 1))
+    if residual is not None:
+        dresidual.store(index, g * x if MULTIPLY else g)
+
+
+def _allocate(grad: Array, z: Array, residual: Array, *rest: Any) -> tuple[Array, Array]:
+    return empty(z), empty(z, (0,) if residual is None else None)
+
+
+def _launch(
+    results: tuple[Array, Array],
+    grad: Array,
+    z: Array,
+    residual: Array,
+    activation: str | None,
+    final_activation: str | None,
+    multiply: bool,
+) -> None:
+    rows = axes(*z.shape[:-1])
+    height, width = (32, 128) if target_of(z) == "cpu" else (16, 64)
+    _gradient_kernel[bl.cdiv(rows.length, height) * bl.cdiv(z.shape[-1], width)](
+        rows,
+        *(view(x, z.shape) for x in (grad, z, residual)),
+        *map(view, results),
+        *map(activations.named, (activation, final_activation)),
+        MULTIPLY=multiply,
+        DTYPE=wide_dtype(z),
+        ROWS=height,
+        COLUMNS=width,
+    )
+
+
+# From the gradient of `out` to those of `z` and of `residual`.
+gradient = custom_op(
+    "blockdsl::epilogue_backward(Tensor grad, Tensor z, Tensor? residual, str? activation, "
+    "str? final_activation, bool multiply) -> (Tensor, Tensor)",
+    _allocate,
+    _launch,
+)

@@ -1,0 +1,299 @@
+"""Attention, forward and backward, a block of scores at a time: memory is linear in the length.
+
+The forward pass keeps each query's running peak and total, and leaves their log-sum-exp. From that
+the backward pass makes the same weights again. It uses no atomics, so its result is deterministic.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import blockdsl.language as bl
+from blockdsl.ir.shapes import next_power_of_2
+from blockdsl.ops import arrays, catalogue
+from blockdsl.ops.arrays import Array, dtype_of, empty, wide_dtype
+from blockdsl.ops.custom import custom_op
+from blockdsl.ops.views import Block, View, constexpr, float64, unravel, view
+from blockdsl.runtime.kernel import kernel
+
+LOG2E = math.log2(math.e)
+MAX_DIM = 256
+
+
+@kernel
+def _rows(x: View, batch: Block, head: Block, block: Block, ROWS: int, DIM: int) -> Any:
+    """The index of a block of one head's positions."""
+    positions = block.to(x.sizes[2].dtype) * ROWS + bl.arange(0, ROWS)
+    return batch, head, positions[:, None], bl.arange(0, DIM)[None, :]
+
+
+@kernel
+def _dot(a: Block, b: Block, total: Block = None) -> Block:
+    return bl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@kernel
+def _seen(query: Block, key: Block, keys: Block, CAUSAL: bool) -> Block:
+    return (key < keys) & (key <= query) if CAUSAL else key < keys
+
+
+@kernel
+def _forward_kernel(
+    q: View,
+    k: View,
+    v: View,
+    out: View,
+    lse: View,
+    scale: float64,
+    CAUSAL: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    DIM: constexpr,
+    V_DIM: constexpr,
+) -> None:
+    (batches, heads, length, _), (_, kv_heads, keys, _) = q.sizes, k.sizes
+    batch, head, block = unravel(bl.program_id(0), (batches, heads, bl.cdiv(length, BM)))
+    block = bl.cdiv(length, BM) - 1 - block  # the last queries see the most keys, so start there
+    kv_head, wide = head // (heads // kv_heads), lse.data.dtype.element_ty
+    here = _rows(q, batch, head, block, BM, DIM)
+    queries = q.load(here)
+    peak, total = bl.full((BM, 1), -math.inf, wide), bl.zeros((BM, 1), wide)
+    sums = bl.zeros((BM, V_DIM), wide)
+    for step in range(bl.cdiv(min(keys, (block + 1) * BM) if CAUSAL else keys, BN)):
+        there = _rows(k, batch, kv_head, step, BN, DIM)
+        scores = _dot(queries, k.load(there).T) * (scale * LOG2E).to(wide)
+        scores = bl.where(_seen(here[2], there[2].T, keys, CAUSAL), scores, -math.inf)
+        higher = bl.maximum(peak, bl.max(scores, 1, keep_dims=True))
+        weights, fade = bl.exp2(scores - higher), bl.exp2(peak - higher)
+        total = total * fade + bl.sum(weights, 1, keep_dims=True)
+        sums = _dot(weights, v.load(_rows(v, batch, kv_head, step, BN, V_DIM)), sums * fade)
+        peak = higher
+    out.store(_rows(out, batch, head, block, BM, V_DIM), sums * bl.where(keys > 0, 1 / total, 0))
+    lse.store(here[:3], (peak + bl.log2(total)) * (1 / LOG2E))
+
+
+@kernel
+def _delta_kernel(grad: View, out: View, delta: View, BM: constexpr, V_DIM: constexpr) -> None:
+    """What the gradient of softmax subtracts from each row: the weighted mean of its slopes."""
+    batches, heads, length, _ = out.sizes
+    batch, head, block = unravel(bl.program_id(0), (batches, heads, bl.cdiv(length, BM)))
+    here, wide = _rows(out, batch, head, block, BM, V_DIM), delta.data.dtype.element_ty
+    terms = grad.load(here).to(wide) * out.load(here).to(wide)
+    delta.store(here[:3], bl.sum(terms, 1, keep_dims=True))
+
+
+@kernel
+def _weights(products: Block, scale: Block, lse: Block, seen: Block) -> Block:
+    return bl.where(seen, bl.exp2(products * (scale * LOG2E).to(lse.dtype) - lse * LOG2E), 0)
+
+
+@kernel
+def _key_gradient_kernel(
+    inputs: tuple[View, ...],
+    dq: View | None,
+    dk: View,
+    dv: View,
+    scale: float64,
+    CAUSAL: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    DIM: constexpr,
+    V_DIM: constexpr,
+) -> None:
+    """A program takes one block of keys; or, with `dq`, all of a head's, and adds to `dq` too.
+
+    Scores are transposed here, with a row for each key.
+    """
+    q, k, v, grad, lse, delta = inputs
+    (batches, heads, length, _), (_, kv_heads, keys, _) = q.sizes, k.sizes
+    blocks, group, wide = bl.cdiv(keys, BN), heads // kv_heads, lse.data.dtype.element_ty
+    programs = batches, kv_heads, blocks if dq is None else 1
+    batch, kv_head, own = unravel(bl.program_id(0), programs)
+    for block in (own,) if dq is None else range(blocks):
+        here = _rows(k, batch, kv_head, block, BN, DIM)
+        v_here = _rows(v, batch, kv_head, block, BN, V_DIM)
+        key_block, values = k.load(here), v.load(v_here)
+        dk_sums, dv_sums = bl.zeros((BN, DIM), wide), bl.zeros((BN, V_DIM), wide)
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            for step in range(block * BN // BM if CAUSAL else 0, bl.cdiv(length, BM)):
+                there = _rows(q, batch, head, step, BM, DIM)
+                row = batch, head, there[2].T
+                queries, grads = q.load(there), grad.load(_rows(q, batch, head, step, BM, V_DIM))
+                seen = _seen(row[2], here[2], keys, CAUSAL)
+                weights = _weights(_dot(key_block, queries.T), scale, lse.load(row), seen)
+                slopes = weights * (_dot(values, grads.T) - delta.load(row))
+                dv_sums, dk_sums = _dot(weights, grads, dv_sums), _dot(slopes, queries, dk_sums)
+                if dq is not None:
+                    more = _dot(key_block.T, slopes).T * scale.to(wide)
+                    dq.store(there, dq.load(there, block > 0) + more)
+        dk.store(here, dk_sums * scale.to(wide))
+        dv.store(v_here, dv_sums)
+
+
+@kernel
+def _query_gradient_kernel(
+    inputs: tuple[View, ...],
+    dq: View,
+    scale: float64,
+    CAUSAL: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    DIM: constexpr,
+    V_DIM: constexpr,
+) -> None:
+    q, k, v, grad, lse, delta = inputs
+    (batches, heads, length, _), (_, kv_heads, keys, _) = q.sizes, k.sizes
+    batch, head, block = unravel(bl.program_id(0), (batches, heads, bl.cdiv(length, BM)))
+    kv_head, wide = head // (heads // kv_heads), lse.data.dtype.element_ty
+    here = _rows(q, batch, head, block, BM, DIM)
+    queries, grads = q.load(here), grad.load(_rows(q, batch, head, block, BM, V_DIM))
+    row_lse, row_delta = lse.load(here[:3]), delta.load(here[:3])
+    sums = bl.zeros((BM, DIM), wide)
+    for step in range(bl.cdiv(min(keys, (block + 1) * BM) if CAUSAL else keys, BN)):
+        there = _rows(k, batch, kv_head, step, BN, DIM)
+        key_block, values = k.load(there), v.load(_rows(v, batch, kv_head, step, BN, V_DIM))
+        seen = _seen(here[2], there[2].T, keys, CAUSAL)
+        weights = _weights(_dot(queries, key_block.T), scale, row_lse, seen)
+        sums = _dot(weights * (_dot(grads, values.T) - row_delta), key_block, sums)
+    dq.store(here, sums * scale.to(wide))
+
+
+# By the bytes in a padded row of a head: the positions that a program keeps, those that it
+# streams past them, its warps and its stages. The first entry that is wide enough counts.
+_FORWARD = {
+    "cpu": {2048: (128, 128, 1, 1)},
+    "sm_90a": {128: (128, 128, 8, 3), 256: (128, 64, 8, 3), 512: (64, 64, 4, 2)},
+    "gpu": {128: (128, 64, 4, 2), 256: (128, 32, 8, 2), 512: (64, 16, 4, 2), 2048: (16, 16, 4, 1)},
+}
+_BACKWARD = {
+    "cpu": {2048: (128, 128, 1, 1)},
+    "sm_90a": {128: (128, 64, 8, 2), 256: (128, 32, 8, 2)},
+    "gpu": {128: (64, 32, 4, 2), 256: (64, 16, 4, 2), 512: (32, 16, 4, 1), 1024: (16, 16, 4, 1)}
+    | {2048: (8, 8, 4, 1)},
+}
+
+
+def _blocks(table: dict[str, Any], kept: int, streamed: int, q: Array, v: Array) -> Any:
+    """The block sizes for those lengths, and the other constants of a launch."""
+    dim, v_dim = (max(16, next_power_of_2(x.shape[3])) for x in (q, v))
+    row = max(dim, v_dim) * dtype_of(q).itemsize
+    entries = (*table.get(arrays.target_of(q), {}).items(), *table["gpu"].items())
+    *sizes, warps, stages = next(entry for widest, entry in entries if row <= widest)
+    fitted = (min(size, max(16, next_power_of_2(n))) for size, n in zip(sizes, (kept, streamed)))
+    return *fitted, {"DIM": dim, "V_DIM": v_dim, "num_warps": warps, "num_stages": stages}
+
+
+def _scale(scale: float | None, q: Array) -> float:
+    return 1 / math.sqrt(max(1, q.shape[3])) if scale is None else float(scale)
+
+
+def _check(q: Array, k: Array, v: Array) -> None:
+    arrays.check_dtype("q", q, arrays.REALS)
+    arrays.check_shape("q", q, "batch", "heads", "length", "dim")
+    arrays.check_shape("k", k, q.shape[0], "heads", "length", q.shape[3])
+    arrays.check_shape("v", v, *k.shape[:3], "dim")
+    for name, x in ("q", q), ("k", k), ("v", v):
+        arrays.check_dtype(name, x, [dtype_of(q)])
+        if x.shape[3] > MAX_DIM:
+            raise ValueError(f"`{name}` has heads of size {x.shape[3]}; the most is {MAX_DIM}")
+    if q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]:
+        raise ValueError(f"`k` has {k.shape[1]} heads, which do not divide the {q.shape[1]} of `q`")
+
+
+def _allocate(q: Array, k: Array, v: Array, *rest: Any) -> tuple[Array, Array]:
+    _check(q, k, v)
+    return empty(q, (*q.shape[:3], v.shape[3])), empty(q, q.shape[:3], wide_dtype(q))
+
+
+def _launch(results: Any, q: Array, k: Array, v: Array, causal: bool, scale: float | None) -> None:
+    batches, heads, length, _ = q.shape
+    rows, columns, constants = _blocks(_FORWARD, length, k.shape[2], q, v)
+    _forward_kernel[batches * heads * bl.cdiv(length, rows)](
+        *map(view, (q, k, v, *results)), _scale(scale, q), bool(causal), rows, columns, **constants
+    )
+
+
+def _allocate_gradients(
+    grad: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, *rest: Any
+) -> tuple[Array, ...]:
+    _check(q, k, v)
+    for name, x in ("grad", grad), ("out", out):
+        arrays.check_shape(name, x, *q.shape[:3], v.shape[3])
+        arrays.check_dtype(name, x, [dtype_of(q)])
+    arrays.check_shape("lse", lse, *q.shape[:3])
+    arrays.check_dtype("lse", lse, [wide_dtype(q)])
+    return empty(q), empty(k), empty(v)
+
+
+def _launch_gradients(results: Any, *args: Any) -> None:
+    grad, q, k, v, out, lse, causal, scale = args
+    (batches, heads, length, _), (_, kv_heads, keys, _) = q.shape, k.shape
+    (dq, dk, dv), delta, fixed = map(view, results), empty(lse), (_scale(scale, q), bool(causal))
+    inputs = tuple(map(view, (q, k, v, grad, lse, delta)))
+    columns, rows, constants = _blocks(_BACKWARD, keys, length, q, v)
+    _delta_kernel[batches * heads * bl.cdiv(length, rows)](
+        view(grad), view(out), view(delta), rows, constants["V_DIM"]
+    )
+    # One pass takes five products where two take seven, if the heads can occupy the cores.
+    target, programs = arrays.target_of(q), batches * kv_heads
+    cores = catalogue.workers(target)
+    occupied = 7 * programs > 5 * cores * bl.cdiv(programs, cores)
+    if target == "cpu" and occupied and keys and dtype_of(q) is wide_dtype(q):
+        _key_gradient_kernel[programs](inputs, dq, dk, dv, *fixed, rows, columns, **constants)
+        return
+    programs *= bl.cdiv(keys, columns)
+    _key_gradient_kernel[programs](inputs, None, dk, dv, *fixed, rows, columns, **constants)
+    rows, columns, constants = _blocks(_BACKWARD, length, keys, q, v)
+    programs = batches * heads * bl.cdiv(length, rows)
+    _query_gradient_kernel[programs](inputs, dq, *fixed, rows, columns, **constants)
+
+
+_GRADIENTS = custom_op(
+    "blockdsl::attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, "
+    "Tensor lse, bool causal, float? scale) -> (Tensor, Tensor, Tensor)",
+    _allocate_gradients,
+    _launch_gradients,
+)
+_ATTENTION = custom_op(
+    "blockdsl::attention(Tensor q, Tensor k, Tensor v, bool causal, float? scale) "
+    "-> (Tensor, Tensor)",
+    _allocate,
+    _launch,
+    backward=lambda grad, lse_grad, *saved: _GRADIENTS(grad, *saved),
+    save=lambda results, q, k, v, *rest: (q, k, v, *results, *rest),
+)
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Array:
+    """`softmax(scale * q @ k.T) @ v` on (batch, heads, length, dim).
+
+    `k` and `v` may have fewer heads, each shared by a run of those of `q`. `scale` defaults to
+    `dim ** -0.5`. With `causal`, query i sees keys 0 to i. With `return_lse`, the result is
+    `(out, lse)`, as `attention_backward` takes them; no gradient flows through `lse`.
+    """
+    out, lse = _ATTENTION(q, k, v, causal, scale)
+    return (out, lse.detach() if arrays.is_tensor(lse) else lse) if return_lse else out
+
+
+def attention_backward(
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Any:
+    """The gradients of `q`, `k` and `v`, from that of `out`."""
+    return _GRADIENTS(grad, q, k, v, out, lse, causal, scale)

@@ -1,0 +1,113 @@
+"""The one main loop of every GEMM and convolution, and the kernels around it.
+
+A `Problem` says which element of its arrays stands at row m, column n and depth k of a product.
+Each of m, n and k may stand for several axes, so a convolution needs no im2col buffer:
+
+    m = (image, p, q)    n = (filter,)    k = (r, s, channel)
+    left = x[image, p + r, q + s, channel]    right = w[filter, r, s, channel]
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import blockdsl.language as bl
+from blockdsl.language.composite import Composite
+from blockdsl.ops.epilogue import Epilogue
+from blockdsl.ops.views import Axes, Block, Index, View, constexpr, float64, unravel
+from blockdsl.runtime.kernel import kernel
+
+
+@dataclass(frozen=True)
+class Problem(Composite):
+    """A batch of products. As it stands, `a[*batch, *m, *k] @ b[*batch, *k, *n]`."""
+
+    a: View
+    b: View
+    batch: Axes
+    rows: Axes
+    columns: Axes
+    depth: Axes
+
+    @kernel
+    def depth_of(self, batch: Index) -> Axes:
+        return self.depth
+
+    @kernel
+    def left(self, batch: Index, m: Index, k: Index) -> Block:
+        return self.a.load((*batch, *m, *k))
+
+    @kernel
+    def right(self, batch: Index, k: Index, n: Index) -> Block:
+        return self.b.load((*batch, *k, *n))
+
+    @kernel
+    def place(self, batch: Index, m: Index, n: Index) -> Index:
+        """Where in the output a sum goes."""
+        return (*batch, *m, *n)
+
+
+@kernel
+def _tile(problem: Problem, number: Block, BM: int, BN: int, GROUP: int) -> tuple[Index, ...]:
+    """A tile's batch, rows and columns. Neighbours share operands, in bands of GROUP tile rows."""
+    tall, wide = bl.cdiv(problem.rows.length, BM), bl.cdiv(problem.columns.length, BN)
+    batch, down, across = unravel(number, (problem.batch.length, tall, wide))
+    down, across = bl.swizzle2d(down, across, tall, wide, GROUP)
+    m, n = problem.rows.block(down, BM, 0), problem.columns.block(across, BN, 1)
+    return unravel(batch, problem.batch.sizes), m, n
+
+
+@kernel
+def product(
+    problem: Problem,
+    epilogue: Epilogue,
+    alpha: float64,
+    beta: float64,
+    partials: View | None,
+    split_depth: Block,
+    BM: constexpr,
+    BN: constexpr,
+    BK: constexpr,
+    GROUP: constexpr,
+    SUM: constexpr,
+    PRECISION: constexpr,
+    PERSISTENT: constexpr,
+) -> None:
+    """With `partials`, axis 1 of the grid splits the depth, and `sum_partials` must follow."""
+    tiles = bl.cdiv(problem.rows.length, BM) * bl.cdiv(problem.columns.length, BN)
+    first, split = bl.program_id(0), bl.program_id(1)
+    every = range(first, problem.batch.length * tiles, bl.num_programs(0))
+    for number in every if PERSISTENT else (first,):
+        batch, m, n = _tile(problem, number, BM, BN, GROUP)
+        depth = problem.depth_of(batch)
+        start, stop = 0, bl.cdiv(depth.length, BK)
+        if partials is not None:
+            start = split * (split_depth // BK)
+            stop = min(stop, start + split_depth // BK)
+        sums = bl.zeros((BM, BN), SUM)
+        for step in range(start, stop):
+            left = problem.left(batch, m, depth.block(step, BK, 1))
+            right = problem.right(batch, depth.block(step, BK, 0), n)
+            sums = bl.dot(left, right, sums, input_precision=PRECISION)
+        if partials is None:
+            epilogue.finish(problem.place(batch, m, n), sums, alpha, beta)
+        else:
+            partials.store((split, *problem.place(batch, m, n)), sums)
+
+
+@kernel
+def sum_partials(
+    problem: Problem,
+    epilogue: Epilogue,
+    alpha: float64,
+    beta: float64,
+    partials: View,
+    BM: constexpr,
+    BN: constexpr,
+) -> None:
+    """Adds the splits in their order, so that the result is the same on every run."""
+    index = problem.place(*_tile(problem, bl.program_id(0), BM, BN, 1))
+    sums = bl.zeros((BM, BN), partials.data.dtype.element_ty)
+    for split in range(partials.sizes[0]):
+        sums += partials.load((split, *index))
+    epilogue.finish(index, sums, alpha, beta)

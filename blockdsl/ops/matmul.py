@@ -1,0 +1,86 @@
+"""`gemm`: batched matrix products with a fused epilogue."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from blockdsl.ops.arrays import Array, check_shape
+from blockdsl.ops.mainloop import Problem
+from blockdsl.ops.products import Product
+from blockdsl.ops.views import Block, Index, axes, view
+from blockdsl.runtime.kernel import kernel
+
+
+@dataclass(frozen=True)
+class SharedRight(Problem):
+    """Short matrices that share `b`. Their rows are stacked, so that a tile spans several."""
+
+    @kernel
+    def right(self, batch: Index, k: Index, n: Index) -> Block:
+        return self.b.load((*k, *n))
+
+
+def _shape(a: Array, b: Array, geometry: list[int]) -> Sequence[int]:
+    check_shape("a", a, *a.shape[:-2], "rows", "depth")
+    check_shape("b", b, *b.shape[:-2], a.shape[-1], "columns")
+    batch: list[int] = []
+    for left, right in itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1):
+        if left != right and left != 1 and right != 1:
+            raise ValueError(
+                f"the batch axes of `a`, {tuple(a.shape[:-2])}, and of `b`, "
+                f"{tuple(b.shape[:-2])}, do not broadcast"
+            )
+        batch.insert(0, right if left == 1 else left)
+    return *batch, a.shape[-2], b.shape[-1]
+
+
+def _problem(a: Array, b: Array, geometry: list[int]) -> Problem:
+    (*batch, m, n), k = _shape(a, b, geometry), a.shape[-1]
+    if batch and b.ndim == 2 and m % 256:
+        return SharedRight(view(a), view(b), axes(), axes(*batch, m), axes(n), axes(k))
+    left, right = view(a, (*batch, m, k)), view(b, (*batch, k, n))
+    return Problem(left, right, axes(*batch), axes(m), axes(n), axes(k))
+
+
+def _a_gradient(dz: Array, b: Array, shape: list[int], geometry: Any, **options: Any) -> Array:
+    return gemm(dz, b.mT, **options)
+
+
+def _b_gradient(dz: Array, a: Array, shape: list[int], geometry: Any, **options: Any) -> Array:
+    if len(shape) == 2:  # sum over the batch within the product
+        a, dz = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (a, dz))
+    return gemm(a.mT, dz, **options)
+
+
+_GEMM = Product("gemm", ("a", "b"), _shape, _problem, (_a_gradient, _b_gradient))
+
+
+def gemm(
+    a: Array,
+    b: Array,
+    *,
+    c: Array = None,
+    alpha: float = 1,
+    beta: float = 0,
+    bias: Array = None,
+    activation: Any = None,
+    residual: Array = None,
+    out: Array = None,
+    **options: Any,
+) -> Array:
+    """`activation(alpha * a @ b + beta * c + bias) + residual`, in one kernel.
+
+    `a` is (..., rows, depth) and `b` is (..., depth, columns), with any strides. Batch axes
+    broadcast, and so do `c`, `bias` and `residual` to the result's shape.
+
+    `options` are `residual_op`, `final_activation`, `a_scale`, `b_scale`, `out_dtype`, `precision`,
+    `tile`, `tune`, `split_k`, `group` and `persistent`. docs/ops.md describes them.
+    """
+    if getattr(options.get("a_scale"), "ndim", 0) == 1:  # one for each row
+        options["a_scale"] = options["a_scale"][:, None]
+    terms = {"c": c, "alpha": alpha, "beta": beta, "bias": bias, "residual": residual}
+    return _GEMM(a, b, [], out, activation=activation, **terms, **options)

@@ -1,0 +1,177 @@
+"""`layer_norm` and `rms_norm`, forward and backward. They differ only in subtracting the mean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import blockdsl.language as bl
+from blockdsl.ops import arrays
+from blockdsl.ops.arrays import Array, empty
+from blockdsl.ops.custom import custom_op
+from blockdsl.ops.rows import Rows, as_rows, check_like, check_rows, launch_rows
+from blockdsl.ops.views import Axes, Block, View, axes, constexpr, float64, view
+from blockdsl.runtime.kernel import kernel
+
+# The sums over rows for the weight and bias: their block, and how many programs share a column.
+HEIGHT, WIDTH, MOST_PARTS = 16, 128, 32
+
+
+@kernel
+def _statistics(rows: Rows, x: Any, eps: Block, CENTER: bool) -> tuple[Block, Block]:
+    """The mean, and the reciprocal of the deviation from it."""
+    mean = rows.sum(x) / rows.width if CENTER else bl.zeros((rows.HEIGHT, 1), rows.dtype)
+    variance = rows.sum(lambda column: (x(column) - mean) * (x(column) - mean)) / rows.width
+    return mean, bl.rsqrt(variance + eps.to(rows.dtype))
+
+
+@kernel
+def _at(vector: View | None, column: Block, absent: int, rows: Rows) -> Block:
+    return absent if vector is None else vector.load((column,)).to(rows.dtype)
+
+
+@kernel
+def _norm_kernel(
+    rows: Rows,
+    inputs: View,
+    out: View,
+    weight: View | None,
+    bias: View | None,
+    eps: float64,
+    CENTER: constexpr,
+) -> None:
+    x = rows.read(inputs)
+    mean, factor = _statistics(rows, x, eps, CENTER)
+
+    def result(column: Block) -> Block:
+        normal = (x(column) - mean) * factor
+        return normal * _at(weight, column, 1, rows) + _at(bias, column, 0, rows)
+
+    rows.write(out, result)
+
+
+@kernel
+def _input_gradient_kernel(
+    rows: Rows,
+    inputs: View,
+    grad: View,
+    dx: View,
+    means: View,
+    factors: View,
+    weight: View | None,
+    eps: float64,
+    CENTER: constexpr,
+) -> None:
+    x, g = rows.read(inputs), rows.read(grad)
+    mean, factor = _statistics(rows, x, eps, CENTER)
+
+    def normal(column: Block) -> Block:
+        return (x(column) - mean) * factor
+
+    def slope(column: Block) -> Block:
+        return g(column) * _at(weight, column, 1, rows)
+
+    shift = rows.sum(slope) / rows.width if CENTER else 0
+    stretch = rows.sum(lambda column: slope(column) * normal(column)) / rows.width
+    rows.write(dx, lambda column: (slope(column) - shift - normal(column) * stretch) * factor)
+    means.store(rows.index(), mean)
+    factors.store(rows.index(), factor)
+
+
+@kernel
+def _column_sums_kernel(
+    rows: Axes, x: View, grad: View, means: View, factors: View, parts: View
+) -> None:
+    """Program (i, j) sums block i of the columns over every j-th block of rows."""
+    column, part = bl.program_id(0) * WIDTH + bl.arange(0, WIDTH)[None, :], bl.program_id(1)
+    wide = parts.data.dtype.element_ty
+    dweight, dbias = bl.zeros((HEIGHT, WIDTH), wide), bl.zeros((HEIGHT, WIDTH), wide)
+    for block in range(part, bl.cdiv(rows.length, HEIGHT), bl.num_programs(1)):
+        row = rows.block(block, HEIGHT, 0)
+        g = grad.load((*row, column)).to(wide)
+        dweight += g * (x.load((*row, column)).to(wide) - means.load(row)) * factors.load(row)
+        dbias += g
+    parts.store((0, part, column), bl.sum(dweight, 0, keep_dims=True))
+    parts.store((1, part, column), bl.sum(dbias, 0, keep_dims=True))
+
+
+@kernel
+def _add_parts_kernel(parts: View, dweight: View | None, dbias: View | None) -> None:
+    column = bl.program_id(0) * WIDTH + bl.arange(0, WIDTH)[None, :]
+    for which, out in enumerate((dweight, dbias)):
+        if out is not None:
+            terms = parts.load((which, bl.arange(0, MOST_PARTS)[:, None], column))
+            out.store((column,), bl.sum(terms, 0, keep_dims=True))
+
+
+def _allocate(x: Array, weight: Array, bias: Array, *rest: Any) -> Array:
+    check_rows("x", x)
+    for name, vector in ("weight", weight), ("bias", bias):
+        if vector is not None:
+            arrays.check_dtype(name, vector, arrays.REALS)
+            arrays.check_shape(name, vector, x.shape[-1])
+    return empty(x)
+
+
+def _launch(out: Array, x: Array, weight: Array, bias: Array, eps: float, center: bool) -> None:
+    launch_rows(_norm_kernel, (x, out), view(weight), view(bias), eps, center)
+
+
+def _allocate_gradients(grad: Array, x: Array, weight: Array, bias: Array, *rest: Any) -> Any:
+    check_like("grad", grad, x)
+    dx = _allocate(x, weight, bias)
+    return dx, *(empty(x, (0,)) if each is None else empty(each) for each in (weight, bias))
+
+
+def _launch_gradients(
+    results: Any, grad: Array, x: Array, weight: Array, bias: Array, eps: float, center: bool
+) -> None:
+    (dx, dweight, dbias), wide = results, arrays.wide_dtype(x)
+    statistics = [empty(x, x.shape[:-1], wide) for _ in range(2)]
+    launch_rows(_input_gradient_kernel, (x, grad, dx, *statistics), view(weight), eps, center)
+    if weight is None and bias is None:
+        return
+    by_row = as_rows((x, grad, *statistics), x.shape[:-1])
+    rows, across = axes(*by_row[0].shape[:-1]), bl.cdiv(x.shape[-1], WIDTH)
+    down = max(1, min(MOST_PARTS, int(rows.length) // (4 * HEIGHT)))
+    parts = view(empty(x, (2, down, x.shape[-1]), wide))
+    _column_sums_kernel[across, down](rows, *map(view, by_row), parts)
+    wanted = (None if own is None else view(out) for own, out in ((weight, dweight), (bias, dbias)))
+    _add_parts_kernel[across](parts, *wanted)
+
+
+def _gradients(grad: Array, x: Array, weight: Array, bias: Array, *rest: Any) -> tuple[Array, ...]:
+    dx, dweight, dbias = _GRADIENTS(grad, x, weight, bias, *rest)
+    return dx, None if weight is None else dweight, None if bias is None else dbias
+
+
+_SCHEMA = "Tensor x, Tensor? weight, Tensor? bias, float eps, bool center"
+_GRADIENTS = custom_op(
+    f"blockdsl::norm_backward(Tensor grad, {_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    _allocate_gradients,
+    _launch_gradients,
+)
+_NORM = custom_op(f"blockdsl::norm({_SCHEMA}) -> Tensor", _allocate, _launch, _gradients)
+
+
+def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis."""
+    return _NORM(x, weight, bias, eps, True)
+
+
+def layer_norm_backward(
+    grad: Array, x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5
+) -> tuple[Array, ...]:
+    """The gradients of `x`, `weight` and `bias`; None for one that is None."""
+    return _gradients(grad, x, weight, bias, eps, True)
+
+
+def rms_norm(x: Array, weight: Array = None, eps: float = 1e-5) -> Array:
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis."""
+    return _NORM(x, weight, None, eps, False)
+
+
+def rms_norm_backward(
+    grad: Array, x: Array, weight: Array = None, eps: float = 1e-5
+) -> tuple[Array, ...]:
+    """The gradients of `x` and `weight`; None for a `weight` that is None."""
+    return _gradients(grad, x, weight, None, eps, False)[:2]

@@ -1,0 +1,207 @@
+"""`softmax` and `cross_entropy`, forward and backward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import blockdsl.language as bl
+from blockdsl.ops import arrays
+from blockdsl.ops.arrays import Array, empty
+from blockdsl.ops.custom import custom_op
+from blockdsl.ops.rows import Rows, as_rows, check_like, check_rows, launch_rows
+from blockdsl.ops.views import Axes, Block, View, axes, constexpr, view
+from blockdsl.runtime.kernel import kernel
+from blockdsl.runtime.targets import checked_name
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+@kernel
+def _peak_and_total(rows: Rows, x: Any) -> tuple[Block, Block]:
+    peak = rows.max(x)
+    return peak, rows.sum(lambda column: bl.exp(x(column) - peak))
+
+
+@kernel
+def _softmax_kernel(rows: Rows, scores: View, out: View) -> None:
+    x = rows.read(scores)
+    peak, total = _peak_and_total(rows, x)
+    rows.write(out, lambda column: bl.exp(x(column) - peak) * (1 / total))
+
+
+@kernel
+def _softmax_gradient_kernel(rows: Rows, out: View, grad: View, dx: View) -> None:
+    y, g = rows.read(out), rows.read(grad)
+    common = rows.sum(lambda column: y(column) * g(column))
+    rows.write(dx, lambda column: y(column) * (g(column) - common))
+
+
+def _allocate_softmax(x: Array, axis: int, name: str = "x") -> Array:
+    check_rows(name, x)
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"`axis` is {axis}, but `{name}` has {x.ndim} axes")
+    return empty(x)
+
+
+def _allocate_softmax_gradient(grad: Array, out: Array, axis: int) -> Array:
+    check_like("grad", grad, out)
+    return _allocate_softmax(out, axis, "out")
+
+
+def _along(axis: int, *group: Array) -> list[Array]:
+    return [x.swapaxes(axis, -1) for x in group]
+
+
+_SOFTMAX_GRADIENT = custom_op(
+    "blockdsl::softmax_backward(Tensor grad, Tensor out, int axis) -> Tensor",
+    _allocate_softmax_gradient,
+    lambda dx, grad, out, axis: launch_rows(_softmax_gradient_kernel, _along(axis, out, grad, dx)),
+)
+_SOFTMAX = custom_op(
+    "blockdsl::softmax(Tensor x, int axis) -> Tensor",
+    _allocate_softmax,
+    lambda out, x, axis: launch_rows(_softmax_kernel, _along(axis, x, out)),
+    backward=_SOFTMAX_GRADIENT,
+    save=lambda out, x, axis: (out, axis),
+)
+
+
+def softmax(x: Array, axis: int = -1) -> Array:
+    """`exp(x) / sum(exp(x))` along `axis`."""
+    return _SOFTMAX(x, axis)
+
+
+def softmax_backward(grad: Array, out: Array, axis: int = -1) -> Array:
+    """The gradient of `x`, from that of `out = softmax(x, axis)`."""
+    return _SOFTMAX_GRADIENT(grad, out, axis)
+
+
+@kernel
+def _label(rows: Rows, labels: View, ignore_index: Block) -> tuple[Block, Block]:
+    """Each row's label, and whether the row counts."""
+    pointers, inside = labels.locate(rows.index(), True)
+    label = bl.load(pointers, inside).to(bl.int64)
+    counts = inside & (label != ignore_index)
+    known = (label >= 0) & (label < rows.width)
+    bl.device_assert(
+        known, "`labels` holds a value that is no class and not `ignore_index`", counts
+    )
+    return label, counts & known
+
+
+@kernel
+def _loss_kernel(rows: Rows, logits: View, labels: View, losses: View, ignore_index: Block) -> None:
+    label, counts = _label(rows, labels, ignore_index)
+    peak, total = _peak_and_total(rows, rows.read(logits))
+    chosen = logits.load((*rows.index(), label), counts).to(rows.dtype)
+    losses.store(rows.index(), bl.where(counts, bl.log(total) + (peak - chosen), 0))
+
+
+@kernel
+def _loss_gradient_kernel(
+    rows: Rows,
+    logits: View,
+    labels: View,
+    dlogits: View,
+    grads: View | None,
+    common: Any,
+    ignore_index: Block,
+) -> None:
+    """The gradient of the loss is in `grads` for each row, or in `common` for all."""
+    label, counts = _label(rows, labels, ignore_index)
+    x = rows.read(logits)
+    peak, total = _peak_and_total(rows, x)
+    g = (bl.load(common) if grads is None else grads.load(rows.index())).to(rows.dtype)
+
+    def slope(column: Block) -> Block:
+        return bl.where(counts, (bl.exp(x(column) - peak) * (1 / total) - (column == label)) * g, 0)
+
+    rows.write(dlogits, slope)
+
+
+@kernel
+def _reduce_kernel(
+    rows: Axes, terms: View, labels: View, out: Any, ignore_index: Block, MEAN: constexpr
+) -> None:
+    """One program adds up `terms`, which may be one number, in float64 and in a fixed order."""
+    total, counted = bl.zeros((1024, 1), bl.float64), bl.zeros((1024, 1), bl.int64)
+    for block in range(bl.cdiv(rows.length, 1024)):
+        index = rows.block(block, 1024, 0)
+        pointers, inside = labels.locate(index, True)
+        counted += inside & (bl.load(pointers, inside).to(bl.int64) != ignore_index)
+        if terms.sizes:
+            total += terms.load(index)
+    result = bl.sum(total) if terms.sizes else terms.load(()).to(bl.float64)
+    bl.store(out, result / bl.sum(counted) if MEAN else result)
+
+
+def _reduce(out: Array, terms: Array, labels: Array, ignore_index: int, reduction: str) -> None:
+    [labels] = as_rows([labels], labels.shape)
+    terms = terms.reshape(labels.shape) if terms.ndim else terms
+    rows, mean = axes(*labels.shape), reduction == "mean"
+    _reduce_kernel[1](rows, view(terms), view(labels), out, ignore_index, mean)
+
+
+def _check_loss(logits: Array, labels: Array, reduction: str) -> tuple[int, ...]:
+    """The shape of the loss."""
+    checked_name(reduction, "`reduction`", REDUCTIONS)
+    check_rows("logits", logits)
+    arrays.check_dtype("labels", labels, (bl.int64, bl.int32, bl.int16, bl.uint8))
+    arrays.check_shape("labels", labels, *logits.shape[:-1])
+    return tuple(labels.shape) if reduction == "none" else ()
+
+
+def _launch_loss(loss: Array, logits: Array, labels: Array, ignore: int, reduction: str) -> None:
+    losses = loss if reduction == "none" else empty(labels, dtype=arrays.wide_dtype(logits))
+    launch_rows(_loss_kernel, (logits, labels, losses), ignore)
+    if reduction != "none":
+        _reduce(loss, losses, labels, ignore, reduction)
+
+
+def _allocate_dlogits(
+    grad: Array, logits: Array, labels: Array, ignore: int, reduction: str
+) -> Any:
+    arrays.check_shape("grad", grad, *_check_loss(logits, labels, reduction))
+    arrays.check_dtype("grad", grad, arrays.REALS)
+    return empty(logits)
+
+
+def _launch_dlogits(
+    dlogits: Array, grad: Array, logits: Array, labels: Array, ignore: int, reduction: str
+) -> None:
+    grads, common = (grad, None) if reduction == "none" else (None, grad)
+    if reduction == "mean":
+        common = empty(grad, dtype=arrays.wide_dtype(logits))
+        _reduce(common, grad, labels, ignore, reduction)
+    launch_rows(_loss_gradient_kernel, (logits, labels, dlogits, grads), common, ignore)
+
+
+_LOSS_SCHEMA = "Tensor logits, Tensor labels, int ignore_index, str reduction"
+_LOSS_GRADIENT = custom_op(
+    f"blockdsl::cross_entropy_backward(Tensor grad, {_LOSS_SCHEMA}) -> Tensor",
+    _allocate_dlogits,
+    _launch_dlogits,
+)
+_LOSS = custom_op(
+    f"blockdsl::cross_entropy({_LOSS_SCHEMA}) -> Tensor",
+    lambda logits, labels, _, reduction: empty(logits, _check_loss(logits, labels, reduction)),
+    _launch_loss,
+    backward=_LOSS_GRADIENT,
+)
+
+
+def cross_entropy(
+    logits: Array, labels: Array, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Array:
+    """`-log(softmax(logits))` at `labels`, for logits of (..., classes) and labels of (...).
+
+    `reduction` is "mean", "sum" or "none". Rows labelled `ignore_index` do not count.
+    """
+    return _LOSS(logits, labels, ignore_index, reduction)
+
+
+def cross_entropy_backward(
+    grad: Array, logits: Array, labels: Array, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Array:
+    """The gradient of `logits`, from that of the loss."""
+    return _LOSS_GRADIENT(grad, logits, labels, ignore_index, reduction)

@@ -1,0 +1,279 @@
+"""What GEMM and the convolutions share on the host: options, checks, allocation and autograd."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import blockdsl.language as bl
+from blockdsl.ir.dtypes import INTS, DType, to_dtype
+from blockdsl.ops import activations, arrays, catalogue, epilogue, schedule
+from blockdsl.ops.arrays import FLOATS, FP8S, REALS, Array, dtype_of, is_tensor
+from blockdsl.ops.custom import custom_op
+from blockdsl.ops.mainloop import Problem
+from blockdsl.ops.views import view
+from blockdsl.runtime.targets import checked_name
+
+BYTES = (bl.int8, bl.uint8)
+GROUPS = (1, 2, 4, 8)
+
+
+class Options(NamedTuple):
+    """The keywords of every product; docs/ops.md describes them. Arrays come first."""
+
+    c: Array = None
+    bias: Array = None
+    residual: Array = None
+    a_scale: Array = None
+    b_scale: Array = None
+    alpha: float = 1.0
+    beta: float = 0.0
+    activation: Any = None
+    residual_op: str = "add"
+    final_activation: Any = None
+    out_dtype: Any = None
+    precision: str = "ieee"
+    tile: Any = None
+    tune: bool = False
+    split_k: int | None = None
+    group: int = 8
+    persistent: bool = False
+
+    def arrays(self) -> dict[str, Array]:
+        return {name: x for name, x in zip(self._fields[:5], self) if x is not None}
+
+    def needs_z(self) -> bool:
+        """Whether the gradient depends on the values before the activation."""
+        multiplies = self.residual_op == "multiply"
+        return multiplies or self.activation is not None or self.final_activation is not None
+
+
+_OPTIONS_SCHEMA = (
+    "Tensor? c, Tensor? bias, Tensor? residual, Tensor? a_scale, Tensor? b_scale, float alpha, "
+    "float beta, str? activation, str residual_op, str? final_activation, str? out_dtype, "
+    "str precision, str? tile, bool tune, int? split_k, int group, bool persistent"
+)
+
+
+def _as_text(name: str, value: Any) -> str:
+    """An operator's arguments can be strings, but not kernels, tiles or NumPy's dtypes."""
+    if name == "out_dtype":
+        try:
+            return to_dtype(value).name
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"`out_dtype`: {error}") from None
+    return activations.name_of(name, value)
+
+
+def _check_options(options: Options) -> None:
+    checked_name(options.residual_op, "`residual_op`", ("add", "multiply"))
+    checked_name(options.precision, "`precision`", catalogue.PRECISIONS)
+    if options.beta != 0 and options.c is None:
+        raise ValueError(f"`beta` is {options.beta}, but there is no `c` for it to multiply")
+    if options.residual_op == "multiply" and options.residual is None:
+        raise ValueError("`residual_op` is 'multiply', but there is no `residual`")
+    if options.group not in GROUPS:
+        raise ValueError(f"`group` is {options.group}, but must be 1, 2, 4 or 8")
+    if options.split_k is not None and options.split_k < 1:
+        raise ValueError(f"`split_k` is {options.split_k}, but must be 1 or more")
+    if options.tile is not None:
+        catalogue.check_name(options.tile)
+        if options.tune:
+            raise ValueError("`tile` pins a tile and `tune` searches for one: pass one of them")
+
+
+def _result_dtypes(a: Array) -> tuple[DType, ...]:
+    """Those that a product may give; the first is the default."""
+    if dtype_of(a) in BYTES:
+        return (bl.int32, *BYTES, *FLOATS)
+    first = dtype_of(a) if dtype_of(a) in REALS else bl.float32
+    return first, *(dtype for dtype in FLOATS if dtype is not first)
+
+
+def _arithmetic_dtype(a: Array, out: Array, options: Options) -> DType:
+    """Integers stay exact where all else is whole. int64 keeps them from wrapping on the way."""
+    if dtype_of(a) not in BYTES or dtype_of(out) is bl.float64:
+        return bl.float64 if bl.float64 in (dtype_of(a), dtype_of(out)) else bl.float32
+    others = options.arrays().values()
+    if (
+        all(dtype_of(x).is_int() for x in others)
+        and all(float(factor).is_integer() for factor in (options.alpha, options.beta))
+        and {options.activation, options.final_activation} <= {None, "relu"}
+    ):
+        return bl.int64 if others or options.alpha != 1 else bl.int32
+    return bl.float64 if dtype_of(out) is bl.int32 else bl.float32
+
+
+class Product:
+    """One kind of product, as two operators: one that returns its result, and one that fills `out`.
+
+    `geometry` is whatever integers the kind needs besides its two operands.
+    `shape(a, b, geometry)` checks those and gives the result's shape, `problem(a, b, geometry)` is
+    what the main loop runs, and each of `gradients` is `(dz, other operand, own shape, geometry,
+    **options)` to the gradient of one operand.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        operands: tuple[str, str],
+        shape: Callable[..., Sequence[int]],
+        problem: Callable[..., Problem],
+        gradients: tuple[Callable[..., Array], Callable[..., Array]],
+    ) -> None:
+        self.operands, self.shape, self.problem, self.gradients = (
+            operands,
+            shape,
+            problem,
+            gradients,
+        )
+        inputs = f"Tensor {operands[0]}, Tensor {operands[1]}, SymInt[] geometry, {_OPTIONS_SCHEMA}"
+        self.returning = custom_op(
+            f"blockdsl::{name}({inputs}, bool keep_z) -> (Tensor, Tensor)",
+            self._allocate,
+            lambda results, *args: self._launch(*results, *args[:-1]),
+            self._backward,
+            self._save,
+        )
+        self.filling = custom_op(
+            f"blockdsl::{name}_out({inputs}, Tensor(a!) out) -> ()",
+            self._check_out,
+            self._fill,
+        )
+
+    def __call__(self, a: Array, b: Array, geometry: list[int], out: Array, **given: Any) -> Array:
+        constant: Callable[..., Any] = operator.call
+        for name in given:
+            if name not in Options._fields:
+                checked_name(name, "option", Options._fields)
+        recording = False
+        if is_tensor(a):
+            from blockdsl.ops import pytorch
+
+            constant, recording = pytorch.constant, pytorch.records_gradients(a, b, *given.values())
+        for name in ("activation", "final_activation", "out_dtype"):
+            if given.get(name) is not None:
+                given[name] = constant(_as_text, name, given[name])
+        if isinstance(given.get("tile"), catalogue.Tile):
+            given["tile"] = given["tile"].name
+        for name in ("a_scale", "b_scale"):
+            if isinstance(given.get(name), (int, float, np.floating, np.integer)):
+                given["alpha"] = given.get("alpha", 1.0) * float(given.pop(name))
+        options = Options(**given)
+        if out is None:
+            return self.returning(a, b, geometry, *options, recording and options.needs_z())[0]
+        if recording or (is_tensor(a) and pytorch.records_gradients(out)):
+            raise ValueError("`out` cannot be used where an argument requires a gradient")
+        self.filling(a, b, geometry, *options, out)
+        return out
+
+    def _check(self, a: Array, b: Array, geometry: list[int], options: Options) -> Sequence[int]:
+        _check_options(options)
+        arrays.check_dtype(self.operands[0], a, (*FLOATS, *BYTES))
+        partners = next((kind for kind in (FP8S, BYTES) if dtype_of(a) in kind), [dtype_of(a)])
+        arrays.check_dtype(self.operands[1], b, partners)
+        if options.out_dtype and to_dtype(options.out_dtype) not in _result_dtypes(a):
+            raise TypeError(f"`out_dtype` is {options.out_dtype}, which {a.dtype} cannot give")
+        shape = self.shape(a, b, geometry)
+        for name, x in options.arrays().items():
+            arrays.check_dtype(name, x, (*FLOATS, *INTS))
+            arrays.check_broadcast(name, x, shape)
+        return shape
+
+    def _allocate(self, a: Array, b: Array, geometry: list[int], *rest: Any) -> tuple[Array, Array]:
+        options, keep_z = Options(*rest[:-1]), rest[-1]
+        shape = self._check(a, b, geometry, options)
+        dtype = to_dtype(options.out_dtype or _result_dtypes(a)[0])
+        z = arrays.empty(a, shape if keep_z else (0,), dtype if dtype in REALS else bl.float32)
+        return arrays.empty(a, shape, dtype), z
+
+    def _check_out(self, a: Array, b: Array, geometry: list[int], *rest: Any) -> None:
+        options, out = Options(*rest[:-1]), rest[-1]
+        arrays.check_shape("out", out, *self._check(a, b, geometry, options))
+        asked = options.out_dtype
+        arrays.check_dtype("out", out, [to_dtype(asked)] if asked else _result_dtypes(a))
+
+    def _fill(self, nothing: None, a: Array, b: Array, geometry: list[int], *rest: Any) -> None:
+        options, out = Options(*rest[:-1]), rest[-1]
+        arrays.check_output(out, dict(zip(self.operands, (a, b))), options.arrays())
+        self._launch(out, None, a, b, geometry, *options)
+
+    def _launch(
+        self, out: Array, z: Array, a: Array, b: Array, geometry: list[int], *rest: Any
+    ) -> None:
+        options = Options(*rest)
+        if options.beta == 0:  # as in BLAS, `c` is then not read, and may hold anything
+            options = options._replace(c=None)
+        views = {name: view(x, out.shape) for name, x in options.arrays().items()}
+        finish = epilogue.Epilogue(
+            out=view(out),
+            z=view(z) if z is not None and z.shape == out.shape else None,
+            c=views.get("c"),
+            bias=views.get("bias"),
+            residual=views.get("residual"),
+            scales=tuple(views[name] for name in ("a_scale", "b_scale") if name in views),
+            activation=activations.named(options.activation),
+            final_activation=activations.named(options.final_activation),
+            multiply=bl.constexpr(options.residual_op == "multiply"),
+            dtype=_arithmetic_dtype(a, out, options),
+        )
+        how = schedule.Schedule(*(getattr(options, name) for name in schedule.Schedule._fields))
+        factors = float(options.alpha), float(options.beta)
+        schedule.launch(self.problem(a, b, geometry), finish, *factors, how)
+
+    def _save(
+        self, results: tuple[Array, Array], a: Array, b: Array, geometry: list[int], *rest: Any
+    ) -> tuple[Any, ...]:
+        """Only what the gradients need, so that the other tensors may be freed or changed."""
+        options = Options(*rest[:-1])
+        wanted = [name for name, x in options.arrays().items() if x.requires_grad]
+        shapes = [list(x.shape) if x.requires_grad else None for x in (a, b)]
+        scaled = "a_scale" in wanted or "b_scale" in wanted
+        operands = [x if other.requires_grad or scaled else None for x, other in ((a, b), (b, a))]
+        residual = options.residual if options.needs_z() else None
+        options = options._replace(c=None, bias=None, residual=residual)
+        return results[1], *operands, shapes, wanted, geometry, *options
+
+    def _backward(
+        self,
+        grad: Array,
+        z_grad: Array,
+        z: Array,
+        a: Array,
+        b: Array,
+        shapes: list[Any],
+        wanted: list[str],
+        geometry: list[int],
+        *rest: Any,
+    ) -> tuple[Array, ...]:
+        """Autograd itself sums a gradient over the axes along which its input was broadcast."""
+        options = Options(*rest)
+        dz = dresidual = grad if dtype_of(grad) in REALS else grad.float()
+        if options.needs_z():
+            arrays.check_shape("z", z, *grad.shape)
+            names, multiply = (options.activation, options.final_activation), options.residual_op
+            dz, dresidual = epilogue.gradient(dz, z, options.residual, *names, multiply != "add")
+        found = {"bias": dz, "residual": dresidual}
+        if "c" in wanted:
+            found["c"] = dz * options.beta
+        shared = {"alpha": options.alpha, "precision": options.precision, "tune": options.tune}
+        scaled = dz
+        for name, other in ("a_scale", "b_scale"), ("b_scale", "a_scale"):
+            if name in wanted:
+                rest_of = {other: getattr(options, other), "out_dtype": arrays.wide_dtype(dz)}
+                found[name] = dz * self(a, b, geometry, None, **shared, **rest_of)
+            if getattr(options, name) is not None:
+                scaled = scaled * getattr(options, name)
+        operands = []
+        for gradient, shape, other in zip(self.gradients, shapes, (b, a)):
+            if shape is not None:
+                dtype = other.dtype if dtype_of(other) in REALS else scaled.dtype
+                operands.append(
+                    gradient(scaled.to(dtype), other.to(dtype), shape, geometry, **shared)
+                )
+            else:
+                operands.append(None)
+        return *operands, None, *(found.get(name) for name in Options._fields)

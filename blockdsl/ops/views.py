@@ -1,0 +1,122 @@
+"""How the ops' kernels address memory: an array goes in as a `View`, and is read by index.
+
+    x.load((image, row, column, channel))
+
+takes one scalar or block for each axis, and gives 0 wherever a block runs past the array's end. So
+the kernels hold no strides and no edge masks. The launch specialises on each stride that is 1,
+and the compiler recovers vector accesses and bulk copies from that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import blockdsl.language as bl
+from blockdsl.language.composite import Composite
+from blockdsl.ops.arrays import Array, strides_of
+from blockdsl.runtime.kernel import kernel
+
+# Annotations that a launch acts on. To a type checker, such a parameter is what the body makes it.
+if TYPE_CHECKING:
+    constexpr = Any
+    float64 = Any
+else:
+    constexpr, float64 = bl.constexpr, bl.float64
+
+Block = Any  # a block, a scalar, or a number that is known at compile time
+Index = tuple[Block, ...]
+
+_INT32_LIMIT = 2**31 - 2**21  # leaves room to round a size up to whole blocks
+_ZERO = bl.constexpr(0)
+
+
+def count(n: int) -> Block:
+    """A size as a kernel's argument: an int64 if it is large, which widens all that it meets."""
+    return n if n < _INT32_LIMIT else np.int64(n)
+
+
+@dataclass(frozen=True)
+class View(Composite):
+    """An array with its sizes, and its strides in elements. Both are None on a broadcast axis."""
+
+    data: Any
+    sizes: Index
+    strides: Index
+
+    @kernel
+    def locate(self, index: Index, mask: Block) -> tuple[Block, Block]:
+        """Pointers, and which of them are before the end. A scalar index must be in range."""
+        pointers = self.data
+        for i, size, stride in zip(index, self.sizes, self.strides):
+            if stride is not None:
+                pointers += i * stride
+                if getattr(i, "shape", ()):
+                    mask &= i < size
+        return pointers, mask
+
+    @kernel
+    def load(self, index: Index, mask: Block = True) -> Block:
+        return bl.load(*self.locate(index, mask))
+
+    @kernel
+    def store(self, index: Index, value: Block) -> None:
+        pointers, mask = self.locate(index, True)
+        bl.store(pointers, value.to(self.data.dtype.element_ty), mask)
+
+
+def view(x: Array, shape: Sequence[int] | None = None) -> Any:
+    """`x` as a `View`, broadcast to `shape`; None stays None. Offsets are int64 if they must be."""
+    if x is None:
+        return None
+    own = [(n, stride if n > 1 else 0) for n, stride in zip(x.shape, strides_of(x))]
+    if own and own[-1][0] == 1 and all(stride != 1 for _, stride in own):
+        own[-1] = 1, 1  # any stride is right there, and this one makes the axis contiguous
+    integer = int if sum(n * abs(stride) for n, stride in own) < _INT32_LIMIT else np.int64
+    axes: list[Any] = [(count(n), integer(stride) or _ZERO) for n, stride in own]
+    if shape is not None:
+        axes = [(None, None)] * (len(shape) - x.ndim) + axes
+        axes = [axis if axis[0] == n else (None, None) for axis, n in zip(axes, shape)]
+    return View(x, tuple(size for size, _ in axes), tuple(stride for _, stride in axes))
+
+
+@kernel
+def unravel(flat: Block, sizes: Index) -> Index:
+    """The index of position `flat` in row-major order. The first axis takes what is left over."""
+    index: Index = ()
+    for size in sizes[:0:-1]:
+        flat, index = flat // size, (flat % size, *index)
+    return (flat, *index)[: len(sizes)]
+
+
+@dataclass(frozen=True)
+class Axes(Composite):
+    """Some axes of an array, walked in blocks as if they were one axis.
+
+    `run` is a constant power of two that divides the last size. A block that is no longer stays
+    on that axis, so its other indices are scalars and its elements are evenly spaced.
+    """
+
+    sizes: Index
+    length: Block
+    run: Any
+
+    @kernel
+    def block(self, number: Block, SIZE: int, axis: int) -> Index:
+        """The index of the `number`-th block of `SIZE` elements, laid along `axis` of a tile."""
+        within = bl.expand_dims(bl.arange(0, SIZE), 1 - axis)
+        number = number.to(bl.to_tensor(self.length).dtype)
+        if self.run < SIZE:
+            return unravel(number * SIZE + within, self.sizes)  # type: ignore[no-any-return]
+        *outer, inner = unravel(number, (*self.sizes[:-1], self.sizes[-1] // SIZE))
+        return (*outer, inner * SIZE + within)
+
+
+def axes(*sizes: int, aligned: bool = False) -> Axes:
+    """With `aligned`, code is specialised on the power of two that divides the last size."""
+    run = math.gcd(sizes[-1], 512) if aligned else 0
+    return Axes(tuple(map(count, sizes)), count(math.prod(sizes)), bl.constexpr(run))
