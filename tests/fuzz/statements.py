@@ -42,7 +42,7 @@ class Statements(Values):
             self.room -= 1
             if self.room < 0 and statements:
                 break
-            weights = {"define": 5, "store": 1, "tile": 2, "atomic": 0.7, "in_place": 0.8}
+            weights = {"define": 5, "store": 1, "tile": 2, "atomic": 0.7, "in_place": 1.2}
             weights["update"] = 6 * bool(self.depth and self.scope)
             weights["swap"] = 1.5 * bool(self.depth and self.scope)
             weights["leave"] = 0.3 + self.loops
@@ -66,7 +66,7 @@ class Statements(Values):
         return statements
 
     def define(self):
-        dtype = self.choice(FP8S) if self.chance(0.03) else self.dtype()
+        dtype = self.choice(FP8S) if self.chance(0.06) else self.dtype()
         tame = dtype in FLOATS and self.chance(0.2)
         value = self.value(dtype, self.shape(), self.randint(1, self.nesting), tame)
         return [Code(f"{self.variable(dtype, value.shape, tame)} = @0", [value])]
@@ -111,7 +111,7 @@ class Statements(Values):
 
     def store(self, value=None):
         value = value or self.value(self.dtype(), self.shape(), self.nesting)
-        dtype = value.dtype if value.dtype in FP8S or self.chance(0.8) else self.dtype()
+        dtype = value.dtype if value.dtype in FP8S or self.chance(0.85) else self.dtype()
         at = self.own("out", dtype, value.shape)
         if self.chance(0.3):
             return [Code(f"bl.store({at}, @0, @1)", [value, self.mask(value.shape, 2)])]
@@ -203,12 +203,15 @@ class Statements(Values):
         read = f"bl.load({read} + {start} + {offsets})"
         written += f" + {start} + {others if kind == 'shuffled' else offsets}"
         parts = [self.value(dtype, shape, 1), self.mask(shape, 1)]
-        old = self.variable(dtype, shape)
-        mask = ", @1" * self.chance(0.3)
-        lines = [f"{old} = {read}", f"bl.store({written}, {old} + @0{mask})"]
+        old, mask = self.name("old"), ", @1" * self.chance(0.3)
+        views = [old, old, old] + [f"bl.flip({old})"] * (kind != "same" and bool(shape))
+        new = self.choice([f"{view} + @0" for view in views] + ["@0"])
+        lines = [f"{old} = {read}", f"bl.store({written}, {new}{mask})"]
         if kind != "same":  # on a CPU, a load has ended before a later store begins
             lines = [lines[0], "if ON_GPU: bl.debug_barrier()", lines[1], "bl.debug_barrier()"]
-        if self.chance(0.5):
+        if new == "@0" or self.chance(0.3):
+            lines.append(f"{self.variable(dtype, shape)} = {old}")
+        if self.chance(0.4):
             lines.append(f"{self.variable(dtype, shape)} = {read}")
             lines += ["bl.debug_barrier()"] * (kind != "same")
         return [Code("\n".join(lines), parts)]

@@ -202,7 +202,7 @@ class Values(random.Random):
         elif tame:
             kind = self.pick(leaf=2, load=3, view=2, cast=1, taming=3, select=1)
         else:
-            kind = self.pick(leaf=2, load=2, view=4, cast=2, select=1, arithmetic=7, fold=3, dot=2)
+            kind = self.pick(leaf=2, load=2, view=4, cast=3, select=1, arithmetic=7, fold=3, dot=2)
         if kind == "leaf":
             return self.leaf(dtype, shape, tame)
         if kind == "load":
@@ -255,15 +255,15 @@ class Values(random.Random):
 
     def cast(self, dtype, shape, sub):
         source = self.choice(FLOATS) if dtype in FP8S else self.dtype()
-        if dtype in FLOATS and self.chance(0.2):
-            source = self.choice(FP8S)
+        if dtype in FLOATS and self.chance(0.6):
+            source = self.choice((*FP8S[:3], *FLOATS, "float32", "float64"))
         x = sub(source)
         if x.tame and dtype in UNSIGNED:
             return f"bl.abs(@0).to(bl.{dtype})", x
-        narrows = source in FLOATS and dtype in FLOATS and bits_of(dtype) < bits_of(source)
+        narrows = source in FLOATS and dtype in FLOATS + FP8S and bits_of(dtype) < bits_of(source)
         if source in INTS and bits_of(source) == bits_of(dtype) and not x.tame and self.chance(0.5):
             return f"@0.to(bl.{dtype}, bitcast=True)", x
-        rounding = ", fp_downcast_rounding='rtz'" if narrows and self.chance(0.3) else ""
+        rounding = ", fp_downcast_rounding='rtz'" if narrows and self.chance(0.5) else ""
         return f"@0.to(bl.{dtype}{rounding})", x
 
     def taming(self, dtype, shape, sub):
