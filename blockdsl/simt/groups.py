@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
+from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.simt.context import Context
 from blockdsl.simt.layout import Bases, Layout, bits, log2, span
@@ -53,6 +54,38 @@ def start_products(program: Program, context: Context) -> Program:
         return [product, done], done
 
     return pin(program, lambda node: node.op is Op.DOT and _suits_groups(node, context), started)
+
+
+def delay_waits(program: Program, context: Context) -> Program:
+    """Wait for a product only where it is needed, so that those which follow start behind it."""
+    if not context.options.overlap or not any(
+        e.op is TileOp.AWAIT for e in all_effects(program.body)
+    ):
+        return program
+    counts: dict[UOp, int] = {}
+
+    def arranged(nodes: list[UOp]) -> list[UOp]:
+        placed: list[UOp] = []
+        waits: dict[UOp, int] = {}  # each with the count of products that have started since
+        for node in nodes:
+            ends_all = node.is_effect and node.op not in (TileOp.PRODUCT, TileOp.AWAIT, Op.LOAD)
+            for wait in [each for each in waits if ends_all or each in node.src]:
+                counts[wait] = waits.pop(wait)
+                placed.append(wait)
+            if node.op is TileOp.PRODUCT:
+                waits = {wait: count + 1 for wait, count in waits.items()}
+            if node.op is TileOp.AWAIT and not node.arg and node.src[0].op is TileOp.PRODUCT:
+                waits[node] = 0
+            else:
+                placed.append(node)
+        counts.update(waits)
+        return [*placed, *waits]
+
+    def recounted(wait: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
+        new = UOp(TileOp.AWAIT, wait.type, src, counts.get(wait, wait.arg))
+        return [new], new
+
+    return pin(program, lambda node: node.op is TileOp.AWAIT, recounted, arranged)
 
 
 def _columns(context: Context) -> int:

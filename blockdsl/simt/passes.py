@@ -10,7 +10,7 @@ from blockdsl.passes.driver import Pass
 from blockdsl.simt.barriers import place_shared
 from blockdsl.simt.bulk import store_in_bulk
 from blockdsl.simt.context import Context
-from blockdsl.simt.groups import start_products
+from blockdsl.simt.groups import delay_waits, start_products
 from blockdsl.simt.lower import lower_to_threads
 from blockdsl.simt.masks import skip_full_masks
 from blockdsl.simt.ops import ThreadOp
@@ -53,6 +53,7 @@ SIMT_PASSES: tuple[Pass[Context], ...] = (
     Pass(store_in_bulk),  # before the dots that it looks for become products
     Pass(start_products),
     Pass(pipeline_loops),  # after products: it moves their waits
+    Pass(delay_waits),
     Pass(lower_to_threads, thread_types),
     Pass(order_shared, thread_types),
     Pass(rotate_loops, thread_types),

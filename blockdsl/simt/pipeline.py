@@ -56,7 +56,10 @@ def pipeline_loops(program: Program, context: Context) -> Program:
         if loop.op is not Op.FOR or loop.src[0].is_const(1):
             return None
         asked = context.options.num_stages if loop.arg.num_stages is None else loop.arg.num_stages
-        stages, body = asked - context.fewer_stages, Body(loop)
+        body = Body(loop)
+        stages = asked - context.fewer_stages
+        if asked > 2 and not body.products:  # as in Triton, registers count as one stage
+            stages = asked - 1
         loads = _early_loads(body, context, effects) if stages > 1 else {}
         if not loads:
             return None

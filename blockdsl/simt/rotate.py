@@ -1,14 +1,14 @@
 """Keeps the tensor cores busy across the barrier of a pipelined loop.
 
-A trip begins with a wait, a barrier and the loads of its first fragments, and nothing can be
-multiplied until they are done. So they move into the trip before, ahead of its last products:
+A trip begins with a head: a wait, a barrier, the copies that refill a slot, and the loads of the
+first fragments. Nothing can be multiplied until that is done. So the head moves into the trip
+before, ahead of its last products:
 
-    wait; barrier; a = load(0)                      first = (wait; barrier; load(0))
-    copy; mma(a)                        becomes     loop:  copy; mma(first)
-    b = load(1); mma(b)                                    b = load(1)
-                                                           first = (wait; barrier; load(0)); mma(b)
+    loop:  a = head()                               a = head()
+           mma(a)                   becomes         loop:  mma(a)
+           b = load(); mma(b)                              b = load(); a = head(); mma(b)
 
-After the last trip this reads a slot that was filled with zeros, and nothing uses the result.
+After the last trip the head copies nothing, and reads a slot of zeros that nothing uses.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ from collections.abc import Sequence
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import sequence, substitute, transform
 from blockdsl.ir.traverse import all_effects
-from blockdsl.ir.uop import Program, Region, UOp, region
+from blockdsl.ir.uop import VOID, Program, Region, UOp, region
 from blockdsl.simt.context import Context
 from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.shared import buffers_of
 
+BUSY_BYTES = 512  # beyond this, the head has no room beside the last products
 CARRIED_BYTES = 128  # of fragments, in each thread
 
 
@@ -35,48 +36,55 @@ def rotate_loops(program: Program, context: Context) -> Program:
 
 def _is_pipelined(loop: UOp) -> bool:
     ops = [effect.op for effect in loop.body.effects] if loop.op is Op.FOR else []
-    synchronous = ThreadOp.MMA in ops and ThreadOp.SIGNAL_WAIT not in ops
-    return synchronous and ops[:2] == [ThreadOp.COPY_WAIT, Op.BARRIER]
+    only_copies = not {ThreadOp.SIGNAL_WAIT, ThreadOp.GROUP_MMA} & set(ops)
+    pipelined = only_copies and ThreadOp.MMA in ops and ops[:2] == [ThreadOp.COPY_WAIT, Op.BARRIER]
+    return pipelined and _busy_bytes(loop.body) <= BUSY_BYTES
 
 
-def _first_loads(body: Region) -> list[UOp]:
-    """Those from this loop's rings, whose addresses depend only on the slot."""
-    loads, room, rings = [], CARRIED_BYTES, set(buffers_of(body.effects[0]))
-    for effect in body.effects:
+def _busy_bytes(body: Region) -> int:
+    """Of each thread's accumulators, and of the operands that it keeps from before the loop."""
+    products = [effect for effect in body.effects if effect.op is ThreadOp.MMA]
+    held = [product for product in products if product.src[2] not in products]
+    operands = [x for product in products for x in product.src[:2]]
+    pieces = {piece for x in operands for piece in (x.src if x.op is ThreadOp.PICK else [x])}
+    kept = [x for x in pieces if x.op is ThreadOp.SHARED_LOAD and x not in body.effects]
+    return sum(x.numel * x.dtype.itemsize for x in (*held, *kept))
+
+
+def _head(body: Region) -> list[UOp]:
+    """Loads from shared memory queue behind copies, so they go first."""
+    wait, barrier, *effects = body.effects
+    end = [effect.op for effect in effects].index(ThreadOp.COPY_COMMIT) + 1
+    loads, room, rings = [], CARRIED_BYTES, set(buffers_of(wait))
+    for effect in effects[end:]:
         if effect.op is ThreadOp.MMA:
             break
         if effect.op is ThreadOp.SHARED_LOAD and rings.issuperset(buffers_of(effect)):
             room -= effect.numel * effect.dtype.itemsize
             loads += [effect] * (room >= 0)
-    return loads
-
-
-def _copies_later(effects: Sequence[UOp]) -> list[UOp]:
-    """Loads from shared memory queue behind copies, so with stages to spare those start halfway."""
-    copies = [each for each in effects if each.op in (ThreadOp.COPY, ThreadOp.COPY_COMMIT)]
-    others = [each for each in effects if each not in copies]
-    products = [at for at, each in enumerate(others) if each.op is ThreadOp.MMA]
-    middle = products[(len(products) - 1) // 2]
-    return [*others[:middle], *copies, *others[middle:]]
+    return [wait, barrier, *loads, *effects[:end]]
 
 
 def _rotated(loop: UOp) -> UOp:
-    body, loads = loop.body, _first_loads(loop.body)
-    head = [*body.effects[:2], *loads]
+    body, head = loop.body, _head(loop.body)
+    carried = {effect: UOp(Op.ARG, effect.type) for effect in head if effect.type != VOID}
 
-    def copy_of_head(values: Sequence[UOp]) -> list[UOp]:
-        carried = dict(zip(body.args[1:], values))
-        return [effect.with_src(substitute(effect.src, carried)) for effect in head]
+    def copy_of_head(args: Sequence[UOp]) -> dict[UOp, UOp]:
+        new = dict(zip(body.args, args))
+        for effect in head:
+            new[effect] = effect.with_src(substitute(effect.src, new))
+        return {effect: new[effect] for effect in head}
 
-    early, fragments = copy_of_head(loop.src[1:-1]), [UOp(Op.ARG, load.type) for load in loads]
-    late = copy_of_head(body.results)
-    gone = {effect: sequence([]) for effect in head[:2]}
-    gone |= {load: sequence([], fragment) for load, fragment in zip(loads, fragments)}
-    [rest] = substitute([body], gone)
+    [rest] = substitute([body], {each: sequence([], carried.get(each, ())) for each in head})
     assert isinstance(rest, Region)
-    effects = _copies_later(rest.effects) if head[0].arg else list(rest.effects)
-    last = max(at for at, effect in enumerate(effects) if effect.op is not ThreadOp.MMA) + 1
-    effects[last:last] = late
-    new = region([*rest.args, *fragments], effects, [*rest.results, *late[2:]])
-    rotated = loop.with_src((*loop.src[:-1], *early[2:], new))
-    return sequence([*early, rotated], rotated)
+    counter = body.args[0]
+    early = copy_of_head([counter.const_like(0), *loop.src[1:-1]])
+    late = copy_of_head([counter + 1, *rest.results])
+    indices = [effect for effect in late.values() if effect.op is ThreadOp.LOAD]
+    last = len(rest.effects) - (rest.effects[-1].op is ThreadOp.MMA)
+    effects = [*indices, *rest.effects[:last]]  # loads of indices get a whole trip to arrive
+    effects += [*(each for each in late.values() if each not in indices), *rest.effects[last:]]
+    results = [*rest.results, *(late[each] for each in carried)]
+    new = region([*rest.args, *carried.values()], effects, results)
+    rotated = loop.with_src((*loop.src[:-1], *(early[each] for each in carried), new))
+    return sequence([*early.values(), rotated], rotated)

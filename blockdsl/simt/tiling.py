@@ -86,7 +86,7 @@ def plan_tiling(dot: UOp, context: Context, *, by_rows: bool, held: Layout | Non
     batch, rows, columns = list(axes.batch), list(axes.m[m_bits:]), list(axes.n[n_bits:])
     warps = []
     for _ in range(context.warp_bits):
-        taller = by_rows or not columns or m_bits + len(rows) >= n_bits + len(columns)
+        taller = by_rows or not columns or m_bits + len(rows) > n_bits + len(columns)
         side = batch or (rows if rows and taller else columns)
         warps.append(side.pop(0) if side else 0)
 

@@ -10,7 +10,7 @@ from blockdsl.backends.nvidia.binary import PtxBinary
 from blockdsl.backends.nvidia.chips import CHIPS, NvidiaChip
 from blockdsl.backends.nvidia.driver import device_target
 from blockdsl.backends.nvidia.legalize import fuse_products, legalize_for
-from blockdsl.backends.nvidia.render import entry_name, render
+from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
 from blockdsl.errors import OutOfResources
 from blockdsl.ir.uop import Program
 from blockdsl.passes.common import COMMON_PASSES
@@ -77,6 +77,11 @@ def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBina
         param_types=tuple(param.dtype for param in program.params),
         param_names=tuple(param.arg.name for param in program.params),
         notes=tuple(context.notes),
+        traps={
+            each.loc[:2]: each.arg
+            for each in silent_assertions(lowered, context.options)
+            if each.loc
+        },
         raw_pointers=makes_raw_pointers(program),
         tensor_maps=tuple(context.tensor_maps),
     )

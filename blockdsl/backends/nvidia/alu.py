@@ -8,7 +8,7 @@ from __future__ import annotations
 from blockdsl.backends.nvidia.chips import MATRIX_TYPES, NvidiaChip
 from blockdsl.backends.nvidia.legalize import INSTRUCTIONS
 from blockdsl.backends.nvidia.writer import FALSE, TRUE, Operands, Writer, chunks, kind_of
-from blockdsl.ir.dtypes import FP8S, INTS, DType, bf16, fp16, fp32, fp64, pointee, u1
+from blockdsl.ir.dtypes import FP8S, INTS, DType, bf16, fp16, fp32, fp64, i8, pointee, u1, u8
 from blockdsl.ir.ops import Group, Op, OpKind, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
@@ -59,6 +59,7 @@ class Function(Writer):
         self.module: dict[str, None] = {}  # the declarations that it needs before it
         self.strings: dict[str, str] = {}
         self.local_bytes = 0
+        self.traps = False  # whether a failed assertion only stops the kernel, with no message
 
     def each(self, dtype: DType, opcode: str, sources: Sources) -> Operands:
         kind = kind_of(dtype)
@@ -230,6 +231,21 @@ def _from_fp8(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
     halves = f.each(fp16, "cvt.u16.u32", [pairs])
     words = f.each(fp32, f"cvt.rn.f16x2.{MATRIX_TYPES[x.dtype]}x2", [halves])
     return f.elements(words, fp16, node.numel)
+
+
+@rules.rule(Pat(Op.CAST, Pat(name="x", dtype=(i8, u8)), dtype=fp16))
+def _from_bytes(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
+    """Under the byte 0x64, an unsigned byte b makes the half 1024 + b."""
+    words = f.words(sources[0], x.dtype)
+    if x.dtype is i8:
+        words = [f.pure("b32", "xor.b32", word, "0x80808080") for word in words]
+    [bias] = f.words([f.constant(1024 - x.dtype.min, fp16)] * 2, fp16)
+    biased = [
+        f.pure("b32", "prmt.b32", w, "0x64", at) for w in words for at in ("0x4140", "0x4342")
+    ]
+    return f.elements(
+        [f.pure("b32", "sub.rn.f16x2", each, bias) for each in biased], fp16, node.numel
+    )
 
 
 @rules.rule(Pat(Op.CAST, dtype=FP8S))

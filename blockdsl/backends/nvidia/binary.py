@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from blockdsl.backends.base import Argument, Buffer, Device, GpuBinary, Grid
 from blockdsl.backends.nvidia import cubin, driver
+from blockdsl.errors import KernelFault
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.numerics import bits_of
 from blockdsl.simt.context import Note
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 LARGEST_STRIDE = 1 << 40  # bytes, in a tensor map
 L2_PROMOTION = 128
+LAUNCHES_KEPT = 1024  # whose arguments have been checked against the maps
 
 
 @dataclasses.dataclass
@@ -33,9 +35,12 @@ class PtxBinary(GpuBinary):
     param_types: tuple[DType, ...]
     param_names: tuple[str, ...]
     notes: tuple[Note, ...] = ()
+    # The message of each assertion that only traps, by its file and line.
+    traps: dict[tuple[str, int], str] = dataclasses.field(default_factory=dict)
     raw_pointers: bool = False  # whether it may reach memory that is no argument's
     tensor_maps: tuple[MapRecipe, ...] = ()
     fallback: PtxBinary | None = None
+    _described: dict[object, bool] = dataclasses.field(default_factory=dict, repr=False)
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         return {
@@ -44,9 +49,15 @@ class PtxBinary(GpuBinary):
         }
 
     def variant(self, args: Sequence[Argument]) -> PtxBinary:
-        if self.fallback is None or all(_describes(recipe, args) for recipe in self.tensor_maps):
+        if self.fallback is None:
             return self
-        return self.fallback
+        key = tuple([arg[:4] if isinstance(arg, Buffer) else arg for arg in args])
+        if (described := self._described.get(key)) is None:
+            if len(self._described) >= LAUNCHES_KEPT:
+                self._described.clear()
+            described = all(_describes(recipe, args) for recipe in self.tensor_maps)
+            self._described[key] = described
+        return self if described else self.fallback
 
     def parameters(self, args: Sequence[Argument]) -> list[bytes | Buffer | TensorMap]:
         """One for each argument, and then the tensor maps."""
@@ -69,14 +80,24 @@ class PtxBinary(GpuBinary):
             self._pointer(at, value) if isinstance(value, Buffer) else value
             for at, value in enumerate(chosen.parameters(args))
         ]
-        return run_ptx(
-            chosen.ptx,
-            values,
-            grid=grid,
-            threads=self.threads,
-            shared_bytes=chosen.shared_bytes,
-            checked=not self.raw_pointers,
-        )
+        try:
+            return run_ptx(
+                chosen.ptx,
+                values,
+                grid=grid,
+                threads=self.threads,
+                shared_bytes=chosen.shared_bytes,
+                checked=not self.raw_pointers,
+            )
+        except KernelFault as fault:
+            if (
+                fault.location
+                and fault.location[:2] in self.traps
+                and fault.cause.startswith("trap ")
+            ):
+                cause = f"assertion failed {fault.cause[5:]}: {self.traps[fault.location[:2]]}"
+                raise KernelFault(cause, "", fault.location) from None
+            raise
 
     def _pointer(self, position: int, buffer: Buffer) -> Pointer:
         from blockdsl.sim import Pointer

@@ -69,6 +69,9 @@ def _print(f: Function, sources: Sources, node: UOp) -> Operands:
 
 @rules.rule(Pat(Op.ASSERT))
 def _assert(f: Function, sources: Sources, node: UOp) -> Operands:
+    if f.traps:
+        f.do("trap", when=f"!{f.held(sources[0][0], 'pred')}")
+        return ()
     f.module[_ASSERTFAIL] = None
     file, line = (node.loc.file, node.loc.line) if node.loc else ("", 0)
     after = f.label()

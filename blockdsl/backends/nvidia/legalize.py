@@ -76,7 +76,8 @@ def float_to_byte(cast: UOp, x: UOp) -> UOp:
 
 @general.rule(Pat(Op.CAST, Pat(name="x", dtype=(i8, u8)), dtype=FLOATS))
 def byte_to_float(cast: UOp, x: UOp) -> UOp:
-    return x.cast(dtypes.i16).cast(cast.dtype)
+    """A half holds any byte, and needs no instruction of the slow conversion unit."""
+    return cast if cast.dtype is fp16 else x.cast(fp16).cast(cast.dtype, cast.arg)
 
 
 @general.rule(Pat(ThreadOp.PRINT))

@@ -33,7 +33,7 @@ class Vector(NamedTuple):
 
     @property
     def packed(self) -> bool:
-        return self.dtype.bits < 32 and self.count > 1
+        return 1 < self.dtype.bits < 32 and self.count > 1
 
     @property
     def kind(self) -> str:

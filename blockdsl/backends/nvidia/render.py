@@ -14,18 +14,30 @@ from blockdsl.errors import Location
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.traverse import Schedule, toposort
+from blockdsl.ir.traverse import Schedule, all_effects, toposort
 from blockdsl.ir.uop import Program, Region, UOp
 from blockdsl.passes.math.rare import RARE, common_sources
+from blockdsl.simt.ops import ThreadOp
 
 _RESERVED = ("_", "WARP_SZ", "function_name", "inlined_at", "vprintf", "__assertfail")
 
 control = Rules[Operands]()
 
 
+def silent_assertions(program: Program, options: Options) -> list[UOp]:
+    """Printing a message is a call, which costs registers and makes `ptxas` serialise `wgmma`."""
+    effects = list(all_effects(program.body))
+    if options.debug or not any(
+        effect.op in (ThreadOp.MMA, ThreadOp.GROUP_MMA) for effect in effects
+    ):
+        return []
+    return [effect for effect in effects if effect.op is Op.ASSERT]
+
+
 class Kernel(alu.Function):
     def __init__(self, program: Program, chip: NvidiaChip, options: Options) -> None:
         super().__init__(program.name, chip, options.enable_fp_fusion)
+        self.traps = bool(silent_assertions(program, options))
         self.schedule = Schedule(program.body)
         self.common = set(toposort([program.body], common_sources))
         self.operands: dict[UOp, Operands] = {}
