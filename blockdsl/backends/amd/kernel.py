@@ -93,7 +93,7 @@ class Kernel(Function):
         ]
         return self.call(f"llvm.amdgcn.{name}", result, values, lanes)
 
-    def choose(
+    def branch(
         self,
         condition: Value,
         then: Callable[[], list[Value]],

@@ -175,7 +175,7 @@ def _under_masks(
         def idle(numbers: list[int] = numbers) -> list[Value]:
             return [skipped(number) for number in numbers] if skipped else []
 
-        results.update(zip(numbers, thread.kernel.choose(mask.value, active, idle)))
+        results.update(zip(numbers, thread.kernel.branch(mask.value, active, idle)))
     return [results[number] for number in sorted(results)]
 
 
@@ -256,7 +256,7 @@ def _shared_store(thread: Thread, store: UOp) -> Registers:
             address.store(to_raw(vector), _vector_bytes(store, store.src[3]))
         return []
 
-    thread.kernel.choose(thread.scalar(store.src[2]), perform, list)
+    thread.kernel.branch(thread.scalar(store.src[2]), perform, list)
     return []
 
 

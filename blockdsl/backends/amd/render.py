@@ -174,7 +174,7 @@ class _Walk:
             return self._flatten(region.results)
 
         then, otherwise = (functools.partial(arm, region) for region in node.regions)
-        merged = self.kernel.choose(self.thread.scalar(node.src[0]), then, otherwise)
+        merged = self.kernel.branch(self.thread.scalar(node.src[0]), then, otherwise)
         self.tuples[node] = self._regroup(merged, node.body.results)
 
     def _rare(self, where: UOp) -> Registers:
@@ -192,5 +192,5 @@ class _Walk:
 
         conditions = [register.value for register in self.thread.registers[where.src[0]]]
         wanted = functools.reduce(operator.or_, conditions)
-        merged = self.kernel.choose(wanted, select, lambda: self._flatten(where.src[2:]), False)
+        merged = self.kernel.branch(wanted, select, lambda: self._flatten(where.src[2:]), False)
         return self._regroup(merged, [where])[0]

@@ -126,7 +126,7 @@ def _multiply(decoder: Decoder, a: _Operand, b: _Operand, c: Value, size: int, d
         if batch.gather(lanes, wave):
             return True
         present = batch.geometry.by_warp(lanes.mask)
-        if not lanes.everyone and some(present.any(axis=1) & ~present.all(axis=1)):
+        if not lanes.everyone and some(present != present[:, :1]):
             raise KernelFault("a matrix instruction needs every lane of its wave")
         (left, bad_rows), (right, bad_columns) = matrix(batch, lanes, a), matrix(batch, lanes, b)
         old, undefined = batch.registers.read_columns(c.slots)

@@ -25,6 +25,7 @@ LOWEST = -(2**31)
         ("call i32 @llvm.abs.i32(i32 %x0, i1 false)", LOWEST, 0, LOWEST),
         ("call i32 @llvm.fshl.i32(i32 %x0, i32 %x1, i32 36)", 1, LOWEST, 24),
         ("call i32 @llvm.fshr.i32(i32 %x0, i32 %x1, i32 0)", 1, 7, 7),
+        ("call i32 @llvm.bitreverse.i32(i32 %x0)", 6, 0, 0x60000000),
         ("call i32 @llvm.ctpop.i32(i32 %x0)", -2, 0, 31),
         ("call i32 @llvm.ctlz.i32(i32 %x0, i1 false)", 5, 0, 29),
         ("call i32 @llvm.cttz.i32(i32 %x0, i1 false)", 0, 0, 32),
