@@ -20,7 +20,7 @@ import operator
 from typing import NamedTuple
 
 from blockdsl.backends.cpu.abi import Site
-from blockdsl.backends.cpu.ops import CpuOp, Extent, fold_with
+from blockdsl.backends.cpu.ops import STRIDE_LIMIT, CpuOp, Extent, fold_with
 from blockdsl.ir.dtypes import i32, i64, pointee, u1, u64
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, transform
@@ -33,7 +33,6 @@ from blockdsl.passes.math.rare import rarely
 from blockdsl.passes.ranges import range_of
 
 _PIECE = 16  # the most lanes that any target has
-_STRIDE_LIMIT = 1 << 36  # Below it, no sum over a block's axes can overflow.
 
 
 class _Mask(NamedTuple):
@@ -199,8 +198,8 @@ def _box_within(site: Site, spacing: Affine, bounds: Bounds, size: int) -> UOp:
         first += stride.lt(0).where(high, low) * stride
         reach += (high - low) * abs(stride)
         values = range_of(stride)
-        if max(-values.low, values.high) > _STRIDE_LIMIT:
-            modest &= abs(stride).cast(u64).le(_STRIDE_LIMIT)
+        if max(-values.low, values.high) > STRIDE_LIMIT:
+            modest &= abs(stride).cast(u64).le(STRIDE_LIMIT)
     address = spacing.origin.bitcast(u64) + (first * size).cast(u64)
     return _within(site, address, ((reach + 1) * size).cast(u64)) & modest | empty
 

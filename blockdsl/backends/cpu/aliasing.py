@@ -23,7 +23,8 @@ def _meet(a: Groups, b: Groups) -> bool:
 class Aliasing:
     def __init__(self, program: Program) -> None:
         writes = [e for e in all_effects(program.body) if e.op in (Op.STORE, Op.ATOMIC)]
-        self._read = {_groups(e) for e in all_effects(program.body) if e.op is Op.LOAD}
+        loads = (effect for effect in all_effects(program.body) if effect.op is Op.LOAD)
+        self._read = {_identity(root) for load in loads for root in roots_of(load.src[0]) or ()}
         self._has_atomics = any(write.op is Op.ATOMIC for write in writes)
         self._written = {_groups(write) for write in writes}
         self._integer_atomics = {
@@ -34,9 +35,9 @@ class Aliasing:
         """Whether nothing in the kernel writes what `load` reads."""
         return not any(_meet(_groups(load), written) for written in self._written)
 
-    def is_write_only(self, store: UOp) -> bool:
-        """Whether no program reads what `store` writes, or could be told that it is there."""
-        return not self._has_atomics and not any(_meet(_groups(store), read) for read in self._read)
+    def is_write_only(self, param: UOp) -> bool:
+        """Whether no program loads through an argument, or can tell another what it has stored."""
+        return not self._has_atomics and _identity(param) not in self._read
 
     def meets_integer_atomic(self, access: UOp) -> bool:
         return any(_meet(_groups(access), groups) for groups in self._integer_atomics)
@@ -52,8 +53,8 @@ class Aliasing:
         first, second = a.src[0], b.src[0]
         if first.op is not CpuOp.STRIDED or (second.op, second.type) != (first.op, first.type):
             return False
-        (origin, *strides), (other_origin, *other_strides) = first.src, second.src
-        if origin.shape or strides != other_strides or _spelling(origin) != _spelling(other_origin):
+        strides = first.src[1:]
+        if first.src[0].shape or strides != second.src[1:] or not same_origin(a, b):
             return False
         if any(stride.op is not Op.CONST for stride in strides):
             return False
@@ -65,11 +66,21 @@ class Aliasing:
         return True
 
 
+def same_origin(a: UOp, b: UOp) -> bool:
+    """Whether two accesses through a STRIDED are known to start at one address."""
+    return _spelling(a.src[0].src[0]) == _spelling(b.src[0].src[0])
+
+
 def _spelling(pointer: UOp) -> list[object]:
     """A scalar pointer's offsets and base, in which twins are equal."""
     parts: list[object] = []
     while pointer.op is Op.INDEX:
         pointer, offset = pointer.src
         parts.append(offset)
+    return [*parts, _identity(pointer)]
+
+
+def _identity(pointer: UOp) -> object:
+    """Equal for twins."""
     has_twin = pointer.op is Op.PARAM and pointer.arg.twin is not None
-    return [*parts, pointer.arg.twin if has_twin else pointer]
+    return pointer.arg.twin if has_twin else pointer

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from blockdsl.backends.cpu import abi, atomics, dot, effects, folds
 from blockdsl.backends.cpu.abi import Site
+from blockdsl.backends.cpu.borrowing import can_borrow
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
 from blockdsl.backends.cpu.grid_order import walked_axis
 from blockdsl.backends.cpu.index import Index
@@ -87,12 +88,21 @@ class _Writer:
     def region(self, region: Region) -> None:
         frame = self.frame
         for node in frame.plan.schedule[region]:
-            if (step := frame.plan.steps.get(node)) is not None:
+            if node in frame.plan.borrowed:
+                self.borrow(node)
+            elif (step := frame.plan.steps.get(node)) is not None:
                 _STEPS.get(node.op, _compute)(frame, step)
             elif node.op in Group.CONTROL:
                 (self.branch if node.op is Op.IF else self.loop)(node)
             elif node.dtype.bits and not node.shape and node not in frame.scalars:
                 frame.scalars[node] = self.scalar(node)
+
+    def borrow(self, load: UOp) -> None:
+        frame, stores = self.frame, self.frame.plan.borrowed[load]
+        for node in frame.plan.not_yet_known([x for s in stores for x in s.src[0].src], load):
+            frame.scalars[node] = self.scalar(node)
+        frame.borrowing[load] = borrows = can_borrow(self.f, frame.scalars, load, stores)
+        self.f.either(borrows, lambda: None, lambda: _fill(frame, frame.plan.steps[load], load))
 
     def scalar(self, node: UOp) -> Value:
         frame, arguments = self.frame, self.f.params[0]
@@ -182,11 +192,7 @@ class _Writer:
 
 
 def _compute(frame: Frame, step: Step) -> None:
-    if step.node in frame.plan.borrowed:
-        frame.f.either(
-            frame.is_full(step.node.src[1]), lambda: None, lambda: _fill(frame, step, step.node)
-        )
-    elif step.node.shape:
+    if step.node.shape:
         _fill(frame, step, step.node)
     else:
         frame.scalars[step.node] = Lanes(frame, step, 1).value(step.node, ())

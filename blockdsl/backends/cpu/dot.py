@@ -107,15 +107,14 @@ def matmul(frame: Frame, step: Step) -> None:
     def strip(batch: Index, top: Value, height: int, progress: Index | None) -> None:
         rows = [counted(top + row, m) + batch for row in range(height)]
         start = constant(0, log2(a.shape[-1]))
-        lefts = [Lanes(frame, step, 1).address(a, start + row) for row in rows]
+        lefts = [Lanes(frame, step, 1).find(a, start + row).first() for row in rows]
         with f.count(panels) as number:
             panel, reader = counted(number, panels), Lanes(frame, step, lanes)
             columns = [bits(LANE, log2(lanes)) + constant(v, log2(vectors)) for v in range(vectors)]
             cells = [[column + panel + row for column in columns] for row in rows]
             sums = [[f.variable(reader.value(acc, at).splat(lanes)) for at in row] for row in cells]
-            right = Lanes(frame, step, 1).address(
-                b, constant(0, log2(depth * width)) + panel + batch
-            )
+            corner = constant(0, log2(depth * width)) + panel + batch
+            right = Lanes(frame, step, 1).find(b, corner).first()
             with f.count(depth // run) as part:
                 if progress is not None:
                     prefetch(frame, step, counted(part, depth // run) + panel + progress)

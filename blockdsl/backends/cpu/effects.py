@@ -53,7 +53,7 @@ def _streams(frame: Frame, step: Step) -> Value | None:
         or pointer.shape[-1] * value.dtype.itemsize < _STREAMED_ROW_BYTES
         or len(roots) != 1
         or step.region in frame.plan.prefetching
-        or not frame.plan.aliasing.is_write_only(step.node)
+        or not frame.plan.aliasing.is_write_only(roots[0])
     ):
         return None
     position = roots[0].arg.position

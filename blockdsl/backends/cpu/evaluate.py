@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 from blockdsl.backends.cpu import abi
@@ -50,6 +51,7 @@ class Frame:
     scratch: Scratch
     words: dict[int, int]  # where each PARAM starts in the arguments, by its position
     scalars: dict[UOp, Value] = dataclasses.field(default_factory=dict)
+    borrowing: dict[UOp, Value] = dataclasses.field(default_factory=dict)  # whether each load does
     sites: list[Site] = dataclasses.field(default_factory=list)
     prints: list[PrintSite] = dataclasses.field(default_factory=list)
 
@@ -66,13 +68,6 @@ class Frame:
 
     def extent(self, extent: Extent) -> Value:
         return abi.get(self.f.params[0], self.words[extent.position] + 1 + (extent.end == "high"))
-
-    def is_full(self, mask: UOp) -> Value:
-        """Whether all of a BOX or a constant is true."""
-        full = self.f.integer(mask.op is CpuOp.BOX or mask.arg, "i1")
-        for position, limit in enumerate(mask.src):
-            full &= self.scalars[limit].compare("eq", position % 2 * mask.shape[position // 2])
-        return full
 
     def stored(self, value: Value, dtype: DType) -> Value:
         return value.convert("zext", "i8") if dtype is dtypes.u1 else value
@@ -155,17 +150,18 @@ class Lanes:
         element = self.frame.alu.dialect.stored_type(dtype)
         return Place(self.frame.address(holder), element, row_major(len(index)), index, self.count)
 
-    def address(self, block: UOp, index: Index) -> Value:
-        """Where one element of a kept block is."""
-        copy = self.place(block, block.dtype, index).first()
-        if block not in self.frame.plan.borrowed:
-            return copy
-        return self.frame.is_full(block.src[1]).select(self.value(block.src[0], index), copy)
+    def find(self, block: UOp, index: Index) -> Place:
+        """Where elements of a kept block are: in scratch memory, unless it is borrowed."""
+        if (borrows := self.frame.borrowing.get(block)) is None:
+            return self.place(block, block.dtype, index)
+        theirs = [self.value(*use) for use in operands(block.src[0], index)]
+        strides = (math.prod(block.shape[axis + 1 :]) for axis in range(len(block.shape)))
+        ours = [self.frame.address(block), *map(self.f.integer, strides)]
+        origin, *steps = map(borrows.select, theirs, ours)
+        return self._strided(block.src[0], index, origin, steps)
 
     def fetch(self, block: UOp, index: Index) -> Value:
-        """Read from scratch memory."""
-        value = self.memory.read(self.place(block, block.dtype, index))
-        return self.frame.loaded(value, block.dtype)
+        return self.frame.loaded(self.memory.read(self.find(block, index)), block.dtype)
 
     def keep(self, holder: Holder, dtype: DType, index: Index, value: Value) -> None:
         """Write to scratch memory. Lanes that `index` does not tell apart must be equal."""

@@ -40,6 +40,7 @@ from blockdsl.ir.uop import UOp
 
 _UNROLLED_COST = 160  # A chunk of ordinary copies is at most this long,
 _TRANSPOSED_COST = 512  # and one that transposes, this long.
+_LONG_ROW = 512  # Up to half of a row is past the edge, since its length is a power of two.
 _MAX_LOOPS = 4
 
 # Writes the code for one vector, given the variables of its copy.
@@ -137,7 +138,8 @@ class Nest:
 
         def not_inside() -> None:
             step = self.step
-            skips = step.cost > CHEAP and self.looped and step.node.op is not Op.STORE
+            worth_it = step.cost > CHEAP or max(step.domain.shape, default=1) >= _LONG_ROW
+            skips = self.looped and worth_it and step.node.op is not Op.STORE
             outside = self._outside() if skips and not self.transposes else frame.f.integer(0, "i1")
             frame.f.either(outside, lambda: unrolled(False), edge)
 

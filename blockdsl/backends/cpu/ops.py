@@ -8,6 +8,8 @@ from blockdsl.ir.ops import EFFECT, PURE, Fold, Op, OpKind
 from blockdsl.ir.uop import VOID, Type, UOp, region, results_of
 from blockdsl.passes.math.rare import RARE
 
+STRIDE_LIMIT = 1 << 36  # Up to it, no sum of bytes over a block's axes can overflow.
+
 
 class CpuOp(OpKind):
     # (int32 scalars: a lower and an upper limit for each axis). The bool block that is true where

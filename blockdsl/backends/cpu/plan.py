@@ -18,11 +18,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from blockdsl.backends.cpu.aliasing import Aliasing
+from blockdsl.backends.cpu import borrowing
+from blockdsl.backends.cpu.aliasing import Aliasing, same_origin
 from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, whole
 from blockdsl.backends.cpu.ops import CpuOp, seldom_needed
-from blockdsl.ir.ops import Group, Op, OpKind
-from blockdsl.ir.traverse import Schedule
+from blockdsl.ir.ops import PURE, Group, Op, OpKind
+from blockdsl.ir.traverse import Schedule, toposort
 from blockdsl.ir.uop import VOID, Program, Region, UOp, results_of
 
 # Costs are in vector instructions. These are the most that is computed again:
@@ -59,7 +60,7 @@ class Step:
 
     @property
     def blocks(self) -> list[UOp]:
-        """What is evaluated at each element: the operands of an effect or fold, or else the node."""
+        """What is evaluated at each element: the operands of an effect or fold, else the node."""
         if self.into is None and (self.node.type == VOID or self.node.op is Op.ATOMIC):
             return [source for source in self.node.src if not isinstance(source, Region)]
         return [self.node]
@@ -100,7 +101,7 @@ class Plan:
         self.entering: dict[UOp, list[Step]] = {}  # a loop's copies of its initial blocks
         self.leaving: dict[Region, list[Step]] = {}  # a region's copies of its results
         self.kept: set[UOp] = set()
-        self.borrowed: set[UOp] = set()  # kept loads that are copied only if their mask bites
+        self.borrowed: dict[UOp, list[UOp]] = {}  # loads, and the stores that each must be clear of
         self.prefetching: set[Region] = set()
         self.ends: dict[UOp, int] = {}  # when each loop or IF is over
         self._timeline: list[UOp | Step] = []
@@ -224,10 +225,8 @@ class Plan:
         first = min((step for step, _ in uses), key=lambda step: step.time, default=None)
         if first is None or not self._can_make(first, node, uses):
             first = self._new_step(node)
-        if node.op is Op.LOAD and not uses and self._may_borrow(node):
-            self.borrowed.add(node)
-            origin = node.src[0].src[0]
-            self._need_kept(self._whole_reads[node][0], [origin] if origin.shape else [])
+        if node.op is Op.LOAD and borrowing.has_plain_rows(node):
+            self._borrow(node, [step for step, _ in uses])
         self.kept.add(node)
         first.makes.append(node)
         self._compute(node, first, identity)
@@ -244,23 +243,39 @@ class Plan:
         for position, use in enumerate(operands(node, index)):
             self._use(step, [use], seldom or position == seldom_needed(node))
 
-    def _may_borrow(self, load: UOp) -> bool:
-        """Whether a load's one user is a dot that can as well read it in place: a left operand by
-        rows, and a right one if its rows are back to back.
-        """
-        (pointer, mask, _), readers = load.src, self._whole_reads.get(load, [])
-        if len(readers) != 1 or readers[0].node.op is not CpuOp.MATMUL or load.arg.volatile:
+    def _borrow(self, load: UOp, users: list[Step]) -> None:
+        """Let a kept load be read in place, if a test at its own time can tell when it may."""
+        whole_readers, origin = self._whole_reads.get(load, []), load.src[0].src[0]
+        readers, time = users + whole_readers, self.times[load]
+        if not readers or any(step.region is not self.schedule.home[load] for step in readers):
+            return
+        later = self._timeline[time + 1 : max(step.time for step in readers) + 1]
+        stores = [e for e in later if isinstance(e, UOp) and self.aliasing.conflict(load, e)]
+        if whole_readers:
+            dot = whole_readers[0].node
+            useful = len(readers) == 1 and dot.op is CpuOp.MATMUL and borrowing.suits_dot(load, dot)
+        else:
+            useful = 0 < len(stores) <= 4 and load.shape[-1] >= 16 and not origin.shape
+        if useful and all(self._can_test(load, store) for store in stores):
+            self.borrowed[load] = stores
+            self._need_kept(readers[0], [origin] if origin.shape else [])
+
+    def _can_test(self, load: UOp, store: UOp) -> bool:
+        """Whether the two may well lie apart, and both addresses are known in time for `load`."""
+        if store.op is not Op.STORE or self.schedule.home[store] is not self.schedule.home[load]:
             return False
-        if pointer.op is not CpuOp.STRIDED or mask.op not in (CpuOp.BOX, Op.CONST):
+        if not all(map(borrowing.is_evenly_spaced, (load, store))) or same_origin(load, store):
             return False
-        origin, *_, down, across = pointer.src
-        dense = not origin.shape and down.is_const(load.shape[-1])
-        return (
-            across.is_const(1)
-            and (dense or load is readers[0].node.src[0])
-            and readers[0].region is self.schedule.home[load]
-            and self.aliasing.is_constant(load)
-        )
+        waited_for = self.not_yet_known(store.src[0].src, load)
+        return all(n.op.nature is PURE and n.dtype.bits and not n.shape for n in waited_for)
+
+    def not_yet_known(self, roots: Iterable[UOp], load: UOp) -> list[UOp]:
+        """`roots` and what they need, as far as those come no earlier than `load`."""
+
+        def is_late(node: UOp) -> bool:
+            return self.times.get(node, -1) >= self.times[load]
+
+        return toposort(filter(is_late, roots), lambda node: filter(is_late, node.src))
 
     def _can_make(self, step: Step, node: UOp, uses: Uses) -> bool:
         """Whether `step`, the first of `uses`, is a reduction that meets each element just once."""

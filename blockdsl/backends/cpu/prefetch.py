@@ -21,6 +21,7 @@ from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Program, Region, Type, UOp, region
 
 _LARGEST_BLOCK = 256 << 10  # bytes; more would push out of the cache what is in use
+_MOST_BLOCKS = 8  # of one region
 _MOST_AT_ONCE = 16  # lines of one block
 
 
@@ -39,7 +40,9 @@ def add_prefetches(program: Program, context: object) -> Program:
             return None
         own = set(new.effects)
         accesses = [effect for effect in new.effects if effect.op in (Op.LOAD, Op.STORE)]
-        blocks = dict.fromkeys(_next_block(a.src[0], advancing[old], own) for a in accesses)
+        blocks = dict.fromkeys(
+            _next_block(a.src[0], advancing[old], own) for a in accesses[:_MOST_BLOCKS]
+        )
         hints = [UOp(CpuOp.PREFETCH, VOID, (block,)) for block in blocks if block is not None]
         return region(new.args, [*hints, *new.effects], new.results) if hints else None
 

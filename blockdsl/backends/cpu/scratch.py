@@ -69,7 +69,8 @@ class Scratch:
             assert copy.into is not None
             maker = self._plan.steps.get(copy.node)
             fresh = maker is not None and maker.region is loop.body and maker.node.shape
-            if maker and fresh and copy.node not in self._shares and free_after(copy.into, maker):
+            taken = copy.node in self._shares or copy.node in self._plan.borrowed
+            if maker and fresh and not taken and free_after(copy.into, maker):
                 self._shares[copy.node] = copy.into
                 continue
             if copy.node is not copy.into and not free_after(copy.into, copy):

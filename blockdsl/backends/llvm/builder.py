@@ -103,6 +103,8 @@ class Value:
     def select(self, if_true: Value, if_false: Value | int) -> Value:
         if self.known is not None:
             return if_true if self.known else if_true.like(if_false)
+        if self.lanes == 1 and str(if_true) == str(if_true.like(if_false)):
+            return if_true
         _, a, b = matched(self, if_true, if_true.like(if_false))
         return self.function.pure(a.element, a.lanes, f"select {self}, {a}, {b}")
 

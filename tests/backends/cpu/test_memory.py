@@ -58,6 +58,28 @@ def test_a_load_ends_before_a_store_to_the_same_array(agree, shift, step):
     agree(moved, (1,), x, x, shift, step)
 
 
+@blockdsl.kernel
+def smooth(u, source, target, pitch, rows):
+    at = bl.arange(0, 8)[:, None] * pitch + bl.arange(0, 32)[None, :]
+    inside = bl.arange(0, 8)[:, None] < rows
+    total = bl.zeros((8, 32), bl.int32)
+    for trip in range(2):
+        here = bl.load(u + source + at, mask=inside, other=3)
+        bl.store(u + target + at + trip, here + bl.load(u + source + at + 1, mask=inside) + total)
+        total = here
+
+
+@pytest.mark.parametrize("pitch, rows", [(40, 8), (40, 5), (-40, 8)])
+def test_views_of_one_array_at_every_distance(pitch, rows):
+    for target in (400, 686, 687, 688, 689, 999, 1000, 1001, 1033, 1311, 1312, 1313, 1600):
+        results = []
+        for backend in ("interpreter", "cpu"):
+            results.append(np.arange(2000, dtype="int32") ** 2)
+            with blockdsl.use_backend(backend):
+                smooth[(1,)](results[-1], 1000, target, pitch, rows)
+        np.testing.assert_array_equal(*results)
+
+
 def test_an_update_in_place_needs_no_scratch():
     x = np.zeros(300, "float32")
     assert moved.compile(x, x, 0, 1).binary.scratch_bytes == 0
