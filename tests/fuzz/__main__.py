@@ -10,12 +10,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 import blockdsl
-from tests.fuzz.compare import Rejected, compare, expected_of
+from tests.fuzz.compare import BACKENDS, Rejected, compare, expected_of
 from tests.fuzz.kernels import FULL_SIZE, generate
 from tests.fuzz.shrink import shrink
 from tests.fuzz.source import Case
 
-BACKENDS = ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942", "sim:gfx1100")
 HANG_SECONDS = 600
 
 

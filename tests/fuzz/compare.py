@@ -24,6 +24,7 @@ from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import run_passes
 from tests.fuzz.values import POOL_SIZE
 
+BACKENDS = ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942", "sim:gfx1100")
 OPTIMISED = (
     "interpreter+passes"  # the interpreter, after the passes that every back end starts with
 )

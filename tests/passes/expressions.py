@@ -186,6 +186,11 @@ class Expressions(random.Random):
         if depth > 0 and roll < 0.55:
             return ~self.mask(shape, depth - 1)
         dtype = self.choice((i32, i32, i32, i64, u32, *INTS))
+        if roll < 0.65:  # as a block pointer's
+            x = self.index(dtype, shape, 0) * self.choice((1, 1, 3, -1)) + self.input(dtype)
+            return x.ge(self.choice((0, 0, 2, -1))) & x.lt(
+                self.index(dtype, shape * (roll < 0.2), 0)
+            )
         other = self.index(dtype, shape if roll > 0.9 else (), 1).expand(shape)
         a, b = self.sample([self.index(dtype, shape, self.randint(0, 2)), other], 2)
         return a.alu(self.choice((Op.CMPLT, Op.CMPLT, Op.CMPLE, Op.CMPEQ)), b)

@@ -280,3 +280,16 @@ def test_a_causal_mask_has_an_interior():
         mask = k.effects(Op.STORE)[0].src[1]
         assert k.addresses.bounds(mask).rest is mask
         assert k.addresses.all_true(mask).op is Op.CMPLE
+
+
+def test_a_descriptor_is_a_box_at_any_offset_but_one_bound_needs_a_guard():
+    @blockdsl.kernel
+    def window(x, rows, at):
+        bl.make_tensor_descriptor(x, [rows, 64], [64, 1], [16, 16]).store([at, 0], 0.0)
+        i = at + bl.arange(0, 16)
+        bl.store(x + i, 0.0, mask=i < rows)
+
+    with optimised(window, floats(), 50, 3) as k:
+        both, upper = (k.addresses.limits(store.src[1]) for store in k.effects(Op.STORE))
+        assert len(both.limits) == 2 and both.guard.is_const(True) and both.rest.is_const(True)
+        assert len(upper.limits) == 1 and upper.guard.op is Op.CMPLE

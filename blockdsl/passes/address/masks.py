@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from blockdsl.ir.dtypes import INTS, i32, integer, u1
+from blockdsl.ir.dtypes import INTS, SIGNED, i32, integer, u1
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp, const
 from blockdsl.passes.address.bits import axis_bits
@@ -20,6 +20,7 @@ from blockdsl.passes.address.linear import (
     every_bit,
     without_wrapping,
 )
+from blockdsl.passes.ranges import range_of
 
 
 class Limit(NamedTuple):
@@ -59,12 +60,13 @@ class Limits(NamedTuple):
 def find_limits(mask: UOp, linearity: Linearity) -> Limits:
     limits: list[Limit] = []
     uniform = guard = const(True, u1)
-    rest = mask.const_like(True)
-    for part in conjuncts(mask):
+    rest, parts = mask.const_like(True), conjuncts(mask)
+    fenced = _fenced(parts, linearity)
+    for part in parts:
         flat = linearity[Question(part, every_bit(mask))]
         if mask.shape and flat is not None and flat.is_flat and flat.guard.is_const(True):
             uniform &= flat.origin
-        elif (found := _compare(part, linearity)) is not None:
+        elif (found := _compare(part, linearity, part in fenced)) is not None:
             limits += found[0]
             guard &= found[1]
         else:
@@ -74,7 +76,23 @@ def find_limits(mask: UOp, linearity: Linearity) -> Limits:
     return Limits(tuple(limits), *map(linearity.simplify, (uniform, rest, guard)))
 
 
-def _compare(test: UOp, linearity: Linearity) -> tuple[list[Limit], UOp] | None:
+def _fenced(parts: list[UOp], linearity: Linearity) -> set[UOp]:
+    """Pairs of tests `0 <= x` and `x < n`, which need no guard if the signed `x` goes upwards.
+
+    An element that has wrapped fails the first, and would fail the second if it had not wrapped.
+    """
+
+    def is_flat(x: UOp) -> bool:
+        form = linearity[Question(x, every_bit(x))]
+        return form is not None and form.is_flat
+
+    tests = [t for t in parts if t.op in (Op.CMPLT, Op.CMPLE) and t.src[0].dtype in SIGNED]
+    floors = {t.src[1]: t for t in tests if range_of(t.src[0]).low >= 0 and is_flat(t.src[0])}
+    ceilings = [t for t in tests if t.src[0] in floors and is_flat(t.src[1])]
+    return {*ceilings, *(floors[ceiling.src[0]] for ceiling in ceilings)}
+
+
+def _compare(test: UOp, linearity: Linearity, fenced: bool) -> tuple[list[Limit], UOp] | None:
     """The limits that a comparison sets on one axis, and their guard."""
     if test.op not in (Op.CMPLT, Op.CMPLE, Op.CMPEQ) or test.src[0].dtype not in INTS:
         return None
@@ -94,7 +112,8 @@ def _compare(test: UOp, linearity: Linearity) -> tuple[list[Limit], UOp] | None:
     upper = (stride.factor > 0) == (varying is a)
     origin, bound = (a.origin, b.origin) if upper else (b.origin, a.origin)
     limit = Limit(axes[0], origin, abs(stride.factor), bound, (test.op is Op.CMPLT) == upper, upper)
-    guard = a.guard & b.guard
+    sure = [form for form in forms if form] if fenced and stride.factor > 0 else [a, b]
+    guard = sure[0].guard & sure[1].guard
     if test.op is Op.CMPEQ:
         return [limit._replace(strict=not side, upper=side) for side in (False, True)], guard
     return [limit], guard
