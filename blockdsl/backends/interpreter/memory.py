@@ -80,10 +80,11 @@ class Memory:
     def atomic(self, node: UOp, pointers: Array, *operands: Array) -> Array:
         """In rounds, each of which takes the first waiting lane of every address."""
         window, lanes = self._window(node, pointers)
-        old, waiting = np.empty_like(operands[0]), np.arange(len(lanes))
-        while len(waiting):
-            _, firsts = np.unique(lanes[waiting], return_index=True)
-            now, waiting = waiting[firsts], np.delete(waiting, firsts)
+        old, order = np.empty_like(operands[0]), np.argsort(lanes, kind="stable")
+        _, starts, counts = np.unique(lanes[order], return_index=True, return_counts=True)
+        for turn in range(counts.max()):
+            starts, counts = starts[counts > turn], counts[counts > turn]
+            now = order[starts + turn]
             old[now] = window[lanes[now]]
             if node.arg.kind != "load":
                 window[lanes[now]] = _updated(node, old[now], *(x[now] for x in operands))
