@@ -2,64 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-import struct
+import inspect
 import sys
+import sysconfig
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from blockdsl.frontend.fingerprints import can_change, contents, fingerprint
 from blockdsl.language.composite import Composite
-from blockdsl.language.constants import constexpr
+from blockdsl.language.constants import constexpr, unwrap
 
-_MISSING = object()
-
-
-def fingerprint(value: Any) -> Hashable:
-    """Equal only for compile-time values that compile alike: 1, 1.0 and True all differ."""
-    kind: Any = type(value)
-    if value is None or isinstance(value, int | str):
-        return kind, value
-    if isinstance(value, constexpr):
-        return fingerprint(value.value)
-    if isinstance(value, float):
-        return float, struct.pack("d", value)
-    if isinstance(value, tuple | list | set):
-        return kind, *map(fingerprint, value)
-    if isinstance(value, dict):
-        return kind, *map(fingerprint, value.items())
-    # An object that compares by value but does not hash, or the reverse, is known by identity.
-    plain = kind.__hash__ is not None and not hasattr(value, "shape")
-    return kind, value if plain else _Identity(value)
+MISSING = object()
+_OURS = ("blockdsl", "triton", "numpy")
+_LINKS = ("__wrapped__", "__func__", "__self__", "fget")  # from a wrapper to what it calls
 
 
-class _Identity:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-
-def home_module(value: Any) -> str:
+def _package(value: Any) -> str:
     """The top-level package that a module, class or function comes from."""
-    name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
-    return str(name).partition(".")[0]
+    is_module = isinstance(value, types.ModuleType)
+    return str(getattr(value, "__name__" if is_module else "__module__", "")).partition(".")[0]
 
 
 def is_library(value: Any) -> bool:
     """Whether a module, class or function is blockdsl's or Python's, and so never changes."""
-    home = (
-        home_module(value)
-        if hasattr(value, "__module__") or isinstance(value, types.ModuleType)
-        else ""
-    )
-    return home in ("blockdsl", "triton", "numpy") or (
-        home in sys.stdlib_module_names and home != "__main__"
-    )
+    package = _package(value)
+    return package in _OURS or (package in sys.stdlib_module_names and package != "__main__")
+
+
+def _has_changeable_attributes(holder: Any) -> bool:
+    if isinstance(holder, types.ModuleType | type):
+        return not is_library(holder)
+    if isinstance(holder, tuple | enum.Enum | Composite) or _package(type(holder)) in _OURS:
+        return False
+    return hasattr(holder, "__dict__") or not is_library(type(holder))
+
+
+def _is_stored(holder: Any, name: str, part: Any) -> bool:
+    """Whether reading an attribute gives `part` as it is, which a method or a property does not."""
+    own = not isinstance(holder, type) and name in getattr(holder, "__dict__", ())
+    return own or not hasattr(type(part), "__get__")
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    """The globals and attributes that code may read, in its lambdas and comprehensions too."""
+    inner = (_names_in(part) for part in code.co_consts if isinstance(part, types.CodeType))
+    texts = (part for part in code.co_consts if isinstance(part, str))  # for `getattr`
+    return set(code.co_names).union(texts, *inner)
 
 
 class Capture(NamedTuple):
@@ -71,11 +62,16 @@ class Capture(NamedTuple):
 
     def read(self) -> Any:
         if type(self.holder) is dict:
-            return self.holder.get(self.name, _MISSING)
-        return getattr(self.holder, self.name, _MISSING)
+            return self.holder.get(self.name, MISSING)
+        return getattr(self.holder, self.name, MISSING)
 
     def holds(self) -> bool:
         return fingerprint(self.read()) == self.fingerprint
+
+    def holds_by_identity(self) -> bool:
+        """Whether it will hold for as long as it reads the object that it does now."""
+        value = self.read()
+        return value is not MISSING and value is self.read() and not can_change(value)
 
 
 class Captures:
@@ -83,6 +79,7 @@ class Captures:
 
     def __init__(self) -> None:
         self.found: dict[tuple[int, str], Capture] = {}
+        self._seen: dict[tuple[int, str], Any] = {}
 
     def hold(self) -> bool:
         return all(capture.holds() for capture in self.found.values())
@@ -90,38 +87,75 @@ class Captures:
     def note(self, holder: Any, name: str, value: Any) -> Any:
         if not (isinstance(value, types.ModuleType) and is_library(value)):
             self.found[id(holder), name] = Capture(holder, name, fingerprint(value))
+            self._seen.pop((id(holder), name), None)
         return value
 
-    def note_attribute(self, holder: Any, name: str, value: Any) -> None:
-        """Note an attribute, if its holder is something of the user's that can change."""
-        if isinstance(holder, types.ModuleType | type):
-            changeable = not is_library(holder)
-        else:
-            fixed = isinstance(holder, tuple | enum.Enum | Composite) or is_library(type(holder))
-            changeable = not fixed or isinstance(holder, types.SimpleNamespace)
-        if changeable:
-            self.note(holder, name, value)
+    def attribute(self, holder: Any, name: str, value: Any) -> Any:
+        """An attribute's value as kernels see it. It is noted if the user can change it."""
+        if _has_changeable_attributes(holder):
+            return self._once(holder, name, value)
+        return unwrap(value)
 
-    def lookup(self, function: Callable[..., Any], name: str) -> Any:
+    def variable(self, function: Callable[..., Any], name: str) -> Any:
         """A closure variable or global of `function`. Raises KeyError if it has none so named."""
-        free = function.__code__.co_freevars
-        if name not in free:
-            return self.note(function.__globals__, name, function.__globals__[name])
-        cell = (function.__closure__ or ())[free.index(name)]
-        if not hasattr(cell, "cell_contents"):
-            raise KeyError(name)
-        return self.note(cell, "cell_contents", cell.cell_contents)
+        return self._once(*_find(function, name))
 
-    def note_function(self, function: Any) -> None:
-        """Note what a plain Python function, and those that it names, can read."""
-        pending, seen = [function], set()
-        while pending:
-            function = getattr(item := pending.pop(), "__wrapped__", item)
-            if isinstance(function, types.FunctionType) and function not in seen:
-                seen.add(function)
-                names = [
-                    name for name in function.__code__.co_names if name in function.__globals__
-                ]
-                if not is_library(function):
-                    names += function.__code__.co_freevars
-                    pending += [self.lookup(function, name) for name in names]
+    def _once(self, holder: Any, name: str, value: Any) -> Any:
+        """A long table that is read in every trip of a loop is walked only in the first."""
+        key = id(holder), name
+        if key not in self.found or key not in self._seen:
+            self._seen[key] = unwrap(self.note(holder, name, value))
+        return self._seen[key]
+
+    def note_call(self, function: Any, arguments: Any) -> None:
+        """Note what plain Python can have read.
+
+        That is each name in its code, as a global and as an attribute of each object within its
+        reach; and the same for the functions among those, unless another package installed them.
+        """
+        reached, names = {id(x): x for x in (function, arguments)}, {"__call__", "__init__"}
+        size = (0, 0)
+        while size != (size := (len(reached), len(names))):
+            for value in list(reached.values()):
+                if not isinstance(value, types.FunctionType):
+                    reached |= {id(x): x for x in self._parts(value, names)}
+                elif not is_library(value) and (
+                    _package(value) == _package(function)
+                    or not value.__code__.co_filename.startswith(sysconfig.get_path("purelib"))
+                ):
+                    names |= _names_in(value.__code__)
+                    reached |= {id(x): x for x in self._variables(value)}
+
+    def _variables(self, function: types.FunctionType) -> Iterator[Any]:
+        yield from (function.__defaults__, function.__kwdefaults__)
+        for name in (*_names_in(function.__code__), *function.__code__.co_freevars):
+            with contextlib.suppress(KeyError):
+                yield self.note(*_find(function, name))
+
+    def _parts(self, value: Any, names: set[str]) -> Iterator[Any]:
+        """The objects that `value` leads to. No property runs: its function is followed."""
+        if value is None or isinstance(value, int | float | str):
+            return
+        yield from [value.value] if isinstance(value, constexpr) else contents(value) or ()
+        if isinstance(value, types.ModuleType | type) and is_library(value):
+            return
+        for name in (*names, *_LINKS):
+            part = inspect.getattr_static(value, name, MISSING)
+            if isinstance(part, types.MemberDescriptorType):  # a slot
+                part = getattr(value, name, MISSING)
+            if part is not MISSING:
+                if _has_changeable_attributes(value) and _is_stored(value, name, part):
+                    self.note(value, name, part)
+                yield part
+
+
+def _find(function: Callable[..., Any], name: str) -> tuple[Any, str, Any]:
+    """The holder of a function's variable, its name there, and its value."""
+    free = function.__code__.co_freevars
+    if name not in free:
+        return function.__globals__, name, function.__globals__[name]
+    cell = (function.__closure__ or ())[free.index(name)]
+    try:
+        return cell, "cell_contents", cell.cell_contents
+    except ValueError:  # it is not bound yet
+        raise KeyError(name) from None

@@ -14,11 +14,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from blockdsl.errors import CompilationError
 from blockdsl.frontend.frame import FLAGS, LIVE, LOOPING, RESULT, RUNNING, Frame, Scope, Undefined
+from blockdsl.frontend.limits import MAX_NESTING
 from blockdsl.frontend.merge import Merge, Side, describe, has_returned, same_value, zero_like
 from blockdsl.frontend.source import assigned_names
 from blockdsl.ir.ops import Loop, Op
@@ -42,6 +44,13 @@ def _refill(values: Sequence[Any], nodes: Iterator[UOp]) -> tuple[Any, ...]:
         lambda leaf: tensor(next(nodes)) if isinstance(leaf, tensor) else leaf, tuple(values)
     )
     return filled
+
+
+def _carries(old: Any, new: Any) -> bool:
+    """Whether a loop can hand `new` to its next trip in the place of `old`."""
+    if all(isinstance(x, tensor | int | float) for x in (old, new)):
+        return same_value(old, new) or node_of(old).type == node_of(new).type
+    return same_value(old, new)
 
 
 def scalar_condition(test: Any) -> UOp:
@@ -68,6 +77,12 @@ class ControlFlow(Frame):
     def _region(self, scope: Scope) -> Iterator[list[UOp]]:
         self.scope = scope
         self.compilation.uncertain += 1
+        if self.compilation.uncertain > MAX_NESTING:
+            raise CompilationError(
+                f"run-time branches and loops are nested over {MAX_NESTING} deep",
+                "Each `elif` is a level, and so is what follows a `return`, `break` or `continue` "
+                "under a run-time `if`. Join conditions, or choose with `bl.where`.",
+            )
         with collect_effects() as effects:
             yield effects
         self.compilation.uncertain -= 1
@@ -190,33 +205,23 @@ class ControlFlow(Frame):
         return _Body(names, args, effects, results, end)
 
     def _settle(self, name: str, before: Any, after: Any) -> Any:
-        """What a variable must be before the loop for the trip that made `after` to be right."""
+        """What a variable must be before the loop for the trip that made `after` to be right.
+
+        One that changes its type has no one value, which is an error only if something reads it.
+        """
         if isinstance(after, Undefined):
             return after
-        retry = False
-
-        def settle(old: Any, new: Any) -> Any:
-            nonlocal retry
-            if not isinstance(old, tensor) and same_value(old, new):
-                return old
-            numeric = all(isinstance(x, tensor | int | float) for x in (old, new))
-            if not numeric or node_of(old).type != node_of(new).type:
-                raise changed()
-            retry |= not isinstance(old, tensor)
-            return to_tensor(old)
-
-        def changed() -> CompilationError:
-            return CompilationError(
-                f"`{name}` is {describe(before)} before the loop, but {describe(after)} in it",
-                "A variable that a run-time loop carries keeps its dtype and shape. "
-                "Start it with those, as in `bl.zeros(shape, dtype)`.",
-                self.assigned_at.get(name),
+        if same_structure(before, after) and all(leaves(map_leaves(_carries, before, after))):
+            settled = map_leaves(
+                lambda old, new: old if same_value(old, new) else to_tensor(old), before, after
             )
-
-        if not same_structure(before, after):
-            raise changed()
-        settled = map_leaves(settle, before, after)
-        return settled if retry else before
+            return before if all(map(operator.is_, leaves(before), leaves(settled))) else settled
+        return Undefined(
+            f"`{name}` is {describe(before)} before the loop, but {describe(after)} in it",
+            "A variable that a run-time loop carries keeps its dtype and shape. "
+            "Start it with those, as in `bl.zeros(shape, dtype)`.",
+            self.assigned_at.get(name),
+        )
 
     def _repeat(
         self, node: ast.For | ast.While, body: _Body, enter: UOp, again: UOp, counter: UOp | None

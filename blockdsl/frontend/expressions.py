@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import difflib
+import functools
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,12 +16,14 @@ from blockdsl.errors import CompilationError
 from blockdsl.frontend.captures import is_library
 from blockdsl.frontend.control import ControlFlow
 from blockdsl.frontend.frame import Frame, Undefined
+from blockdsl.frontend.limits import operate
 from blockdsl.frontend.merge import CHOICE
 from blockdsl.frontend.python_builtins import BUILTINS, REPLACEMENTS
+from blockdsl.frontend.source import Source
 from blockdsl.ir.dtypes import DType, to_dtype, u1
 from blockdsl.ir.uop import current_graph
 from blockdsl.language.composite import Composite
-from blockdsl.language.constants import constexpr_function, unwrap
+from blockdsl.language.constants import unwrap
 from blockdsl.language.math import where
 from blockdsl.language.tensors import tensor, to_tensor
 
@@ -51,6 +55,9 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.IsNot: operator.is_not,
 }
 
+_READS = (ast.Name, ast.Attribute, ast.Subscript)  # these make no new value
+_EDITS = ("clear", "pop", "popitem", "setdefault", "update")  # no run-time branch could undo these
+
 
 def unsupported(node: ast.AST) -> CompilationError:
     words = {"ImportFrom": "import", "Delete": "del", "ClassDef": "class", "YieldFrom": "yield"}
@@ -73,6 +80,13 @@ def unpacked(targets: Sequence[ast.expr], whole: Iterable[Any]) -> list[tuple[as
 def _suggestion(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, [k for k in known if k[0] not in "_<"], n=1)
     return f"Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+def _is_plain_python(function: Any) -> bool:
+    """Whether a call runs the user's code out of the front end's sight."""
+    if isinstance(function, functools.partial):
+        return _is_plain_python(function.func)
+    return not is_library(function) and not isinstance(getattr(function, "source", None), Source)
 
 
 def _logical(is_and: bool, a: Any, b: Any) -> Any:
@@ -100,7 +114,8 @@ def _compare(op: ast.cmpop, a: Any, b: Any) -> Any:
         if a is None or b is None:
             return (a is b) is isinstance(op, ast.Eq)
         if isinstance(a, DType | str) and isinstance(b, DType | str) and type(a) is not type(b):
-            a, b = to_dtype(a), to_dtype(b)
+            with contextlib.suppress(ValueError):  # a word such as "auto" equals no dtype
+                a, b = to_dtype(a), to_dtype(b)
     return OPERATORS[type(op)](a, b)
 
 
@@ -115,6 +130,8 @@ class Expressions(ControlFlow):
             value = handler(node)
             if used and isinstance(value, Undefined):
                 raise value.error()
+            if not isinstance(node, _READS) and not isinstance(value, tensor):
+                self.compilation.spend_on(value)
             return value
         except Exception as error:
             raise self.explain(error, node) from None
@@ -146,6 +163,11 @@ class Expressions(ControlFlow):
             record = self.evaluate(target.value)
             if not isinstance(record, Composite) or self.source.tree.name != "__init__":
                 raise CompilationError("an attribute is only assigned in an aggregate's `__init__`")
+            if self.compilation.uncertain > self.uncertain_at_entry:
+                raise CompilationError(
+                    "an attribute cannot be assigned in a run-time branch or loop",
+                    "Work on a variable there, and assign the attribute afterwards.",
+                )
             setattr(record, target.attr, value)
         else:
             raise unsupported(target)
@@ -160,7 +182,7 @@ class Expressions(ControlFlow):
                 return frame.scope[node.id]
             frame = frame.parent
         try:
-            return unwrap(self.compilation.captures.lookup(self.function, node.id))
+            return self.compilation.captures.variable(self.function, node.id)
         except KeyError:
             if node.id in BUILTINS:
                 return BUILTINS[node.id]
@@ -187,8 +209,7 @@ class Expressions(ControlFlow):
             )
             cause = f"{owner} has no attribute `{name}`"
             raise CompilationError(cause, _suggestion(name, dir(holder))) from None
-        self.compilation.captures.note_attribute(holder, name, value)
-        return unwrap(value)
+        return self.compilation.captures.attribute(holder, name, value)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
         whole, key = self.evaluate(node.value), self.evaluate(node.slice)
@@ -246,7 +267,7 @@ class Expressions(ControlFlow):
         for link in reversed(chain):
             right = self.evaluate(link.right)
             try:
-                value = unwrap(self.apply(link, OPERATORS[type(link.op)], value, right))
+                value = unwrap(self.apply(link, operate, OPERATORS[type(link.op)], value, right))
             except Exception as error:
                 raise self.explain(error, link) from None
         return value
@@ -287,11 +308,6 @@ class Expressions(ControlFlow):
         self.branch(node, test, side(node.body), side(node.orelse))
         return self.scope.pop(CHOICE)
 
-    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
-        value = self.evaluate(node.value)
-        self.bind(node.target, value)
-        return value
-
     def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
         inner = type(self)(self.source, self.function, {}, self.caller, self)
         return tuple(inner._comprehend(node.elt, node.generators))
@@ -309,42 +325,44 @@ class Expressions(ControlFlow):
 
     def unrolled(self, values: Any) -> Iterator[Any]:
         """The members of a compile-time sequence, counted against the limit on unrolling."""
-        self.compilation.spend(operator.length_hint(values), ahead=True)
         for value in values:
             self.compilation.spend(1)
             yield unwrap(value)
 
     def _Call(self, node: ast.Call) -> Any:
         function = self.evaluate(node.func)
-        if function is print:  # the tensors in an f-string are printed, not described
-            args = [
-                tuple(self._text_parts(arg))
-                if isinstance(arg, ast.JoinedStr)
-                else self.evaluate(arg)
-                for arg in node.args
-            ]
-        else:
-            args = list(self._elements(node.args))
+        args: list[Any] = []
+        for arg in node.args:
+            # The tensors in an f-string are printed, not described.
+            if function is print and isinstance(arg, ast.JoinedStr):
+                args += self._text_parts(arg)
+            else:
+                args += self._elements([arg])
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             keywords.update(value if keyword.arg is None else {keyword.arg: value})
         function = self._callee(function, node.func)
-        return unwrap(self.apply(node, lambda: function(*args, **keywords)))
+        result = self.apply(node, lambda: function(*args, **keywords))
+        if _is_plain_python(function):
+            self.compilation.captures.note_call(function, (args, keywords))
+        return unwrap(result)
 
     def _callee(self, function: Any, node: ast.expr) -> Any:
         """What to run for a call. Plain Python of the user's must say that it is for constants."""
         if not callable(function):
             raise CompilationError(f"`{ast.unparse(node)}` is {function!r}, which is no function")
+        if isinstance(getattr(function, "__self__", None), dict) and function.__name__ in _EDITS:
+            raise CompilationError(
+                "a kernel cannot change a dict", "Make a new one: `{**d, k: v}`."
+            )
         plain = getattr(function, "__func__", function)
-        if isinstance(plain, constexpr_function):
-            self.compilation.captures.note_function(plain)
-        elif isinstance(plain, types.FunctionType) and not is_library(plain):
+        if isinstance(plain, types.FunctionType) and not is_library(plain):
             raise CompilationError(
                 f"`{plain.__name__}` is a plain Python function, which a kernel cannot call",
                 "Decorate it with `@blockdsl.kernel`, or with `@bl.constexpr_function` "
                 "if it works on compile-time values.",
             )
-        elif isinstance(function, type | types.BuiltinFunctionType):
+        if isinstance(function, type | types.BuiltinFunctionType):
             return REPLACEMENTS.get(function, function)
         return function

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from blockdsl.errors import CompilationError, Location
 from blockdsl.frontend.captures import Captures
+from blockdsl.frontend.limits import MAX_STEPS, MEMBERS_PER_STEP, checked_size
 from blockdsl.frontend.source import Source
 from blockdsl.language.builder import Builder, current_builder
-
-MAX_CALL_DEPTH = 32
-MAX_STEPS = 100_000  # statements and comprehension elements, after unrolling and inlining
 
 Scope = dict[str, Any]
 
@@ -47,18 +45,22 @@ class Compilation(Builder):
     def __init__(self, target: str, num_warps: int) -> None:
         super().__init__(target, num_warps)
         self.captures = Captures()
-        self.calls: list[tuple[Hashable, ...]] = []
+        self.calls: list[tuple[Any, ...]] = []
         self.uncertain = 0  # how many run-time loops and branches enclose the current statement
         self.steps = 0
 
-    def spend(self, steps: int, *, ahead: bool = False) -> None:
-        """Count steps against the limit; with `ahead`, only check that they would fit."""
-        if self.steps + steps > MAX_STEPS:
+    def spend(self, steps: int) -> None:
+        """Count steps against the limit."""
+        self.steps += steps
+        if self.steps > MAX_STEPS:
             raise CompilationError(
                 f"the kernel unrolls to over {MAX_STEPS} statements",
                 "Use `range`, which loops at run time, in place of `static_range`.",
             )
-        self.steps += 0 if ahead else steps
+
+    def spend_on(self, value: Any) -> None:
+        """Count the work of making a compile-time value, or of passing it."""
+        self.spend(checked_size(value) // MEMBERS_PER_STEP)
 
 
 def current_compilation() -> Compilation:
@@ -84,6 +86,7 @@ class Frame:
         self.assigned_at: dict[str, Location] = {}
         self.declared: set[str] = set()  # as constexpr, for their next assignment
         self.loops = 0  # how many of this function's loops enclose the current statement
+        self.uncertain_at_entry = self.compilation.uncertain
 
     def locate(self, node: ast.expr | ast.stmt) -> Location:
         return self.source.locate(node, self.caller)

@@ -10,6 +10,7 @@ from typing import Any
 
 from blockdsl.frontend.captures import Captures
 from blockdsl.frontend.frame import Compilation, Scope, current_compilation
+from blockdsl.frontend.limits import BoundedNodes
 from blockdsl.frontend.source import Source
 from blockdsl.frontend.statements import bind_arguments, inline
 from blockdsl.ir.ops import Op
@@ -52,11 +53,13 @@ def build_program(
     `make_arguments` is called in the new graph. The PARAMs in its values become the program's.
     """
     source, graph, compilation = function.source, Graph(), Compilation(target, num_warps)
+    graph.nodes = BoundedNodes()
     with graph.active(), compilation.active():
         arguments = make_arguments()
         nodes = [x.uop for x in leaves(tuple(arguments.values())) if isinstance(x, tensor)]
         params: tuple[UOp, ...] = tuple(node for node in nodes if node.op is Op.PARAM)
         inline(source.tree, source, function.fn, arguments)
         body = region((), compilation.effects)
+    graph.nodes = dict(graph.nodes)  # the limit is on what the user wrote
     where = source.locate(source.tree, None)
     return Program(function.__name__, params, body, graph, where), compilation.captures

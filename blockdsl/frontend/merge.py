@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from blockdsl.errors import Location
-from blockdsl.frontend.captures import fingerprint
+from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.frame import LIVE, RESULT, RUNNING, Scope, Undefined
 from blockdsl.ir.dtypes import u1
 from blockdsl.ir.ops import Op
@@ -141,12 +141,12 @@ class Merge:
             assigned,
         )
 
-    @staticmethod
-    def _ignores(side: Side, name: str, value: Any) -> bool:
+    def _ignores(self, side: Side, name: str, value: Any) -> bool:
         """Whether nothing after the branch can see this side's value of a variable."""
         if name == RESULT:
             return value is _ABSENT
-        unbound = value is _ABSENT or isinstance(value, Undefined)
+        both = (value, self.before.get(name, _ABSENT))
+        unbound = all(x is _ABSENT or isinstance(x, Undefined) for x in both)
         has_left = side.returned or (unbound and side.scope[LIVE] is False)
         return has_left and not name.startswith("<")
 

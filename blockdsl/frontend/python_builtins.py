@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import builtins
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
+from blockdsl.frontend.captures import MISSING
+from blockdsl.frontend.frame import current_compilation
+from blockdsl.frontend.limits import operate
 from blockdsl.ir import dtypes
 from blockdsl.language import debugging, math, ranges
 from blockdsl.language.composite import leaves
@@ -53,6 +57,15 @@ def _reversed(values: Any) -> Any:
     return tuple(values)[::-1]
 
 
+def _getattr(holder: Any, name: str, *default: Any) -> Any:
+    value = current_compilation().captures.attribute(holder, name, getattr(holder, name, MISSING))
+    return getattr(holder, name, *default) if value is MISSING else value
+
+
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    return operate(operator.pow, base, exp) if mod is None else pow(base, exp, mod)
+
+
 # What a call of one of Python's own runs instead.
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     min: _extreme(min, math.minimum),
@@ -61,6 +74,9 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     int: _conversion(int, dtypes.i32),
     float: _conversion(float, dtypes.fp32),
     divmod: lambda a, b: (a // b, a % b),
+    getattr: _getattr,
+    hasattr: lambda holder, name: _getattr(holder, name, MISSING) is not MISSING,
+    pow: _pow,
     print: _print,
     isinstance: _isinstance,
     range: ranges.range,
@@ -68,8 +84,8 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 }
 
 _UNCHANGED = (
-    "abs all any dict enumerate getattr hasattr len list map pow round slice sorted str sum tuple "
-    "type zip AssertionError Exception NotImplementedError RuntimeError TypeError ValueError"
+    "abs all any dict enumerate len list map round slice sorted str sum tuple type zip "
+    "AssertionError Exception NotImplementedError RuntimeError TypeError ValueError"
 )
 BUILTINS: dict[str, Any] = {
     **{function.__name__: function for function in REPLACEMENTS},

@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from blockdsl.errors import CompilationError
-from blockdsl.frontend.captures import fingerprint
 from blockdsl.frontend.expressions import OPERATORS, Expressions, unpacked, unsupported
+from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.frame import (
     LIVE,
     LOOPING,
-    MAX_CALL_DEPTH,
     RESULT,
     RUNNING,
     Frame,
@@ -21,10 +20,11 @@ from blockdsl.frontend.frame import (
     Undefined,
     current_compilation,
 )
+from blockdsl.frontend.limits import MAX_CALL_DEPTH, STEPS_PER_CALL, operate
 from blockdsl.frontend.source import Source
 from blockdsl.ir.uop import current_graph
 from blockdsl.language import ranges
-from blockdsl.language.composite import leaves
+from blockdsl.language.composite import map_leaves
 from blockdsl.language.constants import constexpr, like_tuple, unwrap
 from blockdsl.language.debugging import device_assert
 from blockdsl.language.tensors import tensor, to_tensor
@@ -37,6 +37,10 @@ def _assigned(value: Any) -> Any:
     if isinstance(value, tuple):
         return like_tuple(value, map(_assigned, value))
     return to_tensor(value) if isinstance(value, int | float) else value
+
+
+def _kind(value: Any) -> Any:
+    return value.uop.type if isinstance(value, tensor) else value
 
 
 def bind_arguments(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> Scope:
@@ -58,8 +62,10 @@ def inline(
     """Compile a call where the builder stands, and give what it returns."""
     compilation, graph = current_compilation(), current_graph()
     name = getattr(definition, "name", "lambda")
-    values = leaves(tuple(arguments.values()))
-    call = definition, *(x.uop.type if isinstance(x, tensor) else fingerprint(x) for x in values)
+    values = tuple(arguments.values())
+    compilation.spend(STEPS_PER_CALL)
+    compilation.spend_on(values)
+    call = definition, parent, fingerprint(map_leaves(_kind, values))
     if call in compilation.calls or len(compilation.calls) >= MAX_CALL_DEPTH:
         raise CompilationError(
             f"recursive call of `{name}`"
@@ -72,7 +78,6 @@ def inline(
     frame = Statements(source, function, arguments, caller, parent)
     compilation.calls.append(call)
     if isinstance(definition, ast.Lambda):
-        compilation.spend(1)
         result = frame.evaluate(definition.body, used=False)
     else:
         frame.run(definition.body)
@@ -114,12 +119,20 @@ class Statements(Expressions):
             self.declared.remove(target.id)
             self.bind(target, value)
         else:
-            self.bind(target, value if isinstance(target, ast.Attribute) else _assigned(value))
+            self.bind(target, value if isinstance(target, ast.Attribute) else self._stored(value))
+
+    def _stored(self, value: Any) -> Any:
+        self.compilation.spend_on(value)
+        return _assigned(value)
 
     def _Assign(self, node: ast.Assign) -> None:
         value = self.evaluate(node.value)
         for target in node.targets:
             self._assign(target, value)
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self._assign(node.target, self.evaluate(node.value))
+        return self.scope[node.target.id]
 
     def _AnnAssign(self, node: ast.AnnAssign) -> None:
         # Only `constexpr` means anything, and Python never evaluates a local's annotation.
@@ -133,7 +146,7 @@ class Statements(Expressions):
     def _AugAssign(self, node: ast.AugAssign) -> None:
         old, operand = self.evaluate(node.target), self.evaluate(node.value)
         current_graph().location = self.locate(node)
-        self.bind(node.target, _assigned(OPERATORS[type(node.op)](old, operand)))
+        self.bind(node.target, self._stored(operate(OPERATORS[type(node.op)], old, operand)))
 
     def _If(self, node: ast.If) -> None:
         test = self.evaluate(node.test)

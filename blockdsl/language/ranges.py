@@ -13,6 +13,8 @@ from blockdsl.language import semantic
 from blockdsl.language.constants import constant_int
 from blockdsl.language.tensors import Value, node, to_tensor
 
+MAX_UNROLL = 100_000
+
 
 class static_range:
     """A range of constants. A loop over it is unrolled, and its index is a constant."""
@@ -28,7 +30,13 @@ class static_range:
         return builtins.range(*(constant_int(end, "each bound of this range") for end in ends))
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.constants())
+        values = self.constants()
+        if values[MAX_UNROLL:]:
+            raise CompilationError(
+                f"this range unrolls to over {MAX_UNROLL} values",
+                "Loop with `for` over `range`, which runs at run time.",
+            )
+        return iter(values)
 
     def __len__(self) -> int:
         return len(self.constants())

@@ -25,7 +25,6 @@ from blockdsl.runtime.trial import Trial
 QUANTILES = (0.5, 0.2, 0.8)
 WARMUP_MS, MEASURE_MS = 5, 25
 SECONDS_BEFORE_PROGRESS_BAR = 2
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 _one_search_at_a_time = threading.RLock()  # two would disturb each other's timings
 
 Named = dict[str, Any]
@@ -39,17 +38,22 @@ class Config:
     """
 
     kwargs: Named
-    num_warps: int = 4
-    num_stages: int = 3
-    num_ctas: int = 1
+    num_warps: int | None = 4
+    num_stages: int | None = 3
+    num_ctas: int | None = 1
     maxnreg: int | None = None
     pre_hook: Callable[[Named], object] | None = None
 
     def all_kwargs(self) -> Named:
         chosen = self.kwargs.copy()
-        for name in _OPTIONS:
-            if (value := getattr(self, name)) is not None:
-                chosen[name] = value
+        if self.num_warps is not None:  # spelt out, since this is part of every launch
+            chosen["num_warps"] = self.num_warps
+        if self.num_stages is not None:
+            chosen["num_stages"] = self.num_stages
+        if self.num_ctas is not None:
+            chosen["num_ctas"] = self.num_ctas
+        if self.maxnreg is not None:
+            chosen["maxnreg"] = self.maxnreg
         return chosen
 
     def __hash__(self) -> int:
@@ -89,10 +93,11 @@ class Autotuner(Wrapper):
         self.restore_value = list(restore_value or ())
         for name in (*key, *self.reset_to_zero, *self.restore_value):
             if name not in arg_names:
-                raise ValueError(
-                    f"@autotune names `{name}`, but the parameters of {self.__name__} are "
-                    f"{', '.join(arg_names)}"
-                )
+                problem = f"@autotune names `{name}`, but the parameters of {self.__name__} are "
+                problem += ", ".join(arg_names)
+                if name not in key:
+                    raise ValueError(problem)
+                warnings.warn(problem, stacklevel=3)  # Triton skips such a key; libraries have some
         self.user_defined_pre_hook = pre_hook is not None
         self.user_defined_post_hook = post_hook is not None
         self.pre_hook = pre_hook or self._zero_arguments

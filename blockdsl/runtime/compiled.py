@@ -9,6 +9,7 @@ import time
 import types
 
 from blockdsl.backends.base import Binary, Listings, Options
+from blockdsl.errors import CompilationError
 from blockdsl.frontend.function import build_program
 from blockdsl.ir.printer import format_program
 from blockdsl.ir.traverse import toposort
@@ -61,7 +62,10 @@ class CompiledKernel:
         program, self.captures = build_program(call.function, arguments, target, options.num_warps)
         self.program = program = call.with_ones(program)
         trace.record(Stage("frontend", time.perf_counter() - start, program))
-        self._build(trace)
+        try:
+            self._build(trace)
+        except RecursionError:
+            raise CompilationError("branches and loops are nested too deeply here") from None
         self.written = frozenset(call.names[position] for position in self.written_positions)
         self.launched = False
         self.stages = [(stage.name, stage.seconds) for stage in trace.stages]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Iterable
@@ -11,7 +12,8 @@ from typing import Any, overload
 
 from blockdsl.backends.base import Options
 from blockdsl.errors import CompilationError, KernelError
-from blockdsl.frontend.captures import Captures, fingerprint
+from blockdsl.frontend.captures import Captures
+from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.frontend.source import Source
 from blockdsl.passes.driver import Trace
@@ -21,6 +23,7 @@ from blockdsl.runtime.options import OPTION_NAMES, to_grid, to_options
 from blockdsl.runtime.specialize import Call, parameters
 
 _MAX_RECIPES = 32
+_MAX_VARIANTS = 1024  # a constexpr that is a new object at each launch makes a new one each time
 _NATIVE = ("cpu", "cuda", "hip")
 
 
@@ -45,9 +48,9 @@ class Kernel(Function):
     @source.setter
     def source(self, source: Source) -> None:
         self._source = source
-        self._variants: dict[Hashable, CompiledKernel] = {}
+        self._variants = collections.OrderedDict[Hashable, CompiledKernel]()
         self._recipes: list[Any] = []  # see shortcuts/
-        self._enter: Callable[..., CompiledKernel] = self._launch
+        self._dispatch: Callable[..., CompiledKernel] | None = None
 
     @property
     def cache_key(self) -> str:
@@ -59,11 +62,11 @@ class Kernel(Function):
             names = (n.id for n in ast.walk(function.source.tree) if isinstance(n, ast.Name))
             visible = {*function.fn.__globals__, *function.fn.__code__.co_freevars}
             for name in sorted(visible.intersection(names)):
-                value = Captures().lookup(function.fn, name)
+                value = Captures().variable(function.fn, name)
                 if isinstance(value, Kernel) and value not in seen:
                     seen.add(value)
                     pending.append(value)
-                elif isinstance(getattr(value, "value", value), int | float | str | tuple):
+                elif isinstance(value, int | float | str | tuple):
                     digest.update(repr(fingerprint(value)).encode())
         return digest.hexdigest()
 
@@ -72,11 +75,14 @@ class Kernel(Function):
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         """The launcher for a grid: an int, up to three, or a function of the named arguments."""
-        return MethodType(self._enter, () if grid is None else grid)  # the quickest partial
+        # A method is the quickest partial.
+        return MethodType(self._dispatch or self._enter, () if grid is None else grid)
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> CompiledKernel:
         """`kernel[grid](*args, **kwargs)`; with `warmup`, only compile."""
-        return self.prepare(*args, **kwargs) if warmup else self[grid](*args, **kwargs)
+        if warmup:
+            return self.prepare(*args, **kwargs)
+        return (self._dispatch or self._launch)(grid, *args, **kwargs)
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The code that a launch with these arguments would run."""
@@ -124,11 +130,17 @@ class Kernel(Function):
         if compiled is None or not compiled.captures.hold():
             try:
                 compiled = CompiledKernel(call, target, options, Trace.from_environment())
-                self._variants[key] = compiled
             except KernelError as error:
                 error.location = error.location or self.source.locate(self.source.tree, None)
                 raise error.with_traceback(None) from None  # the compiler's frames would not help
+            self._variants[key] = compiled
+            if len(self._variants) > _MAX_VARIANTS:
+                self._variants.popitem(last=False)
         return compiled
+
+    def _enter(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        """For a launcher that is made before there are recipes, and may be kept until after."""
+        return (self._dispatch or self._launch)(*args, **kwargs)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         call, options, named = self._bind(args, kwargs)
@@ -157,13 +169,14 @@ class Kernel(Function):
 
         recipe = record.record(call, compiled, *launch)
         if recipe is not None:
-            if not self._recipes:
-                self._enter = dispatcher.dispatcher(self._launch, self._recipes)
+            if self._dispatch is None:
+                self._dispatch = dispatcher.dispatcher(self._launch, self._recipes)
             self._recipes[:] = [recipe, *self._recipes[: _MAX_RECIPES - 1]]
 
 
 @overload
-def kernel(fn: Callable[..., Any], /) -> Kernel: ...
+def kernel(fn: Callable[..., Any], /) -> Kernel:
+    """Make a function a kernel."""
 
 
 @overload
@@ -171,7 +184,8 @@ def kernel(
     *,
     do_not_specialize: Iterable[int | str] | None = None,
     do_not_specialize_on_alignment: Iterable[int | str] | None = None,
-) -> Callable[[Callable[..., Any]], Kernel]: ...
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Make a function a kernel that is not specialised on the named parameters."""
 
 
 def kernel(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockdsl.backends.base import HOST, Argument, Buffer, Device
-from blockdsl.frontend.captures import fingerprint
+from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, PointerType, to_dtype
@@ -50,7 +50,7 @@ def parameters(
         if isinstance(annotation, str):
             last = annotation.strip("'\"").rpartition(".")[2]
             annotation = function.fn.__globals__.get(annotation, last)
-        constant = annotation is constexpr or annotation == "constexpr"
+        constant = "constexpr" in str(annotation) or "constexpr" in str(declared.annotation)
         try:  # `int` promises no width, so such a parameter is typed by its value
             dtype = None if annotation in (int, "int") else to_dtype(annotation)
         except (TypeError, ValueError):

@@ -34,7 +34,10 @@ _checking: ContextVar[bool] = ContextVar("checking", default=False)
 
 # Everything that a launch's route and options depend on, besides its arguments.
 CONTEXT_VARIABLES: tuple[ContextVar[Any], ...] = (chosen_backend, _checking)
-ENVIRONMENT_VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK", "BLOCKDSL_BOUNDS_CHECK")
+_VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK", "BLOCKDSL_BOUNDS_CHECK")
+# `os.environ` takes a microsecond to miss a name. The dict behind it takes nanoseconds.
+ENVIRONMENT: dict[Any, Any] = vars(os.environ)["_data"]
+ENVIRONMENT_KEYS = {name: os.environ.encodekey(name) for name in _VARIABLES}
 
 
 def checked_name(name: str, what: str, known: Sequence[str]) -> str:
@@ -74,9 +77,13 @@ def check() -> Iterator[None]:
 
 
 def host_backend() -> str:
-    if _checking.get() or os.environ.get("BLOCKDSL_CHECK") == "1":
+    if _checking.get() or _variable("BLOCKDSL_CHECK") == "1":
         return "checker"
-    return chosen_backend.get() or os.environ.get("BLOCKDSL_BACKEND") or "cpu"
+    return chosen_backend.get() or _variable("BLOCKDSL_BACKEND") or "cpu"
+
+
+def _variable(name: str) -> str | None:
+    return os.environ[name] if ENVIRONMENT_KEYS[name] in ENVIRONMENT else None
 
 
 def package(name: str) -> ModuleType:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import blockdsl
+from blockdsl.frontend.limits import MAX_NESTING
 from tests.kernel_files import load_module
 
 PRELUDE = """
@@ -62,6 +63,26 @@ CASES = {
         "int32 before the loop, but fp32",
     ),
     "carried shape": ("t = 0\nwhile n > 0:\n    t = t + i  #!", "int32[8]"),
+    "unread carried type": ("t = 0\nfor j in range(n):\n    t = i  #!\nt += 1", "int32[8]"),
+    "type at a break": (
+        "t = 0\nwhile n > 0:\n    if n > 1:\n        if n > 2:\n            t = 0.5  #!\n"
+        "        break\nbl.store(out, t)",
+        "fp32 on one side",
+    ),
+    "changed dict": ("d = {}\nif n > 5:\n    d.update(a=1)  #!", "cannot change a dict"),
+    "power": ("x = 10**10**9  #!", "over 4096 bits"),
+    "pow": ("x = pow(SIZE, 10**9)  #!", "over 4096 bits"),
+    "shift": ("x = 1 << 10**10  #!", "over 4096 bits"),
+    "squaring": (
+        "for j in bl.static_range(60):\n    SIZE: bl.constexpr = SIZE * SIZE  #!",
+        "over 4096 bits",
+    ),
+    "repeated tuple": ("x = (0,) * 10**9  #!", "over 100000 members"),
+    "repeated text": ("x = 10**9 * 'ab'  #!", "over 100000 members"),
+    "doubled tuple": ("t = (n,)\nfor j in bl.static_range(60):\n    t += t  #!", "members"),
+    "shared tuple": ("t = n\nfor j in bl.static_range(60):\n    t = (t, t)  #!", "members"),
+    "huge sum": ("x = sum(range(10**30))  #!", "unrolls to over"),
+    "huge unpacking": ("a, *b = range(10**9)  #!", "unrolls to over"),
     "branch type": ("x = 1\nif n > 0:\n    x = 0.5  #!\nbl.store(out, x)", "fp32 on one side"),
     "one branch": ("if n > 0:\n    x = 1\nbl.store(out, x)  #!", "only one side"),
     "loop local": ("for j in range(n):\n    x = 1\nbl.store(out, x)  #!", "only inside"),
@@ -113,6 +134,50 @@ def test_recursion_shows_the_chain_of_calls(tmp_path):
 def test_recursion_on_a_constant_that_never_ends_is_refused(tmp_path):
     text = "@blockdsl.kernel\ndef k(out, n, SIZE: bl.constexpr):\n    k(out, n, SIZE + 1)\n"
     assert "recursive call of `k`" in str(refusal(load_module(tmp_path, text)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = bl.randint(1, n, n_rounds=10**9)",
+        "x = sum(bl.arange(0, 2**20))",
+        "f = lambda x, d: f(f(x, d - 1), d - 1) if d else x\n    f(n, 30)",
+        "t: bl.constexpr = (0,) * 3000\n    for j in bl.static_range(1000): (lambda t: 0)(t)",
+    ],
+    ids=["library loop", "elements of a block", "exponential inlining", "passing a table"],
+)
+def test_work_that_few_statements_make_is_limited_too(body, tmp_path, monkeypatch):
+    monkeypatch.setattr("blockdsl.frontend.limits.MAX_OPERATIONS", 2000)
+    monkeypatch.setattr("blockdsl.frontend.frame.MAX_STEPS", 5000)
+    assert "unrolls to over" in str(refusal(load_module(tmp_path, f"{PRELUDE}    {body}\n")))
+
+
+def elif_chain(tmp_path, depth):
+    arms = "".join(f"    elif n == {at}:\n        bl.store(out, {at})\n" for at in range(1, depth))
+    return load_module(tmp_path, f"{PRELUDE}    if n == 0:\n        pass\n{arms}")
+
+
+def test_nesting_runs_up_to_its_limit_and_is_refused_past_it(backend, tmp_path):
+    out = np.zeros(1, np.float32)
+    elif_chain(tmp_path, MAX_NESTING).k[1](out, MAX_NESTING - 1, 8)
+    assert out[0] == MAX_NESTING - 1
+    assert f"nested over {MAX_NESTING} deep" in str(refusal(elif_chain(tmp_path, MAX_NESTING + 1)))
+
+
+def test_an_attribute_is_not_assigned_under_a_run_time_branch(tmp_path):
+    text = """
+        @blockdsl.aggregate
+        class Clamped:
+            value: bl.tensor
+
+            @blockdsl.kernel
+            def __init__(self, x):
+                self.value = x
+                if x > 9:
+                    self.value = x * 0 + 9
+    """
+    module = load_module(tmp_path, textwrap.dedent(text) + PRELUDE + "    Clamped(n)\n")
+    assert "cannot be assigned in a run-time branch" in str(refusal(module))
 
 
 def test_a_kernel_called_without_a_grid_says_how_to_launch(tmp_path):

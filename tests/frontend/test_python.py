@@ -1,6 +1,8 @@
 """The Python that kernels may use beyond Triton's, and the values that they capture."""
 
 import collections
+import dataclasses
+import functools
 import math
 import types
 
@@ -106,6 +108,106 @@ def test_a_captured_value_that_changes_is_never_stale(change, tmp_path):
         apply(module)
         module.k[(1,)](out)
     assert out[0] == wanted
+
+
+READERS = """
+import argparse, collections, functools, types
+import numpy as np
+
+config, flags = types.ModuleType("config"), argparse.Namespace(size=1)
+config.SIZE, SIZE, table, queue = 1, 1, np.ones(2, int), collections.deque([1])
+
+class Settings:
+    size = 1
+
+    @property
+    def doubled(self):
+        return 2 * self.size
+
+    @bl.constexpr_function
+    def method(self):
+        return self.doubled - 1
+
+settings = Settings()
+of_module = bl.constexpr_function(lambda: config.SIZE)
+of_argument = bl.constexpr_function(lambda given: given.size)
+in_comprehension = bl.constexpr_function(lambda: sum([SIZE for _ in "a"]))
+partial = functools.partial(lambda offset: SIZE + offset, 0)
+
+@blockdsl.kernel
+def k(out):
+    bl.store(out, READ)
+"""
+READS = {
+    "flags.size": ("flags.size = 2", 2),
+    "table[1]": ("table[1] = 2", 2),
+    "queue[0]": ("queue[0] = 2", 2),
+    "getattr(settings, 'size')": ("settings.size = 2", 2),
+    "getattr(settings, 'new', 1)": ("settings.new = 2", 2),
+    "1 + hasattr(settings, 'new')": ("settings.new = 0", 2),
+    "of_module()": ("config.SIZE = 2", 2),
+    "of_argument(settings)": ("settings.size = 2", 2),
+    "settings.method()": ("Settings.size = 2", 3),
+    "in_comprehension()": ("SIZE = 2", 2),
+    "partial()": ("SIZE = 2", 2),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_no_way_of_reading_a_value_leaves_it_stale(read, tmp_path):
+    module, out = load_module(tmp_path, READERS.replace("READ", read)), np.zeros(1, np.int32)
+    change, wanted = READS[read]
+    with blockdsl.use_backend("cpu"):
+        assert len({module.k[1](out) for _ in range(4)}) == 1
+        assert out[0] == 1
+        exec(change, vars(module))
+        module.k[1](out)
+    assert out[0] == wanted
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value_to_store: float
+
+
+@blockdsl.kernel
+def call_with(out, FUNCTION: bl.constexpr):
+    bl.store(out, FUNCTION(1))
+
+
+def test_constants_that_are_made_anew_share_code_only_if_they_compile_alike():
+    out = np.zeros(1, np.float32)
+    with blockdsl.use_backend("interpreter"):
+        for zero in (0.0, -0.0):
+            from_settings[1](out, Frozen(zero))
+            assert np.signbit(out[0]) == np.signbit(zero)
+        made = [call_with[1](out, functools.partial(polynomial, 2, scale=s)) for s in (3, 3, 4)]
+    assert made[0] is made[1] is not made[2]
+    assert out[0] == 4
+
+
+@blockdsl.kernel
+def innermost(nest):
+    return innermost(nest[0]) if isinstance(nest, tuple) else nest
+
+
+@blockdsl.kernel
+def odd_corners(out, n, KIND: bl.constexpr | None):
+    after = lambda f: lambda x: f(x) + 1  # noqa: E731
+    bl.store(out, after(after(abs))(n))
+    bl.store(out + 1, innermost(((n,),)))
+    bl.store(out + 2, KIND == "auto")
+    bl.store(out + 3, (_ := -7) // 2)
+    k = 0
+    for k in range(n):
+        k, _ = k.to(bl.int64), 0.5
+        bl.store(out + 4, k + bl.sum(bl.full((2,), 1, KIND)))
+
+
+def test_code_that_only_looks_recursive_or_mistyped_compiles(backend):
+    out = np.ones(5, np.int32)
+    odd_corners[1](out, 3, bl.int8)
+    assert out.tolist() == [5, 3, 0, -3, 4]
 
 
 @blockdsl.kernel

@@ -255,6 +255,8 @@ def test_a_long_search_shows_its_progress(monkeypatch, capsys):
 
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="names `size`, but the parameters of accumulate"):
+        blockdsl.autotune(WIDTHS, key=[], reset_to_zero=["size"])(accumulate)
+    with pytest.warns(UserWarning, match="names `size`"):
         blockdsl.autotune(WIDTHS, key=["size"])(accumulate)
     with pytest.raises(TypeError, match="above @blockdsl.kernel"):
         blockdsl.autotune(WIDTHS, key=[])(grid)

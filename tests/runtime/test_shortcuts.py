@@ -1,5 +1,6 @@
 """The native path for repeated launches picks the code and the words that the ordinary one does."""
 
+import contextlib
 import gc
 import random
 import sys
@@ -44,6 +45,35 @@ def test_a_repeated_launch_runs_no_python_but_the_subscript():
         k[(1,)](x, y, step, 0.5, BIAS=1)
     assert python_calls(lambda: k[(1,)](y, x, 7, 2.0, BIAS=1)) == ["__getitem__"]
     assert x[0] == 4.5 * 2 + 8
+
+
+def test_a_launcher_that_is_kept_takes_the_same_path():
+    launch, x, y = make_kernel()[(1,)], np.ones(16), np.ones(16)
+    for step in (2, 3):
+        launch(x, y, step, 0.5)
+    assert python_calls(lambda: launch(y, x, 7, 2.0)) == ["_enter"]
+    assert x[0] == 3.5 * 2 + 7
+
+
+@pytest.mark.parametrize(
+    ("grid", "error"), [([1], None), (np.int8(1), None), ((1.0,), TypeError), (-1, ValueError)]
+)
+def test_a_grid_function_of_a_repeated_launch_is_checked(grid, error):
+    k, x, y = make_kernel(), np.ones(16), np.ones(16)
+    for _ in range(3):
+        k[1](x, y, 2, 1.0)
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        k[lambda named: grid](x, y, 3, 1.0)
+    assert y[0] == (3 if error else 4)
+
+
+def test_the_oldest_variants_are_dropped(monkeypatch):
+    monkeypatch.setattr(sys.modules["blockdsl.runtime.kernel"], "_MAX_VARIANTS", 2)
+    k, x = make_kernel(), np.ones(16)
+    with blockdsl.use_backend("interpreter"):
+        made = [weakref.ref(k[1](x, x, 2, 1.0, BIAS=bias)) for bias in range(3)]
+    gc.collect()
+    assert [each() is None for each in made] == [True, False, False]
 
 
 def test_a_changing_sequence_of_launches_always_gets_its_own_code():

@@ -16,6 +16,7 @@ from blockdsl.backends.cpu.abi import Status, field, get, put
 from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.backends.llvm.machine import Machine, llvm
 from blockdsl.runtime import cache
+from blockdsl.runtime.options import to_grid
 from blockdsl.runtime.shortcuts.layout import (
     FAULT_WORD,
     FIRST_ARGUMENT_WORD,
@@ -33,7 +34,7 @@ _METHODS = ("base", "dtype", "device", "is_neg", "data_ptr", "untyped_storage", 
 _OBJECTS: dict[str, Any] = {
     **{name: sys.intern(name) for name in _METHODS},
     **{"ndarray": np.ndarray, "int": int, "tuple": tuple, "True": True, "False": False},
-    "Exception": Exception,
+    **{"Exception": Exception, "to_grid": to_grid},
 }
 
 
@@ -171,6 +172,7 @@ class _Checks:
 
     def _float(self) -> None:
         self.out.store(self.f.call("PyFloat_AsDouble", "double", [self.argument]), align=8)
+        self.require(_is(self.f.call("PyErr_Occurred", "ptr", []), None))  # an int too large
 
     def _address(self, address: Value) -> None:
         self.require(_is(address & get(self.step, Step.C), 0))
@@ -297,7 +299,13 @@ def _attempt(f: Function) -> None:
         grid = f.call("PyObject_Vectorcall", "ptr", [resolve, arguments, count, keywords])
         with f.when(_is(grid, None)):
             f.leave(yes)
-        f.call("grid", "i1", [grid, words, f.integer(2**31)])
+        with f.when(~f.call("grid", "i1", [grid, words, f.integer(2**15)])):
+            checked = f.call("PyObject_CallOneArg", "ptr", [_object(f, "to_grid"), grid])
+            with f.when(_is(checked, None)):
+                _release(grid)
+                f.leave(yes)
+            f.call("grid", "i1", [checked, words, f.integer(2**31)])
+            _release(checked)
         _release(grid)
     x, y, z = (get(words, axis) for axis in range(3))
     status = f.variable(f.integer(Status.DONE, "i32"))

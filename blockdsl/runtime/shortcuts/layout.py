@@ -23,7 +23,7 @@ class Header(enum.IntEnum):
     STEPS = 3
     WORDS = 4
     RESULT = 5
-    GRID = 6  # called as the launch was, for a grid that is not plain ints; gives three ints
+    GRID = 6  # called as the launch was, for a grid that is not plain ints; gives its sizes
     LAUNCH = 7  # the CPU's launch function, or 0
     DESCRIPTOR = 8
     # Called with the words, as bytes, to launch on any other back end or to raise the CPU's fault.

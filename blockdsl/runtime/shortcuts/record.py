@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import struct
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -15,14 +14,14 @@ import numpy as np
 from blockdsl.backends.base import Argument, Buffer
 from blockdsl.backends.cpu.abi import first_words
 from blockdsl.backends.cpu.binary import CpuBinary
-from blockdsl.frontend.captures import Capture, fingerprint
+from blockdsl.frontend.captures import Capture
+from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.ir.dtypes import DType
 from blockdsl.language.composite import leaves, members
 from blockdsl.language.constants import constexpr
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
-from blockdsl.runtime.options import to_grid
 from blockdsl.runtime.shortcuts import layout
 from blockdsl.runtime.shortcuts.layout import FAULT_WORD, FIRST_ARGUMENT_WORD, Check, Header
 from blockdsl.runtime.specialize import ALIGNMENT, Call, window
@@ -36,11 +35,6 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, float):
         return value != 0
     return value is None or isinstance(value, int | str | DType | Function)
-
-
-def _can_change(value: Any) -> bool:
-    inside = isinstance(value, tuple) and any(map(_can_change, value))
-    return inside or isinstance(value, list | dict | set | constexpr)
 
 
 class _NoRecipe(Exception):
@@ -70,16 +64,16 @@ class _Recipe:
         """The settings that choose a route."""
         for variable in targets.CONTEXT_VARIABLES:
             self.add(Check.CONTEXT, self.keep(variable), self.keep(variable.get()))
-        environment: Any = os.environ  # its own dict is the one way to read it in nanoseconds
-        for key in map(environment.encodekey, targets.ENVIRONMENT_VARIABLES):
-            value = self.keep(environment._data[key]) if key in environment._data else 0
-            self.add(Check.ITEM, self.keep(environment._data), self.keep(key), value)
+        environment = targets.ENVIRONMENT
+        for key in targets.ENVIRONMENT_KEYS.values():
+            value = self.keep(environment[key]) if key in environment else 0
+            self.add(Check.ITEM, self.keep(environment), self.keep(key), value)
 
     def capture(self, capture: Capture) -> None:
         value, holder = capture.read(), capture.holder
         if isinstance(value, constexpr):
             self.capture(Capture(value, "value", capture.fingerprint))
-        elif value is not capture.read() or _can_change(value):
+        elif not capture.holds_by_identity():
             self.add(Check.ASK, self.keep(lambda _: capture.holds()))
             return
         check = Check.ITEM if type(holder) is dict else Check.ATTRIBUTE
@@ -206,11 +200,11 @@ def record(
 
 def _resolve_grid(
     names: Sequence[str], defaults: dict[str, Any], grid: Any, /, *args: Any, **kwargs: Any
-) -> tuple[int, int, int]:
+) -> Any:
     if callable(grid):
         kwargs.update(zip(names, args))
-        grid = grid(defaults | kwargs)
-    return to_grid(grid)
+        return grid(defaults | kwargs)
+    return grid
 
 
 def _finisher(

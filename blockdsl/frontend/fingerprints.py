@@ -1,0 +1,74 @@
+"""When two compile-time values compile alike: stricter than `==`, and hashable for any value."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import struct
+from collections.abc import Hashable, Iterable, Mapping, MutableSequence, Set
+from typing import Any
+
+import numpy as np
+
+from blockdsl.ir.dtypes import DType
+from blockdsl.language.composite import Composite
+from blockdsl.language.constants import constexpr
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal only for values that compile alike: 1, 1.0 and True all differ."""
+    kind: Any = type(value)
+    if value is None or isinstance(value, int | str | DType):
+        return kind, value
+    if isinstance(value, constexpr):
+        return fingerprint(value.value)
+    if isinstance(value, float):
+        return float, struct.pack("d", value)
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, str(value.dtype), value.shape, value.tobytes()
+    if (parts := contents(value)) is not None:
+        return kind, *map(fingerprint, parts)
+    # An object that compares by value but does not hash, or the reverse, is known by identity.
+    plain = kind.__hash__ is not None and not hasattr(value, "shape")
+    return kind, value if plain else _Identity(value)
+
+
+def contents(value: Any) -> Iterable[Any] | None:
+    """The parts of a container, or of a record that stands for its fields; else None."""
+    if isinstance(value, tuple | MutableSequence | Set):
+        return value
+    if isinstance(value, Mapping):
+        return (*value, *value.values())
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, Composite):
+        return vars(value).values()
+    if _is_frozen(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return None
+
+
+def can_change(value: Any) -> bool:
+    """Whether this very object may have another fingerprint later."""
+    if isinstance(value, constexpr | np.ndarray):
+        return True
+    if (parts := contents(value)) is None:
+        return False
+    immutable = isinstance(value, tuple | frozenset) or _is_frozen(value)
+    return not immutable or any(map(can_change, parts))
+
+
+def _is_frozen(value: Any) -> bool:
+    options = getattr(type(value), "__dataclass_params__", None)
+    return options is not None and options.frozen and options.eq
+
+
+class _Identity:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value

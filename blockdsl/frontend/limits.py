@@ -1,0 +1,73 @@
+"""How much a kernel may ask of the compiler. Past a limit it is refused before memory runs out."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir.uop import UOp
+from blockdsl.language.composite import members
+from blockdsl.language.ranges import MAX_UNROLL
+
+MAX_CALL_DEPTH = 32
+MAX_NESTING = 128  # run-time loops and branches around a statement; back ends recurse on these
+MAX_STEPS = MAX_UNROLL  # statements and comprehension elements, after unrolling and inlining
+MAX_OPERATIONS = 250_000
+MAX_INTEGER_BITS = 4096
+MAX_MEMBERS = MAX_UNROLL  # of a tuple, with those inside it; a character counts as one
+STEPS_PER_CALL = 4  # so that steps follow time
+MEMBERS_PER_STEP = 32  # made or passed, for the same reason
+
+
+class BoundedNodes(dict[tuple[Any, ...], UOp]):
+    """A graph's table of nodes. One call of the library can make any number of them."""
+
+    def __setitem__(self, key: tuple[Any, ...], node: UOp) -> None:
+        if len(self) >= MAX_OPERATIONS:
+            raise CompilationError(
+                f"the kernel unrolls to over {MAX_OPERATIONS} operations",
+                "Work on whole blocks, and loop with `range`, which runs at run time.",
+            )
+        dict.__setitem__(self, key, node)
+
+
+def _check(bits: int = 0, count: int = 0) -> None:
+    if bits > MAX_INTEGER_BITS:
+        raise CompilationError(f"this compile-time integer has over {MAX_INTEGER_BITS} bits")
+    if count > MAX_MEMBERS:
+        raise CompilationError(f"this compile-time value has over {MAX_MEMBERS} members")
+
+
+def checked_size(value: Any) -> int:
+    """How many members a compile-time value has. One that is shared counts at each place."""
+    count, pending = 0, [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, int):
+            _check(bits=value.bit_length())
+        elif isinstance(value, str | bytes):
+            _check(count=(count := count + len(value)))
+        elif parts := list(value.items()) if isinstance(value, dict) else members(value):
+            _check(count=(count := count + len(parts)))
+            pending += parts
+    return count
+
+
+def operate(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """A binary operator. Those that can make a huge constant of small ones are checked first."""
+    if function is operator.mul and isinstance(a, int):
+        repeated, times = b, a
+    else:
+        repeated, times = a, b
+    if isinstance(times, int):
+        if function is operator.mul and isinstance(repeated, tuple | str | bytes):
+            _check(count=checked_size(repeated) * times)
+        elif function is operator.pow and isinstance(a, int) and a:
+            _check(bits=(a.bit_length() - 1) * b)
+        elif function is operator.lshift and isinstance(a, int) and a:
+            _check(bits=b)
+    result = function(a, b)
+    checked_size(result)
+    return result
