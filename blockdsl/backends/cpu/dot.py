@@ -95,14 +95,17 @@ def matmul(frame: Frame, step: Step) -> None:
     height = min(m, frame.cpu.tile[0] if vectors >= frame.cpu.tile[1] else 8)
     element = frame.alu.dialect.type(b.dtype)
     run = min(depth, _RUN)
+    unroll = min(run, 4 if height * vectors < 16 else 1)  # A small tile cannot hide its loop.
 
     def accumulate(sums: list[list[Variable]], lefts: list[Value], right: Value, k: Value) -> None:
         right = right.offset(k * width, element)
-        columns = [right.offset(v * lanes, element).load(element, lanes) for v in range(vectors)]
-        for left, totals in zip(lefts, sums):
-            factor = left.offset(k, element).load(element)
-            for total, column in zip(totals, columns):
-                total.set(_multiply_add(node, factor, column, total.get()))
+        for ahead in range(unroll):
+            starts = (right.offset(ahead * width + v * lanes, element) for v in range(vectors))
+            columns = [start.load(element, lanes) for start in starts]
+            for left, totals in zip(lefts, sums):
+                factor = left.offset(k, element).offset(ahead, element).load(element)
+                for total, column in zip(totals, columns):
+                    total.set(_multiply_add(node, factor, column, total.get()))
 
     def strip(batch: Index, top: Value, height: int, progress: Index | None) -> None:
         rows = [counted(top + row, m) + batch for row in range(height)]
@@ -118,8 +121,8 @@ def matmul(frame: Frame, step: Step) -> None:
             with f.count(depth // run) as part:
                 if progress is not None:
                     prefetch(frame, step, counted(part, depth // run) + panel + progress)
-                with f.count(run) as k:
-                    accumulate(sums, lefts, right, part * run + k)
+                with f.count(run // unroll) as k:
+                    accumulate(sums, lefts, right, part * run + k * unroll)
             for at, total in zip(itertools.chain(*cells), itertools.chain(*sums)):
                 reader.keep(node, node.dtype, at, total.get())
 
