@@ -20,6 +20,7 @@ import blockdsl
 import blockdsl.language as bl
 from blockdsl import sim
 from blockdsl.backends import interpreter
+from blockdsl.backends.cpu import target
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import run_passes
 from tests.fuzz.values import POOL_SIZE
@@ -100,15 +101,19 @@ def _kernel(source):
 
 @contextlib.contextmanager
 def _using(backend):
-    plain = interpreter.compile_program
+    """The names "cpu:avx2" and "cpu:x86-64" give a smaller processor's code, run on this one."""
+    plain, processor = interpreter.compile_program, target.host()
+    if backend.startswith("cpu:"):
+        backend, processor = "cpu", target.CPUS[backend[4:]].on(processor.machine.triple)
 
-    def optimised(program, target, options, trace):
-        return plain(run_passes(program, COMMON_PASSES, options, trace), target, options, trace)
+    def optimised(program, name, options, trace):
+        return plain(run_passes(program, COMMON_PASSES, options, trace), name, options, trace)
 
     with (
         mock.patch.object(
             interpreter, "compile_program", optimised if backend == OPTIMISED else plain
         ),
+        mock.patch.object(target, "host", lambda: processor),
         mock.patch.dict(os.environ, BLOCKDSL_VERIFY="1"),  # which also bypasses the disk cache
         mock.patch.object(sim, "run_ptx", functools.partial(sim.run_ptx, races=True)),
         mock.patch.object(sim, "run_amdgpu", functools.partial(sim.run_amdgpu, races=True)),

@@ -30,6 +30,8 @@ class Kernels(Statements):
             "num_stages": self.choice((1, 2, 2, 3, 3, 4)),
             "enable_fp_fusion": self.fusing,
         }
+        switches = ("bounds_check", "async_copy", "wgmma", "tma", "overlap")
+        options |= {switch: False for switch in switches if self.chance(0.08)}
         return Draft(statements, self.arguments, self.programs, options)
 
     def matmul(self):
