@@ -15,6 +15,7 @@ from blockdsl.simt.registers import Fragment, concatenate
 
 COALESCED_BYTES = 64  # in a row, from one instruction of a warp: more gains little
 NEAR_ELEMENTS = 1 << 19  # a constant distance below this fits in an instruction
+MASK_VARIES = "its mask may change within 16 bytes"
 FEW_ELEMENTS = "each thread has too few adjacent elements"
 
 
@@ -60,7 +61,7 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
         "this chip has no wider atomic": widest // itemsize,
         "it is not known to be contiguous": contiguous,
         "its address is not known to be a multiple of 16 bytes": aligned,
-        "its mask may change within 16 bytes": context.addresses.alignment(mask).constancy[inner],
+        MASK_VARIES: context.addresses.alignment(mask).constancy[inner],
     }
     limit, vector = min(limits.items(), key=lambda item: item[1])
     if vector == shape[inner] or vector * itemsize == context.chip.vector_bytes:

@@ -16,10 +16,9 @@ from typing import NamedTuple
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import VOID, Program, Type, UOp, const
+from blockdsl.ir.traverse import all_effects
+from blockdsl.ir.uop import Program, Type, UOp, const
 from blockdsl.passes.address import Limit, may_alias
-from blockdsl.passes.address.linear import conjuncts
 from blockdsl.passes.ranges import range_of
 from blockdsl.simt.context import Context
 from blockdsl.simt.layout import log2
@@ -36,14 +35,11 @@ from blockdsl.simt.recipes import (
     multiple_if,
     polynomial,
 )
-from blockdsl.simt.registers import warp_start
-from blockdsl.simt.tile_ops import TileOp, Window
+from blockdsl.simt.tile_ops import Window
 from blockdsl.simt.tiles import LONGEST_ROW
 
 SHORTEST_ROW = 32  # bytes, with a swizzle
 FEWEST_ROWS, MOST_ROWS = 8, 256  # in a box
-# A smaller tile gains nothing from a bulk store, and a larger one takes too much shared memory.
-STORED_BYTES = range(4 << 10, (64 << 10) + 1)
 
 
 class Transfer(NamedTuple):
@@ -104,19 +100,17 @@ def find_transfer(access: UOp, context: Context) -> Transfer | None:
     the whole kernel falls back; and it is trusted to clip only at whole steps.
     """
     (pointer, mask), addresses = access.src[:2], context.addresses
-    if not (context.chip.bulk_copy and context.options.tma):
+    if not context.unordered:
         return None
     block, storing = Type(pointee(pointer.dtype), pointer.shape), access.op is Op.STORE
     shape, unit = block.shape, STEP // block.dtype.itemsize
     axes, root = [axis for axis, size in enumerate(shape) if size > 1], addresses.root(pointer)
-    if len(axes) != 2 or root is None or root.arg.divisor % STEP or block.dtype is dtypes.u1:
+    if root is None or (access.op, root) not in context.unordered or root.arg.divisor % STEP:
+        return None
+    if len(axes) != 2 or block.dtype is dtypes.u1:
         return None
     affine, (limits, wanted, rest, guard) = addresses.affine(pointer), addresses.limits(mask)
-    if affine is None or not affine.guard.is_const(True) or not rest.is_const(True):
-        return None
-    # An index with both limits is masked off wherever it is near to wrapping, as it is in a copy.
-    harmless = [x.origin.le(x.origin.dtype.max - shape[x.axis] + 1) for x in limits if not x.upper]
-    if not set(conjuncts(guard)) <= {const(True, dtypes.u1), *map(addresses.simplify, harmless)}:
+    if affine is None or not all(fact.is_const(True) for fact in (affine.guard, guard, rest)):
         return None
     outer, inner = sorted(axes, key=lambda axis: affine.strides[axis].is_const(1))
     large = shape[inner] * block.dtype.itemsize >= SHORTEST_ROW and shape[outer] >= FEWEST_ROWS
@@ -172,6 +166,12 @@ def boxes(block: Type, window: Window) -> Boxes:
     )
 
 
+def fills_with_zeros(load: UOp) -> bool:
+    """Whether its masked-off elements are what a copy makes them."""
+    _, mask, other = load.src
+    return mask.is_const(True) or (other.is_const(0) and math.copysign(1, other.arg) > 0)
+
+
 def orders_memory(effect: UOp) -> bool:
     """Whether an effect may make promises about accesses other than its own."""
     if effect.op is Op.ATOMIC:
@@ -180,30 +180,18 @@ def orders_memory(effect: UOp) -> bool:
     return volatile or effect.op is Op.BARRIER or effect.op is Op.CUSTOM_EFFECT
 
 
-def is_alone(access: UOp, effects: list[UOp]) -> bool:
+def find_unordered(program: Program, context: Context) -> Program:
     """Bulk copies are in no order with other accesses, so none may conflict with one."""
-    rivals = [each for each in effects if each.op in Group.MEMORY and each is not access]
-    rivals = [each for each in rivals if access.op is not Op.LOAD or each.op is not Op.LOAD]
-    conflicts = any(may_alias(access.src[0], each.src[0]) for each in rivals)
-    return not conflicts and not any(map(orders_memory, effects))
-
-
-def store_in_bulk(program: Program, context: Context) -> Program:
-    """A dot's result crosses shared memory to be coalesced; from there one thread can send it."""
     effects = list(all_effects(program.body))
-    if not context.chip.bulk_copy:
+    if not (context.chip.bulk_copy and context.options.tma) or any(map(orders_memory, effects)):
         return program
-    replaced = {}
-    for store in (effect for effect in program.body.effects if effect.op is Op.STORE):
-        block = store.src[2]
-        if (
-            block.numel * block.dtype.itemsize in STORED_BYTES
-            and any(node.op is Op.DOT for node in toposort([block]))
-            and is_alone(store, effects)
-            and (transfer := find_transfer(store, context))
-        ):
-            program.graph.location = store.loc
-            src = (block, transfer.wanted & warp_start().eq(0), *transfer.coordinates)
-            replaced[store] = UOp(TileOp.BULK_STORE, VOID, src, transfer.window)
-    body = program.body
-    return program.with_body(body.with_src(replaced.get(source, source) for source in body.src))
+    accesses = [effect for effect in effects if effect.op in Group.MEMORY]
+    kinds = {(each.op, context.addresses.root(each.src[0])): each for each in accesses}
+    for (op, root), access in kinds.items():
+        rivals = [each for each in accesses if op is not Op.LOAD or each.op is not Op.LOAD]
+        conflicts = (
+            each is not access and may_alias(access.src[0], each.src[0]) for each in rivals
+        )
+        if root is not None and not any(conflicts):
+            context.unordered.add((op, root))
+    return program

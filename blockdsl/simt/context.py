@@ -6,6 +6,8 @@ import dataclasses
 from typing import NamedTuple, Protocol
 
 from blockdsl.errors import Location, OutOfResources
+from blockdsl.ir.ops import OpKind
+from blockdsl.ir.uop import UOp
 from blockdsl.passes.address import Addresses
 from blockdsl.simt.chip import Chip
 from blockdsl.simt.layout import log2
@@ -41,8 +43,10 @@ class Context:
     chip: Chip
     options: Options
     addresses: Addresses = dataclasses.field(default_factory=Addresses)
-    fewer_stages: int = 0  # than were asked for, in every pipelined loop
+    fewer_stages: int = 0  # than a loop would have, where that is more than Triton keeps
     shared_bytes: int = 0  # set by `place_shared`
+    # The loads from an argument, or the one store to it, that may become bulk copies.
+    unordered: set[tuple[OpKind, UOp]] = dataclasses.field(default_factory=set)
     tensor_maps: list[MapRecipe] = dataclasses.field(default_factory=list)
     notes: list[Note] = dataclasses.field(default_factory=list)
 

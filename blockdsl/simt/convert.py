@@ -36,7 +36,7 @@ def convert(source: Fragment, layout: Layout, chip: Chip, *, operand: bool = Fal
     if _stays(held.warps, layout.warps, layout.origin):
         if _stays(held.lanes, layout.lanes, layout.origin):
             return _selected(source.renamed(wide), chosen, layout)
-        if len(chosen) <= (not operand) or wide.count <= FEW_SHUFFLES:
+        if len(chosen) <= (not operand) or wide.length <= FEW_SHUFFLES:
             return _selected(_shuffled(source, wide), chosen, layout)
     return through_memory(source, layout, chip, operand=operand)
 

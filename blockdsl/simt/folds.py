@@ -72,8 +72,8 @@ class Folder:
     def reduce(self, values: Arrays, layout: Layout, axis: Bases) -> Arrays:
         """The result in `layout.without(axis)`, the same in every replica."""
         while own := tuple(bit for bit in axis if bit in layout.registers):
-            others = layout.without(own).count
-            count = min(1 << len(own), CHAIN) if layout.count > CHAIN * others or others > 1 else 2
+            others = layout.without(own).length
+            count = min(1 << len(own), CHAIN) if layout.length > CHAIN * others or others > 1 else 2
             values = functools.reduce(self.combine, self._slices(values, layout, own, count))
             kept = own[: len(own) + 1 - count.bit_length()]
             layout = layout.with_registers(layout.without(own).registers + kept)
@@ -86,7 +86,7 @@ class Folder:
             result = layout.without(across)
             spread = list(layout.lanes)
             for at in lanes:
-                if len(across) > 1 and layout.count << len(across) > GATHERED:
+                if len(across) > 1 and layout.length << len(across) > GATHERED:
                     spread[at] = across.pop()
             gathered = Layout((*across, *result.registers), tuple(spread), result.warps)
             return self.reduce(self._converted(values, layout, gathered), gathered, axis)

@@ -161,7 +161,7 @@ class Homes:
 
     def _strongest(self, nodes: Iterable[UOp]) -> Home | None:
         homes = [self._homes[node] for node in nodes if node in self._homes]
-        return max(homes, key=lambda home: (home.weight, -home.layout.count), default=None)
+        return max(homes, key=lambda home: (home.weight, -home.layout.length), default=None)
 
     def _home_of(self, node: UOp) -> Home | None:
         op = node.op

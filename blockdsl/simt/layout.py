@@ -91,8 +91,8 @@ class Layout(NamedTuple):
         return self.lanes + self.warps
 
     @property
-    def count(self) -> int:
-        """Of the registers in each thread."""
+    def length(self) -> int:
+        """The count of registers in each thread."""
         return 1 << len(self.registers)
 
     @property
@@ -102,7 +102,7 @@ class Layout(NamedTuple):
 
     def map(self, function: Callable[[int], int]) -> Layout:
         """This layout, followed by a linear map of indices."""
-        registers, lanes, warps = (tuple(map(function, part)) for part in self[:3])  # type: ignore[arg-type]
+        registers, lanes, warps = (tuple(map(function, part)) for part in self[:3])
         return Layout(registers, lanes, warps, function(self.origin))
 
     def with_registers(self, registers: Iterable[int]) -> Layout:

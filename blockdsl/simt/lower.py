@@ -49,7 +49,7 @@ class Lowering(TileLowering):
 
     def region(self, old: Region, args: list[Layout], results: list[Layout]) -> Region:
         graph = current_graph()
-        new_args = [UOp(Op.ARG, array_type(a.dtype, at.count)) for a, at in zip(old.args, args)]
+        new_args = [UOp(Op.ARG, array_type(a.dtype, at.length)) for a, at in zip(old.args, args)]
         for arg, new, layout in zip(old.args, new_args, args):
             self.values.define(arg, new, layout)
         places = []
@@ -64,7 +64,7 @@ class Lowering(TileLowering):
 
     def define_results(self, old: UOp, new: UOp, layouts: list[Layout]) -> Effects:
         for position, (result, layout) in enumerate(zip(results_of(old), layouts)):
-            member = new.result(position, array_type(result.dtype, layout.count))
+            member = new.result(position, array_type(result.dtype, layout.length))
             self.values.define(result, member, layout)
         return [new] if new.is_effect else []
 
@@ -144,8 +144,8 @@ def _gather(lowering: Lowering, gather: UOp, block: UOp, index: UOp) -> Effects:
     fixed = layout.map(lambda at: at % step + at // above * (step << len(theirs)))
     chosen = lowering.values.get(index, layout) & (block.shape[axis] - 1)
     offsets = (indices(fixed) + chosen * step) * itemsize
-    type = array_type(stored_dtype(block.dtype), layout.count)
-    read = UOp(ThreadOp.READ, type, (start, offsets), Shared((0,) * layout.count))
+    type = array_type(stored_dtype(block.dtype), layout.length)
+    read = UOp(ThreadOp.READ, type, (start, offsets), Shared((0,) * layout.length))
     lowering.values.define(gather, restored(read, block.dtype), layout)
     return []
 
@@ -167,7 +167,9 @@ def _print(lowering: Lowering, printing: UOp) -> Effects:
     places = [indices(layout.map(selecting(axis_bits(shape, axis)))) for axis in range(len(shape))]
     shown = [lowering.values.get(source, layout) for source in printing.src]
     src = (thread_bits_are(layout.replicas), *places, *shown)
-    return [UOp(ThreadOp.PRINT, VOID, src, Lines(*printing.arg, len(shape)))]
+    return [
+        UOp(ThreadOp.PRINT, VOID, src, Lines(printing.arg.prefix, printing.arg.hex, len(shape)))
+    ]
 
 
 @rules.rule(Pat(Op.ASSERT, "condition"))
@@ -180,7 +182,7 @@ def _assert(lowering: Lowering, assertion: UOp, condition: UOp) -> Effects:
     return [assertion.with_src([holds])]
 
 
-@rules.rule(Pat(Op.BARRIER), Pat(ThreadOp))
+@rules.rule(Pat(Op.BARRIER), Pat(list(ThreadOp)))
 def _already_for_threads(lowering: Lowering, node: UOp) -> Effects:
     new = node.with_src(map(lowering.values.scalar, node.src))
     if node.dtype is not dtypes.void:

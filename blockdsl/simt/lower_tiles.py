@@ -112,7 +112,7 @@ def _fill(
         values.get(mask, plan.masks),
         thread_bits_are(plan.masks.replicas),
     )
-    size = tile.itemsize * plan.values.count // plan.masks.count
+    size = tile.itemsize * plan.values.length // plan.masks.length
     return [UOp(ThreadOp.COPY, VOID, src, Copy(size, offsets, plan.arg))]
 
 

@@ -8,7 +8,7 @@ from blockdsl.ir.uop import UOp
 from blockdsl.ir.verify import block_types
 from blockdsl.passes.driver import Pass
 from blockdsl.simt.barriers import place_shared
-from blockdsl.simt.bulk import store_in_bulk
+from blockdsl.simt.bulk import find_unordered
 from blockdsl.simt.context import Context
 from blockdsl.simt.groups import delay_waits, start_products
 from blockdsl.simt.lower import lower_to_threads
@@ -17,6 +17,7 @@ from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.pipeline import pipeline_loops
 from blockdsl.simt.rotate import rotate_loops
 from blockdsl.simt.shared import order_shared
+from blockdsl.simt.single_copies import copy_in_bulk
 from blockdsl.simt.tiling import fit_dots
 
 _own_types = Rules[bool]()
@@ -50,9 +51,10 @@ thread_types = Rules(_own_types, block_types)
 SIMT_PASSES: tuple[Pass[Context], ...] = (
     Pass(fit_dots),
     Pass(skip_full_masks),
-    Pass(store_in_bulk),  # before the dots that it looks for become products
+    Pass(find_unordered),  # before any barrier that is not the user's
     Pass(start_products),
     Pass(pipeline_loops),  # after products: it moves their waits
+    Pass(copy_in_bulk),  # what the pipelines have left
     Pass(delay_waits),
     Pass(lower_to_threads, thread_types),
     Pass(order_shared, thread_types),

@@ -17,7 +17,6 @@ Without asynchronous copies, the next trip's tiles are loaded into registers.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from blockdsl.ir import dtypes
@@ -34,7 +33,7 @@ from blockdsl.ir.uop import (
 )
 from blockdsl.passes.dead import remove_dead_code
 from blockdsl.simt.access import access_pattern
-from blockdsl.simt.bulk import Transfer, find_transfer, is_alone
+from blockdsl.simt.bulk import Transfer, fills_with_zeros, find_transfer
 from blockdsl.simt.context import Context
 from blockdsl.simt.lookahead import Body, Runner
 from blockdsl.simt.rings import INT, Rings, do
@@ -46,8 +45,8 @@ PROGRAM_WORDS, THREAD_WORDS, SPARE_WORDS = 1 << 16, 255, 64  # registers
 
 
 def pipeline_loops(program: Program, context: Context) -> Program:
-    effects = list(all_effects(program.body))
-    if not context.options.async_copy or not any(effect.op is Op.FOR for effect in effects):
+    loops = any(effect.op is Op.FOR for effect in all_effects(program.body))
+    if not context.options.async_copy or not loops:
         return program
     changed = False
 
@@ -60,7 +59,7 @@ def pipeline_loops(program: Program, context: Context) -> Program:
         stages = asked - context.fewer_stages
         if asked > 2 and not body.products:  # as in Triton, registers count as one stage
             stages = asked - 1
-        loads = _early_loads(body, context, effects) if stages > 1 else {}
+        loads = _early_loads(body, context) if stages > 1 else {}
         if not loads:
             return None
         changed = True
@@ -72,18 +71,16 @@ def pipeline_loops(program: Program, context: Context) -> Program:
     return remove_dead_code(program) if changed else program
 
 
-def _early_loads(body: Body, context: Context, effects: list[UOp]) -> dict[UOp, Transfer | None]:
-    """Each with its bulk copy, if it can be one. `effects` are all those of the program."""
+def _early_loads(body: Body, context: Context) -> dict[UOp, Transfer | None]:
+    """Each with its bulk copy, if it can be one."""
     loads: dict[UOp, Transfer | None] = {}
     room = PREFETCH_WORDS * WORD * context.threads
     for load, obstacle in body.obstacles().items():
-        (_, mask, other), pattern = load.src, access_pattern(load, context)
+        pattern, zeros = access_pattern(load, context), fills_with_zeros(load)
         size = load.numel * pattern.itemsize
-        zeros = mask.is_const(True) or (other.is_const(0) and math.copysign(1, other.arg) > 0)
         if size < context.chip.wave_size * WORD or load.dtype is dtypes.u1:
             continue
-        bulk = zeros and not obstacle and context.chip.bulk_copy and is_alone(load, effects)
-        transfer = find_transfer(load, context) if bulk else None
+        transfer = find_transfer(load, context) if zeros and not obstacle else None
         if pattern.itemsize << pattern.vector < WORD and not transfer:
             obstacle = obstacle or f"it moves less than {WORD} bytes at a time"
         elif context.chip.async_copy and not zeros:
@@ -211,7 +208,7 @@ class _Pipeline:
             tiles = rings.fetch(slot)
             product = leading.with_src(substitute(leading.src, tiles))
             done = _awaited(product, pending)
-            return [*tiles.values(), product], done, *substitute([value], {wait: done})
+            return [*tiles.values(), product], done, substitute([value], {wait: done})[0]
 
         start, done, first = started(zero, 0)
         exists = body.has_trip(body.counter.const_like(0), 0)

@@ -6,6 +6,8 @@ thread copies a share of it, and waits for its own copies before a barrier.
 
 from __future__ import annotations
 
+import math
+
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Loop, Op, OpKind
 from blockdsl.ir.uop import VOID, Type, UOp, current_graph, region, results_of
@@ -25,6 +27,42 @@ SIGNAL_BYTES = 8
 
 def do(op: OpKind, *src: UOp, arg: object = None) -> UOp:
     return UOp(op, VOID, src, arg)
+
+
+class Signals:
+    """One for each slot. A slot's tiles arrive together."""
+
+    def __init__(self, slots: int) -> None:
+        space = Space(SIGNAL_BYTES * slots, SIGNAL_BYTES, "signals", managed=True)
+        self._slots, self._buffer = slots, UOp(ThreadOp.BUFFER, INT, (), space)
+
+    def _at(self, slot: UOp) -> UOp:
+        return self._buffer + slot * SIGNAL_BYTES
+
+    def _each(self, op: ThreadOp) -> UOp:
+        return do(op, thread_index().lt(self._slots), self._at(thread_index()))
+
+    def open(self) -> list[UOp]:
+        ready = self._each(ThreadOp.SIGNAL_INIT), do(ThreadOp.PROXY_FENCE), do(Op.BARRIER)
+        return [self._buffer, *ready]
+
+    def close(self) -> list[UOp]:
+        return [do(Op.BARRIER), self._each(ThreadOp.SIGNAL_DROP)]
+
+    def send(self, exists: UOp, slot: UOp, transfers: dict[UOp, Transfer]) -> UOp:
+        """The first warp starts a copy into each ring. An unwanted tile lies outside its tensor."""
+        graph, signal = current_graph(), self._at(slot)
+        blocks = [ring.arg.block for ring in transfers]
+        size = sum(math.prod(block.shape) * block.dtype.itemsize for block in blocks)
+        sends = [do(ThreadOp.SIGNAL_EXPECT, signal, arg=size)]
+        for ring, (window, wanted, (column, row, step)) in transfers.items():
+            graph.location = ring.loc
+            step = step if wanted.is_const(True) else wanted.where(step, -1)
+            sends.append(do(TileOp.BULK_FILL, ring, slot, signal, column, row, step, arg=window))
+        return do(Op.IF, exists & warp_start().eq(0), region([], sends), region([], []))
+
+    def wait(self, exists: UOp, slot: UOp, phase: UOp) -> UOp:
+        return do(ThreadOp.SIGNAL_WAIT, exists, self._at(slot), phase)
 
 
 class Rings:
@@ -47,8 +85,7 @@ class Rings:
         roots += [x for each in self.transfers.values() for x in (each.wanted, *each.coordinates)]
         self.runner = Runner(body, roots)
         graph.location = body.loop.loc
-        space = Space(SIGNAL_BYTES * stages, SIGNAL_BYTES, "signals", managed=True)
-        self._signals = UOp(ThreadOp.BUFFER, INT, (), space)
+        self._signals = Signals(stages)
 
     def _inner_axis(self, load: UOp) -> int | None:
         """Of a tile that should be a standard one."""
@@ -60,18 +97,11 @@ class Rings:
         row, rows = load.shape[inner] * load.dtype.itemsize, load.numel // load.shape[inner]
         return inner if load in operands and row >= SHORTEST_ROW and rows >= FEWEST_ROWS else None
 
-    def _signal(self, slot: UOp) -> UOp:
-        return self._signals + slot * SIGNAL_BYTES
-
-    def _each_signal(self, op: ThreadOp) -> UOp:
-        return do(op, thread_index().lt(self.stages), self._signal(thread_index()))
-
     def open(self) -> tuple[list[UOp], list[UOp]]:
         """Effects that fill every slot but the last, and the runner's state after them."""
         effects = list(self.of.values())
         if self.transfers:
-            effects += [self._signals, self._each_signal(ThreadOp.SIGNAL_INIT)]
-            effects += [do(ThreadOp.PROXY_FENCE), do(Op.BARRIER)]
+            effects += self._signals.open()
         trip, state = UOp(Op.ARG, self.body.trips.type), self.runner.arguments()
         unsigned = dtypes.integer(trip.dtype.bits, signed=False)
         exists = trip.bitcast(unsigned).lt(self.body.trips.bitcast(unsigned))
@@ -84,7 +114,7 @@ class Rings:
         """After these, the memory may be reused."""
         effects = self.await_copies(0)[:1]
         if self.transfers:
-            effects += [do(Op.BARRIER), self._each_signal(ThreadOp.SIGNAL_DROP)]
+            effects += self._signals.close()
         return effects
 
     def fill(
@@ -93,17 +123,12 @@ class Rings:
         """Effects that start a trip's tiles on their way, and the runner's next state."""
         effects, copies, following = self.runner.run(trip, exists, state)
         graph = current_graph()
-        size = sum(load.numel * load.dtype.itemsize for load in self.transfers)
-        sends = [do(ThreadOp.SIGNAL_EXPECT, self._signal(slot), arg=size)]
+        moved = {}
         for load, (window, wanted, coordinates) in self.transfers.items():
-            graph.location = load.loc
             wanted, column, row, step = (copies.get(x, x) for x in (wanted, *coordinates))
-            step = step if wanted.is_const(True) else wanted.where(step, -1)
-            src = (self.of[load], slot, self._signal(slot), column, row, step)
-            sends.append(do(TileOp.BULK_FILL, *src, arg=window))
-        if self.transfers:
-            sender = exists & warp_start().eq(0)
-            effects.append(do(Op.IF, sender, region([], sends), region([], [])))
+            moved[self.of[load]] = Transfer(window, wanted, (column, row, step))
+        if moved:
+            effects.append(self._signals.send(exists, slot, moved))
         for load in self.copied:
             graph.location = load.loc
             pointer, mask = (copies.get(source, source) for source in load.src[:2])
@@ -120,9 +145,7 @@ class Rings:
         return [wait, do(ThreadOp.PROXY_FENCE)] if self.body.products else [wait]
 
     def await_transfers(self, exists: UOp, slot: UOp, phase: UOp) -> list[UOp]:
-        return (
-            [do(ThreadOp.SIGNAL_WAIT, exists, self._signal(slot), phase)] if self.transfers else []
-        )
+        return [self._signals.wait(exists, slot, phase)] if self.transfers else []
 
     def fetch(self, slot: UOp) -> dict[UOp, UOp]:
         return {load: UOp(TileOp.FETCH, load.type, (ring, slot)) for load, ring in self.of.items()}

@@ -113,8 +113,8 @@ class Walk(NamedTuple):
 
     def cost(self, tile: Tile, chip: Chip) -> int:
         """Instructions, plus the cycles for which they keep the banks busy."""
-        words = max(1, self.layout.count // self.starts.count * tile.itemsize // WORD)
-        return self.starts.count * (1 + words * self.conflicts(tile, chip))
+        words = max(1, self.layout.length // self.starts.length * tile.itemsize // WORD)
+        return self.starts.length * (1 + words * self.conflicts(tile, chip))
 
 
 def _lies_in_a_row(run: Bases, layout: Layout, tile: Tile) -> bool:
@@ -155,7 +155,7 @@ def _walks(layout: Layout, tile: Tile, chip: Chip, matrix: bool) -> Iterator[Wal
 def plan_walk(layout: Layout, tile: Tile, chip: Chip, *, storing: bool) -> Walk:
     """The fewest instructions that move `layout`, which has no register base of 0."""
     matrix = chip.matrix_store and all(layout.lanes) if storing else chip.matrix_load
-    return min(_walks(layout, tile, chip, matrix), key=lambda walk: walk.starts.count)
+    return min(_walks(layout, tile, chip, matrix), key=lambda walk: walk.starts.length)
 
 
 def _swizzled(plain: Tile, writer: Walk, reader: Walk, chip: Chip) -> Tile:
@@ -222,7 +222,7 @@ class Resident(NamedTuple):
     def read(self, walk: Walk) -> Fragment:
         computed, offsets = addresses(self.tile, walk.starts)
         count = min(READ_PIECES, len(offsets))
-        type = array_type(stored_dtype(self.dtype), walk.layout.count // count)
+        type = array_type(stored_dtype(self.dtype), walk.layout.length // count)
         size = len(offsets) // count
         pieces = []
         for at, piece in enumerate(split(computed, count)):

@@ -118,7 +118,7 @@ class Values:
         anchor = self._anchor(node)
         if anchor is not None and layout != anchor:
             return self._moved(node, Fragment((yield node, anchor), anchor), layout)
-        type = array_type(node.dtype, layout.count)
+        type = array_type(node.dtype, layout.length)
         if node.op in VIEWS:
             return (yield node.src[0], pulled_back(node, layout))
         if node.op in Group.COMPARISON and (fewer := self._distinct(node, layout)) != layout:
@@ -160,7 +160,9 @@ class Values:
         if 1 in layout.threads:
             return indices(sides).ne(0).where(second, first)
         places = enumerate(span(sides.registers, sides.origin))
-        return pick(concatenate([first, second]), (side * layout.count + at for at, side in places))
+        return pick(
+            concatenate([first, second]), (side * layout.length + at for at, side in places)
+        )
 
     def _load(self, node: UOp, layout: Layout) -> Recipe:
         pointer, mask, other = node.src

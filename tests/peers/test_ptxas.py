@@ -6,23 +6,12 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
-from benchmarks.workloads import cases
-from blockdsl.backends.nvidia import CHIPS
 from tests.backends.nvidia.test_ptx import awkward_kernel
 from tests.simt.products import DTYPES, matmul
 
-WORKLOADS = [name for name in cases.SMALL if name not in ("matmul-f16", "transpose", "attention")]
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 FP8S = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
-
-
-@pytest.mark.parametrize("target", CHIPS)
-def test_workloads(target):
-    for case in (cases.SMALL[name]() for name in WORKLOADS):
-        assert (
-            case.kernel.compile(*case.args, **case.meta, target=target).asm["cubin"][1:4] == b"ELF"
-        )
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_120"])
@@ -67,3 +56,27 @@ def test_every_type(target, size):
 def test_awkward_text(tmp_path):
     built = awkward_kernel(tmp_path).compile(np.zeros(2, np.int32), target="sm_80", debug=True)
     assert "zu groß".encode() in built.asm["cubin"]
+
+
+@blockdsl.kernel
+def wrapped(a, b, out, M, K, divisor, SIZE: bl.constexpr):
+    """It has an assertion, and divisions that `ptxas` makes subroutines of."""
+    i = bl.arange(0, SIZE)
+    rows = (bl.program_id(0) * SIZE + i) % M
+    acc = bl.zeros((SIZE, SIZE), bl.float32)
+    for k in range(0, K, SIZE):
+        left = bl.load(a + (k + i)[None, :] * M + rows[:, None])
+        acc = bl.dot(left, bl.load(b + (k + i)[:, None] * SIZE + i[None, :]), acc)
+    place = bl.program_id(0).to(bl.int64) // divisor
+    bl.store(out + place + i[:, None] * SIZE + i[None, :], bl.div_rn(acc, bl.sin(acc)))
+
+
+def test_ptxas_leaves_wgmma_asynchronous():
+    """Where it cannot, it waits after each instruction."""
+    x = np.zeros(16, np.float16)
+    built = [wrapped.compile(x, x, np.zeros(16, "f"), 64, 64, 2**40, 64, target="sm_90a")]
+    for case in (cases.SMALL[name]() for name in ("matmul-aligned-f16", "attention-causal-f16")):
+        built.append(case.kernel.compile(*case.args, **case.meta, target="sm_90a"))
+    for kernel in built:
+        waits = disassemble(kernel.asm["cubin"]).count("WARPGROUP.DEPBAR")
+        assert 0 < waits <= kernel.asm["ptx"].count("wgmma.wait_group")

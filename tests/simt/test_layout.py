@@ -15,7 +15,7 @@ def random_layout(rng, index_bits, warp_bits=2):
 
 
 def held(layout, thread):
-    return [layout.element(register, thread) for register in range(layout.count)]
+    return [layout.element(register, thread) for register in range(layout.length)]
 
 
 def test_the_example_in_the_module():

@@ -124,6 +124,24 @@ def test_descriptors_are_bulk_copies(sizes, shift):
 
 
 @blockdsl.kernel
+def doubled(x, out, M, N, SIZE: bl.constexpr):
+    source = bl.make_tensor_descriptor(x, [M, N], [N, 1], [SIZE, SIZE])
+    target = bl.make_tensor_descriptor(out, [M, N], [N, 1], [SIZE, SIZE])
+    corner = [bl.program_id(0) * SIZE, bl.program_id(1) * SIZE]
+    target.store(corner, source.load(corner) * 2)
+
+
+@pytest.mark.parametrize("columns, maps", [(72, 2), (80, 0)])
+def test_a_lone_descriptor_takes_the_widest_way(columns, maps):
+    x = small_integers((70, columns), np.float16)
+    out = np.zeros_like(x)
+    with blockdsl.use_backend("sim:sm_90a"):
+        built = doubled[2, 2](x, out, *x.shape, 64)
+    np.testing.assert_array_equal(out, x * 2)
+    assert len(built.binary.tensor_maps) == maps and not built.binary.notes
+
+
+@blockdsl.kernel
 def paged(q, pages, table, out, count, tiles, SIZE: bl.constexpr):
     """Addresses come from a load and from a carried value, in a loop inside another."""
     at = bl.arange(0, SIZE)[:, None] * SIZE + bl.arange(0, SIZE)[None, :]
@@ -165,6 +183,22 @@ def test_a_load_of_what_the_loop_writes_stays_in_its_trip():
     assert any("may write what it reads" in note.text for note in built.binary.notes)
 
 
+@blockdsl.kernel
+def guarded(x, out, limit):
+    at = bl.arange(0, 64)[:, None] * 64 + bl.arange(0, 64)[None, :]
+    bl.device_assert(limit > 0, "no room")
+    bl.store(out + at, bl.dot(bl.load(x + at), bl.load(x + at)))
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_an_assertion_beside_a_product_makes_no_call_unless_debugging(debug):
+    x, out = np.ones((64, 64), np.float16), np.zeros((64, 64), np.float32)
+    with blockdsl.use_backend("sim:sm_90a"):
+        assert ("call" in guarded[1](x, out, 5, debug=debug).asm["ptx"].split()) == debug
+        with pytest.raises(blockdsl.KernelFault, match="assertion failed.*no room"):
+            guarded[1](x, out, -5, debug=debug)
+
+
 def test_what_fits_in_triton_fits_and_more_is_refused():
     x = np.zeros((16, 16), np.float16)
     args = (x, x, np.zeros((16, 16), np.float32), *[16] * 3, 16, 1, 16, 1, 128, 256, 64, "tf32")
@@ -172,5 +206,5 @@ def test_what_fits_in_triton_fits_and_more_is_refused():
     assert fitted.binary.shared_bytes == 96 << 10
     with pytest.raises(blockdsl.OutOfResources) as refusal:
         matmul.compile(*args, target="sm_86", num_warps=8, num_stages=4)
-    for part in ("196608", "101376", "sm_86", "num_stages", "products.py"):
+    for part in ("147456", "101376", "sm_86", "num_stages", "products.py"):
         assert part in str(refusal.value)

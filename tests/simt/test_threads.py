@@ -58,7 +58,7 @@ def scrambled(rng, index_bits, like=None, keep=0):
 
 
 def elements(layout):
-    return np.array([[layout.element(r, t) for r in range(layout.count)] for t in range(THREADS)])
+    return np.array([[layout.element(r, t) for r in range(layout.length)] for t in range(THREADS)])
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -8,7 +8,6 @@ import dataclasses
 from blockdsl.backends.base import Options
 from blockdsl.backends.nvidia.binary import PtxBinary
 from blockdsl.backends.nvidia.chips import CHIPS, NvidiaChip
-from blockdsl.backends.nvidia.driver import device_target
 from blockdsl.backends.nvidia.legalize import fuse_products, legalize_for
 from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
 from blockdsl.errors import OutOfResources
@@ -20,7 +19,7 @@ from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
 from blockdsl.simt.context import Context
 from blockdsl.simt.passes import SIMT_PASSES, thread_types
 
-__all__ = ["CHIPS", "compile_program", "device_target"]
+__all__ = ["CHIPS", "compile_program"]
 
 
 @dataclasses.dataclass

@@ -70,7 +70,7 @@ class PtxBinary(GpuBinary):
         return values + [self._tensor_map(recipe, args) for recipe in self.tensor_maps]
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
-        driver.launch(self.variant(args), grid, args, device)
+        driver.DRIVER.launch(self.variant(args), grid, args, device)
 
     def simulate(self, grid: Grid, args: Sequence[Argument]) -> Counters:
         from blockdsl.sim import run_ptx

@@ -109,7 +109,7 @@ def _assembly(f: Function, sources: Sources, node: UOp) -> Operands:
     inputs = [
         Vector(source.dtype, pack if source.dtype is not dtypes.u1 else 1) for source in node.src
     ]
-    lengths = [vector.length * pack // vector.count for vector in (*outputs, *inputs)]
+    lengths = [vector.length * pack // vector.width for vector in (*outputs, *inputs)]
     count = sum(lengths[: len(outputs)])
     letters = [each.lstrip("=&+") for each in constraints]
     letters = [letters[int(x)] if x.isdigit() and int(x) < count else x for x in letters]
@@ -127,7 +127,7 @@ def _assembly(f: Function, sources: Sources, node: UOp) -> Operands:
         given = [
             (register, vector.kind)
             for vector, source in zip(inputs, sources)
-            for part in chunks(source[call * pack : (call + 1) * pack], pack // vector.count)
+            for part in chunks(source[call * pack : (call + 1) * pack], pack // vector.width)
             for register in vector.pack(f, part)
         ]
         registers = [f.register(kind) for kind in kinds[:count]]
@@ -139,7 +139,7 @@ def _assembly(f: Function, sources: Sources, node: UOp) -> Operands:
         f.verbatim(_filled_in(text, registers, node))
         made = iter(zip(registers, kinds))
         for vector, result in zip(outputs, results):
-            for _ in range(pack // vector.count):
+            for _ in range(pack // vector.width):
                 parts = [_as_kind(f, *next(made), vector.kind) for _ in range(vector.length)]
                 result += vector.unpack(f, parts)
     return [element for result in results for element in result]

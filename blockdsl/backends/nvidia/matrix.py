@@ -25,7 +25,7 @@ def _registers(f: Function, elements: Operands, dtype: DType) -> Operands:
 def _mma(f: Function, sources: Sources, node: UOp) -> Operands:
     instruction, steps = node.arg
     a, b, totals = (
-        chunks(_registers(f, elements, source.dtype), len(elements) // layout.count)
+        chunks(_registers(f, elements, source.dtype), len(elements) // layout.length)
         for elements, source, layout in zip(
             sources, node.src, (instruction.a, instruction.b, instruction.c)
         )
@@ -33,7 +33,7 @@ def _mma(f: Function, sources: Sources, node: UOp) -> Operands:
     opcode, kind = f"mma.sync.aligned.{instruction.name}", kind_of(node.dtype)
     for i, j, k in steps:
         operands = map(braces, (a[i], b[j], totals[k]))
-        totals[k] = f.pure_vector(kind, instruction.c.count, opcode, *operands)
+        totals[k] = f.pure_vector(kind, instruction.c.length, opcode, *operands)
     return [register for fragment in totals for register in fragment]
 
 

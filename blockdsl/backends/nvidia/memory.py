@@ -26,14 +26,14 @@ def _at(register: str, offset: int) -> str:
 
 
 class Vector(NamedTuple):
-    """How `count` consecutive elements travel: as they are if they fill a register, else packed."""
+    """How `width` consecutive elements travel: as they are if they fill a register, else packed."""
 
     dtype: DType
-    count: int
+    width: int
 
     @property
     def packed(self) -> bool:
-        return 1 < self.dtype.bits < 32 and self.count > 1
+        return 1 < self.dtype.bits < 32 and self.width > 1
 
     @property
     def kind(self) -> str:
@@ -42,11 +42,11 @@ class Vector(NamedTuple):
     @property
     def length(self) -> int:
         """In registers."""
-        return max(1, self.count * self.dtype.bits // 32) if self.packed else self.count
+        return max(1, self.width * self.dtype.bits // 32) if self.packed else self.width
 
     @property
     def suffix(self) -> str:
-        bits = self.count * self.dtype.bits // self.length
+        bits = self.width * self.dtype.bits // self.length
         return f"{f'.v{self.length}' if self.length > 1 else ''}.b{bits}"
 
     def pack(self, f: Function, elements: Operands) -> Operands:
@@ -55,7 +55,7 @@ class Vector(NamedTuple):
         return [f.held(element, self.kind) for element in elements]
 
     def unpack(self, f: Function, registers: Operands) -> Operands:
-        return f.elements(registers, self.dtype, self.count) if self.packed else registers
+        return f.elements(registers, self.dtype, self.width) if self.packed else registers
 
     def results(self, f: Function, mask: str, otherwise: Operands) -> Operands:
         """The registers for an instruction to fill, if `mask` lets it run."""
@@ -120,7 +120,7 @@ def _atomic(f: Function, sources: Sources, node: UOp) -> Operands:
     pointers, masks, *operands = sources
     (kind, ordering, scope), dtype = node.arg.how, node.src[2].dtype
     vector, olds = Vector(dtype, len(operands[0]) // len(masks)), []
-    zeros, operation = [f.constant(0, dtype)] * vector.count, _atomic_operation(kind, vector)
+    zeros, operation = [f.constant(0, dtype)] * vector.width, _atomic_operation(kind, vector)
     if kind in ("load", "store") and ordering != "relaxed":
         ordering = "acquire" if kind == "load" else "release"
     how = f"{ordering}.{scope}.global"

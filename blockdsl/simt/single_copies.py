@@ -1,0 +1,62 @@
+"""Bulk copies for the accesses that no pipeline takes, where they beat the threads' own.
+
+A dot's result crosses shared memory anyway to be coalesced, and from there one thread can send it.
+An aligned tile that is clipped at an odd column, as a descriptor's may be, would otherwise move one
+element at a time. Any other tile is better off going straight to or from registers.
+"""
+
+from __future__ import annotations
+
+from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Op
+from blockdsl.ir.rewrite import sequence, transform
+from blockdsl.ir.traverse import all_effects, toposort
+from blockdsl.ir.uop import Program, UOp, const
+from blockdsl.simt.access import MASK_VARIES, access_pattern
+from blockdsl.simt.bulk import Transfer, fills_with_zeros, find_transfer
+from blockdsl.simt.context import Context
+from blockdsl.simt.registers import warp_start
+from blockdsl.simt.rings import INT, Signals, do
+from blockdsl.simt.tile_ops import Ring, TileOp
+
+# A smaller tile gains nothing, and a larger one takes too much shared memory.
+TILE_BYTES = range(4 << 10, (64 << 10) + 1)
+
+
+def copy_in_bulk(program: Program, context: Context) -> Program:
+    """A store in a loop stays as it is: its next trip could overtake it."""
+    if not context.unordered:
+        return program
+    effects = list(all_effects(program.body))
+    stores = [effect for effect in program.body.effects if effect.op is Op.STORE]
+    loads = [effect for effect in effects if effect.op is Op.LOAD and fills_with_zeros(effect)]
+    chosen = {each for each in (*loads, *stores) if _gains(each, context)}
+
+    def in_bulk(old: UOp, access: UOp) -> UOp | None:
+        if old not in chosen or (transfer := find_transfer(access, context)) is None:
+            return None
+        if access.op is Op.LOAD:
+            return _loaded(access, transfer)
+        sender = transfer.wanted & warp_start().eq(0)
+        return do(
+            TileOp.BULK_STORE, access.src[2], sender, *transfer.coordinates, arg=transfer.window
+        )
+
+    return program.with_body(transform(program.body, in_bulk)) if chosen else program
+
+
+def _gains(access: UOp, context: Context) -> bool:
+    block = access.src[2]
+    if block.numel * block.dtype.itemsize not in TILE_BYTES:
+        return False
+    if access_pattern(access, context).limit == MASK_VARIES:
+        return True
+    return any(node.op in (Op.DOT, TileOp.PRODUCT) for node in toposort([block]))
+
+
+def _loaded(load: UOp, transfer: Transfer) -> UOp:
+    signals, zero, always = Signals(1), const(0, dtypes.i32), const(True, dtypes.u1)
+    ring = UOp(TileOp.RING, INT, (), Ring(load.type, 1, transfer.window.inner))
+    tile = UOp(TileOp.FETCH, load.type, (ring, zero))
+    arrival = signals.send(always, zero, {ring: transfer}), signals.wait(always, zero, zero)
+    return sequence([ring, *signals.open(), *arrival, *signals.close(), tile], tile)
