@@ -112,12 +112,12 @@ def _matrix_products(thread: Thread, node: UOp) -> Registers:
     instruction, steps = node.arg
     a, b, acc = thread.sources(node)
     left, right = (
-        [_operand(instruction, dtype, fragment) for fragment in runs(registers, layout.count)]
+        [_operand(instruction, dtype, fragment) for fragment in runs(registers, layout.length)]
         for registers, dtype, layout in zip(
             (a, b), instruction.operands, (instruction.a, instruction.b)
         )
     )
-    sums = [pack(fragment) for fragment in runs(acc, instruction.c.count)]
+    sums = [pack(fragment) for fragment in runs(acc, instruction.c.length)]
     for i, j, k in steps:
         sums[k] = _product(thread, instruction, left[i], right[j], sums[k])
     return unpack(*sums)
