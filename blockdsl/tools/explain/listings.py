@@ -21,12 +21,14 @@ def _assembly_lines(text: str, files: list[str]) -> Lines:
     """Follow the `.loc` directives. `.file` spells a path its own way, so match on the name."""
     by_name = {os.path.basename(file): file for file in files}
     paths = {number: by_name.get(name, files[0]) for number, name in _FILE.findall(text)}
+    for name, file in by_name.items():  # a page gets shared, so it names no folder
+        text = text.replace(file, name)
     lines: Lines = []
     location = None
     for line in text.partition("\t.section\t.debug")[0].expandtabs(4).splitlines():
         if found := _LOC.match(line):
             location = Location(paths.get(found[1], files[0]), int(found[2]))
-        else:
+        elif not _FILE.match(line):
             lines.append((line, location if line.startswith(" ") else None))
     return lines
 
