@@ -3,10 +3,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-peers lint fuzz replay clean
+.PHONY: demo notebooks notebook-outputs test test-peers lint fuzz replay clean
 
 demo: .venv/installed-core
 	$(BIN)/python -m blockdsl.tools.demo $(ARGS)
+
+notebooks: .venv/installed-notebooks
+	$(BIN)/jupyter lab --notebook-dir . $(ARGS) tutorials/01_vector_add.ipynb
+
+# Runs the notebooks, or those in ARGS, and stores their outputs. Use a quiet machine.
+notebook-outputs: .venv/installed-peers
+	$(BIN)/python -m tests.notebooks $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --dist worksteal --ignore tests/peers $(ARGS)
@@ -34,6 +41,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 EXTRAS_core :=
+EXTRAS_notebooks := [notebooks]
 EXTRAS_dev := [dev,tutorials]
 EXTRAS_peers := [dev,tutorials,peers]
 
