@@ -69,6 +69,6 @@ def aggregate_replace(instance: Record, **changes: Any) -> Record:
     if not isinstance(instance, Aggregate):
         raise TypeError(f"`aggregate_replace` takes an aggregate, not {instance!r}")
     changed = object.__new__(type(instance))
-    vars(changed).update(vars(instance), **changes)
+    vars(changed).update(vars(instance) | changes)
     changed._settle()
     return changed

@@ -18,7 +18,7 @@ def static_print(
     *values: Any, sep: str = " ", end: str = "\n", file: TextIO | None = None, flush: bool = False
 ) -> None:
     """Print while the kernel compiles. A tensor shows its type."""
-    print(*values, sep=sep, end=end, file=file, flush=flush)
+    print(*map(str, values), sep=sep, end=end, file=file, flush=flush)
 
 
 def static_assert(cond: Any, msg: str = "") -> None:

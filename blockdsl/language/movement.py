@@ -36,7 +36,7 @@ def reshape(input: Value, *shape: int | Sequence[int], can_reorder: bool = False
 @method
 def view(input: Value, *shape: int | Sequence[int]) -> tensor:
     """The same as `reshape`."""
-    return reshape(input, *shape)
+    return reshape(input, _spread(shape))
 
 
 @method
@@ -100,7 +100,7 @@ def permute(input: Value, *dims: int | Sequence[int]) -> tensor:
 def trans(input: Value, *dims: int | Sequence[int]) -> tensor:
     """Swap the last two axes, or with `dims`, `permute`."""
     if _spread(dims):
-        return permute(input, *dims)
+        return permute(input, _spread(dims))
     shape = node(input).shape
     if len(shape) < 2:
         raise CompilationError(f"a transpose needs two axes, but the shape is {shape}")
