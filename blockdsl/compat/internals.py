@@ -60,6 +60,7 @@ CORE = {
     "extern": builtin,
     "extern_elementwise": extern_elementwise,
     "get_int_dtype": get_int_dtype,
+    "tensor_descriptor_base": language.tensor_descriptor,
     "must_use_result": lambda x, s=True: (lambda fn: fn) if isinstance(x, str) else x,
 }
 

@@ -59,9 +59,8 @@ class JITFunction(Kernel, KernelInterface):
         self.module = self.fn.__module__
         self.constexprs = [param.num for param in self.params if param.is_constexpr]
 
-    def __init_subclass__(cls) -> None:
-        if "run" in vars(cls) and "__getitem__" not in vars(cls):
-            cls.__getitem__ = KernelInterface.__getitem__  # type: ignore[method-assign]
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return KernelInterface.__getitem__(self, grid)  # by `run`, which libraries override
 
     @property
     def src(self) -> str:
@@ -80,7 +79,11 @@ class JITFunction(Kernel, KernelInterface):
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         launch = self.prepare if warmup else Kernel.__getitem__(self, grid)
-        return CompiledKernel(launch(*args, **kwargs), self, args, kwargs)
+        built = launch(*args, **kwargs)
+        notes = vars(built)  # its constexprs and options are the same at each launch
+        if "launchable" not in notes:
+            notes["launchable"] = CompiledKernel(built, self, args, kwargs)
+        return notes["launchable"]
 
 
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -100,7 +103,7 @@ class Config(autotune.Config):
 
 
 class CompiledKernel:
-    """What `run` and `warmup` give: a `blockdsl.CompiledKernel` that launches by `[grid]`.
+    """What a launch or `warmup` gives: a `blockdsl.CompiledKernel` that launches by `[grid]`.
 
     Such a launch takes either every argument, or only those that are not constexprs. It is
     specialised afresh, so arguments that overlap or align differently are safe.
@@ -125,7 +128,7 @@ class CompiledKernel:
         }
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._built, name)
+        return getattr(object.__getattribute__(self, "_built"), name)
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         kernel, launch = self._kernel, Kernel.__getitem__(self._kernel, grid)
@@ -199,7 +202,7 @@ class TensorWrapper:
         self.base, self.dtype = base, dtype
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.base, name)
+        return getattr(object.__getattribute__(self, "base"), name)
 
 
 def reinterpret(tensor: Any, dtype: Any) -> Any:

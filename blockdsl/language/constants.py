@@ -48,7 +48,7 @@ class constexpr:
         return float(self.value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.value)
+        yield from self.value
 
     def logical_and(self, other: Any) -> constexpr:
         return constexpr(self.value and unwrap(other))

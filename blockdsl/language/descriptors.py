@@ -294,6 +294,7 @@ class TensorDescriptor:
     round_f32_to_tf32: bool = False
 
     def __post_init__(self) -> None:
+        self._latest: tuple[Any, Any] = None, None
         self.kernel_argument()
 
     @staticmethod
@@ -310,22 +311,33 @@ class TensorDescriptor:
         )
 
     def kernel_argument(self) -> tensor_descriptor:
-        dtype = to_dtype(self.base.dtype)
-        shape, strides = tuple(map(int, self.shape)), tuple(map(int, self.strides))
-        validate_block_shape(self.block_shape)
-        if not len(shape) == len(strides) == len(self.block_shape):
-            raise ValueError(
-                f"the shape {shape}, strides {strides} and block shape {tuple(self.block_shape)} "
-                "of a descriptor must have one length"
-            )
-        _check_layout(dtype, strides, self.padding)
-        if _layout(self.base)[0] % _ALIGNMENT:
-            raise ValueError(f"a descriptor's base must be aligned to {_ALIGNMENT} bytes")
-        if self.round_f32_to_tf32 and dtype is not dtypes.fp32:
-            raise ValueError(f"`round_f32_to_tf32` is for fp32, not {dtype}")
-        block = block_type(dtype, tuple(self.block_shape))
-        type = tensor_descriptor_type(block, self.padding, self.round_f32_to_tf32)
-        return tensor_descriptor(self.base, shape, strides, constexpr(type))
+        """What the kernel gets. It is one object, kept here, for as long as no field changes."""
+        sizes = tuple(self.shape), tuple(self.strides), tuple(self.block_shape)
+        fields = id(self.base), self.base.dtype, *sizes, self.padding, self.round_f32_to_tf32
+        if fields != self._latest[0]:
+            type = _host_type(*fields[1:])
+            if _layout(self.base)[0] % _ALIGNMENT:
+                raise ValueError(f"a descriptor's base must be aligned to {_ALIGNMENT} bytes")
+            self._latest = fields, tensor_descriptor(self.base, *sizes[:2], type)
+        made: tensor_descriptor = self._latest[1]
+        return made
+
+
+@functools.lru_cache(maxsize=256)
+def _host_type(
+    element: Any, shape: Shape, strides: Shape, block: Shape, padding: str, to_tf32: bool
+) -> constexpr:
+    dtype = to_dtype(element)
+    validate_block_shape(block)
+    if not len(shape) == len(strides) == len(block):
+        raise ValueError(
+            f"the shape {shape}, strides {strides} and block shape {block} "
+            "of a descriptor must have one length"
+        )
+    _check_layout(dtype, [operator.index(stride) for stride in strides], padding)
+    if to_tf32 and dtype is not dtypes.fp32:
+        raise ValueError(f"`round_f32_to_tf32` is for fp32, not {dtype}")
+    return constexpr(tensor_descriptor_type(block_type(dtype, block), padding, to_tf32))
 
 
 def _layout(array: Any) -> tuple[int, Sequence[int]]:

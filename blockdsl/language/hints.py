@@ -20,11 +20,11 @@ def _hint(kind: Any, input: Value, values: int | Sequence[int]) -> Any:
     figures = tuple(constant_int(value, f"each value of `{kind}`") for value in given)
     if not isinstance(x, UOp):
         return input
-    if len(figures) != max(1, len(x.shape)) or min(figures) < 1:
+    if len(figures) != max(1, len(x.shape)) or min(figures) < 0:
         raise CompilationError(
-            f"`{kind}` needs a positive value for each axis of shape {x.shape}, not {figures}"
+            f"`{kind}` needs a whole number for each axis of shape {x.shape}, not {figures}"
         )
-    return tensor(UOp(Op.HINT, x.type, (x,), Hint(kind, figures)))
+    return tensor(UOp(Op.HINT, x.type, (x,), Hint(kind, tuple(n or 1 for n in figures))))
 
 
 def multiple_of(input: Value, values: int | Sequence[int]) -> Any:

@@ -35,8 +35,8 @@ def gather(x: UOp, index: UOp, axis: int) -> UOp:
 
 def _slice(x: UOp, axis: int, cut: slice) -> UOp:
     size = x.shape[axis]
-    ends = (cut.start, cut.stop, cut.step)
-    ends = tuple(None if end is None else constant_int(end, "a slice bound") for end in ends)
+    given = (cut.start, cut.stop, cut.step)
+    ends = [None if end is None else constant_int(end, "a slice bound") for end in given]
     wanted = range(size)[slice(*ends)]
     count = len(wanted)
     if count == 0 or count & (count - 1):

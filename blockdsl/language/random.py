@@ -71,8 +71,8 @@ def philox_impl(
 def philox(seed: Value, c0: Value, c1: Value, c2: Value, c3: Value, n_rounds: int = 10) -> Quad:
     """Four random words for a counter of four 32-bit or four 64-bit words."""
     wide = _integer(seed, "a seed").to(u64)
-    key = _halves(wide) if _word(c0).dtype is u32 else (wide, 0)
-    return philox_impl(c0, c1, c2, c3, *key, n_rounds)
+    low, high = _halves(wide) if _word(c0).dtype is u32 else (wide, 0)
+    return philox_impl(c0, c1, c2, c3, low, high, n_rounds)
 
 
 def threefry(seed: Value, c0: Value, c1: Value = 0, n_rounds: int = 20) -> Pair:

@@ -20,7 +20,8 @@ class static_range:
     """A range of constants. A loop over it is unrolled, and its index is a constant."""
 
     def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
-        self.start, self.end = (0, arg1) if arg2 is None else (arg1, arg2)
+        self.start: Any = 0 if arg2 is None else arg1
+        self.end = arg1 if arg2 is None else arg2
         self.step = 1 if step is None else step
         if isinstance(self.step, int) and self.step == 0:
             raise CompilationError("the step of a range cannot be 0")

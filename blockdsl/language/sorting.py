@@ -84,7 +84,10 @@ def sort(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
 
 @method
 def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> tensor:
-    """The first `k` elements of `sort`: by default the greatest. `k` is a power of two."""
+    """The first `k` elements of `sort`: by default the greatest. `k` is a power of two.
+
+    Where that drops elements, narrow types give fp32 or int32, as in `max`.
+    """
     count = constant_int(k, "`k`")
 
     def network(keys: UOp, axis: int) -> UOp:
@@ -94,7 +97,8 @@ def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> 
             )
         return _least(keys, axis, count)
 
-    return _rearrange(x, dim, descending, network)
+    best = _rearrange(x, dim, descending, network)
+    return best if best.numel == x.numel else reductions.widened(best)
 
 
 def bitonic_merge(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:

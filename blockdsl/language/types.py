@@ -46,7 +46,7 @@ class tuple(metaclass=_AnyTuple):
         members = unwrap(list(args))
         if type is None or type.fields is None:
             return members
-        return collections.namedtuple("tuple", type.fields)(*members)  # type: ignore[misc]
+        return collections.namedtuple("tuple", type.fields)(*members)
 
 
 def str_to_ty(name: Any, c: Any) -> Any:

@@ -49,6 +49,7 @@ def test_a_compiled_kernel_launches_with_or_without_its_constexprs():
     built = scale.warmup(x, 2, out, 8, grid=(1,), num_warps=2)
     built._init_handles()
     assert not out.any() and built.metadata.num_warps == 2 and built.n_regs > 0
+    assert scale[1](x, 2, out, 0, num_warps=2) is built
     built[1, 1, 1](x, out, 4)
     np.testing.assert_array_equal(out, [0, 2, 4, 6, 0, 0, 0, 0, 0])
     built[1, 1, 1](x, 2, x[1:], 8, 8)  # misaligned and overlapping, unlike the warm-up

@@ -123,13 +123,14 @@ def test_math_functions(backend, dtype, tolerance):
     check(cases, a, b)
 
 
-def test_fma_rounds_once(backend):
+def test_only_fma_skips_a_rounding(backend):
     a = np.float32(1) + np.arange(1, 9, dtype=np.float32) * np.float32(2**-13)
     exact = a.astype(np.float64) ** 2 - 1
 
     def cases(x):
         yield bl.fma(x, x, -1.0), exact.astype(np.float32)
         yield x * x - 1, a * a - 1
+        yield (x.to(bl.bfloat16) + 2**-8) - 1, np.zeros(8, bfloat16)
 
     check(cases, a, enable_fp_fusion=False)
 

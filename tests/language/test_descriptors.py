@@ -123,6 +123,18 @@ def test_descriptor_atomics(backend, dtype):
         np.testing.assert_array_equal(row, [*fold(fold(values[:6], 3), values[1:]), 3, 3])
 
 
+def test_a_host_descriptor_may_change_between_launches(backend):
+    a, out = np.arange(1, 17, dtype=np.int32), np.zeros(8, np.int32)
+    source, target = (TensorDescriptor(array, [8], [1], [8]) for array in (a, a.copy()))
+    for size, start in [(8, 0), (8, 0), (8, 0), (5, 0), (5, 8)]:
+        source.shape[0], source.base = size, a[start:] if start else a
+        read_and_mark[1](source, target, out, (0,))
+        assert_same(out, window(a[start : start + size], (0,), (8,), 0))
+    source.base = a[1:]
+    with pytest.raises(ValueError, match="aligned"):
+        read_and_mark[1](source, target, out, (0,))
+
+
 def test_rounding_to_tf32(backend):
     a = np.array([1 + 2**-11, 1 + 3 * 2**-11, -1 - 2**-11 - 2**-20, np.nan], np.float32)
     source, out = TensorDescriptor.from_tensor(a, [4], round_f32_to_tf32=True), np.zeros_like(a)

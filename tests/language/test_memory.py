@@ -79,6 +79,51 @@ def test_a_load_ends_before_a_store_to_the_same_memory_begins(backend):
     np.testing.assert_array_equal(a, np.maximum(np.arange(513) - 2, 0))
 
 
+def test_offsets_keep_64_bits_and_dead_lanes_may_point_anywhere(backend):
+    @blockdsl.kernel
+    def reach(source, out, far):
+        i = bl.arange(0, 8)
+        bl.store(out + i, bl.load(source - far + (far + i)))
+        bl.store(out + 8 + i, bl.load(source - 2**31 + (i.to(bl.uint32) + 2**31)))
+        wild = bl.where(i < 3, i, i * far)
+        bl.store(out + 16 + wild, bl.load(source + wild, i < 3, other=-i), i < 3)
+
+    out = np.zeros(20, np.int16)
+    reach[1](np.arange(1, 9, dtype=np.int16), out, 2**33 + 5)
+    np.testing.assert_array_equal(out, [*range(1, 9), *range(1, 9), 1, 2, 3, 0])
+
+
+def test_code_for_aligned_arguments_is_not_reused_for_others(backend):
+    @blockdsl.kernel
+    def copy_rows(source, target, stride, n):
+        column = bl.arange(0, 128)
+        at = bl.arange(0, 4)[:, None] * stride + column
+        bl.store(target + at, bl.load(source + at, column < n), column < n)
+
+    a = sample(np.int16, 1024)
+    for start, stride, n in [(0, 128, 112)] * 3 + [(1, 128, 112), (0, 129, 112), (0, 128, 111)]:
+        b, wanted = np.zeros_like(a), np.zeros_like(a)
+        copy_rows[1](a[start:], b[start:], stride, n)
+        at = start + np.arange(4)[:, None] * stride + np.arange(n)
+        wanted[at] = a[at]
+        assert_same(b, wanted)
+
+
+def test_no_load_is_prefetched_past_the_store_that_feeds_it(backend):
+    @blockdsl.kernel
+    def powers(chain, n):
+        at = row_major((32, 32))
+        factor = bl.load(chain + at)
+        for k in bl.range(n, num_stages=3):
+            bl.store(chain + (k + 1) * 1024 + at, bl.load(chain + k * 1024 + at) @ factor)
+            bl.debug_barrier()
+
+    chain = np.zeros((5, 32, 32), np.float16)
+    chain[0] = np.roll(np.eye(32), 1, 0) * 2
+    powers[1](chain, 4)
+    np.testing.assert_array_equal(chain, [np.roll(np.eye(32), k, 0) * 2**k for k in range(1, 6)])
+
+
 def test_a_store_casts_and_broadcasts_its_value(backend):
     @blockdsl.kernel
     def fill(flags, halves):
@@ -151,6 +196,24 @@ def test_atomics_give_the_old_value(backend, dtype):
     swapped, wide = np.where(i % 2, i, 20 + i), cells.itemsize > 2
     np.testing.assert_array_equal(seen, [i, swapped * (i < 7), swapped * (i > 0) * wide])
     np.testing.assert_array_equal(cells, np.select([i > 3, (i > 0) & wide], [50, 40], swapped))
+
+
+def test_colliding_lanes_get_distinct_old_values_and_floats_order_across_signs(backend):
+    @blockdsl.kernel
+    def race(counter, tickets, cells, values):
+        i = bl.arange(0, 64)
+        bl.store(tickets + i, bl.atomic_add(counter + i * 0, 1, mask=i % 2 == 0))
+        j = bl.arange(0, 16)
+        value = bl.load(values + j % 4)
+        bl.store(cells + 32 + j, bl.atomic_max(cells + j, value))
+        bl.atomic_min(cells + 16 + j, value)
+
+    values = np.array([-np.inf, -2, -0.0, 1], np.float32)
+    cells, tickets = np.tile(values.repeat(4), 3), np.zeros(64, np.int32)
+    race[1](np.ones(1, np.int32), tickets, cells, values)
+    assert sorted(tickets[::2]) == list(range(1, 33)) and not tickets[1::2].any()
+    old, new = values.repeat(4), np.tile(values, 4)
+    assert_same(cells.reshape(3, 16), [np.maximum(old, new), np.minimum(old, new), old])
 
 
 def test_a_scalar_atomic_happens_once_and_a_lock_excludes(backend):

@@ -33,7 +33,8 @@ def test_every_kind_of_dtype_with_nan_last(backend, dtype):
 
     def cases(x, y):
         yield x.sort(descending=True), ordered[::-1]
-        yield bl.topk(x, 1, descending=False), ordered[:1]
+        wide = dtype if a.itemsize >= 4 else np.float32 if dtype is bfloat16 else np.int32
+        yield bl.topk(x, 1, descending=False), ordered[:1].astype(wide)
         yield bl.bitonic_merge(y), ordered
 
     check(cases, a, bitonic)
