@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import Program, Region, UOp, current_graph, region, results_of
+from blockdsl.ir.uop import Program, Region, RegionSizes, UOp, current_graph, results_of
 from blockdsl.passes.control import carried
 
 
@@ -40,43 +42,42 @@ def remove_dead_code(program: Program, context: object = None) -> Program:
     live = set(toposort(roots, lambda node: needs.get(node, node.src)))
     if live.issuperset(needs) and live.issuperset(program.body.effects):
         return program
-
-    # What stays of each branch and loop, and of their regions.
-    kept: dict[UOp, list[UOp]] = {}
-    shells: dict[UOp, tuple[list[UOp], list[UOp], list[UOp]]] = {
-        program.body: ([], [effect for effect in program.body.effects if effect in live], [])
-    }
-    positions: dict[UOp, int] = {}
-    for effect in all_effects(program.body):
-        if effect.op in Group.CONTROL and effect in live:
-            results = results_of(effect)
-            dead = {result.arg for result in results if result not in live}
-            positions |= {r: i for i, r in enumerate(_without(results, dead))}
-            ahead = effect.op is not Op.WHILE
-            kept[effect] = (
-                _without(effect.src, dead, ahead) if effect.op in Group.LOOP else [*effect.src]
-            )
-            for inner in effect.regions:
-                effects = [member for member in inner.effects if member in live]
-                shells[inner] = (
-                    _without(inner.args, dead, ahead),
-                    effects,
-                    _without(inner.results, dead),
-                )
-    kept |= {inner: [node for part in parts for node in part] for inner, parts in shells.items()}
-
-    graph = current_graph()
+    trimmed, graph = _Trimmed(program.body, live), current_graph()
     new: dict[UOp, UOp] = {}
-    for node in toposort([program.body], lambda node: kept.get(node, node.src)):
-        src = tuple([new[source] for source in kept.get(node, node.src)])
+    for node in toposort([program.body], trimmed.sources):
         graph.location = node.loc
-        if node in shells:
-            new[node] = region(*([new[member] for member in part] for part in shells[node]))
-        elif src != node.src:
-            new[node] = UOp(node.op, node.type, src, positions.get(node, node.arg))
-        else:
-            new[node] = node
+        src = tuple([new[source] for source in trimmed.sources(node)])
+        arg = trimmed.args.get(node, node.arg)
+        new[node] = node if src == node.src else UOp(node.op, node.type, src, arg)
     return program.with_body(new[program.body])
+
+
+class _Trimmed:
+    """The sources and `arg` that are left to regions, loops and their results."""
+
+    def __init__(self, body: Region, live: set[UOp]) -> None:
+        self.live = live
+        self.src: dict[UOp, Sequence[UOp]] = {}
+        self.args: dict[UOp, object] = {}
+        self._trim(body, set(), 0)
+        for effect in all_effects(body):
+            if effect.op in Group.CONTROL and effect in live:
+                results, counted = results_of(effect), effect.op is Op.FOR
+                dead = {result.arg for result in results if result not in live}
+                self.args |= {result: at for at, result in enumerate(_without(results, dead))}
+                if effect.op in Group.LOOP:
+                    self.src[effect] = _without(effect.src, dead, counted)
+                for inner in effect.regions:
+                    self._trim(inner, dead, counted)
+
+    def sources(self, node: UOp) -> Sequence[UOp]:
+        return self.src.get(node, node.src)
+
+    def _trim(self, inner: Region, dead: set[int], counters: int) -> None:
+        args = _without(inner.args, dead, counters)
+        effects = [effect for effect in inner.effects if effect in self.live]
+        self.src[inner] = [*args, *effects, *_without(inner.results, dead)]
+        self.args[inner] = RegionSizes(len(args), len(effects))
 
 
 def _without(nodes: tuple[UOp, ...], dead: set[int], ahead: int = 0) -> list[UOp]:

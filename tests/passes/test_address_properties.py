@@ -63,9 +63,8 @@ def check(kind, seed, seen):
             continue
         check_alignment(x, addresses.alignment(x), values, seen)
         if kind == "mask":
-            answers = [*sum(addresses.bounds(x)[:2], ())]
-            check_bounds(x, addresses.bounds(x), values)
             bounds, guard = addresses.guarded_bounds(x)
+            answers = [*bounds.lower, *bounds.upper, bounds.rest, guard]
             if values[guard]:
                 check_bounds(x, bounds, values)
                 seen["box"] += bool(addresses.limits(x).limits)

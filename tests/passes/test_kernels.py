@@ -85,8 +85,8 @@ def test_a_wrapped_tile_is_affine_under_a_guard_and_exactly_so_along_its_rows():
         assert rows.origin.shape == (32, 1) and k.addresses.root(pointer) is k.params["a"]
         assert k.addresses.alignment(pointer) == ((1, 16), (4, 16), (1, 1))
         assert k.addresses.alignment(mask).constancy == (32, 16)
-        lower, upper, rest = k.addresses.bounds(mask)
-        assert [x.arg for x in (*lower, upper[0], rest)] == [0, 0, 32, True]
+        (lower, upper, rest), guard = k.addresses.guarded_bounds(mask)
+        assert [x.arg for x in (*lower, upper[0], rest, guard)] == [0, 0, 32, True, True]
 
 
 def test_a_remainder_is_contiguous_once_its_tile_is_checked():
@@ -251,7 +251,7 @@ def test_views_and_pieces_of_one_range_are_seen_through():
         origin, strides, guard = k.addresses.affine(pointer)
         assert origin is k.params["x"] and guard.is_const(True)
         assert strides[0].is_const(1) and strides[1] is k.params["stride"].cast(i64)
-        _, upper, rest = k.addresses.bounds(mask)
+        (_, upper, rest), _ = k.addresses.guarded_bounds(mask)
         assert upper[1].is_const(8) and rest.is_const(True)
 
 
@@ -278,7 +278,7 @@ def test_a_causal_mask_has_an_interior():
 
     with optimised(causal, floats()) as k:
         mask = k.effects(Op.STORE)[0].src[1]
-        assert k.addresses.bounds(mask).rest is mask
+        assert k.addresses.limits(mask).rest is mask
         assert k.addresses.all_true(mask).op is Op.CMPLE
 
 

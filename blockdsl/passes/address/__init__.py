@@ -33,8 +33,6 @@ __all__ = [
 class Addresses:
     """Use it inside `graph.active()`. The nodes that it gives exist wherever the question does."""
 
-    may_alias = staticmethod(may_alias)
-
     def __init__(self) -> None:
         self.simplify = Simplifier()
         self._linearity = Linearity(self.simplify)
@@ -79,15 +77,6 @@ class Addresses:
         """A mask as a box, wherever a scalar guard is true: when no compared index wraps."""
         limits = self.limits(mask)
         return box(limits, self._linearity), limits.guard
-
-    def bounds(self, mask: UOp) -> Bounds:
-        """A mask as a box, always. Where a guard is needed and false, `rest` is the whole mask."""
-        (lower, upper, rest), guard = self.guarded_bounds(mask)
-        if guard.is_const(True):
-            return Bounds(lower, upper, rest)
-        lower = tuple(self.simplify(guard.where(limit, 0)) for limit in lower)
-        upper = tuple(self.simplify(guard.where(x, size)) for x, size in zip(upper, mask.shape))
-        return Bounds(lower, upper, self.simplify(guard.where(rest, mask)))
 
     def all_true(self, mask: UOp) -> UOp | None:
         """A scalar that is true only if a whole mask is. It sees through causal masks too."""
