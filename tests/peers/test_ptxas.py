@@ -6,6 +6,8 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
+from benchmarks.machine_code import disassemble
+from benchmarks.workloads import cases
 from tests.backends.nvidia.test_ptx import awkward_kernel
 from tests.simt.products import DTYPES, matmul
 
