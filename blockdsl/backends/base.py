@@ -32,7 +32,7 @@ class Options:
     wgmma: bool = True
     tma: bool = True
     overlap: bool = True  # run other work while a wgmma is in flight
-    debug: bool = False  # on AMD GPUs, wait for the launch so that an assertion has its message
+    debug: bool = False  # give a failed assertion its message on a GPU, even where that is slow
 
 
 class Device(NamedTuple):
