@@ -71,6 +71,11 @@ class DeviceError(RuntimeError):
     """A driver, device or tool is missing, or refused a request."""
 
 
+def valid_offsets(address: int, low: int, high: int, itemsize: int) -> range:
+    """The elements, counted from `address`, that lie wholly in the bytes from `low` to `high`."""
+    return range(-((address - low) // itemsize), (high - address) // itemsize)
+
+
 def out_of_bounds(
     access: str,
     argument: str,

@@ -71,17 +71,17 @@ def _from_torch(tensor: Any) -> Buffer:
 
 
 def _from_cuda_interface(array: Any, interface: dict[str, Any]) -> Buffer:
-    from blockdsl.backends.nvidia import driver
+    from blockdsl.backends.nvidia.driver import DRIVER
 
     address, read_only = interface["data"]
     named = getattr(array, "dtype", None)  # a typestr cannot spell bf16 or fp8
     dtype = _element_type(named if isinstance(named, np.dtype) else np.dtype(interface["typestr"]))
     if not address:
         return Buffer(0, dtype, 0, 0, ANYWHERE, not read_only, array)
-    device = driver.pointer_device(address)
+    device = DRIVER.pointer_device(address)
     if interface.get("stream") is not None:
-        driver.wait_for(interface["stream"], device)
-    return Buffer(address, dtype, *driver.allocation(address), device, not read_only, array)
+        DRIVER.wait_for(interface["stream"], device)
+    return Buffer(address, dtype, *DRIVER.allocation(address), device, not read_only, array)
 
 
 def _from_pointer(wrapper: Any) -> Buffer:

@@ -19,8 +19,8 @@ import numpy as np
 from blockdsl.errors import CompilationError
 from blockdsl.runtime import cache, targets, timing
 from blockdsl.runtime.compiled import CompiledKernel
-from blockdsl.runtime.heuristics import Wrapper, parameter_names
 from blockdsl.runtime.trial import Trial
+from blockdsl.runtime.wrapper import Wrapper, parameter_names
 
 QUANTILES = (0.5, 0.2, 0.8)
 WARMUP_MS, MEASURE_MS = 5, 25

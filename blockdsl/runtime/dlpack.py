@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 from typing import Any, NamedTuple
 
 from blockdsl.backends.base import Buffer, Device
 from blockdsl.ir.dtypes import to_dtype
 from blockdsl.runtime.arrays import byte_bounds
+from blockdsl.runtime.targets import gpu_driver
 
 # DLDeviceType: pinned host memory is the host's, and managed memory its GPU's.
 _DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "hip", 11: "cpu", 13: "cuda"}
-_DRIVERS = {"cuda": "blockdsl.backends.nvidia.driver", "hip": "blockdsl.backends.amd.driver"}
 # DLDataTypeCode.
 _SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _TYPES = {6: "bool", 10: "fp8e4nv", 11: "fp8e4b8", 12: "fp8e5", 13: "fp8e5b16"}
@@ -63,7 +62,7 @@ def _stream(array: Any, device: Device) -> int | None:
     """The stream of the launch, which the producer orders its pending work before."""
     if device.kind == "cpu":
         return None
-    stream: int = importlib.import_module(_DRIVERS[device.kind]).current_stream(device, [array])
+    stream = gpu_driver(device).current_stream(device, [array])
     return stream or int(device.kind == "cuda")  # DLPack spells CUDA's default stream 1
 
 

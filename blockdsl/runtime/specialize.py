@@ -22,7 +22,7 @@ from blockdsl.ir.uop import Program, Type, UOp
 from blockdsl.language.composite import members, with_members
 from blockdsl.language.constants import constexpr, unwrap
 from blockdsl.language.tensors import tensor
-from blockdsl.runtime.arrays import ANYWHERE, to_buffer
+from blockdsl.runtime.arrays import ANYWHERE, UNBOUNDED, to_buffer
 
 ALIGNMENT = 16
 _GIB = 1 << 30
@@ -155,7 +155,7 @@ class Call:
         except ValueError as error:
             raise self._error(TypeError, name, f"cannot be passed: {error}") from None
         if dtype.is_ptr():
-            address = Buffer(int(value), dtypes.pointee(dtype), 0, 2**63 - 1, ANYWHERE, True, None)
+            address = Buffer(int(value), dtypes.pointee(dtype), *UNBOUNDED, ANYWHERE, True, None)
             return address, Slot(dtype)
         if dtype.is_floating() or dtype is dtypes.u1:
             return float(value) if dtype.is_floating() else bool(value), Slot(dtype)

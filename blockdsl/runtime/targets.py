@@ -10,24 +10,28 @@ import os
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from blockdsl.backends.base import HOST, Argument, Binary, Device, GpuBinary, Grid
 from blockdsl.errors import DeviceError
+
+if TYPE_CHECKING:
+    from blockdsl.backends.gpu_driver import Driver
 
 _NVIDIA = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120")
 _AMD = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1200", "gfx1201")
 TARGETS = ("cpu", *_NVIDIA, *_AMD)
 BACKENDS = ("cpu", "interpreter", "cuda", "hip", *(f"sim:{chip}" for chip in _NVIDIA + _AMD))
 
-# The package under `backends` for each target, and for each kind of device.
+# The package under `backends` for each target, and the driver for each kind of GPU.
 _PACKAGES = {
     "cpu": "cpu",
     "interpreter": "interpreter",
     "checker": "checker",
-    **dict.fromkeys(("cuda", *_NVIDIA), "nvidia"),
-    **dict.fromkeys(("hip", *_AMD), "amd"),
+    **dict.fromkeys(_NVIDIA, "nvidia"),
+    **dict.fromkeys(_AMD, "amd"),
 }
+DRIVERS = {"cuda": "blockdsl.backends.nvidia.driver", "hip": "blockdsl.backends.amd.driver"}
 
 chosen_backend: ContextVar[str | None] = ContextVar("backend", default=None)
 _checking: ContextVar[bool] = ContextVar("checking", default=False)
@@ -87,12 +91,14 @@ def _variable(name: str) -> str | None:
 
 
 def package(name: str) -> ModuleType:
-    """The back end of a target or a kind of device. Each is imported only when it is used."""
+    """The back end of a target. Each is imported only when it is used."""
     return importlib.import_module(f"blockdsl.backends.{_PACKAGES[name]}")
 
 
-def _driver(kind: str) -> ModuleType:
-    return importlib.import_module(f"blockdsl.backends.{_PACKAGES[kind]}.driver")
+def gpu_driver(device: Device) -> Driver:
+    """The driver for that kind of GPU. It is imported only when it is used."""
+    driver: Driver = importlib.import_module(DRIVERS[device.kind]).DRIVER
+    return driver
 
 
 class Route(NamedTuple):
@@ -107,10 +113,10 @@ class Route(NamedTuple):
             assert isinstance(binary, GpuBinary)
             binary.simulate(grid, args)
         elif self.device != HOST and self.backend == "checker":
-            driver = _driver(self.device.kind).DRIVER
+            driver = gpu_driver(self.device)
             package("checker").run_on_device_arrays(binary, grid, args, self.device, driver)
         elif self.device == HOST and self.backend in ("cuda", "hip"):
-            _driver(self.backend).run_on_host_arrays(binary, grid, args)
+            gpu_driver(Device(self.backend)).run_on_host_arrays(binary, grid, args)
         else:
             binary.launch(grid, args, self.device)
 
@@ -129,7 +135,8 @@ def _route(backend: str, device: Device) -> Route:
         return Route(backend, backend, device)
     if checked_name(backend, "back end", BACKENDS) not in ("cuda", "hip"):
         return Route(backend, backend.removeprefix("sim:"), device)
-    target = _driver(backend).device_target(Device(backend, device.ordinal))
+    gpu = Device(backend, device.ordinal)
+    target = gpu_driver(gpu).device_target(gpu)
     if target not in TARGETS:
         raise DeviceError(f"the GPU is a {target}; blockdsl compiles for {', '.join(TARGETS)}")
     return Route(backend, target, device)

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from blockdsl.backends.base import HOST, Device
+from blockdsl.runtime.targets import DRIVERS, gpu_driver
 
 if TYPE_CHECKING:
     from blockdsl.backends.gpu_driver import Driver
 
-DRIVERS = {"cuda": "blockdsl.backends.nvidia.driver", "hip": "blockdsl.backends.amd.driver"}
 FLUSH_BYTES = 256 << 20  # as large as any GPU's last cache
 MOST_REPEATS = 10_000
 
 Work = Callable[[], object]
-
-
-def gpu_driver(device: Device) -> Driver:
-    driver: Driver = importlib.import_module(DRIVERS[device.kind]).DRIVER
-    return driver
 
 
 def run_and_locate(work: Work) -> tuple[Device, int]:

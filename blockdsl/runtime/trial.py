@@ -22,7 +22,7 @@ from blockdsl.runtime import targets
 from blockdsl.runtime.kernel import Kernel
 from blockdsl.runtime.options import to_grid
 from blockdsl.runtime.specialize import Call
-from blockdsl.runtime.timing import Work, gpu_driver
+from blockdsl.runtime.timing import Work
 
 
 class Rehearsal(NamedTuple):
@@ -69,7 +69,7 @@ class Trial:
             return True
         if device == HOST:
             return False
-        driver = gpu_driver(device)
+        driver = targets.gpu_driver(device)
         return driver.is_capturing(driver.stream_for(device, self.call.values), device)
 
     def hazard(self) -> str | None:
@@ -90,7 +90,7 @@ class Trial:
             if backend == "cpu":
                 stream, scratch, copy = 0, _host_scratch, ctypes.memmove
             else:
-                driver = gpu_driver(Device(backend))
+                driver = targets.gpu_driver(Device(backend))
                 if device == HOST:  # copy once, and nothing back, so that only the kernel is timed
                     device, frozen = Device(backend), list(map(_read_only, args))
                     args = stack.enter_context(staging.staged(driver, frozen, device))

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from blockdsl.errors import KernelFault, out_of_bounds
+from blockdsl.errors import KernelFault, out_of_bounds, valid_offsets
 from blockdsl.sim.arguments import Pointer
 from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some
 
@@ -146,9 +146,7 @@ def _refusal(
             f"{access} to read-only memory: `{nearest.name}`, in {geometry.describe(lane)}"
         )
     item = nearest.itemsize
-    extent = range(
-        -((nearest.address - nearest.low) // item), (nearest.high - nearest.address) // item
-    )
+    extent = valid_offsets(nearest.address, nearest.low, nearest.high, item)
     offset = (address - nearest.address) // item
     if offset in extent:  # a vector access that only ends outside
         offset = extent.stop

@@ -15,7 +15,7 @@ from tabulate import tabulate
 import blockdsl
 from blockdsl.backends.base import Device
 from blockdsl.errors import DeviceError, KernelError
-from blockdsl.runtime import cache, targets, timing
+from blockdsl.runtime import cache, targets
 from blockdsl.tools import ahead_of_time, demo
 
 
@@ -27,7 +27,7 @@ def _or_reason(find: Callable[[], str]) -> str:
 
 
 def _gpus(kind: str) -> str:
-    driver = timing.gpu_driver(Device(kind))
+    driver = targets.gpu_driver(Device(kind))
     devices = (Device(kind, ordinal) for ordinal in range(driver.device_count()))
     return ", ".join(f"{device} ({driver.device_target(device)})" for device in devices)
 

@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 import blockdsl
 from blockdsl.backends.base import HOST, Device
-from blockdsl.runtime import timing
+from blockdsl.runtime import targets, timing
 from blockdsl.runtime.trial import Trial
 from blockdsl.tools import demo_kernels as kernels
 
@@ -75,9 +75,9 @@ def examples(size: int, on_gpu: bool) -> list[Example]:
 
 def best_backend() -> tuple[str, str]:
     """The first GPU's back end and target, or else the CPU's."""
-    for kind in timing.DRIVERS:
+    for kind in targets.DRIVERS:
         with contextlib.suppress(blockdsl.DeviceError):
-            return kind, timing.gpu_driver(Device(kind)).device_target(Device(kind))
+            return kind, targets.gpu_driver(Device(kind)).device_target(Device(kind))
     return "cpu", "cpu"
 
 

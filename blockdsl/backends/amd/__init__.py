@@ -7,7 +7,6 @@ import re
 
 from blockdsl.backends.amd.binary import AmdgpuBinary
 from blockdsl.backends.amd.chips import CHIPS
-from blockdsl.backends.amd.driver import device_target
 from blockdsl.backends.amd.legalize import legalize, use_buffers
 from blockdsl.backends.amd.prefetch import delay_prefetches
 from blockdsl.backends.amd.render import render
@@ -23,7 +22,7 @@ from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
 from blockdsl.simt.context import Context
 from blockdsl.simt.passes import SIMT_PASSES, thread_types
 
-__all__ = ["AMD_PASSES", "CHIPS", "compile_program", "device_target"]
+__all__ = ["AMD_PASSES", "CHIPS", "compile_program"]
 
 AMD_PASSES: tuple[Pass[Context], ...] = (
     *COMMON_PASSES,

@@ -54,12 +54,12 @@ class AmdgpuBinary(GpuBinary):
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
         if self.reports is None:
-            driver.launch(self, grid, args, device)
+            driver.DRIVER.launch(self, grid, args, device)
             return
         hip, buffer = driver.DRIVER, np.zeros(self.reports.words(), np.uint32)
         with hip.scratch(buffer.nbytes, device) as address:
             hip.upload(address, buffer.ctypes.data, 4 * HEADER_WORDS, device)
-            driver.launch(self, grid, [*args, address], device)
+            driver.DRIVER.launch(self, grid, [*args, address], device)
             hip.synchronize(device)
             hip.download(buffer.ctypes.data, address, 4 * HEADER_WORDS, device)
             hip.download(buffer.ctypes.data, address, 4 * self.reports.used(buffer), device)

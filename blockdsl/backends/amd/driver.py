@@ -82,8 +82,3 @@ class HipDriver(Driver):
 
 
 DRIVER = HipDriver()
-current_stream = DRIVER.current_stream
-device_target = DRIVER.device_target
-launch = DRIVER.launch
-run_on_host_arrays = DRIVER.run_on_host_arrays
-synchronize = DRIVER.synchronize

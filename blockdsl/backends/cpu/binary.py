@@ -13,7 +13,7 @@ from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
 from blockdsl.backends.cpu import abi, loader
 from blockdsl.backends.cpu.printing import PrintSite, printer
 from blockdsl.backends.llvm.machine import Machine
-from blockdsl.errors import KernelFault, failed_assertion, out_of_bounds
+from blockdsl.errors import KernelFault, failed_assertion, out_of_bounds, valid_offsets
 from blockdsl.ir.dtypes import DType, pointee
 
 # Loops are already vectorised, unrolled and split, so the code generator does the rest.
@@ -114,6 +114,6 @@ class CpuBinary(Binary):
         name, dtype = self.params[position]
         address, low, high = words[starts[position] : starts[position + 1]]
         size = pointee(dtype).itemsize
-        extent = range(-((address - low) // size), (high - address) // size)
+        extent = valid_offsets(address, low, high, size)
         offset = distance(position) // size
         return out_of_bounds(site.kind, name, offset, extent, program, site.location)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from blockdsl.backends.base import Argument, Buffer
-from blockdsl.errors import out_of_bounds
+from blockdsl.errors import out_of_bounds, valid_offsets
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.numerics import Array, evaluate, storage
@@ -51,9 +51,7 @@ class Memory:
             position = int(positions[lane])
             buffer, name = self.args[position], self.params[position].arg.name
             assert isinstance(buffer, Buffer)
-            extent = range(
-                -((buffer.address - buffer.low) // size), (buffer.high - buffer.address) // size
-            )
+            extent = valid_offsets(buffer.address, buffer.low, buffer.high, size)
             offset = (int(addresses[lane]) - buffer.address) // size
             access = node.op.name.lower()
             raise out_of_bounds(access, name, offset, extent, self.program_id, node.loc)

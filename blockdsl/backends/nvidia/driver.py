@@ -176,11 +176,3 @@ class CudaDriver(Driver):
 
 
 DRIVER = CudaDriver()
-allocation = DRIVER.allocation
-current_stream = DRIVER.current_stream
-device_target = DRIVER.device_target
-launch = DRIVER.launch
-pointer_device = DRIVER.pointer_device
-run_on_host_arrays = DRIVER.run_on_host_arrays
-synchronize = DRIVER.synchronize
-wait_for = DRIVER.wait_for

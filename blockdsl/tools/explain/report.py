@@ -17,7 +17,6 @@ from blockdsl.passes.driver import Trace
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.specialize import Call
-from blockdsl.runtime.timing import gpu_driver
 from blockdsl.sim import Tally
 from blockdsl.sim.counters import SECTOR_BYTES
 from blockdsl.simt.context import Context
@@ -89,7 +88,7 @@ def _simulation(page: _Page, call: Call, compiled: CompiledKernel, grid: Grid) -
     assert isinstance(binary, GpuBinary)
     if not (all(grid) and can_run_on_copies(compiled.program, call.values)):
         return "<p>Not simulated: the grid is empty, or the kernel follows bare addresses.</p>"
-    copies = HostCopies(call.values, device, None if device == HOST else gpu_driver(device))
+    copies = HostCopies(call.values, device, None if device == HOST else targets.gpu_driver(device))
     try:
         by_line = binary.simulate(grid, copies.args).by_line
     except KernelFault as fault:

@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 
 from blockdsl.runtime import dlpack
-from blockdsl.runtime.timing import gpu_driver
+from blockdsl.runtime.targets import gpu_driver
 
 DLPACK_DEVICES = {"cuda": 2, "hip": 10}
 

@@ -44,17 +44,17 @@ def test_an_old_or_absent_device_is_refused(machine, monkeypatch):
     with pytest.raises(blockdsl.DeviceError, match="capability 7.0"):
         driver.CudaDriver().device_target(AMPERE)
     with pytest.raises(blockdsl.DeviceError, match="INVALID_DEVICE"):
-        driver.device_target(Device("cuda", 2))
+        driver.DRIVER.device_target(Device("cuda", 2))
 
 
 def test_the_array_interface_gives_the_device_and_its_stream_is_waited_for(machine):
     x = InterfaceArray(np.ones(100, np.int32), HOPPER)
-    assert driver.pointer_device(x.address + 8) == HOPPER
-    assert driver.allocation(x.address + 8) == (x.address, x.address + 400)
+    assert driver.DRIVER.pointer_device(x.address + 8) == HOPPER
+    assert driver.DRIVER.allocation(x.address + 8) == (x.address, x.address + 400)
     x.stream = 0x90
     driver.DRIVER.zero(x.address, 400, x.stream, HOPPER)
     add_to[2](x, 5, 100)
-    driver.wait_for(0, HOPPER)
+    driver.DRIVER.wait_for(0, HOPPER)
     assert_array_equal(x.contents, 5)
 
 
@@ -83,7 +83,7 @@ def test_tensor_maps_are_encoded_once_for_each_set_of_arguments(depth, machine):
         for _ in range(2):
             case.kernel[case.grid](*args, **case.meta)
             counts.append(machine.calls["cuTensorMapEncodeTiled"])
-        driver.synchronize(HOPPER)
+        driver.DRIVER.synchronize(HOPPER)
         case.check()
     assert counts[0] >= 2 and counts == [counts[0] * n for n in (1, 1, 2, 2)]
     assert any(machine.map_bits) == (depth == 1024)

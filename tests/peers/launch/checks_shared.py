@@ -15,7 +15,7 @@ from benchmarks.workloads import cases
 from blockdsl import testing
 from blockdsl.backends.base import Device
 from blockdsl.backends.parameters import Parameters
-from blockdsl.runtime.timing import gpu_driver
+from blockdsl.runtime.targets import gpu_driver
 from tests.peers.launch.arrays import DeviceArray, DlpackArray
 from tests.peers.launch.gpus import OUT_OF_MEMORY, OUT_OF_RESOURCES
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from blockdsl.backends.base import Device
-from blockdsl.runtime.timing import gpu_driver
+from blockdsl.runtime.targets import gpu_driver
 
 
 @pytest.fixture
