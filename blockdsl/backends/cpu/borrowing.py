@@ -30,7 +30,8 @@ def has_plain_rows(load: UOp) -> bool:
 def suits_dot(load: UOp, matmul: UOp) -> bool:
     """A left operand is read by rows. A right one is read so often that it must be compact."""
     origin, *_, down, _ = load.src[0].src
-    return load is matmul.src[0] or (not origin.shape and down.is_const(load.shape[-1]))
+    compact = not origin.shape and down.is_const(load.shape[-1])
+    return load is matmul.src[0] or (load is matmul.src[1] and compact)
 
 
 def is_evenly_spaced(access: UOp) -> bool:

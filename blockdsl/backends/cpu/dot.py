@@ -2,8 +2,8 @@
 
 A rule turns each DOT into a MATMUL, whose right operand is a view of b as panels of a few vectors'
 width. The plan keeps both operands in scratch memory, so the step that fills each one is the
-packing, fused with the load, mask, cast and transpose that the operand came from. An
-operand that is a plain load of a suitable shape is read where it lies, except at the edge.
+packing, fused with the load, mask, cast and transpose that the operand came from. An operand that
+is a plain load may be read where it lies instead: see borrowing.py.
 """
 
 from __future__ import annotations
@@ -141,9 +141,9 @@ def _multiply_add(node: UOp, a: Value, b: Value, total: Value) -> Value:
         return a.intrinsic("fmuladd", b, total) if node.dtype.is_floating() else total + a * b
     narrow = "bfloat" if instruction.a is bf16 else f"i{instruction.a.bits}"
     lanes, name = b.lanes, instruction.name.format(bits=32 * b.lanes)
-    args = [x.splat(lanes).convert("bitcast", narrow, lanes * instruction.group) for x in (a, b)]
-    if "vpdpbusd" in name:  # Its form before LLVM 22, which that still reads.
-        args = [a.splat(lanes), b]
+    args = [a.splat(lanes), b]
+    if not instruction.takes_words:
+        args = [x.convert("bitcast", narrow, lanes * instruction.group) for x in args]
     if instruction.accumulates:
         return a.function.call(name, total.element, [total, *args], lanes)
     return total + a.function.call(name, total.element, args, lanes)

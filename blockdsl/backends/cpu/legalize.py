@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.target import Cpu
-from blockdsl.backends.llvm.alu import Alu, alu_rules
+from blockdsl.backends.llvm.alu import Alu, alu_rules, safe_divisor
 from blockdsl.backends.llvm.builder import Value
 from blockdsl.ir.dtypes import FP8S, DType, bf16, fp16, fp32, fp64, i32, u32
 from blockdsl.ir.ops import Fold, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.rewrite import rewrite, sequence
+from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import VOID, Region, Type, UOp, region, results_of
 from blockdsl.passes.math import exponential, math_rules, software_rules
 from blockdsl.passes.narrow import compute_in_fp32, exact_casts, software_casts
@@ -32,7 +32,7 @@ def legal_rules(cpu: Cpu) -> Rules[UOp]:
         software_rules({fp32: lacking, fp64: lacking}),
         compute_in_fp32(_NARROW),
         exact_casts,
-        software_casts(_NARROW[cpu.fp16_casts :]),
+        software_casts((bf16, *FP8S) if cpu.fp16_casts else _NARROW),
     )
 
 
@@ -65,13 +65,8 @@ def _drop_hint(hint: UOp, x: UOp) -> UOp:
     return x
 
 
-@_everywhere.rule(Pat(Op.ASSUME))
-def _drop_promise(assume: UOp) -> UOp:
-    return sequence([])
-
-
 @_avx512.rule(Pat(Op.MATH, "x", arg="exp", dtype=fp32), Pat(Op.EXP2, "x", dtype=fp32))
-def _exponential_by_scaling(call: UOp, x: UOp) -> UOp | None:
+def _exponential_by_scaling(call: UOp, x: UOp) -> UOp:
     if call.op is Op.EXP2:
         factors = exponential.exp2_factors(exponential.limited(x, 1))
     else:
@@ -100,13 +95,8 @@ def _divide_as_doubles(alu: Alu, operands: Sequence[Value], node: UOp) -> Value 
     if b.known is not None or max(a.lanes, b.lanes) == 1:
         return None
     signed = node.dtype is i32
-    dividend, divisor = (
-        x.convert("sitofp" if signed else "uitofp", "double")
-        for x in (
-            a,
-            (b + 1).compare("ugt", 1).select(b, 1) if signed else b.intrinsic("umax", b.like(1)),
-        )
-    )
+    widen = "sitofp" if signed else "uitofp"
+    dividend, divisor = (x.convert(widen, "double") for x in (a, safe_divisor(b, signed)))
     # Half a step away from zero keeps the product with a rounded reciprocal on the right side.
     half = alu.constant(0.5, fp64).intrinsic("copysign", dividend)
     reciprocal = alu.constant(1.0, fp64).binary("fdiv", divisor)

@@ -20,6 +20,7 @@ class DotInstruction(NamedTuple):
     a: DType
     b: DType
     accumulates: bool = True
+    takes_words: bool = False  # its operands are typed as int32, not as their elements
 
     @property
     def group(self) -> int:
@@ -60,7 +61,7 @@ def describe(machine: Machine) -> Cpu:
         sdot = DotInstruction("llvm.aarch64.neon.sdot.v4i32.v16i8", i8, i8)
         return Cpu(machine, 16, (6, 4), integer_dot=sdot if "+dotprod" in features else None)
     casts = "+f16c" in features
-    bytes_ = DotInstruction("llvm.x86.avx512.vpdpbusd.{bits}", u8, i8)
+    bytes_ = DotInstruction("llvm.x86.avx512.vpdpbusd.{bits}", u8, i8, takes_words=True)
     if {"+avx512f", "+avx512bw", "+avx512vl"} <= features:
         pairs = DotInstruction("llvm.x86.avx512.pmaddw.d.512", i16, i16, accumulates=False)
         halves = DotInstruction("llvm.x86.avx512bf16.dpbf16ps.512", bf16, bf16)

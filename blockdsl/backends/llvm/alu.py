@@ -207,16 +207,20 @@ def _multiply_high(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
     return (a * b >> node.dtype.bits).convert("trunc", operands[0].element)
 
 
+def safe_divisor(b: Value, signed: bool) -> Value:
+    """`b`, with 1 for the divisors that can trap: 0, and a signed -1."""
+    return (b + 1).compare("ugt", 1).select(b, 1) if signed else b.intrinsic("umax", b.like(1))
+
+
 @alu_rules.rule(Pat((Op.IDIV, Op.MOD), dtype=_INTEGERS))
 def _divide(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
-    """The divisors that can trap, 0 and a signed -1, are replaced by 1."""
     a, b = operands
     instruction = _signedness(node) + ("div" if node.op is Op.IDIV else "rem")
     if b.known not in (None, 0, -1):
         return a.binary(instruction, b)
     if not node.dtype.is_int_signed():
-        return a.binary(instruction, b.intrinsic("umax", b.like(1)))
-    result = a.binary(instruction, (b + 1).compare("ugt", 1).select(b, 1))
+        return a.binary(instruction, safe_divisor(b, signed=False))
+    result = a.binary(instruction, safe_divisor(b, signed=True))
     return result if node.op is Op.MOD else b.compare("eq", -1).select(a.like(0) - a, result)
 
 
