@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 import sys
 import types
 from collections.abc import Collection, Sequence
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from blockdsl.backends.base import HOST, Buffer
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, to_dtype
 from blockdsl.runtime import targets
@@ -50,9 +52,9 @@ def wide_dtype(x: Array) -> DType:
     return dtypes.fp64 if dtype_of(x) is dtypes.fp64 else dtypes.fp32
 
 
-def strides_of(x: Array) -> Sequence[int]:
+def strides_of(x: Array) -> tuple[int, ...]:
     """In elements."""
-    return x.stride() if is_tensor(x) else [stride // x.itemsize for stride in x.strides]
+    return tuple(x.stride() if is_tensor(x) else [stride // x.itemsize for stride in x.strides])
 
 
 def empty(like: Array, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Array:
@@ -69,32 +71,34 @@ def empty(like: Array, shape: Sequence[int] | None = None, dtype: DType | None =
     return np.empty_like(like, kind, "C", shape=shape)
 
 
-def target_of(x: Array) -> str:
-    """What a launch on `x` compiles for. The interpreter and the checker take the CPU's tiles."""
+def buffer_of(x: Array) -> Buffer:
     buffer = to_buffer(x)
     assert buffer is not None
-    target = targets.route_for(buffer.device).target
+    return buffer
+
+
+def target_of(x: Array) -> str:
+    """What a launch on `x` compiles for. The interpreter and the checker take the CPU's tiles."""
+    target = targets.route_for(HOST if isinstance(x, np.ndarray) else buffer_of(x).device).target
     return target if target in targets.TARGETS else "cpu"
 
 
 def check_together(arrays: dict[str, Array]) -> None:
     """All must be arrays that a kernel can index, of one library and on one device."""
     first_name, first = next(iter(arrays.items()))
+    tensors, device = is_tensor(first), getattr(first, "device", "cpu")
     for name, x in arrays.items():
-        if not is_tensor(x):
+        if not (tensor := is_tensor(x)):
             if isinstance(x, np.generic) or not hasattr(x, "strides") or not hasattr(x, "dtype"):
                 raise TypeError(f"`{name}` is a {type(x).__name__}, not an array or a tensor")
-            if any(stride % x.itemsize for stride in x.strides):
+            if math.gcd(*x.strides) % x.itemsize:
                 raise ValueError(f"the strides of `{name}` are not whole numbers of elements")
-        if is_tensor(x) != is_tensor(first):
+        if tensor != tensors:
             raise TypeError(
                 f"`{name}` is a {type(x).__name__}, but `{first_name}` is a {type(first).__name__}"
             )
-        if getattr(x, "device", "cpu") != getattr(first, "device", "cpu"):
-            raise ValueError(
-                f"`{name}` is on the device {getattr(x, 'device', 'cpu')}, "
-                f"but `{first_name}` is on {getattr(first, 'device', 'cpu')}"
-            )
+        if (own := getattr(x, "device", "cpu")) != device:
+            raise ValueError(f"`{name}` is on the device {own}, but `{first_name}` is on {device}")
 
 
 def check_dtype(name: str, x: Array, allowed: Collection[DType]) -> None:
@@ -126,8 +130,7 @@ def check_broadcast(name: str, x: Array, shape: Sequence[int]) -> None:
 
 def _outline(x: Array) -> dict[str, Any]:
     """Where the elements of `x` are, as NumPy's array interface, whatever their device."""
-    buffer = to_buffer(x)
-    assert buffer is not None
+    buffer = buffer_of(x)
     size = buffer.dtype.itemsize
     strides = tuple(stride * size * (n > 1) for stride, n in zip(strides_of(x), x.shape))
     data = buffer.address, True

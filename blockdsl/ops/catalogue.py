@@ -171,7 +171,7 @@ def _cost(tile: Tile, target: str, shape: Shape, units: int) -> float:
     gathered = 0 < shape.k_run < tile.k, 0 < shape.n_run < tile.n
     loaded = tile.m * (4 if gathered[0] else 1) + tile.n * (4 if any(gathered) else 1)
     step = tile.m * tile.n * (tile.k + store) + load * loaded * tile.k
-    step *= 1.0 if tile.alignment > 1 else 1.1  # the aligned tiles have the deeper pipelines
+    step += 0 if tile.alignment > 1 else step // 10  # aligned tiles have the deeper pipelines
     programs = shape.batch * cdiv(shape.m, tile.m) * cdiv(shape.n, tile.n)
     return float(math.ceil(programs / units) * max(1, cdiv(shape.k, tile.k)) * step)
 

@@ -25,7 +25,7 @@ import blockdsl.language as bl
 from blockdsl.ops.arrays import Array, check_shape
 from blockdsl.ops.mainloop import Problem
 from blockdsl.ops.products import Product
-from blockdsl.ops.views import Axes, Block, Index, View, axes, constexpr, view
+from blockdsl.ops.views import Axes, Block, Index, View, axes, constant, constexpr, view
 from blockdsl.runtime.kernel import kernel
 
 Pair = int | Sequence[int]
@@ -192,26 +192,26 @@ def _wgrad_shape(x: Array, dy: Array, geometry: list[int]) -> Sequence[int]:
     return w_shape
 
 
-def _forward(x: Array, w: Array, geometry: list[int]) -> Problem:
-    *pixels, filters = _forward_shape(x, w, geometry)
+def _forward(x: Array, w: Array, shape: Sequence[int], geometry: list[int]) -> Problem:
+    *pixels, filters = shape
     sides = axes(), axes(*pixels), axes(filters), axes(*w.shape[1:], aligned=True)
-    return Forward(view(x), view(w), *sides, bl.constexpr(_windows(geometry)))
+    return Forward(view(x), view(w), *sides, constant(_windows(geometry)))
 
 
-def _dgrad(dy: Array, w: Array, geometry: list[int]) -> Problem:
-    (images, *image, channels), strides = geometry[6:], geometry[:2]
+def _dgrad(dy: Array, w: Array, shape: Sequence[int], geometry: list[int]) -> Problem:
+    (images, *image, channels), strides = shape, geometry[:2]
     pixels = axes(images, *map(bl.cdiv, image, strides))
     windows = _windows(geometry)
     spacings = (window.spacing for window in windows)
     deepest = axes(*map(bl.cdiv, w.shape[1:3], spacings), w.shape[0], aligned=True)
     sides = axes(*strides), pixels, axes(channels), deepest
-    return DataGradient(view(dy), view(w), *sides, bl.constexpr(windows))
+    return DataGradient(view(dy), view(w), *sides, constant(windows))
 
 
-def _wgrad(x: Array, dy: Array, geometry: list[int]) -> Problem:
-    filters, *taps = geometry[6:]
+def _wgrad(x: Array, dy: Array, shape: Sequence[int], geometry: list[int]) -> Problem:
+    filters, *taps = shape
     sides = axes(), axes(filters), axes(*taps, aligned=True), axes(*dy.shape[:3])
-    return WeightGradient(view(dy), view(x), *sides, bl.constexpr(_windows(geometry)))
+    return WeightGradient(view(dy), view(x), *sides, constant(_windows(geometry)))
 
 
 # The three are the derivatives of one sum, so each one's gradients are the other two.

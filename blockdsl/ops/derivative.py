@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import blockdsl.language as bl
 from blockdsl.errors import CompilationError
-from blockdsl.ir.ops import Op
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp
 from blockdsl.language.extra import libdevice
@@ -70,8 +70,10 @@ def with_derivative(function: Callable[[Block], Block], x: Block) -> tuple[Block
         if not slopes.keys() & node.src or (steps and not node.dtype.is_floating()):
             continue
         if name not in _PARTIALS:
+            control = node.op is Op.REGION or node.op in Group.CONTROL
+            cause = "a loop or a branch at run time" if control else f"`{name}`"
             raise CompilationError(
-                f"the activation has no derivative, since it uses `{name}`",
+                f"the activation has no derivative, since it uses {cause}",
                 "Write it with arithmetic, `where` and the usual math functions.",
                 node.loc,
             )

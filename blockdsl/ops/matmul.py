@@ -38,8 +38,8 @@ def _shape(a: Array, b: Array, geometry: list[int]) -> Sequence[int]:
     return *batch, a.shape[-2], b.shape[-1]
 
 
-def _problem(a: Array, b: Array, geometry: list[int]) -> Problem:
-    (*batch, m, n), k = _shape(a, b, geometry), a.shape[-1]
+def _problem(a: Array, b: Array, shape: Sequence[int], geometry: list[int]) -> Problem:
+    (*batch, m, n), k = shape, a.shape[-1]
     if batch and b.ndim == 2 and m % 256:
         return SharedRight(view(a), view(b), axes(), axes(*batch, m), axes(n), axes(k))
     left, right = view(a, (*batch, m, k)), view(b, (*batch, k, n))

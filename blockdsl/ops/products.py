@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from blockdsl.ops import activations, arrays, catalogue, epilogue, schedule
 from blockdsl.ops.arrays import FLOATS, FP8S, REALS, Array, dtype_of, is_tensor
 from blockdsl.ops.custom import custom_op
 from blockdsl.ops.mainloop import Problem
-from blockdsl.ops.views import view
+from blockdsl.ops.views import constant, view
 from blockdsl.runtime.targets import checked_name
 
 BYTES = (bl.int8, bl.uint8)
@@ -85,11 +86,12 @@ def _check_options(options: Options) -> None:
             raise ValueError("`tile` pins a tile and `tune` searches for one: pass one of them")
 
 
-def _result_dtypes(a: Array) -> tuple[DType, ...]:
+@functools.cache
+def _result_dtypes(operand: DType) -> tuple[DType, ...]:
     """Those that a product may give; the first is the default."""
-    if dtype_of(a) in BYTES:
+    if operand in BYTES:
         return (bl.int32, *BYTES, *FLOATS)
-    first = dtype_of(a) if dtype_of(a) in REALS else bl.float32
+    first = operand if operand in REALS else bl.float32
     return first, *(dtype for dtype in FLOATS if dtype is not first)
 
 
@@ -111,9 +113,9 @@ class Product:
     """One kind of product, as two operators: one that returns its result, and one that fills `out`.
 
     `geometry` is whatever integers the kind needs besides its two operands.
-    `shape(a, b, geometry)` checks those and gives the result's shape, `problem(a, b, geometry)` is
-    what the main loop runs, and each of `gradients` is `(dz, other operand, own shape, geometry,
-    **options)` to the gradient of one operand.
+    `shape(a, b, geometry)` checks those, and gives the result's shape.
+    `problem(a, b, shape, geometry)` is what the main loop runs.
+    `gradients[i](dz, other operand, own shape, geometry, **options)` is that of operand i.
     """
 
     def __init__(
@@ -145,7 +147,7 @@ class Product:
         )
 
     def __call__(self, a: Array, b: Array, geometry: list[int], out: Array, **given: Any) -> Array:
-        constant: Callable[..., Any] = operator.call
+        call: Callable[..., Any] = operator.call
         for name in given:
             if name not in Options._fields:
                 checked_name(name, "option", Options._fields)
@@ -153,10 +155,10 @@ class Product:
         if is_tensor(a):
             from blockdsl.ops import pytorch
 
-            constant, recording = pytorch.constant, pytorch.records_gradients(a, b, *given.values())
+            call, recording = pytorch.constant, pytorch.records_gradients(a, b, *given.values())
         for name in ("activation", "final_activation", "out_dtype"):
             if given.get(name) is not None:
-                given[name] = constant(_as_text, name, given[name])
+                given[name] = call(_as_text, name, given[name])
         if isinstance(given.get("tile"), catalogue.Tile):
             given["tile"] = given["tile"].name
         for name in ("a_scale", "b_scale"):
@@ -175,7 +177,7 @@ class Product:
         arrays.check_dtype(self.operands[0], a, (*FLOATS, *BYTES))
         partners = next((kind for kind in (FP8S, BYTES) if dtype_of(a) in kind), [dtype_of(a)])
         arrays.check_dtype(self.operands[1], b, partners)
-        if options.out_dtype and to_dtype(options.out_dtype) not in _result_dtypes(a):
+        if options.out_dtype and to_dtype(options.out_dtype) not in _result_dtypes(dtype_of(a)):
             raise TypeError(f"`out_dtype` is {options.out_dtype}, which {a.dtype} cannot give")
         shape = self.shape(a, b, geometry)
         for name, x in options.arrays().items():
@@ -186,7 +188,7 @@ class Product:
     def _allocate(self, a: Array, b: Array, geometry: list[int], *rest: Any) -> tuple[Array, Array]:
         options, keep_z = Options(*rest[:-1]), rest[-1]
         shape = self._check(a, b, geometry, options)
-        dtype = to_dtype(options.out_dtype or _result_dtypes(a)[0])
+        dtype = to_dtype(options.out_dtype or _result_dtypes(dtype_of(a))[0])
         z = arrays.empty(a, shape if keep_z else (0,), dtype if dtype in REALS else bl.float32)
         return arrays.empty(a, shape, dtype), z
 
@@ -194,7 +196,7 @@ class Product:
         options, out = Options(*rest[:-1]), rest[-1]
         arrays.check_shape("out", out, *self._check(a, b, geometry, options))
         asked = options.out_dtype
-        arrays.check_dtype("out", out, [to_dtype(asked)] if asked else _result_dtypes(a))
+        arrays.check_dtype("out", out, [to_dtype(asked)] if asked else _result_dtypes(dtype_of(a)))
 
     def _fill(self, nothing: None, a: Array, b: Array, geometry: list[int], *rest: Any) -> None:
         options, out = Options(*rest[:-1]), rest[-1]
@@ -217,12 +219,12 @@ class Product:
             scales=tuple(views[name] for name in ("a_scale", "b_scale") if name in views),
             activation=activations.named(options.activation),
             final_activation=activations.named(options.final_activation),
-            multiply=bl.constexpr(options.residual_op == "multiply"),
+            multiply=constant(options.residual_op == "multiply"),
             dtype=_arithmetic_dtype(a, out, options),
         )
         how = schedule.Schedule(*(getattr(options, name) for name in schedule.Schedule._fields))
         factors = float(options.alpha), float(options.beta)
-        schedule.launch(self.problem(a, b, geometry), finish, *factors, how)
+        schedule.launch(self.problem(a, b, out.shape, geometry), finish, *factors, how)
 
     def _save(
         self, results: tuple[Array, Array], a: Array, b: Array, geometry: list[int], *rest: Any

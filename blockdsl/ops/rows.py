@@ -16,7 +16,7 @@ from blockdsl.ir.shapes import next_power_of_2
 from blockdsl.language.composite import Composite
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array
-from blockdsl.ops.views import Axes, Block, Index, View, axes, constexpr, count, view
+from blockdsl.ops.views import Axes, Block, Index, View, axes, constant, constexpr, count, view
 from blockdsl.runtime.kernel import Kernel, kernel
 
 Term = Callable[[Block], Block]  # from a block of column numbers to the rows' values there
@@ -31,10 +31,10 @@ class Rows(Composite):
 
     axes: Axes
     width: Block
+    dtype: bl.dtype
     HEIGHT: constexpr
     WIDTH: constexpr
     WHOLE: constexpr
-    dtype: bl.dtype
 
     @kernel
     def index(self) -> Index:
@@ -106,7 +106,7 @@ def launch_rows(function: Kernel, by_row: Sequence[Array], *rest: Any) -> None:
     x, *_ = by_row = as_rows(by_row, by_row[0].shape[:-1])
     leading, block = axes(*x.shape[:-1]), min(WIDEST_BLOCK, next_power_of_2(max(1, x.shape[-1])))
     height = max(1, FEWEST_ELEMENTS // block)
-    constants = map(bl.constexpr, (height, block, x.shape[-1] <= block))
-    rows = Rows(leading, count(x.shape[-1]), *constants, dtype=arrays.wide_dtype(x))
+    constants = map(constant, (height, block, x.shape[-1] <= block))
+    rows = Rows(leading, count(x.shape[-1]), arrays.wide_dtype(x), *constants)
     warps = max(4, block // 512)
     function[bl.cdiv(leading.length, height)](rows, *map(view, by_row), *rest, num_warps=warps)

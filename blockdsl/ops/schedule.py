@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import blockdsl.language as bl
 from blockdsl.ir.dtypes import DType
 from blockdsl.ops import catalogue
-from blockdsl.ops.arrays import dtype_of, empty, strides_of, target_of, wide_dtype
+from blockdsl.ops.arrays import buffer_of, dtype_of, empty, strides_of, target_of, wide_dtype
 from blockdsl.ops.catalogue import SPLIT_GRAIN, Shape, Tile
 from blockdsl.ops.epilogue import Epilogue
 from blockdsl.ops.mainloop import Problem, product, sum_partials
 from blockdsl.ops.views import View, count, view
-from blockdsl.runtime.arrays import to_buffer
 from blockdsl.runtime.autotune import Autotuner, Config
 from blockdsl.runtime.targets import host_backend
 
@@ -52,12 +51,11 @@ class _Search(Autotuner):
 
 def _alignment(x: View) -> int:
     """In bytes. Code knows only whether an address, a size or a stride is a multiple of 16."""
-    buffer, shape = to_buffer(x.data), x.data.shape
-    assert buffer is not None
+    shape = x.data.shape
     spacing = (
         n if stride == 1 else stride for n, stride in zip(shape, strides_of(x.data)) if n > 1
     )
-    return 16 if math.gcd(buffer.address, *spacing) % 16 == 0 else 1
+    return 16 if math.gcd(buffer_of(x.data).address, *spacing) % 16 == 0 else 1
 
 
 def sum_dtype(a: Any) -> DType:

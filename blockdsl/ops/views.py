@@ -9,8 +9,8 @@ and the compiler recovers vector accesses and bulk copies from that.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -30,9 +30,12 @@ else:
 
 Block = Any  # a block, a scalar, or a number that is known at compile time
 Index = tuple[Block, ...]
+Sizes = tuple[int, ...]
 
 _INT32_LIMIT = 2**31 - 2**21  # leaves room to round a size up to whole blocks
-_ZERO = bl.constexpr(0)
+
+# Marks a value as known at compile time, in an argument's field.
+constant = functools.lru_cache(maxsize=4096, typed=True)(bl.constexpr)
 
 
 def count(n: int) -> Block:
@@ -69,19 +72,22 @@ class View(Composite):
         bl.store(pointers, value.to(self.data.dtype.element_ty), mask)
 
 
-def view(x: Array, shape: Sequence[int] | None = None) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _layout(own: Sizes, strides: Sizes, shape: Sizes) -> tuple[Index, Index]:
+    steps = [stride if n > 1 else 0 for n, stride in zip(own, strides)]
+    if own[-1:] == (1,) and 1 not in steps:
+        steps[-1] = 1  # any stride is right there, and this one makes the axis contiguous
+    reach = sum(n * abs(step) for n, step in zip(own, steps))
+    integer = int if reach < _INT32_LIMIT else np.int64
+    sides: list[Any] = [(None, None)] * (len(shape) - len(own))
+    for n, step, wanted in zip(own, steps, shape[len(sides) :]):
+        sides.append((count(n), integer(step) or constant(0)) if n == wanted else (None, None))
+    return tuple(size for size, _ in sides), tuple(stride for _, stride in sides)
+
+
+def view(x: Array, shape: Sizes | None = None) -> Any:
     """`x` as a `View`, broadcast to `shape`; None stays None. Offsets are int64 if they must be."""
-    if x is None:
-        return None
-    own = [(n, stride if n > 1 else 0) for n, stride in zip(x.shape, strides_of(x))]
-    if own and own[-1][0] == 1 and all(stride != 1 for _, stride in own):
-        own[-1] = 1, 1  # any stride is right there, and this one makes the axis contiguous
-    integer = int if sum(n * abs(stride) for n, stride in own) < _INT32_LIMIT else np.int64
-    axes: list[Any] = [(count(n), integer(stride) or _ZERO) for n, stride in own]
-    if shape is not None:
-        axes = [(None, None)] * (len(shape) - x.ndim) + axes
-        axes = [axis if axis[0] == n else (None, None) for axis, n in zip(axes, shape)]
-    return View(x, tuple(size for size, _ in axes), tuple(stride for _, stride in axes))
+    return None if x is None else View(x, *_layout(x.shape, strides_of(x), shape or x.shape))
 
 
 @kernel
@@ -116,7 +122,8 @@ class Axes(Composite):
         return (*outer, inner * SIZE + within)
 
 
+@functools.lru_cache(maxsize=4096)
 def axes(*sizes: int, aligned: bool = False) -> Axes:
     """With `aligned`, code is specialised on the power of two that divides the last size."""
     run = math.gcd(sizes[-1], 512) if aligned else 0
-    return Axes(tuple(map(count, sizes)), count(math.prod(sizes)), bl.constexpr(run))
+    return Axes(tuple(map(count, sizes)), count(math.prod(sizes)), constant(run))

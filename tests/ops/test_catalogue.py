@@ -1,0 +1,76 @@
+"""The tile catalogue, the heuristic and the search."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+
+import blockdsl
+from blockdsl import ops
+from blockdsl.ops import catalogue, mainloop, schedule
+from blockdsl.ops.catalogue import Shape
+from blockdsl.runtime.targets import TARGETS
+from tests.ops.reference import assert_close
+
+KINDS = [(dtype, "ieee") for dtype in ("fp16", "bf16", "fp32", "fp64", "fp8e4nv", "int8")]
+KINDS += [("fp32", "tf32"), ("fp32", "tf32x3")]
+
+
+def first(target, m, n, k, batch=1, k_run=0, alignment=16):
+    shape = Shape(batch, m, n, k, 0, k_run, alignment)
+    return catalogue.ranked(target, blockdsl.language.float16, "ieee", shape)[0]
+
+
+def test_every_target_has_tiles_for_every_type_and_alignment():
+    for target, kind in itertools.product(TARGETS, KINDS):
+        tiles = ops.tiles(target, *kind)
+        assert any(tile.alignment == 1 for tile in tiles), (target, kind)
+        assert len({tile.name for tile in tiles}) == len(tiles), (target, kind)
+
+
+def test_the_heuristic_follows_the_shape():
+    assert first("sm_90a", 8192, 8192, 8192).name == "128x256_64x3"
+    assert first("sm_90a", 8191, 8191, 8191, alignment=1).alignment == 1
+    assert first("sm_90a", 8, 4096, 4096).m == 16
+    few = first("sm_90a", 1024, 1024, 1024)
+    assert 1024 * 1024 // (few.m * few.n) >= 128  # about one for each multiprocessor
+    assert first("sm_80", 2**17, 64, 9 * 32, k_run=32).k == 32
+
+
+def test_only_thin_deep_products_are_split():
+    for target in "cpu", "sm_80":
+        assert catalogue.default_splits(target, Shape(1, 64, 64, 2**16, 0, 0, 16)) >= 16
+        assert catalogue.default_splits(target, Shape(1, 4096, 4096, 2**16, 0, 0, 16)) == 1
+        assert catalogue.default_splits(target, Shape(1, 64, 64, 64, 0, 0, 16)) == 1
+
+
+def test_a_search_runs_once_and_is_remembered_on_disk(make, monkeypatch):
+    timed = []
+
+    def time(search, trial):
+        timed.append(trial.compiled)
+        return [-len(timed)] * 3  # the last one wins
+
+    monkeypatch.setattr(schedule, "SEARCHED", 2)
+    monkeypatch.setattr(blockdsl.runtime.autotune.Autotuner, "_time", time)
+    a, b, out = make(16, 16), make(16, 16), np.zeros((16, 16), np.float32)
+    for calls in 1, 2, 3:
+        ops.gemm(a, b, c=out, beta=1, out=out, tune=True)
+        assert_close(out, calls * a.astype(np.float64) @ b, np.float32)
+        assert len(timed) == 2
+        if calls == 2:
+            schedule._Search.cache_clear()  # as in a new process
+
+
+def test_a_tile_can_be_pinned_as_an_object_and_a_search_in_the_simulator_times_nothing(chip, make):
+    a, b = make(16, 16, dtype=np.float64), make(16, 16, dtype=np.float64)
+    tile = min(ops.tiles(chip.removeprefix("sim:"), a.dtype), key=lambda tile: tile.m * tile.n)
+    assert_close(ops.gemm(a, b, tile=tile), a @ b, np.float64)
+    if chip != "cpu":
+        assert_close(ops.gemm(a, b, tune=True), a @ b, np.float64)
+
+
+@pytest.mark.parametrize("thing", [mainloop.product, ops.activations.gelu, ops.gemm])
+def test_kernels_and_ops_pickle_by_name(thing):
+    assert pickle.loads(pickle.dumps(thing)) is thing
