@@ -72,6 +72,8 @@ def _pair(a: Any, b: Any, *, weak: bool) -> Any:
 
 
 def _select(condition: UOp, a: UOp, b: UOp) -> UOp:
+    if a is b:
+        return a
     if a.dtype is u1 and a.op is b.op is Op.CONST:
         return (condition if a.arg else ~condition).expand(a.shape)
     return condition.where(a, b)

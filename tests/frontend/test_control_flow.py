@@ -119,6 +119,19 @@ def choices_and_logic(a, b):
     return kind * 10 + (a if a > b else 7)
 
 
+@blockdsl.kernel
+def constant_flags(a, b):
+    yes = True
+    both = yes if a > 0 else True
+    if b > 2:
+        return 7
+    else:
+        no = False
+        for _ in range(a):
+            b += 1
+    return (1 if both else 0) + (2 if no else 0) + 4 * b
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -130,6 +143,7 @@ def choices_and_logic(a, b):
         run_time_steps,
         a_constant_that_the_loop_changes,
         choices_and_logic,
+        constant_flags,
     ],
     ids=lambda function: function.__name__,
 )
@@ -141,19 +155,26 @@ def random_statements(rng, depth, in_loop):
     def value():
         return rng.choice(["a", "b", "x", "y", "1", "2"])
 
+    def test():
+        compared = f"{rng.choice('abxy')} {rng.choice(['<', '!='])} {value()}"
+        return rng.choice([compared, compared, "flag", f"not flag or {compared}"])
+
+    def truth():
+        return rng.choice(["True", "False", "flag", "x < y"])
+
     def nested(loop):
         return ["    " + line for line in random_statements(rng, depth + 1, loop)]
 
     lines = []
     for _ in range(rng.randint(1, 3)):
-        kind = rng.choice(
-            ["assign", "if", "if", "for", "unrolled", "while"][: 6 if depth < 3 else 1]
-        )
+        kinds = ["assign", "flag", "if", "if", "for", "unrolled", "while"]
+        kind = rng.choice(kinds if depth < 3 else kinds[:2])
         if kind == "assign":
             lines.append(f"{rng.choice('xy')} = (x * 3 + {value()} - {value()}) & 15")
+        elif kind == "flag":
+            lines.append("flag = " + rng.choice([truth(), f"{truth()} if {test()} else {truth()}"]))
         elif kind == "if":
-            lines += [f"if {rng.choice('abxy')} {rng.choice(['<', '!='])} {value()}:"]
-            lines += nested(in_loop)
+            lines += [f"if {test()}:", *nested(in_loop)]
             lines += ["else:", *nested(in_loop)] if rng.random() < 0.5 else []
         elif kind == "while":
             n = f"n{depth}"
@@ -162,16 +183,18 @@ def random_statements(rng, depth, in_loop):
             over = "range(a)" if kind == "for" else "(1, 2)"
             lines += [f"for i{depth} in {over}:", f"    y = (y + i{depth}) & 15", *nested(True)]
     if depth and rng.random() < 0.5:
-        lines.append(rng.choice(["return x - y", "break", "continue"][: 3 if in_loop else 1]))
+        lines.append(
+            rng.choice(["return x - y", "return 3", "break", "continue"][: 4 if in_loop else 2])
+        )
     return lines
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_control_flow_agrees_with_python(seed, tmp_path):
     body = [
-        "x, y = a & 15, 0",
+        "x, y, flag = a & 15, 0, False",
         *random_statements(random.Random(seed), 0, False),
-        "return x * 16 + y",
+        "return x * 16 + y + (256 if flag else 0)",
     ]
     text = "@blockdsl.kernel\ndef f(a, b):\n" + "".join(f"    {line}\n" for line in body)
     with blockdsl.use_backend("interpreter"):
