@@ -35,7 +35,7 @@ class Parameter(NamedTuple):
     name: str
     default: Any  # `inspect.Parameter.empty` if it has none
     is_constexpr: bool
-    dtype: DType | None  # what an annotation makes of a number
+    dtype: DType | None  # what an annotation makes of a number or an array
     do_not_specialize: bool
     do_not_specialize_on_alignment: bool
 
@@ -179,6 +179,8 @@ class Call:
                 f"is a {type(value).__name__}. A kernel takes arrays, numbers, None, kernels and "
                 "tuples of those; anything else needs a parameter annotated `bl.constexpr`.",
             )
+        if param.dtype is not None and param.dtype.is_ptr():
+            buffer = buffer._replace(dtype=dtypes.pointee(param.dtype))
         size = buffer.dtype.itemsize
         if buffer.address % size:
             raise self._error(ValueError, name, f"is not aligned to its {size}-byte elements")

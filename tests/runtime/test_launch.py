@@ -103,6 +103,18 @@ def test_the_type_of_a_scalar(backend, value, dtype):
 
 
 @blockdsl.kernel
+def bits_of(x: bl.pointer_type(bl.int32), out):
+    bl.store(out, bl.load(x))
+
+
+def test_a_pointer_annotation_overrides_an_arrays_type(backend):
+    for value in (1, 2, 4):
+        x, out = np.full(1, value, np.float32), np.zeros(1, np.int32)
+        bits_of[1](x, out)
+        assert out == x.view(np.int32)
+
+
+@blockdsl.kernel
 def mark(out, SCALE: bl.constexpr = 1):
     row = bl.program_id(2) * bl.num_programs(1) + bl.program_id(1)
     bl.store(out + row * bl.num_programs(0) + bl.program_id(0), SCALE)
