@@ -70,6 +70,6 @@ def pictures(program: Program, context: Context) -> Iterator[Picture]:
                 continue
             if math.prod(shape) > 1 and (node.op is not Op.LOAD or node in homes):
                 copies = 1 << layout.replicas.bit_count()
-                caption = f"{what} of {list(shape)}: {layout.count} elements in each thread"
+                caption = f"{what} of {list(shape)}: {layout.length} elements in each thread"
                 caption += f", each held by {copies} threads" * (copies > 1)
                 yield Picture(node.loc, caption, draw(layout, shape))
