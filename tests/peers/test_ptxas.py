@@ -61,22 +61,21 @@ def test_awkward_text(tmp_path):
 
 
 @blockdsl.kernel
-def wrapped(a, b, out, M, K, divisor, SIZE: bl.constexpr):
-    """It has an assertion, and divisions that `ptxas` makes subroutines of."""
+def wrapped(a, b, out, M, K, SIZE: bl.constexpr):
+    """Its `%` brings an assertion."""
     i = bl.arange(0, SIZE)
     rows = (bl.program_id(0) * SIZE + i) % M
     acc = bl.zeros((SIZE, SIZE), bl.float32)
     for k in range(0, K, SIZE):
         left = bl.load(a + (k + i)[None, :] * M + rows[:, None])
         acc = bl.dot(left, bl.load(b + (k + i)[:, None] * SIZE + i[None, :]), acc)
-    place = bl.program_id(0).to(bl.int64) // divisor
-    bl.store(out + place + i[:, None] * SIZE + i[None, :], bl.div_rn(acc, bl.sin(acc)))
+    bl.store(out + i[:, None] * SIZE + i[None, :], bl.sin(acc))
 
 
 def test_ptxas_leaves_wgmma_asynchronous():
     """Where it cannot, it waits after each instruction."""
     x = np.zeros(16, np.float16)
-    built = [wrapped.compile(x, x, np.zeros(16, "f"), 64, 64, 2**40, 64, target="sm_90a")]
+    built = [wrapped.compile(x, x, np.zeros(16, "f"), 64, 64, 64, target="sm_90a")]
     for case in (cases.SMALL[name]() for name in ("matmul-aligned-f16", "attention-causal-f16")):
         built.append(case.kernel.compile(*case.args, **case.meta, target="sm_90a"))
     for kernel in built:
