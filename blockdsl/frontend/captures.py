@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import enum
+import functools
 import inspect
 import sys
 import sysconfig
@@ -46,11 +48,18 @@ def _is_stored(holder: Any, name: str, part: Any) -> bool:
     return own or not hasattr(type(part), "__get__")
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    """The globals and attributes that code may read, in its lambdas and comprehensions too."""
-    inner = (_names_in(part) for part in code.co_consts if isinstance(part, types.CodeType))
-    texts = (part for part in code.co_consts if isinstance(part, str))  # for `getattr`
-    return set(code.co_names).union(texts, *inner)
+@functools.lru_cache(maxsize=256)
+def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals and the attributes that code may read, in its lambdas and comprehensions too."""
+    variables = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
+    attributes = set(code.co_names)
+    for part in code.co_consts:
+        if isinstance(part, str):  # for `getattr`
+            attributes.add(part)
+        elif isinstance(part, types.CodeType):
+            variables |= _names_in(part)[0]
+            attributes |= _names_in(part)[1]
+    return frozenset(variables), frozenset(attributes)
 
 
 class Capture(NamedTuple):
@@ -110,7 +119,7 @@ class Captures:
     def note_call(self, function: Any, arguments: Any) -> None:
         """Note what plain Python can have read.
 
-        That is each name in its code, as a global and as an attribute of each object within its
+        That is its variables, and each attribute that its code names, of each object within its
         reach; and the same for the functions among those, unless another package installed them.
         """
         reached, names = {id(x): x for x in (function, arguments)}, {"__call__", "__init__"}
@@ -123,12 +132,12 @@ class Captures:
                     _package(value) == _package(function)
                     or not value.__code__.co_filename.startswith(sysconfig.get_path("purelib"))
                 ):
-                    names |= _names_in(value.__code__)
+                    names |= _names_in(value.__code__)[1]
                     reached |= {id(x): x for x in self._variables(value)}
 
     def _variables(self, function: types.FunctionType) -> Iterator[Any]:
         yield from (function.__defaults__, function.__kwdefaults__)
-        for name in (*_names_in(function.__code__), *function.__code__.co_freevars):
+        for name in (*_names_in(function.__code__)[0], *function.__code__.co_freevars):
             with contextlib.suppress(KeyError):
                 yield self.note(*_find(function, name))
 

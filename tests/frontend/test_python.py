@@ -165,6 +165,12 @@ def test_no_way_of_reading_a_value_leaves_it_stale(read, tmp_path):
     assert out[0] == wanted
 
 
+def test_a_global_that_only_shares_an_attributes_name_recompiles_nothing(tmp_path):
+    module = load_module(tmp_path, READERS.replace("READ", "of_argument(settings)"))
+    with blockdsl.use_backend("interpreter"):
+        assert len({module.k[1](np.zeros(1)) for module.size in (1, 2)}) == 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Frozen:
     value_to_store: float
