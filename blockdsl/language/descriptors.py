@@ -295,7 +295,7 @@ class TensorDescriptor:
 
     def __post_init__(self) -> None:
         self._latest: tuple[Any, Any] = None, None
-        self.kernel_argument()
+        _ = self.kernel_argument  # a bad one is refused now
 
     @staticmethod
     def from_tensor(
@@ -310,6 +310,7 @@ class TensorDescriptor:
             tensor, tensor.shape, strides, block_shape, padding, round_f32_to_tf32
         )
 
+    @property
     def kernel_argument(self) -> tensor_descriptor:
         """What the kernel gets. It is one object, kept here, for as long as no field changes."""
         sizes = tuple(self.shape), tuple(self.strides), tuple(self.block_shape)

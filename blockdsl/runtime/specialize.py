@@ -132,7 +132,7 @@ class Call:
         if value is None or isinstance(value, constexpr | Function | DType):
             return self._constant(value)
         if hasattr(type(value), "kernel_argument"):
-            value = value.kernel_argument()
+            value = value.kernel_argument
         if (parts := members(value)) is not None:
             self._shape.append((type(value), len(parts)))
             labels = getattr(value, "_fields", None) or getattr(value, "__dict__", None)
@@ -210,14 +210,15 @@ class Call:
     def kernel_arguments(self, target: str) -> dict[str, Any]:
         """The arguments as the kernel sees them, with PARAMs made in the current graph."""
         aliasing = self._aliasing(target)
+        slots, names = self.slots, self.names  # `fill` is a cycle, so it must not hold the arrays
 
         def fill(template: Any) -> Any:
             if isinstance(template, constexpr):
                 return template.value
             if not isinstance(template, int):
                 return with_members(template, map(fill, members(template) or ()))
-            slot = self.slots[template]
-            known = Param(template, self.names[template], slot.divisor, *aliasing.get(template, ()))
+            slot = slots[template]
+            known = Param(template, names[template], slot.divisor, *aliasing.get(template, ()))
             return tensor(UOp(Op.PARAM, Type(slot.dtype), (), known))
 
         return {param.name: fill(t) for param, t in zip(self.params, self.templates)}

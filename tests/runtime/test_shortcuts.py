@@ -132,6 +132,24 @@ def test_launches_keep_no_reference_and_a_dropped_kernel_is_freed():
     assert binary() is None
 
 
+@blockdsl.kernel
+def sum_of_tile(tiles, out):
+    bl.store(out, bl.sum(tiles.load([0])))
+
+
+def test_a_descriptor_is_read_natively_and_its_fields_may_change():
+    x, out = np.arange(16, dtype=np.float32), np.zeros(1)
+    tiles = blockdsl.TensorDescriptor.from_tensor(x, [4])
+    for _ in range(2):
+        sum_of_tile[1](tiles, out)
+    assert "_launch" not in python_calls(lambda: sum_of_tile[1](tiles, out))
+    assert out[0] == 6
+    for field, value, wanted in [("base", -x, -6), ("block_shape", [8], -28), ("shape", [6], -15)]:
+        setattr(tiles, field, value)
+        sum_of_tile[1](tiles, out)
+        assert out[0] == wanted
+
+
 @blockdsl.aggregate
 class Span:
     data: object

@@ -15,7 +15,7 @@ from blockdsl.backends.base import Argument, Buffer
 from blockdsl.backends.cpu.abi import first_words
 from blockdsl.backends.cpu.binary import CpuBinary
 from blockdsl.frontend.captures import Capture
-from blockdsl.frontend.fingerprints import fingerprint
+from blockdsl.frontend.fingerprints import can_change, fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.ir.dtypes import DType
 from blockdsl.language.composite import leaves, members
@@ -84,7 +84,9 @@ class _Recipe:
         if isinstance(template, int):
             (self.array if template in self.call.buffers else self.scalar)(at, given, template)
         elif hasattr(type(given), "kernel_argument"):
-            raise _NoRecipe
+            place, self.objects = self.objects, self.objects + 1
+            self.add(Check.FIELD, self.keep("kernel_argument"), place, at=at, like=given)
+            self.argument(place, given.kernel_argument, template)
         elif isinstance(template, constexpr):
             self.constant(at, given)
         else:
@@ -110,8 +112,8 @@ class _Recipe:
             for part in zip(self.parts(at, value), inside):
                 self.constant(*part)
         else:
-            known = fingerprint(value)
-            ask = self.keep(lambda other: fingerprint(other) == known)
+            known, fixed = fingerprint(value), None if can_change(value) else value
+            ask = self.keep(lambda other: other is fixed or fingerprint(other) == known)
             self.add(Check.ASK, ask, at=at, like=value)
 
     def default(self, template: Any) -> None:
