@@ -17,7 +17,7 @@ from blockdsl.backends.cpu.plan import Step
 from blockdsl.backends.cpu.prefetch import prefetch
 from blockdsl.backends.cpu.target import Cpu, DotInstruction
 from blockdsl.backends.llvm.builder import Value, Variable
-from blockdsl.ir.dtypes import bf16, i32, integer
+from blockdsl.ir.dtypes import bf16, fp32, fp64, i32, integer
 from blockdsl.ir.ops import Group, Op, Pick
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import with_size
@@ -27,6 +27,18 @@ from blockdsl.ir.uop import Type, UOp, const
 _RUN = 8  # values of k between prefetches, which stall the FMAs if they come all at once
 
 dot_rules = Rules[UOp]()
+
+
+@dot_rules.rule(Pat(Op.DOT, "a", "b", "acc", dtype=(fp32, fp64)))
+def _vector_product(cpu: Cpu, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
+    """With one row or column no element of the matrix is used twice, so packing it cannot pay."""
+    *batch, m, n = dot.shape
+    if m > 1 and n > 1:
+        return None
+    k = a.shape[-1]
+    left = a.cast(dot.dtype).reshape((*batch, m, k, 1)).expand((*batch, m, k, n))
+    right = b.cast(dot.dtype).reshape((*batch, 1, k, n)).expand(left.shape)
+    return acc + fold_with(Op.ADD, left * right, len(batch) + 1)
 
 
 @dot_rules.rule(Pat(Op.DOT, "a", "b", "acc"))

@@ -32,7 +32,6 @@ BRANCHED = 256.0  # under a branch that is seldom taken
 TRIVIAL = 2.5  # for each row of a broadcast, or each trip of a loop
 
 WORTH_OVERLAPPING = 12.0  # the cost of a step that hides the fetching of a block of its size
-SHORT_ROW = 128  # elements
 
 _COSTS: dict[OpKind, float] = {
     **dict.fromkeys(Group.VIEW, 0.125),
@@ -202,15 +201,17 @@ class Plan:
             self._compute(node, self._new_step(node), ())
 
     def _find_host(self, prefetch: UOp) -> None:
-        """Hand a block to the longest step. With little work to overlap, the processor's own
-        prefetcher does better on long rows.
+        """Hand a block to the longest step, unless the processor's own prefetcher does better.
+
+        It does on one unbroken stream: a dense block that a single, light step walks through.
         """
         (block,), region = prefetch.src, self.schedule.home[prefetch]
         host = max(self._hosts.get(region, ()), key=lambda step: step.work, default=None)
-        short_rows = block.shape[-1] < block.numel and block.shape[-1] <= SHORT_ROW
         if host is None or host.work < 2 * sum(x.numel for x in (*host.prefetches, block)):
             return
-        if short_rows or host.work >= WORTH_OVERLAPPING * block.numel:
+        passes = sum(step.domain.numel >= block.numel for step in self._hosts[region])
+        has_gaps = block.shape[-1] < block.numel and not block.src[-2].is_const(block.shape[-1])
+        if has_gaps or passes > 1 or host.work >= WORTH_OVERLAPPING * block.numel:
             host.prefetches.append(block)
             self._need_kept(host, [block.src[0]] if block.src[0].shape else [])
             self.prefetching.add(region)

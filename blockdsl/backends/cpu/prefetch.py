@@ -23,6 +23,7 @@ from blockdsl.ir.uop import VOID, Program, Region, Type, UOp, region
 _LARGEST_BLOCK = 256 << 10  # bytes; more would push out of the cache what is in use
 _MOST_BLOCKS = 8  # of one region
 _MOST_AT_ONCE = 16  # lines of one block
+_SHORTEST_STORED_ROW = 1024  # bytes; shorter ones run slower if they are fetched ahead
 
 
 def add_prefetches(program: Program, context: object) -> Program:
@@ -39,7 +40,7 @@ def add_prefetches(program: Program, context: object) -> Program:
         if not isinstance(new, Region) or old not in advancing:
             return None
         own = set(new.effects)
-        accesses = [effect for effect in new.effects if effect.op in (Op.LOAD, Op.STORE)]
+        accesses = [effect for effect in new.effects if _gains(effect)]
         blocks = dict.fromkeys(
             _next_block(a.src[0], advancing[old], own) for a in accesses[:_MOST_BLOCKS]
         )
@@ -47,6 +48,14 @@ def add_prefetches(program: Program, context: object) -> Program:
         return region(new.args, [*hints, *new.effects], new.results) if hints else None
 
     return program.with_body(transform(program.body, change))
+
+
+def _gains(effect: UOp) -> bool:
+    if effect.op is not Op.STORE:
+        return effect.op is Op.LOAD
+    value = effect.src[2]
+    row = value.shape[-1] if value.shape else 1
+    return row == value.numel or row * value.dtype.itemsize >= _SHORTEST_STORED_ROW
 
 
 def _next_block(pointer: UOp, counter: UOp, own: set[UOp]) -> UOp | None:
