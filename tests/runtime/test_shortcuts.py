@@ -115,6 +115,18 @@ def test_an_error_in_a_grid_function_comes_through():
         k[lambda named: named["BLOCK"]](x, y, 2, 1.0)
 
 
+def test_a_first_launch_frees_its_arrays_without_the_collector():
+    y = np.ones(16)
+    array = weakref.ref(y)
+    gc.disable()
+    try:
+        make_kernel()[1](np.ones(16), y, 2, 1.0)
+        del y
+        assert array() is None
+    finally:
+        gc.enable()
+
+
 def test_launches_keep_no_reference_and_a_dropped_kernel_is_freed():
     k, x, y = make_kernel(), np.ones(32)[8:], np.ones(16)
     compiled = [k[1](x, y, 2, 1.0) for _ in range(3)][0]
