@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import blockdsl.language as bl
 from blockdsl.ops.views import Block
 from blockdsl.runtime.kernel import Kernel, kernel
@@ -36,12 +38,13 @@ def hardswish(x: Block) -> Block:
 _BUILT_IN = {each.__name__: each for each in (relu, gelu, sigmoid, silu, hardswish)}
 _BY_NAME = dict(_BUILT_IN)
 _NAMES = {function: name for name, function in _BY_NAME.items()}
+_numbers = itertools.count()
 
 
 def name_of(argument: str, activation: object) -> str:
     """The name of what was passed as `argument`, which is checked."""
     if isinstance(activation, Kernel):
-        name = _NAMES.setdefault(activation, f"{activation.__name__}#{len(_NAMES)}")
+        name = _NAMES.setdefault(activation, f"{activation.__name__}#{next(_numbers)}")
         _BY_NAME[name] = activation
         return name
     if not isinstance(activation, str):

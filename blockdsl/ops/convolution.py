@@ -8,8 +8,8 @@
     conv2d_dgrad      image, h, w     channel          r, s, filter
     conv2d_wgrad      filter          r, s, channel    image, p, q
 
-Where a tile's depth or width divides the channels, `Axes` makes r and s scalars, and each pixel is
-one contiguous run. For any other channel count, the same code gathers element by element.
+Where a tile's depth or width divides the channels, or nearly does, `Axes` makes r and s scalars and
+each pixel is one contiguous run. For other channel counts, the same code gathers single elements.
 """
 
 from __future__ import annotations
@@ -105,7 +105,8 @@ class DataGradient(Problem):
     def depth_of(self, batch: Index) -> Axes:
         filters, *sizes, _ = self.b.sizes
         r, s = [_taps(*axis)[1] for axis in zip(self.windows, batch, sizes)]
-        return Axes((r, s, filters), r * s * filters, self.depth.run)
+        pitch = self.depth.sizes[2]
+        return Axes((r, s, pitch), (r * s - 1) * pitch + filters, self.depth.run)
 
     @kernel
     def _tap(self, batch: Index, k: Index, axis: int) -> Block:

@@ -30,7 +30,9 @@ def _rows(x: View, batch: Block, head: Block, block: Block, ROWS: int, DIM: int)
 
 @kernel
 def _dot(a: Block, b: Block, total: Block = None) -> Block:
-    return bl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    """Exact fp32 has no tensor cores on NVIDIA's chips, and its operands overflow the registers."""
+    precision = "tf32x3" if bl.target_info.is_cuda() else "ieee"
+    return bl.dot(a.to(b.dtype), b, total, input_precision=precision)
 
 
 @kernel
@@ -159,17 +161,19 @@ def _query_gradient_kernel(
     dq.store(here, sums * scale.to(wide))
 
 
-# By the bytes in a padded row of a head: the positions that a program keeps, those that it
-# streams past them, its warps and its stages. The first entry that is wide enough counts.
+# The positions that a program keeps, those that it streams past them, its warps and its stages.
+# The first entry counts whose key is at least a head's size; in fp32 that is 4 times its dim, and
+# in fp64 8 times, for the registers that they take.
 _FORWARD = {
     "cpu": {2048: (128, 128, 1, 1)},
-    "sm_90a": {128: (128, 128, 8, 3), 256: (128, 64, 8, 3), 512: (64, 64, 4, 2)},
-    "gpu": {128: (128, 64, 4, 2), 256: (128, 32, 8, 2), 512: (64, 16, 4, 2), 2048: (16, 16, 4, 1)},
+    "sm_90a": {64: (128, 128, 8, 3), 128: (128, 64, 8, 3), 256: (64, 64, 4, 2)},
+    "gpu": {64: (128, 64, 4, 2), 128: (128, 32, 8, 2), 256: (64, 16, 8, 2), 512: (32, 16, 8, 1)}
+    | {2048: (16, 16, 8, 1)},
 }
 _BACKWARD = {
     "cpu": {2048: (128, 128, 1, 1)},
-    "sm_90a": {128: (128, 64, 8, 2), 256: (128, 32, 8, 2)},
-    "gpu": {128: (64, 32, 4, 2), 256: (64, 16, 4, 2), 512: (32, 16, 4, 1), 1024: (16, 16, 4, 1)}
+    "sm_90a": {64: (128, 64, 8, 2), 128: (128, 32, 8, 2)},
+    "gpu": {64: (64, 32, 4, 2), 128: (64, 32, 8, 2), 256: (32, 32, 8, 1), 1024: (16, 16, 4, 1)}
     | {2048: (8, 8, 4, 1)},
 }
 
@@ -177,9 +181,11 @@ _BACKWARD = {
 def _blocks(table: dict[str, Any], kept: int, streamed: int, q: Array, v: Array) -> Any:
     """The block sizes for those lengths, and the other constants of a launch."""
     dim, v_dim = (max(16, next_power_of_2(x.shape[3])) for x in (q, v))
-    row = max(dim, v_dim) * dtype_of(q).itemsize
-    entries = (*table.get(arrays.target_of(q), {}).items(), *table["gpu"].items())
-    *sizes, warps, stages = next(entry for widest, entry in entries if row <= widest)
+    itemsize, target = dtype_of(q).itemsize, arrays.target_of(q)
+    head = max(dim, v_dim) * (itemsize if itemsize > 2 else 1)
+    own = table.get(target, {}) if itemsize == 2 or target == "cpu" else {}
+    entries = (*own.items(), *table["gpu"].items())
+    *sizes, warps, stages = next(entry for largest, entry in entries if head <= largest)
     fitted = (min(size, max(16, next_power_of_2(n))) for size, n in zip(sizes, (kept, streamed)))
     return *fitted, {"DIM": dim, "V_DIM": v_dim, "num_warps": warps, "num_stages": stages}
 

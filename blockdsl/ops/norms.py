@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import blockdsl.language as bl
+from blockdsl.ir.shapes import next_power_of_2
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, empty
 from blockdsl.ops.custom import custom_op
@@ -12,8 +13,8 @@ from blockdsl.ops.rows import Rows, as_rows, check_like, check_rows, launch_rows
 from blockdsl.ops.views import Axes, Block, View, axes, constexpr, float64, view
 from blockdsl.runtime.kernel import kernel
 
-# The sums over rows for the weight and bias: their block, and how many programs share a column.
-HEIGHT, WIDTH, MOST_PARTS = 16, 128, 32
+# The sums over rows, for the weight and bias: their block, and the programs that share a column.
+ELEMENTS, CPU_WIDTH, GPU_WIDTH, MOST_PARTS = 2048, 1024, 128, 32
 
 
 @kernel
@@ -79,11 +80,12 @@ def _input_gradient_kernel(
 
 @kernel
 def _column_sums_kernel(
-    rows: Axes, x: View, grad: View, means: View, factors: View, parts: View
+    rows: Axes, x: View, grad: View, means: View, factors: View, parts: View, WIDTH: constexpr
 ) -> None:
     """Program (i, j) sums block i of the columns over every j-th block of rows."""
     column, part = bl.program_id(0) * WIDTH + bl.arange(0, WIDTH)[None, :], bl.program_id(1)
     wide = parts.data.dtype.element_ty
+    HEIGHT: constexpr = ELEMENTS // WIDTH
     dweight, dbias = bl.zeros((HEIGHT, WIDTH), wide), bl.zeros((HEIGHT, WIDTH), wide)
     for block in range(part, bl.cdiv(rows.length, HEIGHT), bl.num_programs(1)):
         row = rows.block(block, HEIGHT, 0)
@@ -95,7 +97,9 @@ def _column_sums_kernel(
 
 
 @kernel
-def _add_parts_kernel(parts: View, dweight: View | None, dbias: View | None) -> None:
+def _add_parts_kernel(
+    parts: View, dweight: View | None, dbias: View | None, WIDTH: constexpr
+) -> None:
     column = bl.program_id(0) * WIDTH + bl.arange(0, WIDTH)[None, :]
     for which, out in enumerate((dweight, dbias)):
         if out is not None:
@@ -131,12 +135,14 @@ def _launch_gradients(
     if weight is None and bias is None:
         return
     by_row = as_rows((x, grad, *statistics), x.shape[:-1])
-    rows, across = axes(*by_row[0].shape[:-1]), bl.cdiv(x.shape[-1], WIDTH)
-    down = max(1, min(MOST_PARTS, int(rows.length) // (4 * HEIGHT)))
+    widest = CPU_WIDTH if arrays.target_of(x) == "cpu" else GPU_WIDTH
+    width = min(widest, next_power_of_2(max(1, x.shape[-1])))
+    rows, across = axes(*by_row[0].shape[:-1]), bl.cdiv(x.shape[-1], width)
+    down = max(1, min(MOST_PARTS, int(rows.length) // 64))
     parts = view(empty(x, (2, down, x.shape[-1]), wide))
-    _column_sums_kernel[across, down](rows, *map(view, by_row), parts)
+    _column_sums_kernel[across, down](rows, *map(view, by_row), parts, width)
     wanted = (None if own is None else view(out) for own, out in ((weight, dweight), (bias, dbias)))
-    _add_parts_kernel[across](parts, *wanted)
+    _add_parts_kernel[across](parts, *wanted, width)
 
 
 def _gradients(grad: Array, x: Array, weight: Array, bias: Array, *rest: Any) -> tuple[Array, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import blockdsl.language as bl
+from blockdsl.ir.dtypes import INTS
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, empty
 from blockdsl.ops.custom import custom_op
@@ -49,7 +50,11 @@ def _allocate_softmax_gradient(grad: Array, out: Array, axis: int) -> Array:
 
 
 def _along(axis: int, *group: Array) -> list[Array]:
-    return [x.swapaxes(axis, -1) for x in group]
+    """Views with `axis` last, and the others in their order."""
+    moved = list(group)
+    for at in range(axis % group[0].ndim, group[0].ndim - 1):
+        moved = [x.swapaxes(at, at + 1) for x in moved]
+    return moved
 
 
 _SOFTMAX_GRADIENT = custom_op(
@@ -146,7 +151,7 @@ def _check_loss(logits: Array, labels: Array, reduction: str) -> tuple[int, ...]
     """The shape of the loss."""
     checked_name(reduction, "`reduction`", REDUCTIONS)
     check_rows("logits", logits)
-    arrays.check_dtype("labels", labels, (bl.int64, bl.int32, bl.int16, bl.uint8))
+    arrays.check_dtype("labels", labels, INTS)
     arrays.check_shape("labels", labels, *logits.shape[:-1])
     return tuple(labels.shape) if reduction == "none" else ()
 

@@ -46,10 +46,13 @@ class Options(NamedTuple):
     def arrays(self) -> dict[str, Array]:
         return {name: x for name, x in zip(self._fields[:5], self) if x is not None}
 
+    def needs_residual(self) -> bool:
+        """Whether the gradient depends on the values of `residual`."""
+        return self.residual_op == "multiply" or self.final_activation is not None
+
     def needs_z(self) -> bool:
-        """Whether the gradient depends on the values before the activation."""
-        multiplies = self.residual_op == "multiply"
-        return multiplies or self.activation is not None or self.final_activation is not None
+        """Whether it depends on the values before the activation."""
+        return self.activation is not None or self.needs_residual()
 
 
 _OPTIONS_SCHEMA = (
@@ -96,16 +99,17 @@ def _result_dtypes(operand: DType) -> tuple[DType, ...]:
 
 
 def _arithmetic_dtype(a: Array, out: Array, options: Options) -> DType:
-    """Integers stay exact where all else is whole. int64 keeps them from wrapping on the way."""
+    """Integers stay exact where all else is whole, and too small to wrap in int64."""
     if dtype_of(a) not in BYTES or dtype_of(out) is bl.float64:
         return bl.float64 if bl.float64 in (dtype_of(a), dtype_of(out)) else bl.float32
-    others = options.arrays().values()
+    terms, factors = options.arrays(), (float(options.alpha), float(options.beta))
     if (
-        all(dtype_of(x).is_int() for x in others)
-        and all(float(factor).is_integer() for factor in (options.alpha, options.beta))
+        all(dtype_of(x).is_int() and not name.endswith("scale") for name, x in terms.items())
+        and all(factor.is_integer() and abs(factor) < 2**30 for factor in factors)
         and {options.activation, options.final_activation} <= {None, "relu"}
+        and options.residual_op == "add"
     ):
-        return bl.int64 if others or options.alpha != 1 else bl.int32
+        return bl.int64 if terms or options.alpha != 1 else bl.int32
     return bl.float64 if dtype_of(out) is bl.int32 else bl.float32
 
 
@@ -235,7 +239,7 @@ class Product:
         shapes = [list(x.shape) if x.requires_grad else None for x in (a, b)]
         scaled = "a_scale" in wanted or "b_scale" in wanted
         operands = [x if other.requires_grad or scaled else None for x, other in ((a, b), (b, a))]
-        residual = options.residual if options.needs_z() else None
+        residual = options.residual if options.needs_residual() else None
         options = options._replace(c=None, bias=None, residual=residual)
         return results[1], *operands, shapes, wanted, geometry, *options
 
@@ -253,12 +257,13 @@ class Product:
     ) -> tuple[Array, ...]:
         """Autograd itself sums a gradient over the axes along which its input was broadcast."""
         options = Options(*rest)
-        dz = dresidual = grad if dtype_of(grad) in REALS else grad.float()
+        dz = grad = grad if dtype_of(grad) in REALS else grad.float()
         if options.needs_z():
             arrays.check_shape("z", z, *grad.shape)
-            names, multiply = (options.activation, options.final_activation), options.residual_op
-            dz, dresidual = epilogue.gradient(dz, z, options.residual, *names, multiply != "add")
-        found = {"bias": dz, "residual": dresidual}
+            names = options.activation, options.final_activation
+            multiply = options.residual_op == "multiply"
+            dz, dresidual = epilogue.gradient(grad, z, options.residual, *names, multiply)
+        found = {"bias": dz, "residual": grad if options.residual is None else dresidual}
         if "c" in wanted:
             found["c"] = dz * options.beta
         shared = {"alpha": options.alpha, "precision": options.precision, "tune": options.tune}

@@ -23,6 +23,7 @@ Term = Callable[[Block], Block]  # from a block of column numbers to the rows' v
 
 WIDEST_BLOCK = 8192
 FEWEST_ELEMENTS = 1024  # in a block: short rows go several to a program
+SIDE_BY_SIDE = 64  # the rows in a block, if it is they and not the columns that are adjacent
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,13 @@ def as_rows(group: Sequence[Array], leading: Sequence[int]) -> list[Array]:
 def launch_rows(function: Kernel, by_row: Sequence[Array], *rest: Any) -> None:
     """`function(rows, *by_row, *rest)`. Each has the shape of the first, or its leading axes."""
     x, *_ = by_row = as_rows(by_row, by_row[0].shape[:-1])
-    leading, block = axes(*x.shape[:-1]), min(WIDEST_BLOCK, next_power_of_2(max(1, x.shape[-1])))
+    block = min(WIDEST_BLOCK, next_power_of_2(max(1, x.shape[-1])))
     height = max(1, FEWEST_ELEMENTS // block)
+    if side_by_side := arrays.strides_of(x)[-2] == 1 and x.shape[-2] > 1:
+        height = max(height, min(SIDE_BY_SIDE, next_power_of_2(x.shape[-2])))
+        block = min(block, WIDEST_BLOCK // height)
+    leading = axes(*x.shape[:-1], aligned=side_by_side)
     constants = map(constant, (height, block, x.shape[-1] <= block))
     rows = Rows(leading, count(x.shape[-1]), arrays.wide_dtype(x), *constants)
-    warps = max(4, block // 512)
+    warps = max(4, height * block // 512)
     function[bl.cdiv(leading.length, height)](rows, *map(view, by_row), *rest, num_warps=warps)

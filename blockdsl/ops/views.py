@@ -32,6 +32,7 @@ Block = Any  # a block, a scalar, or a number that is known at compile time
 Index = tuple[Block, ...]
 Sizes = tuple[int, ...]
 
+_LONGEST_RUN = 512
 _INT32_LIMIT = 2**31 - 2**21  # leaves room to round a size up to whole blocks
 
 # Marks a value as known at compile time, in an argument's field.
@@ -124,6 +125,16 @@ class Axes(Composite):
 
 @functools.lru_cache(maxsize=4096)
 def axes(*sizes: int, aligned: bool = False) -> Axes:
-    """With `aligned`, code is specialised on the power of two that divides the last size."""
-    run = math.gcd(sizes[-1], 512) if aligned else 0
-    return Axes(tuple(map(count, sizes)), count(math.prod(sizes)), constant(run))
+    """With `aligned`, blocks stay on the last axis where they can.
+
+    That axis is padded if this wastes little. The padding is past the array's end, so it reads 0.
+    """
+    if not aligned:
+        return Axes(tuple(map(count, sizes)), count(math.prod(sizes)), constant(0))
+    *outer, last = sizes
+    runs = math.prod(outer)
+    pitch = last + -last % (_LONGEST_RUN if runs == 1 else 32)
+    if runs != 1 and 3 * pitch > 4 * last:
+        pitch = last
+    length = count(max(0, (runs - 1) * pitch + last))
+    return Axes(tuple(map(count, (*outer, pitch))), length, constant(math.gcd(pitch, _LONGEST_RUN)))

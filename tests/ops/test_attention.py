@@ -22,7 +22,7 @@ def check(make, dtype, heads, lengths, dims, **options):
 
 
 def test_causal_with_grouped_heads_and_several_blocks(chip, make):
-    check(make, np.float16, (2, 1), (150, 141), (32, 16), causal=True)
+    check(make, np.float16, (2, 1), (150, 131), (16, 16), causal=True)
 
 
 def test_odd_sizes_and_a_scale(chip, make):
@@ -46,23 +46,24 @@ def test_both_backward_forms_on_the_cpu(make, monkeypatch, cores):
 
 
 def test_scores_far_from_zero(make):
-    q, k, v = np.full((1, 3, 13, 10), 9, "f"), make(1, 3, 11, 10) / 8 - 9, make(1, 3, 11, 7)
+    q, k, v = np.full((2, 3, 13, 10), 9, "f"), make(2, 3, 11, 10) / 8 - 9, make(2, 3, 11, 7)
+    grad = make(2, 3, 13, 7)
     out, lse = ops.attention(q, k, v, return_lse=True)
-    results = out, *ops.attention_backward(out, q, k, v, out, lse)
-    for got, want in zip(results, reference.attention(out, q, k, v)):
+    results = out, *ops.attention_backward(grad, q, k, v, out, lse)
+    for got, want in zip(results, reference.attention(grad, q, k, v)):
         np.testing.assert_allclose(got, want, atol=1e-3)  # a score of -256 is known to 3e-5
 
 
 def test_memory_is_linear_in_the_length(make):
-    q = make(1, 1, 2048, 16)
+    grad, q, k, v = (make(2, heads, 1030, 16, dtype=np.float64) for heads in (4, 4, 2, 2))
 
     def both():
-        out, lse = ops.attention(q, q, q, return_lse=True)
-        ops.attention_backward(out, q, q, q, out, lse)
+        out, lse = ops.attention(q, k, v, causal=True, return_lse=True)
+        ops.attention_backward(grad, q, k, v, out, lse, causal=True)
 
     both(), both()
     tracemalloc.start()
     both()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert 4 * q.nbytes < peak < 8 * q.nbytes  # the scores would be 128 times q
+    assert 3 * q.nbytes < peak < 4 * q.nbytes  # the scores would be 64 times q

@@ -10,6 +10,7 @@ import blockdsl
 from blockdsl import ops
 from blockdsl.ops import catalogue, mainloop, schedule
 from blockdsl.ops.catalogue import Shape
+from blockdsl.runtime.autotune import Autotuner
 from blockdsl.runtime.targets import TARGETS
 from tests.ops.reference import assert_close
 
@@ -46,14 +47,14 @@ def test_only_thin_deep_products_are_split():
 
 
 def test_a_search_runs_once_and_is_remembered_on_disk(make, monkeypatch):
-    timed = []
+    timed, real = [], Autotuner._time
 
     def time(search, trial):
         timed.append(trial.compiled)
-        return [-len(timed)] * 3  # the last one wins
+        return real(search, trial)
 
     monkeypatch.setattr(schedule, "SEARCHED", 2)
-    monkeypatch.setattr(blockdsl.runtime.autotune.Autotuner, "_time", time)
+    monkeypatch.setattr(Autotuner, "_time", time)
     a, b, out = make(16, 16), make(16, 16), np.zeros((16, 16), np.float32)
     for calls in 1, 2, 3:
         ops.gemm(a, b, c=out, beta=1, out=out, tune=True)

@@ -34,8 +34,8 @@ def test_forward_and_gradients(chip, make, case):
 def test_phases_that_no_tap_reaches(chip, make):
     """Down, stride and dilation share a factor. Across, the stride is wider than the filter."""
     geometry = {"stride": (4, 3), "padding": (3, 0), "dilation": (6, 1)}
-    exact = Convolution((1, 15, 7, 4), (3, 3, 1, 4), **geometry)
-    dy, w = make(*exact.y_shape), make(3, 3, 1, 4)
+    exact = Convolution((1, 15, 7, 4), (25, 3, 1, 4), **geometry)
+    dy, w = make(*exact.y_shape), make(25, 3, 1, 4)
     got = ops.conv2d_dgrad(dy, w, (1, 15, 7, 4), tile="16x16_16x2", **geometry)
     assert_close(got, exact.dgrad(dy, w), np.float32)
 
@@ -55,10 +55,11 @@ def test_empty_shapes(chip, make):
 
 def test_random_geometries_with_the_default_tile(make):
     rng = np.random.default_rng(1)
-    for _ in range(12):
+    for trial in range(10):
         stride, padding, dilation, taps = (tuple(rng.integers(1, 5, 2)) for _ in range(4))
         geometry = {"stride": stride, "padding": [n - 1 for n in padding], "dilation": dilation}
-        channels, filters = rng.choice([0, 1, 3, 16, 32], 2)
+        taps = taps if trial % 4 else (1, 1)
+        channels, filters = rng.choice([0, 1, 3, 25, 32, 50], 2)
         x, w = make(2, 13, 14, channels), make(filters, *taps, channels)
         exact = Convolution(x.shape, w.shape, **geometry)
         dy = make(*exact.y_shape)

@@ -84,6 +84,11 @@ def test_eight_bit_results_round_and_saturate(chip, make):
     np.testing.assert_array_equal(got, np.clip(product(a, b), 0, 255))
 
 
+def test_a_huge_whole_factor_saturates_and_does_not_wrap():
+    got = ops.gemm(np.int8([[1], [-1]]), np.int8([[2]]), alpha=2.0**62)
+    np.testing.assert_array_equal(got, [[2**31 - 1], [-(2**31)]])
+
+
 def test_split_k_applies_the_epilogue_once(chip, make):
     a, b, bias = make(1, 1300), make(1300, 7), make(7)
     got = ops.gemm(a, b, bias=bias, activation="relu", split_k=3, tile=SMALL, group=1)

@@ -214,8 +214,9 @@ def test_narrow_operands_with_a_wide_result(dtype):
 
 
 def test_a_result_may_be_changed_in_place_before_the_backward_pass():
-    got = with_gradients(lambda a, b: ops.gemm(a, b).relu_(), leaves((5, 7), (7, 3)))
-    want = with_gradients(lambda a, b: (a @ b).relu(), leaves((5, 7), (7, 3)))
+    inputs = leaves((5, 7), (7, 3), (3,))
+    got = with_gradients(lambda a, b, r: ops.gemm(a, b, residual=r).relu_(), inputs)
+    want = with_gradients(lambda a, b, r: (a @ b + r).relu(), inputs)
     torch.testing.assert_close(got, want)
 
 

@@ -1,4 +1,4 @@
-"""Trains a small model made of the ops. Under `torchrun`, each process takes its share of a batch."""
+"""Trains a small model made of the ops. Under `torchrun`, the processes share out the batch."""
 
 import os
 import sys
