@@ -33,7 +33,7 @@ def parser() -> argparse.ArgumentParser:
     static.add_argument("--target", dest="targets", action="append", help="repeatable")
     overhead = suite(
         "overhead",
-        "measure threads, launch, cold_compile, block_size, warm_start and scaling",
+        "measure threads, launch, cold_compile, block_size, warm_start, scaling, bounds_checks",
         what="measures",
     )
     overhead.add_argument("--rounds", type=positive, default=2, help="repeats of each measure")

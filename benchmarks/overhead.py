@@ -4,6 +4,7 @@ Each figure is a ratio of two shortest times from this run. Whatever depends on 
 environment or history is measured in a new process.
 """
 
+import dataclasses
 import json
 import os
 import resource
@@ -202,7 +203,23 @@ def scaling(rounds: int) -> Iterator[Row]:
         yield row(what, large, small, "12 or less")
 
 
-MEASURES = {f.__name__: f for f in (threads, launch, cold_compile, block_size, warm_start, scaling)}
+def bounds_checks(rounds: int) -> Iterator[Row]:
+    """The times are totals; the ratio is the geometric mean over the workloads."""
+    pairs = []
+    for make in cases.CPU.values():
+        case = make()
+        case.run()
+        case.check()
+        unchecked = dataclasses.replace(case, meta=case.meta | {"bounds_check": False})
+        pairs.append(list(timing.race({"on": case.run, "off": unchecked.run}, rounds).values()))
+    mean = statistics.geometric_mean(on / off for on, off in pairs)
+    yield row("ten workloads: bounds checks on / off", *np.sum(pairs, 0), "1.05 or less", mean)
+
+
+MEASURES = {
+    measure.__name__: measure
+    for measure in (threads, launch, cold_compile, block_size, warm_start, scaling, bounds_checks)
+}
 
 
 def main(names: list[str], rounds: int) -> None:
