@@ -54,8 +54,9 @@ _CDNA, _RDNA = "gfx90a gfx942 gfx950", "gfx1100 gfx1151 gfx1200 gfx1201"
 _CPU = """
     256x256_128x1/1 256x256_64x1/1 256x128_128x1/1 256x128_64x1/1 128x256_128x1/1 128x256_64x1/1
     128x128_128x1/1 128x128_32x1/1 256x64_128x1/1 256x64_64x1/1 256x64_32x1/1 64x256_128x1/1
-    64x256_64x1/1 64x64_128x1/1 64x64_16x1/1 32x256_64x1/1 16x256_64x1/1 4x256_32x1/1 1x128_16x1/1
-    128x32_128x1/1 128x32_32x1/1 64x32_128x1/1 64x16_128x1/1 16x1_512x1/1 16x16_16x1/1
+    64x256_64x1/1 64x64_128x1/1 64x64_16x1/1 32x256_64x1/1 16x256_64x1/1 4x256_32x1/1
+    128x32_128x1/1 128x32_32x1/1 64x32_128x1/1 64x16_128x1/1 16x16_16x1/1
+    1x1024_16x1/1 1x128_16x1/1 1x8_512x1/1 1024x1_16x1/1 128x1_16x1/1 8x1_512x1/1
 """
 _HOPPER_16 = "128x256_64x3/8 256x128_64x3/8 128x128_64x4/8 128x64_64x4/4 64x128_64x4/4 64x64_64x4/4"
 _HOPPER_8 = "128x256_128x3/8 128x128_128x4/8 128x64_128x4/4 64x128_128x4/4 64x64_128x4/4"
@@ -116,6 +117,7 @@ class Shape(NamedTuple):
     n_run: int  # a tile that is no wider, or no deeper, than these is not gathered; 0 if none is
     k_run: int
     alignment: int
+    along_depth: tuple[bool, bool] = (True, False)  # whether each operand is contiguous along k
 
 
 def kind_of(dtype: DType, precision: str) -> str:
@@ -171,6 +173,9 @@ def _cost(tile: Tile, target: str, shape: Shape, units: int) -> float:
     gathered = 0 < shape.k_run < tile.k, 0 < shape.n_run < tile.n
     loaded = tile.m * (4 if gathered[0] else 1) + tile.n * (4 if any(gathered) else 1)
     step = tile.m * tile.n * (tile.k + store) + load * loaded * tile.k
+    if 1 in (tile.m, tile.n):  # bound by memory, where each contiguous run starts with a wait
+        sides = zip((tile.m, tile.n), shape.along_depth)
+        step += 512 * sum(side if along else tile.k for side, along in sides if side > 1)
     step += 0 if tile.alignment > 1 else step // 10  # aligned tiles have the deeper pipelines
     programs = shape.batch * cdiv(shape.m, tile.m) * cdiv(shape.n, tile.n)
     return float(math.ceil(programs / units) * max(1, cdiv(shape.k, tile.k)) * step)
@@ -181,4 +186,9 @@ def ranked(target: str, dtype: DType, precision: str, shape: Shape) -> list[Tile
     """The tiles that suit `shape`, the most promising first."""
     suitable = [x for x in tiles(target, dtype, precision) if x.alignment <= shape.alignment]
     units = workers(target)
+    if target == "cpu":
+        # Only a tile of one row or column sums out of order, so threads must not sway that choice.
+        vector = shape.m == 1, shape.n == 1 < shape.m
+        suitable = [tile for tile in suitable if (tile.m == 1, tile.n == 1) == vector]
+        units = 1 if any(vector) else units
     return sorted(suitable, key=lambda tile: _cost(tile, target, shape, units))

@@ -61,6 +61,9 @@ def _under_filter(x: View, windows: Any, pixel: Index, tap: Index, wanted: Block
 class Forward(Problem):
     windows: constexpr
 
+    def along_depth(self) -> tuple[bool, bool]:
+        return True, True
+
     @kernel
     def left(self, batch: Index, m: Index, k: Index) -> Block:
         return _under_filter(self.a, self.windows, m, k, k[0] < self.b.sizes[1])
@@ -73,6 +76,9 @@ class Forward(Problem):
 @dataclass(frozen=True)
 class WeightGradient(Problem):
     windows: constexpr
+
+    def along_depth(self) -> tuple[bool, bool]:
+        return False, False
 
     @kernel
     def left(self, batch: Index, m: Index, k: Index) -> Block:
@@ -100,6 +106,9 @@ class DataGradient(Problem):
     """
 
     windows: constexpr
+
+    def along_depth(self) -> tuple[bool, bool]:
+        return True, False
 
     @kernel
     def depth_of(self, batch: Index) -> Axes:

@@ -70,7 +70,9 @@ def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how:
     sides = problem.batch, problem.rows, problem.columns, problem.depth
     runs = problem.columns.run.value, problem.depth.run.value
     alignment = 1 if target == "cpu" else min(_alignment(problem.a), _alignment(problem.b))
-    shape = Shape._make((*(int(side.length) for side in sides), *runs, alignment))
+    shape = Shape._make(
+        (*(int(side.length) for side in sides), *runs, alignment, problem.along_depth())
+    )
 
     splits = min(how.split_k or catalogue.default_splits(target, shape), MOST_SPLITS)
     split_depth = max(1, bl.cdiv(shape.k, splits * SPLIT_GRAIN)) * SPLIT_GRAIN

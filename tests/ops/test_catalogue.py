@@ -39,6 +39,17 @@ def test_the_heuristic_follows_the_shape():
     assert first("sm_80", 2**17, 64, 9 * 32, k_run=32).k == 32
 
 
+def test_a_matrix_times_a_vector_follows_the_matrix_in_memory():
+    def name(m, n, along_depth):
+        shape = Shape(1, m, n, 4096, 0, 0, 1, along_depth)
+        return catalogue.ranked("cpu", blockdsl.language.float32, "ieee", shape)[0].name
+
+    assert name(1, 4096, (True, False)) == "1x1024_16x1"
+    assert name(1, 4096, (True, True)) == "1x8_512x1"
+    assert name(4096, 1, (True, True)) == "8x1_512x1"
+    assert name(4096, 1, (False, True)) == "1024x1_16x1"
+
+
 def test_only_thin_deep_products_are_split():
     for target in "cpu", "sm_80":
         assert catalogue.default_splits(target, Shape(1, 64, 64, 2**16, 0, 0, 16)) >= 16

@@ -101,6 +101,12 @@ def test_persistent_programs_take_several_tiles(chip, make):
     assert_close(got, product(a, b), np.float16)
 
 
+def test_vectors_on_either_side(make):
+    matrix, vector = make(70, 70), make(70, 1)
+    for a, b in (matrix, vector), (matrix.T, vector), (vector.T, matrix), (vector.T, matrix.T):
+        assert_close(ops.gemm(a, b), product(a, b), np.float32)
+
+
 def test_empty_shapes(chip, make):
     assert ops.gemm(make(0, 3), make(3, 5)).shape == (0, 5)
     assert ops.gemm(make(0, 2, 3), make(3, 0)).shape == (0, 2, 0)
