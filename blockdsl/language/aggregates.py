@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
+from blockdsl.language.builder import is_compiling
 from blockdsl.language.composite import Composite
-from blockdsl.language.constants import unwrap
-from blockdsl.language.tensors import tensor, to_tensor
+from blockdsl.language.constants import constexpr, unwrap
+from blockdsl.language.tensors import to_tensor
 
 Record = TypeVar("Record")
 
@@ -34,8 +35,11 @@ class Aggregate(Composite):
             if not hasattr(self, name):
                 raise TypeError(f"{type(self).__name__} was given no value for its field {name!r}")
             value = unwrap(getattr(self, name))
-            run_time = annotation is tensor or str(annotation).rpartition(".")[2] == "tensor"
-            fields[name] = to_tensor(value) if run_time else value
+            kind = getattr(annotation, "__name__", str(annotation)).rpartition(".")[2]
+            if is_compiling():
+                fields[name] = to_tensor(value) if kind == "tensor" else value
+            else:  # a launch makes tensors of its arrays and numbers, unless they are wrapped
+                fields[name] = constexpr(value) if kind == "constexpr" else value
         vars(self).clear()
         vars(self).update(fields)
 

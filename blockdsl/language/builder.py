@@ -30,6 +30,10 @@ class Builder:
 _builder: ContextVar[Builder] = ContextVar("builder")
 
 
+def is_compiling() -> bool:
+    return _builder.get(None) is not None
+
+
 def current_builder() -> Builder:
     try:
         return _builder.get()

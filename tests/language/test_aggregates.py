@@ -90,3 +90,23 @@ def test_types_by_name():
     assert block.with_element_ty(bl.int8) == bl.block_type(bl.int8, [64, 32])
     pair = bl.tuple([1, bl.constexpr(2)], bl.tuple_type([bl.int32] * 2, ["x", "y"]))
     assert isinstance(pair, bl.tuple) and pair.y == 2
+
+
+@bl.aggregate
+class Row:
+    data: bl.tensor
+    start: bl.tensor
+    SIZE: bl.constexpr
+
+
+@blockdsl.kernel
+def number_row(row):
+    i = bl.arange(0, row.SIZE)
+    bl.store(row.data + i, row.start + i)
+
+
+def test_an_aggregate_made_on_the_host_is_an_argument(backend):
+    for start, size in [(5, 4), (6, 4), (7, 4), (7, 2)]:
+        out = np.zeros(4, np.int32)
+        number_row[1](Row(out, start, size))
+        assert out.tolist() == [*range(start, start + size), *[0] * (4 - size)]

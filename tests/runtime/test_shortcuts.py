@@ -164,7 +164,7 @@ def test_a_descriptor_is_read_natively_and_its_fields_may_change():
 
 @blockdsl.aggregate
 class Span:
-    data: object
+    data: bl.tensor
     shape: tuple
 
 

@@ -70,7 +70,7 @@ def _inherited(node: UOp, operands: Values, marks: list[Array]) -> Array:
     """The marks of a pure node's result, given those of its operands."""
     if node.op is Op.GATHER:
         taken = np.asarray(pure_values.apply(node, [marks[0], operands[1]]))
-        return np.maximum(taken, _firm(marks[1]))
+        return np.asarray(np.maximum(taken, _firm(marks[1])))
     if node.op in Group.MOVEMENT:
         return np.asarray(pure_values.apply(node, marks))
     if node.op is Op.WHERE:
