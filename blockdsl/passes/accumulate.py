@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Protocol
 
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import transform
@@ -10,11 +11,23 @@ from blockdsl.ir.traverse import Schedule, toposort
 from blockdsl.ir.uop import Program, UOp
 
 
-def accumulate_in_dot(program: Program, context: object = None) -> Program:
+class _Options(Protocol):
+    @property
+    def enable_fp_fusion(self) -> bool: ...
+
+
+class LaunchContext(Protocol):
+    """What the common passes need of a back end's context."""
+
+    @property
+    def options(self) -> _Options: ...
+
+
+def accumulate_in_dot(program: Program, context: LaunchContext) -> Program:
     """Only for a dot with no other user, in the same region: none is computed more often.
 
-    fp8 is left alone. Its matrix units accumulate with few bits, and `acc += dot(a, b)` is how a
-    kernel asks for a full-width sum.
+    On floats this changes the order of the sum, so it counts as fusion. fp8 is left alone: its
+    matrix units accumulate with few bits, and `acc += dot(a, b)` asks for a full-width sum.
     """
     nodes = toposort([program.body])
     uses = Counter(source for node in nodes for source in node.src if source.op is Op.DOT)
@@ -22,6 +35,7 @@ def accumulate_in_dot(program: Program, context: object = None) -> Program:
         (add, dot)
         for add in nodes
         if add.op is Op.ADD and add.arg is None
+        if context.options.enable_fp_fusion or add.dtype.is_int()
         for dot in add.src
         if uses[dot] == 1 and dot.src[2].is_const(0) and not dot.src[0].dtype.is_fp8()
     ]

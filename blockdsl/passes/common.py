@@ -5,7 +5,7 @@ from __future__ import annotations
 from blockdsl.ir.pattern import Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Program
-from blockdsl.passes.accumulate import accumulate_in_dot
+from blockdsl.passes.accumulate import LaunchContext, accumulate_in_dot
 from blockdsl.passes.dead import remove_dead_code
 from blockdsl.passes.driver import Pass
 from blockdsl.passes.induction import induction
@@ -20,7 +20,7 @@ def simplify_loops(program: Program, context: object = None) -> Program:
     return program.with_body(rewrite(program.body, _with_induction))
 
 
-COMMON_PASSES: tuple[Pass[object], ...] = (
+COMMON_PASSES: tuple[Pass[LaunchContext], ...] = (
     Pass(simplify_loops),
     Pass(find_invariants),
     Pass(simplify),  # again: the ranges of counters make masks and signed division vanish

@@ -10,6 +10,7 @@ import hashlib
 import linecache
 import os
 import traceback
+import types
 from typing import NamedTuple
 from unittest import mock
 
@@ -107,7 +108,8 @@ def _using(backend):
         backend, processor = "cpu", target.CPUS[backend[4:]].on(processor.machine.triple)
 
     def optimised(program, name, options, trace):
-        return plain(run_passes(program, COMMON_PASSES, options, trace), name, options, trace)
+        context = types.SimpleNamespace(options=options)
+        return plain(run_passes(program, COMMON_PASSES, context, trace), name, options, trace)
 
     with (
         mock.patch.object(

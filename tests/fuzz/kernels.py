@@ -74,7 +74,8 @@ class _Matmul:
         statements = [Code(text, body=body, tail="\n".join(self.tail))]
         for name, shape in self.totals:
             if self.tiles == draw.programs and draw.chance(0.5):
-                statements.append(Code(f"{draw.variable(self.wide, shape)} = {name}"))
+                total = draw.settled(name, self.wide)
+                statements.append(Code(f"{draw.variable(self.wide, shape)} = {total}"))
                 continue
             dtype, rank = draw.choice((self.wide, "float16")), len(shape)
             sizes = (draw.ragged(shape[0], self.tiles), draw.ragged(shape[-1], 1))[:rank]
@@ -181,9 +182,9 @@ class _Matmul:
         if kind == "sometimes":
             return [Code(f"if @0: {plain}", [draw.condition()])]
         if kind == "watched":
-            sums = self.total(draw.name("sums"), (m,))
+            peaks = self.total(draw.name("peaks"), (m,))
             seen = draw.choice((acc, f"{a}.to(bl.{self.wide})"))
-            return draw.sample([Code(plain), Code(f"{sums} += bl.max({seen}, 1)")], 2)
+            return draw.sample([Code(plain), Code(f"{peaks} += bl.max({seen}, 1)")], 2)
         c, p = draw.name("c"), draw.name("p")
         if kind == "gated":
             second = self.total(draw.name("acc"), (m, n))

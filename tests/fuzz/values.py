@@ -365,6 +365,10 @@ class Values(random.Random):
         parts = [sub(operand, source, tame) for number in "01" if f"@{number}" in text]
         return f"{text}.to(bl.{dtype})", *parts
 
+    def settled(self, text, dtype):
+        """A dot's whole numbers, kept from fusing with a later sum of floats that are not tame."""
+        return f"bl.floor({text})" if self.fusing and dtype in FLOATS else text
+
     def dot(self, dtype, shape, sub):
         if len(shape) not in (2, 3) or max(shape) > 128 or math.prod(shape[:-2]) > 4:
             return self.arithmetic(dtype, shape, sub)
@@ -374,5 +378,5 @@ class Values(random.Random):
         b = sub(operand, (*shape[:-2], depth, shape[-1]), tame)
         precision = f"input_precision='{self.choice(('ieee', 'tf32', 'tf32', 'tf32x3'))}'"
         texts = ["bl.dot(@0, @1, {})", "bl.dot(@0, @1, @2, {})", "(@2 + bl.dot(@0, @1, {}))"]
-        text = self.choice(texts).format(precision)
+        text = self.settled(self.choice(texts).format(precision), wide)
         return f"{text}.to(bl.{dtype})", a, b, *[sub(wide, shape, tame)] * ("@2" in text)

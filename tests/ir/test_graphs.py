@@ -1,9 +1,11 @@
 """Interning, patterns, rewriting, copying and scheduling."""
 
 import math
+import types
 
 import pytest
 
+from blockdsl.backends.base import Options
 from blockdsl.errors import Location
 from blockdsl.ir.dtypes import fp16, fp32, i8, i32, u8
 from blockdsl.ir.ops import Op
@@ -155,5 +157,6 @@ def test_a_chain_of_ten_thousand_operations_needs_no_stack():
     for step in range(5000):
         value = (value + param("b")) ^ step
     long = program(store(array().index(value), value))
-    (only,) = run_passes(long, COMMON_PASSES, None, Trace(verify=True)).body.effects
+    context = types.SimpleNamespace(options=Options())
+    (only,) = run_passes(long, COMMON_PASSES, context, Trace(verify=True)).body.effects
     assert len(toposort([only])) > 10_000

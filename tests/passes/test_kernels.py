@@ -1,6 +1,7 @@
 """What the common passes and the address analysis make of kernels as people write them."""
 
 import contextlib
+import types
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import blockdsl
 import blockdsl.language as bl
 from blockdsl.backends import interpreter
+from blockdsl.backends.base import Options
 from blockdsl.ir.dtypes import fp32, i64
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, toposort
@@ -18,6 +20,7 @@ from blockdsl.passes.control import carried
 from blockdsl.passes.driver import Pass, Trace, run_passes
 from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
 
+LAUNCH = types.SimpleNamespace(options=Options())
 WITH_TILES = (*COMMON_PASSES, Pass(check_wrapped_tiles))
 
 
@@ -43,7 +46,7 @@ class Optimised:
 def optimised(kernel, *args, passes=COMMON_PASSES):
     with blockdsl.use_backend("interpreter"):
         program = kernel.prepare(*args).program
-    program = run_passes(program, passes, None, Trace(verify=True))
+    program = run_passes(program, passes, LAUNCH, Trace(verify=True))
     with program.graph.active():
         yield Optimised(program)
 
@@ -110,7 +113,7 @@ def test_a_negative_tile_is_a_fault_and_never_a_wrong_address(monkeypatch):
     monkeypatch.setattr(
         interpreter,
         "compile_program",
-        lambda program, *rest: plain(run_passes(program, WITH_TILES, None, Trace(True)), *rest),
+        lambda program, *rest: plain(run_passes(program, WITH_TILES, LAUNCH, Trace(True)), *rest),
     )
     out = np.zeros(16, np.float32)
     with blockdsl.use_backend("interpreter"):

@@ -44,7 +44,8 @@ NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
 
 
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> PtxBinary:
-    program = run_passes(program, (*COMMON_PASSES, Pass(check_wrapped_tiles)), None, trace)
+    common: list[Pass[NvidiaContext]] = [*COMMON_PASSES, Pass(check_wrapped_tiles)]
+    program = run_passes(program, common, NvidiaContext(CHIPS[target], options), trace)
     binary = _fitted(program, CHIPS[target], options, trace)
     if binary.tensor_maps:
         plain = dataclasses.replace(options, tma=False)
