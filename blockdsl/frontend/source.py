@@ -14,10 +14,10 @@ from blockdsl.errors import CompilationError, Location
 
 
 class Source:
-    """The lines of one `def`, with its decorators. `first` is the number of the first in `file`."""
+    """One `def`, with its decorators, at the start of `lines`: those of `file` from `first` on."""
 
     def __init__(self, lines: Sequence[str], file: str, first: int) -> None:
-        self.lines, self.file, self.first = list(lines), file, first
+        self._rest, self.file, self.first = lines, file, first
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Source:
@@ -26,15 +26,15 @@ class Source:
         where = Location(code.co_filename, code.co_firstlineno)
         if code.co_name == "<lambda>":
             raise CompilationError("a kernel is defined with `def`, not `lambda`", "", where)
-        try:
-            lines, first = inspect.getsourcelines(code)
-        except OSError:
+        linecache.checkcache(where.file)
+        lines = linecache.getlines(where.file, function.__globals__)[where.line - 1 :]
+        if not lines:
             raise CompilationError(
                 f"the source of `{code.co_name}` cannot be found",
                 "A kernel is compiled from its text: define it in a file, a notebook or IPython.",
                 where,
-            ) from None
-        return cls(lines, code.co_filename, first)
+            )
+        return cls(lines, where.file, where.line)
 
     @classmethod
     def from_text(cls, text: str) -> Source:
@@ -42,7 +42,14 @@ class Source:
         file = f"<kernel {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
         lines = [f"{line}\n" for line in text.split("\n")]
         linecache.cache[file] = (len(text), None, lines, file)
-        return cls(lines, file, 1)
+        source = cls(lines, file, 1)
+        source.lines = lines
+        return source
+
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        """Found late: a library defines hundreds of kernels, and a program compiles few of them."""
+        return inspect.getblock(list(self._rest))
 
     @property
     def text(self) -> str:

@@ -34,8 +34,10 @@ def directory() -> Path:
 @functools.cache
 def _version() -> bytes:
     digest = hashlib.sha256(repr((sys.version_info[:2], sys.platform)).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
+    for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read())
     return digest.digest()
 
 
