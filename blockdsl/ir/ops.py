@@ -56,8 +56,8 @@ class Op(OpKind):
     CAST = PURE
     BITCAST = PURE  # Between types of one width, so also between pointers and 64-bit integers.
 
-    # Arithmetic. On floats, arg None lets ADD, SUB and MUL fuse into a MULACC (if the launch option
-    # `enable_fp_fusion` is on), and lets fp32 FDIV and SQRT be off by 2 ulp.
+    # Arithmetic. On floats, arg None lets ADD, SUB and MUL fuse into a MULACC or a DOT (if the
+    # launch option `enable_fp_fusion` is on), and lets fp32 FDIV and SQRT be off by 2 ulp.
     # Arg Rounding.NEAREST asks for the correctly rounded result of that op alone.
     NEG = PURE  # Floats and integers. Flips the sign of a zero.
     ABS = PURE  # Floats and signed integers.
