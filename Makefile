@@ -35,7 +35,7 @@ replay: .venv/installed-dev
 	$(BIN)/python -m tests.replay $(BASE) $(ARGS)
 
 clean:
-	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache .hypothesis *.egg-info
+	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache *.egg-info
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
