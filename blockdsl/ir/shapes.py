@@ -1,4 +1,4 @@
-"""Block shapes: what makes one valid, and how two broadcast."""
+"""Block shapes: what makes one valid, how two broadcast, and the bits of an element's index."""
 
 from __future__ import annotations
 
@@ -12,12 +12,18 @@ Shape = tuple[int, ...]
 
 MAX_BLOCK_NUMEL = 1 << 20
 MAX_RANK = 32
+MAX_GRID_SIZE = 2**31 - 1  # along one axis: a program id is an int32
 
 
 def next_power_of_2(n: int) -> int:
     """The lowest power of two that is at least `n`; 0 for 0."""
     n = operator.index(n)
     return 1 << (n - 1).bit_length() if n > 0 else 0
+
+
+def log2(size: int) -> int:
+    """The exponent of a power of two."""
+    return size.bit_length() - 1
 
 
 def validate_block_shape(shape: Iterable[Any]) -> int:
@@ -64,3 +70,9 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
 def without_axis(shape: Shape, axis: int) -> Shape:
     """`shape` with one axis removed."""
     return shape[:axis] + shape[axis + 1 :]
+
+
+def axis_bits(shape: Shape, axis: int) -> range:
+    """The bits of the row-major index that count along one axis: 3 and 4 for axis 0 of (4, 8)."""
+    low = log2(math.prod(shape[axis + 1 :]))
+    return range(low, low + log2(shape[axis]))
