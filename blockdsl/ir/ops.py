@@ -59,6 +59,7 @@ class Op(OpKind):
     # Arithmetic. On floats, arg None lets ADD, SUB and MUL fuse into a MULACC or a DOT (if the
     # launch option `enable_fp_fusion` is on), and lets fp32 FDIV and SQRT be off by 2 ulp.
     # Arg Rounding.NEAREST asks for the correctly rounded result of that op alone.
+    # On integers, arg WRAPS marks an ADD that a pass made, and that may overflow: see INDEX.
     NEG = PURE  # Floats and integers. Flips the sign of a zero.
     ABS = PURE  # Floats and signed integers.
     ADD = PURE  # ADD, SUB and MUL never have bool operands: those are XOR, XOR and AND.
@@ -122,7 +123,8 @@ class Op(OpKind):
     # tell; across lanes only BARRIER orders a store before a load. A bool in memory is one byte:
     # stored as 0 or 1, loaded as `!= 0`.
     # (pointer, int32 or int64 count of elements). Signed overflow in the ADD, SUB, MUL, NEG and
-    # widening CAST nodes that feed the count directly gives an unspecified address.
+    # widening CAST nodes that feed the count directly gives an unspecified address, except in an
+    # ADD that WRAPS. passes/licence.py keeps the passes from adding any such overflow.
     INDEX = PURE
     LOAD = EFFECT  # (pointer, mask, other), arg: Access.
     STORE = EFFECT  # (pointer, mask, value), arg: Access.
@@ -162,6 +164,7 @@ class Group:
 
     ROUNDING = group(Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT)
     UNARY = ROUNDING | group(Op.NEG, Op.ABS, Op.SQRT, Op.RSQRT, Op.EXP2, Op.LOG2)
+    SUM = group(Op.ADD, Op.SUB, Op.NEG, Op.MUL)  # whose low bits depend only on low bits
     COMPARISON = group(Op.CMPLT, Op.CMPLE, Op.CMPEQ, Op.CMPNE)
     IDEMPOTENT = group(Op.MAX, Op.MIN, Op.AND, Op.OR)
     ASSOCIATIVE = IDEMPOTENT | group(Op.ADD, Op.MUL, Op.XOR)
@@ -183,6 +186,16 @@ class Rounding(enum.Enum):
 
     def __repr__(self) -> str:
         return self.value
+
+
+class Overflow(enum.Enum):
+    WRAPS = "wraps"
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+WRAPS = Overflow.WRAPS
 
 
 class Param(NamedTuple):

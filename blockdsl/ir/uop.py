@@ -43,6 +43,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: dict[tuple[Any, ...], UOp] = {}
         self.location: Location | None = None
+        self.memos: dict[object, Any] = {}  # what each analysis has found out about the nodes
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Graph]:

@@ -1,6 +1,7 @@
 """Algebra on elementwise ops. Every rule keeps every value: wrap-around, signed zeros and NaN.
 
-No rule makes a sum or product overflow that did not before, because it may feed a pointer.
+No rule makes a sum or product overflow that did not before, because it may feed a pointer. Nor does
+one bare a sum that may wrap: what stood under a mask, a shift or a division is `sealed`.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from blockdsl.ir.dtypes import INTS, SIGNED, bf16, fp16, fp32, fp64, u1
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
+from blockdsl.passes.licence import sealed
 from blockdsl.passes.ranges import range_of
 
 arithmetic = Rules[UOp]()
@@ -79,11 +81,13 @@ _IDENTITY: dict[OpKind, int] = {
 }
 
 
-@arithmetic.rule(Pat(_IDENTITY, "x", _C, dtype=_BITS))
+@arithmetic.rule(Pat(_IDENTITY, "x", _C, dtype=_BITS, arg=None))
 def integer_identity(node: UOp, x: UOp, c: UOp) -> UOp | None:
     if node.op is Op.OR and c is c.const_like(-1):
         return c
-    return x if c.arg == numerics.fit(_IDENTITY[node.op], c.dtype) else None
+    if c.arg != numerics.fit(_IDENTITY[node.op], c.dtype):
+        return None
+    return x if node.op in Group.SUM else sealed(x)
 
 
 @arithmetic.rule(Pat(Op.INDEX, "pointer", Pat(Op.CONST, arg=0)))
@@ -116,7 +120,9 @@ def same_operands(node: UOp) -> UOp | None:
     a, b = node.src
     if a is not b or a.dtype not in _BITS:
         return None
-    return a if node.op in Group.IDEMPOTENT else node.const_like(node.op in (Op.CMPEQ, Op.CMPLE))
+    if node.op in Group.IDEMPOTENT:
+        return sealed(a)
+    return node.const_like(node.op in (Op.CMPEQ, Op.CMPLE))
 
 
 @arithmetic.rule(Pat(Op.SUB, "x", _C, dtype=SIGNED))
@@ -124,11 +130,13 @@ def subtract_constant(node: UOp, x: UOp, c: UOp) -> UOp | None:
     return x + -c.arg if c.arg != c.dtype.min else None
 
 
-@arithmetic.rule(Pat(Group.ASSOCIATIVE, dtype=_BITS))
+@arithmetic.rule(Pat(Group.ASSOCIATIVE, dtype=_BITS, arg=None))
 def merge_constants(node: UOp) -> UOp | None:
     """(x + 1) + 2 is x + 3."""
     inner, c = node.src
-    if inner.op is not node.op or c.op is not Op.CONST or inner.src[1].op is not Op.CONST:
+    if inner.op is not node.op or inner.arg is not None:
+        return None
+    if c.op is not Op.CONST or inner.src[1].op is not Op.CONST:
         return None
     merged = _ON_INTEGERS[node.op](inner.src[1].arg, c.arg)
     overflows = node.dtype in SIGNED and not node.dtype.min <= merged <= node.dtype.max
@@ -136,8 +144,8 @@ def merge_constants(node: UOp) -> UOp | None:
 
 
 @arithmetic.rule(
-    Pat(Op.SUB, Pat(Op.ADD, "x", "y"), "y", dtype=INTS),
-    Pat(Op.ADD, Pat(Op.SUB, "x", "y"), "y", dtype=INTS),
+    Pat(Op.SUB, Pat(Op.ADD, "x", "y", arg=None), "y", dtype=INTS),
+    Pat(Op.ADD, Pat(Op.SUB, "x", "y"), "y", dtype=INTS, arg=None),
 )
 def cancel_term(node: UOp, x: UOp, y: UOp) -> UOp:
     return x
@@ -147,19 +155,19 @@ def cancel_term(node: UOp, x: UOp, y: UOp) -> UOp:
 def ordered_operands(node: UOp, a: UOp, b: UOp) -> UOp | None:
     for small, large in ((a, b), (b, a)):
         if range_of(small).high <= range_of(large).low:
-            return large if node.op is Op.MAX else small
+            return sealed(large if node.op is Op.MAX else small)
     return None
 
 
 @arithmetic.rule(Pat(Op.ABS, "x", dtype=INTS))
 def absolute_of_natural(node: UOp, x: UOp) -> UOp | None:
-    return x if range_of(x).low >= 0 else None
+    return sealed(x) if range_of(x).low >= 0 else None
 
 
 @arithmetic.rule(Pat(Op.MOD, "x", "modulus", dtype=INTS))
 def remainder_of_smaller(node: UOp, x: UOp, modulus: UOp) -> UOp | None:
     values = range_of(x)
-    return x if values.low >= 0 and values.high < range_of(modulus).low else None
+    return sealed(x) if values.low >= 0 and values.high < range_of(modulus).low else None
 
 
 @arithmetic.rule(Pat((Op.IDIV, Op.MOD), "x", _C, dtype=INTS))
@@ -175,7 +183,7 @@ def divide_by_power_of_two(node: UOp, x: UOp, c: UOp) -> UOp | None:
 def mask_that_keeps_all(node: UOp, x: UOp, c: UOp) -> UOp | None:
     values = range_of(x)
     may_be_set = ((1 << values.high.bit_length()) - 1) & -values.divisor
-    return x if values.low >= 0 and may_be_set & ~c.arg == 0 else None
+    return sealed(x) if values.low >= 0 and may_be_set & ~c.arg == 0 else None
 
 
 @arithmetic.rule(Pat(Op.XOR, Pat(Group.COMPARISON, "a", "b", name="test"), Pat(Op.CONST, arg=True)))

@@ -12,32 +12,29 @@ from __future__ import annotations
 
 from collections import Counter
 
-from blockdsl.ir.dtypes import INTS, i64, integer
-from blockdsl.ir.ops import PURE, Group, Op
+from blockdsl.ir.dtypes import INTS, integer
+from blockdsl.ir.ops import PURE, WRAPS, Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import sequence
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp, const, region, results_of
 from blockdsl.passes.control import carried, remake_loop
+from blockdsl.passes.licence import advanced, offset_dtype, whole_offset
 from blockdsl.passes.movement import as_scalar
 
 induction = Rules[UOp]()
 
 
-def _advanced(base: UOp, offset: UOp) -> UOp:
-    return base.index(offset) if base.dtype.is_ptr() else base + offset
-
-
 def _split(value: UOp) -> tuple[UOp, UOp]:
-    """A pointer or an integer block, as a base and a scalar offset (int64, for a pointer)."""
-    offset = const(0, i64 if value.dtype.is_ptr() else value.dtype)
+    """A pointer or an integer block, as a base and a scalar of its `offset_dtype`."""
+    offset = const(0, offset_dtype(value.dtype))
     while value.op in (Op.INDEX, Op.ADD, Op.SUB):
         base, term = value.src
         if value.op is Op.ADD and as_scalar(term) is None:
             term, base = base, term
-        if (step := as_scalar(term)) is None:
+        if (step := whole_offset(value) if value.arg is WRAPS else as_scalar(term)) is None:
             break
-        offset = offset - step if value.op is Op.SUB else offset + step.cast(offset.dtype)
+        offset = offset.alu(Op.SUB if value.op is Op.SUB else Op.ADD, step.cast(offset.dtype))
         value = base
     return value, offset
 
@@ -81,11 +78,11 @@ def carry_less(loop: UOp) -> UOp | None:
     for initial, arg, following in carried(loop):
         step = _step(arg, following)
         if step is not None and loop.op is Op.FOR and not _varies(step, inside):
-            values[arg] = _advanced(initial, _times(loop.body.args[0], step))
-            closed[arg] = _advanced(initial, _times(loop.src[0], step))
+            values[arg] = advanced(initial, _times(loop.body.args[0], step))
+            closed[arg] = advanced(initial, _times(loop.src[0], step))
         elif step is not None and _has_base(arg):
             offset = UOp(Op.ARG, step.type)
-            values[arg] = _advanced(initial, offset)
+            values[arg] = advanced(initial, offset)
             kept.append((step.const_like(0), offset, offset + step))
         else:
             kept.append((initial, arg, following))
@@ -95,7 +92,7 @@ def carry_less(loop: UOp) -> UOp | None:
     results, finals = iter(results_of(new)), []
     for initial, arg, _ in carried(loop):
         final = closed.get(arg) or next(results)
-        finals.append(_advanced(initial, final) if arg in values and arg not in closed else final)
+        finals.append(advanced(initial, final) if arg in values and arg not in closed else final)
     return sequence([new], finals)
 
 
@@ -111,7 +108,7 @@ def select_offset(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
     scalar = as_scalar(test)
     if scalar is None or (common := _common_base(a, b)) is None:
         return None
-    return _advanced(common[0], scalar.where(*common[1:]))
+    return advanced(common[0], scalar.where(*common[1:]))
 
 
 @induction.rule(Pat(Op.IF))
@@ -123,5 +120,5 @@ def branch_on_offset(branch: UOp) -> UOp | None:
     given = zip(*(common[1:] if common else pair for common, pair in zip(commons, pairs)))
     sides = [region((), side.effects, results) for side, results in zip(branch.regions, given)]
     new = branch.with_src([branch.src[0], *sides])
-    finals = [_advanced(c[0], r) if c else r for c, r in zip(commons, results_of(new))]
+    finals = [advanced(c[0], r) if c else r for c, r in zip(commons, results_of(new))]
     return sequence([new], finals)

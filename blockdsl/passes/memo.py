@@ -10,8 +10,11 @@ The function is a generator: it yields each key whose answer it needs, and is se
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
+
+from blockdsl.ir.uop import current_graph
 
 Key = TypeVar("Key")
 Answer = TypeVar("Answer")
@@ -45,3 +48,17 @@ class Memo(dict[Key, Answer]):
         except StopIteration as finished:
             result: Result = finished.value
             return result
+
+
+def per_graph(solve: Callable[[Key], Generator[Key, Answer, Answer]]) -> Callable[[Key], Answer]:
+    """Make such a generator a plain function, whose answers last as long as the current graph."""
+
+    @functools.wraps(solve)
+    def answer(key: Key) -> Answer:
+        memos = current_graph().memos
+        if solve not in memos:
+            memos[solve] = Memo(solve)
+        found: Answer = memos[solve][key]
+        return found
+
+    return answer

@@ -6,16 +6,15 @@ it is still a multiple of 1024, so adding `arange(0, 1024)` to it cannot wrap ag
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.ops import Group, Op, OpKind
-from blockdsl.ir.uop import Graph, UOp, current_graph
-from blockdsl.passes.memo import Memo
+from blockdsl.ir.shapes import MAX_GRID_SIZE
+from blockdsl.ir.uop import UOp
+from blockdsl.passes.memo import per_graph
 
-MAX_GRID_SIZE = 2**31 - 1
 ANY_DIVISOR = 1 << 64  # of 0
 
 
@@ -70,18 +69,14 @@ def power_dividing(value: int) -> int:
     return value & -value or ANY_DIVISOR
 
 
-_known: weakref.WeakKeyDictionary[Graph, Memo[UOp, Range]] = weakref.WeakKeyDictionary()
+def may_overflow(node: UOp) -> bool:
+    """Whether the ranges of its operands let an integer op leave its dtype."""
+    return not _TRANSFER[node.op](*map(range_of, node.src)).fits(node.dtype)
 
 
-def range_of(node: UOp) -> Range:
+@per_graph
+def range_of(node: UOp) -> Generator[UOp, Range, Range]:
     """Covers every element of an integer or bool node."""
-    graph = current_graph()
-    if (ranges := _known.get(graph)) is None:
-        ranges = _known[graph] = Memo(_solve)
-    return ranges[node]
-
-
-def _solve(node: UOp) -> Generator[UOp, Range, Range]:
     op, dtype = node.op, node.dtype
     found = Range(dtype.min, dtype.max)
     if op is Op.CONST:

@@ -9,10 +9,11 @@ from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.passes.arithmetic import arithmetic
 from blockdsl.passes.control import control
+from blockdsl.passes.licence import licence
 from blockdsl.passes.movement import movement
 
 # Rules on pure nodes only. They know nothing of a lower level's ops, and leave those alone.
-algebra = Rules(arithmetic, movement)
+algebra = Rules(arithmetic, licence, movement)
 simplifications = Rules(algebra, control)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import FLOATS, INTS, SIGNED, PointerType, fp64, i32, i64, pointee, u1, u32
-from blockdsl.ir.ops import Access, Fold, Group, Hint, Op, Param, Pick
+from blockdsl.ir.ops import WRAPS, Access, Fold, Group, Hint, Op, Param, Pick
 from blockdsl.ir.shapes import with_size
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Type, UOp, const, iota, region, results_of
@@ -134,6 +134,7 @@ class Expressions(random.Random):
             real.cast(fp64).cast(real.dtype),
             UOp(Op.SHRINK, Type(dtype, (4, 1, *shape)), (rows.expand((4, 2, *shape)),), Pick(1, 1)),
             (x - y) + y,
+            x.cast(i32).alu(Op.ADD, (self.input(i64) & 255).cast(i32), arg=WRAPS),
             (x + y) - x.const_like(1),
             real.alu(Op.NEG).alu(Op.NEG),
             real.cast(self.choice(FLOATS)).cast(real.dtype),

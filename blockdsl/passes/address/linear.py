@@ -23,6 +23,7 @@ from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.uop import Type, UOp, const, iota
 from blockdsl.passes.address.bits import all_bits, axis_bits, set_bits, source_bits, without_bits
+from blockdsl.passes.licence import is_sign_extension, is_trusted_sum, whole_offset
 from blockdsl.passes.memo import Memo
 from blockdsl.passes.movement import as_scalar
 
@@ -89,7 +90,6 @@ class Question(NamedTuple):
 
 Answer = Generator[Question, Linear | None, Linear | None]
 
-_SUMS = (Op.ADD, Op.SUB, Op.NEG, Op.MUL)
 _DIVISIONS = (Op.IDIV, Op.MOD, Op.SHR, Op.AND, Op.SHL)
 
 
@@ -118,10 +118,12 @@ class Linearity(Memo[Question, Linear | None]):
             return (yield question._replace(node=node.src[0]))
         if op in Group.VIEW:
             return (yield from _view(question))
-        widens = op is Op.CAST and node.src[0].dtype.bits < node.dtype.bits
-        if trusted and node.dtype in SIGNED and widens and node.src[0].dtype in SIGNED:
+        if trusted and is_sign_extension(node):
             return (yield question._replace(node=node.src[0]))
-        if trusted and not (op in _SUMS and node.dtype in SIGNED):
+        if trusted and (offset := whole_offset(node)) is not None:
+            found = yield question._replace(node=node.src[0])
+            return found and found._replace(origin=found.origin + offset, whole=False)
+        if trusted and not is_trusted_sum(node):
             found = yield Question(node, bits)
             found = found and (found if node.dtype.bits == 64 else without_wrapping(found))
             return found and found._replace(origin=found.origin.cast(i64))
@@ -137,7 +139,7 @@ class Linearity(Memo[Question, Linear | None]):
             if (found := (yield Question(source, bits, trusted or counts))) is None:
                 return None
             operands.append(found)
-        if op is Op.INDEX or (op in _SUMS and node.dtype in INTS):
+        if op is Op.INDEX or (op in Group.SUM and node.dtype in INTS):
             return _sum(node, *operands)
         if all(operand.is_flat for operand in operands):
             return _on_origins(node, operands)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Generator
 
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import Graph, Program, UOp, current_graph, results_of
+from blockdsl.ir.uop import Program, UOp, results_of
 from blockdsl.passes.control import carried
-from blockdsl.passes.memo import Memo
+from blockdsl.passes.memo import per_graph
 from blockdsl.passes.ranges import choices, invariant_of
 
 Roots = frozenset[UOp] | None  # PARAMs; None for a pointer that was loaded, or was an integer
 
 
-def find_roots(pointer: UOp) -> Generator[UOp, Roots, Roots]:
-    """The step of a `Memo` of roots."""
+@per_graph
+def roots_of(pointer: UOp) -> Generator[UOp, Roots, Roots]:
     if pointer.op is Op.PARAM:
         return frozenset([pointer])
     sources = choices(pointer) or [source for source in pointer.src if source.dtype.is_ptr()]
@@ -28,13 +27,6 @@ def find_roots(pointer: UOp) -> Generator[UOp, Roots, Roots]:
             return None
         roots |= found
     return roots
-
-
-_known: weakref.WeakKeyDictionary[Graph, Memo[UOp, Roots]] = weakref.WeakKeyDictionary()
-
-
-def roots_of(pointer: UOp) -> Roots:
-    return _known.setdefault(current_graph(), Memo(find_roots))[pointer]
 
 
 def may_alias(a: UOp, b: UOp) -> bool:

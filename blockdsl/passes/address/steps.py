@@ -11,11 +11,12 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
-from blockdsl.ir.dtypes import INTS, SIGNED, DType, pointee
+from blockdsl.ir.dtypes import INTS, DType, pointee
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.uop import UOp
 from blockdsl.passes.address.bits import all_bits, axis_bits, set_bits, source_bits
 from blockdsl.passes.address.facts import Alignment
+from blockdsl.passes.licence import is_sign_extension, is_trusted_sum
 from blockdsl.passes.memo import Memo
 from blockdsl.passes.ranges import ANY_DIVISOR, choices, invariant_of, power_dividing, range_of
 
@@ -87,9 +88,9 @@ def _solve(key: Key) -> Generator[Key, Steps, Steps]:
         for hint in sorted(hints, key=lambda hint: hint.kind == "multiple_of"):
             found = _hinted(node, found, hint.kind, hint.values)
         return found
-    sums = op in (Op.ADD, Op.SUB, Op.NEG, Op.MUL) and dtype in SIGNED
-    widens = op is Op.CAST and node.src[0].dtype in INTS and node.src[0].dtype.bits < dtype.bits
-    if trusted and not (sums or (widens and dtype in SIGNED and node.src[0].dtype in SIGNED)):
+    if trusted and is_sign_extension(node):
+        return (yield node.src[0], True)
+    if trusted and not is_trusted_sum(node):
         found = yield node, False
         return found if dtype.bits == 64 else _widened(node, found)
     if op is Op.RESULT and (options := choices(node)):
@@ -99,8 +100,6 @@ def _solve(key: Key) -> Generator[Key, Steps, Steps]:
         for source in node.src:
             counts = op is Op.INDEX and not source.dtype.is_ptr()
             operands.append((yield source, trusted or counts))
-        if trusted and widens:
-            return operands[0]
         found = _elementwise(node, operands)
         if dtype in INTS or dtype.is_ptr():
             return found._replace(steps=_signed(found.steps, 64 if trusted else dtype.bits))
