@@ -90,21 +90,25 @@ def _scale(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
 
 @_instructions.rule(Pat((Op.IDIV, Op.MOD), dtype=(i32, u32)))
 def _divide_as_doubles(alu: Alu, operands: Sequence[Value], node: UOp) -> Value | None:
-    """There is no vector division of integers, and a quotient of doubles truncates to the same."""
+    """There is no vector division of integers, and a quotient of doubles truncates to the same.
+
+    Division by 0 gives what it does on scalars: one step may check an address that another uses.
+    """
     a, b = operands
     if b.known is not None or max(a.lanes, b.lanes) == 1:
         return None
     signed = node.dtype is i32
     widen = "sitofp" if signed else "uitofp"
-    dividend, divisor = (x.convert(widen, "double") for x in (a, safe_divisor(b, signed)))
+    safe = safe_divisor(b, signed)
+    dividend, divisor = (x.convert(widen, "double") for x in (a, safe))
     # Half a step away from zero keeps the product with a rounded reciprocal on the right side.
     half = alu.constant(0.5, fp64).intrinsic("copysign", dividend)
     reciprocal = alu.constant(1.0, fp64).binary("fdiv", divisor)
     product = dividend.binary("fadd", half).binary("fmul", reciprocal)
     quotient = product.convert("fptosi" if signed else "fptoui", "i32")
-    if signed:
-        quotient = b.compare("eq", -1).select(a.like(0) - a, quotient)
-    return quotient if node.op is Op.IDIV else a - quotient * b
+    if node.op is Op.MOD:
+        return a - quotient * safe
+    return b.compare("eq", -1).select(a.like(0) - a, quotient) if signed else quotient
 
 
 instruction_rules = Rules(_instructions, alu_rules)

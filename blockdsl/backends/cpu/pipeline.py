@@ -8,6 +8,7 @@ from blockdsl.backends.base import Options
 from blockdsl.backends.cpu import addressing
 from blockdsl.backends.cpu.binary import CpuBinary
 from blockdsl.backends.cpu.codegen import generate
+from blockdsl.backends.cpu.contraction import contract
 from blockdsl.backends.cpu.dot import dot_rules
 from blockdsl.backends.cpu.legalize import legal_rules
 from blockdsl.backends.cpu.prefetch import add_prefetches
@@ -22,6 +23,11 @@ class Context(NamedTuple):
     cpu: Cpu
     options: Options
 
+    @property
+    def contracts(self) -> bool:
+        """Whether a product and a sum may become one instruction."""
+        return self.options.enable_fp_fusion and self.cpu.has_fma
+
 
 def lower_accesses(program: Program, context: Context) -> Program:
     return addressing.lower_accesses(program, context.options.bounds_check)
@@ -35,16 +41,22 @@ def legalize(program: Program, context: Context) -> Program:
     return program.with_body(rewrite(program.body, legal_rules(context.cpu)))
 
 
+def contract_products(program: Program, context: Context) -> Program:
+    return contract(program) if context.contracts else program
+
+
 CPU_PASSES: tuple[Pass[Context], ...] = (
     *COMMON_PASSES,
     Pass(lower_accesses),
     Pass(add_prefetches),
     Pass(lower_dots),
-    Pass(legalize),  # last: packing a dot's operands adds casts
+    Pass(legalize),  # after the dots: packing their operands adds casts
+    Pass(contract_products),  # last: it must see every sum
 )
 
 
 def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> CpuBinary:
-    lowered = run_passes(program, CPU_PASSES, Context(cpu, options), trace)
+    context = Context(cpu, options)
+    lowered = run_passes(program, CPU_PASSES, context, trace)
     params = tuple((param.arg.name, param.dtype) for param in program.params)
-    return CpuBinary(cpu.machine, params, *generate(lowered, cpu, options.enable_fp_fusion))
+    return CpuBinary(cpu.machine, params, *generate(lowered, cpu, context.contracts))

@@ -42,6 +42,10 @@ class Cpu:
         """Whether an access for each lane beats the gather and scatter instructions."""
         return self.machine.cpu.startswith("znver")
 
+    @property
+    def has_fma(self) -> bool:
+        return self.has("fma") or not self.machine.triple.startswith("x86")
+
     def lanes(self, dtype: DType | None = None) -> int:
         """Elements in a vector. Loops count 4 bytes for an element of any type."""
         return self.vector_bytes // (4 if dtype is None else dtype.itemsize)

@@ -172,3 +172,47 @@ def test_vector_division_is_exact(agree, dtype):
     )
     a, b = (grid.ravel().astype(dtype) for grid in np.meshgrid(values, values))
     agree(divide, (4,), a, b, np.zeros(512, dtype))
+
+
+@blockdsl.kernel
+def divide_by_zero(out, zero):
+    i = bl.arange(0, 16)
+    bl.store(out + i, (i + 5) // zero * 100 + (i + 5) % zero)
+    bl.store(out + 16, 5 // zero * 100 + 5 % zero)
+
+
+def test_vectors_and_scalars_divide_by_zero_alike():
+    out = np.zeros(17, "int32")
+    divide_by_zero[(1,)](out, 0)
+    assert out[0] == out[16]
+
+
+@blockdsl.kernel
+def keep_the_peak(x, out, scale, shift):
+    i = bl.program_id(0) * 64 + bl.arange(0, 64)
+    scaled = bl.load(x + i) * scale
+    score = scaled + shift
+    bl.store(out + i, bl.where(score == bl.max(score), scaled, 0))
+
+
+def test_a_value_that_is_computed_twice_rounds_alike(processor):
+    x = np.random.default_rng(0).permutation(50 * 64).reshape(50, 64).astype("float32") + 1
+    out = np.zeros_like(x)
+    blockdsl.kernel(keep_the_peak.fn)[(50,)](x, out, 1.1, 0.3)
+    np.testing.assert_array_equal(out, np.where(x == x.max(1)[:, None], x * np.float32(1.1), 0))
+
+
+@blockdsl.kernel
+def sums_of_products(x, out):
+    a, b, c, d, e = bl.load(x), bl.load(x + 1), bl.load(x + 2), bl.load(x + 3), bl.load(x + 4)
+    bl.store(out, a * b + -e)
+    bl.store(out + 1, a * c - e)
+    bl.store(out + 2, e - a * d)
+
+
+@pytest.mark.parametrize("fusion", [False, True])
+def test_a_product_with_one_user_fuses_if_it_may(processor, fusion):
+    x, out = np.array([1 + 2**-12] * 4 + [1 + 2**-11], "float32"), np.zeros(3, "float32")
+    blockdsl.kernel(sums_of_products.fn)[(1,)](x, out, enable_fp_fusion=fusion)
+    error = 2**-24 * (fusion and processor.has_fma)
+    assert out.tolist() == [error, error, -error]
