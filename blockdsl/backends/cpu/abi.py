@@ -38,7 +38,7 @@ LOCK_COUNT = 1024  # for float atomics, each in a cache line of its own
 class Status(enum.IntEnum):
     DONE = 0
     FAULT = 1
-    RAISED = 2  # a Python exception is set: a signal handler's, or MemoryError
+    RAISED = 2  # a Python exception is set: a signal handler's, a print's, or MemoryError
 
 
 class Outcome(enum.IntEnum):
@@ -58,7 +58,7 @@ class Descriptor(enum.IntEnum):
     SCRATCH_BYTES = 1
     CYCLES = 2  # a guess at one program's time, at least 1
     UNBOUNDED = 3  # 1 if the guess may be far too low, or a program may wait for another
-    PRINT = 4  # void (int64 site, void *scratch, int32 x, int32 y, int32 z), or 0
+    PRINTER = 4  # the Python function that printing.py makes
     WALKED_AXIS = 5  # 0 for grid order, or 1 to run programs with y fastest
 
 
@@ -70,7 +70,7 @@ class Thread(enum.IntEnum):
     GRID_Z = 2
     SITE = 3
     DETAIL = 4
-    PRINT = 5
+    PRINT = 5  # void (word *thread, int64 site, void *scratch, int32 x, int32 y, int32 z)
     LOCKS = 6
     POLL = 7  # int32 (word *thread, int32 waiting): whether to stop. `waiting` yields the core.
 
@@ -97,6 +97,7 @@ class Site(NamedTuple):
     kind: str  # "assert", "load", "store" or "atomic"
     location: Location | None
     positions: tuple[int, ...] = ()
+    itemsize: int = 0  # of what is accessed, which a cast may have made differ from the PARAM's
     message: str = ""
     certain: bool = False  # only a program that is going to fault gets this far
 

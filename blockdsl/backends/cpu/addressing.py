@@ -137,7 +137,9 @@ class _Lowering:
         checks = []
         if self.checked and (roots := roots_of(pointer)):
             positions = tuple(sorted(root.arg.position for root in roots))
-            site = Site(access.op.name.lower(), access.loc, positions)
+            site = Site(
+                access.op.name.lower(), access.loc, positions, pointee(pointer.dtype).itemsize
+            )
             checks = [self._check(site, lowered.permute(back), mask, spacing, known)]
         sources = (lowered, *(block.permute(order) for block in (mask, *values)))
         if access.op is Op.STORE:
@@ -148,12 +150,11 @@ class _Lowering:
     def _check(
         self, site: Site, pointer: UOp, mask: UOp, spacing: Affine | None, known: _Mask | None
     ) -> UOp:
-        size = pointee(pointer.dtype).itemsize
         address = pointer.bitcast(u64)
-        stray = mask & ~_within(site, address, const(size, u64))
+        stray = mask & ~_within(site, address, const(site.itemsize, u64))
         if spacing is None or known is None:
             return UOp(CpuOp.FAULT, VOID, (stray, address), site)
-        safe = _box_within(site, spacing, known.bounds, size) & spacing.guard & known.guard
+        safe = _box_within(site, spacing, known.bounds) & spacing.guard & known.guard
         suspect = self.addresses.simplify(~safe)
         if suspect.shape:
             stray = rarely(suspect.expand(stray.shape), stray, stray.const_like(False))
@@ -188,7 +189,7 @@ def _within(site: Site, address: UOp, length: UOp) -> UOp:
     return functools.reduce(operator.or_, tests)
 
 
-def _box_within(site: Site, spacing: Affine, bounds: Bounds, size: int) -> UOp:
+def _box_within(site: Site, spacing: Affine, bounds: Bounds) -> UOp:
     """For each origin, whether the box is empty or its two extreme addresses are in bounds."""
     first = reach = const(0, i64)
     empty, modest = const(False, u1), const(True, u1)
@@ -200,8 +201,8 @@ def _box_within(site: Site, spacing: Affine, bounds: Bounds, size: int) -> UOp:
         values = range_of(stride)
         if max(-values.low, values.high) > STRIDE_LIMIT:
             modest &= abs(stride).cast(u64).le(STRIDE_LIMIT)
-    address = spacing.origin.bitcast(u64) + (first * size).cast(u64)
-    return _within(site, address, ((reach + 1) * size).cast(u64)) & modest | empty
+    address = spacing.origin.bitcast(u64) + (first * site.itemsize).cast(u64)
+    return _within(site, address, ((reach + 1) * site.itemsize).cast(u64)) & modest | empty
 
 
 def _any(block: UOp) -> UOp:

@@ -14,7 +14,7 @@ from blockdsl.backends.cpu import abi, loader
 from blockdsl.backends.cpu.printing import PrintSite, printer
 from blockdsl.backends.llvm.machine import Machine
 from blockdsl.errors import KernelFault, failed_assertion, out_of_bounds, valid_offsets
-from blockdsl.ir.dtypes import DType, pointee
+from blockdsl.ir.dtypes import DType
 
 # Loops are already vectorised, unrolled and split, so the code generator does the rest.
 LLVM_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
@@ -27,7 +27,7 @@ class Loaded(NamedTuple):
 
     descriptor: ctypes.Array[ctypes.c_uint64]
     library: Any
-    print_callback: Any
+    printer: Callable[[bytes], None]
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,10 +78,10 @@ class CpuBinary(Binary):
     @functools.cached_property
     def loaded(self) -> Loaded:
         library = loader.load(self.code, abi.ENTRY)
-        callback = printer(self.prints) if self.prints else ctypes.c_void_p()
+        write = printer(self.prints)
         words = [library[abi.ENTRY], self.scratch_bytes, self.cycles, self.unbounded]
-        words += [ctypes.cast(callback, ctypes.c_void_p).value or 0, self.walked_axis]
-        loaded = Loaded((ctypes.c_uint64 * len(abi.Descriptor))(*words), library, callback)
+        words += [id(write), self.walked_axis]
+        loaded = Loaded((ctypes.c_uint64 * len(abi.Descriptor))(*words), library, write)
         # If two threads get here, both must use the one that stays alive.
         return cast(Loaded, vars(self).setdefault("loaded", loaded))
 
@@ -111,9 +111,8 @@ class CpuBinary(Binary):
             return (record[abi.Fault.DETAIL] - words[starts[position]] + 2**63) % 2**64 - 2**63
 
         position = min(site.positions, key=lambda position: abs(distance(position)))
-        name, dtype = self.params[position]
+        name, _ = self.params[position]
         address, low, high = words[starts[position] : starts[position + 1]]
-        size = pointee(dtype).itemsize
-        extent = valid_offsets(address, low, high, size)
-        offset = distance(position) // size
+        extent = valid_offsets(address, low, high, site.itemsize)
+        offset = distance(position) // site.itemsize
         return out_of_bounds(site.kind, name, offset, extent, program, site.location)

@@ -27,6 +27,9 @@ from blockdsl.ir.uop import Program, Region, UOp, results_of
 
 _ASSUMED_TRIPS = 16
 
+# Trips from one poll to the next. The loops inside an outer one may each be too short to poll.
+_INNER_PERIOD, _OUTER_PERIOD, _WAITING_PERIOD = 4096, 32, 256
+
 # Any other step just computes its node.
 _STEPS: dict[OpKind, Callable[[Frame, Step], None]] = {
     Op.STORE: effects.store,
@@ -159,23 +162,24 @@ class _Writer:
         variables = self.variables(outputs(node))
         self.copy(frame.plan.entering[node])
         self.assign(variables, node.src[node.op is Op.FOR : -1])
+        inside = list(all_effects(body))
+        period = _OUTER_PERIOD if any(e.op in Group.LOOP for e in inside) else _INNER_PERIOD
         if node.op is Op.FOR:
             with f.count(frame.scalars[node.src[0]]) as counter:
                 frame.scalars[body.args[0]] = counter
                 self.define(outputs(node), variables)
                 self.run(body, variables)
-                frame.poll(counter, waiting=False)
+                frame.poll(counter, waiting=False, period=period)
         else:
-            waits = any(
-                e.op is Op.ATOMIC or (e.op is Op.LOAD and e.arg.volatile) for e in all_effects(body)
-            )
+            waits = any(e.op is Op.ATOMIC or (e.op is Op.LOAD and e.arg.volatile) for e in inside)
+            period = min(period, _WAITING_PERIOD) if waits else period
             trips = f.variable(f.integer(0))
             with f.forever() as stop_if:
                 self.define(outputs(node), variables)
                 self.run(body, variables)
                 stop_if(~frame.scalars[body.results[-1]])
                 trips.set(trips.get() + 1)
-                frame.poll(trips.get(), waiting=waits, period=256 if waits else 4096)
+                frame.poll(trips.get(), waiting=waits, period=period)
         self.define(results_of(node), variables)
 
     def copy(self, copies: Sequence[Step]) -> None:

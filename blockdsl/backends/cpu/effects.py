@@ -87,4 +87,5 @@ def print_values(frame: Frame, step: Step) -> None:
         printed.append((offset, value.dtype))
     site = f.integer(len(frame.prints))
     frame.prints.append(PrintSite(step.node.arg, step.domain.shape, tuple(printed)))
-    f.call(abi.get(frame.thread, abi.Thread.PRINT, "ptr"), "void", [site, *f.params[2:]])
+    write = abi.get(frame.thread, abi.Thread.PRINT, "ptr")
+    f.call(write, "void", [frame.thread, site, *f.params[2:]])

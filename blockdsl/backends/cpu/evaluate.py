@@ -84,7 +84,7 @@ class Frame:
         lanes = max(value.lanes for value in left + right)
         return [values[result].splat(lanes) for result in combiner.results]
 
-    def poll(self, trip: Value, waiting: bool, period: int = 4096) -> None:
+    def poll(self, trip: Value, waiting: bool, period: int) -> None:
         """Every so often, let the pool look for Ctrl-C, and stop if the launch has ended."""
         f = self.f
         with f.when((trip & period - 1).compare("eq", period - 1), likely=False):
@@ -187,7 +187,8 @@ class Lanes:
         if node.op is CpuOp.WORDS:
             return self.memory.read(self.place(node.src[0], node.dtype, index))
         if node.op is Op.STACK:
-            if index[0].source is CONSTANT:
+            # A mask must not turn out constant: `Memory.read` would touch the other half too.
+            if index[0].source is CONSTANT and node.dtype is not dtypes.u1:
                 return values[index[0].inverted]
             second = coordinate(self.f, index[:1], self.count).compare("ne", 0)
             return second.select(values[1], values[0])

@@ -52,6 +52,7 @@ class _Job(enum.IntEnum):
     RAISED = 10
     SHARED = 11
     SHARES = 12  # the remaining programs are claimed in at least this many parts
+    EXCEPTION = 13  # its type, value and traceback, once RAISED is set
     NEXT = 16
     WORDS = 24
 
@@ -60,7 +61,8 @@ class _Thread(enum.IntEnum):
     JOB = len(Thread)
     STATE = JOB + 1  # the launcher's Python thread state while it has released the GIL, else 0
     DEADLINE = JOB + 2  # when it next looks for signals
-    WORDS = JOB + 3
+    PROGRAM = JOB + 3  # the number of the one that it is running
+    WORDS = JOB + 4
 
 
 def _peek(word: Value, ordering: str = "seq_cst") -> Value:
@@ -97,6 +99,8 @@ def _source(triple: str) -> str:
         (_stop_at, "void", ["ptr", "i64"]),
         (_watch, "void", ["ptr"]),
         (_poll, "i32", ["ptr", "i32"]),
+        (_print, "void", ["ptr", "i64", "ptr", "i32", "i32", "i32"]),
+        (_abandon, "void", ["ptr"]),
         (_share, "void", ["ptr"]),
         (_finish, "void", ["ptr"]),
         (_worker, "void", ["ptr"]),
@@ -139,7 +143,7 @@ def _thread_record(f: Function, job: Value, state: Value) -> Value:
     thread = f.reserve(f"[{_Thread.WORDS:d} x i64]")
     for axis in range(3):
         put(thread, Thread.GRID_X + axis, get(job, _Job.GRID_X + axis))
-    put(thread, Thread.PRINT, get(get(job, _Job.DESCRIPTOR, "ptr"), Descriptor.PRINT))
+    put(thread, Thread.PRINT, Value(f, "@print", "ptr"))
     put(thread, Thread.LOCKS, _word(f, Pool.LOCKS))
     put(thread, Thread.POLL, Value(f, "@poll", "ptr"))
     put(thread, _Thread.JOB, job)
@@ -194,8 +198,10 @@ def _launch(f: Function) -> None:
         f.call("PyEval_RestoreThread", "void", [get(thread, _Thread.STATE, "ptr")])
 
     f.call("PyMem_RawFree", "void", [_update(_word(f, Pool.SPARE_SCRATCH), "xchg", block)])
-    status = get(job, _Job.LIMIT).compare("ult", total).convert("zext", "i32")
-    f.leave(_is_set(get(job, _Job.RAISED)).select(f.integer(Status.RAISED, "i32"), status))
+    with f.when(_is_set(get(job, _Job.RAISED)), likely=False):
+        f.call("PyErr_Restore", "void", [get(job, _Job.EXCEPTION + n, "ptr") for n in range(3)])
+        f.leave(f.integer(Status.RAISED, "i32"))
+    f.leave(get(job, _Job.LIMIT).compare("ult", total).convert("zext", "i32"))
 
 
 def _work(f: Function) -> None:
@@ -229,6 +235,7 @@ def _work(f: Function) -> None:
             ):
                 f.leave()
             with f.when(number.compare("ult", limit), likely=True):
+                put(thread, _Thread.PROGRAM, number)
                 args = [get(job, _Job.ARGUMENTS, "ptr"), thread, scratch]
                 args += [each.convert("trunc", "i32") for each in (x, y, z)]
                 outcome = f.call(get(descriptor, Descriptor.PROGRAM, "ptr"), "i32", args)
@@ -272,23 +279,59 @@ def _watch(f: Function) -> None:
         f.leave()
     f.call("PyEval_RestoreThread", "void", [get(thread, _Thread.STATE, "ptr")])
     with f.when(_is_set(f.call("PyErr_CheckSignals", "i32", []))):
-        put(job, _Job.RAISED, 1)
-        _update(field(job, _Job.LIMIT), "xchg", 0)
+        f.call("abandon", "void", [job])
     put(thread, _Thread.STATE, f.call("PyEval_SaveThread", "ptr", []))
     put(thread, _Thread.DEADLINE, f.call("now", "i64", []) + _SIGNAL_NANOSECONDS)
     f.call("share", "void", [job])
     f.leave()
 
 
+def _abandon(f: Function) -> None:
+    """Stop a launch, and hand this thread's Python exception to it. The GIL is held."""
+    (job,) = f.params
+    with f.when(_is_set(_update(field(job, _Job.RAISED), "xchg", 1))):
+        f.call("PyErr_Clear", "void", [])  # the first one stands
+        f.leave()
+    f.call("PyErr_Fetch", "void", [field(job, _Job.EXCEPTION + n) for n in range(3)])
+    _update(field(job, _Job.LIMIT), "xchg", 0)
+    f.leave()
+
+
+def _print(f: Function) -> None:
+    """Call the kernel's printer. A ctypes callback would swallow what it raises, Ctrl-C too."""
+    thread, site, scratch, *program = f.params
+    job = get(thread, _Thread.JOB, "ptr")
+    with f.when(_is_set(_peek(field(job, _Job.RAISED)))):
+        f.leave()
+    values = [site, scratch, *(each.convert("zext", "i64") for each in program)]
+    words = f.reserve(f"[{len(values)} x i64]")
+    for word, value in enumerate(values):
+        put(words, word, value)
+    printer = get(get(job, _Job.DESCRIPTOR, "ptr"), Descriptor.PRINTER, "ptr")
+    state = f.call("PyGILState_Ensure", "i32", [])
+    packed = f.call("PyBytes_FromStringAndSize", "ptr", [words, f.integer(8 * len(values))])
+    with f.when(_is_set(packed)):
+        f.call("Py_DecRef", "void", [f.call("PyObject_CallOneArg", "ptr", [printer, packed])])
+        f.call("Py_DecRef", "void", [packed])
+    with f.when(_is_set(f.call("PyErr_Occurred", "ptr", []))):
+        f.call("abandon", "void", [job])
+    f.call("PyGILState_Release", "void", [state])
+    f.leave()
+
+
 def _poll(f: Function) -> None:
+    """A program that comes before a fault goes on, for it may have an earlier one to report.
+
+    One that is waiting stops, since it may wait for a lock that the faulted program holds.
+    """
     thread, waiting = f.params
     with f.when(_is_set(get(thread, _Thread.STATE))):
         f.call("watch", "void", [thread])
     with f.when(_is_set(waiting)):
         f.call("yield_core", "i32", [])
     job = get(thread, _Thread.JOB, "ptr")
-    stopped = _peek(field(job, _Job.LIMIT)).compare("ult", get(job, _Job.TOTAL))
-    f.leave(stopped.convert("zext", "i32"))
+    needed = _is_set(waiting).select(get(job, _Job.TOTAL), get(thread, _Thread.PROGRAM) + 1)
+    f.leave(_peek(field(job, _Job.LIMIT)).compare("ult", needed).convert("zext", "i32"))
 
 
 def _held_lock(f: Function, word: Value) -> Value:

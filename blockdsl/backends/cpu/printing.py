@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,6 @@ from blockdsl.ir.dtypes import DType
 from blockdsl.ir.ops import Print
 from blockdsl.ir.shapes import Shape
 
-_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int32] * 3)
-
 
 class PrintSite(NamedTuple):
     style: Print
@@ -23,10 +22,11 @@ class PrintSite(NamedTuple):
     values: tuple[tuple[int, DType], ...]  # each one's offset in scratch memory, and its dtype
 
 
-def printer(sites: Sequence[PrintSite]) -> Any:
-    """The C function for `abi.Descriptor.PRINT`."""
+def printer(sites: Sequence[PrintSite]) -> Callable[[bytes], None]:
+    """The function that the pool calls with a print's words. What it raises ends the launch."""
 
-    def write(site: int, scratch: int, *program: int) -> None:
+    def write(words: bytes) -> None:
+        site, scratch, *program = struct.unpack("5Q", words)
         style, shape, values = sites[site]
         lines = []
         for number, index in enumerate(np.ndindex(shape)):
@@ -40,4 +40,4 @@ def printer(sites: Sequence[PrintSite]) -> Any:
             lines.append(print_line(style, program, index, elements))
         sys.stdout.write("".join(lines))
 
-    return _CALLBACK(write)
+    return write

@@ -1,5 +1,9 @@
 """Addressing, aliasing, bounds checks and atomics."""
 
+import ctypes
+import mmap
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -102,6 +106,8 @@ def stray(x, picks, out, shift, stride, KIND: bl.constexpr):
         bl.store(out + i, bl.load(x + shift + i % stride))
     elif KIND == "atomic":
         bl.atomic_add(x + shift + i, 1.0)
+    elif KIND == "cast":
+        bl.store((x + shift).to(bl.pointer_type(bl.int8)) + i * stride, 1)
     else:
         bl.store(out, bl.load(x + shift))
 
@@ -116,6 +122,7 @@ def stray(x, picks, out, shift, stride, KIND: bl.constexpr):
         ("rows", 35, 1),
         ("wrapped", 60, 50),
         ("atomic", 37, 1),
+        ("cast", 98, 1),
         ("scalar", 100, 1),
     ],
 )
@@ -135,6 +142,42 @@ def test_a_stride_that_wraps_back_into_the_array_faults():
     x = np.zeros(100, "float32")
     with pytest.raises(blockdsl.KernelFault, match=f"offset {1 << 59} of `x`"):
         stray[(1,)](x, np.arange(64), np.zeros(64, "float32"), 0, 1 << 59, "store")
+
+
+@blockdsl.kernel
+def firsts_of_pairs(x, out, n):
+    i = bl.arange(0, 64)
+    wanted = bl.join(bl.full((64,), True, bl.int1), i < n)
+    first, _ = bl.split(bl.load(x + i[:, None] * 9 + bl.arange(0, 2), mask=wanted))
+    bl.store(out + i, first)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="calls mprotect")
+def test_a_masked_neighbour_on_the_next_page_is_not_read(processor):
+    pages, out = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), "int32"), np.zeros(64, "int32")
+    usable, barred = np.split(pages, 2)
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(barred.ctypes.data), mmap.PAGESIZE, 0)
+    x = usable[-(63 * 9 + 1) :]
+    x[:] = np.arange(x.size)
+    blockdsl.kernel(firsts_of_pairs.fn)[(1,)](x, out, 63)
+    np.testing.assert_array_equal(out, x[::9])
+
+
+@blockdsl.kernel
+def far_rows(x, out, pitch, DTYPE: bl.constexpr):
+    at = bl.arange(0, 4)[:, None].to(DTYPE) * pitch.to(DTYPE) + bl.arange(0, 16)[None, :].to(DTYPE)
+    bl.store(out + bl.arange(0, 4), bl.sum(bl.load(x + at), 1))
+
+
+@pytest.mark.parametrize("dtype", [bl.int64, bl.uint32])
+def test_offsets_past_two_to_the_31(dtype):
+    pitch, out = 2**30 + 5, np.zeros(4, "int32")
+    x = np.zeros(3 * pitch + 16, "int8")  # of which four pages are ever touched
+    x[::pitch] = 1, 2, 3, 4
+    far_rows[(1,)](x, out, pitch, dtype)
+    assert out.tolist() == [1, 2, 3, 4]
+    with pytest.raises(blockdsl.KernelFault, match=f"offset {x.size} of `x`"):
+        far_rows[(1,)](x, out, pitch + 1, dtype)
 
 
 def test_checks_can_be_turned_off():

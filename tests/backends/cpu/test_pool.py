@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -70,6 +71,19 @@ def test_the_first_faulting_program_is_the_one_reported():
 
 
 @blockdsl.kernel
+def slowest_first(x, trips):
+    total = 0.0
+    for _ in range(trips * (1 - bl.program_id(0))):
+        total = total * 0.5 + 1
+    bl.store(x + 1, total)
+
+
+def test_a_later_fault_does_not_cut_short_an_earlier_program():
+    with pytest.raises(blockdsl.KernelFault, match=r"program \(0, 0, 0\)"):
+        slowest_first[(2,)](np.zeros(1, "float32"), 20_000_000)
+
+
+@blockdsl.kernel
 def pieces_of_rows(x, cols):
     row = bl.program_id(2) * bl.num_programs(0) + bl.program_id(0)
     at = x + row * cols + bl.program_id(1) * 64 + bl.arange(0, 64)
@@ -93,6 +107,16 @@ def test_workers_print_to_sys_stdout(capsys):
     shout[(40,)](np.arange(80, dtype="float16"))
     wanted = [f"pid ({i // 2}, 0, 0) idx ({i % 2}) väl {i:f}" for i in range(80)]
     assert sorted(capsys.readouterr().out.replace(":", "").splitlines()) == sorted(wanted)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, BrokenPipeError])
+def test_what_a_print_raises_ends_the_launch(monkeypatch, error):
+    stdout = mock.Mock(**{"write.side_effect": error})
+    monkeypatch.setattr(sys, "stdout", stdout)
+    for _ in range(3):  # the last takes the shortcut
+        with pytest.raises(error):
+            shout[(50_000,)](np.zeros(100_000, "float16"))
+    assert stdout.write.call_count <= 3 * thread_count()
 
 
 @pytest.mark.parametrize("text", ["0", "two", "-1", "99999"])
@@ -123,10 +147,12 @@ import blockdsl
 import blockdsl.language as bl
 
 @blockdsl.kernel
-def spin(flag, out, trips):
+def spin(flag, out, trips, nested=1):
     total = 0.0
-    for _ in range(trips):
-        total = total * 0.5 + 1
+    for _ in range(nested):
+        for _ in range(nested):
+            for _ in range(trips):
+                total = total * 0.5 + 1
     while bl.load(flag, volatile=True) != 0:
         pass
     bl.store(out + bl.program_id(0) % 64, total)
@@ -142,8 +168,8 @@ def threads():
 before = threads()
 assert works() and threads() == before + 2
 
-for grid, flag, trips in [(2**31 - 1, 0, 1000), (3, 0, 2**40), (3, 1, 1000)]:
-    args = np.full(1, flag, "i"), np.zeros(64, "f"), trips
+for grid, flag, *trips in [(2**31 - 1, 0, 1000), (3, 0, 2**40), (3, 1, 1000), (3, 0, 4000, 4000)]:
+    args = np.full(1, flag, "i"), np.zeros(64, "f"), *trips
     spin.compile(*args)
     threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
