@@ -183,3 +183,42 @@ def test_tuples_and_aggregates_are_read_natively_too():
     for shape, ends, wanted in [((1, None), (0, 0), 1), ((2,), (0, 0), 2), ((2, None), (0, 9), 11)]:
         nested[1](Span(x, shape), (out, 1.0), ends)
         assert out[0] == wanted
+
+
+def test_a_default_that_is_changed_in_place_is_noticed():
+    gains, out = [2], np.zeros(1)
+
+    @blockdsl.kernel
+    def first_gain(out, GAINS: bl.constexpr = gains):
+        bl.store(out, GAINS[0])
+
+    for gains[0] in (2, 2, 2, 5):
+        first_gain[1](out)
+    assert out[0] == 5
+
+
+def test_a_run_time_parameter_that_is_also_an_option_picks_the_code():
+    @blockdsl.kernel
+    def stages(out, num_stages):
+        bl.store(out, num_stages)
+
+    used = [stages[1](np.zeros(1), num_stages=count) for count in (2, 2, 2, 3)]
+    assert used[-1].options.num_stages == 3
+
+
+class Wrapped:
+    def __init__(self, array, fresh):
+        self.array, self.fresh = array, fresh
+
+    @property
+    def kernel_argument(self):
+        return self.array[:] if self.fresh else self.array
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_wrapped_array_is_read_natively_if_its_wrapper_keeps_it_alive(fresh):
+    k, x, y = make_kernel(), Wrapped(np.ones(16), fresh), np.ones(16)
+    for step in (2, 3):
+        k[1](x, y, step, 1.0)
+    assert ("_launch" in python_calls(lambda: k[1](x, y, 5, 1.0))) == fresh
+    assert y[0] == 6

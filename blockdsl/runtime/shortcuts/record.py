@@ -22,6 +22,7 @@ from blockdsl.language.composite import leaves, members
 from blockdsl.language.constants import constexpr
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime.options import OPTION_NAMES
 from blockdsl.runtime.shortcuts import layout
 from blockdsl.runtime.shortcuts.layout import FAULT_WORD, FIRST_ARGUMENT_WORD, Check, Header
 from blockdsl.runtime.specialize import ALIGNMENT, Call, window
@@ -81,12 +82,14 @@ class _Recipe:
 
     def argument(self, at: int, given: Any, template: Any) -> None:
         """`template` is what specialize.py made of `given`."""
-        if isinstance(template, int):
-            (self.array if template in self.call.buffers else self.scalar)(at, given, template)
-        elif hasattr(type(given), "kernel_argument"):
+        if hasattr(type(given), "kernel_argument"):
+            if given.kernel_argument is not given.kernel_argument:
+                raise _NoRecipe  # nothing would keep it alive
             place, self.objects = self.objects, self.objects + 1
             self.add(Check.FIELD, self.keep("kernel_argument"), place, at=at, like=given)
             self.argument(place, given.kernel_argument, template)
+        elif isinstance(template, int):
+            (self.array if template in self.call.buffers else self.scalar)(at, given, template)
         elif isinstance(template, constexpr):
             self.constant(at, given)
         else:
@@ -174,6 +177,8 @@ def record(
     try:
         for at, (name, value) in enumerate(given.items(), 1):
             recipe.argument(at, value, templates.get(name, constexpr(None)))
+            if name in OPTION_NAMES and name in kwargs and isinstance(templates.get(name), int):
+                recipe.constant(at, value)  # it is an option too, and the code depends on that
         recipe.default(tuple(templates[name] for name in defaults))
     except _NoRecipe:
         return None
@@ -183,6 +188,9 @@ def record(
     recipe.surroundings()
     for capture in compiled.captures.found.values():
         recipe.capture(capture)
+    for name, value in defaults.items():
+        if can_change(value):
+            recipe.capture(Capture(defaults, name, fingerprint(value)))
     binary = compiled.binary
     header = {
         Header.POSITIONAL: 1 + len(args),
