@@ -2,6 +2,7 @@
 
     python -m tests.fuzz --backend cpu --backend sim:sm_80 --count 1000 --seed 0
 
-values.py and kernels.py write a kernel's source from a seed, such that only one result is right.
-compare.py runs it, and shrink.py cuts a failing one down. Keep that in regressions/.
+draw.py has the Hypothesis strategy. With its choices values.py, statements.py and kernels.py write
+a kernel's source, such that only one result is right. compare.py runs it, and shrink.py cuts a
+failing one down. Keep that in regressions/.
 """

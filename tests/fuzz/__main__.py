@@ -3,6 +3,7 @@
 import argparse
 import faulthandler
 import gc
+import itertools
 import sys
 from collections import Counter
 from pathlib import Path
@@ -11,38 +12,37 @@ from tqdm import tqdm
 
 import blockdsl
 from tests.fuzz.compare import BACKENDS, Rejected, compare, expected_of
-from tests.fuzz.kernels import FULL_SIZE, generate
+from tests.fuzz.draw import FULL_SIZE, drafts
 from tests.fuzz.shrink import shrink
 from tests.fuzz.source import Case
 
 HANG_SECONDS = 600
 
 
-def shrunk(seed, backend, kind, options):
+def shrunk(draft, backend, kind, options):
     def finding(case):
         try:
             return compare(case, expected_of(case), backend, options.assemble)
         except (Rejected, SyntaxError, blockdsl.OutOfResources):
             return None
 
-    case = shrink(
-        generate(seed, options.size), lambda c: (finding(c) or [None])[0] == kind, options.shrink
-    )
+    case = shrink(draft, lambda case: (finding(case) or [None])[0] == kind, options.shrink)
     return case, finding(case)
 
 
 def fuzz(options):
-    tally, shown = Counter(), Counter()
-    seeds = tqdm(range(options.seed, options.seed + options.count), disable=None)
-    for seed in seeds:
+    tally, shown, lines = Counter(), Counter(), 0
+    drawn = enumerate(drafts(options.seed, options.size))
+    chosen = itertools.islice(drawn, options.skip, options.skip + options.count)
+    for number, draft in tqdm(chosen, total=options.count, disable=None):
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        seeds.set_description(f"seed {seed}")
-        case = generate(seed, options.size).case()
+        case = draft.case()
+        lines += case.source.count("\n")
         try:
             expected = expected_of(case)
         except Rejected as error:
             tally["interpreter", "rejected"] += 1
-            seeds.write(f"seed {seed} is rejected: {error}")
+            tqdm.write(f"kernel {number} is rejected: {error}")
             continue
         for backend in options.backend or BACKENDS:
             try:
@@ -53,11 +53,12 @@ def fuzz(options):
             tally[backend, finding.kind if finding else "agreed"] += 1
             if finding is None:
                 continue
-            seeds.write(f"seed {seed} on {backend}: {finding.kind}")
+            tqdm.write(f"kernel {number} on {backend}: {finding.kind}")
             shown[backend, finding.kind] += 1
             if shown[backend, finding.kind] <= options.show:
-                small, again = shrunk(seed, backend, finding.kind, options)
-                seeds.write(f"{small}\n{(again or finding).detail}\n")
+                small, again = shrunk(draft, backend, finding.kind, options)
+                tqdm.write(f"{small}\n{(again or finding).detail}\n")
+    print(f"{options.count} kernels, of {lines / options.count:.0f} lines on average")
     for (backend, outcome), count in sorted(tally.items()):
         print(f"{backend}: {count} {outcome}")
     return bool(shown or tally["interpreter", "rejected"])
@@ -78,7 +79,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--backend", action="append", help=f"repeatable; default: {BACKENDS}")
     parser.add_argument("--count", type=int, default=1000, help="how many kernels")
-    parser.add_argument("--seed", type=int, default=0, help="of the first kernel")
+    parser.add_argument("--seed", type=int, default=0, help="another gives other kernels")
+    parser.add_argument("--skip", type=int, default=0, help="start at the kernel of this number")
     parser.add_argument("--size", type=int, default=FULL_SIZE, help="statements in each")
     parser.add_argument("--assemble", action="store_true", help="make GPU binaries too")
     parser.add_argument("--show", type=int, default=1, help="failures of one kind to shrink")

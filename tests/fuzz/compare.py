@@ -129,7 +129,7 @@ def run(case, backend, assemble=False):
     arguments, written = _arguments(case)
     on_gpu = backend.startswith("sim:")
     with _using(backend):
-        built = _kernel(case.source)[(case.programs,)](**arguments, ON_GPU=on_gpu, **case.options)
+        built = _kernel(case.source)[case.grid](**arguments, ON_GPU=on_gpu, **case.options)
         if assemble and on_gpu:
             assert built.asm["cubin" if backend.startswith("sim:sm") else "hsaco"]
     return written

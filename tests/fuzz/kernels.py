@@ -6,17 +6,10 @@ from tests.fuzz.source import Code, Draft
 from tests.fuzz.statements import Statements
 from tests.fuzz.values import DOT_OPERANDS, accumulator_of, bits_of, spread
 
-FULL_SIZE = 8
-
-
-def generate(seed, size=FULL_SIZE):
-    """A kernel of about `size` statements, and the stores of their results."""
-    return Kernels(seed, size).draft(around_products=seed % (3 if size >= 3 else 24) == 0)
-
 
 class Kernels(Statements):
-    def draft(self, around_products):
-        if around_products:
+    def draft(self):
+        if around_products := self.chance(0.3):
             self.aligned = self.chance(0.8)
             statements = self.block(self.chance(0.15)) + self.matmul()
             statements += [store for variable in self.scope for store in self.store(variable)]
@@ -32,7 +25,7 @@ class Kernels(Statements):
         }
         switches = ("bounds_check", "async_copy", "wgmma", "tma", "overlap")
         options |= {switch: False for switch in switches if self.chance(0.08)}
-        return Draft(statements, self.arguments, self.programs, options)
+        return Draft(statements, self.arguments, self.grid, options)
 
     def matmul(self):
         return _Matmul(self).statements()
@@ -104,7 +97,7 @@ class _Matmul:
             f"for {index} in range({trips}):\n    {at} = {table} * {k}": 1.5,
             f"{at} = 0\nfor {index} in range({trips}):\n    {at} += {table} % 2 * {k}": 1,
         }
-        return draw.choices(list(headings), list(headings.values()))[0] + "\n    # and then:"
+        return draw.weighted(list(headings), headings.values()) + "\n    # and then:"
 
     def operand(self, name, shape, starts, sizes, along):
         draw, dtype = self.draw, self.dtype
@@ -184,7 +177,7 @@ class _Matmul:
         if kind == "watched":
             peaks = self.total(draw.name("peaks"), (m,))
             seen = draw.choice((acc, f"{a}.to(bl.{self.wide})"))
-            return draw.sample([Code(plain), Code(f"{peaks} += bl.max({seen}, 1)")], 2)
+            return draw.shuffled([Code(plain), Code(f"{peaks} += bl.max({seen}, 1)")])
         c, p = draw.name("c"), draw.name("p")
         if kind == "gated":
             second = self.total(draw.name("acc"), (m, n))

@@ -1,5 +1,10 @@
-"""Cuts a failing kernel down, a statement or expression at a time, while it fails the same way."""
+"""Cuts a failing kernel down, a statement or expression at a time, while it fails the same way.
 
+Each trial is a compilation, so this works on the kernel's tree, where one trial can drop a whole
+loop, and not on the hundreds of integers that Hypothesis drew.
+"""
+
+import copy
 import math
 import time
 
@@ -7,8 +12,8 @@ from tests.fuzz.source import Code
 
 
 def shrink(draft, fails, seconds):
-    """Changes `draft`. `fails(case)` says whether a smaller case still shows the fault."""
-    deadline = time.process_time() + seconds
+    """A smaller case. `fails(case)` says whether one still shows the fault."""
+    draft, deadline = copy.deepcopy(draft), time.process_time() + seconds
 
     def keeps(container, where, value):
         old, before = container[where], draft.case()
@@ -40,7 +45,7 @@ def shrink(draft, fails, seconds):
         prune(draft.statements)
         for statement in draft.statements:
             simplify(statement)
-    keeps(vars(draft), "programs", 1)
+    keeps(vars(draft), "grid", (1,))
     return draft.case()
 
 

@@ -8,12 +8,18 @@ from typing import NamedTuple
 COMBINERS = {
     "compose": "def compose(a, b, c, d):\n    return a * c, b * c + d\n",
     "earlier": "def earlier(a, b):\n    return bl.where(a != 0, a, b)\n",
+    "greater": "def greater(a, b):\n    return bl.maximum(a, b)\n",
     "least": (
         "def least(a, i, b, j):\n"
         "    first = (a < b) | ((a == b) & (i < j))\n"
         "    return bl.where(first, a, b), bl.where(first, i, j)\n"
     ),
 }
+NUMBERING = (
+    "across, down = bl.num_programs(0), bl.num_programs(1)\n"
+    "pid = (bl.program_id(2) * down + bl.program_id(1)) * across + bl.program_id(0)\n"
+    "pids = across * down * bl.num_programs(2)"
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,7 +55,7 @@ class Case(NamedTuple):
 
     source: str
     arguments: dict
-    programs: int
+    grid: tuple
     options: dict
 
     def __str__(self):
@@ -65,14 +71,17 @@ class Case(NamedTuple):
 class Draft:
     statements: list
     arguments: dict
-    programs: int
+    grid: tuple
     options: dict
 
     def case(self):
         body = indented(self.statements)
+        if len(self.grid) > 1:  # the statements know a program by one number
+            body = body.replace("bl.program_id(0)", "pid").replace("bl.num_programs(0)", "pids")
+            body = f"{indented([NUMBERING])}\n{body}"
         words = set(re.findall(r"\w+", body))
         used = {name: value for name, value in self.arguments.items() if name in words}
         functions = [text for name, text in COMBINERS.items() if name in words]
         functions.append(f"def fuzzed({', '.join([*used, 'ON_GPU: bl.constexpr'])}):\n{body}\n")
         source = "\n\n".join(f"@blockdsl.kernel\n{text}" for text in functions)
-        return Case(source, used, self.programs, dict(self.options))
+        return Case(source, used, self.grid, dict(self.options))

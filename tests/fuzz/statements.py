@@ -16,13 +16,15 @@ from tests.fuzz.values import (
     spread,
 )
 
+GRIDS = ((1, 2), (1, 1, 3), (2, 2), (2, 1, 2), (1, 2, 2), (2, 3))
 SLOTS = 4  # places for a store in a loop, so that later trips do not hide all of the earlier ones
 
 
 class Statements(Values):
-    def __init__(self, seed, size):
-        super().__init__(seed)
-        self.programs = self.choice((1, 2, 3))
+    def __init__(self, roll, size):
+        super().__init__(roll)
+        self.grid = self.choice(GRIDS) if self.chance(0.25) else (self.randint(1, 3),)
+        self.programs = math.prod(self.grid)
         self.names = self.depth = self.loops = 0
         self.room, self.nesting = size, min(size + 1, 3)  # for statements, and of expressions
 
@@ -45,6 +47,7 @@ class Statements(Values):
             weights = {"define": 5, "store": 1, "tile": 2, "atomic": 0.7, "in_place": 1.2}
             weights["update"] = 6 * bool(self.depth and self.scope)
             weights["swap"] = 1.5 * bool(self.depth and self.scope)
+            weights["same_twice"] = 0.4
             weights["leave"] = 0.3 + self.loops
             if self.depth < 2 and self.room >= 0:
                 weights |= {
@@ -85,6 +88,24 @@ class Statements(Values):
         views = [a.text] + [f"bl.flip({a.text})"] * bool(a.shape)
         views += [f"bl.trans({a.text})"] * (len(a.shape) == 2 and a.shape == a.shape[::-1])
         return [Code(f"{a.text}, {b.text} = {b.text}, {self.choice(views)}")]
+
+    def same_twice(self):
+        """A product and a sum may fuse or not, but every use must see the same value."""
+        dtype, shape = self.choice(FLOATS), self.shape() or (self.length,)
+        f, axis = self.name("f"), self.below(len(shape))
+        sum_ = self.choice(
+            ("@0 * 0.1 + @1 * 0.7", "@0 * 0.3 - @1", "(@0 + 0.1) * (@1 + 0.2) + 1.3")
+        )
+        peak = f"({f} == bl.max({f}, {axis}, keep_dims=True)).to(bl.int32)"
+        found = self.choice(
+            (
+                f"bl.broadcast_to(bl.max({peak}, {axis}, keep_dims=True), {shape})",
+                f"({f} == bl.max(bl.join({f}, {f}), {len(shape)})).to(bl.int32)",
+                f"({f} <= bl.associative_scan({f}, {axis}, greater)).to(bl.int32)",
+            )
+        )
+        parts = [self.value(dtype, shape, 1, tame=True) for _ in range(2)]
+        return [Code(f"{f} = {sum_}\n{self.variable('int32', shape)} = {found}", parts)]
 
     def distinct(self, shape):
         """Offsets that differ in every lane, and a number above them all."""
@@ -194,7 +215,7 @@ class Statements(Values):
         kind = self.pick(same=3, shifted=2, shuffled=2)
         span, shift = max(span, other_span) + 16, self.choice((1, 4, 16)) * (kind == "shifted")
         start, memory = f"bl.program_id(0) * {self.number(span)}", self.name("shared")
-        first, second = self.sample([0, shift], 2)
+        first, second = self.shuffled([0, shift])
         read, written = (
             self.argument("shared", (memory, dtype, span * self.programs, at))
             for at in (first, second)
@@ -271,9 +292,16 @@ class Statements(Values):
         move = self.choice([f"{at} += {step}"] * 3 + [f"if {index} % 2 == 1: {at} += {step}"])
         if self.chance(0.1) and address == at:
             move = f"{at} = {self.pointers(self.array('input', dtype), shape)}"
+        lines, trips = [f"{at} = {start} + 64"], self.randint(0, 5)
+        if address != at and self.chance(0.5):  # it goes over 2^31 in all, and never overflows
+            back, sign = self.name("back"), self.choice((1, -1))
+            first, step = (self.number(sign * n) for n in (2**20 - 2**31, 2**29 + 2**28))
+            lines += [f"{at} += {first}", f"{back} = -bl.cast({first}, bl.int64)"]
+            address = f"{array} + {back} + {at}"
+            move = move.replace(f"{at} +=", f"{at} += {step}; {back} -= {step}; {at} +=")
         total = self.variable(dtype, shape)
-        lines = [f"{at} = {start} + 64", f"{total} = bl.zeros({shape}, bl.{dtype})"]
-        lines.append(f"for {index} in range({self.number(self.randint(0, 5))}):")
+        lines.append(f"{total} = bl.zeros({shape}, bl.{dtype})")
+        lines.append(f"for {index} in range({self.number(trips)}):")
         self.small.append(index)
         body = [Code(f"{total} += bl.load({address}, @0)", [self.mask(shape, 1)]), Code(move)]
         body += self.nested(self.randint(0, 1), loop=True)

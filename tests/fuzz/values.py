@@ -4,10 +4,9 @@ So no divisor is zero, no function is approximate, and only tame floats are summ
 may fuse with a sum, multiplied. Nothing looks at the sign of a computed zero or the bits of a NaN.
 """
 
-import collections
 import math
-import random
 
+from tests.fuzz.dice import Dice
 from tests.fuzz.source import Code
 
 SIGNED = ("int8", "int16", "int32", "int64")
@@ -18,6 +17,15 @@ FP8S = ("float8e4nv", "float8e5", "float8e4b8", "float8e5b16")
 COMMON = ("int32", "int32", "float32", "float32", "float16")
 DOT_OPERANDS = ("float16", "float16", "bfloat16", "float32", "int8", "float64", *FP8S[:2])
 POOL_SIZE = 1 << 18
+# An offset's type, and a distance that it can go with room for a pool's size on top.
+FAR = (
+    ("int32", 2**31 - 2**20),
+    ("int32", -(2**31)),
+    ("uint32", 2**31 - 16),
+    ("int64", 2**32 - 16),
+    ("int64", -(2**31) - 7),
+    ("int64", 2**40),
+)
 
 
 def bits_of(dtype):
@@ -38,26 +46,16 @@ def spread(text, axis, rank):
     return f"({text})[{subscript}]" if rank > 1 else f"({text})"
 
 
-class Values(random.Random):
-    def __init__(self, seed):
-        super().__init__(seed)
+class Values(Dice):
+    def __init__(self, roll):
+        super().__init__(roll)
         self.arguments = {}
         self.scope = []  # the variables, as Code
         self.small = ["bl.program_id(0)"]  # int32 scalars from 0 to 15
         self.fusing, self.aligned = self.chance(0.5), self.chance(0.4)
-        # Each kernel has favourites, which finds more than an even mixture of everything does.
-        self.liking = collections.defaultdict(lambda: self.choice((0.2, 1, 1, 1, 4)))
         scale = self.choice([(1, 2, 4, 8), (2, 4, 8, 16, 32), (16, 32, 64), (16, 32, 64, 128)])
-        self.sizes = self.choices(scale, k=3)
+        self.sizes = [self.choice(scale) for _ in range(3)]
         self.length = self.choice((*self.sizes, 32, 128, 256, 1024, 4096))
-
-    def chance(self, probability):
-        return self.random() < probability
-
-    def pick(self, **weights):
-        return self.choices(list(weights), [w * self.liking[name] for name, w in weights.items()])[
-            0
-        ]
 
     def dtype(self):
         return self.choice(COMMON if self.chance(0.5) else (*INTS, *FLOATS, *FLOATS, "int1"))
@@ -66,7 +64,7 @@ class Values(random.Random):
         rank = self.choice((0, 1, 1, 1, 2, 2, 2, 2, 3))
         if rank == 1 and self.chance(0.5):
             return (self.length,)
-        shape = tuple(self.choices(self.sizes, k=rank))
+        shape = tuple(self.choice(self.sizes) for _ in range(rank))
         return shape if math.prod(shape) <= 8192 else shape[:1]
 
     def argument(self, prefix, value):
@@ -109,6 +107,7 @@ class Values(random.Random):
         text = count if self.chance(0.4) else f"({start} + {count})"
         limit = self.choice((size, size // 2 + 1, size + 16, 16, 48, 7))
         wider = self.choice(("int64", "int64", "uint32", "int16", "uint8"))
+        low = self.number(-(2**31))
         lines = {
             "remainder": f"({text} % {self.number(limit)})",
             "quotient": f"({text} // {self.number(self.choice((1, 2, 3, 8, 32)))})",
@@ -125,6 +124,7 @@ class Values(random.Random):
             "widened": f"{text}.to(bl.{wider}).to(bl.int64)",
             "wrapping": f"({text} + {self.number(2**31 - 8)} >> 26 & 63)",
             "hashed": f"({text} * 1103515245 >> 24 & 127)",
+            "wrapped_back": f"(({text} + {low} + {low}) // {self.number(1)})",
             "hinted": f"bl.max_contiguous({text}, {size})",
         }
         return text if self.chance(0.6) else lines[self.pick(**dict.fromkeys(lines, 1))]
@@ -141,15 +141,24 @@ class Values(random.Random):
             return f"{array} + ({' + '.join(terms[1:])})"
         return " + ".join(terms)
 
+    def far(self, array, shape):
+        """Pointers that leave their array by gigabytes, and come back."""
+        offsets = f"({self.pointers('bl.program_id(0)', shape)})"
+        dtype, distance = self.choice(FAR)
+        there = f"{offsets}.to(bl.{dtype}) + bl.cast({self.number(distance)}, bl.{dtype})"
+        back = f"-bl.cast({self.number(distance)}, bl.int64)"
+        return " + ".join([array, *self.shuffled([f"({there})", back])])
+
     def moved(self, array, dtype, shape):
         """Pointers that have been through views, choices or integers."""
         at, count = self.pointers(array, shape), math.prod(shape)
-        rows = 1 << self.randrange(count.bit_length())
+        rows = 1 << self.below(count.bit_length())
         texts = [f"(({at}).to(bl.int64) + {16 * bits_of(dtype)}).to({array}.dtype)"]
         texts += [f"bl.where({self.choice(self.small)} % 2 == 0, {at}, {array} + 16)"]
         texts += [f"bl.reshape({self.pointers(array, (rows, count // rows))}, {shape})"]
+        texts += [self.far(array, shape)] * 3
         if shape:
-            texts += [f"bl.flip({at}, {self.randrange(len(shape))})"]
+            texts += [f"bl.flip({at}, {self.below(len(shape))})"]
             texts += [f"bl.split({self.pointers(array, (*shape, 2))})[1]"]
         if len(shape) == 2:
             texts += [f"bl.trans({self.pointers(array, shape[::-1])})"] * 3
@@ -160,9 +169,9 @@ class Values(random.Random):
             return self.value("int1", shape, depth - 1)
         tests = []
         for _ in range(self.choice((1, 1, 2, 2, 3))):
-            axis, other = (self.randrange(len(shape)) for _ in range(2))
+            axis, other = (self.below(len(shape)) for _ in range(2))
             size = shape[axis]
-            compare = self.choices(("<", "<=", ">=", ">", "!=", "=="), (8, 2, 2, 1, 0.5, 0.3))[0]
+            compare = self.weighted(("<", "<=", ">=", ">", "!=", "=="), (8, 2, 2, 1, 0.5, 0.3))
             high = (size, size // 2 + 1, size + 13, size + 16, size + 5, size - 1)
             limit = self.number(
                 self.choice(high if "<" in compare else (0, 1, 3, size // 4, size // 2))
@@ -179,7 +188,7 @@ class Values(random.Random):
         if self.chance(0.15):
             text = self.moved(array, dtype, shape)
         if depth > 0 and self.chance(0.15):
-            axis = self.randrange(len(shape) or 1)
+            axis = self.below(len(shape) or 1)
             rows = resized(shape, axis, 1) if shape and self.chance(0.6) else shape
             parts.append(self.value(self.choice(INTS), rows, depth - 1))
             text += f" + (@0 & 127).to(bl.int32) * {self.choice((1, 16))}"
@@ -223,7 +232,7 @@ class Values(random.Random):
         if self.chance(0.1):
             text = f"bl.full({shape}, {self.literal(dtype, tame)}, bl.{dtype})"
         elif dtype in INTS and not tame and self.chance(0.35):
-            axis = self.randrange(len(shape) or 1)
+            axis = self.below(len(shape) or 1)
             text = self.choice(
                 [*self.small, self.argument("n", self.choice((-7, 1, 32, 2**31 - 2)))]
             )
@@ -281,12 +290,12 @@ class Values(random.Random):
 
     def view(self, dtype, shape, sub):
         rank, count = len(shape), math.prod(shape)
-        axis = self.randrange(rank or 1)
+        axis = self.below(rank or 1)
         kind = self.pick(
             reshape=2, permute=3, broadcast=4, flip=1, join=1, split=1, cut=1, gather=1
         )
         if kind == "permute" and rank > 1:
-            order = tuple(self.sample(range(rank), rank))
+            order = tuple(self.shuffled(range(rank)))
             return f"bl.permute(@0, {order})", sub(
                 shape=tuple(shape[order.index(a)] for a in range(rank))
             )
@@ -301,7 +310,7 @@ class Values(random.Random):
             text = "bl.interleave(@0, @1)" if axis == rank - 1 else f"bl.cat(@0, @1, dim={axis})"
             return text, sub(shape=half), sub(shape=half)
         if kind == "split" and count <= 4096 and rank < 4:
-            return f"bl.split(@0)[{self.randrange(2)}]", sub(shape=(*shape, 2))
+            return f"bl.split(@0)[{self.below(2)}]", sub(shape=(*shape, 2))
         if kind == "cut" and rank and count <= 4096:
             size = shape[axis]
             cut = self.choice((f":{size}", f"{size}:", "1::2", f"1:{size + 1}"))
@@ -309,7 +318,7 @@ class Values(random.Random):
         if kind == "gather" and rank and count <= 2048:
             source = resized(shape, axis, self.choice((shape[axis], min(self.sizes[0], 4))))
             return f"bl.gather(@0, @1, {axis})", sub(shape=source), sub("int32", shape, False)
-        rows = 1 << self.randrange(count.bit_length())
+        rows = 1 << self.below(count.bit_length())
         return f"bl.reshape(@0, {shape})", sub(shape=self.choice([(count,), (rows, count // rows)]))
 
     def arithmetic(self, dtype, shape, sub):
@@ -340,14 +349,14 @@ class Values(random.Random):
         return text, *(sub(tame=tame) for number in "012" if f"@{number}" in text)
 
     def fold(self, dtype, shape, sub):
-        axis = self.randrange(len(shape) + 1)
+        axis = self.below(len(shape) + 1)
         source = (*shape[:axis], self.choice(self.sizes), *shape[axis:])
         if not shape and self.chance(0.5):
             axis, source = None, self.shape() or (self.length,)
         operand = dtype if dtype != "int1" else "int32"
         scans = shape and (math.prod(source) > 8192 or len(source) > 3 or self.chance(0.3))
         if scans:
-            axis, source, reverse = self.randrange(len(shape)), shape, self.chance(0.3)
+            axis, source, reverse = self.below(len(shape)), shape, self.chance(0.3)
             texts = [f"bl.cumsum(@0, {axis}, {reverse})"] * 2
             texts += [f"bl.associative_scan(@0, {axis}, earlier, {reverse})"]
             if operand in INTS:
