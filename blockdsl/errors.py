@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import sys
 from typing import NamedTuple
 
 
@@ -21,7 +22,10 @@ class Location(NamedTuple):
     caller: Location | None = None
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        ipython = sys.modules.get("IPython")  # it names a notebook's cells, as in "Cell In[3]"
+        shell = ipython and ipython.get_ipython()
+        cell = shell and shell.compile.format_code_name(self.file)
+        return f"{' '.join(cell) if cell else os.path.basename(self.file)}:{self.line}"
 
     def quote(self) -> list[str]:
         """The line's text, with carets under the expression."""
