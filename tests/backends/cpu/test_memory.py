@@ -148,7 +148,7 @@ def test_a_stride_that_wraps_back_into_the_array_faults():
 def firsts_of_pairs(x, out, n):
     i = bl.arange(0, 64)
     wanted = bl.join(bl.full((64,), True, bl.int1), i < n)
-    first, _ = bl.split(bl.load(x + i[:, None] * 9 + bl.arange(0, 2), mask=wanted))
+    first, _ = bl.split(bl.load(x + i[:, None] * 3 + bl.arange(0, 2), mask=wanted))
     bl.store(out + i, first)
 
 
@@ -157,10 +157,10 @@ def test_a_masked_neighbour_on_the_next_page_is_not_read(processor):
     pages, out = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), "int32"), np.zeros(64, "int32")
     usable, barred = np.split(pages, 2)
     assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(barred.ctypes.data), mmap.PAGESIZE, 0)
-    x = usable[-(63 * 9 + 1) :]
+    x = usable[-(63 * 3 + 1) :]
     x[:] = np.arange(x.size)
     blockdsl.kernel(firsts_of_pairs.fn)[(1,)](x, out, 63)
-    np.testing.assert_array_equal(out, x[::9])
+    np.testing.assert_array_equal(out, x[::3])
 
 
 @blockdsl.kernel
