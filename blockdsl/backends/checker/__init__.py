@@ -1,8 +1,11 @@
-"""The interpreter, watching for what is wrong in a kernel even when its result looks right."""
+"""The interpreter, watching for what is wrong in a kernel even when its result looks right.
+
+`races` looks between programs, `lanes` within one, and `doubts` at overflow, division and hints.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,52 +13,79 @@ import numpy as np
 from blockdsl.backends import interpreter
 from blockdsl.backends.base import HOST, Argument, Device, Grid, Options
 from blockdsl.backends.checker.doubts import Doubts
+from blockdsl.backends.checker.lanes import LaneRaces
 from blockdsl.backends.checker.races import Races
 from blockdsl.backends.gpu_driver import Driver
 from blockdsl.backends.host_copies import HostCopies, can_run_on_copies
 from blockdsl.backends.interpreter.machine import Machine
+from blockdsl.backends.interpreter.plan import Plan
 from blockdsl.backends.interpreter.values import Values
 from blockdsl.errors import CompilationError, KernelFault
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import Program, UOp
+from blockdsl.passes.address import written_params
 from blockdsl.passes.driver import Trace
 
 
 class CheckingMachine(Machine):
-    def __init__(
-        self, program: Program, schedule: Schedule, grid: Grid, args: Sequence[Argument]
-    ) -> None:
-        super().__init__(program, schedule, grid, args)
-        self.doubts, self.races = Doubts(), Races(program, self.memory)
+    def __init__(self, program: Program, plan: Plan, grid: Grid, args: Sequence[Argument]) -> None:
+        super().__init__(program, plan, grid, args)
+        self.doubts = Doubts(self.memory)
+        self.races = Races(program, self.memory)
+        self.lane_races = LaneRaces(self.memory)
+        # Only memory that may be written can have a race. The last entry is for position -1.
+        written = {program.params[position].arg.overlap for position in written_params(program)}
+        self.watched = np.array([*(param.arg.overlap in written for param in program.params), True])
 
-    def run_program(self, program_id: Grid) -> None:
-        self.doubts.program_id = program_id
+    def run_program(self, program_id: Grid) -> Iterator[UOp]:
         self.races.start_program(program_id)
-        super().run_program(program_id)
+        self.lane_races.forget_loads()
+        yield from super().run_program(program_id)
+        self.races.end_program(program_id)
 
     def step(self, node: UOp, operands: Values) -> Any:
-        if node.is_effect:
-            self.doubts.use(node, operands)
-        if node.op in Group.CONTROL or node.op is Op.RESULT:
-            return super().step(node, operands)  # values pass through with their doubts
+        if node.op is Op.RESULT:  # a tuple's member has its doubts already
+            return super().step(node, operands)
+        self.doubts.use(node, operands)
         plain = [np.asarray(operand) for operand in operands]
         if node.op is Op.ASSUME and not plain[0].all():
             cause = f"the condition of `assume` is false in program {self.memory.program_id}"
             raise KernelFault(cause, "The compiler may rely on it: mend it or remove it.", node.loc)
-        if node.op in Group.MEMORY and plain[1].any():
-            self.races.access(node, plain[0][plain[1]], plain[2][plain[1]])
+        if node.op is Op.BARRIER:
+            self.lane_races.forget_loads()
+        elif node.op in Group.MEMORY:
+            pointers, mask, values = plain[:3]
+            self._look_for_races(node, pointers[mask], values[mask])
         return self.doubts.attach(node, operands, super().step(node, plain))
 
-    def is_true(self, condition: Array) -> bool:
-        self.doubts.decide(condition)
-        return bool(condition)
+    def decide(self, scalar: Array) -> int:
+        self.doubts.decide(scalar)
+        return super().decide(scalar)
+
+    def _look_for_races(self, access: UOp, pointers: Array, values: Array) -> None:
+        if not self.watched[pointers["position"]].any():
+            return
+        self.memory.addresses(access, pointers)  # a stray access is reported as that
+        matters = np.ones(len(pointers), bool)
+        if access.op is Op.LOAD:
+            self.lane_races.load(access, pointers)
+        elif access.op is Op.STORE:
+            # Whatever the order, a store of what is there already changes nothing.
+            matters = _bits(self.memory.load(access, pointers)) != _bits(values)
+            self.lane_races.store(access, pointers, _bits(values), matters)
+        self.races.access(access, pointers, matters)
+
+
+def _bits(values: Array) -> Array:
+    """Flat values of any type, pointers too, as unsigned integers."""
+    numbers = values["address"] if values.dtype.names else values
+    return np.ascontiguousarray(numbers).view(f"u{numbers.itemsize}")
 
 
 class Checked(interpreter.Interpreted):
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
-        CheckingMachine(self.program, self.schedule, grid, args).run()
+        CheckingMachine(self.program, self.plan, grid, args).run()
 
 
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> Checked:

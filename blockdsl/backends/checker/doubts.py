@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from blockdsl.backends.base import Grid
+from blockdsl.backends.interpreter.memory import Memory
 from blockdsl.backends.interpreter.values import Values, pure_values
 from blockdsl.errors import KernelFault
 from blockdsl.ir import dtypes
@@ -24,13 +24,15 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.uop import UOp
 
 _WRAPPING = {Op.ADD: np.add, Op.SUB: np.subtract, Op.MUL: np.multiply, Op.NEG: np.negative}
-_KEEP_OVERFLOW = {*_WRAPPING, *Group.MOVEMENT, Op.INDEX, Op.WHERE, Op.HINT, Op.CAST, Op.BITCAST}
+_KEEP_OVERFLOW = Group.SUM | {Op.INDEX, Op.HINT, Op.CAST, Op.BITCAST}
 
 # A lane's mark is 0, the number of the node that overflowed, or that of another node plus _FIRM.
 _FIRM = 1 << 30
 
 
 class Marked(np.ndarray[Any, Any]):
+    """A value with a mark for each lane, not all 0."""
+
     marks: Array
 
 
@@ -39,6 +41,7 @@ def _marks(value: Array) -> Array:
 
 
 def _firm(marks: Array) -> Array:
+    """`marks`, less those of overflows."""
     return np.where(marks >= _FIRM, marks, 0)
 
 
@@ -49,21 +52,42 @@ def _overflows(node: UOp, operands: Values, result: Array) -> Array:
 
 
 def _hint_is_false(node: UOp, value: Array) -> bool:
+    kind, figures = node.arg
     step = dtypes.pointee(node.dtype).itemsize if node.dtype.is_ptr() else 1
     numbers = np.atleast_1d(value["address"] if node.dtype.is_ptr() else value)
     if not node.dtype.is_floating():
         numbers = numbers.astype(np.int64)
-    for axis, figure in enumerate(node.arg.values):
-        rows = np.moveaxis(numbers, axis, -1)
-        gaps = np.diff(rows, prepend=rows[..., :1])
-        if node.arg.kind == "multiple_of":
-            wrong = (gaps != step) & (rows % figure != 0)
-        else:
-            wanted = step if node.arg.kind == "max_contiguous" else 0
-            wrong = (gaps != wanted) & (np.arange(rows.shape[-1]) % figure != 0)
-        if wrong.any():
-            return True
-    return False
+    # For each axis, how far each element is from the one before it; the first, from itself.
+    gaps = [np.diff(numbers, 1, axis, numbers.take([0], axis)) for axis in range(numbers.ndim)]
+    if kind == "multiple_of":  # it speaks of the first element of each run, along whichever axis
+        starts = numbers[np.all([gap != step for gap in gaps], axis=0)]
+        return any((starts % figure).any() for figure in figures)
+    wanted = step if kind == "max_contiguous" else 0
+    places = list(np.indices(numbers.shape))
+    return any(
+        ((gap != wanted) & (place % figure != 0)).any()
+        for gap, place, figure in zip(gaps, places, figures)
+    )
+
+
+def _settled(node: UOp, operands: Values, marks: list[Array]) -> Array:
+    """The lanes in which one unmarked operand decides the result, as a 0 does a product."""
+    if node.op in (Op.AND, Op.MUL):
+        decisive = [operand == 0 for operand in operands]
+    elif node.op is Op.OR and node.dtype.is_bool():
+        decisive = list(operands)
+    else:
+        return np.asarray(False)
+    return np.asarray(decisive[0] & (marks[0] == 0) | decisive[1] & (marks[1] == 0))
+
+
+def _keeps_overflow(node: UOp) -> bool:
+    if node.op not in (Op.CAST, Op.BITCAST) or node.dtype.is_ptr():
+        return node.op in _KEEP_OVERFLOW
+    # Between int32 and uint32 a wrapped value is exact: the offsets from 2**31 are written so.
+    return node.dtype.is_int() and (
+        node.dtype.bits == 64 or node.dtype.bits > node.src[0].dtype.bits
+    )
 
 
 def _inherited(node: UOp, operands: Values, marks: list[Array]) -> Array:
@@ -84,21 +108,15 @@ def _inherited(node: UOp, operands: Values, marks: list[Array]) -> Array:
     if node.op is Op.SCAN:
         turn = functools.partial(np.flip, axis=node.arg.axis if node.arg.reverse else ())
         return _firm(turn(np.maximum.accumulate(turn(merged), node.arg.axis)))
-    if node.op in (Op.AND, Op.OR, Op.MUL) and node.dtype.is_int():
-        settles = [(x != 0 if node.op is Op.OR else x == 0) for x in operands]
-        if node.op is not Op.OR or node.dtype.is_bool():  # a trusted operand may settle it alone
-            merged = np.where(
-                settles[0] & (marks[0] == 0) | settles[1] & (marks[1] == 0), 0, merged
-            )
-    if node.op in (Op.CAST, Op.BITCAST) and not node.dtype.is_ptr():
-        widens = node.dtype.is_int_signed() and node.dtype.bits > node.src[0].dtype.bits
-        return merged if widens else _firm(merged)
-    return merged if node.op in _KEEP_OVERFLOW else _firm(merged)
+    merged = np.where(_settled(node, operands, marks), 0, merged)
+    return merged if _keeps_overflow(node) else _firm(merged)
 
 
 class Doubts:
-    def __init__(self) -> None:
-        self.program_id: Grid = (0, 0, 0)
+    """One launch's marks. `numbers` has the number of each node that has marked a lane."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
         self.numbers: dict[UOp, int] = {}
 
     def attach(self, node: UOp, operands: Values, result: Any) -> Any:
@@ -114,14 +132,12 @@ class Doubts:
         elif node.op in (Op.IDIV, Op.MOD) and node.dtype.is_int():
             marks = self._mark(marks, plain[1] == 0, node, _FIRM)
         elif node.op is Op.HINT:
-            marks = self._mark(
-                marks, np.full(node.shape, _hint_is_false(node, result)), node, _FIRM
-            )
+            lanes = np.full(node.shape, _hint_is_false(node, result))
+            marks = self._mark(marks, lanes, node, _FIRM)
         if marks is None or not marks.any():
             return result
-        marked = [
-            np.asarray(x).view(Marked) for x in (result if node.op in Group.FOLD else [result])
-        ]
+        members = result if node.op in Group.FOLD else [result]
+        marked = [np.asarray(member).view(Marked) for member in members]
         for member in marked:
             member.marks = marks
         return marked if node.op in Group.FOLD else marked[0]
@@ -134,19 +150,20 @@ class Doubts:
         earlier = 0 if marks is None else marks
         return np.where(lanes & (earlier <= level), mark, earlier)
 
-    def use(self, effect: UOp, operands: Values) -> None:
-        """Fault if an effect is about to act on a marked lane."""
-        if effect.op in (Op.FOR, Op.ASSERT):
+    def use(self, node: UOp, operands: Values) -> None:
+        """Fault if `node` is an effect that is about to act on a marked lane."""
+        if node.op is Op.ASSERT:
             self.decide(operands[0])
-        elif effect.op in Group.MEMORY and any(isinstance(x, Marked) for x in operands):
+        elif node.op in Group.MEMORY and any(isinstance(x, Marked) for x in operands):
             pointers, mask, *values = operands
             live = np.asarray(mask)
             self.decide(mask)
-            self._report(_marks(pointers)[live], effect)
-            for value in values if effect.op is not Op.LOAD else ():
-                self._report(_firm(_marks(value)[live]), effect)
+            self._report(_marks(pointers)[live], node)
+            for value in values if node.op is not Op.LOAD else ():
+                self._report(_firm(_marks(value)[live]), node)
 
     def decide(self, condition: Array) -> None:
+        """Fault if a marked value is about to steer the program, or to mask an access."""
         if isinstance(condition, Marked):
             self._report(_firm(condition.marks), None)
 
@@ -155,7 +172,7 @@ class Doubts:
             return
         node = list(self.numbers)[int(marks.max()) % _FIRM - 1]
         use = f"the {access.op.name.lower()} at {access.loc}" if access else "a mask or a condition"
-        program = f"in program {self.program_id}"
+        program = f"in program {self.memory.program_id}"
         if node.op is Op.HINT:
             figures = ", ".join(map(str, node.arg.values))
             cause = f"the hint `{node.arg.kind}` of {figures} is false {program}"

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 from blockdsl.backends.base import Argument, Binary, Device, Grid, Options
 from blockdsl.backends.interpreter.machine import Machine
+from blockdsl.backends.interpreter.plan import Plan
 from blockdsl.backends.interpreter.values import REFERENCE_FUNCTIONS
 from blockdsl.errors import CompilationError
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
-from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.passes.driver import Pass, Trace, run_passes
 
@@ -45,13 +45,13 @@ class Interpreted(Binary):
     """Unlike any other binary, it is UOps, and is never kept on disk."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.schedule = program, Schedule(program.body)
+        self.program, self.plan = program, Plan(program.body)
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         return {}
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
-        Machine(self.program, self.schedule, grid, args).run()
+        Machine(self.program, self.plan, grid, args).run()
 
 
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> Interpreted:

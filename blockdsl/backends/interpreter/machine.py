@@ -1,78 +1,136 @@
-"""Runs a program's regions and effects, for each program of a grid in turn."""
+"""Runs a program's regions and effects, for each program of a grid in turn.
+
+A program runs to its end unless it *waits*: a trip of a `while` changes neither memory nor what the
+loop carries, so that only another program can end the loop. The later programs then start, and
+those that wait take turns. That is why regions run as generators.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from blockdsl.backends.base import Argument, Buffer, Grid
 from blockdsl.backends.interpreter.memory import Memory, pointers_to
+from blockdsl.backends.interpreter.plan import Plan
 from blockdsl.backends.interpreter.values import Values, pure_values
 from blockdsl.backends.print_lines import print_line
-from blockdsl.errors import failed_assertion
+from blockdsl.errors import KernelFault, failed_assertion
 from blockdsl.ir import numerics
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import Program, Region, UOp
 
-# A rule is called with the machine and the values of the node's sources, less its regions.
-steps = Rules[Any]()
+Known = dict[UOp, Any]  # one program's values
+Running = Generator[UOp, None, Values]  # yields the loop that it waits in, and returns its results
+
+# A rule is called with the machine and the values of the node's sources.
+_launch_rules = Rules[Any]()
+
+
+class _Started(NamedTuple):
+    program_id: Grid
+    waits: Iterator[UOp]
 
 
 class Machine:
-    """One launch."""
+    """One launch. The checker overrides `run_program`, `step` and `decide`."""
 
-    def __init__(
-        self, program: Program, schedule: Schedule, grid: Grid, args: Sequence[Argument]
-    ) -> None:
-        self.program, self.schedule, self.grid = program, schedule, grid
+    def __init__(self, program: Program, plan: Plan, grid: Grid, args: Sequence[Argument]) -> None:
+        self.program, self.plan, self.grid = program, plan, grid
         self.memory = Memory(program.params, args)
-        self.values: dict[UOp, Any] = {
-            param: pointers_to(arg.address, position)
-            if isinstance(arg, Buffer)
-            else numerics.from_scalar(arg, param.dtype)
-            for position, (param, arg) in enumerate(zip(program.params, args, strict=True))
-        }
+        self._given: Known = dict(plan.constants)
+        for position, (param, arg) in enumerate(zip(program.params, args, strict=True)):
+            if isinstance(arg, Buffer):
+                self._given[param] = pointers_to(arg.address, position)
+            else:
+                self._given[param] = numerics.from_scalar(arg, param.dtype)
 
     def run(self) -> None:
+        width, height, depth = self.grid
+        ids = ((x, y, z) for z in range(depth) for y in range(height) for x in range(width))
         with np.errstate(all="ignore"):
-            for z, y in itertools.product(range(self.grid[2]), range(self.grid[1])):
-                for x in range(self.grid[0]):
-                    self.run_program((x, y, z))
+            waiting = self._take_turns(_Started(each, self.run_program(each)) for each in ids)
+            while waiting:
+                version = self.memory.version
+                waiting = self._take_turns(waiting)
+                if waiting and self.memory.version == version:
+                    first, loop = next(iter(waiting.items()))
+                    raise KernelFault(
+                        f"deadlock: program {first.program_id} waits for ever",
+                        "This loop changes nothing, and every other program waits or has ended.",
+                        loop.loc,
+                    )
 
-    def run_program(self, program_id: Grid) -> None:
-        self.memory.program_id = program_id
-        self.run_region(self.program.body, ())
+    def _take_turns(self, programs: Iterable[_Started]) -> dict[_Started, UOp]:
+        """Run each until it ends or waits; give those that wait, with their loops."""
+        waiting = {}
+        for started in programs:
+            self.memory.program_id = started.program_id
+            if (loop := next(started.waits, None)) is not None:
+                waiting[started] = loop
+        return waiting
 
-    def run_region(self, region: Region, args: Values) -> list[Array]:
-        values = self.values
-        values.update(zip(region.args, args))
-        for node in self.schedule[region]:
-            if not (node.op in (Op.PARAM, Op.CONST) and node in values):
-                operands = [values[x] for x in node.src if x.op is not Op.REGION]
-                values[node] = self.step(node, operands)
-        return [values[result] for result in region.results]
+    def run_program(self, program_id: Grid) -> Iterator[UOp]:
+        yield from self._run_region(self.program.body, (), dict(self._given))
 
     def step(self, node: UOp, operands: Values) -> Any:
+        """The value of any node but a loop or a branch."""
         value = None if node.is_effect else pure_values.apply(node, operands)
-        return steps.apply(node, self, operands) if value is None else value
+        return _launch_rules.apply(node, self, operands) if value is None else value
 
-    def is_true(self, condition: Array) -> bool:
-        return bool(condition)
+    def decide(self, scalar: Array) -> int:
+        """A condition or a count of trips, as it steers the program."""
+        return int(scalar)
+
+    def _run_region(self, region: Region, args: Values, known: Known) -> Running:
+        known.update(zip(region.args, args))
+        for node, sources, drops in self.plan.steps[region]:
+            operands = [known[source] for source in sources]
+            if node.op is Op.IF:
+                taken = node.regions[0 if self.decide(operands[0]) else 1]
+                known[node] = yield from self._run_region(taken, (), known)
+            elif node.op is Op.FOR:
+                known[node] = yield from self._run_for(node, operands, known)
+            elif node.op is Op.WHILE:
+                known[node] = yield from self._run_while(node, operands, known)
+            else:
+                known[node] = self.step(node, operands)
+            for dead in drops:
+                del known[dead]
+        return [known[result] for result in region.results]
+
+    def _run_for(self, loop: UOp, operands: Values, known: Known) -> Running:
+        trips, carried = operands[0], operands[1:]
+        for counter in range(self.decide(trips) % (1 << loop.src[0].dtype.bits)):
+            args = [np.asarray(counter).astype(trips.dtype), *carried]
+            carried = yield from self._run_region(loop.body, args, known)
+        return carried
+
+    def _run_while(self, loop: UOp, carried: Values, known: Known) -> Running:
+        while True:
+            version, before = self.memory.version, carried
+            *carried, again = yield from self._run_region(loop.body, before, known)
+            if not self.decide(again):
+                return carried
+            if self.memory.version == version and all(map(_same_bits, before, carried)):
+                yield loop
 
 
-@steps.rule(Pat((Op.PROGRAM_ID, Op.NUM_PROGRAMS)))
+def _same_bits(a: Array, b: Array) -> bool:
+    return a is b or a.tobytes() == b.tobytes()
+
+
+@_launch_rules.rule(Pat((Op.PROGRAM_ID, Op.NUM_PROGRAMS)))
 def _grid(machine: Machine, values: Values, node: UOp) -> Array:
     sizes = machine.memory.program_id if node.op is Op.PROGRAM_ID else machine.grid
     return np.asarray(sizes[node.arg], np.int32)
 
 
-@steps.rule(Pat(Group.MEMORY))
+@_launch_rules.rule(Pat(Group.MEMORY))
 def _access(machine: Machine, values: Values, node: UOp) -> Array:
     pointers, mask, *data = values
     result = np.array(data[0]) if node.op is Op.LOAD else np.zeros_like(data[0])
@@ -87,34 +145,13 @@ def _access(machine: Machine, values: Values, node: UOp) -> Array:
     return result
 
 
-@steps.rule(Pat(Op.FOR))
-def _for(machine: Machine, values: Values, node: UOp) -> Values:
-    trips, *carried = values
-    for counter in range(int(trips) % (1 << node.src[0].dtype.bits)):
-        carried = machine.run_region(node.body, [np.asarray(counter).astype(trips.dtype), *carried])
-    return carried
-
-
-@steps.rule(Pat(Op.WHILE))
-def _while(machine: Machine, values: Values, node: UOp) -> Values:
-    while True:
-        *values, again = machine.run_region(node.body, values)
-        if not machine.is_true(again):
-            return values
-
-
-@steps.rule(Pat(Op.IF))
-def _if(machine: Machine, values: Values, node: UOp) -> Values:
-    return machine.run_region(node.regions[0 if machine.is_true(values[0]) else 1], ())
-
-
-@steps.rule(Pat(Op.ASSERT))
+@_launch_rules.rule(Pat(Op.ASSERT))
 def _assert(machine: Machine, values: Values, node: UOp) -> None:
     if not values[0].all():
         raise failed_assertion(node.arg, machine.memory.program_id, node.loc)
 
 
-@steps.rule(Pat(Op.PRINT))
+@_launch_rules.rule(Pat(Op.PRINT))
 def _print(machine: Machine, values: Values, node: UOp) -> None:
     for index in np.ndindex(node.src[0].shape if node.src else ()):
         cells = [

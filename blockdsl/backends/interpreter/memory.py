@@ -32,18 +32,24 @@ def pointers_to(addresses: ArrayLike, position: ArrayLike = -1) -> Array:
     return pointers
 
 
+def element_size(access: UOp) -> int:
+    return pointee(access.src[0].dtype).itemsize
+
+
 class Memory:
     """Each method takes an access's node and its live lanes, as flat arrays."""
 
     def __init__(self, params: Sequence[UOp], args: Sequence[Argument]) -> None:
         self.params, self.args = params, args
-        self.program_id = (0, 0, 0)
+        self.program_id = (0, 0, 0)  # of the program that is running
+        self.version = 0  # goes up with every store, and every atomic that changes something
+        # The last limits are those of position -1: all of memory.
         limits = [(a.low, a.high) if isinstance(a, Buffer) else (0, 0) for a in args]
         self.low, self.high = np.array([*limits, (-(2**63), 2**63 - 1)], np.int64).T
 
     def addresses(self, node: UOp, pointers: Array) -> Array:
         """The int64 addresses of `pointers`, all inside their allocations."""
-        size = pointee(node.src[0].dtype).itemsize
+        size = element_size(node)
         addresses, positions = pointers["address"], pointers["position"]
         stray = (addresses < self.low[positions]) | (addresses > self.high[positions] - size)
         if stray.any():
@@ -56,6 +62,16 @@ class Memory:
             access = node.op.name.lower()
             raise out_of_bounds(access, name, offset, extent, self.program_id, node.loc)
         return addresses
+
+    def describe(self, node: UOp, pointer: Array) -> str:
+        """Where one lane points, in the user's terms."""
+        address, position = int(pointer["address"]), int(pointer["position"])
+        if position < 0:
+            return f"address {address:#x}"
+        buffer = self.args[position]
+        assert isinstance(buffer, Buffer)
+        offset = (address - buffer.address) // element_size(node)
+        return f"offset {offset} of `{self.params[position].arg.name}`"
 
     def _window(self, node: UOp, pointers: Array) -> tuple[Array, Array]:
         """An array with an element starting at each byte that is in reach, and the lanes in it."""
@@ -74,10 +90,12 @@ class Memory:
     def store(self, node: UOp, pointers: Array, values: Array) -> None:
         window, lanes = self._window(node, pointers)
         window[lanes] = values["address"] if node.src[2].dtype.is_ptr() else values
+        self.version += 1
 
     def atomic(self, node: UOp, pointers: Array, *operands: Array) -> Array:
         """In rounds, each of which takes the first waiting lane of every address."""
         window, lanes = self._window(node, pointers)
+        before = window[lanes].tobytes()
         old, order = np.empty_like(operands[0]), np.argsort(lanes, kind="stable")
         _, starts, counts = np.unique(lanes[order], return_index=True, return_counts=True)
         for turn in range(counts.max()):
@@ -86,6 +104,7 @@ class Memory:
             old[now] = window[lanes[now]]
             if node.arg.kind != "load":
                 window[lanes[now]] = _updated(node, old[now], *(x[now] for x in operands))
+        self.version += window[lanes].tobytes() != before
         return old
 
 

@@ -90,6 +90,37 @@ FINDINGS = {
         "if pid == 0:\n    bl.store(out, 0)  #?\nbl.atomic_add(out, 1, sem='relaxed')  #!",
         "this atomic in program (1, 0, 0)",
     ),
+    "zeroed before an atomic that acquires": (
+        "if pid == 0:\n    bl.store(out, 0)  #?\nbl.atomic_add(out, 1)  #!",
+        "this atomic in program (1, 0, 0)",
+    ),
+    "set by all, then changed by one": (
+        "bl.store(out, 5)  #?\nif pid == 3:\n    bl.store(out, 6)  #!",
+        "store in program (2, 0, 0)",
+    ),
+    "histogram": (
+        "j = pid * 16 + i // 2\nold = bl.load(out + j)\nbl.store(out + j, old + 1)  #!",
+        "from the load at user.py:10, so an update is lost",
+    ),
+    "histogram in a loop, with a limit": (
+        "for t in range(2):\n    p = out + pid * 16 + bl.load(x + i) % 16\n"
+        "    bl.store(p, bl.minimum(bl.load(p).to(bl.float32) + 1, 9), i < 17)  #!",
+        "race on offset 1 of `out`: two lanes",
+    ),
+    "histogram between programs": (
+        "old = bl.load(out + i)  #!\nbl.store(out + i, old + 1)  #?",
+        "this load in program (1, 0, 0)",
+    ),
+    "read before the wait": (
+        "bl.store(x + pid, 0)  #?\nbl.atomic_add(flags, 1, sem='release')\n"
+        "while bl.atomic_add(flags, 0, sem='relaxed') < 4:\n    pass\n"
+        "bl.store(out + pid, bl.load(x + 3 - pid))  #!",
+        "this load in program (3, 0, 0)",
+    ),
+    "lock never released": (
+        "while bl.atomic_cas(flags, 0, 1) == 1:  #!\n    pass",
+        "deadlock: program (1, 0, 0)",
+    ),
     "the last program reads": (
         "bl.store(out + pid, 5)  #?\nif pid == 3:\n    bl.store(flags, bl.load(out + 1))  #!",
         "store in program (1, 0, 0)",
@@ -122,6 +153,25 @@ FINDINGS = {
         "row = (pid * big).to(bl.int64)  #!\nbl.store(flags + pid, bl.load(x + row, pid > 1))",
         "overflow",
     ),
+    "widened to unsigned too late": (
+        "row = (pid * big * 4).to(bl.uint64)  #!\nbl.store(flags + pid, bl.load(x + row))",
+        "int32 overflow",
+    ),
+    "added to a bare address": (
+        "skip = pid * big * 4  #!\np = (x.to(bl.int64) + skip).to(bl.pointer_type(bl.int32))\n"
+        "bl.store(flags + pid, bl.load(p))",
+        "int32 overflow",
+    ),
+    "start of a loop": (
+        "start = pid * big * 4  #!\nfor j in range(start, start + 2):\n"
+        "    bl.store(flags + pid, bl.load(x + j))",
+        "int32 overflow",
+    ),
+    "carried pointers": (
+        "p = x + i\nfor _ in range(2):\n    bl.store(out + at, bl.load(p), at < n)\n"
+        "    p += big * 4  #!",
+        "int32 overflow",
+    ),
     "carried sum": (
         "j = 0\nfor _ in range(4):\n    j += big  #!\nbl.store(out + j + pid, 1)",
         "overflow",
@@ -129,6 +179,11 @@ FINDINGS = {
     "multiple_of": (
         "j = bl.multiple_of(pid * 8, 16)  #!\nbl.store(out + j, 1)",
         "`multiple_of` of 16",
+    ),
+    "multiple_of, of rows": (
+        "j = bl.multiple_of(i[:, None] * 2 + bl.arange(0, 2) + 1, (1, 2))  #!\n"
+        "bl.store(flags + pid, bl.sum(bl.load(x + j)))",
+        "`multiple_of` of 1, 2",
     ),
     "max_contiguous": (
         "j = bl.max_contiguous(i % 12, 32)  #!\nbl.store(out + at, bl.load(x + j), at < n)",
@@ -142,6 +197,10 @@ FINDINGS = {
     "quotient stored": ("v = n // i  #!\nbl.store(out + at, v + 1, at < n)", "division by zero"),
     "remainder summed": (
         "v = at % zero  #!\nbl.store(out + pid, bl.sum(v.to(bl.float32)))",
+        "division by zero",
+    ),
+    "quotient counts trips": (
+        "v = n // zero  #!\nfor _ in range(v):\n    bl.store(out + pid, 1)",
         "division by zero",
     ),
     "quotient decides": (
@@ -179,6 +238,50 @@ CLEAN = {
         "bl.atomic_xchg(flags + pid, 1, sem='release')",
         6,
     ),
+    "look ahead": (
+        "total = 0\nif pid < 3:\n    while bl.atomic_cas(flags + pid + 1, 1, 1) == 0:\n"
+        "        pass\n    total = bl.load(out + pid + 1)\n"
+        "bl.store(out + pid, total + pid)\nbl.atomic_xchg(flags + pid, 1)",
+        6,
+    ),
+    "barriers across the grid": (
+        "v = pid\nfor t in range(4):\n    bl.store(x + t * 4 + pid, v)\n"
+        "    bl.atomic_add(flags + t, 1, sem='release')\n"
+        "    while bl.atomic_add(flags + t, 0, sem='acquire') < 4:\n        pass\n"
+        "    v += bl.load(x + t * 4 + (pid + 1) % 4)\nbl.store(out + pid, v)",
+        28,
+    ),
+    "repeated maximum": (
+        "p = out + pid * 16 + i // 2\nbl.store(p, bl.maximum(bl.load(p), 3))",
+        3,
+    ),
+    "repeated update after a barrier": (
+        "p = out + pid * 16 + i // 2\nv = bl.load(p)\nbl.debug_barrier()\nbl.store(p, v + 1)",
+        1,
+    ),
+    "repeated lanes masked off": (
+        "p = out + pid * 16 + i // 2\nbl.store(p, bl.load(p) + 1, i % 2 == 0)",
+        1,
+    ),
+    "repeated lanes from another array": (
+        "j = pid * 16 + i // 2\nbl.store(out + j, bl.load(x + j) + 1)\nbl.store(x + j, 0)",
+        2,
+    ),
+    "updates merged first": (
+        "j = i // 2\np = out + pid * 16 + j\n"
+        "bl.store(p, bl.load(p) + bl.sum((j[:, None] == j).to(bl.int32), 1))",
+        2,
+    ),
+    "multiple_of on both axes of a tile": (
+        "j = bl.multiple_of(i[:, None] * 2 + bl.arange(0, 2), (2, 2))\n"
+        "bl.store(out + pid, bl.max(bl.load(x + j)))",
+        64,
+    ),
+    "division times a mask": (
+        "bl.store(out + at, (n // i).to(bl.float32) * (i > 0) + 4, at < n)",
+        4,
+    ),
+    "an infinity": ("bl.store(out + at, bl.minimum(n / i, 200), at < n)", 200),
     "wrapping hash": ("bl.store(out + at, bl.load(x + ((at * big + 3) & 63)), at < n)", 4),
     "overflow masked off": ("bl.store(out + at, bl.load(x + i * big, i == 0), at < n)", 1),
     "division masked off": ("bl.store(out + at, n // (31 - i), (i < 31) & (at < n))", 3),
