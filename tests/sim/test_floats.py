@@ -135,10 +135,12 @@ def test_special_cases_of_float32(opcode, operands, want):
 @pytest.mark.parametrize(
     ("name", "function", "span", "bound"),
     [
-        ("sin", np.sin, (-math.pi, math.pi), 2**-20.9),
+        ("sin", np.sin, (-2 * math.pi, 2 * math.pi), 2**-20.5),
+        ("cos", np.cos, (-2 * math.pi, 2 * math.pi), 2**-20.5),
+        ("sin", np.sin, (-100 * math.pi, 100 * math.pi), 2**-14.7),
         ("cos", np.cos, (-100 * math.pi, 100 * math.pi), 2**-14.7),
         ("lg2", np.log2, (0.5, 2), 2**-22),
-        ("tanh", np.tanh, (0.6, 3), 2**-12),
+        ("tanh", np.tanh, (0.6, 3), 2**-11 / 2),  # the bound is relative, and these are above 1/2
     ],
 )
 def test_loose_approximations_use_some_of_their_bound(name, function, span, bound):
@@ -151,6 +153,12 @@ def test_a_nan_result_is_canonical():
     infinity = np.array([INF], "f4")
     assert evaluate("sub.f32", "u4", infinity, infinity)[0] == 0x7FFFFFFF
     assert evaluate("cvt.rn.bf16.f32", "u2", -np.array([NAN], "f4"))[0] == 0x7FFF
+    assert evaluate("rcp.approx.ftz.f64", "u8", np.array([NAN]))[0] == 0x7FFFFFFF << 32
+
+
+def test_abs_and_neg_do_not_set_the_sign_of_a_nan():
+    assert evaluate("neg.f32", "u4", np.array([NAN], "f4"))[0] == 0x7FFFFFFF
+    assert evaluate("abs.f64", "u8", -np.array([NAN]))[0] == 0xFFF8 << 48
 
 
 def test_comparisons_and_classes():

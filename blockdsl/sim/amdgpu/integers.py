@@ -190,10 +190,14 @@ def count_bits(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("bitreverse", "bswap")
 def reverse(decoder: Decoder, call: Call) -> Value:
+    scalar = call.type[0]
+    spare = 8 * scalar.dtype.itemsize - scalar.bits  # these bits come out at the low end
+
     def function(x: Array) -> Array:
         if call.name.startswith("bitreverse"):
             x = np.packbits(np.unpackbits(x.copy().view(np.uint8)), bitorder="little").view(x.dtype)
-        return x.byteswap()
+        turned: Array = x.byteswap() >> spare
+        return turned
 
     return decoder.elementwise(call.type, function, *call.args)
 

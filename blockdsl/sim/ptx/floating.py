@@ -2,7 +2,8 @@
 
 An approximate instruction stays within the manual's error bound and keeps its special cases. Where
 that bound is a few ulp it gives the nearest value. Where it is looser (`sin`, `cos`, `lg2` near 1,
-`tanh`) the result is about as coarse as allowed, so that code which needs more is caught.
+`tanh`) the result uses a quarter of it or more, so that code which needs more is caught.
+docs/simulator.md lists the bounds.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ def _to_multiple(x: Array, unit: Array | float) -> Array:
 def _wave(function: Compute, x: Array) -> Array:
     """The error is absolute, and grows with the angle, which is made turns in float32 first."""
     turns = (x / math.tau).astype(np.float32).astype(np.float64)
-    return _to_multiple(function(np.fmod(turns, 1) * math.tau), 2.0**-22)
+    return _to_multiple(function(np.fmod(turns, 1) * math.tau), 2.0**-21)
 
 
 def _logarithm(x: Array) -> Array:
@@ -156,7 +157,13 @@ def _divide_fast(a: Array, b: Array) -> Array:
 
 def _on_upper_half(compute: Compute) -> Compute:
     """The quick float64 approximations read and write only a register's upper 32 bits."""
-    return lambda a: compute(a >> 32 << 32) >> 32 << 32
+
+    def quick(a: Array) -> Array:
+        result = compute(a >> 32 << 32)
+        bits: Array = np.where(np.isnan(F64.decode(result)), ~F64.sign, result) >> 32 << 32
+        return bits
+
+    return quick
 
 
 @operation(*_APPROXIMATE)
@@ -174,9 +181,14 @@ def _approximate(modifiers: Modifiers) -> Operation:
 
 @operation("abs", "neg", floats=True)
 def _sign(modifiers: Modifiers) -> Operation:
+    """Neither just changes a NaN's sign: `abs.f64` passes it on, and the others give any NaN."""
     type = modifiers.type(FLOATS)
-    sign = format_of(type).sign
-    compute: Compute = (lambda a: a & ~sign) if modifiers.name == "abs" else (lambda a: a ^ sign)
+    format, clears = format_of(type), modifiers.name == "abs"
+
+    def compute(a: Array) -> Array:
+        changed = a & ~format.sign if clears else a ^ format.sign
+        return np.where(np.isnan(format.decode(a)), a if format is F64 else ~format.sign, changed)
+
     return _finished(modifiers, type, 1, compute)
 
 

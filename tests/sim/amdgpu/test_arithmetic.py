@@ -37,6 +37,16 @@ def test_integers(text, a, b, expected):
 
 
 @pytest.mark.parametrize(
+    ("name", "type", "expected"), [("bitreverse", "i5", 0b01100), ("bswap", "i48", 6 << 40)]
+)
+def test_reversing_an_odd_width(name, type, expected):
+    body = f"""%narrow = trunc i64 %x0 to {type}
+        %turned = call {type} @llvm.{name}.{type}({type} %narrow)
+        %r = zext {type} %turned to i64"""
+    assert each(body, "i8", np.int64([6])) == expected
+
+
+@pytest.mark.parametrize(
     ("text", "a", "b"),
     [
         ("shl i32 %x0, %x1", 1, 32),
