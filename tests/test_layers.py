@@ -1,6 +1,8 @@
 """Each folder imports only those below it, as docs/architecture.md lists them."""
 
 import ast
+import itertools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +20,7 @@ MAY_IMPORT = {name: CORE[: position + 1] for position, name in enumerate(CORE)} 
 }
 # `Kernel.explain` imports its page when it is called.
 EXCEPTIONS = {("runtime/kernel.py", "tools.explain.report")}
+APART = {"backends": ["cpu", "nvidia", "amd", "interpreter"], "sim": ["ptx", "amdgpu"]}
 
 
 def imports(path):
@@ -42,6 +45,29 @@ def test_layer_imports_nothing_above_it(layer):
         and not f"{(inner := name.partition('.')[2])}.".startswith(allowed)
     }
     assert wrong <= EXCEPTIONS
+
+
+@pytest.mark.parametrize("family", APART)
+def test_siblings_share_code_only_through_what_is_below_them(family):
+    wrong = [
+        (path.relative_to(ROOT).as_posix(), name)
+        for own, other in itertools.permutations(APART[family], 2)
+        for path in ROOT.glob(f"{family}/{own}/**/*.py")
+        for name in imports(path)
+        if name.startswith(f"blockdsl.{family}.{other}.")
+    ]
+    assert all((ROOT / family / name).is_dir() for name in APART[family])
+    assert wrong == []
+
+
+def test_no_module_imports_a_private_name_of_another():
+    private = [
+        (path.relative_to(ROOT).as_posix(), name)
+        for path in ROOT.glob("**/*.py")
+        for name in imports(path)
+        if re.fullmatch(r"blockdsl\..*\._[^_].*", name)
+    ]
+    assert private == []
 
 
 def test_importing_blockdsl_loads_no_heavy_library():
