@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 from blockdsl.errors import CompilationError
 from blockdsl.frontend.frame import FLAGS, LIVE, LOOPING, RESULT, RUNNING, Frame, Scope, Undefined
-from blockdsl.frontend.limits import MAX_NESTING
-from blockdsl.frontend.merge import Merge, Side, describe, has_returned, same_value, zero_like
+from blockdsl.frontend.limits import MAX_NESTING, STEPS_PER_REGION
+from blockdsl.frontend.merge import Merge, Side, describe, same_value, zero_like
 from blockdsl.frontend.source import assigned_names
 from blockdsl.ir.ops import Loop, Op
 from blockdsl.ir.uop import VOID, UOp, current_graph, region, results_of
@@ -76,6 +76,7 @@ class ControlFlow(Frame):
     @contextlib.contextmanager
     def _region(self, scope: Scope) -> Iterator[list[UOp]]:
         self.scope = scope
+        self.compilation.spend(STEPS_PER_REGION)
         self.compilation.uncertain += 1
         if self.compilation.uncertain > MAX_NESTING:
             raise CompilationError(
@@ -96,9 +97,10 @@ class ControlFlow(Frame):
         for step in (then, otherwise):
             with self._region(dict(before)) as effects:
                 step()
-            sides.append(Side(self.scope, effects, has_returned(self.scope, self.loops)))
+            sides.append(Side(self.scope, effects))
         current_graph().location = where
-        self.scope = Merge(condition, before, *sides).scope(where, self.assigned_at)
+        merge = Merge(condition, before, self.trip_locals, *sides)
+        self.scope = merge.scope(where, self.assigned_at)
 
     def if_live(self, node: ast.stmt, step: Step) -> None:
         """Run `step` unless control has left."""
@@ -108,20 +110,24 @@ class ControlFlow(Frame):
             self.scope.pop(RESULT, None)
             step()
 
-        self.branch(node, self.scope[LIVE], resume, lambda: self.scope.update({LIVE: False}))
+        def skip() -> None:
+            live = self.scope[LIVE]  # it is false on this side, and so is any flag that equals it
+            self.scope.update({flag: False for flag in FLAGS if same_value(self.scope[flag], live)})
+
+        self.branch(node, self.scope[LIVE], resume, skip)
 
     def leave(self, flag: str) -> None:
         self.scope.update(dict.fromkeys(FLAGS[: FLAGS.index(flag) + 1], False))
 
     def unroll(self, node: ast.For, values: Iterator[Any], trip: Callable[[Any], None]) -> None:
         """A loop over compile-time values."""
-        self.loops += 1
+        outer_locals, self.trip_locals = self.trip_locals, ()
         for value in values:
             self.if_live(node, lambda: trip(value))  # noqa: B023 (it runs at once)
             self.scope[LIVE] = self.scope[LOOPING]
             if self.scope[LIVE] is False:
                 break
-        self.loops -= 1
+        self.trip_locals = outer_locals
         self.scope[LIVE] = self.scope[LOOPING] = self.scope[RUNNING]
 
     def count(self, node: ast.For, over: ranges.range, trip: Callable[[Any], None]) -> None:
@@ -175,14 +181,15 @@ class ControlFlow(Frame):
 
         A constant stays one unless the trip changes it. If so, the trip is compiled again.
         """
-        outer = self.scope
-        self.loops += 1
+        outer, outer_locals = self.scope, self.trip_locals
+        assigned = assigned_names([node])
         while True:
             names = [
                 name
-                for name in assigned_names([node])
+                for name in assigned
                 if name in outer and not isinstance(outer[name], Undefined)
             ]
+            self.trip_locals = set(assigned).difference(names)
             args = [UOp(Op.ARG, value.type) for value in _nodes([outer[name] for name in names])]
             start = dict(zip(names, _refill([outer[name] for name in names], iter(args))))
             with self._region({**outer, **start}) as effects:
@@ -194,8 +201,7 @@ class ControlFlow(Frame):
             if all(settled[name] is outer[name] for name in names):
                 break
             outer.update(settled)
-        self.loops -= 1
-        self.scope = outer
+        self.scope, self.trip_locals = outer, outer_locals
         current_graph().location = self.locate(node)
 
         def typed_like(old: Any, new: Any) -> Any:

@@ -124,6 +124,7 @@ class Expressions(ControlFlow):
 
     def evaluate(self, node: ast.expr, *, used: bool = True) -> Any:
         try:
+            self.compilation.spend(1)
             handler = getattr(self, f"_{type(node).__name__}", None)
             if handler is None:
                 raise unsupported(node)
@@ -155,6 +156,11 @@ class Expressions(ControlFlow):
                 raise CompilationError(
                     f"cannot assign to part of a {whole!r}",
                     "Blocks are values: make a new one with `bl.where`. `bl.store` writes memory.",
+                )
+            if isinstance(target.value, ast.Name) and target.value.id not in self.scope:
+                raise CompilationError(
+                    f"cannot assign to part of `{target.value.id}`, which is not this function's",
+                    "Lists are values: return a new one.",
                 )
             parts = list(whole)
             parts[self.evaluate(target.slice)] = value
@@ -213,7 +219,7 @@ class Expressions(ControlFlow):
 
     def _Subscript(self, node: ast.Subscript) -> Any:
         whole, key = self.evaluate(node.value), self.evaluate(node.slice)
-        if isinstance(key, tensor) and not isinstance(whole, tensor):
+        if isinstance(key, tensor) and not isinstance(whole, tensor | Composite):
             raise CompilationError(
                 f"the index of a {type(whole).__name__} must be a compile-time constant",
                 "Loop with `bl.static_range`, or use a constexpr.",
@@ -309,6 +315,8 @@ class Expressions(ControlFlow):
         return self.scope.pop(CHOICE)
 
     def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
+        if any(isinstance(part, ast.NamedExpr) for part in ast.walk(node)):
+            raise CompilationError("`:=` is not supported in a comprehension", "Use a `for` loop.")
         inner = type(self)(self.source, self.function, {}, self.caller, self)
         return tuple(inner._comprehend(node.elt, node.generators))
 
@@ -346,13 +354,17 @@ class Expressions(ControlFlow):
         result = self.apply(node, lambda: function(*args, **keywords))
         if _is_plain_python(function):
             self.compilation.captures.note_call(function, (args, keywords))
-        return unwrap(result)
+        # An iterator would be used up by the first side of a branch, or the first trace of a loop.
+        return tuple(self.unrolled(result)) if isinstance(result, Iterator) else unwrap(result)
 
     def _callee(self, function: Any, node: ast.expr) -> Any:
         """What to run for a call. Plain Python of the user's must say that it is for constants."""
         if not callable(function):
             raise CompilationError(f"`{ast.unparse(node)}` is {function!r}, which is no function")
-        if isinstance(getattr(function, "__self__", None), dict) and function.__name__ in _EDITS:
+        owner = getattr(function, "__self__", None)
+        if isinstance(owner, Composite):  # an aggregate's methods may be plain Python
+            return function
+        if isinstance(owner, dict) and function.__name__ in _EDITS:
             raise CompilationError(
                 "a kernel cannot change a dict", "Make a new one: `{**d, k: v}`."
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from blockdsl.errors import CompilationError, Location
@@ -54,7 +54,7 @@ class Compilation(Builder):
         self.steps += steps
         if self.steps > MAX_STEPS:
             raise CompilationError(
-                f"the kernel unrolls to over {MAX_STEPS} statements",
+                f"the kernel unrolls to over {MAX_STEPS} statements and expressions",
                 "Use `range`, which loops at run time, in place of `static_range`.",
             )
 
@@ -85,7 +85,8 @@ class Frame:
         self.scope: Scope = {**variables, **dict.fromkeys(FLAGS, True)}
         self.assigned_at: dict[str, Location] = {}
         self.declared: set[str] = set()  # as constexpr, for their next assignment
-        self.loops = 0  # how many of this function's loops enclose the current statement
+        # The variables that no later trip of the innermost loop sees, nor anything after it.
+        self.trip_locals: Collection[str] = ()
         self.uncertain_at_entry = self.compilation.uncertain
 
     def locate(self, node: ast.expr | ast.stmt) -> Location:

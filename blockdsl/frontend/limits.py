@@ -13,24 +13,30 @@ from blockdsl.language.ranges import MAX_UNROLL
 
 MAX_CALL_DEPTH = 32
 MAX_NESTING = 128  # run-time loops and branches around a statement; back ends recurse on these
-MAX_STEPS = MAX_UNROLL  # statements and comprehension elements, after unrolling and inlining
-MAX_OPERATIONS = 250_000
+MAX_STEPS = 400_000  # statements, expressions and unrolled trips, after unrolling and inlining
+MAX_OPERATIONS = 250_000  # nodes asked for, whether or not the graph has them already
 MAX_INTEGER_BITS = 4096
 MAX_MEMBERS = MAX_UNROLL  # of a tuple, with those inside it; a character counts as one
-STEPS_PER_CALL = 4  # so that steps follow time
-MEMBERS_PER_STEP = 32  # made or passed, for the same reason
+
+# What other work counts as, so that steps follow time.
+STEPS_PER_CALL = 10
+STEPS_PER_REGION = 10  # a run-time loop's body, or one side of a run-time branch
+MEMBERS_PER_STEP = 8  # made or passed
 
 
 class BoundedNodes(dict[tuple[Any, ...], UOp]):
     """A graph's table of nodes. One call of the library can make any number of them."""
 
-    def __setitem__(self, key: tuple[Any, ...], node: UOp) -> None:
-        if len(self) >= MAX_OPERATIONS:
+    lookups = 0
+
+    def get(self, key: tuple[Any, ...], default: Any = None) -> Any:
+        self.lookups += 1
+        if self.lookups > MAX_OPERATIONS:
             raise CompilationError(
                 f"the kernel unrolls to over {MAX_OPERATIONS} operations",
                 "Work on whole blocks, and loop with `range`, which runs at run time.",
             )
-        dict.__setitem__(self, key, node)
+        return dict.get(self, key, default)
 
 
 def _check(bits: int = 0, count: int = 0) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from blockdsl.errors import Location
-from blockdsl.frontend.fingerprints import fingerprint
+from blockdsl.frontend.fingerprints import contents, fingerprint
 from blockdsl.frontend.frame import LIVE, RESULT, RUNNING, Scope, Undefined
 from blockdsl.ir.dtypes import u1
 from blockdsl.ir.ops import Op
@@ -22,11 +22,10 @@ _ABSENT = object()
 
 
 class Side(NamedTuple):
-    """How one side of a branch ended. After a `return`, its variables no longer matter."""
+    """How one side of a branch ended."""
 
     scope: Scope
     effects: list[UOp]
-    returned: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +70,11 @@ def _pair(a: Any, b: Any, *, weak: bool) -> Any:
     return _Pair(x, y) if x.type == y.type else _ABSENT
 
 
+def _holds_tensors(value: Any) -> bool:
+    """Whether there are tensors inside a container, such as a dict."""
+    return any(isinstance(part, tensor) or _holds_tensors(part) for part in contents(value) or ())
+
+
 def _select(condition: UOp, a: UOp, b: UOp) -> UOp:
     if a is b:
         return a
@@ -82,15 +86,25 @@ def _select(condition: UOp, a: UOp, b: UOp) -> UOp:
 class Merge:
     """`scope()` emits the branch and gives the variables after it."""
 
-    def __init__(self, condition: UOp, before: Scope, then: Side, otherwise: Side) -> None:
-        self.condition, self.before, self.then, self.otherwise = condition, before, then, otherwise
+    def __init__(
+        self,
+        condition: UOp,
+        before: Scope,
+        trip_locals: Collection[str],
+        then: Side,
+        otherwise: Side,
+    ) -> None:
+        self.condition, self.then, self.otherwise = condition, then, otherwise
+        self.before, self.trip_locals = before, trip_locals
 
     def scope(self, where: Location, assigned_at: dict[str, Location]) -> Scope:
-        merged = {
+        then, otherwise = self.then.scope, self.otherwise.scope
+        merged = then | otherwise
+        changed = {
             name: self._variable(name, where, assigned_at.get(name, where))
-            for name in {**self.then.scope, **self.otherwise.scope}
+            for name in merged
+            if then.get(name, _ABSENT) is not otherwise.get(name, _ABSENT)
         }
-        changed = {n: value for n, value in merged.items() if value is not self.before.get(n)}
         found = (leaf for value in changed.values() for leaf in leaves(value))
         joined = self._join(list(dict.fromkeys(x for x in found if isinstance(x, _Pair))))
         for name, value in changed.items():
@@ -116,15 +130,17 @@ class Merge:
 
     def _variable(self, name: str, where: Location, assigned: Location) -> Any:
         a, b = (side.scope.get(name, _ABSENT) for side in (self.then, self.otherwise))
-        if a is b:
-            return a
         for gone, value, kept, keeper, pair in (
             (self.then, a, b, self.otherwise, lambda x: _Pair(zero_like(x), x)),
             (self.otherwise, b, a, self.then, lambda x: _Pair(x, zero_like(x))),
         ):
             if kept is not _ABSENT and self._ignores(gone, name, value):
-                unchanged = kept is self.before.get(name)
-                return kept if unchanged or not keeper.effects else self._alone(kept, pair)
+                if kept is self.before.get(name) or not keeper.effects:
+                    return kept
+                if any(_holds_tensors(leaf) for leaf in leaves(kept)):
+                    cause = f"`{name}` cannot take tensors out of the run-time `if` at {where}"
+                    return Undefined(cause, "Keep them in a tuple or an aggregate.")
+                return self._alone(kept, pair)
         for value in (a, b):
             if isinstance(value, Undefined):
                 return value
@@ -147,16 +163,12 @@ class Merge:
         """Whether nothing after the branch can see this side's value of a variable."""
         if name == RESULT:
             return value is _ABSENT
-        both = (value, self.before.get(name, _ABSENT))
-        unbound = all(x is _ABSENT or isinstance(x, Undefined) for x in both)
-        has_left = side.returned or (unbound and side.scope[LIVE] is False)
-        return has_left and not name.startswith("<")
+        if name.startswith("<"):
+            return False
+        if side.scope[RUNNING] is False:
+            return True
+        return side.scope[LIVE] is False and (value is _ABSENT or name in self.trip_locals)
 
     @staticmethod
     def _alone(value: Any, pair: Callable[[UOp], _Pair]) -> Any:
         return map_leaves(lambda x: pair(x.uop) if isinstance(x, tensor) else x, value)
-
-
-def has_returned(scope: Scope, loops: int) -> bool:
-    """Outside any loop, `return` is the only way to stop being live."""
-    return scope[RUNNING] is False or (scope[LIVE] is False and loops == 0)

@@ -89,7 +89,9 @@ def assigned_names(statements: Sequence[ast.stmt]) -> list[str]:
     """The variables that `statements` may bind, in the order in which they appear."""
     names: dict[str, None] = {}
     for node in (inner for statement in statements for inner in ast.walk(statement)):
-        if isinstance(node, ast.Name | ast.Subscript) and isinstance(node.ctx, ast.Store):
+        if isinstance(node, ast.FunctionDef):
+            names[node.name] = None
+        elif isinstance(node, ast.Name | ast.Subscript) and isinstance(node.ctx, ast.Store):
             target: ast.expr = node
             while isinstance(target, ast.Subscript):
                 target = target.value

@@ -207,15 +207,18 @@ class Statements(Expressions):
         device_assert(unless, message)
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
-        self.scope[node.name] = self._Lambda(node)
+        if node.decorator_list:
+            raise CompilationError("a function inside a kernel cannot have a decorator")
+        self.scope[node.name], self.assigned_at[node.name] = self._Lambda(node), self.locate(node)
 
     def _Lambda(self, node: Definition) -> Callable[..., Any]:
-        signature = self._signature(node.args)
+        name, signature = getattr(node, "name", "lambda"), self._signature(node.args)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            arguments = bind_arguments(getattr(node, "name", "lambda"), signature, args, kwargs)
+            arguments = bind_arguments(name, signature, args, kwargs)
             return inline(node, self.source, self.function, arguments, self)
 
+        call.__name__ = call.__qualname__ = name  # as errors show it
         return call
 
     def _signature(self, spec: ast.arguments) -> inspect.Signature:

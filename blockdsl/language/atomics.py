@@ -21,7 +21,7 @@ from blockdsl.language.tensors import Value, method, node, tensor
 _WORDS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
 _NUMBERS = (*_WORDS, dtypes.fp32, dtypes.fp64)
 _HALVES = (dtypes.fp16, dtypes.bf16)
-_ANY = (*dtypes.INTS, *dtypes.FLOATS)
+_ANY = (dtypes.u1, *dtypes.INTS, *dtypes.FLOATS)
 _TYPES: dict[AtomicKind, tuple[DType, ...]] = {
     **dict.fromkeys(("and", "or", "xor"), _WORDS),
     **dict.fromkeys(("max", "min", "xchg"), _NUMBERS),
@@ -68,6 +68,8 @@ def _atomic(
         one_of(scope or "gpu", "scope", "gpu", "cta", "sys"),
     )
     src = semantic.broadcast(at, mask_node(mask), *(element_node(value, at) for value in values))
+    if dtype is dtypes.u1:  # one byte in memory
+        return tensor(_emit(atomic, dtypes.u8, *src[:2], src[2].cast(dtypes.u8)).cast(dtype))
     if dtype.is_floating() and kind in ("max", "min"):
         return tensor(_float_extreme(atomic, *src))
     if dtype.is_floating() and kind != "add":

@@ -117,7 +117,8 @@ def clamp(
     x: Value, min: Value, max: Value, propagate_nan: PropagateNan = PropagateNan.NONE
 ) -> tensor:
     """`x` limited to [`min`, `max`]. A NaN gives `min`, unless `propagate_nan` is ALL."""
-    return minimum(maximum(x, min, propagate_nan), max, propagate_nan)
+    value, low, high = map(tensor, semantic.unify(operand(x), operand(min), operand(max)))
+    return minimum(maximum(value, low, propagate_nan), high, propagate_nan)
 
 
 @method

@@ -16,7 +16,7 @@ from blockdsl.language.composite import Composite
 from blockdsl.language.constants import one_of
 from blockdsl.language.tensors import Value, method, node, tensor
 
-_EVICTION_POLICIES = ("", "evict_first", "evict_last")
+_CACHE_MODIFIERS = {"load": (".ca", ".cg", ".cs", ".cv"), "store": (".wb", ".cg", ".cs", ".wt")}
 
 
 class Window(Composite, abc.ABC):
@@ -61,6 +61,17 @@ def _resolve(pointer: Any, mask: Value | None, boundary_check: Sequence[int]) ->
     return pointer_node(pointer), mask_node(mask)
 
 
+def _access(kind: str, cache: str, evict: str, volatile: bool = False) -> Access:
+    """Advice on caching. A modifier's dot is optional, and each default has a name too."""
+    cache = "" if not cache or cache == "none" else "." + str(cache).removeprefix(".")
+    evict = "" if not evict or evict == "evict_normal" else evict
+    return Access(
+        one_of(cache, f"a {kind}'s cache_modifier", "", *_CACHE_MODIFIERS[kind]),
+        one_of(evict, "eviction_policy", "", "evict_first", "evict_last"),
+        bool(volatile),
+    )
+
+
 @method
 def load(
     pointer: tensor | Window,
@@ -85,11 +96,7 @@ def load(
         if not pointee(at.dtype).is_floating():
             raise CompilationError(f"{pointee(at.dtype)} has no NaN to pad with")
         other = float("nan")
-    access = Access(
-        one_of(cache_modifier or "", "a load's cache_modifier", "", ".ca", ".cg", ".cs", ".cv"),
-        one_of(eviction_policy or "", "eviction_policy", *_EVICTION_POLICIES),
-        bool(volatile),
-    )
+    access = _access("load", cache_modifier, eviction_policy, volatile)
     src = semantic.broadcast(at, lanes, element_node(0 if other is None else other, at))
     return tensor(emit(UOp(Op.LOAD, src[2].type, tuple(src), access)))
 
@@ -109,10 +116,7 @@ def store(
     `value` and `mask` broadcast to the pointer's shape.
     """
     at, lanes = _resolve(pointer, mask, boundary_check)
-    access = Access(
-        one_of(cache_modifier or "", "a store's cache_modifier", "", ".wb", ".cg", ".cs", ".wt"),
-        one_of(eviction_policy or "", "eviction_policy", *_EVICTION_POLICIES),
-    )
+    access = _access("store", cache_modifier, eviction_policy)
     lanes = semantic.broadcast_to(lanes, at.shape, "a mask")
     data = semantic.broadcast_to(element_node(value, at), at.shape, "a value")
     emit(UOp(Op.STORE, VOID, (at, lanes, data), access))

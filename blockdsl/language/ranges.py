@@ -8,15 +8,17 @@ from typing import Any
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 from blockdsl.language import semantic
+from blockdsl.language.composite import Composite
 from blockdsl.language.constants import constant_int
-from blockdsl.language.tensors import Value, node, to_tensor
+from blockdsl.language.tensors import Value, to_tensor
 
 MAX_UNROLL = 100_000
 
 
-class static_range:
+class static_range(Composite):
     """A range of constants. A loop over it is unrolled, and its index is a constant."""
 
     def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
@@ -67,20 +69,22 @@ class range(static_range):
 
     def progression(self) -> tuple[UOp, UOp, UOp]:
         """The number of trips, the first index and the step. No sum here can overflow."""
-        ends = [to_tensor(end).item() for end in (self.start, self.end, self.step)]
-        if not all(end.dtype.is_int() for end in ends):
-            types = ", ".join(map(repr, ends))
+        given = [to_tensor(end).item().uop for end in (self.start, self.end, self.step)]
+        if not all(x.dtype.is_int() for x in given):
+            types = ", ".join(str(x.dtype) for x in given)
             raise CompilationError(f"the bounds of a range must be integers, not ({types})")
-        start, end, step = semantic.unify(*map(node, ends))
-        if start.dtype is dtypes.u1:
-            start, end, step = (x.cast(dtypes.i32) for x in (start, end, step))
+        index = semantic.unify(*given)[0].dtype
+        index = dtypes.i32 if index is dtypes.u1 else index
+        # An unsigned index would make a huge bound of the -1 in `range(n - 1, -1, -1)`.
+        mixed = index.is_int_unsigned() and any(map(_may_be_negative, given))
+        start, end, step = (x.cast(dtypes.i64 if mixed else index) for x in given)
         unsigned = dtypes.integer(max(32, start.dtype.bits), signed=False)
 
         def count(low: UOp, high: UOp, stride: UOp) -> UOp:
             span = high.maximum(low).cast(unsigned) - low.cast(unsigned)
             return span.ne(0).where((span - 1) // stride + 1, 0)
 
-        stride, direction = step.cast(unsigned), node(ends[2])
+        stride, direction = step.cast(unsigned), given[2]
         if not isinstance(self.step, int):
             backwards = direction.lt(0).where(count(end, start, -stride), 0)
             trips = direction.gt(0).where(count(start, end, stride), backwards)
@@ -92,7 +96,12 @@ class range(static_range):
             trips = (end.maximum(0).cast(unsigned) + (self.step - 1)) // stride
         else:
             trips = count(start, end, stride)
-        return trips.cast(dtypes.integer(unsigned.bits, signed=True)), start, step
+        signed = dtypes.integer(unsigned.bits, signed=True)
+        return trips.cast(signed), given[0].cast(index), given[2].cast(index)
+
+
+def _may_be_negative(x: UOp) -> bool:
+    return bool(x.arg < 0) if x.op is Op.CONST else x.dtype.is_int_signed()
 
 
 class reversed_range(range):

@@ -75,14 +75,8 @@ def adapts(number: Scalar, dtype: DType) -> bool:
     return isinstance(number, int) and dtype in dtypes.INTS
 
 
-def common_dtype(a: Operand, b: Operand, *, division: bool = False) -> DType:
-    """The type that an operation on `a` and `b` computes in."""
-    if isinstance(a, UOp) and not isinstance(b, UOp) and adapts(b, a.dtype):
-        left = right = a.dtype
-    elif isinstance(b, UOp) and not isinstance(a, UOp) and adapts(a, b.dtype):
-        left = right = b.dtype
-    else:
-        left, right = dtype_of(a), dtype_of(b)
+def _promote(left: DType, right: DType, division: bool) -> DType:
+    """The type that an operation on tensors of these types computes in."""
     both = (left, right)
     if left.is_ptr() or right.is_ptr():
         if left is not right:
@@ -139,13 +133,17 @@ def broadcast_to(x: UOp, shape: Shape, what: str = "a block") -> UOp:
 
 
 def unify(*operands: Operand, division: bool = False) -> list[UOp]:
-    """Operands promoted to one dtype and broadcast to one shape."""
-    leader = max(operands, key=lambda x: isinstance(x, UOp))
-    for other in operands:
-        dtype = common_dtype(leader, other, division=division)
-        leader = convert(leader, dtype) if isinstance(leader, UOp) else leader
-    if not isinstance(leader, UOp):
-        return unify(*map(typed, operands), division=division)
+    """Operands promoted to one dtype and broadcast to one shape.
+
+    The tensors decide first, and a number counts only if it does not adapt to their type.
+    """
+    strong = [x for x in operands if isinstance(x, UOp)] or operands
+    dtype = dtype_of(strong[0])
+    for x in strong:
+        dtype = _promote(dtype, dtype_of(x), division)
+    for x in operands:
+        if not isinstance(x, UOp) and not adapts(x, dtype):
+            dtype = _promote(dtype, literal_dtype(x), division)
     return broadcast(*(convert(x, dtype) for x in operands))
 
 

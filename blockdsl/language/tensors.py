@@ -17,6 +17,7 @@ from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.uop import Operand, UOp
 from blockdsl.language import indexing, semantic
+from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -65,7 +66,10 @@ class block_type:
 
 
 def _operator(op: Op, *, swap: bool = False) -> Callable[[tensor, Any], tensor]:
-    def apply(self: tensor, other: Any) -> tensor:
+    def apply(self: tensor, other: Any) -> Any:
+        # An aggregate may have the reflected operator. Python would answer `==` by identity.
+        if isinstance(other, Composite) and op not in (Op.CMPEQ, Op.CMPNE):
+            return NotImplemented
         a, b = (operand(other), self.uop) if swap else (self.uop, operand(other))
         return tensor(semantic.binary(op, a, b))
 

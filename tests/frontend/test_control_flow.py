@@ -132,6 +132,37 @@ def constant_flags(a, b):
     return (1 if both else 0) + (2 if no else 0) + 4 * b
 
 
+@blockdsl.kernel
+def one_iterator_on_both_sides(a, b):
+    pairs, total = zip((1, 2), (a, b)), 0
+    if a < b:
+        for weight, value in pairs:
+            total += weight * value
+    else:
+        for weight, value in pairs:
+            total -= weight * value
+    return total
+
+
+@blockdsl.kernel
+def a_name_that_loops_reuse(a, b):
+    total = 0
+    for i in range(a):
+        term = i * i
+        total += term
+    for i in range(b):
+        if i == a:
+            continue
+        else:
+            term = i + 1
+        total += term
+    for i in (1, 2):
+        if i == b:
+            return total
+        term = total * i
+    return term
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -144,6 +175,8 @@ def constant_flags(a, b):
         a_constant_that_the_loop_changes,
         choices_and_logic,
         constant_flags,
+        one_iterator_on_both_sides,
+        a_name_that_loops_reuse,
     ],
     ids=lambda function: function.__name__,
 )
@@ -249,6 +282,25 @@ def test_a_range_at_the_edge_of_int32_does_not_overflow(backend, bounds):
 
 
 @blockdsl.kernel
+def count_mixed_trips(out, n, step):
+    down, up, narrow = 0, 0, 0
+    for _ in range(n.to(bl.uint32) - 1, -1, -1):
+        down += 1
+    for _ in range(-n, n.to(bl.uint64), 2):
+        up += 1
+    for i in range(n.to(bl.uint8), (n // 2).to(bl.uint8), step.to(bl.int8)):
+        narrow += i
+    bl.store(out + bl.arange(0, 2), bl.join(down, up))
+    bl.store(out + 2, narrow)
+
+
+def test_a_range_of_signed_and_unsigned_bounds_goes_by_their_values(backend):
+    out = np.zeros(3, np.int32)
+    count_mixed_trips[1](out, 7, -2)
+    assert out.tolist() == [7, 7, 7 + 5]
+
+
+@blockdsl.kernel
 def size_stays_constant(out, n, SIZE: bl.constexpr, GROW: bl.constexpr):
     for k in range(n):
         if GROW:
@@ -260,3 +312,21 @@ def test_an_assignment_that_is_compiled_out_leaves_a_constant_constant(backend):
     out = np.zeros(8, np.int32)
     size_stays_constant[(1,)](out, 2, 4, False)
     assert out.tolist() == [0] * 4 + [1] * 4
+
+
+@blockdsl.kernel
+def count_to_loaded(cell, n):
+    if n > 0:
+        steps = range(bl.load(cell))
+    else:
+        return
+    total = 0
+    for i in steps:
+        total += i
+    bl.store(cell, total)
+
+
+def test_a_range_takes_its_bounds_out_of_a_branch(backend):
+    cell = np.full(1, 5, np.int32)
+    count_to_loaded[1](cell, 2)
+    assert cell[0] == 10

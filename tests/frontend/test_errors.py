@@ -10,7 +10,7 @@ import blockdsl
 from blockdsl.frontend.limits import MAX_NESTING
 from tests.kernel_files import load_module
 
-PRELUDE = """
+PRELUDE = """import itertools
 def plain(x):
     return x
 
@@ -68,6 +68,27 @@ CASES = {
         "t = 0\nwhile n > 0:\n    if n > 1:\n        if n > 2:\n            t = 0.5  #!\n"
         "        break\nbl.store(out, t)",
         "fp32 on one side",
+    ),
+    "value lost at a break": (
+        "if n > 0:\n    t = 1\nfor j in (0,):\n    if n > 1:\n        break\n    t = 2\n"
+        "bl.store(out, t)  #!",
+        "only one side",
+    ),
+    "type lost at a break": (
+        "t = 1\nfor j in range(n):\n    if n > 1:\n        t = 0.5  #!\n    if n > 2:\n"
+        "        break\n    t = 7\nbl.store(out, t)",
+        "fp32 on one side",
+    ),
+    "function defined in a loop": (
+        "def f(): pass\nfor j in range(n):\n    def f(): return 1  #!\nf()",
+        "before the loop",
+    ),
+    "decorator": ("@ping\ndef f(): pass  #!", "cannot have a decorator"),
+    "walrus in a comprehension": ("[n := n + j for j in (1, 2)]  #!", "`:=` is not supported"),
+    "outer list": ("t = [1]\ndef f():\n    t[0] = 2  #!\nf()", "not this function's"),
+    "dict from a branch": (
+        "if n > 0:\n    d = {0: bl.load(out)}\nelse:\n    return\nd[0]  #!",
+        "cannot take tensors out",
     ),
     "changed dict": ("d = {}\nif n > 5:\n    d.update(a=1)  #!", "cannot change a dict"),
     "power": ("x = 10**10**9  #!", "over 4096 bits"),
@@ -141,10 +162,13 @@ def test_recursion_on_a_constant_that_never_ends_is_refused(tmp_path):
     [
         "x = bl.randint(1, n, n_rounds=10**9)",
         "x = sum(bl.arange(0, 2**20))",
+        "for j in bl.static_range(100): bl.sort(i)",
+        "for j in bl.static_range(100): " + " + ".join(["j"] * 100),
+        "sum(itertools.count())",
         "f = lambda x, d: f(f(x, d - 1), d - 1) if d else x\n    f(n, 30)",
         "t: bl.constexpr = (0,) * 3000\n    for j in bl.static_range(1000): (lambda t: 0)(t)",
     ],
-    ids=["library loop", "elements of a block", "exponential inlining", "passing a table"],
+    ids=["library loop", "elements", "repeats", "expression", "iterator", "inlining", "table"],
 )
 def test_work_that_few_statements_make_is_limited_too(body, tmp_path, monkeypatch):
     monkeypatch.setattr("blockdsl.frontend.limits.MAX_OPERATIONS", 2000)

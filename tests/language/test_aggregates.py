@@ -59,6 +59,35 @@ def test_aggregates_nest_inherit_and_are_carried(backend):
     np.testing.assert_array_equal(out, 10 * sum(a[at : at + 8] for at in (0, 1, 6, 10)))
 
 
+@bl.aggregate
+class Line:
+    slope: bl.tensor
+    WIDTH: bl.constexpr = 2
+
+    @blockdsl.kernel
+    def __rsub__(self, other):
+        return other - self.slope
+
+    @blockdsl.kernel
+    def __getitem__(self, at):
+        return self.slope * at
+
+    def size(self):
+        return self.WIDTH * 2
+
+
+def test_an_aggregate_has_operators_and_plain_methods(backend):
+    @blockdsl.kernel
+    def use(out, n):
+        line = Line(n)
+        i = bl.arange(0, line.size())
+        bl.store(out + i, line[i] - line)
+
+    out = np.zeros(4, np.int32)
+    use[1](out, 3)
+    assert out.tolist() == [-3, 0, 3, 6]
+
+
 def test_an_aggregate_is_immutable():
     @blockdsl.kernel
     def change(source):

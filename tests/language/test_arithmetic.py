@@ -49,6 +49,18 @@ def test_integers_wrap_truncate_and_shift(backend, dtype):
     check(cases, a, b, counts)
 
 
+def test_numbers_are_rounded_once_to_the_type_that_all_operands_give(backend):
+    a, b = np.array([0, 1], np.float16), np.array([0, 3], np.int8)
+
+    def cases(x, y):
+        yield bl.clamp(x, 0.1, (x + 1).to(bl.float32)), np.array([0.1, 1], np.float32)
+        yield bl.fma(y, 0.5, x), np.array([0, 2.5], np.float16)
+        yield bl.where(x > 0, 0.1, 1e-50), np.array([1e-50, 0.1])
+
+    check(cases, a, b)
+    refused("-1 does not fit in uint32", lambda p: bl.where(True, -1, 2**31))
+
+
 def test_bools_are_one_bit_integers(backend):
     a, b = np.array([0, 0, 1, 1], bool), np.array([0, 1, 0, 1], bool)
 

@@ -179,6 +179,28 @@ def test_each_colliding_lane_takes_effect_once(backend, dtype, count, sem, scope
     assert_same(cells, wanted)
 
 
+def test_bools_are_loaded_and_stored_atomically(backend):
+    @blockdsl.kernel
+    def negate(flags):
+        at = flags + bl.arange(0, 4)
+        bl.atomic_store(at, ~bl.atomic_load(at))
+
+    flags = np.array([0, 1, 2, 0], np.uint8)
+    negate[1](flags.view(bool))
+    assert flags.tolist() == [1, 0, 0, 1]
+
+
+def test_caching_advice_has_several_spellings():
+    @blockdsl.kernel
+    def copy(x, CACHE: bl.constexpr, EVICT: bl.constexpr):
+        bl.store(x + 1, bl.load(x, cache_modifier=CACHE, eviction_policy=EVICT))
+
+    def code(*advice):
+        return copy.compile(np.zeros(2), *advice, target="sm_80").asm["uops"]
+
+    assert code("none", "evict_normal") == code("", None) != code("cg", "") == code(".cg", "")
+
+
 @pytest.mark.parametrize("dtype", [np.int16, np.float32, np.uint64], ids=name)
 def test_atomics_give_the_old_value(backend, dtype):
     @blockdsl.kernel
