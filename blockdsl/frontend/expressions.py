@@ -15,7 +15,7 @@ from typing import Any
 from blockdsl.errors import CompilationError
 from blockdsl.frontend.captures import is_library
 from blockdsl.frontend.control import ControlFlow
-from blockdsl.frontend.frame import Frame, Undefined
+from blockdsl.frontend.frame import Frame, MaybeReturned, Undefined
 from blockdsl.frontend.limits import operate
 from blockdsl.frontend.merge import CHOICE
 from blockdsl.frontend.python_builtins import BUILTINS, REPLACEMENTS
@@ -24,6 +24,7 @@ from blockdsl.ir.dtypes import DType, to_dtype, u1
 from blockdsl.ir.uop import current_graph
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
+from blockdsl.language.debugging import device_assert
 from blockdsl.language.math import where
 from blockdsl.language.tensors import tensor, to_tensor
 
@@ -129,6 +130,10 @@ class Expressions(ControlFlow):
             if handler is None:
                 raise unsupported(node)
             value = handler(node)
+            if used and isinstance(value, MaybeReturned):
+                message = f"`{value.function}` ended without returning a value"
+                self.apply(node, device_assert, value.returned, message)
+                value = value.value
             if used and isinstance(value, Undefined):
                 raise value.error()
             if not isinstance(node, _READS) and not isinstance(value, tensor):

@@ -12,6 +12,7 @@ from blockdsl.frontend.captures import Captures
 from blockdsl.frontend.limits import MAX_STEPS, MEMBERS_PER_STEP, checked_size
 from blockdsl.frontend.source import Source
 from blockdsl.language.builder import Builder, current_builder
+from blockdsl.language.tensors import tensor
 
 Scope = dict[str, Any]
 
@@ -37,6 +38,15 @@ class Undefined:
 
     def error(self) -> CompilationError:
         return CompilationError(self.cause, self.advice, self.location)
+
+
+@dataclasses.dataclass(frozen=True)
+class MaybeReturned:
+    """The result of a call that may end without a `return`. Using it then is a fault."""
+
+    value: Any
+    returned: tensor
+    function: str
 
 
 class Compilation(Builder):

@@ -14,7 +14,6 @@ from blockdsl.frontend.limits import operate
 from blockdsl.ir import dtypes
 from blockdsl.language import debugging, math, ranges
 from blockdsl.language.composite import leaves
-from blockdsl.language.constants import constexpr
 from blockdsl.language.tensors import tensor
 
 
@@ -46,11 +45,6 @@ def _print(*args: Any, hex: bool = False) -> None:
     debugging.device_print(text, *(a for a in leaves(args) if isinstance(a, tensor)), hex=hex)
 
 
-def _isinstance(value: Any, kinds: Any) -> bool:
-    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
-    return isinstance(value, kinds) or (constexpr in kinds and not isinstance(value, tensor))
-
-
 def _reversed(values: Any) -> Any:
     if isinstance(values, ranges.range):
         return ranges.reversed_range(values)
@@ -78,13 +72,12 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     hasattr: lambda holder, name: _getattr(holder, name, MISSING) is not MISSING,
     pow: _pow,
     print: _print,
-    isinstance: _isinstance,
     range: ranges.range,
     reversed: _reversed,
 }
 
 _UNCHANGED = (
-    "abs all any dict enumerate len list map round slice sorted str sum tuple type zip "
+    "abs all any dict enumerate isinstance len list map round slice sorted str sum tuple type zip "
     "AssertionError Exception NotImplementedError RuntimeError TypeError ValueError"
 )
 BUILTINS: dict[str, Any] = {

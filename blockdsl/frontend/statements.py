@@ -16,8 +16,8 @@ from blockdsl.frontend.frame import (
     RESULT,
     RUNNING,
     Frame,
+    MaybeReturned,
     Scope,
-    Undefined,
     current_compilation,
 )
 from blockdsl.frontend.limits import MAX_CALL_DEPTH, STEPS_PER_CALL, operate
@@ -82,8 +82,8 @@ def inline(
     else:
         frame.run(definition.body)
         result = frame.scope.get(RESULT)
-        if result is not None and frame.scope[LIVE] is not False:
-            result = Undefined(f"`{name}` does not return a value on every path")
+        if result is not None and frame.scope[RUNNING] is not False:
+            result = MaybeReturned(result, ~frame.scope[RUNNING], name)
     compilation.calls.pop()
     graph.location = caller
     return result

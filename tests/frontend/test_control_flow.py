@@ -330,3 +330,26 @@ def test_a_range_takes_its_bounds_out_of_a_branch(backend):
     cell = np.full(1, 5, np.int32)
     count_to_loaded[1](cell, 2)
     assert cell[0] == 10
+
+
+@blockdsl.kernel
+def by_kind(kind):
+    if kind == 0:
+        return 10
+    elif kind == 1:
+        return 20
+
+
+@blockdsl.kernel
+def store_by_kind(out, kind):
+    by_kind(kind + 5)
+    bl.store(out, by_kind(kind))
+
+
+def test_a_missing_return_faults_only_where_its_value_is_used(backend):
+    out = np.zeros(1, np.int32)
+    store_by_kind[1](out, 1)
+    assert out[0] == 20
+    with pytest.raises(blockdsl.KernelFault, match="`by_kind` ended without returning") as caught:
+        store_by_kind[1](out, 2)
+    assert "bl.store(out, by_kind(kind))" in str(caught.value)

@@ -23,11 +23,6 @@ def pong(x):
     return ping(x + 1)
 
 @blockdsl.kernel
-def sometimes(x):
-    if x > 0:
-        return x
-
-@blockdsl.kernel
 def k(out, n, SIZE: bl.constexpr):
     i = bl.arange(0, 8)
 """
@@ -108,7 +103,6 @@ CASES = {
     "one branch": ("if n > 0:\n    x = 1\nbl.store(out, x)  #!", "only one side"),
     "loop local": ("for j in range(n):\n    x = 1\nbl.store(out, x)  #!", "only inside"),
     "loop index": ("for j in range(n):\n    pass\nbl.store(out, j)  #!", "only inside"),
-    "missing return": ("bl.store(out, sometimes(n))  #!", "on every path"),
     "float range": ("for j in range(0.5):  #!\n    pass", "must be integers"),
     "endless": ("while True:  #!\n    pass", "never ends"),
     "assert": ("assert SIZE < 10, f'{SIZE} is big'  #!", "1000 is big"),
@@ -147,7 +141,7 @@ def test_recursion_shows_the_chain_of_calls(tmp_path):
         called from user.py:9:
             return pong(x)
                    ^^^^^^^
-        called from user.py:23:
+        called from user.py:18:
             ping(n)
             ^^^^^^^""")
 

@@ -202,7 +202,7 @@ def odd_corners(out, n, KIND: bl.constexpr | None):
     after = lambda f: lambda x: f(x) + 1  # noqa: E731
     bl.store(out, after(after(abs))(n))
     bl.store(out + 1, innermost(((n,),)))
-    bl.store(out + 2, KIND == "auto")
+    bl.store(out + 2, KIND == "auto" or isinstance(KIND, bl.constexpr))
     bl.store(out + 3, (_ := -7) // 2)
     k = 0
     for k in range(n):

@@ -86,11 +86,12 @@ def test_a_kernel_defined_in_ipython(tmp_path):
     ]
     script = (
         "from IPython.core.interactiveshell import InteractiveShell\n"
-        f"shell = InteractiveShell(ipython_dir={str(tmp_path)!r})\n"
-        f"for cell in {cells!r}: shell.run_cell(cell).raise_error()"
+        f"shell = InteractiveShell.instance(ipython_dir={str(tmp_path)!r})\n"
+        f"for cell in {cells!r}: shell.run_cell(cell, store_history=True).raise_error()"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "[0 2 4 6]" in printed
+    assert "Cell In[2]:3: block size 3" in printed
     assert "i = 0 + bl.arange(0, SIZE)" in printed
 
 
