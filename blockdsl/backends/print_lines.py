@@ -20,7 +20,7 @@ def print_line(
     """The line for one element of each operand, given as its bytes in memory."""
     words = [f"pid ({', '.join(map(str, program))})"]
     words += [f"idx ({', '.join(map(str, index))})"] if len(index) else []
-    words.append(style.prefix)
+    words += [style.prefix] if style.prefix else []
     for data, dtype in values:
         if style.hex or dtype.is_ptr():
             words.append(f"0x{data[::-1].hex()}")

@@ -1,152 +1,160 @@
-"""Finds the accesses that can be bulk copies: an affine tile whose mask bounds each axis.
+"""Finds the accesses that can be bulk copies: affine tiles whose masks bound each axis.
 
-The copy engine clips a box to the tensor, so a mask must become a tensor's size and a coordinate.
-For `offset + i` between 0 and `size`, those are the obvious ones. For an upper bound alone, which
-may be any run-time value, the tensor is as large as the tile and the coordinate slides the box off
-its end: to keep 5 of 64 rows, the box starts at row 59. recipes.py says how the address is made up.
+Such a copy moves a box of a tensor between global and shared memory, at the request of one thread.
+tensors.py works out the tensor and the box's coordinates.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
-from blockdsl.ir.uop import Program, Type, UOp, const
+from blockdsl.ir.uop import VOID, Program, Type, UOp
 from blockdsl.passes.address import Limit, may_alias
-from blockdsl.passes.ranges import range_of
+from blockdsl.simt import tensors
 from blockdsl.simt.context import Context
-from blockdsl.simt.layout import log2
 from blockdsl.simt.ops import Boxes
-from blockdsl.simt.recipes import (
-    HEADROOM,
-    LARGEST_SIZE,
-    LOWEST_BASE,
-    STEP,
-    STEPS,
-    MapRecipe,
-    Polynomial,
-    Size,
-    multiple_if,
-    polynomial,
-)
+from blockdsl.simt.polynomials import Polynomial, multiplied_out
+from blockdsl.simt.recipes import ALIGNMENT, LARGEST_SIZE, MapRecipe
 from blockdsl.simt.tile_ops import Window
 from blockdsl.simt.tiles import LONGEST_ROW
 
 SHORTEST_ROW = 32  # bytes, with a swizzle
 FEWEST_ROWS, MOST_ROWS = 8, 256  # in a box
+MOST_BATCHES = 3  # a map has at most 5 dimensions
+_NEGATIVE = "a tile's index is negative, from an overflow or a negative divisor"
 
 
 class Transfer(NamedTuple):
-    """The tile is at `coordinates` if `wanted`, and otherwise wholly masked off."""
+    """The tile is at `coordinates` if `wanted`, and otherwise wholly masked off.
+
+    The coordinates are right only if `valid`.
+    """
 
     window: Window
     wanted: UOp
-    coordinates: tuple[UOp, UOp, UOp]
+    valid: UOp
+    coordinates: tuple[UOp, ...]
+
+    @property
+    def scalars(self) -> tuple[UOp, ...]:
+        return (self.wanted, self.valid, *self.coordinates)
+
+    def replaced(self, new: Mapping[UOp, UOp]) -> Transfer:
+        wanted, valid, *coordinates = (new.get(scalar, scalar) for scalar in self.scalars)
+        return Transfer(self.window, wanted, valid, tuple(coordinates))
+
+    def checks(self) -> list[UOp]:
+        """The effects that must precede the copy."""
+        return [] if self.valid.is_const(True) else [UOp(Op.ASSERT, VOID, (self.valid,), _NEGATIVE)]
 
 
-class _Clipping(NamedTuple):
-    """One axis of a tensor, the box's place on it, and what a launch must find to be aligned."""
+class _Tile(NamedTuple):
+    """An access to rows that run along the axis `inner`, `stride` elements apart."""
 
-    size: Size
-    coordinate: UOp
-    conditions: list[Polynomial]
+    root: UOp
+    block: Type
+    inner: int
+    outer: int
+    offset: Polynomial  # of its first element from `root`
+    stride: Polynomial
+    limits: tuple[Limit, ...]
+    wanted: UOp
 
-
-def _slid(limits: list[Limit], size: int, unit: int) -> _Clipping | None:
-    """For upper limits alone. The coordinate is a multiple of `unit`; the size has the rest."""
-    gaps = [polynomial(limit.bound - limit.origin + (not limit.strict), unit) for limit in limits]
-    kept = functools.reduce(
-        UOp.minimum, [each.cut(size) for each in limits], const(size, dtypes.i32)
-    )
-    if unit > 1 and any(limit.step != 1 for limit in limits):
-        return None
-    if unit == 1 or all(gap == Polynomial() for gap in gaps):
-        return _Clipping(Size(size), size - kept, [])
-    if len(gaps) > 1 or gaps[0] is None:
-        return None
-    coordinate = kept.eq(0).where(size + unit, (size + unit - 1 - kept) & -unit)
-    return _Clipping(Size(size, gaps[0], unit), coordinate, [])
+    def axis(self, axis: int) -> tensors.Axis | None:
+        limits = [limit for limit in self.limits if limit.axis == axis]
+        return tensors.clipped_axis(limits, self.block.shape[axis])
 
 
-def _clipped(limits: list[Limit], size: int, unit: int, storing: bool) -> _Clipping | None:
-    if all(limit.upper for limit in limits):
-        return _slid(limits, size, unit)
-    if sorted(limit.upper for limit in limits) != [False, True]:
-        return None
-    lower, upper = sorted(limits, key=lambda limit: limit.upper)
-    origin = upper.origin
-    plain = all(each.strict and each.step == 1 and each.origin is origin for each in limits)
-    extent, conditions = polynomial(upper.bound), multiple_if(origin, unit)
-    if not plain or not lower.bound.is_const(0) or extent is None or conditions is None:
-        return None
-    if storing and range_of(origin).low < 0:  # the coordinate of a store may not be negative
-        if range_of(origin).divisor % size:
-            return None
-        origin = origin.lt(0).where(LARGEST_SIZE, origin)
-    coordinate = origin.maximum(-size).minimum(LARGEST_SIZE).cast(dtypes.i32)
-    return _Clipping(Size(0, extent), coordinate, conditions)
-
-
-def find_transfer(access: UOp, context: Context) -> Transfer | None:
-    """If the access can be a bulk copy, say how, and add its tensor map to `context`.
-
-    A load may leave its alignment for the launch to check. A store is not worth that risk, since
-    the whole kernel falls back; and it is trusted to clip only at whole steps.
-    """
+def _as_tile(access: UOp, context: Context) -> _Tile | None:
     (pointer, mask), addresses = access.src[:2], context.addresses
-    if not context.unordered:
+    block, root = Type(pointee(pointer.dtype), pointer.shape), addresses.root(pointer)
+    if root is None or (access.op, root) not in context.unordered or root.arg.divisor % ALIGNMENT:
         return None
-    block, storing = Type(pointee(pointer.dtype), pointer.shape), access.op is Op.STORE
-    shape, unit = block.shape, STEP // block.dtype.itemsize
-    axes, root = [axis for axis, size in enumerate(shape) if size > 1], addresses.root(pointer)
-    if root is None or (access.op, root) not in context.unordered or root.arg.divisor % STEP:
-        return None
+    axes = [axis for axis, size in enumerate(block.shape) if size > 1]
     if len(axes) != 2 or block.dtype is dtypes.u1:
         return None
     affine, (limits, wanted, rest, guard) = addresses.affine(pointer), addresses.limits(mask)
     if affine is None or not all(fact.is_const(True) for fact in (affine.guard, guard, rest)):
         return None
     outer, inner = sorted(axes, key=lambda axis: affine.strides[axis].is_const(1))
-    large = shape[inner] * block.dtype.itemsize >= SHORTEST_ROW and shape[outer] >= FEWEST_ROWS
-    if (
-        not large
-        or not affine.strides[inner].is_const(1)
-        or any(x.axis not in axes for x in limits)
-    ):
+    if block.shape[inner] * block.dtype.itemsize < SHORTEST_ROW or block.shape[outer] < FEWEST_ROWS:
         return None
-    aligned = addresses.alignment(pointer).divisibility[inner] >= STEP
-    conditions = [] if aligned else multiple_if(affine.origin, unit)
-    stride = polynomial(affine.strides[outer])
-    along = _clipped([x for x in limits if x.axis == inner], shape[inner], unit, storing)
-    down = _clipped([x for x in limits if x.axis == outer], shape[outer], 1, storing)
-    if conditions is None or stride is None or along is None or down is None:
+    if not affine.strides[inner].is_const(1) or any(limit.axis not in axes for limit in limits):
         return None
-    whole_steps = addresses.alignment(mask).constancy[inner] >= unit or along.size == Size(
-        0, stride
-    )
-    if storing and not (aligned and whole_steps and not along.conditions):
+    offset, stride = multiplied_out(affine.origin), multiplied_out(affine.strides[outer])
+    if offset is None or stride is None or stride.varying.terms:
         return None
-    sizes, checks = (along.size, down.size), tuple(dict.fromkeys(conditions + along.conditions))
-    recipe = MapRecipe(
-        root.arg.position, block.dtype.itemsize, sizes, stride, _box(block, inner), checks
-    )
-    context.tensor_maps.append(recipe)
-    column, row = along.coordinate, down.coordinate
-    corner = affine.origin.index(-(row.cast(dtypes.i64) * affine.strides[outer])).index(-column)
-    column, row, step = map(addresses.simplify, (column, row, _steps_to(corner, root)))
-    return Transfer(Window(len(context.tensor_maps) - 1, inner), wanted, (column, row, step))
+    return _Tile(root, block, inner, outer, offset, stride, limits, wanted)
 
 
-def _steps_to(corner: UOp, root: UOp) -> UOp:
-    """The third coordinate. For a tile that is wholly masked off it is any that is not negative."""
-    base = (root.bitcast(dtypes.i64) - HEADROOM).maximum(LOWEST_BASE)
-    return ((corner.bitcast(dtypes.i64) - base) >> log2(STEP)).cast(dtypes.i32) & STEPS - 1
+def _is_aligned(store: UOp, tile: _Tile, columns: tensors.Axis, context: Context) -> bool:
+    """Whether a store's rows certainly begin, and are clipped, at multiples of 16 bytes."""
+    pointer, mask = map(context.addresses.alignment, store.src[:2])
+    clips_whole = mask.constancy[tile.inner] * tile.block.dtype.itemsize >= ALIGNMENT
+    starts_whole = pointer.divisibility[tile.inner] >= ALIGNMENT
+    return starts_whole and (clips_whole or columns.size == tile.stride)
+
+
+def find_transfer(access: UOp, context: Context) -> Transfer | None:
+    """If the access can be a bulk copy, say how, and add its tensor map to `context`.
+
+    A load may leave its alignment for the launch to check. A store is not worth that risk, since
+    the whole kernel falls back.
+    """
+    tile = _as_tile(access, context) if context.unordered else None
+    if tile is None:
+        return None
+    columns, rows = tile.axis(tile.inner), tile.axis(tile.outer)
+    if columns is None or rows is None:
+        return None
+    shape, itemsize, storing = tile.block.shape, tile.block.dtype.itemsize, access.op is Op.STORE
+    rest = tile.offset - columns.start - rows.start * tile.stride
+    batches, unit = tensors.batches(rest), ALIGNMENT // itemsize
+    strides = (tile.stride, *(batch.stride for batch in batches))
+    if len(batches) > MOST_BATCHES or any(_is_never_aligned(stride, unit) for stride in strides):
+        return None
+    starts = [axis.start for axis in (columns, rows) if not axis.may_be_negative]
+    signs = tensors.signs(starts + [x.start for x in batches], tile.wanted, context.counters)
+    aligned = tensors.alignments(columns, unit)
+    column = tensors.narrowed(columns, shape[tile.inner], storing=storing)
+    row = tensors.narrowed(rows, shape[tile.outer], storing=storing)
+    if signs is None or aligned is None or column is None or row is None:
+        return None
+    if storing and (aligned or not _is_aligned(access, tile, columns, context)):
+        return None
+    context.tensor_maps.append(
+        MapRecipe(
+            argument=tile.root.arg.position,
+            itemsize=itemsize,
+            offset=rest.fixed.formula(),
+            sizes=(columns.size.formula(), rows.size.formula()),
+            strides=tuple(stride.formula() for stride in strides),
+            box=_box(tile.block, tile.inner),
+            aligned=tuple(each.formula() for each in aligned),
+            not_negative=tuple(each.formula() for each in signs.at_launch),
+        )
+    )
+    if not storing:  # an unwanted tile is still loaded, from outside the tensor, to get its zeros
+        row = tile.wanted.where(row, LARGEST_SIZE)
+    scalars = (signs.in_kernel, column, row, *(batch.start.node(dtypes.i32) for batch in batches))
+    valid, *coordinates = map(context.addresses.simplify, scalars)
+    window = Window(len(context.tensor_maps) - 1, tile.inner)
+    return Transfer(window, tile.wanted, valid, tuple(coordinates))
+
+
+def _is_never_aligned(stride: Polynomial, unit: int) -> bool:
+    """Whether it is a constant that no map may have, so that every launch would fall back."""
+    if any(term.arguments for term in stride.terms):
+        return False
+    value = sum(term.factor for term in stride.terms)
+    return value <= 0 or value % unit != 0
 
 
 def _box(block: Type, inner: int) -> tuple[int, int]:
@@ -161,9 +169,7 @@ def boxes(block: Type, window: Window) -> Boxes:
     rows = math.prod(block.shape) // columns
     corners = itertools.product(range(0, columns, width), range(0, rows, height))
     size = width * height * block.dtype.itemsize
-    return Boxes(
-        window.tensor_map, tuple((at * size, (*corner, 0)) for at, corner in enumerate(corners))
-    )
+    return Boxes(window.tensor_map, tuple((at * size, place) for at, place in enumerate(corners)))
 
 
 def fills_with_zeros(load: UOp) -> bool:
@@ -185,6 +191,7 @@ def find_unordered(program: Program, context: Context) -> Program:
     effects = list(all_effects(program.body))
     if not (context.chip.bulk_copy and context.options.tma) or any(map(orders_memory, effects)):
         return program
+    context.counters.update(loop.body.args[0] for loop in effects if loop.op is Op.FOR)
     accesses = [effect for effect in effects if effect.op in Group.MEMORY]
     kinds = {(each.op, context.addresses.root(each.src[0])): each for each in accesses}
     for (op, root), access in kinds.items():

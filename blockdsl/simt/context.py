@@ -49,6 +49,7 @@ class Context:
     shared_bytes: int = 0  # set by `place_shared`
     # The loads from an argument, or the one store to it, that may become bulk copies.
     unordered: set[tuple[OpKind, UOp]] = dataclasses.field(default_factory=set)
+    counters: set[UOp] = dataclasses.field(default_factory=set)  # of the loops around those
     tensor_maps: list[MapRecipe] = dataclasses.field(default_factory=list)
     notes: list[Note] = dataclasses.field(default_factory=list)
 

@@ -177,9 +177,7 @@ def _assert(lowering: Lowering, assertion: UOp, condition: UOp) -> Effects:
     holds, layout = lowering.values.at_home(condition)
     while holds.numel > 1:
         holds = operator.and_(*split(holds, 2))
-    if layout.replicas:
-        holds |= ~thread_bits_are(layout.replicas)
-    return [assertion.with_src([holds])]
+    return [UOp(ThreadOp.ASSERT, VOID, (holds, thread_bits_are(layout.replicas)), assertion.arg)]
 
 
 @rules.rule(Pat(Op.BARRIER), Pat(list(ThreadOp)))

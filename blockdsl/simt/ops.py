@@ -2,9 +2,8 @@
 
 A value is an array of one thread's registers: it has the shape (n,), or () if n is 1. These block
 ops remain, and mean what they did: PARAM, CONST, PROGRAM_ID, NUM_PROGRAMS, the ELEMENTWISE group,
-EXPAND (of a scalar), CUSTOM and CUSTOM_EFFECT (n is a multiple of `pack`), BARRIER, ASSERT (of one
-bool, in each thread), and control. All threads of a program take one path through the control ops,
-so lanes can always exchange values.
+EXPAND (of a scalar), CUSTOM and CUSTOM_EFFECT (n is a multiple of `pack`), BARRIER, and control.
+All threads of a program take one path through the control ops, so lanes can always exchange values.
 
 Where an op has n values and m addresses, masks or lanes, each of those serves n / m consecutive
 values: a vector, which lies at consecutive addresses and is aligned to its size. A vector has at
@@ -52,6 +51,9 @@ class ThreadOp(OpKind):
     # (one bool, an int32 index for each axis..., values...), arg: Lines. Where the bool is true,
     # prints one line for each register.
     PRINT = EFFECT
+    # (one bool that must be true, one that is false in replicas), arg: the message. A replica
+    # fails when its original does, and need not report it again.
+    ASSERT = EFFECT
 
     # With `Chip.async_copy`.
     # (buffer, addresses, pointers, masks, one bool), arg: Copy. If the bool is true, starts to copy
@@ -84,7 +86,8 @@ class ThreadOp(OpKind):
 
     # No renderer sees these: shared memory before it has an order and addresses.
     BUFFER = EFFECT  # arg: Space. The address of new shared memory, which lives to its last use.
-    # (buffer). The same address; what is read through it is read after this point.
+    # (scalar). The same value, computed before this point. If it is a buffer's address, what is
+    # read through it is read after this point.
     READY = EFFECT
     # (addresses, one bool, values), arg: Staging. A new buffer that these values were stored to.
     STAGE = PURE
@@ -128,7 +131,7 @@ class GroupProducts(NamedTuple):
 
 
 class Boxes(NamedTuple):
-    """The copies that make up a tile: the offset of each in bytes, and in each coordinate."""
+    """The copies that make up a tile: the offset of each in bytes, and in the first coordinates."""
 
     tensor_map: int
     places: tuple[tuple[int, tuple[int, ...]], ...]

@@ -49,17 +49,22 @@ class Signals:
     def close(self) -> list[UOp]:
         return [do(Op.BARRIER), self._each(ThreadOp.SIGNAL_DROP)]
 
-    def send(self, exists: UOp, slot: UOp, transfers: dict[UOp, Transfer]) -> UOp:
-        """The first warp starts a copy into each ring. An unwanted tile lies outside its tensor."""
+    def send(self, exists: UOp, slot: UOp, transfers: dict[UOp, Transfer]) -> list[UOp]:
+        """The first warp starts a copy into each ring."""
         graph, signal = current_graph(), self._at(slot)
         blocks = [ring.arg.block for ring in transfers]
         size = sum(math.prod(block.shape) * block.dtype.itemsize for block in blocks)
         sends = [do(ThreadOp.SIGNAL_EXPECT, signal, arg=size)]
-        for ring, (window, wanted, (column, row, step)) in transfers.items():
+        # A coordinate may come of a reduction, which must not sink into a branch of one warp.
+        scalars = [x for transfer in transfers.values() for x in transfer.scalars if x.src]
+        ready = {x: UOp(ThreadOp.READY, x.type, (x,)) for x in scalars}
+        for ring, transfer in transfers.items():
             graph.location = ring.loc
-            step = step if wanted.is_const(True) else wanted.where(step, -1)
-            sends.append(do(TileOp.BULK_FILL, ring, slot, signal, column, row, step, arg=window))
-        return do(Op.IF, exists & warp_start().eq(0), region([], sends), region([], []))
+            transfer = transfer.replaced(ready)
+            src = (ring, slot, signal, *transfer.coordinates)
+            sends += [*transfer.checks(), do(TileOp.BULK_FILL, *src, arg=transfer.window)]
+        sending = do(Op.IF, exists & warp_start().eq(0), region([], sends), region([], []))
+        return [*ready.values(), sending]
 
     def wait(self, exists: UOp, slot: UOp, phase: UOp) -> UOp:
         return do(ThreadOp.SIGNAL_WAIT, exists, self._at(slot), phase)
@@ -82,7 +87,7 @@ class Rings:
             )
         self.copied = [load for load in loads if load not in self.transfers]
         roots = [source for load in self.copied for source in load.src[:2]]
-        roots += [x for each in self.transfers.values() for x in (each.wanted, *each.coordinates)]
+        roots += [x for each in self.transfers.values() for x in each.scalars]
         self.runner = Runner(body, roots)
         graph.location = body.loop.loc
         self._signals = Signals(stages)
@@ -123,12 +128,9 @@ class Rings:
         """Effects that start a trip's tiles on their way, and the runner's next state."""
         effects, copies, following = self.runner.run(trip, exists, state)
         graph = current_graph()
-        moved = {}
-        for load, (window, wanted, coordinates) in self.transfers.items():
-            wanted, column, row, step = (copies.get(x, x) for x in (wanted, *coordinates))
-            moved[self.of[load]] = Transfer(window, wanted, (column, row, step))
+        moved = {self.of[load]: each.replaced(copies) for load, each in self.transfers.items()}
         if moved:
-            effects.append(self._signals.send(exists, slot, moved))
+            effects += self._signals.send(exists, slot, moved)
         for load in self.copied:
             graph.location = load.loc
             pointer, mask = (copies.get(source, source) for source in load.src[:2])

@@ -37,10 +37,8 @@ def copy_in_bulk(program: Program, context: Context) -> Program:
             return None
         if access.op is Op.LOAD:
             return _loaded(access, transfer)
-        sender = transfer.wanted & warp_start().eq(0)
-        return do(
-            TileOp.BULK_STORE, access.src[2], sender, *transfer.coordinates, arg=transfer.window
-        )
+        src = (access.src[2], transfer.wanted & warp_start().eq(0), *transfer.coordinates)
+        return sequence([*transfer.checks(), do(TileOp.BULK_STORE, *src, arg=transfer.window)])
 
     return program.with_body(transform(program.body, in_bulk)) if chosen else program
 
@@ -58,5 +56,5 @@ def _loaded(load: UOp, transfer: Transfer) -> UOp:
     signals, zero, always = Signals(1), const(0, dtypes.i32), const(True, dtypes.u1)
     ring = UOp(TileOp.RING, INT, (), Ring(load.type, 1, transfer.window.inner))
     tile = UOp(TileOp.FETCH, load.type, (ring, zero))
-    arrival = signals.send(always, zero, {ring: transfer}), signals.wait(always, zero, zero)
+    arrival = [*signals.send(always, zero, {ring: transfer}), signals.wait(always, zero, zero)]
     return sequence([ring, *signals.open(), *arrival, *signals.close(), tile], tile)

@@ -81,3 +81,12 @@ def test_ptxas_leaves_wgmma_asynchronous():
     for kernel in built:
         waits = disassemble(kernel.asm["cubin"]).count("WARPGROUP.DEPBAR")
         assert 0 < waits <= kernel.asm["ptx"].count("wgmma.wait_group")
+
+
+def test_an_assertion_leaves_bulk_copies_uniform():
+    """Where ptxas doubts that lanes agree, it wraps each copy in a loop over them."""
+    case = cases.SMALL["matmul-aligned-f16"]()
+    built = case.kernel.compile(*case.args, **case.meta, target="sm_90a")
+    code = disassemble(built.asm["cubin"])
+    assert "trap;" in built.asm["ptx"]
+    assert "BRA.U.ANY" not in code[code.index("UTMALDG") :]

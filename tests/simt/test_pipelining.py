@@ -68,7 +68,7 @@ def test_the_launch_checks_the_alignment_that_compiling_cannot(sizes, bulk, turn
         PtxBinary, "variant", lambda *args: chosen.append(variant(*args)) or chosen[-1]
     )
     multiply("sm_90a", "fp16", TILE, sizes=sizes, turned=turned)
-    assert ["cp.async.bulk" in binary.ptx for binary in chosen] == [bulk]
+    assert ["cp.async.bulk" in binary.ptx for binary, _ in chosen] == [bulk]
 
 
 @blockdsl.kernel

@@ -24,7 +24,7 @@ from blockdsl.backends.print_lines import print_line
 from blockdsl.errors import Location, failed_assertion
 from blockdsl.ir.dtypes import DType, u32
 from blockdsl.ir.numerics import Array
-from blockdsl.ir.ops import Atomic, Op, Print
+from blockdsl.ir.ops import Atomic, Print
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
 from blockdsl.simt.ops import Lines, ThreadOp
@@ -58,7 +58,8 @@ class Reports:
     @classmethod
     def of(cls, effects: list[UOp], debug: bool) -> Reports | None:
         statements = dict.fromkeys(_statement(x) for x in effects if x.op is ThreadOp.PRINT)
-        assertions = dict.fromkeys(_Assertion(x.arg, x.loc) for x in effects if x.op is Op.ASSERT)
+        asserts = (effect for effect in effects if effect.op is ThreadOp.ASSERT)
+        assertions = dict.fromkeys(_Assertion(effect.arg, effect.loc) for effect in asserts)
         waits = statements or (debug and assertions)
         return cls(tuple(statements), tuple(assertions)) if waits else None
 
@@ -132,7 +133,7 @@ def _print(thread: Thread, reports: Reports, node: UOp) -> Registers:
     return []
 
 
-@report_rules.rule(Pat(Op.ASSERT, "holds"))
+@report_rules.rule(Pat(ThreadOp.ASSERT, "holds", Pat()))
 def _trap(thread: Thread, reports: Reports | None, node: UOp, holds: UOp) -> Registers | None:
     """LLVM ignores the message, and the simulator reports it.
 
@@ -149,7 +150,7 @@ def _trap(thread: Thread, reports: Reports | None, node: UOp, holds: UOp) -> Reg
     return []
 
 
-@report_rules.rule(Pat(Op.ASSERT, "holds"))
+@report_rules.rule(Pat(ThreadOp.ASSERT, "holds", Pat()))
 def _assert(thread: Thread, reports: Reports, node: UOp, holds: UOp) -> Registers:
     """The wave ends. A trap could end the host's process too, before it had said why."""
     f, fails = thread.kernel, ~thread.scalar(holds)

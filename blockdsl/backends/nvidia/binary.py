@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING
 
 from blockdsl.backends.base import Argument, Buffer, Device, GpuBinary, Grid
 from blockdsl.backends.nvidia import cubin, driver
+from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor, complete
 from blockdsl.errors import KernelFault
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.numerics import bits_of
 from blockdsl.simt.context import Note
-from blockdsl.simt.recipes import LARGEST_SIZE, STEP, STEPS, MapRecipe, map_base
+from blockdsl.simt.recipes import LARGEST_SIZE, MapRecipe
 
 if TYPE_CHECKING:
     from blockdsl.sim import Counters, Pointer, TensorMap
 
-LARGEST_STRIDE = 1 << 40  # bytes, in a tensor map
-L2_PROMOTION = 128
 LAUNCHES_KEPT = 1024  # whose arguments have been checked against the maps
 
 
@@ -40,7 +39,9 @@ class PtxBinary(GpuBinary):
     raw_pointers: bool = False  # whether it may reach memory that is no argument's
     tensor_maps: tuple[MapRecipe, ...] = ()
     fallback: PtxBinary | None = None
-    _described: dict[object, bool] = dataclasses.field(default_factory=dict, repr=False)
+    _completed: dict[object, tuple[Tensor, ...]] = dataclasses.field(
+        default_factory=dict, repr=False
+    )
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         return {
@@ -48,38 +49,33 @@ class PtxBinary(GpuBinary):
             "cubin": lambda: cubin.assemble(self.ptx, self.target).cubin,
         }
 
-    def variant(self, args: Sequence[Argument]) -> PtxBinary:
+    def variant(self, args: Sequence[Argument]) -> tuple[PtxBinary, tuple[Tensor, ...]]:
+        """The binary to run with these arguments, and its tensor maps."""
         if self.fallback is None:
-            return self
+            return self, ()
         key = tuple([arg[:4] if isinstance(arg, Buffer) else arg for arg in args])
-        if (described := self._described.get(key)) is None:
-            if len(self._described) >= LAUNCHES_KEPT:
-                self._described.clear()
-            described = all(_describes(recipe, args) for recipe in self.tensor_maps)
-            self._described[key] = described
-        return self if described else self.fallback
-
-    def parameters(self, args: Sequence[Argument]) -> list[bytes | Buffer | TensorMap]:
-        """One for each argument, and then the tensor maps."""
-        values: list[bytes | Buffer | TensorMap] = [
-            arg
-            if isinstance(arg, Buffer)
-            else bits_of(arg, dtype).to_bytes(dtype.itemsize, "little")
-            for arg, dtype in zip(args, self.param_types, strict=True)
-        ]
-        return values + [self._tensor_map(recipe, args) for recipe in self.tensor_maps]
+        if (tensors := self._completed.get(key)) is None:
+            if len(self._completed) >= LAUNCHES_KEPT:
+                self._completed.clear()
+            found = [complete(recipe, args) for recipe in self.tensor_maps]
+            tensors = self._completed[key] = tuple(filter(None, found))
+        return (self, tensors) if len(tensors) == len(self.tensor_maps) else (self.fallback, ())
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
-        driver.DRIVER.launch(self.variant(args), grid, args, device)
+        chosen, tensors = self.variant(args)
+        driver.DRIVER.launch(chosen, grid, args, device, tensors)
 
     def simulate(self, grid: Grid, args: Sequence[Argument]) -> Counters:
         from blockdsl.sim import run_ptx
 
-        chosen = self.variant(args)
-        values = [
-            self._pointer(at, value) if isinstance(value, Buffer) else value
-            for at, value in enumerate(chosen.parameters(args))
+        chosen, tensors = self.variant(args)
+        values: list[object] = [
+            self._pointer(at, arg)
+            if isinstance(arg, Buffer)
+            else bits_of(arg, dtype).to_bytes(dtype.itemsize, "little")
+            for at, (arg, dtype) in enumerate(zip(args, self.param_types, strict=True))
         ]
+        values += [self._tensor_map(*pair, args) for pair in zip(self.tensor_maps, tensors)]
         try:
             return run_ptx(
                 chosen.ptx,
@@ -90,14 +86,11 @@ class PtxBinary(GpuBinary):
                 checked=not self.raw_pointers,
             )
         except KernelFault as fault:
-            if (
-                fault.location
-                and fault.location[:2] in self.traps
-                and fault.cause.startswith("trap ")
-            ):
-                cause = f"assertion failed {fault.cause[5:]}: {self.traps[fault.location[:2]]}"
-                raise KernelFault(cause, "", fault.location) from None
-            raise
+            message = chosen.traps.get(fault.location[:2]) if fault.location else None
+            if message is None or not fault.cause.startswith("trap "):
+                raise
+            cause = f"assertion failed {fault.cause.removeprefix('trap ')}: {message}"
+            raise KernelFault(cause, "", fault.location) from None
 
     def _pointer(self, position: int, buffer: Buffer) -> Pointer:
         from blockdsl.sim import Pointer
@@ -105,34 +98,18 @@ class PtxBinary(GpuBinary):
         name, itemsize = self.param_names[position], buffer.dtype.itemsize
         return Pointer(buffer.address, buffer.low, buffer.high, name, itemsize, buffer.writable)
 
-    def _tensor_map(self, recipe: MapRecipe, args: Sequence[Argument]) -> TensorMap:
+    def _tensor_map(self, recipe: MapRecipe, tensor: Tensor, args: Sequence[Argument]) -> TensorMap:
+        """Its batches have no end, so that a box past the array is a fault, and is not clipped."""
         from blockdsl.sim import TensorMap
 
         buffer = args[recipe.argument]
         assert isinstance(buffer, Buffer)
         return TensorMap(
-            self._pointer(recipe.argument, buffer._replace(address=map_base(buffer.address))),
-            f"uint{8 * recipe.itemsize}",
-            (*(size.at(args) for size in recipe.sizes), STEPS),
-            (recipe.stride.at(args) * recipe.itemsize, STEP),
-            (*recipe.box, 1),
-            swizzle=recipe.box[0] * recipe.itemsize,
+            self._pointer(recipe.argument, buffer._replace(address=tensor.address)),
+            f"uint{8 * tensor.itemsize}",
+            (*tensor.sizes[:2], *[LARGEST_SIZE] * len(tensor.sizes[2:])),
+            tensor.strides,
+            tensor.box,
+            swizzle=tensor.swizzle,
             l2_promotion=L2_PROMOTION,
         )
-
-
-def _describes(recipe: MapRecipe, args: Sequence[Argument]) -> bool:
-    """Whether the map is a valid one, and its last dimension reaches all of the allocation."""
-    buffer = args[recipe.argument]
-    assert isinstance(buffer, Buffer)
-    columns, rows = recipe.sizes[0].at(args), recipe.sizes[1].at(args)
-    stride, base = recipe.stride.at(args) * recipe.itemsize, map_base(buffer.address)
-    return (
-        0 < stride < LARGEST_STRIDE
-        and stride % STEP == 0
-        and 0 < columns < LARGEST_SIZE
-        and 0 < rows < LARGEST_SIZE
-        and all(each.at(args) * recipe.itemsize % STEP == 0 for each in recipe.aligned)
-        and base <= buffer.low - rows * stride - columns * recipe.itemsize
-        and buffer.high <= base + STEP * STEPS
-    )

@@ -67,15 +67,19 @@ def _print(f: Function, sources: Sources, node: UOp) -> Operands:
     return ()
 
 
-@rules.rule(Pat(Op.ASSERT))
+@rules.rule(Pat(ThreadOp.ASSERT))
 def _assert(f: Function, sources: Sources, node: UOp) -> Operands:
+    """Replicas trap too: after a trap of some threads, `ptxas` takes no value to be uniform."""
+    [holds], [original] = sources
     if f.traps:
-        f.do("trap", when=f"!{f.held(sources[0][0], 'pred')}")
+        f.do("trap", when=f"!{f.held(holds, 'pred')}")
         return ()
     f.module[_ASSERTFAIL] = None
     file, line = (node.loc.file, node.loc.line) if node.loc else ("", 0)
     after = f.label()
-    f.do("bra", after, when=sources[0][0])
+    f.do("bra", after, when=holds)
+    if original != TRUE:
+        f.do("bra", after, when=f"!{original}")
     with f.scope():
         message, path, function = (_string(f, text) for text in (node.arg, file, f.name))
         arguments = [
@@ -103,7 +107,7 @@ def _as_kind(f: Function, register: str, old: str, new: str) -> str:
 @rules.rule(Pat((Op.CUSTOM, Op.CUSTOM_EFFECT)))
 def _assembly(f: Function, sources: Sources, node: UOp) -> Operands:
     """The operands of every result, laid end to end. Narrow elements share registers."""
-    text, listed, types, pack = node.arg
+    _, listed, types, pack = node.arg
     constraints = [each.strip() for each in listed.split(",") if each.strip() and "~" not in each]
     outputs = [Vector(dtype, pack if dtype is not dtypes.u1 else 1) for dtype in types]
     inputs = [
@@ -130,19 +134,36 @@ def _assembly(f: Function, sources: Sources, node: UOp) -> Operands:
             for part in chunks(source[call * pack : (call + 1) * pack], pack // vector.width)
             for register in vector.pack(f, part)
         ]
-        registers = [f.register(kind) for kind in kinds[:count]]
-        for (register, old), kind, constraint in zip(given, kinds[count:], constraints[count:]):
-            registers.append(_as_kind(f, register, old, kind))
-            if constraint.isdigit():
-                f.copy(registers[int(constraint)], registers[-1], kind)
-                registers[-1] = registers[int(constraint)]
-        f.verbatim(_filled_in(text, registers, node))
+        values = [_as_kind(f, *each, kind) for each, kind in zip(given, kinds[count:])]
+        registers = _run(f, node, constraints, kinds, values)
         made = iter(zip(registers, kinds))
         for vector, result in zip(outputs, results):
             for _ in range(pack // vector.width):
                 parts = [_as_kind(f, *next(made), vector.kind) for _ in range(vector.length)]
                 result += vector.unpack(f, parts)
     return [element for result in results for element in result]
+
+
+def _run(
+    f: Function, node: UOp, constraints: list[str], kinds: list[str], inputs: Operands
+) -> Operands:
+    """One copy of the text, which gives its output registers.
+
+    Its operands get names of their own, since it may declare a register with any of our usual ones.
+    """
+    count = len(kinds) - len(inputs)
+    outputs = [f.register(kind) for kind in kinds[:count]]
+    names = [f"$operand{tie if tie.isdigit() else at}" for at, tie in enumerate(constraints)]
+    f.verbatim("\t{")
+    for name, kind in dict(zip(names, kinds)).items():
+        f.verbatim(f"\t.reg .{kind} {name};")
+    for name, value, kind in zip(names[count:], inputs, kinds[count:]):
+        f.copy(name, value, kind)
+    f.verbatim(_filled_in(node.arg.text, names, node))
+    for output, name, kind in zip(outputs, names, kinds):
+        f.do(f"mov.{kind}", output, name)
+    f.verbatim("\t}")
+    return outputs
 
 
 def _filled_in(text: str, registers: Operands, node: UOp) -> str:
@@ -156,4 +177,5 @@ def _filled_in(text: str, registers: Operands, node: UOp) -> str:
         return registers[position]
 
     body = re.sub(r"\$(\$|\d+|\{\d+(?::\w+)?\})", operand, text)
+    body = body.encode("ascii", "replace").decode()  # PTX allows nothing else, even in a comment
     return f"\t{{\n\t{body.strip()}\n\t}}"

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from blockdsl.backends.base import Argument, Device, Grid
 from blockdsl.backends.gpu_driver import Calls, Driver, Launchable, check_grid
+from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor
 from blockdsl.backends.parameters import OPAQUE_BYTES
 from blockdsl.errors import DeviceError
-
-if TYPE_CHECKING:
-    from blockdsl.sim import TensorMap
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
 ENCODINGS_KEPT = 4096
+# A driver may set this bit in the map of a smaller allocation, and the chip then reads past its
+# end. Clearing it is NVIDIA's remedy.
+LARGE_TENSOR_BIT, LARGE_TENSOR_BYTES = 1 << 85, 128 << 10
 
 # PTX for an "a" target runs on that chip alone. Any other runs on its own chip and every later one.
 _EXACT_TARGETS = {90: "sm_90a", 100: "sm_100a"}
@@ -26,9 +28,6 @@ _PORTABLE_TARGETS = (120, 89, 86, 80, 75)
 class PtxBinary(Launchable, Protocol):
     @property
     def ptx(self) -> str: ...
-
-    def parameters(self, args: Sequence[Argument]) -> Sequence[Any]:
-        """One value for each argument, and then the tensor maps."""
 
 
 class CudaDriver(Driver):
@@ -61,7 +60,7 @@ class CudaDriver(Driver):
     def __init__(self) -> None:
         super().__init__()
         self._targets: dict[int, str] = {}
-        self._encodings: dict[tuple[str, bytes], bytes] = {}
+        self._encodings: dict[tuple[Tensor, ...], bytes] = {}
 
     def _import_binding(self) -> Any:
         from cuda.bindings import driver
@@ -119,41 +118,56 @@ class CudaDriver(Driver):
         raise error
 
     def launch(
-        self, binary: PtxBinary, grid: Grid, args: Sequence[Argument], device: Device
+        self,
+        binary: PtxBinary,
+        grid: Grid,
+        args: Sequence[Argument],
+        device: Device,
+        tensors: tuple[Tensor, ...] = (),
     ) -> None:
         check_grid(binary, grid, LARGEST_GRID)
         handle, parameters = self.function(binary, binary.ptx, device)
-        values = parameters.pack(args)
-        key = binary.ptx, values  # a tensor map follows from the arguments' values alone
-        if (maps := self._encodings.get(key)) is None:
-            tensors = binary.parameters(args)[len(args) :]
-            maps = b"".join(self._encode(tensor, device) for tensor in tensors)
+        if (maps := self._encodings.get(tensors)) is None:
+            maps = b"".join(self._run_on(device, self._encode, tensor) for tensor in tensors)
             if len(self._encodings) >= ENCODINGS_KEPT:
                 self._encodings.clear()
-            self._encodings[key] = maps
-        self.enqueue(binary, handle, grid, args, parameters.place(values, maps), device)
+            self._encodings[tensors] = maps
+        placed = parameters.place(parameters.pack(args), maps)
+        self.enqueue(binary, handle, grid, args, placed, device)
 
-    def _encode(self, tensor: TensorMap, device: Device) -> bytes:
-        api, pointer = self.api, tensor.pointer
-        encoded = self.call_on(
-            device,
-            "cuTensorMapEncodeTiled",
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor.dtype.upper()}"),
-            len(tensor.dims),
-            pointer.address,
-            [api.cuuint64_t(size) for size in tensor.dims],
-            # The driver reads no stride at rank 1, but an empty list would reach it as null.
-            [api.cuuint64_t(stride) for stride in tensor.strides or (0,)],
-            [api.cuuint32_t(size) for size in tensor.box],
-            [api.cuuint32_t(step) for step in tensor.steps],
-            api.CUtensorMapInterleave((0, 16, 32).index(tensor.interleave)),
-            api.CUtensorMapSwizzle((0, 32, 64, 128).index(tensor.swizzle)),
-            api.CUtensorMapL2promotion((0, 64, 128, 256).index(tensor.l2_promotion)),
-            api.CUtensorMapFloatOOBfill(int(tensor.nan_fill)),
+    @functools.cached_property
+    def _encode_tiled(self) -> Callable[..., int]:
+        """The binding's own call gives the driver a map that lacks the 64-byte alignment."""
+        address, _ = self.call("cuGetProcAddress", b"cuTensorMapEncodeTiled", 12000, 0)
+        pointer, enum = ctypes.c_void_p, ctypes.c_int
+        signature = ctypes.CFUNCTYPE(
+            enum, pointer, enum, ctypes.c_uint, *[pointer] * 5, *[enum] * 4
         )
-        bits = int.from_bytes(ctypes.string_at(encoded.getPtr(), OPAQUE_BYTES), "little")
-        if pointer.high - pointer.low < 128 << 10 and self.call("cuDriverGetVersion") <= 13010:
-            bits &= ~(1 << 85)  # NVIDIA's remedy for these drivers' maps of small allocations
+        return signature(int(address))
+
+    def _encode(self, tensor: Tensor) -> bytes:
+        api, rank = self.api, len(tensor.sizes)
+        memory = ctypes.create_string_buffer(2 * OPAQUE_BYTES)
+        encoded = ctypes.addressof(memory) + -ctypes.addressof(memory) % OPAQUE_BYTES
+        status = self._encode_tiled(
+            encoded,
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.itemsize}"),
+            rank,
+            tensor.address,
+            (ctypes.c_uint64 * rank)(*tensor.sizes),
+            (ctypes.c_uint64 * rank)(*tensor.strides),
+            (ctypes.c_uint32 * rank)(*tensor.box),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.swizzle}B"),
+            getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{L2_PROMOTION}B"),
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        if status:
+            raise self.error(f"encoding {tensor}", api.CUresult(status))
+        bits = int.from_bytes(ctypes.string_at(encoded, OPAQUE_BYTES), "little")
+        if tensor.reach < LARGE_TENSOR_BYTES:
+            bits &= ~LARGE_TENSOR_BIT
         return bits.to_bytes(OPAQUE_BYTES, "little")
 
     def _pointer_attribute(self, name: str, address: int) -> int:

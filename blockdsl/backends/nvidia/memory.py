@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from blockdsl.backends.nvidia.alu import Function, Sources, type_name
@@ -278,7 +279,7 @@ def _bulk_copy(f: Function, sources: Sources, node: UOp) -> Operands:
     for offset, corner in node.arg.places:
         moved = [
             f.pure("b32", "add.s32", x, str(by)) if by else f.held(x, "b32")
-            for x, by in zip(rest, corner)
+            for x, by in zip(rest, itertools.chain(corner, itertools.repeat(0)))
         ]
         box, tile = f"[{tensor_map}, {braces(moved)}]", _at(start, offset)
         if signal is None:

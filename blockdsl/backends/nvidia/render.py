@@ -31,7 +31,7 @@ def silent_assertions(program: Program, options: Options) -> list[UOp]:
         effect.op in (ThreadOp.MMA, ThreadOp.GROUP_MMA) for effect in effects
     ):
         return []
-    return [effect for effect in effects if effect.op is Op.ASSERT]
+    return [effect for effect in effects if effect.op is ThreadOp.ASSERT]
 
 
 class Kernel(alu.Function):

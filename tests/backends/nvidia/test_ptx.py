@@ -113,6 +113,7 @@ def assembled(
         (np.uint8, "{ .reg .b16 t; not.b16 t, $1; mov.b16 $0, t; }", "=c,c", 1),
         (np.int16, "not.b32 $0, $2; not.b32 $1, $3;", "=r,=r,r,r", 4),
         (np.int64, "not.b64 $0, $0;", "=l,0", 1),
+        (np.int32, ".reg .b32 %r<99>; not.b32 %r0, $1; mov.b32 $0, %r0; // größe", "=r,r", 1),
     ],
 )
 def test_inline_assembly(dtype, text, constraints, pack, size):

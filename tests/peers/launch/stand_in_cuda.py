@@ -35,6 +35,7 @@ JIT_ERROR_LOG_BUFFER = 5
 FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 POINTER_DEVICE_ORDINAL = 9
 CAPTURE_MODE_RELAXED = 2
+SYMBOL_NOT_FOUND = 1
 
 
 def capability(target):
@@ -42,7 +43,7 @@ def capability(target):
 
 
 class Cuda(Gpus):
-    kind, version = "cuda", 13000
+    kind = "cuda"
 
     def __init__(self, targets):
         super().__init__(targets)
@@ -64,15 +65,13 @@ class Cuda(Gpus):
             return super().argument(gpu, raw)
         bits = int.from_bytes(raw, "little")
         self.map_bits.append(bool(bits & WRONG_BIT))
-        tensor, blocks = self.handles[bits % 2**64], gpu.allocations.values()
-        low, high = min(block.low for block in blocks), max(block.high for block in blocks)
-        return dataclasses.replace(tensor, base=sim.Pointer(tensor.pointer.address, low, high))
+        tensor = self.handles[bits % 2**64]
+        base = gpu.pointer(tensor.pointer.address)
+        assert base is not None, "a tensor map's base must be in an allocation"
+        return dataclasses.replace(tensor, base=base)
 
     def simulate(self, function, args, **shape):
         return sim.run_ptx(function.code, args, entry=function.name, **shape)
-
-    def cuDriverGetVersion(self, out: POINTER(c_int)):
-        out[0] = self.version
 
     def cuDeviceGet(self, out: POINTER(c_int), ordinal: c_int):
         self.numbered(ordinal)
@@ -141,7 +140,7 @@ class Cuda(Gpus):
         promotion: c_int,
         nan_fill: c_int,
     ):
-        if not self.gpu or not strides:
+        if not self.gpu or not strides or out % 64:
             raise Refused(INVALID_VALUE)
         tensor = sim.TensorMap(
             sim.Pointer(address, address, address),
@@ -179,9 +178,12 @@ def install(cuda):
     }
     addresses = {name: library.address_of(cuda.exported(name, m)) for name, m in methods.items()}
 
-    def look_up(name: c_char_p, out: Out, version: c_int, flags: c_uint64, status: c_void_p):
+    def look_up(name: c_char_p, out: Out, version: c_int, flags: c_uint64, status: Words):
         out[0] = addresses.get(name.decode(), 0)
+        if status:
+            status[0] = 0 if out[0] else SYMBOL_NOT_FOUND
 
+    addresses["cuGetProcAddress"] = library.address_of(look_up)
     library.load("libcuda.so.1", {"cuGetProcAddress_v2": look_up})
     return cuda
 
