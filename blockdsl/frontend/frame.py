@@ -48,6 +48,9 @@ class MaybeReturned:
     returned: tensor
     function: str
 
+    def __repr__(self) -> str:
+        return f"the result of `{self.function}`, which does not return on every path"
+
 
 class Compilation(Builder):
     """A builder that also keeps what the front end has read and how much it has done."""

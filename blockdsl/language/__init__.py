@@ -6,6 +6,7 @@ from builtins import slice
 from blockdsl.ir import dtypes as _dtypes
 from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, validate_block_shape
 from blockdsl.language import extra, math, random, target_info
+from blockdsl.language import methods as _methods  # noqa: F401 (it gives `tensor` its methods)
 from blockdsl.language.aggregates import aggregate, aggregate_replace
 from blockdsl.language.atomics import (
     atomic_add,

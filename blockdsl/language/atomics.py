@@ -16,7 +16,7 @@ from blockdsl.language.builder import current_builder, emit
 from blockdsl.language.constants import one_of
 from blockdsl.language.mapping import any_lane, repeat
 from blockdsl.language.memory import element_node, mask_node, pointer_node
-from blockdsl.language.tensors import Value, method, node, tensor
+from blockdsl.language.tensors import Value, node, tensor
 
 _WORDS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
 _NUMBERS = (*_WORDS, dtypes.fp32, dtypes.fp64)
@@ -77,7 +77,6 @@ def _atomic(
     return tensor(_emit(atomic, dtype, *src))
 
 
-@method
 def atomic_add(
     pointer: tensor,
     val: Value,
@@ -89,7 +88,6 @@ def atomic_add(
     return _atomic("add", pointer, (val,), mask, sem, scope)
 
 
-@method
 def atomic_max(
     pointer: tensor,
     val: Value,
@@ -101,7 +99,6 @@ def atomic_max(
     return _atomic("max", pointer, (val,), mask, sem, scope)
 
 
-@method
 def atomic_min(
     pointer: tensor,
     val: Value,
@@ -113,7 +110,6 @@ def atomic_min(
     return _atomic("min", pointer, (val,), mask, sem, scope)
 
 
-@method
 def atomic_and(
     pointer: tensor,
     val: Value,
@@ -125,7 +121,6 @@ def atomic_and(
     return _atomic("and", pointer, (val,), mask, sem, scope)
 
 
-@method
 def atomic_or(
     pointer: tensor,
     val: Value,
@@ -137,7 +132,6 @@ def atomic_or(
     return _atomic("or", pointer, (val,), mask, sem, scope)
 
 
-@method
 def atomic_xor(
     pointer: tensor,
     val: Value,
@@ -149,7 +143,6 @@ def atomic_xor(
     return _atomic("xor", pointer, (val,), mask, sem, scope)
 
 
-@method
 def atomic_xchg(
     pointer: tensor,
     val: Value,
@@ -161,7 +154,6 @@ def atomic_xchg(
     return _atomic("xchg", pointer, (val,), mask, sem, scope)
 
 
-@method
 def atomic_cas(
     pointer: tensor, cmp: Value, val: Value, sem: str | None = None, scope: str | None = None
 ) -> tensor:
@@ -169,7 +161,6 @@ def atomic_cas(
     return _atomic("cas", pointer, (val, cmp), None, sem, scope)
 
 
-@method
 def atomic_load(
     pointer: tensor, mask: Value | None = None, sem: str | None = None, scope: str | None = None
 ) -> tensor:
@@ -177,7 +168,6 @@ def atomic_load(
     return _atomic("load", pointer, (0,), mask, sem, scope)
 
 
-@method
 def atomic_store(
     pointer: tensor,
     val: Value,
@@ -189,7 +179,6 @@ def atomic_store(
     _atomic("store", pointer, (val,), mask, sem, scope)
 
 
-@method
 def atomic_poll(
     pointer: tensor,
     expected_value: Value,

@@ -13,7 +13,7 @@ from blockdsl.language import semantic
 from blockdsl.language.builder import current_builder
 from blockdsl.language.constants import constant_dtype, constant_int, one_of, unwrap
 from blockdsl.language.math import minimum
-from blockdsl.language.tensors import Value, method, node, operand, tensor, to_tensor
+from blockdsl.language.tensors import Value, node, operand, tensor, to_tensor
 
 
 def _grid_value(op: Op, axis: int) -> tensor:
@@ -77,7 +77,6 @@ def zeros_like(input: Value) -> tensor:
     return zeros(node(input).shape, node(input).dtype)
 
 
-@method
 def cast(
     input: Value, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False
 ) -> tensor:

@@ -13,7 +13,7 @@ from blockdsl.ir.ops import Op, Rounding
 from blockdsl.ir.uop import Type, UOp
 from blockdsl.language import semantic
 from blockdsl.language.constants import one_of
-from blockdsl.language.tensors import Value, method, node, operand, tensor
+from blockdsl.language.tensors import Value, node, operand, tensor
 
 
 class PropagateNan(enum.Enum):
@@ -121,13 +121,11 @@ def clamp(
     return minimum(maximum(value, low, propagate_nan), high, propagate_nan)
 
 
-@method
 def cdiv(x: Any, div: Any) -> Any:
     """`x / div` rounded up, for `x >= 0`. It is a constant if both are."""
     return (x + (div - 1)) // div
 
 
-@method
 def abs(x: Value) -> tensor:
     """The absolute value."""
     return tensor(semantic.absolute(node(x)))
@@ -162,79 +160,66 @@ def umulhi(x: Value, y: Value) -> tensor:
     return tensor(a.bitcast(unsigned).alu(Op.MULHI, b.bitcast(unsigned)).bitcast(a.dtype))
 
 
-@method
 def floor(x: Value) -> tensor:
     """The greatest whole number that is at most `x`."""
     return _unary("floor", Op.FLOOR, x)
 
 
-@method
 def ceil(x: Value) -> tensor:
     """The least whole number that is at least `x`."""
     return _unary("ceil", Op.CEIL, x)
 
 
-@method
 def sqrt(x: Value) -> tensor:
     """The square root, within 2 ulp."""
     return _unary("sqrt", Op.SQRT, x)
 
 
-@method
 def sqrt_rn(x: Value) -> tensor:
     """The square root, correctly rounded."""
     return _unary("sqrt_rn", Op.SQRT, x, Rounding.NEAREST)
 
 
-@method
 def rsqrt(x: Value) -> tensor:
     """`1 / sqrt(x)`."""
     return _unary("rsqrt", Op.RSQRT, x)
 
 
-@method
 def exp2(x: Value) -> tensor:
     """2 to the power `x`."""
     return _unary("exp2", Op.EXP2, x)
 
 
-@method
 def log2(x: Value) -> tensor:
     """The logarithm to base 2."""
     return _unary("log2", Op.LOG2, x)
 
 
-@method
 def exp(x: Value) -> tensor:
     """e to the power `x`."""
     return _unary("exp", Op.MATH, x, "exp")
 
 
-@method
 def log(x: Value) -> tensor:
     """The natural logarithm."""
     return _unary("log", Op.MATH, x, "log")
 
 
-@method
 def sin(x: Value) -> tensor:
     """The sine of `x` radians."""
     return _unary("sin", Op.MATH, x, "sin")
 
 
-@method
 def cos(x: Value) -> tensor:
     """The cosine of `x` radians."""
     return _unary("cos", Op.MATH, x, "cos")
 
 
-@method
 def erf(x: Value) -> tensor:
     """The error function."""
     return _unary("erf", Op.MATH, x, "erf")
 
 
-@method
 def sigmoid(x: Value) -> tensor:
     """`1 / (1 + exp(-x))`."""
     return 1 / (1 + exp(-tensor(_floats("sigmoid", x)[0])))

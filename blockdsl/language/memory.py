@@ -14,7 +14,7 @@ from blockdsl.language import semantic
 from blockdsl.language.builder import emit
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import one_of
-from blockdsl.language.tensors import Value, method, node, tensor
+from blockdsl.language.tensors import Value, node, tensor
 
 _CACHE_MODIFIERS = {"load": (".ca", ".cg", ".cs", ".cv"), "store": (".wb", ".cg", ".cs", ".wt")}
 
@@ -72,7 +72,6 @@ def _access(kind: str, cache: str, evict: str, volatile: bool = False) -> Access
     )
 
 
-@method
 def load(
     pointer: tensor | Window,
     mask: Value | None = None,
@@ -101,7 +100,6 @@ def load(
     return tensor(emit(UOp(Op.LOAD, src[2].type, tuple(src), access)))
 
 
-@method
 def store(
     pointer: tensor | Window,
     value: Value,

@@ -13,7 +13,7 @@ from blockdsl.ir.uop import Type, UOp, iota
 from blockdsl.language import indexing, semantic
 from blockdsl.language.constants import constant_int
 from blockdsl.language.semantic import axis_of, block_shape
-from blockdsl.language.tensors import Value, method, node, operand, tensor
+from blockdsl.language.tensors import Value, node, operand, tensor
 
 
 def _spread(values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -21,7 +21,6 @@ def _spread(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(values[0]) if len(values) == 1 and isinstance(values[0], Sequence) else values
 
 
-@method
 def reshape(input: Value, *shape: int | Sequence[int], can_reorder: bool = False) -> tensor:
     """The same elements, in row-major order, in a new shape. One size may be -1."""
     x = node(input)
@@ -33,19 +32,16 @@ def reshape(input: Value, *shape: int | Sequence[int], can_reorder: bool = False
     return tensor(x.reshape(tuple(sizes)))
 
 
-@method
 def view(input: Value, *shape: int | Sequence[int]) -> tensor:
     """The same as `reshape`."""
     return reshape(input, _spread(shape))
 
 
-@method
 def ravel(x: Value, can_reorder: bool = False) -> tensor:
     """All the elements on one axis."""
     return reshape(x, node(x).numel)
 
 
-@method
 def expand_dims(input: Value, axis: int | Sequence[int]) -> tensor:
     """Add axes of size 1, at these positions of the result."""
     x, axes = node(input), _spread((axis,))
@@ -58,13 +54,11 @@ def expand_dims(input: Value, axis: int | Sequence[int]) -> tensor:
     return reshape(input, shape)
 
 
-@method
 def unsqueeze(x: Value, dim: int) -> tensor:
     """Add one axis of size 1."""
     return expand_dims(x, dim)
 
 
-@method
 def squeeze(x: Value, dim: int) -> tensor:
     """Remove an axis of size 1."""
     shape = node(x).shape
@@ -80,13 +74,11 @@ def broadcast(input: Value, other: Value) -> tuple[tensor, tensor]:
     return tensor(a), tensor(b)
 
 
-@method
 def broadcast_to(input: Value, *shape: int | Sequence[int]) -> tensor:
     """`input`, repeated along its size-1 and missing leading axes."""
     return tensor(semantic.broadcast_to(node(input), block_shape(_spread(shape))))
 
 
-@method
 def permute(input: Value, *dims: int | Sequence[int]) -> tensor:
     """Reorder the axes: axis `i` of the result is axis `dims[i]` of `input`."""
     x = node(input)
@@ -96,7 +88,6 @@ def permute(input: Value, *dims: int | Sequence[int]) -> tensor:
     return tensor(x.permute(order))
 
 
-@method
 def trans(input: Value, *dims: int | Sequence[int]) -> tensor:
     """Swap the last two axes, or with `dims`, `permute`."""
     if _spread(dims):
@@ -107,7 +98,6 @@ def trans(input: Value, *dims: int | Sequence[int]) -> tensor:
     return permute(input, *range(len(shape) - 2), -1, -2)
 
 
-@method
 def flip(x: Value, dim: int | None = None) -> tensor:
     """Reverse one axis; the last by default."""
     block = node(x)
@@ -120,7 +110,6 @@ def join(a: Value, b: Value) -> tensor:
     return tensor(UOp(Op.STACK, Type(left.dtype, block_shape((*left.shape, 2))), (left, right)))
 
 
-@method
 def split(a: tensor) -> tuple[tensor, tensor]:
     """The two halves of a last axis of size 2, which is dropped."""
     x = node(a)
@@ -147,7 +136,6 @@ def cat(input: tensor, other: tensor, can_reorder: bool = False, dim: int = 0) -
     return reshape(halves, with_size(shape, axis, 2 * shape[axis]))
 
 
-@method
 def gather(src: tensor, index: tensor, axis: int) -> tensor:
     """The elements of `src` at `index` along `axis`; the other axes of both are equal.
 
@@ -164,7 +152,6 @@ def gather(src: tensor, index: tensor, axis: int) -> tensor:
     return tensor(indexing.gather(x, at, axis))
 
 
-@method
 def pad(input: tensor, pad_width: Any, value: Value = 0) -> tensor:
     """Add elements equal to `value` around a block. The new sizes must be powers of two.
 

@@ -13,7 +13,7 @@ from blockdsl.ir.uop import UOp, const
 from blockdsl.language.builder import current_builder
 from blockdsl.language.constants import constant_dtype, one_of
 from blockdsl.language.semantic import block_shape
-from blockdsl.language.tensors import method, node, tensor
+from blockdsl.language.tensors import node, tensor
 
 # Each name that users may give, and the precision that is at least as exact.
 _PRECISIONS: dict[str, Precision] = {
@@ -45,7 +45,6 @@ def _precision(input_precision: str | None, allow_tf32: bool | None) -> Precisio
     return _PRECISIONS[one_of(str(input_precision).lower(), "input_precision", *_PRECISIONS)]
 
 
-@method
 def dot(
     input: tensor,
     other: tensor,

@@ -17,7 +17,7 @@ from blockdsl.language import indexing, semantic
 from blockdsl.language.builder import collect_effects
 from blockdsl.language.constants import constant_dtype
 from blockdsl.language.math import exp, fdiv, maximum, minimum, where
-from blockdsl.language.tensors import Value, method, node, operand, tensor, to_tensor
+from blockdsl.language.tensors import Value, node, operand, tensor, to_tensor
 
 Combiner = Callable[..., Any]
 
@@ -64,7 +64,6 @@ def _like(input: Any, results: Sequence[UOp]) -> Any:
     return tuple(map(tensor, results)) if isinstance(input, tuple) else tensor(results[0])
 
 
-@method
 def reduce(input: Any, axis: int | None, combine_fn: Combiner, keep_dims: bool = False) -> Any:
     """Combine the elements along `axis`, or all of them, in any order.
 
@@ -82,7 +81,6 @@ def reduce(input: Any, axis: int | None, combine_fn: Combiner, keep_dims: bool =
     return _like(input, [x.reshape(kept) for x in results] if keep_dims else results)
 
 
-@method
 def associative_scan(input: Any, axis: int, combine_fn: Combiner, reverse: bool = False) -> Any:
     """The running combination along `axis`, each element included.
 
@@ -109,7 +107,6 @@ def _accumulate(input: Value, dtype: Any, fold: Callable[[tensor], tensor]) -> t
     return fold(widened(x) if x.dtype.is_floating() else x).to(x.dtype)
 
 
-@method
 def sum(
     input: Value, axis: int | None = None, keep_dims: bool = False, dtype: Any = None
 ) -> tensor:
@@ -120,25 +117,21 @@ def sum(
     return _accumulate(input, dtype, lambda x: reduce(x, axis, operator.add, keep_dims))
 
 
-@method
 def cumsum(input: Value, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
     """The running sum along `axis`, in the types of `sum`."""
     return _accumulate(input, dtype, lambda x: associative_scan(x, axis, operator.add, reverse))
 
 
-@method
 def cumprod(input: Value, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
     """The running product along `axis`, in the types of `sum`."""
     return _accumulate(input, dtype, lambda x: associative_scan(x, axis, operator.mul, reverse))
 
 
-@method
 def xor_sum(input: Value, axis: int | None = None, keep_dims: bool = False) -> tensor:
     """The bitwise xor of integers along `axis`, or of everything."""
     return to_tensor(reduce(input, axis, operator.xor, keep_dims))
 
 
-@method
 def reduce_or(input: Value, axis: int | None, keep_dims: bool = False) -> tensor:
     """The bitwise or of integers along `axis`."""
     return to_tensor(reduce(input, axis, operator.or_, keep_dims))
@@ -163,7 +156,6 @@ def _extreme(
     return best.to(node(input).dtype), first & (size - 1)
 
 
-@method
 def max(
     input: Value,
     axis: int | None = None,
@@ -178,7 +170,6 @@ def max(
     return _extreme(maximum, input, axis, return_indices, keep_dims)
 
 
-@method
 def min(
     input: Value,
     axis: int | None = None,
@@ -190,7 +181,6 @@ def min(
     return _extreme(minimum, input, axis, return_indices, keep_dims)
 
 
-@method
 def argmax(
     input: Value, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False
 ) -> tensor:
@@ -198,7 +188,6 @@ def argmax(
     return to_tensor(max(input, axis, True, keep_dims=keep_dims)[1])
 
 
-@method
 def argmin(
     input: Value, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False
 ) -> tensor:
@@ -206,7 +195,6 @@ def argmin(
     return to_tensor(min(input, axis, True, keep_dims=keep_dims)[1])
 
 
-@method
 def softmax(
     x: tensor, dim: int | None = None, *, keep_dims: bool | None = None, ieee_rounding: bool = False
 ) -> tensor:

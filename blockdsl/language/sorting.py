@@ -19,7 +19,7 @@ from blockdsl.ir.uop import UOp, const, iota
 from blockdsl.language import indexing, reductions, semantic
 from blockdsl.language.constants import constant_int
 from blockdsl.language.memory import mask_node
-from blockdsl.language.tensors import Value, method, node, tensor
+from blockdsl.language.tensors import Value, node, tensor
 
 # Up to this many (element, bin) pairs, comparing them all is cheaper than sorting.
 _PAIRS_TO_COMPARE = 1 << 15
@@ -76,13 +76,11 @@ def _rearrange(
     return tensor(keys.cast(block.dtype))
 
 
-@method
 def sort(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
     """Sort along `dim`, the last axis by default. NaN counts as the greatest value."""
     return _rearrange(x, dim, descending, lambda keys, axis: _least(keys, axis, keys.shape[axis]))
 
 
-@method
 def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> tensor:
     """The first `k` elements of `sort`: by default the greatest. `k` is a power of two.
 
@@ -116,7 +114,6 @@ def _count_below(ordered: UOp, limits: UOp) -> UOp:
     return count
 
 
-@method
 def histogram(input: tensor, num_bins: int, mask: Value | None = None) -> tensor:
     """How often each of 0, ... `num_bins - 1` occurs where `mask` is true, as int32.
 

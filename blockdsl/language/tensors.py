@@ -1,6 +1,6 @@
 """`tensor`, a kernel's run-time value, with its operators.
 
-Most of its methods are the language's functions, attached by `@method` where they are defined.
+Most of its methods are the language's functions: methods.py lists them.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir.dtypes import DType, to_dtype
@@ -20,7 +20,10 @@ from blockdsl.language import indexing, semantic
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    from blockdsl.language.methods import Methods
+else:
+    Methods = object
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +79,7 @@ def _operator(op: Op, *, swap: bool = False) -> Callable[[tensor, Any], tensor]:
     return apply
 
 
-class tensor:
+class tensor(Methods):
     """A scalar or a block of numbers or pointers, known when the kernel runs."""
 
     __slots__ = ("uop",)
@@ -107,15 +110,7 @@ class tensor:
     @property
     def T(self) -> tensor:
         """The block with its last two axes swapped."""
-        transposed: tensor = self.trans()
-        return transposed
-
-    def to(
-        self, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False
-    ) -> tensor:
-        """The same as `cast`."""
-        converted: tensor = self.cast(dtype, fp_downcast_rounding, bitcast)
-        return converted
+        return self.trans()
 
     def item(self) -> tensor:
         """The only element, as a scalar."""
@@ -124,14 +119,22 @@ class tensor:
         return tensor(self.uop.reshape(()))
 
     def logical_and(self, other: Any) -> tensor:
+        """Whether both elements of each pair are not zero."""
         return tensor(semantic.binary(Op.AND, *map(semantic.truth, (self.uop, operand(other)))))
 
     def logical_or(self, other: Any) -> tensor:
+        """Whether either element of each pair is not zero."""
         return tensor(semantic.binary(Op.OR, *map(semantic.truth, (self.uop, operand(other)))))
 
     def __bool__(self) -> bool:
         raise CompilationError(
             f"a compile-time condition is needed, but this is a run-time {self.type} value"
+        )
+
+    def __index__(self) -> int:
+        """It also lets a type checker take `range(n)` for a tensor `n`."""
+        raise CompilationError(
+            f"a compile-time number is needed, but this is a run-time {self.type} value"
         )
 
     def __len__(self) -> int:
@@ -169,8 +172,7 @@ class tensor:
         return tensor(semantic.power(operand(base), self.uop))
 
     def __matmul__(self, other: tensor) -> tensor:
-        product: tensor = self.dot(other)
-        return product
+        return self.dot(other)
 
     def __neg__(self) -> tensor:
         return tensor(semantic.negate(self.uop))
@@ -184,18 +186,8 @@ class tensor:
     def __invert__(self) -> tensor:
         return tensor(semantic.invert(self.uop))
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-
 
 Value = tensor | Scalar
-
-
-def method(function: Function) -> Function:
-    """Make a function of the language a method of `tensor` too."""
-    setattr(tensor, function.__name__, function)
-    return function
 
 
 def operand(value: Any) -> Operand:

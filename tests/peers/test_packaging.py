@@ -118,3 +118,17 @@ def test_editors_show_signatures_and_docs(module):
         if shown != set(inspect.signature(function).parameters) or hidden or not documented:
             wrong[name] = shown
     assert wrong == {}
+
+
+def test_editors_complete_the_methods_of_a_block():
+    methods = dict(inspect.getmembers(bl.tensor, inspect.isfunction))
+    methods = {name: value for name, value in methods.items() if not name.startswith("_")}
+    block = "import blockdsl.language as bl\nbl.arange(0, 8)."
+    chained = jedi.Script(f"{block}to(bl.float32).exp().", project=jedi.Project(ROOT))
+    offered = {completion.name for completion in chained.complete()}
+    assert {"sum", "to"} <= methods.keys() <= offered
+    for name, function in methods.items():
+        (shown,) = jedi.Script(f"{block}{name}(", project=jedi.Project(ROOT)).get_signatures()
+        parameters = list(inspect.signature(function).parameters)
+        assert [parameter.name for parameter in shown.params] == parameters[1:], name
+        assert shown.docstring(raw=True) == inspect.getdoc(function), name
