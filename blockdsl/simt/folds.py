@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Sequence
 
 from blockdsl.ir import dtypes
-from blockdsl.ir.ops import Op
+from blockdsl.ir.ops import Op, Rounding
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Type, UOp, combining_op, const
 from blockdsl.simt.chip import Chip
@@ -61,6 +61,13 @@ class Folder:
             made[node] = src[0] if node.op is Op.HINT else UOp(node.op, type, src, node.arg)
         return [made[result] for result in combiner.results]
 
+    def _exchanged(self, values: Arrays, mask: int) -> Arrays:
+        """Combine with the lane `lane ^ mask`. Both must get one result, so a sum may not fuse."""
+        others = [butterfly(value, mask) for value in values]
+        if combining_op(self.fold) is Op.ADD and values[0].dtype.is_floating():
+            return [values[0].alu(Op.ADD, others[0], arg=Rounding.NEAREST)]
+        return self.combine(values, others)
+
     def _converted(self, values: Arrays, old: Layout, new: Layout) -> Arrays:
         return [convert(Fragment(value, old), new, self.chip) for value in values]
 
@@ -79,7 +86,7 @@ class Folder:
             layout = layout.with_registers(layout.without(own).registers + kept)
         lanes = [at for at, base in enumerate(layout.lanes) if base in axis]
         for at in reversed(lanes):
-            values = self.combine(values, [butterfly(value, 1 << at) for value in values])
+            values = self._exchanged(values, 1 << at)
         layout = layout.without(layout.lanes[at] for at in lanes)
         across = [base for base in layout.warps if base in axis]
         if across:

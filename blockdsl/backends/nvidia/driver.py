@@ -14,7 +14,6 @@ from blockdsl.backends.parameters import OPAQUE_BYTES
 from blockdsl.errors import DeviceError
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
-SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
 ENCODINGS_KEPT = 4096
 # A driver may set this bit in the map of a smaller allocation, and the chip then reads past its
 # end. Clearing it is NVIDIA's remedy.
@@ -97,7 +96,7 @@ class CudaDriver(Driver):
         try:
             module = self._load_module(binary)
             function = self.call("cuModuleGetFunction", module, binary.entry.encode())
-            if binary.shared_bytes > SHARED_BYTES_WITHOUT_OPT_IN:
+            if binary.shared_bytes:  # past about 48 KiB a kernel must ask; below that it may
                 attributes = self.api.CUfunction_attribute
                 limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 self.call("cuFuncSetAttribute", function, limit, binary.shared_bytes)

@@ -57,3 +57,16 @@ def test_lanes_exchange_values_of_every_width(target, dtype):
     kernels.launch(target, folds, x, peak, running)
     assert peak == x.max()
     np.testing.assert_array_equal(running, x.cumsum(dtype=dtype))
+
+
+@blockdsl.kernel
+def shares(x, y):
+    i = bl.arange(0, 64)
+    bl.store(y + i, bl.load(x + i) * bl.sum(bl.load(x + i) * bl.load(y + i)))
+
+
+def test_a_sum_across_lanes_does_not_fuse_with_a_product():
+    """Each lane would leave a different product unrounded, and lanes would disagree on the sum."""
+    x, y = np.zeros((2, 64), np.float32)
+    code = shares.compile(x, y, target="gfx942", num_warps=1).asm["amdgcn"]
+    assert "v_add_f32" in code and "v_fma" not in code
