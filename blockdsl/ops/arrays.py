@@ -1,16 +1,14 @@
 """What the ops ask of an array on the host, whichever library it is from.
 
-Checks and allocation use only shapes and dtypes, so they also run on the fake tensors, with
-symbolic sizes, that `torch.compile` traces with.
+`empty` and the checks of shapes and dtypes read nothing else. So they run on a plan's operands, and
+on the fake tensors, with symbolic sizes, that `torch.compile` traces with.
 """
 
 from __future__ import annotations
 
-import functools
 import importlib
 import math
 import sys
-import types
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -18,11 +16,12 @@ import numpy as np
 
 from blockdsl.backends.base import HOST, Buffer
 from blockdsl.ir import dtypes
-from blockdsl.ir.dtypes import DType, to_dtype
+from blockdsl.ir.dtypes import DType
 from blockdsl.runtime import targets
-from blockdsl.runtime.arrays import byte_bounds, to_buffer
+from blockdsl.runtime.arrays import element_type, to_buffer, torch_device
 
 Array = Any  # a tensor, a NumPy array, or an array with NumPy's attributes such as CuPy's
+Sizes = tuple[int, ...]
 
 REALS = (dtypes.fp16, dtypes.bf16, dtypes.fp32, dtypes.fp64)
 
@@ -36,15 +35,13 @@ _LIBRARY_NAMES = {
 FP8S = tuple(dtype for dtype in _LIBRARY_NAMES if dtype.is_fp8())
 FLOATS = (*REALS, *FP8S)
 
-_to_dtype = functools.cache(to_dtype)
-
 
 def is_tensor(x: object) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
 def dtype_of(x: Array) -> DType:
-    return _to_dtype(x.dtype)
+    return element_type(x.dtype)
 
 
 def wide_dtype(x: Array) -> DType:
@@ -52,35 +49,54 @@ def wide_dtype(x: Array) -> DType:
     return dtypes.fp64 if dtype_of(x) is dtypes.fp64 else dtypes.fp32
 
 
-def strides_of(x: Array) -> tuple[int, ...]:
+def strides_of(x: Array) -> Sizes:
     """In elements."""
-    return tuple(x.stride() if is_tensor(x) else [stride // x.itemsize for stride in x.strides])
+    if is_tensor(x):
+        return tuple(x.stride())
+    size = x.itemsize
+    return tuple([stride // size for stride in x.strides])
 
 
-def empty(like: Array, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Array:
-    """A dense array of the library and device of `like`; by default, of its shape and dtype too."""
-    shape = like.shape if shape is None else tuple(shape)
-    kind = like.dtype
-    if dtype is not None and dtype is not dtype_of(like):
-        name = _LIBRARY_NAMES.get(dtype, dtype.name.replace("fp", "float"))
-        narrow = dtype in _LIBRARY_NAMES
-        library = "torch" if is_tensor(like) else "ml_dtypes" if narrow else "numpy"
-        kind = getattr(importlib.import_module(library), name)
-    if is_tensor(like):
-        return like.new_empty(shape, dtype=kind)
-    return np.empty_like(like, kind, "C", shape=shape)
-
-
-def buffer_of(x: Array) -> Buffer:
+def _buffer_of(x: Array) -> Buffer:
     buffer = to_buffer(x)
     assert buffer is not None
     return buffer
 
 
+def address_of(x: Array) -> int:
+    if isinstance(x, np.ndarray):
+        return x.ctypes.data
+    return int(x.data_ptr()) if is_tensor(x) else _buffer_of(x).address
+
+
 def target_of(x: Array) -> str:
     """What a launch on `x` compiles for. The interpreter and the checker take the CPU's tiles."""
-    target = targets.route_for(HOST if isinstance(x, np.ndarray) else buffer_of(x).device).target
+    if isinstance(x, np.ndarray):
+        device = HOST
+    else:
+        device = torch_device(x.device) if is_tensor(x) else _buffer_of(x).device
+    target = targets.route_for(device).target
     return target if target in targets.TARGETS else "cpu"
+
+
+def allocate(like: Array, shape: Sizes, dtype: Any) -> Array:
+    """A dense array of the library and device of `like`. `dtype` is one of that library's."""
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, dtype)  # never of a subclass: an `np.matrix` would change the shape
+    if is_tensor(like):
+        return like.new_empty(shape, dtype=dtype)
+    return np.empty_like(like, dtype, "C", shape=shape)
+
+
+def empty(like: Array, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Array:
+    """A dense operand or fake tensor; by default, of the shape and dtype of `like`."""
+    kind = like.dtype
+    if dtype is not None and dtype is not dtype_of(like):
+        library = "ml_dtypes" if dtype in _LIBRARY_NAMES else "numpy"
+        module = importlib.import_module(library if isinstance(kind, np.dtype) else "torch")
+        named = getattr(module, _LIBRARY_NAMES.get(dtype, dtype.name.replace("fp", "float")))
+        kind = np.dtype(named) if isinstance(kind, np.dtype) else named
+    return like.new_empty(like.shape if shape is None else tuple(shape), dtype=kind)
 
 
 def check_together(arrays: dict[str, Array]) -> None:
@@ -126,37 +142,3 @@ def check_broadcast(name: str, x: Array, shape: Sequence[int]) -> None:
         raise ValueError(
             f"`{name}` has the shape {tuple(x.shape)}, which does not broadcast to {tuple(shape)}"
         )
-
-
-def _outline(x: Array) -> dict[str, Any]:
-    """Where the elements of `x` are, as NumPy's array interface, whatever their device."""
-    buffer = buffer_of(x)
-    size = buffer.dtype.itemsize
-    strides = tuple(stride * size * (n > 1) for stride, n in zip(strides_of(x), x.shape))
-    data = buffer.address, True
-    return {"data": data, "shape": tuple(x.shape), "strides": strides, "typestr": f"|V{size}"}
-
-
-def check_output(out: Array, whole: dict[str, Array], in_place: dict[str, Array]) -> None:
-    """`out` must overlap no input, except that it may be the very elements of one of `in_place`."""
-
-    def bounds(x: dict[str, Any]) -> tuple[int, int]:
-        return byte_bounds(x["data"][0], x["shape"], x["strides"], int(x["typestr"][2:]))
-
-    def unread(x: dict[str, Any]) -> Array:
-        return np.asarray(types.SimpleNamespace(__array_interface__=x))
-
-    mine = _outline(out)
-    low, high = bounds(mine)
-    if low < high and any(n > 1 and not step for n, step in zip(out.shape, mine["strides"])):
-        raise ValueError("`out` is a broadcast view, so its elements overlap each other")
-    if not is_tensor(out) and not getattr(out.flags, "writeable", True):
-        raise ValueError("`out` is read-only")
-    for name, x in (whole | in_place).items():
-        theirs = _outline(x)
-        start, end = bounds(theirs)
-        near = max(low, start) < min(high, end) and not (name in in_place and theirs == mine)
-        if near and np.shares_memory(unread(mine), unread(theirs)):
-            raise ValueError(
-                f"`out` overlaps `{name}`, which would be overwritten before it is read"
-            )

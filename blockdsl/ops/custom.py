@@ -1,7 +1,7 @@
 """`custom_op`: one function for NumPy arrays and for tensors, which PyTorch sees as an operator.
 
-Every op of the library is made this way. Nothing here imports PyTorch: pytorch.py registers the
-operators, once it is known to be in use.
+Every op of the library is one of these, with a plan (plans.py). Nothing here imports PyTorch:
+pytorch.py registers the operators, once it is known to be in use.
 """
 
 from __future__ import annotations
@@ -9,14 +9,16 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockdsl.ops.arrays import check_together, is_tensor
+from blockdsl.ops.arrays import Array, check_together, is_tensor
 
-_SCHEMA = re.compile(r"(\w+::\w+)(\((.*?)\) *-> *(.+))", re.S)
-_PARAMETER = re.compile(r"(\w+(?:\[\])?)(\(\w+!\))?(\??) +(\w+)")
+_SCHEMA = re.compile(r"(?P<name>\w+::\w+)(?P<signature>\((?P<parameters>.*?)\) *-> *.+)", re.S)
+_PARAMETER = re.compile(
+    r"(?P<kind>\w+(\[\])?)(?P<written>\(\w+!\))?(?P<optional>\?)? +(?P<name>\w+)"
+)
 _SCALARS: dict[str, tuple[type, ...]] = {
     "float": (float, int, np.floating, np.integer),
     "int": (int, np.integer),
@@ -27,29 +29,54 @@ _SCALARS: dict[str, tuple[type, ...]] = {
 unregistered: list[CustomOp] = []
 
 
+class Parameter(NamedTuple):
+    """One of a schema's. "Tensor(a!)? out" is of the kind "Tensor", written and optional."""
+
+    name: str
+    kind: str
+    written: bool
+    optional: bool
+
+
+def _parse(schema: str) -> tuple[str, str, list[Parameter]]:
+    """The operator's name, its signature, and the parameters in that."""
+    whole = _SCHEMA.fullmatch(schema.strip())
+    texts = whole["parameters"].split(",") if whole else []
+    parameters = [
+        Parameter(match["name"], match["kind"], bool(match["written"]), bool(match["optional"]))
+        for text in texts
+        if (match := _PARAMETER.fullmatch(text.strip()))
+    ]
+    parsed = whole is not None and len(parameters) == len(texts)
+    if not whole or not parsed or parameters[0].kind != "Tensor" or parameters[0].optional:
+        raise ValueError(
+            f"`schema` is {schema!r}, but must be like 'lib::name(Tensor x, float factor) -> "
+            "Tensor': with a tensor first, and with no defaults"
+        )
+    return whole["name"], whole["signature"], parameters
+
+
 class CustomOp:
     """What `custom_op` returns."""
+
+    # Whether `run` launches only our kernels, and its tensors are all among its arguments.
+    self_contained = False
 
     def __init__(
         self,
         schema: str,
         allocate: Callable[..., Any],
-        launch: Callable[..., object],
+        launch: Callable[..., Any],
         backward: Callable[..., Any] | None = None,
         save: Callable[..., tuple[Any, ...]] | None = None,
     ) -> None:
-        parts = _SCHEMA.fullmatch(schema.strip())
-        listed = parts[3].split(",") if parts else [""]
-        found = [match for text in listed if (match := _PARAMETER.fullmatch(text.strip()))]
-        if not parts or len(found) < len(listed) or found[0].group(1, 3) != ("Tensor", ""):
-            raise ValueError(
-                f"`schema` is {schema!r}, but must be like 'lib::name(Tensor x, float factor) -> "
-                "Tensor': with a tensor first, and with no defaults"
-            )
-        self.name, self.signature = parts[1], parts[2]
-        self.parameters = [(each[4], each[1], bool(each[3])) for each in found]
-        self.mutated = [each[4] for each in found if each[2]]
+        self.name, self.signature, self.parameters = _parse(schema)
         self.allocate, self.launch, self.backward, self.save = allocate, launch, backward, save
+        self.mutated = [parameter.name for parameter in self.parameters if parameter.written]
+        self._checks = [
+            (name, kind, optional, _SCALARS.get(kind, object))
+            for name, kind, _, optional in self.parameters
+        ]
         unregistered.append(self)
         if "torch" in sys.modules:
             from blockdsl.ops import pytorch
@@ -57,30 +84,33 @@ class CustomOp:
             pytorch.register_all()
 
     def __call__(self, *args: Any) -> Any:
-        self._check(args)
+        arrays = self._checked_arrays(args)
         if is_tensor(args[0]):
-            from blockdsl.ops import pytorch
+            import blockdsl.ops.pytorch as pytorch  # a third of the time of `from ... import`
 
-            return pytorch.operator(self.name)(*args)
+            return pytorch.call(self, args, arrays)
         return self.run(*args)
 
     def run(self, *args: Any) -> Any:
+        """Allocate and launch, with no part for PyTorch."""
         results = self.allocate(*args)
         self.launch(results, *args)
         return results
 
-    def _check(self, args: tuple[Any, ...]) -> None:
+    def _checked_arrays(self, args: tuple[Any, ...]) -> dict[str, Array]:
+        """Check the arguments against the schema, and give the arrays among them by name."""
         if len(args) != len(self.parameters):
             raise TypeError(f"{self.name}{self.signature} was given {len(args)} arguments")
         arrays = {}
-        for (name, kind, optional), value in zip(self.parameters, args):
+        for (name, kind, optional, types), value in zip(self._checks, args):
             if value is None and optional:
                 continue
             if kind == "Tensor":
                 arrays[name] = value
-            elif kind in _SCALARS and not isinstance(value, _SCALARS[kind]):
+            elif not isinstance(value, types):
                 raise TypeError(f"`{name}` is a {type(value).__name__}, but must be {kind}")
         check_together(arrays)
+        return arrays
 
 
 def custom_op(

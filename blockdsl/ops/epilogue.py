@@ -7,15 +7,16 @@ out = final_activation(activation(z) + residual)        or `* residual`
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import blockdsl.language as bl
 from blockdsl.language.composite import Composite
 from blockdsl.language.extra import libdevice
 from blockdsl.ops import activations
-from blockdsl.ops.arrays import Array, empty, target_of, wide_dtype
-from blockdsl.ops.custom import custom_op
+from blockdsl.ops.arrays import Array, empty, wide_dtype
 from blockdsl.ops.derivative import with_derivative
+from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.views import Axes, Block, Index, View, axes, constexpr, view
 from blockdsl.runtime.kernel import Kernel, kernel
 
@@ -99,17 +100,18 @@ def _allocate(grad: Array, z: Array, residual: Array, *rest: Any) -> tuple[Array
 
 
 def _launch(
-    results: tuple[Array, Array],
-    grad: Array,
-    z: Array,
-    residual: Array,
+    results: tuple[Operand, Operand],
+    grad: Operand,
+    z: Operand,
+    residual: Operand | None,
     activation: str | None,
     final_activation: str | None,
     multiply: bool,
-) -> None:
+) -> Steps:
     rows = axes(*z.shape[:-1])
-    height, width = (32, 128) if target_of(z) == "cpu" else (16, 64)
-    _gradient_kernel[bl.cdiv(rows.length, height) * bl.cdiv(z.shape[-1], width)](
+    height, width = (32, 128) if z.target == "cpu" else (16, 64)
+    yield partial(
+        _gradient_kernel[bl.cdiv(rows.length, height) * bl.cdiv(z.shape[-1], width)],
         rows,
         *(view(x, z.shape) for x in (grad, z, residual)),
         *map(view, results),
@@ -122,7 +124,7 @@ def _launch(
 
 
 # From the gradient of `out` to those of `z` and of `residual`.
-gradient = custom_op(
+gradient = PlannedOp(
     "blockdsl::epilogue_backward(Tensor grad, Tensor z, Tensor? residual, str? activation, "
     "str? final_activation, bool multiply) -> (Tensor, Tensor)",
     _allocate,

@@ -7,13 +7,14 @@ the backward pass makes the same weights again. It uses no atomics, so its resul
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import blockdsl.language as bl
 from blockdsl.ir.shapes import next_power_of_2
 from blockdsl.ops import arrays, catalogue
 from blockdsl.ops.arrays import Array, dtype_of, empty, wide_dtype
-from blockdsl.ops.custom import custom_op
+from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.views import Block, View, constexpr, float64, unravel, view
 from blockdsl.runtime.kernel import kernel
 
@@ -60,7 +61,8 @@ def _forward_kernel(
     kv_head, wide = head // (heads // kv_heads), lse.data.dtype.element_ty
     here = _rows(q, batch, head, block, BM, DIM)
     queries = q.load(here)
-    peak, total = bl.full((BM, 1), -math.inf, wide), bl.zeros((BM, 1), wide)
+    # A finite start, so that a block whose scores are all -inf gets weights of 0, and not NaN.
+    peak, total = bl.full((BM, 1), -wide.format.largest, wide), bl.zeros((BM, 1), wide)
     sums = bl.zeros((BM, V_DIM), wide)
     for step in range(bl.cdiv(min(keys, (block + 1) * BM) if CAUSAL else keys, BN)):
         there = _rows(k, batch, kv_head, step, BN, DIM)
@@ -71,7 +73,7 @@ def _forward_kernel(
         total = total * fade + bl.sum(weights, 1, keep_dims=True)
         sums = _dot(weights, v.load(_rows(v, batch, kv_head, step, BN, V_DIM)), sums * fade)
         peak = higher
-    out.store(_rows(out, batch, head, block, BM, V_DIM), sums * bl.where(keys > 0, 1 / total, 0))
+    out.store(_rows(out, batch, head, block, BM, V_DIM), sums * bl.where(total == 0, 0, 1 / total))
     lse.store(here[:3], (peak + bl.log2(total)) * (1 / LOG2E))
 
 
@@ -178,10 +180,10 @@ _BACKWARD = {
 }
 
 
-def _blocks(table: dict[str, Any], kept: int, streamed: int, q: Array, v: Array) -> Any:
+def _blocks(table: dict[str, Any], kept: int, streamed: int, q: Operand, v: Operand) -> Any:
     """The block sizes for those lengths, and the other constants of a launch."""
     dim, v_dim = (max(16, next_power_of_2(x.shape[3])) for x in (q, v))
-    itemsize, target = dtype_of(q).itemsize, arrays.target_of(q)
+    itemsize, target = dtype_of(q).itemsize, q.target
     head = max(dim, v_dim) * (itemsize if itemsize > 2 else 1)
     own = table.get(target, {}) if itemsize == 2 or target == "cpu" else {}
     entries = (*own.items(), *table["gpu"].items())
@@ -190,7 +192,7 @@ def _blocks(table: dict[str, Any], kept: int, streamed: int, q: Array, v: Array)
     return *fitted, {"DIM": dim, "V_DIM": v_dim, "num_warps": warps, "num_stages": stages}
 
 
-def _scale(scale: float | None, q: Array) -> float:
+def _scale(scale: float | None, q: Operand) -> float:
     return 1 / math.sqrt(max(1, q.shape[3])) if scale is None else float(scale)
 
 
@@ -212,11 +214,24 @@ def _allocate(q: Array, k: Array, v: Array, *rest: Any) -> tuple[Array, Array]:
     return empty(q, (*q.shape[:3], v.shape[3])), empty(q, q.shape[:3], wide_dtype(q))
 
 
-def _launch(results: Any, q: Array, k: Array, v: Array, causal: bool, scale: float | None) -> None:
+def _launch(
+    results: tuple[Operand, ...],
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    causal: bool,
+    scale: float | None,
+) -> Steps:
     batches, heads, length, _ = q.shape
     rows, columns, constants = _blocks(_FORWARD, length, k.shape[2], q, v)
-    _forward_kernel[batches * heads * bl.cdiv(length, rows)](
-        *map(view, (q, k, v, *results)), _scale(scale, q), bool(causal), rows, columns, **constants
+    yield partial(
+        _forward_kernel[batches * heads * bl.cdiv(length, rows)],
+        *map(view, (q, k, v, *results)),
+        _scale(scale, q),
+        bool(causal),
+        rows,
+        columns,
+        **constants,
     )
 
 
@@ -232,36 +247,45 @@ def _allocate_gradients(
     return empty(q), empty(k), empty(v)
 
 
-def _launch_gradients(results: Any, *args: Any) -> None:
+def _launch_gradients(results: tuple[Operand, ...], *args: Any) -> Steps:
     grad, q, k, v, out, lse, causal, scale = args
     (batches, heads, length, _), (_, kv_heads, keys, _) = q.shape, k.shape
     (dq, dk, dv), delta, fixed = map(view, results), empty(lse), (_scale(scale, q), bool(causal))
     inputs = tuple(map(view, (q, k, v, grad, lse, delta)))
     columns, rows, constants = _blocks(_BACKWARD, keys, length, q, v)
-    _delta_kernel[batches * heads * bl.cdiv(length, rows)](
-        view(grad), view(out), view(delta), rows, constants["V_DIM"]
+    yield partial(
+        _delta_kernel[batches * heads * bl.cdiv(length, rows)],
+        view(grad),
+        view(out),
+        view(delta),
+        rows,
+        constants["V_DIM"],
     )
     # One pass takes five products where two take seven, if the heads can occupy the cores.
-    target, programs = arrays.target_of(q), batches * kv_heads
+    target, programs = q.target, batches * kv_heads
     cores = catalogue.workers(target)
     occupied = 7 * programs > 5 * cores * bl.cdiv(programs, cores)
     if target == "cpu" and occupied and keys and dtype_of(q) is wide_dtype(q):
-        _key_gradient_kernel[programs](inputs, dq, dk, dv, *fixed, rows, columns, **constants)
+        yield partial(
+            _key_gradient_kernel[programs], inputs, dq, dk, dv, *fixed, rows, columns, **constants
+        )
         return
     programs *= bl.cdiv(keys, columns)
-    _key_gradient_kernel[programs](inputs, None, dk, dv, *fixed, rows, columns, **constants)
+    yield partial(
+        _key_gradient_kernel[programs], inputs, None, dk, dv, *fixed, rows, columns, **constants
+    )
     rows, columns, constants = _blocks(_BACKWARD, length, keys, q, v)
     programs = batches * heads * bl.cdiv(length, rows)
-    _query_gradient_kernel[programs](inputs, dq, *fixed, rows, columns, **constants)
+    yield partial(_query_gradient_kernel[programs], inputs, dq, *fixed, rows, columns, **constants)
 
 
-_GRADIENTS = custom_op(
+_GRADIENTS = PlannedOp(
     "blockdsl::attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, "
     "Tensor lse, bool causal, float? scale) -> (Tensor, Tensor, Tensor)",
     _allocate_gradients,
     _launch_gradients,
 )
-_ATTENTION = custom_op(
+_ATTENTION = PlannedOp(
     "blockdsl::attention(Tensor q, Tensor k, Tensor v, bool causal, float? scale) "
     "-> (Tensor, Tensor)",
     _allocate,

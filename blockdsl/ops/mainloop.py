@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import blockdsl.language as bl
 from blockdsl.language.composite import Composite
-from blockdsl.ops.arrays import strides_of
 from blockdsl.ops.epilogue import Epilogue
 from blockdsl.ops.views import Axes, Block, Index, View, constexpr, float64, unravel
 from blockdsl.runtime.kernel import kernel
@@ -32,7 +31,7 @@ class Problem(Composite):
 
     def along_depth(self) -> tuple[bool, bool]:
         """For the tile heuristic: whether `left`, and `right`, are contiguous along k."""
-        return strides_of(self.a.data)[-1] == 1, strides_of(self.b.data)[-2] == 1
+        return self.a.data.strides[-1] == 1, self.b.data.strides[-2] == 1
 
     @kernel
     def depth_of(self, batch: Index) -> Axes:

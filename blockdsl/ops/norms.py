@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import blockdsl.language as bl
 from blockdsl.ir.shapes import next_power_of_2
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, empty
-from blockdsl.ops.custom import custom_op
+from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.rows import Rows, as_rows, check_like, check_rows, launch_rows
 from blockdsl.ops.views import Axes, Block, View, axes, constexpr, float64, view
 from blockdsl.runtime.kernel import kernel
@@ -79,11 +80,17 @@ def _input_gradient_kernel(
 
 
 @kernel
+def _own_columns(parts: View, WIDTH: int) -> Block:
+    """This program's block of columns, in the type of their count, which may pass 2**31."""
+    return bl.program_id(0).to(parts.sizes[-1].dtype) * WIDTH + bl.arange(0, WIDTH)[None, :]
+
+
+@kernel
 def _column_sums_kernel(
     rows: Axes, x: View, grad: View, means: View, factors: View, parts: View, WIDTH: constexpr
 ) -> None:
     """Program (i, j) sums block i of the columns over every j-th block of rows."""
-    column, part = bl.program_id(0) * WIDTH + bl.arange(0, WIDTH)[None, :], bl.program_id(1)
+    column, part = _own_columns(parts, WIDTH), bl.program_id(1)
     wide = parts.data.dtype.element_ty
     HEIGHT: constexpr = ELEMENTS // WIDTH
     dweight, dbias = bl.zeros((HEIGHT, WIDTH), wide), bl.zeros((HEIGHT, WIDTH), wide)
@@ -100,7 +107,7 @@ def _column_sums_kernel(
 def _add_parts_kernel(
     parts: View, dweight: View | None, dbias: View | None, WIDTH: constexpr
 ) -> None:
-    column = bl.program_id(0) * WIDTH + bl.arange(0, WIDTH)[None, :]
+    column = _own_columns(parts, WIDTH)
     for which, out in enumerate((dweight, dbias)):
         if out is not None:
             terms = parts.load((which, bl.arange(0, MOST_PARTS)[:, None], column))
@@ -116,8 +123,10 @@ def _allocate(x: Array, weight: Array, bias: Array, *rest: Any) -> Array:
     return empty(x)
 
 
-def _launch(out: Array, x: Array, weight: Array, bias: Array, eps: float, center: bool) -> None:
-    launch_rows(_norm_kernel, (x, out), view(weight), view(bias), eps, center)
+def _launch(
+    out: Operand, x: Operand, weight: Operand | None, bias: Operand | None, eps: float, center: bool
+) -> Steps:
+    yield from launch_rows(_norm_kernel, (x, out), view(weight), view(bias), eps, center)
 
 
 def _allocate_gradients(grad: Array, x: Array, weight: Array, bias: Array, *rest: Any) -> Any:
@@ -127,22 +136,29 @@ def _allocate_gradients(grad: Array, x: Array, weight: Array, bias: Array, *rest
 
 
 def _launch_gradients(
-    results: Any, grad: Array, x: Array, weight: Array, bias: Array, eps: float, center: bool
-) -> None:
+    results: tuple[Operand, ...],
+    grad: Operand,
+    x: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    eps: float,
+    center: bool,
+) -> Steps:
     (dx, dweight, dbias), wide = results, arrays.wide_dtype(x)
     statistics = [empty(x, x.shape[:-1], wide) for _ in range(2)]
-    launch_rows(_input_gradient_kernel, (x, grad, dx, *statistics), view(weight), eps, center)
+    by_row = x, grad, dx, *statistics
+    yield from launch_rows(_input_gradient_kernel, by_row, view(weight), eps, center)
     if weight is None and bias is None:
         return
-    by_row = as_rows((x, grad, *statistics), x.shape[:-1])
-    widest = CPU_WIDTH if arrays.target_of(x) == "cpu" else GPU_WIDTH
+    inputs = as_rows((x, grad, *statistics), x.ndim - 1)
+    widest = CPU_WIDTH if x.target == "cpu" else GPU_WIDTH
     width = min(widest, next_power_of_2(max(1, x.shape[-1])))
-    rows, across = axes(*by_row[0].shape[:-1]), bl.cdiv(x.shape[-1], width)
+    rows, across = axes(*inputs[0].shape[:-1]), bl.cdiv(x.shape[-1], width)
     down = max(1, min(MOST_PARTS, int(rows.length) // 64))
     parts = view(empty(x, (2, down, x.shape[-1]), wide))
-    _column_sums_kernel[across, down](rows, *map(view, by_row), parts, width)
+    yield partial(_column_sums_kernel[across, down], rows, *map(view, inputs), parts, width)
     wanted = (None if own is None else view(out) for own, out in ((weight, dweight), (bias, dbias)))
-    _add_parts_kernel[across](parts, *wanted, width)
+    yield partial(_add_parts_kernel[across], parts, *wanted, width)
 
 
 def _gradients(grad: Array, x: Array, weight: Array, bias: Array, *rest: Any) -> tuple[Array, ...]:
@@ -151,12 +167,12 @@ def _gradients(grad: Array, x: Array, weight: Array, bias: Array, *rest: Any) ->
 
 
 _SCHEMA = "Tensor x, Tensor? weight, Tensor? bias, float eps, bool center"
-_GRADIENTS = custom_op(
+_GRADIENTS = PlannedOp(
     f"blockdsl::norm_backward(Tensor grad, {_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _allocate_gradients,
     _launch_gradients,
 )
-_NORM = custom_op(f"blockdsl::norm({_SCHEMA}) -> Tensor", _allocate, _launch, _gradients)
+_NORM = PlannedOp(f"blockdsl::norm({_SCHEMA}) -> Tensor", _allocate, _launch, _gradients)
 
 
 def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:

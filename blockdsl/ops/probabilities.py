@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import blockdsl.language as bl
 from blockdsl.ir.dtypes import INTS
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, empty
-from blockdsl.ops.custom import custom_op
+from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.rows import Rows, as_rows, check_like, check_rows, launch_rows
 from blockdsl.ops.views import Axes, Block, View, axes, constexpr, view
 from blockdsl.runtime.kernel import kernel
@@ -49,20 +50,19 @@ def _allocate_softmax_gradient(grad: Array, out: Array, axis: int) -> Array:
     return _allocate_softmax(out, axis, "out")
 
 
-def _along(axis: int, *group: Array) -> list[Array]:
+def _along(axis: int, *group: Operand) -> list[Operand]:
     """Views with `axis` last, and the others in their order."""
-    moved = list(group)
-    for at in range(axis % group[0].ndim, group[0].ndim - 1):
-        moved = [x.swapaxes(at, at + 1) for x in moved]
-    return moved
+    order = list(range(group[0].ndim))
+    order.append(order.pop(axis))
+    return [x.viewed([x.shape[i] for i in order], [x.strides[i] for i in order]) for x in group]
 
 
-_SOFTMAX_GRADIENT = custom_op(
+_SOFTMAX_GRADIENT = PlannedOp(
     "blockdsl::softmax_backward(Tensor grad, Tensor out, int axis) -> Tensor",
     _allocate_softmax_gradient,
     lambda dx, grad, out, axis: launch_rows(_softmax_gradient_kernel, _along(axis, out, grad, dx)),
 )
-_SOFTMAX = custom_op(
+_SOFTMAX = PlannedOp(
     "blockdsl::softmax(Tensor x, int axis) -> Tensor",
     _allocate_softmax,
     lambda out, x, axis: launch_rows(_softmax_kernel, _along(axis, x, out)),
@@ -140,11 +140,13 @@ def _reduce_kernel(
     bl.store(out, result / bl.sum(counted) if MEAN else result)
 
 
-def _reduce(out: Array, terms: Array, labels: Array, ignore_index: int, reduction: str) -> None:
-    [labels] = as_rows([labels], labels.shape)
-    terms = terms.reshape(labels.shape) if terms.ndim else terms
+def _reduce(out: Operand, terms: Operand, labels: Operand, ignore: int, reduction: str) -> Steps:
+    if terms.ndim:
+        labels, terms = as_rows([labels, terms], labels.ndim)
+    else:
+        [labels] = as_rows([labels], labels.ndim)
     rows, mean = axes(*labels.shape), reduction == "mean"
-    _reduce_kernel[1](rows, view(terms), view(labels), out, ignore_index, mean)
+    yield partial(_reduce_kernel[1], rows, view(terms), view(labels), out, ignore, mean)
 
 
 def _check_loss(logits: Array, labels: Array, reduction: str) -> tuple[int, ...]:
@@ -156,11 +158,13 @@ def _check_loss(logits: Array, labels: Array, reduction: str) -> tuple[int, ...]
     return tuple(labels.shape) if reduction == "none" else ()
 
 
-def _launch_loss(loss: Array, logits: Array, labels: Array, ignore: int, reduction: str) -> None:
+def _launch_loss(
+    loss: Operand, logits: Operand, labels: Operand, ignore: int, reduction: str
+) -> Steps:
     losses = loss if reduction == "none" else empty(labels, dtype=arrays.wide_dtype(logits))
-    launch_rows(_loss_kernel, (logits, labels, losses), ignore)
+    yield from launch_rows(_loss_kernel, (logits, labels, losses), ignore)
     if reduction != "none":
-        _reduce(loss, losses, labels, ignore, reduction)
+        yield from _reduce(loss, losses, labels, ignore, reduction)
 
 
 def _allocate_dlogits(
@@ -172,22 +176,22 @@ def _allocate_dlogits(
 
 
 def _launch_dlogits(
-    dlogits: Array, grad: Array, logits: Array, labels: Array, ignore: int, reduction: str
-) -> None:
+    dlogits: Operand, grad: Operand, logits: Operand, labels: Operand, ignore: int, reduction: str
+) -> Steps:
     grads, common = (grad, None) if reduction == "none" else (None, grad)
     if reduction == "mean":
         common = empty(grad, dtype=arrays.wide_dtype(logits))
-        _reduce(common, grad, labels, ignore, reduction)
-    launch_rows(_loss_gradient_kernel, (logits, labels, dlogits, grads), common, ignore)
+        yield from _reduce(common, grad, labels, ignore, reduction)
+    yield from launch_rows(_loss_gradient_kernel, (logits, labels, dlogits, grads), common, ignore)
 
 
 _LOSS_SCHEMA = "Tensor logits, Tensor labels, int ignore_index, str reduction"
-_LOSS_GRADIENT = custom_op(
+_LOSS_GRADIENT = PlannedOp(
     f"blockdsl::cross_entropy_backward(Tensor grad, {_LOSS_SCHEMA}) -> Tensor",
     _allocate_dlogits,
     _launch_dlogits,
 )
-_LOSS = custom_op(
+_LOSS = PlannedOp(
     f"blockdsl::cross_entropy({_LOSS_SCHEMA}) -> Tensor",
     lambda logits, labels, _, reduction: empty(logits, _check_loss(logits, labels, reduction)),
     _launch_loss,

@@ -13,8 +13,9 @@ import blockdsl.language as bl
 from blockdsl.ir.dtypes import INTS, DType, to_dtype
 from blockdsl.ops import activations, arrays, catalogue, epilogue, schedule
 from blockdsl.ops.arrays import FLOATS, FP8S, REALS, Array, dtype_of, is_tensor
-from blockdsl.ops.custom import custom_op
 from blockdsl.ops.mainloop import Problem
+from blockdsl.ops.overlap import check_output
+from blockdsl.ops.plans import PlannedOp, Steps
 from blockdsl.ops.views import constant, view
 from blockdsl.runtime.targets import checked_name
 
@@ -109,6 +110,8 @@ def _arithmetic_dtype(a: Array, out: Array, options: Options) -> DType:
         and {options.activation, options.final_activation} <= {None, "relu"}
         and options.residual_op == "add"
     ):
+        if any(dtype_of(x).bits == 64 for x in terms.values()):
+            return bl.float64
         return bl.int64 if terms or options.alpha != 1 else bl.int32
     return bl.float64 if dtype_of(out) is bl.int32 else bl.float32
 
@@ -137,14 +140,14 @@ class Product:
             gradients,
         )
         inputs = f"Tensor {operands[0]}, Tensor {operands[1]}, SymInt[] geometry, {_OPTIONS_SCHEMA}"
-        self.returning = custom_op(
+        self.returning = PlannedOp(
             f"blockdsl::{name}({inputs}, bool keep_z) -> (Tensor, Tensor)",
             self._allocate,
             lambda results, *args: self._launch(*results, *args[:-1]),
             self._backward,
             self._save,
         )
-        self.filling = custom_op(
+        self.filling = PlannedOp(
             f"blockdsl::{name}_out({inputs}, Tensor(a!) out) -> ()",
             self._check_out,
             self._fill,
@@ -157,7 +160,7 @@ class Product:
                 checked_name(name, "option", Options._fields)
         recording = False
         if is_tensor(a):
-            from blockdsl.ops import pytorch
+            import blockdsl.ops.pytorch as pytorch
 
             call, recording = pytorch.constant, pytorch.records_gradients(a, b, *given.values())
         for name in ("activation", "final_activation", "out_dtype"):
@@ -202,14 +205,14 @@ class Product:
         asked = options.out_dtype
         arrays.check_dtype("out", out, [to_dtype(asked)] if asked else _result_dtypes(dtype_of(a)))
 
-    def _fill(self, nothing: None, a: Array, b: Array, geometry: list[int], *rest: Any) -> None:
+    def _fill(self, nothing: None, a: Array, b: Array, geometry: list[int], *rest: Any) -> Steps:
         options, out = Options(*rest[:-1]), rest[-1]
-        arrays.check_output(out, dict(zip(self.operands, (a, b))), options.arrays())
-        self._launch(out, None, a, b, geometry, *options)
+        yield from check_output(out, dict(zip(self.operands, (a, b))), options.arrays())
+        yield from self._launch(out, None, a, b, geometry, *options)
 
     def _launch(
         self, out: Array, z: Array, a: Array, b: Array, geometry: list[int], *rest: Any
-    ) -> None:
+    ) -> Steps:
         options = Options(*rest)
         if options.beta == 0:  # as in BLAS, `c` is then not read, and may hold anything
             options = options._replace(c=None)
@@ -228,7 +231,7 @@ class Product:
         )
         how = schedule.Schedule(*(getattr(options, name) for name in schedule.Schedule._fields))
         factors = float(options.alpha), float(options.beta)
-        schedule.launch(self.problem(a, b, out.shape, geometry), finish, *factors, how)
+        yield from schedule.launch(self.problem(a, b, out.shape, geometry), finish, *factors, how)
 
     def _save(
         self, results: tuple[Array, Array], a: Array, b: Array, geometry: list[int], *rest: Any

@@ -5,22 +5,68 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from blockdsl.ops import custom
 
+# The dispatch keys of dense tensors, and of a thread, when no mode, transform or tracer is at work.
+_PLAIN_KEYS = functools.reduce(
+    operator.or_,
+    (
+        torch.DispatchKeySet(getattr(torch.DispatchKey, name)).raw_repr()
+        for device in ("CPU", "CUDA")
+        for name in (
+            device,
+            f"Autograd{device}",
+            f"Autocast{device}",
+            "ADInplaceOrView",
+            "BackendSelect",
+        )
+    ),
+)
 
-def operator(name: str) -> Any:
-    library, _, function = name.partition("::")
-    return getattr(getattr(torch.ops, library), function).default
+
+def call(op: custom.CustomOp, args: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
+    """Call `op` through PyTorch's dispatcher, unless that would do nothing but cost time."""
+    if forward_ad._current_level >= 0:  # PyTorch would take the operator's derivative for zero
+        for name, tensor in tensors.items():
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(
+                    f"{op.name} has no forward-mode derivative, but `{name}` has a tangent"
+                )
+    if torch.compiler.is_compiling() or not (op.self_contained and _is_plain(*tensors.values())):
+        library, _, name = op.name.partition("::")
+        return getattr(getattr(torch.ops, library), name).default(*args)
+    results = op.run(*args)
+    for name in op.mutated:
+        torch.autograd.graph.increment_version(tensors[name])
+    return results
+
+
+def _is_plain(*tensors: Any) -> bool:
+    """Whether nothing in PyTorch wants to see or to change a call on these tensors."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        keys |= torch._C._dispatch_keys(tensor).raw_repr()
+    return not (
+        keys & ~_PLAIN_KEYS
+        or records_gradients(*tensors)
+        or torch.overrides.has_torch_function(tensors)
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def records_gradients(*values: Any) -> bool:
-    wanted = any(isinstance(x, torch.Tensor) and x.requires_grad for x in values)
-    return wanted and bool(torch.is_grad_enabled())
+    for value in values:
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            return bool(torch.is_grad_enabled())
+    return False
 
 
 def _evaluate(function: Callable[..., Any], identity: int, *args: Any) -> Any:

@@ -6,6 +6,8 @@ block by block, for each pass.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from blockdsl.ir.shapes import next_power_of_2
 from blockdsl.language.composite import Composite
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array
+from blockdsl.ops.plans import Operand, Steps
 from blockdsl.ops.views import Axes, Block, Index, View, axes, constant, constexpr, count, view
 from blockdsl.runtime.kernel import Kernel, kernel
 
@@ -89,29 +92,31 @@ def check_like(name: str, x: Array, model: Array) -> None:
     arrays.check_shape(name, x, *model.shape)
 
 
-def as_rows(group: Sequence[Array], leading: Sequence[int]) -> list[Array]:
-    """Arrays that start with the axes `leading`, with those merged if that copies nothing."""
+def as_rows(group: Sequence[Any], rank: int) -> list[Any]:
+    """Operands that share their first `rank` axes, with those merged into one if all can be."""
 
-    def merges(x: Array) -> bool:
-        own = [(n, step) for n, step in zip(leading, arrays.strides_of(x)) if n != 1]
-        return all(outer == n * inner for (_, outer), (n, inner) in zip(own, own[1:]))
+    def merged(x: Operand) -> Operand | None:
+        leading = [(n, step) for n, step in zip(x.shape[:rank], x.strides) if n != 1]
+        if any(outer != n * inner for (_, outer), (n, inner) in itertools.pairwise(leading)):
+            return None
+        rows, step = math.prod(x.shape[:rank]), leading[-1][1] if leading else 0
+        return x.viewed((rows, *x.shape[rank:]), (step, *x.strides[rank:]))
 
-    if len(leading) == 1 or not all(x is None or merges(x) for x in group):
-        return list(group)
-    rows = math.prod(leading)
-    return [None if x is None else x.reshape(rows, *x.shape[len(leading) :]) for x in group]
+    found = [x and merged(x) for x in group]
+    return found if all(new or not old for new, old in zip(found, group)) else list(group)
 
 
-def launch_rows(function: Kernel, by_row: Sequence[Array], *rest: Any) -> None:
+def launch_rows(function: Kernel, by_row: Sequence[Any], *rest: Any) -> Steps:
     """`function(rows, *by_row, *rest)`. Each has the shape of the first, or its leading axes."""
-    x, *_ = by_row = as_rows(by_row, by_row[0].shape[:-1])
+    by_row = as_rows(by_row, by_row[0].ndim - 1)
+    x = by_row[0]
     block = min(WIDEST_BLOCK, next_power_of_2(max(1, x.shape[-1])))
     height = max(1, FEWEST_ELEMENTS // block)
-    if side_by_side := arrays.strides_of(x)[-2] == 1 and x.shape[-2] > 1:
+    if side_by_side := x.strides[-2] == 1 and x.shape[-2] > 1:
         height = max(height, min(SIDE_BY_SIDE, next_power_of_2(x.shape[-2])))
         block = min(block, WIDEST_BLOCK // height)
     leading = axes(*x.shape[:-1], aligned=side_by_side)
     constants = map(constant, (height, block, x.shape[-1] <= block))
     rows = Rows(leading, count(x.shape[-1]), arrays.wide_dtype(x), *constants)
-    warps = max(4, height * block // 512)
-    function[bl.cdiv(leading.length, height)](rows, *map(view, by_row), *rest, num_warps=warps)
+    launch, warps = function[bl.cdiv(leading.length, height)], max(4, height * block // 512)
+    yield functools.partial(launch, rows, *map(view, by_row), *rest, num_warps=warps)

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import blockdsl.language as bl
 from blockdsl.ir.dtypes import DType
 from blockdsl.ops import catalogue
-from blockdsl.ops.arrays import buffer_of, dtype_of, empty, strides_of, target_of, wide_dtype
+from blockdsl.ops.arrays import dtype_of, empty, wide_dtype
 from blockdsl.ops.catalogue import SPLIT_GRAIN, Shape, Tile
 from blockdsl.ops.epilogue import Epilogue
 from blockdsl.ops.mainloop import Problem, product, sum_partials
-from blockdsl.ops.views import View, count, view
+from blockdsl.ops.plans import Operand, Steps
+from blockdsl.ops.views import count, view
 from blockdsl.runtime.autotune import Autotuner, Config
+from blockdsl.runtime.specialize import ALIGNMENT
 from blockdsl.runtime.targets import host_backend
 
 SEARCHED = 8  # the tiles that `tune` times, from the top of the heuristic's ranking
@@ -46,30 +48,27 @@ class _Search(Autotuner):
         self.problem_key = key
 
     def _key(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
-        return self.problem_key
+        return self.problem_key, host_backend()
 
 
-def _alignment(x: View) -> int:
+def _alignment(x: Operand) -> int:
     """In bytes. Code knows only whether an address, a size or a stride is a multiple of 16."""
-    shape = x.data.shape
-    spacing = (
-        n if stride == 1 else stride for n, stride in zip(shape, strides_of(x.data)) if n > 1
-    )
-    return 16 if math.gcd(buffer_of(x.data).address, *spacing) % 16 == 0 else 1
+    spacing = (n if stride == 1 else stride for n, stride in zip(x.shape, x.strides) if n > 1)
+    return ALIGNMENT if x.aligned and math.gcd(*spacing) % ALIGNMENT == 0 else 1
 
 
 def sum_dtype(a: Any) -> DType:
     return bl.int32 if dtype_of(a).is_int() else wide_dtype(a)
 
 
-def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how: Schedule) -> None:
+def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how: Schedule) -> Steps:
     a, b, out = problem.a.data, problem.b.data, epilogue.out.data
     if 0 in out.shape:
         return
-    target, dtype = target_of(out), dtype_of(a)
+    target, dtype = out.target, dtype_of(a)
     sides = problem.batch, problem.rows, problem.columns, problem.depth
     runs = problem.columns.run.value, problem.depth.run.value
-    alignment = 1 if target == "cpu" else min(_alignment(problem.a), _alignment(problem.b))
+    alignment = min(_alignment(a), _alignment(b))
     shape = Shape._make(
         (*(int(side.length) for side in sides), *runs, alignment, problem.along_depth())
     )
@@ -97,11 +96,11 @@ def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how:
     else:
         best = [catalogue.pinned(how.tile, target, dtype, how.precision)]
     if how.tune:
-        layouts = [(dtype_of(x), tuple(x.shape), tuple(strides_of(x))) for x in (a, b, out)]
-        key = type(problem).__name__, *layouts, each_split, how, target, host_backend()
-        _Search(key, tuple(best))[grid](*args, **constants)
+        layouts = [(dtype_of(x), x.shape, x.strides) for x in (a, b, out)]
+        key = type(problem).__name__, *layouts, each_split, how, target
+        yield functools.partial(_Search(key, tuple(best))[grid], *args, **constants)
     else:
         chosen = _config(best[0]).all_kwargs()
-        product[grid(chosen)](*args, **constants, **chosen)
+        yield functools.partial(product[grid(chosen)], *args, **constants, **chosen)
     if partials is not None:
-        sum_partials[tiles(16, 64)](*args[:-1], BM=16, BN=64)
+        yield functools.partial(sum_partials[tiles(16, 64)], *args[:-1], BM=16, BN=64)

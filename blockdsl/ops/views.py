@@ -9,7 +9,6 @@ and the compiler recovers vector accesses and bulk copies from that.
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,8 @@ import numpy as np
 
 import blockdsl.language as bl
 from blockdsl.language.composite import Composite
-from blockdsl.ops.arrays import Array, strides_of
+from blockdsl.ops.arrays import Sizes
+from blockdsl.ops.plans import Operand
 from blockdsl.runtime.kernel import kernel
 
 # Annotations that a launch acts on. To a type checker, such a parameter is what the body makes it.
@@ -30,13 +30,12 @@ else:
 
 Block = Any  # a block, a scalar, or a number that is known at compile time
 Index = tuple[Block, ...]
-Sizes = tuple[int, ...]
 
 _LONGEST_RUN = 512
 _INT32_LIMIT = 2**31 - 2**21  # leaves room to round a size up to whole blocks
 
 # Marks a value as known at compile time, in an argument's field.
-constant = functools.lru_cache(maxsize=4096, typed=True)(bl.constexpr)
+constant = bl.constexpr
 
 
 def count(n: int) -> Block:
@@ -73,22 +72,20 @@ class View(Composite):
         bl.store(pointers, value.to(self.data.dtype.element_ty), mask)
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(own: Sizes, strides: Sizes, shape: Sizes) -> tuple[Index, Index]:
-    steps = [stride if n > 1 else 0 for n, stride in zip(own, strides)]
-    if own[-1:] == (1,) and 1 not in steps:
-        steps[-1] = 1  # any stride is right there, and this one makes the axis contiguous
-    reach = sum(n * abs(step) for n, step in zip(own, steps))
-    integer = int if reach < _INT32_LIMIT else np.int64
-    sides: list[Any] = [(None, None)] * (len(shape) - len(own))
-    for n, step, wanted in zip(own, steps, shape[len(sides) :]):
-        sides.append((count(n), integer(step) or constant(0)) if n == wanted else (None, None))
-    return tuple(size for size, _ in sides), tuple(stride for _, stride in sides)
-
-
-def view(x: Array, shape: Sizes | None = None) -> Any:
+def view(x: Operand | None, shape: Sizes | None = None) -> Any:
     """`x` as a `View`, broadcast to `shape`; None stays None. Offsets are int64 if they must be."""
-    return None if x is None else View(x, *_layout(x.shape, strides_of(x), shape or x.shape))
+    if x is None:
+        return None
+    shape = shape or x.shape
+    steps = [stride if n > 1 else 0 for n, stride in zip(x.shape, x.strides)]
+    if x.shape[-1:] == (1,) and 1 not in steps:
+        steps[-1] = 1  # any stride is right there, and this one makes the axis contiguous
+    reach = sum(n * abs(step) for n, step in zip(x.shape, steps))
+    integer = int if reach < _INT32_LIMIT else np.int64
+    sides: list[Any] = [(None, None)] * (len(shape) - x.ndim)
+    for n, step, wanted in zip(x.shape, steps, shape[len(sides) :]):
+        sides.append((count(n), integer(step) or constant(0)) if n == wanted else (None, None))
+    return View(x, tuple(size for size, _ in sides), tuple(stride for _, stride in sides))
 
 
 @kernel
@@ -123,7 +120,6 @@ class Axes(Composite):
         return (*outer, inner * SIZE + within)
 
 
-@functools.lru_cache(maxsize=4096)
 def axes(*sizes: int, aligned: bool = False) -> Axes:
     """With `aligned`, blocks stay on the last axis where they can.
 

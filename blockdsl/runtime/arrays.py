@@ -30,7 +30,8 @@ def byte_bounds(
 
 
 @functools.cache
-def _element_type(dtype: Any) -> DType:
+def element_type(dtype: Any) -> DType:
+    """`to_dtype` of an array's dtype, remembered."""
     return to_dtype(dtype)
 
 
@@ -49,12 +50,13 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> Buffer:
             _, base_low, base_high = _numpy_bounds(base)
             low, high = min(low, base_low), max(high, base_high)
         base = getattr(base, "base", None)
-    dtype = _element_type(array.dtype)
+    dtype = element_type(array.dtype)
     return Buffer(address, dtype, low, high, HOST, array.flags.writeable, array)
 
 
 @functools.cache
-def _torch_device(device: Any) -> Device:
+def torch_device(device: Any) -> Device:
+    """PyTorch for ROCm calls its GPUs "cuda" too."""
     if device.type == "cuda":
         return Device("hip" if sys.modules["torch"].version.hip else "cuda", device.index)
     return Device(device.type)
@@ -66,8 +68,8 @@ def _from_torch(tensor: Any) -> Buffer:
     storage, address = tensor.untyped_storage(), tensor.data_ptr()
     low = storage.data_ptr() if address else 0  # an empty view has a null address
     high = low + storage.nbytes() if address else 0
-    dtype = _element_type(tensor.dtype)
-    return Buffer(address, dtype, low, high, _torch_device(tensor.device), True, tensor)
+    dtype = element_type(tensor.dtype)
+    return Buffer(address, dtype, low, high, torch_device(tensor.device), True, tensor)
 
 
 def _from_cuda_interface(array: Any, interface: dict[str, Any]) -> Buffer:
@@ -75,7 +77,7 @@ def _from_cuda_interface(array: Any, interface: dict[str, Any]) -> Buffer:
 
     address, read_only = interface["data"]
     named = getattr(array, "dtype", None)  # a typestr cannot spell bf16 or fp8
-    dtype = _element_type(named if isinstance(named, np.dtype) else np.dtype(interface["typestr"]))
+    dtype = element_type(named if isinstance(named, np.dtype) else np.dtype(interface["typestr"]))
     if not address:
         return Buffer(0, dtype, 0, 0, ANYWHERE, not read_only, array)
     device = DRIVER.pointer_device(address)
@@ -86,13 +88,13 @@ def _from_cuda_interface(array: Any, interface: dict[str, Any]) -> Buffer:
 
 def _from_pointer(wrapper: Any) -> Buffer:
     """An object with `data_ptr()` and `dtype`, which usually wraps a tensor."""
-    address, dtype = wrapper.data_ptr(), _element_type(wrapper.dtype)
+    address, dtype = wrapper.data_ptr(), element_type(wrapper.dtype)
     inner = getattr(wrapper, "base", getattr(wrapper, "_base", None))
     whole = None if inner is None else to_buffer(inner)
     if whole is not None:
         return whole._replace(address=address, dtype=dtype, owner=wrapper)
     device = getattr(wrapper, "device", None)
-    place = _torch_device(device) if hasattr(device, "type") else ANYWHERE
+    place = torch_device(device) if hasattr(device, "type") else ANYWHERE
     return Buffer(address, dtype, *UNBOUNDED, place, True, wrapper)
 
 

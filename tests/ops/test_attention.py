@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from blockdsl import ops
+from blockdsl.ops.plans import plan_for
 from tests.ops import reference
 from tests.ops.reference import assert_close, bf16
 
@@ -42,6 +43,7 @@ def test_the_largest_heads(chip, make):
 @pytest.mark.parametrize("cores", [1, 64], ids=["one pass", "two passes"])
 def test_both_backward_forms_on_the_cpu(make, monkeypatch, cores):
     monkeypatch.setattr(ops.catalogue, "workers", lambda target: cores)
+    plan_for.cache_clear()
     check(make, np.float64, (4, 2), (290, 530), (16, 16), causal=True)
 
 
@@ -52,6 +54,16 @@ def test_scores_far_from_zero(make):
     results = out, *ops.attention_backward(grad, q, k, v, out, lse)
     for got, want in zip(results, reference.attention(grad, q, k, v)):
         np.testing.assert_allclose(got, want, atol=1e-3)  # a score of -256 is known to 3e-5
+
+
+def test_scores_of_minus_infinity_are_masks(chip, make):
+    """The first head sees nothing in a whole block of keys, and the second nothing at all."""
+    q, k, v = (make(1, 2, length, 16, dtype=np.float16) for length in (2, 150, 150))
+    q[..., 0], k[0, 0, :140, 0], k[0, 1, :, 0] = 1, -np.inf, -np.inf
+    out = ops.attention(q, k, v)
+    want = reference.attention(q[:, :1], q[:, :1], k[:, :1, 140:], v[:, :1, 140:])[0]
+    assert_close(out[:, :1], want, np.float16, 4)
+    assert (out[:, 1] == 0).all()
 
 
 def test_memory_is_linear_in_the_length(make):

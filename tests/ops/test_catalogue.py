@@ -8,7 +8,7 @@ import pytest
 
 import blockdsl
 from blockdsl import ops
-from blockdsl.ops import catalogue, mainloop, schedule
+from blockdsl.ops import catalogue, mainloop, plans, schedule
 from blockdsl.ops.catalogue import Shape
 from blockdsl.runtime.autotune import Autotuner
 from blockdsl.runtime.targets import TARGETS
@@ -73,6 +73,7 @@ def test_a_search_runs_once_and_is_remembered_on_disk(make, monkeypatch):
         assert len(timed) == 2
         if calls == 2:
             schedule._Search.cache_clear()  # as in a new process
+            plans.plan_for.cache_clear()
 
 
 def test_a_tile_can_be_pinned_as_an_object_and_a_search_in_the_simulator_times_nothing(chip, make):

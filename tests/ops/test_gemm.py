@@ -87,6 +87,8 @@ def test_eight_bit_results_round_and_saturate(chip, make):
 def test_a_huge_whole_factor_saturates_and_does_not_wrap():
     got = ops.gemm(np.int8([[1], [-1]]), np.int8([[2]]), alpha=2.0**62)
     np.testing.assert_array_equal(got, [[2**31 - 1], [-(2**31)]])
+    got = ops.gemm(np.int8([[1], [1]]), np.int8([[2]]), c=np.int64([[2**40], [0]]), beta=2**23)
+    np.testing.assert_array_equal(got, [[2**31 - 1], [2]])
 
 
 def test_split_k_applies_the_epilogue_once(chip, make):

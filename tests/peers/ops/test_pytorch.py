@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -226,6 +227,44 @@ def test_second_derivatives_are_right_or_refused():
     [slope] = torch.autograd.grad(ops.gemm(a, b, activation="gelu").sum(), a, create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         slope.sum().backward()
+
+
+def test_forward_mode_is_refused_and_not_taken_for_zero():
+    x = torch.ones(3)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(ops.softmax, (x,), (x,))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        assert ops.softmax(x).sum() == 1
+        with pytest.raises(NotImplementedError, match="`x` has a tangent"):
+            ops.softmax(dual)
+
+
+def test_a_plain_call_skips_the_dispatcher_but_marks_what_it_writes(monkeypatch):
+    [x], a = leaves((3, 3)), torch.ones(3, 3, dtype=torch.float64)
+    out = torch.zeros_like(a)
+    loss = (x * out).sum()
+    monkeypatch.setattr(torch._ops.OpOverload, "__call__", None)
+    assert (ops.gemm(a, a, out=out) == 3).all()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert (ops.gemm(a, torch.nn.Parameter(a), out=torch.empty_like(a)) == 3).all()
+
+
+@pytest.mark.filterwarnings("ignore")  # vmap's fallback is slow, and the tracer is deprecated
+def test_whatever_is_not_plain_goes_through_the_dispatcher():
+    [x] = leaves((3, 5))
+    plain, want = x.detach(), x.detach().softmax(-1)
+    torch.testing.assert_close(ops.softmax(torch._neg_view(-plain)), want)
+    torch.testing.assert_close(torch.jit.trace(lambda x: ops.softmax(x), plain * 0)(plain), want)
+    torch.testing.assert_close(
+        with_gradients(torch.vmap(ops.softmax), [x]), with_gradients(ops.softmax, [x])
+    )
+    assert ops.softmax(plain.to("meta")).is_meta
+    with torch.profiler.profile() as profile:
+        ops.softmax(plain)
+    assert "blockdsl::softmax" in {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize(
