@@ -5,13 +5,14 @@ Libraries subclass `Autotuner`, so its constructor, attributes and `_bench` are 
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
 import platform
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,12 @@ from blockdsl.errors import CompilationError
 from blockdsl.runtime import cache, targets, timing
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.trial import Trial
-from blockdsl.runtime.wrapper import Wrapper, parameter_names
+from blockdsl.runtime.wrapper import Build, Named, Wrapper, parameter_names
 
 QUANTILES = (0.5, 0.2, 0.8)
 WARMUP_MS, MEASURE_MS = 5, 25
 SECONDS_BEFORE_PROGRESS_BAR = 2
 _one_search_at_a_time = threading.RLock()  # two would disturb each other's timings
-
-Named = dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -63,6 +62,22 @@ class Config:
         return ", ".join(f"{name}: {value}" for name, value in self.all_kwargs().items())
 
 
+def _as_for_run(grid: Any, kwargs: Named) -> Named:
+    """A launch's keywords as `run` takes them, which is how Triton's hooks get them."""
+    return {"grid": grid, "warmup": False, **kwargs}
+
+
+def _with_progress(configs: list[Config], title: str) -> Iterable[Config]:
+    """A plain `tqdm` leaves a thread behind, and its lock fixes how `multiprocessing` starts."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0
+
+    Bar.set_lock(threading.RLock())
+    return Bar(configs, title, leave=False, delay=SECONDS_BEFORE_PROGRESS_BAR)
+
+
 class Autotuner(Wrapper):
     """What `autotune` returns. `best_config` is the config of the latest launch.
 
@@ -89,6 +104,7 @@ class Autotuner(Wrapper):
     ) -> None:
         super().__init__(fn, arg_names)
         self.configs, self.keys = list(configs or [Config({})]), key
+        self._positions = {name: position for position, name in enumerate(arg_names)}
         self.reset_to_zero = list(reset_to_zero or ())
         self.restore_value = list(restore_value or ())
         for name in (*key, *self.reset_to_zero, *self.restore_value):
@@ -114,20 +130,15 @@ class Autotuner(Wrapper):
         self.best_config: Config | None = None
         self.configs_timings: dict[Config, Sequence[float]] = {}
 
-    def run(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        if kwargs.get("warmup"):
-            return self._first_to_compile(self.fn.run, args, kwargs)
+    def _completed(self, grid: Any, args: Sequence[Any], kwargs: Named) -> Named:
         config = self.configs[0]
         if len(self.configs) > 1:
             key = self._key(args, kwargs)
-            config = self.cache.get(key) or self._tune(key, args, kwargs)
+            config = self.cache.get(key) or self._tune(key, args, _as_for_run(grid, kwargs))
         self.best_config = config
-        compiled: CompiledKernel = self.fn.run(*args, **self._apply(config, args, kwargs))
-        return compiled
-
-    def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        """With the config tuned for these arguments if it fits, or else the first that does."""
-        return self._first_to_compile(self.fn.compile, args, kwargs)
+        if config.pre_hook:
+            self._apply(config, args, _as_for_run(grid, kwargs))
+        return self._merged(config, kwargs)
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[CompiledKernel]:
         """Compile every config that a search would try."""
@@ -151,16 +162,26 @@ class Autotuner(Wrapper):
         return ranked[: max(keep, 1)]
 
     def _key(self, args: Sequence[Any], kwargs: Named) -> Hashable:
-        """The `keys`, the arrays' types, and what runs the launch. An array key is its shape."""
-        named = dict(zip(self.arg_names, args), **kwargs)
-        key, last_array = [], None  # plain loops, since this is part of every launch
-        for value in map(named.get, self.keys):
-            key.append(value if isinstance(value, np.generic) else getattr(value, "shape", value))
-        for value in map(named.get, self.arg_names):
-            if (dtype := getattr(value, "dtype", None)) is not None:
+        """The `keys`, the arrays' types, and what runs the launch. An array key is its shape.
+
+        This is part of every launch, so it has plain loops, and passes over integers early.
+        """
+        given = [*args]
+        for name in self.arg_names[len(args) :]:
+            given.append(kwargs.get(name))
+        key: list[Hashable] = [targets.host_backend()]
+        last_array = None
+        for name in self.keys:
+            value = given[self._positions[name]] if name in self._positions else None
+            is_number = type(value) is int or isinstance(value, np.generic)
+            key.append(value if is_number else getattr(value, "shape", value))
+        for value in given:
+            if type(value) is not int and (dtype := getattr(value, "dtype", None)) is not None:
                 key.append(dtype)
-                last_array = last_array if isinstance(value, np.generic) else value
-        return *key, str(getattr(last_array, "device", "")), targets.host_backend()
+                if not isinstance(value, np.generic):
+                    last_array = value
+        key.append(str(getattr(last_array, "device", "")))
+        return tuple(key)
 
     def _merged(self, config: Config, kwargs: Named) -> Named:
         chosen = config.all_kwargs()
@@ -193,9 +214,8 @@ class Autotuner(Wrapper):
             finally:
                 self.nargs = None
 
-    def _first_to_compile(
-        self, build: Callable[..., CompiledKernel], args: Sequence[Any], kwargs: Named
-    ) -> CompiledKernel:
+    def _build(self, build: Build, args: Sequence[Any], kwargs: Named) -> CompiledKernel:
+        """With the config tuned for these arguments if it fits, or else the first that does."""
         tuned, refusals = self.cache.get(self._key(args, kwargs)), []
         for config in filter(None, [tuned, *self._candidates(args, kwargs)]):
             try:
@@ -211,33 +231,49 @@ class Autotuner(Wrapper):
             configs = self._candidates(args, kwargs)
             if len(configs) == 1:
                 return self.cache.setdefault(key, configs[0])
-            machine = platform.node(), os.cpu_count(), os.environ.get("BLOCKDSL_NUM_THREADS")
-            described = [config.all_kwargs() for config in configs]
-            entry = repr(("autotune", self.base_kernel.cache_key, key, described, machine))
             self.nargs = dict(zip(self.arg_names, args))
             try:
-                if self.cache_results and (kept := cache.load(entry)) is not None:
-                    best = self.cache[key] = configs[int(kept)]
-                else:
-                    best = self._choose(key, configs, args, kwargs)
-                    if self.cache_results and self.configs_timings:
-                        cache.store(entry, configs.index(best))
+                best = self._recall_or_choose(key, configs, args, kwargs)
                 self.pre_hook(self.nargs | self._merged(best, kwargs), reset_only=True)
             finally:
                 self.nargs = None
             return best
 
+    def _recall_or_choose(
+        self, key: Hashable, configs: list[Config], args: Sequence[Any], kwargs: Named
+    ) -> Config:
+        """A choice on disk counts only if it still gives the very code that won.
+
+        It may have been made for another GPU, or for other constants that are not in `keys`.
+        """
+        if not self.cache_results:
+            return self._choose(key, configs, args, kwargs)
+        machine = platform.node(), os.cpu_count(), os.environ.get("BLOCKDSL_NUM_THREADS")
+        described = [config.all_kwargs() for config in configs]
+        entry = repr(("autotune", self.base_kernel.cache_key, key, described, machine))
+
+        def code_of(config: Config) -> str:
+            trial = Trial(self.fn, self.base_kernel, args, self._apply(config, args, kwargs))
+            return trial.compiled.identity
+
+        if (kept := cache.load(entry)) is not None:
+            position, code = kept
+            with contextlib.suppress(CompilationError):
+                if code_of(configs[position]) == code:
+                    return self.cache.setdefault(key, configs[position])
+        best = self._choose(key, configs, args, kwargs)
+        if self.configs_timings:
+            cache.store(entry, (configs.index(best), code_of(best)))
+        return best
+
     def _choose(
         self, key: Hashable, configs: list[Config], args: Sequence[Any], kwargs: Named
     ) -> Config:
         """The fastest config that compiles; where nothing can be timed, the first."""
-        from tqdm import tqdm
-
         timings: dict[Config, Sequence[float]] = {}
         seen: dict[Hashable, Sequence[float]] = {}
         self.configs_timings, refusals, on_cpu = {}, [], False
-        title = f"tuning {self.__name__}"
-        for config in tqdm(configs, title, leave=False, delay=SECONDS_BEFORE_PROGRESS_BAR):
+        for config in _with_progress(configs, f"tuning {self.__name__}"):
             # The CPU ignores launch options, so configs that differ only there are not compiled.
             passed = repr([config.all_kwargs().get(name) for name in self.arg_names])
             if on_cpu and (passed, config.pre_hook) in seen:

@@ -84,17 +84,19 @@ class CompiledKernel:
         facts = {"name": self.name, "target": self.target, "threads": threads, "shared": shared}
         return types.SimpleNamespace(**facts, **vars(self.options))
 
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal for kernels that have the same code."""
+        return repr((_digest(self.program), self.target, self.options, _toolchain(self.target)))
+
     def finish(self) -> None:
         """Before the first launch on a device."""
         if self.binary.finish():
             self._save()
 
     def _build(self, trace: Trace) -> None:
-        self._key = None
-        if self.target not in ("interpreter", "checker") and not (trace.verify or trace.dump):
-            toolchain = _toolchain(self.target)
-            self._key = repr((_digest(self.program), self.target, self.options, toolchain))
-        if self._key is not None and (kept := cache.load(self._key)) is not None:
+        self._is_cached = self.target in targets.TARGETS and not (trace.verify or trace.dump)
+        if self._is_cached and (kept := cache.load(self.identity)) is not None:
             self.binary, self.written_positions = kept
             return
         from blockdsl.passes.address import written_params  # a warm start loads no analysis
@@ -105,5 +107,5 @@ class CompiledKernel:
         self._save()
 
     def _save(self) -> None:
-        if self._key is not None:
-            cache.store(self._key, (self.binary, self.written_positions))
+        if self._is_cached:
+            cache.store(self.identity, (self.binary, self.written_positions))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from blockdsl.runtime.compiled import CompiledKernel
-from blockdsl.runtime.wrapper import Wrapper, parameter_names
+from blockdsl.runtime.wrapper import Build, Named, Wrapper, parameter_names
 
 
 class Heuristics(Wrapper):
@@ -21,23 +21,19 @@ class Heuristics(Wrapper):
         super().__init__(fn, arg_names)
         self.values = values
 
-    def _completed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = dict(zip(self.arg_names, args), **kwargs)
+    def _completed(self, grid: Any, args: Sequence[Any], kwargs: Named) -> Named:
+        named = {"grid": grid, **kwargs}
+        named.update(zip(self.arg_names, args))
         for name, compute in self.values.items():
             kwargs[name] = named[name] = compute(named)
         return kwargs
 
-    def run(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        compiled: CompiledKernel = self.fn.run(*args, **self._completed(args, kwargs))
-        return compiled
-
-    def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        compiled: CompiledKernel = self.fn.compile(*args, **self._completed(args, kwargs))
-        return compiled
+    def _build(self, build: Build, args: Sequence[Any], kwargs: Named) -> CompiledKernel:
+        return build(*args, **self._completed(None, args, kwargs))
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> CompiledKernel:
         """Compile what a launch would run."""
-        return self.run(*args, grid=grid, warmup=True, **kwargs)
+        return self._build(self.fn.run, args, {"grid": grid, "warmup": True, **kwargs})
 
 
 def heuristics(

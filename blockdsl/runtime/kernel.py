@@ -36,6 +36,9 @@ class Kernel(Function):
         do_not_specialize: Iterable[int | str] | None = None,
         do_not_specialize_on_alignment: Iterable[int | str] | None = None,
     ) -> None:
+        self._variants = collections.OrderedDict[Hashable, CompiledKernel]()
+        self._recipes: list[Any] = []  # see shortcuts/
+        self._dispatch: Callable[..., CompiledKernel] | None = None
         super().__init__(fn)
         plain, unaligned = do_not_specialize or (), do_not_specialize_on_alignment or ()
         self.params = parameters(self, set(plain), set(unaligned))
@@ -48,9 +51,8 @@ class Kernel(Function):
     @source.setter
     def source(self, source: Source) -> None:
         self._source = source
-        self._variants = collections.OrderedDict[Hashable, CompiledKernel]()
-        self._recipes: list[Any] = []  # see shortcuts/
-        self._dispatch: Callable[..., CompiledKernel] | None = None
+        self._variants.clear()
+        self._recipes.clear()  # in place, since a launcher that is kept reads this list
 
     @property
     def cache_key(self) -> str:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import numbers
 import operator
 import os
 from typing import Any
 
 from blockdsl.backends.base import Grid, Options
+from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.language.constants import unwrap
-
-MAX_GRID_SIZE = 2**31 - 1
 
 # Triton's options that tune what blockdsl does not have, and cannot change a result.
 _IGNORED = (
@@ -23,6 +23,12 @@ _IGNORED = (
     "matrix_instr_nonkdim",
     "kpack",
     "schedule_hint",
+    "ptx_version",
+    "ptx_options",
+    "sched4reg",
+    "min_shared_mem",
+    "wgp_cu_mode",
+    "extern_libs",  # where libdevice is; ours is built in
 )
 _FIELDS = tuple(field.name for field in dataclasses.fields(Options))
 OPTION_NAMES = frozenset((*_FIELDS, *_IGNORED, "launch_cooperative_grid"))
@@ -43,8 +49,10 @@ def to_options(given: dict[str, Any]) -> Options:
 @functools.lru_cache(maxsize=256, typed=True)
 def _checked(**values: Any) -> Options:
     for name in ("num_warps", "num_stages", "maxnreg"):
-        if name in values and (not isinstance(values[name], int) or values[name] < 0):
-            raise ValueError(f"{name} must be a whole number, not {values[name]!r}")
+        if name in values:
+            if not isinstance(values[name], numbers.Integral) or values[name] < 0:
+                raise ValueError(f"{name} must be a whole number, not {values[name]!r}")
+            values[name] = int(values[name])
     options = Options(**values)
     if options.num_warps not in (1, 2, 4, 8, 16, 32):
         raise ValueError(f"num_warps must be a power of two up to 32, not {options.num_warps}")

@@ -42,6 +42,7 @@ _VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK", "BLOCKDSL_BOUNDS_CHECK")
 # `os.environ` takes a microsecond to miss a name. The dict behind it takes nanoseconds.
 ENVIRONMENT: dict[Any, Any] = vars(os.environ)["_data"]
 ENVIRONMENT_KEYS = {name: os.environ.encodekey(name) for name in _VARIABLES}
+_BACKEND_KEY, _CHECK_KEY = ENVIRONMENT_KEYS["BLOCKDSL_BACKEND"], ENVIRONMENT_KEYS["BLOCKDSL_CHECK"]
 
 
 def checked_name(name: str, what: str, known: Sequence[str]) -> str:
@@ -81,13 +82,12 @@ def check() -> Iterator[None]:
 
 
 def host_backend() -> str:
-    if _checking.get() or _variable("BLOCKDSL_CHECK") == "1":
+    """What a launch on host arrays runs on now."""
+    if _checking.get() or (_CHECK_KEY in ENVIRONMENT and os.environ["BLOCKDSL_CHECK"] == "1"):
         return "checker"
-    return chosen_backend.get() or _variable("BLOCKDSL_BACKEND") or "cpu"
-
-
-def _variable(name: str) -> str | None:
-    return os.environ[name] if ENVIRONMENT_KEYS[name] in ENVIRONMENT else None
+    if chosen := chosen_backend.get():
+        return chosen
+    return (_BACKEND_KEY in ENVIRONMENT and os.environ["BLOCKDSL_BACKEND"]) or "cpu"
 
 
 def package(name: str) -> ModuleType:

@@ -19,6 +19,7 @@ from blockdsl.backends import staging
 from blockdsl.backends.base import HOST, Argument, Buffer, Device, Grid
 from blockdsl.passes.raw_pointers import makes_raw_pointers
 from blockdsl.runtime import targets
+from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.kernel import Kernel
 from blockdsl.runtime.options import to_grid
 from blockdsl.runtime.specialize import Call
@@ -36,6 +37,7 @@ class Trial:
     """What `launcher.run(*args, **kwargs)` would launch, where `launcher` wraps `kernel`."""
 
     grid: Grid
+    compiled: CompiledKernel
 
     def __init__(
         self, launcher: Any, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]

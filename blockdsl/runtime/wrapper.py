@@ -5,10 +5,14 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.kernel import Kernel
+
+Named = dict[str, Any]  # arguments by name
+Build = Callable[..., CompiledKernel]
 
 
 class Wrapper(abc.ABC):
@@ -23,15 +27,31 @@ class Wrapper(abc.ABC):
         self.__name__, self.__doc__ = inner.__name__, inner.__doc__
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
-        return functools.partial(self.run, grid=grid, warmup=False)
+        """The launcher for a grid. Going through `run` is slower, but libraries override that."""
+        if grid is None or getattr(self.run, "__func__", None) is not Wrapper.run:
+            return functools.partial(self.run, grid=grid, warmup=False)
+        return MethodType(self._launch, grid)
 
-    @abc.abstractmethod
-    def run(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.fn[grid](*args, **self._completed(grid, args, kwargs))
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         """As `Kernel.run`."""
+        if warmup:
+            return self._build(self.fn.run, args, {"grid": grid, "warmup": True, **kwargs})
+        return self.fn.run(*args, grid=grid, warmup=False, **self._completed(grid, args, kwargs))
 
-    @abc.abstractmethod
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """As `Kernel.compile`."""
+        return self._build(self.fn.compile, args, kwargs)
+
+    @abc.abstractmethod
+    def _completed(self, grid: Any, args: Sequence[Any], kwargs: Named) -> Named:
+        """The keyword arguments with which to launch `fn`. It may change `kwargs`."""
+
+    @abc.abstractmethod
+    def _build(self, build: Build, args: Sequence[Any], kwargs: Named) -> CompiledKernel:
+        """Call `build`, which compiles `fn` and launches nothing, with the further keywords."""
 
 
 def parameter_names(fn: Any, decorator: str) -> Sequence[str]:

@@ -1,6 +1,8 @@
 """Autotuning and heuristics. A scripted `do_bench` stands in for the clock where order matters."""
 
 import math
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -161,6 +163,31 @@ def test_results_are_kept_on_disk(monkeypatch):
         assert (tuned.best_config, len(timed)) == (configs[1], 2 * searches)
 
 
+def test_a_choice_on_disk_is_not_taken_for_other_code(monkeypatch):
+    """`MOST` is not in the key, and the first winner does not fit with its second value."""
+
+    @blockdsl.kernel
+    def limited(x, total, n, W: bl.constexpr, MOST: bl.constexpr):
+        bl.static_assert(W <= MOST)
+        accumulate(x, total, n, W)
+
+    monkeypatch.setattr(Autotuner, "_time", lambda self, trial: [trial.grid[0]] * 3)
+    for most in 64, 16:
+        tuned = blockdsl.autotune(WIDTHS, key=["n"])(limited)  # as in a new process
+        tuned[grid](np.zeros(70, np.int32), np.zeros(1, np.int32), 70, MOST=most)
+        assert tuned.best_config.kwargs["W"] == most
+
+
+def test_a_search_leaves_no_thread_and_does_not_settle_how_processes_start():
+    script = """
+import multiprocessing, threading
+from blockdsl.runtime.autotune import _with_progress
+assert list(_with_progress([1, 2], "")) == [1, 2] and threading.active_count() == 1
+multiprocessing.set_start_method("spawn")
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_reset_to_zero_applies_to_the_launch_that_tunes():
     tuned = blockdsl.autotune(WIDTHS, key=["n"], reset_to_zero=["total"])(accumulate)
     assert [launch(tuned), launch(tuned)] == [0, 1000]
@@ -242,6 +269,17 @@ def test_a_subclass_can_replace_the_measurement():
     tuned = Widest(accumulate, accumulate.arg_names, WIDTHS, ["n"], None, None)
     launch(tuned)
     assert (tuned.best_config, tuned.base_fn) == (Config({"W": 64}), accumulate.fn)
+
+
+def test_a_launch_goes_through_a_run_that_is_overridden():
+    class Counting(Autotuner):
+        def run(self, *args, **kwargs):
+            grids.append(kwargs["grid"])
+            return super().run(*args, **kwargs)
+
+    grids = []
+    assert launch(Counting(accumulate, accumulate.arg_names, WIDTHS[:1], [])) == 1000
+    assert grids == [grid]
 
 
 def test_a_long_search_shows_its_progress(monkeypatch, capsys):

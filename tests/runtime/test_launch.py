@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import blockdsl
 import blockdsl.language as bl
+from blockdsl.frontend.source import Source
 
 Strided = collections.namedtuple("Strided", "data stride")
 
@@ -192,10 +193,26 @@ def test_code_is_shared_by_the_launches_that_specialise_alike():
     assert len({copy.prepare(*args) for args in [(x, y, 2), *others]}) == 1 + len(others)
 
 
+def test_a_launcher_that_is_kept_follows_a_new_source():
+    k, x = blockdsl.kernel(mark.fn), np.zeros(1, np.int32)
+    for _ in range(3):
+        launch = k[1]
+        launch(x)
+    k.source = Source.from_text("def mark(out, SCALE: bl.constexpr = 1):\n    bl.store(out, 7)")
+    launch(x)
+    assert x[0] == 7
+
+
 def test_do_not_specialize():
     plain = blockdsl.kernel(do_not_specialize=["stride", 0])(copy.fn)
     x, y = np.zeros(64, np.float32), np.zeros(64, np.float32)
     assert plain.prepare(x, y, 1) is plain.prepare(x[1:], y, 16)
+
+
+def test_options_may_be_numpys_integers_and_some_are_only_for_triton():
+    x = np.zeros(4)
+    built = copy.compile(x, x, num_warps=np.int64(2), ptx_options="-O3", min_shared_mem=0)
+    assert built is copy.compile(x, x, num_warps=2)
 
 
 def test_a_compiled_kernel_describes_itself():
