@@ -57,7 +57,9 @@ def _forward_kernel(
 ) -> None:
     (batches, heads, length, _), (_, kv_heads, keys, _) = q.sizes, k.sizes
     batch, head, block = unravel(bl.program_id(0), (batches, heads, bl.cdiv(length, BM)))
-    block = bl.cdiv(length, BM) - 1 - block  # the last queries see the most keys, so start there
+    # The last queries see the most keys, so start there. The maximum shows the compiler that the
+    # result is not negative, which a bulk store needs.
+    block = bl.maximum(bl.cdiv(length, BM) - 1 - block, 0)
     kv_head, wide = head // (heads // kv_heads), lse.data.dtype.element_ty
     here = _rows(q, batch, head, block, BM, DIM)
     queries = q.load(here)

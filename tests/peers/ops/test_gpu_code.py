@@ -51,6 +51,14 @@ def test_the_default_fused_gemm_is_pipelined_and_does_not_spill(launched, target
     assert cubin.assemble(binary.ptx, target).spill_bytes == 0
 
 
+def test_attention_stores_its_result_by_a_bulk_copy(launched):
+    q = np.empty((2, 4, 512, 64), np.float16)
+    with blockdsl.use_backend("sim:sm_90a"):
+        ops.attention(q, q, q, causal=True)
+    [binary] = launched
+    assert ".global.shared::cta" in binary.ptx
+
+
 @pytest.mark.parametrize("target", ["sm_86", "gfx1100"])  # they have the least shared memory
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 def test_the_largest_heads_fit(launched, target, dtype):
