@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import os
+from pathlib import Path
 
 from benchmarks.report import UnknownName
 
@@ -43,6 +45,8 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> None:
     commands = parser()
     options = vars(commands.parse_args(argv))
+    # Finding the user's cache folder takes a package that a bare checkout may not have.
+    os.environ.setdefault("BLOCKDSL_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
     try:
         importlib.import_module(f"benchmarks.{options.pop('suite')}").main(**options)
     except UnknownName as error:

@@ -6,19 +6,15 @@ ceilings are a large copy and a large fp16 product, both through PyTorch.
 """
 
 import functools
-import os
-import statistics
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+import sys
+from typing import NamedTuple
 
 import torch
 import triton
 
-from benchmarks import ceilings, peers, triton_build
-from benchmarks.report import OURS, Timing, Work, choose, print_timings
+from benchmarks import ceilings, peers, timing, triton_build
+from benchmarks.report import OURS, Failures, Timing, Work, choose, in_milliseconds, print_timings
 from benchmarks.workloads import cases
-from blockdsl.testing import do_bench
 
 ROUNDS = 3
 
@@ -28,15 +24,14 @@ class Ceilings(NamedTuple):
     flops: float
 
 
-def seconds(run: Callable[[], Any]) -> float:
-    return do_bench(run, return_mode="median") / 1e3
-
-
 def measure_ceilings(device: str, side: int = 8192) -> Ceilings:
     source, target = torch.randn(2, 8, side, side, dtype=torch.float16, device=device)
-    copy = seconds(lambda: target.copy_(source))
-    product = seconds(lambda: torch.matmul(source[0], source[1], out=target[0]))
-    return Ceilings(2 * source.nbytes / copy, 2 * side**3 / product)
+    runs = {
+        "copy": lambda: target.copy_(source),
+        "product": lambda: torch.matmul(source[0], source[1], out=target[0]),
+    }
+    seconds = timing.race_on_gpu(runs, 1)
+    return Ceilings(2 * source.nbytes / seconds["copy"], 2 * side**3 / seconds["product"])
 
 
 def measure(name: str, case: cases.Case, device: str, most: Ceilings) -> Timing:
@@ -49,9 +44,7 @@ def measure(name: str, case: cases.Case, device: str, most: Ceilings) -> Timing:
         "PyTorch": functools.partial(getattr(peers.Torch, kernel_name), *args, meta=case.meta),
     }
     peers.check_results(case, out, contenders)
-    # They take turns, since a GPU slows down as it warms up.
-    rounds = [{who: seconds(run) for who, run in contenders.items()} for _ in range(ROUNDS)]
-    times = {who: statistics.median(each[who] for each in rounds) for who in contenders}
+    times = timing.race_on_gpu(contenders, ROUNDS)
     if flops := ceilings.flops(case):
         return Timing(name, times, Work(flops, most.flops, "FLOP"))
     return Timing(name, times, Work(ceilings.bytes_moved(case), most.bandwidth, "B"))
@@ -63,8 +56,6 @@ def main(names: list[str]) -> None:
         raise SystemExit(
             "PyTorch sees no GPU. `python -m benchmarks static` compares the code without one."
         )
-    # Finding the user's cache folder takes a package that a bare checkout may not have.
-    os.environ.setdefault("BLOCKDSL_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
     most = measure_ceilings("cuda")
     print(
         f"{torch.cuda.get_device_name()}; Triton {triton.__version__}, "
@@ -72,8 +63,15 @@ def main(names: list[str]) -> None:
         f"{most.flops / 1e12:.0f} TFLOP/s\n",
         flush=True,
     )
-    timings = [measure(name, cases.GPU[name](), "cuda", most) for name in names]
-    print_timings(timings, rival="Triton")
+    timings, failures = [], Failures()
+    for name in names:
+        with failures.noted(name):
+            timings.append(measure(name, cases.GPU[name](), "cuda", most))
+            # The float64 references take minutes in all, so a run that is cut short still shows.
+            print(name, in_milliseconds(timings[-1].seconds), file=sys.stderr, flush=True)
+    if timings:
+        print_timings(timings, rival="Triton")
     for each in timings:
         if each.name == "matmul":
             print(f"matmul against PyTorch's BLAS: {each.speed_against('PyTorch'):.2f}.")
+    failures.exit_if_any()

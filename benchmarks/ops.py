@@ -1,8 +1,9 @@
 """`python -m benchmarks ops`: `blockdsl.ops` beside PyTorch, both called on the same tensors.
 
 The CPU runs fp32. A GPU runs fp16 on larger batches, against cuBLAS, cuDNN and PyTorch's fused
-attention. Every time includes the call's Python and the allocation of its result, and every tile is
-the heuristic's. PyTorch gets the layouts that suit it: channels last, and weights as `linear` has.
+attention. A time on the CPU includes the call's Python and the allocation of its result; a GPU
+hides those behind earlier work, as it does in a model. Every tile is the heuristic's. PyTorch gets
+the layouts that suit it: channels last, and weights as `linear` has.
 """
 
 import functools
@@ -15,9 +16,8 @@ from torch.nn import functional
 
 from benchmarks import timing
 from benchmarks.cpu import keep_freed_memory
-from benchmarks.report import OURS, choose, print_table
+from benchmarks.report import OURS, Failures, choose, in_milliseconds, print_table
 from blockdsl import ops
-from blockdsl.testing import do_bench
 
 # Rows, columns and depth, and whether `b` is stored as the weight of a linear layer is.
 SQUARE = [(n, n, n, False) for n in (256, 512, 1024, 2048)]
@@ -138,13 +138,23 @@ def measure(case: Case, setting: Setting, rounds: int) -> dict[str, float]:
     tolerance = 1e-4 if setting.dtype == torch.float32 else 2e-2
     torch.testing.assert_close(case.ours(), case.theirs(), rtol=tolerance, atol=tolerance)
     contenders = {OURS: case.ours, "PyTorch": case.theirs}
-    if setting.device == "cpu":
-        return timing.race(contenders, rounds)
-    turns = [
-        {who: do_bench(run, return_mode="median") / 1e3 for who, run in contenders.items()}
-        for _ in range(rounds)
-    ]
-    return {who: min(turn[who] for turn in turns) for who in contenders}
+    race = timing.race if setting.device == "cpu" else timing.race_on_gpu
+    return race(contenders, rounds)
+
+
+def run_group(name: str, setting: Setting, rounds: int, failures: Failures) -> list[float]:
+    """Print a group's table, and give each case's speed against PyTorch."""
+    rows, ratios = [], []
+    with failures.noted(name):  # making a case may run its forward pass
+        for case in GROUPS[name](setting):
+            with failures.noted(f"{name} of {case.name}"):
+                seconds = measure(case, setting, rounds)
+                ratios.append(seconds["PyTorch"] / seconds[OURS])
+                rate = case.flops / seconds[OURS] / 1e9
+                speeds = {"ratio": f"{ratios[-1]:.2f}", "GFLOP/s": f"{rate:.0f}"}
+                rows.append({name: case.name} | in_milliseconds(seconds) | speeds)
+    print_table(rows)
+    return ratios
 
 
 def main(names: list[str], device: str | None, rounds: int) -> None:
@@ -159,17 +169,11 @@ def main(names: list[str], device: str | None, rounds: int) -> None:
         torch.backends.cudnn.benchmark = True
     print(f"{machine}; PyTorch {torch.__version__}; {setting.dtype}\n", flush=True)
     torch.manual_seed(0)
-    summary = []
+    summary, failures = [], Failures()
     for name in names:
-        rows, ratios = [], []
-        for case in GROUPS[name](setting):
-            seconds = measure(case, setting, rounds)
-            ratios.append(seconds["PyTorch"] / seconds[OURS])
-            times = {f"{who} ms": f"{each * 1e3:.3f}" for who, each in seconds.items()}
-            rate = f"{case.flops / seconds[OURS] / 1e9:.0f}"
-            rows.append({name: case.name, **times, "ratio": f"{ratios[-1]:.2f}", "GFLOP/s": rate})
-        print_table(rows)
-        mean, lowest = statistics.geometric_mean(ratios), min(ratios)
-        summary.append({"group": name, "geometric mean": f"{mean:.2f}", "lowest": f"{lowest:.2f}"})
+        if ratios := run_group(name, setting, rounds, failures):
+            mean, lowest = f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"
+            summary.append({"group": name, "geometric mean": mean, "lowest": lowest})
     print("Speed against PyTorch:\n")
     print_table(summary)
+    failures.exit_if_any()

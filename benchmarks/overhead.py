@@ -83,15 +83,24 @@ def threads(rounds: int) -> Iterator[Row]:
 
 def launch(rounds: int) -> Iterator[Row]:
     x, y, out = (np.full(16, value, np.float32) for value in (1, 2, 0))
-    names = {"add": kernels.add, "np": np, "x": x, "y": y, "out": out}
-    timers = [
-        timeit.Timer(statement, globals=names)
-        for statement in ("add[(1,)](x, y, out, 16, BLOCK=16)", "np.add(x, y, out=out)")
-    ]
-    timers[0].timeit(1)
-    np.testing.assert_array_equal(out, 3)
-    runs = [[timer.timeit(2000) / 2000 for timer in timers] for _ in range(25 * rounds)]
-    yield row("a cached launch on 16 elements / np.add", *map(min, zip(*runs)), "4 or less")
+    configs = [blockdsl.Config({"BLOCK": size}) for size in (16, 32)]
+    tuned = blockdsl.autotune(configs, key=["n"], cache_results=False)(kernels.add)
+    names = {"add": kernels.add, "tuned": tuned, "np": np, "x": x, "y": y, "out": out}
+    names |= {"ops": blockdsl.ops, "a": np.full((4, 4), 0.75, "f"), "b": np.ones((4, 4), "f")}
+    names["square"] = out.reshape(4, 4)
+    launches = {
+        "a cached launch on 16 elements": "add[(1,)](x, y, out, 16, BLOCK=16)",
+        "the same with a grid function": "add[lambda args: (1,)](x, y, out, 16, BLOCK=16)",
+        "the same through autotune": "tuned[(1,)](x, y, out, 16)",
+        "ops.gemm of 4 x 4 matrices": "ops.gemm(a, b, out=square)",
+    }
+    peer = timeit.Timer("np.add(x, y, out=out)", globals=names)
+    for position, (what, statement) in enumerate(launches.items()):
+        timer, out[:] = timeit.Timer(statement, globals=names), 0
+        timer.timeit(1)
+        np.testing.assert_array_equal(out, 3)
+        runs = [[each.timeit(500) / 500 for each in (timer, peer)] for _ in range(50 * rounds)]
+        yield row(f"{what} / np.add", *map(min, zip(*runs)), "" if position else "4 or less")
 
 
 def blockdsl_compile_times(target: str) -> list[tuple[float, float]]:

@@ -1,7 +1,10 @@
 """Choosing what to run by name, and printing the results as Markdown tables."""
 
+import contextlib
 import statistics
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import sys
+import traceback
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
@@ -20,8 +23,32 @@ def choose(names: Sequence[str], known: Collection[str]) -> list[str]:
     return list(names or known)
 
 
+class Failures:
+    """Lets a long run go on past a case that fails, and makes it fail at its end."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+    @contextlib.contextmanager
+    def noted(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+            self.names.append(name)
+
+    def exit_if_any(self) -> None:
+        if self.names:
+            raise SystemExit(f"These failed, and are in no figure above: {'; '.join(self.names)}")
+
+
 def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
     print(tabulate(list(rows), "keys", "github", disable_numparse=True), end="\n\n", flush=True)
+
+
+def in_milliseconds(seconds: Mapping[str, float]) -> dict[str, str]:
+    """A table's cells for each contender's time."""
+    return {f"{who} ms": f"{each * 1e3:.3f}" for who, each in seconds.items()}
 
 
 class Work(NamedTuple):
@@ -53,12 +80,11 @@ def print_timings(timings: Sequence[Timing], rival: str | None = None) -> None:
         name, seconds, work = timing
         peer, rate = rival or timing.fastest_peer, work.amount / seconds[OURS]
         ratios[name] = timing.speed_against(peer)
+        times = {f"{who} ms": "" for who in contenders} | in_milliseconds(seconds)
         rows.append(
             {
                 "workload": name,
-                **{
-                    f"{c} ms": f"{seconds[c] * 1e3:.3f}" if c in seconds else "" for c in contenders
-                },
+                **times,
                 "peer": peer,
                 "ratio": f"{ratios[name]:.2f}",
                 "rate": f"{rate / 1e9:.1f} G{work.unit}/s",

@@ -1,15 +1,18 @@
-"""Times contenders on the CPU so that none of them is disturbed by the one before it."""
+"""Times contenders so that none of them is disturbed by the one before it."""
 
 import contextlib
 import itertools
 import math
 import os
 import platform
+import statistics
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+
+from blockdsl.testing import do_bench
 
 TURN_SECONDS = 0.1
 HOPELESS = 3  # a contender this many times slower than two others gets no more turns
@@ -85,3 +88,12 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
             if played < 2 or sum(best[name] > HOPELESS * other for other in best.values()) < 2:
                 best[name] = min(best[name], turn(run))
     return best
+
+
+def race_on_gpu(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Each contender's median seconds, from an empty cache. They take turns, as a GPU warms up."""
+    turns = [
+        {name: do_bench(run, return_mode="median") / 1e3 for name, run in contenders.items()}
+        for _ in range(rounds)
+    ]
+    return {name: statistics.median(each[name] for each in turns) for name in contenders}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import cpu, machine_code, overhead, report, static, timing
+from benchmarks import cpu, machine_code, ops, overhead, report, static, timing
 from benchmarks.__main__ import main
 from benchmarks.workloads import cases, extra_cases
 
@@ -84,6 +84,21 @@ def test_the_gpu_suite_with_tritons_interpreter_in_place_of_a_gpu():
     assert "Speed against Triton" in printed
 
 
+def test_the_ops_suite_goes_on_past_a_wrong_case_and_then_fails(monkeypatch, capsys):
+    def group(setting):
+        right = next(ops.gemms(setting, fused=False))
+        yield right._replace(name="wrong", ours=lambda: -right.theirs())
+        yield right
+
+    monkeypatch.setattr(ops, "GROUPS", {"gemm": group})
+    monkeypatch.setattr(ops, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(timing, "race", timing.race_on_gpu)  # which times the host by the clock
+    with pytest.raises(SystemExit, match="in no figure above: gemm of wrong$"):
+        main(["ops", "--device", "cpu", "--rounds", "1"])
+    printed = capsys.readouterr().out
+    assert "256 x 256 x 256" in printed and "wrong" not in printed
+
+
 def test_a_listing_is_read_along_its_control_flow():
     assert machine_code.read(SASS, machine_code.SASS) == (8, 4, 16, 2, "HMMA.16816.F32", "")
 
@@ -102,7 +117,7 @@ def test_static_figures_and_losses(target, tmp_path, monkeypatch):
 
 def test_overhead_rows():
     rows = [*overhead.launch(1), *overhead.block_size(1)]
-    assert [float(row["ratio"]) > 0 for row in rows] == [True, True]
+    assert [float(row["ratio"]) > 0 for row in rows] == [True] * 5
 
 
 def test_an_unknown_name_lists_the_known_ones(capsys):
