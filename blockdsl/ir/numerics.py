@@ -21,6 +21,7 @@ Array = NDArray[Any]
 Scalar = bool | int | float
 
 _NUMPY_FLOATS = (dtypes.fp16, dtypes.fp32, dtypes.fp64)
+_SPLITTER = 2.0**27 + 1  # cuts a float64 into two halves whose products are exact
 
 
 @functools.cache
@@ -112,7 +113,7 @@ def _mulacc(a: Array, b: Array, c: Array, dtype: DType) -> Array:
     (a1, a_power), (b1, b_power), (c1, c_power) = np.frexp(a), np.frexp(b), np.frexp(c)
     gap = c_power - (a_power + b_power)
     c1 = np.ldexp(c1, np.clip(gap, -200, 200))
-    a_high, b_high = (x * 134217729.0 - (x * 134217729.0 - x) for x in (a1, b1))
+    a_high, b_high = (x * _SPLITTER - (x * _SPLITTER - x) for x in (a1, b1))
     a_low, b_low, product = a1 - a_high, b1 - b_high, a1 * b1
     tail = a_low * b_low - (((product - a_high * b_high) - a_low * b_high) - a_high * b_low)
     head, error = _two_sum(product, c1)

@@ -20,7 +20,7 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.numerics import Scalar, fit
 from blockdsl.ir.ops import EFFECT, PURE, Group, Op, OpKind, Rounding
-from blockdsl.ir.shapes import Shape
+from blockdsl.ir.shapes import Shape, without_axis
 
 
 class Type(NamedTuple):
@@ -306,7 +306,7 @@ def results_of(node: UOp) -> tuple[UOp, ...]:
         types = [value.type for value in node.src[node.op is Op.FOR : -1]]
     elif node.op in Group.FOLD:
         shape, axis = node.src[0].shape, node.arg.axis
-        shape = shape if node.op is Op.SCAN else shape[:axis] + shape[axis + 1 :]
+        shape = shape if node.op is Op.SCAN else without_axis(shape, axis)
         types = [Type(block.dtype, shape) for block in node.src[:-1]]
     else:
         types = [Type(dtype, node.src[0].shape if node.src else ()) for dtype in node.arg.results]

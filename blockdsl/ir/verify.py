@@ -161,11 +161,10 @@ def _memory(node: UOp) -> bool:
 @block_types.rule(Pat(Op.FOR))
 def _for(node: UOp) -> bool:
     trips, *carried = _types(node.src[:-1])
-    counts = trips in (Type(dtypes.i32), Type(dtypes.i64))
     return (
-        counts
+        trips in (Type(dtypes.i32), Type(dtypes.i64))
         and [trips, *carried] == _types(node.body.args)
-        and (carried == _types(node.body.results))
+        and carried == _types(node.body.results)
     )
 
 

@@ -16,6 +16,7 @@ from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import INTS, SIGNED, bf16, fp16, fp32, fp64, u1
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 from blockdsl.passes.licence import sealed
 from blockdsl.passes.ranges import range_of
@@ -42,7 +43,7 @@ _ON_INTEGERS: dict[OpKind, Callable[[int, int], int]] = {
 def log2_of(node: UOp) -> int | None:
     """The exponent of an integer constant that is a power of two."""
     if node.op is Op.CONST and node.arg > 0 and node.arg & (node.arg - 1) == 0:
-        return int(node.arg).bit_length() - 1
+        return log2(int(node.arg))
     return None
 
 

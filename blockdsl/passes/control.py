@@ -57,9 +57,9 @@ def at_most_one_trip(loop: UOp) -> UOp | None:
     trips, *initial = loop.src[:-1]
     if trips.is_const(0):
         return sequence([], initial)
-    return (
-        sequence(*inline(loop.body, [trips.const_like(0), *initial])) if trips.is_const(1) else None
-    )
+    if trips.is_const(1):
+        return sequence(*inline(loop.body, [trips.const_like(0), *initial]))
+    return None
 
 
 @control.rule(Pat(Op.WHILE))

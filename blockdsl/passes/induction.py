@@ -59,6 +59,7 @@ def _step(arg: UOp, following: UOp) -> UOp | None:
 
 
 def _has_base(value: UOp) -> bool:
+    """Whether it is worth keeping as a fixed base and a scalar offset."""
     return value.dtype.is_ptr() or (value.dtype in INTS and bool(value.shape))
 
 
@@ -74,7 +75,9 @@ def _times(count: UOp, step: UOp) -> UOp:
 @induction.rule(Pat(Group.LOOP))
 def carry_less(loop: UOp) -> UOp | None:
     inside = {*loop.body.args, *loop.body.effects}
-    kept, values, closed = [], {}, {}
+    kept = []  # what the new loop carries
+    values = {}  # what stands for an argument during a trip
+    closed = {}  # and after the last trip, if that needs nothing from the loop
     for initial, arg, following in carried(loop):
         step = _step(arg, following)
         if step is not None and loop.op is Op.FOR and not _varies(step, inside):
@@ -105,6 +108,7 @@ def _common_base(a: UOp, b: UOp) -> tuple[UOp, UOp, UOp] | None:
 
 @induction.rule(Pat(Op.WHERE, "test", "a", "b"))
 def select_offset(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
+    """`where(test, tile + 8, tile)` is `tile + where(test, 8, 0)`, which a loop can advance."""
     scalar = as_scalar(test)
     if scalar is None or (common := _common_base(a, b)) is None:
         return None
@@ -113,6 +117,7 @@ def select_offset(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
 
 @induction.rule(Pat(Op.IF))
 def branch_on_offset(branch: UOp) -> UOp | None:
+    """The same for the results of a branch."""
     pairs = list(zip(*(side.results for side in branch.regions)))
     commons = [_common_base(a, b) for a, b in pairs]
     if not any(commons):

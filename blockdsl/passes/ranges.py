@@ -130,14 +130,14 @@ def _absolute(a: Range) -> Range:
     return Range(max(a.low, -a.high, 0), max(-a.low, a.high), a.divisor)
 
 
-def truncated_quotient(a: int, b: int) -> int:
+def _truncated_quotient(a: int, b: int) -> int:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
 def _divide(a: Range, b: Range) -> Range:
     """Division by 0 gives some value; here, as in the interpreter, that is 0."""
     divisors = [d for d in (b.low, b.high, -1, 1) if d and b.low <= d <= b.high]
-    quotients = [truncated_quotient(x, d) for x in a[:2] for d in divisors]
+    quotients = [_truncated_quotient(x, d) for x in a[:2] for d in divisors]
     exact = b.low == b.high and b.low > 0 and a.divisor % b.low == 0
     return _spanning(quotients + [0] * (b.low <= 0 <= b.high), a.divisor // b.low if exact else 1)
 

@@ -8,9 +8,9 @@ compile time. It expects simplified UOps, and sees through loops after `COMMON_P
 from __future__ import annotations
 
 from blockdsl.ir.dtypes import i64
-from blockdsl.ir.shapes import with_size
+from blockdsl.ir.shapes import axis_bits, with_size
 from blockdsl.ir.uop import UOp
-from blockdsl.passes.address.bits import axis_bits
+from blockdsl.passes.address.conjuncts import conjuncts
 from blockdsl.passes.address.facts import Affine, Alignment, Bounds
 from blockdsl.passes.address.linear import Linearity, Question, always, every_bit
 from blockdsl.passes.address.masks import Limit, Limits, box, find_limits
@@ -25,7 +25,9 @@ __all__ = [
     "Bounds",
     "Limit",
     "Limits",
+    "conjuncts",
     "may_alias",
+    "roots_of",
     "written_params",
 ]
 

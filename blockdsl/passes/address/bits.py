@@ -9,16 +9,12 @@ from __future__ import annotations
 import math
 
 from blockdsl.ir.ops import Op
-from blockdsl.ir.shapes import Shape
+from blockdsl.ir.shapes import Shape, axis_bits, log2
 from blockdsl.ir.uop import UOp
 
 
 def all_bits(shape: Shape) -> range:
-    return range(math.prod(shape).bit_length() - 1)
-
-
-def axis_bits(shape: Shape, axis: int) -> range:
-    return range(len(all_bits(shape[axis + 1 :])), len(all_bits(shape[axis:])))
+    return range(log2(math.prod(shape)))
 
 
 def without_bits(shape: Shape, bits: frozenset[int]) -> Shape:

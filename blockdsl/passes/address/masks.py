@@ -10,16 +10,12 @@ from typing import NamedTuple
 
 from blockdsl.ir.dtypes import INTS, SIGNED, i32, integer, u1
 from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import axis_bits
 from blockdsl.ir.uop import UOp, const
-from blockdsl.passes.address.bits import axis_bits
+from blockdsl.passes.address.conjuncts import conjuncts
 from blockdsl.passes.address.facts import Bounds
-from blockdsl.passes.address.linear import (
-    Linearity,
-    Question,
-    conjuncts,
-    every_bit,
-    without_wrapping,
-)
+from blockdsl.passes.address.forms import without_wrapping
+from blockdsl.passes.address.linear import Linearity, Question, every_bit
 from blockdsl.passes.ranges import range_of
 
 

@@ -12,9 +12,10 @@ from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 from blockdsl.ir.dtypes import INTS, DType, pointee
-from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.ops import Group, Hint, Op
+from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.uop import UOp
-from blockdsl.passes.address.bits import all_bits, axis_bits, set_bits, source_bits
+from blockdsl.passes.address.bits import all_bits, set_bits, source_bits
 from blockdsl.passes.address.facts import Alignment
 from blockdsl.passes.licence import is_sign_extension, is_trusted_sum
 from blockdsl.passes.memo import Memo
@@ -70,6 +71,7 @@ def _unit(dtype: DType) -> int:
 
 
 def _signed(steps: Sequence[int | None], bits: int) -> tuple[int | None, ...]:
+    """Wrapped, as signed numbers of that width."""
     half = 1 << bits - 1
     return tuple(step and (step + half) % (2 * half) - half for step in steps)
 
@@ -85,8 +87,8 @@ def _solve(key: Key) -> Generator[Key, Steps, Steps]:
             hints.append(node.arg)
             node = node.src[0]
         found = yield node, trusted
-        for hint in sorted(hints, key=lambda hint: hint.kind == "multiple_of"):
-            found = _hinted(node, found, hint.kind, hint.values)
+        for hint in sorted(hints, key=lambda hint: hint.kind == "multiple_of"):  # it needs the runs
+            found = _hinted(node, found, hint)
         return found
     if trusted and is_sign_extension(node):
         return (yield node.src[0], True)
@@ -139,8 +141,6 @@ def _widened(node: UOp, found: Steps) -> Steps:
 
 def _elementwise(node: UOp, operands: list[Steps]) -> Steps:
     op, dtype, a, b = node.op, node.dtype, operands[0], operands[-1]
-    columns = list(zip(*(operand.steps for operand in operands)))
-    flat = [0 if all(step == 0 for step in column) else None for column in columns]
     if op is Op.WHERE and (dtype in INTS or dtype.is_ptr()):
         both = operands[1] | b
         return both.keeping([step if t == 0 else None for t, step in zip(a.steps, both.steps)])
@@ -150,7 +150,7 @@ def _elementwise(node: UOp, operands: list[Steps]) -> Steps:
     if op is Op.BITCAST and all(side in INTS or side.is_ptr() for side in (source, dtype)):
         return a
     if op is Op.LOAD or source not in INTS:
-        return Steps(tuple(flat), _divisor(node))
+        return Steps(_unmoved(operands), _divisor(node))
     if op is Op.CAST and dtype in INTS:
         return _widened(node.src[0], a) if dtype.bits > source.bits else a
     if op in (Op.ADD, Op.SUB):
@@ -163,15 +163,31 @@ def _elementwise(node: UOp, operands: list[Steps]) -> Steps:
     if op is Op.MUL and constant is not None:
         return _scale(a, constant)
     if op is Op.MUL:
-        return Steps(tuple(flat), min(a.common_divisor * b.common_divisor, ANY_DIVISOR))
+        return Steps(_unmoved(operands), min(a.common_divisor * b.common_divisor, ANY_DIVISOR))
     if op in (Op.MIN, Op.MAX):
-        return Steps(tuple(flat), min(a.common_divisor, b.common_divisor))
+        return Steps(_unmoved(operands), min(a.common_divisor, b.common_divisor))
+    return _in_runs(node, operands, constant)
+
+
+def _unmoved(operands: list[Steps]) -> tuple[int | None, ...]:
+    """The steps of any elementwise op: 0 for a bit that changes no operand, and else unknown."""
+    columns = zip(*(operand.steps for operand in operands))
+    return tuple(0 if all(step == 0 for step in column) else None for column in columns)
+
+
+def _in_runs(node: UOp, operands: list[Steps], constant: int | None) -> Steps:
+    """An integer op that may treat each aligned run of its first operand as one piece.
+
+    A quotient, a right shift or a comparison is the same over a run; a remainder counts through it.
+    """
+    op, source, flat = node.op, node.src[0].dtype, list(_unmoved(operands))
+    a, b = operands[0], operands[-1]
     if op is Op.CMPLE:  # a <= b is the opposite of b < a
         a, b = b, a
     if op is Op.AND and constant is not None and constant > 0 and not constant & (constant + 1):
         low = Steps(tuple(step and step % (constant + 1) for step in a.steps), a.divisor)
         return _remainder(low, b, constant + 1)
-    if op is Op.SHR and constant is not None and 0 <= constant < dtype.bits - 1:
+    if op is Op.SHR and constant is not None and 0 <= constant < node.dtype.bits - 1:
         run = 1 << constant
     elif op in (Op.CMPLT, Op.CMPLE, Op.AND) or (op in (Op.IDIV, Op.MOD) and _natural(node.src[0])):
         run = min(b.common_divisor, 1 << source.bits - 1)
@@ -211,21 +227,26 @@ def _scale(a: Steps, factor: int) -> Steps:
     return Steps(tuple(step and step * factor for step in a.steps), divisor)
 
 
+def _bits_along(node: UOp, axis: int) -> range:
+    """Hints and alignments give a scalar one axis."""
+    return axis_bits(node.shape or (1,), axis)
+
+
 def _run(node: UOp, found: Steps, axis: int, unit: int) -> range:
     """The low bits of an axis along which a block goes up by `unit`."""
-    bits = axis_bits(node.shape, axis)
+    bits = _bits_along(node, axis)
     for place, bit in enumerate(bits):
         if found.steps[bit] != unit << place:
             return bits[:place]
     return bits
 
 
-def _hinted(node: UOp, found: Steps, kind: str, values: tuple[int, ...]) -> Steps:
-    unit = _unit(node.dtype)
+def _hinted(node: UOp, found: Steps, hint: Hint) -> Steps:
+    (kind, values), unit = hint, _unit(node.dtype)
     for axis, value in enumerate(map(power_dividing, values)):
         steps = list(found.steps)
         if kind != "multiple_of":
-            for place, bit in enumerate(axis_bits(node.shape, axis)[: value.bit_length() - 1]):
+            for place, bit in enumerate(_bits_along(node, axis)[: log2(value)]):
                 steps[bit] = unit << place if kind == "max_contiguous" else 0
             found = Steps(tuple(steps), found.divisor)
             continue
