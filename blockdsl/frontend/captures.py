@@ -1,4 +1,12 @@
-"""The values from outside that a compilation read, and whether they are still the same."""
+"""The values from outside that a compilation read, and whether they are still the same.
+
+For `settings.size` in a kernel, the front end notes two `Capture`s: the global `settings`, and the
+attribute `size` of that object. Each keeps a fingerprint of what it read. A launch reads them all
+again, and compiles anew if one differs.
+
+Plain Python that a kernel calls reads out of the front end's sight, so `note_call` notes all that
+its code could have read.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +26,7 @@ from blockdsl.language.composite import Composite
 from blockdsl.language.constants import constexpr, unwrap
 
 MISSING = object()
-_OURS = ("blockdsl", "triton", "numpy")
+_LIBRARIES = ("blockdsl", "triton", "numpy")  # with Python's own, taken never to change
 _LINKS = ("__wrapped__", "__func__", "__self__", "fget")  # from a wrapper to what it calls
 
 
@@ -29,15 +37,22 @@ def _package(value: Any) -> str:
 
 
 def is_library(value: Any) -> bool:
-    """Whether a module, class or function is blockdsl's or Python's, and so never changes."""
+    """Whether a module, class or function is of Python itself or of `_LIBRARIES`."""
     package = _package(value)
-    return package in _OURS or (package in sys.stdlib_module_names and package != "__main__")
+    return package in _LIBRARIES or (package in sys.stdlib_module_names and package != "__main__")
+
+
+def _is_users(function: types.FunctionType, package: str) -> bool:
+    """Whether a function is of `package`, or of no installed one."""
+    installed = function.__code__.co_filename.startswith(sysconfig.get_path("purelib"))
+    return not is_library(function) and (_package(function) == package or not installed)
 
 
 def _has_changeable_attributes(holder: Any) -> bool:
+    """Whether the user may set an attribute of `holder` between launches."""
     if isinstance(holder, types.ModuleType | type):
         return not is_library(holder)
-    if isinstance(holder, tuple | enum.Enum | Composite) or _package(type(holder)) in _OURS:
+    if isinstance(holder, tuple | enum.Enum | Composite) or _package(type(holder)) in _LIBRARIES:
         return False
     return hasattr(holder, "__dict__") or not is_library(type(holder))
 
@@ -91,9 +106,11 @@ class Captures:
         self._seen: dict[tuple[int, str], Any] = {}
 
     def hold(self) -> bool:
+        """Whether everything is still as the compilation read it."""
         return all(capture.holds() for capture in self.found.values())
 
     def note(self, holder: Any, name: str, value: Any) -> Any:
+        """Record that `value` was read, and give it back."""
         if not (isinstance(value, types.ModuleType) and is_library(value)):
             self.found[id(holder), name] = Capture(holder, name, fingerprint(value))
             self._seen.pop((id(holder), name), None)
@@ -122,20 +139,20 @@ class Captures:
         That is its variables, and each attribute that its code names, of each object within its
         reach; and the same for the functions among those, unless another package installed them.
         """
-        reached, names = {id(x): x for x in (function, arguments)}, {"__call__", "__init__"}
-        size = (0, 0)
-        while size != (size := (len(reached), len(names))):
+        reached = {id(x): x for x in (function, arguments)}
+        names = {"__call__", "__init__"}
+        known = 0
+        while known < len(reached) + len(names):  # a new name may lead on from an old object
+            known = len(reached) + len(names)
             for value in list(reached.values()):
                 if not isinstance(value, types.FunctionType):
                     reached |= {id(x): x for x in self._parts(value, names)}
-                elif not is_library(value) and (
-                    _package(value) == _package(function)
-                    or not value.__code__.co_filename.startswith(sysconfig.get_path("purelib"))
-                ):
+                elif _is_users(value, _package(function)):
                     names |= _names_in(value.__code__)[1]
                     reached |= {id(x): x for x in self._variables(value)}
 
     def _variables(self, function: types.FunctionType) -> Iterator[Any]:
+        """The defaults, globals and closure variables of a function, noted on the way."""
         yield from (function.__defaults__, function.__kwdefaults__)
         for name in (*_names_in(function.__code__)[0], *function.__code__.co_freevars):
             with contextlib.suppress(KeyError):

@@ -19,7 +19,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from blockdsl.errors import CompilationError
-from blockdsl.frontend.frame import FLAGS, LIVE, LOOPING, RESULT, RUNNING, Frame, Scope, Undefined
+from blockdsl.frontend.frame import (
+    AGAIN,
+    FLAGS,
+    LIVE,
+    LOOPING,
+    RESULT,
+    RUNNING,
+    Frame,
+    Scope,
+    Undefined,
+    is_variable,
+)
 from blockdsl.frontend.limits import MAX_NESTING, STEPS_PER_REGION
 from blockdsl.frontend.merge import Merge, Side, describe, same_value, zero_like
 from blockdsl.frontend.source import assigned_names
@@ -35,6 +46,7 @@ Step = Callable[[], None]
 
 
 def _nodes(values: Sequence[Any]) -> list[UOp]:
+    """The node of each tensor in `values`."""
     return [leaf.uop for leaf in leaves(tuple(values)) if isinstance(leaf, tensor)]
 
 
@@ -53,7 +65,7 @@ def _carries(old: Any, new: Any) -> bool:
     return same_value(old, new)
 
 
-def scalar_condition(test: Any) -> UOp:
+def _scalar_condition(test: Any) -> UOp:
     if node_of(test).numel != 1:
         raise CompilationError(
             f"a condition must be a scalar, but this is a {test!r} block",
@@ -62,19 +74,29 @@ def scalar_condition(test: Any) -> UOp:
     return semantic.truth(node_of(test).reshape(()))
 
 
+def _only_returns(node: ast.For | ast.While) -> bool:
+    """Whether this is a `while True` that nothing but a `return` can leave."""
+    endless = isinstance(node, ast.While) and isinstance(node.test, ast.Constant)
+    return endless and not any(isinstance(inner, ast.Break) for inner in ast.walk(node))
+
+
 class _Body(NamedTuple):
     """One trip of a run-time loop."""
 
     names: list[str]  # of the carried variables
-    args: list[UOp]
+    initial: list[UOp]  # for each tensor in those: its node before the loop,
+    args: list[UOp]  # as a trip begins,
+    results: list[UOp]  # and as it ends
     effects: list[UOp]
-    results: list[UOp]
     end: Scope
 
 
 class ControlFlow(Frame):
+    """Branches and loops. Their bodies come as functions, which work on `self.scope`."""
+
     @contextlib.contextmanager
     def _region(self, scope: Scope) -> Iterator[list[UOp]]:
+        """Compile code that may not run, starting from `scope`, and gather its effects."""
         self.scope = scope
         self.compilation.spend(STEPS_PER_REGION)
         self.compilation.uncertain += 1
@@ -93,7 +115,7 @@ class ControlFlow(Frame):
         if not isinstance(test, tensor):
             return then() if test else otherwise()
         where = current_graph().location = self.locate(node)
-        condition, before, sides = scalar_condition(test), self.scope, []
+        condition, before, sides = _scalar_condition(test), self.scope, []
         for step in (then, otherwise):
             with self._region(dict(before)) as effects:
                 step()
@@ -117,6 +139,7 @@ class ControlFlow(Frame):
         self.branch(node, self.scope[LIVE], resume, skip)
 
     def leave(self, flag: str) -> None:
+        """Clear a flag, and those that it implies."""
         self.scope.update(dict.fromkeys(FLAGS[: FLAGS.index(flag) + 1], False))
 
     def unroll(self, node: ast.For, values: Iterator[Any], trip: Callable[[Any], None]) -> None:
@@ -136,45 +159,44 @@ class ControlFlow(Frame):
         trips, start, step = over.progression()
         counter = UOp(Op.ARG, trips.type)
         index = tensor(start + counter.cast(start.dtype) * step)
-        for name in assigned_names([ast.Expr(node.target)]):
-            old = self.scope.get(name)  # an index keeps its last value only if that has a type
+        # The index outlives the loop only if its name held that type before, in case no trip runs.
+        for name in assigned_names(node.target):
+            old = self.scope.get(name)
             if not isinstance(old, tensor) or old.uop.type != index.uop.type:
                 self.scope.pop(name, None)
         body = self._trace(node, lambda: trip(index))
         if body.end[LOOPING] is True:
             inside = region([counter, *body.args], body.effects, body.results)
-            src = (trips, *_nodes([self.scope[name] for name in body.names]), inside)
-            self._finish(
-                node, body, results_of(emit(UOp(Op.FOR, VOID, src, Loop(over.num_stages))))
-            )
+            loop = UOp(Op.FOR, VOID, (trips, *body.initial, inside), Loop(over.num_stages))
+            self._finish(node, body, results_of(emit(loop)))
         else:
             again = node_of(body.end[LOOPING]) & (counter + 1).ne(trips)
-            self._repeat(node, body, trips.ne(0), again, counter)
+            self._emit_while(node, body, trips.ne(0), again, counter)
 
     def repeat(self, node: ast.While, test: Callable[[], Any], trip: Step) -> None:
         """A `while` loop: the test is compiled once for the entry, and once for later trips."""
-        enter, again = test(), "<again>"
+        enter = test()
         if not isinstance(enter, tensor) and not enter:
             return
 
         def retest() -> None:
             value = test()
-            self.scope[again] = (
-                tensor(scalar_condition(value)) if isinstance(value, tensor) else bool(value)
-            )
+            again = tensor(_scalar_condition(value)) if isinstance(value, tensor) else bool(value)
+            self.scope[AGAIN] = again
+
+        def stop() -> None:
+            self.scope[AGAIN] = False
 
         def trip_and_test() -> None:
             trip()
             self.scope[LIVE] = True
-            self.branch(
-                node, self.scope[LOOPING], retest, lambda: self.scope.update({again: False})
-            )
+            self.branch(node, self.scope[LOOPING], retest, stop)
 
-        entry = scalar_condition(enter if isinstance(enter, tensor) else True)
+        entry = _scalar_condition(enter if isinstance(enter, tensor) else True)
         body = self._trace(node, trip_and_test)
-        if body.end[again] is True:
+        if body.end[AGAIN] is True:
             raise CompilationError("this loop never ends")
-        self._repeat(node, body, entry, node_of(body.end[again]), None)
+        self._emit_while(node, body, entry, node_of(body.end[AGAIN]), None)
 
     def _trace(self, node: ast.For | ast.While, trip: Step) -> _Body:
         """Compile one trip, with an argument for each tensor that the body may assign.
@@ -182,7 +204,7 @@ class ControlFlow(Frame):
         A constant stays one unless the trip changes it. If so, the trip is compiled again.
         """
         outer, outer_locals = self.scope, self.trip_locals
-        assigned = assigned_names([node])
+        assigned = assigned_names(node)
         while True:
             names = [
                 name
@@ -190,8 +212,9 @@ class ControlFlow(Frame):
                 if name in outer and not isinstance(outer[name], Undefined)
             ]
             self.trip_locals = set(assigned).difference(names)
-            args = [UOp(Op.ARG, value.type) for value in _nodes([outer[name] for name in names])]
-            start = dict(zip(names, _refill([outer[name] for name in names], iter(args))))
+            values = [outer[name] for name in names]
+            args = [UOp(Op.ARG, value.type) for value in _nodes(values)]
+            start = dict(zip(names, _refill(values, iter(args))))
             with self._region({**outer, **start}) as effects:
                 trip()
             end = self.scope
@@ -208,7 +231,7 @@ class ControlFlow(Frame):
             return to_tensor(new) if isinstance(old, tensor) else old
 
         results = _nodes([map_leaves(typed_like, outer[name], end[name]) for name in names])
-        return _Body(names, args, effects, results, end)
+        return _Body(names, _nodes(values), args, results, effects, end)
 
     def _settle(self, name: str, before: Any, after: Any) -> Any:
         """What a variable must be before the loop for the trip that made `after` to be right.
@@ -229,20 +252,27 @@ class ControlFlow(Frame):
             self.assigned_at.get(name),
         )
 
-    def _repeat(
+    def _emit_while(
         self, node: ast.For | ast.While, body: _Body, enter: UOp, again: UOp, counter: UOp | None
     ) -> None:
-        """Emit a WHILE under `enter`. A `return` inside leaves through further carried values."""
+        """Emit a WHILE that runs if `enter`, and repeats while `again`.
+
+        It carries the variables; then, if the body may return, RUNNING and the returned tensors;
+        then the `counter` of a `for`.
+        """
         exits = {name: body.end[name] for name in (RUNNING, RESULT) if name in body.end}
         if exits[RUNNING] is not True:
             exits[RUNNING] = to_tensor(exits[RUNNING])
         leaving = _nodes(list(exits.values()))
-        initial = _nodes([self.scope[name] for name in body.names])
-        initial += [x.const_like(True) if i == 0 else zero_like(x) for i, x in enumerate(leaving)]
+        initial = list(body.initial)
+        if leaving:
+            running, *returned = leaving
+            initial += [running.const_like(True), *map(zero_like, returned)]
         args = [*body.args, *(UOp(Op.ARG, x.type) for x in leaving)]
         results = [*body.results, *leaving]
         if counter is not None:
-            initial, args = [*initial, counter.const_like(0)], [*args, counter]
+            initial.append(counter.const_like(0))
+            args.append(counter)
             results.append(counter + 1)
         loop = UOp(Op.WHILE, VOID, (*initial, region(args, body.effects, [*results, again])))
         if not enter.is_const(True):
@@ -250,21 +280,15 @@ class ControlFlow(Frame):
             loop = UOp(Op.IF, VOID, (enter, *sides))
         rest = self._finish(node, body, results_of(emit(loop)))
         self.scope.update(zip(exits, _refill(list(exits.values()), rest)))
-        if enter.is_const(True) and counter is None and self._only_returns(node):
+        if enter.is_const(True) and _only_returns(node):
             self.scope[RUNNING] = False
         self.scope[LIVE] = self.scope[LOOPING] = self.scope[RUNNING]
-
-    @staticmethod
-    def _only_returns(node: ast.For | ast.While) -> bool:
-        """Whether this is a `while True` that nothing but a `return` can leave."""
-        endless = isinstance(node, ast.While) and isinstance(node.test, ast.Constant)
-        return endless and not any(isinstance(inner, ast.Break) for inner in ast.walk(node))
 
     def _finish(self, node: ast.stmt, body: _Body, results: Sequence[UOp]) -> Iterator[UOp]:
         """Bind the variables after a loop, and give the results that are left."""
         rest = iter(results)
         for name in body.end.keys() - self.scope.keys():
-            if not name.startswith("<"):
+            if is_variable(name):
                 cause = f"`{name}` is bound only inside the run-time loop at {self.locate(node)}"
                 self.scope[name] = Undefined(cause, "Give it a value before the loop.")
         self.scope.update(zip(body.names, _refill([self.scope[n] for n in body.names], rest)))

@@ -15,9 +15,8 @@ from typing import Any
 from blockdsl.errors import CompilationError
 from blockdsl.frontend.captures import is_library
 from blockdsl.frontend.control import ControlFlow
-from blockdsl.frontend.frame import Frame, MaybeReturned, Undefined
+from blockdsl.frontend.frame import CHOICE, Frame, MaybeReturned, Undefined, is_variable
 from blockdsl.frontend.limits import operate
-from blockdsl.frontend.merge import CHOICE
 from blockdsl.frontend.python_builtins import BUILTINS, REPLACEMENTS
 from blockdsl.frontend.source import Source
 from blockdsl.ir.dtypes import DType, to_dtype, u1
@@ -79,7 +78,8 @@ def unpacked(targets: Sequence[ast.expr], whole: Iterable[Any]) -> list[tuple[as
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, [k for k in known if k[0] not in "_<"], n=1)
+    public = [other for other in known if is_variable(other) and not other.startswith("_")]
+    nearest = difflib.get_close_matches(name, public, n=1)
     return f"Did you mean `{nearest[0]}`?" if nearest else ""
 
 
@@ -101,15 +101,22 @@ def _logical(is_and: bool, a: Any, b: Any) -> Any:
     return where(a, b, a) if is_and else where(a, a, b)
 
 
+def _is_member(value: Any, members: Any) -> Any:
+    """`value in members`, per element."""
+    if isinstance(members, str):
+        return value in members
+    found: Any = False
+    for member in members:
+        found = _logical(False, found, _compare(ast.Eq(), value, member))
+        if found is True:
+            break
+    return found
+
+
 def _compare(op: ast.cmpop, a: Any, b: Any) -> Any:
+    """One comparison. Only None equals None, and a dtype equals each string that spells it."""
     if isinstance(op, ast.In | ast.NotIn):
-        if isinstance(b, str):
-            return (a in b) is isinstance(op, ast.In)
-        found: Any = False
-        for member in b:
-            found = (
-                found if found is True else _logical(False, found, _compare(ast.Eq(), a, member))
-            )
+        found = _is_member(a, b)
         return found if isinstance(op, ast.In) else OPERATORS[ast.Not](found)
     if isinstance(op, ast.Eq | ast.NotEq):
         if a is None or b is None:
@@ -124,6 +131,7 @@ class Expressions(ControlFlow):
     """There is a method `_Kind` for each `ast.Kind` of expression that kernels may hold."""
 
     def evaluate(self, node: ast.expr, *, used: bool = True) -> Any:
+        """The value of `node`. Unless it is `used`, it may be `Undefined` or `MaybeReturned`."""
         try:
             self.compilation.spend(1)
             handler = getattr(self, f"_{type(node).__name__}", None)
@@ -214,11 +222,9 @@ class Expressions(ControlFlow):
                 return getattr(to_tensor(holder), name)
             is_module = isinstance(holder, types.ModuleType)
             if is_module and "has no attribute" not in str(error):
-                raise
-            owner = f"`{ast.unparse(node.value)}`" + (
-                "" if is_module else f", which is {holder!r},"
-            )
-            cause = f"{owner} has no attribute `{name}`"
+                raise  # the module has its own explanation, as those of `compat` do
+            aside = "" if is_module else f", which is {holder!r},"
+            cause = f"`{ast.unparse(node.value)}`{aside} has no attribute `{name}`"
             raise CompilationError(cause, _suggestion(name, dir(holder))) from None
         return self.compilation.captures.attribute(holder, name, value)
 
@@ -311,7 +317,7 @@ class Expressions(ControlFlow):
 
         def side(choice: ast.expr) -> Callable[[], None]:
             def run() -> None:
-                value = self.evaluate(choice)
+                value = self.evaluate(choice)  # first, since a branch in it replaces the scope
                 self.scope[CHOICE] = value
 
             return run

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, NamedTuple
 
 from blockdsl.errors import CompilationError, Location
 from blockdsl.frontend.captures import Captures
@@ -23,6 +23,14 @@ LOOPING = "<looping>"  # no `break` or `return` yet in that loop
 RUNNING = "<running>"  # no `return` yet
 RESULT = "<result>"  # what was returned, once anything has been
 FLAGS = (LIVE, LOOPING, RUNNING)
+# Two more entries pass through a merge, and are gone when their statement ends.
+CHOICE = "<choice>"  # the value of a conditional expression
+AGAIN = "<again>"  # whether a `while` loop runs another trip
+
+
+def is_variable(name: str) -> bool:
+    """Whether an entry of a scope is the user's, and none of those above."""
+    return not name.startswith("<")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +60,21 @@ class MaybeReturned:
         return f"the result of `{self.function}`, which does not return on every path"
 
 
+class InlinedCall(NamedTuple):
+    """All that decides how a call compiles. One that is equal to its caller would never end."""
+
+    definition: ast.FunctionDef | ast.Lambda
+    parent: Frame | None
+    arguments: Hashable  # the types of the tensors, and the values of the constants
+
+
 class Compilation(Builder):
     """A builder that also keeps what the front end has read and how much it has done."""
 
     def __init__(self, target: str, num_warps: int) -> None:
         super().__init__(target, num_warps)
         self.captures = Captures()
-        self.calls: list[tuple[Any, ...]] = []
+        self.calls: list[InlinedCall] = []  # those in progress, the outermost first
         self.uncertain = 0  # how many run-time loops and branches enclose the current statement
         self.steps = 0
 
@@ -108,7 +124,7 @@ class Frame:
     def explain(self, error: Exception, node: ast.expr | ast.stmt) -> CompilationError:
         """Any exception met while compiling `node`, as a refusal at the user's line."""
         if isinstance(error, RecursionError):
-            error = CompilationError("calls, branches and loops are nested too deeply here")
+            error = CompilationError("expressions, calls or branches are nested too deeply here")
         elif not isinstance(error, CompilationError):
             plain = type(error) in (TypeError, ValueError, AttributeError)
             error = CompilationError(str(error) if plain else f"{type(error).__name__}: {error}")
@@ -119,6 +135,7 @@ class Frame:
         return error
 
     def _constants_in(self, node: ast.expr) -> list[str]:
+        """The sentence "BLOCK = 1000." for the numbers that `node` names, if it names any."""
         names = dict.fromkeys(n.id for n in ast.walk(node) if isinstance(n, ast.Name))
         values = {name: self.scope.get(name) for name in names}
         shown = [f"{name} = {v}" for name, v in values.items() if isinstance(v, int | float)]

@@ -39,9 +39,12 @@ class BoundedNodes(dict[tuple[Any, ...], UOp]):
         return dict.get(self, key, default)
 
 
-def _check(bits: int = 0, count: int = 0) -> None:
+def _check_bits(bits: int) -> None:
     if bits > MAX_INTEGER_BITS:
         raise CompilationError(f"this compile-time integer has over {MAX_INTEGER_BITS} bits")
+
+
+def _check_members(count: int) -> None:
     if count > MAX_MEMBERS:
         raise CompilationError(f"this compile-time value has over {MAX_MEMBERS} members")
 
@@ -52,28 +55,28 @@ def checked_size(value: Any) -> int:
     while pending:
         value = pending.pop()
         if isinstance(value, int):
-            _check(bits=value.bit_length())
+            _check_bits(value.bit_length())
         elif isinstance(value, str | bytes):
-            _check(count=(count := count + len(value)))
-        elif parts := list(value.items()) if isinstance(value, dict) else members(value):
-            _check(count=(count := count + len(parts)))
+            count += len(value)
+        else:
+            parts = list(value.items()) if isinstance(value, dict) else members(value) or []
+            count += len(parts)
             pending += parts
+        _check_members(count)
     return count
 
 
 def operate(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """A binary operator. Those that can make a huge constant of small ones are checked first."""
-    if function is operator.mul and isinstance(a, int):
-        repeated, times = b, a
-    else:
-        repeated, times = a, b
-    if isinstance(times, int):
-        if function is operator.mul and isinstance(repeated, tuple | str | bytes):
-            _check(count=checked_size(repeated) * times)
-        elif function is operator.pow and isinstance(a, int) and a:
-            _check(bits=(a.bit_length() - 1) * b)
-        elif function is operator.lshift and isinstance(a, int) and a:
-            _check(bits=b)
+    if function is operator.mul:
+        sequence, times = (b, a) if isinstance(a, int) else (a, b)
+        if isinstance(sequence, tuple | str | bytes) and isinstance(times, int):
+            _check_members(checked_size(sequence) * times)
+    elif isinstance(a, int) and isinstance(b, int) and a != 0:
+        if function is operator.pow:
+            _check_bits((a.bit_length() - 1) * b)
+        elif function is operator.lshift:
+            _check_bits(b)
     result = function(a, b)
     checked_size(result)
     return result

@@ -1,14 +1,23 @@
-"""Joining the two sides of a run-time branch into one IF and one scope."""
+"""Joining the two sides of a run-time branch into one IF and one scope.
+
+Only the variables that the sides leave different need joining:
+
+    if c:                       x = IF(c, {LOAD p}, {0.0})      needs its side's effects
+        x, n = load(p), 1       n = WHERE(c, 1, 2)              scalar constants
+        t = x * 2               t = Undefined                   an error if anything reads it
+    else:
+        x, n = 0.0, 2
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from blockdsl.errors import Location
 from blockdsl.frontend.fingerprints import contents, fingerprint
-from blockdsl.frontend.frame import LIVE, RESULT, RUNNING, Scope, Undefined
+from blockdsl.frontend.frame import CHOICE, LIVE, RESULT, RUNNING, Scope, Undefined, is_variable
 from blockdsl.ir.dtypes import u1
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import VOID, UOp, region, results_of
@@ -17,7 +26,6 @@ from blockdsl.language.builder import emit
 from blockdsl.language.composite import leaves, map_leaves, same_structure
 from blockdsl.language.tensors import tensor, to_tensor
 
-CHOICE = "<choice>"  # the value of a conditional expression
 _ABSENT = object()
 
 
@@ -49,6 +57,7 @@ def describe(value: Any) -> str:
 
 
 def same_value(a: Any, b: Any) -> bool:
+    """Whether two leaves are one node, or constants that compile alike."""
     if isinstance(a, tensor) or isinstance(b, tensor):
         return isinstance(a, tensor) and isinstance(b, tensor) and a.uop is b.uop
     return a is b or fingerprint(a) == fingerprint(b)
@@ -64,7 +73,7 @@ def _pair(a: Any, b: Any, *, weak: bool) -> Any:
     if not all(isinstance(x, tensor | int | float) for x in (a, b)):
         return _ABSENT
     x, y = (side.uop if isinstance(side, tensor) else side for side in (a, b))
-    if weak and not (isinstance(x, UOp) and isinstance(y, UOp) and x.type != y.type):
+    if weak and not (isinstance(x, UOp) and isinstance(y, UOp)):
         return _Pair(*semantic.unify(x, y))
     x, y = semantic.typed(x), semantic.typed(y)
     return _Pair(x, y) if x.type == y.type else _ABSENT
@@ -112,7 +121,7 @@ class Merge:
         return merged
 
     def _join(self, pairs: list[_Pair]) -> dict[_Pair, tensor]:
-        """Scalars that need no effect become selects; so a combiner may hold an `if`."""
+        """Emit the IF. Scalars that need no effect become selects, so a combiner may branch."""
         pure = not self.then.effects and not self.otherwise.effects
         selected = [
             pair
@@ -129,18 +138,12 @@ class Merge:
         return joined
 
     def _variable(self, name: str, where: Location, assigned: Location) -> Any:
+        """An entry that the sides leave different, with a `_Pair` for each leaf to be joined."""
         a, b = (side.scope.get(name, _ABSENT) for side in (self.then, self.otherwise))
-        for gone, value, kept, keeper, pair in (
-            (self.then, a, b, self.otherwise, lambda x: _Pair(zero_like(x), x)),
-            (self.otherwise, b, a, self.then, lambda x: _Pair(x, zero_like(x))),
-        ):
-            if kept is not _ABSENT and self._ignores(gone, name, value):
-                if kept is self.before.get(name) or not keeper.effects:
-                    return kept
-                if any(_holds_tensors(leaf) for leaf in leaves(kept)):
-                    cause = f"`{name}` cannot take tensors out of the run-time `if` at {where}"
-                    return Undefined(cause, "Keep them in a tuple or an aggregate.")
-                return self._alone(kept, pair)
+        if b is not _ABSENT and self._ignores(self.then, name, a):
+            return self._from_one_side(self.otherwise, name, where)
+        if a is not _ABSENT and self._ignores(self.otherwise, name, b):
+            return self._from_one_side(self.then, name, where)
         for value in (a, b):
             if isinstance(value, Undefined):
                 return value
@@ -163,12 +166,25 @@ class Merge:
         """Whether nothing after the branch can see this side's value of a variable."""
         if name == RESULT:
             return value is _ABSENT
-        if name.startswith("<"):
+        if not is_variable(name):
             return False
         if side.scope[RUNNING] is False:
             return True
         return side.scope[LIVE] is False and (value is _ABSENT or name in self.trip_locals)
 
-    @staticmethod
-    def _alone(value: Any, pair: Callable[[UOp], _Pair]) -> Any:
-        return map_leaves(lambda x: pair(x.uop) if isinstance(x, tensor) else x, value)
+    def _from_one_side(self, side: Side, name: str, where: Location) -> Any:
+        """An entry as `side` leaves it. What its effects may have made must leave by the IF."""
+        value = side.scope[name]
+        if value is self.before.get(name) or not side.effects:
+            return value
+        if any(_holds_tensors(leaf) for leaf in leaves(value)):
+            cause = f"`{name}` cannot take tensors out of the run-time `if` at {where}"
+            return Undefined(cause, "Keep them in a tuple or an aggregate.")
+
+        def with_stand_in(leaf: Any) -> Any:
+            if not isinstance(leaf, tensor):
+                return leaf
+            unused = zero_like(leaf.uop)
+            return _Pair(leaf.uop, unused) if side is self.then else _Pair(unused, leaf.uop)
+
+        return map_leaves(with_stand_in, value)

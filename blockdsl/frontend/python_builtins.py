@@ -18,6 +18,8 @@ from blockdsl.language.tensors import tensor
 
 
 def _extreme(on_constants: Callable[..., Any], on_tensors: Callable[..., Any]) -> Any:
+    """`min` or `max`."""
+
     def extreme(*args: Any, **options: Any) -> Any:
         values = args if len(args) > 1 or isinstance(args[0], tensor) else tuple(args[0])
         if not any(isinstance(value, tensor) for value in values):
@@ -31,11 +33,14 @@ def _extreme(on_constants: Callable[..., Any], on_tensors: Callable[..., Any]) -
 
 
 def _conversion(on_constants: type, dtype: dtypes.DType) -> Any:
+    """`bool`, `int` or `float`. The last two leave a tensor of their kind that is wide enough."""
+
     def convert(*args: Any) -> Any:
         if not args or not isinstance(args[0], tensor):
             return on_constants(*args)
-        stays = args[0].dtype.bits >= 32 and args[0].dtype.is_floating() == dtype.is_floating()
-        return args[0] if stays and dtype is not dtypes.u1 else args[0].to(dtype)
+        value = args[0]
+        stays = value.dtype.bits >= 32 and value.dtype.is_floating() == dtype.is_floating()
+        return value if stays and dtype is not dtypes.u1 else value.to(dtype)
 
     return convert
 

@@ -18,6 +18,7 @@ class Source:
 
     def __init__(self, lines: Sequence[str], file: str, first: int) -> None:
         self._rest, self.file, self.first = lines, file, first
+        self._shift = 0  # from a line number in `tree` to one in the file; parsing sets it
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Source:
@@ -57,16 +58,16 @@ class Source:
 
     @functools.cached_property
     def tree(self) -> ast.FunctionDef:
-        """The definition, with the line numbers and columns that it has in the file."""
+        """The definition, with the columns that it has in the file."""
         # An indented definition goes under an `if`: dedenting would move columns, and would fail
         # on a comment or a string that is indented less.
         indented = next((line for line in self.lines if line.strip()), "")[:1].isspace()
+        self._shift = self.first - 1 - indented
         try:
             module = ast.parse("if 1:\n" * indented + self.text, self.file)
         except SyntaxError as error:
-            line = self.first - 1 - indented + (error.lineno or 1)
+            line = (error.lineno or 1) + self._shift
             raise CompilationError(error.msg, "", Location(self.file, line)) from None
-        self._shift = self.first - 1 - indented
         found = next((n for n in ast.walk(module) if isinstance(n, ast.FunctionDef)), None)
         if found is None:
             raise CompilationError("a kernel is a plain `def`", "", Location(self.file, self.first))
@@ -85,10 +86,10 @@ class Source:
         return Location(self.file, line, start, end if one_line else len(text.rstrip()), caller)
 
 
-def assigned_names(statements: Sequence[ast.stmt]) -> list[str]:
-    """The variables that `statements` may bind, in the order in which they appear."""
+def assigned_names(code: ast.AST) -> list[str]:
+    """The variables that a statement or a target may bind, in a fixed order."""
     names: dict[str, None] = {}
-    for node in (inner for statement in statements for inner in ast.walk(statement)):
+    for node in ast.walk(code):
         if isinstance(node, ast.FunctionDef):
             names[node.name] = None
         elif isinstance(node, ast.Name | ast.Subscript) and isinstance(node.ctx, ast.Store):

@@ -16,6 +16,7 @@ from blockdsl.frontend.frame import (
     RESULT,
     RUNNING,
     Frame,
+    InlinedCall,
     MaybeReturned,
     Scope,
     current_compilation,
@@ -40,10 +41,12 @@ def _assigned(value: Any) -> Any:
 
 
 def _kind(value: Any) -> Any:
+    """What compiling can tell of a leaf: a tensor's type, or a constant itself."""
     return value.uop.type if isinstance(value, tensor) else value
 
 
 def bind_arguments(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> Scope:
+    """The variables that a call of `name` starts with."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -65,11 +68,11 @@ def inline(
     values = tuple(arguments.values())
     compilation.spend(STEPS_PER_CALL)
     compilation.spend_on(values)
-    call = definition, parent, fingerprint(map_leaves(_kind, values))
+    call = InlinedCall(definition, parent, fingerprint(map_leaves(_kind, values)))
     if call in compilation.calls or len(compilation.calls) >= MAX_CALL_DEPTH:
         raise CompilationError(
             f"recursive call of `{name}`"
-            if any(other[0] is definition for other in compilation.calls)
+            if any(other.definition is definition for other in compilation.calls)
             else f"calls are nested over {MAX_CALL_DEPTH} deep",
             f"Calls are inlined, so compile-time values must end them within {MAX_CALL_DEPTH} "
             "levels. Use a loop.",
@@ -93,6 +96,7 @@ class Statements(Expressions):
     """There is a method `_Kind` for each `ast.Kind` of statement that kernels may hold."""
 
     def run(self, statements: Sequence[ast.stmt]) -> None:
+        """Compile a block of statements. Those after a possible exit go under a branch."""
         for position, node in enumerate(statements):
             if self.scope[LIVE] is not True:
                 return self.if_live(node, lambda: self.run(statements[position:]))  # noqa: B023
@@ -112,6 +116,7 @@ class Statements(Expressions):
         self.evaluate(node.value, used=False)
 
     def _assign(self, target: ast.expr, value: Any) -> None:
+        """`bind`, as `=` does it: numbers stay constants only in a constexpr or an attribute."""
         if isinstance(target, ast.Tuple | ast.List):
             for part in unpacked(target.elts, value):
                 self._assign(*part)

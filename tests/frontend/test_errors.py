@@ -51,7 +51,7 @@ CASES = {
     "block condition": ("if i > 2:  #!\n    pass", "bl.where"),
     "block item": ("i[0] = 1  #!", "bl.where"),
     "tuple index": ("x = (1, 2)[n]  #!", "compile-time constant"),
-    "Python's math": ("blockdsl.next_power_of_2(n)  #!", "a compile-time number is needed"),
+    "host function": ("blockdsl.next_power_of_2(n)  #!", "a compile-time number is needed"),
     "unpacking": ("a, b = 1, 2, 3  #!", "3 values into 2"),
     "zero division": ("x = SIZE // 0  #!", "ZeroDivisionError"),
     "carried type": (
