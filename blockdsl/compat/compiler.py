@@ -55,13 +55,14 @@ class ASTSource:
                 values[name] = MockTensor(pointee(dtype), misalignment=offset)
             else:
                 kernel.params[position] = param._replace(dtype=dtype)
-                values[name] = 16 if aligned else 2
+                values[name] = 16 if aligned else 2  # a launch specialises on 1, but not on 2
         return kernel, values
 
 
 def compile(
     src: ASTSource, target: Target | None = None, options: Mapping[str, Any] | None = None
 ) -> CompiledKernel:
+    """Compile for `target`, or for the active device. Options that blockdsl lacks are dropped."""
     if not isinstance(src, ASTSource):
         raise NotImplementedError(
             "`triton.compile` takes only an ASTSource: blockdsl does not read Triton's IR files"

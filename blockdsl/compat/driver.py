@@ -16,7 +16,8 @@ _CPU_PROPERTIES = {"max_shared_mem": 256 << 10, "max_num_regs": 1 << 16, "warpSi
 def target_name(target: Target) -> str:
     """blockdsl's name for a target."""
     for name in targets.TARGETS:
-        if (Target.named(name).backend, Target.named(name).arch) == (target.backend, target.arch):
+        known = Target.named(name)
+        if (known.backend, known.arch) == (target.backend, target.arch):
             return name
     raise ValueError(f"blockdsl has no target like {target}; it has {', '.join(targets.TARGETS)}")
 

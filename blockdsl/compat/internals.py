@@ -12,7 +12,7 @@ from blockdsl import language
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType
-from blockdsl.language.constants import constexpr, constexpr_function, unwrap
+from blockdsl.language.constants import constexpr, constexpr_function, is_power_of_2, unwrap
 from blockdsl.language.extra import libdevice
 from blockdsl.language.tensors import tensor
 
@@ -51,6 +51,12 @@ def extern_elementwise(
     return language.cast(function(*operands), result)
 
 
+def must_use_result(x: Any, s: Any = True) -> Any:
+    """A decorator, bare or with a message. Nothing is checked."""
+    return (lambda fn: fn) if isinstance(x, str) else x
+
+
+# What `triton.language.core` and `triton.language.standard` have beyond the public names.
 CORE = {
     "CONSTEXPR_0": constexpr(0),
     "_aggregate": language.aggregate,
@@ -61,12 +67,12 @@ CORE = {
     "extern_elementwise": extern_elementwise,
     "get_int_dtype": get_int_dtype,
     "tensor_descriptor_base": language.tensor_descriptor,
-    "must_use_result": lambda x, s=True: (lambda fn: fn) if isinstance(x, str) else x,
+    "must_use_result": must_use_result,
 }
 
 STANDARD = {
     "_log2": lambda i: max(0, unwrap(i).bit_length() - 1),
-    "_is_power_of_two": lambda i: unwrap(i) > 0 and unwrap(i).bit_count() == 1,
+    "_is_power_of_two": lambda i: is_power_of_2(unwrap(i)),
     "_get_int_dtype": get_int_dtype,
     "_elementwise_max": language.maximum,
     "_elementwise_min": language.minimum,
@@ -85,6 +91,7 @@ def _names(*types: DType) -> list[str]:
 
 
 def _attribute_name(dtype: DType) -> str:
+    """A dtype's name in `triton.language`, such as "bfloat16"."""
     return dtype.name.replace("fp", "float").replace("bf1", "bfloat1")
 
 
@@ -94,7 +101,7 @@ def extend_dtypes() -> None:
         "SINT_TYPES": _names(*dtypes.SIGNED),
         "UINT_TYPES": _names(dtypes.u1, *dtypes.UNSIGNED),
         "FP_TYPES": _names(*dtypes.FLOATS),
-        "STANDARD_FP_TYPES": _names(*dtypes.FLOATS[:4]),
+        "STANDARD_FP_TYPES": _names(*filter(DType.is_standard_floating, dtypes.FLOATS)),
         "OTHER_TYPES": _names(dtypes.void),
         "SIGNEDNESS": Signedness,
         "int_signedness": property(lambda self: Signedness(self.is_int_unsigned())),

@@ -80,7 +80,8 @@ class JITFunction(Kernel, KernelInterface):
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         launch = self.prepare if warmup else Kernel.__getitem__(self, grid)
         built = launch(*args, **kwargs)
-        notes = vars(built)  # its constexprs and options are the same at each launch
+        # The wrapper is kept on what it wraps, whose constexprs and options never change.
+        notes = vars(built)
         if "launchable" not in notes:
             notes["launchable"] = CompiledKernel(built, self, args, kwargs)
         return notes["launchable"]
@@ -160,6 +161,7 @@ class CompiledKernel:
 
     @functools.cached_property
     def _usage(self) -> tuple[int, int]:
+        """The registers and the spilt 32-bit words of each thread."""
         if not self._built.target.startswith("sm_"):
             return 1, 0
         from blockdsl.backends.nvidia.cubin import assemble

@@ -107,7 +107,7 @@ def _contents() -> dict[str, dict[str, Any]]:
             "aggregate": language.aggregate,
             "cdiv": blockdsl.cdiv,
             "compile": compiler.compile,
-            "must_use_result": internals.CORE["must_use_result"],
+            "must_use_result": internals.must_use_result,
             "next_power_of_2": blockdsl.next_power_of_2,
             "set_allocator": set_allocator,
         },

@@ -8,6 +8,7 @@ from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, validate_block_shape
 from blockdsl.language import extra, math, random, target_info
 from blockdsl.language import methods as _methods  # noqa: F401 (it gives `tensor` its methods)
 from blockdsl.language.aggregates import aggregate, aggregate_replace
+from blockdsl.language.assembly import inline_asm_elementwise
 from blockdsl.language.atomics import (
     atomic_add,
     atomic_and,
@@ -21,6 +22,7 @@ from blockdsl.language.atomics import (
     atomic_xchg,
     atomic_xor,
 )
+from blockdsl.language.block_pointers import advance, make_block_ptr
 from blockdsl.language.constants import constexpr, constexpr_function
 from blockdsl.language.creation import (
     arange,
@@ -36,17 +38,15 @@ from blockdsl.language.creation import (
 )
 from blockdsl.language.debugging import device_assert, device_print, static_assert, static_print
 from blockdsl.language.descriptors import (
-    TensorDescriptor,
-    advance,
     load_tensor_descriptor,
-    make_block_ptr,
     make_tensor_descriptor,
     store_tensor_descriptor,
     tensor_descriptor,
     tensor_descriptor_type,
 )
 from blockdsl.language.hints import assume, expect_zero, max_constancy, max_contiguous, multiple_of
-from blockdsl.language.mapping import inline_asm_elementwise, map_elementwise
+from blockdsl.language.host_descriptors import TensorDescriptor
+from blockdsl.language.mapping import map_elementwise
 from blockdsl.language.math import (
     PropagateNan,
     abs,

@@ -12,10 +12,11 @@ from blockdsl.ir.dtypes import DType, PointerType, pointee
 from blockdsl.ir.ops import Atomic, AtomicKind, Op
 from blockdsl.ir.uop import UOp, const
 from blockdsl.language import semantic
-from blockdsl.language.builder import current_builder, emit
+from blockdsl.language.builder import emit
 from blockdsl.language.constants import one_of
 from blockdsl.language.mapping import any_lane, repeat
 from blockdsl.language.memory import element_node, mask_node, pointer_node
+from blockdsl.language.target_info import current_target
 from blockdsl.language.tensors import Value, node, tensor
 
 _WORDS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
@@ -56,6 +57,7 @@ def _atomic(
     sem: str | None,
     scope: str | None,
 ) -> tensor:
+    """Check an atomic, and emit it on the types that the IR has."""
     at = pointer_node(pointer)
     dtype = pointee(at.dtype)
     if dtype not in _TYPES[kind]:
@@ -197,7 +199,7 @@ def atomic_poll(
     if isinstance(timeout_ns, int) and timeout_ns < 0:
         raise CompilationError(f"`timeout_ns` cannot be negative, but it is {timeout_ns}")
     at, expected = semantic.broadcast(at, element_node(expected_value, at))
-    poll_ns = _GPU_POLL_NS if current_builder().target.startswith(("sm_", "gfx")) else 1
+    poll_ns = 1 if current_target().backend == "cpu" else _GPU_POLL_NS
 
     def poll(waiting: UOp, spent: UOp) -> list[UOp]:
         waiting &= atomic_load(tensor(at), tensor(waiting), sem, scope).uop.ne(expected)

@@ -15,7 +15,6 @@ class Builder:
 
     def __init__(self, target: str, num_warps: int) -> None:
         self.target, self.num_warps = target, num_warps
-        self.warp_size = 64 if target.startswith("gfx9") else 32
         self.effects: list[UOp] = []
 
     @contextlib.contextmanager

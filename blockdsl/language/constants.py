@@ -112,9 +112,13 @@ def unwrap(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "uop")  # tensors.py imports this module
+
+
 def constant_int(value: Any, what: str) -> int:
     """`value`, which must be an integer known at compile time. `what` names it in the error."""
-    if hasattr(value, "uop"):
+    if _is_tensor(value):
         raise CompilationError(
             f"{what} must be a compile-time constant, but this is a run-time {value.type} value",
             "Annotate the parameter or variable with `bl.constexpr`; "
@@ -125,6 +129,10 @@ def constant_int(value: Any, what: str) -> int:
     return operator.index(value)
 
 
+def is_power_of_2(n: int) -> bool:
+    return n > 0 and n.bit_count() == 1
+
+
 def constant_dtype(value: Any) -> DType:
     """The dtype that `value` names. A block's type stands for its elements' type."""
     return to_dtype(getattr(unwrap(value), "scalar", unwrap(value)))
@@ -132,7 +140,7 @@ def constant_dtype(value: Any) -> DType:
 
 def one_of(value: Any, what: str, *choices: Any) -> Any:
     """`value`, which must be among `choices`."""
-    if hasattr(value, "uop") or value not in choices:
+    if _is_tensor(value) or value not in choices:
         allowed = ", ".join(map(repr, choices))
         raise CompilationError(f"{what} cannot be {value!r}", f"It is one of {allowed}.")
     return value

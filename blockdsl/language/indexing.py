@@ -9,7 +9,7 @@ from blockdsl.ir.dtypes import i32, u1
 from blockdsl.ir.ops import Op, Pick
 from blockdsl.ir.shapes import with_size, without_axis
 from blockdsl.ir.uop import Type, UOp, iota
-from blockdsl.language.constants import constant_int
+from blockdsl.language.constants import constant_int, is_power_of_2
 from blockdsl.language.semantic import block_shape
 
 
@@ -30,16 +30,18 @@ def along(line: UOp, axis: int, shape: tuple[int, ...]) -> UOp:
 
 
 def gather(x: UOp, index: UOp, axis: int) -> UOp:
+    """The elements at `index` along `axis`. On the other axes the two have one size."""
     return UOp(Op.GATHER, Type(x.dtype, index.shape), (x, index.cast(i32)), axis)
 
 
 def _slice(x: UOp, axis: int, cut: slice) -> UOp:
+    """An aligned run, or every n-th element of the whole axis, is a view; the rest are gathers."""
     size = x.shape[axis]
     given = (cut.start, cut.stop, cut.step)
     ends = [None if end is None else constant_int(end, "a slice bound") for end in given]
     wanted = range(size)[slice(*ends)]
     count = len(wanted)
-    if count == 0 or count & (count - 1):
+    if not is_power_of_2(count):
         raise CompilationError(
             f"this slice has {count} elements, which is not a power of two",
             "Every block size is a power of two, so a slice's must be too.",
@@ -57,6 +59,7 @@ def _slice(x: UOp, axis: int, cut: slice) -> UOp:
 
 
 def _select(x: UOp, axis: int, index: UOp) -> UOp:
+    """A run-time index: a scalar drops the axis, and a 1-D block replaces it."""
     if not index.dtype.is_int() or index.dtype is u1 or len(index.shape) > 1:
         raise CompilationError(
             f"a block cannot be indexed by a value of type {index.type}",
@@ -67,8 +70,9 @@ def _select(x: UOp, axis: int, index: UOp) -> UOp:
 
 
 def subscript(x: UOp, items: tuple[Any, ...]) -> UOp:
+    """`x[items]`."""
     if all(item is None or item == slice(None) for item in items):
-        shape = list(x.shape)  # as in Triton, a `:` with no axis left is passed over
+        shape = list(x.shape)  # a `:` with no axis left is passed over, as older Triton did
         for position, item in enumerate(items):
             if item is None:
                 shape.insert(position, 1)
@@ -95,5 +99,6 @@ def subscript(x: UOp, items: tuple[Any, ...]) -> UOp:
             if not -size <= at < size:
                 raise CompilationError(f"index {at} is out of range for an axis of size {size}")
             x = pick(x, axis, at % size)
-        axis += 1 + len(x.shape) - rank - (item is None)
+        if len(x.shape) >= rank:  # else the axis is gone, and the next one has its place
+            axis += 1
     return x

@@ -1,4 +1,4 @@
-"""Scalar code applied to each element of a block: a kernel function, or inline PTX.
+"""A kernel function of scalars, applied to each element of a block.
 
 `map_elementwise` traces its function on scalars, and then rebuilds the trace on whole blocks. Each
 branch runs under a mask of the lanes that take it, and a loop runs until its last lane is done.
@@ -6,25 +6,25 @@ branch runs under a mask of the lanes that take it, and a loop runs until its la
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
-from blockdsl.ir.ops import Assembly, Group, Op
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Region, Type, UOp, const, current_graph, region, results_of
 from blockdsl.language import indexing, semantic
-from blockdsl.language.builder import collect_effects, current_builder, emit
-from blockdsl.language.constants import constant_dtype, constant_int
+from blockdsl.language.builder import collect_effects, emit
+from blockdsl.language.constants import constant_int, is_power_of_2
 from blockdsl.language.movement import join
 from blockdsl.language.reductions import reduce_or
 from blockdsl.language.tensors import Value, node, tensor
 
 
 def any_lane(lanes: UOp) -> UOp:
+    """Whether any element of a bool block is true, as a scalar."""
     return reduce_or(tensor(lanes), None).uop if lanes.shape else lanes
 
 
@@ -44,6 +44,7 @@ class _Lanes:
         self.blocks: dict[UOp, Any] = {}  # a scalar's block, or the blocks of a tuple
 
     def run(self, body: Region, args: Sequence[UOp], active: UOp) -> list[UOp]:
+        """Emit `body` for the `active` lanes, and give its results."""
         self.blocks.update(zip(body.args, args))
         for effect in body.effects:
             current_graph().location = effect.loc
@@ -95,6 +96,7 @@ class _Lanes:
         return emit(UOp(effect.op, type, tuple(src), effect.arg))
 
     def _loop(self, loop: UOp, src: list[UOp], active: UOp) -> tuple[UOp, ...]:
+        """A WHILE that carries which lanes still run, then a FOR's counter, then the values."""
         counted = loop.op is Op.FOR
         if counted:
             trips, src = src[0], [src[0].const_like(0), *src[1:]]
@@ -111,15 +113,17 @@ class _Lanes:
 
 
 def _interleaved(parts: Sequence[UOp]) -> UOp:
+    """The first element of each part, then the second of each, and so on."""
     if len(parts) == 1:
         return parts[0]
     pairs = join(tensor(_interleaved(parts[::2])), tensor(_interleaved(parts[1::2])))
     return pairs.uop.reshape((pairs.numel,))
 
 
-def _pack_size(pack: int) -> int:
+def pack_size(pack: int) -> int:
+    """How many elements to take at a time, checked."""
     size = constant_int(pack, "`pack`")
-    if size < 1 or size & (size - 1):
+    if not is_power_of_2(size):
         raise CompilationError(f"`pack` must be a power of two, not {size}")
     return size
 
@@ -130,7 +134,7 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Value, pack: int = 1) 
     With `pack`, it takes that many elements of each argument in turn, and returns as many of each
     result.
     """
-    blocks, pack = semantic.broadcast(*map(node, args)), _pack_size(pack)
+    blocks, pack = semantic.broadcast(*map(node, args)), pack_size(pack)
     if not blocks or blocks[0].numel < pack:
         raise CompilationError(f"`map_elementwise` needs operands of at least {pack} elements")
     shape = blocks[0].shape
@@ -151,39 +155,3 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Value, pack: int = 1) 
         for first in range(0, len(parts), pack)
     ]
     return tuple(results) if isinstance(returned, tuple) and len(results) > 1 else results[0]
-
-
-def inline_asm_elementwise(
-    asm: str, constraints: str, args: Sequence[Value], dtype: Any, is_pure: bool, pack: int
-) -> Any:
-    """Run PTX on `pack` elements of `args` at a time. Gives a block for each of `dtype`.
-
-    `$0`, `$1`, ... name the result registers and then the operands', each with one LLVM constraint
-    such as "=r" or "f". Elements under 32 bits are packed into registers.
-    """
-    target = current_builder().target
-    if not target.startswith("sm_"):
-        raise CompilationError(
-            f"`inline_asm_elementwise` holds PTX, which cannot run on {target}",
-            "Run on an NVIDIA GPU or in the simulator (`sim:sm_80`), "
-            "or give other targets a portable branch with `bl.target_info.is_cuda()`.",
-        )
-    several = isinstance(dtype, Sequence) and not isinstance(dtype, str)
-    results = tuple(map(constant_dtype, dtype if several else (dtype,)))
-    src = semantic.broadcast(*map(node, args if isinstance(args, Sequence) else (args,)))
-    pack = _pack_size(pack)
-
-    def registers(types: Sequence[dtypes.DType]) -> int:
-        return sum(-(-pack * min(type.bits, 32) // 32) for type in types)
-
-    wanted = registers(results), registers([x.dtype for x in src])
-    given = [part.startswith("=") for part in re.findall(r"[^,\s]+", constraints) if part[0] != "~"]
-    if given != [True] * wanted[0] + [False] * wanted[1]:
-        raise CompilationError(
-            f"the constraints {constraints!r} do not fit: this needs {wanted[0]} for results "
-            f"(each with '='), then {wanted[1]} for operands"
-        )
-    op = Op.CUSTOM if is_pure else Op.CUSTOM_EFFECT
-    custom = UOp(op, VOID, tuple(src), Assembly(asm, constraints, results, pack))
-    values = tuple(map(tensor, results_of(custom if is_pure else emit(custom))))
-    return values if several else values[0]

@@ -7,10 +7,10 @@ from typing import Any
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
-from blockdsl.ir.dtypes import fp32, fp64
+from blockdsl.ir.dtypes import DType, fp32, fp64
 from blockdsl.ir.functions import FUNCTIONS
 from blockdsl.ir.ops import Op, Rounding
-from blockdsl.ir.uop import Type, UOp
+from blockdsl.ir.uop import Operand, Type, UOp
 from blockdsl.language import semantic
 from blockdsl.language.constants import one_of
 from blockdsl.language.tensors import Value, node, operand, tensor
@@ -23,6 +23,14 @@ class PropagateNan(enum.Enum):
     ALL = 0xFFFF
 
 
+def _takes(types: tuple[DType, ...], operands: list[Operand]) -> bool:
+    """Whether tensors have just these types, and numbers adapt to them."""
+    return len(types) == len(operands) and all(
+        x.dtype is dtype if isinstance(x, UOp) else semantic.adapts(x, dtype)
+        for x, dtype in zip(operands, types)
+    )
+
+
 def call_function(name: str, *arguments: Value) -> tensor:
     """Call the function of ir/functions.py, in the overload that takes these types.
 
@@ -30,16 +38,8 @@ def call_function(name: str, *arguments: Value) -> tensor:
     """
     operands, overloads = [operand(x) for x in arguments], FUNCTIONS[name]
     given = tuple(map(semantic.dtype_of, operands))
-    fitting = [
-        types
-        for types in overloads
-        if len(types) == len(operands)
-        and all(
-            x.dtype is dtype if isinstance(x, UOp) else semantic.adapts(x, dtype)
-            for x, dtype in zip(operands, types)
-        )
-    ]
-    types = given if given in overloads else fitting[0] if fitting else None
+    candidates = (types for types in overloads if _takes(types, operands))
+    types = given if given in overloads else next(candidates, None)
     if types is None and len(operands) > 1:
         types = tuple(x.dtype for x in semantic.unify(*operands))
     if types is None or types not in overloads:

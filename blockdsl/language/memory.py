@@ -28,6 +28,7 @@ class Window(Composite, abc.ABC):
 
 
 def pointer_node(pointer: Any) -> UOp:
+    """The node of `pointer`, which must be a tensor of pointers."""
     if not isinstance(pointer, tensor) or not pointer.dtype.is_ptr():
         raise CompilationError(
             f"a pointer is needed here, not {pointer!r}",
@@ -37,6 +38,7 @@ def pointer_node(pointer: Any) -> UOp:
 
 
 def mask_node(mask: Value | None) -> UOp:
+    """The node of `mask`, which must be bool. None is all true."""
     lanes = node(True if mask is None else mask)
     if lanes.dtype is not u1:
         raise CompilationError(

@@ -10,9 +10,9 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, fp16, fp32, fp64, i32
 from blockdsl.ir.ops import Op, Precision
 from blockdsl.ir.uop import UOp, const
-from blockdsl.language.builder import current_builder
 from blockdsl.language.constants import constant_dtype, one_of
 from blockdsl.language.semantic import block_shape
+from blockdsl.language.target_info import is_cuda
 from blockdsl.language.tensors import node, tensor
 
 # Each name that users may give, and the precision that is at least as exact.
@@ -40,8 +40,7 @@ def _precision(input_precision: str | None, allow_tf32: bool | None) -> Precisio
     if input_precision is not None and allow_tf32 is not None:
         raise CompilationError("`dot` takes `input_precision` or `allow_tf32`, not both")
     if input_precision is None:
-        on_nvidia = current_builder().target.startswith("sm_")
-        return "tf32" if on_nvidia and (allow_tf32 is None or allow_tf32) else "ieee"
+        return "tf32" if is_cuda() and (allow_tf32 is None or allow_tf32) else "ieee"
     return _PRECISIONS[one_of(str(input_precision).lower(), "input_precision", *_PRECISIONS)]
 
 
@@ -69,7 +68,10 @@ def dot(
     shape = block_shape((*a.shape[:-1], b.shape[-1]))
     wide = result = _accumulator_dtype(a.dtype, b.dtype)
     start = None if acc is None else node(acc)
-    asked = constant_dtype(out_dtype) if out_dtype is not None else start and start.dtype
+    if out_dtype is not None:
+        asked = constant_dtype(out_dtype)
+    else:
+        asked = wide if start is None else start.dtype
     if asked is dtypes.bf16:
         raise CompilationError("`dot` cannot give bf16", "Take fp32, and cast the result.")
     if asked is fp16 and (a.dtype is fp16 or a.dtype.is_fp8()):

@@ -29,6 +29,7 @@ class static_range(Composite):
             raise CompilationError("the step of a range cannot be 0")
 
     def constants(self) -> builtins.range:
+        """The indices, for unrolling."""
         ends = (self.start, self.end, self.step)
         return builtins.range(*(constant_int(end, "each bound of this range") for end in ends))
 
@@ -49,7 +50,7 @@ class range(static_range):
     """A run-time loop, as Python's `range` is in a kernel. Its index is a tensor.
 
     `num_stages` replaces the launch's for this loop. The other options are accepted for
-    Triton's sake, and change nothing.
+    Triton's sake, and change nothing. Anything but a `for` statement unrolls it.
     """
 
     def __init__(
@@ -68,7 +69,11 @@ class range(static_range):
         self.num_stages = None if num_stages is None else constant_int(num_stages, "num_stages")
 
     def progression(self) -> tuple[UOp, UOp, UOp]:
-        """The number of trips, the first index and the step. No sum here can overflow."""
+        """The number of trips, the first index and the step.
+
+        No sum here can overflow: the distance between the bounds is taken as an unsigned number,
+        and so is the count. The two commonest loops get a shorter formula.
+        """
         given = [to_tensor(end).item().uop for end in (self.start, self.end, self.step)]
         if not all(x.dtype.is_int() for x in given):
             types = ", ".join(str(x.dtype) for x in given)

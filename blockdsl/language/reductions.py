@@ -23,6 +23,7 @@ Combiner = Callable[..., Any]
 
 
 def _combiner(combine: Combiner, types: Sequence[DType]) -> Region:
+    """`combine`, traced on two scalars of each type."""
     args = [UOp(Op.ARG, Type(dtype)) for dtype in (*types, *types)]
     with collect_effects() as effects:
         returned = combine(*map(tensor, args))
@@ -140,6 +141,7 @@ def reduce_or(input: Value, axis: int | None, keep_dims: bool = False) -> tensor
 def _extreme(
     better: Combiner, input: Value, axis: int | None, indices: bool, keep_dims: bool
 ) -> Any:
+    """`max` or `min`, as `better` says."""
     x = widened(to_tensor(input))
     best = reduce(x, axis, better, keep_dims)
     if not indices:
@@ -153,7 +155,7 @@ def _extreme(
         size, positions = x.shape[axis], indexing.along(iota(x.shape[axis]), axis, x.shape)
         spread = best.reshape(with_size(x.shape, axis, 1))
     first = reduce(where(x == spread, tensor(positions), size), axis, minimum, keep_dims)
-    return best.to(node(input).dtype), first & (size - 1)
+    return best.to(node(input).dtype), first & (size - 1)  # where all are NaN, `size` becomes 0
 
 
 def max(

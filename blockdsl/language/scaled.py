@@ -24,12 +24,14 @@ _FORMATS = {
     "bf16": bf16,
     "fp16": dtypes.fp16,
 }
+_HALF_BITS = 126 << 23  # 0.5 as an fp32
 
 
 def _from_e2m1(code: tensor) -> tensor:
     """Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6; bit 3 is the sign."""
     size = code & 7
-    bits = where(size < 2, size * (126 << 23), (size << 22) + (126 << 23))
+    # From code 2 up, the exponent and the one mantissa bit sit as they do in an fp32.
+    bits = where(size < 2, size * _HALF_BITS, (size << 22) + _HALF_BITS)
     return (bits | (code >> 3 << 31)).to(fp32, bitcast=True)
 
 

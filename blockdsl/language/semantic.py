@@ -17,9 +17,10 @@ from blockdsl.ir.numerics import Scalar
 from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.uop import Operand, UOp, const
-from blockdsl.language.constants import constant_int
+from blockdsl.language.constants import constant_int, is_power_of_2
 
-_SYMBOLS = {Op.IDIV: "//", Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
+# The operators that refuse floats, and what arithmetic on one-bit integers comes to.
+_INTEGER_ONLY = {Op.IDIV: "//", Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
 _ON_BOOL = {Op.ADD: Op.XOR, Op.SUB: Op.XOR, Op.MUL: Op.AND, Op.MAX: Op.OR, Op.MIN: Op.AND}
 
 
@@ -29,7 +30,7 @@ def block_shape(sizes: Iterable[Any]) -> Shape:
     try:
         shapes.validate_block_shape(shape)
     except ValueError as error:
-        odd = next((size for size in shape if size > 0 and size & (size - 1)), None)
+        odd = next((size for size in shape if size > 0 and not is_power_of_2(size)), None)
         if odd is not None:
             advice = f"Use blockdsl.next_power_of_2({odd}) = {shapes.next_power_of_2(odd)} "
             advice += f"and mask the indices from {odd} up."
@@ -65,6 +66,7 @@ def dtype_of(x: Operand) -> DType:
 
 
 def typed(x: Operand) -> UOp:
+    """A node as it is, or a number as a constant of its own type."""
     return x if isinstance(x, UOp) else const(x, literal_dtype(x))
 
 
@@ -125,6 +127,7 @@ def broadcast(*values: UOp) -> list[UOp]:
 
 
 def broadcast_to(x: UOp, shape: Shape, what: str = "a block") -> UOp:
+    """`x` expanded to `shape`. `what` names it in the error."""
     if len(x.shape) > len(shape) or any(
         size not in (1, wanted) for size, wanted in zip(reversed(x.shape), reversed(shape))
     ):
@@ -174,6 +177,7 @@ def truth(x: Operand) -> UOp:
 
 
 def _offset(pointer: UOp, count: Operand, op: Op) -> UOp:
+    """A pointer plus or minus a count, which becomes the signed type that holds it."""
     offset = typed(count)
     if not offset.dtype.is_int():
         raise CompilationError(
@@ -196,8 +200,8 @@ def binary(op: Op, a: Operand, b: Operand) -> UOp:
     dtype = x.dtype
     if dtype.is_ptr():
         raise CompilationError("a pointer can only be compared, or moved by adding an integer")
-    if dtype.is_floating() and op in _SYMBOLS:
-        raise CompilationError(f"`{_SYMBOLS[op]}` needs integers, but an operand is a float")
+    if dtype.is_floating() and op in _INTEGER_ONLY:
+        raise CompilationError(f"`{_INTEGER_ONLY[op]}` needs integers, but an operand is a float")
     if op is Op.FDIV and dtype.is_int():
         return x.cast(fp32) / y.cast(fp32)
     if dtype is u1:
@@ -239,12 +243,11 @@ def power(base: Operand, exponent: Operand) -> UOp:
     if isinstance(base, UOp) and isinstance(exponent, int):
         if exponent < 0 and not base.dtype.is_floating():
             raise CompilationError("an integer cannot be raised to a negative power")
-        result = None
-        for bit in bin(abs(exponent)).removeprefix("0b"):
-            result = None if result is None else binary(Op.MUL, result, result)
+        result = base if exponent else base.const_like(1)
+        for bit in f"{abs(exponent):b}"[1:]:  # square and multiply, after the leading bit
+            result = binary(Op.MUL, result, result)
             if bit == "1":
-                result = base if result is None else binary(Op.MUL, result, base)
-        result = base.const_like(1) if result is None else result
+                result = binary(Op.MUL, result, base)
         return binary(Op.FDIV, 1, result).cast(base.dtype) if exponent < 0 else result
     x, y = unify(base, exponent)
     if not x.dtype.is_floating():

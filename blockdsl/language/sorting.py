@@ -14,10 +14,10 @@ from collections.abc import Callable
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
-from blockdsl.ir.shapes import with_size
+from blockdsl.ir.shapes import log2, with_size
 from blockdsl.ir.uop import UOp, const, iota
 from blockdsl.language import indexing, reductions, semantic
-from blockdsl.language.constants import constant_int
+from blockdsl.language.constants import constant_int, is_power_of_2
 from blockdsl.language.memory import mask_node
 from blockdsl.language.tensors import Value, node, tensor
 
@@ -42,7 +42,7 @@ def _merge(keys: UOp, axis: int, run: int) -> UOp:
 
 def _least(keys: UOp, axis: int, count: int) -> UOp:
     """The `count` least keys along `axis`, in rising order."""
-    for stage in range(1, count.bit_length()):
+    for stage in range(1, log2(count) + 1):
         keys = _merge(keys, axis, 1 << stage)
     # Of a rising run and a falling one, the pairwise minimum is the lesser half, and is bitonic.
     while (size := keys.shape[axis]) > count:
@@ -69,7 +69,8 @@ def _rearrange(
     keys = wide = reductions.widened(tensor(block)).uop
     if wide.dtype.is_floating():
         bits = wide.bitcast(dtypes.integer(wide.dtype.bits, signed=True))
-        keys = _mirror_negatives(wide.ne(wide).where(bits & bits.dtype.max, bits))
+        is_nan = wide.ne(wide)  # without its sign, a NaN is above infinity
+        keys = _mirror_negatives(is_nan.where(bits & bits.dtype.max, bits))
     keys = ~network(~keys, axis) if descending else network(keys, axis)
     if wide.dtype.is_floating():
         keys = _mirror_negatives(keys).bitcast(wide.dtype)
@@ -89,7 +90,7 @@ def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> 
     count = constant_int(k, "`k`")
 
     def network(keys: UOp, axis: int) -> UOp:
-        if not 0 < count <= keys.shape[axis] or count & (count - 1):
+        if not is_power_of_2(count) or count > keys.shape[axis]:
             raise CompilationError(
                 f"`topk` needs `k` to be a power of two up to {keys.shape[axis]}, not {count}"
             )
@@ -107,7 +108,7 @@ def bitonic_merge(x: tensor, dim: int | None = None, descending: bool = False) -
 def _count_below(ordered: UOp, limits: UOp) -> UOp:
     """How many of the rising keys are less than each limit, by binary search."""
     count = limits.const_like(0)
-    steps = [1 << bit for bit in reversed(range(ordered.numel.bit_length() - 1))]
+    steps = [1 << bit for bit in reversed(range(log2(ordered.numel)))]
     for step in (*steps, 1):
         below = indexing.gather(ordered, count + (step - 1), 0).lt(limits)
         count = below.where(count + step, count)

@@ -30,6 +30,7 @@ def current_target() -> Target:
 
 
 def is_cuda() -> bool:
+    """Whether the target is an NVIDIA GPU."""
     return current_target().backend == "cuda"
 
 
@@ -39,6 +40,7 @@ def cuda_capability_geq(major: int, minor: int = 0) -> bool:
 
 
 def is_hip() -> bool:
+    """Whether the target is an AMD GPU."""
     return current_target().backend == "hip"
 
 

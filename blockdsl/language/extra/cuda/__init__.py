@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from blockdsl.ir.dtypes import i32, i64
+from blockdsl.language.assembly import inline_asm_elementwise
 from blockdsl.language.creation import cast
 from blockdsl.language.extra.cuda import libdevice
 from blockdsl.language.extra.workers import num_threads, num_warps
-from blockdsl.language.mapping import inline_asm_elementwise
 from blockdsl.language.tensors import Value, tensor
 
 __all__ = [

@@ -1,0 +1,70 @@
+"""Block pointers: a block's place in a strided array, which `load` and `store` take."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from blockdsl.errors import CompilationError
+from blockdsl.ir.dtypes import DType, pointee
+from blockdsl.language import memory, semantic
+from blockdsl.language.strided import axis_scalars, block_indices, scalar_pointer, strided_lanes
+from blockdsl.language.tensors import Value, block_type, tensor
+
+
+class BlockPointer(memory.Window):
+    """A block's place in an array. `make_block_ptr` makes one, and `load` and `store` take it."""
+
+    def __init__(self, base: tensor, shape: Any, strides: Any, offsets: Any, block: Any) -> None:
+        self.base = base
+        self.block_type = block_type(pointee(memory.pointer_node(base).dtype), block)
+        rank = len(self.block_type.shape)
+        self.shape = axis_scalars(shape, rank, "shape")
+        self.strides = axis_scalars(strides, rank, "strides")
+        self.offsets = axis_scalars(offsets, rank, "offsets")
+
+    def __repr__(self) -> str:
+        return f"a block pointer to {self.block_type}"
+
+    @property
+    def dtype(self) -> DType:
+        return self.base.dtype
+
+    type = dtype
+
+    def lanes(self, boundary_check: Sequence[int]) -> tuple[tensor, tensor | None]:
+        axes = boundary_check if isinstance(boundary_check, Sequence) else [boundary_check]
+        checked = {semantic.axis_of(axis, len(self.shape)) for axis in axes if axis is not None}
+        indices = block_indices(self.offsets, self.block_type.shape)
+        return strided_lanes(self.base, self.shape, self.strides, indices, checked)
+
+    def advance(self, offsets: Sequence[Value]) -> BlockPointer:
+        """A new block pointer, moved by a number of elements along each axis."""
+        steps = axis_scalars(offsets, len(self.offsets), "offsets")
+        moved = copy.copy(self)
+        moved.offsets = tuple(at + step.to(at.dtype) for at, step in zip(self.offsets, steps))
+        return moved
+
+    load = memory.load
+    store = memory.store
+
+
+def make_block_ptr(
+    base: tensor,
+    shape: Sequence[Value],
+    strides: Sequence[Value],
+    offsets: Sequence[Value],
+    block_shape: Sequence[int],
+    order: Sequence[int],
+) -> BlockPointer:
+    """A pointer to the block at `offsets` of a strided array. `order` changes nothing."""
+    sizes = block_shape if isinstance(block_shape, Sequence) else (block_shape,)
+    return BlockPointer(scalar_pointer(base), shape, strides, offsets, sizes)
+
+
+def advance(base: BlockPointer, offsets: Sequence[Value]) -> BlockPointer:
+    """A new block pointer, moved by a number of elements along each axis."""
+    if not isinstance(base, BlockPointer):
+        raise CompilationError(f"`advance` takes a block pointer, not {base!r}")
+    return base.advance(offsets)
