@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Pointer:
     writable: bool = True
 
 
-def pointer_to(array: Array, name: str = "") -> Pointer:
+def pointer_to(array: Array) -> Pointer:
     """The first element of `array`, valid over the array that it is a view of."""
     owner = array
     while isinstance(owner.base, np.ndarray):
@@ -37,10 +37,17 @@ def pointer_to(array: Array, name: str = "") -> Pointer:
         reaches = [(size - 1) * stride for size, stride in zip(owner.shape, owner.strides)]
         low += sum(reach for reach in reaches if reach < 0)
         high += sum(reach for reach in reaches if reach > 0) + owner.itemsize
-    return Pointer(array.ctypes.data, low, high, name, array.itemsize, array.flags.writeable)
+    return Pointer(array.ctypes.data, low, high, "", array.itemsize, array.flags.writeable)
+
+
+def named_pointer(arg: object, name: str) -> Pointer | None:
+    """An array or a `Pointer`, under its parameter's name if it has none. Else None."""
+    pointer = pointer_to(arg) if isinstance(arg, np.ndarray) else arg
+    return replace(pointer, name=pointer.name or name) if isinstance(pointer, Pointer) else None
 
 
 def three_axes(sizes: int | Sequence[int], what: str) -> Triple:
+    """A size, or up to three, filled up with ones."""
     listed = list(sizes) if isinstance(sizes, Sequence) else [sizes]
     if not 1 <= len(listed) <= 3 or any(operator.index(size) < 0 for size in listed):
         raise ValueError(f"{what} must be one to three sizes, none negative, not {sizes!r}")

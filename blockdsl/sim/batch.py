@@ -61,6 +61,8 @@ SomeUnit = TypeVar("SomeUnit", bound=Unit)
 
 
 class Batch:
+    """Some blocks of a launch: their threads' state, and which threads wait at which step."""
+
     def __init__(
         self, kernel: Kernel, geometry: Geometry, memory: GlobalMemory, counters: Counters
     ) -> None:
@@ -119,6 +121,7 @@ class Batch:
         return window
 
     def shared_access(self, access: str, addresses: Array, size: int, threads: Array) -> Access:
+        """Check the bounds of an access to shared memory, and count it."""
         located = self.shared.locate(addresses, size, threads)
         self.counters.note_access(self.pc, f"shared {access}", addresses, size, threads)
         return located
@@ -133,7 +136,8 @@ class Batch:
                 return self._queue(self._sleeping, target, lanes)
         return self._queue(self._ready, target, lanes)
 
-    def branch(self, condition: Array, taken: int, otherwise: int, lanes: Lanes) -> bool:
+    def branch(self, slot: int, taken: int, otherwise: int, lanes: Lanes) -> bool:
+        condition = self.registers.defined(slot, lanes, "a branch's condition")
         if chosen := lanes.where(condition):
             self.jump(taken, chosen)
         if chosen is not lanes:
@@ -269,6 +273,7 @@ class Batch:
                     raise KernelFault(cause, SAME_BARRIER)
 
     def _state(self) -> list[object]:
+        """All that decides what the batch does next."""
         state: list[object] = [self.memory.version, self.events, self.alive.count]
         for pc, lanes in sorted(self._sleeping.items()):
             state += [pc, lanes.mask]

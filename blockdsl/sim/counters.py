@@ -59,6 +59,7 @@ class Counters:
     """The figures of a launch: `total`, `by_instruction` and `by_line`."""
 
     MOST_ADDRESSES_KEPT = 1 << 21
+    REQUEST_OVERHEAD = 64  # the memory that a kept request takes for itself, in addresses
 
     def __init__(self, program: Program, warp_size: int) -> None:
         self._program = program
@@ -74,7 +75,7 @@ class Counters:
     def note_access(self, pc: int, kind: str, addresses: Array, size: int, threads: Array) -> None:
         """`kind` starts with "global" or "shared"."""
         self._requests.append(_Request(pc, kind, addresses, size, threads))
-        self._kept += len(addresses) + 64
+        self._kept += len(addresses) + self.REQUEST_OVERHEAD
         if self._kept > self.MOST_ADDRESSES_KEPT:
             self._analyse()
 
@@ -129,6 +130,7 @@ class Counters:
 
 
 def _distinct(keys: Array) -> Array:
+    """`np.unique`, without its overhead on short arrays."""
     keys = np.sort(keys)
     distinct: Array = keys[np.concatenate([[True], keys[1:] != keys[:-1]])]
     return distinct

@@ -90,8 +90,7 @@ class Format:
             bits = (nearest if rest is None else _direct(nearest, rest, mode)).view(self.bits)
             return bits
         value = nearest if rest is None else _round_to_odd(nearest, rest)
-        native = 8 * self.size - self.fraction_bits == {2: 6, 4: 9}.get(self.size)
-        if not native or mode != "rn" or saturate:
+        if self not in (F16, F32) or mode != "rn" or saturate:  # else NumPy's cast rounds
             value = self._round(value, mode, saturate)
         if self.carrier is None:
             positive = self._table[:128]
@@ -125,6 +124,12 @@ E5M2 = Format(1, 2, -14, 57344.0, 2)
 E4M3 = Format(1, 3, -6, 448.0, None, has_infinity=False)
 
 
+def decode_tf32(bits: Array) -> Array:
+    """A float32 as a matrix unit reads it, which is to ignore the bits that tf32 lacks."""
+    dropped = F32.fraction_bits - TF32.fraction_bits
+    return F32.decode(bits >> dropped << dropped)
+
+
 def _round_to_odd(nearest: Array, rest: Array) -> Array:
     """An inexact value gets an odd last bit, so that rounding it again is as good as once."""
     inexact = np.abs(rest) > 0  # false for the NaN that comes with an infinity
@@ -136,6 +141,7 @@ def _round_to_odd(nearest: Array, rest: Array) -> Array:
 
 
 def _direct(nearest: Array, rest: Array, mode: str) -> Array:
+    """Round to float64 in a direction."""
     down = (rest < 0) & ((mode == "rm") | (mode == "rz") & (nearest > 0))
     up = (rest > 0) & ((mode == "rp") | (mode == "rz") & (nearest < 0))
     return np.where(down | up, np.nextafter(nearest, np.where(up, np.inf, -np.inf)), nearest)
@@ -149,10 +155,20 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def from_integer(values: Array) -> tuple[Array, Array | None]:
+    """Integers as `nearest` and `rest`."""
     if values.itemsize < 8:
         return values.astype(np.float64), None
     low = values & values.dtype.type(0xFFFFFFFF)
     return two_sum((values - low).astype(np.float64), low.astype(np.float64))
+
+
+def to_integer(whole: Array, bits: int, is_signed: bool) -> tuple[Array, Array]:
+    """Whole float64s in 64 bits, saturated at `bits`, with 0 for NaN; and which did not fit."""
+    low = -(1 << bits - 1) if is_signed else 0
+    wide, beyond = np.int64 if is_signed else np.uint64, low + (1 << bits)
+    fits = (whole >= float(low)) & (whole < float(beyond))
+    limit = np.where(whole > 0, wide(beyond - 1), np.where(whole < 0, wide(low), wide(0)))
+    return np.where(fits, whole.astype(wide), limit), ~fits
 
 
 def exactly(
@@ -202,6 +218,7 @@ def fused(a: Array, b: Array, c: Array) -> Array:
 
 
 def _split(x: Array) -> tuple[Array, Array]:
+    """Two halves of 26 bits, whose products are exact (Veltkamp)."""
     scaled = x * (2.0**27 + 1)
     high = scaled - (scaled - x)
     return high, x - high

@@ -57,6 +57,12 @@ class Geometry:
         self.block, self.thread = np.divmod(self.index, self.width)
         self.warp, self.lane = np.divmod(self.thread, warp_size)
 
+    @property
+    def program(self) -> Array:
+        """Each lane's block, counted through the grid."""
+        start = self.programs.start
+        return np.array([start]) if self.blocks == 1 else start + self.block
+
     def program_id(self, lane: int) -> Triple:
         x, y, z = coordinates(np.array(self.programs[lane // self.width]), self.grid)
         return int(x), int(y), int(z)

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from blockdsl.sim.batch import Batch, Kernel, Pause
+from blockdsl.sim.counters import Counters
 from blockdsl.sim.lanes import Geometry, Triple
+from blockdsl.sim.memory import GlobalMemory
 
 MOST_LANES = 1 << 13  # in a batch: NumPy's cost for a call is spread thin, and values stay in cache
 MOST_BYTES = 1 << 27  # of a batch's state, roughly
@@ -20,8 +22,15 @@ MOST_RESIDENT_THREADS = 132 * 2048  # an H100's
 SHADOW_BYTES = 16  # of race-checking state for each byte of shared memory, typically
 
 
-def launch(kernel: Kernel, grid: Triple, shape: Triple, start: Callable[[Geometry], Batch]) -> None:
-    """Run `grid` blocks of `shape` threads. `start` makes the batch for some of the blocks."""
+def launch(
+    kernel: Kernel,
+    grid: Triple,
+    shape: Triple,
+    memory: GlobalMemory,
+    prepare: Callable[[Batch], None],
+) -> Counters:
+    """Run `grid` blocks of `shape` threads. `prepare` fills in a new batch's registers."""
+    counters = Counters(kernel.program, kernel.warp_size)
     blocks, threads = math.prod(grid), math.prod(shape)
     thread_bytes = 4 * len(kernel.registers.values) + 2 * kernel.private_bytes
     block_bytes = threads * thread_bytes + SHADOW_BYTES * kernel.shared_bytes + 1
@@ -33,16 +42,18 @@ def launch(kernel: Kernel, grid: Triple, shape: Triple, start: Callable[[Geometr
             room = len(resident) * step * threads < MOST_RESIDENT_THREADS
             if admit := started < blocks and room:
                 programs = range(started, min(started + step, blocks))
-                batch = start(Geometry(grid, shape, kernel.warp_size, programs))
+                geometry = Geometry(grid, shape, kernel.warp_size, programs)
+                batch = Batch(kernel, geometry, memory, counters)
+                prepare(batch)
                 resident[batch] = batch.run()
                 started = programs.stop
-            if not _take_turns(resident) and not admit:
+            if not _take_turns(resident, memory) and not admit:
                 raise next(iter(resident)).deadlock()
+    return counters
 
 
-def _take_turns(resident: dict[Batch, Iterator[Pause]]) -> bool:
+def _take_turns(resident: dict[Batch, Iterator[Pause]], memory: GlobalMemory) -> bool:
     """Run each batch until it pauses, for as long as they write memory; False if all are stuck."""
-    memory = next(iter(resident)).memory
     while resident:
         version, pauses = memory.version, set()
         for batch, running in list(resident.items()):

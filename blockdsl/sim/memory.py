@@ -6,7 +6,7 @@ Nothing here grows with the size of an argument.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,12 +20,17 @@ MAPPABLE = range(1 << 12, 1 << 56)
 NEAR_NULL = 1 << 22  # an address below this is taken for a null pointer, not a stray one
 
 
+def round_up(offset: int, alignment: int) -> int:
+    return offset + -offset % alignment
+
+
 def rows_of(chunks: Array) -> Array:
     """Gathered chunks, as a row of bytes each."""
     return chunks.view(np.uint8).reshape(len(chunks), chunks.itemsize)
 
 
 def chunks_of(rows: Array) -> Array:
+    """The inverse of `rows_of`."""
     return rows.view(CHUNK[rows.shape[1] * rows.itemsize])[:, 0]
 
 
@@ -39,31 +44,6 @@ def check_alignment(
             f"misaligned {what}: address {int(addresses[row]):#x} is no multiple of {size}, "
             f"in {geometry.describe(threads[row])}"
         )
-
-
-def apply_in_order(
-    addresses: Array, current: Array, update: Callable[[Array, Array], Array]
-) -> tuple[Array, Array]:
-    """Run atomics in the order of their rows; give what each saw, and what its address ends as.
-
-    `current` is what memory held at each row's address. `update(old, rows)` gives the new values
-    for some rows, which never share an address.
-    """
-    order = addresses.argsort(kind="stable")
-    starts = np.ones(len(order), bool)
-    starts[1:] = addresses[order[1:]] != addresses[order[:-1]]
-    if starts.all():
-        return current, update(current, np.arange(len(order)))
-    heads, cell = starts.nonzero()[0], starts.cumsum() - 1
-    turn = np.arange(len(order)) - heads[cell]
-    by_turn = turn.argsort(kind="stable")
-    cells, seen, final = current[order[heads]], np.empty_like(current), np.empty_like(current)
-    for taking in np.split(by_turn, np.bincount(turn).cumsum()[:-1]):
-        rows, where = order[taking], cell[taking]
-        seen[rows] = old = cells[where]
-        cells[where] = update(old, rows)
-    final[order] = cells[cell]
-    return seen, final
 
 
 class Window:
@@ -159,7 +139,7 @@ class PrivateMemory:
     def __init__(self, geometry: Geometry, size: int) -> None:
         self.geometry = geometry
         self.size = size
-        self.stride = -(-size // 32) * 32
+        self.stride = round_up(size, max(CHUNK))
         self.data = np.zeros(geometry.size * self.stride, np.uint8)
         self.undefined = np.full(geometry.size * self.stride, 0xFF, np.uint8)
 

@@ -30,6 +30,8 @@ def merge(into: Knowledge, more: Knowledge) -> None:
 
 
 class Clocks:
+    """What each thread of a batch knows: its block's floor, or else its entry in `known`."""
+
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
         self.now = 0
@@ -82,6 +84,10 @@ class Access(NamedTuple):
         agents = None if self.agents is None else self.agents[rows]
         return Access(self.chunks[rows], self.size, self.threads[rows], agents, self.collective)
 
+    def entries(self, table: Array, granule: int) -> Array:
+        """From a table with an entry for each `granule` bytes, a row for each chunk."""
+        return table.reshape(-1, self.size // granule).take(self.chunks, axis=0)
+
     def cells(self, granule: int) -> Access:
         """The same bytes, as chunks of `granule` bytes."""
         split = self.size // granule
@@ -120,6 +126,7 @@ class History:
         self.lanes = np.zeros((0, size // granule), np.uint64)  # a bit for each lane of the warp
 
     def refine(self, granule: int) -> None:
+        """Go over to smaller cells."""
         split, self.granule = self.granule // granule, granule
         self.latest = self.latest.repeat(split)
         self.times, self.lanes = self.times.repeat(split, 1), self.lanes.repeat(split, 1)
@@ -133,6 +140,7 @@ class History:
         self.log.append((self.newest, access))
 
     def _mark(self) -> None:
+        """Bring `latest` up to date, which is enough to clear most accesses."""
         for time, access in reversed(self.log):
             if time <= self.marked:
                 break
@@ -141,6 +149,7 @@ class History:
         self.marked = self.newest
 
     def _tabulate(self) -> None:
+        """Empty the log into `times` and `lanes`."""
         self._mark()
         clocks, geometry = self.clocks, self.clocks.geometry
         if missing := len(clocks.known) - len(self.times):
@@ -152,6 +161,7 @@ class History:
             known = np.maximum(
                 clocks.known[agents, threads], clocks.floors[geometry.block[threads]]
             )
+            # The lanes of the agent's last access stay, unless this one is ordered after it.
             self.lanes[agents, cells] *= self.times[agents, cells] > known
             self.times[agents, cells] = time
             if access.agents is None and not collective:
@@ -167,7 +177,7 @@ class History:
         if self.newest <= clocks.lowest_floor:
             return None
         self._mark()
-        latest = self.latest.reshape(-1, access.size // self.granule).take(access.chunks, axis=0)
+        latest = access.entries(self.latest, self.granule)
         if not some(latest > clocks.floors[geometry.block[access.threads], None]):
             return None
         self._tabulate()
@@ -177,6 +187,7 @@ class History:
         unknown = times > np.maximum(clocks.known.take(threads, axis=1), floors)
         if not some(unknown):
             return None
+        # Of its own warp's accesses, a thread knows those that its own lane made.
         own = geometry.warp[threads], np.arange(len(threads))
         lanes, bit = self.lanes[own[0], cells.chunks], self._bits(threads)
         known = ~unknown

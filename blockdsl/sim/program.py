@@ -53,6 +53,15 @@ class Program:
     jumps: dict[int, tuple[int, ...]] = field(default_factory=dict)
     unseen: set[int] = field(default_factory=set)
 
+    def add(self, step: Step, site: Site, seen: bool = True) -> int:
+        """Append a step, and give its number."""
+        pc = len(self.steps)
+        if not seen:
+            self.unseen.add(pc)
+        self.steps.append(step)
+        self.sites.append(site)
+        return pc
+
     @cached_property
     def _ends(self) -> list[int]:
         return sorted(self.jumps)

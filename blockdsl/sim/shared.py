@@ -7,17 +7,35 @@ conflicts with it in between is a fault, so its bytes can move at once.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from blockdsl.errors import KernelFault
 from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some, some_along
-from blockdsl.sim.memory import check_alignment, chunks_of, rows_of
+from blockdsl.sim.memory import check_alignment, chunks_of, round_up, rows_of
 from blockdsl.sim.ordering import Access, Clocks, History
 from blockdsl.sim.program import Site
 
+WIDEST = 16  # bytes that a thread accesses at once, and the unit of all asynchronous work
+
+
+class Hazard(NamedTuple):
+    """The state that an earlier instruction left some bytes in, and what to do about it."""
+
+    state: str
+    advice: str
+
+
 _NEEDS_BARRIER = "No barrier orders the two."
 _NEEDS_WAIT = "Wait for that to complete first."
+_READ = Hazard("read by another thread", _NEEDS_BARRIER)
+_WRITTEN = Hazard("written by another thread", _NEEDS_BARRIER)
+_ATOMIC = Hazard("accessed atomically by another thread", _NEEDS_BARRIER)
+_CONTESTED = Hazard("given another value by another thread", "Only one of the two values can stay.")
+_BEING_READ = Hazard("still being read by the asynchronous operation", _NEEDS_WAIT)
+_BEING_WRITTEN = Hazard("still being written by the asynchronous copy", _NEEDS_WAIT)
+_RESERVED = Hazard("part of the barrier object made", "Invalidate that object first.")
 
 
 class SharedMemory:
@@ -31,18 +49,20 @@ class SharedMemory:
         self.base = base
         self.size = size
         self.site = site
-        self.stride = -(-size // 32) * 32
+        self.stride = round_up(size, max(CHUNK))
         total = geometry.blocks * self.stride
         self.data = np.full(total, 0xFF, np.uint8)
         self.undefined = np.full(total, 0xFF, np.uint8)
         self.clocks = Clocks(geometry)
-        self.granule = 16
-        self.reads, self.writes, self.atomics = (History(self.clocks, total, 16) for _ in range(3))
+        self.granule = WIDEST
+        self.reads = History(self.clocks, total, WIDEST)
+        self.writes = History(self.clocks, total, WIDEST)
+        self.atomics = History(self.clocks, total, WIDEST)
         self.on_write: Callable[[Access], None] | None = None  # hears of threads' own writes
         self._starts = geometry.block * self.stride
         self._sites: dict[int, Site] = {}  # by time
-        self._changed = np.zeros(total // 16, np.int32)  # when each cell got its present value
-        self._claimed = np.zeros(total // 16, np.int32)  # since when it is being written
+        self._changed = np.zeros(total // WIDEST, np.int32)  # when each cell got its present value
+        self._claimed = np.zeros(total // WIDEST, np.int32)  # since when it is being written
         self._reserved: set[int] = set()  # times of claims that are not copies
         self._reading: dict[int, Access] = {}  # asynchronous reads, by the time they began
 
@@ -88,6 +108,7 @@ class SharedMemory:
         return self.peek(access)
 
     def note_read(self, access: Access) -> None:
+        """Check and record a read, even of reserved bytes."""
         self._check_read(access)
         self._record(self.reads, access)
 
@@ -96,8 +117,8 @@ class SharedMemory:
     ) -> None:
         self._check_claims(access, "writes")
         if atomic:
-            self._check_readers(access, "writes")
-            self._check(self.writes, access, "writes", "written")
+            self._check_readers(access)
+            self._check(self.writes, access, "writes", _WRITTEN)
             self.poke(access, rows, undefined)
         else:
             self._write(access, rows, undefined)
@@ -120,10 +141,9 @@ class SharedMemory:
 
     def begin_write(self, access: Access, rows: Array) -> int:
         """Give a ticket for `finish_write`."""
-        if some(self._cells(self._claimed, access)):  # two copies of one value are no race
-            self._check_claims(
-                access.select(some_along(self._differs(access, rows, None))), "writes"
-            )
+        if some(access.entries(self._claimed, self.granule)):  # two copies of one value are no race
+            changing = some_along(self._differs(access, rows, None))
+            self._check_claims(access.select(changing), "writes")
         self._write(access, rows, None)
         self._fill(self._claimed, access, self._tick(self.site()))
         return self.clocks.now
@@ -141,18 +161,18 @@ class SharedMemory:
 
     def unreserve(self, access: Access) -> None:
         self._fill(self._claimed, access, 0)
-        self._check_readers(access, "writes")
-        self._check(self.writes, access, "writes", "written")
+        self._check_readers(access)
+        self._check(self.writes, access, "writes", _WRITTEN)
         self._record(self.writes, access)
 
-    def race(self, access: Access, row: int, does: str, time: int, why: str) -> KernelFault:
+    def race(self, access: Access, row: int, does: str, time: int, hazard: Hazard) -> KernelFault:
         """The fault for a row of `access`, given what the instruction at `time` did to it."""
         offset, other = access.chunks[row] * access.size % self.stride, self._sites[time]
         thread = self.geometry.describe(access.threads[row])
-        did, _, advice = why.partition(". ")
         return KernelFault(
-            f"shared-memory race: {thread} {does} byte {offset}, {did} at {other.location}",
-            f"{advice} The other instruction is at {other}",
+            f"shared-memory race: {thread} {does} byte {offset}, "
+            f"{hazard.state} at {other.location}",
+            f"{hazard.advice} The other instruction is at {other}",
         )
 
     def _tick(self, site: Site) -> int:
@@ -170,9 +190,6 @@ class SharedMemory:
         if self.on_write and access.agents is None:
             self.on_write(access)
 
-    def _cells(self, table: Array, access: Access) -> Array:
-        return table.reshape(-1, access.size // self.granule).take(access.chunks, axis=0)
-
     def _fill(self, table: Array, access: Access, time: int) -> None:
         table.reshape(-1, access.size // self.granule)[access.chunks] = time
 
@@ -188,57 +205,52 @@ class SharedMemory:
         return differs
 
     def _write(self, access: Access, rows: Array, undefined: Array | None) -> None:
-        self._check_readers(access, "writes")
-        self._check(self.atomics, access, "writes", "accessed atomically")
+        """Writes of one value are no race, so only the bytes that change are checked."""
+        self._check_readers(access)
+        self._check(self.atomics, access, "writes", _ATOMIC)
         if found := self.writes.conflicts(access):
             differs = self._differs(access, rows, undefined).reshape(-1, self.granule).any(axis=1)
-            self._refuse(found.cells, found.unordered * differs, "writes", "written")
+            self._refuse(found.cells, found.unordered * differs, "writes", _WRITTEN)
             self._changed[found.cells.chunks[found.unordered == 0]] = self.clocks.now + 1
         else:
             self._fill(self._changed, access, self.clocks.now + 1)
         self.poke(access, rows, undefined)
         if some(lost := self._differs(access, rows, undefined)):
-            time = self._tick(self.site())
-            why = "given another value by another thread. Only one of the two values can stay."
-            raise self.race(access, first(lost), "writes", time, why)
+            raise self.race(access, first(lost), "writes", self._tick(self.site()), _CONTESTED)
 
     def _check_read(self, access: Access) -> None:
-        self._check(self.atomics, access, "reads", "accessed atomically")
+        self._check(self.atomics, access, "reads", _ATOMIC)
         self._check_written(access)
 
     def _check_written(self, access: Access) -> None:
         if found := self.writes.conflicts(access):
             # Of several writes of one value, the reader need know only one.
             unaware = found.ordered < self._changed[found.cells.chunks]
-            self._refuse(found.cells, found.unordered * unaware, "reads", "written")
+            self._refuse(found.cells, found.unordered * unaware, "reads", _WRITTEN)
 
-    def _check(self, history: History, access: Access, does: str, did: str) -> None:
+    def _check(self, history: History, access: Access, does: str, hazard: Hazard) -> None:
         if found := history.conflicts(access):
-            self._refuse(found.cells, found.unordered, does, did)
+            self._refuse(found.cells, found.unordered, does, hazard)
 
-    def _refuse(self, cells: Access, times: Array, does: str, did: str) -> None:
+    def _refuse(self, cells: Access, times: Array, does: str, hazard: Hazard) -> None:
         if some(times):
             row = first(times)
-            why = f"{did} by another thread. {_NEEDS_BARRIER}"
-            raise self.race(cells, row, does, int(times[row]), why)
+            raise self.race(cells, row, does, int(times[row]), hazard)
 
     def _check_claims(self, access: Access, does: str) -> None:
-        times = self._cells(self._claimed, access)
+        times = access.entries(self._claimed, self.granule)
         if some(times):
             row = first(times)
             time = int(times[row].max())
-            why = f"still being written by the asynchronous copy. {_NEEDS_WAIT}"
-            if time in self._reserved:
-                why = "part of the barrier object made. Invalidate that object first."
-            raise self.race(access, row, does, time, why)
+            hazard = _RESERVED if time in self._reserved else _BEING_WRITTEN
+            raise self.race(access, row, does, time, hazard)
 
-    def _check_readers(self, access: Access, does: str) -> None:
-        self._check(self.reads, access, does, "read")
+    def _check_readers(self, access: Access) -> None:
+        """Before a write."""
+        self._check(self.reads, access, "writes", _READ)
         if self._reading:
-            since = np.zeros(len(self.data) // 16, np.int32)
+            since = np.zeros(len(self.data) // WIDEST, np.int32)
             for time, reading in self._reading.items():
-                since[reading.chunks * reading.size // 16] = time
-            times = since[access.chunks * access.size // 16]
-            if some(times):
-                why = f"still being read by the asynchronous operation. {_NEEDS_WAIT}"
-                raise self.race(access, first(times), does, int(times[first(times)]), why)
+                since[reading.chunks * reading.size // WIDEST] = time
+            times = since[access.chunks * access.size // WIDEST]
+            self._refuse(access, times, "writes", _BEING_READ)

@@ -70,7 +70,7 @@ class TensorMap:
             raise ValueError(f"a tensor map's dtype is one of {', '.join(DATA_TYPES)}: {self}")
         rank, unit = len(self.dims), 32 if self.interleave == 32 else 16
         lengths = {len(self.strides) + 1, len(self.box), len(self.steps)}
-        inner = sum(self.box[:1]) * self.itemsize
+        inner = self.box[0] * self.itemsize if self.box else 0
         rules = {
             "have rank 1 to 5": 1 <= rank <= 5,
             "have a box size and element stride for each dimension, and one stride fewer": (

@@ -16,6 +16,7 @@ from blockdsl.sim.amdgpu.decoder import INSTRUCTIONS, Call, Decoder, Value, intr
 from blockdsl.sim.amdgpu.syntax import BOOL, LDS, Cursor, Module, Scalar, unquote
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Lanes
+from blockdsl.sim.memory import round_up
 from blockdsl.sim.program import Site, postorder
 
 _TARGET = re.compile(r'label (%"[^"]*"|%[-\w.$]+)')
@@ -74,7 +75,7 @@ class KernelDecoder(Decoder):
             cursor = Cursor(definition)
             name = cursor.take()
             cursor.flags()
-            end += -end % int(cursor.after("align") or 1)
+            end = round_up(end, int(cursor.after("align") or 1))
             self.values[name] = Value((pointer,), (self.constant(pointer, end),))
             end += cursor.strides()[0]
         return end
@@ -114,6 +115,7 @@ class KernelDecoder(Decoder):
                 self.values[name] = value
 
     def _connect(self, label: str, phi: Value, cursor: Cursor) -> None:
+        """Add a phi's copies to the edges into its block, now that all values are defined."""
         self.may_part()
         incoming = {}
         while cursor.accept("["):
@@ -152,8 +154,7 @@ class KernelDecoder(Decoder):
         slot, pc = condition.slots[0], len(self.program.steps)
 
         def step(batch: Batch, lanes: Lanes) -> bool:
-            chosen = batch.registers.defined(slot, lanes, "a branch's condition")
-            return batch.branch(chosen, pc + 1, pc + 2, lanes)
+            return batch.branch(slot, pc + 1, pc + 2, lanes)
 
         self.program.jumps[self.emit(step)] = (pc + 1, pc + 2)
 

@@ -108,13 +108,9 @@ class Decoder:
             self.plan.transient.difference_update(operand.slots)
 
     def emit(self, step: Step) -> int:
-        """Add a step and give its number."""
+        """Add a step and give its number. Only an instruction's first step counts as one."""
         sites = self.program.sites
-        if sites and sites[-1] is self.site:
-            self.program.unseen.add(len(sites))
-        self.program.steps.append(step)
-        sites.append(self.site)
-        return len(sites) - 1
+        return self.program.add(step, self.site, seen=not sites or sites[-1] is not self.site)
 
     def typed(self, cursor: Cursor) -> Value:
         return self.operand(cursor, cursor.type())

@@ -22,7 +22,7 @@ from blockdsl.errors import KernelFault
 from blockdsl.sim import floats
 from blockdsl.sim.amdgpu.chips import CDNA, RDNA, Chip
 from blockdsl.sim.amdgpu.decoder import Call, Decoder, Value, intrinsic
-from blockdsl.sim.amdgpu.reals import float8
+from blockdsl.sim.amdgpu.float8 import float8
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import UNSIGNED, Array, Lanes, first, some
 from blockdsl.sim.registers import all_bits
@@ -54,7 +54,7 @@ def _operand(value: Value, kind: str, chip: Chip) -> _Operand:
     if kind in ("fp8", "bf8"):
         return _Operand(value, 1, float8(kind, chip).decode)
     if kind == "xf32":
-        return _Operand(value, 4, lambda bits: floats.F32.decode(bits >> 13 << 13))
+        return _Operand(value, 4, floats.decode_tf32)
     format = _FORMATS[kind]
     if chip.generation == "cdna2" and format.size == 2:  # its matrix cores have no subnormals
         return _Operand(value, 2, lambda bits: format.decode(format.flush(bits)))
@@ -100,9 +100,8 @@ def _multiply(decoder: Decoder, a: _Operand, b: _Operand, c: Value, size: int, d
         held = sum(element.bits for element in operand.value.type) // (8 * operand.size)
         if held * (1 if replicated else groups) != depth or len(c.type) * wave != size * size:
             raise KernelFault(f"the operands do not have the sizes that {chip.name} takes")
-    places = (
-        _rows(chip, size, len(c.type), scalar.bits == 64) * size + np.arange(wave)[:, None] % size
-    )
+    is_double = scalar.bits == 64
+    places = _rows(chip, size, len(c.type), is_double) * size + np.arange(wave)[:, None] % size
     result = decoder.fresh(c.type)
     decoder.may_part(a.value, b.value, c, result)
 
@@ -110,9 +109,9 @@ def _multiply(decoder: Decoder, a: _Operand, b: _Operand, c: Value, size: int, d
         """Each wave's (size, depth) values, and which of those rows have undefined bits."""
         bits, undefined = batch.registers.read_columns(operand.value.slots)
         parts = bits.view(UNSIGNED[operand.size]).reshape(len(bits) // wave, groups, size, -1)
-        bad: Any = (
-            None if undefined is None else undefined.reshape(*parts.shape[:3], -1).any((1, 3))
-        )
+        bad = None
+        if undefined is not None:
+            bad = np.asarray(undefined.reshape(*parts.shape[:3], -1).any(axis=(1, 3)))
         if replicated:
             differs: Any = (parts != parts[:, :1]).any(axis=3)
             differs = (differs if bad is None else differs & ~bad[:, None]).ravel() & lanes.mask

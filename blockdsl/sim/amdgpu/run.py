@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
 from collections.abc import Sequence
@@ -13,10 +12,10 @@ import numpy as np
 from blockdsl.sim.amdgpu.chips import CHIPS, Chip
 from blockdsl.sim.amdgpu.control import KernelDecoder
 from blockdsl.sim.amdgpu.syntax import Module
-from blockdsl.sim.arguments import Pointer, parameter_bytes, pointer_to, three_axes
+from blockdsl.sim.arguments import Pointer, named_pointer, parameter_bytes, three_axes
 from blockdsl.sim.batch import Batch, Kernel
 from blockdsl.sim.counters import Counters
-from blockdsl.sim.lanes import Array, Geometry, Triple
+from blockdsl.sim.lanes import Array, Triple
 from blockdsl.sim.launch import launch
 from blockdsl.sim.memory import GlobalMemory
 
@@ -50,21 +49,17 @@ def run_amdgpu(
     _check_launch(decoded, blocks, shape, lds_bytes)
     values, origins = _bind(decoded, args)
     memory = GlobalMemory(list(origins.values()), checked, races)
-    counters = Counters(decoded.program, chip.wave_size)
     kernel = Kernel(decoded.program, decoded.plan, chip.wave_size, 0, lds_bytes, 0)
 
-    def start(geometry: Geometry) -> Batch:
-        batch = Batch(kernel, geometry, memory, counters)
+    def prepare(batch: Batch) -> None:
         registers = batch.registers
-        inputs = {slot: compute(geometry) for slot, compute in decoded.inputs.items()}
+        inputs = {slot: compute(batch.geometry) for slot, compute in decoded.inputs.items()}
         for slot, value in (values | inputs).items():
             registers.values[slot] = value.astype(registers.values[slot].dtype)
             registers.undefined[slot] = None
         registers.origins.update(origins)
-        return batch
 
-    launch(kernel, blocks, shape, start)
-    return counters
+    return launch(kernel, blocks, shape, memory, prepare)
 
 
 @lru_cache(maxsize=64)
@@ -95,9 +90,8 @@ def _bind(
     values, origins = {}, {}
     for (name, param), arg in zip(decoded.params.items(), args):
         (scalar,), (slot,) = param
-        arg = pointer_to(arg) if isinstance(arg, np.ndarray) else arg
-        if isinstance(arg, Pointer):
-            origins[slot] = dataclasses.replace(arg, name=arg.name or name)
+        if pointer := named_pointer(arg, name):
+            origins[slot] = arg = pointer
         size, is_float = scalar.dtype.itemsize, scalar.kind == "float"
         data = parameter_bytes(arg, size, is_float, f"parameter {name}")
         values[slot] = np.frombuffer(data, f"u{size}")

@@ -15,6 +15,7 @@ import numpy as np
 
 from blockdsl.errors import KernelFault, Location
 from blockdsl.sim import floats
+from blockdsl.sim.lanes import UNSIGNED
 from blockdsl.sim.program import Site
 
 GLOBAL, LDS, CONSTANT, RESOURCE = 1, 3, 4, 8  # address spaces
@@ -36,7 +37,9 @@ class Scalar(NamedTuple):
 def _holder(bits: int) -> np.dtype[Any]:
     if bits > 64:
         return np.dtype(object)
-    return np.dtype(bool if bits == 1 else f"u{max(1, 1 << (bits - 1).bit_length() >> 3)}")
+    if bits == 1:
+        return np.dtype(bool)
+    return next(dtype for size, dtype in UNSIGNED.items() if 8 * size >= bits)
 
 
 Type = tuple[Scalar, ...]
@@ -100,8 +103,9 @@ class Cursor:
     def skip_word(self) -> str:
         """Pass a keyword, with its number or its arguments in brackets."""
         word = self.take()
-        self.at += word == "align"
-        depth = self.accept("(") + 0
+        if word == "align":
+            self.take()
+        depth = int(self.accept("("))
         while depth:
             depth += {"(": 1, ")": -1}.get(self.take(), 0)
         return word
@@ -118,8 +122,11 @@ class Cursor:
         if token in _NAMED:
             return _NAMED[token]
         if token == "ptr":
-            space = int(self.tokens[self.at + 2]) if self.peek() == "addrspace" else 0
-            self.at += 4 * (self.peek() == "addrspace")
+            space = 0
+            if self.accept("addrspace"):
+                self.expect("(")
+                space = int(self.take())
+                self.expect(")")
             if space == RESOURCE:  # as far as raw buffers go, an address and a size
                 return Scalar("pointer", 64, GLOBAL), I64
             return (Scalar("pointer", 32 if space == LDS else 64, space),)

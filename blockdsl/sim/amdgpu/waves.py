@@ -1,4 +1,4 @@
-"""Who a thread is, and the instructions that move values between the lanes of a wave.
+"""The instructions that move values between the lanes of a wave.
 
 All the wave's threads must come to such an instruction together. What is read from a lane that has
 exited, or that never existed, is undefined.
@@ -18,23 +18,10 @@ from blockdsl.sim.amdgpu.decoder import Call, Decoder, Value, intrinsic
 from blockdsl.sim.amdgpu.syntax import Scalar
 from blockdsl.sim.amdgpu.vectors import reinterpret
 from blockdsl.sim.batch import Batch
-from blockdsl.sim.lanes import Array, Geometry, Lanes, coordinates, first, some
+from blockdsl.sim.lanes import Array, Lanes, first, some
 from blockdsl.sim.registers import all_bits, no_bits
 
 ROW = 16  # lanes
-
-
-@intrinsic("amdgcn.workitem.id", "amdgcn.workgroup.id", "amdgcn.wave.id")
-def identity(decoder: Decoder, call: Call) -> Value:
-    def compute(geometry: Geometry) -> Array:
-        if "wave" in call.name:
-            return geometry.warp
-        axis = "xyz".index(call.name[-1])
-        if "workitem" in call.name:
-            return coordinates(geometry.thread, geometry.shape)[axis]
-        return coordinates(geometry.block + geometry.programs.start, geometry.grid)[axis]
-
-    return decoder.input(call.type, compute)
 
 
 def _move(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from blockdsl.errors import KernelFault
+from blockdsl.sim import accesses
 from blockdsl.sim.batch import Batch, Unit
 from blockdsl.sim.lanes import Array, Lanes, some
 from blockdsl.sim.ordering import Knowledge, merge
@@ -55,6 +57,15 @@ class Operand(NamedTuple):
     def size(self) -> int:
         return self.type.size * self.length
 
+    def requests(self, batch: Batch, active: Lanes) -> Iterator[tuple[Lanes, accesses.Request]]:
+        """One for each memory that is reached. Its ordering takes effect once it has been made."""
+        slot, ordered = self.address.slot, self.order is not None
+        for memory, lanes, addresses in by_memory(batch, active, self.address, self.memory):
+            yield lanes, accesses.Request(memory, addresses, self.size, lanes.index, slot, ordered)
+            if memory == "shared" and self.order in ("acquire", "release", "acq_rel"):
+                acquires, releases = self.order != "release", self.order != "acquire"
+                batch.unit(Flags).synchronise(lanes, acquires, releases)
+
 
 def memory_operand(instruction: Instruction, text: str) -> Operand:
     instruction.ignore("L1::", "L2::")
@@ -70,11 +81,6 @@ def memory_operand(instruction: Instruction, text: str) -> Operand:
 def use_flags(batch: Batch) -> Flags:
     """Called at the start of each batch of a kernel that could have such flags."""
     return batch.unit(Flags)
-
-
-def note_ordered(batch: Batch, lanes: Lanes, order: str | None) -> None:
-    if order in ("acquire", "release", "acq_rel"):
-        batch.unit(Flags).synchronise(lanes, order != "release", order != "acquire")
 
 
 def write_rows(
@@ -111,27 +117,15 @@ def read_rows(
 def _load(instruction: Instruction) -> Step:
     results, source, _cache_policy = instruction.operands(2, 3)
     operand = memory_operand(instruction, source)
-    (memory, address, type, count, order), size = operand, operand.size
-    slots = instruction.targets(results, type, count, wider=True)
-    if memory == "global" and address.variable and address.variable.space == "param":
+    slots = instruction.targets(results, operand.type, operand.length, wider=True)
+    variable = operand.address.variable
+    if operand.memory == "global" and variable and variable.space == "param":
         return _load_parameter(instruction, operand, slots)
 
     def step(batch: Batch, active: Lanes) -> None:
-        batch.polled |= order is not None
-        for where, lanes, addresses in by_memory(batch, active, address, memory):
-            threads, undefined = lanes.index, None
-            if where == "global":
-                window = batch.global_access(
-                    "load", addresses, size, threads, address.slot, bool(order)
-                )
-                rows = window.read()
-            elif where == "local":
-                rows, undefined = batch.private.load(addresses, size, threads)
-            else:
-                access = batch.shared_access("load", addresses, size, threads)
-                rows, undefined = batch.shared.load(access, atomic=order is not None)
-                note_ordered(batch, lanes, order)
-            write_rows(batch, lanes, slots, type, rows, undefined)
+        batch.polled |= operand.order is not None
+        for lanes, request in operand.requests(batch, active):
+            write_rows(batch, lanes, slots, operand.type, *accesses.load(batch, request))
 
     return step
 
@@ -158,23 +152,10 @@ def _load_parameter(instruction: Instruction, operand: Operand, slots: list[int]
 def _store(instruction: Instruction) -> Step:
     target, values, _cache_policy = instruction.operands(2, 3)
     operand = memory_operand(instruction, target)
-    (memory, address, type, count, order), size = operand, operand.size
-    slots = instruction.sources(values, type, count, wider=True)
+    slots = instruction.sources(values, operand.type, operand.length, wider=True)
 
     def step(batch: Batch, active: Lanes) -> None:
-        for where, lanes, addresses in by_memory(batch, active, address, memory):
-            threads, (rows, undefined) = lanes.index, read_rows(batch, lanes, slots, type)
-            if where == "global":
-                window = batch.global_access(
-                    "store", addresses, size, threads, address.slot, bool(order)
-                )
-                batch.registers.refuse_undefined(undefined, threads, "the value stored")
-                window.write(rows)
-            elif where == "local":
-                batch.private.store(addresses, rows, undefined, threads)
-            else:
-                access = batch.shared_access("store", addresses, size, threads)
-                batch.shared.store(access, rows, undefined, atomic=order is not None)
-                note_ordered(batch, lanes, order)
+        for lanes, request in operand.requests(batch, active):
+            accesses.store(batch, request, *read_rows(batch, lanes, slots, operand.type))
 
     return step

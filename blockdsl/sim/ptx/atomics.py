@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from blockdsl.errors import KernelFault
+from blockdsl.sim import accesses
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.floats import F32
-from blockdsl.sim.lanes import Array, Lanes, some
-from blockdsl.sim.memory import apply_in_order
+from blockdsl.sim.lanes import Lanes
 from blockdsl.sim.program import Step
-from blockdsl.sim.ptx.access import memory_operand, note_ordered, read_rows, write_rows
+from blockdsl.sim.ptx.access import memory_operand, read_rows, write_rows
 from blockdsl.sim.ptx.datatypes import Type
 from blockdsl.sim.ptx.elementwise import Compute, pick
 from blockdsl.sim.ptx.floating import extreme, flushing, rounded
 from blockdsl.sim.ptx.instruction import Instruction, Modifiers, decodes
-from blockdsl.sim.ptx.spaces import by_memory
+from blockdsl.sim.ptx.integer import REDUCTIONS
 
 UPDATES: dict[str, Compute] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCTIONS,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
@@ -31,26 +25,18 @@ UPDATES: dict[str, Compute] = {
 }
 
 
-def update_function(modifiers: Modifiers, name: str, type: Type, in_global: bool) -> Compute:
-    """From rows of bytes in memory, and the operands' rows, to the rows that replace them."""
+def update_function(modifiers: Modifiers, name: str, type: Type, memory: str) -> accesses.Update:
+    """One of `UPDATES`, on elements of `type` in "global" or "shared" memory."""
     function, view, format = UPDATES[name], type.view, type.format
     if format and name == "add":
         function, view = rounded("add", format, "rn"), format.bits
-        if format is F32 and in_global:  # only there does the hardware flush subnormals
+        if format is F32 and memory == "global":  # only there does the hardware flush subnormals
             function = flushing(format, function)
     elif format and format.size == 2 and name in ("min", "max"):
         function, view = extreme(name, format), format.bits
     elif format:
         raise modifiers.unknown(f"it does not take .{type.name}")
-    return lambda *rows: function(*[row.view(view) for row in rows]).view(np.uint8)
-
-
-def apply_updates(
-    update: Compute, addresses: Array, current: Array, operands: list[Array]
-) -> tuple[Array, Array]:
-    return apply_in_order(
-        addresses, current, lambda old, rows: update(old, *[values[rows] for values in operands])
-    )
+    return accesses.on_bytes(function, view)
 
 
 @decodes("atom", "red")
@@ -59,37 +45,22 @@ def _atomic(instruction: Instruction) -> Step:
     instruction.flag("noftz")
     count = 2 + returns + (name == "cas")
     texts = instruction.operands(count, count + 1)[:count]  # the last is a cache policy
-    operand = memory_operand(instruction, texts[returns])
-    (memory, address, type, length, order), size = operand, operand.size
-    sources = [instruction.sources(text, type, length) for text in texts[returns + 1 :]]
-    results = instruction.targets(texts[0], type, length) if returns else []
-    in_global, in_shared = (update_function(instruction, name, type, g) for g in (True, False))
+    result = texts.pop(0) if returns else None
+    operand = memory_operand(instruction, texts[0])
+    type, length = operand.type, operand.length
+    sources = [instruction.sources(text, type, length) for text in texts[1:]]
+    targets = instruction.targets(result, type, length) if result else []
+    in_global, in_shared = (
+        update_function(instruction, name, type, memory) for memory in ("global", "shared")
+    )
 
     def step(batch: Batch, active: Lanes) -> None:
         batch.polled |= returns
-        for where, lanes, addresses in by_memory(batch, active, address, memory):
-            threads, operands, unknown = lanes.index, [], None
-            for slots in sources:
-                rows, undefined = read_rows(batch, lanes, slots, type)
-                batch.registers.refuse_undefined(undefined, threads, "an atomic's operand")
-                operands.append(rows)
-            if where == "global":
-                window = batch.global_access("atomic", addresses, size, threads, address.slot)
-                current = window.read()
-                seen, final = apply_updates(in_global, addresses, current, operands)
-                if some(final != current):  # a failed attempt at a lock changes nothing
-                    window.write(final)
-            elif where == "shared":
-                access = batch.shared_access("atomic", addresses, size, threads)
-                current, unknown = batch.shared.load(access, atomic=True)
-                seen, final = apply_updates(in_shared, access.chunks, current, operands)
-                if unknown is not None:
-                    unknown = unknown.any(axis=1, keepdims=True).repeat(size, 1) * np.uint8(0xFF)
-                batch.shared.store(access, final, None if name == "exch" else unknown, atomic=True)
-                note_ordered(batch, lanes, order)
-            else:
-                raise KernelFault("an atomic cannot work on local memory")
+        for lanes, request in operand.requests(batch, active):
+            update = in_global if request.memory == "global" else in_shared
+            values = [read_rows(batch, lanes, slots, type) for slots in sources]
+            seen = accesses.atomic(batch, request, update, values, overwrites=name == "exch")
             if returns:
-                write_rows(batch, lanes, results, type, seen, unknown)
+                write_rows(batch, lanes, targets, type, *seen)
 
     return step

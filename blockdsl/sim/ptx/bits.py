@@ -206,10 +206,8 @@ def _insert(modifiers: Modifiers) -> Operation:
 
 @operation("bmsk")
 def _bit_mask(modifiers: Modifiers) -> Operation:
-    type, keep = (
-        modifiers.type("b32"),
-        31 if modifiers.need("clamp", "wrap") == "wrap" else 2**32 - 1,
-    )
+    type = modifiers.type("b32")
+    keep = 31 if modifiers.need("clamp", "wrap") == "wrap" else 0xFFFFFFFF
     return Operation(type, (U32, U32), lambda a, b: _low_ones(b & keep, type) << (a & keep))
 
 
@@ -243,7 +241,7 @@ def _permute(modifiers: Modifiers) -> Operation:
     return moving(type, (type, type, type), compute, 2)
 
 
-def count_bits(a: Array) -> Array:
+def _count_bits(a: Array) -> Array:
     counts: Array = _BIT_COUNTS[a.view(np.uint8)].reshape(len(a), -1).sum(axis=1, dtype=np.uint32)
     return counts
 
@@ -251,14 +249,14 @@ def count_bits(a: Array) -> Array:
 def _bit_length(a: Array) -> Array:
     for step in (1, 2, 4, 8, 16, 32):
         a = a | a >> step
-    return count_bits(a)
+    return _count_bits(a)
 
 
 @operation("popc", "clz")
 def _count(modifiers: Modifiers) -> Operation:
     type = modifiers.type("b32 b64")
     if modifiers.name == "popc":
-        return Operation(U32, (type,), count_bits)
+        return Operation(U32, (type,), _count_bits)
     return Operation(U32, (type,), lambda a: 8 * type.size - _bit_length(a))
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Lanes
+from blockdsl.sim.memory import round_up
 from blockdsl.sim.program import Program, Site, Step
 from blockdsl.sim.ptx.datatypes import PRED, U64, Type
 from blockdsl.sim.ptx.instruction import DECODERS, Entry, Instruction, Label, Modifiers
@@ -41,6 +42,8 @@ class Use(NamedTuple):
 
 
 class Frame:
+    """One inlined copy of a function: its registers, labels and local memory."""
+
     def __init__(self, builder: Builder, function: Function, caller: Frame | None) -> None:
         self.builder = builder
         self.function = function
@@ -81,7 +84,7 @@ class Frame:
     def local_offset(self, name: str, scope: Scope) -> int:
         owner, variable = self.variable(name, scope)
         if (owner, name) not in self.offsets:
-            self.offsets[owner, name] = start = _align(self.builder.local_bytes, variable.align)
+            self.offsets[owner, name] = start = round_up(self.builder.local_bytes, variable.align)
             self.builder.local_bytes = start + variable.size
         return self.offsets[owner, name]
 
@@ -92,13 +95,13 @@ class Frame:
             return builder.constant(self.local_offset(name, scope) + offset, type)
         if variable.space in ("param", "const"):
             if variable not in builder.bank_offsets:
-                builder.bank_offsets[variable] = _align(builder.bank_bytes, variable.align)
+                builder.bank_offsets[variable] = round_up(builder.bank_bytes, variable.align)
                 builder.bank_bytes = builder.bank_offsets[variable] + variable.size
             return builder.constant(builder.bank_offsets[variable] + offset, type)
         if variable.space == "global" or not variable.size:  # dynamic shared follows all the static
             return builder.input(Input(variable, offset, type, True))
         if (owner, name) not in builder.shared_offsets:
-            start = _align(builder.static_bytes, variable.align)
+            start = round_up(builder.static_bytes, variable.align)
             builder.shared_offsets[owner, name] = start
             builder.static_bytes = start + variable.size
         return builder.constant(SHARED_BASE + builder.shared_offsets[owner, name] + offset, type)
@@ -138,7 +141,7 @@ class Builder:
     @property
     def dynamic_offset(self) -> int:
         aligns = [i.variable.align for i in self.inputs if i.variable.space == "shared"]
-        return _align(self.static_bytes, max(aligns, default=1))
+        return round_up(self.static_bytes, max(aligns, default=1))
 
     def temporary(self, type: Type) -> int:
         return self.plan.add(type.bits)
@@ -158,15 +161,8 @@ class Builder:
     def special(self, name: str, type: Type) -> int:
         return self.specials.setdefault((name, type), self.named((name, type), type, 0))
 
-    def add(self, step: Step, site: Site, seen: bool = True) -> None:
-        if not seen:
-            self.program.unseen.add(len(self.program.steps))
-        self.program.steps.append(step)
-        self.program.sites.append(site)
-
     def add_jump(self, step: Step, site: Site, *labels: Label, seen: bool = True) -> None:
-        self._jumps[len(self.program.steps)] = labels
-        self.add(step, site, seen)
+        self._jumps[self.program.add(step, site, seen)] = labels
 
     def add_exit(self, site: Site) -> None:
         self.add_jump(lambda batch, lanes: batch.exit(lanes), site)
@@ -176,8 +172,7 @@ class Builder:
 
     def add_branch(self, slot: int, true: Label, false: Label, site: Site, seen: bool) -> None:
         def step(batch: Batch, lanes: Lanes) -> bool:
-            condition = batch.registers.defined(slot, lanes, "a branch's condition")
-            return batch.branch(condition, true.pc, false.pc, lanes)
+            return batch.branch(slot, true.pc, false.pc, lanes)
 
         self.add_jump(step, site, true, false, seen=seen)
 
@@ -229,9 +224,9 @@ class Builder:
                 step = _in_turn(instruction.earlier, step)
             if guard is not None:
                 step = _guarded(step, guard, negated, instruction)
+            pc = self.program.add(step, site)
             if schedules:
-                self._pauses.add(len(self.program.steps))
-            self.add(step, site)
+                self._pauses.add(pc)
         if skip:
             self.place(skip, site)
 
@@ -273,6 +268,7 @@ def _in_turn(earlier: list[Step], last: Step) -> Step:
 
 
 def _guarded(inner: Step, guard: int, negated: bool, instruction: Instruction) -> Step:
+    """Where the guard is undefined, so are the results; an instruction with effects faults."""
     has_effects = "[" in instruction.statement.site.text or not instruction.writes
     writes = instruction.writes
 
@@ -289,7 +285,3 @@ def _guarded(inner: Step, guard: int, negated: bool, instruction: Instruction) -
                 registers.write(slot, value, smear([unknown], value.dtype), unsure)
 
     return step
-
-
-def _align(offset: int, alignment: int) -> int:
-    return -(-offset // alignment) * alignment

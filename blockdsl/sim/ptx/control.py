@@ -83,8 +83,8 @@ def _arrival(instruction: Instruction, number: str, count: str, wait: bool, alig
             values.append(int(operand[0 if len(operand) == 1 else chosen.index[0]]))
             if len(operand) > 1:
                 chosen = chosen.where(operand == values[-1]) or chosen
-        number, count = [*values, None][:2]
-        if number is None or number >= BARRIERS or count == 0 or (count or 0) % WARP_SIZE:
+        number, count = values[0], values[1] if len(values) > 1 else None
+        if number >= BARRIERS or count == 0 or (count or 0) % WARP_SIZE:
             raise KernelFault(f"there is no barrier {number} for {count or 'all'} threads")
         if chosen is not lanes:
             batch.repeat(Lanes(lanes.mask & ~chosen.mask))
@@ -99,9 +99,9 @@ def _reducing_barrier(instruction: Instruction, aligned: bool) -> Step:
     """The threads that a barrier releases run its second step together."""
     how, type = instruction.need("popc", "and", "or"), instruction.type("u32 pred")
     result, number, *rest = instruction.operands(3, 4)
-    count, condition = rest if rest[1] else rest[::-1]
+    count, condition = rest if rest[1] else ("", rest[0])
     arrive = _arrival(instruction, number, count, True, aligned)
-    instruction.builder.add(arrive, instruction.statement.site, seen=False)
+    instruction.builder.program.add(arrive, instruction.statement.site, seen=False)
     source, target = instruction.source(condition, PRED), instruction.target(result, type)
 
     def step(batch: Batch, lanes: Lanes) -> None:

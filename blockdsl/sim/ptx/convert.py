@@ -93,16 +93,15 @@ def _reading(source: Type, flushes: bool) -> Compute:
 
 def _float_to_integer(modifiers: Modifiers, result: Type, source: Type) -> Compute:
     """Always saturates. NaN gives 0, or only the top bit if either type has 64 bits."""
-    whole, limits = floats.ROUNDINGS[modifiers.need(*_TO_WHOLE)[:2]], np.iinfo(result.view)
+    mode, width = modifiers.need(*_TO_WHOLE).removesuffix("i"), 8 * result.size
     read = _reading(source, modifiers.flag("ftz"))
     modifiers.flag("sat")
-    top_bit = np.array([1 << limits.bits - 1], result.bits).view(result.view)
+    top_bit = np.array([1 << width - 1], result.bits).view(result.view)
     from_nan = top_bit * (8 in (result.size, source.size))
 
     def convert(bits: Array) -> Array:
-        value = whole(read(bits))
-        inside = np.maximum(value, limits.min).astype(result.view)
-        inside = np.where(value >= limits.max + 1.0, result.view.type(limits.max), inside)
+        value = floats.ROUNDINGS[mode](read(bits))
+        inside = floats.to_integer(value, width, result.signed)[0].astype(result.view)
         return np.where(value != value, from_nan, inside)
 
     return convert
@@ -120,7 +119,7 @@ def _to_float(modifiers: Modifiers, result: Type, source: Type) -> Compute:
     def convert(bits: Array) -> Array:
         nearest, rest = (read(bits), None) if read else floats.from_integer(bits)
         if whole:
-            nearest = floats.ROUNDINGS[whole[:2]](nearest)
+            nearest = floats.ROUNDINGS[whole.removesuffix("i")](nearest)
         encoded = format.encode(nearest, rest, mode, finite)
         if flushes and format is floats.F32:
             encoded = format.flush(encoded)

@@ -70,13 +70,11 @@ def _copy(instruction: Instruction) -> Step:
         if some(lengths > size):
             raise KernelFault(f"a copy of {size} bytes cannot read {lengths.max()}")
         reading = lanes.where(lanes.spread(lengths != 0))
-        fetch = _fetcher(batch, lengths, size, lanes.index, source.slot, resolve_in(batch, reading))
+        starts = resolve(batch, reading, source, "global") if reading else np.zeros(0, np.int64)
+        fetch = _fetcher(batch, lengths, size, lanes.index, source.slot, starts)
         addresses = resolve(batch, lanes, target, "shared")
         copy = Incoming(batch, batch.shared_access("copy", addresses, size, lanes.index), fetch)
         batch.unit(Copies).groups.add(batch.site(), lanes.index, copy.land)
-
-    def resolve_in(batch: Batch, lanes: Lanes | None) -> Array:
-        return resolve(batch, lanes, source, "global") if lanes else np.zeros(0, np.int64)
 
     return step
 
@@ -89,10 +87,8 @@ def _fetcher(
     if not len(addresses):
         return lambda: np.zeros((len(lengths), size), np.uint8)
     if not some(lengths[reading] != size):
-        window, where = (
-            batch.global_access("load", addresses, size, threads[reading], slot),
-            reading,
-        )
+        where = reading
+        window = batch.global_access("load", addresses, size, threads[reading], slot)
     else:  # byte by byte, since the rest of a short copy may be out of bounds
         check_alignment(addresses, size, threads[reading], batch.geometry, "global load")
         batch.counters.note_access(batch.pc, "global load", addresses, size, threads[reading])

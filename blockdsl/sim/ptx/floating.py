@@ -200,7 +200,7 @@ def _copy_sign(modifiers: Modifiers) -> Operation:
 
 
 def extreme(name: str, format: Format, keeps_nan: bool = False) -> Compute:
-    """ "min" or "max", in which -0 is below +0 and a NaN loses unless `keeps_nan`."""
+    """A "min" or a "max", in which -0 is below +0 and a NaN loses unless `keeps_nan`."""
     beats, tie = (np.less, np.bitwise_or) if name == "min" else (np.greater, np.bitwise_and)
 
     def compute(a: Array, b: Array) -> Array:

@@ -11,6 +11,15 @@ from blockdsl.sim.ptx.elementwise import Compute, Operation, operation, step_for
 from blockdsl.sim.ptx.instruction import Instruction, Modifiers, decodes
 
 INTEGERS = "u16 s16 u32 s32 u64 s64"
+# What both an atomic and a warp's reduction can do.
+REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
 
 
 def _unsigned(type: Type) -> Type:

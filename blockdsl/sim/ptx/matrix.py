@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blockdsl.sim.batch import Batch
+from blockdsl.sim.floats import decode_tf32
 from blockdsl.sim.lanes import Array, Lanes, some_along
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.access import read_rows, write_rows
@@ -61,10 +62,10 @@ def check_types(instruction: Instruction, a: Type, b: Type, *accumulators: Type)
 
 
 def numbers(bits: Array, type: Type) -> Array:
-    """Matrix units ignore the low 13 bits of a tf32."""
+    """A matrix's elements as float64."""
     if type.format is None:
         return bits.view(type.view).astype(np.float64)
-    return type.format.decode(bits >> 13 << 13 if type.name == "tf32" else bits)
+    return decode_tf32(bits) if type.name == "tf32" else type.format.decode(bits)
 
 
 def register_type(type: Type) -> Type:
@@ -192,7 +193,8 @@ def _move_matrices(instruction: Instruction) -> Step:
     instruction.type("b16")
     count, transposes = int(instruction.need("x1", "x2", "x4")[1]), instruction.flag("trans")
     loads = instruction.name == "ldmatrix"
-    registers, place = instruction.operands(2)[:: 1 if loads else -1]
+    destination, source = instruction.operands(2)
+    registers, place = (destination, source) if loads else (source, destination)
     address = instruction.address(place)
     memory = space_of(instruction, take_space(instruction), address)
     slots = (instruction.targets if loads else instruction.sources)(registers, TYPES["b32"], count)

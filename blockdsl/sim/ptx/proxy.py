@@ -14,6 +14,11 @@ from blockdsl.sim.ordering import Access
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.spaces import SHARED
+from blockdsl.sim.shared import WIDEST, Hazard
+
+_UNFENCED = Hazard(
+    "written outside the async proxy", "No `fence.proxy.async` comes between the two."
+)
 
 
 class AsyncProxy(Unit):
@@ -21,7 +26,7 @@ class AsyncProxy(Unit):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        geometry, chunks = batch.geometry, len(batch.shared.data) // 16
+        geometry, chunks = batch.geometry, len(batch.shared.data) // WIDEST
         self.written = np.zeros(chunks, np.int32)
         self.writer = np.zeros(chunks, np.int64)
         self.fenced_own = np.zeros(geometry.size, np.int32)  # the time of each lane's last fence
@@ -29,7 +34,7 @@ class AsyncProxy(Unit):
         batch.shared.on_write = self._note
 
     def _note(self, access: Access) -> None:
-        chunks = access.chunks * access.size // 16
+        chunks = access.chunks * access.size // WIDEST
         self.written[chunks] = self.batch.shared.clocks.now
         self.writer[chunks] = access.threads
 
@@ -45,9 +50,8 @@ class AsyncProxy(Unit):
         times, writers = self.written[access.chunks], self.writer[access.chunks]
         by_others = self.fenced_known[geometry.warp[writers], geometry.block[writers]]
         if some(unfenced := times > np.maximum(self.fenced_own[writers], by_others)):
-            why = "written outside the async proxy. No `fence.proxy.async` comes between the two."
             row = first(unfenced)
-            raise self.batch.shared.race(access, row, does, int(times[row]), why)
+            raise self.batch.shared.race(access, row, does, int(times[row]), _UNFENCED)
 
 
 def track_writes(batch: Batch) -> AsyncProxy:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from blockdsl.errors import KernelFault
-from blockdsl.sim.arguments import Pointer, parameter_bytes, pointer_to, three_axes
+from blockdsl.sim.arguments import Pointer, named_pointer, parameter_bytes, three_axes
 from blockdsl.sim.batch import Batch, Kernel
 from blockdsl.sim.counters import Counters
-from blockdsl.sim.lanes import Array, Geometry, Triple
+from blockdsl.sim.lanes import Array, Triple
 from blockdsl.sim.launch import launch
 from blockdsl.sim.memory import GlobalMemory
 from blockdsl.sim.ptx.builder import SHARED_BASE, Builder
@@ -52,25 +51,21 @@ def run_ptx(
     shared_size = decoded.dynamic_offset + shared_bytes
     _check_launch(decoded.entry, blocks, shape, shared_size)
     bound = _Binding(decoded, args)
-    memory = GlobalMemory(bound.pointers, checked, races)
-    counters = Counters(decoded.program, WARP_SIZE)
     kernel = Kernel(
         decoded.program, decoded.plan, WARP_SIZE, SHARED_BASE, shared_size, decoded.local_bytes
     )
 
-    def start(geometry: Geometry) -> Batch:
-        batch = Batch(kernel, geometry, memory, counters)
+    def prepare(batch: Batch) -> None:
+        registers = batch.registers
         for slot, value in bound.values.items():
-            batch.registers.values[slot] = value
-        batch.registers.origins.update(bound.origins)
+            registers.values[slot] = value
+        registers.origins.update(bound.origins)
         for (name, type), slot in decoded.specials.items():
-            batch.registers.values[slot] = np.atleast_1d(SPECIAL[name](geometry)).astype(type.bits)
-        for prepare in decoded.at_start:
-            prepare(batch)
-        return batch
+            registers.values[slot] = np.atleast_1d(SPECIAL[name](batch.geometry)).astype(type.bits)
+        for set_up in decoded.at_start:
+            set_up(batch)
 
-    launch(kernel, blocks, shape, start)
-    return counters
+    return launch(kernel, blocks, shape, GlobalMemory(bound.pointers, checked, races), prepare)
 
 
 @lru_cache(maxsize=64)
@@ -147,12 +142,10 @@ class _Binding:
 
     def _pass(self, variable: Variable, arg: object) -> Pointer | None:
         """Encode an argument; give it back as a pointer if it is one."""
-        pointer = arg.pointer if isinstance(arg, TensorMap) else arg
-        pointer = pointer_to(pointer) if isinstance(pointer, np.ndarray) else pointer
-        if isinstance(pointer, Pointer):
-            pointer = pointer if pointer.name else replace(pointer, name=variable.name)
+        pointer = named_pointer(arg.pointer if isinstance(arg, TensorMap) else arg, variable.name)
+        if pointer:
             self.pointers.append(pointer)
-        value = arg.encode() if isinstance(arg, TensorMap) else pointer
+        value = arg.encode() if isinstance(arg, TensorMap) else pointer or arg
         is_float = variable.type.format is not None
         what = f"parameter `{variable.name}`"
         self._contents[variable] = parameter_bytes(value, variable.size, is_float, what)

@@ -5,26 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from blockdsl.sim.lanes import Array, Geometry, coordinates
 
 WARP_SIZE = 32
-MULTIPROCESSORS = 132
-
-
-def _programs(geometry: Geometry) -> Array:
-    start = geometry.programs.start
-    return np.array([start]) if geometry.blocks == 1 else start + geometry.block
+MULTIPROCESSORS = 132  # an H100's
 
 
 _VECTORS: dict[str, Callable[[Geometry], tuple[Array | int, ...]]] = {
     "%tid": lambda g: coordinates(g.thread, g.shape),
     "%ntid": lambda g: g.shape,
-    "%ctaid": lambda g: coordinates(_programs(g), g.grid),
+    "%ctaid": lambda g: coordinates(g.program, g.grid),
     "%nctaid": lambda g: g.grid,
     # A cluster is always one block.
-    "%clusterid": lambda g: coordinates(_programs(g), g.grid),
+    "%clusterid": lambda g: coordinates(g.program, g.grid),
     "%nclusterid": lambda g: g.grid,
     "%cluster_ctaid": lambda g: (0, 0, 0),
     "%cluster_nctaid": lambda g: (1, 1, 1),
@@ -45,7 +38,7 @@ SPECIAL: dict[str, Callable[[Geometry], Array | int]] = {
     "%laneid": lambda g: g.lane,
     "%warpid": lambda g: g.warp,
     "%nwarpid": lambda g: 64,
-    "%smid": lambda g: _programs(g) % MULTIPROCESSORS,
+    "%smid": lambda g: g.program % MULTIPROCESSORS,
     "%nsmid": lambda g: MULTIPROCESSORS,
     "%cluster_ctarank": lambda g: 0,
     "%cluster_nctarank": lambda g: 1,

@@ -16,6 +16,7 @@ from blockdsl.sim.lanes import Array, Lanes, first
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.datatypes import PRED, U32, Type
 from blockdsl.sim.ptx.instruction import Instruction, decodes
+from blockdsl.sim.ptx.integer import REDUCTIONS
 from blockdsl.sim.ptx.special import WARP_SIZE
 from blockdsl.sim.registers import all_bits, no_bits, smear
 
@@ -96,6 +97,7 @@ def _shuffle(instruction: Instruction) -> Step:
     def run(batch: Batch, lanes: Lanes, members: Array) -> None:
         registers, geometry, lane = batch.registers, batch.geometry, batch.geometry.lane
         b, c = (registers.values[slot].astype(np.int64) for slot in (distance, limits))
+        # As the manual names them: c packs the last lane to read, and a mask of a lane's segment.
         b, segment = b & 31, c >> 8 & 31
         bound = lane & segment | c & 31 & ~segment
         if mode == "idx":
@@ -143,14 +145,12 @@ def _vote(instruction: Instruction) -> Step:
 
 @decodes("redux", schedules=True)
 def _reduce(instruction: Instruction) -> Step:
-    name = instruction.need("add", "min", "max", "and", "or", "xor")
+    name = instruction.need(*REDUCTIONS)
     type, (result, value, mask) = instruction.type("u32 s32 b32"), instruction.operands(3)
     source, target = instruction.source(value, type), instruction.target(result, type)
     limits = np.iinfo(type.view)
     identity = {"min": limits.max, "max": limits.min, "and": limits.max + limits.min}.get(name, 0)
-    function = {"add": np.add, "min": np.minimum, "max": np.maximum}.get(name) or getattr(
-        np, f"bitwise_{name}"
-    )
+    function = REDUCTIONS[name]
 
     def run(batch: Batch, lanes: Lanes, members: Array) -> None:
         values = _warp_values(batch, batch.registers.values[source].view(type.view))
@@ -165,10 +165,8 @@ def _reduce(instruction: Instruction) -> Step:
 def _match(instruction: Instruction) -> Step:
     wants_all, type = instruction.need("any", "all") == "all", instruction.type("b32 b64")
     results, value, mask = instruction.operands(3)
-    source, (target, flag) = (
-        instruction.source(value, type),
-        _two_targets(instruction, results, U32),
-    )
+    source = instruction.source(value, type)
+    target, flag = _two_targets(instruction, results, U32)
 
     def run(batch: Batch, lanes: Lanes, members: Array) -> None:
         own, partners = batch.registers.values[source], _partners(batch, lanes, members)

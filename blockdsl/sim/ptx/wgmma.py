@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,9 +35,11 @@ from blockdsl.sim.ptx.matrix import (
 from blockdsl.sim.ptx.proxy import AsyncProxy, track_writes
 from blockdsl.sim.ptx.tensor import swizzled
 from blockdsl.sim.ptx.warp import aligned
+from blockdsl.sim.shared import WIDEST
 
 WARPGROUP = 128
-ROWS = 64
+ROWS, WARP_ROWS = 64, 16
+K_BYTES = 32  # of a row of either operand
 _SWIZZLES = np.array([16, 128, 64, 32])  # by a descriptor's top two bits; 16 is none
 _OPCODE = "wgmma.mma_async"
 
@@ -162,8 +165,8 @@ def _shared_operand(
     if some(descriptors != descriptors[:, :1]):
         raise KernelFault("the threads of a warpgroup give different matrix descriptors")
     addresses = [_chunk_addresses(each, rows, k_major) for each in descriptors[:, 0].tolist()]
-    threads = lanes.index[WARPGROUP - 1 :: WARPGROUP].repeat(2 * rows)
-    access = shared.locate(np.concatenate(addresses), 16, threads)
+    threads = lanes.index[WARPGROUP - 1 :: WARPGROUP].repeat(rows * K_BYTES // WIDEST)
+    access = shared.locate(np.concatenate(addresses), WIDEST, threads)
     access = access._replace(agents=_agents(batch)[threads])
     ticket = shared.begin_read(access)
     batch.unit(AsyncProxy).check(access, "reads")
@@ -193,34 +196,43 @@ def _reshaped(matrix: Matrix, rows: int) -> Matrix:
     return Matrix(values.reshape(shape), None if undefined is None else undefined.reshape(shape))
 
 
+class _Form(NamedTuple):
+    """What the constants after a wgmma's operands say."""
+
+    negates: bool
+    a_k_major: bool
+    b_k_major: bool
+
+
+def _constants(instruction: Instruction, type: Type, in_registers: bool) -> _Form:
+    """Floats have a scale for A and for B. 16-bit ones then say which shared operands transpose."""
+    scale_count = 2 if type.format else 0
+    transpose_count = 0 if type.size != 2 else 1 if in_registers else 2
+    texts = instruction.operands(4 + scale_count + transpose_count)[4:]
+    constants = [integer_literal(text) for text in texts]
+    scales, transposes = constants[:scale_count], constants[scale_count:]
+    if not set(scales) <= {1, -1} or not set(transposes) <= {0, 1}:
+        raise instruction.unknown("its scales must be 1 or -1, and its transposes 0 or 1")
+    a_transposed, b_transposed = [0] * (2 - transpose_count) + transposes
+    return _Form(scales.count(-1) == 1, not a_transposed, not b_transposed)
+
+
 @decodes(_OPCODE, schedules=True)
 def _multiply(instruction: Instruction) -> Step:
     instruction.builder.at_start.add(track_writes)
     instruction.builder.at_end.add(_watch_registers)
     (m, n, k), saturates = take_shape(instruction), instruction.flag("satfinite")
-    d, a, b = (
-        instruction.type("f16 f32 s32"),
-        instruction.type(OPERANDS),
-        instruction.type(OPERANDS),
-    )
+    d, a, b = (instruction.type(allowed) for allowed in ("f16 f32 s32", OPERANDS, OPERANDS))
     check_types(instruction, a, b, d)
-    step = 16 if not a.format and n > 32 else 8
-    if m != ROWS or k * a.size != 32 or n % step or not 8 <= n <= 256:
+    n_step = 16 if not a.format and n > 32 else 8
+    if m != ROWS or k * a.size != K_BYTES or n % n_step or not 8 <= n <= 256:
         raise instruction.unknown(f"there is no such shape for .{a.name}")
-    in_registers = instruction.texts[1:2] != [] and instruction.texts[1].startswith("{")
-    flags = (2 if a.format else 0) + (2 - in_registers if a.size == 2 else 0)
-    result, left, right, scale, *constants = instruction.operands(4 + flags)
-    signs, transposes = (
-        [integer_literal(c) for c in part] for part in (constants[:2], constants[2:])
-    )
-    if not set(signs) <= {1, -1} or not set(transposes) <= {0, 1}:
-        raise instruction.unknown("its scales must be 1 or -1, and its transposes 0 or 1")
-    negates, (a_major, b_major) = signs[:1] != signs[1:], (not t for t in [0, 0, *transposes][-2:])
-    count = register_count(d, 16 * n)
-    addend, targets = (
-        instruction.sources(result, U32, count),
-        instruction.targets(result, U32, count),
-    )
+    result, left, right, scale = instruction.operands(4, 8)[:4]
+    in_registers = left.startswith("{")
+    form = _constants(instruction, a, in_registers)
+    count = register_count(d, WARP_ROWS * n)
+    addend = instruction.sources(result, U32, count)
+    targets = instruction.targets(result, U32, count)
     fragment = instruction.sources(left, U32, 4) if in_registers else []
     left_slot = None if in_registers else instruction.source(left, U64)
     right_slot, scale_slot = instruction.source(right, U64), instruction.source(scale, PRED)
@@ -229,18 +241,18 @@ def _multiply(instruction: Instruction) -> Step:
     def run(batch: Batch, lanes: Lanes) -> None:
         batch.unit(Warpgroups).begin(lanes.index[::WARPGROUP] // WARPGROUP, held, read, n)
         if left_slot is None:
-            x = _reshaped(read_fragment(batch, lanes, fragment, a, 16), ROWS)
+            x = _reshaped(read_fragment(batch, lanes, fragment, a, WARP_ROWS), ROWS)
         else:
-            x = _shared_operand(batch, lanes, left_slot, a, ROWS, a_major)
-        y = _shared_operand(batch, lanes, right_slot, b, n, b_major)
+            x = _shared_operand(batch, lanes, left_slot, a, ROWS, form.a_k_major)
+        y = _shared_operand(batch, lanes, right_slot, b, n, form.b_k_major)
         keeps = lanes.pick(batch.registers.defined(scale_slot, lanes, "a wgmma's scale-d"))
-        old = _reshaped(read_fragment(batch, lanes, addend, d, 16, run=2), ROWS)
+        old = _reshaped(read_fragment(batch, lanes, addend, d, WARP_ROWS, run=2), ROWS)
         if not keeps.all():
             kept = keeps[::WARPGROUP, None, None]
             undefined = None if old.undefined is None else old.undefined & kept
             old = Matrix(np.where(kept, old.values, 0.0), undefined)
-        total = multiply_add(x._replace(values=-x.values) if negates else x, y, old)
-        write_accumulator(batch, lanes, targets, d, _reshaped(total, 16), saturates)
+        total = multiply_add(x._replace(values=-x.values) if form.negates else x, y, old)
+        write_accumulator(batch, lanes, targets, d, _reshaped(total, WARP_ROWS), saturates)
 
     return aligned(instruction, WARPGROUP, run)
 

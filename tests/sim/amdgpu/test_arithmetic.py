@@ -64,7 +64,7 @@ def test_reversing_an_odd_width(name, type, expected):
 )
 def test_poison_faults_when_stored_but_not_when_passed_over(text, a, b):
     inputs = np.int32([a]), np.int32([b])
-    with pytest.raises(KernelFault, match="a stored value is undefined"):
+    with pytest.raises(KernelFault, match="the value stored is undefined"):
         each(f"%r = {text}", "i4", *inputs)
     assert each(f"%p = {text}\n%r = select i1 false, i32 %p, i32 7", "i4", *inputs) == 7
 

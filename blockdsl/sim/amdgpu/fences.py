@@ -1,0 +1,42 @@
+"""Fences and barriers, which order a work-group's accesses, and hints, which order nothing."""
+
+from __future__ import annotations
+
+from blockdsl.sim.amdgpu.decoder import Call, Decoder, instruction, intrinsic
+from blockdsl.sim.amdgpu.syntax import Cursor
+
+
+@instruction("fence")
+def fence(decoder: Decoder, opcode: str, cursor: Cursor) -> None:
+    """A wave runs in lockstep, so any fence orders the accesses of its own lanes."""
+    decoder.released |= _orders_block(decoder.site.text, "release")
+    if "singlethread" not in decoder.site.text and not _is_barrier(decoder.following[0]):
+        decoder.emit(lambda batch, lanes: batch.shared.clocks.sync_warps(lanes.index))
+
+
+def _is_barrier(text: str) -> bool:
+    return "@llvm.amdgcn.s.barrier" in text
+
+
+def _orders_block(text: str, half: str) -> bool:
+    wide = text.startswith("fence") and "wavefront" not in text and "singlethread" not in text
+    return wide and text.endswith((half, "acq_rel", "seq_cst"))
+
+
+@intrinsic("amdgcn.s.barrier")
+def barrier(decoder: Decoder, call: Call) -> None:
+    """It orders memory only between a release fence and an acquire fence; bare, it orders nothing.
+
+    RDNA 4 may split it into `signal` and `wait`.
+    """
+    acquired = any(_orders_block(text, "acquire") for text in decoder.following)
+    if decoder.released and acquired and not call.name.endswith("signal"):
+        decoder.may_part()
+        decoder.emit(lambda batch, lanes: batch.barrier(lanes))
+
+
+@intrinsic("amdgcn.wave.barrier", "amdgcn.sched.barrier", "amdgcn.sched.group.barrier", "assume")
+@intrinsic("amdgcn.iglp.opt", "amdgcn.s.setprio", "amdgcn.s.sleep", "amdgcn.s.waitcnt")
+@intrinsic("experimental.noalias.scope.decl")
+def advice(decoder: Decoder, call: Call) -> None:
+    """These steer the optimiser or the scheduler, and change no result."""

@@ -1,0 +1,48 @@
+"""What a thread can learn of its launch: its own numbers, and the sizes of its group and grid."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from blockdsl.errors import KernelFault
+from blockdsl.sim.amdgpu.decoder import Call, Decoder, Value, intrinsic
+from blockdsl.sim.amdgpu.syntax import Type, byte_size
+from blockdsl.sim.lanes import Array, Geometry, coordinates
+
+HIDDEN_ARGUMENTS, DISPATCH_PACKET = 1 << 8, 1 << 9  # their addresses here
+
+
+@intrinsic("amdgcn.workitem.id", "amdgcn.workgroup.id", "amdgcn.wave.id")
+def identity(decoder: Decoder, call: Call) -> Value:
+    def compute(geometry: Geometry) -> Array:
+        if "wave" in call.name:
+            return geometry.warp
+        axis = "xyz".index(call.name[-1])
+        if "workitem" in call.name:
+            return coordinates(geometry.thread, geometry.shape)[axis]
+        return coordinates(geometry.program, geometry.grid)[axis]
+
+    return decoder.input(call.type, compute)
+
+
+@intrinsic("amdgcn.implicitarg.ptr", "amdgcn.dispatch.ptr")
+def launch_table(decoder: Decoder, call: Call) -> Value:
+    address = HIDDEN_ARGUMENTS if "implicitarg" in call.name else DISPATCH_PACKET
+    return Value(call.type, (decoder.constant(call.type[0], address),))
+
+
+def launch_field(decoder: Decoder, address: int, type: Type) -> Value:
+    """The sizes that the runtime writes for a launch, as of code object version 5."""
+
+    def compute(geometry: Geometry) -> Array:
+        fields = {}
+        for axis, (groups, threads) in enumerate(zip(geometry.grid, geometry.shape)):
+            fields[HIDDEN_ARGUMENTS + 4 * axis, 4] = groups
+            fields[HIDDEN_ARGUMENTS + 12 + 2 * axis, 2] = threads
+            fields[DISPATCH_PACKET + 4 + 2 * axis, 2] = threads
+            fields[DISPATCH_PACKET + 12 + 4 * axis, 4] = groups * threads
+        if (address, byte_size(type)) not in fields:
+            raise KernelFault("the kernel reads a hidden argument that the simulator lacks")
+        return np.array([fields[address, byte_size(type)]])
+
+    return decoder.input(type, compute)
