@@ -47,7 +47,7 @@ def _both(*kinds: _Kind) -> list[tuple[int, int]]:
 
 
 # A reader need know only of the latest store: one that is not ordered with it has the same value.
-_CONFLICTS = {
+_CONFLICTS: dict[_Kind, list[tuple[int, int]]] = {
     _Kind.STORE: _both(*_Kind),
     _Kind.LOAD: [(_Kind.STORE, _LATEST), *_both(_Kind.UPDATE)],
     _Kind.UPDATE: _both(_Kind.STORE, _Kind.LOAD),

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -108,7 +107,7 @@ class Memory:
         return old
 
 
-def _updated(node: UOp, old: Array, value: Array, compared: Any = None) -> Array:
+def _updated(node: UOp, old: Array, value: Array, compared: Array | None = None) -> Array:
     if node.arg.kind in _UPDATES:
         return evaluate(_UPDATES[node.arg.kind], node.dtype, node.dtype, [old, value], None)
     return np.where(old == compared, value, old) if node.arg.kind == "cas" else value

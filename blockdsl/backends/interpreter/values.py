@@ -17,6 +17,7 @@ from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Region, UOp
 
+# Other math functions are expanded into ops, as on every back end.
 REFERENCE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
@@ -64,8 +65,9 @@ def _math(values: Values, node: UOp) -> Array:
 
 @pure_values.rule(Pat(Op.INDEX))
 def _index(values: Values, node: UOp) -> Array:
-    pointers, size = values[0], values[1].astype(np.int64) * pointee(node.dtype).itemsize
-    return pointers_to(pointers["address"] + size, pointers["position"])
+    pointers, counts = values
+    distance = counts.astype(np.int64) * pointee(node.dtype).itemsize
+    return pointers_to(pointers["address"] + distance, pointers["position"])
 
 
 @pure_values.rule(Pat(Op.HINT))
@@ -89,7 +91,7 @@ def _movement(values: Values, node: UOp) -> Array:
             return np.flip(x, node.arg)
         case Op.STACK:
             return np.stack(values, -1)
-        case _:
+        case _:  # GATHER
             return np.take_along_axis(x, values[1] & (x.shape[node.arg] - 1), node.arg)
 
 
