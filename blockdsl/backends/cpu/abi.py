@@ -36,25 +36,33 @@ LOCK_COUNT = 1024  # for float atomics, each in a cache line of its own
 
 
 class Status(enum.IntEnum):
+    """How a launch ended."""
+
     DONE = 0
     FAULT = 1
     RAISED = 2  # a Python exception is set: a signal handler's, a print's, or MemoryError
 
 
 class Outcome(enum.IntEnum):
+    """How a program ended."""
+
     DONE = 0
     FAULT = 1  # with Thread.SITE and Thread.DETAIL set
     STOPPED = 2  # because Thread.POLL said so
 
 
 class Fault(enum.IntEnum):
+    """The words in which a launch reports its first fault."""
+
     SITE = 0  # which of the kernel's checks failed
     DETAIL = 1  # the stray address
     PROGRAM = 2  # its number in grid order, x fastest
 
 
 class Descriptor(enum.IntEnum):
-    PROGRAM = 0
+    """What the pool knows of a kernel."""
+
+    PROGRAM = 0  # its function
     SCRATCH_BYTES = 1
     CYCLES = 2  # a guess at one program's time, at least 1
     UNBOUNDED = 3  # 1 if the guess may be far too low, or a program may wait for another
@@ -71,17 +79,17 @@ class Thread(enum.IntEnum):
     SITE = 3
     DETAIL = 4
     PRINT = 5  # void (word *thread, int64 site, void *scratch, int32 x, int32 y, int32 z)
-    LOCKS = 6
+    LOCKS = 6  # the address of Pool.LOCKS
     POLL = 7  # int32 (word *thread, int32 waiting): whether to stop. `waiting` yields the core.
 
 
 class Pool(enum.IntEnum):
     """The words of the pool's own record. Zeros, but for THREADS, mean that it has no workers."""
 
-    THREADS = 0
-    STARTED = 1
-    OWNED = 2
-    SPARE_SCRATCH = 3
+    THREADS = 0  # the most that a launch uses, its own included
+    STARTED = 1  # how many workers there are
+    OWNED = 2  # whether a launch has the gate
+    SPARE_SCRATCH = 3  # the last launcher's memory, for the next one
     FINISHED = 4  # the lock that a waiting launcher sleeps on,
     WAITING = 5  # and whether it does
     GATE = 8  # the job's number, whether it is open, and how many workers are inside
@@ -95,11 +103,11 @@ class Site(NamedTuple):
     """A check that can fail: an assertion, or an access through the PARAMs at `positions`."""
 
     kind: str  # "assert", "load", "store" or "atomic"
-    location: Location | None
     positions: tuple[int, ...] = ()
     itemsize: int = 0  # of what is accessed, which a cast may have made differ from the PARAM's
     message: str = ""
     certain: bool = False  # only a program that is going to fault gets this far
+    location: Location | None = None  # only in a binary's table: a FAULT has its own
 
 
 def first_words(params: Iterable[DType]) -> list[int]:
@@ -107,7 +115,14 @@ def first_words(params: Iterable[DType]) -> list[int]:
     return [0, *itertools.accumulate(3 if dtype.is_ptr() else 1 for dtype in params)]
 
 
+def argument_format(params: Iterable[DType]) -> str:
+    """The layout of `arguments`, in the codes of `struct`."""
+    codes = {"pointer": "QQQ", "float": "d", "signed": "q", "unsigned": "Q", "bool": "?7x"}
+    return "".join(codes[dtype.kind] for dtype in params)
+
+
 def field(record: Value, word: int) -> Value:
+    """In generated code, the address of a record's word. `get` and `put` read and write it."""
     return record.offset(int(word), "i64")
 
 

@@ -6,17 +6,17 @@ from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, UOp
-from blockdsl.passes.address.roots import roots_of
+from blockdsl.passes.address import roots_of
 
-Groups = frozenset[int] | None  # `overlap` numbers; None may be anywhere
+_Groups = frozenset[int] | None  # `overlap` numbers; None may be anywhere
 
 
-def _groups(access: UOp) -> Groups:
+def _groups(access: UOp) -> _Groups:
     roots = roots_of(access.src[0])
     return None if roots is None else frozenset(root.arg.overlap for root in roots)
 
 
-def _meet(a: Groups, b: Groups) -> bool:
+def _meet(a: _Groups, b: _Groups) -> bool:
     return a is None or b is None or bool(a & b)
 
 
@@ -58,7 +58,7 @@ class Aliasing:
             return False
         if any(stride.op is not Op.CONST for stride in strides):
             return False
-        reach = 0
+        reach = 0  # Each stride must step over all that the smaller ones reach.
         for stride, size in sorted((abs(s.arg), n) for s, n in zip(strides, first.shape) if n > 1):
             if stride <= reach:
                 return False

@@ -31,9 +31,9 @@ def atomic(frame: Frame, step: Step) -> None:
     adder = _FloatAdder(frame, step) if node.dtype.is_floating() else None
 
     def one_lane(operands: list[Value]) -> Value:
-        return (
-            adder.add_one(*operands) if adder else frame.alu.atomic(node.arg, node.dtype, operands)
-        )
+        if adder:
+            return adder.add_one(*operands)
+        return frame.alu.atomic(node.arg, node.dtype, operands)
 
     def vector(lanes: Lanes, index: Index) -> None:
         where = lanes.location(node.src[0], index)
@@ -67,7 +67,7 @@ def _each_lane(
 ) -> Value:
     """Run `act` on the operands of each lane that is on, in a loop; the others give 0."""
     f, element = frame.f, operands[1].element
-    zero = Value(f, "zeroinitializer", element, count)
+    zero = f.zero(element, count)
     if count == 1:
         return f.choose(mask, lambda: act(operands), lambda: zero)
 
@@ -91,7 +91,7 @@ class _FloatAdder:
         self.frame, self.dtype = frame, step.node.dtype
         self.alone = not frame.plan.aliasing.meets_integer_atomic(step.node)
         self.sum = addition(self.dtype, frame.cpu)
-        self.held = frame.f.variable(frame.f.integer(-1))  # the page
+        self.held = frame.f.variable(frame.f.integer(-1))  # the page whose lock it has, or -1
 
     def add_one(self, pointer: Value, value: Value) -> Value:
         f, alu = self.frame.f, self.frame.alu
@@ -125,8 +125,9 @@ class _FloatAdder:
             first, adjacent = where.lane(0), lanes.memory.adjacent(where, value.element)
         address = first.convert("ptrtoint", "i64")
         page = address >> _PAGE_BITS
-        one_page = page.compare("eq", address + (count * self.dtype.itemsize - 1) >> _PAGE_BITS)
-        zero = Value(f, "zeroinitializer", value.element, count)
+        last = address + (count * self.dtype.itemsize - 1)
+        one_page = page.compare("eq", last >> _PAGE_BITS)
+        zero = f.zero(value.element, count)
 
         def at_once() -> Value:
             self._hold(page)
@@ -144,9 +145,10 @@ class _FloatAdder:
 
     def _lock(self, page: Value) -> Value:
         locks = abi.get(self.frame.thread, abi.Thread.LOCKS, "ptr")
-        return locks.offset((page & abi.LOCK_COUNT - 1) * abi.CACHE_LINE)
+        return locks.offset((page & (abi.LOCK_COUNT - 1)) * abi.CACHE_LINE)
 
     def _hold(self, page: Value) -> None:
+        """Have this page's lock, and no other."""
         f, alu = self.frame.f, self.frame.alu
         with f.when(self.held.get().compare("ne", page)):
             self.release()

@@ -32,9 +32,11 @@ class Loaded(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class CpuBinary(Binary):
+    """`abi.Descriptor` explains the figures. A fault or print is known by its place in a table."""
+
     machine: Machine
-    params: tuple[tuple[str, DType], ...]
-    llir: str
+    params: tuple[tuple[str, DType], ...]  # each one's name and type
+    llir: str  # before LLVM's passes
     scratch_bytes: int
     cycles: int
     unbounded: bool
@@ -79,16 +81,20 @@ class CpuBinary(Binary):
     def loaded(self) -> Loaded:
         library = loader.load(self.code, abi.ENTRY)
         write = printer(self.prints)
-        words = [library[abi.ENTRY], self.scratch_bytes, self.cycles, self.unbounded]
-        words += [id(write), self.walked_axis]
-        loaded = Loaded((ctypes.c_uint64 * len(abi.Descriptor))(*words), library, write)
+        descriptor = (ctypes.c_uint64 * len(abi.Descriptor))()
+        descriptor[abi.Descriptor.PROGRAM] = library[abi.ENTRY]
+        descriptor[abi.Descriptor.SCRATCH_BYTES] = self.scratch_bytes
+        descriptor[abi.Descriptor.CYCLES] = self.cycles
+        descriptor[abi.Descriptor.UNBOUNDED] = self.unbounded
+        descriptor[abi.Descriptor.PRINTER] = id(write)
+        descriptor[abi.Descriptor.WALKED_AXIS] = self.walked_axis
+        loaded = Loaded(descriptor, library, write)
         # If two threads get here, both must use the one that stays alive.
         return cast(Loaded, vars(self).setdefault("loaded", loaded))
 
     @functools.cached_property
     def _layout(self) -> struct.Struct:
-        codes = {"pointer": "QQQ", "float": "d", "signed": "q"}
-        return struct.Struct("".join(codes.get(dtype.kind, "Q") for _, dtype in self.params))
+        return struct.Struct(abi.argument_format(dtype for _, dtype in self.params))
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
         words: list[Any] = []
@@ -108,6 +114,7 @@ class CpuBinary(Binary):
         starts = abi.first_words(dtype for _, dtype in self.params)
 
         def distance(position: int) -> int:
+            """From an argument to the stray address, in bytes, wrapped to an int64."""
             return (record[abi.Fault.DETAIL] - words[starts[position]] + 2**63) % 2**64 - 2**63
 
         position = min(site.positions, key=lambda position: abs(distance(position)))

@@ -45,8 +45,9 @@ def can_borrow(
     """The test at run time: that nothing is masked off, and none of `stores` comes near."""
     mask = load.src[1]
     allowed = f.integer(mask.op is CpuOp.BOX or mask.arg, "i1")
-    for position, limit in enumerate(mask.src):
-        allowed &= scalars[limit].compare("eq", position % 2 * mask.shape[position // 2])
+    for lower, upper, size in zip(mask.src[::2], mask.src[1::2], mask.shape):
+        allowed &= scalars[lower].compare("eq", 0)
+        allowed &= scalars[upper].compare("eq", size)
 
     def span(pointer: UOp) -> tuple[Value, Value, Value]:
         """The lowest address, the one past the highest, and whether those are free of overflow."""

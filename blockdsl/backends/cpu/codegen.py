@@ -4,31 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-from blockdsl.backends.cpu import abi, atomics, dot, effects, folds
-from blockdsl.backends.cpu.abi import Site
+from blockdsl.backends.cpu import abi, atomics, effects, folds, microkernel
+from blockdsl.backends.cpu.binary import CpuBinary
 from blockdsl.backends.cpu.borrowing import can_borrow
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
 from blockdsl.backends.cpu.grid_order import walked_axis
 from blockdsl.backends.cpu.index import Index
-from blockdsl.backends.cpu.legalize import instruction_rules
+from blockdsl.backends.cpu.instructions import instruction_rules
 from blockdsl.backends.cpu.nest import Nest, memory_order
 from blockdsl.backends.cpu.ops import CpuOp
-from blockdsl.backends.cpu.plan import Plan, Step, outputs
-from blockdsl.backends.cpu.printing import PrintSite
+from blockdsl.backends.cpu.plan import Plan, Step, initial_values, outputs
 from blockdsl.backends.cpu.scratch import Holder, Scratch
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu, Dialect
-from blockdsl.backends.llvm.builder import Module, Value, Variable
+from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
+from blockdsl.backends.llvm.line_table import MarkedFunction
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, Region, UOp, results_of
 
-_ASSUMED_TRIPS = 16
+# For the guess at a program's time, by which the pool shares out the grid.
+_CALL_CYCLES = 16
+_ASSUMED_TRIPS = 16  # of each loop,
+_DEEPEST_NEST = 8  # up to this depth
+_MOST_CYCLES = 1 << 40  # The pool multiplies them by a number of programs.
 
 # Trips from one poll to the next. The loops inside an outer one may each be too short to poll.
 _INNER_PERIOD, _OUTER_PERIOD, _WAITING_PERIOD = 4096, 32, 256
+
+# The scalars among the values that a loop or IF hands on, by position. Blocks are copied.
+_Variables = dict[int, Variable]
 
 # Any other step just computes its node.
 _STEPS: dict[OpKind, Callable[[Frame, Step], None]] = {
@@ -38,35 +44,31 @@ _STEPS: dict[OpKind, Callable[[Frame, Step], None]] = {
     Op.ATOMIC: atomics.atomic,
     Op.REDUCE: folds.reduce,
     Op.SCAN: folds.scan,
-    CpuOp.MATMUL: dot.matmul,
+    CpuOp.MATMUL: microkernel.matmul,
 }
 
 
-class Generated(NamedTuple):
-    llir: str
-    scratch_bytes: int
-    cycles: int
-    unbounded: bool
-    walked_axis: int
-    sites: tuple[Site, ...]
-    prints: tuple[PrintSite, ...]
+def generate(program: Program, cpu: Cpu, contract: bool, line_table: bool = False) -> CpuBinary:
+    """`contract` lets LLVM fuse the sums that contraction.py has left open.
 
-
-def generate(program: Program, cpu: Cpu, contract: bool) -> Generated:
+    A `line_table` marks each instruction with its source line. Only the report wants one.
+    """
     with program.graph.active():
-        writer = _Writer(program, cpu, contract)
+        writer = _Writer(program, cpu, contract, line_table)
         writer.region(program.body)
         writer.f.leave(writer.f.integer(abi.Outcome.DONE, "i32"))
     plan = writer.frame.plan
-    cycles = 16 + sum(_cycles(step, plan, program, cpu) for step in plan.all_steps())
-    return Generated(
-        str(writer.f.module),
-        writer.frame.scratch.size,
-        int(min(cycles, 1 << 40)),
-        any(e.op in Group.LOOP or e.op is Op.PRINT for e in all_effects(program.body)),
-        walked_axis(program),
-        tuple(writer.frame.sites),
-        tuple(writer.frame.prints),
+    cycles = _CALL_CYCLES + sum(_cycles(step, plan, program, cpu) for step in plan.all_steps())
+    return CpuBinary(
+        machine=cpu.machine,
+        params=tuple((param.arg.name, param.dtype) for param in program.params),
+        llir=str(writer.f.module),
+        scratch_bytes=writer.frame.scratch.size,
+        cycles=int(min(cycles, _MOST_CYCLES)),
+        unbounded=any(e.op in Group.LOOP or e.op is Op.PRINT for e in all_effects(program.body)),
+        walked_axis=walked_axis(program),
+        sites=tuple(writer.frame.sites),
+        prints=tuple(writer.frame.prints),
     )
 
 
@@ -74,14 +76,19 @@ def _cycles(step: Step, plan: Plan, program: Program, cpu: Cpu) -> float:
     if step.node.op is CpuOp.FAULT and step.node.arg.certain:
         return 0
     loops = sum(1 for _ in plan.loops_between(program.body, step.region))
-    return max(step.cost, step.work / cpu.lanes()) * math.pow(_ASSUMED_TRIPS, min(loops, 8))
+    trips = math.pow(_ASSUMED_TRIPS, min(loops, _DEEPEST_NEST))
+    return max(step.cost, step.work / cpu.lanes()) * trips
 
 
 class _Writer:
-    def __init__(self, program: Program, cpu: Cpu, contract: bool) -> None:
+    def __init__(self, program: Program, cpu: Cpu, contract: bool, line_table: bool) -> None:
         params = ["ptr, noalias", "ptr", "ptr, noalias align 64", "i32", "i32", "i32"]
         attributes = f'nounwind "min-legal-vector-width"="{8 * cpu.vector_bytes}"'
-        self.f = Module().define(abi.ENTRY, "i32", params, attributes=attributes)
+        self.f: Function
+        if line_table and program.location is not None:
+            self.f = MarkedFunction(program.location, abi.ENTRY, "i32", params, "", attributes)
+        else:
+            self.f = Module().define(abi.ENTRY, "i32", params, "", attributes)
         plan = Plan(program)
         alu = Alu(self.f, Dialect(contract=contract), instruction_rules)
         positions = (param.arg.position for param in program.params)
@@ -91,16 +98,20 @@ class _Writer:
     def region(self, region: Region) -> None:
         frame = self.frame
         for node in frame.plan.schedule[region]:
+            self.f.locate(node.loc)
             if node in frame.plan.borrowed:
                 self.borrow(node)
             elif (step := frame.plan.steps.get(node)) is not None:
                 _STEPS.get(node.op, _compute)(frame, step)
-            elif node.op in Group.CONTROL:
-                (self.branch if node.op is Op.IF else self.loop)(node)
+            elif node.op is Op.IF:
+                self.branch(node)
+            elif node.op in Group.LOOP:
+                self.loop(node)
             elif node.dtype.bits and not node.shape and node not in frame.scalars:
                 frame.scalars[node] = self.scalar(node)
 
     def borrow(self, load: UOp) -> None:
+        """Copy a load into scratch memory, unless it turns out that it can be read in place."""
         frame, stores = self.frame, self.frame.plan.borrowed[load]
         for node in frame.plan.not_yet_known([x for s in stores for x in s.src[0].src], load):
             frame.scalars[node] = self.scalar(node)
@@ -108,7 +119,7 @@ class _Writer:
         self.f.either(borrows, lambda: None, lambda: _fill(frame, frame.plan.steps[load], load))
 
     def scalar(self, node: UOp) -> Value:
-        frame, arguments = self.frame, self.f.params[0]
+        frame, arguments = self.frame, self.frame.arguments
         element = frame.alu.dialect.type(node.dtype)
         if node.op is Op.PARAM:
             word = frame.words[node.arg.position]
@@ -118,31 +129,30 @@ class _Writer:
         if node.op is CpuOp.EXTENT:
             return frame.extent(node.arg)
         if node.op is Op.PROGRAM_ID:
-            return self.f.params[3 + int(node.arg)]
+            return frame.program_id[int(node.arg)]
         if node.op is Op.NUM_PROGRAMS:
             return abi.get(frame.thread, abi.Thread.GRID_X + node.arg).convert("trunc", "i32")
         sources = [frame.scalars[source] for source in node.src]
         return sources[0] if node.op in Group.VIEW else frame.alu.render(node, sources)
 
-    def variables(self, nodes: Sequence[UOp]) -> list[Variable | None]:
-        """A variable for each of `nodes` that is a scalar."""
-        types = [None if node.shape else self.frame.alu.dialect.type(node.dtype) for node in nodes]
-        return [type and Variable(self.f.reserve(type), type, 1) or None for type in types]
+    def variables(self, nodes: Sequence[UOp]) -> _Variables:
+        dialect = self.frame.alu.dialect
+        types = {at: dialect.type(node.dtype) for at, node in enumerate(nodes) if not node.shape}
+        return {at: Variable(self.f.reserve(type), type, 1) for at, type in types.items()}
 
-    def assign(self, variables: Sequence[Variable | None], nodes: Sequence[UOp]) -> None:
-        for variable, node in zip(variables, nodes):
-            if variable is not None:
-                variable.set(self.frame.scalars[node])
+    def assign(self, variables: _Variables, nodes: Sequence[UOp]) -> None:
+        for position, variable in variables.items():
+            variable.set(self.frame.scalars[nodes[position]])
 
-    def define(self, nodes: Sequence[UOp], variables: Sequence[Variable | None]) -> None:
-        for variable, node in zip(variables, nodes):
-            if variable is not None:
-                self.frame.scalars[node] = variable.get()
+    def define(self, nodes: Sequence[UOp], variables: _Variables) -> None:
+        for position, variable in variables.items():
+            self.frame.scalars[nodes[position]] = variable.get()
 
-    def run(self, region: Region, variables: Sequence[Variable | None]) -> None:
+    def run(self, region: Region, variables: _Variables) -> None:
         """A region, and the handing on of its results."""
         self.region(region)
         self.copy(self.frame.plan.leaving[region])
+        self.f.locate(self.frame.plan.schedule.owner[region].loc)
         self.assign(variables, region.results)
 
     def branch(self, node: UOp) -> None:
@@ -161,7 +171,7 @@ class _Writer:
         f, frame, body = self.f, self.frame, node.body
         variables = self.variables(outputs(node))
         self.copy(frame.plan.entering[node])
-        self.assign(variables, node.src[node.op is Op.FOR : -1])
+        self.assign(variables, initial_values(node))
         inside = list(all_effects(body))
         period = _OUTER_PERIOD if any(e.op in Group.LOOP for e in inside) else _INNER_PERIOD
         if node.op is Op.FOR:

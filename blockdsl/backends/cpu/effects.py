@@ -11,17 +11,18 @@ from blockdsl.backends.cpu.ops import CpuOp, Extent
 from blockdsl.backends.cpu.plan import Step
 from blockdsl.backends.cpu.printing import PrintSite
 from blockdsl.backends.llvm.builder import Value
-from blockdsl.passes.address.roots import roots_of
+from blockdsl.passes.address import roots_of
 
 # An array of this size does not stay in any cache, so a store need not read its lines first.
 _STREAMED_ARRAY_BYTES = 32 << 20
 _STREAMED_ROW_BYTES = 1024  # A line that is written in part is slow, so rows must be long.
+_SHORTEST_ROW = 4  # elements that are worth a store of their own; shorter rows share a vector
 
 
 def store(frame: Frame, step: Step) -> None:
     pointer, mask, value = step.node.src
     row = pointer.shape[-1] if pointer.shape else 1
-    nest = Nest(frame, step, lanes=min(row, frame.cpu.lanes()) if row >= 4 else None)
+    nest = Nest(frame, step, lanes=min(row, frame.cpu.lanes()) if row >= _SHORTEST_ROW else None)
     streams = None if nest.transposes else _streams(frame, step)
 
     def vector(lanes: Lanes, index: Index) -> None:
@@ -37,7 +38,7 @@ def store(frame: Frame, step: Step) -> None:
         if lanes.inside:
             write()
         else:  # Past the edge there is nothing to compute.
-            frame.f.either(any_lane(on), write, lambda: None)
+            frame.f.either(any_lane(on), write)
 
     nest.run(vector)
 
@@ -62,8 +63,9 @@ def _streams(frame: Frame, step: Step) -> Value | None:
 
 
 def fault(frame: Frame, step: Step) -> None:
+    """Leave the program at the first element that has failed a check."""
     f, site, (failed, detail) = frame.f, step.node.arg, step.node.src
-    frame.sites.append(site)
+    frame.sites.append(site._replace(location=step.node.loc))
 
     def vector(lanes: Lanes, index: Index) -> None:
         flags = lanes.value(failed, index)
@@ -79,13 +81,15 @@ def fault(frame: Frame, step: Step) -> None:
 
 
 def print_values(frame: Frame, step: Step) -> None:
+    """Blocks are in scratch memory already. Each scalar goes into a word of the step's own."""
     f, printed = frame.f, []
     for position, value in enumerate(step.node.src):
         offset = frame.scratch[value] if value.shape else frame.scratch[step] + 8 * position
         if not value.shape:
-            f.params[2].offset(offset).store(frame.stored(frame.scalars[value], value.dtype))
+            slot = frame.scratch_memory.offset(offset)
+            slot.store(frame.stored(frame.scalars[value], value.dtype))
         printed.append((offset, value.dtype))
     site = f.integer(len(frame.prints))
     frame.prints.append(PrintSite(step.node.arg, step.domain.shape, tuple(printed)))
     write = abi.get(frame.thread, abi.Thread.PRINT, "ptr")
-    f.call(write, "void", [frame.thread, site, *f.params[2:]])
+    f.call(write, "void", [frame.thread, site, frame.scratch_memory, *frame.program_id])

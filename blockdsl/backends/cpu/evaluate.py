@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 
 from blockdsl.backends.cpu import abi
 from blockdsl.backends.cpu.abi import Site
-from blockdsl.backends.cpu.index import CONSTANT, Index, Use, axis_bits, log2, operands, split
+from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, split
 from blockdsl.backends.cpu.memory import (
     Choice,
     Memory,
@@ -36,6 +36,7 @@ from blockdsl.backends.llvm.builder import Function, Value
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, pointee
 from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Region, UOp
 from blockdsl.passes.math.rare import RARE
@@ -59,17 +60,33 @@ class Frame:
     def f(self) -> Function:
         return self.alu.function
 
+    # The function's parameters, as abi.py lists them.
+
+    @property
+    def arguments(self) -> Value:
+        return self.f.params[0]
+
     @property
     def thread(self) -> Value:
         return self.f.params[1]
 
+    @property
+    def scratch_memory(self) -> Value:
+        return self.f.params[2]
+
+    @property
+    def program_id(self) -> list[Value]:
+        return self.f.params[3:]
+
     def address(self, holder: Holder) -> Value:
-        return self.f.params[2].offset(self.scratch[holder])
+        return self.scratch_memory.offset(self.scratch[holder])
 
     def extent(self, extent: Extent) -> Value:
-        return abi.get(self.f.params[0], self.words[extent.position] + 1 + (extent.end == "high"))
+        word = self.words[extent.position] + (1 if extent.end == "low" else 2)
+        return abi.get(self.arguments, word)
 
     def stored(self, value: Value, dtype: DType) -> Value:
+        """A value as memory holds it. `loaded` is the opposite."""
         return value.convert("zext", "i8") if dtype is dtypes.u1 else value
 
     def loaded(self, value: Value, dtype: DType) -> Value:
@@ -87,7 +104,7 @@ class Frame:
     def poll(self, trip: Value, waiting: bool, period: int) -> None:
         """Every so often, let the pool look for Ctrl-C, and stop if the launch has ended."""
         f = self.f
-        with f.when((trip & period - 1).compare("eq", period - 1), likely=False):
+        with f.when((trip & (period - 1)).compare("eq", period - 1), likely=False):
             poll = abi.get(self.thread, abi.Thread.POLL, "ptr")
             stop = f.call(poll, "i32", [self.thread, f.integer(waiting, "i32")])
             with f.when(stop.compare("ne", 0)):
@@ -96,6 +113,8 @@ class Frame:
 
 class Lanes:
     """Evaluates blocks in one stretch of a step's code.
+
+    A vector has `count` lanes.
 
     If `inside` is True, every BOX and scalar guard that the step meets is known to be true. If it
     is False, every BOX is known to be false.
@@ -121,6 +140,7 @@ class Lanes:
             pass
 
     def _evaluate(self, root: Use) -> Iterator[None]:
+        """Evaluate `root` and what it needs, pausing after each node."""
         values = self._values
         pending: list[tuple[Use, list[Use] | None]] = [(root, None)]
         while pending:
@@ -128,7 +148,9 @@ class Lanes:
             if use in values:
                 continue
             if inputs is not None:
+                self.f.locate(use[0].loc)
                 values[use] = self._compute(*use, [values[each] for each in inputs])
+                self.f.locate(self.step.node.loc)
                 yield
             elif use[0] in self.frame.scalars:
                 values[use] = self.frame.scalars[use[0]]
@@ -147,6 +169,7 @@ class Lanes:
         return inner.value(node, index)
 
     def place(self, holder: Holder, dtype: DType, index: Index) -> Place:
+        """Elements in scratch memory."""
         element = self.frame.alu.dialect.stored_type(dtype)
         return Place(self.frame.address(holder), element, row_major(len(index)), index, self.count)
 
@@ -161,6 +184,7 @@ class Lanes:
         return self._strided(block.src[0], index, origin, steps)
 
     def fetch(self, block: UOp, index: Index) -> Value:
+        """Read a kept block."""
         return self.frame.loaded(self.memory.read(self.find(block, index)), block.dtype)
 
     def keep(self, holder: Holder, dtype: DType, index: Index, value: Value) -> None:
@@ -209,7 +233,8 @@ class Lanes:
         def seldom() -> Value:
             return condition.select(self._in_branch(node.src[1], index), usual).splat(self.count)
 
-        return self.f.choose(any_lane(condition), seldom, lambda: usual.splat(self.count), False)
+        wanted = any_lane(condition)
+        return self.f.choose(wanted, seldom, lambda: usual.splat(self.count), likely=False)
 
     def _load(self, node: UOp, where: Where, mask: Value, other: Value) -> Value:
         element = self.frame.alu.dialect.stored_type(node.dtype)
@@ -246,7 +271,7 @@ class Lanes:
         ours, theirs = axis_bits(node.shape, axis), axis_bits(block.shape, axis)
         strides = row_major(log2(block.numel))
         place = self.place(block, node.dtype, index[: ours.start] + index[ours.stop :])
-        picks = (picks & block.shape[axis] - 1) << theirs.start
+        picks = (picks & (block.shape[axis] - 1)) << theirs.start
         place = dataclasses.replace(
             place,
             origin=place.origin.offset(picks, place.element),

@@ -12,13 +12,14 @@ import itertools
 import math
 
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
-from blockdsl.backends.cpu.index import Index, axis_bits
+from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.cpu.memory import coordinate
 from blockdsl.backends.cpu.nest import Nest, memory_order
 from blockdsl.backends.cpu.plan import Step
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.numerics import Scalar, fit
 from blockdsl.ir.ops import Op, OpKind
+from blockdsl.ir.shapes import axis_bits
 from blockdsl.ir.uop import UOp, combining_op, results_of
 
 _COLUMN_VECTORS = 4  # the widest row whose totals stay in registers
@@ -48,7 +49,7 @@ class _Totals:
         if self.identity is not None:
             return [f.variable(self.identity.splat(self.lanes))]
         types = [alu.dialect.type(block.dtype) for block in self.fold.src[:-1]]
-        zeros = [Value(f, "zeroinitializer", element, self.lanes) for element in types]
+        zeros = [f.zero(element, self.lanes) for element in types]
         return [*map(f.variable, zeros), f.variable(f.integer(0, "i1"))]
 
     def get(self, state: list[Variable]) -> list[Value]:
@@ -73,6 +74,7 @@ def _inputs(lanes: Lanes, fold: UOp, index: Index) -> list[Value]:
 
 
 def reduce(frame: Frame, step: Step) -> None:
+    """A reduction. It also keeps the blocks that the plan has made its by-products."""
     fold, results = step.node, results_of(step.node)
     folded = axis_bits(step.domain.shape, fold.arg.axis)
     order = memory_order(step)
@@ -116,13 +118,13 @@ def _fold_chunk(nest: Nest, folded: range, totals: list[list[Value]]) -> dict[in
     for position, bit in enumerate(nest.unrolled):
         if bit in folded:
             copies = {
-                number: combine(values, copies[number | 1 << position])
+                number: combine(values, copies[number | (1 << position)])
                 for number, values in copies.items()
-                if not number >> position & 1
+                if not (number >> position) & 1
             }
     for position, bit in reversed(list(enumerate(nest.lane_bits))):
         if bit in folded:
-            others = [lane ^ 1 << position for lane in range(nest.lanes)]
+            others = [lane ^ (1 << position) for lane in range(nest.lanes)]
             for number, values in copies.items():
                 copies[number] = combine(values, [value.shuffle(others) for value in values])
     return copies
@@ -135,13 +137,13 @@ def scan(frame: Frame, step: Step) -> None:
     nest = Nest(frame, step, may_unroll=scanned, unroll=2, may_transpose=False)
     totals = _Totals(frame, fold, nest.lanes)
     within = [bit for bit in nest.lane_bits if bit in scanned]
-    field = sum(1 << bit for bit in within)
+    field = sum(1 << bit for bit in within)  # the bits of a lane's number that are scanned
     every = range(nest.lanes)
 
     def advance(lanes: Lanes, index: Index, _: list[Variable]) -> None:
         values = _inputs(lanes, fold, index)
         for bit in within:
-            reaches = [lane & field >= 1 << bit for lane in every]
+            reaches = [(lane & field) >= (1 << bit) for lane in every]
             picks = [lane - (1 << bit) if reaches[lane] else nest.lanes for lane in every]
             if totals.identity is not None:
                 earlier = [values[0].shuffle(picks, totals.identity.splat(nest.lanes))]

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.llvm.builder import Value
 from blockdsl.ir.ops import Op
-from blockdsl.ir.shapes import Shape
+from blockdsl.ir.shapes import Shape, log2
 from blockdsl.ir.uop import UOp
 
 
@@ -37,6 +37,8 @@ DOMAIN = Source()  # the position in the block that a step runs over, until it h
 
 
 class Bit(NamedTuple):
+    """The bit at `position` of a source. A CONSTANT one is 1 if it is `inverted`."""
+
     source: Source
     position: int = 0
     inverted: bool = False
@@ -44,13 +46,13 @@ class Bit(NamedTuple):
     def xor(self, invert: bool) -> Bit:
         return Bit(self.source, self.position, not self.inverted) if invert else self
 
+    def in_lane(self, lane: int) -> int:
+        """The value of a LANE bit."""
+        return ((lane >> self.position) & 1) ^ self.inverted
+
 
 Index = tuple[Bit, ...]
-Use = tuple[UOp, Index]
-
-
-def log2(size: int) -> int:
-    return size.bit_length() - 1
+Use = tuple[UOp, Index]  # some elements of a block
 
 
 def bits(source: Source, count: int) -> Index:
@@ -58,7 +60,7 @@ def bits(source: Source, count: int) -> Index:
 
 
 def constant(value: int, count: int) -> Index:
-    return tuple(Bit(CONSTANT, 0, bool(value >> position & 1)) for position in range(count))
+    return tuple(Bit(CONSTANT, 0, bool((value >> position) & 1)) for position in range(count))
 
 
 def counted(counter: Value, size: int) -> Index:
@@ -79,11 +81,6 @@ def bind(index: Index, domain: Sequence[Bit]) -> Index:
     return tuple(domain[b.position].xor(b.inverted) if b.source is DOMAIN else b for b in index)
 
 
-def axis_bits(shape: Shape, axis: int) -> range:
-    low = sum(map(log2, shape[axis + 1 :]))
-    return range(low, low + log2(shape[axis]))
-
-
 def split(index: Index, shape: Shape) -> list[Index]:
     """The index along each axis."""
     parts, high = [], len(index)
@@ -94,29 +91,29 @@ def split(index: Index, shape: Shape) -> list[Index]:
 
 
 def join(parts: Sequence[Index]) -> Index:
+    """The opposite of `split`."""
     return tuple(bit for part in reversed(parts) for bit in part)
 
 
 def operands(node: UOp, index: Index) -> list[Use]:
     """The elements of its sources that the elements `index` of a pure node or LOAD are made of."""
-    first = node.src[0] if node.src else node
     if node.op is Op.RESHAPE:
-        return [(first, index)]
+        return [(node.src[0], index)]
     if node.op is Op.STACK:
         return [(source, index[1:]) for source in node.src]
     if node.op is Op.GATHER:  # The block itself is read at positions that only the run knows.
         return [(node.src[1], index)]
-    if node.op is CpuOp.WORDS:
+    if node.op is CpuOp.WORDS:  # It reads its source's bytes from scratch memory.
         return []
     if node.op in (Op.PERMUTE, Op.FLIP, Op.SHRINK):
-        parts = split(index, node.shape)
+        block, parts = node.src[0], split(index, node.shape)
         if node.op is Op.PERMUTE:
             parts = [parts[node.arg.index(axis)] for axis in range(len(parts))]
         elif node.op is Op.FLIP:
             parts[node.arg] = tuple(bit.xor(True) for bit in parts[node.arg])
         else:
-            parts[node.arg.axis] = constant(node.arg.at, log2(first.shape[node.arg.axis]))
-        return [(first, join(parts))]
+            parts[node.arg.axis] = constant(node.arg.at, log2(block.shape[node.arg.axis]))
+        return [(block, join(parts))]
     return [(source, _broadcast(index, node.shape, source.shape)) for source in node.src]
 
 

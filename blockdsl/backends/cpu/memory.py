@@ -12,12 +12,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from blockdsl.backends.cpu.index import CONSTANT, LANE, Bit, Index, log2
+from blockdsl.backends.cpu.index import CONSTANT, LANE, Bit, Index
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.builder import Function, Value, matched
-from blockdsl.ir.shapes import next_power_of_2
+from blockdsl.ir.shapes import log2, next_power_of_2
 
 _WIDEST_RUN = 4  # vectors that are accessed whole for the sake of some of their elements
+_STREAM_ALIGNMENT = 16  # bytes; the least that x86's non-temporal vector stores need
 
 
 class Stride(NamedTuple):
@@ -33,14 +34,17 @@ def row_major(count: int) -> tuple[Stride, ...]:
 
 def shared_offsets(f: Function, index: Index, strides: Sequence[Stride]) -> list[Value]:
     """The terms of the offset that come from counters, outermost first, then from constants."""
-    terms, fixed, start = [], dict[Value | None, int](), 0
+    terms = []
+    fixed: dict[Value | None, int] = {}  # for each scale, what the constant bits add
+    start = 0
     while start < len(index):
         bit, (factor, scale) = index[start], strides[start]
-        run = 1
+        run = 1  # how many successive bits of one counter have doubling strides
         if bit.source.counter is not None:
-            while start + run < len(index) and (index[start + run], strides[start + run]) == (
-                bit._replace(position=bit.position + run),
-                (factor << run, scale),
+            while (
+                start + run < len(index)
+                and index[start + run] == bit._replace(position=bit.position + run)
+                and strides[start + run] == Stride(factor << run, scale)
             ):
                 run += 1
             field = bit.source.counter >> bit.position
@@ -63,7 +67,7 @@ def lane_offsets(
     for bit, (factor, scale) in zip(index, strides):
         if bit.source is LANE and factor:
             offsets[scale] = [
-                offset + factor * (lane >> bit.position & 1 ^ bit.inverted)
+                offset + factor * bit.in_lane(lane)
                 for lane, offset in enumerate(offsets.get(scale, [0] * lanes))
             ]
     return offsets
@@ -78,9 +82,9 @@ def coordinate(f: Function, index: Index, lanes: int) -> Value:
 
 
 def any_lane(mask: Value) -> Value:
-    return (
-        mask if mask.lanes == 1 else mask.convert("bitcast", f"i{mask.lanes}", 1).compare("ne", 0)
-    )
+    if mask.lanes == 1:
+        return mask
+    return mask.convert("bitcast", f"i{mask.lanes}", 1).compare("ne", 0)
 
 
 def every_lane(mask: Value) -> Value:
@@ -130,10 +134,11 @@ class Choice(NamedTuple):
     general: Callable[[], Value]
 
 
-Where = Value | Place | Choice
+Where = Value | Place | Choice  # pointers, with as much as is known of their spacing
 
 
 def pointers(where: Where) -> Value:
+    """Forget the spacing. A plain value, of any type, is left as it is."""
     if isinstance(where, Choice):
         guard, place, general = where
         return guard.function.choose(
@@ -143,6 +148,8 @@ def pointers(where: Where) -> Value:
 
 
 class _Run(NamedTuple):
+    """Adjacent elements that cover those of an access."""
+
     start: Value
     mask: Value
     lanes: list[int]  # the lane that has each element of the run
@@ -214,12 +221,9 @@ class Memory:
     def stream(self, place: Place, value: Value, wanted: Value) -> None:
         """Store adjacent lanes; past the caches, if that is `wanted` and they are aligned."""
         start, value = place.first(), value.splat(place.lanes)
-        aligned = (start.convert("ptrtoint", "i64") & 15).compare("eq", 0)
-        self.f.either(
-            wanted & aligned,
-            lambda: self.f.do(f"store {value}, {start}, align 16, !nontemporal !{{i32 1}}"),
-            lambda: start.store(value),
-        )
+        aligned = (start.convert("ptrtoint", "i64") & (_STREAM_ALIGNMENT - 1)).compare("eq", 0)
+        streamed = f"store {value}, {start}, align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}"
+        self.f.either(wanted & aligned, lambda: self.f.do(streamed), lambda: start.store(value))
 
     def read(self, place: Place) -> Value:
         """An unmasked load. It may also read the elements that differ in a constant bit."""
@@ -231,6 +235,8 @@ class Memory:
         offsets = place.offsets()
         span = max(offsets) - min(offsets) + 1 if offsets else None
         if place.origin.lanes == 1 and (span is None or span > place.lanes):
+            # Index bits: those that step within a vector, the lane bits that step further, and
+            # the constant bits that one of those could change places with.
             near = [n for n, s in enumerate(place.strides) if s in row_major(log2(place.lanes))]
             far = [n for n, bit in enumerate(place.index) if bit.source is LANE and n not in near]
             spare = [n for n in near if place.index[n].source is CONSTANT]
@@ -245,7 +251,7 @@ class Memory:
             value = place.first().offset(low, place.element).load(place.element, span)
             return value.shuffle([offset - low for offset in offsets])
         true = self.f.integer(1, "i1")
-        return self._gather(place.pointers(), place.element, true, self._any(place.element))
+        return self._gather(place.pointers(), place.element, true, self.f.zero(place.element))
 
     def _merge(self, place: Place, far: int, partner: int | None) -> Value:
         """Read both values of the lane bit at `far`, which moves to `partner`, and pick lanes."""
@@ -257,14 +263,12 @@ class Memory:
         )
         picks = []
         for lane in range(lanes):
-            upper = lane >> bit.position & 1 ^ bit.inverted
+            upper = bit.in_lane(lane)
             if partner is not None:
-                lane = lane & ~(1 << bit.position) | place.index[partner].inverted << bit.position
+                lane &= ~(1 << bit.position)
+                lane |= place.index[partner].inverted << bit.position
             picks.append(lane + upper * lanes)
         return low.shuffle(picks, high)
-
-    def _any(self, element: str) -> Value:
-        return Value(self.f, "zeroinitializer", element)
 
     def adjacent(self, addresses: Value, element: str) -> Value:
         """Whether a vector of pointers turns out to be one run of elements."""
@@ -292,6 +296,8 @@ class Memory:
         )
 
     def load_run(self, start: Value, mask: Value, other: Value) -> Value:
+        """Load as many adjacent elements as `other` has lanes."""
+
         def masked() -> Value:
             if mask.lanes == 1:
                 return other
@@ -321,15 +327,14 @@ class Memory:
 
     def _gather(self, addresses: Value, element: str, mask: Value, other: Value) -> Value:
         if addresses.lanes == 1:
-            value = self.load_run(addresses, any_lane(mask), self._any(element))
+            value = self.load_run(addresses, any_lane(mask), self.f.zero(element))
             return mask.select(value, other)
         if mask.known and self.cpu.slow_gathers:
             value = Value(self.f, "poison", element, addresses.lanes)
             for lane in range(addresses.lanes):
                 loaded = addresses.lane(lane).load(element)
-                value = self.f.emit(
-                    element, value.lanes, f"insertelement {value}, {loaded}, i32 {lane}"
-                )
+                insert = f"insertelement {value}, {loaded}, i32 {lane}"
+                value = self.f.emit(element, value.lanes, insert)
             return value
         _, mask, other = matched(addresses, mask, other)
         args = [addresses, self.f.integer(1, "i32"), mask, other]

@@ -23,11 +23,9 @@ from blockdsl.backends.cpu.index import (
     LANE,
     Bit,
     Index,
-    axis_bits,
     bind,
     constant,
     counted,
-    log2,
     split,
 )
 from blockdsl.backends.cpu.memory import row_major, shared_offsets
@@ -36,19 +34,23 @@ from blockdsl.backends.cpu.plan import CHEAP, Step
 from blockdsl.backends.cpu.prefetch import prefetch
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.uop import UOp
 
 _UNROLLED_COST = 160  # A chunk of ordinary copies is at most this long,
 _TRANSPOSED_COST = 512  # and one that transposes, this long.
 _LONG_ROW = 512  # Up to half of a row is past the edge, since its length is a power of two.
-_MAX_LOOPS = 4
+_MAX_LOOPS = 4  # in one nest; the outermost takes all the bits that are left
 
 # Writes the code for one vector, given the variables of its copy.
 Body = Callable[[Lanes, Index, list[Variable]], None]
 
 
 class Nest:
-    """`order` lists the domain's bits from the innermost out. `unroll` limits a chunk's copies."""
+    """`order` lists the domain's bits from the innermost out. `unroll` limits a chunk's copies.
+
+    `lane_bits`, `unrolled` and `looped` share those bits out, and `index` says what each now is.
+    """
 
     def __init__(
         self,
@@ -119,7 +121,10 @@ class Nest:
         return self._bind(self.unrolled, constant(number, len(self.unrolled)))
 
     def chunk(self, body: Body, state: Sequence[list[Variable]] = (), split: bool = True) -> None:
-        """Write a chunk. `state` has variables for each copy, or is empty."""
+        """Write a chunk. `state` has variables for each copy, or is empty.
+
+        Without `split`, only the version with masks is written.
+        """
         frame, copies = self.frame, 1 << len(self.unrolled)
 
         def unrolled(inside: bool) -> None:
@@ -139,9 +144,10 @@ class Nest:
         def not_inside() -> None:
             step = self.step
             worth_it = step.cost > CHEAP or max(step.domain.shape, default=1) >= _LONG_ROW
-            skips = self.looped and worth_it and step.node.op is not Op.STORE
-            outside = self._outside() if skips and not self.transposes else frame.f.integer(0, "i1")
-            frame.f.either(outside, lambda: unrolled(False), edge)
+            if self.looped and worth_it and step.node.op is not Op.STORE and not self.transposes:
+                frame.f.either(self._outside(), lambda: unrolled(False), edge)
+            else:
+                edge()
 
         prefetch(frame, self.step, tuple(self.index[bit] for bit in self.looped))
         one_vector = self.lanes == self.step.domain.numel
@@ -151,6 +157,7 @@ class Nest:
             frame.f.either(self._inside(), lambda: unrolled(True), not_inside, likely=True)
 
     def run(self, body: Callable[[Lanes, Index], None], split: bool = True) -> None:
+        """The whole nest, for a step that carries nothing from one vector to the next."""
         with self.loops():
             self.chunk(lambda lanes, index, _: body(lanes, index), split=split)
 
@@ -163,11 +170,11 @@ class Nest:
             free = [bit.source.counter is None for bit in part]
             least = tuple(Bit(CONSTANT) if is_free else bit for bit, is_free in zip(part, free))
             reach = sum(is_free << position for position, is_free in enumerate(free))
-            for upper, limit in enumerate(box.src[2 * axis : 2 * axis + 2]):
-                if not limit.is_const(upper * box.shape[axis]):
+            for upper, limit in zip((False, True), box.src[2 * axis : 2 * axis + 2]):
+                if not limit.is_const(box.shape[axis] if upper else 0):
                     start = sum(shared_offsets(f, least, row_major(len(part))), f.integer(0))
                     wide = self.frame.scalars[limit].convert("sext", "i64")
-                    yield start, reach, wide, bool(upper)
+                    yield start, reach, wide, upper
 
     def _inside(self) -> Value:
         """Whether every box and scalar guard holds throughout the chunk."""

@@ -12,7 +12,7 @@ from blockdsl.backends.cpu.contraction import contract
 from blockdsl.backends.cpu.dot import dot_rules
 from blockdsl.backends.cpu.legalize import legal_rules
 from blockdsl.backends.cpu.prefetch import add_prefetches
-from blockdsl.backends.cpu.target import Cpu
+from blockdsl.backends.cpu.target import Cpu, describe
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Program
 from blockdsl.passes.common import COMMON_PASSES
@@ -58,5 +58,10 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
 def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> CpuBinary:
     context = Context(cpu, options)
     lowered = run_passes(program, CPU_PASSES, context, trace)
-    params = tuple((param.arg.name, param.dtype) for param in program.params)
-    return CpuBinary(cpu.machine, params, *generate(lowered, cpu, context.contracts))
+    return generate(lowered, cpu, context.contracts)
+
+
+def with_line_table(binary: CpuBinary, options: Options, trace: Trace) -> CpuBinary:
+    """The same code again, from the trace of its passes, with source lines on its instructions."""
+    cpu = describe(binary.machine)
+    return generate(trace.stages[-1].program, cpu, Context(cpu, options).contracts, line_table=True)

@@ -25,13 +25,19 @@ from blockdsl.backends.cpu.ops import CpuOp, seldom_needed
 from blockdsl.ir.ops import PURE, Group, Op, OpKind
 from blockdsl.ir.traverse import Schedule, toposort
 from blockdsl.ir.uop import VOID, Program, Region, UOp, results_of
+from blockdsl.passes.control import carried
 
 # Costs are in vector instructions. These are the most that is computed again:
 CHEAP = 6.0  # for a second use
-BRANCHED = 256.0  # under a branch that is seldom taken
-TRIVIAL = 2.5  # for each row of a broadcast, or each trip of a loop
+_BRANCHED = 256.0  # under a branch that is seldom taken
+_TRIVIAL = 2.5  # for each row of a broadcast, or each trip of a loop
 
-WORTH_OVERLAPPING = 12.0  # the cost of a step that hides the fetching of a block of its size
+_SELDOM_SHARE = 1 / 8  # of its cost, for work under such a branch: it still makes the code longer
+_COST_CEILING = 1e6  # A shared source counts once for each use, so a sum can grow without end.
+_WORTH_OVERLAPPING = 12.0  # the cost of a step that hides the fetching of a block of its size
+
+# A load is tested against at most so many stores, and only if its rows are so long.
+_MOST_STORES, _SHORTEST_BORROWED_ROW = 4, 16
 
 _COSTS: dict[OpKind, float] = {
     **dict.fromkeys(Group.VIEW, 0.125),
@@ -79,7 +85,7 @@ class Step:
 Uses = dict[tuple[Step, Index], bool]  # of one block; True where it is seldom needed
 
 
-def own_cost(node: UOp) -> float:
+def _own_cost(node: UOp) -> float:
     if node.op is Op.LOAD:
         return 1 if node.src[0].op in (CpuOp.STRIDED, CpuOp.GUARDED) else _COSTS[Op.GATHER]
     return _COSTS.get(node.op, 1 if node.dtype.is_floating() else 0.25)
@@ -89,10 +95,16 @@ def outputs(control: UOp) -> tuple[UOp, ...]:
     """The nodes that hold what the regions of a loop or IF give."""
     if control.op is Op.IF:
         return results_of(control)
-    return control.body.args[control.op is Op.FOR :]
+    return tuple(arg for _, arg, _ in carried(control))
+
+
+def initial_values(loop: UOp) -> list[UOp]:
+    return [initial for initial, _, _ in carried(loop)]
 
 
 class Plan:
+    """The steps of a program. A *time* is a place in one list of all its nodes and copies."""
+
     def __init__(self, program: Program) -> None:
         self.schedule = Schedule(program.body)
         self.aliasing = Aliasing(program)
@@ -101,7 +113,7 @@ class Plan:
         self.leaving: dict[Region, list[Step]] = {}  # a region's copies of its results
         self.kept: set[UOp] = set()
         self.borrowed: dict[UOp, list[UOp]] = {}  # loads, and the stores that each must be clear of
-        self.prefetching: set[Region] = set()
+        self.prefetching: set[Region] = set()  # those in which a step prefetches
         self.ends: dict[UOp, int] = {}  # when each loop or IF is over
         self._timeline: list[UOp | Step] = []
         self._lay_out(program.body)
@@ -129,10 +141,10 @@ class Plan:
             inner = self.schedule.parent[inner]
 
     def _lay_out(self, region: Region) -> None:
+        """Put a region on the timeline, with the copies into and out of its loops and IFs."""
         for node in self.schedule[region]:
             if node.op in Group.LOOP:
-                initial = node.src[node.op is Op.FOR : -1]
-                self.entering[node] = self._copies(region, initial, outputs(node))
+                self.entering[node] = self._copies(region, initial_values(node), outputs(node))
             self._timeline.append(node)
             if node.op in Group.CONTROL:
                 for inner in node.regions:
@@ -153,10 +165,12 @@ class Plan:
                 usual = (s for n, s in enumerate(node.src) if n != seldom_needed(node))
                 inputs = sum(costs.get(source, 1) for source in usual if source.shape)
                 # The source of a broadcast is either trivial or kept.
-                costs[node] = min(own_cost(node) + inputs, 1 if node.op is Op.EXPAND else 1e6)
+                most = 1 if node.op is Op.EXPAND else _COST_CEILING
+                costs[node] = min(_own_cost(node) + inputs, most)
         return costs
 
     def _use(self, step: Step, uses: Iterable[Use], seldom: bool = False) -> None:
+        """Note that `step` needs these elements, for when each block's turn comes."""
         for node, index in uses:
             if node.op in _ALWAYS_KEPT and node.shape:
                 self.kept.add(node)
@@ -166,6 +180,7 @@ class Plan:
                 known[step, index] = known.get((step, index), True) and seldom
 
     def _need_kept(self, step: Step, blocks: Iterable[UOp]) -> None:
+        """Note that `step` reads these blocks from scratch memory, in an order of its own."""
         for block in blocks:
             self.kept.add(block)
             step.reads.append((block, ()))
@@ -178,6 +193,7 @@ class Plan:
         return step
 
     def _decide(self, node: UOp) -> None:
+        """Give a node a step, or fuse it into its users' steps, or leave it to be a scalar."""
         if node.op in Group.CONTROL or node.op in (Op.RESULT, Op.BARRIER):
             return
         if node.op is CpuOp.PREFETCH:
@@ -191,9 +207,10 @@ class Plan:
             self._need_kept(self._new_step(node), [value for value in node.src if value.shape])
         elif node.op in Group.FOLD or (node.is_effect and node.op is not Op.LOAD):
             step = self._new_step(node)
-            step.makes += (
-                results_of(node) if node.op in Group.FOLD else [node] * (node in self.kept)
-            )
+            if node.op in Group.FOLD:
+                step.makes += results_of(node)
+            elif node in self.kept:  # an atomic whose old values are used
+                step.makes.append(node)
             self._use(step, [(block, whole(block.numel)) for block in step.blocks])
         elif node.shape:
             self._fuse_or_keep(node)
@@ -211,7 +228,7 @@ class Plan:
             return
         passes = sum(step.domain.numel >= block.numel for step in self._hosts[region])
         has_gaps = block.shape[-1] < block.numel and not block.src[-2].is_const(block.shape[-1])
-        if has_gaps or passes > 1 or host.work >= WORTH_OVERLAPPING * block.numel:
+        if has_gaps or passes > 1 or host.work >= _WORTH_OVERLAPPING * block.numel:
             host.prefetches.append(block)
             self._need_kept(host, [block.src[0]] if block.src[0].shape else [])
             self.prefetching.add(region)
@@ -236,7 +253,8 @@ class Plan:
                 step.reads.append((node, index))
 
     def _compute(self, node: UOp, step: Step, index: Index, seldom: bool = False) -> None:
-        step.cost += own_cost(node) / (8 if seldom else 1)  # It still makes the code longer.
+        """Let `step` compute these elements of `node`."""
+        step.cost += _own_cost(node) * (_SELDOM_SHARE if seldom else 1)
         if node.op in _DECIDE_THE_LOOPS:
             step.fused.append((node, index))
         if node.op in (Op.GATHER, CpuOp.WORDS):
@@ -256,7 +274,8 @@ class Plan:
             dot = whole_readers[0].node
             useful = len(readers) == 1 and dot.op is CpuOp.MATMUL and borrowing.suits_dot(load, dot)
         else:
-            useful = 0 < len(stores) <= 4 and load.shape[-1] >= 16 and not origin.shape
+            long_rows = load.shape[-1] >= _SHORTEST_BORROWED_ROW
+            useful = 0 < len(stores) <= _MOST_STORES and long_rows and not origin.shape
         if useful and all(self._can_test(load, store) for store in stores):
             self.borrowed[load] = stores
             self._need_kept(readers[0], [origin] if origin.shape else [])
@@ -290,13 +309,14 @@ class Plan:
         )
 
     def _must_keep(self, node: UOp, uses: Uses) -> bool:
+        """Whether it would be wrong, or too dear, for each of `uses` to compute a block itself."""
         if node.op in (CpuOp.STRIDED, CpuOp.GUARDED, CpuOp.BOX):
             return False
         if node.op is Op.LOAD and not self._may_defer(node, uses):
             return True
         cost = self._cost[node]
         usual = len(uses) - sum(uses.values())
-        if (usual > 1 and cost > CHEAP) or (len(uses) > 1 and cost > BRANCHED):
+        if (usual > 1 and cost > CHEAP) or (len(uses) > 1 and cost > _BRANCHED):
             return True
         if node.op is Op.PERMUTE and node.arg[-1] != len(node.arg) - 1:
             # A transpose unrolls its step many times, so that step must be short.
@@ -311,7 +331,7 @@ class Plan:
         varying = sum(bit.source is not CONSTANT for bit in index)
         in_loop = any(self.loops_between(self.schedule.home[node], step.region))
         if in_loop or 1 << varying < step.domain.numel:
-            return TRIVIAL
+            return _TRIVIAL
         # A dot repeats the code for its whole tile, and an atomic runs it under a lock.
         return CHEAP if step.node.op in (CpuOp.MATMUL, Op.ATOMIC) else float("inf")
 

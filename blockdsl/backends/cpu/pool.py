@@ -29,35 +29,42 @@ from blockdsl.backends.cpu.abi import (
     put,
 )
 from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
-from blockdsl.backends.llvm.machine import Machine
+from blockdsl.backends.llvm.machine import generic_object_code
 
 _ALONE_CYCLES = 20_000  # Less work than this is done before another thread could help.
 _RUN_CYCLES = 100_000  # the most work that is claimed at once
+_SHARES_PER_THREAD = 4  # Runs shrink towards the end, so that the threads finish together.
 _SPIN_NANOSECONDS = 100_000
 _SIGNAL_NANOSECONDS = 50_000_000
 
-
+# The gate's word counts the workers inside in its low bits, and the jobs so far in its high half.
 _OPEN, _EPOCH = 1 << 31, 1 << 32
 
 
 class _Job(enum.IntEnum):
+    """One launch. The record lies on its launcher's stack."""
+
     DESCRIPTOR = 0
     ARGUMENTS = 1
     GRID_X = 2
-    TOTAL = 5
+    GRID_Y = 3
+    GRID_Z = 4
+    TOTAL = 5  # of programs
     LIMIT = 6  # no program from this one on is started
-    RUN = 7
-    FAULT = 8  # a pointer to the record
-    REPORTING = 9
-    RAISED = 10
-    SHARED = 11
+    RUN = 7  # the most programs that are claimed at once
+    FAULT = 8  # a pointer to the record,
+    REPORTING = 9  # and a spin lock on it
+    RAISED = 10  # whether a Python exception has ended the launch
+    SHARED = 11  # whether it has the gate
     SHARES = 12  # the remaining programs are claimed in at least this many parts
     EXCEPTION = 13  # its type, value and traceback, once RAISED is set
-    NEXT = 16
+    NEXT = 16  # the first program that is not claimed, in a cache line of its own
     WORDS = 24
 
 
 class _Thread(enum.IntEnum):
+    """The words after those of `abi.Thread`."""
+
     JOB = len(Thread)
     STATE = JOB + 1  # the launcher's Python thread state while it has released the GIL, else 0
     DEADLINE = JOB + 2  # when it next looks for signals
@@ -76,7 +83,7 @@ def _update(word: Value, operation: str, value: Value | int) -> Value:
 
 
 def _is_set(value: Value) -> Value:
-    return value.compare("ne", Value(value.function, "zeroinitializer", value.element))
+    return value.compare("ne", value.function.zero(value.element))
 
 
 def _word(f: Function, word: Pool) -> Value:
@@ -85,12 +92,14 @@ def _word(f: Function, word: Pool) -> Value:
 
 @functools.cache
 def pool_code(triple: str) -> bytes:
-    machine = Machine(triple, "generic", level=1)
-    return machine.object_code(machine.optimize(_source(triple), ["sroa", "simplify_cfg"]))
+    return generic_object_code(_source(triple), triple)
 
 
 def _source(triple: str) -> str:
-    """The pool's LLVM IR. It imports CPython's functions, `yield_core` and `read_clock`."""
+    """The pool's LLVM IR. It imports CPython's functions, `yield_core` and `read_clock`.
+
+    The Python function `_name` writes the native function `name`.
+    """
     module = Module()
     module.lines.append(f"@pool = global [{Pool.WORDS:d} x i64] zeroinitializer, align 64")
     writers: list[tuple[Callable[[Function], None], str, list[str]]] = [
@@ -153,8 +162,9 @@ def _thread_record(f: Function, job: Value, state: Value) -> Value:
 
 
 def _launch(f: Function) -> None:
+    """The function that abi.py describes."""
     descriptor, arguments, *grid, fault = f.params
-    null = Value(f, "null", "ptr")
+    null = f.zero("ptr")
     spare = _update(_word(f, Pool.SPARE_SCRATCH), "xchg", null)
     block = f.call("reserve", "ptr", [spare, descriptor])
     with f.when(~_is_set(block), likely=False):
@@ -167,24 +177,22 @@ def _launch(f: Function) -> None:
     modest = total.intrinsic("umin", total.like(_ALONE_CYCLES))
     tiny = (modest * cycles).compare("ult", _ALONE_CYCLES) & ~_is_set(unbounded)
     run = f.integer(_RUN_CYCLES).binary("udiv", cycles)
-    shares = tiny.select(f.integer(1), get(_word(f, Pool.THREADS), 0) * 4)
+    shares = tiny.select(f.integer(1), get(_word(f, Pool.THREADS), 0) * _SHARES_PER_THREAD)
     job = f.reserve(f"[{_Job.WORDS:d} x i64], align 64")
-    fields: list[Value | int] = [
-        descriptor,
-        arguments,
-        *grid,
-        total,
-        total,
-        run,
-        fault,
-        0,
-        0,
-        0,
-        shares,
-    ]
-    for word, value in enumerate(fields):
+    fields: dict[_Job, Value | int] = {
+        _Job.DESCRIPTOR: descriptor,
+        _Job.ARGUMENTS: arguments,
+        **dict(zip((_Job.GRID_X, _Job.GRID_Y, _Job.GRID_Z), grid)),
+        _Job.TOTAL: total,
+        _Job.LIMIT: total,
+        _Job.RUN: run,
+        _Job.FAULT: fault,
+        **dict.fromkeys((_Job.REPORTING, _Job.RAISED, _Job.SHARED), 0),
+        _Job.SHARES: shares,
+        _Job.NEXT: 0,
+    }
+    for word, value in fields.items():
         put(job, word, value)
-    put(job, _Job.NEXT, 0)
     thread = _thread_record(f, job, null)
 
     with f.when(~tiny):
@@ -207,10 +215,10 @@ def _launch(f: Function) -> None:
 def _work(f: Function) -> None:
     """Claim programs and run them, until none is left or the launch is stopped."""
     job, thread, block = f.params
-    misalignment = block.convert("ptrtoint", "i64") & abi.CACHE_LINE - 1
+    misalignment = block.convert("ptrtoint", "i64") & (abi.CACHE_LINE - 1)
     scratch = block.offset(f.integer(2 * abi.CACHE_LINE) - misalignment)
     descriptor, total = get(job, _Job.DESCRIPTOR, "ptr"), get(job, _Job.TOTAL)
-    width, height = get(job, _Job.GRID_X), get(job, _Job.GRID_X + 1)
+    width, height = get(job, _Job.GRID_X), get(job, _Job.GRID_Y)
     swapped = _is_set(get(descriptor, Descriptor.WALKED_AXIS))
     sizes = [swapped.select(height, width), swapped.select(width, height)]
     watchful = _is_set(get(thread, _Thread.STATE))
@@ -229,10 +237,8 @@ def _work(f: Function) -> None:
             x, y = swapped.select(slow, fast), swapped.select(fast, slow)
             limit, plane = _peek(field(job, _Job.LIMIT), "monotonic"), z * height * width
             number = plane + y * width + x
-            with f.when(
-                swapped.select(plane + x, number).compare("uge", limit)
-                | (first + step).compare("uge", total)
-            ):
+            lowest_left = swapped.select(plane + x, number)  # of the numbers still to come
+            with f.when(lowest_left.compare("uge", limit) | (first + step).compare("uge", total)):
                 f.leave()
             with f.when(number.compare("ult", limit), likely=True):
                 put(thread, _Thread.PROGRAM, number)
@@ -393,7 +399,7 @@ def _finish(f: Function) -> None:
     _update(gate, "sub", _OPEN)
 
     def empty() -> Value:
-        return (_peek(gate) & _OPEN - 1).compare("eq", 0)
+        return (_peek(gate) & (_OPEN - 1)).compare("eq", 0)
 
     def sleep() -> None:
         _sleep(f, _word(f, Pool.FINISHED), empty, _SIGNAL_NANOSECONDS // 1000)
@@ -416,8 +422,9 @@ def _sleep(f: Function, lock: Value, ready: Callable[[], Value], microseconds: i
 
 
 def _worker(f: Function) -> None:
+    """A worker's life: wait for a job that it has not served, join it, work, and leave."""
     (record,) = f.params
-    gate, null = _word(f, Pool.GATE), Value(f, "null", "ptr")
+    gate, null = _word(f, Pool.GATE), f.zero("ptr")
     block, served, seen = f.variable(null), f.variable(f.integer(-1)), f.variable(f.integer(0))
 
     def has_news() -> Value:
@@ -434,5 +441,5 @@ def _worker(f: Function) -> None:
             block.set(f.call("reserve", "ptr", [block.get(), get(job, _Job.DESCRIPTOR, "ptr")]))
             with f.when(_is_set(block.get())):
                 f.call("work", "void", [job, _thread_record(f, job, null), block.get()])
-            with f.when((_update(gate, "sub", 1) & _EPOCH - 1).compare("eq", 1)):
+            with f.when((_update(gate, "sub", 1) & (_EPOCH - 1)).compare("eq", 1)):
                 _wake(f, _word(f, Pool.FINISHED))

@@ -10,13 +10,14 @@ from __future__ import annotations
 from blockdsl.backends.cpu.abi import CACHE_LINE
 from blockdsl.backends.cpu.evaluate import Frame, Lanes
 from blockdsl.backends.cpu.grid_order import walked_axis
-from blockdsl.backends.cpu.index import Index, constant, log2
+from blockdsl.backends.cpu.index import Index, constant
 from blockdsl.backends.cpu.memory import Place
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.plan import Step
 from blockdsl.ir.dtypes import i32, pointee
 from blockdsl.ir.ops import PURE, Group, Op
 from blockdsl.ir.rewrite import transform
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Program, Region, Type, UOp, region
 
@@ -27,6 +28,7 @@ _SHORTEST_STORED_ROW = 1024  # bytes; shorter ones run slower if they are fetche
 
 
 def add_prefetches(program: Program, context: object) -> Program:
+    # For each region, the scalar that is one higher when it next runs. A WHILE has none.
     advancing = {program.body: UOp(Op.PROGRAM_ID, Type(i32), (), walked_axis(program))}
     pending = [program.body]
     while pending:
@@ -82,8 +84,10 @@ def prefetch(frame: Frame, step: Step, progress: Index) -> None:
         within = log2(min(block.shape[-1], CACHE_LINE // pointee(block.dtype).itemsize))
         lines = log2(block.numel) - within
         counted = progress[max(0, len(progress) - lines) :]
-        spare = lines - len(counted)
-        for line in range(1 << spare if 1 << spare <= _MOST_AT_ONCE else 0):
+        spare = lines - len(counted)  # the bits that number a line within its share
+        if 1 << spare > _MOST_AT_ONCE:
+            continue
+        for line in range(1 << spare):
             index = constant(-1, within) + constant(line, spare) + counted
             place = Lanes(frame, step, 1).location(block, index)
             assert isinstance(place, Place)

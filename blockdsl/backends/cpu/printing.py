@@ -30,13 +30,10 @@ def printer(sites: Sequence[PrintSite]) -> Callable[[bytes], None]:
         style, shape, values = sites[site]
         lines = []
         for number, index in enumerate(np.ndindex(shape)):
-            elements = [
-                (
-                    ctypes.string_at(scratch + offset + number * dtype.itemsize, dtype.itemsize),
-                    dtype,
-                )
-                for offset, dtype in values
-            ]
+            elements = []
+            for offset, dtype in values:
+                address = scratch + offset + number * dtype.itemsize
+                elements.append((ctypes.string_at(address, dtype.itemsize), dtype))
             lines.append(print_line(style, program, index, elements))
         sys.stdout.write("".join(lines))
 

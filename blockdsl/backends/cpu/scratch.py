@@ -7,6 +7,8 @@ all trips, and its next value is computed straight into that place where nothing
 from __future__ import annotations
 
 import heapq
+import math
+from typing import NamedTuple
 
 from blockdsl.backends.cpu.abi import CACHE_LINE
 from blockdsl.backends.cpu.index import whole
@@ -20,13 +22,20 @@ MAX_SCRATCH_BYTES = 256 << 20
 Holder = UOp | Step  # a kept block, or a step that needs room of its own
 
 
+class _Life(NamedTuple):
+    first: int  # times, as the plan counts them
+    last: int
+    size: int  # in bytes
+
+
 class Scratch:
     """`staged` copies are those that must finish reading before any of their region's writes."""
 
     def __init__(self, plan: Plan, location: Location | None) -> None:
         self._plan = plan
         self._steps = plan.all_steps()
-        self._shares: dict[Holder, Holder] = {}
+        self._shares: dict[Holder, Holder] = {}  # from a block to the one whose bytes it uses
+        # The steps that read each block, and whether only at the element that they are writing.
         self._readers: dict[UOp, list[tuple[Step, bool]]] = {}
         for step in self._steps:
             for block, index in step.reads:
@@ -57,6 +66,7 @@ class Scratch:
         return self._shares.get(holder, holder)
 
     def _carry(self, loop: UOp) -> None:
+        """Choose how each carried block gets its next value: in place, copied, or staged."""
         self._shares.update(zip(results_of(loop), outputs(loop)))
 
         def free_after(block: UOp, writer: Step) -> bool:
@@ -72,18 +82,17 @@ class Scratch:
             taken = copy.node in self._shares or copy.node in self._plan.borrowed
             if maker and fresh and not taken and free_after(copy.into, maker):
                 self._shares[copy.node] = copy.into
-                continue
-            if copy.node is not copy.into and not free_after(copy.into, copy):
+            elif copy.node is not copy.into and not free_after(copy.into, copy):
                 self.staged.add(copy)
 
-    def _lifetimes(self) -> dict[Holder, tuple[int, int, int]]:
-        """The first and last time, and the size, of everything that owns bytes."""
+    def _lifetimes(self) -> dict[Holder, _Life]:
+        """Of everything that owns bytes."""
         plan = self._plan
-        lives: dict[Holder, tuple[int, int, int]] = {}
+        lives: dict[Holder, _Life] = {}
 
         def touch(holder: Holder, time: int, size: int) -> None:
-            first, last, _ = lives.get(self._owner(holder), (time, time, 0))
-            lives[self._owner(holder)] = min(first, time), max(last, time), size
+            first, last, _ = lives.get(self._owner(holder), _Life(time, time, 0))
+            lives[self._owner(holder)] = _Life(min(first, time), max(last, time), size)
 
         for step in self._steps:
             for block in step.makes + ([] if step.into is None else [step.into]):
@@ -105,12 +114,13 @@ class Scratch:
 
     def _allocate(self) -> None:
         """First fit, in order of birth."""
-        deaths: list[tuple[int, int]] = []
-        taken: dict[int, int] = {}
-        for holder, (first, last, size) in sorted(self._lifetimes().items(), key=lambda x: x[1][0]):
+        deaths: list[tuple[int, int]] = []  # a heap of (time, offset)
+        taken: dict[int, int] = {}  # from each live offset to its end
+        by_birth = sorted(self._lifetimes().items(), key=lambda item: item[1].first)
+        for holder, (first, last, size) in by_birth:
             while deaths and deaths[0][0] < first:
                 del taken[heapq.heappop(deaths)[1]]
-            size = max(1, -(-size // CACHE_LINE)) * CACHE_LINE
+            size = max(1, math.ceil(size / CACHE_LINE)) * CACHE_LINE
             offset = 0
             for start in sorted(taken):
                 if offset + size <= start:

@@ -53,6 +53,8 @@ class Dialect:
 
 @dataclasses.dataclass(frozen=True)
 class Alu:
+    """Writes into `function`. A target puts its own `rules` in front of `alu_rules`."""
+
     function: Function
     dialect: Dialect
     rules: Rules[Value] = alu_rules
@@ -98,7 +100,7 @@ class Alu:
             pair = f.emit(f"{{{value.type}, i1}}", 1, text)
             return f.emit(value.element, 1, f"extractvalue {pair}, 0")
         unsigned = kind in ("max", "min") and dtype.is_int_unsigned()
-        name = "fadd" if dtype.is_floating() else "u" * unsigned + kind
+        name = "fadd" if dtype.is_floating() else f"u{kind}" if unsigned else kind
         operand = _as_float(value, dtype) if dtype.is_floating() else value
         text = f"atomicrmw {name} {pointer}, {operand} {scope}{ordering}, {align}"
         return f.emit(operand.element, value.lanes, text).convert("bitcast", value.element)

@@ -18,6 +18,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from blockdsl.errors import Location
+
 _FLOAT_SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
 _IDENTITIES = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "lshr": 0, "mul": 1, "and": -1}
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
@@ -55,6 +57,7 @@ class Value:
         return name if self.lanes == 1 else f"v{self.lanes}{name}"
 
     def like(self, other: Value | int) -> Value:
+        """`other`, with a Python int as a constant of this element type."""
         return other if isinstance(other, Value) else self.function.integer(other, self.element)
 
     def splat(self, lanes: int) -> Value:
@@ -73,7 +76,8 @@ class Value:
         if list(picks) == list(range(self.lanes)):
             return self
         if len(picks) == 1:
-            return (other or self if picks[0] >= self.lanes else self).lane(picks[0] % self.lanes)
+            source = self if other is None or picks[0] < self.lanes else other
+            return source.lane(picks[0] % self.lanes)
         mask = self.function.integers(picks, "i32")
         text = f"shufflevector {self}, {other or self.type + ' poison'}, {mask}"
         return self.function.pure(self.element, len(picks), text)
@@ -132,7 +136,8 @@ class Value:
         return self.function.pure(self.element, max(self.lanes, count.lanes), text)
 
     def load(self, element: str, lanes: int = 1, align: int = 1, volatile: bool = False) -> Value:
-        text = f"load {'volatile ' * volatile}{vector_type(element, lanes)}, {self}, align {align}"
+        instruction = "load volatile" if volatile else "load"
+        text = f"{instruction} {vector_type(element, lanes)}, {self}, align {align}"
         return self.function.emit(element, lanes, text)
 
     def store(self, value: Value, align: int = 1) -> None:
@@ -237,7 +242,8 @@ class Function:
     # Constants and instructions.
 
     def integer(self, value: int, element: str = "i64") -> Value:
-        half = 1 << int(element[1:]) - 1
+        """A constant, wrapped to its type's signed range; so a true i1 is `known` as -1."""
+        half = 1 << (int(element[1:]) - 1)
         value = (value + half) % (2 * half) - half
         text = str(bool(value)).lower() if element == "i1" else str(value)
         return Value(self, text, element, 1, value)
@@ -248,15 +254,25 @@ class Function:
         listed = ", ".join([f"{element} {value}" for value in values])
         return Value(self, f"<{listed}>", element, len(values))
 
+    def zero(self, element: str, lanes: int = 1) -> Value:
+        """The zero of any type; for a pointer, null."""
+        return Value(self, "zeroinitializer", element, lanes)
+
+    def locate(self, location: Location | None) -> None:
+        """Say which source line the next instructions come from. See line_table.py."""
+
     def do(self, text: str) -> None:
+        """An instruction that gives no value."""
         self._lines.append(f"  {text}")
 
     def emit(self, element: str, lanes: int, text: str) -> Value:
+        """An instruction that gives a value of that type."""
         name = f"%v{next(self._numbers)}"
         self._lines.append(f"  {name} = {text}")
         return Value(self, name, element, lanes)
 
     def pure(self, element: str, lanes: int, text: str) -> Value:
+        """`emit`, unless the same instruction already dominates this point."""
         if text not in self._written:
             self._written[text] = self.emit(element, lanes, text)
         return self._written[text]
@@ -321,6 +337,7 @@ class Function:
 
     @contextlib.contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
+        """An if with no else."""
         inside, after = self.label(), self.label()
         self.fork(condition, inside, after, likely)
         self.begin(inside)
@@ -328,30 +345,46 @@ class Function:
             yield
         self.jump(after, after)
 
-    def either(
+    def branch(
         self,
         condition: Value,
-        then: Callable[[], Value | None],
-        otherwise: Callable[[], Value | None],
+        then: Callable[[], list[Value]],
+        otherwise: Callable[[], list[Value]],
         likely: bool | None = None,
-    ) -> Value | None:
-        """If and else. Where the two arms give a value, the result is that of the arm taken."""
+    ) -> list[Value]:
+        """If and else. The result is the values of the arm taken."""
         if condition.known is not None:
             return then() if condition.known else otherwise()
         first, second, after = self.label(), self.label(), self.label()
         self.fork(condition, first, second, likely)
-        arrivals = []
+        ends, arms = [], []
         for label, arm in ((first, then), (second, otherwise)):
             self.begin(label)
             with self.scope():
-                value = arm()
-            if value is not None:
-                arrivals.append(f"[{value.text}, %{self.block}]")
+                arms.append(arm())
+            ends.append(self.block)
             self.do(f"br label %{after}")
         self.begin(after)
-        if value is None:
-            return None
-        return self.emit(value.element, value.lanes, f"phi {value.type} {', '.join(arrivals)}")
+        merged = []
+        for a, b in zip(*arms):
+            phi = f"phi {a.type} [{a.text}, %{ends[0]}], [{b.text}, %{ends[1]}]"
+            merged.append(self.emit(a.element, a.lanes, phi))
+        return merged
+
+    def either(
+        self,
+        condition: Value,
+        then: Callable[[], None],
+        otherwise: Callable[[], None] = lambda: None,
+        likely: bool | None = None,
+    ) -> None:
+        """`branch`, for arms that give no value."""
+
+        def valueless(arm: Callable[[], None]) -> list[Value]:
+            arm()
+            return []
+
+        self.branch(condition, lambda: valueless(then), lambda: valueless(otherwise), likely)
 
     def choose(
         self,
@@ -360,10 +393,8 @@ class Function:
         otherwise: Callable[[], Value],
         likely: bool | None = None,
     ) -> Value:
-        """`either`, for arms that give a value."""
-        value = self.either(condition, then, otherwise, likely)
-        assert value is not None
-        return value
+        """`branch`, for arms that give one value."""
+        return self.branch(condition, lambda: [then()], lambda: [otherwise()], likely)[0]
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:

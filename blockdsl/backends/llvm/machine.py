@@ -60,3 +60,9 @@ class Machine(NamedTuple):
     def object_code(self, module: Any) -> bytes:
         code: bytes = self.create().emit_object(module)
         return code
+
+
+def generic_object_code(text: str, triple: str) -> bytes:
+    """For the runtime's own functions: quick to compile, and good for any processor of `triple`."""
+    machine = Machine(triple, "generic", level=1)
+    return machine.object_code(machine.optimize(text, ["sroa", "simplify_cfg"]))

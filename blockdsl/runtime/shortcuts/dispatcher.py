@@ -1,4 +1,11 @@
-"""The native function that tries recipes, written as LLVM IR against CPython's C API."""
+"""The native function that tries recipes, written as LLVM IR against CPython's C API.
+
+    dispatch    for each recipe: `attempt`; if none fits, the ordinary launch
+    attempt     for each step: `passes`; then `grid`, and the launch itself
+    passes      one `Check`; for a NumPy array it calls `cover`
+
+Each Python function of those names writes the native one.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +21,8 @@ import numpy as np
 from blockdsl.backends.cpu import loader
 from blockdsl.backends.cpu.abi import Status, field, get, put
 from blockdsl.backends.llvm.builder import Function, Module, Value
-from blockdsl.backends.llvm.machine import Machine, llvm
+from blockdsl.backends.llvm.machine import generic_object_code, llvm
+from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.runtime import cache
 from blockdsl.runtime.options import to_grid
 from blockdsl.runtime.shortcuts.layout import (
@@ -26,11 +34,14 @@ from blockdsl.runtime.shortcuts.layout import (
     Header,
     Step,
 )
+from blockdsl.runtime.specialize import ALIGNMENT
 
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x2
+_SAFE_GRID_LIMIT = 2**15  # Below it, y and z cannot make too many programs with any x.
 _EQUALS = 2  # Py_EQ
 _HEAD = object.__basicsize__ // 8  # the words of a PyObject, of which the type is the last
 _METHODS = ("base", "dtype", "device", "is_neg", "data_ptr", "untyped_storage", "nbytes")
+# What the native code needs of Python. `_definition` puts their addresses in the table @objects.
 _OBJECTS: dict[str, Any] = {
     **{name: sys.intern(name) for name in _METHODS},
     **{"ndarray": np.ndarray, "int": int, "tuple": tuple, "True": True, "False": False},
@@ -54,12 +65,12 @@ def _object(f: Function, name: str) -> Value:
     return get(Value(f, "@objects", "ptr"), list(_OBJECTS).index(name), "ptr")
 
 
-def _null(f: Function) -> Value:
-    return Value(f, "null", "ptr")
-
-
 def _is(a: Value, b: Value | int | None) -> Value:
-    return a.compare("eq", _null(a.function) if b is None else b)
+    return a.compare("eq", a.function.zero("ptr") if b is None else b)
+
+
+def _is_aligned(value: Value) -> Value:
+    return _is(value & (ALIGNMENT - 1), 0)
 
 
 def _type(value: Value) -> Value:
@@ -76,12 +87,16 @@ def _equal(a: Value, b: Value) -> Value:
 
 
 def _bits(*flags: Value) -> Value:
+    """A word of these bits, lowest first."""
     words = [flag.convert("zext", "i64") << place for place, flag in enumerate(flags)]
     return functools.reduce(Value.__or__, words)
 
 
 class _Checks:
-    """Writes `i1 passes(step, objects, words)`. It may leave a Python exception set."""
+    """Writes `i1 passes(step, objects, words)`. It may leave a Python exception set.
+
+    Each `Check` has a method of its name.
+    """
 
     def __init__(self, f: Function) -> None:
         self.f = f
@@ -114,7 +129,7 @@ class _Checks:
 
     def method(self, holder: Value, name: str) -> Value:
         f = self.f
-        arguments = [_object(f, name), f.variable(holder).slot, f.integer(1), _null(f)]
+        arguments = [_object(f, name), f.variable(holder).slot, f.integer(1), f.zero("ptr")]
         return f.call("PyObject_VectorcallMethod", "ptr", arguments)
 
     def number(self, holder: Value, name: str) -> Value:
@@ -126,8 +141,8 @@ class _Checks:
         return result.get()
 
     def _context(self) -> None:
-        f, found = self.f, self.f.variable(_null(self.f))
-        f.call("PyContextVar_Get", "i32", [self.object(Step.A), _null(f), found.slot])
+        f, found = self.f, self.f.variable(self.f.zero("ptr"))
+        f.call("PyContextVar_Get", "i32", [self.object(Step.A), f.zero("ptr"), found.slot])
         _release(found.get())
         self.require(_is(found.get(), self.object(Step.B)))
 
@@ -164,7 +179,7 @@ class _Checks:
     def _int(self) -> None:
         overflow = self.f.variable(self.f.integer(0, "i32"))
         value = self.f.call("PyLong_AsLongLongAndOverflow", "i64", [self.argument, overflow.slot])
-        kind = _bits((value + 2**31).compare("ult", 2**32), _is(value, 1), _is(value & 15, 0))
+        kind = _bits((value + 2**31).compare("ult", 2**32), _is(value, 1), _is_aligned(value))
         low, high = get(self.step, Step.B), get(self.step, Step.C)
         inside = value.compare("sge", low) & value.compare("sle", high)
         self.require(_is(overflow.get(), 0) & _is(kind, get(self.step, Step.A)) & inside)
@@ -176,7 +191,7 @@ class _Checks:
 
     def _address(self, address: Value) -> None:
         self.require(_is(address & get(self.step, Step.C), 0))
-        self.require(_is(_bits(_is(address & 15, 0)), get(self.step, Step.D)))
+        self.require(_is(_bits(_is_aligned(address)), get(self.step, Step.D)))
         for word in range(3):
             put(self.out, word, address)
 
@@ -255,7 +270,7 @@ def _grid(f: Function) -> None:
         with f.when(~_is(_type(size), _object(f, "int"))):
             f.leave(f.integer(0, "i1"))
         value = f.call("PyLong_AsLongLongAndOverflow", "i64", [size, overflow.slot])
-        with f.when(value.compare("uge", _is(axis, 0).select(f.integer(2**31), limit))):
+        with f.when(value.compare("uge", _is(axis, 0).select(f.integer(MAX_GRID_SIZE + 1), limit))):
             f.leave(f.integer(0, "i1"))
         put(words.offset(axis, "i64"), 0, value)
 
@@ -294,30 +309,28 @@ def _attempt(f: Function) -> None:
         step = field(header, len(Header)).offset(position * len(Step), "i64")
         with f.when(~f.call("passes", "i1", [step, objects, words])):
             f.leave(no)
-    with f.when(~f.call("grid", "i1", [get(arguments, 0, "ptr"), words, f.integer(2**15)])):
+    safe = f.integer(_SAFE_GRID_LIMIT)
+    with f.when(~f.call("grid", "i1", [get(arguments, 0, "ptr"), words, safe])):
         resolve = get(header, Header.GRID, "ptr")
         grid = f.call("PyObject_Vectorcall", "ptr", [resolve, arguments, count, keywords])
         with f.when(_is(grid, None)):
             f.leave(yes)
-        with f.when(~f.call("grid", "i1", [grid, words, f.integer(2**15)])):
+        with f.when(~f.call("grid", "i1", [grid, words, safe])):
             checked = f.call("PyObject_CallOneArg", "ptr", [_object(f, "to_grid"), grid])
             with f.when(_is(checked, None)):
                 _release(grid)
                 f.leave(yes)
-            f.call("grid", "i1", [checked, words, f.integer(2**31)])
+            f.call("grid", "i1", [checked, words, f.integer(MAX_GRID_SIZE + 1)])
             _release(checked)
         _release(grid)
     x, y, z = (get(words, axis) for axis in range(3))
     status = f.variable(f.integer(Status.DONE, "i32"))
     with f.when(~_is(x * y * z, 0)):
-        status.set(f.integer(Status.FAULT, "i32"))
+        status.set(f.integer(Status.FAULT, "i32"))  # which also sends other back ends to FINISH
         with f.when(~_is(launch := get(header, Header.LAUNCH, "ptr"), None)):
             fault, descriptor = field(words, FAULT_WORD), get(header, Header.DESCRIPTOR, "ptr")
-            status.set(
-                f.call(
-                    launch, "i32", [descriptor, field(words, FIRST_ARGUMENT_WORD), x, y, z, fault]
-                )
-            )
+            values = field(words, FIRST_ARGUMENT_WORD)
+            status.set(f.call(launch, "i32", [descriptor, values, x, y, z, fault]))
     with f.when(_is(status.get(), Status.RAISED)):
         f.leave(yes)
     with f.when(_is(status.get(), Status.FAULT)):
@@ -338,7 +351,7 @@ def _dispatch(f: Function) -> None:
     """The builtin. Its `self` is (the ordinary launch, the list of recipes)."""
     state, arguments, count, keywords = f.params
     launch, recipes = (f.call("PyTuple_GetItem", "ptr", [state, f.integer(n)]) for n in range(2))
-    position, result = f.variable(f.integer(0)), f.variable(_null(f))
+    position, result = f.variable(f.integer(0)), f.variable(f.zero("ptr"))
     with f.forever() as stop_if:  # Python code that a step calls may change the list.
         stop_if(position.get().compare("sge", f.call("PyList_Size", "i64", [recipes])))
         recipe = f.call("PyList_GetItem", "ptr", [recipes, position.get()])
@@ -352,7 +365,7 @@ def _dispatch(f: Function) -> None:
         with f.when(~_is(f.call("PyErr_Occurred", "ptr", []), None)):
             ordinary = f.call("PyErr_ExceptionMatches", "i32", [_object(f, "Exception")])
             with f.when(_is(ordinary, 0)):  # such as Ctrl-C
-                f.leave(_null(f))
+                f.leave(f.zero("ptr"))
             f.call("PyErr_Clear", "void", [])
         position.set(position.get() + 1)
     f.leave(f.call("PyObject_Vectorcall", "ptr", [launch, arguments, count, keywords]))
@@ -366,8 +379,7 @@ def _object_code(triple: str) -> bytes:
     _grid(module.define("grid", "i1", ["ptr", "ptr", "i64"], "internal"))
     _attempt(module.define("attempt", "i1", ["ptr", "ptr", "i64", "ptr", "ptr"], "internal"))
     _dispatch(module.define("dispatch", "ptr", ["ptr", "ptr", "i64", "ptr"]))
-    machine = Machine(triple, "generic", level=1)
-    return machine.object_code(machine.optimize(str(module), ["sroa", "simplify_cfg"]))
+    return generic_object_code(str(module), triple)
 
 
 class _MethodDefinition(ctypes.Structure):

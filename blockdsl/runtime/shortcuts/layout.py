@@ -21,8 +21,8 @@ class Header(enum.IntEnum):
     KEYWORDS = 1  # the tuple of their names, or 0
     OBJECTS = 2  # how many arguments there are of both kinds
     STEPS = 3
-    WORDS = 4
-    RESULT = 5
+    WORDS = 4  # of a launch
+    RESULT = 5  # the `CompiledKernel` that a launch gives
     GRID = 6  # called as the launch was, for a grid that is not plain ints; gives its sizes
     LAUNCH = 7  # the CPU's launch function, or 0
     DESCRIPTOR = 8
@@ -50,7 +50,7 @@ class Check(enum.IntEnum):
     ASK = 4  # A, called with the argument, gives True.
     FILL = 5  # Always passes; the word is A.
     INT = 6  # The argument has the `int_class` A, and lies from B to C.
-    FLOAT = 7
+    FLOAT = 7  # The argument converts to a double.
     # The dtype is A, the address has no bits of C, and whether it is a multiple of 16 is D.
     NUMPY = 8  # Its flags have the bits of B.
     TORCH = 9  # Its device is B.
@@ -60,9 +60,10 @@ class Check(enum.IntEnum):
 
 
 def int_class(value: int) -> int:
+    """A bit each for: it fits in int32, it is 1, it is a multiple of 16."""
     return (-(2**31) <= value < 2**31) | (value == 1) << 1 | (value % 16 == 0) << 2
 
 
 def relation(a: tuple[int, int, int], b: tuple[int, int, int]) -> int:
-    """Of two (address, low, high)."""
+    """Of two (address, low, high): a bit for whether they overlap, and one for being twins."""
     return (a[1] < b[2] and b[1] < a[2]) | (a[0] == b[0]) << 1

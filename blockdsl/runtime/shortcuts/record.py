@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from blockdsl.backends.base import Argument, Buffer
-from blockdsl.backends.cpu.abi import first_words
+from blockdsl.backends.cpu.abi import argument_format, first_words
 from blockdsl.backends.cpu.binary import CpuBinary
 from blockdsl.frontend.captures import Capture
 from blockdsl.frontend.fingerprints import can_change, fingerprint
@@ -43,6 +43,8 @@ class _NoRecipe(Exception):
 
 
 class _Recipe:
+    """A recipe while it is being written. A method's `at` is a position among the objects."""
+
     def __init__(self, call: Call, written: Collection[int], arguments: int) -> None:
         self.call, self.written = call, written
         self.steps: list[int] = []
@@ -51,6 +53,7 @@ class _Recipe:
         self.words = [FIRST_ARGUMENT_WORD + w for w in first_words(s.dtype for s in call.slots)]
 
     def keep(self, value: Any) -> int:
+        """The address of an object, which now lives as long as the recipe."""
         self.kept.append(value)
         return id(value)
 
@@ -71,6 +74,7 @@ class _Recipe:
             self.add(Check.ITEM, self.keep(environment), self.keep(key), value)
 
     def capture(self, capture: Capture) -> None:
+        """A value that the compilation read from outside its arguments."""
         value, holder = capture.read(), capture.holder
         if isinstance(value, constexpr):
             self.capture(Capture(value, "value", capture.fingerprint))
@@ -89,7 +93,8 @@ class _Recipe:
             self.add(Check.FIELD, self.keep("kernel_argument"), place, at=at, like=given)
             self.argument(place, given.kernel_argument, template)
         elif isinstance(template, int):
-            (self.array if template in self.call.buffers else self.scalar)(at, given, template)
+            add = self.array if template in self.call.buffers else self.scalar
+            add(at, given, template)
         elif isinstance(template, constexpr):
             self.constant(at, given)
         else:
@@ -119,20 +124,20 @@ class _Recipe:
             ask = self.keep(lambda other: other is fixed or fingerprint(other) == known)
             self.add(Check.ASK, ask, at=at, like=value)
 
-    def default(self, template: Any) -> None:
-        """A parameter that the launch leaves out."""
+    def fill(self, template: Any) -> None:
+        """Values that are the same in each launch that the recipe fits, such as defaults."""
         for position in (leaf for leaf in leaves(template) if isinstance(leaf, int)):
             value = self.call.values[position]
             if isinstance(value, Buffer):
                 raise _NoRecipe
-            bits = struct.unpack("q", struct.pack("d", value))[0] if type(value) is float else value
-            self.add(Check.FILL, int(bits), word=self.words[position])
+            packed = struct.pack(argument_format([self.call.slots[position].dtype]), value)
+            self.add(Check.FILL, int.from_bytes(packed, sys.byteorder), word=self.words[position])
 
     def scalar(self, at: int, given: Any, position: int) -> None:
         dtype, word = self.call.slots[position].dtype, self.words[position]
         if isinstance(given, bool):
             self.constant(at, given)
-            self.default(position)
+            self.fill(position)
         elif dtype.is_floating():
             self.add(Check.FLOAT, at=at, like=given, word=word)
         elif isinstance(given, int | np.integer) and int(given) in _INT64 and not dtype.is_bool():
@@ -154,6 +159,7 @@ class _Recipe:
         self.add(check, *operands, at=at, like=given, word=self.words[position])
 
     def overlaps(self) -> None:
+        """How each two arrays lie. It comes after the steps that write their words."""
         spans = {self.words[at]: (x.address, x.low, x.high) for at, x in self.call.buffers.items()}
         for a, b in itertools.combinations(spans, 2):
             self.add(Check.PAIR, a, b, layout.relation(spans[a], spans[b]))
@@ -179,7 +185,7 @@ def record(
             recipe.argument(at, value, templates.get(name, constexpr(None)))
             if name in OPTION_NAMES and name in kwargs and isinstance(templates.get(name), int):
                 recipe.constant(at, value)  # it is an option too, and the code depends on that
-        recipe.default(tuple(templates[name] for name in defaults))
+        recipe.fill(tuple(templates[name] for name in defaults))
     except _NoRecipe:
         return None
     if recipe.words[-1] > layout.MAX_WORDS or recipe.objects > layout.MAX_OBJECTS:
@@ -211,6 +217,7 @@ def record(
 def _resolve_grid(
     names: Sequence[str], defaults: dict[str, Any], grid: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """`Header.GRID`, once it has its first two arguments."""
     if callable(grid):
         kwargs.update(zip(names, args))
         return grid(defaults | kwargs)
@@ -221,9 +228,8 @@ def _finisher(
     call: Call, compiled: CompiledKernel, route: targets.Route
 ) -> Callable[[bytes], bool]:
     """What turns a launch's words back into arguments. It keeps no array alive."""
-    codes = {"pointer": "QQQ", "float": "d", "signed": "q", "bool": "?7x"}
-    layout_of = "".join(codes.get(slot.dtype.kind, "Q") for slot in call.slots)
-    unpack = struct.Struct(f"={FIRST_ARGUMENT_WORD}Q{layout_of}").unpack
+    arguments = argument_format(slot.dtype for slot in call.slots)
+    unpack = struct.Struct(f"{FIRST_ARGUMENT_WORD}Q{arguments}").unpack
     models = [x._replace(owner=None) if isinstance(x, Buffer) else None for x in call.values]
     windows = {at: window(x, route.target) for at, x in call.buffers.items()}
     binary = compiled.binary
