@@ -16,13 +16,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from blockdsl.errors import Location
 
 _FLOAT_SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
 _IDENTITIES = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "lshr": 0, "mul": 1, "and": -1}
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
+
+_Arm = TypeVar("_Arm")
 
 
 def vector_type(element: str, lanes: int) -> str:
@@ -345,6 +347,25 @@ class Function:
             yield
         self.jump(after, after)
 
+    def _arms(
+        self, condition: Value, then: _Arm, otherwise: _Arm, likely: bool | None
+    ) -> Iterator[_Arm]:
+        """Gives each arm that can run, once its block is begun.
+
+        The caller runs it, so that deeply nested branches take few Python frames.
+        """
+        if condition.known is not None:
+            yield then if condition.known else otherwise
+            return
+        first, second, after = self.label(), self.label(), self.label()
+        self.fork(condition, first, second, likely)
+        for label, arm in ((first, then), (second, otherwise)):
+            self.begin(label)
+            with self.scope():
+                yield arm
+            self.do(f"br label %{after}")
+        self.begin(after)
+
     def branch(
         self,
         condition: Value,
@@ -353,18 +374,12 @@ class Function:
         likely: bool | None = None,
     ) -> list[Value]:
         """If and else. The result is the values of the arm taken."""
-        if condition.known is not None:
-            return then() if condition.known else otherwise()
-        first, second, after = self.label(), self.label(), self.label()
-        self.fork(condition, first, second, likely)
         ends, arms = [], []
-        for label, arm in ((first, then), (second, otherwise)):
-            self.begin(label)
-            with self.scope():
-                arms.append(arm())
+        for arm in self._arms(condition, then, otherwise, likely):
+            arms.append(arm())
             ends.append(self.block)
-            self.do(f"br label %{after}")
-        self.begin(after)
+        if len(arms) == 1:
+            return arms[0]
         merged = []
         for a, b in zip(*arms):
             phi = f"phi {a.type} [{a.text}, %{ends[0]}], [{b.text}, %{ends[1]}]"
@@ -379,12 +394,8 @@ class Function:
         likely: bool | None = None,
     ) -> None:
         """`branch`, for arms that give no value."""
-
-        def valueless(arm: Callable[[], None]) -> list[Value]:
+        for arm in self._arms(condition, then, otherwise, likely):
             arm()
-            return []
-
-        self.branch(condition, lambda: valueless(then), lambda: valueless(otherwise), likely)
 
     def choose(
         self,
