@@ -9,12 +9,9 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from blockdsl.ir.dtypes import DType
-
-if TYPE_CHECKING:
-    from blockdsl.simt.context import Note
 
 Grid = tuple[int, int, int]  # each size is from 1 to 2**31 - 1
 
@@ -101,15 +98,3 @@ class Binary(abc.ABC):
     @abc.abstractmethod
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
         """Run on `device`, where all the buffers are. There is one argument for each PARAM."""
-
-
-class GpuBinary(Binary):
-    """Code for a GPU, which the simulator can run too."""
-
-    threads: int  # in each program
-    shared_bytes: int
-    notes: tuple[Note, ...]  # why the code is slower than it could be
-
-    @abc.abstractmethod
-    def simulate(self, grid: Grid, args: Sequence[Argument]) -> Any:
-        """Run in the simulator, on buffers in host memory, and return its counters."""

@@ -17,14 +17,15 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
+from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.backends.parameters import Parameters
 from blockdsl.backends.staging import staged
 from blockdsl.errors import DeviceError, KernelFault, OutOfResources
-from blockdsl.ir.dtypes import DType
 
+# Statuses, as numbered by both vendors.
 _OUT_OF_RESOURCES = 701
 _FAULTS = {
     700: "an illegal memory access",
@@ -38,25 +39,6 @@ _FAULTS = {
     719: "a trap or a bad access",
 }
 _KERNELS_REMEMBERED = 16
-
-
-class Launchable(Protocol):
-    """What every driver reads from a binary."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def entry(self) -> str: ...
-
-    @property
-    def param_types(self) -> Sequence[DType]: ...
-
-    @property
-    def threads(self) -> int: ...
-
-    @property
-    def shared_bytes(self) -> int: ...
 
 
 class Calls(NamedTuple):
@@ -101,6 +83,8 @@ class Driver(abc.ABC):
         self._lock = threading.RLock()
         self._contexts: dict[int, int] = {}
         self._functions: dict[tuple[str, int], Function] = {}
+        self._targets: dict[int, str] = {}
+        # For each device, the last kernels launched since a wait: the suspects of a fault.
         self._unchecked: collections.defaultdict[int, collections.deque[str]]
         self._unchecked = collections.defaultdict(
             lambda: collections.deque([], _KERNELS_REMEMBERED)
@@ -118,8 +102,7 @@ class Driver(abc.ABC):
         """The handle of `binary`'s kernel, loaded on the current device."""
 
     @abc.abstractmethod
-    def device_target(self, device: Device) -> str:
-        """The name of the target to compile for."""
+    def _find_target(self, device: Device) -> str: ...
 
     @abc.abstractmethod
     def launch(self, binary: Any, grid: Grid, args: Sequence[Argument], device: Device) -> None:
@@ -151,7 +134,7 @@ class Driver(abc.ABC):
         return results[0] if len(results) == 1 else results
 
     def error(self, call: str, status: Any) -> Exception:
-        """A fault is sticky and reported late, by whichever call comes next."""
+        """The exception for a status. A fault is sticky, and reported by whatever call is next."""
         if int(status) not in _FAULTS:
             return DeviceError(f"{call} failed with {status.name}")
         launched = [name for names in list(self._unchecked.values()) for name in names.copy()]
@@ -166,6 +149,12 @@ class Driver(abc.ABC):
 
     def device_count(self) -> int:
         return int(self.call(self.calls.count_devices))
+
+    def device_target(self, device: Device) -> str:
+        """The name of the target to compile for."""
+        if device.ordinal not in self._targets:
+            self._targets[device.ordinal] = self._find_target(device)
+        return self._targets[device.ordinal]
 
     def _select(self, device: Device) -> int | None:
         """Make `device` current in this thread, and give what to restore if that changed it."""
@@ -192,7 +181,7 @@ class Driver(abc.ABC):
             if previous is not None:
                 self.call(self.calls.set_current, previous)
 
-    def function(self, binary: Launchable, code: str, device: Device) -> Function:
+    def function(self, binary: GpuBinary, code: str, device: Device) -> Function:
         """`binary`, whose text is `code`, loaded once on each device."""
         key = code, device.ordinal
         if key not in self._functions:
@@ -204,7 +193,7 @@ class Driver(abc.ABC):
 
     def enqueue(
         self,
-        binary: Launchable,
+        binary: GpuBinary,
         handle: Any,
         grid: Grid,
         args: Sequence[Argument],
@@ -313,7 +302,7 @@ class Driver(abc.ABC):
                     self.call_on(device, self.calls.destroy_event, event)
 
 
-def check_grid(binary: Launchable, grid: Grid, most: Grid) -> None:
+def check_grid(binary: GpuBinary, grid: Grid, most: Grid) -> None:
     if grid[0] > most[0] or grid[1] > most[1] or grid[2] > most[2]:
         raise ValueError(
             f"the grid {grid} of `{binary.name}` is too large: this GPU takes at most {most} "

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Access, Group, Op
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 from blockdsl.simt.context import Context
-from blockdsl.simt.layout import Bases, Layout, axis_bits, log2
+from blockdsl.simt.layout import Bases, Layout, axis_bases
 from blockdsl.simt.ops import Global, Reach
 from blockdsl.simt.registers import Fragment, concatenate
 
@@ -32,6 +33,7 @@ class Pattern(NamedTuple):
     limit: str = ""  # what keeps the vector below the widest
 
     def vector_in(self, layout: Layout) -> Bases:
+        """The index bits of the widest vector that a thread has in `layout`."""
         return tuple(itertools.takewhile(layout.registers.__contains__, self.order[: self.vector]))
 
     def quality(self, layout: Layout) -> tuple[int, int]:
@@ -43,6 +45,7 @@ class Pattern(NamedTuple):
 
 
 def access_pattern(node: UOp, context: Context) -> Pattern:
+    """What the address analysis shows of a LOAD, STORE or ATOMIC."""
     pointer, mask = node.src[:2]
     itemsize, shape = pointee(pointer.dtype).itemsize, pointer.shape
     if pointer.numel == 1:
@@ -66,7 +69,7 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
     limit, vector = min(limits.items(), key=lambda item: item[1])
     if vector == shape[inner] or vector * itemsize == context.chip.vector_bytes:
         limit = FEW_ELEMENTS
-    order = tuple(bit for axis in axes for bit in axis_bits(shape, axis))
+    order = tuple(bit for axis in axes for bit in axis_bases(shape, axis))
     return Pattern(order, log2(contiguous), log2(vector), itemsize, limit)
 
 
@@ -85,6 +88,7 @@ class Plan(NamedTuple):
     arg: Global
 
     def needs(self, pointer: UOp) -> list[tuple[UOp, Layout]]:
+        """The blocks that `addresses` takes, each in its layout."""
         uniform = self.pointers.map(lambda index: 0).with_registers(())
         return [(pointer, self.pointers), *((stride, uniform) for stride in self.strides.values())]
 
@@ -102,7 +106,8 @@ def plan_access(
     layout = layout.compact()
     vector = pattern.vector_in(layout)
     masks = layout.with_registers(base for base in layout.registers if base not in vector)
-    if (size := pattern.itemsize << len(vector)) < context.chip.vector_bytes and layout.registers:
+    size = pattern.itemsize << len(vector)
+    if size < context.chip.vector_bytes and layout.registers:
         reason = pattern.limit if len(vector) == pattern.vector else FEW_ELEMENTS
         context.note(node.loc, f"This access moves {size} bytes at a time: {reason}.")
     distances = _distances(pointer, masks.registers, context)
@@ -130,12 +135,11 @@ def _distances(pointer: UOp, bases: Bases, context: Context) -> dict[int, UOp]:
     """How many elements each of these index bits moves the pointer by, where all threads agree."""
     distances = {}
     for axis in range(len(pointer.shape)):
-        own = [(at, bit) for at, bit in enumerate(axis_bits(pointer.shape, axis)) if bit in bases]
+        own = [(at, bit) for at, bit in enumerate(axis_bases(pointer.shape, axis)) if bit in bases]
         line = context.addresses.along(pointer, axis) if own else None
         if line is not None and line.guard.is_const(True):
             [stride] = line.strides
             for at, bit in own:
-                distances[bit] = (
-                    stride.const_like(stride.arg << at) if stride.op is Op.CONST else stride << at
-                )
+                constant = stride.op is Op.CONST
+                distances[bit] = stride.const_like(stride.arg << at) if constant else stride << at
     return distances

@@ -72,9 +72,11 @@ def _global_uses(effect: UOp) -> list[_Use]:
 
 
 class _Walk:
+    """Finds the effects that need a barrier before them. `scope` is the arg of those barriers."""
+
     def __init__(self, places: dict[UOp, range], scope: str | None) -> None:
         self.places, self.scope = places, scope
-        self.guarded: set[UOp] = set()  # the effects that get a barrier before them
+        self.guarded: set[UOp] = set()
 
     def uses(self, effect: UOp) -> tuple[list[_Use], list[_Use]]:
         """Those to check against earlier ones, and those that later ones are checked against."""
@@ -83,11 +85,14 @@ class _Walk:
         checked = _global_uses(effect)
         left = list(checked)
         for buffer in buffers_of(effect):
-            left.append(_SharedUse(self.places[buffer], effect.op not in _READS))
-            checked += [] if buffer.arg.managed else left[-1:]
+            use = _SharedUse(self.places[buffer], writes=effect.op not in _READS)
+            left.append(use)
+            if not buffer.arg.managed:
+                checked.append(use)
         return checked, left
 
     def through(self, inside: Region, before: frozenset[_Use]) -> frozenset[_Use]:
+        """The uses since the last barrier at the end of a region, from those at its start."""
         pending = set(before)
         for effect in inside.effects:
             if effect.op is Op.IF:
@@ -107,6 +112,9 @@ class _Walk:
                 pending.update(left)
         return frozenset(pending)
 
+    def changes(self, node: UOp) -> bool:
+        return node in self.guarded or node.op is ThreadOp.BUFFER
+
     def placed(self, node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
         before = [UOp(Op.BARRIER, VOID, (), self.scope)] if node in self.guarded else []
         if node.op is ThreadOp.BUFFER:
@@ -121,6 +129,4 @@ def place_shared(program: Program, context: Context) -> Program:
     independent = all(use.follows_safely(earlier) for use in uses for earlier in uses)
     walk = _Walk(allocate(program, context), "shared" if independent else None)
     walk.through(program.body, frozenset())
-    return pin(
-        program, lambda node: node in walk.guarded or node.op is ThreadOp.BUFFER, walk.placed
-    )
+    return pin(program, walk.changes, walk.placed)

@@ -6,7 +6,8 @@ import dataclasses
 from typing import NamedTuple
 
 from blockdsl.ir.dtypes import DType
-from blockdsl.simt.layout import Layout, log2
+from blockdsl.ir.shapes import log2
+from blockdsl.simt.layout import Layout
 
 
 class MatrixInstruction(NamedTuple):
@@ -30,7 +31,9 @@ class MatrixInstruction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Chip:
-    """A dot takes the first of `matrix` that has its dtypes and is no larger than it. Failing that
+    """One kind of GPU.
+
+    A dot takes the first of `matrix` that has its dtypes and is no larger than it. Failing that
     it takes the smallest whose k fits, then one for a wider dtype, then plain multiply-adds.
     """
 
@@ -39,6 +42,8 @@ class Chip:
     shared_bytes: int  # the most that one program can have
     matrix: tuple[MatrixInstruction, ...]
     max_threads: int = 1024
+    program_registers: int = 1 << 16  # of 32 bits, for all the threads of a program
+    thread_registers: int = 255
     vector_bytes: int = 16  # of the widest load or store, global or shared
     bank_bytes: int = 128  # what all the banks of shared memory serve at once
     atomic_bytes: tuple[tuple[DType, int], ...] = ()  # the widest atomic add, if it is a vector

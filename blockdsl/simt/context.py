@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 
 from blockdsl.errors import Location, OutOfResources
 from blockdsl.ir.ops import OpKind
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 from blockdsl.passes.address import Addresses
 from blockdsl.simt.chip import Chip
-from blockdsl.simt.layout import log2
 from blockdsl.simt.recipes import MapRecipe
 
 
@@ -42,14 +42,17 @@ class Options(Protocol):
 
 @dataclasses.dataclass
 class Context:
+    """The passes read the first fields, and fill in those from `shared_bytes` on."""
+
     chip: Chip
     options: Options
     addresses: Addresses = dataclasses.field(default_factory=Addresses)
-    fewer_stages: int = 0  # than a loop would have, where that is more than Triton keeps
+    fewer_stages: int = 0  # how many to take from a loop's rings, on a second try at fitting
     shared_bytes: int = 0  # set by `place_shared`
-    # The loads from an argument, or the one store to it, that may become bulk copies.
+    # From `find_unordered`: the loads from an argument, or the one store to it, that may become
+    # bulk copies.
     unordered: set[tuple[OpKind, UOp]] = dataclasses.field(default_factory=set)
-    counters: set[UOp] = dataclasses.field(default_factory=set)  # of the loops around those
+    counters: set[UOp] = dataclasses.field(default_factory=set)  # of every FOR loop
     tensor_maps: list[MapRecipe] = dataclasses.field(default_factory=list)
     notes: list[Note] = dataclasses.field(default_factory=list)
 

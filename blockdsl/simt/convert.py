@@ -20,9 +20,9 @@ from blockdsl.simt.registers import (
 )
 from blockdsl.simt.tiles import choose_tile, stage
 
-ROUND_BYTES = 32 << 10
+ROUND_BYTES = 32 << 10  # a larger block moves in several rounds
 EAGER_BYTES = 4 << 10  # so small a buffer may live longer, to share a barrier
-FEW_SHUFFLES = 4
+FEW_SHUFFLES = 4  # so many always beat a trip through shared memory
 
 
 def convert(source: Fragment, layout: Layout, chip: Chip, *, operand: bool = False) -> UOp:
@@ -31,17 +31,20 @@ def convert(source: Fragment, layout: Layout, chip: Chip, *, operand: bool = Fal
     An `operand` of a dot is staged whole, behind the same barrier as the other.
     """
     held = source.layout
+    # The index bits that threads are to tell apart, and that registers do now.
     chosen = tuple(base for base in layout.threads if base and base in held.registers)
     wide = _widened(layout, chosen)
     if _stays(held.warps, layout.warps, layout.origin):
         if _stays(held.lanes, layout.lanes, layout.origin):
             return _selected(source.renamed(wide), chosen, layout)
-        if len(chosen) <= (not operand) or wide.length <= FEW_SHUFFLES:
+        # Each chosen base doubles the shuffles, while an operand's barrier is there anyway.
+        if len(chosen) <= (0 if operand else 1) or wide.length <= FEW_SHUFFLES:
             return _selected(_shuffled(source, wide), chosen, layout)
     return through_memory(source, layout, chip, operand=operand)
 
 
 def _stays(held: Bases, wanted: Bases, origin: int) -> bool:
+    """Whether each of these thread bits keeps its base, or had only replicas."""
     return all(not have or (have == want and not origin & have) for have, want in zip(held, wanted))
 
 
@@ -60,6 +63,7 @@ def _selected(value: UOp, chosen: Bases, layout: Layout) -> UOp:
 
 
 def _shuffled(source: Fragment, layout: Layout) -> UOp:
+    """`source` in a layout that takes from other lanes of the same warp."""
     own = tuple(base for base in layout.registers if base in source.layout.registers)
     foreign = tuple(base for base in layout.registers if base not in own)
     ordered = layout.with_registers(own + foreign)
@@ -73,8 +77,8 @@ def through_memory(source: Fragment, layout: Layout, chip: Chip, *, operand: boo
     reached = (*layout.registers, *layout.threads)
     needed = [base for base in source.layout.registers if base and base in reached]
     common = [base for base in layout.registers if base in needed]
-    size = itemsize << len(needed) + sum(map(bool, source.layout.threads))
-    rounds: list[int] = []
+    size = itemsize << (len(needed) + sum(map(bool, source.layout.threads)))
+    rounds: list[int] = []  # the register bases that count them
     while common and not operand and size >> len(rounds) > ROUND_BYTES:
         rounds.append(common.pop())
     if size >> len(rounds) > chip.shared_bytes and not operand:

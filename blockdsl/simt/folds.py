@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op, Rounding
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Type, UOp, combining_op, const
 from blockdsl.simt.chip import Chip
@@ -45,6 +46,8 @@ def _renamed(values: Arrays, old: Layout, new: Layout) -> Arrays:
 
 @dataclasses.dataclass
 class Folder:
+    """Applies a REDUCE's or SCAN's combiner to arrays of registers."""
+
     fold: UOp
     chip: Chip
 
@@ -53,6 +56,7 @@ class Folder:
         return [node for node in toposort(self.fold.body.results) if node.op is not Op.ARG]
 
     def combine(self, left: Arrays, right: Arrays) -> Arrays:
+        """A copy of the combiner, on arrays in place of scalars."""
         combiner, shape = self.fold.body, left[0].shape
         made = dict(zip(combiner.args, (*left, *right)))
         for node in self._steps:
@@ -79,10 +83,11 @@ class Folder:
     def reduce(self, values: Arrays, layout: Layout, axis: Bases) -> Arrays:
         """The result in `layout.without(axis)`, the same in every replica."""
         while own := tuple(bit for bit in axis if bit in layout.registers):
-            others = layout.without(own).length
-            count = min(1 << len(own), CHAIN) if layout.length > CHAIN * others or others > 1 else 2
+            # A chain, unless there is so little work beside it that its latency would show.
+            chained = layout.length > CHAIN or layout.without(own).length > 1
+            count = min(1 << len(own), CHAIN) if chained else 2
             values = functools.reduce(self.combine, self._slices(values, layout, own, count))
-            kept = own[: len(own) + 1 - count.bit_length()]
+            kept = own[: len(own) - log2(count)]
             layout = layout.with_registers(layout.without(own).registers + kept)
         lanes = [at for at, base in enumerate(layout.lanes) if base in axis]
         for at in reversed(lanes):
@@ -91,9 +96,9 @@ class Folder:
         across = [base for base in layout.warps if base in axis]
         if across:
             result = layout.without(across)
-            spread = list(layout.lanes)
+            spread = list(layout.lanes)  # the lanes that now hold replicas can share the reading
             for at in lanes:
-                if len(across) > 1 and layout.length << len(across) > GATHERED:
+                if len(across) > 1 and (layout.length << len(across)) > GATHERED:
                     spread[at] = across.pop()
             gathered = Layout((*across, *result.registers), tuple(spread), result.warps)
             return self.reduce(self._converted(values, layout, gathered), gathered, axis)
@@ -126,7 +131,8 @@ class Folder:
             inclusive, exclusive, totals = self._scan_registers(values, layout, run)
         else:
             lanes = layout.lanes[layout.lanes.index(axis[0]) :]
-            run = tuple(a for a, _ in itertools.takewhile(lambda p: p[0] == p[1], zip(axis, lanes)))
+            alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(axis, lanes))
+            run = tuple(bit for bit, _ in alike)
             inclusive, exclusive, totals = self._scan_lanes(values, layout, run)
         rest = axis[len(run) :]
         if not rest:
@@ -142,28 +148,31 @@ class Folder:
         """Whether these index bits are where the scan begins: all 0, or in reverse all 1."""
         reverse = self.fold.arg.reverse
         mask = sum(1 << at for at, base in enumerate(layout.threads) if base in bits)
-        choices = concatenate([const(False, dtypes.u1), thread_bits_are(mask, mask * reverse)])
+        first_thread = thread_bits_are(mask, mask if reverse else 0)
+        choices = concatenate([const(False, dtypes.u1), first_thread])
         own = sum(base for base in layout.registers if base in bits)
-        return pick(choices, (index & own == own * reverse for index in span(layout.registers)))
+        begins = own if reverse else 0
+        return pick(choices, ((index & own) == begins for index in span(layout.registers)))
 
     def _scan_registers(
         self, values: Arrays, layout: Layout, run: Bases
     ) -> tuple[Arrays, Arrays, Arrays]:
+        """The inclusive and exclusive scans within each run, and the totals of the runs."""
         direction = -1 if self.fold.arg.reverse else 1
         slices = self._slices(values, layout, run, 1 << len(run))[::direction]
         scanned = list(itertools.accumulate(slices, self.combine))
         ordered = layout.with_registers(layout.without(run).registers + run)
 
         def joined(parts: list[Arrays]) -> Arrays:
-            return _renamed(
-                [concatenate(each) for each in zip(*parts[::direction])], ordered, layout
-            )
+            arrays = [concatenate(each) for each in zip(*parts[::direction])]
+            return _renamed(arrays, ordered, layout)
 
         return joined(scanned), joined(scanned[:1] + scanned[:-1]), scanned[-1]
 
     def _scan_lanes(
         self, values: Arrays, layout: Layout, run: Bases
     ) -> tuple[Arrays, Arrays, Arrays]:
+        """The same for a run of adjacent lane bits, by shuffles over doubling distances."""
         reverse, wave = self.fold.arg.reverse, self.chip.wave_size
         step = 1 << layout.lanes.index(run[0])
         mask = (step << len(run)) - step
@@ -175,9 +184,8 @@ class Folder:
 
         for level in range(len(run)):
             distance = step << level
-            values = _where(
-                place.lt(distance), values, self.combine(behind(values, distance), values)
-            )
+            combined = self.combine(behind(values, distance), values)
+            values = _where(place.lt(distance), values, combined)
         first = thread_index() & (wave - 1 - mask)
         last = first if reverse else first | mask
         return values, behind(values, step), [shuffle(value, last) for value in values]

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.simt.context import Context
-from blockdsl.simt.layout import Bases, Layout, bits, log2, span
+from blockdsl.simt.layout import Bases, Layout, bits, span
 from blockdsl.simt.ops import Descriptor, GroupProducts
 from blockdsl.simt.pinning import pin
 from blockdsl.simt.tile_ops import TileOp
@@ -26,14 +27,12 @@ GROUP_WARPS = 4
 ROWS = 64  # of one instruction
 K_BYTES = 32  # of one instruction
 FEWEST_COLUMNS, MOST_COLUMNS = 16, 256
-ACCUMULATOR_WORDS = 1 << 15  # half of a program's registers, which one instruction's must fit in
 
 
 def _suits_groups(dot: UOp, context: Context) -> bool:
     a, b, _ = dot.src
     return (
-        dot.op is Op.DOT
-        and {a.dtype, b.dtype} <= set(context.chip.group_operands)
+        {a.dtype, b.dtype} <= set(context.chip.group_operands)
         and (a.dtype is not dtypes.fp32 or dot.arg == "tf32")
         and len(dot.shape) == 2
         and dot.shape[0] >= ROWS
@@ -58,9 +57,8 @@ def start_products(program: Program, context: Context) -> Program:
 
 def delay_waits(program: Program, context: Context) -> Program:
     """Wait for a product only where it is needed, so that those which follow start behind it."""
-    if not context.options.overlap or not any(
-        e.op is TileOp.AWAIT for e in all_effects(program.body)
-    ):
+    effects = all_effects(program.body)
+    if not context.options.overlap or all(effect.op is not TileOp.AWAIT for effect in effects):
         return program
     counts: dict[UOp, int] = {}
 
@@ -88,9 +86,12 @@ def delay_waits(program: Program, context: Context) -> Program:
     return pin(program, lambda node: node.op is TileOp.AWAIT, recounted, arranged)
 
 
-def _columns(context: Context) -> int:
-    """The most that one instruction may have."""
-    return min(MOST_COLUMNS, 2 * ACCUMULATOR_WORDS // context.threads)
+def _most_columns(context: Context) -> int:
+    """The most that one instruction may have.
+
+    Its sums may take half of a thread's registers, and a thread holds one for every two columns.
+    """
+    return min(MOST_COLUMNS, context.chip.program_registers // context.threads)
 
 
 def group_tiling(product: UOp, context: Context) -> Tiling:
@@ -100,10 +101,14 @@ def group_tiling(product: UOp, context: Context) -> Tiling:
     rows, n = list(m[log2(ROWS) :]), list(axes.n)
     groups = []
     for _ in range(context.warp_bits - log2(GROUP_WARPS)):
-        groups.append(rows.pop(0) if rows else n.pop() if 1 << len(n) > FEWEST_COLUMNS else 0)
+        if rows:
+            groups.append(rows.pop(0))
+        else:
+            groups.append(n.pop() if 1 << len(n) > FEWEST_COLUMNS else 0)
+    # The fragments are those of a 16 x 8 `mma`, and the four warps of a group take 16 rows each.
     warps, word = (m[4], m[5], *groups), log2(WORD // itemsize)
     a = Layout((*k[:word], m[3], *k[word + 2 :], *rows), (*k[word : word + 2], *m[:3]), warps)
-    b = Layout((*n, *k), (0,) * 5, warps)
+    b = Layout((*n, *k), (0,) * context.chip.lane_bits, warps)
     c = Layout((n[0], m[3], *n[3:], *rows), (n[1], n[2], *m[:3]), warps)
     return Tiling(None, *axes.project(a, b, c), (itemsize << len(k)) // K_BYTES, ())
 
@@ -153,16 +158,20 @@ def plan_products(
     a: tuple[Descriptor, Bases] | None,
     b: tuple[Descriptor, Bases],
 ) -> GroupProducts:
-    """An operand in shared memory comes with the byte offset of each bit of its index."""
+    """The instructions of one product, k outermost.
+
+    An operand in shared memory comes with the byte offset of each bit of its index. `a` is None if
+    it is in registers.
+    """
     left, right, _ = product.src
     k_bits, n_bits = log2(left.shape[1]), log2(right.shape[1])
     first_k = log2(K_BYTES // left.dtype.itemsize)
     own_n = len(tiling.b.registers) - k_bits
-    width = min(own_n, log2(_columns(context)))
-    rows = tiling.a.registers[k_bits - 1 :]
-    row_places = range(1 << len(rows))
+    width = min(own_n, log2(_most_columns(context)))
+    rows = tiling.a.registers[k_bits - 1 :]  # past k, less its two bits in lanes, and one of m
     if a is None:
-        a_rows, a_depths = [row * tiling.rounds for row in row_places], list(range(tiling.rounds))
+        a_rows = [row * tiling.rounds for row in range(1 << len(rows))]
+        a_depths = list(range(tiling.rounds))
     else:
         a_rows, a_depths = span(a[1][log2(row)] for row in rows), span(a[1][first_k:k_bits])
     b_columns, b_depths = span(b[1][width:own_n]), span(b[1][n_bits + first_k :])

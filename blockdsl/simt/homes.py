@@ -9,27 +9,29 @@ Any choice is correct, because lowering converts wherever a layout does not fit.
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.shapes import Shape
+from blockdsl.ir.shapes import Shape, log2
 from blockdsl.ir.traverse import outside_combiners, toposort
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.simt.access import Pattern, access_pattern
 from blockdsl.simt.context import Context
 from blockdsl.simt.groups import group_tiling
-from blockdsl.simt.layout import Bases, Layout, axis_bits, bits, deal, log2, selecting
-from blockdsl.simt.tile_ops import TileOp
+from blockdsl.simt.layout import Bases, Layout, axis_bases, bits, deal, selecting
+from blockdsl.simt.tile_ops import DOTS, TileOp
 from blockdsl.simt.tiling import Tiling, plan_tiling
-from blockdsl.simt.views import VIEWS, pushed_forward, underlying
+from blockdsl.simt.views import VIEWS, before_casts, pushed_forward
 
 DEFAULT_RUN = 2  # low index bits that a thread keeps when nothing else decides
 ROUNDS = 4  # of propagation: each takes layouts once more around every loop
-DOTS = (Op.DOT, TileOp.PRODUCT)
 
 
 class Weight(enum.IntEnum):
+    """What chose a layout. Where two meet, the heavier wins."""
+
     DEFAULT, MEMORY, DOT = range(3)
 
 
@@ -39,17 +41,19 @@ class Home(NamedTuple):
 
 
 class Homes:
+    """The home of each block, and the pattern of each access and tiling of each dot."""
+
     def __init__(self, program: Program, context: Context) -> None:
         self.context = context
         self.order = toposort([program.body], outside_combiners)
         self.patterns: dict[UOp, Pattern] = {}
         self.tilings: dict[UOp, Tiling] = {}
-        self._runs: dict[Bases, int] = {}
-        self._orders: dict[int, Bases] = {}
-        self._fills: dict[UOp, UOp] = {}
+        self._runs: dict[Bases, int] = {}  # the longest vector of the accesses with that order
+        self._orders: dict[int, Bases] = {}  # that of the first access to so many elements
+        self._fills: dict[UOp, UOp] = {}  # of each ring
         self._homes: dict[UOp, Home] = {}
         self._carried: dict[UOp, tuple[UOp, UOp]] = {}  # an argument's first and next value
-        self._chained: set[UOp] = set()
+        self._chained: set[UOp] = set()  # the dots that feed a dot's left operand, and those fed
         self._depths: dict[UOp, Bases] = {}  # the bits of k, of a load that a dot multiplies
         self._survey()
         self._propagate()
@@ -63,10 +67,12 @@ class Homes:
         return node in self._homes
 
     def default(self, numel: int) -> Layout:
+        """The layout for a block of that size when nothing asks for another."""
         order = self._orders.get(numel, bits(log2(numel)))
         return self._dealt(order, self._runs.get(order, DEFAULT_RUN))
 
     def _dealt(self, order: Bases, run: int) -> Layout:
+        """Registers get the first `run` bits, or as many as leave every thread an element."""
         spare = max(0, len(order) - log2(self.context.threads))
         return deal(order, min(run, spare), self.context.chip.lane_bits, self.context.warp_bits)
 
@@ -76,10 +82,9 @@ class Homes:
         Loads of one shape keep runs of one length, so that they can meet without a conversion.
         """
         pattern = self.patterns[access]
-        if access.op is TileOp.FILL:
-            return deal(
-                pattern.order, pattern.vector, self.context.chip.lane_bits, self.context.warp_bits
-            )
+        if access.op is TileOp.FILL:  # its vectors stay whole, even if some threads have none
+            lane_bits = self.context.chip.lane_bits
+            return deal(pattern.order, pattern.vector, lane_bits, self.context.warp_bits)
         shares = access.op is Op.LOAD or not pattern.contiguous
         best = self._dealt(pattern.order, self._runs[pattern.order] if shares else pattern.vector)
         if (depth := self._depths.get(access)) and pattern.order[0] not in depth:
@@ -104,15 +109,14 @@ class Homes:
 
     def _note_depths(self, dot: UOp) -> None:
         for operand, axis in zip(dot.src, (-1, -2)):
-            k = Layout(axis_bits(operand.shape, len(operand.shape) + axis), ())
-            block, k = underlying(operand, k)
-            while block.op is Op.CAST:
-                block, k = underlying(block.src[0], k)
+            k = Layout(axis_bases(operand.shape, len(operand.shape) + axis), ())
+            block, k = before_casts(operand, k)
             for load in self._carried.get(block, (block,)):
                 if load.op is Op.LOAD:
                     self._depths[load] = tuple(filter(None, k.registers))
 
     def _survey(self) -> None:
+        """Note the accesses' patterns, the loops' carried values, and the chains of dots."""
         feeding: dict[UOp, frozenset[UOp]] = {}  # the dots that reach a node with no dot between
         for node in self.order:
             if node.op in Group.MEMORY or node.op is TileOp.FILL:
@@ -136,6 +140,7 @@ class Homes:
                 feeding[node] = feeding[self._carried[node][0]]
 
     def _propagate(self) -> None:
+        """Give homes in program order, and again with what that shows of loops' arguments."""
         blocks = [node for node in self.order if node.numel > 1 or node.op in DOTS]
         if not self.context.chip.matrix_load:
             for node in blocks:
@@ -220,6 +225,7 @@ class Homes:
 
 
 def _moved(node: UOp, layout: Layout) -> Layout:
+    """The layout of a view or a STACK in which it holds what its source holds in `layout`."""
     if node.op is not Op.STACK:
         return pushed_forward(node, layout)
     doubled = layout.map(lambda index: index << 1)
@@ -228,6 +234,6 @@ def _moved(node: UOp, layout: Layout) -> Layout:
 
 def reduced(layout: Layout, shape: Shape, axis: int) -> Layout:
     """What `layout` becomes when an axis is reduced away."""
-    dropped = axis_bits(shape, axis)
-    kept = [bit for bit in bits(sum(map(log2, shape))) if bit not in dropped]
+    dropped = axis_bases(shape, axis)
+    kept = [bit for bit in bits(log2(math.prod(shape))) if bit not in dropped]
     return layout.without(dropped).map(selecting(kept))

@@ -18,17 +18,12 @@ the swizzles of shared memory have bases of several bits.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from blockdsl.ir.shapes import Shape
+from blockdsl.ir.shapes import Shape, axis_bits
 
 Bases = tuple[int, ...]
-
-
-def log2(size: int) -> int:
-    return size.bit_length() - 1
 
 
 def bits(count: int, first: int = 1) -> Bases:
@@ -36,9 +31,9 @@ def bits(count: int, first: int = 1) -> Bases:
     return tuple(first << position for position in range(count))
 
 
-def axis_bits(shape: Shape, axis: int) -> Bases:
+def axis_bases(shape: Shape, axis: int) -> Bases:
     """The index bits that count along one axis, lowest first."""
-    return bits(log2(shape[axis]), math.prod(shape[axis:][1:]))
+    return tuple(1 << position for position in axis_bits(shape, axis))
 
 
 def apply(bases: Sequence[int], place: int) -> int:
@@ -58,20 +53,17 @@ def span(bases: Iterable[int], origin: int = 0) -> list[int]:
     return images
 
 
-def independent(vectors: Iterable[int], given: Iterable[int] = ()) -> Bases:
-    """Those of `vectors` that no XOR of `given` and of earlier ones makes."""
-    reduced: list[int] = []
-
-    def is_new(vector: int) -> bool:
-        for pivot in reduced:
-            vector = min(vector, vector ^ pivot)
-        if vector:
-            reduced.append(vector)
-        return bool(vector)
-
-    for vector in given:
-        is_new(vector)
-    return tuple(filter(is_new, vectors))
+def independent(vectors: Iterable[int]) -> Bases:
+    """Those of `vectors` that no XOR of earlier ones makes."""
+    kept, pivots = list[int](), list[int]()
+    for vector in vectors:
+        remainder = vector
+        for pivot in pivots:
+            remainder = min(remainder, remainder ^ pivot)
+        if remainder:
+            kept.append(vector)
+            pivots.append(remainder)
+    return tuple(kept)
 
 
 def selecting(chosen: Sequence[int]) -> Callable[[int], int]:
@@ -80,6 +72,8 @@ def selecting(chosen: Sequence[int]) -> Callable[[int], int]:
 
 
 class Layout(NamedTuple):
+    """The base of each bit of a register's number, of a lane's and of a warp's."""
+
     registers: Bases
     lanes: Bases
     warps: Bases = ()
@@ -124,6 +118,7 @@ class Layout(NamedTuple):
         return Layout(registers, self.lanes, self.warps, self.origin & ~sum(registers))
 
     def element(self, register: int, thread: int) -> int:
+        """The row-major index of what that register of that thread holds."""
         return self.origin ^ apply(self.registers, register) ^ apply(self.threads, thread)
 
 

@@ -7,19 +7,23 @@ reads and the loads of indices that it makes. A copy of the slice runs ahead on 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.traverse import all_effects, outside_combiners, toposort
 from blockdsl.ir.uop import Region, UOp, current_graph
 from blockdsl.passes.address import may_alias
 from blockdsl.simt.bulk import orders_memory
-from blockdsl.simt.homes import DOTS
-from blockdsl.simt.tile_ops import TileOp
+from blockdsl.simt.tile_ops import DOTS, TileOp
 from blockdsl.simt.views import VIEWS
 
 _CHEAP = Group.ELEMENTWISE | VIEWS | {Op.STACK}
+
+
+def _unsigned(count: UOp) -> UOp:
+    return count.bitcast(dtypes.integer(count.dtype.bits, signed=False))
 
 
 class Body:
@@ -50,8 +54,17 @@ class Body:
 
     def has_trip(self, trip: UOp, distance: int) -> UOp:
         """Whether the loop goes on for `distance` trips after `trip`, which it has."""
-        unsigned = dtypes.integer(self.trips.dtype.bits, signed=False)
-        return (self.trips - trip).bitcast(unsigned).gt(distance)
+        return _unsigned(self.trips - trip).gt(distance)
+
+    def is_trip(self, trip: UOp) -> UOp:
+        """Whether the loop has a trip of that number."""
+        return _unsigned(trip).lt(_unsigned(self.trips))
+
+    def replaced(self, replacements: Mapping[UOp, UOp]) -> Region:
+        """The body, with other nodes for some of its own."""
+        [region] = substitute([self.region], replacements)
+        assert isinstance(region, Region)
+        return region
 
     def obstacles(self) -> dict[UOp, str]:
         """The loads that feed a dot, or all if the loop asks for stages, with why each must stay.
@@ -120,6 +133,7 @@ class Runner:
                 if node.op is Op.LOAD:
                     src[1] &= exists
                 copies[node] = node.with_src(src)
-                loads += [copies[node]] * (node.op is Op.LOAD)
+                if node.op is Op.LOAD:
+                    loads.append(copies[node])
         following = [self.body.following[arg] for arg in self.state]
         return loads, copies, [copies.get(value, value) for value in following]

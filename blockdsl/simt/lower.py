@@ -7,12 +7,13 @@ gives the effects that stand in its place. What needs shared memory is still pur
 
 from __future__ import annotations
 
-import functools
+import math
 import operator
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import VOID, Program, Region, UOp, current_graph, region, results_of
 from blockdsl.simt.access import plan_access
@@ -20,12 +21,13 @@ from blockdsl.simt.context import Context
 from blockdsl.simt.convert import through_memory
 from blockdsl.simt.folds import Folder
 from blockdsl.simt.homes import Homes, reduced
-from blockdsl.simt.layout import Layout, axis_bits, bits, log2, selecting
+from blockdsl.simt.layout import Layout, axis_bases, bits, selecting
 from blockdsl.simt.lower_tiles import TileLowering, tile_rules
 from blockdsl.simt.ops import Lines, Shared, ThreadOp
 from blockdsl.simt.registers import (
     Fragment,
     array_type,
+    do,
     indices,
     restored,
     split,
@@ -43,16 +45,17 @@ rules = Rules[Effects](tile_rules)
 class Lowering(TileLowering):
     def __init__(self, program: Program, context: Context) -> None:
         super().__init__(Values(Homes(program, context)), Schedule(program.body))
-        self.used = {
-            s for n in self.homes.order for s in (n.results if isinstance(n, Region) else n.src)
-        }
+        self.used: set[UOp] = set()  # the nodes whose value something takes
+        for node in self.homes.order:
+            self.used.update(node.results if isinstance(node, Region) else node.src)
 
     def region(self, old: Region, args: list[Layout], results: list[Layout]) -> Region:
+        """`old` for one thread, with its arguments and results in those layouts."""
         graph = current_graph()
         new_args = [UOp(Op.ARG, array_type(a.dtype, at.length)) for a, at in zip(old.args, args)]
         for arg, new, layout in zip(old.args, new_args, args):
             self.values.define(arg, new, layout)
-        places = []
+        places = []  # a load's list is still empty: it fills as later nodes ask for the load
         for node in self.schedule[old]:
             graph.location = node.loc
             if node.op is Op.LOAD and not node.arg.volatile:
@@ -108,9 +111,9 @@ def _access(lowering: Lowering, access: UOp) -> Effects:
     gives = access.op is Op.LOAD or access in lowering.used
     new = UOp(ThreadOp[access.op.name], data[0].type if gives else VOID, src, plan.arg)
     if gives:
-        old = (
-            through_memory(Fragment(new, layout), layout, context.chip) if layout.replicas else new
-        )
+        old = new
+        if layout.replicas:  # the others get the result from the first
+            old = through_memory(Fragment(new, layout), layout, context.chip)
         values.define(access, restored(old, access.dtype), layout)
     return [new]
 
@@ -118,7 +121,7 @@ def _access(lowering: Lowering, access: UOp) -> Effects:
 @rules.rule(Pat(Group.FOLD))
 def _fold(lowering: Lowering, fold: UOp) -> Effects:
     blocks, shape = fold.src[:-1], fold.src[0].shape
-    layout, axis = lowering.homes.joint(blocks), axis_bits(shape, fold.arg.axis)
+    layout, axis = lowering.homes.joint(blocks), axis_bases(shape, fold.arg.axis)
     arrays = [lowering.values.get(block, layout) for block in blocks]
     folder = Folder(fold, lowering.context.chip)
     if fold.op is Op.SCAN:
@@ -133,14 +136,16 @@ def _fold(lowering: Lowering, fold: UOp) -> Effects:
 
 @rules.rule(Pat(Op.GATHER, "block", "index"))
 def _gather(lowering: Lowering, gather: UOp, block: UOp, index: UOp) -> Effects:
+    """The block goes to shared memory, in row-major order, and each thread reads its picks."""
     source, layout = lowering.values.at_home(block), lowering.homes[gather]
     itemsize, axis = block.dtype.itemsize, gather.arg
     tile = Tile.plain(bits(log2(block.numel)), itemsize)
     walk = plan_walk(source.layout, tile, lowering.context.chip, storing=True)
     start = stage(source, tile, walk, "the source of a gather", eager=False).start
-    own, theirs = axis_bits(gather.shape, axis), axis_bits(block.shape, axis)
-    step = functools.reduce(operator.mul, block.shape[axis + 1 :], 1)
+    own, theirs = axis_bases(gather.shape, axis), axis_bases(block.shape, axis)
+    step = math.prod(block.shape[axis + 1 :])
     above = step << len(own)
+    # The index in the block of each element of the result, with 0 along the axis.
     fixed = layout.map(lambda at: at % step + at // above * (step << len(theirs)))
     chosen = lowering.values.get(index, layout) & (block.shape[axis] - 1)
     offsets = (indices(fixed) + chosen * step) * itemsize
@@ -164,12 +169,10 @@ def _custom(lowering: Lowering, custom: UOp) -> Effects:
 def _print(lowering: Lowering, printing: UOp) -> Effects:
     layout = lowering.homes.joint(printing.src) if printing.src else lowering.values.uniform
     shape = printing.src[0].shape if printing.src else ()
-    places = [indices(layout.map(selecting(axis_bits(shape, axis)))) for axis in range(len(shape))]
+    places = [indices(layout.map(selecting(axis_bases(shape, axis)))) for axis in range(len(shape))]
     shown = [lowering.values.get(source, layout) for source in printing.src]
-    src = (thread_bits_are(layout.replicas), *places, *shown)
-    return [
-        UOp(ThreadOp.PRINT, VOID, src, Lines(printing.arg.prefix, printing.arg.hex, len(shape)))
-    ]
+    lines = Lines(printing.arg.prefix, printing.arg.hex, len(shape))
+    return [do(ThreadOp.PRINT, thread_bits_are(layout.replicas), *places, *shown, arg=lines)]
 
 
 @rules.rule(Pat(Op.ASSERT, "condition"))
@@ -177,7 +180,7 @@ def _assert(lowering: Lowering, assertion: UOp, condition: UOp) -> Effects:
     holds, layout = lowering.values.at_home(condition)
     while holds.numel > 1:
         holds = operator.and_(*split(holds, 2))
-    return [UOp(ThreadOp.ASSERT, VOID, (holds, thread_bits_are(layout.replicas)), assertion.arg)]
+    return [do(ThreadOp.ASSERT, holds, thread_bits_are(layout.replicas), arg=assertion.arg)]
 
 
 @rules.rule(Pat(Op.BARRIER), Pat(list(ThreadOp)))

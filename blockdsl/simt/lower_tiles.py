@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import Schedule
-from blockdsl.ir.uop import VOID, UOp
+from blockdsl.ir.uop import UOp
 from blockdsl.simt.access import plan_access
 from blockdsl.simt.bulk import boxes
 from blockdsl.simt.groups import GROUP_WARPS, Operand, describe, plan_products
-from blockdsl.simt.layout import Bases, Layout, log2
+from blockdsl.simt.layout import Bases, Layout
 from blockdsl.simt.ops import Copy, Descriptor, Products, ThreadOp
-from blockdsl.simt.registers import (
-    pick,
-    split,
-    thread_bits_are,
-    thread_part,
-    warp_start,
-)
+from blockdsl.simt.registers import do, pick, split, thread_bits_are, thread_part, warp_start
 from blockdsl.simt.tile_ops import TileOp
 from blockdsl.simt.tiles import (
     Resident,
@@ -29,13 +24,15 @@ from blockdsl.simt.tiles import (
     standard_tile,
 )
 from blockdsl.simt.values import Values
-from blockdsl.simt.views import underlying
+from blockdsl.simt.views import before_casts
 
 Effects = list[UOp]
 tile_rules = Rules[Effects]()
 
 
 class TileLowering:
+    """What the rules share. A rule gives the thread effects that stand for its node."""
+
     def __init__(self, values: Values, schedule: Schedule) -> None:
         self.values, self.homes, self.context = values, values.homes, values.context
         self.schedule = schedule
@@ -49,9 +46,7 @@ class TileLowering:
         """The layout in which a dot will read the ring's blocks."""
         for dot, tiling in self.homes.tilings.items():
             for operand, wanted in zip(dot.src, (tiling.a, tiling.b)):
-                block, layout = underlying(operand, wanted)
-                while block.op is Op.CAST:
-                    block, layout = underlying(block.src[0], layout)
+                block, layout = before_casts(operand, wanted)
                 if dot.op is Op.DOT and block.op is TileOp.FETCH and block.src[0] is ring:
                     return layout.with_registers(base for base in layout.registers if base)
         return None
@@ -86,14 +81,12 @@ def _ring(lowering: TileLowering, ring: UOp) -> Effects:
         writer = lowering.homes.site(fill)
         copied = lowering.homes.patterns[fill].vector_in(writer)
         reader = lowering.reader_of(ring) or writer
-        tile, _, _ = choose_tile(
-            writer, reader, block.dtype.itemsize, lowering.context.chip, copied
-        )
+        chip = lowering.context.chip
+        tile, _, _ = choose_tile(writer, reader, block.dtype.itemsize, chip, copied)
     lowering.tiles[ring] = tile
-    space = tile.space(f"{slots} stages of a {block} block", inner is not None)
-    buffer = UOp(
-        ThreadOp.BUFFER, ring.type, (), space._replace(size=tile.size * slots, managed=True)
-    )
+    slot = tile.space(f"{slots} stages of a {block} block", standard=inner is not None)
+    space = slot._replace(size=tile.size * slots, managed=True)
+    buffer = UOp(ThreadOp.BUFFER, ring.type, (), space)
     lowering.values.define(ring, buffer, lowering.values.uniform)
     return [buffer]
 
@@ -113,7 +106,7 @@ def _fill(
         thread_bits_are(plan.masks.replicas),
     )
     size = tile.itemsize * plan.values.length // plan.masks.length
-    return [UOp(ThreadOp.COPY, VOID, src, Copy(size, offsets, plan.arg))]
+    return [do(ThreadOp.COPY, *src, arg=Copy(size, offsets, plan.arg))]
 
 
 @tile_rules.rule(Pat(TileOp.FETCH, "ring", "slot"))
@@ -129,8 +122,8 @@ def _bulk_fill(lowering: TileLowering, fill: UOp) -> Effects:
     ring, slot, *rest = fill.src
     signal, *coordinates = map(lowering.values.scalar, rest)
     start = lowering.slot_address(lowering.values.scalar(ring), ring, slot)
-    src = (start, signal, *coordinates)
-    return [UOp(ThreadOp.BULK_LOAD, VOID, src, boxes(ring.arg.block, fill.arg))]
+    places = boxes(ring.arg.block, fill.arg)
+    return [do(ThreadOp.BULK_LOAD, start, signal, *coordinates, arg=places)]
 
 
 @tile_rules.rule(Pat(TileOp.BULK_STORE))
@@ -140,10 +133,8 @@ def _bulk_store(lowering: TileLowering, store: UOp) -> Effects:
     source, tile = lowering.values.at_home(block), standard_tile(block.type, store.arg.inner)
     walk = plan_walk(source.layout, tile, lowering.context.chip, storing=True)
     start = stage(source, tile, walk, "a block to store", eager=False, fenced=True).start
-    copy = UOp(
-        ThreadOp.BULK_STORE, VOID, (wanted, start, *coordinates), boxes(block.type, store.arg)
-    )
-    return [copy, UOp(ThreadOp.BULK_WAIT, VOID, (start,))]
+    copy = do(ThreadOp.BULK_STORE, wanted, start, *coordinates, arg=boxes(block.type, store.arg))
+    return [copy, do(ThreadOp.BULK_WAIT, start)]
 
 
 def _shared_operand(
@@ -169,19 +160,19 @@ def _shared_operand(
     groups = [offsets[log2(base)] if base else 0 for base in warps[log2(GROUP_WARPS) :]]
     start = resident.start
     if any(groups):
-        start += thread_part(
-            (0,) * (chip.lane_bits + log2(GROUP_WARPS)) + tuple(groups), warp_start()
-        )
+        within_group = (0,) * log2(GROUP_WARPS * chip.wave_size)
+        start += thread_part((*within_group, *groups), warp_start())
     return start, (descriptor, offsets)
 
 
 @tile_rules.rule(Pat(TileOp.PRODUCT, "a", "b", "acc"))
 def _product(lowering: TileLowering, product: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
-    """`a` comes from registers if it is there already, or if it must be read to be rearranged."""
+    """`a` comes from registers, unless it is from outside the loop or a group can read its ring."""
     values, tiling = lowering.values, lowering.homes.tilings[product]
-    block = Operand.of(a, 1).block
-    here = lowering.schedule.home[block] is lowering.schedule.home[product]
-    if not here or (block in values.resident and Operand.of(a, 1).reads(block.src[0].arg.inner)):
+    operand, home = Operand.of(a, 1), lowering.schedule.home
+    block = operand.block
+    readable = block in values.resident and operand.reads(block.src[0].arg.inner)
+    if readable or home[block] is not home[product]:
         left, a_plan = _shared_operand(lowering, a, 1, tiling.a.warps)
     else:
         left, a_plan = values.get(a, tiling.a, operand=True), None

@@ -1,4 +1,4 @@
-"""The passes that every GPU shares. They follow `COMMON_PASSES`, and leave thread UOps."""
+"""The passes that every GPU shares, from the front end's block UOps to thread UOps."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
 from blockdsl.ir.verify import block_types
+from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import Pass
+from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
 from blockdsl.simt.barriers import place_shared
 from blockdsl.simt.bulk import find_unordered
 from blockdsl.simt.context import Context
@@ -46,7 +48,11 @@ def _result(node: UOp, whole: UOp) -> bool | None:
     return True if whole.op in (Op.CUSTOM, Op.CUSTOM_EFFECT) and not whole.src else None
 
 
+# The verifier's rules for thread UOps.
 thread_types = Rules(_own_types, block_types)
+
+# These come first. They leave nothing in the context, so a back end may go on from them twice.
+BLOCK_PASSES: tuple[Pass[Context], ...] = (*COMMON_PASSES, Pass(check_wrapped_tiles))
 
 SIMT_PASSES: tuple[Pass[Context], ...] = (
     Pass(fit_dots),

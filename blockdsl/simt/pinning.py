@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from blockdsl.ir.ops import Op
+from blockdsl.ir.ops import Group
 from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import Program, Region, UOp, region
 
@@ -27,7 +27,7 @@ def pin(
     def rebuilt(old: Region) -> Region:
         effects: list[UOp] = []
         for node in arrange(schedule[old]):
-            if node.op in (Op.FOR, Op.WHILE, Op.IF):
+            if node.op in Group.CONTROL:
                 new.update((inner, rebuilt(inner)) for inner in node.regions)
             src = tuple([new.get(source, source) for source in node.src])
             graph.location = node.loc

@@ -23,25 +23,19 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, substitute, transform
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import (
-    Program,
-    Region,
-    UOp,
-    const,
-    region,
-    results_of,
-)
+from blockdsl.ir.uop import Program, Region, UOp, const, region, results_of
 from blockdsl.passes.dead import remove_dead_code
 from blockdsl.simt.access import access_pattern
 from blockdsl.simt.bulk import Transfer, fills_with_zeros, find_transfer
 from blockdsl.simt.context import Context
 from blockdsl.simt.lookahead import Body, Runner
-from blockdsl.simt.rings import INT, Rings, do
+from blockdsl.simt.registers import INT, do
+from blockdsl.simt.rings import Rings
 from blockdsl.simt.tile_ops import TileOp
 from blockdsl.simt.tiles import WORD
 
 PREFETCH_WORDS = 64  # the most registers of a thread that may hold the next trip's tiles
-PROGRAM_WORDS, THREAD_WORDS, SPARE_WORDS = 1 << 16, 255, 64  # registers
+SPARE_WORDS = 64  # the registers that a thread needs besides those of its products
 
 
 def pipeline_loops(program: Program, context: Context) -> Program:
@@ -72,7 +66,7 @@ def pipeline_loops(program: Program, context: Context) -> Program:
 
 
 def _early_loads(body: Body, context: Context) -> dict[UOp, Transfer | None]:
-    """Each with its bulk copy, if it can be one."""
+    """The loads to start early, each with its bulk copy if it can be one."""
     loads: dict[UOp, Transfer | None] = {}
     room = PREFETCH_WORDS * WORD * context.threads
     for load, obstacle in body.obstacles().items():
@@ -101,10 +95,7 @@ def _prefetched(body: Body, loads: list[UOp]) -> UOp:
     before, first, state = runner.run(zero, body.has_trip(zero, 0), runner.initial)
     args, tiles = runner.arguments(), [UOp(Op.ARG, load.type) for load in loads]
     ahead, following, later = runner.run(body.counter + 1, body.has_trip(body.counter, 1), args)
-    [old] = substitute(
-        [body.region], {load: sequence([], tile) for load, tile in zip(loads, tiles)}
-    )
-    assert isinstance(old, Region)
+    old = body.replaced({load: sequence([], tile) for load, tile in zip(loads, tiles)})
     results = [*old.results, *later, *(following[load] for load in loads)]
     new = region([*old.args, *args, *tiles], [*ahead, *old.effects], results)
     loop = body.loop.with_src((*body.loop.src[:-1], *state, *(first[load] for load in loads), new))
@@ -131,7 +122,7 @@ class _Pipeline:
         self.carried = [(zero, self.slot, self.next_slot), (zero, self.phase, self.next_phase)]
         self.carried += zip(first_state, state, next_state)
         self.tiles = rings.fetch(self.slot)
-        self.replaced = {load: sequence([], tile) for load, tile in self.tiles.items()}
+        self.replacements = {load: sequence([], tile) for load, tile in self.tiles.items()}
         self.arrived = rings.await_transfers(const(True, dtypes.u1), self.slot, self.phase)
 
     def build(self) -> UOp:
@@ -139,34 +130,30 @@ class _Pipeline:
         copied = [*rings.await_copies(self.stages - 2), do(Op.BARRIER)]
         if self._only_accumulates():
             head = [*copied, *self.arrived] if rings.copied else self.arrived
-            effects, results = _left_in_flight(self._old_body())
-            return self._loop(
-                [*head, *self.tiles.values(), *effects, do(Op.BARRIER), *self.refill], results
-            )
+            effects, results = _left_in_flight(self.body.replaced(self.replacements))
+            tail = [do(Op.BARRIER), *self.refill]
+            return self._loop([*head, *self.tiles.values(), *effects, *tail], results)
         if leading := self._leading_product():
             self.before += copied
             return self._overlapped(leading)
-        old = self._old_body()
+        old = self.body.replaced(self.replacements)
         head = [*copied, *self.refill, *self.arrived, *self.tiles.values()]
         return self._loop([*head, *old.effects], old.results)
 
-    def _old_body(self) -> Region:
-        [old] = substitute([self.body.region], self.replaced)
-        assert isinstance(old, Region)
-        return old
-
     def _loop(self, effects: Sequence[UOp], results: Sequence[UOp]) -> UOp:
+        """What stands for the old loop, given the new body."""
         old, (initial, args, following) = self.body.loop, zip(*self.carried)
         body = region([*old.body.args, *args], effects, [*results, *following])
         loop = old.with_src((*old.src[:-1], *initial, body))
         values = [
-            _awaited(value, 0) if last.op is TileOp.AWAIT and last.src[0].arg else value
+            _awaited(value, 0) if _stays_in_flight(last) else value
             for value, last in zip(results_of(loop), results)
         ]
         waits = [value for value in values if value.is_effect]
         return sequence([*self.before, loop, *waits, *self.rings.close()], values)
 
     def _only_accumulates(self) -> bool:
+        """Whether each product just adds to a carried sum, from operands that stay in place."""
         body = self.body
         for product in body.products:
             total = body.following.get(product.src[2])
@@ -183,13 +170,15 @@ class _Pipeline:
         if not context.options.overlap or self.stages < 3 or len(body.products) != 2:
             return None
         first, second = body.products
+        # The first result is held for two trips, and once more in halves as the second's operand.
         words = (first.numel * 5 // 2 + second.numel) // context.threads + SPARE_WORDS
+        room = min(context.chip.thread_registers, context.chip.program_registers // context.threads)
         suits = (
             {first, second} <= set(body.region.effects)
             and first.src[2] not in body.varying
             and self.rings.hold_operands(first)
             and first in toposort([second], lambda node: node.src if node in body.varying else ())
-            and words <= min(THREAD_WORDS, PROGRAM_WORDS // context.threads)
+            and words <= room
         )
         return first if suits else None
 
@@ -216,9 +205,10 @@ class _Pipeline:
         start, done, following = started(self.next_slot, 1)
         early = UOp(Op.ARG, value.type)
         self.carried.append((first, early, following))
-        self.replaced |= {leading: sequence([]), wait: sequence([], early)}
-        self.replaced |= {} if value is wait else {value: early}
-        old = self._old_body()
+        self.replacements |= {leading: sequence([]), wait: sequence([], early)}
+        if value is not wait:
+            self.replacements[value] = early
+        old = self.body.replaced(self.replacements)
         second = next(at for at, effect in enumerate(old.effects) if effect.op is TileOp.AWAIT)
         head = [*rings.await_copies(self.stages - 3), do(Op.BARRIER)]
         head += rings.await_transfers(
@@ -230,6 +220,11 @@ class _Pipeline:
 
 def _awaited(product: UOp, pending: int) -> UOp:
     return UOp(TileOp.AWAIT, product.type, (product,), pending)
+
+
+def _stays_in_flight(result: UOp) -> bool:
+    """Whether a trip's result is one that `_left_in_flight` has made."""
+    return result.op is TileOp.AWAIT and bool(result.src[0].arg)
 
 
 def _left_in_flight(body: Region) -> tuple[tuple[UOp, ...], tuple[UOp, ...]]:

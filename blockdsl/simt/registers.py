@@ -10,11 +10,18 @@ from typing import NamedTuple
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType
-from blockdsl.ir.ops import Op
+from blockdsl.ir.ops import Op, OpKind
 from blockdsl.ir.shapes import Shape
-from blockdsl.ir.uop import Type, UOp, const
+from blockdsl.ir.uop import VOID, Type, UOp, const
 from blockdsl.simt.layout import Layout, selecting, span
 from blockdsl.simt.ops import ThreadOp
+
+INT = Type(dtypes.i32)  # of an index, and of an address in shared memory
+
+
+def do(op: OpKind, *src: UOp, arg: object = None) -> UOp:
+    """An effect that has no value."""
+    return UOp(op, VOID, src, arg)
 
 
 def array_shape(count: int) -> Shape:
@@ -26,6 +33,7 @@ def array_type(dtype: DType, count: int) -> Type:
 
 
 def table(values: Sequence[int]) -> UOp:
+    """An array of int32 constants."""
     if len(set(values)) == 1:
         return const(values[0], dtypes.i32, array_shape(len(values)))
     return UOp(ThreadOp.TABLE, array_type(dtypes.i32, len(values)), (), tuple(values))
@@ -44,6 +52,7 @@ def _slots(array: UOp, positions: Iterable[int]) -> list[tuple[UOp, int]]:
 
 
 def _gathered(slots: list[tuple[UOp, int]]) -> UOp:
+    """The array whose registers are at these positions of these arrays."""
     starts: dict[UOp, int] = {}
     total = 0
     for source in dict.fromkeys(source for source, _ in slots):
@@ -71,7 +80,7 @@ def split(array: UOp, pieces: int) -> list[UOp]:
 
 
 def thread_index() -> UOp:
-    return UOp(ThreadOp.INDEX, Type(dtypes.i32))
+    return UOp(ThreadOp.INDEX, INT)
 
 
 def warp_start() -> UOp:
@@ -86,16 +95,24 @@ def thread_part(bases: Sequence[int], index: UOp | None = None) -> UOp:
         for target in range(base.bit_length()):
             masks[target - position] |= (base >> target & 1) << position
     index, terms = index or thread_index(), []
+    every_bit = (1 << len(bases)) - 1
     for distance, mask in masks.items():
         if mask:
-            term = index if mask + 1 == 1 << len(bases) else index & mask
-            terms.append(
-                term >> -distance if distance < 0 else term << distance if distance else term
-            )
+            terms.append(_shifted(index if mask == every_bit else index & mask, distance))
     return functools.reduce(operator.xor, terms) if terms else const(0, dtypes.i32)
 
 
+def _shifted(value: UOp, distance: int) -> UOp:
+    if distance == 0:
+        return value
+    return value << distance if distance > 0 else value >> -distance
+
+
 def thread_bits_are(mask: int, value: int = 0) -> UOp:
+    """Whether those bits of this thread's index are `value`.
+
+    Of a layout's `replicas`, it picks the first replica of each element.
+    """
     return (thread_index() & mask).eq(value) if mask else const(True, dtypes.u1)
 
 
@@ -138,6 +155,7 @@ def stored_dtype(dtype: DType) -> DType:
 
 
 def restored(value: UOp, dtype: DType) -> UOp:
+    """The opposite of `storable`, for a value that was of `dtype`."""
     return value.ne(0) if dtype is dtypes.u1 else value
 
 

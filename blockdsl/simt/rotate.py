@@ -35,6 +35,7 @@ def rotate_loops(program: Program, context: Context) -> Program:
 
 
 def _is_pipelined(loop: UOp) -> bool:
+    """Whether it is a loop of copies and MMAs, with registers to spare."""
     ops = [effect.op for effect in loop.body.effects] if loop.op is Op.FOR else []
     only_copies = not {ThreadOp.SIGNAL_WAIT, ThreadOp.GROUP_MMA} & set(ops)
     pipelined = only_copies and ThreadOp.MMA in ops and ops[:2] == [ThreadOp.COPY_WAIT, Op.BARRIER]
@@ -61,7 +62,8 @@ def _head(body: Region) -> list[UOp]:
             break
         if effect.op is ThreadOp.SHARED_LOAD and rings.issuperset(buffers_of(effect)):
             room -= effect.numel * effect.dtype.itemsize
-            loads += [effect] * (room >= 0)
+            if room >= 0:
+                loads.append(effect)
     return [wait, barrier, *loads, *effects[:end]]
 
 
@@ -81,7 +83,7 @@ def _rotated(loop: UOp) -> UOp:
     early = copy_of_head([counter.const_like(0), *loop.src[1:-1]])
     late = copy_of_head([counter + 1, *rest.results])
     indices = [effect for effect in late.values() if effect.op is ThreadOp.LOAD]
-    last = len(rest.effects) - (rest.effects[-1].op is ThreadOp.MMA)
+    last = -1 if rest.effects[-1].op is ThreadOp.MMA else len(rest.effects)
     effects = [*indices, *rest.effects[:last]]  # loads of indices get a whole trip to arrive
     effects += [*(each for each in late.values() if each not in indices), *rest.effects[last:]]
     results = [*rest.results, *(late[each] for each in carried)]

@@ -8,6 +8,7 @@ lives do not meet come to share bytes.
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Iterator
 
 from blockdsl.errors import OutOfResources
@@ -26,6 +27,7 @@ _LOADS = (ThreadOp.READ, ThreadOp.LOAD)
 
 
 def order_shared(program: Program, context: Context) -> Program:
+    """Make effects of the pure nodes that use shared memory or the tensor cores."""
     return pin(program, _is_staged, _as_effects, _stores_first)
 
 
@@ -122,7 +124,7 @@ def allocate(program: Program, context: Context) -> dict[UOp, range]:
     spare = PRIVATE_BYTES
     for buffer in sorted(lives, key=lambda buffer: buffer.arg.size):
         if (spare := spare - buffer.arg.size) >= 0:
-            lives[buffer] = _Life(0, 1 << 62)
+            lives[buffer] = _Life(0, sys.maxsize)
     places: dict[UOp, range] = {}
     for buffer in sorted(lives, key=lambda buffer: -buffer.arg.size):
         size, alignment, *_ = buffer.arg

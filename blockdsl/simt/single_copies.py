@@ -15,9 +15,9 @@ from blockdsl.ir.uop import Program, UOp, const
 from blockdsl.simt.access import MASK_VARIES, access_pattern
 from blockdsl.simt.bulk import Transfer, fills_with_zeros, find_transfer
 from blockdsl.simt.context import Context
-from blockdsl.simt.registers import warp_start
-from blockdsl.simt.rings import INT, Signals, do
-from blockdsl.simt.tile_ops import Ring, TileOp
+from blockdsl.simt.registers import INT, do, warp_start
+from blockdsl.simt.signals import Signals
+from blockdsl.simt.tile_ops import DOTS, Ring, TileOp
 
 # A smaller tile gains nothing, and a larger one takes too much shared memory.
 TILE_BYTES = range(4 << 10, (64 << 10) + 1)
@@ -49,10 +49,11 @@ def _gains(access: UOp, context: Context) -> bool:
         return False
     if access_pattern(access, context).limit == MASK_VARIES:
         return True
-    return any(node.op in (Op.DOT, TileOp.PRODUCT) for node in toposort([block]))
+    return any(node.op in DOTS for node in toposort([block]))
 
 
 def _loaded(load: UOp, transfer: Transfer) -> UOp:
+    """A ring of one slot, filled once."""
     signals, zero, always = Signals(1), const(0, dtypes.i32), const(True, dtypes.u1)
     ring = UOp(TileOp.RING, INT, (), Ring(load.type, 1, transfer.window.inner))
     tile = UOp(TileOp.FETCH, load.type, (ring, zero))

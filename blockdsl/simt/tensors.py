@@ -26,8 +26,7 @@ from blockdsl.ir.dtypes import i32, i64, u1
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp, const
-from blockdsl.passes.address import Limit
-from blockdsl.passes.address.linear import conjuncts
+from blockdsl.passes.address import Limit, conjuncts
 from blockdsl.passes.ranges import choices, range_of
 from blockdsl.simt.polynomials import Polynomial, Term, multiplied_out
 from blockdsl.simt.recipes import LARGEST_SIZE

@@ -7,15 +7,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from blockdsl.ir.ops import EFFECT, OpKind
+from blockdsl.ir.ops import EFFECT, Op, OpKind
 from blockdsl.ir.uop import Type
 
 
 class TileOp(OpKind):
     RING = EFFECT  # arg: Ring. The address of shared memory with a slot for each block in flight.
-    FILL = (
-        EFFECT  # (ring, slot, pointer, mask), arg: its Pattern. Starts to copy a block to a slot.
-    )
+    FILL = EFFECT  # (ring, slot, pointer, mask), arg: Pattern. Starts to copy a block to a slot.
     BULK_FILL = EFFECT  # (ring, slot, signal, coordinates...), arg: Window. Likewise.
     FETCH = EFFECT  # (ring, slot). The block in that slot, until the slot is filled again.
     BULK_STORE = EFFECT  # (block, the warp's bool, coordinates...), arg: Window.
@@ -23,6 +21,9 @@ class TileOp(OpKind):
     # background. Only an AWAIT, or another PRODUCT as its acc, may take the result.
     PRODUCT = EFFECT
     AWAIT = EFFECT  # (product), arg: how many of the newest products may still be in flight.
+
+
+DOTS = (Op.DOT, TileOp.PRODUCT)
 
 
 class Ring(NamedTuple):

@@ -13,17 +13,19 @@ so each of them also flips one bank bit. That is the 128-byte swizzle, derived a
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import Type, UOp
 from blockdsl.simt.chip import Chip
-from blockdsl.simt.layout import Bases, Layout, axis_bits, bits, independent, log2, span
+from blockdsl.simt.layout import Bases, Layout, axis_bases, bits, independent, span
 from blockdsl.simt.ops import Shared, Space, Staging, ThreadOp
 from blockdsl.simt.registers import (
+    INT,
     Fragment,
     array_type,
     concatenate,
@@ -51,6 +53,7 @@ class Tile(NamedTuple):
 
     @classmethod
     def plain(cls, order: Iterable[int], itemsize: int) -> Tile:
+        """Unswizzled, with the index bits in that order."""
         order = _distinct(order)
         return cls(order, bits(len(order), itemsize), itemsize)
 
@@ -60,6 +63,7 @@ class Tile(NamedTuple):
         row = inner[: log2(LONGEST_ROW // itemsize)]
         plain = cls.plain(row + outer + inner, itemsize)
         chunks = (itemsize << len(row)) - MATRIX_ROW
+        # Offset bits 7 to 9, which count rows of 128 bytes, flip those that count a row's chunks.
         return plain._replace(images=tuple(image ^ (image >> 3 & chunks) for image in plain.images))
 
     @property
@@ -81,8 +85,8 @@ class Tile(NamedTuple):
 
 def standard_tile(block: Type, inner: int) -> Tile:
     """The standard tile whose rows run along the axis `inner`."""
-    row = axis_bits(block.shape, inner)
-    others = tuple(bit for bit in bits(sum(map(log2, block.shape))) if bit not in row)
+    row = axis_bases(block.shape, inner)
+    others = tuple(bit for bit in bits(log2(math.prod(block.shape))) if bit not in row)
     return Tile.standard(row, others, block.dtype.itemsize)
 
 
@@ -103,13 +107,14 @@ class Walk(NamedTuple):
     matrix: Literal["plain", "transposed"] | None = None
 
     def phase(self, chip: Chip) -> Bases:
+        """The bases of the lanes that the banks serve together."""
         return self.starts.lanes[: log2(chip.bank_bytes // max(self.size, WORD))]
 
     def conflicts(self, tile: Tile, chip: Chip) -> int:
         """How many words of one bank a phase touches."""
         words = [tile.offset(base) // WORD for base in self.phase(chip)]
         banks = [word % (chip.bank_bytes // WORD) for word in words]
-        return 1 << len(independent(words)) - len(independent(banks))
+        return 1 << (len(independent(words)) - len(independent(banks)))
 
     def cost(self, tile: Tile, chip: Chip) -> int:
         """Instructions, plus the cycles for which they keep the banks busy."""
@@ -131,6 +136,7 @@ def vector_walk(layout: Layout, run: Bases, itemsize: int) -> Walk:
 
 
 def _walks(layout: Layout, tile: Tile, chip: Chip, matrix: bool) -> Iterator[Walk]:
+    """The widest vectors, and with `matrix` each form of `ldmatrix` that fits."""
     for length in reversed(range(log2(chip.vector_bytes // tile.itemsize) + 1)):
         run = tile.order[:length]
         if set(run) <= set(layout.registers) and _lies_in_a_row(run, layout, tile):
@@ -141,6 +147,7 @@ def _walks(layout: Layout, tile: Tile, chip: Chip, matrix: bool) -> Iterator[Wal
 
     def matrix_walk(word: Bases, rows: Bases, kind: Literal["plain", "transposed"]) -> Walk:
         rest = tuple(base for base in layout.registers if base not in word)
+        # Of the five lane bits, three pick a row of a matrix and two pick among four matrices.
         starts = Layout(rest[2:], (*rows, *rest[:2], 0, 0)[:5], layout.warps, layout.origin)
         return Walk(layout.with_registers(word + rest), starts, MATRIX_ROW, kind)
 
@@ -154,7 +161,7 @@ def _walks(layout: Layout, tile: Tile, chip: Chip, matrix: bool) -> Iterator[Wal
 
 def plan_walk(layout: Layout, tile: Tile, chip: Chip, *, storing: bool) -> Walk:
     """The fewest instructions that move `layout`, which has no register base of 0."""
-    matrix = chip.matrix_store and all(layout.lanes) if storing else chip.matrix_load
+    matrix = (chip.matrix_store and all(layout.lanes)) if storing else chip.matrix_load
     return min(_walks(layout, tile, chip, matrix), key=lambda walk: walk.starts.length)
 
 
@@ -181,6 +188,7 @@ def choose_tile(
     If the writer is an asynchronous copy, `copied` is its vector, which must stay whole.
     """
     common = tuple(base for base in writer.registers if base in reader.registers)
+    # Each candidate is the index bits that come first in the tile, and so make its vectors.
     beginnings = [(*common, *writer.registers), (*common, *reader.registers), copied or ()]
     for layout, matrix in ((reader, chip.matrix_load), (writer, chip.matrix_store)):
         if matrix and itemsize <= WORD:
@@ -198,7 +206,7 @@ def choose_tile(
         else:
             writing = vector_walk(writer, copied, itemsize)
         choices.append((_swizzled(plain, writing, reading, chip), writing, reading))
-    return min(choices, key=lambda c: c[1].cost(c[0], chip) + c[2].cost(c[0], chip))
+    return min(choices, key=lambda choice: sum(walk.cost(choice[0], chip) for walk in choice[1:]))
 
 
 def addresses(tile: Tile, starts: Layout) -> tuple[UOp, tuple[int, ...]]:
@@ -238,6 +246,7 @@ def stage(
     computed, offsets = addresses(tile, walk.starts)
     first = thread_bits_are(source.layout.replicas)
     values = storable(source.renamed(walk.layout))
-    staging = Staging(tile.space(purpose, fenced), Shared(offsets, walk.matrix), eager, fenced)
-    start = UOp(ThreadOp.STAGE, Type(dtypes.i32), (computed, first, values), staging)
+    space = tile.space(purpose, standard=fenced)  # only groups and bulk copies need the fence
+    staging = Staging(space, Shared(offsets, walk.matrix), eager, fenced)
+    start = UOp(ThreadOp.STAGE, INT, (computed, first, values), staging)
     return Resident(start, tile, source.value.dtype)

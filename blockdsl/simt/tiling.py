@@ -17,10 +17,11 @@ from blockdsl.ir.dtypes import DType
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.simt.chip import Chip, MatrixInstruction
 from blockdsl.simt.context import Context
-from blockdsl.simt.layout import Bases, Layout, apply, axis_bits, log2, selecting
+from blockdsl.simt.layout import Bases, Layout, apply, axis_bases, selecting
 
 FMA_RUN = 2  # the low column bits that a thread keeps without matrix instructions: a wide read
 
@@ -50,9 +51,10 @@ class Axes(NamedTuple):
     @classmethod
     def of(cls, dot: UOp) -> Axes:
         shape = (1, *dot.shape, dot.src[0].shape[-1])[-4:]
-        return cls(*(axis_bits(shape, axis) for axis in range(4)))
+        return cls(*(axis_bases(shape, axis) for axis in range(4)))
 
     def project(self, a: Layout, b: Layout, c: Layout) -> tuple[Layout, Layout, Layout]:
+        """Layouts of the product's bits, as layouts of each block's own row-major index."""
         return (
             a.map(selecting(self.k + self.m + self.batch)),
             b.map(selecting(self.n + self.k + self.batch)),
@@ -63,6 +65,7 @@ class Axes(NamedTuple):
 def choose_instruction(
     dot: UOp, operands: tuple[DType, DType], chip: Chip
 ) -> MatrixInstruction | None:
+    """The chip's matrix instruction for `dot`, if its operands had these dtypes."""
     (*_, m, k), n = dot.src[0].shape, dot.shape[-1]
     usable = [
         each
@@ -98,10 +101,11 @@ def plan_tiling(dot: UOp, context: Context, *, by_rows: bool, held: Layout | Non
     b = placed(instruction.b, n + k, [*columns, *batch, *order[k_bits:]])
     c = placed(instruction.c, n + m, [*columns, *rows, *batch])
     steps = _steps(len(batch), len(rows), len(columns))
-    return Tiling(instruction, *axes.project(a, b, c), 1 << len(order) - k_bits, steps)
+    return Tiling(instruction, *axes.project(a, b, c), 1 << (len(order) - k_bits), steps)
 
 
 def _steps(batch_bits: int, row_bits: int, column_bits: int) -> tuple[tuple[int, int, int], ...]:
+    """Each fragment of the result in order, with those of a and b that it takes."""
     places = itertools.product(
         range(1 << batch_bits), range(1 << row_bits), range(1 << column_bits)
     )
@@ -183,6 +187,7 @@ def three_passes(chip: Chip, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
         return UOp(Op.DOT, dot.type, (left, right, addend), "tf32")
 
     def nearest_tf32(x: UOp) -> UOp:
+        """Rounds away the low 13 bits, unless that could overflow."""
         rounded = ((x.bitcast(dtypes.u32) + 0x1000) & 0xFFFFE000).bitcast(dtypes.fp32)
         return abs(x).lt(2.0**127).where(rounded, x)
 

@@ -11,11 +11,12 @@ import collections
 from collections.abc import Generator, Iterable
 
 from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp, current_graph
 from blockdsl.simt.access import Plan, plan_access
 from blockdsl.simt.convert import convert
 from blockdsl.simt.homes import Homes
-from blockdsl.simt.layout import Layout, axis_bits, log2, span
+from blockdsl.simt.layout import Layout, axis_bases, span
 from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.registers import (
     Fragment,
@@ -36,11 +37,13 @@ MOST_LAYOUTS = 24  # that one block is recomputed in: a chain of views could dou
 
 
 def _key(layout: Layout) -> Layout:
+    """`layout` without repeated registers, which a renaming can bring back."""
     registers = tuple([base for base in layout.registers if base])
     return Layout(registers, layout.lanes, layout.warps, layout.origin & ~sum(registers))
 
 
 def _each(needs: Iterable[tuple[UOp, Layout]]) -> Generator[tuple[UOp, Layout], UOp, list[UOp]]:
+    """Ask for each of `needs`, and give all the answers."""
     values = []
     for need in needs:
         values.append((yield need))
@@ -55,9 +58,9 @@ def _widens(node: UOp) -> bool:
 class Values:
     def __init__(self, homes: Homes) -> None:
         self.homes, self.context = homes, homes.context
-        self.uniform = homes.default(1)
-        self.resident: dict[UOp, Resident] = {}
-        self.loads: dict[UOp, list[UOp]] = collections.defaultdict(list)
+        self.uniform = homes.default(1)  # the layout of a scalar
+        self.resident: dict[UOp, Resident] = {}  # the blocks that lie in shared memory
+        self.loads: dict[UOp, list[UOp]] = collections.defaultdict(list)  # made for each LOAD
         self._defined: dict[UOp, Fragment] = {}
         self._made: dict[tuple[UOp, Layout], UOp] = {}
         self._converted: dict[tuple[UOp, Layout], Fragment] = {}
@@ -78,7 +81,10 @@ class Values:
         return plan.addresses(*(self.get(*need) for need in plan.needs(pointer)))
 
     def get(self, node: UOp, layout: Layout, *, operand: bool = False) -> UOp:
-        """Runs recipes on a stack of its own, since a chain of ops may be long."""
+        """The registers of `node` in `layout`. `operand` says that they are for a dot.
+
+        It runs recipes on a stack of its own, since a chain of ops may be long.
+        """
         self._for_operand = operand
         graph, made = current_graph(), self._made
         outer = graph.location
@@ -108,9 +114,9 @@ class Values:
         if node.op in VIEWS or not node.src or _widens(node):
             return None
         self._layouts[node] += 1
-        return (
-            self.homes[node] if node in self.homes or self._layouts[node] > MOST_LAYOUTS else None
-        )
+        if node in self.homes or self._layouts[node] > MOST_LAYOUTS:
+            return self.homes[node]
+        return None
 
     def _recipe(self, node: UOp, layout: Layout) -> Recipe:
         if node in self._defined or node in self.resident:
@@ -138,10 +144,11 @@ class Values:
         if not layout.registers or test in self.homes:
             return layout
         runs = enumerate(self.context.addresses.alignment(test).constancy)
-        same = [bit for axis, run in runs for bit in axis_bits(test.shape, axis)[: log2(run)]]
+        same = [bit for axis, run in runs for bit in axis_bases(test.shape, axis)[: log2(run)]]
         return layout.with_registers(base for base in layout.registers if base not in same)
 
     def _moved(self, node: UOp, source: Fragment | None, layout: Layout) -> UOp:
+        """`node` converted from `source`, or with no source read from shared memory."""
         key = node, layout.compact()
         if key not in self._converted:
             chip = self.context.chip

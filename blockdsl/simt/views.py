@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
-from blockdsl.simt.layout import Bases, Layout, apply, axis_bits, selecting
+from blockdsl.simt.layout import Bases, Layout, apply, axis_bases, selecting
 
 VIEWS = frozenset((Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SHRINK, Op.FLIP, Op.HINT))
 
@@ -16,8 +16,9 @@ def _source_bits(view: UOp) -> Bases | None:
         return None
     found: list[int] = []
     for axis in reversed(range(len(view.shape))):
-        own = axis_bits(source, view.arg[axis] if view.op is Op.PERMUTE else axis) if source else ()
-        count = len(axis_bits(view.shape, axis))
+        source_axis = view.arg[axis] if view.op is Op.PERMUTE else axis
+        own = axis_bases(source, source_axis) if source else ()
+        count = len(axis_bases(view.shape, axis))
         found += own[:count] or [0] * count
     return tuple(found)
 
@@ -27,9 +28,9 @@ def pulled_back(view: UOp, layout: Layout) -> Layout:
     if (sources := _source_bits(view)) is not None:
         layout = layout.map(lambda index: apply(sources, index))
     if view.op is Op.FLIP:
-        return layout.shifted(sum(axis_bits(view.shape, view.arg)))
+        return layout.shifted(sum(axis_bases(view.shape, view.arg)))
     if view.op is Op.SHRINK:
-        return layout.shifted(apply(axis_bits(view.src[0].shape, view.arg.axis), view.arg.at))
+        return layout.shifted(apply(axis_bases(view.src[0].shape, view.arg.axis), view.arg.at))
     return layout
 
 
@@ -43,4 +44,12 @@ def underlying(node: UOp, layout: Layout) -> tuple[UOp, Layout]:
     """The block that `node` is a view of, and `layout` pulled back to it."""
     while node.op in VIEWS:
         node, layout = node.src[0], pulled_back(node, layout)
+    return node, layout
+
+
+def before_casts(node: UOp, layout: Layout) -> tuple[UOp, Layout]:
+    """As `underlying`, but through casts too."""
+    node, layout = underlying(node, layout)
+    while node.op is Op.CAST:
+        node, layout = underlying(node.src[0], layout)
     return node, layout

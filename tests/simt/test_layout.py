@@ -5,7 +5,7 @@ import random
 import pytest
 
 from blockdsl.backends.nvidia import CHIPS
-from blockdsl.simt.layout import Layout, axis_bits, bits, deal, independent, span
+from blockdsl.simt.layout import Layout, axis_bases, bits, deal, independent, span
 from blockdsl.simt.tiles import Tile, choose_tile
 
 
@@ -22,8 +22,8 @@ def test_the_example_in_the_module():
     layout = Layout(registers=(1, 16), lanes=(2, 4), warps=(8, 0))
     assert layout.element(3, 0b0101) == 27
     assert layout.replicas == 0b1000
-    assert axis_bits((4, 8), 0) == (8, 16)
-    assert axis_bits((4, 8), 1) == (1, 2, 4)
+    assert axis_bases((4, 8), 0) == (8, 16)
+    assert axis_bases((4, 8), 1) == (1, 2, 4)
 
 
 @pytest.mark.parametrize("index_bits", [0, 1, 4, 7, 10])
@@ -71,7 +71,7 @@ def test_a_tile_between_any_two_layouts_is_dense_and_nearly_free_of_conflicts(it
 @pytest.mark.parametrize("row", [32, 64, 128])
 def test_a_standard_tile_has_the_swizzle_of_the_ptx_manual(row):
     shape = (16, row // 2)
-    tile = Tile.standard(axis_bits(shape, 1), axis_bits(shape, 0), 2)
+    tile = Tile.standard(axis_bases(shape, 1), axis_bases(shape, 0), 2)
     for index in range(8 * row):
         plain = 2 * index
         assert tile.offset(index) == plain ^ ((plain >> 7) & (row // 16 - 1)) << 4

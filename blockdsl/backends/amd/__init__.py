@@ -6,8 +6,9 @@ import dataclasses
 import re
 
 from blockdsl.backends.amd.binary import AmdgpuBinary
+from blockdsl.backends.amd.buffers import use_buffers
 from blockdsl.backends.amd.chips import CHIPS
-from blockdsl.backends.amd.legalize import legalize, use_buffers
+from blockdsl.backends.amd.legalize import legalize
 from blockdsl.backends.amd.prefetch import delay_prefetches
 from blockdsl.backends.amd.render import render
 from blockdsl.backends.amd.reports import Reports
@@ -15,18 +16,15 @@ from blockdsl.backends.base import Options
 from blockdsl.ir.dtypes import PointerType, u32
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program
-from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import Pass, Trace, run_passes
 from blockdsl.passes.raw_pointers import makes_raw_pointers
-from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
 from blockdsl.simt.context import Context
-from blockdsl.simt.passes import SIMT_PASSES, thread_types
+from blockdsl.simt.passes import BLOCK_PASSES, SIMT_PASSES, thread_types
 
 __all__ = ["AMD_PASSES", "CHIPS", "compile_program"]
 
 AMD_PASSES: tuple[Pass[Context], ...] = (
-    *COMMON_PASSES,
-    Pass(check_wrapped_tiles),
+    *BLOCK_PASSES,
     *SIMT_PASSES,
     Pass(delay_prefetches, thread_types),
     Pass(legalize, thread_types),
@@ -39,20 +37,23 @@ def compile_program(program: Program, target: str, options: Options, trace: Trac
     # Kernels that were tuned for waves of 32 ask for up to 32 of them: give those as many threads.
     warps = min(options.num_warps, chip.max_threads // chip.wave_size)
     context = Context(chip, dataclasses.replace(options, num_warps=warps))
-    checked = not makes_raw_pointers(program)
+    raw_pointers = makes_raw_pointers(program)
     program = run_passes(program, AMD_PASSES, context, trace)
     entry = re.sub(r"^\d|\W", "_", program.name, flags=re.ASCII)
     reports = Reports.of(list(all_effects(program.body)), options.debug)
+    param_types = [param.dtype for param in program.params]
+    if reports is not None:
+        param_types.append(PointerType(u32))
     return AmdgpuBinary(
         target=target,
         llir=render(program, entry, chip, context.threads, options.enable_fp_fusion, reports),
         entry=entry,
         name=program.name,
         param_names=tuple(param.arg.name for param in program.params),
-        param_types=(*(p.dtype for p in program.params), *[PointerType(u32)] * bool(reports)),
+        param_types=tuple(param_types),
         threads=context.threads,
         shared_bytes=context.shared_bytes,
         reports=reports,
-        checked=checked,
+        raw_pointers=raw_pointers,
         notes=tuple(context.notes),
     )

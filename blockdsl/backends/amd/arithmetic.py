@@ -38,7 +38,7 @@ def _reciprocal_root(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
 @_own.rule(Pat(Op.MATH, "x"))
 def _intrinsic(alu: Alu, operands: Sequence[Value], node: UOp, x: UOp) -> Value:
     f, name = alu.function, INTRINSICS[node.arg, x.dtype]
-    flags = [f.integer(0, "i1")] * (name == "ctlz")  # that the count of a zero is defined
+    flags = [f.integer(0, "i1")] if name == "ctlz" else []  # the count of a zero is defined
     return f.call(f"llvm.{name}.{operands[0].suffix}", operands[0].element, [*operands, *flags])
 
 

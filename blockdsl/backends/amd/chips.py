@@ -25,8 +25,9 @@ from blockdsl.ir.dtypes import (
     i32,
     u8,
 )
+from blockdsl.ir.shapes import log2
 from blockdsl.simt.chip import Chip, MatrixInstruction
-from blockdsl.simt.layout import Bases, Layout, bits, log2
+from blockdsl.simt.layout import Bases, Layout, bits
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from blockdsl.backends.base import Argument, Device, Grid
-from blockdsl.backends.gpu_driver import Calls, Driver, Launchable, check_grid
+from blockdsl.backends.gpu_driver import Calls, Driver, check_grid
+
+if TYPE_CHECKING:
+    from blockdsl.backends.amd.binary import AmdgpuBinary
 
 MOST_THREADS_ON_AN_AXIS = 2**32 - 1
-
-
-class HsacoBinary(Launchable, Protocol):
-    @property
-    def llir(self) -> str: ...
-
-    def hsaco(self) -> bytes: ...
 
 
 class HipDriver(Driver):
@@ -48,7 +44,6 @@ class HipDriver(Driver):
 
     def __init__(self) -> None:
         super().__init__()
-        self._targets: dict[int, str] = {}
         self._images: list[bytes] = []
 
     def _import_binding(self) -> Any:
@@ -59,20 +54,18 @@ class HipDriver(Driver):
     def _open(self, ordinal: int) -> int:
         return ordinal
 
-    def device_target(self, device: Device) -> str:
-        if device.ordinal not in self._targets:
-            name = self.call("hipGetDeviceProperties", device.ordinal).gcnArchName
-            self._targets[device.ordinal] = name.partition(":")[0]  # as in gfx942:sramecc+:xnack-
-        return self._targets[device.ordinal]
+    def _find_target(self, device: Device) -> str:
+        name: str = self.call("hipGetDeviceProperties", device.ordinal).gcnArchName
+        return name.partition(":")[0]  # as in gfx942:sramecc+:xnack-
 
-    def _load(self, binary: HsacoBinary) -> Any:
+    def _load(self, binary: AmdgpuBinary) -> Any:
         image = binary.hsaco()
         self._images.append(image)  # HIP does not promise to copy it
         module = self.call("hipModuleLoadData", image)
         return self.call("hipModuleGetFunction", module, binary.entry.encode())
 
     def launch(
-        self, binary: HsacoBinary, grid: Grid, args: Sequence[Argument], device: Device
+        self, binary: AmdgpuBinary, grid: Grid, args: Sequence[Argument], device: Device
     ) -> None:
         most = MOST_THREADS_ON_AN_AXIS
         check_grid(binary, grid, (most // binary.threads, most, most))

@@ -1,35 +1,18 @@
-"""Rewrites thread UOps until each has an AMD instruction, or a short sequence that LLVM knows.
-
-It also finds the accesses that a buffer instruction can make. Such an instruction adds a 32-bit
-offset to an address that the wave shares, and skips lanes whose offset is out of range, so a mask
-costs one select and no branch. The launch says which arguments are small enough (`Param.window`).
-"""
+"""Rewrites thread UOps until each has an AMD instruction, or a short sequence that LLVM knows."""
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 from blockdsl.backends.amd.chips import AmdChip
-from blockdsl.ir.dtypes import FP8S, bf16, fp16, fp32, fp64, i32, i64, pointee
-from blockdsl.ir.ops import PURE, Access, Atomic, Op, OpKind
+from blockdsl.backends.gpu_math import gpu_math_rules
+from blockdsl.ir.dtypes import FP8S, bf16, fp16, fp32, fp64, i32
+from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
-from blockdsl.ir.traverse import toposort
-from blockdsl.ir.uop import Program, Type, UOp, const
-from blockdsl.passes.math import math_rules, software_rules, through_exp2
+from blockdsl.ir.uop import Program, UOp
 from blockdsl.passes.narrow import compute_in_fp32, exact_casts, software_casts
 from blockdsl.simt.context import Context
-from blockdsl.simt.ops import ThreadOp
-
-_PLAIN_ATOMICS = ("cas", "load", "store")  # these always take a 64-bit address
-
-
-class AmdOp(OpKind):
-    # (a PARAM, integer counts), arg: the bytes that a count is in. Pointers into the argument's
-    # window. Only a global access has this source.
-    WINDOW = PURE
-
 
 # The functions that LLVM has for these operand types, by their names there.
 INTRINSICS = {
@@ -38,12 +21,6 @@ INTRINSICS = {
     ("clz", i32): "ctlz",
     ("brev", i32): "bitreverse",
 }
-_instructions = Rules[UOp]()
-
-
-@_instructions.rule(Pat(Op.MATH, "x"))
-def _keep_intrinsic(call: UOp, x: UOp) -> UOp | None:
-    return call if (call.arg, x.dtype) in INTRINSICS else None
 
 
 @functools.cache
@@ -57,10 +34,7 @@ def _arithmetic_rules(chip: AmdChip) -> Rules[UOp]:
 
     rules.rule(Pat((Op.FDIV, Op.MOD), dtype=fp16))(compute_in_fp32([fp16]).apply)
     return Rules(
-        _instructions,
-        through_exp2,
-        math_rules,
-        software_rules({fp64: (Op.EXP2, Op.LOG2, Op.RSQRT)}),
+        gpu_math_rules(INTRINSICS, lacking={fp64: (Op.EXP2, Op.LOG2, Op.RSQRT)}),
         compute_in_fp32((bf16, *FP8S)),
         exact_casts,
         software_casts([dtype for dtype in FP8S if dtype not in chip.fp8]),
@@ -71,74 +45,3 @@ def _arithmetic_rules(chip: AmdChip) -> Rules[UOp]:
 def legalize(program: Program, context: Context) -> Program:
     assert isinstance(context.chip, AmdChip)
     return program.with_body(rewrite(program.body, _arithmetic_rules(context.chip)))
-
-
-class _Offset(NamedTuple):
-    """Pointers that are `steps * unit` bytes from an argument."""
-
-    root: UOp
-    steps: UOp
-    unit: int
-
-    def moved(self, count: UOp, unit: int) -> _Offset:
-        """int32 sums may wrap on the way, since the whole offset of a valid access fits."""
-        if self.steps.is_const(0):
-            return _Offset(self.root, count, unit)
-        dtype, least = i64 if i64 in (count.dtype, self.steps.dtype) else i32, min(unit, self.unit)
-        old, more = self.steps.cast(dtype), count.cast(dtype)
-        return _Offset(self.root, old * (self.unit // least) + more * (unit // least), least)
-
-
-def _offset(pointer: UOp, sources: list[_Offset]) -> _Offset | None:
-    """That of `pointer`, from those of its sources that are pointers."""
-    if pointer.op is Op.PARAM:
-        return None if pointer.arg.window is None else _Offset(pointer, const(0, i32), 1)
-    if len({(root, count.dtype, unit) for root, count, unit in sources}) != 1:
-        return None
-    first, counts = sources[0], tuple(source.steps for source in sources)
-    if pointer.op is Op.INDEX:
-        return first.moved(pointer.src[1], pointee(pointer.dtype).itemsize)
-    if pointer.op is Op.EXPAND:
-        return first._replace(steps=first.steps.expand(pointer.shape))
-    if pointer.op is Op.WHERE:
-        return first._replace(steps=pointer.src[0].where(*counts))
-    if pointer.op is ThreadOp.PICK:
-        type = Type(first.steps.dtype, pointer.shape)
-        return first._replace(steps=UOp(pointer.op, type, counts, pointer.arg))
-    return first if pointer.op is Op.BITCAST else None
-
-
-def _has_buffer_form(access: UOp) -> bool:
-    """An access that all lanes share is better off on the scalar unit, or in one lane's branch."""
-    how = access.arg.how
-    if not any(access.arg.reach.layout.threads):
-        return False
-    if isinstance(how, Access):
-        return not how.volatile and how.cache != ".cv"
-    assert isinstance(how, Atomic)
-    return access.src[2].dtype.bits == 32 and how.scope != "sys" and how.kind not in _PLAIN_ATOMICS
-
-
-_windows = Rules[UOp]()
-
-
-@_windows.rule(Pat((ThreadOp.LOAD, ThreadOp.STORE, ThreadOp.ATOMIC)))
-def _access_window(offsets: dict[UOp, _Offset | None], access: UOp) -> UOp | None:
-    pointers = access.src[0]
-
-    def unknown_pointers(node: UOp) -> list[UOp]:
-        return [x for x in node.src if x.dtype.is_ptr() and x not in offsets and not node.is_effect]
-
-    for node in toposort([pointers], unknown_pointers):
-        sources = [offsets.get(source) for source in node.src if source.dtype.is_ptr()]
-        known = [source for source in sources if source is not None]
-        offsets[node] = _offset(node, known) if known == sources else None
-    offset = offsets[pointers]
-    if offset is None or not _has_buffer_form(access):
-        return None
-    window = UOp(AmdOp.WINDOW, pointers.type, (offset.root, offset.steps), offset.unit)
-    return access.with_src((window, *access.src[1:]))
-
-
-def use_buffers(program: Program, context: Context) -> Program:
-    return program.with_body(rewrite(program.body, _windows, {}))

@@ -7,11 +7,12 @@ An access through an `AmdOp.WINDOW` is a buffer instruction, masked by its offse
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from blockdsl.backends.amd.buffers import AmdOp
 from blockdsl.backends.amd.kernel import LDS_POINTER
-from blockdsl.backends.amd.legalize import AmdOp
 from blockdsl.backends.amd.registers import (
     Register,
     Registers,
@@ -26,7 +27,6 @@ from blockdsl.backends.amd.thread import Thread
 from blockdsl.backends.llvm.builder import Value
 from blockdsl.backends.llvm.machine import llvm
 from blockdsl.ir.dtypes import void
-from blockdsl.ir.numerics import bits_of
 from blockdsl.ir.ops import Access, Atomic, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
@@ -83,10 +83,12 @@ def _buffer_operands(thread: Thread, access: UOp, policy: int) -> list[tuple[Val
 
 def _cache_policy(thread: Thread, how: Access) -> int:
     streams = how.cache == ".cs" or how.evict == "evict_first"
-    return thread.chip.streaming * streams | thread.chip.coherent * (how.cache in (".cg", ".wt"))
+    bypasses = how.cache in (".cg", ".wt")
+    return (thread.chip.streaming if streams else 0) | (thread.chip.coherent if bypasses else 0)
 
 
 def _vectors(thread: Thread, access: UOp, position: int = 2) -> list[Registers]:
+    """The registers of that source of an access, one list for each address."""
     values = thread.registers[access.src[position]]
     return runs(values, len(values) // len(access.arg.offsets))
 
@@ -96,9 +98,8 @@ def _vector_bytes(access: UOp, values: UOp) -> int:
 
 
 def _is_zero(values: UOp) -> bool:
-    return values.is_const(0) and not (
-        values.dtype.is_floating() and bits_of(values.arg, values.dtype)
-    )
+    """Whether all of its bits are 0, as those of -0.0 are not."""
+    return values.is_const(0) and math.copysign(1, values.arg) > 0
 
 
 @memory_rules.rule(Pat(ThreadOp.LOAD, _WINDOW, "masks", "others"))
@@ -219,9 +220,8 @@ def _atomic(thread: Thread, atomic: UOp) -> Registers:
         return _ordered(thread, how, lambda: list(itertools.starmap(one, addresses.items())))
 
     zero = thread.alu.constant(0, dtype).splat(len(operands[0][0]))
-    return unpack(
-        *_under_masks(thread, atomic, perform, None if atomic.dtype is void else lambda _: zero)
-    )
+    skipped = None if atomic.dtype is void else lambda number: zero
+    return unpack(*_under_masks(thread, atomic, perform, skipped))
 
 
 @memory_rules.rule(Pat(ThreadOp.SHARED))

@@ -96,6 +96,6 @@ def from_carried(values: Iterator[Value], element: str, count: int) -> Registers
     """The inverse, which takes only as many of `values` as it needs."""
     share = _in_a_word(element, count)
     taken = itertools.islice(values, count // share)
-    return [
-        x for value in taken for x in (from_raw(value, element) if share > 1 else unpack(value))
-    ]
+    if share == 1:
+        return unpack(*taken)
+    return [register for word in taken for register in from_raw(word, element)]

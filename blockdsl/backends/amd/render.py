@@ -39,7 +39,8 @@ def render(
 ) -> str:
     dialect = Dialect((fp16, fp32, fp64), GLOBAL_POINTER, fuse)
     types = [dialect.stored_type(param.dtype) for param in program.params]
-    types += [GLOBAL_POINTER] * (reports is not None)
+    if reports is not None:
+        types.append(GLOBAL_POINTER)
     kernel = Kernel(entry, types, threads, program.location or Location("<kernel>", 0))
     thread = Thread(chip, kernel, Alu(kernel, dialect, SCALAR_RULES))
     for param, value in zip(program.params, kernel.params):
@@ -94,6 +95,8 @@ def _num_programs(thread: Thread, node: UOp) -> Registers:
 
 
 class _Walk:
+    """Renders regions in the order of the schedule."""
+
     def __init__(self, thread: Thread, body: Region, reports: Reports | None) -> None:
         self.thread, self.kernel, self.reports = thread, thread.kernel, reports
         self.schedule = Schedule(body)

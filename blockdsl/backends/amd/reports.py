@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockdsl.backends.amd.kernel import GLOBAL_POINTER, quoted
+from blockdsl.backends.amd.kernel import GLOBAL_POINTER
 from blockdsl.backends.amd.registers import Registers, to_raw, unpack
 from blockdsl.backends.amd.thread import Thread
 from blockdsl.backends.llvm.builder import Value
+from blockdsl.backends.llvm.line_table import quoted
 from blockdsl.backends.print_lines import print_line
 from blockdsl.errors import Location, failed_assertion
 from blockdsl.ir.dtypes import DType, u32
@@ -31,7 +32,8 @@ from blockdsl.simt.ops import Lines, ThreadOp
 
 HEADER_WORDS = 8
 MOST_LINES = 1 << 18  # in one launch
-_COUNT, _FAILED, _FAILED_IN = 0, 1, 2
+_COUNT, _FAILED, _FAILED_IN = 0, 1, 2  # places in the header
+_INDICES = 4  # the place in a line of its indices
 
 
 class _Statement(NamedTuple):
@@ -40,7 +42,7 @@ class _Statement(NamedTuple):
 
     @property
     def words(self) -> int:
-        return 4 + self.lines.rank + 2 * len(self.dtypes)
+        return _INDICES + self.lines.rank + 2 * len(self.dtypes)
 
 
 class _Assertion(NamedTuple):
@@ -57,6 +59,7 @@ class Reports:
 
     @classmethod
     def of(cls, effects: list[UOp], debug: bool) -> Reports | None:
+        """None if the kernel needs no buffer."""
         statements = dict.fromkeys(_statement(x) for x in effects if x.op is ThreadOp.PRINT)
         asserts = (effect for effect in effects if effect.op is ThreadOp.ASSERT)
         assertions = dict.fromkeys(_Assertion(effect.arg, effect.loc) for effect in asserts)
@@ -80,7 +83,7 @@ class Reports:
         asked = int(buffer[_COUNT])
         if asked:
             lines = buffer[HEADER_WORDS : self.used(buffer)].reshape(-1, self.line_words)
-            sys.stdout.writelines(map(self._text, lines[np.lexsort(lines[:, 1:4].T)]))
+            sys.stdout.writelines(map(self._text, lines[np.lexsort(lines[:, 1:_INDICES].T)]))
         if asked > MOST_LINES:
             print(f"({asked - MOST_LINES} more lines of device_print did not fit in its buffer)")
         if buffer[_FAILED]:
@@ -90,9 +93,10 @@ class Reports:
 
     def _text(self, words: Array) -> str:
         (prefix, hex, rank), dtypes = self.statements[words[0]]
-        pairs = words[4 + rank :][: 2 * len(dtypes)].reshape(-1, 2)
+        program, index, rest = words[1:_INDICES], words[_INDICES:][:rank], words[_INDICES + rank :]
+        pairs = rest[: 2 * len(dtypes)].reshape(-1, 2)
         values = [(pair.tobytes()[: dtype.itemsize], dtype) for pair, dtype in zip(pairs, dtypes)]
-        return print_line(Print(prefix, hex), words[1:4], words[4 : 4 + rank].tolist(), values)
+        return print_line(Print(prefix, hex), program, index.tolist(), values)
 
 
 def _statement(node: UOp) -> _Statement:

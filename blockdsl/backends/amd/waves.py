@@ -22,7 +22,8 @@ from blockdsl.simt.chip import MatrixInstruction
 from blockdsl.simt.ops import ThreadOp
 
 ROW = 16  # lanes. DPP moves values within a row, as part of the instruction that uses them.
-_ROW_XMASK = 0x160
+_ROW_XMASK = 0x160  # the control that fetches from `lane ^ mask`, less the mask
+_ALL = 0xF  # as a mask of rows, or of banks
 # CDNA has no row_xmask, but quad_perm, row_half_mirror, row_ror:8 and row_mirror are XORs too.
 _CDNA_DPP = {1: 0xB1, 2: 0x4E, 3: 0x1B, 7: 0x141, 8: 0x128, 15: 0x140}
 
@@ -64,19 +65,19 @@ def _exchange(thread: Thread, word: Value, mask: int) -> Value:
     poison = Value(f, "poison", "i32")
     if mask < ROW and (chip.rdna or mask in _CDNA_DPP):
         control = _ROW_XMASK + mask if chip.rdna else _CDNA_DPP[mask]
-        return f.amdgcn("update.dpp.i32", "i32", poison, word, control, 15, 15, True)
+        return f.amdgcn("update.dpp.i32", "i32", poison, word, control, _ALL, _ALL, True)
     if mask < ROW:
         mirror = 15 if mask > 8 else 7
         return _exchange(thread, _exchange(thread, word, mirror), mask ^ mirror)
     if chip.rdna:
-        selectors = sum((lane ^ mask) % ROW << 4 * lane for lane in range(ROW))
+        selectors = sum(((lane ^ mask) % ROW) << (4 * lane) for lane in range(ROW))
         halves = selectors & 0xFFFFFFFF, selectors >> 32
         return f.amdgcn("permlanex16.i32", "i32", poison, word, *halves, True, False)
     if chip.swaps_halves and mask in (16, 32):
         pair = f.amdgcn(f"permlane{mask}.swap", "{i32, i32}", word, word, False, False)
         lower, upper = (f.emit("i32", 1, f"extractvalue {pair}, {half}") for half in (0, 1))
         return (thread.index() & mask).compare("ne", 0).select(lower, upper)
-    if mask < 32:
+    if mask < 32:  # a swizzle keeps the lane bits in its low five, and flips those from bit 10
         return f.amdgcn("ds.swizzle", "i32", word, mask << 10 | 0x1F)
     return f.amdgcn("ds.bpermute", "i32", (thread.index() ^ mask) << 2, word)
 

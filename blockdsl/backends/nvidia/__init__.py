@@ -12,12 +12,10 @@ from blockdsl.backends.nvidia.legalize import fuse_products, legalize_for
 from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
 from blockdsl.errors import OutOfResources
 from blockdsl.ir.uop import Program
-from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import Pass, Trace, run_passes
 from blockdsl.passes.raw_pointers import makes_raw_pointers
-from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
 from blockdsl.simt.context import Context
-from blockdsl.simt.passes import SIMT_PASSES, thread_types
+from blockdsl.simt.passes import BLOCK_PASSES, SIMT_PASSES, thread_types
 
 __all__ = ["CHIPS", "compile_program"]
 
@@ -44,17 +42,18 @@ NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
 
 
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> PtxBinary:
-    common: list[Pass[NvidiaContext]] = [*COMMON_PASSES, Pass(check_wrapped_tiles)]
-    program = run_passes(program, common, NvidiaContext(CHIPS[target], options), trace)
-    binary = _fitted(program, CHIPS[target], options, trace)
+    """A binary that has tensor maps gets a second, without, for the launches that they refuse."""
+    chip = CHIPS[target]
+    program = run_passes(program, BLOCK_PASSES, Context(chip, options), trace)
+    binary = _fitted(program, chip, options, trace)
     if binary.tensor_maps:
         plain = dataclasses.replace(options, tma=False)
-        binary.fallback = _fitted(program, CHIPS[target], plain, Trace(trace.verify))
+        binary.fallback = _fitted(program, chip, plain, Trace(trace.verify))
     return binary
 
 
 def _fitted(program: Program, chip: NvidiaChip, options: Options, trace: Trace) -> PtxBinary:
-    """Triton keeps one stage fewer in shared memory, and what fits there should fit here."""
+    """If shared memory is short, try with one stage fewer: what fits in Triton should fit here."""
     done = len(trace.stages)
     try:
         return _compiled(program, NvidiaContext(chip, options), trace)
@@ -67,6 +66,7 @@ def _fitted(program: Program, chip: NvidiaChip, options: Options, trace: Trace) 
 
 def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBinary:
     lowered = run_passes(program, NVIDIA_PASSES, context, trace)
+    silent = silent_assertions(lowered, context.options)
     return PtxBinary(
         name=program.name,
         target=context.chip.name,
@@ -77,11 +77,7 @@ def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBina
         param_types=tuple(param.dtype for param in program.params),
         param_names=tuple(param.arg.name for param in program.params),
         notes=tuple(context.notes),
-        traps={
-            each.loc[:2]: each.arg
-            for each in silent_assertions(lowered, context.options)
-            if each.loc
-        },
+        traps={each.loc[:2]: each.arg for each in silent if each.loc},
         raw_pointers=makes_raw_pointers(program),
         tensor_maps=tuple(context.tensor_maps),
     )

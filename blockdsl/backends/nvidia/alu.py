@@ -1,20 +1,27 @@
 """PTX for the ops that only compute: arithmetic, conversions, renamings and shuffles.
 
-A rule takes the writer, the operands of each source, and the node. It gives the node's operands.
+A rule takes the function, the operands of each source, and the node. It gives the node's operands.
 """
 
 from __future__ import annotations
 
-from blockdsl.backends.nvidia.chips import MATRIX_TYPES, NvidiaChip
+from blockdsl.backends.nvidia.chips import MATRIX_TYPES
+from blockdsl.backends.nvidia.function import Function, Sources, type_name
 from blockdsl.backends.nvidia.legalize import INSTRUCTIONS
-from blockdsl.backends.nvidia.writer import FALSE, TRUE, Operands, Writer, chunks, kind_of
-from blockdsl.ir.dtypes import FP8S, INTS, DType, bf16, fp16, fp32, fp64, i8, pointee, u1, u8
+from blockdsl.backends.nvidia.writer import (
+    FALSE,
+    TRUE,
+    Operands,
+    chunks,
+    is_register,
+    kind_of,
+)
+from blockdsl.ir.dtypes import FP8S, INTS, bf16, fp16, fp32, fp64, i8, pointee, u1, u8
 from blockdsl.ir.ops import Group, Op, OpKind, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
 from blockdsl.simt.ops import ThreadOp
 
-Sources = list[Operands]
 EVERY_LANE, LAST_LANE = "0xffffffff", "31"
 
 _NAMES: dict[OpKind, str] = {
@@ -46,30 +53,10 @@ _NAMES: dict[OpKind, str] = {
     Op.CMPNE: "setp.ne",
 }
 _FASTER_FP32: dict[OpKind, str] = {Op.FDIV: "div.full", Op.SQRT: "sqrt.approx"}
+# The letter of the type, where PTX allows only one.
+_FIXED_SIGNS: dict[OpKind, str] = {Op.AND: "b", Op.OR: "b", Op.XOR: "b", Op.NEG: "s"}
 # With the constant that makes each a multiply-add.
 _FUSIBLE: dict[OpKind, float] = {Op.ADD: 1.0, Op.SUB: -1.0, Op.MUL: -0.0}
-
-
-class Function(Writer):
-    """A writer that knows what it writes for."""
-
-    def __init__(self, name: str, chip: NvidiaChip, fuse: bool) -> None:
-        super().__init__()
-        self.name, self.chip, self.fuse = name, chip, fuse
-        self.module: dict[str, None] = {}  # the declarations that it needs before it
-        self.strings: dict[str, str] = {}
-        self.local_bytes = 0
-        self.traps = False  # whether a failed assertion only stops the kernel, with no message
-
-    def each(self, dtype: DType, opcode: str, sources: Sources) -> Operands:
-        kind = kind_of(dtype)
-        return [self.pure(kind, opcode, *operands) for operands in zip(*sources)]
-
-
-def type_name(dtype: DType) -> str:
-    if dtype is bf16:
-        return "bf16"
-    return f"{'f' if dtype.is_floating() else 's' if dtype.is_int_signed() else 'u'}{dtype.bits}"
 
 
 rules = Rules[Operands]()
@@ -110,8 +97,9 @@ def _bitcast(f: Function, sources: Sources, node: UOp) -> Operands:
 @rules.rule(Pat((Op.AND, Op.OR, Op.XOR), dtype=u1))
 def _logic(f: Function, sources: Sources, node: UOp) -> Operands:
     def combined(a: str, b: str) -> str:
-        a, b = (a, b) if a[0] == "%" else (b, a)
-        if b[0] == "%":
+        """PTX has no constant predicates, so they are folded here."""
+        a, b = (a, b) if is_register(a) else (b, a)
+        if is_register(b):
             return f.pure("pred", f"{_NAMES[node.op]}.pred", a, b)
         if node.op is Op.XOR:
             return a if b == FALSE else f.pure("pred", "not.pred", f.held(a, "pred"))
@@ -124,19 +112,21 @@ def _logic(f: Function, sources: Sources, node: UOp) -> Operands:
 def select(f: Function, sources: Sources, node: UOp) -> Operands:
     kind = kind_of(node.dtype)
     opcode = f"selp.{type_name(node.dtype) if node.dtype in (fp32, fp64) else kind}"
-    return [
-        a if test == TRUE or a == b else b if test == FALSE else f.pure(kind, opcode, a, b, test)
-        for test, a, b in zip(*sources)
-    ]
+
+    def chosen(test: str, a: str, b: str) -> str:
+        if test == TRUE or a == b:
+            return a
+        return b if test == FALSE else f.pure(kind, opcode, a, b, test)
+
+    return list(map(chosen, *sources))
 
 
 @rules.rule(Pat(Op.INDEX, "pointer", "offset"))
 def _index(f: Function, sources: Sources, node: UOp, pointer: UOp, offset: UOp) -> Operands:
     size = [str(pointee(node.dtype).itemsize)] * node.numel
     opcode = "mul.wide.s32" if offset.dtype.bits == 32 else "mul.lo.s64"
-    return f.each(
-        node.dtype, "add.s64", [sources[0], f.each(node.dtype, opcode, [sources[1], size])]
-    )
+    distances = f.each(node.dtype, opcode, [sources[1], size])
+    return f.each(node.dtype, "add.s64", [sources[0], distances])
 
 
 @rules.rule(Pat((Op.SHL, Op.SHR)))
@@ -145,7 +135,7 @@ def _shift(f: Function, sources: Sources, node: UOp) -> Operands:
     bits = node.dtype.bits
 
     def narrowed(count: str) -> str:
-        if count[0] != "%":
+        if not is_register(count):
             return str(min(int(count, 0) % (1 << bits), bits))
         if bits == 64:
             count = f.pure("b64", "min.u64", count, "64")
@@ -164,9 +154,7 @@ def _compare(f: Function, sources: Sources, node: UOp, a: UOp, b: UOp) -> Operan
 @rules.rule(Pat(_NAMES.keys(), dtype=INTS))
 def _integer(f: Function, sources: Sources, node: UOp) -> Operands:
     op, kind = node.op, kind_of(node.dtype)
-    sign = (
-        "b" if op in (Op.AND, Op.OR, Op.XOR) else "s" if op is Op.NEG else type_name(node.dtype)[0]
-    )
+    sign = _FIXED_SIGNS.get(op, type_name(node.dtype)[0])
     opcode = f"{_NAMES[op]}{'.lo' if op is Op.MUL else ''}.{sign}{kind[1:]}"
     if op is Op.ADD or op is Op.XOR:  # the first entry of a table of offsets is 0
         return [a if b == "0" else f.pure(kind, opcode, a, b) for a, b in zip(*sources)]
@@ -240,17 +228,15 @@ def _from_bytes(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
     if x.dtype is i8:
         words = [f.pure("b32", "xor.b32", word, "0x80808080") for word in words]
     [bias] = f.words([f.constant(1024 - x.dtype.min, fp16)] * 2, fp16)
-    biased = [
-        f.pure("b32", "prmt.b32", w, "0x64", at) for w in words for at in ("0x4140", "0x4342")
-    ]
-    return f.elements(
-        [f.pure("b32", "sub.rn.f16x2", each, bias) for each in biased], fp16, node.numel
-    )
+    selectors = "0x4140", "0x4342"  # of a word's low two bytes, and of its high two
+    biased = [f.pure("b32", "prmt.b32", word, "0x64", at) for word in words for at in selectors]
+    pairs = [f.pure("b32", "sub.rn.f16x2", each, bias) for each in biased]
+    return f.elements(pairs, fp16, node.numel)
 
 
 @rules.rule(Pat(Op.CAST, dtype=FP8S))
 def _to_fp8(f: Function, sources: Sources, node: UOp) -> Operands:
-    values = [*sources[0], sources[0][0]]
+    values = [*sources[0], sources[0][0]]  # so that a lone value has a partner
     opcode = f"cvt.rn.satfinite.{MATRIX_TYPES[node.dtype]}x2.f32"
     pairs = f.each(fp16, opcode, [values[1::2], values[::2]])
     return f.elements(f.words(pairs, fp16), node.dtype, node.numel)

@@ -1,4 +1,4 @@
-"""A compiled NVIDIA kernel, and the parameters that both a launch and the simulator give it."""
+"""A kernel for one NVIDIA chip: its listings, and running it on the device or in the simulator."""
 
 from __future__ import annotations
 
@@ -6,17 +6,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from blockdsl.backends.base import Argument, Buffer, Device, GpuBinary, Grid
+from blockdsl.backends.base import Argument, Buffer, Device, Grid
+from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.backends.nvidia import cubin, driver
 from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor, complete
 from blockdsl.errors import KernelFault
-from blockdsl.ir.dtypes import DType
-from blockdsl.ir.numerics import bits_of
-from blockdsl.simt.context import Note
 from blockdsl.simt.recipes import LARGEST_SIZE, MapRecipe
 
 if TYPE_CHECKING:
-    from blockdsl.sim import Counters, Pointer, TensorMap
+    from blockdsl.sim import Counters, TensorMap
 
 LAUNCHES_KEPT = 1024  # whose arguments have been checked against the maps
 
@@ -25,19 +23,9 @@ LAUNCHES_KEPT = 1024  # whose arguments have been checked against the maps
 class PtxBinary(GpuBinary):
     """With tensor maps comes a `fallback` that has none, for arguments that no map describes."""
 
-    name: str
-    target: str
     ptx: str
-    entry: str
-    threads: int
-    shared_bytes: int
-    param_types: tuple[DType, ...]
-    param_names: tuple[str, ...]
-    notes: tuple[Note, ...] = ()
-    # The message of each assertion that only traps, by its file and line.
-    traps: dict[tuple[str, int], str] = dataclasses.field(default_factory=dict)
-    raw_pointers: bool = False  # whether it may reach memory that is no argument's
-    tensor_maps: tuple[MapRecipe, ...] = ()
+    traps: dict[tuple[str, int], str]  # the message of each silent assertion, by file and line
+    tensor_maps: tuple[MapRecipe, ...]
     fallback: PtxBinary | None = None
     _completed: dict[object, tuple[Tensor, ...]] = dataclasses.field(
         default_factory=dict, repr=False
@@ -53,7 +41,7 @@ class PtxBinary(GpuBinary):
         """The binary to run with these arguments, and its tensor maps."""
         if self.fallback is None:
             return self, ()
-        key = tuple([arg[:4] if isinstance(arg, Buffer) else arg for arg in args])
+        key = tuple([(x.address, x.low, x.high) if isinstance(x, Buffer) else x for x in args])
         if (tensors := self._completed.get(key)) is None:
             if len(self._completed) >= LAUNCHES_KEPT:
                 self._completed.clear()
@@ -69,12 +57,7 @@ class PtxBinary(GpuBinary):
         from blockdsl.sim import run_ptx
 
         chosen, tensors = self.variant(args)
-        values: list[object] = [
-            self._pointer(at, arg)
-            if isinstance(arg, Buffer)
-            else bits_of(arg, dtype).to_bytes(dtype.itemsize, "little")
-            for at, (arg, dtype) in enumerate(zip(args, self.param_types, strict=True))
-        ]
+        values = self.simulator_arguments(args)
         values += [self._tensor_map(*pair, args) for pair in zip(self.tensor_maps, tensors)]
         try:
             return run_ptx(
@@ -92,12 +75,6 @@ class PtxBinary(GpuBinary):
             cause = f"assertion failed {fault.cause.removeprefix('trap ')}: {message}"
             raise KernelFault(cause, "", fault.location) from None
 
-    def _pointer(self, position: int, buffer: Buffer) -> Pointer:
-        from blockdsl.sim import Pointer
-
-        name, itemsize = self.param_names[position], buffer.dtype.itemsize
-        return Pointer(buffer.address, buffer.low, buffer.high, name, itemsize, buffer.writable)
-
     def _tensor_map(self, recipe: MapRecipe, tensor: Tensor, args: Sequence[Argument]) -> TensorMap:
         """Its batches have no end, so that a box past the array is a fault, and is not clipped."""
         from blockdsl.sim import TensorMap
@@ -105,7 +82,7 @@ class PtxBinary(GpuBinary):
         buffer = args[recipe.argument]
         assert isinstance(buffer, Buffer)
         return TensorMap(
-            self._pointer(recipe.argument, buffer._replace(address=tensor.address)),
+            self.simulator_pointer(recipe.argument, buffer._replace(address=tensor.address)),
             f"uint{8 * tensor.itemsize}",
             (*tensor.sizes[:2], *[LARGEST_SIZE] * len(tensor.sizes[2:])),
             tensor.strides,

@@ -7,8 +7,9 @@ import itertools
 
 from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp8e5, fp16, fp32, fp64, i8, i32, u8
 from blockdsl.ir.ops import Op, OpKind
+from blockdsl.ir.shapes import log2
 from blockdsl.simt.chip import Chip, MatrixInstruction
-from blockdsl.simt.layout import Layout, bits, log2
+from blockdsl.simt.layout import Layout, bits
 
 # As matrix instructions spell them.
 MATRIX_TYPES = {
@@ -26,10 +27,21 @@ MATRIX_TYPES = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NvidiaChip(Chip):
     wave_size: int = 32
-    ptx_version: str
+    ptx_version: str  # one that has all of its instructions
     half_ops: tuple[tuple[DType, frozenset[OpKind]], ...]  # the arithmetic that needs no fp32
     conversions: tuple[DType, ...]  # the narrow floats that `cvt` makes from fp32
-    paired_conversions: bool = True
+    paired_conversions: bool = True  # whether it makes two at once
+
+    @property
+    def capability(self) -> int:
+        """The compute capability, as 86 for 8.6."""
+        return int(self.name.removeprefix("sm_").removesuffix("a"))
+
+    def runs_on(self, capability: int) -> bool:
+        """Code for an "a" target runs on that chip alone, and any other on every later one too."""
+        if self.name.endswith("a"):
+            return capability == self.capability
+        return capability >= self.capability
 
 
 def accumulator_name(operand: DType) -> str:
@@ -65,8 +77,8 @@ def _mixed(types: tuple[DType, ...], m: int, k: int) -> tuple[MatrixInstruction,
 
 
 _FP8 = (fp8e4nv, fp8e5)
-_SIGNS = frozenset((Op.NEG, Op.ABS, Op.MULACC, Op.ADD, Op.SUB, Op.MUL))
-_ARITHMETIC = _SIGNS | {Op.MIN, Op.MAX}
+_ARITHMETIC_75 = frozenset((Op.NEG, Op.ABS, Op.MULACC, Op.ADD, Op.SUB, Op.MUL))
+_ARITHMETIC_80 = _ARITHMETIC_75 | {Op.MIN, Op.MAX}
 
 SM_75 = NvidiaChip(
     name="sm_75",
@@ -75,7 +87,7 @@ SM_75 = NvidiaChip(
     matrix=(_mma(fp16, fp16, 16, 8), *_mixed((i8, u8), 8, 16)),
     matrix_load=True,
     atomic_bytes=((fp16, 4),),
-    half_ops=((fp16, _SIGNS),),
+    half_ops=((fp16, _ARITHMETIC_75),),
     conversions=(fp16,),
     paired_conversions=False,
 )
@@ -91,7 +103,7 @@ SM_80 = dataclasses.replace(
         *_mixed((i8, u8), 16, 16),
     ),
     async_copy=True,
-    half_ops=((fp16, _ARITHMETIC), (bf16, _ARITHMETIC)),
+    half_ops=((fp16, _ARITHMETIC_80), (bf16, _ARITHMETIC_80)),
     conversions=(fp16, bf16),
     paired_conversions=True,
 )

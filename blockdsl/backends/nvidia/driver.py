@@ -5,28 +5,24 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from blockdsl.backends.base import Argument, Device, Grid
-from blockdsl.backends.gpu_driver import Calls, Driver, Launchable, check_grid
+from blockdsl.backends.gpu_driver import Calls, Driver, check_grid
+from blockdsl.backends.nvidia.chips import CHIPS
 from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor
 from blockdsl.backends.parameters import OPAQUE_BYTES
 from blockdsl.errors import DeviceError
 
+if TYPE_CHECKING:
+    from blockdsl.backends.nvidia.binary import PtxBinary
+
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 ENCODINGS_KEPT = 4096
+CUDA_12 = 12000  # the release whose signature of a function is wanted
 # A driver may set this bit in the map of a smaller allocation, and the chip then reads past its
 # end. Clearing it is NVIDIA's remedy.
 LARGE_TENSOR_BIT, LARGE_TENSOR_BYTES = 1 << 85, 128 << 10
-
-# PTX for an "a" target runs on that chip alone. Any other runs on its own chip and every later one.
-_EXACT_TARGETS = {90: "sm_90a", 100: "sm_100a"}
-_PORTABLE_TARGETS = (120, 89, 86, 80, 75)
-
-
-class PtxBinary(Launchable, Protocol):
-    @property
-    def ptx(self) -> str: ...
 
 
 class CudaDriver(Driver):
@@ -58,7 +54,6 @@ class CudaDriver(Driver):
 
     def __init__(self) -> None:
         super().__init__()
-        self._targets: dict[int, str] = {}
         self._encodings: dict[tuple[Tensor, ...], bytes] = {}
 
     def _import_binding(self) -> Any:
@@ -75,19 +70,17 @@ class CudaDriver(Driver):
         handle = self.call("cuDeviceGet", device.ordinal)
         return int(self.call("cuDeviceGetAttribute", which, handle))
 
-    def device_target(self, device: Device) -> str:
-        if device.ordinal not in self._targets:
-            major = self.attribute("COMPUTE_CAPABILITY_MAJOR", device)
-            minor = self.attribute("COMPUTE_CAPABILITY_MINOR", device)
-            chip = 10 * major + minor
-            older = [f"sm_{target}" for target in _PORTABLE_TARGETS if target <= chip]
-            if not older:
-                raise DeviceError(
-                    f"{device} has compute capability {major}.{minor}, and blockdsl needs 7.5 or "
-                    "later. Use the back end `cpu`."
-                )
-            self._targets[device.ordinal] = _EXACT_TARGETS.get(chip, older[0])
-        return self._targets[device.ordinal]
+    def _find_target(self, device: Device) -> str:
+        """The newest whose code the device runs."""
+        major = self.attribute("COMPUTE_CAPABILITY_MAJOR", device)
+        minor = self.attribute("COMPUTE_CAPABILITY_MINOR", device)
+        usable = [chip for chip in CHIPS.values() if chip.runs_on(10 * major + minor)]
+        if not usable:
+            raise DeviceError(
+                f"{device} has compute capability {major}.{minor}, and blockdsl needs 7.5 or "
+                "later. Use the back end `cpu`."
+            )
+        return max(usable, key=lambda chip: chip.capability).name
 
     def _load(self, binary: PtxBinary) -> Any:
         # A capture in any thread forbids calls that may allocate, unless this thread is relaxed.
@@ -137,7 +130,7 @@ class CudaDriver(Driver):
     @functools.cached_property
     def _encode_tiled(self) -> Callable[..., int]:
         """The binding's own call gives the driver a map that lacks the 64-byte alignment."""
-        address, _ = self.call("cuGetProcAddress", b"cuTensorMapEncodeTiled", 12000, 0)
+        address, _ = self.call("cuGetProcAddress", b"cuTensorMapEncodeTiled", CUDA_12, 0)
         pointer, enum = ctypes.c_void_p, ctypes.c_int
         signature = ctypes.CFUNCTYPE(
             enum, pointer, enum, ctypes.c_uint, *[pointer] * 5, *[enum] * 4

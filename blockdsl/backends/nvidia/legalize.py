@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from blockdsl.backends.gpu_math import gpu_math_rules
 from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import FLOATS, FP8S, bf16, fp16, fp32, fp64, i8, i32, u1, u8, u16, u32
@@ -12,7 +13,6 @@ from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite, sequence, transform
 from blockdsl.ir.traverse import toposort, users
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const, region, results_of
-from blockdsl.passes.math import math_rules, software_rules, through_exp2
 from blockdsl.passes.narrow import compute_in_fp32, exact_casts, software_casts
 from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.registers import concatenate, pick
@@ -20,6 +20,7 @@ from blockdsl.simt.registers import concatenate, pick
 NARROW = (fp16, bf16, *FP8S)
 
 # The functions that are one instruction, by name and the type of their first operand.
+# The op EXP2 flushes a subnormal result to zero, and the function keeps it, as in Triton.
 INSTRUCTIONS = {
     ("exp2", fp32): "ex2.approx.f32",
     ("fast_log2f", fp32): "lg2.approx.f32",
@@ -31,12 +32,6 @@ INSTRUCTIONS = {
 }
 
 general = Rules[UOp]()
-
-
-@general.rule(Pat(Op.MATH, "x"))
-def keep_instruction(call: UOp, x: UOp) -> UOp | None:
-    """EXP2 flushes a subnormal result to zero, but `exp` keeps it, as both do in Triton."""
-    return call if (call.arg, x.dtype) in INSTRUCTIONS else None
 
 
 @general.rule(Pat(Op.CAST, "x", dtype=u1))
@@ -89,17 +84,20 @@ def format_lines(printing: UOp) -> UOp | None:
     shape = columns[0].shape if columns else ()
     places = [UOp(Op.PROGRAM_ID, Type(i32), (), axis).expand(shape) for axis in range(3)]
     values = [index.cast(dtypes.i64) for index in (*places, *columns[:rank])]
-    words = ["pid (%lld, %lld, %lld)", *[f"idx ({', '.join(['%lld'] * rank)})"] * bool(rank)]
-    words += [prefix.replace("%", "%%")] * bool(prefix)
+    words = ["pid (%lld, %lld, %lld)"]
+    if rank:
+        words.append(f"idx ({', '.join(['%lld'] * rank)})")
+    if prefix:
+        words.append(prefix.replace("%", "%%"))
     for value in columns[rank:]:
         dtype = value.dtype
         if hex or dtype.is_ptr():
             words.append(f"0x%0{2 * dtype.itemsize}llx")
             value = value.bitcast(dtypes.integer(dtype.bits, signed=False))
+        elif dtype.is_floating():
+            words.append("%f")
         else:
-            words.append(
-                "%f" if dtype.is_floating() else "%lld" if dtype.is_int_signed() else "%llu"
-            )
+            words.append("%lld" if dtype.is_int_signed() else "%llu")
         values.append(value.cast(fp64 if value.dtype.is_floating() else dtypes.i64))
     return UOp(ThreadOp.PRINT, VOID, (first, *values), " ".join(words) + "\n")
 
@@ -114,15 +112,15 @@ def _add_by_swapping(atomic: UOp) -> UOp:
         total = (guess.bitcast(bf16) + pick(values, [at])).bitcast(u16)
         arg = atomic.arg._replace(offsets=(offset,), how=atomic.arg.how._replace(kind="cas"))
         old = UOp(ThreadOp.ATOMIC, guess.type, (pointer, mask, total, guess), arg)
-        effects.append(
-            UOp(Op.WHILE, VOID, (const(0, u16), region([guess], [old], [old, old.ne(guess)])))
-        )
+        attempt = region([guess], [old], [old, old.ne(guess)])
+        effects.append(UOp(Op.WHILE, VOID, (const(0, u16), attempt)))
         olds.append(results_of(effects[-1])[0].bitcast(bf16))
     return sequence(effects, concatenate(olds))
 
 
 @functools.cache
 def rules_for(chip: NvidiaChip) -> Rules[UOp]:
+    """A rule that gives its own node back keeps the later rules from expanding it."""
     own, half_ops = Rules[UOp](), dict(chip.half_ops)
 
     @own.rule(Pat(Group.UNARY | Group.BINARY | {Op.MULACC}))
@@ -156,9 +154,7 @@ def rules_for(chip: NvidiaChip) -> Rules[UOp]:
     return Rules(
         general,
         own,
-        through_exp2,
-        math_rules,
-        software_rules({fp32: [Op.LOG2], fp64: [Op.EXP2, Op.LOG2, Op.RSQRT]}),
+        gpu_math_rules(INSTRUCTIONS, lacking={fp32: [Op.LOG2], fp64: [Op.EXP2, Op.LOG2, Op.RSQRT]}),
         compute_in_fp32(NARROW),
         exact_casts,
         software_casts([bf16, *FP8S]),

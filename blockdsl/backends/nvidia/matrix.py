@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from blockdsl.backends.nvidia.alu import Function, Sources
 from blockdsl.backends.nvidia.chips import MATRIX_TYPES, accumulator_name
+from blockdsl.backends.nvidia.function import Function, Sources
 from blockdsl.backends.nvidia.writer import Operands, braces, chunks, kind_of
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.pattern import Pat, Rules
@@ -38,11 +38,15 @@ def _mma(f: Function, sources: Sources, node: UOp) -> Operands:
 
 
 def _descriptor(f: Function, start: str, descriptor: Descriptor, offset: int) -> str:
-    """All three of its fields count 16 bytes: the address, then the two strides."""
+    """The 64 bits by which `wgmma` finds a tile.
+
+    Its address is at bit 0, the leading stride at 16 and the stride of 8 rows at 32, each in units
+    of 16 bytes. The swizzle's code is at bit 62.
+    """
     leading = descriptor.panel if descriptor.transposed else 16
-    high = _SWIZZLE_CODES[descriptor.swizzle] << 30 | 8 * descriptor.swizzle >> 4
+    high = (_SWIZZLE_CODES[descriptor.swizzle] << 30) | (8 * descriptor.swizzle // 16)
     address = f.pure("b32", "bfe.u32", start, "4", "14")
-    low = f.pure("b32", "add.s32", address, str(leading >> 4 << 16 | offset >> 4))
+    low = f.pure("b32", "add.s32", address, str((leading // 16 << 16) | (offset // 16)))
     return f.pure("b64", "mov.b64", braces([low, f.held(hex(high), "b32")]))
 
 
@@ -55,7 +59,7 @@ def _group_mma(f: Function, sources: Sources, node: UOp) -> Operands:
         totals: Operands = [f.register("b32") for _ in sources[0]]
     else:
         totals = sources[0] if in_place else f.fresh(sources[0], "b32")
-    fragments = chunks(totals, 2 * len(totals) // n)
+    fragments = chunks(totals, len(totals) // (n // 2))  # a thread has half of a row of each
     if a is None:
         words = f.words(sources[1], left)
         held = chunks(words, len(words) // _FRAGMENT_WORDS)

@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterable, Sequence
 
 from blockdsl.backends.base import Options
-from blockdsl.backends.nvidia import alu, calls, matrix, memory
+from blockdsl.backends.nvidia import alu, assembly, bulk, calls, matrix, memory
 from blockdsl.backends.nvidia.chips import NvidiaChip
-from blockdsl.backends.nvidia.memory import SHARED_MEMORY, Vector, tensor_map_name
+from blockdsl.backends.nvidia.function import Function, Sources, Vector
+from blockdsl.backends.nvidia.memory import SHARED_MEMORY
 from blockdsl.backends.nvidia.writer import FALSE, Operands, kind_of
+from blockdsl.backends.parameters import OPAQUE_BYTES
 from blockdsl.errors import Location
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Group, Op
@@ -25,21 +27,25 @@ control = Rules[Operands]()
 
 
 def silent_assertions(program: Program, options: Options) -> list[UOp]:
-    """Printing a message is a call, which costs registers and makes `ptxas` serialise `wgmma`."""
+    """Those that only trap, beside tensor-core products.
+
+    Printing a message is a call, which costs registers and makes `ptxas` serialise `wgmma`.
+    """
     effects = list(all_effects(program.body))
-    if options.debug or not any(
-        effect.op in (ThreadOp.MMA, ThreadOp.GROUP_MMA) for effect in effects
-    ):
+    multiplies = any(effect.op in (ThreadOp.MMA, ThreadOp.GROUP_MMA) for effect in effects)
+    if options.debug or not multiplies:
         return []
     return [effect for effect in effects if effect.op is ThreadOp.ASSERT]
 
 
-class Kernel(alu.Function):
+class Kernel(Function):
+    """A function that is being written from a program, with the operands of each node so far."""
+
     def __init__(self, program: Program, chip: NvidiaChip, options: Options) -> None:
-        super().__init__(program.name, chip, options.enable_fp_fusion)
-        self.traps = bool(silent_assertions(program, options))
+        traps = bool(silent_assertions(program, options))
+        super().__init__(program.name, chip, fuse=options.enable_fp_fusion, traps=traps)
         self.schedule = Schedule(program.body)
-        self.common = set(toposort([program.body], common_sources))
+        self.common = set(toposort([program.body], common_sources))  # not only for rare cases
         self.operands: dict[UOp, Operands] = {}
         self.members: dict[UOp, Sequence[Operands]] = {}  # of the nodes that give a tuple
 
@@ -81,14 +87,14 @@ class Variables:
 
 
 @control.rule(Pat(Op.PARAM))
-def _parameter(f: Kernel, sources: alu.Sources, node: UOp) -> Operands:
+def _parameter(f: Kernel, sources: Sources, node: UOp) -> Operands:
     dtype = dtypes.u8 if node.dtype is dtypes.u1 else node.dtype
     value = f.pure(kind_of(dtype), f"ld.param.b{dtype.bits}", f"[$param{node.arg.position}]")
     return [f.pure("pred", "setp.ne.b32", value, "0") if node.dtype is dtypes.u1 else value]
 
 
 @control.rule(Pat(Op.RESULT, "whole"))
-def _result(f: Kernel, sources: alu.Sources, node: UOp, whole: UOp) -> Operands:
+def _result(f: Kernel, sources: Sources, node: UOp, whole: UOp) -> Operands:
     if whole in f.members:
         member: Operands = f.members[whole][node.arg]
         return member
@@ -97,7 +103,7 @@ def _result(f: Kernel, sources: alu.Sources, node: UOp, whole: UOp) -> Operands:
 
 
 @control.rule(Pat(Group.LOOP))
-def _loop(f: Kernel, sources: alu.Sources, loop: UOp) -> Operands:
+def _loop(f: Kernel, sources: Sources, loop: UOp) -> Operands:
     """The test is at the bottom, and a FOR of no trips jumps over the whole loop."""
     body, top, end = loop.body, f.label(), f.label()
     variables, counted = Variables(f, body.args), loop.op is Op.FOR
@@ -124,7 +130,7 @@ def _loop(f: Kernel, sources: alu.Sources, loop: UOp) -> Operands:
 
 
 @control.rule(Pat(Op.IF))
-def _if(f: Kernel, sources: alu.Sources, branch: UOp) -> Operands:
+def _if(f: Kernel, sources: Sources, branch: UOp) -> Operands:
     variables, labels = Variables(f, branch.body.results), (f.label(), f.label())
     f.do("bra.uni", labels[0], when=f"!{f.held(sources[0][0], 'pred')}")
     for region, label in zip(branch.regions, labels):
@@ -138,7 +144,7 @@ def _if(f: Kernel, sources: alu.Sources, branch: UOp) -> Operands:
 
 
 @control.rule(Pat(Op.WHERE, arg=RARE))
-def _rare(f: Kernel, sources: alu.Sources, where: UOp) -> Operands:
+def _rare(f: Kernel, sources: Sources, where: UOp) -> Operands:
     """A thread does the costly side only if one of its elements wants it."""
     tests, _, usual = sources
     variables, after, wanted = Variables(f, [where]), f.label(), f.held(FALSE, "pred")
@@ -147,11 +153,9 @@ def _rare(f: Kernel, sources: alu.Sources, where: UOp) -> Operands:
     variables.assign([usual])
     f.do("bra", after, when=f"!{wanted}")
     known = f.operands
+    missing = toposort([where.src[1]], lambda node: () if node in known else common_sources(node))
     with f.scope():
         f.operands = dict(known)
-        missing = toposort(
-            where.src[1:2], lambda node: () if node in known else common_sources(node)
-        )
         f.write(node for node in missing if node not in known)
         variables.assign([alu.select(f, [tests, f.operands[where.src[1]], usual], where)])
         f.operands = known
@@ -159,7 +163,7 @@ def _rare(f: Kernel, sources: alu.Sources, where: UOp) -> Operands:
     return variables.read()[0]
 
 
-rules = Rules(control, alu.rules, memory.rules, matrix.rules, calls.rules)
+rules = Rules(control, *(module.rules for module in (alu, memory, bulk, matrix, calls, assembly)))
 
 
 def entry_name(name: str) -> str:
@@ -178,6 +182,8 @@ def _quoted(path: str) -> str:
 def _with_locations(
     lines: Iterable[tuple[str, Location | None]], files: dict[str, int]
 ) -> list[str]:
+    """The lines, with a `.loc` wherever their source changes. It adds the files that it numbers."""
+
     def directives(location: Location) -> tuple[list[str], str]:
         file = files.setdefault(location.file, len(files) + 1)
         place = f"{file} {location.line} {location.start + 1}"
@@ -195,11 +201,18 @@ def _with_locations(
 
 
 def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: int) -> str:
+    """The module. After its arguments, the kernel takes that many tensor maps."""
     f, files = Kernel(program, chip, options), dict[str, int]()
     f.region(program.body)
     parameters = [f".param .b{8 * p.dtype.itemsize} $param{p.arg.position}" for p in program.params]
-    parameters += [f".param .align 64 .b8 {tensor_map_name(at)}[128]" for at in range(tensor_maps)]
-    local = [f"\t.local .align 8 .b8 {calls.LOCAL_MEMORY}[{f.local_bytes}];"] * bool(f.local_bytes)
+    for name in map(bulk.tensor_map_name, range(tensor_maps)):
+        parameters.append(f".param .align 64 .b8 {name}[{OPAQUE_BYTES}]")
+    limits = [f".reqntid {options.num_warps * chip.wave_size}"]
+    if options.maxnreg is not None:
+        limits.append(f".maxnreg {options.maxnreg}")
+    declarations = f.declarations()
+    if f.local_bytes:
+        declarations.append(f"\t.local .align 8 .b8 {calls.LOCAL_MEMORY}[{f.local_bytes}];")
     lines = [
         f".version {chip.ptx_version}",
         f".target {chip.name}",
@@ -211,15 +224,13 @@ def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: in
         f".visible .entry {entry_name(program.name)}(",
         ",\n".join(f"\t{parameter}" for parameter in parameters),
         ")",
-        f".reqntid {options.num_warps * chip.wave_size}",
-        *[f".maxnreg {options.maxnreg}"] * (options.maxnreg is not None),
+        *limits,
         "{",
-        *f.declarations(),
-        *local,
+        *declarations,
         *_with_locations(f.live_lines(), files),
         "\tret;",
         "}",
         *(f".file {number} {_quoted(path)}" for path, number in files.items()),
-        ".section .debug_str { $inlined: .b8 102, 0 }",
+        ".section .debug_str { $inlined: .b8 102, 0 }",  # "f": an inlined call must have a name
     ]
     return "\n".join(lines) + "\n"

@@ -30,11 +30,16 @@ def kind_of(dtype: DType) -> str:
     return "pred" if dtype is dtypes.u1 else "b32" if dtype.bits == 8 else f"b{dtype.bits}"
 
 
+def is_register(operand: str) -> bool:
+    return operand[0] == "%"
+
+
 def braces(operands: Operands) -> str:
     return f"{{{', '.join(operands)}}}"
 
 
 def chunks(operands: Operands, count: int) -> list[Operands]:
+    """Cut `operands` into `count` equal parts."""
     size = len(operands) // count
     return [operands[start : start + size] for start in range(0, len(operands), size)]
 
@@ -46,6 +51,7 @@ class Writer:
         self._labels = 0
         # Each line, the registers that it exists for (none: it always stays), and its source.
         self._lines: list[tuple[str, Operands, Location | None]] = []
+        # The results of each pure instruction, and the word that each tuple of elements came from.
         self._known: dict[object, Operands] = {}
 
     def register(self, kind: str) -> str:
@@ -66,15 +72,16 @@ class Writer:
             self.verbatim(f"\t{guard}{opcode} {', '.join(operands)}".rstrip() + ";")
 
     def pure(self, kind: str, opcode: str, *operands: str) -> str:
+        """The register, of type `kind`, with the result of an instruction that has no effect."""
         key = opcode, operands
         if (known := self._known.get(key)) is None:
             known = self._known[key] = (self.register(kind),)
-            self._lines.append(
-                (f"\t{opcode} {known[0]}, {', '.join(operands)};", known, self.location)
-            )
+            line = f"\t{opcode} {known[0]}, {', '.join(operands)};"
+            self._lines.append((line, known, self.location))
         return known[0]
 
     def pure_vector(self, kind: str, count: int, opcode: str, *operands: str) -> Operands:
+        """The same for an instruction that gives `count` registers."""
         key = opcode, operands, count
         if (known := self._known.get(key)) is None:
             known = self._known[key] = [self.register(kind) for _ in range(count)]
@@ -109,7 +116,7 @@ class Writer:
 
     def held(self, operand: str, kind: str) -> str:
         """`operand` in a register."""
-        if operand[0] == "%":
+        if is_register(operand):
             return operand
         if kind == "pred":
             return self.pure(kind, "setp.eq.u32" if operand == TRUE else "setp.ne.u32", "0", "0")

@@ -12,9 +12,9 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.uop import Program
 from blockdsl.simt.context import Context
-from blockdsl.simt.homes import DOTS, Homes
+from blockdsl.simt.homes import Homes
 from blockdsl.simt.layout import Layout
-from blockdsl.simt.tile_ops import TileOp
+from blockdsl.simt.tile_ops import DOTS, TileOp
 
 ROWS, COLUMNS = 16, 32  # of a block's corner that is shown
 _CELL_WIDTH, _CELL_HEIGHT = 24, 16
