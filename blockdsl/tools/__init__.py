@@ -1,1 +1,1 @@
-"""The command line, and the demonstration that it and `make demo` run."""
+"""The command line, its demonstration, and the kernel report."""

@@ -59,12 +59,13 @@ def _example(param: Parameter, item: str) -> Any:
     dtype = to_dtype(spelling)
     if dtype.is_ptr():
         element = pointee(dtype)
-        return _Address((param.num + 1 << 12) + (0 if hint else element.itemsize), element)
+        own = (param.num + 1) * ALIGNMENT  # No two arguments may look like twins.
+        return _Address(own if hint else own + element.itemsize, element)
     if param.dtype not in (None, dtype):
         raise ValueError(f"the kernel annotates it as {param.dtype}")
     if param.dtype is None and dtype.is_floating() and dtype.name not in ("fp16", "fp32"):
         raise ValueError(f"a scalar of that type needs the annotation `bl.{dtype}` in the kernel")
-    return numerics.storage(dtype).type(ALIGNMENT if hint else 3)
+    return numerics.storage(dtype).type(ALIGNMENT if hint else 3)  # 1 would be built in
 
 
 def _examples(kernel: Kernel, signature: str) -> dict[str, Any]:

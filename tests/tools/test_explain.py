@@ -63,6 +63,51 @@ def test_it_has_the_source_the_passes_and_the_code(target, code):
     assert html.escape(page) in page._repr_html_()
 
 
+CALLER = """
+@blockdsl.kernel
+def k(x, out, n, ROOT: bl.constexpr):
+    i = bl.arange(0, 256)
+    v = bl.load(x + i, mask=i < n)
+    v = ROOT(v)
+    bl.store(out + i, bl.floor(v))
+"""
+CALLEE = """
+@blockdsl.kernel
+def root(v):
+    return bl.sqrt(v)
+"""
+
+
+def marked(pane, line):
+    """The code that a click on a source line marks."""
+    return html.unescape("".join(re.findall(rf'<div data-line="{line}">(.*?)</div>', pane)))
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "gfx942"])
+def test_the_final_code_is_linked_to_files_of_one_awkward_name(tmp_path, target):
+    modules = []
+    for folder, text in [('a "b", c', CALLER), ("é\\41", CALLEE)]:
+        (tmp_path / folder).mkdir()
+        modules.append(load_module(tmp_path / folder, text, "größe.py"))
+    x = np.ones(256, np.float32)
+    page = modules[0].k.explain(x, x.copy(), 200, modules[1].root, target=target)
+    assert tmp_path.name not in page and "!dbg" not in page
+    for pane in page.split("<section")[-1 if target == "sm_80" else -2 :]:
+        assert "sqrt" in marked(pane, "1-6")
+        assert marked(pane, "0-7") and marked(pane, "0-9")
+        assert "sqrt" not in marked(pane, "0-7") + marked(pane, "0-9")
+
+
+def test_the_cpus_listing_has_the_instructions_that_a_launch_runs():
+    case = cases.SMALL["softmax"]()
+    page = case.kernel.explain(*case.args, **case.meta, target="cpu")
+    shown = re.findall(r"<div[^>]*>\s+([a-z].*?)</div>", page.split("<section")[-1])
+    built = case.kernel.compile(*case.args, **case.meta, target="cpu")
+    run = re.findall(r"^\t([a-z].*)", built.asm["asm"], re.M)
+    assert len(run) > 100 and "!dbg" not in built.binary.llir
+    assert [html.unescape(line).split() for line in shown] == [line.split() for line in run]
+
+
 def test_the_picture_names_a_thread_that_holds_the_element():
     layout = Layout(registers=(1, 16), lanes=(2, 4), warps=(8, 0), origin=4)
     for element in range(32):

@@ -1,4 +1,7 @@
-"""A kernel's code at each stage, as lines that know which source line they come from."""
+"""A kernel's code at each stage, as lines that know which source line they come from.
+
+The line tables themselves are left out. So is every folder's name, since a page gets shared.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,9 @@ import os
 import re
 from collections.abc import Iterator
 
+from blockdsl.backends.cpu.binary import CpuBinary
+from blockdsl.backends.cpu.pipeline import with_line_table
+from blockdsl.backends.llvm.line_table import unquoted
 from blockdsl.errors import Location
 from blockdsl.ir.printer import program_lines
 from blockdsl.passes.driver import Trace
@@ -13,35 +19,63 @@ from blockdsl.runtime.compiled import CompiledKernel
 
 Lines = list[tuple[str, Location | None]]
 
-_FILE = re.compile(r'^\s*\.file\s+(\d+)\s.*?([^"/\\]*)"[^"]*$', re.M)
+# In assembly, PTX included: `.file 1 "folder" "name"` or `.file 1 "path"`, and `.loc 1 <line>`.
+_FILE = re.compile(r"^\s*\.file\s+(\d+)\s(.*)", re.M)
+_STRING = re.compile(r'"((?:\\.|[^"\\])*)"')
 _LOC = re.compile(r"\s*\.loc\s+(\d+)\s+(\d+)")
+_FOR_DEBUGGERS = re.compile(r"\s*(\.file\s|\.cfi_|\.Ltmp\d+:|\.Lfunc_begin)")
+
+# In LLVM IR: an instruction's mark names a location, which names a scope, which names a file.
+_MARK = re.compile(r",? !dbg (!\d+)")
+_DEBUG_NODE = re.compile(r"^(!\d+) = (?:distinct )?!DI\w+\((.*)\)$", re.M)
+_FIELD = re.compile(r'(\w+): ("[^"]*"|[^,]*)')
 
 
-def _assembly_lines(text: str, files: list[str]) -> Lines:
-    """Follow the `.loc` directives. `.file` spells a path its own way, so match on the name."""
-    by_name = {os.path.basename(file): file for file in files}
-    paths = {number: by_name.get(name, files[0]) for number, name in _FILE.findall(text)}
-    for name, file in by_name.items():  # a page gets shared, so it names no folder
-        text = text.replace(file, name)
+def _assembly_path(strings: str) -> str:
+    """The path in a `.file` directive, whose strings have C's escapes."""
+    parts = (part.encode().decode("unicode_escape") for part in _STRING.findall(strings))
+    return os.path.join(*(os.fsdecode(part.encode("latin-1")) for part in parts))
+
+
+def _assembly_lines(text: str) -> Lines:
+    paths = {number: _assembly_path(strings) for number, strings in _FILE.findall(text)}
     lines: Lines = []
     location = None
     for line in text.partition("\t.section\t.debug")[0].expandtabs(4).splitlines():
         if found := _LOC.match(line):
-            location = Location(paths.get(found[1], files[0]), int(found[2]))
-        elif not _FILE.match(line):
+            location = Location(paths[found[1]], int(found[2]))
+        elif not _FOR_DEBUGGERS.match(line):
             lines.append((line, location if line.startswith(" ") else None))
     return lines
 
 
-def listings(
-    compiled: CompiledKernel, trace: Trace, files: list[str]
-) -> Iterator[tuple[str, Lines]]:
+def _llvm_lines(text: str) -> Lines:
+    nodes = {name: dict(_FIELD.findall(fields)) for name, fields in _DEBUG_NODE.findall(text)}
+
+    def location(line: str) -> Location | None:
+        if not (line.startswith(" ") and (mark := _MARK.search(line))):
+            return None
+        position = nodes[mark[1]]
+        file = nodes[nodes[position["scope"]]["file"]]
+        return Location(unquoted(file["filename"]), int(position["line"]))
+
+    code = (line for line in text.splitlines() if not _DEBUG_NODE.match(line))
+    return [(_MARK.sub("", line), location(line)) for line in code]
+
+
+_READERS = {"llir": _llvm_lines, **dict.fromkeys(("ptx", "amdgcn", "asm"), _assembly_lines)}
+
+
+def listings(compiled: CompiledKernel, trace: Trace) -> Iterator[tuple[str, Lines]]:
     """Each pass that changed the UOps, then each kind of code that is text."""
     previous = None
     for stage in trace.stages:
         if stage.program.body is not previous:
             yield stage.name, program_lines(stage.program)
         previous = stage.program.body
-    for kind in ("llir", "ptx", "amdgcn", "asm"):
-        if kind in compiled.asm:
-            yield kind, _assembly_lines(compiled.asm[kind], files)
+    binary = compiled.binary
+    if isinstance(binary, CpuBinary):  # A GPU's code always has its line table.
+        binary = with_line_table(binary, compiled.options, trace)
+    for kind, make in binary.listings().items():
+        if kind in _READERS:
+            yield kind, _READERS[kind](str(make()))

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from blockdsl.backends.base import HOST, GpuBinary, Grid, Options
+from blockdsl.backends.base import HOST, Grid, Options
+from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.backends.host_copies import HostCopies, can_run_on_copies
 from blockdsl.errors import KernelFault, Location
 from blockdsl.frontend.source import Source
@@ -39,13 +40,15 @@ class Report(str):
 
 
 class _Page:
+    """Writes the parts of the page that are tied to lines of `sources`."""
+
     def __init__(self, sources: list[Source]) -> None:
         self.sources = sources
         self.files = list(dict.fromkeys(source.file for source in sources))
 
     def link(self, location: Location | None) -> str:
         """The attribute that ties an element to a source line."""
-        if location is None or location.file not in self.files:
+        if location is None or not location.line or location.file not in self.files:
             return ""
         return f' data-line="{self.files.index(location.file)}-{location.line}"'
 
@@ -93,11 +96,7 @@ def _simulation(page: _Page, call: Call, compiled: CompiledKernel, grid: Grid) -
         by_line = binary.simulate(grid, copies.args).by_line
     except KernelFault as fault:
         return f"<p>The simulation faulted:</p><pre>{escape(str(fault))}</pre>"
-    rows = (
-        page.row(at, *_tally_cells(by_line[at]))
-        for at in sorted(by_line)
-        if at.line and page.link(at)
-    )
+    rows = (page.row(at, *_tally_cells(by_line[at])) for at in sorted(by_line) if page.link(at))
     headings = ("Line", "Instructions", "Access widths", "Sectors per request", "Bank conflicts")
     return (
         f"<p>Simulated on the grid {grid}. A request is one instruction of one warp, and widths "
@@ -129,15 +128,15 @@ def _gpu_sections(
 def explain(call: Call, target: str, options: Options, grid: Grid) -> Report:
     trace = Trace(verify=True)  # which also makes every pass run, whatever the disk cache holds
     compiled = CompiledKernel(call, target, options, trace)
-    called = (capture.read() for capture in compiled.captures.found.values())
-    page = _Page(
-        list(dict.fromkeys([call.function.source, *(x for x in called if isinstance(x, Source))]))
-    )
+    captured = (capture.read() for capture in compiled.captures.found.values())
+    callees = (value for value in captured if isinstance(value, Source))
+    page = _Page(list(dict.fromkeys([call.function.source, *callees])))
     facts = resources.resources(compiled.binary).items()
     summary = [f"<dl>{''.join(f'<dt>{k}</dt><dd>{escape(v)}</dd>' for k, v in facts)}</dl>"]
     if isinstance(compiled.binary, GpuBinary):
         summary += _gpu_sections(page, call, compiled, trace, grid)
-    stages = list(listings.listings(compiled, trace, page.files))
+    stages = list(listings.listings(compiled, trace))
+    panes = (f'<section class="code" hidden>{page.code(lines)}</section>' for _, lines in stages)
     template = string.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return Report(
         template.substitute(
@@ -145,8 +144,6 @@ def explain(call: Call, target: str, options: Options, grid: Grid) -> Report:
             source="".join(page.source()),
             tabs="".join(f"<button>{name}</button>" for name, _ in stages),
             summary="".join(summary),
-            stages="".join(
-                f'<section class="code" hidden>{page.code(x)}</section>' for _, x in stages
-            ),
+            stages="".join(panes),
         )
     )

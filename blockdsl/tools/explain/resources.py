@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from blockdsl.errors import DeviceError
 
 
 class Multiprocessor(NamedTuple):
-    """The figures of CCCL's arch_traits.h. Each has 65,536 registers, in four equal parts."""
+    """The figures of CCCL's arch_traits.h."""
 
     threads: int
     programs: int
@@ -33,16 +34,18 @@ _MULTIPROCESSORS = {
     "sm_100a": Multiprocessor(2048, 32, 228),
     "sm_120": Multiprocessor(1536, 24, 100),
 }
+_WARP = 32  # threads
+_PARTS, _PART_REGISTERS = 4, 16384  # A warp's registers all lie in one part of a multiprocessor.
 _REGISTER_STEP = 8  # a thread's registers are handed out in this many
 
 
 def nvidia_occupancy(target: str, threads: int, registers: int, shared_bytes: int) -> str:
     chip = _MULTIPROCESSORS[target]
-    warp_registers = 32 * -(-registers // _REGISTER_STEP) * _REGISTER_STEP
+    warp_registers = _WARP * math.ceil(registers / _REGISTER_STEP) * _REGISTER_STEP
     limits = {
         "threads": chip.threads // threads,
         "the number of programs": chip.programs,
-        "registers": 4 * (16384 // warp_registers) // (threads // 32),
+        "registers": _PARTS * (_PART_REGISTERS // warp_registers) // (threads // _WARP),
         "shared memory": (chip.shared_kib << 10) // max(1, shared_bytes + chip.reserved_bytes),
     }
     limit = min(limits, key=limits.__getitem__)
