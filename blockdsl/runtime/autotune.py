@@ -137,7 +137,7 @@ class Autotuner(Wrapper):
             config = self.cache.get(key) or self._tune(key, args, _as_for_run(grid, kwargs))
         self.best_config = config
         if config.pre_hook:
-            self._apply(config, args, _as_for_run(grid, kwargs))
+            self._merged_and_hooked(config, args, _as_for_run(grid, kwargs))
         return self._merged(config, kwargs)
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[CompiledKernel]:
@@ -148,6 +148,7 @@ class Autotuner(Wrapper):
         ]
 
     def prune_configs(self, kwargs: Named) -> list[Config]:
+        """The configs to try, for the positional arguments in `nargs`."""
         configs, nargs = self.configs, self.nargs or {}
         if self.early_config_prune:
             configs = list(self.early_config_prune(configs, nargs, **kwargs) or ())
@@ -184,6 +185,7 @@ class Autotuner(Wrapper):
         return tuple(key)
 
     def _merged(self, config: Config, kwargs: Named) -> Named:
+        """The keyword arguments of a launch with `config`."""
         chosen = config.all_kwargs()
         merged = kwargs | chosen
         if len(merged) < len(kwargs) + len(chosen):
@@ -194,8 +196,8 @@ class Autotuner(Wrapper):
             )
         return merged
 
-    def _apply(self, config: Config, args: Sequence[Any], kwargs: Named) -> Named:
-        """The keyword arguments of a launch with `config`, whose hook has been called."""
+    def _merged_and_hooked(self, config: Config, args: Sequence[Any], kwargs: Named) -> Named:
+        """As `_merged`, once the config's hook has seen them."""
         merged = self._merged(config, kwargs)
         if config.pre_hook:
             config.pre_hook(dict(zip(self.arg_names, args), **merged))
@@ -251,19 +253,15 @@ class Autotuner(Wrapper):
         machine = platform.node(), os.cpu_count(), os.environ.get("BLOCKDSL_NUM_THREADS")
         described = [config.all_kwargs() for config in configs]
         entry = repr(("autotune", self.base_kernel.cache_key, key, described, machine))
-
-        def code_of(config: Config) -> str:
-            trial = Trial(self.fn, self.base_kernel, args, self._apply(config, args, kwargs))
-            return trial.compiled.identity
-
         if (kept := cache.load(entry)) is not None:
             position, code = kept
             with contextlib.suppress(CompilationError):
-                if code_of(configs[position]) == code:
+                if self._trial(configs[position], args, kwargs).compiled.identity == code:
                     return self.cache.setdefault(key, configs[position])
         best = self._choose(key, configs, args, kwargs)
         if self.configs_timings:
-            cache.store(entry, (configs.index(best), code_of(best)))
+            code = self._trial(best, args, kwargs).compiled.identity
+            cache.store(entry, (configs.index(best), code))
         return best
 
     def _choose(
@@ -271,7 +269,7 @@ class Autotuner(Wrapper):
     ) -> Config:
         """The fastest config that compiles; where nothing can be timed, the first."""
         timings: dict[Config, Sequence[float]] = {}
-        seen: dict[Hashable, Sequence[float]] = {}
+        seen: dict[Hashable, Sequence[float]] = {}  # by code, and by the arguments passed
         self.configs_timings, refusals, on_cpu = {}, [], False
         for config in _with_progress(configs, f"tuning {self.__name__}"):
             # The CPU ignores launch options, so configs that differ only there are not compiled.
@@ -280,7 +278,7 @@ class Autotuner(Wrapper):
                 timings[config] = seen[passed, config.pre_hook]
                 continue
             try:
-                trial = Trial(self.fn, self.base_kernel, args, self._apply(config, args, kwargs))
+                trial = self._trial(config, args, kwargs)
                 if trial.is_postponed():
                     return config
                 if not self._can_time(trial):
@@ -297,8 +295,11 @@ class Autotuner(Wrapper):
         self.configs_timings = timings
         return self.cache.setdefault(key, min(timings, key=lambda config: timings[config][0]))
 
+    def _trial(self, config: Config, args: Sequence[Any], kwargs: Named) -> Trial:
+        return Trial(self.fn, self.base_kernel, args, self._merged_and_hooked(config, args, kwargs))
+
     def _can_time(self, trial: Trial) -> bool:
-        if not trial.is_native:
+        if not trial.route.is_native:  # the time of a simulation says nothing about the code
             return False
         if hazard := trial.hazard():
             message = f"{self.__name__} is not tuned, since {hazard}; it uses its first config"
@@ -307,7 +308,7 @@ class Autotuner(Wrapper):
 
     def _bench(self, /, *args: Any, config: Config, **kwargs: Any) -> Sequence[float]:
         """The milliseconds of a launch with `config`, at `QUANTILES`."""
-        merged = self._apply(config, args, kwargs)
+        merged = self._merged_and_hooked(config, args, kwargs)
         named, failure = dict(zip(self.arg_names, args), **merged), None
         self.pre_hook(named)
         try:

@@ -19,6 +19,7 @@ from typing import Any
 
 MAX_BYTES = 512 << 20
 _SHARDS = 256  # each folder keeps its own share of the limit, so a write never scans the rest
+_SEAL_BYTES = hashlib.sha256().digest_size
 _SUFFIXES = (".entry", ".partial")
 
 
@@ -57,11 +58,12 @@ def load(key: str) -> Any:
         data = path.read_bytes()
     except OSError:
         return None
-    if data[:32] != _seal(path, data[32:]):
+    seal, payload = data[:_SEAL_BYTES], data[_SEAL_BYTES:]
+    if seal != _seal(path, payload):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # the least recently used entries go first
-    return pickle.loads(data[32:])
+    return pickle.loads(payload)
 
 
 def store(key: str, value: Any) -> None:
@@ -79,6 +81,7 @@ def store(key: str, value: Any) -> None:
 
 
 def _trim(newest: Path) -> None:
+    """Keep the folder of `newest` within its share, by dropping the least recently used."""
     files = [(file.stat(), file) for file in newest.parent.iterdir() if file.suffix in _SUFFIXES]
     used = 0
     for status, file in sorted(files, key=lambda entry: -entry[0].st_mtime):

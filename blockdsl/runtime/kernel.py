@@ -19,12 +19,11 @@ from blockdsl.frontend.source import Source
 from blockdsl.passes.driver import Trace
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
-from blockdsl.runtime.options import OPTION_NAMES, to_grid, to_options
+from blockdsl.runtime.options import OPTION_NAMES, resolve_grid, to_options
 from blockdsl.runtime.specialize import Call, parameters
 
-_MAX_RECIPES = 32
+_MAX_RECIPES = 32  # a launch tries them in turn
 _MAX_VARIANTS = 1024  # a constexpr that is a new object at each launch makes a new one each time
-_NATIVE = ("cpu", "cuda", "hip")
 
 
 class Kernel(Function):
@@ -109,7 +108,7 @@ class Kernel(Function):
 
         target = self.compile(*args, target=target, **kwargs).target
         call, options, named = self._bind(args, kwargs)
-        sizes = to_grid(grid({**kwargs, **named}) if callable(grid) else grid)
+        sizes = resolve_grid(grid, kwargs | named)
         return report.explain(call, target, options, sizes)
 
     def _bind(
@@ -127,6 +126,7 @@ class Kernel(Function):
         return Call(self, self.params, given), to_options(kwargs), bound.arguments
 
     def _variant(self, call: Call, target: str, options: Options) -> CompiledKernel:
+        """The code for this call, compiled anew if a value that it captured has changed."""
         key = target, options, call.key(target)
         compiled = self._variants.get(key)
         if compiled is None or not compiled.captures.hold():
@@ -145,8 +145,9 @@ class Kernel(Function):
         return (self._dispatch or self._launch)(*args, **kwargs)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        """The ordinary launch, which the native dispatcher calls when no recipe fits."""
         call, options, named = self._bind(args, kwargs)
-        sizes = to_grid(grid({**kwargs, **named}) if callable(grid) else grid)
+        sizes = resolve_grid(grid, kwargs | named)
         route = targets.route_for(call.device())
         compiled = self._variant(call, route.target, options)
         for position, buffer in call.buffers.items():
@@ -157,19 +158,26 @@ class Kernel(Function):
                     compiled.program.location,
                 )
         if all(sizes):
-            if route.backend in _NATIVE and compiled.launched:
+            if route.is_native and compiled.launched:
                 self._remember(call, compiled, route, args, kwargs)
-            elif route.backend in _NATIVE:
+            elif route.is_native:
                 compiled.finish()
                 compiled.launched = True
             route.launch(compiled.binary, sizes, call.values)
         return compiled
 
-    def _remember(self, call: Call, compiled: CompiledKernel, *launch: Any) -> None:
+    def _remember(
+        self,
+        call: Call,
+        compiled: CompiledKernel,
+        route: targets.Route,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
         """Leave a recipe. Only a repeated launch does, so a first result never waits for this."""
         from blockdsl.runtime.shortcuts import dispatcher, record
 
-        recipe = record.record(call, compiled, *launch)
+        recipe = record.record(call, compiled, route, args, kwargs)
         if recipe is not None:
             if self._dispatch is None:
                 self._dispatch = dispatcher.dispatcher(self._launch, self._recipes)

@@ -59,6 +59,11 @@ def _checked(**values: Any) -> Options:
     return options
 
 
+def resolve_grid(grid: Any, named: dict[str, Any]) -> Grid:
+    """The sizes of a launch's grid, which may be a function of its arguments by name."""
+    return to_grid(grid(named) if callable(grid) else grid)
+
+
 def to_grid(grid: Any) -> Grid:
     """An int or up to three ints, as three."""
     sizes = tuple(grid) if isinstance(grid, tuple | list) else (grid,)

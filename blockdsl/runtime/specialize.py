@@ -26,6 +26,7 @@ from blockdsl.runtime.arrays import ANYWHERE, UNBOUNDED, to_buffer
 
 ALIGNMENT = 16
 _GIB = 1 << 30
+_WINDOW_MARGIN = 64  # bytes: a buffer instruction's range ends just short of 2 GiB
 
 
 class Parameter(NamedTuple):
@@ -89,14 +90,21 @@ def _overlaps(buffers: dict[int, Buffer]) -> dict[int, int]:
     return {position: min(run) for run in runs for position in run}
 
 
+def _member_names(name: str, value: Any) -> list[str]:
+    """What errors call the members of the tuple or record `name`."""
+    if fields := getattr(value, "_fields", None) or getattr(value, "__dict__", None):
+        return [f"{name}.{field}" for field in fields]
+    return [f"{name}[{position}]" for position in range(len(members(value) or ()))]
+
+
 def window(buffer: Buffer, target: str) -> int | None:
     """`Param.window`. Only AMD's buffer instructions, with their 32-bit offsets, gain from it."""
     if not target.startswith("gfx"):
         return None
-    if buffer.address == buffer.low and buffer.high - buffer.low < 2 * _GIB - 64:
+    if buffer.address == buffer.low and buffer.high - buffer.low < 2 * _GIB - _WINDOW_MARGIN:
         return 0
-    near = buffer.address - buffer.low <= _GIB and buffer.high - buffer.address < _GIB - 64
-    return _GIB if near else None
+    before, after = buffer.address - buffer.low, buffer.high - buffer.address
+    return _GIB if before <= _GIB and after < _GIB - _WINDOW_MARGIN else None
 
 
 class Call:
@@ -131,14 +139,11 @@ class Call:
             return self._add(name, *self._scalar(param, name, value))
         if value is None or isinstance(value, constexpr | Function | DType):
             return self._constant(value)
-        if hasattr(type(value), "kernel_argument"):
+        if hasattr(type(value), "kernel_argument"):  # an object may name what stands in for it
             value = value.kernel_argument
         if (parts := members(value)) is not None:
             self._shape.append((type(value), len(parts)))
-            labels = getattr(value, "_fields", None) or getattr(value, "__dict__", None)
-            names = [f"{name}.{x}" for x in labels or ()] or [
-                f"{name}[{i}]" for i in range(len(parts))
-            ]
+            names = _member_names(name, value)
             return with_members(value, [self._flatten(param, *part) for part in zip(names, parts)])
         return self._add(name, *self._array(param, name, value))
 
@@ -205,6 +210,7 @@ class Call:
         }
 
     def key(self, target: str) -> Hashable:
+        """Equal for calls that may share code."""
         return *self._shape, *self.slots, *self._aliasing(target).values()
 
     def kernel_arguments(self, target: str) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from blockdsl.backends.base import HOST, Argument, Binary, Device, GpuBinary, Grid
+from blockdsl.backends.base import HOST, Argument, Binary, Device, Grid
+from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ _PACKAGES = {
     **dict.fromkeys(_AMD, "amd"),
 }
 DRIVERS = {"cuda": "blockdsl.backends.nvidia.driver", "hip": "blockdsl.backends.amd.driver"}
+_DEVICE_KINDS = ("cpu", *DRIVERS)
 
 chosen_backend: ContextVar[str | None] = ContextVar("backend", default=None)
 _checking: ContextVar[bool] = ContextVar("checking", default=False)
@@ -46,6 +48,7 @@ _BACKEND_KEY, _CHECK_KEY = ENVIRONMENT_KEYS["BLOCKDSL_BACKEND"], ENVIRONMENT_KEY
 
 
 def checked_name(name: str, what: str, known: Sequence[str]) -> str:
+    """`name` if it is one of `known`; else an error that suggests the nearest."""
     if name not in known:
         nearest = difflib.get_close_matches(str(name), known, n=1)
         guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -108,6 +111,11 @@ class Route(NamedTuple):
     target: str
     device: Device
 
+    @property
+    def is_native(self) -> bool:
+        """Whether a processor runs the code, and not the interpreter or the simulator."""
+        return self.backend in _DEVICE_KINDS
+
     def launch(self, binary: Binary, grid: Grid, args: Sequence[Argument]) -> None:
         if self.backend.startswith("sim:"):
             assert isinstance(binary, GpuBinary)
@@ -115,7 +123,7 @@ class Route(NamedTuple):
         elif self.device != HOST and self.backend == "checker":
             driver = gpu_driver(self.device)
             package("checker").run_on_device_arrays(binary, grid, args, self.device, driver)
-        elif self.device == HOST and self.backend in ("cuda", "hip"):
+        elif self.device == HOST and self.backend in DRIVERS:
             gpu_driver(Device(self.backend)).run_on_host_arrays(binary, grid, args)
         else:
             binary.launch(grid, args, self.device)
@@ -129,11 +137,11 @@ def route_for(device: Device) -> Route:
 
 @functools.cache
 def _route(backend: str, device: Device) -> Route:
-    if device.kind not in ("cpu", "cuda", "hip"):
+    if device.kind not in _DEVICE_KINDS:
         raise DeviceError(f"there is no back end for arrays on the device {device.kind!r}")
     if backend == "checker":
         return Route(backend, backend, device)
-    if checked_name(backend, "back end", BACKENDS) not in ("cuda", "hip"):
+    if checked_name(backend, "back end", BACKENDS) not in DRIVERS:
         return Route(backend, backend.removeprefix("sim:"), device)
     gpu = Device(backend, device.ordinal)
     target = gpu_driver(gpu).device_target(gpu)

@@ -21,7 +21,7 @@ from blockdsl.passes.raw_pointers import makes_raw_pointers
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.kernel import Kernel
-from blockdsl.runtime.options import to_grid
+from blockdsl.runtime.options import resolve_grid
 from blockdsl.runtime.specialize import Call
 from blockdsl.runtime.timing import Work
 
@@ -46,7 +46,7 @@ class Trial:
 
         def observe(named: dict[str, Any]) -> int:
             """A grid function sees the final arguments, and an empty grid runs nothing."""
-            self.grid = to_grid(grid(named) if callable(grid) else grid)
+            self.grid = resolve_grid(grid, named)
             self.call = Call(kernel, kernel.params, [named[name] for name in kernel.arg_names])
             return 0
 
@@ -58,11 +58,6 @@ class Trial:
         """Equal for trials that run the same code on the same grid."""
         asm = self.compiled.asm
         return asm["ptx" if "ptx" in asm else "llir"], self.grid
-
-    @property
-    def is_native(self) -> bool:
-        """The time that the interpreter or the simulator takes says nothing about the code."""
-        return self.route.backend in ("cpu", "cuda", "hip")
 
     def is_postponed(self) -> bool:
         """Whether only this launch cannot be timed: it is empty, or a graph is being captured."""
@@ -85,6 +80,7 @@ class Trial:
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[Rehearsal]:
+        """The launch on copies, which last for the `with` block, and how to refill them."""
         args, device, backend = self.call.values, self.route.device, self.route.backend
         scratch: Callable[[int], contextlib.AbstractContextManager[int]]
         copy: Callable[[int, int, int], object]
