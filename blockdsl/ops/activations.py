@@ -45,7 +45,7 @@ def name_of(argument: str, activation: object) -> str:
     """The name of what was passed as `argument`, which is checked."""
     if isinstance(activation, Kernel):
         name = _NAMES.setdefault(activation, f"{activation.__name__}#{next(_numbers)}")
-        _BY_NAME[name] = activation
+        _BY_NAME[name] = activation  # for good: a graph or a backward pass may hold only the name
         return name
     if not isinstance(activation, str):
         raise TypeError(
@@ -55,4 +55,5 @@ def name_of(argument: str, activation: object) -> str:
 
 
 def named(name: str | None) -> Kernel | None:
+    """The inverse of `name_of`."""
     return None if name is None else _BY_NAME[name]

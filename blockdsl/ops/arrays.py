@@ -32,7 +32,7 @@ _LIBRARY_NAMES = {
     dtypes.fp8e4b8: "float8_e4m3fnuz",
     dtypes.fp8e5b16: "float8_e5m2fnuz",
 }
-FP8S = tuple(dtype for dtype in _LIBRARY_NAMES if dtype.is_fp8())
+FP8S = tuple(dtype for dtype in _LIBRARY_NAMES if dtype.is_fp8())  # those that arrays can have
 FLOATS = (*REALS, *FP8S)
 
 

@@ -1,20 +1,17 @@
-"""The tiles that each target offers a GEMM or a convolution, and the heuristic that picks one."""
+"""The tiles that each target offers a GEMM or a convolution. heuristic.py picks among them."""
 
 from __future__ import annotations
 
-import functools
-import math
 import re
 from typing import Any, NamedTuple
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, to_dtype
 from blockdsl.ir.shapes import MAX_BLOCK_NUMEL
-from blockdsl.language import cdiv
 from blockdsl.runtime.targets import TARGETS, checked_name
 
 PRECISIONS = ("ieee", "tf32", "tf32x3")
-SPLIT_GRAIN = 512  # splits are multiples of this deep, whatever the tile
+_EIGHT_WARPS_FROM = 128 * 128  # results in a tile
 
 
 class Tile(NamedTuple):
@@ -36,6 +33,7 @@ class Tile(NamedTuple):
 
 
 def _parse(name: str) -> tuple[int, ...] | None:
+    """The m, n, k and stages in a tile's name."""
     match = re.fullmatch(r"([0-9]{1,4})x([0-9]{1,4})_([0-9]{1,3})x([1-9])", name)
     return tuple(map(int, match.groups())) if match else None
 
@@ -99,28 +97,9 @@ CATALOGUE = (
     *_family(_RDNA, "tf32 tf32x3 fp32", "fma", 1, _PLAIN),
 )
 
-# The multiprocessors or compute units of each target's best-known GPU. Only speed depends on them.
-UNITS = {
-    **{"sm_75": 40, "sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90a": 132, "sm_100a": 148},
-    **{"sm_120": 170, "gfx90a": 110, "gfx942": 304, "gfx950": 256, "gfx1100": 96, "gfx1151": 40},
-    **{"gfx1200": 32, "gfx1201": 64},
-}
-
-
-class Shape(NamedTuple):
-    """What the heuristic knows of a batch of products."""
-
-    batch: int
-    m: int
-    n: int
-    k: int
-    n_run: int  # a tile that is no wider, or no deeper, than these is not gathered; 0 if none is
-    k_run: int
-    alignment: int
-    along_depth: tuple[bool, bool] = (True, False)  # whether each operand is contiguous along k
-
 
 def kind_of(dtype: DType, precision: str) -> str:
+    """The word for such operands in `Tile.operands`."""
     if dtype is dtypes.fp32 and precision != "ieee":
         return precision
     return "int8" if dtype.is_int() else "fp8" if dtype.is_fp8() else dtype.name
@@ -135,6 +114,7 @@ def tiles(target: str, dtype: Any = None, precision: str = "ieee") -> list[Tile]
 
 
 def check_name(name: str) -> tuple[int, ...]:
+    """As `_parse`, for a name from the user."""
     m, n, k, stages = sizes = _parse(name) or (0, 0, 0, 0)
     if any(size.bit_count() != 1 for size in (m, n, k)) or m * n > MAX_BLOCK_NUMEL:
         raise ValueError(
@@ -148,47 +128,6 @@ def pinned(name: str, target: str, dtype: DType, precision: str) -> Tile:
     """The tile of that name. One that is not in the catalogue gets warps for its size."""
     m, n, k, stages = check_name(name)
     listed = tiles(target, dtype, precision)
-    other = listed[0]._replace(m=m, n=n, k=k, stages=stages, warps=8 if m * n >= 1 << 14 else 4)
+    warps = 8 if m * n >= _EIGHT_WARPS_FROM else 4
+    other = listed[0]._replace(m=m, n=n, k=k, stages=stages, warps=warps)
     return next((tile for tile in listed if tile.name == name), other)
-
-
-def workers(target: str) -> int:
-    if target != "cpu":
-        return UNITS[target]
-    from blockdsl.backends.cpu.loader import thread_count
-
-    return thread_count()
-
-
-def default_splits(target: str, shape: Shape) -> int:
-    """Enough to occupy the chip. The order of the sum must not depend on the thread count."""
-    wanted, side, least = (16, 256, 2048) if target == "cpu" else (UNITS[target], 128, SPLIT_GRAIN)
-    programs = shape.batch * cdiv(shape.m, side) * cdiv(shape.n, side)
-    return int(max(1, min(wanted // programs, shape.k // least)))
-
-
-def _cost(tile: Tile, target: str, shape: Shape, units: int) -> float:
-    """The time of the busiest worker, in multiply-adds. Padding costs as much as data."""
-    load, store = (12, 4) if target == "cpu" else (8, 0) if tile.instruction == "fma" else (48, 0)
-    gathered = 0 < shape.k_run < tile.k, 0 < shape.n_run < tile.n
-    loaded = tile.m * (4 if gathered[0] else 1) + tile.n * (4 if any(gathered) else 1)
-    step = tile.m * tile.n * (tile.k + store) + load * loaded * tile.k
-    if 1 in (tile.m, tile.n):  # bound by memory, where each contiguous run starts with a wait
-        sides = zip((tile.m, tile.n), shape.along_depth)
-        step += 512 * sum(side if along else tile.k for side, along in sides if side > 1)
-    step += 0 if tile.alignment > 1 else step // 10  # aligned tiles have the deeper pipelines
-    programs = shape.batch * cdiv(shape.m, tile.m) * cdiv(shape.n, tile.n)
-    return float(math.ceil(programs / units) * max(1, cdiv(shape.k, tile.k)) * step)
-
-
-@functools.lru_cache(maxsize=1024)
-def ranked(target: str, dtype: DType, precision: str, shape: Shape) -> list[Tile]:
-    """The tiles that suit `shape`, the most promising first."""
-    suitable = [x for x in tiles(target, dtype, precision) if x.alignment <= shape.alignment]
-    units = workers(target)
-    if target == "cpu":
-        # Only a tile of one row or column sums out of order, so threads must not sway that choice.
-        vector = shape.m == 1, shape.n == 1 < shape.m
-        suitable = [tile for tile in suitable if (tile.m == 1, tile.n == 1) == vector]
-        units = 1 if any(vector) else units
-    return sorted(suitable, key=lambda tile: _cost(tile, target, shape, units))

@@ -24,6 +24,7 @@ import numpy as np
 import blockdsl.language as bl
 from blockdsl.ops.arrays import Array, check_shape
 from blockdsl.ops.mainloop import Problem
+from blockdsl.ops.plans import Operand
 from blockdsl.ops.products import Product
 from blockdsl.ops.views import Axes, Block, Index, View, axes, constant, constexpr, view
 from blockdsl.runtime.kernel import kernel
@@ -40,6 +41,7 @@ class Window(NamedTuple):
 
     @property
     def common(self) -> int:
+        """Only the input pixels that are this far apart meet any tap."""
         return math.gcd(self.stride, self.dilation)
 
     @property
@@ -144,6 +146,7 @@ class DataGradient(Problem):
 
 
 def _integers(name: str, value: Any, length: int, least: int) -> list[int]:
+    """The argument `name` as a list. One integer stands for a pair."""
     values = list(value) if isinstance(value, (tuple, list)) else [value] * 2
     if len(values) != length or not all(_is_at_least(n, least) for n in values):
         what = "an integer or a pair of them" if length == 2 else "four integers"
@@ -202,13 +205,13 @@ def _wgrad_shape(x: Array, dy: Array, geometry: list[int]) -> Sequence[int]:
     return w_shape
 
 
-def _forward(x: Array, w: Array, shape: Sequence[int], geometry: list[int]) -> Problem:
+def _forward(x: Operand, w: Operand, shape: Sequence[int], geometry: list[int]) -> Problem:
     *pixels, filters = shape
     sides = axes(), axes(*pixels), axes(filters), axes(*w.shape[1:], aligned=True)
     return Forward(view(x), view(w), *sides, constant(_windows(geometry)))
 
 
-def _dgrad(dy: Array, w: Array, shape: Sequence[int], geometry: list[int]) -> Problem:
+def _dgrad(dy: Operand, w: Operand, shape: Sequence[int], geometry: list[int]) -> Problem:
     (images, *image, channels), strides = shape, geometry[:2]
     pixels = axes(images, *map(bl.cdiv, image, strides))
     windows = _windows(geometry)
@@ -218,7 +221,7 @@ def _dgrad(dy: Array, w: Array, shape: Sequence[int], geometry: list[int]) -> Pr
     return DataGradient(view(dy), view(w), *sides, constant(windows))
 
 
-def _wgrad(x: Array, dy: Array, shape: Sequence[int], geometry: list[int]) -> Problem:
+def _wgrad(x: Operand, dy: Operand, shape: Sequence[int], geometry: list[int]) -> Problem:
     filters, *taps = shape
     sides = axes(), axes(filters), axes(*taps, aligned=True), axes(*dy.shape[:3])
     return WeightGradient(view(dy), view(x), *sides, constant(_windows(geometry)))

@@ -59,7 +59,8 @@ def _parse(schema: str) -> tuple[str, str, list[Parameter]]:
 class CustomOp:
     """What `custom_op` returns."""
 
-    # Whether `run` launches only our kernels, and its tensors are all among its arguments.
+    # Whether a call may skip PyTorch's dispatcher: `run` needs none of its conversions, and every
+    # tensor is an argument of the kind "Tensor", not one in a list.
     self_contained = False
 
     def __init__(

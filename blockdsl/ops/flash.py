@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import blockdsl.language as bl
 from blockdsl.ir.shapes import next_power_of_2
-from blockdsl.ops import arrays, catalogue
+from blockdsl.ops import arrays, heuristic
 from blockdsl.ops.arrays import Array, dtype_of, empty, wide_dtype
 from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.views import Block, View, constexpr, float64, unravel, view
@@ -165,37 +165,63 @@ def _query_gradient_kernel(
     dq.store(here, sums * scale.to(wide))
 
 
-# The positions that a program keeps, those that it streams past them, its warps and its stages.
-# The first entry counts whose key is at least a head's size; in fp32 that is 4 times its dim, and
-# in fp64 8 times, for the registers that they take.
-_FORWARD = {
-    "cpu": {2048: (128, 128, 1, 1)},
-    "sm_90a": {64: (128, 128, 8, 3), 128: (128, 64, 8, 3), 256: (64, 64, 4, 2)},
-    "gpu": {64: (128, 64, 4, 2), 128: (128, 32, 8, 2), 256: (64, 16, 8, 2), 512: (32, 16, 8, 1)}
-    | {2048: (16, 16, 8, 1)},
+class _Blocks(NamedTuple):
+    kept: int  # the positions that a program keeps
+    streamed: int  # those that it streams past them at a time
+    warps: int
+    stages: int
+
+
+# Each entry is for heads up to its key's size. In fp32 a head's size is 4 times its dim, and in
+# fp64 8 times, for the registers that they take. A GPU's own entries are for 16-bit floats only.
+_Table = dict[str, dict[int, _Blocks]]
+_FORWARD: _Table = {
+    "cpu": {2048: _Blocks(128, 128, 1, 1)},
+    "sm_90a": {
+        64: _Blocks(128, 128, 8, 3),
+        128: _Blocks(128, 64, 8, 3),
+        256: _Blocks(64, 64, 4, 2),
+    },
+    "gpu": {
+        64: _Blocks(128, 64, 4, 2),
+        128: _Blocks(128, 32, 8, 2),
+        256: _Blocks(64, 16, 8, 2),
+        512: _Blocks(32, 16, 8, 1),
+        2048: _Blocks(16, 16, 8, 1),
+    },
 }
-_BACKWARD = {
-    "cpu": {2048: (128, 128, 1, 1)},
-    "sm_90a": {64: (128, 64, 8, 2), 128: (128, 32, 8, 2)},
-    "gpu": {64: (64, 32, 4, 2), 128: (64, 32, 8, 2), 256: (32, 32, 8, 1), 1024: (16, 16, 4, 1)}
-    | {2048: (8, 8, 4, 1)},
+_BACKWARD: _Table = {
+    "cpu": {2048: _Blocks(128, 128, 1, 1)},
+    "sm_90a": {64: _Blocks(128, 64, 8, 2), 128: _Blocks(128, 32, 8, 2)},
+    "gpu": {
+        64: _Blocks(64, 32, 4, 2),
+        128: _Blocks(64, 32, 8, 2),
+        256: _Blocks(32, 32, 8, 1),
+        1024: _Blocks(16, 16, 4, 1),
+        2048: _Blocks(8, 8, 4, 1),
+    },
 }
 
 
-def _blocks(table: dict[str, Any], kept: int, streamed: int, q: Operand, v: Operand) -> Any:
-    """The block sizes for those lengths, and the other constants of a launch."""
-    dim, v_dim = (max(16, next_power_of_2(x.shape[3])) for x in (q, v))
-    itemsize, target = dtype_of(q).itemsize, q.target
+def _covering(size: int) -> int:
+    """The block that holds `size` elements, and is as deep as a matrix instruction at least."""
+    return max(16, next_power_of_2(size))
+
+
+def _blocks(
+    table: _Table, kept: int, streamed: int, q: Operand, v: Operand
+) -> tuple[int, int, dict[str, int]]:
+    """The block sizes for those two lengths, and the other constants of a launch."""
+    dim, v_dim, itemsize = _covering(q.shape[3]), _covering(v.shape[3]), dtype_of(q).itemsize
     head = max(dim, v_dim) * (itemsize if itemsize > 2 else 1)
-    own = table.get(target, {}) if itemsize == 2 or target == "cpu" else {}
-    entries = (*own.items(), *table["gpu"].items())
-    *sizes, warps, stages = next(entry for largest, entry in entries if head <= largest)
-    fitted = (min(size, max(16, next_power_of_2(n))) for size, n in zip(sizes, (kept, streamed)))
-    return *fitted, {"DIM": dim, "V_DIM": v_dim, "num_warps": warps, "num_stages": stages}
+    own = table.get(q.target, {}) if itemsize == 2 or q.target == "cpu" else {}
+    most = next(entry for size, entry in (*own.items(), *table["gpu"].items()) if head <= size)
+    constants = {"DIM": dim, "V_DIM": v_dim, "num_warps": most.warps, "num_stages": most.stages}
+    return min(most.kept, _covering(kept)), min(most.streamed, _covering(streamed)), constants
 
 
 def _scale(scale: float | None, q: Operand) -> float:
-    return 1 / math.sqrt(max(1, q.shape[3])) if scale is None else float(scale)
+    return 1 / math.sqrt(max(1, q.shape[3])) if scale is None else scale
 
 
 def _check(q: Array, k: Array, v: Array) -> None:
@@ -207,7 +233,8 @@ def _check(q: Array, k: Array, v: Array) -> None:
         arrays.check_dtype(name, x, [dtype_of(q)])
         if x.shape[3] > MAX_DIM:
             raise ValueError(f"`{name}` has heads of size {x.shape[3]}; the most is {MAX_DIM}")
-    if q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]:
+    left_over = q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]
+    if left_over:
         raise ValueError(f"`k` has {k.shape[1]} heads, which do not divide the {q.shape[1]} of `q`")
 
 
@@ -252,7 +279,8 @@ def _allocate_gradients(
 def _launch_gradients(results: tuple[Operand, ...], *args: Any) -> Steps:
     grad, q, k, v, out, lse, causal, scale = args
     (batches, heads, length, _), (_, kv_heads, keys, _) = q.shape, k.shape
-    (dq, dk, dv), delta, fixed = map(view, results), empty(lse), (_scale(scale, q), bool(causal))
+    dq, dk, dv = map(view, results)
+    delta, fixed = empty(lse), (_scale(scale, q), bool(causal))
     inputs = tuple(map(view, (q, k, v, grad, lse, delta)))
     columns, rows, constants = _blocks(_BACKWARD, keys, length, q, v)
     yield partial(
@@ -265,7 +293,7 @@ def _launch_gradients(results: tuple[Operand, ...], *args: Any) -> Steps:
     )
     # One pass takes five products where two take seven, if the heads can occupy the cores.
     target, programs = q.target, batches * kv_heads
-    cores = catalogue.workers(target)
+    cores = heuristic.workers(target)
     occupied = 7 * programs > 5 * cores * bl.cdiv(programs, cores)
     if target == "cpu" and occupied and keys and dtype_of(q) is wide_dtype(q):
         yield partial(

@@ -10,9 +10,12 @@ from typing import Any
 
 from blockdsl.ops.arrays import Array, check_shape
 from blockdsl.ops.mainloop import Problem
+from blockdsl.ops.plans import Operand
 from blockdsl.ops.products import Product
 from blockdsl.ops.views import Block, Index, axes, view
 from blockdsl.runtime.kernel import kernel
+
+_TALLEST_TILE = 256  # a matrix of a multiple of this many rows wastes no part of a tile
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,9 @@ def _shape(a: Array, b: Array, geometry: list[int]) -> Sequence[int]:
     return *batch, a.shape[-2], b.shape[-1]
 
 
-def _problem(a: Array, b: Array, shape: Sequence[int], geometry: list[int]) -> Problem:
+def _problem(a: Operand, b: Operand, shape: Sequence[int], geometry: list[int]) -> Problem:
     (*batch, m, n), k = shape, a.shape[-1]
-    if batch and b.ndim == 2 and m % 256:
+    if batch and b.ndim == 2 and m % _TALLEST_TILE:
         return SharedRight(view(a), view(b), axes(), axes(*batch, m), axes(n), axes(k))
     left, right = view(a, (*batch, m, k)), view(b, (*batch, k, n))
     return Problem(left, right, axes(*batch), axes(m), axes(n), axes(k))

@@ -15,7 +15,8 @@ from blockdsl.ops.views import Axes, Block, View, axes, constexpr, float64, view
 from blockdsl.runtime.kernel import kernel
 
 # The sums over rows, for the weight and bias: their block, and the programs that share a column.
-ELEMENTS, CPU_WIDTH, GPU_WIDTH, MOST_PARTS = 2048, 1024, 128, 32
+ELEMENTS, CPU_WIDTH, GPU_WIDTH = 2048, 1024, 128
+MOST_PARTS, FEWEST_ROWS = 32, 64  # the second is for each part
 
 
 @kernel
@@ -154,7 +155,7 @@ def _launch_gradients(
     widest = CPU_WIDTH if x.target == "cpu" else GPU_WIDTH
     width = min(widest, next_power_of_2(max(1, x.shape[-1])))
     rows, across = axes(*inputs[0].shape[:-1]), bl.cdiv(x.shape[-1], width)
-    down = max(1, min(MOST_PARTS, int(rows.length) // 64))
+    down = max(1, min(MOST_PARTS, int(rows.length) // FEWEST_ROWS))
     parts = view(empty(x, (2, down, x.shape[-1]), wide))
     yield partial(_column_sums_kernel[across, down], rows, *map(view, inputs), parts, width)
     wanted = (None if own is None else view(out) for own, out in ((weight, dweight), (bias, dbias)))

@@ -1,93 +1,24 @@
-"""What GEMM and the convolutions share on the host: options, checks, allocation and autograd."""
+"""What GEMM and the convolutions share on the host: checks, allocation and autograd."""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 import blockdsl.language as bl
 from blockdsl.ir.dtypes import INTS, DType, to_dtype
-from blockdsl.ops import activations, arrays, catalogue, epilogue, schedule
+from blockdsl.ops import activations, arrays, epilogue, schedule
 from blockdsl.ops.arrays import FLOATS, FP8S, REALS, Array, dtype_of, is_tensor
 from blockdsl.ops.mainloop import Problem
+from blockdsl.ops.options import SCHEMA, Options, check_options, from_keywords
 from blockdsl.ops.overlap import check_output
-from blockdsl.ops.plans import PlannedOp, Steps
+from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.views import constant, view
-from blockdsl.runtime.targets import checked_name
 
 BYTES = (bl.int8, bl.uint8)
-GROUPS = (1, 2, 4, 8)
-
-
-class Options(NamedTuple):
-    """The keywords of every product; docs/ops.md describes them. Arrays come first."""
-
-    c: Array = None
-    bias: Array = None
-    residual: Array = None
-    a_scale: Array = None
-    b_scale: Array = None
-    alpha: float = 1.0
-    beta: float = 0.0
-    activation: Any = None
-    residual_op: str = "add"
-    final_activation: Any = None
-    out_dtype: Any = None
-    precision: str = "ieee"
-    tile: Any = None
-    tune: bool = False
-    split_k: int | None = None
-    group: int = 8
-    persistent: bool = False
-
-    def arrays(self) -> dict[str, Array]:
-        return {name: x for name, x in zip(self._fields[:5], self) if x is not None}
-
-    def needs_residual(self) -> bool:
-        """Whether the gradient depends on the values of `residual`."""
-        return self.residual_op == "multiply" or self.final_activation is not None
-
-    def needs_z(self) -> bool:
-        """Whether it depends on the values before the activation."""
-        return self.activation is not None or self.needs_residual()
-
-
-_OPTIONS_SCHEMA = (
-    "Tensor? c, Tensor? bias, Tensor? residual, Tensor? a_scale, Tensor? b_scale, float alpha, "
-    "float beta, str? activation, str residual_op, str? final_activation, str? out_dtype, "
-    "str precision, str? tile, bool tune, int? split_k, int group, bool persistent"
-)
-
-
-def _as_text(name: str, value: Any) -> str:
-    """An operator's arguments can be strings, but not kernels, tiles or NumPy's dtypes."""
-    if name == "out_dtype":
-        try:
-            return to_dtype(value).name
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"`out_dtype`: {error}") from None
-    return activations.name_of(name, value)
-
-
-def _check_options(options: Options) -> None:
-    checked_name(options.residual_op, "`residual_op`", ("add", "multiply"))
-    checked_name(options.precision, "`precision`", catalogue.PRECISIONS)
-    if options.beta != 0 and options.c is None:
-        raise ValueError(f"`beta` is {options.beta}, but there is no `c` for it to multiply")
-    if options.residual_op == "multiply" and options.residual is None:
-        raise ValueError("`residual_op` is 'multiply', but there is no `residual`")
-    if options.group not in GROUPS:
-        raise ValueError(f"`group` is {options.group}, but must be 1, 2, 4 or 8")
-    if options.split_k is not None and options.split_k < 1:
-        raise ValueError(f"`split_k` is {options.split_k}, but must be 1 or more")
-    if options.tile is not None:
-        catalogue.check_name(options.tile)
-        if options.tune:
-            raise ValueError("`tile` pins a tile and `tune` searches for one: pass one of them")
+_LARGEST_WHOLE_FACTOR = 2**30  # times 32-bit terms, this leaves room in int64 for their sum
 
 
 @functools.cache
@@ -99,14 +30,14 @@ def _result_dtypes(operand: DType) -> tuple[DType, ...]:
     return first, *(dtype for dtype in FLOATS if dtype is not first)
 
 
-def _arithmetic_dtype(a: Array, out: Array, options: Options) -> DType:
-    """Integers stay exact where all else is whole, and too small to wrap in int64."""
+def _arithmetic_dtype(a: Operand, out: Operand, options: Options) -> DType:
+    """The epilogue's. Integers stay exact where all else is whole, and too small to wrap."""
     if dtype_of(a) not in BYTES or dtype_of(out) is bl.float64:
         return bl.float64 if bl.float64 in (dtype_of(a), dtype_of(out)) else bl.float32
-    terms, factors = options.arrays(), (float(options.alpha), float(options.beta))
+    terms, factors = options.arrays(), (options.alpha, options.beta)
     if (
         all(dtype_of(x).is_int() and not name.endswith("scale") for name, x in terms.items())
-        and all(factor.is_integer() and abs(factor) < 2**30 for factor in factors)
+        and all(factor.is_integer() and abs(factor) < _LARGEST_WHOLE_FACTOR for factor in factors)
         and {options.activation, options.final_activation} <= {None, "relu"}
         and options.residual_op == "add"
     ):
@@ -133,13 +64,9 @@ class Product:
         problem: Callable[..., Problem],
         gradients: tuple[Callable[..., Array], Callable[..., Array]],
     ) -> None:
-        self.operands, self.shape, self.problem, self.gradients = (
-            operands,
-            shape,
-            problem,
-            gradients,
-        )
-        inputs = f"Tensor {operands[0]}, Tensor {operands[1]}, SymInt[] geometry, {_OPTIONS_SCHEMA}"
+        self.operands, self.shape = operands, shape
+        self.problem, self.gradients = problem, gradients
+        inputs = f"Tensor {operands[0]}, Tensor {operands[1]}, SymInt[] geometry, {SCHEMA}"
         self.returning = PlannedOp(
             f"blockdsl::{name}({inputs}, bool keep_z) -> (Tensor, Tensor)",
             self._allocate,
@@ -154,33 +81,24 @@ class Product:
         )
 
     def __call__(self, a: Array, b: Array, geometry: list[int], out: Array, **given: Any) -> Array:
-        call: Callable[..., Any] = operator.call
-        for name in given:
-            if name not in Options._fields:
-                checked_name(name, "option", Options._fields)
+        evaluate: Callable[..., Any] = operator.call
         recording = False
         if is_tensor(a):
             import blockdsl.ops.pytorch as pytorch
 
-            call, recording = pytorch.constant, pytorch.records_gradients(a, b, *given.values())
-        for name in ("activation", "final_activation", "out_dtype"):
-            if given.get(name) is not None:
-                given[name] = call(_as_text, name, given[name])
-        if isinstance(given.get("tile"), catalogue.Tile):
-            given["tile"] = given["tile"].name
-        for name in ("a_scale", "b_scale"):
-            if isinstance(given.get(name), (int, float, np.floating, np.integer)):
-                given["alpha"] = given.get("alpha", 1.0) * float(given.pop(name))
-        options = Options(**given)
+            evaluate = pytorch.constant
+            recording = pytorch.records_gradients(a, b, out, *given.values())
+        options = from_keywords(given, evaluate)
         if out is None:
             return self.returning(a, b, geometry, *options, recording and options.needs_z())[0]
-        if recording or (is_tensor(a) and pytorch.records_gradients(out)):
+        if recording:
             raise ValueError("`out` cannot be used where an argument requires a gradient")
         self.filling(a, b, geometry, *options, out)
         return out
 
     def _check(self, a: Array, b: Array, geometry: list[int], options: Options) -> Sequence[int]:
-        _check_options(options)
+        """The shape of the result."""
+        check_options(options)
         arrays.check_dtype(self.operands[0], a, (*FLOATS, *BYTES))
         partners = next((kind for kind in (FP8S, BYTES) if dtype_of(a) in kind), [dtype_of(a)])
         arrays.check_dtype(self.operands[1], b, partners)
@@ -193,6 +111,7 @@ class Product:
         return shape
 
     def _allocate(self, a: Array, b: Array, geometry: list[int], *rest: Any) -> tuple[Array, Array]:
+        """The result, and `z`, which is empty unless the backward pass will need it."""
         options, keep_z = Options(*rest[:-1]), rest[-1]
         shape = self._check(a, b, geometry, options)
         dtype = to_dtype(options.out_dtype or _result_dtypes(dtype_of(a))[0])
@@ -205,13 +124,21 @@ class Product:
         asked = options.out_dtype
         arrays.check_dtype("out", out, [to_dtype(asked)] if asked else _result_dtypes(dtype_of(a)))
 
-    def _fill(self, nothing: None, a: Array, b: Array, geometry: list[int], *rest: Any) -> Steps:
+    def _fill(
+        self, results: None, a: Operand, b: Operand, geometry: list[int], *rest: Any
+    ) -> Steps:
         options, out = Options(*rest[:-1]), rest[-1]
         yield from check_output(out, dict(zip(self.operands, (a, b))), options.arrays())
         yield from self._launch(out, None, a, b, geometry, *options)
 
     def _launch(
-        self, out: Array, z: Array, a: Array, b: Array, geometry: list[int], *rest: Any
+        self,
+        out: Operand,
+        z: Operand | None,
+        a: Operand,
+        b: Operand,
+        geometry: list[int],
+        *rest: Any,
     ) -> Steps:
         options = Options(*rest)
         if options.beta == 0:  # as in BLAS, `c` is then not read, and may hold anything
@@ -230,8 +157,8 @@ class Product:
             dtype=_arithmetic_dtype(a, out, options),
         )
         how = schedule.Schedule(*(getattr(options, name) for name in schedule.Schedule._fields))
-        factors = float(options.alpha), float(options.beta)
-        yield from schedule.launch(self.problem(a, b, out.shape, geometry), finish, *factors, how)
+        problem = self.problem(a, b, out.shape, geometry)
+        yield from schedule.launch(problem, finish, options.alpha, options.beta, how)
 
     def _save(
         self, results: tuple[Array, Array], a: Array, b: Array, geometry: list[int], *rest: Any
@@ -258,7 +185,10 @@ class Product:
         geometry: list[int],
         *rest: Any,
     ) -> tuple[Array, ...]:
-        """Autograd itself sums a gradient over the axes along which its input was broadcast."""
+        """After the two gradients comes what `_save` gave.
+
+        Autograd itself sums a gradient over the axes along which its input was broadcast.
+        """
         options = Options(*rest)
         dz = grad = grad if dtype_of(grad) in REALS else grad.float()
         if options.needs_z():
@@ -266,6 +196,7 @@ class Product:
             names = options.activation, options.final_activation
             multiply = options.residual_op == "multiply"
             dz, dresidual = epilogue.gradient(grad, z, options.residual, *names, multiply)
+        # `_save` has dropped a `residual` that is only added, whose gradient is that of the result.
         found = {"bias": dz, "residual": grad if options.residual is None else dresidual}
         if "c" in wanted:
             found["c"] = dz * options.beta
@@ -273,17 +204,14 @@ class Product:
         scaled = dz
         for name, other in ("a_scale", "b_scale"), ("b_scale", "a_scale"):
             if name in wanted:
-                rest_of = {other: getattr(options, other), "out_dtype": arrays.wide_dtype(dz)}
-                found[name] = dz * self(a, b, geometry, None, **shared, **rest_of)
+                without = {other: getattr(options, other), "out_dtype": arrays.wide_dtype(dz)}
+                found[name] = dz * self(a, b, geometry, None, **shared, **without)
             if getattr(options, name) is not None:
                 scaled = scaled * getattr(options, name)
-        operands = []
-        for gradient, shape, other in zip(self.gradients, shapes, (b, a)):
+        operands = [None, None]
+        for position, (shape, other) in enumerate(zip(shapes, (b, a))):
             if shape is not None:
                 dtype = other.dtype if dtype_of(other) in REALS else scaled.dtype
-                operands.append(
-                    gradient(scaled.to(dtype), other.to(dtype), shape, geometry, **shared)
-                )
-            else:
-                operands.append(None)
+                factors = scaled.to(dtype), other.to(dtype)
+                operands[position] = self.gradients[position](*factors, shape, geometry, **shared)
         return *operands, None, *(found.get(name) for name in Options._fields)

@@ -1,12 +1,10 @@
-"""Registers each `CustomOp` with `torch.library`. This is the one module that imports PyTorch.
+"""Registers and calls each `CustomOp` as a PyTorch operator. Only this module imports PyTorch.
 
 `torch.compile` really runs an import that it meets, so the first use may be in a compiled function.
 """
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,21 +13,19 @@ from torch.autograd import forward_ad
 
 from blockdsl.ops import custom
 
-# The dispatch keys of dense tensors, and of a thread, when no mode, transform or tracer is at work.
-_PLAIN_KEYS = functools.reduce(
-    operator.or_,
-    (
-        torch.DispatchKeySet(getattr(torch.DispatchKey, name)).raw_repr()
-        for device in ("CPU", "CUDA")
-        for name in (
-            device,
-            f"Autograd{device}",
-            f"Autocast{device}",
-            "ADInplaceOrView",
-            "BackendSelect",
-        )
-    ),
-)
+
+def _plain_keys() -> int:
+    """The dispatch keys of dense tensors, and of a thread with no mode, transform or tracer."""
+    names = ["BackendSelect", "ADInplaceOrView"]
+    for device in "CPU", "CUDA":
+        names += [device, f"Autograd{device}", f"Autocast{device}"]
+    bits = 0
+    for name in names:
+        bits |= torch.DispatchKeySet(getattr(torch.DispatchKey, name)).raw_repr()
+    return bits
+
+
+_PLAIN_KEYS = _plain_keys()
 
 
 def call(op: custom.CustomOp, args: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
@@ -63,6 +59,7 @@ def _is_plain(*tensors: Any) -> bool:
 
 
 def records_gradients(*values: Any) -> bool:
+    """Whether autograd would record a call on these."""
     for value in values:
         if isinstance(value, torch.Tensor) and value.requires_grad:
             return bool(torch.is_grad_enabled())

@@ -27,6 +27,7 @@ Term = Callable[[Block], Block]  # from a block of column numbers to the rows' v
 WIDEST_BLOCK = 8192
 FEWEST_ELEMENTS = 1024  # in a block: short rows go several to a program
 SIDE_BY_SIDE = 64  # the rows in a block, if it is they and not the columns that are adjacent
+ELEMENTS_PER_WARP = 512
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Rows(Composite):
 
     @kernel
     def starts(self) -> Any:
+        """The first column of each block."""
         return (0,) if self.WHOLE else range(0, self.width, self.WIDTH)
 
     @kernel
@@ -54,6 +56,7 @@ class Rows(Composite):
 
     @kernel
     def read(self, x: View) -> Term:
+        """This program's rows of `x`. Whole ones are loaded here, and others at each use."""
         if not self.WHOLE:
             return lambda column: x.load((*self.index(), column)).to(self.dtype)
         values = x.load((*self.index(), self.columns(0))).to(self.dtype)
@@ -112,11 +115,13 @@ def launch_rows(function: Kernel, by_row: Sequence[Any], *rest: Any) -> Steps:
     x = by_row[0]
     block = min(WIDEST_BLOCK, next_power_of_2(max(1, x.shape[-1])))
     height = max(1, FEWEST_ELEMENTS // block)
-    if side_by_side := x.strides[-2] == 1 and x.shape[-2] > 1:
+    side_by_side = x.strides[-2] == 1 and x.shape[-2] > 1
+    if side_by_side:
         height = max(height, min(SIDE_BY_SIDE, next_power_of_2(x.shape[-2])))
         block = min(block, WIDEST_BLOCK // height)
     leading = axes(*x.shape[:-1], aligned=side_by_side)
     constants = map(constant, (height, block, x.shape[-1] <= block))
     rows = Rows(leading, count(x.shape[-1]), arrays.wide_dtype(x), *constants)
-    launch, warps = function[bl.cdiv(leading.length, height)], max(4, height * block // 512)
+    launch = function[bl.cdiv(leading.length, height)]
+    warps = max(4, height * block // ELEMENTS_PER_WARP)
     yield functools.partial(launch, rows, *map(view, by_row), *rest, num_warps=warps)

@@ -8,11 +8,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import blockdsl.language as bl
-from blockdsl.ir.dtypes import DType
-from blockdsl.ops import catalogue
+from blockdsl.ops import catalogue, heuristic
 from blockdsl.ops.arrays import dtype_of, empty, wide_dtype
-from blockdsl.ops.catalogue import SPLIT_GRAIN, Shape, Tile
+from blockdsl.ops.catalogue import Tile
 from blockdsl.ops.epilogue import Epilogue
+from blockdsl.ops.heuristic import SPLIT_GRAIN, Shape
 from blockdsl.ops.mainloop import Problem, product, sum_partials
 from blockdsl.ops.plans import Operand, Steps
 from blockdsl.ops.views import count, view
@@ -22,6 +22,7 @@ from blockdsl.runtime.targets import host_backend
 
 SEARCHED = 8  # the tiles that `tune` times, from the top of the heuristic's ranking
 MOST_SPLITS = 1024
+_SUM_ROWS, _SUM_COLUMNS = 16, 64  # the tile of the kernel that adds the splits
 
 
 class Schedule(NamedTuple):
@@ -57,50 +58,63 @@ def _alignment(x: Operand) -> int:
     return ALIGNMENT if x.aligned and math.gcd(*spacing) % ALIGNMENT == 0 else 1
 
 
-def sum_dtype(a: Any) -> DType:
-    return bl.int32 if dtype_of(a).is_int() else wide_dtype(a)
+def _shape_of(problem: Problem) -> Shape:
+    return Shape(
+        batch=int(problem.batch.length),
+        m=int(problem.rows.length),
+        n=int(problem.columns.length),
+        k=int(problem.depth.length),
+        n_run=problem.columns.run.value,
+        k_run=problem.depth.run.value,
+        alignment=min(_alignment(problem.a.data), _alignment(problem.b.data)),
+        along_depth=problem.along_depth(),
+    )
+
+
+def _split(depth: int, wanted: int) -> tuple[int, int]:
+    """The count of splits, which is at most `wanted`, and the depth of each."""
+    each = max(1, bl.cdiv(depth, min(wanted, MOST_SPLITS) * SPLIT_GRAIN)) * SPLIT_GRAIN
+    return max(1, bl.cdiv(depth, each)), each
 
 
 def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how: Schedule) -> Steps:
+    """The main loop's launch and, if the depth is split, that of the kernel that adds the parts."""
     a, b, out = problem.a.data, problem.b.data, epilogue.out.data
     if 0 in out.shape:
         return
-    target, dtype = out.target, dtype_of(a)
-    sides = problem.batch, problem.rows, problem.columns, problem.depth
-    runs = problem.columns.run.value, problem.depth.run.value
-    alignment = min(_alignment(a), _alignment(b))
-    shape = Shape._make(
-        (*(int(side.length) for side in sides), *runs, alignment, problem.along_depth())
-    )
-
-    splits = min(how.split_k or catalogue.default_splits(target, shape), MOST_SPLITS)
-    split_depth = max(1, bl.cdiv(shape.k, splits * SPLIT_GRAIN)) * SPLIT_GRAIN
-    splits = max(1, bl.cdiv(shape.k, split_depth))
-    partials = view(empty(out, (splits, *out.shape), sum_dtype(a))) if splits > 1 else None
-
-    def tiles(rows: int, columns: int) -> int:
-        return int(shape.batch * bl.cdiv(shape.m, rows) * bl.cdiv(shape.n, columns))
-
+    target, dtype, shape = out.target, dtype_of(a), _shape_of(problem)
+    sum_dtype = bl.int32 if dtype.is_int() else wide_dtype(a)
+    splits, split_depth = _split(shape.k, how.split_k or heuristic.default_splits(target, shape))
+    partials = view(empty(out, (splits, *out.shape), sum_dtype)) if splits > 1 else None
     persistent = how.persistent and target != "cpu"  # the CPU's workers persist as it is
 
     def grid(named: dict[str, Any]) -> tuple[int, int]:
-        programs = tiles(named["BM"], named["BN"])
-        return min(programs, catalogue.workers(target)) if persistent else programs, splits
+        programs = shape.programs(named["BM"], named["BN"])
+        return min(programs, heuristic.workers(target)) if persistent else programs, splits
 
-    args = problem, epilogue, alpha, beta, partials, count(split_depth)
-    constants = {"GROUP": how.group, "SUM": sum_dtype(a), "PRECISION": how.precision}
-    constants["PERSISTENT"] = persistent
     each_split = shape._replace(batch=shape.batch * splits, k=min(shape.k, split_depth))
     if how.tile is None:
-        best = catalogue.ranked(target, dtype, how.precision, each_split)[:SEARCHED]
+        best = heuristic.ranked(target, dtype, how.precision, each_split)[:SEARCHED]
     else:
         best = [catalogue.pinned(how.tile, target, dtype, how.precision)]
     if how.tune:
         layouts = [(dtype_of(x), x.shape, x.strides) for x in (a, b, out)]
         key = type(problem).__name__, *layouts, each_split, how, target
-        yield functools.partial(_Search(key, tuple(best))[grid], *args, **constants)
+        main_loop = _Search(key, tuple(best))[grid]
     else:
         chosen = _config(best[0]).all_kwargs()
-        yield functools.partial(product[grid(chosen)], *args, **constants, **chosen)
+        main_loop = functools.partial(product[grid(chosen)], **chosen)
+
+    args = problem, epilogue, alpha, beta, partials
+    yield functools.partial(
+        main_loop,
+        *args,
+        count(split_depth),
+        GROUP=how.group,
+        SUM=sum_dtype,
+        PRECISION=how.precision,
+        PERSISTENT=persistent,
+    )
     if partials is not None:
-        yield functools.partial(sum_partials[tiles(16, 64)], *args[:-1], BM=16, BN=64)
+        add_parts = sum_partials[shape.programs(_SUM_ROWS, _SUM_COLUMNS)]
+        yield functools.partial(add_parts, *args, BM=_SUM_ROWS, BN=_SUM_COLUMNS)

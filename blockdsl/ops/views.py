@@ -31,11 +31,11 @@ else:
 Block = Any  # a block, a scalar, or a number that is known at compile time
 Index = tuple[Block, ...]
 
-_LONGEST_RUN = 512
+_LONGEST_RUN = 512  # no tile is deeper
+_PADDED_RUN = 32  # a last axis that others repeat is padded to a multiple of this
 _INT32_LIMIT = 2**31 - 2**21  # leaves room to round a size up to whole blocks
 
-# Marks a value as known at compile time, in an argument's field.
-constant = bl.constexpr
+constant = bl.constexpr  # marks a field's value as known at compile time
 
 
 def count(n: int) -> Block:
@@ -123,13 +123,13 @@ class Axes(Composite):
 def axes(*sizes: int, aligned: bool = False) -> Axes:
     """With `aligned`, blocks stay on the last axis where they can.
 
-    That axis is padded if this wastes little. The padding is past the array's end, so it reads 0.
+    That axis is padded if this adds at most a third. The padding is past the end, so it reads 0.
     """
     if not aligned:
         return Axes(tuple(map(count, sizes)), count(math.prod(sizes)), constant(0))
     *outer, last = sizes
     runs = math.prod(outer)
-    pitch = last + -last % (_LONGEST_RUN if runs == 1 else 32)
+    pitch = last + -last % (_LONGEST_RUN if runs == 1 else _PADDED_RUN)
     if runs != 1 and 3 * pitch > 4 * last:
         pitch = last
     length = count(max(0, (runs - 1) * pitch + last))

@@ -42,7 +42,7 @@ def test_the_largest_heads(chip, make):
 
 @pytest.mark.parametrize("cores", [1, 64], ids=["one pass", "two passes"])
 def test_both_backward_forms_on_the_cpu(make, monkeypatch, cores):
-    monkeypatch.setattr(ops.catalogue, "workers", lambda target: cores)
+    monkeypatch.setattr(ops.heuristic, "workers", lambda target: cores)
     plan_for.cache_clear()
     check(make, np.float64, (4, 2), (290, 530), (16, 16), causal=True)
 

@@ -8,8 +8,8 @@ import pytest
 
 import blockdsl
 from blockdsl import ops
-from blockdsl.ops import catalogue, mainloop, plans, schedule
-from blockdsl.ops.catalogue import Shape
+from blockdsl.ops import heuristic, mainloop, plans, schedule
+from blockdsl.ops.heuristic import Shape
 from blockdsl.runtime.autotune import Autotuner
 from blockdsl.runtime.targets import TARGETS
 from tests.ops.reference import assert_close
@@ -20,7 +20,7 @@ KINDS += [("fp32", "tf32"), ("fp32", "tf32x3")]
 
 def first(target, m, n, k, batch=1, k_run=0, alignment=16):
     shape = Shape(batch, m, n, k, 0, k_run, alignment)
-    return catalogue.ranked(target, blockdsl.language.float16, "ieee", shape)[0]
+    return heuristic.ranked(target, blockdsl.language.float16, "ieee", shape)[0]
 
 
 def test_every_target_has_tiles_for_every_type_and_alignment():
@@ -42,7 +42,7 @@ def test_the_heuristic_follows_the_shape():
 def test_a_matrix_times_a_vector_follows_the_matrix_in_memory():
     def name(m, n, along_depth):
         shape = Shape(1, m, n, 4096, 0, 0, 1, along_depth)
-        return catalogue.ranked("cpu", blockdsl.language.float32, "ieee", shape)[0].name
+        return heuristic.ranked("cpu", blockdsl.language.float32, "ieee", shape)[0].name
 
     assert name(1, 4096, (True, False)) == "1x1024_16x1"
     assert name(1, 4096, (True, True)) == "1x8_512x1"
@@ -52,9 +52,9 @@ def test_a_matrix_times_a_vector_follows_the_matrix_in_memory():
 
 def test_only_thin_deep_products_are_split():
     for target in "cpu", "sm_80":
-        assert catalogue.default_splits(target, Shape(1, 64, 64, 2**16, 0, 0, 16)) >= 16
-        assert catalogue.default_splits(target, Shape(1, 4096, 4096, 2**16, 0, 0, 16)) == 1
-        assert catalogue.default_splits(target, Shape(1, 64, 64, 64, 0, 0, 16)) == 1
+        assert heuristic.default_splits(target, Shape(1, 64, 64, 2**16, 0, 0, 16)) >= 16
+        assert heuristic.default_splits(target, Shape(1, 4096, 4096, 2**16, 0, 0, 16)) == 1
+        assert heuristic.default_splits(target, Shape(1, 64, 64, 64, 0, 0, 16)) == 1
 
 
 def test_a_search_runs_once_and_is_remembered_on_disk(make, monkeypatch):
