@@ -155,9 +155,8 @@ def ulps(got: Array, wanted: Array, lost: Array | float = 0, floor: Array | floa
         ulp = np.ldexp(float(info.eps), np.frexp(size)[1] - 1)
         own_ulp = np.spacing(np.minimum(np.abs(wanted), info.max * 0.75))
         errors = np.abs((got - wanted) / ulp - lost * (own_ulp / ulp))
-        same = (np.isinf(got) & (got == wanted.astype(got.dtype))) | np.isnan(got) & np.isnan(
-            wanted
-        )
+        same_infinity = np.isinf(got) & (got == wanted.astype(got.dtype))
+        same = same_infinity | (np.isnan(got) & np.isnan(wanted))
     return np.where(same, 0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf))
 
 

@@ -108,6 +108,7 @@ def software_casts(dtypes: Collection[DType]) -> Rules[UOp]:
 
 
 def _decode(x: UOp) -> UOp:
+    """A narrow float as fp32."""
     dtype, form = x.dtype, x.dtype.format
     code = x.bitcast(integer(dtype.bits, signed=False)).cast(i32)
     on_top = code << (32 - dtype.bits)
@@ -128,9 +129,10 @@ def _decode(x: UOp) -> UOp:
 
 
 def _encode(x: UOp, dtype: DType) -> UOp:
+    """An fp32 as the nearest narrow float."""
     word = x.bitcast(u32)
     if dtype is bf16:
-        code = (word + (word >> 16 & 1) + 0x7FFF) >> 16
+        code = (word + (word >> 16 & 1) + 0x7FFF) >> 16  # a tie carries only from an odd code
     else:
         code = _encode_size(abs(x), dtype)
         signed = code | word >> (32 - dtype.bits) & 1 << dtype.bits - 1
@@ -140,6 +142,7 @@ def _encode(x: UOp, dtype: DType) -> UOp:
 
 
 def _encode_size(size: UOp, dtype: DType) -> UOp:
+    """The code without its sign, as the example at the top finds it."""
     form = dtype.format
     size = at_most(size, form.largest if dtype.is_fp8() else 2.0 ** (form.bias + 1))
     floor = bits_of(smallest_normal(dtype), fp32)

@@ -19,12 +19,14 @@ from blockdsl.passes.math.trigonometric import of_angle
 
 
 def _series(kind: str, order: int, size: UOp) -> UOp:
+    """The power series of J or of I, for the `kind` "j" or "i"."""
     square = size * size
     rest = polynomial(f"{kind}{order}", square)
     return (square * rest).mulacc(size, size * 0.5) if order else square.mulacc(rest, 1)
 
 
 def _wave(order: int, size: UOp, *, imaginary: bool) -> UOp:
+    """J, or with `imaginary` Y, from 2 up. t maps [2, inf) to [-1, 1)."""
     t = divide(size - 6, size + 2)
     real, imag = (polynomial(f"hankel{order}_{part}", t) for part in ("real", "imag"))
     of_cos, of_sin = (imag, real) if imaginary else (real, -imag)
@@ -48,7 +50,7 @@ def second_kind(order: int, x: UOp) -> UOp:
 
 def modified(order: int, x: UOp) -> UOp:
     size = abs(x)
-    finite = size.minimum(1000)
+    finite = size.minimum(1000)  # the result is infinite there, but `root` is not
     root = exp(finite * 0.5)  # exp(size) itself overflows a little before the result does
     far = divide(polynomial(f"i{order}_far", reciprocal(size)), square_root(finite)) * root * root
     value = size.lt(8).where(_series("i", order, size), far)

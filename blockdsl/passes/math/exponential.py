@@ -51,6 +51,7 @@ class Factors(NamedTuple):
 
 
 def _offset(dtype: DType) -> float:
+    """Adding this rounds a number to an integer, and gives `Factors.biased` for that power."""
     return rounder(dtype) + 2 * dtype.format.bias
 
 
@@ -79,6 +80,7 @@ def exp_factors(x: UOp) -> Factors:
 
 
 def exp2_factors(x: UOp) -> Factors:
+    """As `exp_factors`, for 2**x."""
     biased = add(x, _offset(x.dtype))
     power = subtract(biased, _offset(x.dtype))
     r = subtract(x, power)
@@ -126,6 +128,7 @@ def bounded_expm1(x: UOp) -> UOp:
 @expansion
 def expm1(x: UOp) -> UOp:
     form = x.dtype.format
+    # Below -40 the result rounds to -1, and at the upper limit it has overflowed.
     inside = at_most(at_least(x, -40), (form.bias + 1.25) * float(LN2))
     # Half of 2**n is finite even where 2**n is not.
     r, _, biased = _reduce(inside, rounder(x.dtype) + form.bias - 1)
@@ -134,6 +137,7 @@ def expm1(x: UOp) -> UOp:
 
 
 def _half_exp(size: UOp) -> UOp:
+    """exp(size) / 2, which is finite for a little longer than exp(size)."""
     r, power, biased = exp_factors(at_most(size, 2 * size.dtype.format.bias * float(LN2)))
     return Factors(r, power, subtract(biased, 1)).product()
 
@@ -154,7 +158,7 @@ def sinh(x: UOp) -> UOp:
 @expansion
 def tanh(x: UOp) -> UOp:
     """e / (e + 2) for e = expm1(2x). One correction takes out the rounding of that sum."""
-    grown = bounded_expm1(at_most(abs(x), 20) * 2)
+    grown = bounded_expm1(at_most(abs(x), 20) * 2)  # from 20 up, tanh rounds to 1
     inverse = reciprocal(grown + 2)
     quotient = grown * inverse
     residual = (-quotient).mulacc(grown, quotient.mulacc(-2, grown))

@@ -31,6 +31,7 @@ _STIRLING_FROM = 7.5
 
 
 def _log_of_size(x: Pair) -> Pair:
+    """log |x|."""
     logarithm = log_pair(abs(x.high))
     return Pair(logarithm.high, logarithm.low + divide(x.low, x.high))
 

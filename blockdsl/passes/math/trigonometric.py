@@ -61,11 +61,13 @@ class Angle(NamedTuple):
         return divide(even.where(sine, -cosine), even.where(cosine, sine))
 
     def _near_zero(self) -> tuple[UOp, UOp]:
+        """The sine and cosine of `rest`."""
         square = self.rest * self.rest
         return odd_series("sin", self.rest), polynomial("cos", square).mulacc(square, 1)
 
 
 def _reduce(size: UOp) -> Angle:
+    """For an angle that is not huge."""
     biased = size.mulacc(float(TWO_OVER_PI), rounder(size.dtype))
     quarters = subtract(biased, rounder(size.dtype))
     for part in parts(PI / 2, size.dtype, 3):
@@ -131,6 +133,7 @@ def tan(x: UOp) -> UOp:
 
 
 def _half_turns(size: UOp) -> Angle:
+    """The angle size * pi. Whole turns and then quarters come off exactly."""
     size = (size * 0.5).alu(Op.RINT).mulacc(-2, size)
     biased = size.mulacc(2, rounder(size.dtype))
     rest = subtract(biased, rounder(size.dtype)).mulacc(-0.5, size)

@@ -10,7 +10,7 @@ import pytest
 from mpmath import mp
 
 from benchmarks import accuracy
-from blockdsl.ir.dtypes import fp32
+from blockdsl.ir.dtypes import fp32, fp64
 from blockdsl.ir.functions import FUNCTIONS
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Rules
@@ -169,13 +169,24 @@ def test_every_overload_becomes_alu_ops():
             assert order[-1].dtype is result, name
 
 
+def cost(nodes):
+    return sum(node.op not in (Op.CONST, Op.ARG, Op.BITCAST) for node in nodes)
+
+
 @pytest.mark.parametrize(
     ("name", "most"), {"exp": 20, "exp2": 19, "log": 27, "tanh": 25, "erf": 28, "sin": 25}.items()
 )
 def test_the_hot_functions_stay_short(name, most):
     _, order = lowered(function(name), [fp32], SOFTWARE)
-    common = toposort(order[-1:], common_sources)
-    assert sum(node.op not in (Op.CONST, Op.ARG, Op.BITCAST) for node in common) <= most
+    assert cost(toposort(order[-1:], common_sources)) <= most
+
+
+@pytest.mark.parametrize("dtype", [fp32, fp64], ids=str)
+@pytest.mark.parametrize("name", ["sin", "cos", "tan", "fmod"])
+def test_the_rare_side_costs_what_the_docs_say(name, dtype):
+    arity, least, most = (2, 9, 13) if name == "fmod" else (1, 4, 5)
+    _, order = lowered(function(name), [dtype] * arity, SOFTWARE)
+    assert least <= cost(order) / cost(toposort(order[-1:], common_sources)) <= most
 
 
 def test_the_fitting_tool_meets_its_tolerance_with_as_many_terms():
