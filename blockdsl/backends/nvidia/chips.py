@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from typing import NamedTuple
 
 from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp8e5, fp16, fp32, fp64, i8, i32, u8
 from blockdsl.ir.ops import Op, OpKind
@@ -24,9 +25,19 @@ MATRIX_TYPES = {
 }
 
 
+class Multiprocessor(NamedTuple):
+    """What limits how many programs run at once. The figures are those of CCCL's arch_traits.h."""
+
+    threads: int
+    programs: int
+    shared_kib: int
+    reserved_bytes: int = 1024  # of shared memory, for each program
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NvidiaChip(Chip):
     wave_size: int = 32
+    multiprocessor: Multiprocessor
     ptx_version: str  # one that has all of its instructions
     half_ops: tuple[tuple[DType, frozenset[OpKind]], ...]  # the arithmetic that needs no fp32
     conversions: tuple[DType, ...]  # the narrow floats that `cvt` makes from fp32
@@ -84,6 +95,7 @@ SM_75 = NvidiaChip(
     name="sm_75",
     ptx_version="7.4",
     shared_bytes=64 << 10,
+    multiprocessor=Multiprocessor(1024, 16, 64, reserved_bytes=0),
     matrix=(_mma(fp16, fp16, 16, 8), *_mixed((i8, u8), 8, 16)),
     matrix_load=True,
     atomic_bytes=((fp16, 4),),
@@ -95,6 +107,7 @@ SM_80 = dataclasses.replace(
     SM_75,
     name="sm_80",
     shared_bytes=163 << 10,
+    multiprocessor=Multiprocessor(2048, 32, 164),
     matrix=(
         *(_mma(half, half, 16, k) for half in (fp16, bf16) for k in (16, 8)),
         _mma(fp32, fp32, 16, 8),
@@ -107,11 +120,14 @@ SM_80 = dataclasses.replace(
     conversions=(fp16, bf16),
     paired_conversions=True,
 )
-SM_86 = dataclasses.replace(SM_80, name="sm_86", shared_bytes=99 << 10)
+SM_86 = dataclasses.replace(
+    SM_80, name="sm_86", shared_bytes=99 << 10, multiprocessor=Multiprocessor(1536, 16, 100)
+)
 SM_89 = dataclasses.replace(
     SM_86,
     name="sm_89",
     ptx_version="8.4",
+    multiprocessor=Multiprocessor(1536, 24, 100),
     matrix=(*SM_86.matrix, *_mixed(_FP8, 16, 32)),
     conversions=(fp16, bf16, *_FP8),
 )
@@ -120,6 +136,7 @@ SM_100 = dataclasses.replace(
     name="sm_100a",
     ptx_version="8.6",
     shared_bytes=227 << 10,
+    multiprocessor=Multiprocessor(2048, 32, 228),
     matrix_store=True,
     atomic_bytes=((fp16, 16), (bf16, 16), (fp32, 16)),
 )
@@ -130,6 +147,12 @@ SM_90 = dataclasses.replace(
     group_operands=(fp16, bf16, fp32, i8, u8, *_FP8),
     bulk_copy=True,
 )
-SM_120 = dataclasses.replace(SM_100, name="sm_120", ptx_version="8.7", shared_bytes=99 << 10)
+SM_120 = dataclasses.replace(
+    SM_100,
+    name="sm_120",
+    ptx_version="8.7",
+    shared_bytes=99 << 10,
+    multiprocessor=SM_89.multiprocessor,
+)
 
 CHIPS = {chip.name: chip for chip in (SM_75, SM_80, SM_86, SM_89, SM_90, SM_100, SM_120)}

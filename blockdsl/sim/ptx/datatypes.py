@@ -53,7 +53,7 @@ def _types() -> dict[str, Type]:
 
 
 TYPES = _types()
-PRED, U16, U32, U64, S32 = (TYPES[name] for name in ("pred", "u16", "u32", "u64", "s32"))
+PRED, U32, U64, S32 = (TYPES[name] for name in ("pred", "u32", "u64", "s32"))
 
 _INTEGER = re.compile(r"([-+]?)\s*(0[xX][0-9a-fA-F]+|0[bB][01]+|0[0-7]*|[1-9]\d*)U?")
 _FLOAT_BITS = re.compile(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from typing import NamedTuple
 
 from blockdsl.backends.amd import link
 from blockdsl.backends.amd.binary import AmdgpuBinary
@@ -13,34 +12,16 @@ from blockdsl.backends.base import Binary
 from blockdsl.backends.cpu.binary import CpuBinary
 from blockdsl.backends.nvidia import cubin
 from blockdsl.backends.nvidia.binary import PtxBinary
+from blockdsl.backends.nvidia.chips import CHIPS as NVIDIA_CHIPS
 from blockdsl.errors import DeviceError
 
-
-class Multiprocessor(NamedTuple):
-    """The figures of CCCL's arch_traits.h."""
-
-    threads: int
-    programs: int
-    shared_kib: int
-    reserved_bytes: int = 1024  # of shared memory, for each program
-
-
-_MULTIPROCESSORS = {
-    "sm_75": Multiprocessor(1024, 16, 64, 0),
-    "sm_80": Multiprocessor(2048, 32, 164),
-    "sm_86": Multiprocessor(1536, 16, 100),
-    "sm_89": Multiprocessor(1536, 24, 100),
-    "sm_90a": Multiprocessor(2048, 32, 228),
-    "sm_100a": Multiprocessor(2048, 32, 228),
-    "sm_120": Multiprocessor(1536, 24, 100),
-}
 _WARP = 32  # threads
 _PARTS, _PART_REGISTERS = 4, 16384  # A warp's registers all lie in one part of a multiprocessor.
 _REGISTER_STEP = 8  # a thread's registers are handed out in this many
 
 
 def nvidia_occupancy(target: str, threads: int, registers: int, shared_bytes: int) -> str:
-    chip = _MULTIPROCESSORS[target]
+    chip = NVIDIA_CHIPS[target].multiprocessor
     warp_registers = _WARP * math.ceil(registers / _REGISTER_STEP) * _REGISTER_STEP
     limits = {
         "threads": chip.threads // threads,
