@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Generator, Iterable
 
-from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp, current_graph
 from blockdsl.simt.access import Plan, plan_access
@@ -137,7 +137,13 @@ class Values:
             return (yield from self._load(node, layout))
         assert node.op in Group.ELEMENTWISE or not node.src, f"{node} has not been lowered"
         sources = yield from _each((source, layout) for source in node.src)
-        return UOp(node.op, type, tuple(sources), node.arg)
+        arg = Rounding.NEAREST if self._must_not_fuse(node) else node.arg
+        return UOp(node.op, type, tuple(sources), arg)
+
+    def _must_not_fuse(self, node: UOp) -> bool:
+        """A float sum with no home has a copy in each layout, and all copies must round alike."""
+        is_sum = node.op in (Op.ADD, Op.SUB) and node.dtype.is_floating()
+        return is_sum and node.numel > 1 and node not in self.homes
 
     def _distinct(self, test: UOp, layout: Layout) -> Layout:
         """`layout`, less the registers that are known to repeat others of a mask."""

@@ -146,3 +146,21 @@ def test_a_block_larger_than_shared_memory_moves_in_rounds():
 def test_too_many_threads_are_refused():
     with pytest.raises(blockdsl.OutOfResources, match="2048 threads.*1024"):
         NvidiaContext(CHIPS["sm_80"], Options(num_warps=64))
+
+
+@blockdsl.kernel
+def keep_the_peak(x, tile, scale, shift):
+    i = bl.program_id(0) * 64 + bl.arange(0, 64)
+    scaled = bl.load(x + i) * scale
+    score = scaled + shift
+    at = i[:, None] * 16 + bl.arange(0, 16)[None, :]
+    kept = bl.where(score == bl.max(score), scaled, 0)
+    bl.store(tile + at, kept[:, None] + bl.load(tile + at))
+
+
+def test_a_sum_that_is_computed_in_two_layouts_rounds_alike():
+    x = np.random.default_rng(0).permutation(50 * 64).reshape(50, 64).astype(np.float32) + 1
+    tile = np.zeros((50, 64, 16), np.float32)
+    with blockdsl.use_backend("sim:sm_80"):
+        keep_the_peak[50](x, tile, 1.1, 0.3)
+    np.testing.assert_array_equal(tile[:, :, 0] != 0, x == x.max(1)[:, None])
