@@ -77,6 +77,7 @@ class Compilation(Builder):
         self.calls: list[InlinedCall] = []  # those in progress, the outermost first
         self.uncertain = 0  # how many run-time loops and branches enclose the current statement
         self.steps = 0
+        self.has_closures = False
 
     def spend(self, steps: int) -> None:
         """Count steps against the limit."""

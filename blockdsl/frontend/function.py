@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from blockdsl.errors import CompilationError
 from blockdsl.frontend.captures import Captures
 from blockdsl.frontend.frame import Compilation, Scope, current_compilation
 from blockdsl.frontend.limits import BoundedNodes
@@ -15,6 +16,7 @@ from blockdsl.frontend.source import Source
 from blockdsl.frontend.statements import bind_arguments, inline
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import Graph, Program, UOp, region
+from blockdsl.ir.verify import used_out_of_scope
 from blockdsl.language.composite import Composite, leaves
 from blockdsl.language.tensors import tensor
 
@@ -60,6 +62,12 @@ def build_program(
         params: tuple[UOp, ...] = tuple(node for node in nodes if node.op is Op.PARAM)
         inline(source.tree, source, function.fn, arguments)
         body = region((), compilation.effects)
+    if compilation.has_closures and (stray := used_out_of_scope(body)) is not None:
+        raise CompilationError(
+            "a nested function uses this value outside the run-time branch or loop that makes it",
+            "Return the value itself, and pass it as an argument.",
+            stray.loc,
+        )
     graph.nodes = dict(graph.nodes)  # the limit is on what the user wrote
     where = source.locate(source.tree, None)
     return Program(function.__name__, params, body, graph, where), compilation.captures

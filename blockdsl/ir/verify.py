@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.functions import FUNCTIONS
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import with_size
-from blockdsl.ir.traverse import outside_combiners, toposort
+from blockdsl.ir.traverse import all_effects, outside_combiners, toposort
 from blockdsl.ir.uop import Program, Region, Type, UOp, results_of
 
 # A rule says whether a node's types are right. A lower level brings rules for its own ops.
@@ -25,28 +27,35 @@ def verify(program: Program, types: Rules[bool] = block_types) -> None:
         for node in toposort([program.body]):
             if types.apply(node) is False:
                 raise InvalidProgram(f"{node} at {node.loc} does not fit its sources {node.src}")
-    _check_scopes(program.body, set(), set())
-
-
-def _check_scopes(region: Region, outside: set[UOp], placed: set[UOp]) -> None:
-    visible = outside | set(region.args)
-
-    def require(nodes: tuple[UOp, ...]) -> None:
-        roots = [node for node in nodes if not isinstance(node, Region)]
-        for node in toposort(roots, lambda n: () if n in visible else outside_combiners(n)):
-            if node not in visible and (node.is_effect or node.op is Op.ARG):
-                raise InvalidProgram(f"{node} at {node.loc} is used where it does not exist")
-            visible.add(node)
-
-    for effect in region.effects:
+    placed: set[UOp] = set()
+    for effect in all_effects(program.body):
         if not effect.is_effect or effect in placed:
             raise InvalidProgram(f"{effect} at {effect.loc} is no effect, or stands twice")
         placed.add(effect)
-        require(effect.src)
+    if (stray := used_out_of_scope(program.body)) is not None:
+        raise InvalidProgram(f"{stray} at {stray.loc} is used where it does not exist")
+
+
+def used_out_of_scope(region: Region, outside: Set[UOp] = frozenset()) -> UOp | None:
+    """An effect or argument that is used before it stands, or after its region has ended."""
+    visible = {*outside, *region.args}
+
+    def missing(nodes: tuple[UOp, ...]) -> UOp | None:
+        roots = [node for node in nodes if not isinstance(node, Region)]
+        for node in toposort(roots, lambda n: () if n in visible else outside_combiners(n)):
+            if node not in visible and (node.is_effect or node.op is Op.ARG):
+                return node
+            visible.add(node)
+        return None
+
+    for effect in region.effects:
+        stray = missing(effect.src)
         for inner in effect.regions:
-            _check_scopes(inner, visible, placed)
+            stray = stray or used_out_of_scope(inner, visible)
+        if stray is not None:
+            return stray
         visible.add(effect)
-    require(region.results)
+    return missing(region.results)
 
 
 def _types(nodes: tuple[UOp, ...]) -> list[Type]:

@@ -29,6 +29,11 @@ def k(out, n, SIZE: bl.constexpr):
 
 # The line at fault ends in `#!`. Then come words that the message holds outside the quoted source.
 CASES = {
+    "closure that outlives a branch": (
+        "def hold(v):\n    return lambda: v\n"
+        "if n > 0:\n    f = hold(bl.load(out))  #!\nelse:\n    return\nbl.store(out, f())",
+        "nested function",
+    ),
     "with": ("with n:  #!\n    pass", "`with` is not supported"),
     "try": ("try:  #!\n    pass\nfinally:\n    pass", "`try` is not supported"),
     "import": ("from os import path  #!", "`import` is not supported"),
