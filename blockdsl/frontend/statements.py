@@ -23,7 +23,8 @@ from blockdsl.frontend.frame import (
 )
 from blockdsl.frontend.limits import MAX_CALL_DEPTH, STEPS_PER_CALL, operate
 from blockdsl.frontend.source import Source
-from blockdsl.ir.uop import current_graph
+from blockdsl.ir.ops import Op
+from blockdsl.ir.uop import current_graph, under_hints
 from blockdsl.language import ranges
 from blockdsl.language.composite import map_leaves
 from blockdsl.language.constants import constexpr, like_tuple, unwrap
@@ -113,7 +114,13 @@ class Statements(Expressions):
         pass
 
     def _Expr(self, node: ast.Expr) -> None:
-        self.evaluate(node.value, used=False)
+        """A hint that is not assigned marks its variable, as in `bl.multiple_of(x, 16)`."""
+        value = self.evaluate(node.value, used=False)
+        if isinstance(value, tensor) and value.uop.op is Op.HINT:
+            marked = under_hints(value.uop)
+            for name, old in self.scope.items():
+                if isinstance(old, tensor) and old.uop in marked:
+                    self.scope[name] = value
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         """`bind`, as `=` does it: numbers stay constants only in a constexpr or an attribute."""
@@ -218,6 +225,7 @@ class Statements(Expressions):
 
     def _Lambda(self, node: Definition) -> Callable[..., Any]:
         name, signature = getattr(node, "name", "lambda"), self._signature(node.args)
+        self.compilation.has_closures = True
 
         def call(*args: Any, **kwargs: Any) -> Any:
             arguments = bind_arguments(name, signature, args, kwargs)

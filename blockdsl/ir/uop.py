@@ -313,6 +313,14 @@ def results_of(node: UOp) -> tuple[UOp, ...]:
     return tuple(node.result(position, type) for position, type in enumerate(types))
 
 
+def under_hints(node: UOp) -> list[UOp]:
+    """`node`, then what is under each of its HINTs in turn, down to the plain value."""
+    chain = [node]
+    while chain[-1].op is Op.HINT:
+        chain.append(chain[-1].src[0])
+    return chain
+
+
 def combining_op(fold: UOp) -> OpKind | None:
     """The op of a REDUCE or SCAN whose combiner is one plain op, such as ADD or MAX."""
     result, *others = fold.body.results

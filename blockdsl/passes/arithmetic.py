@@ -17,7 +17,7 @@ from blockdsl.ir.dtypes import INTS, SIGNED, bf16, fp16, fp32, fp64, u1
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import log2
-from blockdsl.ir.uop import UOp
+from blockdsl.ir.uop import UOp, under_hints
 from blockdsl.passes.licence import sealed
 from blockdsl.passes.ranges import range_of
 
@@ -206,10 +206,18 @@ def bool_through_a_number(node: UOp, x: UOp) -> UOp:
     return x
 
 
+def same_but_for_hints(a: UOp, b: UOp) -> UOp | None:
+    """The one value that two choices are, with the hints that both have."""
+    behind_b = under_hints(b)
+    return next((node for node in under_hints(a) if node in behind_b), None)
+
+
 @arithmetic.rule(Pat(Op.WHERE, "test", "a", "b"))
 def known_choice(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
-    if test.op is Op.CONST or a is b:
+    if test.op is Op.CONST:
         return b if test.is_const(False) else a
+    if (same := same_but_for_hints(a, b)) is not None:
+        return same
     if node.arg is not None:  # advice to a back end, about the operands as they stand
         return None
     if test.op is Op.XOR and test.src[1].is_const(True):

@@ -8,6 +8,7 @@ from blockdsl.ir.ops import PURE, Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import inline, sequence
 from blockdsl.ir.uop import UOp, region, results_of
+from blockdsl.passes.arithmetic import same_but_for_hints
 
 control = Rules[UOp]()
 
@@ -94,7 +95,7 @@ def same_either_way(result: UOp, branch: UOp) -> UOp | None:
     a, b = (side.results[result.arg] for side in branch.regions)
     if a.op is Op.CONST and b.op is Op.CONST:
         return branch.src[0].where(a, b)
-    return a if a is b else None
+    return same_but_for_hints(a, b)
 
 
 @control.rule(Pat(Op.IF))

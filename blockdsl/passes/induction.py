@@ -43,16 +43,20 @@ def _step(arg: UOp, following: UOp) -> UOp | None:
     """The scalar that a trip adds to `arg`."""
     if _has_base(arg):
         base, offset = _split(following)
+        while base.op is Op.HINT:  # it stays where the trip uses it
+            base, more = _split(base.src[0])
+            offset += more
         return offset if base is arg else None
     if arg.dtype not in INTS:
         return None
     counts = Counter({following: 1})
-    sums = (Op.ADD, Op.SUB)
+    sums = (Op.ADD, Op.SUB, Op.HINT)
     for node in reversed(toposort([following], lambda n: n.src if n.op in sums else ())):
         if node.op in sums:
             count = counts.pop(node, 0)
             counts[node.src[0]] += count
-            counts[node.src[1]] += count if node.op is Op.ADD else -count
+            if node.op is not Op.HINT:
+                counts[node.src[1]] += count if node.op is Op.ADD else -count
     if counts.pop(arg, 0) != 1:
         return None
     return sum((term * count for term, count in counts.items()), arg.const_like(0))

@@ -156,6 +156,25 @@ def test_uneven_steps_carry_one_scalar():
             assert k.addresses.root(store.src[0]) is k.params["x"]
 
 
+def test_hints_do_not_hide_what_advances():
+    @blockdsl.kernel
+    def hinted(x, start, n):
+        at, first = x + start + bl.arange(0, 64), start
+        for _ in range(n):
+            bl.multiple_of(at, 16)
+            first = bl.multiple_of(first, 4)
+            if n > 2:
+                bl.multiple_of(first, 8)
+                bl.store(at, 1.0)
+            bl.store(x + first + bl.arange(0, 64), 2.0)
+            at, first = at + 64, first + 64
+
+    with optimised(hinted, floats(), 8, 3) as k:
+        assert k.carried_types() == []
+        alignments = [k.addresses.alignment(store.src[0]) for store in k.effects(Op.STORE)]
+        assert alignments == [((64,), (16,), (1,))] * 2
+
+
 def test_nested_loops_advance_in_closed_form():
     @blockdsl.kernel
     def nested(x, n):

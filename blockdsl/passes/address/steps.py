@@ -14,7 +14,7 @@ from typing import NamedTuple
 from blockdsl.ir.dtypes import INTS, DType, pointee
 from blockdsl.ir.ops import Group, Hint, Op
 from blockdsl.ir.shapes import axis_bits, log2
-from blockdsl.ir.uop import UOp
+from blockdsl.ir.uop import UOp, under_hints
 from blockdsl.passes.address.bits import all_bits, set_bits, source_bits
 from blockdsl.passes.address.facts import Alignment
 from blockdsl.passes.licence import is_sign_extension, is_trusted_sum
@@ -82,10 +82,8 @@ def _solve(key: Key) -> Generator[Key, Steps, Steps]:
     if op in Group.VIEW:
         return _view(node, (yield node.src[0], trusted))
     if op is Op.HINT:
-        hints = []
-        while node.op is Op.HINT:
-            hints.append(node.arg)
-            node = node.src[0]
+        *hinted, node = under_hints(node)
+        hints = [each.arg for each in hinted]
         found = yield node, trusted
         for hint in sorted(hints, key=lambda hint: hint.kind == "multiple_of"):  # it needs the runs
             found = _hinted(node, found, hint)
