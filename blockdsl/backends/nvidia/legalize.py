@@ -6,6 +6,7 @@ import functools
 
 from blockdsl.backends.gpu_math import gpu_math_rules
 from blockdsl.backends.nvidia.chips import NvidiaChip
+from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import FLOATS, FP8S, bf16, fp16, fp32, fp64, i8, i32, u1, u8, u16, u32
 from blockdsl.ir.ops import Group, Op, Rounding
@@ -18,6 +19,7 @@ from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.registers import concatenate, pick
 
 NARROW = (fp16, bf16, *FP8S)
+MOST_PRINTED = 32  # `vprintf` ignores any further values
 
 # The functions that are one instruction, by name and the type of their first operand.
 # The op EXP2 flushes a subnormal result to zero, and the function keeps it, as in Triton.
@@ -89,6 +91,12 @@ def format_lines(printing: UOp) -> UOp | None:
         words.append(f"idx ({', '.join(['%lld'] * rank)})")
     if prefix:
         words.append(prefix.replace("%", "%%"))
+    if len(values) + len(columns[rank:]) > MOST_PRINTED:
+        raise CompilationError(
+            f"a print on an NVIDIA GPU takes at most {MOST_PRINTED - len(values)} such values",
+            "Print them in several calls.",
+            printing.loc,
+        )
     for value in columns[rank:]:
         dtype = value.dtype
         if hex or dtype.is_ptr():

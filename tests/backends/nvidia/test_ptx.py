@@ -162,3 +162,13 @@ def test_a_narrow_access_leaves_a_note():
     case = cases.SMALL["add"]()
     [note] = case.kernel.compile(*case.args, **case.meta, target="sm_80").binary.notes[:1]
     assert "4 bytes" in note.text and "mask" in note.text and note.location.line
+
+
+def test_a_print_of_more_values_than_vprintf_takes_is_refused():
+    @blockdsl.kernel
+    def chatty(n, COUNT: bl.constexpr):
+        bl.device_print("n", *[n + i for i in bl.static_range(COUNT)])
+
+    assert "vprintf" in chatty.compile(3, 29, target="sm_80").asm["ptx"]
+    with pytest.raises(blockdsl.CompilationError, match="at most 29"):
+        chatty.compile(3, 30, target="sm_80")
