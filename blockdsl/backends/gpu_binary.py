@@ -31,8 +31,11 @@ class GpuBinary(Binary):
     notes: tuple[Note, ...]  # why the code is slower than it could be
 
     @abc.abstractmethod
-    def simulate(self, grid: Grid, args: Sequence[Argument]) -> Counters:
-        """Run in the simulator, on buffers in host memory, and return its counters."""
+    def simulate(self, grid: Grid, args: Sequence[Argument], races: bool = False) -> Counters:
+        """Run in the simulator, on buffers in host memory, and return its counters.
+
+        With `races`, it also faults on a race in global memory between one program's threads.
+        """
 
     def simulator_arguments(self, args: Sequence[Argument]) -> list[object]:
         """A pointer with its bounds for each array, and the bytes of each scalar."""

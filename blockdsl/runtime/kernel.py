@@ -157,13 +157,18 @@ class Kernel(Function):
                     "Pass a writable array, such as a copy.",
                     compiled.program.location,
                 )
-        if all(sizes):
-            if route.is_native and compiled.launched:
-                self._remember(call, compiled, route, args, kwargs)
-            elif route.is_native:
-                compiled.finish()
-                compiled.launched = True
+        if not all(sizes):
+            return compiled
+        if route.is_native and compiled.launched:
+            self._remember(call, compiled, route, args, kwargs)
+        elif route.is_native:
+            compiled.finish()
+            compiled.launched = True
+        if route.simulates is None:
             route.launch(compiled.binary, sizes, call.values)
+        else:
+            binaries = compiled.binary, self._variant(call, route.simulates, options).binary
+            targets.package("checker").run_beside_simulator(*binaries, sizes, call.values)
         return compiled
 
     def _remember(

@@ -75,7 +75,8 @@ def check() -> Iterator[None]:
     """Run the launches inside on the checker, whatever their back end; so does BLOCKDSL_CHECK=1.
 
     Besides stray accesses, it raises `KernelFault` for races, for overflow in an offset, for false
-    hints and for integer division by zero. It is as slow as the interpreter.
+    hints and for integer division by zero. It is as slow as the interpreter. Under a "sim:" back
+    end it also finds a missing `debug_barrier`.
     """
     token = _checking.set(True)
     try:
@@ -88,6 +89,10 @@ def host_backend() -> str:
     """What a launch on host arrays runs on now."""
     if _checking.get() or (_CHECK_KEY in ENVIRONMENT and os.environ["BLOCKDSL_CHECK"] == "1"):
         return "checker"
+    return _named_backend()
+
+
+def _named_backend() -> str:
     if chosen := chosen_backend.get():
         return chosen
     return (_BACKEND_KEY in ENVIRONMENT and os.environ["BLOCKDSL_BACKEND"]) or "cpu"
@@ -110,6 +115,7 @@ class Route(NamedTuple):
     backend: str
     target: str
     device: Device
+    simulates: str | None = None  # the target that is simulated beside the checker
 
     @property
     def is_native(self) -> bool:
@@ -132,6 +138,8 @@ class Route(NamedTuple):
 def route_for(device: Device) -> Route:
     """The route of a launch whose arrays are on `device`."""
     backend = host_backend()
+    if backend == "checker" and device == HOST and (named := _named_backend()).startswith("sim:"):
+        return _route(backend, device)._replace(simulates=_route(named, device).target)
     return _route(backend if device == HOST or backend == "checker" else device.kind, device)
 
 

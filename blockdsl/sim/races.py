@@ -73,5 +73,6 @@ class GlobalRaces:
             raise KernelFault(
                 f"global-memory race: a {later.access} in {who} meets another thread's "
                 f"{earlier.access} at {earlier.site.location}",
-                f"No barrier orders the two. The other instruction is at {earlier.site}",
+                "No barrier orders the two: in a kernel, that is a `debug_barrier()`.\n"
+                f"The other instruction is at {earlier.site}",
             )

@@ -55,7 +55,7 @@ class AmdgpuBinary(GpuBinary):
             hip.download(buffer.ctypes.data, address, written.nbytes, device)
         self.reports.deliver(buffer)
 
-    def simulate(self, grid: Grid, args: Sequence[Argument]) -> Counters:
+    def simulate(self, grid: Grid, args: Sequence[Argument], races: bool = False) -> Counters:
         from blockdsl.sim import run_amdgpu
 
         passed = self.simulator_arguments(args)
@@ -67,6 +67,7 @@ class AmdgpuBinary(GpuBinary):
             threads=self.threads,
             shared_bytes=self.shared_bytes,
             checked=not self.raw_pointers,
+            races=races,
         )
         if self.reports is None:
             return run(passed)

@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from blockdsl.backends.base import HOST, Argument, Device, Grid, Options
 from blockdsl.backends.checker.doubts import Doubts
 from blockdsl.backends.checker.lanes import LaneRaces
 from blockdsl.backends.checker.races import Races
+from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.backends.gpu_driver import Driver
 from blockdsl.backends.host_copies import HostCopies, can_run_on_copies
 from blockdsl.backends.interpreter.machine import Machine
@@ -90,6 +93,17 @@ class Checked(interpreter.Interpreted):
 
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> Checked:
     return Checked(interpreter.compile_program(program, target, options, trace).program)
+
+
+def run_beside_simulator(
+    binary: Checked, on_chip: GpuBinary, grid: Grid, args: Sequence[Argument]
+) -> None:
+    """Check a launch, then simulate it on copies: only a chip's code says which thread has what."""
+    copies = HostCopies(args, HOST, None) if can_run_on_copies(binary.program, args) else None
+    binary.launch(grid, args, HOST)
+    if copies is not None:
+        with contextlib.redirect_stdout(io.StringIO()):  # it has printed once already
+            on_chip.simulate(grid, copies.args, races=True)
 
 
 def run_on_device_arrays(

@@ -53,7 +53,7 @@ class PtxBinary(GpuBinary):
         chosen, tensors = self.variant(args)
         driver.DRIVER.launch(chosen, grid, args, device, tensors)
 
-    def simulate(self, grid: Grid, args: Sequence[Argument]) -> Counters:
+    def simulate(self, grid: Grid, args: Sequence[Argument], races: bool = False) -> Counters:
         from blockdsl.sim import run_ptx
 
         chosen, tensors = self.variant(args)
@@ -67,6 +67,7 @@ class PtxBinary(GpuBinary):
                 threads=self.threads,
                 shared_bytes=chosen.shared_bytes,
                 checked=not self.raw_pointers,
+                races=races,
             )
         except KernelFault as fault:
             message = chosen.traps.get(fault.location[:2]) if fault.location else None

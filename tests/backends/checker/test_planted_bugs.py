@@ -324,3 +324,35 @@ def test_checking_starts_at_once_for_a_kernel_that_has_been_running(tmp_path, mo
         monkeypatch.setenv("BLOCKDSL_CHECK", "1")
         with pytest.raises(blockdsl.KernelFault, match="race"):
             k[(2,)](out)
+
+
+@pytest.mark.parametrize(
+    "hint", ["bl.multiple_of(j, 16)", "bl.max_contiguous(bl.multiple_of(j, 4), 4)"]
+)
+def test_a_false_hint_is_found_though_it_is_not_assigned(tmp_path, hint):
+    with blockdsl.check():
+        fault_in(tmp_path, f"j = i + 1\n{hint}  #!\nbl.store(out + pid, bl.sum(bl.load(x + j)))")
+
+
+MIRROR = """
+@blockdsl.kernel
+def k(x, out, BARRIER: bl.constexpr):
+    i = bl.arange(0, 512)
+    bl.device_print("once")
+    bl.store(x + i, bl.load(x + i) + 1)
+    if BARRIER:
+        bl.debug_barrier()
+    bl.store(out + i, bl.load(x + 511 - i))
+"""
+
+
+@pytest.mark.parametrize("chip", ["sim:sm_80", "sim:gfx1100"])
+def test_a_missing_barrier_is_found_on_a_simulated_chip(tmp_path, chip, capsys):
+    mirror = load_module(tmp_path, MIRROR).k[1]
+    x, out = np.arange(512, dtype=np.int32), np.zeros(512, np.int32)
+    with blockdsl.check(), blockdsl.use_backend(chip):
+        mirror(x, out, True)
+        np.testing.assert_array_equal(out, np.arange(512, 0, -1))
+        assert capsys.readouterr().out.count("once") == 1
+        with pytest.raises(blockdsl.KernelFault, match="(?s)^user.py:11: .*user.py:8.*debug_barr"):
+            mirror(x, out, False)
