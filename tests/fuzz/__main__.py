@@ -4,14 +4,16 @@ import argparse
 import faulthandler
 import gc
 import itertools
+import os
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
 from tqdm import tqdm
 
 import blockdsl
-from tests.fuzz.compare import BACKENDS, Rejected, compare, expected_of
+from tests.fuzz.compare import BACKENDS, Rejected, assembled, compare, expected_of
 from tests.fuzz.draw import FULL_SIZE, drafts
 from tests.fuzz.shrink import shrink
 from tests.fuzz.source import Case
@@ -32,11 +34,14 @@ def shrunk(draft, backend, kind, options):
 
 def fuzz(options):
     tally, shown, lines = Counter(), Counter(), 0
+    last = Path(tempfile.gettempdir(), f"blockdsl-fuzz-{os.getpid()}.txt")
+    print(f"After a crash or a hang, --replay {last}", flush=True)
     drawn = enumerate(drafts(options.seed, options.size))
     chosen = itertools.islice(drawn, options.skip, options.skip + options.count)
     for number, draft in tqdm(chosen, total=options.count, disable=None):
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         case = draft.case()
+        last.write_text(str(case))
         lines += case.source.count("\n")
         try:
             expected = expected_of(case)
@@ -58,7 +63,9 @@ def fuzz(options):
             if shown[backend, finding.kind] <= options.show:
                 small, again = shrunk(draft, backend, finding.kind, options)
                 tqdm.write(f"{small}\n{(again or finding).detail}\n")
+    last.unlink()
     print(f"{options.count} kernels, of {lines / options.count:.0f} lines on average")
+    tally.update({(backend, "assembled"): count for backend, count in assembled.items()})
     for (backend, outcome), count in sorted(tally.items()):
         print(f"{backend}: {count} {outcome}")
     return bool(shown or tally["interpreter", "rejected"])

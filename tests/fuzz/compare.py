@@ -4,6 +4,7 @@ An array's role says what it holds: "input" is arbitrary, "tame" and "sums" are 
 "out" is a filler, and all the arrays of any other role are views of one arbitrary array.
 """
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -27,9 +28,11 @@ from blockdsl.passes.driver import run_passes
 from tests.fuzz.values import POOL_SIZE
 
 BACKENDS = ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942", "sim:gfx1100")
-OPTIMISED = (
-    "interpreter+passes"  # the interpreter, after the passes that every back end starts with
-)
+# The interpreter, after the passes that every back end starts with.
+OPTIMISED = "interpreter+passes"
+# With hundreds of values in each thread, the register allocators take minutes.
+MOST_LINES_TO_ASSEMBLE = 5000
+assembled = collections.Counter()  # how many binaries each back end has made
 
 _NUMPY_TYPES = {
     "int1": bool,
@@ -100,6 +103,10 @@ def _kernel(source):
     return names["fuzzed"]
 
 
+def _watching_for_races(run):
+    return lambda *args, **options: run(*args, **options | {"races": True})
+
+
 @contextlib.contextmanager
 def _using(backend):
     """The names "cpu:avx2" and "cpu:x86-64" give a smaller processor's code, run on this one."""
@@ -117,8 +124,8 @@ def _using(backend):
         ),
         mock.patch.object(target, "host", lambda: processor),
         mock.patch.dict(os.environ, BLOCKDSL_VERIFY="1"),  # which also bypasses the disk cache
-        mock.patch.object(sim, "run_ptx", functools.partial(sim.run_ptx, races=True)),
-        mock.patch.object(sim, "run_amdgpu", functools.partial(sim.run_amdgpu, races=True)),
+        mock.patch.object(sim, "run_ptx", _watching_for_races(sim.run_ptx)),
+        mock.patch.object(sim, "run_amdgpu", _watching_for_races(sim.run_amdgpu)),
         blockdsl.use_backend("interpreter" if backend == OPTIMISED else backend),
     ):
         yield
@@ -131,7 +138,10 @@ def run(case, backend, assemble=False):
     with _using(backend):
         built = _kernel(case.source)[case.grid](**arguments, ON_GPU=on_gpu, **case.options)
         if assemble and on_gpu:
-            assert built.asm["cubin" if backend.startswith("sim:sm") else "hsaco"]
+            text, binary = ("ptx", "cubin") if backend.startswith("sim:sm") else ("llir", "hsaco")
+            if built.asm[text].count("\n") <= MOST_LINES_TO_ASSEMBLE:
+                assert built.asm[binary]
+                assembled[backend] += 1
     return written
 
 

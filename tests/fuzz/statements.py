@@ -304,6 +304,8 @@ class Statements(Values):
         lines.append(f"for {index} in range({self.number(trips)}):")
         self.small.append(index)
         body = [Code(f"{total} += bl.load({address}, @0)", [self.mask(shape, 1)]), Code(move)]
+        if self.chance(0.2):
+            body.insert(self.below(3), Code(f"bl.multiple_of({at}, {(1,) * (len(shape) or 1)})"))
         body += self.nested(self.randint(0, 1), loop=True)
         self.small.pop()
         return [Code("\n".join(lines), body=body), Code(f"{total} -= bl.load({address})")]
