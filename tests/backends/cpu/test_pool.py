@@ -186,9 +186,11 @@ print("forked")
 
 args = np.zeros(1, "i"), np.zeros(64, "f"), 2
 peaks = []
-for _ in range(2):
+for alone in (1000, 1_000_000):
     for _ in range(30_000):
         spin[(4,)](*args)
+    for _ in range(alone):
+        spin[(1,)](*args)
     peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 assert peaks[1] - peaks[0] < 256, peaks
 print("flat")
