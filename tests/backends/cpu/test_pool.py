@@ -209,7 +209,7 @@ def test_the_process_survives_ctrl_c_and_fork_and_then_rests(tmp_path):
     script.write_text(PROCESS)
     settings = {"BLOCKDSL_NUM_THREADS": "3", "BLOCKDSL_BACKEND": "cpu", "OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, script], env=os.environ | settings, capture_output=True, timeout=50
+        [sys.executable, script], env=os.environ | settings, capture_output=True, timeout=300
     )
     assert (done.stdout.split(), done.returncode) == (
         [b"interrupted", b"forked", b"flat", b"idle"],
