@@ -165,6 +165,7 @@ def works():
 def threads():
     return len(os.listdir("/proc/self/task"))
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 before = threads()
 assert works() and threads() == before + 2
 
@@ -209,7 +210,7 @@ def test_the_process_survives_ctrl_c_and_fork_and_then_rests(tmp_path):
     script.write_text(PROCESS)
     settings = {"BLOCKDSL_NUM_THREADS": "3", "BLOCKDSL_BACKEND": "cpu", "OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, script], env=os.environ | settings, capture_output=True, timeout=300
+        [sys.executable, script], env=os.environ | settings, capture_output=True, timeout=100
     )
     assert (done.stdout.split(), done.returncode) == (
         [b"interrupted", b"forked", b"flat", b"idle"],
