@@ -312,10 +312,21 @@ class Memory:
     def store_run(self, start: Value, mask: Value, value: Value) -> None:
         def masked() -> None:
             if mask.lanes > 1:
-                args = [value, start, self.f.integer(1, "i32"), mask]
+                args = [value, start, self.f.integer(1, "i32"), self._store_mask(mask, value)]
                 self.f.call(f"llvm.masked.store.{value.suffix}.p0", "void", args)
 
         self.f.either(self._plain(mask), lambda: start.store(value), masked)
+
+    def _store_mask(self, mask: Value, value: Value) -> Value:
+        """`mask`, in a form that LLVM cannot fold, where `value` may be a narrowed integer.
+
+        AVX-512 narrows as it stores. If the mask of such a store is a constant with one lane on,
+        LLVM 22 writes the wide element, over its neighbours (llvm-project issue 179489).
+        """
+        if not self.cpu.has("avx512f") or value.element not in ("i8", "i16", "i32"):
+            return mask
+        one = self.f.emit("i32", 1, 'call i32 asm "", "=r,0"(i32 1) nounwind memory(none)')
+        return mask & one.convert("trunc", "i1").splat(mask.lanes)
 
     def _plain(self, mask: Value) -> Value:
         """Whether to use an instruction without a mask."""
