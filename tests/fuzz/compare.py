@@ -84,7 +84,7 @@ def _arguments(case):
             continue
         role, dtype, size, offset = value
         pool = _pool(dtype, role in ("tame", "sums", "out"))
-        if role in ("input", "tame") and size == POOL_SIZE:
+        if size is None:
             arguments[name] = pool[int(name.removeprefix(role)) % 64 * 16 + offset :]
             continue
         key = name if role in ("input", "tame", "sums", "out") else role

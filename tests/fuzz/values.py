@@ -72,7 +72,8 @@ class Values(Dice):
         self.arguments[name] = value
         return name
 
-    def array(self, role, dtype, size=POOL_SIZE):
+    def array(self, role, dtype, size=None):
+        """With no size, it is a view of a pool that is shared and never written."""
         return self.argument(
             role, (role, dtype, size, 0 if self.aligned else self.choice((0, 1, 4)))
         )
