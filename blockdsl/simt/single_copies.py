@@ -11,7 +11,7 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import sequence, transform
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import Program, UOp, const
+from blockdsl.ir.uop import Program, UOp, const, region
 from blockdsl.simt.access import MASK_VARIES, access_pattern
 from blockdsl.simt.bulk import Transfer, fills_with_zeros, find_transfer
 from blockdsl.simt.context import Context
@@ -32,15 +32,25 @@ def copy_in_bulk(program: Program, context: Context) -> Program:
     loads = [effect for effect in effects if effect.op is Op.LOAD and fills_with_zeros(effect)]
     chosen = {each for each in (*loads, *stores) if _gains(each, context)}
 
+    # A check ends a basic block. In an epilogue, all that was loaded before it stays in registers.
+    early_checks: list[UOp] = []
+
     def in_bulk(old: UOp, access: UOp) -> UOp | None:
         if old not in chosen or (transfer := find_transfer(access, context)) is None:
             return None
         if access.op is Op.LOAD:
             return _loaded(access, transfer)
         src = (access.src[2], transfer.wanted & warp_start().eq(0), *transfer.coordinates)
-        return sequence([*transfer.checks(), do(TileOp.BULK_STORE, *src, arg=transfer.window)])
+        store = do(TileOp.BULK_STORE, *src, arg=transfer.window)
+        if any(node.is_effect for node in toposort([transfer.valid])):
+            return sequence([*transfer.checks(), store])
+        early_checks.extend(transfer.checks())
+        return sequence([store])
 
-    return program.with_body(transform(program.body, in_bulk)) if chosen else program
+    if not chosen:
+        return program
+    body = program.with_body(transform(program.body, in_bulk)).body
+    return program.with_body(region((), [*early_checks, *body.effects]))
 
 
 def _gains(access: UOp, context: Context) -> bool:
