@@ -7,29 +7,12 @@ the front end's block UOps, runs its own pass table and returns a `Binary`.
 from __future__ import annotations
 
 import abc
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from blockdsl.ir.dtypes import DType
 
 Grid = tuple[int, int, int]  # each size is from 1 to 2**31 - 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The launch options that change the generated code. A back end ignores those not for it."""
-
-    num_warps: int = 4
-    num_stages: int = 3
-    enable_fp_fusion: bool = True
-    maxnreg: int | None = None
-    bounds_check: bool = True  # on the CPU
-    async_copy: bool = True  # pipeline the loads that feed a dot
-    wgmma: bool = True
-    tma: bool = True
-    overlap: bool = True  # run other work while a wgmma is in flight
-    debug: bool = False  # give a failed assertion its message on a GPU, even where that is slow
 
 
 class Device(NamedTuple):

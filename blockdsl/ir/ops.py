@@ -211,6 +211,9 @@ class Param(NamedTuple):
     overlap: int = 0
     twin: int | None = None
     window: int | None = None  # the allocation is in the 2 GiB from this many bytes before it
+    large: bool = False  # the allocation may be too large for int32 offsets
+    is_one: bool = False  # the integer is 1
+    is_double: bool = False  # the fp32 is a Python float, so the launch has all of its 64 bits
 
 
 class Hint(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -16,6 +17,10 @@ class Builder:
     def __init__(self, target: str, num_warps: int) -> None:
         self.target, self.num_warps = target, num_warps
         self.effects: list[UOp] = []
+
+    def getenv(self, name: str) -> str | None:
+        """Read an environment variable that the kernel's code depends on."""
+        return os.environ.get(name)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Builder]:

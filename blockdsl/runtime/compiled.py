@@ -8,7 +8,8 @@ import struct
 import time
 import types
 
-from blockdsl.backends.base import Binary, Listings, Options
+from blockdsl.backends.base import Binary, Listings
+from blockdsl.backends.options import Options
 from blockdsl.errors import CompilationError
 from blockdsl.frontend.function import build_program
 from blockdsl.ir.printer import format_program

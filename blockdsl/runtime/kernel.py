@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 from types import MethodType
 from typing import Any, overload
 
-from blockdsl.backends.base import Options
+from blockdsl.backends.options import Options
 from blockdsl.errors import CompilationError, KernelError
 from blockdsl.frontend.captures import Captures
 from blockdsl.frontend.fingerprints import fingerprint

@@ -9,7 +9,8 @@ import operator
 import os
 from typing import Any
 
-from blockdsl.backends.base import Grid, Options
+from blockdsl.backends.base import Grid
+from blockdsl.backends.options import Options
 from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.language.constants import unwrap
 
@@ -30,20 +31,15 @@ _IGNORED = (
     "wgp_cu_mode",
     "extern_libs",  # where libdevice is; ours is built in
 )
-_FIELDS = tuple(field.name for field in dataclasses.fields(Options))
-OPTION_NAMES = frozenset((*_FIELDS, *_IGNORED, "launch_cooperative_grid"))
+_FIELDS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "cpu")
+OPTION_NAMES = frozenset((*_FIELDS, *_IGNORED))
 
 
 def to_options(given: dict[str, Any]) -> Options:
     """The options among a launch's keyword arguments. None leaves one at its default."""
-    if given.get("launch_cooperative_grid"):
-        raise ValueError(
-            "launch_cooperative_grid is not supported: programs may run one after another, "
-            "so they cannot all wait for each other"
-        )
     values = {name: unwrap(given[name]) for name in _FIELDS if given.get(name) is not None}
     values.setdefault("bounds_check", os.environ.get("BLOCKDSL_BOUNDS_CHECK") != "0")
-    return _checked(**values)
+    return _checked(**values, cpu=os.environ.get("BLOCKDSL_CPU") or None)
 
 
 @functools.lru_cache(maxsize=256, typed=True)

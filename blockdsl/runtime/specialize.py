@@ -25,6 +25,7 @@ from blockdsl.language.tensors import tensor
 from blockdsl.runtime.arrays import ANYWHERE, UNBOUNDED, to_buffer
 
 ALIGNMENT = 16
+LARGE_ELEMENTS = 1 << 30  # an allocation of so many gets code with 64-bit offsets
 _GIB = 1 << 30
 _WINDOW_MARGIN = 64  # bytes: a buffer instruction's range ends just short of 2 GiB
 
@@ -67,6 +68,7 @@ class Slot(NamedTuple):
     dtype: DType
     divisor: int = 1
     is_one: bool = False
+    is_double: bool = False
 
 
 def _scalar_dtype(value: Any) -> DType:
@@ -105,6 +107,11 @@ def window(buffer: Buffer, target: str) -> int | None:
         return 0
     before, after = buffer.address - buffer.low, buffer.high - buffer.address
     return _GIB if before <= _GIB and after < _GIB - _WINDOW_MARGIN else None
+
+
+def is_large(buffer: Buffer) -> bool:
+    """`Param.large`. An allocation of unknown size counts as large."""
+    return buffer.high - buffer.low >= LARGE_ELEMENTS * buffer.dtype.itemsize
 
 
 class Call:
@@ -162,8 +169,10 @@ class Call:
         if dtype.is_ptr():
             address = Buffer(int(value), dtypes.pointee(dtype), *UNBOUNDED, ANYWHERE, True, None)
             return address, Slot(dtype)
-        if dtype.is_floating() or dtype is dtypes.u1:
-            return float(value) if dtype.is_floating() else bool(value), Slot(dtype)
+        if dtype.is_floating():
+            return float(value), Slot(dtype, is_double=isinstance(value, float) and not param.dtype)
+        if dtype is dtypes.u1:
+            return bool(value), Slot(dtype)
         if not dtype.min <= value <= dtype.max or value != int(value):
             raise self._error(ValueError, name, f"is {value}, which does not fit in {dtype}")
         value = int(value)
@@ -201,11 +210,11 @@ class Call:
             raise ValueError(f"{self.function.__name__}: arrays on different devices: {listed}")
         return next(iter(places), HOST)
 
-    def _aliasing(self, target: str) -> dict[int, tuple[int, int, int | None]]:
-        """The `overlap`, `twin` and `window` of each pointer."""
+    def _aliasing(self, target: str) -> dict[int, tuple[int, int, int | None, bool]]:
+        """The `overlap`, `twin`, `window` and `large` of each pointer."""
         groups, twins = _overlaps(self.buffers), dict[int, int]()
         return {
-            at: (groups[at], twins.setdefault(x.address, at), window(x, target))
+            at: (groups[at], twins.setdefault(x.address, at), window(x, target), is_large(x))
             for at, x in self.buffers.items()
         }
 
@@ -225,6 +234,7 @@ class Call:
                 return with_members(template, map(fill, members(template) or ()))
             slot = slots[template]
             known = Param(template, names[template], slot.divisor, *aliasing.get(template, ()))
+            known = known._replace(is_one=slot.is_one, is_double=slot.is_double)
             return tensor(UOp(Op.PARAM, Type(slot.dtype), (), known))
 
         return {param.name: fill(t) for param, t in zip(self.params, self.templates)}

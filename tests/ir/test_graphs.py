@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from blockdsl.backends.base import Options
+from blockdsl.backends.options import Options
 from blockdsl.errors import Location
 from blockdsl.ir.dtypes import fp16, fp32, i8, i32, u8
 from blockdsl.ir.ops import Op

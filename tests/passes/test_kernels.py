@@ -10,7 +10,7 @@ import pytest
 import blockdsl
 import blockdsl.language as bl
 from blockdsl.backends import interpreter
-from blockdsl.backends.base import Options
+from blockdsl.backends.options import Options
 from blockdsl.ir.dtypes import fp32, i64
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, toposort

@@ -8,9 +8,9 @@ import pytest
 import blockdsl
 import blockdsl.language as bl
 from blockdsl import sim
-from blockdsl.backends.base import Options
 from blockdsl.backends.nvidia import CHIPS, NVIDIA_PASSES, NvidiaContext
 from blockdsl.backends.nvidia.render import render
+from blockdsl.backends.options import Options
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Access, Fold, Op, Param
 from blockdsl.ir.uop import VOID, Graph, Program, Type, UOp, const, region

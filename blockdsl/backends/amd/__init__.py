@@ -12,7 +12,7 @@ from blockdsl.backends.amd.legalize import legalize
 from blockdsl.backends.amd.prefetch import delay_prefetches
 from blockdsl.backends.amd.render import render
 from blockdsl.backends.amd.reports import Reports
-from blockdsl.backends.base import Options
+from blockdsl.backends.options import Options
 from blockdsl.ir.dtypes import PointerType, u32
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from blockdsl.backends import interpreter
-from blockdsl.backends.base import HOST, Argument, Device, Grid, Options
+from blockdsl.backends.base import HOST, Argument, Device, Grid
 from blockdsl.backends.checker.doubts import Doubts
 from blockdsl.backends.checker.lanes import LaneRaces
 from blockdsl.backends.checker.races import Races
@@ -23,6 +23,7 @@ from blockdsl.backends.host_copies import HostCopies, can_run_on_copies
 from blockdsl.backends.interpreter.machine import Machine
 from blockdsl.backends.interpreter.plan import Plan
 from blockdsl.backends.interpreter.values import Values
+from blockdsl.backends.options import Options
 from blockdsl.errors import CompilationError, KernelFault
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Group, Op

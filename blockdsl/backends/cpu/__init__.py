@@ -5,8 +5,8 @@ A kernel from the disk cache needs only binary.py, so the compiler is imported o
 
 from __future__ import annotations
 
-from blockdsl.backends.base import Options
 from blockdsl.backends.cpu.binary import CpuBinary
+from blockdsl.backends.options import Options
 from blockdsl.ir.uop import Program
 from blockdsl.passes.driver import Trace
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from blockdsl.backends.base import Options
 from blockdsl.backends.cpu import addressing
 from blockdsl.backends.cpu.binary import CpuBinary
 from blockdsl.backends.cpu.codegen import generate
@@ -13,6 +12,7 @@ from blockdsl.backends.cpu.dot import dot_rules
 from blockdsl.backends.cpu.legalize import legal_rules
 from blockdsl.backends.cpu.prefetch import add_prefetches
 from blockdsl.backends.cpu.target import Cpu, describe
+from blockdsl.backends.options import Options
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Program
 from blockdsl.passes.common import COMMON_PASSES

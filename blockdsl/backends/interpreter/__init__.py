@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from blockdsl.backends.base import Argument, Binary, Device, Grid, Options
+from blockdsl.backends.base import Argument, Binary, Device, Grid
 from blockdsl.backends.interpreter.machine import Machine
 from blockdsl.backends.interpreter.plan import Plan
 from blockdsl.backends.interpreter.values import REFERENCE_FUNCTIONS
+from blockdsl.backends.options import Options
 from blockdsl.errors import CompilationError
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
-from blockdsl.backends.base import Options
 from blockdsl.backends.nvidia.binary import PtxBinary
 from blockdsl.backends.nvidia.chips import CHIPS, NvidiaChip
 from blockdsl.backends.nvidia.legalize import fuse_products, legalize_for
 from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
+from blockdsl.backends.options import Options
 from blockdsl.errors import OutOfResources
 from blockdsl.ir.uop import Program
 from blockdsl.passes.driver import Pass, Trace, run_passes

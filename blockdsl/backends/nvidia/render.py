@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from blockdsl.backends.base import Options
 from blockdsl.backends.nvidia import alu, assembly, bulk, calls, matrix, memory
 from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.backends.nvidia.function import Function, Sources, Vector
 from blockdsl.backends.nvidia.memory import SHARED_MEMORY
 from blockdsl.backends.nvidia.writer import FALSE, Operands, kind_of
+from blockdsl.backends.options import Options
 from blockdsl.backends.parameters import OPAQUE_BYTES
 from blockdsl.errors import Location
 from blockdsl.ir import dtypes

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from blockdsl.backends.base import HOST, Grid, Options
+from blockdsl.backends.base import HOST, Grid
 from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.backends.host_copies import HostCopies, can_run_on_copies
+from blockdsl.backends.options import Options
 from blockdsl.errors import KernelFault, Location
 from blockdsl.frontend.source import Source
 from blockdsl.passes.driver import Trace

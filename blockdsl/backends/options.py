@@ -1,0 +1,23 @@
+"""The options of a launch, as the back ends get them."""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The launch options that change the generated code. A back end ignores those not for it."""
+
+    num_warps: int = 4
+    num_stages: int = 3
+    enable_fp_fusion: bool = True
+    maxnreg: int | None = None
+    bounds_check: bool = True  # on the CPU
+    async_copy: bool = True  # pipeline the loads that feed a dot
+    wgmma: bool = True
+    tma: bool = True
+    overlap: bool = True  # run other work while a wgmma is in flight
+    debug: bool = False  # give a failed assertion its message on a GPU, even where that is slow
+    launch_cooperative_grid: bool = False  # all the programs run at once
+    cpu: str | None = None  # the processor that BLOCKDSL_CPU names; None is the host
