@@ -70,13 +70,16 @@ LIKE_NUMPY = {
 @each_float
 @pytest.mark.parametrize("name", LIKE_NUMPY)
 def test_edges_give_what_c_gives(name, dtype):
-    arrays = combinations(*[edges(dtype)] * accuracy.CASES[name].arity)
+    """NumPy gives only the values that C fixes. Its others depend on the processor."""
+    case = accuracy.CASES[name]
+    arrays = combinations(*[edges(dtype)] * case.arity)
     got = call(name, *arrays)
     with np.errstate(all="ignore"):
         wanted = LIKE_NUMPY[name](*(x.astype(np.float64) for x in arrays)).astype(dtype)
-    special = ~np.isfinite(wanted) | (wanted == 0) | np.isinf(arrays[0])
-    assert_same(got[special], wanted[special], *(x[special] for x in arrays))
-    assert accuracy.ulps(got, wanted).max() <= documented_error(name, dtype) + 1
+    fixed = np.any([~np.isfinite(x) | (x == 0) for x in (wanted, *arrays)], axis=0)
+    assert_same(got[fixed], wanted[fixed], *(x[fixed] for x in arrays))
+    errors = accuracy.ulps(got[~fixed], *accuracy.exact(case, [x[~fixed] for x in arrays]))
+    assert errors.max() <= documented_error(name, dtype)
 
 
 LIMITS = {
