@@ -13,7 +13,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import blockdsl
-from tests.fuzz.compare import BACKENDS, Rejected, assembled, compare, expected_of
+from tests.fuzz.compare import BACKENDS, CPU_BACKENDS, Rejected, assembled, compare, expected_of
 from tests.fuzz.draw import FULL_SIZE, drafts
 from tests.fuzz.shrink import shrink
 from tests.fuzz.source import Case
@@ -84,7 +84,15 @@ def replay(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
-    parser.add_argument("--backend", action="append", help=f"repeatable; default: {BACKENDS}")
+    backends = parser.add_mutually_exclusive_group()
+    backends.add_argument("--backend", action="append", help=f"repeatable; default: {BACKENDS}")
+    backends.add_argument(
+        "--each-cpu",
+        action="store_const",
+        dest="backend",
+        const=CPU_BACKENDS,
+        help=f"each processor that this host can run: {CPU_BACKENDS}",
+    )
     parser.add_argument("--count", type=int, default=1000, help="how many kernels")
     parser.add_argument("--seed", type=int, default=0, help="another gives other kernels")
     parser.add_argument("--skip", type=int, default=0, help="start at the kernel of this number")

@@ -28,6 +28,8 @@ from blockdsl.passes.driver import run_passes
 from tests.fuzz.values import POOL_SIZE
 
 BACKENDS = ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942", "sim:gfx1100")
+# The host's own code, and that of each processor in the table which the host can run.
+CPU_BACKENDS = ("cpu", *(f"cpu:{name}" for name in target.runnable()))
 # The interpreter, after the passes that every back end starts with.
 OPTIMISED = "interpreter+passes"
 # With hundreds of values in each thread, the register allocators take minutes.
@@ -109,10 +111,10 @@ def _watching_for_races(run):
 
 @contextlib.contextmanager
 def _using(backend):
-    """The names "cpu:avx2" and "cpu:x86-64" give a smaller processor's code, run on this one."""
-    plain, processor = interpreter.compile_program, target.host()
+    """The name "cpu:avx2" is `cpu` with BLOCKDSL_CPU=avx2."""
+    plain, variables = interpreter.compile_program, {"BLOCKDSL_VERIFY": "1"}  # and no disk cache
     if backend.startswith("cpu:"):
-        backend, processor = "cpu", target.CPUS[backend[4:]].on(processor.machine.triple)
+        backend, variables["BLOCKDSL_CPU"] = backend.split(":", 1)
 
     def optimised(program, name, options, trace):
         context = types.SimpleNamespace(options=options)
@@ -122,8 +124,7 @@ def _using(backend):
         mock.patch.object(
             interpreter, "compile_program", optimised if backend == OPTIMISED else plain
         ),
-        mock.patch.object(target, "host", lambda: processor),
-        mock.patch.dict(os.environ, BLOCKDSL_VERIFY="1"),  # which also bypasses the disk cache
+        mock.patch.dict(os.environ, variables),
         mock.patch.object(sim, "run_ptx", _watching_for_races(sim.run_ptx)),
         mock.patch.object(sim, "run_amdgpu", _watching_for_races(sim.run_amdgpu)),
         blockdsl.use_backend("interpreter" if backend == OPTIMISED else backend),

@@ -17,6 +17,7 @@ from tests.fuzz.values import (
 )
 
 GRIDS = ((1, 2), (1, 1, 3), (2, 2), (2, 1, 2), (1, 2, 2), (2, 3))
+BY_WIDTH = [[t for t in INTS + FLOATS if bits_of(t) == bits] for bits in (8, 16, 32, 64)]
 SLOTS = 4  # places for a store in a loop, so that later trips do not hide all of the earlier ones
 
 
@@ -47,7 +48,7 @@ class Statements(Values):
             weights = {"define": 5, "store": 1, "tile": 2, "atomic": 0.7, "in_place": 1.2}
             weights["update"] = 6 * bool(self.depth and self.scope)
             weights["swap"] = 1.5 * bool(self.depth and self.scope)
-            weights["same_twice"] = 0.4
+            weights["same_twice"], weights["some_lanes"] = 0.4, 0.8
             weights["leave"] = 0.3 + self.loops
             if self.depth < 2 and self.room >= 0:
                 weights |= {
@@ -189,6 +190,28 @@ class Statements(Values):
             return [Code(text, [self.value(dtype, shape, 2)])]
         text = self.window("input", dtype, shape, starts, sizes).format("")
         return [Code(f"{self.variable(dtype, shape)} = {text}")]
+
+    def some_lanes(self):
+        """Move or add a few vectors under constant masks, once for each element width."""
+        shape = (self.choice((2, 4, 8)),) * self.chance(0.85) + (self.choice((8, 16, 2, 4, 8, 32)),)
+        steps = (self.number(shape[-1] * self.choice((1, 2))), self.choice((1, 1, 1, 1, 2, 5)))
+        offsets = " + ".join(
+            f"{spread(f'bl.arange(0, {size})', axis, len(shape))} * {step}"
+            for axis, (size, step) in enumerate(zip(shape, steps[-len(shape) :]))
+        )
+        statements = []
+        for dtype in map(self.choice, BY_WIDTH):
+            adds = dtype in FLOATS and self.chance(0.2)
+            source = self.choice(INTS) if dtype in INTS and self.chance(0.25) else dtype
+            role, other = "tame" if adds else "input", self.literal(source, adds)
+            mask = f", @0, {other}" * self.chance(0.8)
+            load = f"bl.load({self.array(role, source)} + {offsets}{mask}).to(bl.{dtype})"
+            at = self.own("sums" if adds else "out", dtype, shape)
+            text = (
+                f"bl.{'atomic_add' if adds else 'store'}({at}, {load}{', @1' * self.chance(0.7)})"
+            )
+            statements.append(Code(text, [self.constant_mask(shape) for _ in range(2)]))
+        return statements
 
     def atomic(self):
         dtype, shape = self.choice(("int32", "int32", "uint32", "int64", *FLOATS)), self.shape()

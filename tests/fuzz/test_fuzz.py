@@ -12,7 +12,7 @@ from blockdsl.passes import narrow
 from blockdsl.passes.address import steps
 from blockdsl.simt import barriers, convert
 from blockdsl.simt.lookahead import Body
-from tests.fuzz.compare import BACKENDS, OPTIMISED, Rejected, compare, expected_of
+from tests.fuzz.compare import BACKENDS, CPU_BACKENDS, OPTIMISED, Rejected, compare, expected_of
 from tests.fuzz.draw import FULL_SIZE, drafts
 from tests.fuzz.shrink import shrink
 from tests.fuzz.source import Case
@@ -22,7 +22,7 @@ REGRESSIONS = sorted(Path(__file__).with_name("regressions").glob("*.txt"))
 
 def assert_all_agree(case):
     expected = expected_of(case)
-    for backend in (OPTIMISED, *BACKENDS):
+    for backend in dict.fromkeys((OPTIMISED, *CPU_BACKENDS, *BACKENDS)):
         with contextlib.suppress(blockdsl.OutOfResources):
             assert compare(case, expected, backend) is None, f"on {backend}:\n{case}"
 

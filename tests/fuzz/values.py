@@ -165,9 +165,33 @@ class Values(Dice):
             texts += [f"bl.trans({self.pointers(array, shape[::-1])})"] * 3
         return self.choice(texts)
 
+    def constant_test(self, shape, axis):
+        """A test along one axis whose outcome in every lane is known at compile time."""
+        size = shape[axis]
+        index, lane = spread(f"bl.arange(0, {size})", axis, len(shape)), self.below(min(size, 16))
+        edge, period = self.choice((4, 2, 4, 8, size // 2, lane + 1)), self.choice((2, 2, 3, 4, 8))
+        tests = [f"< {edge}", f"< {edge}", f">= {edge}", f"== {lane}", f"!= {lane}"]
+        tests += [f"% {period} == {lane % period}", f"& {period} != 0"]
+        return f"({index} {self.choice(tests)})"
+
+    def constant_mask(self, shape):
+        """A mask that is a constant in every lane, or in some. Code generators fold those."""
+        axis = len(shape) - 1 if self.chance(0.8) else self.below(len(shape))
+        text = self.constant_test(shape, axis)
+        if self.chance(0.75):
+            other = self.below(len(shape)) if self.chance(0.3) else 0
+            index = spread(f"bl.arange(0, {shape[other]})", other, len(shape))
+            limit = self.argument("n", self.choice((shape[other] - 1, shape[other] // 2 + 1)))
+            tests = [f"({index} < {limit})"] * 3 + [f"({self.choice(self.small)} != 1)"]
+            tests += [self.constant_test(shape, other)]
+            text = f"{self.choice(tests)} {self.choice('&&&&|')} {text}"
+        return Code(f"bl.broadcast_to({text}, {shape})", [], "int1", shape)
+
     def mask(self, shape, depth):
         if not shape or self.chance(0.15):
             return self.value("int1", shape, depth - 1)
+        if self.chance(0.2):
+            return self.constant_mask(shape)
         tests = []
         for _ in range(self.choice((1, 1, 2, 2, 3))):
             axis, other = (self.below(len(shape)) for _ in range(2))

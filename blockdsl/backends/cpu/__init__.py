@@ -13,6 +13,6 @@ from blockdsl.passes.driver import Trace
 
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> CpuBinary:
     from blockdsl.backends.cpu.pipeline import compile_for
-    from blockdsl.backends.cpu.target import host
+    from blockdsl.backends.cpu.target import processor
 
-    return compile_for(program, host(), options, trace)
+    return compile_for(program, processor(options.cpu), options, trace)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
-from blockdsl.backends.cpu import abi, loader
+from blockdsl.backends.cpu import abi, loader, target
 from blockdsl.backends.cpu.printing import PrintSite, printer
 from blockdsl.backends.llvm.machine import Machine
-from blockdsl.errors import KernelFault, failed_assertion, out_of_bounds, valid_offsets
+from blockdsl.errors import DeviceError, KernelFault, failed_assertion, out_of_bounds, valid_offsets
 from blockdsl.ir.dtypes import DType
 
 # Loops are already vectorised, unrolled and split, so the code generator does the rest.
@@ -70,7 +70,15 @@ class CpuBinary(Binary):
 
     @functools.cached_property
     def pool(self) -> loader.NativePool:
+        self._check_host()
         return loader.native_pool(self.pool_code)
+
+    def _check_host(self) -> None:
+        if lacking := target.missing(self.machine):
+            raise DeviceError(
+                f"the kernel was compiled for a processor with {', '.join(lacking)}, which this "
+                f"one lacks. Unset BLOCKDSL_CPU, or set it to one of {', '.join(target.runnable())}"
+            )
 
     @property
     def descriptor(self) -> int:
@@ -79,6 +87,7 @@ class CpuBinary(Binary):
 
     @functools.cached_property
     def loaded(self) -> Loaded:
+        self._check_host()
         library = loader.load(self.code, abi.ENTRY)
         write = printer(self.prints)
         descriptor = (ctypes.c_uint64 * len(abi.Descriptor))()

@@ -12,6 +12,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from blockdsl.backends.cpu import masked
 from blockdsl.backends.cpu.index import CONSTANT, LANE, Bit, Index
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.builder import Function, Value, matched
@@ -298,35 +299,19 @@ class Memory:
     def load_run(self, start: Value, mask: Value, other: Value) -> Value:
         """Load as many adjacent elements as `other` has lanes."""
 
-        def masked() -> Value:
-            if mask.lanes == 1:
-                return other
-            args = [start, self.f.integer(1, "i32"), mask, other]
-            name = f"llvm.masked.load.{other.suffix}.p0"
-            return self.f.call(name, other.element, args, other.lanes)
+        def partly() -> Value:
+            return other if mask.lanes == 1 else masked.load(self.cpu, start, mask, other)
 
         return self.f.choose(
-            self._plain(mask), lambda: start.load(other.element, other.lanes), masked
+            self._plain(mask), lambda: start.load(other.element, other.lanes), partly
         )
 
     def store_run(self, start: Value, mask: Value, value: Value) -> None:
-        def masked() -> None:
+        def partly() -> None:
             if mask.lanes > 1:
-                args = [value, start, self.f.integer(1, "i32"), self._store_mask(mask, value)]
-                self.f.call(f"llvm.masked.store.{value.suffix}.p0", "void", args)
+                masked.store(self.cpu, start, mask, value)
 
-        self.f.either(self._plain(mask), lambda: start.store(value), masked)
-
-    def _store_mask(self, mask: Value, value: Value) -> Value:
-        """`mask`, in a form that LLVM cannot fold, where `value` may be a narrowed integer.
-
-        AVX-512 narrows as it stores. If the mask of such a store is a constant with one lane on,
-        LLVM 22 writes the wide element, over its neighbours (llvm-project issue 179489).
-        """
-        if not self.cpu.has("avx512f") or value.element not in ("i8", "i16", "i32"):
-            return mask
-        one = self.f.emit("i32", 1, 'call i32 asm "", "=r,0"(i32 1) nounwind memory(none)')
-        return mask & one.convert("trunc", "i1").splat(mask.lanes)
+        self.f.either(self._plain(mask), lambda: start.store(value), partly)
 
     def _plain(self, mask: Value) -> Value:
         """Whether to use an instruction without a mask."""
@@ -347,10 +332,7 @@ class Memory:
                 insert = f"insertelement {value}, {loaded}, i32 {lane}"
                 value = self.f.emit(element, value.lanes, insert)
             return value
-        _, mask, other = matched(addresses, mask, other)
-        args = [addresses, self.f.integer(1, "i32"), mask, other]
-        name = f"llvm.masked.gather.{other.suffix}.{addresses.suffix}"
-        return self.f.call(name, element, args, addresses.lanes)
+        return masked.gather(self.cpu, addresses, mask, other)
 
     def _scatter(self, addresses: Value, mask: Value, value: Value) -> None:
         addresses, mask, value = matched(addresses, mask, value)
@@ -360,5 +342,4 @@ class Memory:
             for lane in range(addresses.lanes):
                 addresses.lane(lane).store(value.lane(lane))
         else:
-            name = f"llvm.masked.scatter.{value.suffix}.{addresses.suffix}"
-            self.f.call(name, "void", [value, addresses, self.f.integer(1, "i32"), mask])
+            masked.scatter(self.cpu, addresses, mask, value)

@@ -43,6 +43,11 @@ class Cpu:
         return self.machine.cpu.startswith("znver")
 
     @property
+    def mask_register(self) -> str:
+        """The `asm` constraint for a register that holds a mask: one of bits, or else a vector."""
+        return "k" if self.cheap_masks else "x" if self.machine.triple.startswith("x86") else "w"
+
+    @property
     def has_fma(self) -> bool:
         return self.has("fma") or not self.machine.triple.startswith("x86")
 
@@ -58,10 +63,14 @@ class Cpu:
         return dataclasses.replace(self, machine=self.machine._replace(triple=triple))
 
 
+def _architecture(machine: Machine) -> str:
+    return machine.triple.partition("-")[0].replace("arm64", "aarch64")
+
+
 def describe(machine: Machine) -> Cpu:
     """The processor that a machine's triple and features amount to."""
     features = set(machine.features.split(","))
-    if machine.triple.startswith(("aarch64", "arm64")):
+    if _architecture(machine) == "aarch64":
         sdot = DotInstruction("llvm.aarch64.neon.sdot.v4i32.v16i8", i8, i8)
         return Cpu(machine, 16, (6, 4), integer_dot=sdot if "+dotprod" in features else None)
     casts = "+f16c" in features
@@ -79,13 +88,15 @@ def describe(machine: Machine) -> Cpu:
     return Cpu(machine, 16, (4, 2), casts, False, pairs)
 
 
+# Each lists every feature that its name adds to the baseline, for `missing` to ask of the host.
 _X86 = "x86_64-unknown-linux-gnu"
-_AVX2 = "+avx2,+fma,+f16c"
+_AVX2 = "+sse4.2,+popcnt,+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt,+movbe"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
 CPUS = {
     "x86-64": describe(Machine(_X86, "x86-64")),
     "avx2": describe(Machine(_X86, "x86-64-v3", _AVX2)),
-    "avx512": describe(Machine(_X86, "x86-64-v4", f"{_AVX2},+avx512f,+avx512bw,+avx512vl")),
-    "neon": describe(Machine("aarch64-unknown-linux-gnu", "generic", "+neon")),
+    "avx512": describe(Machine(_X86, "x86-64-v4", _AVX512)),
+    "neon": describe(Machine("aarch64-unknown-linux-gnu", "generic")),
 }
 
 
@@ -94,3 +105,26 @@ def host() -> Cpu:
     binding = llvm()
     features = binding.get_host_cpu_features().flatten()
     return describe(Machine(binding.get_process_triple(), binding.get_host_cpu_name(), features))
+
+
+def processor(name: str | None) -> Cpu:
+    """Return the processor that BLOCKDSL_CPU names, under the host's operating system."""
+    if name is None:
+        return host()
+    if name not in CPUS:
+        raise ValueError(f"BLOCKDSL_CPU is {name!r}, not one of {', '.join(CPUS)}")
+    cpu, ours = CPUS[name], host().machine
+    return cpu.on(ours.triple) if _architecture(cpu.machine) == _architecture(ours) else cpu
+
+
+def missing(machine: Machine) -> list[str]:
+    """Return what the host lacks to run code for `machine`: an architecture, or features."""
+    if _architecture(machine) != _architecture(host().machine):
+        return [_architecture(machine)]
+    needed = [feature[1:] for feature in machine.features.split(",") if feature.startswith("+")]
+    return [feature for feature in needed if not host().has(feature)]
+
+
+def runnable() -> list[str]:
+    """Return the names in `CPUS` whose code the host can run."""
+    return [name for name, cpu in CPUS.items() if not missing(cpu.machine)]

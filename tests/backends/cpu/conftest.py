@@ -5,16 +5,10 @@ import pytest
 
 import blockdsl
 from blockdsl.backends.cpu import target
-from blockdsl.backends.cpu.target import CPUS, host
 
-
-def runnable():
-    """The host, and the smaller processors whose code it can run."""
-    mine = host()
-    if not mine.machine.triple.startswith("x86"):
-        return {"host": mine}
-    names = ["x86-64"] + ["avx2"] * (mine.vector_bytes > 32)
-    return {"host": mine} | {name: CPUS[name].on(mine.machine.triple) for name in names}
+# The host, and the processors of other vector widths whose code it can run.
+WIDTH = target.host().vector_bytes
+PROCESSORS = ["host", *(n for n in target.runnable() if target.CPUS[n].vector_bytes != WIDTH)]
 
 
 @pytest.fixture(autouse=True)
@@ -23,11 +17,11 @@ def on_cpu():
         yield
 
 
-@pytest.fixture(params=list(runnable()))
+@pytest.fixture(params=PROCESSORS)
 def processor(request, monkeypatch):
-    chosen = runnable()[request.param]
-    monkeypatch.setattr(target, "host", lambda: chosen)
-    return chosen
+    name = None if request.param == "host" else request.param
+    monkeypatch.setenv("BLOCKDSL_CPU", name or "")
+    return target.processor(name)
 
 
 @pytest.fixture

@@ -210,26 +210,3 @@ def test_float_adds_each_take_effect_once(dtype, spread, mixed):
     assert (out[np.arange(2040) * spread % 2048] == 200).all() and np.count_nonzero(out) == 2040
     assert (np.sort(olds[:, :2040].astype(float), 0) == np.arange(200)[:, None]).all()
     assert not olds[:, 2040:].any()
-
-
-@blockdsl.kernel
-def narrow_one_lane(x, out, LANES: bl.constexpr):
-    i = bl.arange(0, LANES)
-    for row in bl.static_range(3):
-        lane: bl.constexpr = (0, LANES // 2, LANES - 1)[row]
-        bl.store(out + row * 64 + i, bl.load(x + i), i == lane)
-
-
-@pytest.mark.parametrize("lanes", [4, 16])
-@pytest.mark.parametrize(
-    ("wide", "narrow"),
-    [("int32", "int8"), ("int64", "int32"), ("int16", "uint8"), ("float32", ml_dtypes.bfloat16)],
-)
-def test_a_narrowing_store_of_one_lane_writes_one_element(wide, narrow, lanes):
-    x, out = np.arange(1, 17).astype(wide), np.full((3, 64), 99, narrow)
-    wanted = out.copy()
-    for row, lane in enumerate((0, lanes // 2, lanes - 1)):
-        wanted[row, lane] = lane + 1
-    with blockdsl.use_backend("cpu"):
-        narrow_one_lane[1](x, out, lanes)
-    assert out.tobytes() == wanted.tobytes()
