@@ -214,6 +214,7 @@ class Param(NamedTuple):
     large: bool = False  # the allocation may be too large for int32 offsets
     is_one: bool = False  # the integer is 1
     is_double: bool = False  # the fp32 is a Python float, so the launch has all of its 64 bits
+    shared: bool = False  # another process, or another address, may map the same memory
 
 
 class Hint(NamedTuple):
