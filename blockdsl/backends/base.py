@@ -36,6 +36,8 @@ class Buffer(NamedTuple):
     device: Device
     writable: bool
     owner: Any  # keeps the memory alive
+    shared: bool = False  # another process, or another address in this one, may map the memory
+    stream: int | None = None  # the GPU stream on which its library queues work on it
 
 
 Argument = Buffer | bool | int | float

@@ -29,6 +29,7 @@ class GpuBinary(Binary):
     param_types: tuple[DType, ...]
     raw_pointers: bool  # whether it may reach memory that is no argument's
     notes: tuple[Note, ...]  # why the code is slower than it could be
+    cooperative: bool = dataclasses.field(default=False, kw_only=True)  # a launch option
 
     @abc.abstractmethod
     def simulate(self, grid: Grid, args: Sequence[Argument], races: bool = False) -> Counters:

@@ -13,10 +13,12 @@ from __future__ import annotations
 import abc
 import collections
 import contextlib
+import ctypes
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
@@ -26,7 +28,10 @@ from blockdsl.backends.staging import staged
 from blockdsl.errors import DeviceError, KernelFault, OutOfResources
 
 # Statuses, as numbered by both vendors.
+_OUT_OF_MEMORY = 2
 _OUT_OF_RESOURCES = 701
+_PEER_ALREADY_ENABLED = 704
+_COOPERATIVE_GRID_TOO_LARGE = 720
 _FAULTS = {
     700: "an illegal memory access",
     702: "a time-out",
@@ -39,6 +44,16 @@ _FAULTS = {
     719: "a trap or a bad access",
 }
 _KERNELS_REMEMBERED = 16
+# Flags, as numbered by both vendors.
+_STREAM_NON_BLOCKING = 1
+_EVENT_WITHOUT_TIMING = 2
+
+# Stream handles by device, for the `with driver.stream(...)` blocks around the caller.
+_entered_streams: ContextVar[dict[Device, int] | None] = ContextVar("streams", default=None)
+
+
+class OutOfMemory(DeviceError, MemoryError):
+    """The GPU has too little free memory."""
 
 
 class Calls(NamedTuple):
@@ -48,10 +63,21 @@ class Calls(NamedTuple):
     count_devices: str
     get_current: str
     set_current: str
+    enable_peer: str
     launch: str
+    launch_cooperative: str
     synchronize: str
     wait_for_stream: str
+    create_stream: str
+    destroy_stream: str
+    wait_for_event: str
     capture_status: str
+    begin_capture: str
+    end_capture: str
+    instantiate_graph: str
+    launch_graph: str
+    destroy_graph: str
+    destroy_instance: str
     allocate: str
     free: str
     upload: str
@@ -71,6 +97,23 @@ class Function(NamedTuple):
     parameters: Parameters
 
 
+class Graph:
+    """The work that `Driver.capture` has recorded. It can be replayed once that block has ended."""
+
+    def __init__(self, driver: Driver, stream: int, device: Device) -> None:
+        self._driver, self._stream, self._device = driver, stream, device
+        self.instance: Any = None
+
+    def replay(self) -> None:
+        """Queue the recorded work on the stream that it was captured from."""
+        driver = self._driver
+        driver.call_on(self._device, driver.calls.launch_graph, self.instance, self._stream)
+
+    def __del__(self) -> None:
+        if self.instance is not None and not sys.is_finalizing():
+            self._driver.release(self._device, self._driver.calls.destroy_instance, self.instance)
+
+
 class Driver(abc.ABC):
     """One vendor's GPUs."""
 
@@ -79,16 +122,16 @@ class Driver(abc.ABC):
     missing_advice: str
 
     def __init__(self) -> None:
-        self.last_launch: tuple[Device, int] | None = None  # its device and stream
+        # The device's ordinal, or -1, and the stream. A native launch writes these words too.
+        self.last_launch = (ctypes.c_int64 * 2)(-1, 0)
         self._lock = threading.RLock()
         self._contexts: dict[int, int] = {}
         self._functions: dict[tuple[str, int], Function] = {}
         self._targets: dict[int, str] = {}
+        self._peers: set[tuple[int, int]] = set()
         # For each device, the last kernels launched since a wait: the suspects of a fault.
-        self._unchecked: collections.defaultdict[int, collections.deque[str]]
-        self._unchecked = collections.defaultdict(
-            lambda: collections.deque([], _KERNELS_REMEMBERED)
-        )
+        self.unchecked: collections.defaultdict[int, collections.deque[str]]
+        self.unchecked = collections.defaultdict(lambda: collections.deque([], _KERNELS_REMEMBERED))
 
     @abc.abstractmethod
     def _import_binding(self) -> Any: ...
@@ -105,8 +148,31 @@ class Driver(abc.ABC):
     def _find_target(self, device: Device) -> str: ...
 
     @abc.abstractmethod
+    def _capture_mode(self) -> Any:
+        """Return the binding's value for a capture that restricts only its own thread."""
+
+    @abc.abstractmethod
+    def _device_pointer(self, address: int) -> int | None:
+        """Return the current device's address for this memory, or None if it cannot reach it."""
+
+    @abc.abstractmethod
+    def allocation(self, address: int, device: Device) -> tuple[int, int]:
+        """Return the first address of the driver's block around `address`, and the one after it."""
+
+    @abc.abstractmethod
+    def entry_point(self, name: str) -> int:
+        """Return the address of one of the driver's C functions."""
+
+    @abc.abstractmethod
+    def largest_grid(self, binary: GpuBinary) -> Grid: ...
+
+    @abc.abstractmethod
+    def properties(self, device: Device) -> dict[str, Any]:
+        """Return the device's `name`, and its limits and clock rates under Triton's keys."""
+
+    @abc.abstractmethod
     def launch(self, binary: Any, grid: Grid, args: Sequence[Argument], device: Device) -> None:
-        """Queue `binary` on the current stream of `device`."""
+        """Queue `binary` on the stream that `stream_for` gives."""
 
     @functools.cached_property
     def api(self) -> Any:
@@ -118,7 +184,11 @@ class Driver(abc.ABC):
             raise self._missing(str(error).partition("\n")[0]) from error
         if status:
             raise self._missing(f"{self.calls.initialize} gave {status.name}")
+        self._check_version(api)
         return api
+
+    def _check_version(self, api: Any) -> None:  # noqa: B027 (only CUDA has a limit)
+        """Raise `DeviceError` if the driver is too old."""
 
     def _missing(self, reason: str) -> DeviceError:
         return DeviceError(
@@ -136,8 +206,9 @@ class Driver(abc.ABC):
     def error(self, call: str, status: Any) -> Exception:
         """The exception for a status. A fault is sticky, and reported by whatever call is next."""
         if int(status) not in _FAULTS:
-            return DeviceError(f"{call} failed with {status.name}")
-        launched = [name for names in list(self._unchecked.values()) for name in names.copy()]
+            kind = OutOfMemory if status == _OUT_OF_MEMORY else DeviceError
+            return kind(f"{call} failed with {status.name}")
+        launched = [name for names in list(self.unchecked.values()) for name in names.copy()]
         suspects = " or ".join(f"`{name}`" for name in dict.fromkeys(reversed(launched)))
         culprit = f"kernel {suspects}" if suspects else "a kernel that blockdsl did not launch"
         return KernelFault(
@@ -156,13 +227,20 @@ class Driver(abc.ABC):
             self._targets[device.ordinal] = self._find_target(device)
         return self._targets[device.ordinal]
 
-    def _select(self, device: Device) -> int | None:
-        """Make `device` current in this thread, and give what to restore if that changed it."""
-        if (wanted := self._contexts.get(device.ordinal)) is None:
+    def context(self, device: Device) -> int:
+        """Return what `calls.set_current` takes to select `device`."""
+        if device.ordinal not in self._contexts:
             with self._lock:
                 if device.ordinal not in self._contexts:
                     self._contexts[device.ordinal] = self._open(device.ordinal)
-                wanted = self._contexts[device.ordinal]
+        return self._contexts[device.ordinal]
+
+    def is_current(self, device: Device) -> bool:
+        return int(self.call(self.calls.get_current)) == self.context(device)
+
+    def _select(self, device: Device) -> int | None:
+        """Make `device` current in this thread, and give what to restore if that changed it."""
+        wanted = self.context(device)
         previous = int(self.call(self.calls.get_current))
         if previous == wanted:
             return None
@@ -172,6 +250,11 @@ class Driver(abc.ABC):
     def call_on(self, device: Device, name: str, *args: Any) -> Any:
         """`call`, with `device` current for its duration."""
         return self._run_on(device, self.call, name, *args)
+
+    def release(self, device: Device, name: str, handle: Any) -> None:
+        """Free or destroy something. A fault is sticky, so a wait raises it too."""
+        with contextlib.suppress(KernelFault):
+            self.call_on(device, name, handle)
 
     def _run_on(self, device: Device, work: Callable[..., Any], *args: Any) -> Any:
         previous = self._select(device)
@@ -191,6 +274,29 @@ class Driver(abc.ABC):
                     self._functions[key] = Function(handle, Parameters(binary.param_types))
         return self._functions[key]
 
+    def reach(self, buffer: Buffer, device: Device) -> int | None:
+        """Return the address by which `device` reaches pinned host memory or a peer's memory.
+
+        The result is None for any other memory.
+        """
+        pair = device.ordinal, buffer.device.ordinal
+        if buffer.device.kind == self.kind and pair not in self._peers:
+            enable = getattr(self.api, self.calls.enable_peer)
+            (status,) = self._run_on(device, enable, self.context(buffer.device), 0)
+            if status and status != _PEER_ALREADY_ENABLED:
+                return None
+            self._peers.add(pair)
+        address: int | None = self._run_on(device, self._device_pointer, buffer.address)
+        return address
+
+    def check_grid(self, binary: GpuBinary, grid: Grid) -> None:
+        most = self.largest_grid(binary)
+        if grid[0] > most[0] or grid[1] > most[1] or grid[2] > most[2]:
+            raise ValueError(
+                f"the grid {grid} of `{binary.name}` is too large: this GPU takes at most {most} "
+                "programs. Put the longest axis first, or give each program more work."
+            )
+
     def enqueue(
         self,
         binary: GpuBinary,
@@ -200,36 +306,104 @@ class Driver(abc.ABC):
         parameters: int,
         device: Device,
     ) -> None:
-        """Launch a loaded kernel whose parameters are in place."""
-        stream = self.stream_for(device, args)
-        shape = (*grid, binary.threads, 1, 1, binary.shared_bytes)
-        self._unchecked[device.ordinal].append(binary.name)
-        self.last_launch = device, stream
-        launch = getattr(self.api, self.calls.launch)
-        (status,) = self._run_on(device, launch, handle, *shape, stream, parameters, 0)
-        if status == _OUT_OF_RESOURCES:
-            raise OutOfResources(
-                f"{device} cannot run `{binary.name}` with {binary.threads} threads and "
-                f"{binary.shared_bytes} bytes of shared memory in each program",
-                "Use smaller blocks or a lower num_warps.",
+        """Launch a loaded kernel whose parameters are in place.
+
+        Where the arrays name several streams, the kernel runs on the first, and events order it
+        after the earlier work of the others and before their later work.
+        """
+        stream, *others = self._streams(device, args)
+        for other in others:
+            self._order(other, stream, device)
+        call = [handle, *grid, binary.threads, 1, 1, binary.shared_bytes, stream, parameters]
+        self.unchecked[device.ordinal].append(binary.name)
+        self.last_launch[:] = device.ordinal, stream
+        if binary.cooperative:
+            (status,) = self._run_on(
+                device, getattr(self.api, self.calls.launch_cooperative), *call
             )
+        else:
+            (status,) = self._run_on(device, getattr(self.api, self.calls.launch), *call, 0)
         if status:
-            raise self.error(f"launching `{binary.name}` on {device}", status)
+            raise self.launch_error(binary, grid, device, status)
+        for other in others:
+            self._order(stream, other, device)
         if (jax := sys.modules.get("jax")) and any(isinstance(a, jax.Array) for a in _arrays(args)):
             self.wait_for(stream, device)  # JAX reads on streams of its own, which it keeps private
 
-    def current_stream(self, device: Device, arrays: Iterable[Any] = ()) -> int:
-        """CuPy's current stream for its arrays, else PyTorch's if it uses a GPU, else stream 0."""
-        cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
-        if cupy and any(isinstance(array, cupy.ndarray) for array in arrays):
-            return int(cupy.cuda.get_current_stream(device.ordinal).ptr)
-        if torch and torch.cuda.is_initialized():
+    def launch_error(self, binary: GpuBinary, grid: Grid, device: Device, code: int) -> Exception:
+        """Return the exception for a launch that the driver has refused with this status."""
+        needs = f"{binary.threads} threads and {binary.shared_bytes} bytes of shared memory"
+        if code == _OUT_OF_RESOURCES:
+            return OutOfResources(
+                f"{device} cannot run `{binary.name}` with {needs} in each program",
+                "Use smaller blocks or a lower num_warps.",
+            )
+        if code == _COOPERATIVE_GRID_TOO_LARGE:
+            return OutOfResources(
+                f"{device} cannot hold the whole grid {grid} of `{binary.name}` at once, as "
+                f"launch_cooperative_grid asks, with {needs} in each program",
+                "Launch fewer programs, and let each loop over its share of the work.",
+            )
+        return self.error(f"launching `{binary.name}` on {device}", self._status(code))
+
+    @abc.abstractmethod
+    def _status(self, code: int) -> Any:
+        """Return the binding's name for a status."""
+
+    def current_stream(self, device: Device) -> int:
+        """Return the stream for arrays that name none.
+
+        That is the one of an enclosing `stream` block, else PyTorch's if it uses a GPU, else 0.
+        """
+        if device in (entered := _entered_streams.get() or {}):
+            return entered[device]
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             return int(torch._C._cuda_getCurrentRawStream(device.ordinal))
         return 0
 
+    def _streams(self, device: Device, args: Sequence[Argument]) -> list[int]:
+        """Return the distinct streams of the arrays on `device`. A peer's are not ours to order."""
+        named = (x.stream for x in args if isinstance(x, Buffer) and x.device == device)
+        streams = [stream for stream in dict.fromkeys(named) if stream is not None]
+        return streams or [self.current_stream(device)]
+
     def stream_for(self, device: Device, args: Sequence[Argument]) -> int:
         """The stream that a launch with `args` goes to."""
-        return self.current_stream(device, _arrays(args))
+        return self._streams(device, args)[0]
+
+    def _order(self, first: int, then: int, device: Device) -> None:
+        """Make the later work of the stream `then` wait for what `first` holds now."""
+        event = self.call_on(device, self.calls.create_event, _EVENT_WITHOUT_TIMING)
+        try:
+            self.call_on(device, self.calls.record_event, event, first)
+            self.call_on(device, self.calls.wait_for_event, then, event, 0)
+        finally:
+            self.release(device, self.calls.destroy_event, event)
+
+    @contextlib.contextmanager
+    def stream(self, device: Device) -> Iterator[int]:
+        """Make a non-blocking stream for the block's launches on arrays that name none."""
+        stream = int(self.call_on(device, self.calls.create_stream, _STREAM_NON_BLOCKING))
+        token = _entered_streams.set({**(_entered_streams.get() or {}), device: stream})
+        try:
+            yield stream
+        finally:
+            _entered_streams.reset(token)
+            self.release(device, self.calls.destroy_stream, stream)
+
+    @contextlib.contextmanager
+    def capture(self, stream: int, device: Device) -> Iterator[Graph]:
+        """Record the work that the block queues on `stream` as a graph, and run none of it."""
+        graph = Graph(self, stream, device)
+        self.call_on(device, self.calls.begin_capture, stream, self._capture_mode())
+        try:
+            yield graph
+        finally:
+            recorded = self.call_on(device, self.calls.end_capture, stream)
+        try:
+            graph.instance = self.call_on(device, self.calls.instantiate_graph, recorded, 0)
+        finally:
+            self.release(device, self.calls.destroy_graph, recorded)
 
     def is_capturing(self, stream: int, device: Device) -> bool:
         return int(self.call_on(device, self.calls.capture_status, stream)) != 0
@@ -240,7 +414,7 @@ class Driver(abc.ABC):
     def synchronize(self, device: Device) -> None:
         """Wait for all work on `device`, and raise `KernelFault` if any of it faulted."""
         self.call_on(device, self.calls.synchronize)
-        self._unchecked[device.ordinal].clear()
+        self.unchecked[device.ordinal].clear()
 
     def run_on_host_arrays(
         self, binary: Binary, grid: Grid, args: Sequence[Argument], device: Device | None = None
@@ -257,8 +431,7 @@ class Driver(abc.ABC):
         try:
             yield address
         finally:
-            with contextlib.suppress(KernelFault):  # it is sticky: a wait has raised it, or will
-                self.call_on(device, self.calls.free, address)
+            self.release(device, self.calls.free, address)
 
     def upload(self, target: int, source: int, size: int, device: Device) -> None:
         """Copy from the host. Work that is queued later, on any stream, sees the copy."""
@@ -295,19 +468,13 @@ class Driver(abc.ABC):
                 work()
                 self.call_on(device, self.calls.record_event, end, stream)
             self.synchronize(device)
-            return [self.call_on(device, self.calls.elapsed_time, *pair) for pair in pairs]
+            return [self._run_on(device, self._elapsed, *pair) for pair in pairs]
         finally:
-            with contextlib.suppress(KernelFault):
-                for event in events:
-                    self.call_on(device, self.calls.destroy_event, event)
+            for event in events:
+                self.release(device, self.calls.destroy_event, event)
 
-
-def check_grid(binary: GpuBinary, grid: Grid, most: Grid) -> None:
-    if grid[0] > most[0] or grid[1] > most[1] or grid[2] > most[2]:
-        raise ValueError(
-            f"the grid {grid} of `{binary.name}` is too large: this GPU takes at most {most} "
-            "programs. Put the longest axis first, or give each program more work."
-        )
+    def _elapsed(self, start: Any, end: Any) -> float:
+        return float(self.call(self.calls.elapsed_time, start, end))
 
 
 def _arrays(args: Sequence[Argument]) -> Iterator[Any]:

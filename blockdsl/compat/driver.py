@@ -4,22 +4,68 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from blockdsl.backends.base import Device
 from blockdsl.language.target_info import Target
 from blockdsl.runtime import targets
 
 # Libraries size their blocks and grids by these. A CPU has no such limits, so they are generous.
 _CPU_PROPERTIES = {"max_shared_mem": 256 << 10, "max_num_regs": 1 << 16, "warpSize": 1}
 
+_RATES = ("sm_clock_rate", "mem_clock_rate", "mem_bus_width")
+_HIP_ONLY = ("arch", "max_threads_per_sm", "cooperativeLaunch")
+
 
 def target_name(target: Target) -> str:
-    """blockdsl's name for a target."""
+    """Return blockdsl's name for the target whose code runs on `target`."""
+    if target.backend == "cuda":
+        from blockdsl.backends.nvidia.driver import target_for
+
+        if name := target_for(int(target.arch)):
+            return name
     for name in targets.TARGETS:
         known = Target.named(name)
         if (known.backend, known.arch) == (target.backend, target.arch):
             return name
     raise ValueError(f"blockdsl has no target like {target}; it has {', '.join(targets.TARGETS)}")
+
+
+class GpuProperties(Mapping[str, Any]):
+    """A GPU's properties under Triton's keys.
+
+    Libraries read the limits at each launch, so those are at hand. The driver is asked for the
+    others when they are read, since a query of a clock rate can take a millisecond.
+    """
+
+    def __init__(self, limits: dict[str, int], device: Device) -> None:
+        self._known, self._device = dict[str, Any](limits), device
+        self._keys = (*limits, *_RATES, *(_HIP_ONLY if device.kind == "hip" else ()))
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._keys and key not in self._known:
+            self._known = targets.gpu_driver(self._device).properties(self._device) | self._known
+        return self._known[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def _target_of(properties: Any) -> Target:
+    """Return the target of a GPU that PyTorch describes."""
+    if sys.modules["torch"].version.hip:
+        return Target.named(properties.gcnArchName.partition(":")[0])
+    return Target.named(f"sm_{properties.major}{properties.minor}")
 
 
 def _gpus() -> Any:
@@ -44,10 +90,7 @@ class Driver:
     def get_current_target(self) -> Target:
         if (gpus := _gpus()) is None:
             return Target.named("cpu")
-        device = gpus.get_device_properties(gpus.current_device())
-        if sys.modules["torch"].version.hip:
-            return Target.named(device.gcnArchName.partition(":")[0])
-        return Target.named(f"sm_{device.major}{device.minor}")
+        return _target_of(gpus.get_device_properties(gpus.current_device()))
 
     def get_active_torch_device(self) -> Any:
         import torch
@@ -64,17 +107,22 @@ class Driver:
 
         return do_bench
 
-    def get_device_properties(self, device: Any = None) -> dict[str, int]:
+    def get_device_properties(self, device: Any = None) -> Mapping[str, Any]:
+        """`max_shared_mem` is what blockdsl's code for that GPU may use."""
         if (gpus := _gpus()) is None:
             return {**_CPU_PROPERTIES, "multiprocessor_count": os.cpu_count() or 1}
-        name = target_name(self.get_current_target())
+        ordinal = device if isinstance(device, int) else getattr(device, "index", None)
+        ordinal = gpus.current_device() if ordinal is None else ordinal
+        properties = gpus.get_device_properties(ordinal)
+        name = target_name(target := _target_of(properties))
         chip = targets.package(name).CHIPS[name]
-        return {
+        limits = {
             "max_shared_mem": chip.shared_bytes,
-            "max_num_regs": gpus.get_device_properties(device).regs_per_multiprocessor,
+            "max_num_regs": properties.regs_per_multiprocessor,
             "warpSize": chip.wave_size,
-            "multiprocessor_count": gpus.get_device_properties(device).multi_processor_count,
+            "multiprocessor_count": properties.multi_processor_count,
         }
+        return GpuProperties(limits, Device(target.backend, ordinal))
 
 
 active = Driver()

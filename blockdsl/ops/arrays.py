@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib
 import math
-import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -18,7 +17,9 @@ from blockdsl.backends.base import HOST, Buffer
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType
 from blockdsl.runtime import targets
-from blockdsl.runtime.arrays import element_type, to_buffer, torch_device
+from blockdsl.runtime.arrays import to_buffer
+from blockdsl.runtime.buffers import element_type
+from blockdsl.runtime.pytorch import is_tensor, torch_device
 
 Array = Any  # a tensor, a NumPy array, or an array with NumPy's attributes such as CuPy's
 Sizes = tuple[int, ...]
@@ -34,10 +35,6 @@ _LIBRARY_NAMES = {
 }
 FP8S = tuple(dtype for dtype in _LIBRARY_NAMES if dtype.is_fp8())  # those that arrays can have
 FLOATS = (*REALS, *FP8S)
-
-
-def is_tensor(x: object) -> bool:
-    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
 def dtype_of(x: Array) -> DType:

@@ -9,7 +9,7 @@ import numpy as np
 
 from blockdsl.ops.arrays import Array, Sizes, address_of, dtype_of, is_tensor
 from blockdsl.ops.plans import Operand, Steps
-from blockdsl.runtime.arrays import byte_bounds
+from blockdsl.runtime.buffers import byte_bounds
 
 
 class _Footprint(NamedTuple):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import Any, NamedTuple
 
-from blockdsl.backends.base import Buffer, Device
+from blockdsl.backends.base import HOST, Buffer, Device
 from blockdsl.ir.dtypes import to_dtype
-from blockdsl.runtime.arrays import byte_bounds
+from blockdsl.runtime import mappings
+from blockdsl.runtime.buffers import byte_bounds, gpu_allocation, interface_stream
 from blockdsl.runtime.targets import gpu_driver
 
 # DLDeviceType: pinned host memory is the host's, and managed memory its GPU's.
@@ -58,12 +60,19 @@ class Export(NamedTuple):
     capsule: Any
 
 
-def _stream(array: Any, device: Device) -> int | None:
-    """The stream of the launch, which the producer orders its pending work before."""
-    if device.kind == "cpu":
-        return None
-    stream = gpu_driver(device).current_stream(device, [array])
-    return stream or int(device.kind == "cuda")  # DLPack spells CUDA's default stream 1
+def _is_of(array: Any, library: str, kind: str) -> bool:
+    return library in sys.modules and isinstance(array, getattr(sys.modules[library], kind))
+
+
+def _stream(array: Any, device: Device) -> int:
+    """Return the stream on which the array's library works, if it says, or else the current one."""
+    if _is_of(array, "cupy", "ndarray"):
+        return int(sys.modules["cupy"].cuda.get_current_stream(device.ordinal).ptr)
+    if not _is_of(array, "jax", "Array"):  # JAX names none, and raises for some dtypes
+        named = interface_stream(getattr(array, "__cuda_array_interface__", {}))
+        if named is not None:
+            return named
+    return gpu_driver(device).current_stream(device)
 
 
 def from_dlpack(array: Any) -> Buffer:
@@ -71,10 +80,13 @@ def from_dlpack(array: Any) -> Buffer:
     if kind not in _DEVICES:
         raise ValueError(f"it is on a device of DLPack type {int(kind)}, which has no back end")
     device = Device(_DEVICES[kind], 0 if _DEVICES[kind] == "cpu" else ordinal)
+    stream = None if device == HOST else _stream(array, device)
+    # The producer orders its pending work before that stream. DLPack spells CUDA's default one 1.
+    named = 1 if stream == 0 and device.kind == "cuda" else stream
     try:
-        capsule = array.__dlpack__(stream=_stream(array, device), max_version=(1, 0), copy=False)
+        capsule = array.__dlpack__(stream=named, max_version=(1, 0), copy=False)
     except TypeError:  # how the protocol says that a producer predates version 1
-        capsule = array.__dlpack__(stream=_stream(array, device))
+        capsule = array.__dlpack__(stream=named)
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":
@@ -87,4 +99,9 @@ def from_dlpack(array: Any) -> Buffer:
     address, rank = (tensor.data or 0) + tensor.byte_offset, tensor.ndim
     strides = [step * dtype.itemsize for step in tensor.strides[:rank]] if tensor.strides else None
     low, high = byte_bounds(address, tensor.shape[:rank] if rank else (), strides, dtype.itemsize)
-    return Buffer(address, dtype, low, high, device, writable, Export(array, capsule))
+    # A capsule describes only the view. A JAX array is never a view of a larger one.
+    if device != HOST and address and not _is_of(array, "jax", "Array"):
+        low, high = gpu_allocation(array, (low, high), device)
+    shared = device == HOST and mappings.is_shared(array, low, high)
+    owner = Export(array, capsule)
+    return Buffer(address, dtype, low, high, device, writable, owner, shared, stream)

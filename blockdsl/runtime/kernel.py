@@ -17,7 +17,7 @@ from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.frontend.source import Source
 from blockdsl.passes.driver import Trace
-from blockdsl.runtime import targets
+from blockdsl.runtime import pytorch, targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.options import OPTION_NAMES, resolve_grid, to_options
 from blockdsl.runtime.specialize import Call, parameters
@@ -34,7 +34,9 @@ class Kernel(Function):
         fn: Callable[..., Any],
         do_not_specialize: Iterable[int | str] | None = None,
         do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+        debug: bool | None = None,
     ) -> None:
+        self._debug = bool(debug)
         self._variants = collections.OrderedDict[Hashable, CompiledKernel]()
         self._recipes: list[Any] = []  # see shortcuts/
         self._dispatch: Callable[..., CompiledKernel] | None = None
@@ -123,7 +125,8 @@ class Kernel(Function):
             raise TypeError(f"{self.__name__}({', '.join(declared)}): {error}") from None
         bound.apply_defaults()
         given = list(bound.arguments.values())
-        return Call(self, self.params, given), to_options(kwargs), bound.arguments
+        options = to_options(kwargs | {"debug": True} if self._debug else kwargs)
+        return Call(self, self.params, given), options, bound.arguments
 
     def _variant(self, call: Call, target: str, options: Options) -> CompiledKernel:
         """The code for this call, compiled anew if a value that it captured has changed."""
@@ -159,6 +162,7 @@ class Kernel(Function):
                 )
         if not all(sizes):
             return compiled
+        pytorch.note_launch(self.__name__, call.buffers, compiled.written_positions)
         if route.is_native and compiled.launched:
             self._remember(call, compiled, route, args, kwargs)
         elif route.is_native:
@@ -199,8 +203,13 @@ def kernel(
     *,
     do_not_specialize: Iterable[int | str] | None = None,
     do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+    debug: bool | None = None,
+    noinline: bool | None = None,
+    repr: Callable[..., str] | None = None,
+    launch_metadata: Callable[..., Any] | None = None,
+    version: Any = None,
 ) -> Callable[[Callable[..., Any]], Kernel]:
-    """Make a function a kernel that is not specialised on the named parameters."""
+    """Make a function a kernel, with these options."""
 
 
 def kernel(
@@ -209,15 +218,23 @@ def kernel(
     *,
     do_not_specialize: Iterable[int | str] | None = None,
     do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+    debug: bool | None = None,
+    noinline: bool | None = None,
+    repr: Callable[..., str] | None = None,
+    launch_metadata: Callable[..., Any] | None = None,
+    version: Any = None,
 ) -> Any:
     """Make a function a kernel.
 
     An integer argument that is 1, and an integer or address that is a multiple of 16, get code of
-    their own. The keywords name the parameters to exempt from both rules, or from the second.
+    their own. The first two keywords name the parameters to exempt from both rules, or from the
+    second. `debug` turns the launch option of that name on for every launch. The others are
+    Triton's, and change nothing.
     """
     make = functools.partial(
         Kernel,
         do_not_specialize=do_not_specialize,
         do_not_specialize_on_alignment=do_not_specialize_on_alignment,
+        debug=debug,
     )
     return make if fn is None else make(fn)

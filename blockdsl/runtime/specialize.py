@@ -7,6 +7,7 @@ address is a multiple of 16, and on which arrays overlap. None of that changes w
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,9 @@ from blockdsl.ir.uop import Program, Type, UOp
 from blockdsl.language.composite import members, with_members
 from blockdsl.language.constants import constexpr, unwrap
 from blockdsl.language.tensors import tensor
-from blockdsl.runtime.arrays import ANYWHERE, UNBOUNDED, to_buffer
+from blockdsl.runtime.arrays import to_buffer
+from blockdsl.runtime.buffers import ANYWHERE, UNBOUNDED
+from blockdsl.runtime.targets import DRIVERS, gpu_driver
 
 ALIGNMENT = 16
 LARGE_ELEMENTS = 1 << 30  # an allocation of so many gets code with 64-bit offsets
@@ -81,7 +84,10 @@ def _scalar_dtype(value: Any) -> DType:
 
 
 def _overlaps(buffers: dict[int, Buffer]) -> dict[int, int]:
-    """For each position, the first one among the buffers that it overlaps, even through others."""
+    """For each position, the first one among the buffers that it overlaps, even through others.
+
+    Shared mappings may be one memory under two addresses, so they all count as overlapping.
+    """
     runs: list[list[int]] = []
     end = -1
     for position in sorted(buffers, key=lambda position: buffers[position].low):
@@ -89,6 +95,8 @@ def _overlaps(buffers: dict[int, Buffer]) -> dict[int, int]:
             runs.append([])
         runs[-1].append(position)
         end = max(end, buffers[position].high)
+    shared = [run for run in runs if any(buffers[position].shared for position in run)]
+    runs = [run for run in runs if run not in shared] + [sum(shared, [])]
     return {position: min(run) for run in runs for position in run}
 
 
@@ -144,11 +152,11 @@ class Call:
         """`value` with a position in place of each run-time leaf, and constants wrapped."""
         if isinstance(value, int | float | np.generic):
             return self._add(name, *self._scalar(param, name, value))
-        if value is None or isinstance(value, constexpr | Function | DType):
+        if value is None or isinstance(value, constexpr | Function | FunctionType | DType):
             return self._constant(value)
         if hasattr(type(value), "kernel_argument"):  # an object may name what stands in for it
             value = value.kernel_argument
-        if (parts := members(value)) is not None:
+        if not isinstance(value, Buffer) and (parts := members(value)) is not None:
             self._shape.append((type(value), len(parts)))
             names = _member_names(name, value)
             return with_members(value, [self._flatten(param, *part) for part in zip(names, parts)])
@@ -167,8 +175,8 @@ class Call:
         except ValueError as error:
             raise self._error(TypeError, name, f"cannot be passed: {error}") from None
         if dtype.is_ptr():
-            address = Buffer(int(value), dtypes.pointee(dtype), *UNBOUNDED, ANYWHERE, True, None)
-            return address, Slot(dtype)
+            pointee = dtypes.pointee(dtype)
+            return Buffer(int(value), pointee, *UNBOUNDED, ANYWHERE, True, None, True), Slot(dtype)
         if dtype.is_floating():
             return float(value), Slot(dtype, is_double=isinstance(value, float) and not param.dtype)
         if dtype is dtypes.u1:
@@ -203,12 +211,36 @@ class Call:
         return buffer, Slot(PointerType(buffer.dtype), ALIGNMENT if aligned else size)
 
     def device(self) -> Device:
-        """Where the arrays are."""
-        places = {x.device: at for at, x in self.buffers.items() if x.device != ANYWHERE}
-        if len(places) > 1:
-            listed = " and ".join(f"`{self.names[at]}` is on {on}" for on, at in places.items())
-            raise ValueError(f"{self.function.__name__}: arrays on different devices: {listed}")
-        return next(iter(places), HOST)
+        """Return the device to launch on, which is where the arrays are.
+
+        A GPU also reaches pinned host memory and its peers' memory. Of several GPUs, the launch
+        takes the thread's current one, or else the first.
+        """
+        places = list(
+            dict.fromkeys(x.device for x in self.buffers.values() if x.device != ANYWHERE)
+        )
+        if len(places) <= 1:
+            return places[0] if places else HOST
+        gpus = [place for place in places if place.kind in DRIVERS]
+        device = next((gpu for gpu in gpus if gpu_driver(gpu).is_current(gpu)), (gpus or places)[0])
+        for at, buffer in self.buffers.items():
+            if buffer.device not in (device, ANYWHERE) and buffer.address:
+                self.values[at] = self.buffers[at] = self._reached(at, device)
+        return device
+
+    def _reached(self, at: int, device: Device) -> Buffer:
+        """Return an array of another device, with the addresses that `device` has for it."""
+        buffer = self.buffers[at]
+        mappable = device.kind in DRIVERS and buffer.device.kind in (HOST.kind, device.kind)
+        if not mappable or (address := gpu_driver(device).reach(buffer, device)) is None:
+            local = next(at for at, x in self.buffers.items() if x.device == device)
+            raise ValueError(
+                f"{self.function.__name__}: arrays on different devices: `{self.names[local]}` is "
+                f"on {device} and `{self.names[at]}` is on {buffer.device}, which it cannot reach. "
+                "A GPU reaches only pinned host memory and the memory of its peers."
+            )
+        by = address - buffer.address
+        return buffer._replace(address=address, low=buffer.low + by, high=buffer.high + by)
 
     def _aliasing(self, target: str) -> dict[int, tuple[int, int, int | None, bool]]:
         """The `overlap`, `twin`, `window` and `large` of each pointer."""
@@ -218,13 +250,17 @@ class Call:
             for at, x in self.buffers.items()
         }
 
+    def _shared(self) -> tuple[int, ...]:
+        return tuple([at for at, x in self.buffers.items() if x.shared])
+
     def key(self, target: str) -> Hashable:
         """Equal for calls that may share code."""
-        return *self._shape, *self.slots, *self._aliasing(target).values()
+        return *self._shape, *self.slots, *self._aliasing(target).values(), self._shared()
 
     def kernel_arguments(self, target: str) -> dict[str, Any]:
         """The arguments as the kernel sees them, with PARAMs made in the current graph."""
         aliasing = self._aliasing(target)
+        shared = self._shared()
         slots, names = self.slots, self.names  # `fill` is a cycle, so it must not hold the arrays
 
         def fill(template: Any) -> Any:
@@ -235,6 +271,7 @@ class Call:
             slot = slots[template]
             known = Param(template, names[template], slot.divisor, *aliasing.get(template, ()))
             known = known._replace(is_one=slot.is_one, is_double=slot.is_double)
+            known = known._replace(shared=template in shared)
             return tensor(UOp(Op.PARAM, Type(slot.dtype), (), known))
 
         return {param.name: fill(t) for param, t in zip(self.params, self.templates)}

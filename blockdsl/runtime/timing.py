@@ -29,11 +29,12 @@ def run_and_locate(work: Work) -> tuple[Device, int]:
         return [sys.modules[name].DRIVER for name in DRIVERS.values() if name in sys.modules]
 
     for driver in drivers():
-        driver.last_launch = None
+        driver.last_launch[0] = -1
     work()
     for driver in drivers():
-        if driver.last_launch:
-            return driver.last_launch
+        ordinal, stream = driver.last_launch
+        if ordinal >= 0:
+            return Device(driver.kind, ordinal), stream
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         device = Device("hip" if torch.version.hip else "cuda", torch.cuda.current_device())
         return device, gpu_driver(device).current_stream(device)

@@ -56,4 +56,5 @@ def compile_program(program: Program, target: str, options: Options, trace: Trac
         reports=reports,
         raw_pointers=raw_pointers,
         notes=tuple(context.notes),
+        cooperative=options.launch_cooperative_grid,
     )

@@ -80,4 +80,5 @@ def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBina
         traps={each.loc[:2]: each.arg for each in silent if each.loc},
         raw_pointers=makes_raw_pointers(program),
         tensor_maps=tuple(context.tensor_maps),
+        cooperative=context.options.launch_cooperative_grid,
     )

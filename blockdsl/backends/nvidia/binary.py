@@ -27,6 +27,7 @@ class PtxBinary(GpuBinary):
     traps: dict[tuple[str, int], str]  # the message of each silent assertion, by file and line
     tensor_maps: tuple[MapRecipe, ...]
     fallback: PtxBinary | None = None
+    fallback_launches: int = 0  # how often this process has had to run `fallback`
     _completed: dict[object, tuple[Tensor, ...]] = dataclasses.field(
         default_factory=dict, repr=False
     )
@@ -50,13 +51,13 @@ class PtxBinary(GpuBinary):
         return (self, tensors) if len(tensors) == len(self.tensor_maps) else (self.fallback, ())
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
-        chosen, tensors = self.variant(args)
-        driver.DRIVER.launch(chosen, grid, args, device, tensors)
+        driver.DRIVER.launch(self, grid, args, device)
 
     def simulate(self, grid: Grid, args: Sequence[Argument], races: bool = False) -> Counters:
         from blockdsl.sim import run_ptx
 
         chosen, tensors = self.variant(args)
+        self.fallback_launches += chosen is not self
         values = self.simulator_arguments(args)
         values += [self._tensor_map(*pair, args) for pair in zip(self.tensor_maps, tensors)]
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from blockdsl.backends.nvidia.chips import CHIPS
-from blockdsl.errors import DeviceError
+from blockdsl.errors import CompilationError, DeviceError
 
 
 class Assembled(NamedTuple):
@@ -54,9 +54,8 @@ def assemble(ptx: str, target: str) -> Assembled:
         cubin = fetch(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
     except nvjitlink.nvJitLinkError:
         log = fetch(nvjitlink.get_error_log_size, nvjitlink.get_error_log).rstrip(b"\0\n")
-        raise DeviceError(
-            f"nvJitLink refused the PTX for {target}:\n{log.decode(errors='replace')}"
-        ) from None
+        cause = f"nvJitLink refused the PTX for {target}"
+        raise CompilationError(cause, log.decode(errors="replace")) from None
     finally:
         nvjitlink.destroy(linker)
     registers = re.findall(rb"Used (\d+) registers", report)

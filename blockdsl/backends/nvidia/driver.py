@@ -8,21 +8,40 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from blockdsl.backends.base import Argument, Device, Grid
-from blockdsl.backends.gpu_driver import Calls, Driver, check_grid
+from blockdsl.backends.gpu_binary import GpuBinary
+from blockdsl.backends.gpu_driver import Calls, Driver
 from blockdsl.backends.nvidia.chips import CHIPS
 from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor
 from blockdsl.backends.parameters import OPAQUE_BYTES
-from blockdsl.errors import DeviceError
+from blockdsl.errors import CompilationError, DeviceError
 
 if TYPE_CHECKING:
     from blockdsl.backends.nvidia.binary import PtxBinary
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 ENCODINGS_KEPT = 4096
-CUDA_12 = 12000  # the release whose signature of a function is wanted
+# CUDA 12.4, or driver R550, is the first to read the PTX 8.4 of sm_89 and sm_90a. The chips with
+# newer PTX need a newer driver anyway. It is also the release whose C signatures are asked for.
+OLDEST_VERSION = 12040
+_INVALID_VALUE, _INVALID_PTX = 1, 218
+_PROPERTIES = {
+    "max_shared_mem": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "max_num_regs": "MAX_REGISTERS_PER_BLOCK",
+    "multiprocessor_count": "MULTIPROCESSOR_COUNT",
+    "warpSize": "WARP_SIZE",
+    "sm_clock_rate": "CLOCK_RATE",
+    "mem_clock_rate": "MEMORY_CLOCK_RATE",
+    "mem_bus_width": "GLOBAL_MEMORY_BUS_WIDTH",
+}
 # A driver may set this bit in the map of a smaller allocation, and the chip then reads past its
 # end. Clearing it is NVIDIA's remedy.
 LARGE_TENSOR_BIT, LARGE_TENSOR_BYTES = 1 << 85, 128 << 10
+
+
+def target_for(capability: int) -> str | None:
+    """Return the newest target whose code runs on that compute capability (86 for 8.6)."""
+    usable = [chip for chip in CHIPS.values() if chip.runs_on(capability)]
+    return max(usable, key=lambda chip: chip.capability).name if usable else None
 
 
 class CudaDriver(Driver):
@@ -32,10 +51,21 @@ class CudaDriver(Driver):
         count_devices="cuDeviceGetCount",
         get_current="cuCtxGetCurrent",
         set_current="cuCtxSetCurrent",
+        enable_peer="cuCtxEnablePeerAccess",
         launch="cuLaunchKernel",
+        launch_cooperative="cuLaunchCooperativeKernel",
         synchronize="cuCtxSynchronize",
         wait_for_stream="cuStreamSynchronize",
+        create_stream="cuStreamCreate",
+        destroy_stream="cuStreamDestroy",
+        wait_for_event="cuStreamWaitEvent",
         capture_status="cuStreamIsCapturing",
+        begin_capture="cuStreamBeginCapture",
+        end_capture="cuStreamEndCapture",
+        instantiate_graph="cuGraphInstantiate",
+        launch_graph="cuGraphLaunch",
+        destroy_graph="cuGraphDestroy",
+        destroy_instance="cuGraphExecDestroy",
         allocate="cuMemAlloc",
         free="cuMemFree",
         upload="cuMemcpyHtoD",
@@ -48,18 +78,47 @@ class CudaDriver(Driver):
         destroy_event="cuEventDestroy",
     )
     missing_advice = (
-        "Without an NVIDIA GPU, use the back end `sim:sm_80` (or any `sim:<target>`) to run the "
-        "same PTX in the simulator, or `cpu` to run the kernel natively."
+        "An NVIDIA GPU needs driver R550 (CUDA 12.4) or newer. Without one, use the back end "
+        "`sim:sm_80` (or any `sim:<target>`) to run the same PTX in the simulator, or `cpu` to run "
+        "the kernel natively."
     )
 
     def __init__(self) -> None:
         super().__init__()
-        self._encodings: dict[tuple[Tensor, ...], bytes] = {}
+        self._encodings: dict[tuple[Tensor, ...], bytes | None] = {}
 
     def _import_binding(self) -> Any:
         from cuda.bindings import driver
 
         return driver
+
+    def _check_version(self, api: Any) -> None:
+        _, version = api.cuDriverGetVersion()
+        if version < OLDEST_VERSION:
+            raise DeviceError(
+                f"the NVIDIA driver is too old: it supports CUDA {version // 1000}."
+                f"{version % 1000 // 10}.\n  {self.missing_advice}"
+            )
+
+    def _status(self, code: int) -> Any:
+        return self.api.CUresult(code)
+
+    def _capture_mode(self) -> Any:
+        return self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+
+    def entry_point(self, name: str) -> int:
+        address, _ = self.call("cuGetProcAddress", name.encode(), OLDEST_VERSION, 0)
+        if not address:
+            raise DeviceError(f"the NVIDIA driver has no {name}")
+        return int(address)
+
+    def largest_grid(self, binary: GpuBinary) -> Grid:
+        return LARGEST_GRID
+
+    def properties(self, device: Device) -> dict[str, Any]:
+        name = self.call("cuDeviceGetName", 256, self.call("cuDeviceGet", device.ordinal))
+        figures = {key: self.attribute(which, device) for key, which in _PROPERTIES.items()}
+        return {"name": name.partition(b"\0")[0].decode(), **figures}
 
     def _open(self, ordinal: int) -> int:
         return int(self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", ordinal)))
@@ -71,16 +130,14 @@ class CudaDriver(Driver):
         return int(self.call("cuDeviceGetAttribute", which, handle))
 
     def _find_target(self, device: Device) -> str:
-        """The newest whose code the device runs."""
         major = self.attribute("COMPUTE_CAPABILITY_MAJOR", device)
         minor = self.attribute("COMPUTE_CAPABILITY_MINOR", device)
-        usable = [chip for chip in CHIPS.values() if chip.runs_on(10 * major + minor)]
-        if not usable:
+        if (target := target_for(10 * major + minor)) is None:
             raise DeviceError(
                 f"{device} has compute capability {major}.{minor}, and blockdsl needs 7.5 or "
                 "later. Use the back end `cpu`."
             )
-        return max(usable, key=lambda chip: chip.capability).name
+        return target
 
     def _load(self, binary: PtxBinary) -> Any:
         # A capture in any thread forbids calls that may allocate, unless this thread is relaxed.
@@ -104,79 +161,113 @@ class CudaDriver(Driver):
         status, module = self.api.cuModuleLoadDataEx(image, 2, options, [log, len(log)])
         if not status:
             return module
+        complaint = log.partition(b"\0")[0].decode(errors="replace")
+        if status == _INVALID_PTX:  # as for any code that does not fit, tuning tries the next
+            cause = f"the driver's assembler refused `{binary.name}` ({status.name})"
+            raise CompilationError(cause, complaint)
         error = self.error(f"loading `{binary.name}`", status)
-        if complaint := log.partition(b"\0")[0].decode(errors="replace"):
+        if complaint:
             error.add_note(complaint)
         raise error
 
     def launch(
-        self,
-        binary: PtxBinary,
-        grid: Grid,
-        args: Sequence[Argument],
-        device: Device,
-        tensors: tuple[Tensor, ...] = (),
+        self, binary: PtxBinary, grid: Grid, args: Sequence[Argument], device: Device
     ) -> None:
-        check_grid(binary, grid, LARGEST_GRID)
-        handle, parameters = self.function(binary, binary.ptx, device)
-        if (maps := self._encodings.get(tensors)) is None:
-            maps = b"".join(self._run_on(device, self._encode, tensor) for tensor in tensors)
-            if len(self._encodings) >= ENCODINGS_KEPT:
-                self._encodings.clear()
-            self._encodings[tensors] = maps
+        self.check_grid(binary, grid)
+        chosen, tensors = binary.variant(args)
+        if (maps := self._encoded(tensors, device)) is None:
+            assert binary.fallback is not None
+            chosen, maps = binary.fallback, b""
+        binary.fallback_launches += chosen is not binary
+        handle, parameters = self.function(chosen, chosen.ptx, device)
         placed = parameters.place(parameters.pack(args), maps)
-        self.enqueue(binary, handle, grid, args, placed, device)
+        self.enqueue(chosen, handle, grid, args, placed, device)
+
+    def _encoded(self, tensors: tuple[Tensor, ...], device: Device) -> bytes | None:
+        """Return the tensor maps one after another, or None if the driver refuses any of them."""
+        try:
+            return self._encodings[tensors]
+        except KeyError:
+            each = [self._run_on(device, self._encode, tensor) for tensor in tensors]
+        if len(self._encodings) >= ENCODINGS_KEPT:
+            self._encodings.clear()
+        maps = self._encodings[tensors] = None if None in each else b"".join(each)
+        return maps
 
     @functools.cached_property
     def _encode_tiled(self) -> Callable[..., int]:
         """The binding's own call gives the driver a map that lacks the 64-byte alignment."""
-        address, _ = self.call("cuGetProcAddress", b"cuTensorMapEncodeTiled", CUDA_12, 0)
         pointer, enum = ctypes.c_void_p, ctypes.c_int
         signature = ctypes.CFUNCTYPE(
             enum, pointer, enum, ctypes.c_uint, *[pointer] * 5, *[enum] * 4
         )
-        return signature(int(address))
+        return signature(self.entry_point("cuTensorMapEncodeTiled"))
 
-    def _encode(self, tensor: Tensor) -> bytes:
-        api, rank = self.api, len(tensor.sizes)
+    def map_enums(self, itemsize: int, swizzle: int) -> tuple[int, ...]:
+        """Return a tensor map's data type, interleave, swizzle, L2 promotion and fill value."""
+        api = self.api
+        return (
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B"),
+            getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{L2_PROMOTION}B"),
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+
+    def _encode(self, tensor: Tensor) -> bytes | None:
+        rank = len(tensor.sizes)
+        data_type, *modes = self.map_enums(tensor.itemsize, tensor.swizzle)
         memory = ctypes.create_string_buffer(2 * OPAQUE_BYTES)
         encoded = ctypes.addressof(memory) + -ctypes.addressof(memory) % OPAQUE_BYTES
         status = self._encode_tiled(
             encoded,
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.itemsize}"),
+            data_type,
             rank,
             tensor.address,
             (ctypes.c_uint64 * rank)(*tensor.sizes),
             (ctypes.c_uint64 * rank)(*tensor.strides),
             (ctypes.c_uint32 * rank)(*tensor.box),
             (ctypes.c_uint32 * rank)(*[1] * rank),
-            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.swizzle}B"),
-            getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{L2_PROMOTION}B"),
-            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            *modes,
         )
-        if status:
-            raise self.error(f"encoding {tensor}", api.CUresult(status))
+        if status:  # a status that is not about this map comes again from the launch
+            return None
         bits = int.from_bytes(ctypes.string_at(encoded, OPAQUE_BYTES), "little")
         if tensor.reach < LARGE_TENSOR_BYTES:
             bits &= ~LARGE_TENSOR_BIT
         return bits.to_bytes(OPAQUE_BYTES, "little")
 
-    def _pointer_attribute(self, name: str, address: int) -> int:
-        """These queries need no current context."""
+    @functools.cached_property
+    def _elapsed_time(self) -> Callable[..., int]:
+        """Version 13 of the binding asks for a form of this call that came with CUDA 12.8."""
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
+        return signature(self.entry_point(self.calls.elapsed_time))
+
+    def _elapsed(self, start: Any, end: Any) -> float:
+        milliseconds = ctypes.c_float()
+        if code := self._elapsed_time(ctypes.byref(milliseconds), int(start), int(end)):
+            raise self.error(self.calls.elapsed_time, self._status(code))
+        return milliseconds.value
+
+    def _pointer_attribute(self, name: str, address: int) -> tuple[Any, Any]:
         which = getattr(self.api.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
         status, value = self.api.cuPointerGetAttribute(which, address)
-        if status:
-            raise self.error(f"looking up the address {address:#x} in GPU memory", status)
-        return int(value)
+        return status, value
 
     def pointer_device(self, address: int) -> Device:
-        """The device that holds `address`."""
-        return Device(self.kind, self._pointer_attribute("DEVICE_ORDINAL", address))
+        """Return the device that holds `address`. This needs no current context."""
+        status, ordinal = self._pointer_attribute("DEVICE_ORDINAL", address)
+        if status:
+            raise self.error(f"looking up the address {address:#x} in GPU memory", status)
+        return Device(self.kind, int(ordinal))
 
-    def allocation(self, address: int) -> tuple[int, int]:
-        """The first address of the mapped memory around `address`, and the one after its last."""
-        device = self.pointer_device(address)
+    def _device_pointer(self, address: int) -> int | None:
+        status, mapped = self._pointer_attribute("DEVICE_POINTER", address)
+        if status and status != _INVALID_VALUE:
+            raise self.error(f"looking up the address {address:#x}", status)
+        return None if status else int(mapped)
+
+    def allocation(self, address: int, device: Device) -> tuple[int, int]:
         low, size = self.call_on(device, "cuMemGetAddressRange", address)
         return int(low), int(low) + size
 

@@ -82,7 +82,9 @@ class _Recipe:
             self.add(Check.ASK, self.keep(lambda _: capture.holds()))
             return
         check = Check.ITEM if type(holder) is dict else Check.ATTRIBUTE
-        self.add(check, *map(self.keep, (holder, sys.intern(capture.name), value)))
+        name = sys.intern(capture.name) if type(capture.name) is str else capture.name
+        found = 0 if check is Check.ITEM and name not in holder else self.keep(value)
+        self.add(check, self.keep(holder), self.keep(name), found)
 
     def argument(self, at: int, given: Any, template: Any) -> None:
         """`template` is what specialize.py made of `given`."""

@@ -5,12 +5,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import blockdsl
+import blockdsl.language as bl
 from benchmarks.workloads import cases
 from blockdsl.backends.base import Device
 from blockdsl.backends.nvidia import driver
 from blockdsl.runtime.trial import Trial
 from tests.peers.launch.arrays import DlpackArray, InterfaceArray
 from tests.peers.launch.checks_shared import add_to
+from tests.peers.launch.gpus import INVALID_VALUE
 
 AMPERE, HOPPER = Device("cuda", 0), Device("cuda", 1)
 pytestmark = pytest.mark.usefixtures("machine")
@@ -47,15 +49,29 @@ def test_an_old_or_absent_device_is_refused(machine, monkeypatch):
         driver.DRIVER.device_target(Device("cuda", 2))
 
 
-def test_the_array_interface_gives_the_device_and_its_stream_is_waited_for(machine):
+def test_a_driver_that_is_too_old_is_named_as_the_cause(machine, monkeypatch):
+    monkeypatch.setattr(machine, "version", 12020)
+    with pytest.raises(blockdsl.DeviceError, match=r"(?s)too old: it supports CUDA 12\.2.*R550"):
+        driver.CudaDriver().device_count()
+
+
+def test_a_launch_runs_on_the_stream_that_the_array_interface_names(machine):
     x = InterfaceArray(np.ones(100, np.int32), HOPPER)
-    assert driver.DRIVER.pointer_device(x.address + 8) == HOPPER
-    assert driver.DRIVER.allocation(x.address + 8) == (x.address, x.address + 400)
     x.stream = 0x90
     driver.DRIVER.zero(x.address, 400, x.stream, HOPPER)
     add_to[2](x, 5, 100)
-    driver.DRIVER.wait_for(0, HOPPER)
+    driver.DRIVER.wait_for(x.stream, HOPPER)
     assert_array_equal(x.contents, 5)
+    assert machine.launches[-1].gpu.target == "sm_90a"
+
+
+def test_a_launch_is_ordered_with_every_stream_that_its_arrays_name():
+    x, y, out = (InterfaceArray(np.full(100, 7, np.int32), AMPERE) for _ in range(3))
+    x.stream, y.stream, out.stream = 0x90, 0xA0, 1  # 1 is the default stream
+    driver.DRIVER.zero(y.address, 400, y.stream, AMPERE)
+    cases.kernels.add[1](x, y, out, 100, BLOCK=128)
+    driver.DRIVER.wait_for(0, AMPERE)
+    assert_array_equal(out.contents, 7)
 
 
 def test_an_interface_to_host_memory_is_refused():
@@ -89,10 +105,44 @@ def test_tensor_maps_are_encoded_once_for_each_set_of_arguments(depth, machine):
     assert any(machine.map_bits) == (depth == 1024)
 
 
+@pytest.mark.parametrize("kind", [DlpackArray, InterfaceArray])
+def test_a_tensor_map_covers_the_allocation_and_not_just_the_view(kind, machine):
+    @blockdsl.kernel
+    def batched(a, b, out, K):
+        i, batch = bl.arange(0, 64), bl.program_id(0)
+        total = bl.zeros((64, 64), bl.float32)
+        for k in range(0, K, 64):
+            left = bl.load(a + (batch * 64 + i[:, None]) * K + k + i, mask=k + i < K)
+            total += bl.dot(left, bl.load(b + (k + i)[:, None] * 64 + i, (k + i)[:, None] < K))
+        bl.store(out + (batch * 64 + i[:, None]) * 64 + i, total)
+
+    a, b = (kind(np.ones(shape, "f2"), HOPPER) for shape in ((3, 64, 128), (128, 64)))
+    out, a.contents = kind(np.zeros((3, 64, 64), "f4"), HOPPER), a.contents[:1]
+    compiled = batched[3](a, b, out, 128)
+    driver.DRIVER.synchronize(HOPPER)
+    assert_array_equal(out.contents, 128)
+    assert compiled.binary.tensor_maps and not compiled.binary.fallback_launches
+
+
+def test_a_tensor_map_that_the_driver_refuses_takes_the_path_without_tma(machine):
+    case = cases.matmul(128, 128, 128, np.float16, 128, 128, 64, num_warps=8)
+    machine.refuse["cuTensorMapEncodeTiled"] = INVALID_VALUE
+    compiled = case.kernel[case.grid](*moved(case, HOPPER), **case.meta)
+    driver.DRIVER.synchronize(HOPPER)
+    case.check()
+    assert compiled.binary.fallback_launches == 1
+
+
+def test_the_devices_properties_have_tritons_keys():
+    properties = driver.DRIVER.properties(HOPPER)
+    assert properties["max_shared_mem"] == 227 << 10 and properties["warpSize"] == 32
+    assert properties["mem_bus_width"] == 4096 and properties["name"] == "Stand-in sm_90a"
+
+
 def test_refused_code_comes_with_the_drivers_complaint():
     x = DlpackArray(np.ones(100, np.int32), HOPPER)
     trial = Trial(add_to, add_to, (x, 5, 100), {"grid": 2})
     with pytest.raises(
-        blockdsl.DeviceError, match="(?s)`add_to`.*INVALID_PTX.*cannot run on sm_80"
+        blockdsl.CompilationError, match="(?s)`add_to`.*INVALID_PTX.*cannot run on sm_80"
     ):
         trial.compiled.binary.launch(trial.grid, trial.call.values, AMPERE)

@@ -13,11 +13,14 @@ import blockdsl
 import blockdsl.language as bl
 from benchmarks.workloads import cases
 from blockdsl import testing
+from blockdsl.backends import device_array
 from blockdsl.backends.base import Device
 from blockdsl.backends.parameters import Parameters
 from blockdsl.runtime.targets import gpu_driver
 from tests.peers.launch.arrays import DeviceArray, DlpackArray
 from tests.peers.launch.gpus import OUT_OF_MEMORY, OUT_OF_RESOURCES
+
+LOOKUPS = "cuMemGetAddressRange", "hipMemGetAddressRange"
 
 
 @blockdsl.kernel
@@ -129,7 +132,7 @@ def test_device_arrays_are_used_in_place_and_the_launch_does_not_wait(machine, d
     machine.calls.clear()
     add_to[2](x, 2, 100)
     calls = driver.calls
-    assert set(machine.calls) <= {calls.launch, calls.get_current, calls.set_current}
+    assert set(machine.calls) <= {calls.launch, calls.get_current, calls.set_current, *LOOKUPS}
     assert not x.contents.any()
     driver.synchronize(device)
     assert_array_equal(x.contents, 7)
@@ -172,11 +175,47 @@ def test_each_device_gets_its_own_code_and_the_current_one_is_kept(machine, driv
         assert machine.current() is current
 
 
-def test_arrays_on_two_devices_are_refused(machine):
-    x, y = zeros(Device(machine.kind, 0)), zeros(Device(machine.kind, 1))
-    with pytest.raises(ValueError, match="different devices"):
-        cases.kernels.add[1](x, y, x, 100, BLOCK=128)
+def test_memory_that_the_device_cannot_reach_is_refused(machine, monkeypatch):
+    monkeypatch.setattr(machine, "linked", False)
+    x = zeros(Device(machine.kind, 1))
+    for other in zeros(Device(machine.kind, 0)), np.zeros(100, np.int32):
+        with pytest.raises(ValueError, match="different devices.*cannot reach"):
+            cases.kernels.add[1](x, other, x, 100, BLOCK=128)
     assert not machine.launches
+
+
+def test_a_kernel_reaches_pinned_host_memory_and_a_peers(machine, driver, device):
+    pinned, out = np.full(100, 2, np.int32), zeros(device)
+    peer = DlpackArray(np.full(100, 3, np.int32), Device(machine.kind, 1))
+    machine.pin(pinned)
+    for _ in range(3):
+        cases.kernels.add[1](out, peer, out, 100, BLOCK=128)
+        cases.kernels.add[1](pinned, out, out, 100, BLOCK=128)
+    driver.synchronize(device)
+    machine.pinned.clear()
+    assert_array_equal(out.contents, 15)
+
+
+def test_a_cooperative_launch_is_the_drivers_and_must_fit(machine, driver, device):
+    x = zeros(device)
+    add_to[2](x, 5, 100, launch_cooperative_grid=True)
+    with pytest.raises(blockdsl.OutOfResources, match="cannot hold the whole grid"):
+        add_to[1000](x, 5, 100, launch_cooperative_grid=True)
+    driver.synchronize(device)
+    assert_array_equal(x.contents, 5)
+    assert [launch.cooperative for launch in machine.launches] == [True]
+
+
+def test_the_drivers_own_streams_and_graphs(machine, driver, device):
+    x = device_array.DeviceArray.from_host(driver, np.zeros(100, np.int32), device)
+    with driver.stream(device) as stream:
+        add_to[2](x, 5, 100)
+        with driver.capture(stream, device) as graph:
+            add_to[2](x, 10, 100)
+        for _ in range(3):
+            graph.replay()
+    assert_array_equal(x.to_host(), 35)
+    assert [launch.stream for launch in machine.launches] == [stream] * 2
 
 
 def test_launches_go_to_pytorchs_current_stream_of_that_device(machine, monkeypatch):

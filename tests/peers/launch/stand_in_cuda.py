@@ -16,7 +16,7 @@ from blockdsl.sim.tensormap import DATA_TYPES
 from tests.peers.launch import library
 from tests.peers.launch.gpus import (
     INVALID_VALUE,
-    NOT_FOUND,
+    MULTIPROCESSORS,
     Function,
     Gpus,
     Out,
@@ -30,10 +30,12 @@ WRONG_BIT = 1 << 85  # drivers up to 13.1 set it in the map of an allocation und
 Words = POINTER(c_uint)
 
 # From cuda.h.
-COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
+COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR, MAX_SHARED_OPTIN = 75, 76, 97
+# The warp size, registers, clock in kHz, multiprocessors, memory clock in kHz, and bus width.
+FIXED_ATTRIBUTES = {10: 32, 12: 65536, 13: 1_500_000, 16: MULTIPROCESSORS, 36: 2_000_000, 37: 4096}
 JIT_ERROR_LOG_BUFFER = 5
 FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-POINTER_DEVICE_ORDINAL = 9
+POINTER_DEVICE_POINTER, POINTER_DEVICE_ORDINAL = 3, 9
 CAPTURE_MODE_RELAXED = 2
 SYMBOL_NOT_FOUND = 1
 
@@ -47,6 +49,7 @@ class Cuda(Gpus):
 
     def __init__(self, targets):
         super().__init__(targets)
+        self.version = 13000
         self.map_bits = []  # WRONG_BIT of each tensor map that a kernel has run with
 
     def current(self):
@@ -66,7 +69,7 @@ class Cuda(Gpus):
         bits = int.from_bytes(raw, "little")
         self.map_bits.append(bool(bits & WRONG_BIT))
         tensor = self.handles[bits % 2**64]
-        base = gpu.pointer(tensor.pointer.address)
+        base = gpu.reach(tensor.pointer.address)
         assert base is not None, "a tensor map's base must be in an allocation"
         return dataclasses.replace(tensor, base=base)
 
@@ -78,8 +81,21 @@ class Cuda(Gpus):
         out[0] = ordinal
 
     def cuDeviceGetAttribute(self, out: POINTER(c_int), which: c_int, device: c_int):
-        major, minor = divmod(capability(self.numbered(device).target), 10)
-        out[0] = {COMPUTE_CAPABILITY_MAJOR: major, COMPUTE_CAPABILITY_MINOR: minor}[which]
+        target = self.numbered(device).target
+        major, minor = divmod(capability(target), 10)
+        attributes = {COMPUTE_CAPABILITY_MAJOR: major, COMPUTE_CAPABILITY_MINOR: minor}
+        attributes[MAX_SHARED_OPTIN] = SHARED_KIB.get(target, 99) << 10
+        out[0] = (FIXED_ATTRIBUTES | attributes)[which]
+
+    def cuDeviceGetName(self, out: c_void_p, size: c_int, device: c_int):
+        name = f"Stand-in {self.numbered(device).target}\0".encode()
+        ctypes.memmove(out, name, len(name))
+
+    def cuDriverGetVersion(self, out: POINTER(c_int)):
+        out[0] = self.version
+
+    def cuCtxEnablePeerAccess(self, context: c_uint64, flags: c_uint):
+        self.enable_peer(self.numbered(context - FIRST_CONTEXT))
 
     def cuDevicePrimaryCtxRetain(self, out: Out, device: c_int):
         out[0] = FIRST_CONTEXT + device
@@ -114,16 +130,14 @@ class Cuda(Gpus):
             raise Refused(INVALID_VALUE)
         self.handles[handle].shared_limit = value
 
-    def cuPointerGetAttribute(self, out: POINTER(c_int), which: c_int, address: c_uint64):
+    def cuPointerGetAttribute(self, out: c_void_p, which: c_int, address: c_uint64):
         holders = [i for i, gpu in enumerate(self.gpus) if gpu.pointer(address)]
-        if which != POINTER_DEVICE_ORDINAL or not holders:
+        if which == POINTER_DEVICE_POINTER:
+            c_uint64.from_address(out).value = self.device_pointer(address)
+        elif which == POINTER_DEVICE_ORDINAL and holders:
+            c_int.from_address(out).value = holders[0]
+        else:
             raise Refused(INVALID_VALUE)
-        out[0] = holders[0]
-
-    def cuMemGetAddressRange(self, low: Out, size: Out, address: c_uint64):
-        if (pointer := self.gpu.pointer(address)) is None:
-            raise Refused(NOT_FOUND)
-        low[0], size[0] = pointer.low, pointer.high - pointer.low
 
     def cuTensorMapEncodeTiled(
         self,
@@ -171,7 +185,18 @@ def install(cuda):
         "cuEventCreate": cuda.create_event,
         "cuEventRecord": cuda.record_event,
         "cuEventElapsedTime": cuda.elapsed_time,
-        "cuEventDestroy": cuda.destroy_event,
+        "cuEventDestroy": cuda.destroy,
+        "cuStreamCreate": cuda.create_stream,
+        "cuStreamDestroy": cuda.destroy,
+        "cuStreamWaitEvent": cuda.wait_for_event,
+        "cuStreamBeginCapture": cuda.begin_capture,
+        "cuStreamEndCapture": cuda.end_capture,
+        "cuGraphInstantiateWithFlags": cuda.instantiate_graph,
+        "cuGraphLaunch": cuda.launch_graph,
+        "cuGraphDestroy": cuda.destroy,
+        "cuGraphExecDestroy": cuda.destroy,
+        "cuMemGetAddressRange": cuda.address_range,
+        "cuLaunchCooperativeKernel": cuda.launch_cooperative,
         "cuModuleGetFunction": cuda.get_function,
         "cuLaunchKernel": cuda.launch,
         **{name: getattr(cuda, name) for name in vars(Cuda) if re.match("cu[A-Z]", name)},

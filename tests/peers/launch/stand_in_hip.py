@@ -10,16 +10,17 @@ import ctypes
 import os
 import re
 import struct
-from ctypes import POINTER, c_int, c_void_p
+from ctypes import POINTER, c_int, c_uint, c_uint64, c_void_p
 
 from blockdsl import sim
 from blockdsl.backends.amd.driver import DRIVER
 from tests.peers.launch import library
-from tests.peers.launch.gpus import Function, Gpus, Out
+from tests.peers.launch.gpus import INVALID_VALUE, Function, Gpus, Out
 from tests.peers.launch.library import Refused
 
 INVALID_IMAGE, NO_BINARY_FOR_GPU = 200, 209
 ARCH_NAME_OFFSET = 1160  # of gcnArchName in hipDeviceProp_tR0600
+POINTER_DEVICE_POINTER = 3
 ET_DYN, EM_AMDGPU = 3, 224
 
 
@@ -65,6 +66,14 @@ class Hip(Gpus):
         name = f"{self.numbered(ordinal).target}:sramecc+:xnack-\0".encode()
         ctypes.memmove(properties + ARCH_NAME_OFFSET, name, len(name))
 
+    def hipDeviceEnablePeerAccess(self, ordinal: c_int, flags: c_uint):
+        self.enable_peer(self.numbered(ordinal))
+
+    def hipPointerGetAttribute(self, out: Out, which: c_int, address: c_uint64):
+        if which != POINTER_DEVICE_POINTER:
+            raise Refused(INVALID_VALUE)
+        out[0] = self.device_pointer(address)
+
     def hipModuleLoadData(self, out: Out, address: c_void_p):
         image = read_elf(address)
         if f"amdgcn-amd-amdhsa--{self.gpu.target}".encode() not in image:
@@ -88,7 +97,18 @@ def install(hip):
         "hipEventCreateWithFlags": hip.create_event,
         "hipEventRecord": hip.record_event,
         "hipEventElapsedTime": hip.elapsed_time,
-        "hipEventDestroy": hip.destroy_event,
+        "hipEventDestroy": hip.destroy,
+        "hipStreamCreateWithFlags": hip.create_stream,
+        "hipStreamDestroy": hip.destroy,
+        "hipStreamWaitEvent": hip.wait_for_event,
+        "hipStreamBeginCapture": hip.begin_capture,
+        "hipStreamEndCapture": hip.end_capture,
+        "hipGraphInstantiateWithFlags": hip.instantiate_graph,
+        "hipGraphLaunch": hip.launch_graph,
+        "hipGraphDestroy": hip.destroy,
+        "hipGraphExecDestroy": hip.destroy,
+        "hipMemGetAddressRange": hip.address_range,
+        "hipModuleLaunchCooperativeKernel": hip.launch_cooperative,
         "hipModuleGetFunction": hip.get_function,
         "hipModuleLaunchKernel": hip.launch,
         **{name: getattr(hip, name) for name in vars(Hip) if name.startswith("hip")},

@@ -1,0 +1,121 @@
+"""What a launch reads of a PyTorch tensor, and what it owes to PyTorch.
+
+A kernel writes behind PyTorch's back. So a launch raises the version counter of each tensor that it
+may write, which lets autograd notice, and it refuses to run under a tracer, which would drop it.
+PyTorch is never imported here: a tensor shows that it is loaded. Its private names stand here only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from blockdsl.backends.base import HOST, Buffer, Device
+from blockdsl.runtime import mappings
+from blockdsl.runtime.buffers import element_type
+from blockdsl.runtime.targets import DRIVERS
+
+
+def is_tensor(value: object) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
+
+
+@functools.cache
+def torch_device(device: Any) -> Device:
+    """PyTorch for ROCm calls its GPUs "cuda" too."""
+    if device.type == "cuda":
+        return Device("hip" if sys.modules["torch"].version.hip else "cuda", device.index)
+    return Device(device.type)
+
+
+def stream_getter() -> Callable[[int], int]:
+    """Return the function from a GPU's ordinal to the handle of its current stream."""
+    getter: Callable[[int], int] = sys.modules["torch"]._C._cuda_getCurrentRawStream
+    return getter
+
+
+def from_tensor(tensor: Any) -> Buffer:
+    if tensor.is_neg():
+        raise ValueError("its memory holds the negated values; pass `.resolve_neg()`")
+    storage, address = tensor.untyped_storage(), tensor.data_ptr()
+    low = storage.data_ptr() if address else 0  # an empty view has a null address
+    high = low + storage.nbytes() if address else 0
+    device = torch_device(tensor.device)
+    shared = device == HOST and not _is_private(storage) and mappings.is_shared(storage, low, high)
+    stream = stream_getter()(device.ordinal) if address and device.kind in DRIVERS else None
+    dtype = element_type(tensor.dtype)
+    return Buffer(address, dtype, low, high, device, True, tensor, shared, stream)
+
+
+def _is_private(storage: Any) -> bool:
+    """Return whether PyTorch's own allocator made a storage, outside shared memory."""
+    return hasattr(storage, "resizable") and storage.resizable() and not storage.is_shared()
+
+
+class Hooks(NamedTuple):
+    """PyTorch's builtins that a native launch calls."""
+
+    increment_versions: Callable[[tuple[Any, ...]], None]
+    tracing: tuple[Callable[[], Any], ...]  # each is falsy unless this thread may be tracing
+    modes: dict[str, Any]  # has a false `MODE_FLAG` unless some thread may be tracing
+
+
+MODE_FLAG = "_is_in_torch_dispatch_mode"
+
+
+def hooks() -> Hooks | None:
+    """Return None for an imitation of PyTorch that has no autograd, and so no tracers either."""
+    torch = sys.modules["torch"]
+    if not hasattr(torch, "autograd"):
+        return None
+    tracing = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+    return Hooks(torch._C._increment_version, tracing, vars(torch.utils._python_dispatch))
+
+
+def may_be_tracing() -> bool:
+    """Return whether a tracer or a dispatch mode of any kind is active. This is quick."""
+    found = hooks()
+    return found is not None and (found.modes[MODE_FLAG] or any(ask() for ask in found.tracing))
+
+
+def refuse_tracing(name: str) -> None:
+    """Raise if a tracer is recording this thread's operations."""
+    if not may_be_tracing():
+        return
+    from torch._guards import active_fake_mode
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    if sys.modules["torch"].jit.is_tracing():
+        tracer = "torch.jit.trace"
+    elif get_proxy_mode() is not None:
+        tracer = "make_fx or torch.export"
+    elif active_fake_mode() is not None:
+        tracer = "FakeTensorMode"
+    else:
+        return
+    raise RuntimeError(
+        f"{tracer} cannot record a launch of `{name}`, and would leave it out of the trace. "
+        "Launch it inside a `torch.library.custom_op`, or a `blockdsl.ops.custom_op`."
+    )
+
+
+def note_launch(name: str, buffers: Mapping[int, Buffer], written: Collection[int]) -> None:
+    """Tell PyTorch of a launch that is about to write the buffers at the positions `written`."""
+    tensors = {at: x.owner for at, x in buffers.items() if is_tensor(x.owner)}
+    if tensors and (found := hooks()) is not None:
+        refuse_tracing(name)
+        found.increment_versions(tuple(x for at, x in tensors.items() if at in written))
+
+
+@contextlib.contextmanager
+def scratch(like: Any, size: int) -> Iterator[int]:
+    """Give the address of `size` bytes from PyTorch's allocator, on the device of `like`."""
+    torch = sys.modules["torch"]
+    try:
+        memory = torch.empty(size, dtype=torch.uint8, device=like.device)
+    except torch.cuda.OutOfMemoryError as error:
+        raise MemoryError(f"PyTorch has no {size} bytes free on {like.device}") from error
+    yield memory.data_ptr()
