@@ -316,7 +316,7 @@ class Driver(abc.ABC):
             self._order(other, stream, device)
         call = [handle, *grid, binary.threads, 1, 1, binary.shared_bytes, stream, parameters]
         self.unchecked[device.ordinal].append(binary.name)
-        self.last_launch[:] = device.ordinal, stream
+        self.last_launch[:] = [device.ordinal, stream]
         if binary.cooperative:
             (status,) = self._run_on(
                 device, getattr(self.api, self.calls.launch_cooperative), *call

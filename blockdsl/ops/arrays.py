@@ -19,7 +19,8 @@ from blockdsl.ir.dtypes import DType
 from blockdsl.runtime import targets
 from blockdsl.runtime.arrays import to_buffer
 from blockdsl.runtime.buffers import element_type
-from blockdsl.runtime.pytorch import is_tensor, torch_device
+from blockdsl.runtime.pytorch import is_tensor as is_tensor
+from blockdsl.runtime.pytorch import torch_device
 
 Array = Any  # a tensor, a NumPy array, or an array with NumPy's attributes such as CuPy's
 Sizes = tuple[int, ...]

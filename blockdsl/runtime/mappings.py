@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import weakref
 from typing import Any
@@ -27,11 +28,7 @@ def is_shared(owner: Any, low: int, high: int) -> bool:
         return known[2]
     shared = low < high and _page_is_shared(low)
     with contextlib.suppress(TypeError):  # an owner that has no weak references is asked each time
-        _known[key] = (
-            weakref.ref(owner, lambda _, forget=_known.pop: forget(key, None)),
-            low,
-            shared,
-        )  # type: ignore[misc]
+        _known[key] = weakref.ref(owner, functools.partial(_known.pop, key)), low, shared
     return shared
 
 

@@ -105,9 +105,10 @@ def refuse_tracing(name: str) -> None:
 def note_launch(name: str, buffers: Mapping[int, Buffer], written: Collection[int]) -> None:
     """Tell PyTorch of a launch that is about to write the buffers at the positions `written`."""
     tensors = {at: x.owner for at, x in buffers.items() if is_tensor(x.owner)}
-    if tensors and (found := hooks()) is not None:
+    if tensors and hooks() is not None:
         refuse_tracing(name)
-        found.increment_versions(tuple(x for at, x in tensors.items() if at in written))
+        for position in tensors.keys() & written:
+            sys.modules["torch"].autograd.graph.increment_version(tensors[position])
 
 
 @contextlib.contextmanager

@@ -107,8 +107,9 @@ class HipDriver(Driver):
         from rocm.bindings.util import paths
 
         with mock.patch.object(paths, "get_library_path", return_value=self._library):
-            hip.hipInit(0)
-        return hip
+            api: Any = hip
+            api.hipInit(0)
+        return api
 
     def _status(self, code: int) -> Any:
         return self.api.hipError_t(code)
