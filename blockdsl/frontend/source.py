@@ -5,37 +5,46 @@ from __future__ import annotations
 import ast
 import functools
 import hashlib
-import inspect
 import linecache
-from collections.abc import Callable, Sequence
+import struct
+import sys
+import traceback
+import types
+from collections.abc import Callable
 from typing import Any
 
 from blockdsl.errors import CompilationError, Location
+from blockdsl.frontend.bytecode import Definition, definition_at, find_definition
+
+# The lines of each file, as they were whenever a kernel in it was decorated. A factory may
+# decorate its kernel long after Python read the file.
+_versions: dict[str, list[list[str]]] = {}
 
 
 class Source:
-    """One `def`, with its decorators, at the start of `lines`: those of `file` from `first` on."""
+    """One `def` of `file`, with its decorators."""
 
-    def __init__(self, lines: Sequence[str], file: str, first: int) -> None:
-        self._rest, self.file, self.first = lines, file, first
+    def __init__(self, file: str, find: Callable[[], Definition]) -> None:
+        self.file, self._find = file, find
         self._shift = 0  # from a line number in `tree` to one in the file; parsing sets it
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> Source:
-        """Read now, so that editing the file later changes nothing."""
-        code = function.__code__
+    def of(cls, function: types.FunctionType) -> Source:
+        """Read the file now, so that editing it later changes nothing."""
+        code, variables = function.__code__, function.__globals__
         where = Location(code.co_filename, code.co_firstlineno)
         if code.co_name == "<lambda>":
             raise CompilationError("a kernel is defined with `def`, not `lambda`", "", where)
+        _keep(where.file, linecache.getlines(where.file, variables))
         linecache.checkcache(where.file)
-        lines = linecache.getlines(where.file, function.__globals__)[where.line - 1 :]
-        if not lines:
+        _keep(where.file, linecache.getlines(where.file, variables))
+        if where.file not in _versions:
             raise CompilationError(
                 f"the source of `{code.co_name}` cannot be found",
                 "A kernel is compiled from its text: define it in a file, a notebook or IPython.",
                 where,
             )
-        return cls(lines, where.file, where.line)
+        return cls(where.file, _Search(function))
 
     @classmethod
     def from_text(cls, text: str) -> Source:
@@ -43,14 +52,21 @@ class Source:
         file = f"<kernel {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
         lines = [f"{line}\n" for line in text.split("\n")]
         linecache.cache[file] = (len(text), None, lines, file)
-        source = cls(lines, file, 1)
-        source.lines = lines
-        return source
+        return cls(file, functools.partial(Definition, lines, 1))
+
+    @functools.cached_property
+    def _definition(self) -> Definition:
+        """Found late: a library defines hundreds of kernels, and a program compiles few of them."""
+        return self._find()
 
     @functools.cached_property
     def lines(self) -> list[str]:
-        """Found late: a library defines hundreds of kernels, and a program compiles few of them."""
-        return inspect.getblock(list(self._rest))
+        return self._definition.lines
+
+    @functools.cached_property
+    def first(self) -> int:
+        """The number that the first of `lines` has in the file."""
+        return self._definition.first
 
     @property
     def text(self) -> str:
@@ -84,6 +100,60 @@ class Source:
             start, end = (len(text.encode()[:at].decode(errors="ignore")) for at in (start, end))
         one_line = node.end_lineno == node.lineno
         return Location(self.file, line, start, end if one_line else len(text.rstrip()), caller)
+
+
+def _keep(file: str, lines: list[str]) -> None:
+    kept = _versions.get(file, [])
+    if lines and not (kept and kept[-1] is lines):
+        _versions[file] = [*(other for other in kept if other != lines), lines]
+
+
+class _Search:
+    """What is known of a function's file when it is decorated. A call finds its text there."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self.code, self.variables = function.__code__, function.__globals__
+        self.file = self.code.co_filename
+        self.versions = _versions[self.file][::-1]
+        self.stamp: tuple[Any, ...] = linecache.cache.get(self.file, ())[:2]  # size and time
+        self.importing = any(
+            frame.f_globals is self.variables and frame.f_code.co_name == "<module>"
+            for frame, _ in traceback.walk_stack(sys._getframe())
+        )
+
+    def __call__(self) -> Definition:
+        newest, *older = self.versions
+        if found := find_definition(self.code, self.variables, newest):
+            return found
+        if self._is_cell() or self._has_stale_pyc():
+            found = definition_at(newest, self.code.co_firstlineno)
+            if self._is_cell() or f"def {self.code.co_name}(" in "".join(found.lines):
+                return found
+        # `linecache` misses an edit that keeps the size and the time, so the disk is read too.
+        for lines in (*older, linecache.updatecache(self.file)):
+            if found := find_definition(self.code, self.variables, lines):
+                return found
+        raise CompilationError(
+            f"the source of `{self.code.co_name}` has changed since Python read it",
+            "A kernel is compiled from its text. Reload its module, or start the program again.",
+            Location(self.file, self.code.co_firstlineno),
+        )
+
+    def _is_cell(self) -> bool:
+        """Return whether a notebook gave the text. It cannot change, but its code may differ."""
+        return self.stamp[1:] == (None,) and self.variables.get("__file__") != self.file
+
+    def _has_stale_pyc(self) -> bool:
+        """Return whether the import meant to load the newest text, but ran old cached bytecode.
+
+        Python takes a file of the same size, saved in the same second, for the same file.
+        """
+        try:
+            with open(self.variables["__cached__"], "rb") as file:
+                seconds, size = struct.unpack("<8xII", file.read(16))
+            return self.importing and (size, seconds) == tuple(map(int, self.stamp))
+        except (KeyError, OSError, TypeError, struct.error):
+            return False
 
 
 def assigned_names(code: ast.AST) -> list[str]:
