@@ -12,11 +12,12 @@ import pytest
 import blockdsl
 
 ROOT = Path(blockdsl.__file__).parent
-CORE = ["errors", "ir", "language", "frontend", "passes", "simt", "sim", "backends", "runtime"]
+BASE = ["errors", "forks"]
+CORE = [*BASE, "ir", "language", "frontend", "passes", "simt", "sim", "backends", "runtime"]
 MAY_IMPORT = {name: CORE[: position + 1] for position, name in enumerate(CORE)} | {
-    "passes": ["errors", "ir", "passes"],
-    "simt": ["errors", "ir", "passes", "simt"],
-    "sim": ["errors", "ir.dtypes", "sim"],
+    "passes": [*BASE, "ir", "passes"],
+    "simt": [*BASE, "ir", "passes", "simt"],
+    "sim": [*BASE, "ir.dtypes", "sim"],
 }
 # `Kernel.explain` imports its page when it is called.
 EXCEPTIONS = {("runtime/kernel.py", "tools.explain.report")}
@@ -68,6 +69,13 @@ def test_no_module_imports_a_private_name_of_another():
         if re.fullmatch(r"blockdsl\..*\._[^_].*", name)
     ]
     assert private == []
+
+
+def test_no_module_uses_the_cached_property_whose_lock_a_forked_child_could_find_held():
+    """forks.py has what to use instead."""
+    locking = r"functools(\.| import .*)cached_property"
+    found = [path for path in ROOT.glob("**/*.py") if re.search(locking, path.read_text("utf-8"))]
+    assert found == [ROOT / "forks.py"]
 
 
 def test_importing_blockdsl_loads_no_heavy_library():

@@ -14,7 +14,6 @@ import abc
 import collections
 import contextlib
 import ctypes
-import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +25,7 @@ from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.backends.parameters import Parameters
 from blockdsl.backends.staging import staged
 from blockdsl.errors import DeviceError, KernelFault, OutOfResources
+from blockdsl.forks import cached_property
 
 # Statuses, as numbered by both vendors.
 _OUT_OF_MEMORY = 2
@@ -174,7 +174,7 @@ class Driver(abc.ABC):
     def launch(self, binary: Any, grid: Grid, args: Sequence[Argument], device: Device) -> None:
         """Queue `binary` on the stream that `stream_for` gives."""
 
-    @functools.cached_property
+    @cached_property
     def api(self) -> Any:
         """The binding, imported and initialised on first use."""
         try:

@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from blockdsl.forks import cached_property
 from blockdsl.frontend.source import Source
 from blockdsl.ir.dtypes import to_dtype
 from blockdsl.runtime import autotune, compiled
@@ -159,7 +160,7 @@ class CompiledKernel:
         facts.shared, facts.num_ctas = max(1, facts.shared), 1  # occupancy formulas divide by it
         return facts
 
-    @functools.cached_property
+    @cached_property
     def _usage(self) -> tuple[int, int]:
         """The registers and the spilt 32-bit words of each thread."""
         if not self._built.target.startswith("sm_"):

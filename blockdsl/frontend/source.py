@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from blockdsl.errors import CompilationError, Location
+from blockdsl.forks import cached_property
 from blockdsl.frontend.bytecode import Definition, definition_at, find_definition
 
 # The lines of each file, as they were whenever a kernel in it was decorated. A factory may
@@ -54,16 +55,16 @@ class Source:
         linecache.cache[file] = (len(text), None, lines, file)
         return cls(file, functools.partial(Definition, lines, 1))
 
-    @functools.cached_property
+    @cached_property
     def _definition(self) -> Definition:
         """Found late: a library defines hundreds of kernels, and a program compiles few of them."""
         return self._find()
 
-    @functools.cached_property
+    @cached_property
     def lines(self) -> list[str]:
         return self._definition.lines
 
-    @functools.cached_property
+    @cached_property
     def first(self) -> int:
         """The number that the first of `lines` has in the file."""
         return self._definition.first
@@ -72,7 +73,7 @@ class Source:
     def text(self) -> str:
         return "".join(self.lines)
 
-    @functools.cached_property
+    @cached_property
     def tree(self) -> ast.FunctionDef:
         """The definition, with the columns that it has in the file."""
         # An indented definition goes under an `if`: dedenting would move columns, and would fail

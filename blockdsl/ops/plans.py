@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from blockdsl.forks import cached_property
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, Sizes
 from blockdsl.ops.custom import CustomOp
@@ -110,7 +111,7 @@ class PlannedOp(CustomOp):
 
     self_contained = True
 
-    @functools.cached_property
+    @cached_property
     def _to_describe(self) -> list[tuple[int, str]]:
         """The positions and kinds of the arguments that cannot be in a key as they are."""
         kinds = enumerate(parameter.kind for parameter in self.parameters)

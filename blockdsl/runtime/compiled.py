@@ -11,6 +11,7 @@ import types
 from blockdsl.backends.base import Binary, Listings
 from blockdsl.backends.options import Options
 from blockdsl.errors import CompilationError
+from blockdsl.forks import cached_property
 from blockdsl.frontend.function import build_program
 from blockdsl.ir.printer import format_program
 from blockdsl.ir.traverse import toposort
@@ -85,7 +86,7 @@ class CompiledKernel:
         facts = {"name": self.name, "target": self.target, "threads": threads, "shared": shared}
         return types.SimpleNamespace(**facts, **vars(self.options))
 
-    @functools.cached_property
+    @cached_property
     def identity(self) -> str:
         """Equal for kernels that have the same code."""
         return repr((_digest(self.program), self.target, self.options, _toolchain(self.target)))

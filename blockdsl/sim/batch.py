@@ -10,12 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from enum import Enum, auto
-from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from blockdsl.errors import KernelFault
+from blockdsl.forks import cached_property
 from blockdsl.sim.barriers import SAME_BARRIER, Barrier
 from blockdsl.sim.counters import Counters
 from blockdsl.sim.lanes import Array, Geometry, Lanes, first, some

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from blockdsl.errors import Location
+from blockdsl.forks import cached_property
 from blockdsl.sim.lanes import Array
 from blockdsl.sim.program import Program, Site
 

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from blockdsl.forks import cached_property
 from blockdsl.sim.lanes import UNSIGNED, Array, some
 
 

@@ -6,11 +6,12 @@ per-thread value in the simulator is a NumPy array over that row, or of length 1
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+
+from blockdsl.forks import cached_property
 
 Array = npt.NDArray[Any]
 Triple = tuple[int, int, int]

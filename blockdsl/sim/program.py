@@ -5,10 +5,10 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from blockdsl.errors import KernelFault, Location
+from blockdsl.forks import cached_property
 from blockdsl.sim.lanes import Lanes
 
 # A step takes the batch and the lanes that execute it. It returns True when it has handed those

@@ -11,6 +11,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+from blockdsl.forks import cached_property
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op, Rounding
 from blockdsl.ir.shapes import log2
@@ -51,7 +52,7 @@ class Folder:
     fold: UOp
     chip: Chip
 
-    @functools.cached_property
+    @cached_property
     def _steps(self) -> list[UOp]:
         return [node for node in toposort(self.fold.body.results) if node.op is not Op.ARG]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import importlib.machinery
 import os
 import re
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from blockdsl.backends.base import Argument, Device, Grid
 from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.backends.gpu_driver import Calls, Driver
+from blockdsl.forks import cached_property
 
 if TYPE_CHECKING:
     from blockdsl.backends.amd.binary import AmdgpuBinary
@@ -93,7 +93,7 @@ class HipDriver(Driver):
         super().__init__()
         self._images: list[bytes] = []
 
-    @functools.cached_property
+    @cached_property
     def _library(self) -> bytes:
         from rocm.bindings.util import paths
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
 from blockdsl.backends.cpu import abi, loader, target
 from blockdsl.backends.cpu.printing import PrintSite, printer
 from blockdsl.backends.llvm.machine import Machine
 from blockdsl.errors import DeviceError, KernelFault, failed_assertion, out_of_bounds, valid_offsets
+from blockdsl.forks import cached_property
 from blockdsl.ir.dtypes import DType
 
 # Loops are already vectorised, unrolled and split, so the code generator does the rest.
@@ -44,11 +44,11 @@ class CpuBinary(Binary):
     sites: tuple[abi.Site, ...]
     prints: tuple[PrintSite, ...]
 
-    @functools.cached_property
+    @cached_property
     def code(self) -> bytes:
         return self.machine.object_code(self._optimized())
 
-    @functools.cached_property
+    @cached_property
     def pool_code(self) -> bytes:
         from blockdsl.backends.cpu.pool import pool_code  # only a binary that is new needs it
 
@@ -68,7 +68,7 @@ class CpuBinary(Binary):
             "object": lambda: self.code,
         }
 
-    @functools.cached_property
+    @cached_property
     def pool(self) -> loader.NativePool:
         self._check_host()
         return loader.native_pool(self.pool_code)
@@ -85,7 +85,7 @@ class CpuBinary(Binary):
         """The address of this kernel's `abi.Descriptor`."""
         return ctypes.addressof(self.loaded.descriptor)
 
-    @functools.cached_property
+    @cached_property
     def loaded(self) -> Loaded:
         self._check_host()
         library = loader.load(self.code, abi.ENTRY)
@@ -97,11 +97,9 @@ class CpuBinary(Binary):
         descriptor[abi.Descriptor.UNBOUNDED] = self.unbounded
         descriptor[abi.Descriptor.PRINTER] = id(write)
         descriptor[abi.Descriptor.WALKED_AXIS] = self.walked_axis
-        loaded = Loaded(descriptor, library, write)
-        # If two threads get here, both must use the one that stays alive.
-        return cast(Loaded, vars(self).setdefault("loaded", loaded))
+        return Loaded(descriptor, library, write)
 
-    @functools.cached_property
+    @cached_property
     def _layout(self) -> struct.Struct:
         return struct.Struct(abi.argument_format(dtype for _, dtype in self.params))
 

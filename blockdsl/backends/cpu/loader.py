@@ -7,16 +7,16 @@ import functools
 import itertools
 import os
 import sys
-import threading
 from typing import Any
 
+from blockdsl import forks
 from blockdsl.backends.cpu.abi import MAX_THREADS, Pool
 from blockdsl.backends.llvm.machine import llvm
 
 _word = ctypes.c_int64
 _LAUNCH = ctypes.PYFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2, *[_word] * 3, ctypes.c_void_p)
 _numbers = itertools.count()
-_starting = threading.Lock()
+_starting = forks.lock()
 _pool: NativePool | None = None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from blockdsl.backends.nvidia.chips import CHIPS
 from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor
 from blockdsl.backends.parameters import OPAQUE_BYTES
 from blockdsl.errors import CompilationError, DeviceError
+from blockdsl.forks import cached_property
 
 if TYPE_CHECKING:
     from blockdsl.backends.nvidia.binary import PtxBinary
@@ -194,7 +194,7 @@ class CudaDriver(Driver):
         maps = self._encodings[tensors] = None if None in each else b"".join(each)
         return maps
 
-    @functools.cached_property
+    @cached_property
     def _encode_tiled(self) -> Callable[..., int]:
         """The binding's own call gives the driver a map that lacks the 64-byte alignment."""
         pointer, enum = ctypes.c_void_p, ctypes.c_int
@@ -237,7 +237,7 @@ class CudaDriver(Driver):
             bits &= ~LARGE_TENSOR_BIT
         return bits.to_bytes(OPAQUE_BYTES, "little")
 
-    @functools.cached_property
+    @cached_property
     def _elapsed_time(self) -> Callable[..., int]:
         """Version 13 of the binding asks for a form of this call that came with CUDA 12.8."""
         signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
