@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 
 from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.uop import Region, UOp
+from blockdsl.ir.uop import Region, UOp, results_of
 
 
 def sources(node: UOp) -> Iterable[UOp]:
@@ -59,6 +59,23 @@ def all_effects(region: Region) -> Iterator[UOp]:
         yield effect
         for inner in reversed(effect.regions):
             pending.extend(reversed(inner.effects))
+
+
+def incoming_values(body: Region) -> dict[UOp, tuple[UOp, ...]]:
+    """Return the values that flow into each carried argument and each result of a loop or branch.
+
+    These are the operands of SSA's phi nodes. Call it with the graph active.
+    """
+    incoming: dict[UOp, tuple[UOp, ...]] = {}
+    for effect in all_effects(body):
+        if effect.op is Op.IF:
+            incoming.update(zip(results_of(effect), zip(*(x.results for x in effect.regions))))
+        elif effect.op in Group.LOOP:
+            first = effect.op is Op.FOR
+            args = effect.body.args[first:]
+            incoming.update(zip(results_of(effect), zip(args)))
+            incoming.update(zip(args, zip(effect.src[first:], effect.body.results)))
+    return incoming
 
 
 class Schedule:

@@ -315,3 +315,23 @@ def test_a_descriptor_is_a_box_at_any_offset_but_one_bound_needs_a_guard():
         both, upper = (k.addresses.limits(store.src[1]) for store in k.effects(Op.STORE))
         assert len(both.limits) == 2 and both.guard.is_const(True) and both.rest.is_const(True)
         assert len(upper.limits) == 1 and upper.guard.op is Op.CMPLE
+
+
+@pytest.mark.parametrize(
+    ("form", "written"),
+    [("pointer", {"x"}), ("integer", {"x"}), ("result", {"x"}), ("pure", set())],
+)
+def test_impure_assembly_writes_through_its_operands(form, written):
+    @blockdsl.kernel
+    def bump(x, y, FORM: bl.constexpr):
+        at = x + bl.load(y + bl.arange(0, 128))
+        if FORM == "result":
+            moved = bl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [at], bl.int64, True, 1)
+            bl.store(moved.to(x.dtype), 1)
+        else:
+            operands = [at.to(bl.int64) + 4 if FORM == "integer" else at]
+            text = "atom.global.add.u32 $0, [$1], 1;"
+            bl.inline_asm_elementwise(text, "=r,l", operands, bl.int32, FORM == "pure", 1)
+
+    x, y = np.zeros(129, np.int32), np.zeros(128, np.int32)
+    assert bump.compile(x, y, form, target="sm_80").written == written

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Mapping, Sequence
 
 from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import Program, UOp, results_of
-from blockdsl.passes.control import carried
+from blockdsl.ir.traverse import all_effects, incoming_values, toposort
+from blockdsl.ir.uop import Program, UOp
 from blockdsl.passes.memo import per_graph
 from blockdsl.passes.ranges import choices, invariant_of
 
@@ -37,25 +36,34 @@ def may_alias(a: UOp, b: UOp) -> bool:
     return any(x.arg.overlap == y.arg.overlap for x in first for y in second)
 
 
-def written_params(program: Program) -> frozenset[int]:
-    """The positions of the arguments that a store or atomic may derive its pointer from.
+def written_through(effect: UOp) -> tuple[UOp, ...]:
+    """Return the operands that may be addresses which `effect` writes to.
 
-    It follows pointers through integers, but not through memory, and needs no pass to have run.
+    Impure inline assembly may write through any of its operands, integers too.
     """
-    effects = list(all_effects(program.body))
-    passed: dict[UOp, tuple[UOp, ...]] = {}
-    with program.graph.active():
-        for loop in (effect for effect in effects if effect.op in Group.LOOP):
-            for result, (initial, arg, following) in zip(results_of(loop), carried(loop)):
-                passed[result], passed[arg] = (arg,), (initial, following)
+    if effect.op is Op.STORE or (effect.op is Op.ATOMIC and effect.arg.kind != "load"):
+        return effect.src[:1]
+    return effect.src if effect.op is Op.CUSTOM_EFFECT else ()
 
-    def follow(node: UOp) -> tuple[UOp, ...]:
+
+def params_behind(addresses: Iterable[UOp], incoming: Mapping[UOp, Sequence[UOp]]) -> set[UOp]:
+    """Return the pointer PARAMs that `addresses` may derive from, given the `incoming_values`.
+
+    It follows pointers through integers and inline assembly, but not through memory, and needs no
+    pass to have run.
+    """
+
+    def follow(node: UOp) -> Sequence[UOp]:
         if node.op is Op.INDEX:
             return node.src[:1]
-        return () if node.is_effect else passed.get(node) or choices(node) or node.src
+        return () if node.op in Group.MEMORY else incoming.get(node, node.src)
 
-    writes = [
-        e for e in effects if e.op is Op.STORE or (e.op is Op.ATOMIC and e.arg.kind != "load")
-    ]
-    reached = toposort([write.src[0] for write in writes], follow)
-    return frozenset(n.arg.position for n in reached if n.op is Op.PARAM and n.dtype.is_ptr())
+    return {n for n in toposort(addresses, follow) if n.op is Op.PARAM and n.dtype.is_ptr()}
+
+
+def written_params(program: Program) -> frozenset[int]:
+    """Return the positions of the arguments that the program may write through."""
+    with program.graph.active():
+        incoming = incoming_values(program.body)
+    addresses = [x for effect in all_effects(program.body) for x in written_through(effect)]
+    return frozenset(param.arg.position for param in params_behind(addresses, incoming))
