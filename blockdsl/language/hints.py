@@ -1,4 +1,4 @@
-"""Promises to the compiler. A false one may give wrong results."""
+"""Promises that let the compiler widen accesses. None enters a comparison or any arithmetic."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def max_constancy(input: Value, values: int | Sequence[int]) -> Any:
 
 
 def assume(cond: Value) -> None:
-    """Promise that `cond` is true."""
+    """Promise that `cond` is true. The checker tests it, and the compiler does not rely on it."""
     emit(UOp(Op.ASSUME, VOID, (semantic.truth(operand(cond)),)))
 
 

@@ -11,7 +11,7 @@ from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.passes.address.roots import roots_of
-from blockdsl.passes.address.steps import find_steps
+from blockdsl.passes.address.steps import Key, find_steps
 from blockdsl.passes.control import carried
 from blockdsl.passes.ranges import Invariant, Range, range_of
 
@@ -32,7 +32,8 @@ def find_invariants(program: Program, context: object = None) -> Program:
     def admitting(arg: UOp, value: UOp) -> Invariant:
         found = Invariant(
             range_of(value) if value.dtype in INTS else None,
-            steps[value, False],
+            steps[Key(value)],
+            steps[Key(value, hinted=True)],
             roots_of(value) if value.dtype.is_ptr() else None,
         )
         return _weakened(arg, facts[arg], found) if arg in facts else found
@@ -69,4 +70,4 @@ def _weakened(arg: UOp, old: Invariant, new: Invariant) -> Invariant:
         high = old.values.high if new.values.high <= old.values.high else arg.dtype.max
         values = Range(low, high, min(old.values.divisor, new.values.divisor))
     roots = old.roots and new.roots and old.roots | new.roots
-    return Invariant(values, old.steps | new.steps, roots)
+    return Invariant(values, old.steps | new.steps, old.hinted_steps | new.hinted_steps, roots)

@@ -2,6 +2,8 @@
 
 Both are true under wrap-around. `program_id * 1024` may wrap, so its interval is all of int32; but
 it is still a multiple of 1024, so adding `arange(0, 1024)` to it cannot wrap again.
+
+Ranges fold comparisons and divisions, so they take nothing from the user's hints.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ class Range(NamedTuple):
         """What these whole numbers become in `dtype`."""
         low, high = (self.low, self.high) if self.fits(dtype) else (dtype.min, dtype.max)
         divisor = min(self.divisor, ANY_DIVISOR)
-        if low + -low % divisor > high:  # only a false hint leaves no multiple
+        if low + -low % divisor > high:  # no multiple is left in code that cannot run
             return Range(low, high)
         return Range(low + -low % divisor, high - high % divisor, divisor)
 
@@ -47,6 +49,7 @@ class Invariant(NamedTuple):
 
     values: Range | None = None
     steps: Any = None  # an `address.steps.Steps`
+    hinted_steps: Any = None  # the same if hints are believed
     roots: frozenset[UOp] | None = None
 
 
@@ -86,15 +89,10 @@ def range_of(node: UOp) -> Generator[UOp, Range, Range]:
         for source in node.src:
             operands.append((yield source))
         found = _TRANSFER[op](*operands)
-    elif op in Group.VIEW or op is Op.GATHER:
+    elif op in Group.VIEW or op is Op.GATHER or op is Op.HINT:
         return (yield node.src[0])
     elif options := (node.src if op is Op.STACK else choices(node)):
         return (yield options[0]) | (yield options[1])
-    elif op is Op.HINT:
-        found = yield node.src[0]
-        # On a block, multiple_of speaks only of the first element of each run.
-        if node.arg.kind == "multiple_of" and not node.shape:
-            found = found._replace(divisor=max(found.divisor, power_dividing(node.arg.values[0])))
     elif op is Op.IOTA:
         found = Range(0, node.numel - 1)
     elif op is Op.PROGRAM_ID:

@@ -64,7 +64,7 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
         "this chip has no wider atomic": widest // itemsize,
         "it is not known to be contiguous": contiguous,
         "its address is not known to be a multiple of 16 bytes": aligned,
-        MASK_VARIES: context.addresses.alignment(mask).constancy[inner],
+        MASK_VARIES: context.addresses.mask_constancy(pointer, mask)[inner],
     }
     limit, vector = min(limits.items(), key=lambda item: item[1])
     if vector == shape[inner] or vector * itemsize == context.chip.vector_bytes:

@@ -27,6 +27,7 @@ from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp, const
 from blockdsl.passes.address import Limit, conjuncts
+from blockdsl.passes.address.steps import promised_divisor
 from blockdsl.passes.ranges import choices, range_of
 from blockdsl.simt.polynomials import Polynomial, Term, multiplied_out
 from blockdsl.simt.recipes import LARGEST_SIZE
@@ -109,7 +110,7 @@ def batches(offset: Polynomial) -> list[Batch]:
 
 def alignments(axis: Axis, unit: int) -> list[Polynomial] | None:
     """What must be multiples of `unit` at the launch, for the box to start at one."""
-    if range_of(axis.coordinate).divisor % unit == 0:
+    if promised_divisor(axis.coordinate) % unit == 0:
         return []
     doubtful = [term for term in axis.start.terms if term.divisor % unit]
     return [term.coefficient for term in doubtful] if all(t.arguments for t in doubtful) else None

@@ -55,7 +55,7 @@ class CheckingMachine(Machine):
         plain = [np.asarray(operand) for operand in operands]
         if node.op is Op.ASSUME and not plain[0].all():
             cause = f"the condition of `assume` is false in program {self.memory.program_id}"
-            raise KernelFault(cause, "The compiler may rely on it: mend it or remove it.", node.loc)
+            raise KernelFault(cause, "Mend it or remove it.", node.loc)
         if node.op is Op.BARRIER:
             self.lane_races.forget_loads()
         elif node.op in Group.MEMORY:

@@ -176,7 +176,7 @@ class Doubts:
         if node.op is Op.HINT:
             figures = ", ".join(map(str, node.arg.values))
             cause = f"the hint `{node.arg.kind}` of {figures} is false {program}"
-            advice = f"The compiler may rely on it in {use}: mend it or remove it."
+            advice = f"It reaches {use}, and a GPU widens accesses by it: mend it or remove it."
         elif node.op in _WRAPPING:
             cause = f"{node.dtype} overflow in an offset, {program}"
             advice = f"It feeds the address of {use}. Widen an operand first: `x.to(bl.int64)`."

@@ -15,7 +15,7 @@ from blockdsl.passes.address.facts import Affine, Alignment, Bounds
 from blockdsl.passes.address.linear import Linearity, Question, always, every_bit
 from blockdsl.passes.address.masks import Limit, Limits, box, find_limits
 from blockdsl.passes.address.roots import may_alias, roots_of, written_params
-from blockdsl.passes.address.steps import alignment_of, find_steps
+from blockdsl.passes.address.steps import Key, alignment_of, find_steps, mask_steps
 from blockdsl.passes.simplify import Simplifier
 
 __all__ = [
@@ -86,5 +86,12 @@ class Addresses:
         return guard and self.simplify(guard)
 
     def alignment(self, x: UOp) -> Alignment:
-        """What is certain at compile time of an integer, pointer or mask."""
-        return alignment_of(x, self._steps[x, False])
+        """What is known at compile time of an integer, pointer or mask.
+
+        The user's hints count only for a pointer, so that they can do no more than widen an access.
+        """
+        return alignment_of(x, self._steps[Key(x, hinted=x.dtype.is_ptr())])
+
+    def mask_constancy(self, pointer: UOp, mask: UOp) -> tuple[int, ...]:
+        """For each axis, the length of the runs in which the mask of an aligned access is equal."""
+        return alignment_of(mask, mask_steps(mask, pointer, self._steps)).constancy

@@ -4,18 +4,24 @@
 
 has steps 4, 8, 16 bytes for the column's bits and unknown ones for the row's, and wherever the
 column's bits are 0 it is a multiple of 16. So a row is contiguous, and starts on 16 bytes.
+
+A hint may be false. It is believed only on the way to a pointer, and never under a comparison or a
+block's division, where it could make unequal elements look equal. So a false `multiple_of` can
+misalign an access, but cannot make an aligned one take other elements.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Container, Generator, Sequence
 from typing import NamedTuple
 
-from blockdsl.ir.dtypes import INTS, DType, pointee
-from blockdsl.ir.ops import Group, Hint, Op
+from blockdsl.ir.dtypes import INTS, DType, pointee, u1
+from blockdsl.ir.ops import Group, Hint, Op, OpKind
 from blockdsl.ir.shapes import axis_bits, log2
+from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp, under_hints
 from blockdsl.passes.address.bits import all_bits, set_bits, source_bits
+from blockdsl.passes.address.conjuncts import conjuncts
 from blockdsl.passes.address.facts import Alignment
 from blockdsl.passes.licence import is_sign_extension, is_trusted_sum
 from blockdsl.passes.memo import Memo
@@ -58,12 +64,51 @@ class Steps(NamedTuple):
         return [], 1
 
 
-# A node, and whether it feeds a pointer, so that its signed sums and products do not overflow.
-Key = tuple[UOp, bool]
+class Key(NamedTuple):
+    node: UOp
+    trusted: bool = False  # it feeds a pointer, so its signed sums and products do not overflow
+    hinted: bool = False  # hints are believed
+
+
+# Through these, a false divisor leads to no false step.
+_KEEP_HINTS = Group.SUM | {Op.INDEX, Op.CAST, Op.BITCAST, Op.SHL, Op.MIN, Op.MAX, Op.WHERE}
+_TERMS = Group.VIEW | {Op.INDEX, Op.ADD, Op.CAST, Op.HINT}
 
 
 def find_steps() -> Memo[Key, Steps]:
     return Memo(_solve)
+
+
+def promised_divisor(scalar: UOp) -> int:
+    """Return the power of two that divides a scalar if the hints are true. It is for alignment."""
+    return max(find_steps()[Key(scalar, hinted=True)].divisor, range_of(scalar).divisor)
+
+
+def mask_steps(mask: UOp, pointer: UOp, known: Memo[Key, Steps]) -> Steps:
+    """Return the steps of an access's mask, believing the hints that its pointer has as terms.
+
+    In `load(x + i, i < n)`, a false hint on `i` misaligns every vector whose mask it misjudges.
+    """
+
+    def hints(node: UOp, through: Container[OpKind]) -> set[UOp]:
+        behind = toposort([node], lambda n: n.src if n.op in through else ())
+        phis = (n for n in behind if n.op in (Op.ARG, Op.RESULT))
+        hinted_phis = {n for n in phis if known[Key(n)] != known[Key(n, hinted=True)]}
+        return hinted_phis.union(n for n in behind if n.op is Op.HINT)
+
+    shared = hints(pointer, _TERMS)
+
+    def side(x: UOp) -> Steps:
+        own = hints(x, Group.ELEMENTWISE | _TERMS)
+        return known[Key(x, hinted=bool(own) and own <= shared)]
+
+    if not shared:
+        return known[Key(mask)]
+    parts = [
+        _elementwise(x, list(map(side, x.src))) if x.op in Group.COMPARISON else known[Key(x)]
+        for x in conjuncts(mask)
+    ]
+    return Steps(_unmoved(parts))
 
 
 def _unit(dtype: DType) -> int:
@@ -77,29 +122,32 @@ def _signed(steps: Sequence[int | None], bits: int) -> tuple[int | None, ...]:
 
 
 def _solve(key: Key) -> Generator[Key, Steps, Steps]:
-    node, trusted = key
+    node, trusted, hinted = key
     op, dtype = node.op, node.dtype
     if op in Group.VIEW:
-        return _view(node, (yield node.src[0], trusted))
+        return _view(node, (yield key._replace(node=node.src[0])))
     if op is Op.HINT:
-        *hinted, node = under_hints(node)
-        hints = [each.arg for each in hinted]
-        found = yield node, trusted
+        *marked, node = under_hints(node)
+        hints = [each.arg for each in marked] if hinted else []
+        found = yield key._replace(node=node)
         for hint in sorted(hints, key=lambda hint: hint.kind == "multiple_of"):  # it needs the runs
             found = _hinted(node, found, hint)
         return found
     if trusted and is_sign_extension(node):
-        return (yield node.src[0], True)
+        return (yield key._replace(node=node.src[0]))
     if trusted and not is_trusted_sum(node):
-        found = yield node, False
+        found = yield Key(node, False, hinted)
         return found if dtype.bits == 64 else _widened(node, found)
     if op is Op.RESULT and (options := choices(node)):
-        return (yield options[0], False) | (yield options[1], False)
+        return (yield Key(options[0], False, hinted)) | (yield Key(options[1], False, hinted))
     if op is Op.LOAD or op in Group.ELEMENTWISE:
         operands = []
+        believes = hinted and (op in _KEEP_HINTS or not node.shape)
         for source in node.src:
             counts = op is Op.INDEX and not source.dtype.is_ptr()
-            operands.append((yield source, trusted or counts))
+            operands.append(
+                (yield Key(source, trusted or counts, believes and source.dtype is not u1))
+            )
         found = _elementwise(node, operands)
         if dtype in INTS or dtype.is_ptr():
             return found._replace(steps=_signed(found.steps, 64 if trusted else dtype.bits))
@@ -107,7 +155,8 @@ def _solve(key: Key) -> Generator[Key, Steps, Steps]:
     bits = all_bits(node.shape)
     if op is Op.IOTA:
         return Steps(tuple(1 << bit for bit in bits), ANY_DIVISOR)
-    if (invariant := invariant_of(node).steps) is not None:
+    facts = invariant_of(node)
+    if (invariant := facts.hinted_steps if hinted else facts.steps) is not None:
         return Steps(*invariant)
     return Steps((0 if op is Op.CONST else None,) * len(bits), _divisor(node))
 
@@ -164,6 +213,9 @@ def _elementwise(node: UOp, operands: list[Steps]) -> Steps:
         return Steps(_unmoved(operands), min(a.common_divisor * b.common_divisor, ANY_DIVISOR))
     if op in (Op.MIN, Op.MAX):
         return Steps(_unmoved(operands), min(a.common_divisor, b.common_divisor))
+    if op in (Op.IDIV, Op.SHR) and not node.shape and constant is not None and constant > 0:
+        by = constant if op is Op.IDIV else 1 << min(constant, dtype.bits)
+        return Steps((), max(1 if a.divisor % by else a.divisor // by, _divisor(node)))
     return _in_runs(node, operands, constant)
 
 
