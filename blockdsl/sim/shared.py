@@ -59,6 +59,7 @@ class SharedMemory:
         self.writes = History(self.clocks, total, WIDEST)
         self.atomics = History(self.clocks, total, WIDEST)
         self.on_write: Callable[[Access], None] | None = None  # hears of threads' own writes
+        self.on_read: Callable[[Access], None] | None = None  # and of their loads
         self._starts = geometry.block * self.stride
         self._sites: dict[int, Site] = {}  # by time
         self._changed = np.zeros(total // WIDEST, np.int32)  # when each cell got its present value
@@ -105,6 +106,8 @@ class SharedMemory:
             self._record(self.atomics, access)
         else:
             self.note_read(access)
+        if self.on_read:
+            self.on_read(access)
         return self.peek(access)
 
     def note_read(self, access: Access) -> None:

@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
-from blockdsl.ir.uop import VOID, Program, Region, UOp
+from blockdsl.ir.uop import Program, Region, UOp
 from blockdsl.simt.context import Context
 from blockdsl.simt.ops import Reach, ThreadOp
 from blockdsl.simt.pinning import pin
-from blockdsl.simt.shared import allocate, buffers_of
+from blockdsl.simt.proxy_fences import Fence, find_fences
+from blockdsl.simt.registers import do
+from blockdsl.simt.shared import allocate, buffers_of, overlap
 
 _READS = frozenset(
     (
@@ -36,7 +38,7 @@ class _SharedUse(NamedTuple):
     def follows_safely(self, earlier: _Use) -> bool:
         if not isinstance(earlier, _SharedUse) or not (self.writes or earlier.writes):
             return True
-        return self.place.stop <= earlier.place.start or earlier.place.stop <= self.place.start
+        return not overlap(self.place, earlier.place)
 
 
 class _GlobalUse(NamedTuple):
@@ -72,10 +74,10 @@ def _global_uses(effect: UOp) -> list[_Use]:
 
 
 class _Walk:
-    """Finds the effects that need a barrier before them. `scope` is the arg of those barriers."""
+    """Finds the effects that need a barrier before them."""
 
-    def __init__(self, places: dict[UOp, range], scope: str | None) -> None:
-        self.places, self.scope = places, scope
+    def __init__(self, places: dict[UOp, range]) -> None:
+        self.places = places
         self.guarded: set[UOp] = set()
 
     def uses(self, effect: UOp) -> tuple[list[_Use], list[_Use]]:
@@ -112,21 +114,27 @@ class _Walk:
                 pending.update(left)
         return frozenset(pending)
 
-    def changes(self, node: UOp) -> bool:
-        return node in self.guarded or node.op is ThreadOp.BUFFER
-
-    def placed(self, node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        before = [UOp(Op.BARRIER, VOID, (), self.scope)] if node in self.guarded else []
-        if node.op is ThreadOp.BUFFER:
-            return before, UOp(ThreadOp.SHARED, node.type, (), self.places[node].start)
-        new = node.with_src(src)
-        return [*before, new], new
-
 
 def place_shared(program: Program, context: Context) -> Program:
     """Allocation comes first, because buffers that share bytes conflict too."""
     uses = {use for effect in all_effects(program.body) for use in _global_uses(effect)}
     independent = all(use.follows_safely(earlier) for use in uses for earlier in uses)
-    walk = _Walk(allocate(program, context), "shared" if independent else None)
+    places = allocate(program, context)
+    walk = _Walk(places)
     walk.through(program.body, frozenset())
-    return pin(program, walk.changes, walk.placed)
+    fences = find_fences(program.body, places, walk.guarded)
+    changed = {*places, *walk.guarded, *(fence.effect for fence in fences)}
+
+    def placed(node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
+        before, after = (
+            [do(ThreadOp.PROXY_FENCE)] if Fence(node, side) in fences else []
+            for side in (False, True)
+        )
+        if node in walk.guarded:
+            before.append(do(Op.BARRIER, arg="shared" if independent else None))
+        if node.op is ThreadOp.BUFFER:
+            return before, UOp(ThreadOp.SHARED, node.type, (), places[node].start)
+        new = node.with_src(src)
+        return [*before, new, *after], new
+
+    return pin(program, changed.__contains__, placed)

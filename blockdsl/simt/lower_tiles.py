@@ -132,7 +132,7 @@ def _bulk_store(lowering: TileLowering, store: UOp) -> Effects:
     wanted, *coordinates = map(lowering.values.scalar, rest)
     source, tile = lowering.values.at_home(block), standard_tile(block.type, store.arg.inner)
     walk = plan_walk(source.layout, tile, lowering.context.chip, storing=True)
-    start = stage(source, tile, walk, "a block to store", eager=False, fenced=True).start
+    start = stage(source, tile, walk, "a block to store", eager=False, standard=True).start
     copy = do(ThreadOp.BULK_STORE, wanted, start, *coordinates, arg=boxes(block.type, store.arg))
     return [copy, do(ThreadOp.BULK_WAIT, start)]
 
@@ -152,7 +152,9 @@ def _shared_operand(
         walks = {tile: plan_walk(source.layout, tile, chip, storing=True) for tile in tiles}
         usable = (tile for tile in tiles if describe(tile, across, k))
         tile = min(usable, key=lambda tile: walks[tile].cost(tile, chip))
-        resident = stage(source, tile, walks[tile], "an operand of a dot", eager=True, fenced=True)
+        resident = stage(
+            source, tile, walks[tile], "an operand of a dot", eager=True, standard=True
+        )
         lowering.in_flight.append(resident.start)
     descriptor = describe(resident.tile, across, k)
     assert descriptor is not None

@@ -70,7 +70,8 @@ class ThreadOp(OpKind):
     # (acc, the buffers being read...), arg: how many of the newest GROUP_MMAs may still be in
     # flight. Gives acc.
     GROUP_WAIT = EFFECT
-    # Lets a GROUP_MMA or a bulk copy, after a barrier, see what this thread has stored.
+    # Orders this thread's accesses to shared memory before a GROUP_MMA or a bulk copy that comes
+    # after a barrier.
     PROXY_FENCE = EFFECT
 
     # With `Chip.bulk_copy`. A signal is 8 bytes of shared memory that count a phase's bytes in.
@@ -175,7 +176,6 @@ class Staging(NamedTuple):
     space: Space
     access: Shared
     eager: bool  # whether to store early, so as to share a barrier with an earlier STAGE
-    fenced: bool  # whether a PROXY_FENCE follows the store
 
 
 class Lines(NamedTuple):

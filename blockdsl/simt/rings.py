@@ -90,10 +90,7 @@ class Rings:
 
     def await_copies(self, newer: int) -> list[UOp]:
         """With a barrier after, this shows everyone all but the `newer` last trips' copies."""
-        if not self.copied:
-            return []
-        wait = self._copy_wait(newer)
-        return [wait, do(ThreadOp.PROXY_FENCE)] if self.body.products else [wait]
+        return [self._copy_wait(newer)] if self.copied else []
 
     def _copy_wait(self, newer: int) -> UOp:
         return do(ThreadOp.COPY_WAIT, *(self.of[load] for load in self.copied), arg=newer)

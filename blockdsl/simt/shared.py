@@ -42,8 +42,7 @@ def _as_effects(node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
         effect = UOp(_IN_ORDER[node.op], node.type, src, node.arg)
         return [effect], effect
     buffer = UOp(ThreadOp.BUFFER, node.type, (), node.arg.space)
-    effects = [buffer, UOp(ThreadOp.SHARED_STORE, VOID, (buffer, *src), node.arg.access)]
-    return [*effects, UOp(ThreadOp.PROXY_FENCE, VOID)] if node.arg.fenced else effects, buffer
+    return [buffer, UOp(ThreadOp.SHARED_STORE, VOID, (buffer, *src), node.arg.access)], buffer
 
 
 def _stores_first(nodes: list[UOp]) -> list[UOp]:
@@ -82,6 +81,10 @@ def buffers_of(effect: UOp) -> Iterator[UOp]:
             source = source.src[0]
         if source.op is ThreadOp.BUFFER:
             yield source
+
+
+def overlap(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
 
 
 @dataclasses.dataclass

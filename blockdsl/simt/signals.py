@@ -33,8 +33,7 @@ class Signals:
         return do(op, thread_index().lt(self._slots), self._at(thread_index()))
 
     def open(self) -> list[UOp]:
-        ready = self._each(ThreadOp.SIGNAL_INIT), do(ThreadOp.PROXY_FENCE), do(Op.BARRIER)
-        return [self._buffer, *ready]
+        return [self._buffer, self._each(ThreadOp.SIGNAL_INIT), do(Op.BARRIER)]
 
     def close(self) -> list[UOp]:
         return [do(Op.BARRIER), self._each(ThreadOp.SIGNAL_DROP)]

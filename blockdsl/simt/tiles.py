@@ -240,13 +240,15 @@ class Resident(NamedTuple):
 
 
 def stage(
-    source: Fragment, tile: Tile, walk: Walk, purpose: str, *, eager: bool, fenced: bool = False
+    source: Fragment, tile: Tile, walk: Walk, purpose: str, *, eager: bool, standard: bool = False
 ) -> Resident:
-    """Store a block to a new buffer. Of its replicas, the first stores."""
+    """Store a block to a new buffer. Of its replicas, the first stores.
+
+    A `standard` buffer is aligned as wgmma and TMA need.
+    """
     computed, offsets = addresses(tile, walk.starts)
     first = thread_bits_are(source.layout.replicas)
     values = storable(source.renamed(walk.layout))
-    space = tile.space(purpose, standard=fenced)  # only groups and bulk copies need the fence
-    staging = Staging(space, Shared(offsets, walk.matrix), eager, fenced)
+    staging = Staging(tile.space(purpose, standard=standard), Shared(offsets, walk.matrix), eager)
     start = UOp(ThreadOp.STAGE, INT, (computed, first, values), staging)
     return Resident(start, tile, source.value.dtype)

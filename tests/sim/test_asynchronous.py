@@ -72,7 +72,7 @@ PIPELINE = f"""setp.eq.u32 %p0, %t, 0; mov.u32 %r0, 0; mov.u32 %r4, 0;
     @%p0 mbarrier.init.shared.b64 [%s+2048], 1; @%p0 mbarrier.init.shared.b64 [%s+2056], 32;
     bar.sync 0; setp.ge.u32 %p1, %t, 32; @%p1 bra CONSUME; @!%p0 ret;
     PRODUCE: and.b32 %r5, %r4, 1; xor.b32 %r5, %r5, 1; {wait("%r5", "%s+2056")}
-        {EXPECT.format(128)} {BULK.format(0)} add.u64 %a0, %a0, 128;
+        fence.proxy.async; {EXPECT.format(128)} {BULK.format(0)} add.u64 %a0, %a0, 128;
         add.u32 %r4, %r4, 1; setp.lt.u32 %p1, %r4, 8; @%p1 bra PRODUCE; ret;
     CONSUME: and.b32 %r5, %r4, 1; {wait("%r5")} mad.lo.u32 %r1, %t, 4, %s;
         ld.shared.u32 %r2, [%r1+-128]; mbarrier.arrive.shared.b64 _, [%s+2056];
@@ -84,6 +84,8 @@ def test_a_producer_warp_feeds_a_consumer_warp():
     read, arrive = "ld.shared.u32 %r2, [%r1+-128];", "mbarrier.arrive.shared.b64 _, [%s+2056];"
     with pytest.raises(KernelFault, match="race"):
         words(PIPELINE.replace(f"{read} {arrive}", f"{arrive} {read}"), threads=64)
+    with pytest.raises(KernelFault, match="read outside the async proxy"):
+        words(PIPELINE.replace("fence.proxy.async;", ""), threads=64)
 
 
 STORE = (
@@ -101,6 +103,25 @@ def test_a_proxy_fence_counts_on_either_side_of_the_barrier(order):
     out = aligned(np.zeros(32, np.uint32))
     run(OWN + WRITE + order + STORE + DONE, WORDS, out, shared=128)
     assert (out == LANE).all()
+
+
+@pytest.mark.parametrize("read", [READ, "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%s];"])
+@pytest.mark.parametrize(
+    ("between", "is_enough"),
+    [
+        (FENCE + "bar.sync 0;", True),
+        ("bar.sync 0; @%p0 " + FENCE, True),
+        ("bar.sync 0;", False),
+        ("@%p0 " + FENCE + "bar.sync 0;", False),
+    ],
+)
+def test_a_bulk_copy_overwrites_what_was_read_only_after_a_fence(read, between, is_enough):
+    body = LOADING + wait(0) + read + between + EXPECT.format(128) + BULK.format(0) + wait(1) + READ
+    if is_enough:
+        assert (words(body) == LANE + 1).all()
+    else:
+        with pytest.raises(KernelFault, match="read outside the async proxy"):
+            words(body)
 
 
 @pytest.mark.parametrize(

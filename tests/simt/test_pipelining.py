@@ -1,5 +1,7 @@
 """Pipelined loops: every count of trips, each way that a tile can arrive, and the switches."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -35,6 +37,22 @@ def test_none_one_and_few_trips(route, stages):
 def test_each_feature_has_its_switch(option, gone):
     assert gone in multiply("sm_90a", "fp16", TILE).asm["ptx"]
     assert gone not in multiply("sm_90a", "fp16", TILE, **{option: False}).asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    "dtype, options, in_loop",
+    [
+        ("fp16", {}, 0),
+        ("fp16", {"wgmma": False}, 1),
+        ("fp16", {"tma": False}, 1),
+        ("fp32", {"precision": "ieee"}, 1),
+    ],
+)
+def test_a_loop_has_a_proxy_fence_only_if_threads_touch_its_tiles(dtype, options, in_loop):
+    ptx = multiply("sm_90a", dtype, TILE, **options).asm["ptx"]
+    loops = [body for _, body in re.findall(r"(?s)(?=(\$L\d+):(.*)bra.uni \1;)", ptx)]
+    [main] = [body for body in loops if "mma" in body or "fma" in body]
+    assert main.count("fence.proxy.async") == in_loop
 
 
 def test_one_stage_or_no_copies_is_not_pipelined():

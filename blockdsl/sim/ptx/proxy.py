@@ -1,7 +1,10 @@
-"""The async proxy: `wgmma` and bulk copies see a thread's write only after `fence.proxy.async`.
+"""The async proxy, through which `wgmma` and bulk copies reach shared memory.
 
-The fence may be the writer's, after the write, or that of any thread which knows of the write, so
-it counts on either side of a barrier.
+They see a thread's write only after `fence.proxy.async`. A bulk copy also needs that fence before
+it overwrites what a thread has read, or else the read may get the new bytes.
+
+The fence may be the accessing thread's, after the access, or that of any thread which knows of the
+access, so it counts on either side of a barrier.
 """
 
 from __future__ import annotations
@@ -16,27 +19,33 @@ from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.spaces import SHARED
 from blockdsl.sim.shared import WIDEST, Hazard
 
-_UNFENCED = Hazard(
-    "written outside the async proxy", "No `fence.proxy.async` comes between the two."
-)
+_NEEDS_FENCE = "No `fence.proxy.async` comes between the two."
+
+
+class _LastAccesses:
+    """Each warp's last ordinary access of one kind to each 16 bytes, the proxy's unit."""
+
+    def __init__(self, batch: Batch, state: str) -> None:
+        self.batch, self.hazard = batch, Hazard(f"{state} outside the async proxy", _NEEDS_FENCE)
+        shape = batch.geometry.warps, len(batch.shared.data) // WIDEST
+        self.times, self.threads = np.zeros(shape, np.int32), np.zeros(shape, np.int32)
+        self.newest = 0
+
+    def note(self, access: Access) -> None:
+        cells = self.batch.geometry.warp[access.threads], access.chunks * access.size // WIDEST
+        self.times[cells] = self.newest = self.batch.shared.clocks.now
+        self.threads[cells] = access.threads
 
 
 class AsyncProxy(Unit):
-    """Keeps the last ordinary write to each 16 bytes, the unit that the proxy works in."""
+    """The ordinary accesses to shared memory, and the time up to which fences have covered them."""
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        geometry, chunks = batch.geometry, len(batch.shared.data) // WIDEST
-        self.written = np.zeros(chunks, np.int32)
-        self.writer = np.zeros(chunks, np.int64)
+        geometry = batch.geometry
+        self.writes, self.reads = _LastAccesses(batch, "written"), _LastAccesses(batch, "read")
         self.fenced_own = np.zeros(geometry.size, np.int32)  # the time of each lane's last fence
         self.fenced_known = np.zeros((geometry.warps, geometry.blocks), np.int32)
-        batch.shared.on_write = self._note
-
-    def _note(self, access: Access) -> None:
-        chunks = access.chunks * access.size // WIDEST
-        self.written[chunks] = self.batch.shared.clocks.now
-        self.writer[chunks] = access.threads
 
     def fence(self, lanes: Lanes) -> None:
         geometry, clocks = self.batch.geometry, self.batch.shared.clocks
@@ -45,18 +54,32 @@ class AsyncProxy(Unit):
         by_block = (known * lanes.mask).reshape(geometry.warps, geometry.blocks, -1)
         self.fenced_known = np.maximum(self.fenced_known, by_block.max(axis=2))
 
-    def check(self, access: Access, does: str) -> None:
-        geometry = self.batch.geometry
-        times, writers = self.written[access.chunks], self.writer[access.chunks]
-        by_others = self.fenced_known[geometry.warp[writers], geometry.block[writers]]
-        if some(unfenced := times > np.maximum(self.fenced_own[writers], by_others)):
+    def check_read(self, access: Access) -> None:
+        self._check(self.writes, access, "reads")
+
+    def check_write(self, access: Access) -> None:
+        self._check(self.writes, access, "writes")
+        self._check(self.reads, access, "writes")
+
+    def _check(self, earlier: _LastAccesses, access: Access, does: str) -> None:
+        if earlier.newest <= self.fenced_own.min():
+            return
+        times, threads = earlier.times[:, access.chunks], earlier.threads[:, access.chunks]
+        by_others = self.fenced_known[:, self.batch.geometry.block[access.threads]]
+        unfenced = (times * (times > np.maximum(self.fenced_own[threads], by_others))).max(axis=0)
+        if some(unfenced):
             row = first(unfenced)
-            raise self.batch.shared.race(access, row, does, int(times[row]), _UNFENCED)
+            raise self.batch.shared.race(access, row, does, int(unfenced[row]), earlier.hazard)
 
 
-def track_writes(batch: Batch) -> AsyncProxy:
+def track_writes(batch: Batch) -> None:
     """An instruction that uses the proxy has this called at the start of each batch."""
-    return batch.unit(AsyncProxy)
+    batch.shared.on_write = batch.unit(AsyncProxy).writes.note
+
+
+def track_reads(batch: Batch) -> None:
+    """An instruction that writes through the proxy has this called too."""
+    batch.shared.on_read = batch.unit(AsyncProxy).reads.note
 
 
 @decodes("fence.proxy.async")

@@ -26,7 +26,7 @@ from blockdsl.sim.ptx.datatypes import S32, TYPES, U32, Type, integer_literal
 from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.maps import read_map
 from blockdsl.sim.ptx.mbarrier import Mbarriers
-from blockdsl.sim.ptx.proxy import AsyncProxy, track_writes
+from blockdsl.sim.ptx.proxy import AsyncProxy, track_reads, track_writes
 from blockdsl.sim.ptx.spaces import SHARED, locate, resolve
 from blockdsl.sim.tensormap import TensorMap
 
@@ -136,8 +136,8 @@ def _boxes(instruction: Instruction, place: str, loads: bool) -> Regions:
 
 @decodes("cp.async.bulk", "cp.reduce.async.bulk")
 def _bulk_copy(instruction: Instruction) -> Step:
-    instruction.builder.at_start.add(track_writes)
     loads = instruction.need("global", *SHARED) != "global"
+    instruction.builder.at_start.update([track_writes, track_reads] if loads else [track_writes])
     instruction.need(*(("global",) if loads else SHARED))
     instruction.need("mbarrier::complete_tx::bytes" if loads else "bulk_group")
     # After the destination and the source come the size of a plain run, and a load's mbarrier.
@@ -164,12 +164,13 @@ def _bulk_copy(instruction: Instruction) -> Step:
                 for barrier, _ in batch.unit(Mbarriers).at(signals[[row]], lanes.index[[row]]):
                     barrier.copies.append((batch.site(), copy))
                     batch.events += 1
+                batch.unit(AsyncProxy).check_write(access)
             else:
                 update = None
                 if reduction:
                     update = update_function(instruction, reduction, region.type, "global")
                 _store(batch, lane, region, access, update)
-            batch.unit(AsyncProxy).check(access, "writes" if loads else "reads")
+                batch.unit(AsyncProxy).check_read(access)
 
     return step
 

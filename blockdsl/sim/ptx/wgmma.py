@@ -169,7 +169,7 @@ def _shared_operand(
     access = shared.locate(np.concatenate(addresses), WIDEST, threads)
     access = access._replace(agents=_agents(batch)[threads])
     ticket = shared.begin_read(access)
-    batch.unit(AsyncProxy).check(access, "reads")
+    batch.unit(AsyncProxy).check_read(access)
     unit.groups.add(batch.site(), threads, lambda done: shared.finish_read(ticket, done))
 
     def arrange(raw: Array) -> Array:
