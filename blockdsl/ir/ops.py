@@ -113,7 +113,7 @@ class Op(OpKind):
     # its arguments are all the left operands, then all the right ones.
     REDUCE = PURE  # Drops the axis; combines in any order.
     SCAN = PURE  # Inclusive. The left operands are the part already scanned.
-    # (a, b, acc), arg: Precision. acc + a @ b, for rank 2, or 3 with a batch axis. a and b have one
+    # (a, b, acc), arg: Accuracy. acc + a @ b, for rank 2, or 3 with a batch axis. a and b have one
     # dtype, except that fp8 kinds mix, as do int8 and uint8. acc is int32 for those integers, fp64
     # for fp64, else fp32. The order of the sum is free.
     DOT = PURE
@@ -246,11 +246,22 @@ class Fold(NamedTuple):
     reverse: bool = False  # a SCAN from the last element to the first
 
 
-# The least accuracy that an fp32 DOT may have. A target is free to be more exact.
 Precision = Literal["ieee", "tf32", "tf32x3"]
 Ordering = Literal["relaxed", "acquire", "release", "acq_rel"]
 Scope = Literal["cta", "gpu", "sys"]
 AtomicKind = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas", "load", "store"]
+
+
+class Accuracy(NamedTuple):
+    """The least accuracy that a DOT may have. A target is free to be more exact.
+
+    Some fp8 matrix instructions keep fewer bits of their sum than fp32 has. At most
+    `imprecise_terms` products may be summed in that way; those partial sums and `acc` are added in
+    fp32. With None, the whole sum may be, `acc` included.
+    """
+
+    precision: Precision = "ieee"  # of fp32 operands
+    imprecise_terms: int | None = 0
 
 
 class Access(NamedTuple):

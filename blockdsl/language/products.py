@@ -8,9 +8,10 @@ from typing import Any
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, fp16, fp32, fp64, i32
-from blockdsl.ir.ops import Op, Precision
+from blockdsl.ir.ops import Accuracy, Op, Precision
 from blockdsl.ir.uop import UOp, const
-from blockdsl.language.constants import constant_dtype, one_of
+from blockdsl.language.builder import current_builder
+from blockdsl.language.constants import constant_dtype, constant_int, one_of
 from blockdsl.language.semantic import block_shape
 from blockdsl.language.target_info import is_cuda
 from blockdsl.language.tensors import node, tensor
@@ -23,6 +24,9 @@ _PRECISIONS: dict[str, Precision] = {
     "bf16x3": "tf32x3",
     "bf16x6": "ieee",
 }
+_PRECISION_VARIABLE = "TRITON_F32_DEFAULT"
+_IMPRECISE_TERMS = 128  # by default: four instructions, so that the additions cost little
+_UNLIMITED_TERMS = 1 << 30
 
 
 def _accumulator_dtype(a: DType, b: DType) -> DType:
@@ -39,9 +43,22 @@ def _accumulator_dtype(a: DType, b: DType) -> DType:
 def _precision(input_precision: str | None, allow_tf32: bool | None) -> Precision:
     if input_precision is not None and allow_tf32 is not None:
         raise CompilationError("`dot` takes `input_precision` or `allow_tf32`, not both")
-    if input_precision is None:
-        return "tf32" if is_cuda() and (allow_tf32 is None or allow_tf32) else "ieee"
-    return _PRECISIONS[one_of(str(input_precision).lower(), "input_precision", *_PRECISIONS)]
+    if input_precision is not None:
+        return _PRECISIONS[one_of(str(input_precision).lower(), "input_precision", *_PRECISIONS)]
+    if allow_tf32 is not None and not allow_tf32:
+        return "ieee"
+    if default := current_builder().getenv(_PRECISION_VARIABLE):
+        return _PRECISIONS[one_of(default.lower(), _PRECISION_VARIABLE, *_PRECISIONS)]
+    return "tf32" if is_cuda() else "ieee"
+
+
+def _imprecise_terms(limit: int | None) -> int | None:
+    if limit is None:
+        return _IMPRECISE_TERMS
+    count = constant_int(limit, "`max_num_imprecise_acc`")
+    if count < 0:
+        raise CompilationError(f"`max_num_imprecise_acc` cannot be negative, but is {count}")
+    return count if count < _UNLIMITED_TERMS else None
 
 
 def dot(
@@ -57,7 +74,10 @@ def dot(
 
     8-bit integers give int32, fp64 gives fp64, and other floats fp32; fp16 and fp8 give fp16 if
     `out_dtype` or `acc` is that. On NVIDIA GPUs fp32 operands are cut to tf32 unless
-    `input_precision` is "ieee" or "tf32x3".
+    `input_precision`, or else the variable TRITON_F32_DEFAULT, is "ieee" or "tf32x3".
+
+    Ada and Hopper sum fp8 products in about 14 bits. After each `max_num_imprecise_acc` of them
+    (128 by default) the sum is added to `acc` in fp32. 2**30 leaves all of it in those 14 bits.
     """
     a, b = node(input), node(other)
     if len(a.shape) < 2 or a.shape[:-2] != b.shape[:-2] or a.shape[-1:] != b.shape[-2:-1]:
@@ -81,7 +101,9 @@ def dot(
     if start.type != (result, shape):
         raise CompilationError(f"this `dot` gives {result}{list(shape)}, but `acc` is {acc!r}")
     precision = _precision(input_precision, allow_tf32)
+    terms = _imprecise_terms(max_num_imprecise_acc)
+    accuracy = Accuracy(precision if a.dtype is fp32 else "ieee", terms if a.dtype.is_fp8() else 0)
     batch = (math.prod(shape[:-2]),) if len(shape) > 2 else ()
     src = tuple(x.reshape(batch + x.shape[-2:]) for x in (a, b, start.cast(wide)))
-    product = UOp(Op.DOT, src[2].type, src, precision if a.dtype is fp32 else "ieee")
+    product = UOp(Op.DOT, src[2].type, src, accuracy)
     return tensor(product.reshape(shape).cast(result))

@@ -26,8 +26,8 @@ class LaunchContext(Protocol):
 def accumulate_in_dot(program: Program, context: LaunchContext) -> Program:
     """Only for a dot with no other user, in the same region: none is computed more often.
 
-    On floats this changes the order of the sum, so it counts as fusion. fp8 is left alone: its
-    matrix units accumulate with few bits, and `acc += dot(a, b)` asks for a full-width sum.
+    On floats this changes the order of the sum, so it counts as fusion. A dot that may keep its
+    whole sum in few bits is left alone, since `acc += dot(a, b)` asks for an fp32 addition.
     """
     nodes = toposort([program.body])
     uses = Counter(source for node in nodes for source in node.src if source.op is Op.DOT)
@@ -37,7 +37,7 @@ def accumulate_in_dot(program: Program, context: LaunchContext) -> Program:
         if add.op is Op.ADD and add.arg is None
         if context.options.enable_fp_fusion or add.dtype.is_int()
         for dot in add.src
-        if uses[dot] == 1 and dot.src[2].is_const(0) and not dot.src[0].dtype.is_fp8()
+        if uses[dot] == 1 and dot.src[2].is_const(0) and dot.arg.imprecise_terms is not None
     ]
     if not candidates:
         return program

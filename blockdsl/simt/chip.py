@@ -6,6 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 from blockdsl.ir.dtypes import DType
+from blockdsl.ir.ops import Accuracy
 from blockdsl.ir.shapes import log2
 from blockdsl.simt.layout import Layout
 
@@ -27,6 +28,12 @@ class MatrixInstruction(NamedTuple):
     b: Layout
     c: Layout
     tf32: bool = False  # it reads only the top 19 bits of fp32 operands
+    imprecise: bool = False  # its sum keeps fewer bits than `accumulator` has
+
+    def meets(self, accuracy: Accuracy) -> bool:
+        if self.imprecise and accuracy.imprecise_terms is not None:
+            return self.k <= accuracy.imprecise_terms
+        return not self.tf32 or accuracy.precision != "ieee"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,8 @@ class Options(Protocol):
     @property
     def enable_fp_fusion(self) -> bool: ...
     @property
+    def maxnreg(self) -> int | None: ...
+    @property
     def async_copy(self) -> bool: ...
     @property
     def wgmma(self) -> bool: ...
@@ -72,6 +74,12 @@ class Context:
     @property
     def threads(self) -> int:
         return self.options.num_warps * self.chip.wave_size
+
+    @property
+    def registers(self) -> int:
+        """The most that one thread can have."""
+        most = min(self.chip.thread_registers, self.chip.program_registers // self.threads)
+        return min(most, self.options.maxnreg or most)
 
     @property
     def warp_bits(self) -> int:

@@ -18,9 +18,9 @@ from blockdsl.simt.context import Context
 from blockdsl.simt.layout import Bases, Layout, bits, span
 from blockdsl.simt.ops import Descriptor, GroupProducts
 from blockdsl.simt.pinning import pin
-from blockdsl.simt.tile_ops import TileOp
+from blockdsl.simt.tile_ops import AsyncDot, TileOp
 from blockdsl.simt.tiles import LONGEST_ROW, WORD, Tile, standard_tile
-from blockdsl.simt.tiling import Axes, Tiling
+from blockdsl.simt.tiling import Axes, Tiling, promotion_depth
 from blockdsl.simt.views import underlying
 
 GROUP_WARPS = 4
@@ -33,7 +33,7 @@ def _suits_groups(dot: UOp, context: Context) -> bool:
     a, b, _ = dot.src
     return (
         {a.dtype, b.dtype} <= set(context.chip.group_operands)
-        and (a.dtype is not dtypes.fp32 or dot.arg == "tf32")
+        and (a.dtype is not dtypes.fp32 or dot.arg.precision == "tf32")
         and len(dot.shape) == 2
         and dot.shape[0] >= ROWS
         and dot.shape[1] >= FEWEST_COLUMNS
@@ -48,7 +48,7 @@ def start_products(program: Program, context: Context) -> Program:
         return program
 
     def started(dot: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        product = UOp(TileOp.PRODUCT, dot.type, src, False)
+        product = UOp(TileOp.PRODUCT, dot.type, src, AsyncDot(promotion_depth(dot, context.chip)))
         done = UOp(TileOp.AWAIT, dot.type, (product,), 0)
         return [product, done], done
 
@@ -86,12 +86,13 @@ def delay_waits(program: Program, context: Context) -> Program:
     return pin(program, lambda node: node.op is TileOp.AWAIT, recounted, arranged)
 
 
-def _most_columns(context: Context) -> int:
-    """The most that one instruction may have.
+def _most_columns(product: UOp, context: Context) -> int:
+    """The most that one instruction may have. A thread holds a sum for every two columns.
 
-    Its sums may take half of a thread's registers, and a thread holds one for every two columns.
+    Those may take about half of its registers, or a quarter if they come on top of the accumulator.
     """
-    return min(MOST_COLUMNS, context.chip.program_registers // context.threads)
+    columns = min(MOST_COLUMNS, 1 << (context.registers + 1).bit_length() - 1)
+    return max(FEWEST_COLUMNS, columns // 2 if product.arg.promotion_depth else columns)
 
 
 def group_tiling(product: UOp, context: Context) -> Tiling:
@@ -167,7 +168,7 @@ def plan_products(
     k_bits, n_bits = log2(left.shape[1]), log2(right.shape[1])
     first_k = log2(K_BYTES // left.dtype.itemsize)
     own_n = len(tiling.b.registers) - k_bits
-    width = min(own_n, log2(_most_columns(context)))
+    width = min(own_n, log2(_most_columns(product, context)))
     rows = tiling.a.registers[k_bits - 1 :]  # past k, less its two bits in lanes, and one of m
     if a is None:
         a_rows = [row * tiling.rounds for row in range(1 << len(rows))]
@@ -181,4 +182,6 @@ def plan_products(
         for at, (a_row, b_column) in enumerate(itertools.product(a_rows, b_columns))
     )
     operands = left.dtype, right.dtype
-    return GroupProducts(operands, 1 << width, a and a[0], b[0], steps, product.arg)
+    depth, in_place = product.arg
+    chain = depth and depth >> first_k
+    return GroupProducts(operands, 1 << width, a and a[0], b[0], steps, in_place, chain)

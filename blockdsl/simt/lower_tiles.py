@@ -23,6 +23,7 @@ from blockdsl.simt.tiles import (
     stage,
     standard_tile,
 )
+from blockdsl.simt.tiling import promotion_depth
 from blockdsl.simt.values import Values
 from blockdsl.simt.views import before_casts
 
@@ -59,9 +60,11 @@ def _dot(lowering: TileLowering, dot: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
     rights = split(values.get(b, tiling.b, operand=True), tiling.rounds)
     total = values.get(acc, tiling.c)
     rows, columns, _ = zip(*tiling.steps)
+    # After every instruction, since a longer partial sum would take a second set of registers.
+    promoted = promotion_depth(dot, lowering.context.chip) is not None
     for left, right in zip(lefts, rights):
         if tiling.instruction is not None:
-            products = Products(tiling.instruction, tiling.steps)
+            products = Products(tiling.instruction, tiling.steps, promoted)
             total = UOp(ThreadOp.MULTIPLY, total.type, (left, right, total), products)
         elif dot.dtype.is_floating():
             total = pick(left, rows).mulacc(pick(right, columns), total)

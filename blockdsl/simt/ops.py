@@ -104,6 +104,7 @@ class Products(NamedTuple):
 
     instruction: MatrixInstruction
     steps: tuple[tuple[int, int, int], ...]
+    promoted: bool = False  # each starts from zero, and an fp32 addition puts its result in acc
 
     def __repr__(self) -> str:
         return f"{len(self.steps)} x {self.instruction.name}"
@@ -129,6 +130,9 @@ class GroupProducts(NamedTuple):
     b: Descriptor
     steps: tuple[tuple[int, int, int], ...]
     in_place: bool  # acc has no other use, and may be in flight
+    # If set, so many steps of a fragment start from zero and are waited for, and an fp32 addition
+    # puts their sum in acc.
+    promote_every: int | None = None
 
 
 class Boxes(NamedTuple):

@@ -172,13 +172,12 @@ class _Pipeline:
         first, second = body.products
         # The first result is held for two trips, and once more in halves as the second's operand.
         words = (first.numel * 5 // 2 + second.numel) // context.threads + SPARE_WORDS
-        room = min(context.chip.thread_registers, context.chip.program_registers // context.threads)
         suits = (
             {first, second} <= set(body.region.effects)
             and first.src[2] not in body.varying
             and self.rings.hold_operands(first)
             and first in toposort([second], lambda node: node.src if node in body.varying else ())
-            and words <= room
+            and words <= context.registers
         )
         return first if suits else None
 
@@ -224,13 +223,14 @@ def _awaited(product: UOp, pending: int) -> UOp:
 
 def _stays_in_flight(result: UOp) -> bool:
     """Whether a trip's result is one that `_left_in_flight` has made."""
-    return result.op is TileOp.AWAIT and bool(result.src[0].arg)
+    return result.op is TileOp.AWAIT and bool(result.src[0].arg.in_place)
 
 
 def _left_in_flight(body: Region) -> tuple[tuple[UOp, ...], tuple[UOp, ...]]:
     """Effects and results that wait only for the previous trip's products."""
     waits = [effect for effect in body.effects if effect.op is TileOp.AWAIT]
-    new = {wait.src[0]: UOp(TileOp.PRODUCT, wait.type, wait.src[0].src, True) for wait in waits}
+    products = [wait.src[0] for wait in waits]
+    new = {x: UOp(x.op, x.type, x.src, x.arg._replace(in_place=True)) for x in products}
     late = {wait: _awaited(new[wait.src[0]], len(waits)) for wait in waits}
     effects = [new.get(effect, effect) for effect in body.effects if effect not in late]
     return (*effects, *late.values()), tuple(late.get(result, result) for result in body.results)

@@ -17,13 +17,18 @@ class TileOp(OpKind):
     BULK_FILL = EFFECT  # (ring, slot, signal, coordinates...), arg: Window. Likewise.
     FETCH = EFFECT  # (ring, slot). The block in that slot, until the slot is filled again.
     BULK_STORE = EFFECT  # (block, the warp's bool, coordinates...), arg: Window.
-    # (a, b, acc), arg: whether acc has no other use. A DOT that groups of warps start in the
-    # background. Only an AWAIT, or another PRODUCT as its acc, may take the result.
+    # (a, b, acc), arg: AsyncDot. A DOT that groups of warps start in the background. Only an AWAIT,
+    # or another PRODUCT as its acc, may take the result.
     PRODUCT = EFFECT
     AWAIT = EFFECT  # (product), arg: how many of the newest products may still be in flight.
 
 
 DOTS = (Op.DOT, TileOp.PRODUCT)
+
+
+class AsyncDot(NamedTuple):
+    promotion_depth: int | None  # see `tiling.promotion_depth`
+    in_place: bool = False  # acc has no other use
 
 
 class Ring(NamedTuple):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType
-from blockdsl.ir.ops import Op
+from blockdsl.ir.ops import Accuracy, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.shapes import log2
@@ -70,10 +70,23 @@ def choose_instruction(
     usable = [
         each
         for each in chip.matrix
-        if each.operands == operands and each.k <= k and not (each.tf32 and dot.arg == "ieee")
+        if each.operands == operands and each.k <= k and each.meets(dot.arg)
     ]
     smallest = min(usable, key=lambda each: each.m * each.n, default=None)
     return next((each for each in usable if each.m <= m and each.n <= n), smallest)
+
+
+def promotion_depth(dot: UOp, chip: Chip) -> int | None:
+    """How much of k the matrix unit may sum, from zero, before an fp32 addition takes that over.
+
+    None if the sum can stay in the unit, and start from the accumulator.
+    """
+    a, b, acc = dot.src
+    instruction, k = choose_instruction(dot, (a.dtype, b.dtype), chip), a.shape[-1]
+    limit: int | None = dot.arg.imprecise_terms
+    if instruction is None or not instruction.imprecise or limit is None:
+        return None
+    return None if acc.is_const(0) and k <= limit else min(k, 1 << limit.bit_length() - 1)
 
 
 def plan_tiling(dot: UOp, context: Context, *, by_rows: bool, held: Layout | None) -> Tiling:
@@ -173,10 +186,10 @@ def widen_operands(chip: Chip, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None
     if a.dtype is wider:
         return None
     # Every narrow float fits in tf32, so nothing is lost.
-    return UOp(Op.DOT, dot.type, (a.cast(wider), b.cast(wider), acc), "tf32")
+    return UOp(Op.DOT, dot.type, (a.cast(wider), b.cast(wider), acc), Accuracy("tf32"))
 
 
-@fitting.rule(Pat(Op.DOT, "a", "b", "acc", arg="tf32x3"))
+@fitting.rule(Pat(Op.DOT, "a", "b", "acc", arg=Accuracy("tf32x3")))
 def three_passes(chip: Chip, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
     """Split each operand into a tf32 and a remainder, and leave out only the smallest product."""
     instruction = choose_instruction(dot, (a.dtype, b.dtype), chip)
@@ -184,12 +197,12 @@ def three_passes(chip: Chip, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
         return None
 
     def product(left: UOp, right: UOp, addend: UOp) -> UOp:
-        return UOp(Op.DOT, dot.type, (left, right, addend), "tf32")
+        return UOp(Op.DOT, dot.type, (left, right, addend), Accuracy("tf32"))
 
     def nearest_tf32(x: UOp) -> UOp:
-        """Rounds away the low 13 bits, unless that could overflow."""
-        rounded = ((x.bitcast(dtypes.u32) + 0x1000) & 0xFFFFE000).bitcast(dtypes.fp32)
-        return abs(x).lt(2.0**127).where(rounded, x)
+        """Rounds away the low 13 bits, or truncates them where rounding could overflow."""
+        bits = x.bitcast(dtypes.u32)
+        return (abs(x).lt(2.0**127).where(bits + 0x1000, bits) & 0xFFFFE000).bitcast(dtypes.fp32)
 
     high_a, high_b = nearest_tf32(a), nearest_tf32(b)
     small = product(high_a, b - high_b, product(a - high_a, high_b, acc.const_like(0.0)))

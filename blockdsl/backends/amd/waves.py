@@ -110,7 +110,7 @@ def _product(thread: Thread, instruction: MatrixInstruction, a: Value, b: Value,
 
 @wave_rules.rule(Pat(ThreadOp.MMA))
 def _matrix_products(thread: Thread, node: UOp) -> Registers:
-    instruction, steps = node.arg
+    instruction, steps = node.arg.instruction, node.arg.steps
     a, b, acc = thread.sources(node)
     left, right = (
         [_operand(instruction, dtype, fragment) for fragment in runs(registers, layout.length)]

@@ -88,6 +88,7 @@ def _mixed(types: tuple[DType, ...], m: int, k: int) -> tuple[MatrixInstruction,
 
 
 _FP8 = (fp8e4nv, fp8e5)
+_FP8_MMA = _mixed(_FP8, 16, 32)
 _ARITHMETIC_75 = frozenset((Op.NEG, Op.ABS, Op.MULACC, Op.ADD, Op.SUB, Op.MUL))
 _ARITHMETIC_80 = _ARITHMETIC_75 | {Op.MIN, Op.MAX}
 
@@ -128,7 +129,7 @@ SM_89 = dataclasses.replace(
     name="sm_89",
     ptx_version="8.4",
     multiprocessor=Multiprocessor(1536, 24, 100),
-    matrix=(*SM_86.matrix, *_mixed(_FP8, 16, 32)),
+    matrix=(*SM_86.matrix, *(each._replace(imprecise=True) for each in _FP8_MMA)),
     conversions=(fp16, bf16, *_FP8),
 )
 SM_100 = dataclasses.replace(
@@ -137,6 +138,7 @@ SM_100 = dataclasses.replace(
     ptx_version="8.6",
     shared_bytes=227 << 10,
     multiprocessor=Multiprocessor(2048, 32, 228),
+    matrix=(*SM_86.matrix, *_FP8_MMA),
     matrix_store=True,
     atomic_bytes=((fp16, 16), (bf16, 16), (fp32, 16)),
 )
@@ -144,6 +146,7 @@ SM_90 = dataclasses.replace(
     SM_100,
     name="sm_90a",
     ptx_version="8.4",
+    matrix=SM_89.matrix,
     group_operands=(fp16, bf16, fp32, i8, u8, *_FP8),
     bulk_copy=True,
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 from blockdsl.backends.nvidia.chips import MATRIX_TYPES, accumulator_name
 from blockdsl.backends.nvidia.function import Function, Sources
 from blockdsl.backends.nvidia.writer import Operands, braces, chunks, kind_of
@@ -21,9 +23,13 @@ def _registers(f: Function, elements: Operands, dtype: DType) -> Operands:
     return [f.held(x, "b64") for x in elements] if dtype.bits == 64 else f.words(elements, dtype)
 
 
+def _sums(f: Function, totals: Operands, parts: Operands) -> Operands:
+    return [f.pure("b32", "add.rn.f32", total, part) for total, part in zip(totals, parts)]
+
+
 @rules.rule(Pat(ThreadOp.MMA))
 def _mma(f: Function, sources: Sources, node: UOp) -> Operands:
-    instruction, steps = node.arg
+    instruction, steps, promoted = node.arg
     a, b, totals = (
         chunks(_registers(f, elements, source.dtype), len(elements) // layout.length)
         for elements, source, layout in zip(
@@ -32,8 +38,9 @@ def _mma(f: Function, sources: Sources, node: UOp) -> Operands:
     )
     opcode, kind = f"mma.sync.aligned.{instruction.name}", kind_of(node.dtype)
     for i, j, k in steps:
-        operands = map(braces, (a[i], b[j], totals[k]))
-        totals[k] = f.pure_vector(kind, instruction.c.length, opcode, *operands)
+        start = [f.held("0", kind)] * len(totals[k]) if promoted else totals[k]
+        result = f.pure_vector(kind, len(start), opcode, *map(braces, (a[i], b[j], start)))
+        totals[k] = _sums(f, totals[k], result) if promoted else result
     return [register for fragment in totals for register in fragment]
 
 
@@ -53,13 +60,7 @@ def _descriptor(f: Function, start: str, descriptor: Descriptor, offset: int) ->
 @rules.rule(Pat(ThreadOp.GROUP_MMA))
 def _group_mma(f: Function, sources: Sources, node: UOp) -> Operands:
     """Everything that the instructions read is in place before the fence."""
-    (left, right), n, a, b, steps, in_place = node.arg
-    from_zero = node.src[0].is_const(0)
-    if from_zero:
-        totals: Operands = [f.register("b32") for _ in sources[0]]
-    else:
-        totals = sources[0] if in_place else f.fresh(sources[0], "b32")
-    fragments = chunks(totals, len(totals) // (n // 2))  # a thread has half of a row of each
+    (left, right), n, a, b, steps, in_place, promote_every = node.arg
     if a is None:
         words = f.words(sources[1], left)
         held = chunks(words, len(words) // _FRAGMENT_WORDS)
@@ -71,12 +72,32 @@ def _group_mma(f: Function, sources: Sources, node: UOp) -> Operands:
     turns = [str(int(each.transposed)) for each in (a, b) if each and left.itemsize == 2]
     types = f"{accumulator_name(left)}.{MATRIX_TYPES[left]}.{MATRIX_TYPES[right]}"
     opcode = f"wgmma.mma_async.sync.aligned.m64n{n}k{K_BYTES // left.itemsize}.{types}"
-    f.do("wgmma.fence.sync.aligned")
-    for at, ((_, _, k), *operands) in enumerate(zip(steps, lefts, rights)):
-        adds = not from_zero or at >= len(fragments)
-        f.do(opcode, braces(fragments[k]), *operands, str(int(adds)), *scales, *turns)
-    f.do("wgmma.commit_group.sync.aligned")
-    return totals
+    size = n // 2  # a thread has half of a row of each fragment
+
+    def start(chosen: Sequence[int], sums: Mapping[int, Operands], from_zero: bool) -> None:
+        """Start those steps as one group. `sums` has the registers of their fragments."""
+        f.do("wgmma.fence.sync.aligned")
+        for count, at in enumerate(chosen):
+            adds = str(int(not from_zero or count >= len(sums)))
+            f.do(opcode, braces(sums[steps[at][2]]), lefts[at], rights[at], adds, *scales, *turns)
+        f.do("wgmma.commit_group.sync.aligned")
+
+    if promote_every is None:
+        if from_zero := node.src[0].is_const(0):
+            totals: Operands = [f.register("b32") for _ in sources[0]]
+        else:
+            totals = sources[0] if in_place else f.fresh(sources[0], "b32")
+        start(range(len(steps)), dict(enumerate(chunks(totals, len(totals) // size))), from_zero)
+        return totals
+    fragments = chunks(sources[0], len(sources[0]) // size)
+    for k in range(len(fragments)):
+        own = [at for at, step in enumerate(steps) if step[2] == k]
+        for first in range(0, len(own), promote_every):
+            partial = [f.register("b32") for _ in range(size)]
+            start(own[first : first + promote_every], {k: partial}, from_zero=True)
+            f.do("wgmma.wait_group.sync.aligned", "0")
+            fragments[k] = _sums(f, fragments[k], partial)
+    return [register for fragment in fragments for register in fragment]
 
 
 @rules.rule(Pat(ThreadOp.GROUP_WAIT))

@@ -150,6 +150,8 @@ class Decoder:
             cursor.expect(")")
             assert made is not None
             return made
+        if token.endswith("nan") and cursor.accept("("):
+            token += f"({cursor.take()}{cursor.take()}"
         return Value(type, (self.constant(type[0], literal_bits(token, type[0])),))
 
     def elementwise(

@@ -161,6 +161,11 @@ def literal_bits(token: str, scalar: Scalar) -> int:
         return (named[token] if token in named else int(token)) % (1 << scalar.bits)
     if token.startswith(("f0x", "0xH", "0xR")):
         return int(token[3:], 16)
+    if nan := re.fullmatch(r"([-+])(s?)nan\((\w+)\)", token):  # a sign, a kind and a payload
+        quiet = (
+            literal_bits(f"{nan[1]}inf", scalar) | (not nan[2]) << scalar.format.fraction_bits - 1
+        )
+        return quiet | int(nan[3], 16)
     if token.startswith("0x"):
         value = np.array([int(token, 16)], np.uint64).view(np.float64)
     else:

@@ -6,7 +6,8 @@ steps of 4e columns, from row g and column e * t. For A, and for B transposed, e
 elements in a register; for the accumulator it is 2.
 
 Products are summed in float64 and rounded once. The hardware's order and rounding are unspecified,
-so only results that are exact agree with it bit for bit.
+so only results that are exact agree with it bit for bit. On Ada and Hopper, an fp8
+instruction then truncates its sum.
 """
 
 from __future__ import annotations
@@ -29,6 +30,8 @@ from blockdsl.sim.ptx.special import WARP_SIZE
 from blockdsl.sim.ptx.warp import aligned
 
 OPERANDS = "f16 bf16 tf32 f64 s8 u8 e4m3 e5m2"
+# The significant bits of an fp8 instruction's sum, where users report fewer than fp32's.
+_FP8_SUM_BITS = {"sm_89": 14, "sm_90": 14, "sm_90a": 14}
 # For each operand type: its (m, k) shapes, and the accumulators that go with it.
 _FORMS = {
     "f16": ([(16, 8), (16, 16)], "f16 f32"),
@@ -136,6 +139,19 @@ def multiply_add(a: Matrix, b_transposed: Matrix, c: Matrix) -> Matrix:
     return Matrix(values, undefined)
 
 
+def sum_bits(instruction: Instruction, operand: Type) -> int | None:
+    """The significant bits that the instruction's sum keeps, or None for all of its type's."""
+    is_fp8 = operand.format is not None and operand.size == 1
+    return _FP8_SUM_BITS.get(instruction.builder.entry.target) if is_fp8 else None
+
+
+def truncated(total: Matrix, bits: int | None) -> Matrix:
+    if bits is None:
+        return total
+    fractions, exponents = np.frexp(total.values)
+    return total._replace(values=np.ldexp(np.trunc(np.ldexp(fractions, bits)), exponents - bits))
+
+
 @decodes("mma", schedules=True)
 def _multiply(instruction: Instruction) -> Step:
     m, n, k = take_shape(instruction)
@@ -153,6 +169,7 @@ def _multiply(instruction: Instruction) -> Step:
         for text, type, elements in zip(texts, (a, b, c), (m * k, k * n, m * n))
     )
     targets = instruction.targets(result, register_type(d), register_count(d, m * n))
+    bits = sum_bits(instruction, a)
 
     def run(batch: Batch, lanes: Lanes) -> None:
         total = multiply_add(
@@ -160,7 +177,7 @@ def _multiply(instruction: Instruction) -> Step:
             read_fragment(batch, lanes, right, b, n),
             read_fragment(batch, lanes, addend, c, m, run=2),
         )
-        write_accumulator(batch, lanes, targets, d, total, saturates)
+        write_accumulator(batch, lanes, targets, d, truncated(total, bits), saturates)
 
     return aligned(instruction, WARP_SIZE, run)
 

@@ -17,6 +17,7 @@ from blockdsl.sim.ptx.datatypes import TYPES, Type, integer_literal, literal
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _FILE = re.compile(rf"\.file\s+(\d+)\s+({_STRING})(?:\s+({_STRING}))?")
+_TARGET = re.compile(r"\.target\s+(\w+)")
 _PIECE = re.compile(
     r"""\s*(?:
       (?P<instruction>(?:@(?P<guard>!?\s*[\w$%]+)\s+)?(?P<opcode>[a-z][\w.]*(?:::[\w.]+)*)
@@ -95,6 +96,7 @@ class Function:
     parameters: list[Variable]
     directives: str
     scope: Scope
+    target: str  # the module's, such as "sm_90a"
     body: list[Statement] = field(default_factory=list)
 
 
@@ -106,6 +108,7 @@ def parse(text: str) -> list[Function]:
     """The functions that `text` defines."""
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
     files = {number: _path(first, second) for number, first, second in _FILE.findall(text)}
+    target = _TARGET.search(text)
     places: dict[tuple[str, ...], Location | None] = {}
     module = scope = Scope(None)
     functions: list[Function] = []
@@ -120,7 +123,7 @@ def parse(text: str) -> list[Function]:
         site = Site("PTX", line, piece[kind], source)
         try:
             if kind == "function":
-                functions.append(_function(piece[kind], module))
+                functions.append(_function(piece[kind], module, target[1] if target else ""))
                 source = None
             elif kind == "declaration" and piece[kind].startswith(".branchtargets"):
                 table = functions[-1].body.pop().operands[0]
@@ -168,7 +171,7 @@ def _location(
     return places[key]
 
 
-def _function(header: str, module: Scope) -> Function:
+def _function(header: str, module: Scope, target: str) -> Function:
     match = _FUNCTION.search(header)
     if not match:
         raise KernelFault("this function's header cannot be read")
@@ -179,7 +182,7 @@ def _function(header: str, module: Scope) -> Function:
     )
     scope = Scope(module)
     scope.declare(outputs + inputs)
-    return Function(name, kind == "entry", outputs, inputs, directives, scope)
+    return Function(name, kind == "entry", outputs, inputs, directives, scope, target)
 
 
 def _variables(declaration: str) -> list[Variable]:

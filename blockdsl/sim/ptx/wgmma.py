@@ -29,7 +29,9 @@ from blockdsl.sim.ptx.matrix import (
     numbers,
     read_fragment,
     register_count,
+    sum_bits,
     take_shape,
+    truncated,
     write_accumulator,
 )
 from blockdsl.sim.ptx.proxy import AsyncProxy, track_writes
@@ -236,7 +238,7 @@ def _multiply(instruction: Instruction) -> Step:
     fragment = instruction.sources(left, U32, 4) if in_registers else []
     left_slot = None if in_registers else instruction.source(left, U64)
     right_slot, scale_slot = instruction.source(right, U64), instruction.source(scale, PRED)
-    held, read = np.array(targets), np.array(fragment, np.int64)
+    held, read, bits = np.array(targets), np.array(fragment, np.int64), sum_bits(instruction, a)
 
     def run(batch: Batch, lanes: Lanes) -> None:
         batch.unit(Warpgroups).begin(lanes.index[::WARPGROUP] // WARPGROUP, held, read, n)
@@ -252,7 +254,8 @@ def _multiply(instruction: Instruction) -> Step:
             undefined = None if old.undefined is None else old.undefined & kept
             old = Matrix(np.where(kept, old.values, 0.0), undefined)
         total = multiply_add(x._replace(values=-x.values) if form.negates else x, y, old)
-        write_accumulator(batch, lanes, targets, d, _reshaped(total, WARP_ROWS), saturates)
+        total = _reshaped(truncated(total, bits), WARP_ROWS)
+        write_accumulator(batch, lanes, targets, d, total, saturates)
 
     return aligned(instruction, WARPGROUP, run)
 
