@@ -8,17 +8,17 @@ import contextlib
 import difflib
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from blockdsl.errors import CompilationError
-from blockdsl.frontend.captures import is_library
 from blockdsl.frontend.control import ControlFlow
 from blockdsl.frontend.frame import CHOICE, Frame, MaybeReturned, Undefined, is_variable
-from blockdsl.frontend.limits import operate
-from blockdsl.frontend.python_builtins import BUILTINS, REPLACEMENTS
-from blockdsl.frontend.source import Source
+from blockdsl.frontend.limits import listed, operate
+from blockdsl.frontend.purity import Inlined, is_inert
+from blockdsl.frontend.python_builtins import BUILTINS, REPLACEMENTS, SELF_WATCHING
 from blockdsl.ir.dtypes import DType, to_dtype, u1
 from blockdsl.ir.uop import current_graph
 from blockdsl.language.composite import Composite
@@ -83,11 +83,25 @@ def _suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean `{nearest[0]}`?" if nearest else ""
 
 
-def _is_plain_python(function: Any) -> bool:
-    """Whether a call runs the user's code out of the front end's sight."""
+def _is_library(function: types.FunctionType) -> bool:
+    """Return whether a function is Python's, NumPy's or blockdsl's, which kernels may call."""
+    package = str(function.__module__).partition(".")[0]
+    is_pythons = package in sys.stdlib_module_names and package != "__main__"
+    return is_pythons or package in ("blockdsl", "triton", "numpy")
+
+
+def _watches_itself(function: Any) -> bool:
+    """Return whether the front end sees all that a call reads, whatever the arguments are."""
     if isinstance(function, functools.partial):
-        return _is_plain_python(function.func)
-    return not is_library(function) and not isinstance(getattr(function, "source", None), Source)
+        return _watches_itself(function.func)
+    function = function.__func__ if isinstance(function, types.MethodType) else function
+    return isinstance(function, Inlined) or any(function is own for own in SELF_WATCHING)
+
+
+def _call(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """An iterator would be used up by the first side of a branch, or the first trace of a loop."""
+    result = function(*args, **keywords)
+    return unwrap(listed(result) if isinstance(result, Iterator) else result)
 
 
 def _logical(is_and: bool, a: Any, b: Any) -> Any:
@@ -107,24 +121,24 @@ def _is_member(value: Any, members: Any) -> Any:
         return value in members
     found: Any = False
     for member in members:
-        found = _logical(False, found, _compare(ast.Eq(), value, member))
+        found = _logical(False, found, _compare(ast.Eq, value, member))
         if found is True:
             break
     return found
 
 
-def _compare(op: ast.cmpop, a: Any, b: Any) -> Any:
+def _compare(op: type[ast.cmpop], a: Any, b: Any) -> Any:
     """One comparison. Only None equals None, and a dtype equals each string that spells it."""
-    if isinstance(op, ast.In | ast.NotIn):
+    if op in (ast.In, ast.NotIn):
         found = _is_member(a, b)
-        return found if isinstance(op, ast.In) else OPERATORS[ast.Not](found)
-    if isinstance(op, ast.Eq | ast.NotEq):
+        return found if op is ast.In else OPERATORS[ast.Not](found)
+    if op in (ast.Eq, ast.NotEq):
         if a is None or b is None:
-            return (a is b) is isinstance(op, ast.Eq)
+            return (a is b) is (op is ast.Eq)
         if isinstance(a, DType | str) and isinstance(b, DType | str) and type(a) is not type(b):
             with contextlib.suppress(ValueError):  # a word such as "auto" equals no dtype
                 a, b = to_dtype(a), to_dtype(b)
-    return OPERATORS[type(op)](a, b)
+    return OPERATORS[op](a, b)
 
 
 class Expressions(ControlFlow):
@@ -153,7 +167,24 @@ class Expressions(ControlFlow):
     def apply(self, node: ast.expr, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function`, giving the UOps that it makes the location of `node`."""
         current_graph().location = self.locate(node)
-        return function(*args)
+        return self.compilation.compute(function, *args)
+
+    def truth(self, value: Any) -> tensor | bool:
+        """Return a condition as a bool, unless it is a tensor."""
+        if isinstance(value, tensor):
+            return value
+        return bool(
+            value if type(value) in (tuple, dict) else self.compilation.compute(bool, value)
+        )
+
+    def members(self, whole: Any) -> Any:
+        """Return `whole` in a form that can be iterated without running the user's code."""
+        if getattr(type(whole), "__iter__", None) is tuple.__iter__ or is_inert(whole):
+            return whole
+        return self.compilation.compute(listed, whole)
+
+    def _mapping(self, whole: Any) -> Any:
+        return whole if type(whole) is dict else self.compilation.compute(dict, whole)
 
     def bind(self, target: ast.expr, value: Any) -> None:
         """Make `target` hold `value`."""
@@ -161,7 +192,7 @@ class Expressions(ControlFlow):
             self.scope[target.id] = value
             self.assigned_at[target.id] = self.locate(target)
         elif isinstance(target, ast.Tuple | ast.List):
-            for part in unpacked(target.elts, value):
+            for part in unpacked(target.elts, self.members(value)):
                 self.bind(*part)
         elif isinstance(target, ast.Subscript):
             whole = self.evaluate(target.value)
@@ -175,8 +206,8 @@ class Expressions(ControlFlow):
                     f"cannot assign to part of `{target.value.id}`, which is not this function's",
                     "Lists are values: return a new one.",
                 )
-            parts = list(whole)
-            parts[self.evaluate(target.slice)] = value
+            parts, key = list(whole), self.evaluate(target.slice)
+            parts[key if is_inert(key) else self.compilation.compute(operator.index, key)] = value
             self.bind(target.value, tuple(parts))
         elif isinstance(target, ast.Attribute):
             record = self.evaluate(target.value)
@@ -214,7 +245,7 @@ class Expressions(ControlFlow):
         holder, name = self.evaluate(node.value), node.attr
         current_graph().location = self.locate(node)
         try:
-            value = getattr(holder, name)
+            return self.compilation.attribute(holder, name)
         except AttributeError as error:
             if name == "value" and not isinstance(holder, tensor):
                 return holder  # as of a constexpr, which is unwrapped here
@@ -226,7 +257,6 @@ class Expressions(ControlFlow):
             aside = "" if is_module else f", which is {holder!r},"
             cause = f"`{ast.unparse(node.value)}`{aside} has no attribute `{name}`"
             raise CompilationError(cause, _suggestion(name, dir(holder))) from None
-        return self.compilation.captures.attribute(holder, name, value)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
         whole, key = self.evaluate(node.value), self.evaluate(node.slice)
@@ -235,6 +265,8 @@ class Expressions(ControlFlow):
                 f"the index of a {type(whole).__name__} must be a compile-time constant",
                 "Loop with `bl.static_range`, or use a constexpr.",
             )
+        if type(whole) in (tuple, dict) and is_inert(key):  # no member's code runs
+            return unwrap(whole[key])
         whole = to_tensor(whole) if isinstance(whole, int | float) else whole
         return unwrap(self.apply(node, operator.getitem, whole, key))
 
@@ -245,7 +277,7 @@ class Expressions(ControlFlow):
     def _elements(self, nodes: Sequence[ast.expr]) -> Iterator[Any]:
         for node in nodes:
             if isinstance(node, ast.Starred):
-                yield from self.evaluate(node.value)
+                yield from self.members(self.evaluate(node.value))
             else:
                 yield self.evaluate(node)
 
@@ -257,7 +289,7 @@ class Expressions(ControlFlow):
     def _Dict(self, node: ast.Dict) -> dict[Any, Any]:
         made: dict[Any, Any] = {}
         for key, value in zip(node.keys, map(self.evaluate, node.values)):
-            made.update(value if key is None else {self.evaluate(key): value})
+            made.update(self._mapping(value) if key is None else {self.evaluate(key): value})
         return made
 
     def _JoinedStr(self, node: ast.JoinedStr) -> str:
@@ -267,9 +299,10 @@ class Expressions(ControlFlow):
         for part in node.values:
             if isinstance(part, ast.FormattedValue):
                 value = self.evaluate(part.value)
-                value = repr(value) if part.conversion == ord("r") else value
+                if part.conversion == ord("r"):
+                    value = self.apply(part, repr, value)
                 spec = "" if part.format_spec is None else self.evaluate(part.format_spec)
-                yield value if isinstance(value, tensor) else format(value, spec)
+                yield value if isinstance(value, tensor) else self.apply(part, format, value, spec)
             else:
                 yield self.evaluate(part)
 
@@ -293,25 +326,31 @@ class Expressions(ControlFlow):
         is_and = isinstance(node.op, ast.And)
         value = self.evaluate(node.values[0])
         for operand in node.values[1:]:
-            if not isinstance(value, tensor) and bool(value) is not is_and:
+            if not isinstance(value, tensor) and self.truth(value) is not is_and:
                 break
             right = self.evaluate(operand)
-            value = self.apply(node, _logical, is_and, value, right)
+            is_settled = not isinstance(value, tensor)
+            value = right if is_settled else self.apply(node, _logical, is_and, value, right)
         return value
 
     def _Compare(self, node: ast.Compare) -> Any:
         result: Any = True
         left = self.evaluate(node.left)
         for op, comparator in zip(node.ops, node.comparators):
-            right = self.evaluate(comparator)
-            result = _logical(True, result, self.apply(node, _compare, op, left, right))
-            if result is False:
+            if self.truth(result) is False:
                 break
+            right = self.evaluate(comparator)
+            if isinstance(op, ast.Is | ast.IsNot):
+                link = _compare(type(op), left, right)  # which reads nothing of an object
+            else:
+                link = unwrap(self.apply(node, _compare, type(op), left, right))
+            is_settled = not isinstance(result, tensor)
+            result = link if is_settled else self.apply(node, _logical, True, result, link)
             left = right
         return result
 
     def _IfExp(self, node: ast.IfExp) -> Any:
-        test = self.evaluate(node.test)
+        test = self.truth(self.evaluate(node.test))
         if not isinstance(test, tensor):
             return self.evaluate(node.body if test else node.orelse)
 
@@ -339,12 +378,12 @@ class Expressions(ControlFlow):
             return
         for value in self.unrolled(self.evaluate(loops[0].iter)):
             self.bind(loops[0].target, value)
-            if all(self.evaluate(test) for test in loops[0].ifs):
+            if all(self.truth(self.evaluate(test)) for test in loops[0].ifs):
                 yield from self._comprehend(element, loops[1:])
 
     def unrolled(self, values: Any) -> Iterator[Any]:
         """The members of a compile-time sequence, counted against the limit on unrolling."""
-        for value in values:
+        for value in self.members(values):
             self.compilation.spend(1)
             yield unwrap(value)
 
@@ -360,13 +399,12 @@ class Expressions(ControlFlow):
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
-            keywords.update(value if keyword.arg is None else {keyword.arg: value})
+            keywords.update(self._mapping(value) if keyword.arg is None else {keyword.arg: value})
         function = self._callee(function, node.func)
-        result = self.apply(node, lambda: function(*args, **keywords))
-        if _is_plain_python(function):
-            self.compilation.captures.note_call(function, (args, keywords))
-        # An iterator would be used up by the first side of a branch, or the first trace of a loop.
-        return tuple(self.unrolled(result)) if isinstance(result, Iterator) else unwrap(result)
+        if not _watches_itself(function):
+            return self.apply(node, _call, function, args, keywords)
+        current_graph().location = self.locate(node)
+        return _call(function, args, keywords)
 
     def _callee(self, function: Any, node: ast.expr) -> Any:
         """What to run for a call. Plain Python of the user's must say that it is for constants."""
@@ -380,7 +418,7 @@ class Expressions(ControlFlow):
                 "a kernel cannot change a dict", "Make a new one: `{**d, k: v}`."
             )
         plain = getattr(function, "__func__", function)
-        if isinstance(plain, types.FunctionType) and not is_library(plain):
+        if isinstance(plain, types.FunctionType) and not _is_library(plain):
             raise CompilationError(
                 f"`{plain.__name__}` is a plain Python function, which a kernel cannot call",
                 "Decorate it with `@blockdsl.kernel`, or with `@bl.constexpr_function` "

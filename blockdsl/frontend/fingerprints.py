@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import struct
+import types
 from collections.abc import Hashable, Iterable, Mapping, MutableSequence, Set
 from typing import Any
 
@@ -12,7 +14,10 @@ import numpy as np
 
 from blockdsl.ir.dtypes import DType
 from blockdsl.language.composite import Composite
-from blockdsl.language.constants import constexpr
+from blockdsl.language.constants import constexpr, constexpr_function
+
+_NO_OWNER = (types.ModuleType, type(None))
+_IMMUTABLE = (tuple, frozenset, slice, types.MethodType, types.BuiltinMethodType)
 
 
 def fingerprint(value: Any) -> Hashable:
@@ -29,16 +34,27 @@ def fingerprint(value: Any) -> Hashable:
     if (parts := contents(value)) is not None:
         return kind, *map(fingerprint, parts)
     # An object that compares by value but does not hash, or the reverse, is known by identity.
-    plain = kind.__hash__ is not None and not hasattr(value, "shape")
-    return kind, value if plain else _Identity(value)
+    if kind.__hash__ is None or hasattr(kind, "shape"):
+        return kind, _Identity(value)
+    if kind.__eq__ is object.__eq__ or kind is constexpr_function:
+        return kind, value
+    # Its `==` may pass over an attribute, or take 1 for 1.0.
+    own = getattr(value, "__dict__", {}).values()
+    return kind, value, *(fingerprint(x) for x in own if isinstance(x, int | float | str | DType))
 
 
 def contents(value: Any) -> Iterable[Any] | None:
     """The parts of a container, or of a record that stands for its fields; else None."""
     if isinstance(value, tuple | MutableSequence | Set):
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and value is not os.environ:
         return (*value, *value.values())
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, _NO_OWNER):
+        return value.__name__, value.__self__
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, Composite):
@@ -54,7 +70,7 @@ def can_change(value: Any) -> bool:
         return True
     if (parts := contents(value)) is None:
         return False
-    immutable = isinstance(value, tuple | frozenset) or _is_frozen(value)
+    immutable = isinstance(value, _IMMUTABLE) or _is_frozen(value)
     return not immutable or any(map(can_change, parts))
 
 

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import os
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 from blockdsl.errors import CompilationError, Location
 from blockdsl.frontend.captures import Captures
-from blockdsl.frontend.limits import MAX_STEPS, MEMBERS_PER_STEP, checked_size
+from blockdsl.frontend.fingerprints import fingerprint
+from blockdsl.frontend.limits import MAX_STEPS, MEMBERS_PER_STEP, BoundedNodes, checked_size
+from blockdsl.frontend.purity import MISSING, class_reads, is_inert, is_stateless
 from blockdsl.frontend.source import Source
 from blockdsl.language.builder import Builder, current_builder
+from blockdsl.language.composite import Composite
+from blockdsl.language.constants import unwrap
 from blockdsl.language.tensors import tensor
 
 Scope = dict[str, Any]
@@ -74,10 +79,72 @@ class Compilation(Builder):
     def __init__(self, target: str, num_warps: int) -> None:
         super().__init__(target, num_warps)
         self.captures = Captures()
+        self.nodes = BoundedNodes()  # of its graph
         self.calls: list[InlinedCall] = []  # those in progress, the outermost first
         self.uncertain = 0  # how many run-time loops and branches enclose the current statement
         self.steps = 0
         self.has_closures = False
+
+    def getenv(self, name: str) -> str | None:
+        """Watch the dict behind `os.environ`, which a native launch can read."""
+        stored, key = (
+            vars(os.environ)["_data"],
+            os.environ.encodekey(name),
+        )
+        value = self.captures.note(stored, key, stored.get(key, MISSING))
+        return None if value is MISSING else os.environ.decodevalue(value)
+
+    def compute(self, function: Callable[..., Any], *args: Any, names: Collection[str] = ()) -> Any:
+        """Call `function`, and watch what the user's code behind it or its arguments reads.
+
+        Every operation on a value that may be the user's object goes through here. `names` are
+        the attributes that `function` takes.
+        """
+        operands = (function, *args)
+        if is_inert(operands):
+            return function(*args)
+        before = self.nodes.lookups, len(self.effects)
+        result = function(*args)
+        if self.captures.note_reads(operands, names):
+            return result
+        if before != (self.nodes.lookups, len(self.effects)):
+            self.captures.note_front_end()
+            return result
+        target, num_warps = self.target, self.num_warps
+
+        def again() -> Any:
+            with Builder(target, num_warps).active():
+                return function(*args)
+
+        self.captures.note_repeated(fingerprint(operands), again, result)
+        return result
+
+    def attribute(self, holder: Any, name: str) -> Any:
+        """Return an attribute as kernels see it, and watch it, even if it is missing."""
+        if isinstance(holder, tensor):
+            return getattr(holder, name)
+        if isinstance(holder, tuple | Composite):
+            return self._member(holder, name)
+        try:
+            return self.captures.attribute(holder, name, getattr(holder, name))
+        except AttributeError:
+            self.captures.attribute(holder, name, MISSING)
+            raise
+
+    def _member(self, record: Any, name: str) -> Any:
+        """Return an attribute of an immutable record. Only what its class gives can change."""
+        kind = type(record)
+        fields = getattr(kind, "_fields", ()) if isinstance(record, tuple) else vars(record)
+        if name in fields or is_stateless(kind):
+            return unwrap(getattr(record, name))
+        reads = class_reads(kind, name)
+        part = reads[-1].value if reads else MISSING
+        is_method = callable(part) or isinstance(part, classmethod)
+        if (hasattr(type(part), "__get__") and not is_method) or hasattr(kind, "__getattr__"):
+            return unwrap(self.compute(_attribute_of, record, name, names=[name]))
+        for read in reads or [(kind, name, getattr(kind, name, MISSING))]:
+            self.captures.note(*read)
+        return unwrap(getattr(record, name))
 
     def spend(self, steps: int) -> None:
         """Count steps against the limit."""
@@ -91,6 +158,11 @@ class Compilation(Builder):
     def spend_on(self, value: Any) -> None:
         """Count the work of making a compile-time value, or of passing it."""
         self.spend(checked_size(value) // MEMBERS_PER_STEP)
+
+
+def _attribute_of(holder: Any, name: str) -> Any:
+    """`getattr`, which purity.py trusts here since it is told the name."""
+    return getattr(holder, name)
 
 
 def current_compilation() -> Compilation:

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from blockdsl.errors import CompilationError
+from blockdsl.forks import cached_property
 from blockdsl.frontend.captures import Captures
+from blockdsl.frontend.fingerprints import can_change
 from blockdsl.frontend.frame import Compilation, Scope, current_compilation
-from blockdsl.frontend.limits import BoundedNodes
+from blockdsl.frontend.purity import Inlined
 from blockdsl.frontend.source import Source
 from blockdsl.frontend.statements import bind_arguments, inline
+from blockdsl.ir.dtypes import i32
 from blockdsl.ir.ops import Op
+from blockdsl.ir.printer import program_digest
 from blockdsl.ir.uop import Graph, Program, UOp, region
 from blockdsl.ir.verify import used_out_of_scope
-from blockdsl.language.composite import Composite, leaves
+from blockdsl.language.composite import Composite, leaves, map_leaves
 from blockdsl.language.tensors import tensor
 
 
-class Function:
+class Function(Inlined):
     """`fn` with its source. Nothing is parsed or checked until it is first compiled."""
 
     __name__: str
@@ -34,6 +39,18 @@ class Function:
         self.source = Source.of(self.fn)
         self.signature = inspect.signature(self.fn)
 
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    @source.setter
+    def source(self, source: Source) -> None:
+        self._source = source
+
+    @cached_property
+    def _with_mutable_defaults(self) -> list[inspect.Parameter]:
+        return [x for x in self.signature.parameters.values() if can_change(x.default)]
+
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
 
@@ -42,9 +59,89 @@ class Function:
         return types.MethodType(self, instance) if isinstance(instance, Composite) else self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        current_compilation().captures.note(self, "source", self.source)
+        captures = current_compilation().captures
+        captures.note(self, "_source", self.source)  # which a launch reads without running Python
+        for parameter in self._with_mutable_defaults:
+            captures.note(parameter, "default", parameter.default)
         arguments = bind_arguments(self.__name__, self.signature, args, kwargs)
         return inline(self.source.tree, self.source, self.fn, arguments)
+
+
+class _Build:
+    """One run of the front end. The parameters at the positions `ones` are the constant 1."""
+
+    def __init__(self, function: Function, target: str, num_warps: int) -> None:
+        self.function, self.compilation = function, Compilation(target, num_warps)
+        self.arguments: Scope = {}
+        self.params: tuple[UOp, ...] = ()
+
+    def run(self, make_arguments: Callable[[], Scope], ones: Collection[int]) -> Program:
+        function, compilation, graph = self.function, self.compilation, Graph()
+        source, graph.nodes = function.source, compilation.nodes
+
+        def given(leaf: Any) -> Any:
+            return 1 if _is_param(leaf) and leaf.uop.arg.position in ones else leaf
+
+        with graph.active(), compilation.active():
+            self.arguments = make_arguments()
+            self.params = tuple(x.uop for x in leaves((*self.arguments.values(),)) if _is_param(x))
+            arguments = _mapped(given, self.arguments) if ones else self.arguments
+            inline(source.tree, source, function.fn, arguments)
+            body = region((), compilation.effects)
+        if compilation.has_closures and (stray := used_out_of_scope(body)) is not None:
+            raise CompilationError(
+                "a nested function uses this value outside the run-time branch or loop "
+                "that makes it",
+                "Return the value itself, and pass it as an argument.",
+                stray.loc,
+            )
+        graph.nodes = dict(graph.nodes)  # the limit is on what the user wrote
+        return Program(
+            function.__name__, self.params, body, graph, source.locate(source.tree, None)
+        )
+
+    def show_prints(self) -> None:
+        for show in self.compilation.prints:
+            show()
+
+
+def _is_param(leaf: Any) -> bool:
+    return isinstance(leaf, tensor) and leaf.uop.op is Op.PARAM
+
+
+def _mapped(function: Callable[[Any], Any], arguments: Scope) -> Scope:
+    return {name: map_leaves(function, value) for name, value in arguments.items()}
+
+
+def _copied(arguments: Scope) -> Scope:
+    """Return the arguments of an earlier build, with their PARAMs made in the current graph."""
+    return _mapped(lambda x: tensor(x.uop.with_src(())) if _is_param(x) else x, arguments)
+
+
+def _accepted(
+    new_build: Callable[[], _Build], make_arguments: Callable[[], Scope]
+) -> tuple[_Build, Program]:
+    """Build a kernel, or raise the error that it has with run-time arguments.
+
+    Triton makes a constant of an integer argument that is 1, and kernels rely on that, as in
+    `static_assert(stride == 1)`. Here it becomes one only if the kernel is refused otherwise.
+    """
+    first = new_build()
+    try:
+        return first, first.run(make_arguments, ())
+    except CompilationError:
+        found = None
+        ones = {x.arg.position for x in first.params if x.arg.is_one and x.dtype is i32}
+        for spared in [None, *sorted(ones)] if ones else ():
+            if not (fewer := ones - {spared}) or (spared is not None and found is None):
+                break
+            with contextlib.suppress(CompilationError):
+                build = new_build()
+                found, ones = (build, build.run(make_arguments, fewer)), fewer
+        if found is None:
+            first.show_prints()
+            raise
+        return found
 
 
 def build_program(
@@ -54,20 +151,13 @@ def build_program(
 
     `make_arguments` is called in the new graph. The PARAMs in its values become the program's.
     """
-    source, graph, compilation = function.source, Graph(), Compilation(target, num_warps)
-    graph.nodes = BoundedNodes()
-    with graph.active(), compilation.active():
-        arguments = make_arguments()
-        nodes = [x.uop for x in leaves(tuple(arguments.values())) if isinstance(x, tensor)]
-        params: tuple[UOp, ...] = tuple(node for node in nodes if node.op is Op.PARAM)
-        inline(source.tree, source, function.fn, arguments)
-        body = region((), compilation.effects)
-    if compilation.has_closures and (stray := used_out_of_scope(body)) is not None:
-        raise CompilationError(
-            "a nested function uses this value outside the run-time branch or loop that makes it",
-            "Return the value itself, and pass it as an argument.",
-            stray.loc,
-        )
-    graph.nodes = dict(graph.nodes)  # the limit is on what the user wrote
-    where = source.locate(source.tree, None)
-    return Program(function.__name__, params, body, graph, where), compilation.captures
+    new_build = functools.partial(_Build, function, target, num_warps)
+    build, program = _accepted(new_build, make_arguments)
+    build.show_prints()
+    same_arguments = functools.partial(_copied, build.arguments)  # `make_arguments` holds arrays
+    captures = build.compilation.captures
+    captures.settle(
+        lambda: program_digest(program),
+        lambda: program_digest(_accepted(new_build, same_arguments)[1]),
+    )
+    return program, captures

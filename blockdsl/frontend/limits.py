@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from blockdsl.errors import CompilationError
@@ -64,6 +65,14 @@ def checked_size(value: Any) -> int:
             pending += parts
         _check_members(count)
     return count
+
+
+def listed(values: Iterable[Any]) -> tuple[Any, ...]:
+    """Return the members of `values` as a tuple, unless there are too many."""
+    found = tuple(itertools.islice(values, MAX_MEMBERS + 1))
+    if len(found) > MAX_MEMBERS:
+        raise CompilationError(f"this sequence unrolls to over {MAX_MEMBERS} values")
+    return found
 
 
 def operate(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:

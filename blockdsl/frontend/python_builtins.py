@@ -8,9 +8,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from blockdsl.frontend.captures import MISSING
 from blockdsl.frontend.frame import current_compilation
 from blockdsl.frontend.limits import operate
+from blockdsl.frontend.purity import MISSING
 from blockdsl.ir import dtypes
 from blockdsl.language import debugging, math, ranges
 from blockdsl.language.composite import leaves
@@ -57,8 +57,16 @@ def _reversed(values: Any) -> Any:
 
 
 def _getattr(holder: Any, name: str, *default: Any) -> Any:
-    value = current_compilation().captures.attribute(holder, name, getattr(holder, name, MISSING))
-    return getattr(holder, name, *default) if value is MISSING else value
+    try:
+        return current_compilation().attribute(holder, name)
+    except AttributeError:
+        if not default:
+            raise
+        return default[0]
+
+
+def _hasattr(holder: Any, name: str) -> bool:
+    return _getattr(holder, name, MISSING) is not MISSING
 
 
 def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
@@ -74,15 +82,18 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     float: _conversion(float, dtypes.fp32),
     divmod: lambda a, b: (a // b, a % b),
     getattr: _getattr,
-    hasattr: lambda holder, name: _getattr(holder, name, MISSING) is not MISSING,
+    hasattr: _hasattr,
     pow: _pow,
     print: _print,
     range: ranges.range,
     reversed: _reversed,
 }
+# These watch what they read, or read nothing that can change.
+SELF_WATCHING = (_getattr, _hasattr, callable, isinstance, type)
 
 _UNCHANGED = (
-    "abs all any dict enumerate isinstance len list map round slice sorted str sum tuple type zip "
+    "abs all any callable dict enumerate isinstance len list map round slice sorted str sum "
+    "tuple type zip "
     "AssertionError Exception NotImplementedError RuntimeError TypeError ValueError"
 )
 BUILTINS: dict[str, Any] = {

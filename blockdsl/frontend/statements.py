@@ -22,6 +22,7 @@ from blockdsl.frontend.frame import (
     current_compilation,
 )
 from blockdsl.frontend.limits import MAX_CALL_DEPTH, STEPS_PER_CALL, operate
+from blockdsl.frontend.purity import Inlined
 from blockdsl.frontend.source import Source
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import current_graph, under_hints
@@ -93,6 +94,21 @@ def inline(
     return result
 
 
+class _Nested(Inlined):
+    """A lambda or a `def` inside a kernel, which sees the variables of `frame`."""
+
+    def __init__(self, node: Definition, signature: inspect.Signature, frame: Frame) -> None:
+        self.__name__ = getattr(node, "name", "lambda")
+        self.node, self.signature, self.frame = node, signature, frame
+
+    def __repr__(self) -> str:
+        return f"<function {self.__name__}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = bind_arguments(self.__name__, self.signature, args, kwargs)
+        return inline(self.node, self.frame.source, self.frame.function, arguments, self.frame)
+
+
 class Statements(Expressions):
     """There is a method `_Kind` for each `ast.Kind` of statement that kernels may hold."""
 
@@ -125,7 +141,7 @@ class Statements(Expressions):
     def _assign(self, target: ast.expr, value: Any) -> None:
         """`bind`, as `=` does it: numbers stay constants only in a constexpr or an attribute."""
         if isinstance(target, ast.Tuple | ast.List):
-            for part in unpacked(target.elts, value):
+            for part in unpacked(target.elts, self.members(value)):
                 self._assign(*part)
         elif isinstance(target, ast.Name) and target.id in self.declared:
             self.declared.remove(target.id)
@@ -158,10 +174,11 @@ class Statements(Expressions):
     def _AugAssign(self, node: ast.AugAssign) -> None:
         old, operand = self.evaluate(node.target), self.evaluate(node.value)
         current_graph().location = self.locate(node)
-        self.bind(node.target, self._stored(operate(OPERATORS[type(node.op)], old, operand)))
+        new = self.compilation.compute(operate, OPERATORS[type(node.op)], old, operand)
+        self.bind(node.target, self._stored(new))
 
     def _If(self, node: ast.If) -> None:
-        test = self.evaluate(node.test)
+        test = self.truth(self.evaluate(node.test))
         self.branch(node, test, lambda: self.run(node.body), lambda: self.run(node.orelse))
 
     def _For(self, node: ast.For) -> None:
@@ -179,7 +196,7 @@ class Statements(Expressions):
     def _While(self, node: ast.While) -> None:
         def test() -> Any:
             value = self.evaluate(node.test)
-            return value.condition if isinstance(value, ranges.condition) else value
+            return self.truth(value.condition if isinstance(value, ranges.condition) else value)
 
         self._refuse_else(node)
         self.repeat(node, test, lambda: self.run(node.body))
@@ -201,10 +218,10 @@ class Statements(Expressions):
         self.leave(RUNNING)
 
     def _Assert(self, node: ast.Assert) -> None:
-        test = self.evaluate(node.test)
+        test = self.truth(self.evaluate(node.test))
         if isinstance(test, tensor) or not test:
             message = ast.unparse(node.test) if node.msg is None else self.evaluate(node.msg)
-            self._fail(node, test if isinstance(test, tensor) else False, str(message))
+            self._fail(node, test, self.compilation.compute(str, message))
 
     def _Raise(self, node: ast.Raise) -> None:
         self._fail(node, False, "raise" if node.exc is None else repr(self.evaluate(node.exc)))
@@ -224,15 +241,8 @@ class Statements(Expressions):
         self.scope[node.name], self.assigned_at[node.name] = self._Lambda(node), self.locate(node)
 
     def _Lambda(self, node: Definition) -> Callable[..., Any]:
-        name, signature = getattr(node, "name", "lambda"), self._signature(node.args)
         self.compilation.has_closures = True
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            arguments = bind_arguments(name, signature, args, kwargs)
-            return inline(node, self.source, self.function, arguments, self)
-
-        call.__name__ = call.__qualname__ = name  # as errors show it
-        return call
+        return _Nested(node, self._signature(node.args), self)
 
     def _signature(self, spec: ast.arguments) -> inspect.Signature:
         make = inspect.Parameter

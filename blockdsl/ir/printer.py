@@ -10,6 +10,8 @@ Constants stand where they are used, and a scalar stands for its own broadcast.
 
 from __future__ import annotations
 
+import hashlib
+import struct
 from collections.abc import Iterable
 
 from blockdsl.errors import Location
@@ -91,3 +93,19 @@ def format_program(program: Program) -> str:
             text = f"{text:<60}  # {last}"
         lines.append(text)
     return "\n".join(lines) + "\n"
+
+
+def program_digest(program: Program) -> str:
+    """Equal for programs that are the same, source lines included.
+
+    The front end is quick, and its output reflects the source, the callees, the captured values
+    and the specialisation. So the disk cache is keyed on that output, and cannot go stale.
+    """
+    numbers: dict[UOp, int] = {}
+    lines = [repr((program.name, program.location))]
+    for node in toposort([*program.params, program.body]):
+        numbers[node] = len(numbers)
+        arg = struct.pack("d", node.arg) if isinstance(node.arg, float) else node.arg
+        src = [numbers[source] for source in node.src]
+        lines.append(f"{node.op.name} {node.type} {arg!r} {src} {node.loc!r}")
+    return hashlib.sha256("\n".join(lines).encode(errors="backslashreplace")).hexdigest()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from blockdsl.errors import CompilationError
@@ -17,6 +17,7 @@ class Builder:
     def __init__(self, target: str, num_warps: int) -> None:
         self.target, self.num_warps = target, num_warps
         self.effects: list[UOp] = []
+        self.prints: list[Callable[[], None]] = []  # they run if this is the build that counts
 
     def getenv(self, name: str) -> str | None:
         """Read an environment variable that the kernel's code depends on."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TextIO
 
 from blockdsl.errors import CompilationError
@@ -9,7 +10,7 @@ from blockdsl.ir.dtypes import u64
 from blockdsl.ir.ops import Op, Print
 from blockdsl.ir.uop import VOID, UOp
 from blockdsl.language import semantic
-from blockdsl.language.builder import emit
+from blockdsl.language.builder import current_builder, emit, is_compiling
 from blockdsl.language.memory import mask_node
 from blockdsl.language.tensors import Value, node, operand
 
@@ -18,7 +19,11 @@ def static_print(
     *values: Any, sep: str = " ", end: str = "\n", file: TextIO | None = None, flush: bool = False
 ) -> None:
     """Print while the kernel compiles. A tensor shows its type."""
-    print(*map(str, values), sep=sep, end=end, file=file, flush=flush)
+    show = functools.partial(print, *map(str, values), sep=sep, end=end, file=file, flush=flush)
+    if is_compiling():
+        current_builder().prints.append(show)
+    else:
+        show()
 
 
 def static_assert(cond: Any, msg: str = "") -> None:

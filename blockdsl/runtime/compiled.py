@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import struct
 import time
 import types
 
@@ -13,28 +11,10 @@ from blockdsl.backends.options import Options
 from blockdsl.errors import CompilationError
 from blockdsl.forks import cached_property
 from blockdsl.frontend.function import build_program
-from blockdsl.ir.printer import format_program
-from blockdsl.ir.traverse import toposort
-from blockdsl.ir.uop import Program, UOp
+from blockdsl.ir.printer import format_program, program_digest
 from blockdsl.passes.driver import Stage, Trace
 from blockdsl.runtime import cache, targets
 from blockdsl.runtime.specialize import Call
-
-
-def _digest(program: Program) -> str:
-    """Equal for programs that are the same, source lines included.
-
-    The front end is quick, and its output reflects the source, the callees, the captured values
-    and the specialisation. So the disk cache is keyed on that output, and cannot go stale.
-    """
-    numbers: dict[UOp, int] = {}
-    lines = [repr((program.name, program.location))]
-    for node in toposort([*program.params, program.body]):
-        numbers[node] = len(numbers)
-        arg = struct.pack("d", node.arg) if isinstance(node.arg, float) else node.arg
-        src = [numbers[source] for source in node.src]
-        lines.append(f"{node.op.name} {node.type} {arg!r} {src} {node.loc!r}")
-    return hashlib.sha256("\n".join(lines).encode(errors="backslashreplace")).hexdigest()
 
 
 def _toolchain(target: str) -> str:
@@ -89,7 +69,9 @@ class CompiledKernel:
     @cached_property
     def identity(self) -> str:
         """Equal for kernels that have the same code."""
-        return repr((_digest(self.program), self.target, self.options, _toolchain(self.target)))
+        return repr(
+            (program_digest(self.program), self.target, self.options, _toolchain(self.target))
+        )
 
     def finish(self) -> None:
         """Before the first launch on a device."""

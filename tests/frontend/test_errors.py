@@ -120,7 +120,7 @@ CASES = {
 
 def refusal(module):
     with blockdsl.use_backend("interpreter"), pytest.raises(blockdsl.CompilationError) as caught:
-        module.k[(1,)](np.zeros(8, np.float32), 1, 1000)
+        module.k[(1,)](np.zeros(8, np.float32), 2, 1000)
     return caught.value
 
 
