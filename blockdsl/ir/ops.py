@@ -68,8 +68,8 @@ class Op(OpKind):
     MULHI = PURE  # The high half of the product of uint32 or uint64.
     MULACC = PURE  # a * b + c of floats, rounded once.
     FDIV = PURE
-    IDIV = PURE  # Truncates. The lowest value / -1 wraps. Division by 0 gives some value.
-    MOD = PURE  # Has the dividend's sign; on floats, C's fmod. An integer % 0 gives some value.
+    IDIV = PURE  # Truncates. The lowest value / -1 wraps. x / 0 is 0 (passes/division.py).
+    MOD = PURE  # Has the dividend's sign; on floats, C's fmod. An integer x % 0 is x.
     MAX = PURE  # MAX and MIN drop a NaN operand; of 0.0 and -0.0 they give either. Never on bool.
     MIN = PURE
     SHL = PURE  # A count is read as unsigned; from the width up, all bits are shifted out.

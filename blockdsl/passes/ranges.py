@@ -133,7 +133,7 @@ def _truncated_quotient(a: int, b: int) -> int:
 
 
 def _divide(a: Range, b: Range) -> Range:
-    """Division by 0 gives some value; here, as in the interpreter, that is 0."""
+    """Division by 0 gives 0."""
     divisors = [d for d in (b.low, b.high, -1, 1) if d and b.low <= d <= b.high]
     quotients = [_truncated_quotient(x, d) for x in a[:2] for d in divisors]
     exact = b.low == b.high and b.low > 0 and a.divisor % b.low == 0

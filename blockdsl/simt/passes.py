@@ -7,6 +7,7 @@ from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
 from blockdsl.ir.verify import block_types
 from blockdsl.passes.common import COMMON_PASSES
+from blockdsl.passes.division import guard_divisions
 from blockdsl.passes.driver import Pass
 from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
 from blockdsl.simt.barriers import place_shared
@@ -63,6 +64,7 @@ SIMT_PASSES: tuple[Pass[Context], ...] = (
     Pass(copy_in_bulk),  # what the pipelines have left
     Pass(delay_waits),
     Pass(lower_to_threads, thread_types),
+    Pass(guard_divisions, thread_types),
     Pass(order_shared, thread_types),
     Pass(rotate_loops, thread_types),
     Pass(place_shared, thread_types),

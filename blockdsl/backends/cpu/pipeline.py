@@ -16,6 +16,7 @@ from blockdsl.backends.options import Options
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Program
 from blockdsl.passes.common import COMMON_PASSES
+from blockdsl.passes.division import guard_divisions
 from blockdsl.passes.driver import Pass, Trace, run_passes
 
 
@@ -51,6 +52,7 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(add_prefetches),
     Pass(lower_dots),
     Pass(legalize),  # after the dots: packing their operands adds casts
+    Pass(guard_divisions),
     Pass(contract_products),  # last: it must see every sum
 )
 
