@@ -1,4 +1,4 @@
-"""The `blockdsl` command: `info`, `compile`, `cache` and `demo`."""
+"""The `blockdsl` command: `info`, `selftest`, `compile`, `cache` and `demo`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import blockdsl
 from blockdsl.backends.base import Device
 from blockdsl.errors import DeviceError, KernelError
 from blockdsl.runtime import cache, targets
-from blockdsl.tools import ahead_of_time, demo
+from blockdsl.tools import ahead_of_time, demo, selftest
 
 
 def _or_reason(find: Callable[[], str]) -> str:
@@ -64,6 +64,12 @@ def manage_cache(action: str) -> None:
     print(f"{cache.directory()}: {verb} {len(files)} entries, {megabytes:.1f} MiB")
 
 
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= 86400:
+        raise argparse.ArgumentTypeError(f"{text} is not a time above 0 s and within a day")
+    return float(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("blockdsl", description=blockdsl.__doc__)
     parser.add_argument("--version", action="version", version=blockdsl.__version__)
@@ -76,6 +82,30 @@ def _parser() -> argparse.ArgumentParser:
 
     command("info", info, "show the devices, the targets and the tools that were found")
     command("demo", demo.main, "run, check and time three kernels on the best device")
+    test = command("selftest", selftest.main, "run each feature on a device, and check its results")
+    test.add_argument(
+        "--backend",
+        choices=[name for name in targets.BACKENDS if name != "interpreter"],
+        metavar="B",
+        help="cpu, cuda, hip or sim:<target> (default: the best device present)",
+    )
+    test.add_argument("--json", dest="report", type=Path, metavar="FILE", help="save the results")
+    test.add_argument(
+        "--feature",
+        dest="names",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="test only this line of the table; repeatable",
+    )
+    test.add_argument("--quick", action="store_true", help="few programs, and no repeats")
+    test.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=30,
+        metavar="S",
+        help="the seconds after which a check counts as hung (default: 30)",
+    )
     caching = command("cache", manage_cache, "show or clear the cache of compiled code")
     caching.add_argument("action", choices=("show", "clear"), nargs="?", default="show")
     build = command("compile", ahead_of_time.compile_file, "compile a kernel in a file")

@@ -15,11 +15,12 @@ from ctypes import POINTER, c_int, c_uint, c_uint64, c_void_p
 from blockdsl import sim
 from blockdsl.backends.amd.driver import DRIVER
 from tests.peers.launch import library
-from tests.peers.launch.gpus import INVALID_VALUE, Function, Gpus, Out
+from tests.peers.launch.gpus import INVALID_VALUE, MULTIPROCESSORS, Function, Gpus, Out
 from tests.peers.launch.library import Refused
 
 INVALID_IMAGE, NO_BINARY_FOR_GPU = 200, 209
-ARCH_NAME_OFFSET = 1160  # of gcnArchName in hipDeviceProp_tR0600
+# Of gcnArchName and multiProcessorCount in hipDeviceProp_tR0600.
+ARCH_NAME_OFFSET, MULTIPROCESSORS_OFFSET = 1160, 388
 POINTER_DEVICE_POINTER = 3
 ET_DYN, EM_AMDGPU = 3, 224
 
@@ -65,6 +66,7 @@ class Hip(Gpus):
     def hipGetDevicePropertiesR0600(self, properties: c_void_p, ordinal: c_int):
         name = f"{self.numbered(ordinal).target}:sramecc+:xnack-\0".encode()
         ctypes.memmove(properties + ARCH_NAME_OFFSET, name, len(name))
+        c_int.from_address(properties + MULTIPROCESSORS_OFFSET).value = MULTIPROCESSORS
 
     def hipDeviceEnablePeerAccess(self, ordinal: c_int, flags: c_uint):
         self.enable_peer(self.numbered(ordinal))

@@ -1,0 +1,159 @@
+"""The features of `dot`: matrix instructions, and the asynchronous copies that feed them.
+
+A check turns off the later features with their own options, so that a fault is charged to its own.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp16, fp32, fp64, i8, i32
+from blockdsl.runtime import targets
+from blockdsl.simt.chip import Chip
+from blockdsl.tools.selftest import kernels
+from blockdsl.tools.selftest.checks import Check, Data, Feature
+
+Sizes = tuple[int, int, int]  # m, n and k
+Options = dict[str, Any]
+
+NO_TMA: Options = {"tma": False}
+NO_HOPPER: Options = {"wgmma": False, **NO_TMA}
+SYNCHRONOUS: Options = {"async_copy": False, **NO_TMA}
+WGMMA = r"wgmma\.mma_async"
+TMA_LOAD = r"cp\.async\.bulk\.tensor\.\dd\.shared"
+TMA_STORE = r"cp\.async\.bulk\.tensor\.\dd\.global"
+
+
+def _title(what: str, options: Options) -> str:
+    hidden = {"PERSISTENT", *NO_HOPPER, *SYNCHRONOUS}
+    shown = (f"{name}={value!r}" for name, value in options.items() if name not in hidden)
+    return ", ".join([what, *shown])
+
+
+def product(
+    a: DType, b: DType, tile: Sizes, sizes: Sizes, transposed: str = "", **options: Any
+) -> Check:
+    """Return a check in which each program multiplies matrices of `sizes`, in steps of `tile`."""
+    m, n, k = sizes
+    total = i32 if b.is_int() else fp64 if b is fp64 else fp32
+    arrays = [Data(a, (m * k,)), Data(b, (k * n,)), Data(total, (m, n))]
+    keywords = dict(zip(("M", "N", "K", "BM", "BN", "BK"), sizes + tile), TRANSPOSED=transposed)
+    what = f"{a} x {b}, tile {' x '.join(map(str, tile))}"
+    what += f", {' and '.join(transposed)} transposed" if transposed else ""
+    return Check(_title(what, options), kernels.matmul, arrays, keywords | options)
+
+
+def attention(rows: int, dim: int, **options: Any) -> Check:
+    length = 5 * 64 + 16
+    queries, keys = Data(fp16, (rows, dim), -1, 1), Data(fp16, (length, dim))
+    arrays = [queries, keys, keys, Data(fp32, (rows, dim))]
+    keywords = {"length": length, "BM": rows, "BN": 64, "DIM": dim, **options}
+    return Check(_title(f"attention {rows} x {dim}", options), kernels.attention, arrays, keywords)
+
+
+def _instructions(chip: Chip) -> Iterator[Check]:
+    """A tile with an instruction's own m and k rules out every larger one."""
+    for each in chip.matrix:
+        tile, sizes = (each.m, 64, each.k), (each.m, 64, 3 * each.k)
+        options = {"PRECISION": "tf32" if each.tf32 else "ieee", **NO_HOPPER, **SYNCHRONOUS}
+        check = product(*each.operands, tile, sizes, **options)
+        yield dataclasses.replace(check, name=each.name).using(re.escape(each.name))
+
+
+def _pipelined(**options: Any) -> list[Check]:
+    """Every loop runs more often than it has stages, and ends in a partial tile."""
+    return [
+        product(fp16, fp16, (128, 128, 32), (120, 112, 272), **options),
+        product(bf16, bf16, (64, 64, 64), (48, 64, 400), "ab", num_stages=2, **options),
+        product(i8, i8, (64, 32, 64), (64, 32, 464), "b", num_stages=4, **options),
+        attention(64, 64, num_stages=2, **options),
+    ]
+
+
+def _wgmma(chip: Chip) -> Iterator[Feature]:
+    def typed(a: DType, b: DType) -> Check:
+        depth = 128 // a.itemsize
+        return product(a, b, (64, 64, depth), (64, 64, 2 * depth), "b", **SYNCHRONOUS)
+
+    pairs = itertools.product(chip.group_operands, repeat=2)
+    mixes = [
+        (a, b) for a, b in pairs if a is b or (a.bits == b.bits == 8 and a.is_int() == b.is_int())
+    ]
+    sums = product(fp8e4nv, fp8e4nv, (64, 16, 128), (64, 16, 8192), "b", SHORT_SUM=128, **NO_TMA)
+    positive = [Data(data.dtype, data.shape, 0, 4) for data in sums.arrays]  # sums past 14 bits
+    checks = [
+        *itertools.starmap(typed, mixes),
+        *(  # each swizzle, in each direction
+            product(fp16, fp16, (64, side, side), (64, side, 2 * side), turned, **SYNCHRONOUS)
+            for side, turned in ((16, ""), (32, "a"), (32, "b"), (64, "ab"))
+        ),
+        product(fp16, fp16, (128, 256, 64), (128, 256, 128), num_warps=8, **SYNCHRONOUS),
+        dataclasses.replace(sums, arrays=positive),
+        *_pipelined(overlap=False, **NO_TMA),
+    ]
+    yield Feature("wgmma", checks, [WGMMA], {"wgmma": False})
+    overlapped = [attention(64, 64, **NO_TMA), attention(128, 128, num_warps=8, **NO_TMA)]
+    yield Feature("wgmma overlap", overlapped, [r"wgmma\.wait_group\S* 1"], {"overlap": False})
+
+
+def _tma() -> Iterator[Feature]:
+    """A store in a loop takes no TMA, and neither does a load that is not pipelined."""
+    only_loads: Options = {"PERSISTENT": True, "wgmma": False}
+    loads = [
+        *(  # each swizzle
+            product(fp16, fp16, (64, side, side), (112, side, 5 * side), **only_loads)
+            for side in (16, 32, 64)
+        ),
+        product(fp8e4nv, fp8e4nv, (64, 64, 128), (64, 48, 528), "b", **only_loads),
+        # Threads read these buffers, and a slow one must be done before TMA refills its buffer.
+        product(fp16, fp16, (32, 32, 32), (32, 32, 1024), num_stages=2, **only_loads),
+        product(fp32, fp32, (32, 32, 32), (32, 32, 512), PRECISION="ieee", **only_loads),
+        product(i8, fp16, (64, 64, 32), (64, 64, 768), **only_loads),
+    ]
+    yield Feature("TMA loads", loads, [TMA_LOAD, r"ld\.shared|ldmatrix"], NO_TMA)
+    only_stores: Options = {"async_copy": False, "wgmma": False}
+    stores = [
+        product(fp16, fp16, (64, 64, 32), (50, 48, 64), **only_stores),
+        product(i8, i8, (128, 128, 64), (120, 112, 64), "b", **only_stores),
+    ]
+    yield Feature("TMA stores", stores, [TMA_STORE], NO_TMA)
+    corner = {"rows": 45, "depth": 301, "pitch": 320, "SIDE": 64}
+    arrays = [Data(fp16, (64 * 320,)), Data(fp16, (64 * 320,)), Data(fp32, (64, 64))]
+    together = [
+        product(fp16, fp16, (128, 128, 64), (128, 128, 1024), num_stages=2),
+        product(fp16, fp16, (128, 256, 64), (128, 240, 272), num_warps=8),
+        product(fp32, fp32, (64, 64, 32), (64, 64, 384)),
+        attention(128, 128, num_warps=8),
+        Check("clipped descriptors", kernels.described_product, arrays, corner).using(TMA_STORE),
+    ]
+    yield Feature("TMA with wgmma", together, [TMA_LOAD, WGMMA], NO_TMA)
+    captured = [product(fp16, fp16, (64, 64, 64), (64, 64, 192), wgmma=False)]
+    yield Feature("TMA in graphs", captured, [TMA_LOAD], NO_TMA, submit="in a graph")
+
+
+def features(target: str) -> Iterator[Feature]:
+    plain = [
+        product(fp32, fp32, (32, 64, 16), (30, 50, 70), PRECISION="ieee", **SYNCHRONOUS),
+        product(fp32, fp32, (16, 16, 32), (16, 16, 64), "ab", PRECISION="ieee", **SYNCHRONOUS),
+    ]
+    if target == "cpu":
+        yield Feature("matrix products", [*plain, *_pipelined()[::3]], [r"llvm\.fm(a|uladd)\.v"])
+        return
+    chip: Chip = targets.package(target).CHIPS[target]
+    if not any(each.operands == (fp32, fp32) and not each.tf32 for each in chip.matrix):
+        yield Feature("products by multiply-adds", plain, [r"fma|fmuladd"])
+    yield Feature(
+        "matrix instructions",
+        list(_instructions(chip)),
+        advice='On NVIDIA and RDNA, fp32 operands with input_precision="ieee" avoid them.',
+    )
+    name, uses = ("cp.async", [r"cp\.async\.c[ag]"]) if chip.async_copy else ("prefetching", [])
+    yield Feature(name, _pipelined(**NO_HOPPER), uses, {"async_copy": False})
+    if chip.group_operands:
+        yield from _wgmma(chip)
+    if chip.bulk_copy:
+        yield from _tma()

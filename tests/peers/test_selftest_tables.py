@@ -1,0 +1,45 @@
+"""The whole table of `blockdsl selftest`, through the stand-in drivers."""
+
+import re
+
+import pytest
+
+from tests.tools.planted_faults import failures, selftest
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run(kind, target, *args, **choices):
+        monkeypatch.setenv("STAND_IN_GPUS", target)
+        return selftest(tmp_path, "--backend", kind, *args, **choices)
+
+    return run
+
+
+def test_a_hang_and_a_sticky_fault_cost_one_line_each(run):
+    faults = "endless wait", "stray store", "stale tile"
+    done, found = run("cuda", "sm_80", "--quick", "--timeout", "20", faults=faults)
+    assert failures(found) == {"locks": "hung", "cache modifiers": "failed", "cp.async": "failed"}
+    assert {"streams", "graphs", "matrix instructions"} < found.keys()
+    assert "This process cannot use the GPU again" in done.stdout
+    assert re.search(r"cp.async +FAILED .* async_copy=False avoids it: the check pass", done.stdout)
+
+
+def test_a_line_that_fails_through_another_feature_says_so(run):
+    chosen = "wgmma", "TMA with wgmma", "TMA in graphs"
+    _, found = run("cuda", "sm_90a", "--quick", faults=["negated operand"], features=chosen)
+    assert failures(found).keys() == {"wgmma", "TMA with wgmma"}
+    assert found["wgmma"]["advice"].startswith("wgmma=False avoids it: the check passes")
+    assert found["TMA with wgmma"]["advice"].endswith("suspect another line.")
+
+
+def test_a_device_gets_programs_for_every_multiprocessor_and_repeats(run):
+    chosen = "locks", "streams", "graphs", "cooperative launches", "printing"
+    done, found = run("cuda", "sm_90a", features=chosen)
+    assert len(found) == len(chosen) and not failures(found)
+    assert "Launches in a check: 10" in done.stdout
+
+
+def test_hip(run):
+    _, found = run("hip", "gfx1201", "--quick")
+    assert {"streams", "graphs", "prefetching"} < found.keys() and not failures(found)
