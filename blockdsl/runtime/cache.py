@@ -21,15 +21,15 @@ MAX_BYTES = 512 << 20
 _SHARDS = 256  # each folder keeps its own share of the limit, so a write never scans the rest
 _SEAL_BYTES = hashlib.sha256().digest_size
 _SUFFIXES = (".entry", ".partial")
+_BASE_VARIABLE = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
+_DEFAULT_BASE = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
 
 
 def directory() -> Path:
-    """BLOCKDSL_CACHE_DIR, or the user's cache folder."""
-    if chosen := os.environ.get("BLOCKDSL_CACHE_DIR"):
-        return Path(chosen)
-    import platformdirs
-
-    return platformdirs.user_cache_path("blockdsl")
+    """Return BLOCKDSL_CACHE_DIR, or else `blockdsl` in the user's cache folder."""
+    base = os.environ.get(_BASE_VARIABLE) or _DEFAULT_BASE
+    chosen = os.environ.get("BLOCKDSL_CACHE_DIR") or os.path.join(base, "blockdsl")
+    return Path(os.path.expanduser(chosen))
 
 
 @functools.cache
@@ -71,8 +71,10 @@ def store(key: str, value: Any) -> None:
     path, payload = _path(key), pickle.dumps(value)
     partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(_seal(path, payload) + payload)
+        for folder in (path.parent.parent, path.parent):  # whoever can write an entry can run code
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        with open(partial, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+            file.write(_seal(path, payload) + payload)
         partial.replace(path)
         _trim(path)
     except OSError:

@@ -102,3 +102,26 @@ def test_a_write_that_stops_halfway_leaves_no_entry(tmp_path, fate):
     assert start(tmp_path, limit + die * killed).wait() == -signal.SIGXFSZ * killed
     assert [file.suffix for file in cache.entries()] == [".partial"] * killed
     assert start(tmp_path).wait() == 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs permission bits")
+def test_the_folder_is_its_owners_alone_and_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("BLOCKDSL_CACHE_DIR", "~/deep/cache")
+    mask = os.umask(0)
+    try:
+        cache.store("key", 1)
+    finally:
+        os.umask(mask)
+    (entry,) = cache.entries()
+    assert entry.parents[1] == tmp_path / "deep" / "cache"
+    assert [x.stat().st_mode & 0o777 for x in (entry, *entry.parents[:2])] == [0o600, 0o700, 0o700]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="each system has its own place")
+def test_the_default_folder_is_the_users_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("BLOCKDSL_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for base, wanted in (("", ".cache"), ("~/other", "other")):
+        monkeypatch.setenv("XDG_CACHE_HOME", base)
+        assert cache.directory() == tmp_path / wanted / "blockdsl"
