@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from blockdsl.language.builder import Modes
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -18,6 +20,12 @@ class Options:
     wgmma: bool = True
     tma: bool = True
     overlap: bool = True  # run other work while a wgmma is in flight
-    debug: bool = False  # give a failed assertion its message on a GPU, even where that is slow
+    debug: bool = False  # check `expect_zero`; keep an assertion's message even where that is slow
+    sanitize_overflow: bool = False  # fault if `+`, `-` or `*` wraps in 32 bits or fewer
+    default_dot_input_precision: str | None = None
     launch_cooperative_grid: bool = False  # all the programs run at once
     cpu: str | None = None  # the processor that BLOCKDSL_CPU names; None is the host
+
+    @property
+    def modes(self) -> Modes:
+        return Modes(self.debug, self.sanitize_overflow, self.default_dot_input_precision)

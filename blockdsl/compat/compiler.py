@@ -35,7 +35,7 @@ class ASTSource:
 
     def typed(self) -> tuple[Kernel, dict[str, Any]]:
         """The kernel with its signature as annotations, and values that promise no more."""
-        kernel = Kernel(self.fn.fn)
+        kernel = Kernel(self.fn.fn, debug=getattr(self.fn, "debug", None))
         kernel.source = self.fn.source
         values, attrs = self._by_name(self.constexprs), self._by_name(self.attrs)
         for position, param in enumerate(kernel.params):

@@ -37,7 +37,7 @@ class KernelInterface(abc.ABC):  # noqa: B024 (it is one so that wrappers can be
 class JITFunction(Kernel, KernelInterface):
     """A kernel whose source can be read and replaced.
 
-    Of the options, only the two `do_not_specialize` ones change anything.
+    Of the options, only `debug` and the two `do_not_specialize` ones change anything.
     """
 
     def __init__(
@@ -53,7 +53,8 @@ class JITFunction(Kernel, KernelInterface):
     ) -> None:
         self.do_not_specialize = list(do_not_specialize or ())
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
-        super().__init__(fn, self.do_not_specialize, self.do_not_specialize_on_alignment)
+        super().__init__(fn, self.do_not_specialize, self.do_not_specialize_on_alignment, debug)
+        self.pre_run_hooks: list[Callable[..., Any]] = []
         self.version, self.debug, self.noinline = version, debug, noinline
         self.launch_metadata = launch_metadata
         self.__globals__ = self.fn.__globals__
@@ -78,7 +79,13 @@ class JITFunction(Kernel, KernelInterface):
         """Replace the body. The parameters must stay as they are."""
         self.src = new_src
 
+    def add_pre_run_hook(self, hook: Callable[..., Any]) -> None:
+        """Call `hook` with the arguments of each launch, before it."""
+        self.pre_run_hooks.append(hook)
+
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
         launch = self.prepare if warmup else Kernel.__getitem__(self, grid)
         built = launch(*args, **kwargs)
         # The wrapper is kept on what it wraps, whose constexprs and options never change.

@@ -12,11 +12,10 @@ from typing import Any
 
 import blockdsl
 from blockdsl import language, testing
-from blockdsl.compat import compiler, driver, internals, jit
+from blockdsl.compat import compiler, driver, internals, jit, knobs
 from blockdsl.errors import CompilationError, KernelError, KernelFault, OutOfResources
 from blockdsl.language.extra import cuda, hip, libdevice
 from blockdsl.language.target_info import Target
-from blockdsl.runtime import cache
 from blockdsl.runtime.autotune import Autotuner, autotune
 from blockdsl.runtime.heuristics import Heuristics, heuristics
 
@@ -54,19 +53,6 @@ def _public(module: types.ModuleType) -> dict[str, Any]:
     names = vars(module)
     own = [k for k, v in names.items() if getattr(v, "__module__", "").startswith(module.__name__)]
     return {name: names[name] for name in names.get("__all__", own)}
-
-
-def _knobs() -> dict[str, Any]:
-    """Settings that libraries read or set. blockdsl follows none of them."""
-    hooks = dict.fromkeys(("launch_enter_hook", "launch_exit_hook", "jit_post_compile_hook"))
-    return {
-        "autotuning": types.SimpleNamespace(cache=False, print=False),
-        "cache": types.SimpleNamespace(dir=os.fspath(cache.directory())),
-        "compilation": types.SimpleNamespace(always_compile=False),
-        "language": types.SimpleNamespace(default_fp_fusion=True),
-        "nvidia": types.SimpleNamespace(libdevice_path=None),
-        "runtime": types.SimpleNamespace(interpret=False, debug=False, **hooks),
-    }
 
 
 def _contents() -> dict[str, dict[str, Any]]:
@@ -117,7 +103,7 @@ def _contents() -> dict[str, dict[str, Any]]:
         "triton.compiler.compiler": compiling,
         "triton.compiler.errors": errors,
         "triton.errors": errors,
-        "triton.knobs": _knobs(),
+        "triton.knobs": knobs.groups(),
         "triton.language": functions,
         "triton.language.core": {**functions, **internals.CORE},
         "triton.language.extra": {},

@@ -25,6 +25,7 @@ from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
 from blockdsl.language.debugging import device_assert
 from blockdsl.language.math import where
+from blockdsl.language.overflow import check_overflow
 from blockdsl.language.tensors import tensor, to_tensor
 
 OPERATORS: dict[type, Callable[..., Any]] = {
@@ -164,7 +165,7 @@ class Expressions(ControlFlow):
         except Exception as error:
             raise self.explain(error, node) from None
 
-    def apply(self, node: ast.expr, function: Callable[..., Any], *args: Any) -> Any:
+    def apply(self, node: ast.expr | ast.stmt, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function`, giving the UOps that it makes the location of `node`."""
         current_graph().location = self.locate(node)
         return self.compilation.compute(function, *args)
@@ -309,6 +310,13 @@ class Expressions(ControlFlow):
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
         return self.apply(node, OPERATORS[type(node.op)], self.evaluate(node.operand))
 
+    def arithmetic(self, node: ast.BinOp | ast.AugAssign, a: Any, b: Any) -> Any:
+        function = OPERATORS[type(node.op)]
+        result = unwrap(self.apply(node, operate, function, a, b))
+        if not str(self.function.__module__).startswith("blockdsl.ops."):  # its offsets are widened
+            check_overflow(function, a, b, result)
+        return result
+
     def _BinOp(self, node: ast.BinOp) -> Any:
         chain = [node]  # `a + b + c + ...` nests to the left, as deep as it is long
         while isinstance(chain[-1].left, ast.BinOp):
@@ -317,7 +325,7 @@ class Expressions(ControlFlow):
         for link in reversed(chain):
             right = self.evaluate(link.right)
             try:
-                value = unwrap(self.apply(link, operate, OPERATORS[type(link.op)], value, right))
+                value = self.arithmetic(link, value, right)
             except Exception as error:
                 raise self.explain(error, link) from None
         return value

@@ -14,7 +14,7 @@ from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.limits import MAX_STEPS, MEMBERS_PER_STEP, BoundedNodes, checked_size
 from blockdsl.frontend.purity import MISSING, class_reads, is_inert, is_stateless
 from blockdsl.frontend.source import Source
-from blockdsl.language.builder import Builder, current_builder
+from blockdsl.language.builder import DEFAULT_MODES, Builder, Modes, current_builder
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
 from blockdsl.language.tensors import tensor
@@ -76,8 +76,8 @@ class InlinedCall(NamedTuple):
 class Compilation(Builder):
     """A builder that also keeps what the front end has read and how much it has done."""
 
-    def __init__(self, target: str, num_warps: int) -> None:
-        super().__init__(target, num_warps)
+    def __init__(self, target: str, num_warps: int, modes: Modes = DEFAULT_MODES) -> None:
+        super().__init__(target, num_warps, modes)
         self.captures = Captures()
         self.nodes = BoundedNodes()  # of its graph
         self.calls: list[InlinedCall] = []  # those in progress, the outermost first
@@ -110,10 +110,10 @@ class Compilation(Builder):
         if before != (self.nodes.lookups, len(self.effects)):
             self.captures.note_front_end()
             return result
-        target, num_warps = self.target, self.num_warps
+        settings = self.target, self.num_warps, self.modes
 
         def again() -> Any:
-            with Builder(target, num_warps).active():
+            with Builder(*settings).active():
                 return function(*args)
 
         self.captures.note_repeated(fingerprint(operands), again, result)

@@ -22,6 +22,7 @@ from blockdsl.ir.ops import Op
 from blockdsl.ir.printer import program_digest
 from blockdsl.ir.uop import Graph, Program, UOp, region
 from blockdsl.ir.verify import used_out_of_scope
+from blockdsl.language.builder import Modes
 from blockdsl.language.composite import Composite, leaves, map_leaves
 from blockdsl.language.tensors import tensor
 
@@ -70,8 +71,8 @@ class Function(Inlined):
 class _Build:
     """One run of the front end. The parameters at the positions `ones` are the constant 1."""
 
-    def __init__(self, function: Function, target: str, num_warps: int) -> None:
-        self.function, self.compilation = function, Compilation(target, num_warps)
+    def __init__(self, function: Function, target: str, num_warps: int, modes: Modes) -> None:
+        self.function, self.compilation = function, Compilation(target, num_warps, modes)
         self.arguments: Scope = {}
         self.params: tuple[UOp, ...] = ()
 
@@ -145,13 +146,17 @@ def _accepted(
 
 
 def build_program(
-    function: Function, make_arguments: Callable[[], Scope], target: str, num_warps: int
+    function: Function,
+    make_arguments: Callable[[], Scope],
+    target: str,
+    num_warps: int,
+    modes: Modes,
 ) -> tuple[Program, Captures]:
     """Compile `function` to block UOps, and say what it read from outside.
 
     `make_arguments` is called in the new graph. The PARAMs in its values become the program's.
     """
-    new_build = functools.partial(_Build, function, target, num_warps)
+    new_build = functools.partial(_Build, function, target, num_warps, modes)
     build, program = _accepted(new_build, make_arguments)
     build.show_prints()
     same_arguments = functools.partial(_copied, build.arguments)  # `make_arguments` holds arrays

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from blockdsl.errors import CompilationError
-from blockdsl.frontend.expressions import OPERATORS, Expressions, unpacked, unsupported
+from blockdsl.frontend.expressions import Expressions, unpacked, unsupported
 from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.frame import (
     LIVE,
@@ -21,7 +21,7 @@ from blockdsl.frontend.frame import (
     Scope,
     current_compilation,
 )
-from blockdsl.frontend.limits import MAX_CALL_DEPTH, STEPS_PER_CALL, operate
+from blockdsl.frontend.limits import MAX_CALL_DEPTH, STEPS_PER_CALL
 from blockdsl.frontend.purity import Inlined
 from blockdsl.frontend.source import Source
 from blockdsl.ir.ops import Op
@@ -173,9 +173,7 @@ class Statements(Expressions):
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
         old, operand = self.evaluate(node.target), self.evaluate(node.value)
-        current_graph().location = self.locate(node)
-        new = self.compilation.compute(operate, OPERATORS[type(node.op)], old, operand)
-        self.bind(node.target, self._stored(new))
+        self.bind(node.target, self._stored(self.arithmetic(node, old, operand)))
 
     def _If(self, node: ast.If) -> None:
         test = self.truth(self.evaluate(node.test))

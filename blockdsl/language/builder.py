@@ -6,16 +6,28 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir.uop import UOp
 
 
+class Modes(NamedTuple):
+    """The launch options that change what the language's functions build."""
+
+    debug: bool = False
+    sanitize_overflow: bool = False
+    default_dot_input_precision: str | None = None
+
+
+DEFAULT_MODES = Modes()
+
+
 class Builder:
     """The effects of the region being built, for a kernel bound for `target`."""
 
-    def __init__(self, target: str, num_warps: int) -> None:
-        self.target, self.num_warps = target, num_warps
+    def __init__(self, target: str, num_warps: int, modes: Modes = DEFAULT_MODES) -> None:
+        self.target, self.num_warps, self.modes = target, num_warps, modes
         self.effects: list[UOp] = []
         self.prints: list[Callable[[], None]] = []  # they run if this is the build that counts
 

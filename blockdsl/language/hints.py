@@ -9,9 +9,10 @@ from blockdsl.errors import CompilationError
 from blockdsl.ir.ops import Hint, Op
 from blockdsl.ir.uop import VOID, UOp
 from blockdsl.language import semantic
-from blockdsl.language.builder import emit
+from blockdsl.language.builder import current_builder, emit
 from blockdsl.language.constants import constant_int
-from blockdsl.language.tensors import Value, operand, tensor
+from blockdsl.language.debugging import device_assert
+from blockdsl.language.tensors import Value, operand, tensor, to_tensor
 
 
 def _hint(kind: Any, input: Value, values: int | Sequence[int]) -> Any:
@@ -48,5 +49,9 @@ def assume(cond: Value) -> None:
 
 
 def expect_zero(x: Value, mask: Value) -> Value:
-    """`x` unchanged. It notes that `x` should have underflowed to zero where `mask` is true."""
+    """`x` unchanged. With the launch option `debug`, it must be zero where `mask` is true."""
+    if current_builder().modes.debug:
+        device_assert(
+            to_tensor(x) == 0, "`expect_zero` was given another value", to_tensor(mask) != 0
+        )
     return x

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 from typing import Any
 
 from blockdsl.errors import CompilationError
@@ -13,7 +14,10 @@ from blockdsl.ir.ops import Op, Rounding
 from blockdsl.ir.uop import Operand, Type, UOp
 from blockdsl.language import semantic
 from blockdsl.language.constants import one_of
+from blockdsl.language.overflow import check_overflow
 from blockdsl.language.tensors import Value, node, operand, tensor
+
+_OPERATORS = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul}
 
 
 class PropagateNan(enum.Enum):
@@ -70,23 +74,26 @@ def _unary(name: str, op: Op, x: Value, arg: Any = None) -> tensor:
     return tensor(_floats(name, x)[0].alu(op, arg=arg))
 
 
-def _binary(op: Op, x: Value, y: Value) -> tensor:
-    return tensor(semantic.binary(op, operand(x), operand(y)))
+def _binary(op: Op, x: Value, y: Value, sanitize_overflow: bool) -> tensor:
+    result = tensor(semantic.binary(op, operand(x), operand(y)))
+    if sanitize_overflow:
+        check_overflow(_OPERATORS[op], x, y, result)
+    return result
 
 
 def add(x: Value, y: Value, sanitize_overflow: bool = True) -> tensor:
-    """`x + y`. Integers wrap."""
-    return _binary(Op.ADD, x, y)
+    """`x + y`. Integers wrap; with `sanitize_overflow=False`, even in a launch that checks."""
+    return _binary(Op.ADD, x, y, sanitize_overflow)
 
 
 def sub(x: Value, y: Value, sanitize_overflow: bool = True) -> tensor:
-    """`x - y`. Integers wrap."""
-    return _binary(Op.SUB, x, y)
+    """`x - y`; see `add`."""
+    return _binary(Op.SUB, x, y, sanitize_overflow)
 
 
 def mul(x: Value, y: Value, sanitize_overflow: bool = True) -> tensor:
-    """`x * y`. Integers wrap."""
-    return _binary(Op.MUL, x, y)
+    """`x * y`; see `add`."""
+    return _binary(Op.MUL, x, y, sanitize_overflow)
 
 
 def where(condition: Value, x: Value, y: Value) -> tensor:

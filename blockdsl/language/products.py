@@ -47,6 +47,8 @@ def _precision(input_precision: str | None, allow_tf32: bool | None) -> Precisio
         return _PRECISIONS[one_of(str(input_precision).lower(), "input_precision", *_PRECISIONS)]
     if allow_tf32 is not None and not allow_tf32:
         return "ieee"
+    if default := current_builder().modes.default_dot_input_precision:
+        return _PRECISIONS[one_of(default, "default_dot_input_precision", *_PRECISIONS)]
     if default := current_builder().getenv(_PRECISION_VARIABLE):
         return _PRECISIONS[one_of(default.lower(), _PRECISION_VARIABLE, *_PRECISIONS)]
     return "tf32" if is_cuda() else "ieee"

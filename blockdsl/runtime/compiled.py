@@ -41,7 +41,9 @@ class CompiledKernel:
         self.name, self.target, self.options = call.function.__name__, target, options
         start = time.perf_counter()
         arguments = functools.partial(call.kernel_arguments, target)
-        program, self.captures = build_program(call.function, arguments, target, options.num_warps)
+        program, self.captures = build_program(
+            call.function, arguments, target, options.num_warps, options.modes
+        )
         self.program = program = call.with_ones(program)
         trace.record(Stage("frontend", time.perf_counter() - start, program))
         try:

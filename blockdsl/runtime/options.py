@@ -7,6 +7,7 @@ import functools
 import numbers
 import operator
 import os
+import re
 from typing import Any
 
 from blockdsl.backends.base import Grid
@@ -14,32 +15,89 @@ from blockdsl.backends.options import Options
 from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.language.constants import unwrap
 
-# Triton's options that tune what blockdsl does not have, and cannot change a result.
+# Triton's options that tune what blockdsl does not have, or that allow what it does not do. None
+# can change a result or hide an error.
 _IGNORED = (
     "num_ctas",
-    "sanitize_overflow",
     "launch_pdl",
-    "enable_reflect_ftz",
+    "clc",
+    "enable_reflect_ftz",  # our libdevice always keeps subnormals
+    "allow_flush_denorm",
     "waves_per_eu",
     "matrix_instr_nonkdim",
     "kpack",
     "schedule_hint",
     "ptx_version",
-    "ptx_options",
     "sched4reg",
     "min_shared_mem",
     "wgp_cu_mode",
-    "extern_libs",  # where libdevice is; ours is built in
+    "extern_libs",  # where libdevice is; ours is built in, and other symbols are refused
 )
 _FIELDS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "cpu")
-OPTION_NAMES = frozenset((*_FIELDS, *_IGNORED))
+OPTION_NAMES = frozenset((*_FIELDS, *_IGNORED, "ptx_options", "instrumentation_mode"))
+
+_USE_CHECKER = "Use BLOCKDSL_CHECK=1, which looks for stray accesses, races and overflow."
+_REFUSED_VARIABLES = {
+    "TRITON_ENABLE_ASAN": _USE_CHECKER,
+    "TRITON_INSTRUMENTATION_MODE": _USE_CHECKER,
+    "TRITON_KERNEL_OVERRIDE": "It names files of Triton's own IR.",
+}
+# The environment variables that `to_options` reads.
+OPTION_VARIABLES = (
+    "BLOCKDSL_BOUNDS_CHECK",
+    "BLOCKDSL_CPU",
+    "PTXAS_OPTIONS",
+    "TRITON_DEBUG",
+    "TRITON_DEFAULT_FP_FUSION",
+    "TRITON_FORCE_DISABLE_FP_FUSION",
+    *_REFUSED_VARIABLES,
+)
+_KEYS = {os.environ.encodekey(name): name for name in OPTION_VARIABLES}
+_TRUE, _FALSE = ("1", "true", "on", "yes", "y"), ("0", "false", "off", "no", "n")
+
+
+def parse_flag(name: str, text: str | None, default: bool = False) -> bool:
+    """Return what the text of the environment variable `name` says."""
+    word = (text or "").strip().lower()
+    if word and word not in _TRUE + _FALSE:
+        raise ValueError(f"the environment variable {name} must be 0 or 1, not {text!r}")
+    return word in _TRUE if word else default
 
 
 def to_options(given: dict[str, Any]) -> Options:
-    """The options among a launch's keyword arguments. None leaves one at its default."""
+    """Return the options among a launch's keyword arguments. None leaves one at its default."""
     values = {name: unwrap(given[name]) for name in _FIELDS if given.get(name) is not None}
-    values.setdefault("bounds_check", os.environ.get("BLOCKDSL_BOUNDS_CHECK") != "0")
-    return _checked(**values, cpu=os.environ.get("BLOCKDSL_CPU") or None)
+    stored = vars(os.environ)["_data"]  # `os.environ` takes a microsecond to miss a name
+    variables = {name: os.environ[name] for key, name in _KEYS.items() if key in stored}
+    if variables or given.get("ptx_options") or given.get("instrumentation_mode"):
+        _apply_settings(values, given, variables)
+    values.setdefault("sanitize_overflow", bool(values.get("debug")))
+    return _checked(**values)
+
+
+def _apply_settings(
+    values: dict[str, Any], given: dict[str, Any], variables: dict[str, str]
+) -> None:
+    """Obey or refuse the settings that are not fields of `Options`."""
+
+    def flag(name: str, default: bool = False) -> bool:
+        return parse_flag(name, variables.get(name), default)
+
+    for name, advice in _REFUSED_VARIABLES.items():
+        if (text := variables.get(name, "")).strip().lower() not in ("", *_FALSE):
+            raise NotImplementedError(f"{name}={text} is not supported. {advice}")
+    if mode := given.get("instrumentation_mode"):
+        raise NotImplementedError(f"instrumentation_mode={mode!r} is not supported. {_USE_CHECKER}")
+    assembler = str(given.get("ptx_options") or variables.get("PTXAS_OPTIONS", ""))
+    if check := re.search(r"-(sanitize|Werror|warning-as-error)\b", assembler):
+        raise NotImplementedError(f"ptxas's option `{check[1]}` is not supported. {_USE_CHECKER}")
+    values["cpu"] = variables.get("BLOCKDSL_CPU") or None
+    values.setdefault("bounds_check", variables.get("BLOCKDSL_BOUNDS_CHECK") != "0")
+    values.setdefault("enable_fp_fusion", flag("TRITON_DEFAULT_FP_FUSION", True))
+    if flag("TRITON_FORCE_DISABLE_FP_FUSION") or re.search(r"-fmad[= ]+false", assembler):
+        values["enable_fp_fusion"] = False
+    if flag("TRITON_DEBUG"):
+        values["debug"] = True
 
 
 @functools.lru_cache(maxsize=256, typed=True)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from blockdsl.backends.base import HOST, Argument, Binary, Device, Grid
 from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.errors import DeviceError
+from blockdsl.runtime.options import OPTION_VARIABLES
 
 if TYPE_CHECKING:
     from blockdsl.backends.gpu_driver import Driver
@@ -40,7 +41,7 @@ _checking: ContextVar[bool] = ContextVar("checking", default=False)
 
 # Everything that a launch's route and options depend on, besides its arguments.
 CONTEXT_VARIABLES: tuple[ContextVar[Any], ...] = (chosen_backend, _checking)
-_VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK", "BLOCKDSL_BOUNDS_CHECK", "BLOCKDSL_CPU")
+_VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK", *OPTION_VARIABLES)
 # `os.environ` takes a microsecond to miss a name. The dict behind it takes nanoseconds.
 ENVIRONMENT: dict[Any, Any] = vars(os.environ)["_data"]
 ENVIRONMENT_KEYS = {name: os.environ.encodekey(name) for name in _VARIABLES}

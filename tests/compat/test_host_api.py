@@ -113,3 +113,21 @@ def test_private_names_of_the_language():
     assert x[0] == 9
     with pytest.raises(triton.CompilationError, match="`own` is not supported"):
         roots[1](np.zeros(1, np.int32))
+
+
+def test_the_knobs_for_safety_and_accuracy_reach_a_launch():
+    x, knobs = np.full(8, 2**30, np.int32), triton.knobs
+    with knobs.runtime.scope(), knobs.language.scope():
+        knobs.language.default_fp_fusion = False
+        assert not scale[(1,)](x, 1, x, 8).metadata.enable_fp_fusion
+        knobs.runtime.debug = True
+        with pytest.raises(triton.TritonError, match="overflow"):
+            scale[(1,)](x, 2, x, 8)
+    assert not knobs.runtime.debug and scale[(1,)](x, 2, x, 8).metadata.enable_fp_fusion
+
+
+def test_a_hook_sees_each_launch_and_debug_holds_for_all():
+    kernel, seen, x = triton.jit(debug=True)(scale.fn), [], np.zeros(8, np.int32)
+    kernel.add_pre_run_hook(lambda *args, n: seen.append(n))
+    assert all(kernel[(1,)](x, 2, x, n=n).metadata.debug for n in (3, 4))
+    assert seen == [3, 4]

@@ -216,16 +216,36 @@ def test_the_native_launch_asks_again(use, load):
 
 # What stands above the kernel, what it stores, and the change.
 DIRECT = {
-    "environment": ("", "int(os.environ['BLOCKDSL_TEST_VALUE'])", "os.environ.update(BLOCKDSL_TEST_VALUE='2')"),
-    "getenv": ("", "int(os.getenv('BLOCKDSL_TEST_VALUE'))", "os.environ.update(BLOCKDSL_TEST_VALUE='2')"),
+    "environment": (
+        "",
+        "int(os.environ['BLOCKDSL_TEST_VALUE'])",
+        "os.environ.update(BLOCKDSL_TEST_VALUE='2')",
+    ),
+    "getenv": (
+        "",
+        "int(os.getenv('BLOCKDSL_TEST_VALUE'))",
+        "os.environ.update(BLOCKDSL_TEST_VALUE='2')",
+    ),
     "nested item": ("D = {'a': [{'b': 1}]}", "D['a'][0]['b']", "D['a'][0].update(b=2)"),
     "view of a dict": ("D = {0: 1}; V = D.values()", "sum(V)", "D.update({0: 2})"),
-    "module for another": ("M = math", "M.floor(1.0)", "globals().update(M=types.SimpleNamespace(floor=bl.constexpr(lambda _: 2)))"),
+    "module for another": (
+        "M = math",
+        "M.floor(1.0)",
+        "globals().update(M=types.SimpleNamespace(floor=bl.constexpr(lambda _: 2)))",
+    ),
     "shadowed builtin": ("", "abs(1)", "globals().update(abs=bl.constexpr(lambda _: 2))"),
-    "callee's default": ("T = [1]\n@blockdsl.kernel\ndef f(t=T): return t[0]", "f()", "T.insert(0, 2)"),
+    "callee's default": (
+        "T = [1]\n@blockdsl.kernel\ndef f(t=T): return t[0]",
+        "f()",
+        "T.insert(0, 2)",
+    ),
     "kernel's attribute": ("@blockdsl.kernel\ndef f(): pass\nf.v = 1", "f.v", "setattr(f, 'v', 2)"),
     "aggregate's constant": ("@bl.aggregate\nclass A: C = 1", "A().C", "setattr(A, 'C', 2)"),
-    "aggregate's default": ("@bl.aggregate\nclass A: x: bl.tensor = 1", "A().x", "setattr(A, 'x', 2)"),
+    "aggregate's default": (
+        "@bl.aggregate\nclass A: x: bl.tensor = 1",
+        "A().x",
+        "setattr(A, 'x', 2)",
+    ),
     "an enum's list": ("class E(enum.Enum): A = [1]", "E.A.value[0]", "E.A.value.insert(0, 2)"),
     "an equal object": (
         "class C:\n    def __init__(self, v): self.v = v\n    __eq__ = lambda *_: True\n"
@@ -233,7 +253,7 @@ DIRECT = {
         "c.v",
         "globals().update(c=C(2))",
     ),
-}  # fmt: skip
+}
 STORE = "{}\n@blockdsl.kernel\ndef k(out):\n    bl.store(out, {})\ndef change(): {}\n"
 
 
