@@ -51,11 +51,19 @@ class Outcome(enum.IntEnum):
     STOPPED = 2  # because Thread.POLL said so
 
 
+class Activity(enum.IntEnum):
+    """What a loop that may be waiting has done since its last report, from busy to idle."""
+
+    BUSY = 0  # It has changed memory, or the values that it carries.
+    LISTENING = 1  # Nothing, but it reads what another process or the host may write.
+    IDLE = 2
+
+
 class Fault(enum.IntEnum):
     """The words in which a launch reports its first fault."""
 
     SITE = 0  # which of the kernel's checks failed
-    DETAIL = 1  # the stray address
+    DETAIL = 1  # the stray address; in a deadlock, the threads if programs are left to start, or 0
     PROGRAM = 2  # its number in grid order, x fastest
 
 
@@ -68,6 +76,9 @@ class Descriptor(enum.IntEnum):
     UNBOUNDED = 3  # 1 if the guess may be far too low, or a program may wait for another
     PRINTER = 4  # the Python function that printing.py makes
     WALKED_AXIS = 5  # 0 for grid order, or 1 to run programs with y fastest
+    MOST_THREADS = 6  # up to which stalls.py may start more; 0 if no program can wait
+    PATIENCE = 7  # nanoseconds before it starts them for programs that are not idle
+    GRACE = 8  # nanoseconds for which all programs must be idle, to count as a deadlock
 
 
 class Thread(enum.IntEnum):
@@ -81,6 +92,7 @@ class Thread(enum.IntEnum):
     PRINT = 5  # void (word *thread, int64 site, void *scratch, int32 x, int32 y, int32 z)
     LOCKS = 6  # the address of Pool.LOCKS
     POLL = 7  # int32 (word *thread, int32 waiting): whether to stop. `waiting` yields the core.
+    WAIT = 8  # int32 (word *thread, int64 activity), with SITE set: an Outcome; DONE to go on
 
 
 class Pool(enum.IntEnum):
@@ -100,9 +112,9 @@ class Pool(enum.IntEnum):
 
 
 class Site(NamedTuple):
-    """A check that can fail: an assertion, or an access through the PARAMs at `positions`."""
+    """What can fault: an assertion, a wait, or an access through the PARAMs at `positions`."""
 
-    kind: str  # "assert", "load", "store" or "atomic"
+    kind: str  # "assert", "wait", "load", "store" or "atomic"
     positions: tuple[int, ...] = ()
     itemsize: int = 0  # of what is accessed, which a cast may have made differ from the PARAM's
     message: str = ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, UOp
@@ -27,8 +28,8 @@ class Aliasing:
         self._read = {_identity(root) for load in loads for root in roots_of(load.src[0]) or ()}
         self._has_atomics = any(write.op is Op.ATOMIC for write in writes)
         self._written = {_groups(write) for write in writes}
-        self._integer_atomics = {
-            _groups(w) for w in writes if w.op is Op.ATOMIC and not w.dtype.is_floating()
+        self._unlocked_atomics = {
+            _groups(w) for w in writes if w.op is Op.ATOMIC and not self.changes_floats(w)
         }
 
     def is_constant(self, load: UOp) -> bool:
@@ -39,8 +40,20 @@ class Aliasing:
         """Whether no program loads through an argument, or can tell another what it has stored."""
         return not self._has_atomics and _identity(param) not in self._read
 
-    def meets_integer_atomic(self, access: UOp) -> bool:
-        return any(_meet(_groups(access), groups) for groups in self._integer_atomics)
+    def changes_floats(self, atomic: UOp) -> bool:
+        """Whether an atomic is a float add, or writes the bits of an argument's floats."""
+        roots = () if atomic.arg.kind == "load" else roots_of(atomic.src[0]) or ()
+        return any(x.is_floating() for x in (atomic.dtype, *(pointee(r.dtype) for r in roots)))
+
+    def meets_unlocked_atomic(self, access: UOp) -> bool:
+        return any(_meet(_groups(access), groups) for groups in self._unlocked_atomics)
+
+    def reaches_other_processes(self, access: UOp) -> bool:
+        """Whether an access may be to shared memory, or says by its scope that it is."""
+        roots = roots_of(access.src[0])
+        if roots is None or (access.op is Op.ATOMIC and access.arg.scope == "sys"):
+            return True
+        return any(root.arg.shared for root in roots)
 
     def conflict(self, load: UOp, later: UOp) -> bool:
         """Whether `load` must come before `later`. Any atomic may let another program write."""

@@ -2,7 +2,11 @@
 
 Integer atomics are the processor's own, lane by lane. It has no float add, and a compare-and-swap
 for each element is slow, so a float add takes a lock on the page that it touches and then adds
-whole vectors. A thread holds one lock at a time, for as long as it stays on that page.
+whole vectors. A thread holds one lock at a time, for as long as it stays on that page. Any other
+atomic on floats, which reaches here as one on their bits, takes the lock too.
+
+The locks are the process's own. Where they may not cover every writer, an add also makes a
+compare-and-swap for each element.
 """
 
 from __future__ import annotations
@@ -19,6 +23,7 @@ from blockdsl.backends.cpu.plan import Step
 from blockdsl.backends.llvm.builder import Value, vector_type
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Atomic
+from blockdsl.ir.uop import UOp
 
 _PAGE_BITS = 12
 _SPINS = 256  # before a thread that waits for a lock yields its core
@@ -28,9 +33,12 @@ _PEEK = Atomic("load", "relaxed")
 
 def atomic(frame: Frame, step: Step) -> None:
     node = step.node
-    adder = _FloatAdder(frame, step) if node.dtype.is_floating() else None
+    lock = _PageLock(frame) if frame.plan.aliasing.changes_floats(node) else None
+    adder = _FloatAdder(frame, step, lock) if lock and node.dtype.is_floating() else None
 
     def one_lane(operands: list[Value]) -> Value:
+        if lock:
+            lock.hold(_page(operands[0]))
         if adder:
             return adder.add_one(*operands)
         return frame.alu.atomic(node.arg, node.dtype, operands)
@@ -47,6 +55,7 @@ def atomic(frame: Frame, step: Step) -> None:
             old = adder.add_vector(lanes, where, mask, values[0], each_lane)
         else:
             old = each_lane()
+        frame.note_change(lambda: mask & _changes(node, old, *values))
         old = frame.loaded(old, node.dtype)
         if step.makes:
             lanes.keep(node, node.dtype, index, old)
@@ -54,8 +63,28 @@ def atomic(frame: Frame, step: Step) -> None:
             frame.scalars[node] = old
 
     Nest(frame, step, unroll=1, may_transpose=False).run(vector, split=bool(adder and node.shape))
-    if adder:
-        adder.release()
+    if lock:
+        lock.release()
+
+
+def _page(pointer: Value) -> Value:
+    return pointer.convert("ptrtoint", "i64") >> _PAGE_BITS
+
+
+def _changes(node: UOp, old: Value, value: Value, *compared: Value) -> Value:
+    """Return the lanes in which an atomic that found `old` may have left another value."""
+    kind = node.arg.kind
+    if kind in ("load", "store"):
+        return old.function.integer(kind == "store", "i1")
+    if kind in ("add", "xor"):
+        return value.convert("bitcast", f"i{node.dtype.bits}").compare("ne", 0)
+    if kind in ("max", "min"):
+        value = old.intrinsic(f"{'u' if node.dtype.is_int_unsigned() else 's'}{kind}", value)
+    elif kind in ("and", "or"):
+        value = old.binary(kind, value)
+    elif kind == "cas":
+        value = old.compare("eq", *compared).select(value, old)
+    return value.compare("ne", old)
 
 
 def _each_lane(
@@ -85,17 +114,18 @@ def _each_lane(
 
 
 class _FloatAdder:
-    """`alone`: no integer atomic of this kernel, which would ignore the locks, can meet these."""
+    """`alone`: no atomic that would ignore the locks, here or in another process, meets these."""
 
-    def __init__(self, frame: Frame, step: Step) -> None:
-        self.frame, self.dtype = frame, step.node.dtype
-        self.alone = not frame.plan.aliasing.meets_integer_atomic(step.node)
+    def __init__(self, frame: Frame, step: Step, lock: _PageLock) -> None:
+        self.frame, self.dtype, self.lock = frame, step.node.dtype, lock
+        aliasing = frame.plan.aliasing
+        self.alone = not (
+            aliasing.meets_unlocked_atomic(step.node) or aliasing.reaches_other_processes(step.node)
+        )
         self.sum = addition(self.dtype, frame.cpu)
-        self.held = frame.f.variable(frame.f.integer(-1))  # the page whose lock it has, or -1
 
     def add_one(self, pointer: Value, value: Value) -> Value:
         f, alu = self.frame.f, self.frame.alu
-        self._hold(pointer.convert("ptrtoint", "i64") >> _PAGE_BITS)
         if self.alone:
             old = pointer.load(value.element)
             pointer.store(self._plus(old, value))
@@ -123,14 +153,12 @@ class _FloatAdder:
         else:
             where = pointers(where).splat(count)
             first, adjacent = where.lane(0), lanes.memory.adjacent(where, value.element)
-        address = first.convert("ptrtoint", "i64")
-        page = address >> _PAGE_BITS
-        last = address + (count * self.dtype.itemsize - 1)
-        one_page = page.compare("eq", last >> _PAGE_BITS)
+        page = _page(first)
+        one_page = page.compare("eq", _page(first.offset(count * self.dtype.itemsize - 1)))
         zero = f.zero(value.element, count)
 
         def at_once() -> Value:
-            self._hold(page)
+            self.lock.hold(page)
             old = lanes.memory.load_run(first, mask, zero)
             lanes.memory.store_run(first, mask, self._plus(old, value))
             return old
@@ -143,11 +171,19 @@ class _FloatAdder:
     def _plus(self, a: Value, b: Value) -> Value:
         return self.frame.combine(self.sum, [a], [b])[0]
 
+
+class _PageLock:
+    """The one lock that a step may hold. Nothing may leave the program before `release`."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self.held = frame.f.variable(frame.f.integer(-1))  # the page whose lock it has, or -1
+
     def _lock(self, page: Value) -> Value:
         locks = abi.get(self.frame.thread, abi.Thread.LOCKS, "ptr")
         return locks.offset((page & (abi.LOCK_COUNT - 1)) * abi.CACHE_LINE)
 
-    def _hold(self, page: Value) -> None:
+    def hold(self, page: Value) -> None:
         """Have this page's lock, and no other."""
         f, alu = self.frame.f, self.frame.alu
         with f.when(self.held.get().compare("ne", page)):
@@ -160,7 +196,8 @@ class _FloatAdder:
                     taken = alu.atomic(_PEEK, dtypes.i64, [lock, f.integer(0)])
                     stop_waiting_if(taken.compare("eq", 0))
                     spins.set(spins.get() + 1)
-                    self.frame.poll(spins.get(), waiting=True, period=_SPINS)
+                    with self.frame.every(_SPINS, spins.get()):
+                        self.frame.poll(waiting=True)
 
     def release(self) -> None:
         f, page = self.frame.f, self.held.get()

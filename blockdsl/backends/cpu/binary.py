@@ -12,12 +12,23 @@ from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
 from blockdsl.backends.cpu import abi, loader, target
 from blockdsl.backends.cpu.printing import PrintSite, printer
 from blockdsl.backends.llvm.machine import Machine
-from blockdsl.errors import DeviceError, KernelFault, failed_assertion, out_of_bounds, valid_offsets
+from blockdsl.errors import (
+    DeviceError,
+    KernelFault,
+    Location,
+    failed_assertion,
+    out_of_bounds,
+    valid_offsets,
+)
 from blockdsl.forks import cached_property
 from blockdsl.ir.dtypes import DType
 
 # Loops are already vectorised, unrolled and split, so the code generator does the rest.
 LLVM_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
+
+_MOST_SCRATCH_BYTES = 1 << 30  # of all the threads that are started for programs which wait
+_PATIENCE_NANOSECONDS = 100_000_000
+_GRACE_NANOSECONDS = 2_000_000_000  # in case the host is about to end the wait
 
 _Fault = ctypes.c_uint64 * len(abi.Fault)
 
@@ -40,9 +51,11 @@ class CpuBinary(Binary):
     scratch_bytes: int
     cycles: int
     unbounded: bool
+    may_wait: bool
     walked_axis: int
     sites: tuple[abi.Site, ...]
     prints: tuple[PrintSite, ...]
+    cooperative: bool = False
 
     @cached_property
     def code(self) -> bytes:
@@ -97,6 +110,11 @@ class CpuBinary(Binary):
         descriptor[abi.Descriptor.UNBOUNDED] = self.unbounded
         descriptor[abi.Descriptor.PRINTER] = id(write)
         descriptor[abi.Descriptor.WALKED_AXIS] = self.walked_axis
+        if self.may_wait:
+            affordable = _MOST_SCRATCH_BYTES // max(self.scratch_bytes, 1)
+            descriptor[abi.Descriptor.MOST_THREADS] = min(affordable, abi.MAX_THREADS)
+            descriptor[abi.Descriptor.PATIENCE] = 0 if self.cooperative else _PATIENCE_NANOSECONDS
+            descriptor[abi.Descriptor.GRACE] = _GRACE_NANOSECONDS
         return Loaded(descriptor, library, write)
 
     @cached_property
@@ -118,6 +136,8 @@ class CpuBinary(Binary):
         program = (x, rows % grid[1], rows // grid[1])
         if site.kind == "assert":
             return failed_assertion(site.message, program, site.location)
+        if site.kind == "wait":
+            return _deadlock(program, record[abi.Fault.DETAIL], site.location)
         starts = abi.first_words(dtype for _, dtype in self.params)
 
         def distance(position: int) -> int:
@@ -130,3 +150,18 @@ class CpuBinary(Binary):
         extent = valid_offsets(address, low, high, site.itemsize)
         offset = distance(position) // site.itemsize
         return out_of_bounds(site.kind, name, offset, extent, program, site.location)
+
+
+def _deadlock(program: Grid, threads: int, location: Location | None) -> KernelFault:
+    """`threads` is how many were waiting, if some programs could not start, and else 0."""
+    if threads:
+        advice = (
+            f"So do all {threads} programs that are running, and no more can run at once.\n"
+            "Launch fewer programs, each with a loop over its share of the work."
+        )
+    else:
+        advice = (
+            "This loop changes nothing, and every other program waits or has ended.\n"
+            'To wait for the host or another launch, read with an atomic of scope="sys".'
+        )
+    return KernelFault(f"deadlock: program {program} waits for ever", advice, location)

@@ -15,6 +15,7 @@ from blockdsl.backends.cpu.instructions import instruction_rules
 from blockdsl.backends.cpu.nest import Nest, memory_order
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.plan import Plan, Step, initial_values, outputs
+from blockdsl.backends.cpu.polling import Polls
 from blockdsl.backends.cpu.scratch import Holder, Scratch
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu, Dialect
@@ -29,9 +30,6 @@ _CALL_CYCLES = 16
 _ASSUMED_TRIPS = 16  # of each loop,
 _DEEPEST_NEST = 8  # up to this depth
 _MOST_CYCLES = 1 << 40  # The pool multiplies them by a number of programs.
-
-# Trips from one poll to the next. The loops inside an outer one may each be too short to poll.
-_INNER_PERIOD, _OUTER_PERIOD, _WAITING_PERIOD = 4096, 32, 256
 
 # The scalars among the values that a loop or IF hands on, by position. Blocks are copied.
 _Variables = dict[int, Variable]
@@ -66,6 +64,7 @@ def generate(program: Program, cpu: Cpu, contract: bool, line_table: bool = Fals
         scratch_bytes=writer.frame.scratch.size,
         cycles=int(min(cycles, _MOST_CYCLES)),
         unbounded=any(e.op in Group.LOOP or e.op is Op.PRINT for e in all_effects(program.body)),
+        may_wait=writer.polls.may_wait,
         walked_axis=walked_axis(program),
         sites=tuple(writer.frame.sites),
         prints=tuple(writer.frame.prints),
@@ -94,6 +93,7 @@ class _Writer:
         positions = (param.arg.position for param in program.params)
         words = dict(zip(positions, abi.first_words(param.dtype for param in program.params)))
         self.frame = Frame(cpu, alu, plan, Scratch(plan, program.location), words)
+        self.polls = Polls(self.frame)
 
     def region(self, region: Region) -> None:
         frame = self.frame
@@ -103,6 +103,7 @@ class _Writer:
                 self.borrow(node)
             elif (step := frame.plan.steps.get(node)) is not None:
                 _STEPS.get(node.op, _compute)(frame, step)
+                self.polls.after_step(step)
             elif node.op is Op.IF:
                 self.branch(node)
             elif node.op in Group.LOOP:
@@ -172,24 +173,21 @@ class _Writer:
         variables = self.variables(outputs(node))
         self.copy(frame.plan.entering[node])
         self.assign(variables, initial_values(node))
-        inside = list(all_effects(body))
-        period = _OUTER_PERIOD if any(e.op in Group.LOOP for e in inside) else _INNER_PERIOD
         if node.op is Op.FOR:
-            with f.count(frame.scalars[node.src[0]]) as counter:
+            trips = frame.scalars[node.src[0]]
+            with self.polls.loop(node, variables, lambda: trips) as poll, f.count(trips) as counter:
                 frame.scalars[body.args[0]] = counter
                 self.define(outputs(node), variables)
                 self.run(body, variables)
-                frame.poll(counter, waiting=False, period=period)
+                poll(counter)
         else:
-            waits = any(e.op is Op.ATOMIC or (e.op is Op.LOAD and e.arg.volatile) for e in inside)
-            period = min(period, _WAITING_PERIOD) if waits else period
-            trips = f.variable(f.integer(0))
-            with f.forever() as stop_if:
+            done = f.variable(f.integer(0))
+            with self.polls.loop(node, variables, done.get) as poll, f.forever() as stop_if:
                 self.define(outputs(node), variables)
                 self.run(body, variables)
+                done.set(done.get() + 1)
                 stop_if(~frame.scalars[body.results[-1]])
-                trips.set(trips.get() + 1)
-                frame.poll(trips.get(), waiting=waits, period=period)
+                poll(done.get())
         self.define(results_of(node), variables)
 
     def copy(self, copies: Sequence[Step]) -> None:

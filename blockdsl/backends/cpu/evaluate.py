@@ -9,7 +9,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 
 from blockdsl.backends.cpu import abi
 from blockdsl.backends.cpu.abi import Site
@@ -32,7 +33,7 @@ from blockdsl.backends.cpu.printing import PrintSite
 from blockdsl.backends.cpu.scratch import Holder, Scratch
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu
-from blockdsl.backends.llvm.builder import Function, Value
+from blockdsl.backends.llvm.builder import Function, Value, Variable
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, pointee
 from blockdsl.ir.ops import Group, Op
@@ -55,6 +56,7 @@ class Frame:
     borrowing: dict[UOp, Value] = dataclasses.field(default_factory=dict)  # whether each load does
     sites: list[Site] = dataclasses.field(default_factory=list)
     prints: list[PrintSite] = dataclasses.field(default_factory=list)
+    change_flags: list[Variable] = dataclasses.field(default_factory=list)  # see polling.py
 
     @property
     def f(self) -> Function:
@@ -101,14 +103,21 @@ class Frame:
         lanes = max(value.lanes for value in left + right)
         return [values[result].splat(lanes) for result in combiner.results]
 
-    def poll(self, trip: Value, waiting: bool, period: int) -> None:
-        """Every so often, let the pool look for Ctrl-C, and stop if the launch has ended."""
-        f = self.f
-        with f.when((trip & (period - 1)).compare("eq", period - 1), likely=False):
-            poll = abi.get(self.thread, abi.Thread.POLL, "ptr")
-            stop = f.call(poll, "i32", [self.thread, f.integer(waiting, "i32")])
-            with f.when(stop.compare("ne", 0)):
-                f.leave(f.integer(abi.Outcome.STOPPED, "i32"))
+    def every(self, period: int, counter: Value) -> AbstractContextManager[None]:
+        """Write code that runs once in `period` values of a counter, which is a power of two."""
+        return self.f.when((counter & (period - 1)).compare("eq", period - 1), likely=False)
+
+    def poll(self, waiting: bool) -> None:
+        """Let the pool look for Ctrl-C, and stop if the launch has ended. No lock may be held."""
+        f, poll = self.f, abi.get(self.thread, abi.Thread.POLL, "ptr")
+        stop = f.call(poll, "i32", [self.thread, f.integer(waiting, "i32")])
+        with f.when(stop.compare("ne", 0), likely=False):
+            f.leave(f.integer(abi.Outcome.STOPPED, "i32"))
+
+    def note_change(self, lanes: Callable[[], Value]) -> None:
+        """Tell the waiting loops around this point, if any, which lanes have changed memory."""
+        for flag in self.change_flags:
+            flag.set(flag.get() | any_lane(lanes()))
 
 
 class Lanes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 from blockdsl.backends.cpu import addressing
@@ -60,7 +61,8 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
 def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> CpuBinary:
     context = Context(cpu, options)
     lowered = run_passes(program, CPU_PASSES, context, trace)
-    return generate(lowered, cpu, context.contracts)
+    binary = generate(lowered, cpu, context.contracts)
+    return dataclasses.replace(binary, cooperative=options.launch_cooperative_grid)
 
 
 def with_line_table(binary: CpuBinary, options: Options, trace: Trace) -> CpuBinary:

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -210,3 +211,41 @@ def test_float_adds_each_take_effect_once(dtype, spread, mixed):
     assert (out[np.arange(2040) * spread % 2048] == 200).all() and np.count_nonzero(out) == 2040
     assert (np.sort(olds[:, :2040].astype(float), 0) == np.arange(200)[:, None]).all()
     assert not olds[:, 2040:].any()
+
+
+@blockdsl.kernel
+def add_often(x, trips, HOW: bl.constexpr):
+    at = (bl.load(x).to(bl.pointer_type(bl.float32)) if HOW == "table" else x) + bl.arange(0, 16)
+    for _ in range(trips):
+        if HOW == "swap":
+            bl.atomic_add(at, bl.atomic_xchg(at, 0.0) + 1)
+        else:
+            bl.atomic_add(at, 1.0, scope="sys" if HOW == "sys" else "gpu")
+
+
+def at_once(*launches):
+    for x, how in launches:
+        add_often.compile(x, 100_000, how)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda each: add_often[1](each[0], 100_000, each[1]), launches))
+
+
+@pytest.mark.parametrize("how", ["plain", "table"])
+def test_float_adds_through_two_mappings_of_one_file_lose_nothing(tmp_path, how):
+    """The locks go by address, so they help here no more than they do between processes."""
+    np.zeros(16, "float32").tofile(file := tmp_path / "sums")
+    views = [np.memmap(file, "float32") for _ in range(2)]
+    at_once(*[(np.array([x.ctypes.data]) if how == "table" else x, how) for x in views])
+    assert (views[0] == 200_000).all()
+
+
+def test_a_float_add_is_atomic_with_another_launchs_exchange():
+    x = np.zeros(16, "float32")
+    at_once((x, "plain"), (x, "swap"))
+    assert (x == 200_000).all()
+
+
+def test_only_an_add_that_the_locks_cover_goes_without_a_compare_and_swap():
+    x = np.zeros(16, "float32")
+    assert "cmpxchg" not in add_often.compile(x, 2, "plain").asm["llir"]
+    assert "cmpxchg" in add_often.compile(x, 2, "sys").asm["llir"]
