@@ -25,6 +25,7 @@ class Kernels(Statements):
         }
         switches = ("bounds_check", "async_copy", "wgmma", "tma", "overlap")
         options |= {switch: False for switch in switches if self.chance(0.08)}
+        options |= {"large": True} if self.chance(0.12) else {}
         return Draft(statements, self.arguments, self.grid, options)
 
     def matmul(self):

@@ -218,18 +218,19 @@ class Statements(Values):
         shape = shape if math.prod(shape) <= 1024 else shape[-1:]
         kind = self.choice(("add", "add", "max", "min", "xor", "or")) if dtype in INTS else "add"
         parts = [self.value(dtype, shape, 2, dtype in FLOATS), self.mask(shape, 1)]
+        scope = ", scope='sys'" * self.chance(0.2)
         if self.chance(0.5) and bits_of(dtype) > 16:  # lanes and programs meet, in any order
             at = f"{self.array('sums', dtype, 64)} + (@2 & {self.choice((0, 7, 63))})"
-            return [
-                Code(f"bl.atomic_{kind}({at}, @0, @1)", [*parts, self.value("int32", shape, 1)])
-            ]
+            parts.append(self.value("int32", shape, 1))
+            return [Code(f"bl.atomic_{kind}({at}, @0, @1{scope})", parts)]
         kind = self.choice((kind, kind, "xchg", "max", "cas")) if bits_of(dtype) > 16 else kind
         at = self.own("sums", dtype, shape)
         if dtype in FLOATS and kind in ("max", "cas"):  # these tell 0.0 from -0.0
             parts[0] = Code("(@0 + 0.0)", parts[:1], dtype, shape, True)
         if kind == "cas":
             return [Code(f"{self.variable(dtype, shape)} = bl.atomic_cas({at}, 1, @0)", parts[:1])]
-        return [Code(f"{self.variable(dtype, shape)} = bl.atomic_{kind}({at}, @0, @1)", parts)]
+        old = self.variable(dtype, shape)
+        return [Code(f"{old} = bl.atomic_{kind}({at}, @0, @1{scope})", parts)]
 
     def in_place(self):
         """Read and write one program's memory through two arguments that overlap."""

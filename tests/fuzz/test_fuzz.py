@@ -20,17 +20,18 @@ from tests.fuzz.source import Case
 REGRESSIONS = sorted(Path(__file__).with_name("regressions").glob("*.txt"))
 
 
-def assert_all_agree(case):
+def assert_all_agree(case, processors=CPU_BACKENDS):
     expected = expected_of(case)
-    for backend in dict.fromkeys((OPTIMISED, *CPU_BACKENDS, *BACKENDS)):
+    for backend in dict.fromkeys((OPTIMISED, *processors, *BACKENDS)):
         with contextlib.suppress(blockdsl.OutOfResources):
             assert compare(case, expected, backend) is None, f"on {backend}:\n{case}"
 
 
 @pytest.mark.parametrize(("size", "count"), [(1, 20), (FULL_SIZE, 8)])
 def test_random_kernels_give_the_interpreters_results(size, count):
+    processors = itertools.cycle(CPU_BACKENDS)  # in turn, since a longer run in CI takes each
     for draft in itertools.islice(drafts(0, size), count):
-        assert_all_agree(draft.case())
+        assert_all_agree(draft.case(), [next(processors)])
 
 
 @pytest.mark.parametrize("file", REGRESSIONS, ids=lambda file: file.stem)

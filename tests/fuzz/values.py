@@ -1,7 +1,7 @@
 """Random well-typed expressions, each with exactly one right value.
 
-So no divisor is zero, no function is approximate, and only tame floats are summed or, if a product
-may fuse with a sum, multiplied. Nothing looks at the sign of a computed zero or the bits of a NaN.
+So no float divisor is zero, no function is approximate, and only tame floats are summed or, if a
+product may fuse with a sum, multiplied. Nothing sees the sign of a computed zero or a NaN's bits.
 """
 
 import math
@@ -358,7 +358,7 @@ class Values(Dice):
             texts += ["bl.abs(@0)", "bl.maximum(@0, @1)", "bl.minimum(@0, @1)"]
         if dtype in INTS:
             texts += ["(@0 & @1)", "(@0 | @1)", "(@0 ^ @1)", "(~@0)", "(@0 << @1)", "(@0 >> @1)"]
-            texts += ["(@0 << (@1 & 7))", "(@0 >> (@1 & 7))", "(@0 // (@1 | 1))", "(@0 % (@1 | 1))"]
+            texts += ["(@0 << (@1 & 7))", "(@0 >> (@1 & 7))", "(@0 // @1)", "(@0 % @1)"]
             texts += [f"(@0 {op} {self.choice((2, 8, 64, 3, 100))})" for op in ("//", "%")]
             texts += ["bl.randint(7, @0)"] * (dtype == "uint32")
             texts += ["bl.umulhi(@0, @1)"] * (dtype in ("uint32", "uint64"))
