@@ -117,6 +117,28 @@ def test_dots(agree, processor, dtype, total, sizes):
     )
 
 
+@pytest.mark.parametrize(
+    ("a_exponent", "b_exponent", "sum_exponent"),
+    [(-130, 20, -110), (20, -130, -110), (-70, -70, -140), (-60, -52, -112), (None, 1, -140)],
+)
+def test_a_bf16_dot_keeps_subnormal_operands_and_sums(agree, a_exponent, b_exponent, sum_exponent):
+    def scaled(size, exponent, dtype):
+        return (whole_numbers(size, float, size) * (2.0**exponent if exponent else 0)).astype(dtype)
+
+    a = scaled(2 * 16 * 32, a_exponent, ml_dtypes.bfloat16)
+    b = scaled(2 * 32 * 128, b_exponent, ml_dtypes.bfloat16)
+    agree(batched_dot, (1,), a, b, scaled(2 * 16 * 128, sum_exponent, "float32"), 2, 16, 128, 32)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_bf16_dot_finds_one_subnormal_wherever_it_is(side):
+    for at in (0, 1, 300, 511, 1023):
+        operands = [np.full(1024, 2.0**40 * (n != side), ml_dtypes.bfloat16) for n in range(2)]
+        operands[side][at], out = -(2.0**-133), np.zeros(512, "float32")
+        batched_dot[1](*operands, out, 2, 16, 16, 32)
+        assert out.sum() == -16 * 2.0**-93
+
+
 @blockdsl.kernel
 def carried(x, out, trips):
     at = offsets(16, 16)
