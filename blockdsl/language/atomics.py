@@ -25,9 +25,9 @@ _HALVES = (dtypes.fp16, dtypes.bf16)
 _ANY = (dtypes.u1, *dtypes.INTS, *dtypes.FLOATS)
 _TYPES: dict[AtomicKind, tuple[DType, ...]] = {
     **dict.fromkeys(("and", "or", "xor"), _WORDS),
-    **dict.fromkeys(("max", "min", "xchg"), _NUMBERS),
     **dict.fromkeys(("load", "store"), _ANY),
-    "add": (*_NUMBERS, *_HALVES),
+    **dict.fromkeys(("add", "max", "min"), (*_NUMBERS, *_HALVES)),
+    "xchg": _NUMBERS,
     "cas": (*_NUMBERS, *_HALVES, dtypes.i16, dtypes.u16),
 }
 _ORDERINGS = {"load": ("acquire", "relaxed"), "store": ("release", "relaxed")}
@@ -47,6 +47,24 @@ def _float_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
     reverse = atomic._replace(kind="min" if atomic.kind == "max" else "max")
     if_positive = _emit(atomic, signed, at, lanes & ~negative, value)
     return negative.where(_emit(reverse, unsigned, at, lanes & negative, value), if_positive)
+
+
+def _half_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
+    """No target has these on 16 bits, so each lane compares and swaps until it succeeds."""
+    bits = value.bitcast(dtypes.i16)
+
+    def rank(x: UOp) -> UOp:
+        return x.lt(0).where(x ^ 0x7FFF, x)
+
+    def attempt(waiting: UOp, seen: UOp) -> list[UOp]:
+        wins = rank(bits).gt(rank(seen)) if atomic.kind == "max" else rank(bits).lt(rank(seen))
+        swap = atomic._replace(kind="cas")
+        old = _emit(swap, dtypes.i16, at, waiting, wins.where(bits, seen), seen)
+        again = waiting & old.ne(seen)
+        return [again, waiting.where(old, seen), any_lane(again)]
+
+    first = _emit(Atomic("load", "relaxed", atomic.scope), dtypes.i16, at, lanes, bits)
+    return repeat(attempt, [lanes, first])[1].bitcast(value.dtype)
 
 
 def _atomic(
@@ -73,7 +91,7 @@ def _atomic(
     if dtype is dtypes.u1:  # one byte in memory
         return tensor(_emit(atomic, dtypes.u8, *src[:2], src[2].cast(dtypes.u8)).cast(dtype))
     if dtype.is_floating() and kind in ("max", "min"):
-        return tensor(_float_extreme(atomic, *src))
+        return tensor((_half_extreme if dtype in _HALVES else _float_extreme)(atomic, *src))
     if dtype.is_floating() and kind != "add":
         dtype = dtypes.integer(dtype.bits, signed=True)
     return tensor(_emit(atomic, dtype, *src))

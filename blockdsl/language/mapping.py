@@ -11,7 +11,7 @@ from typing import Any
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
-from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.ops import Fold, Group, Op
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Region, Type, UOp, const, current_graph, region, results_of
@@ -19,13 +19,18 @@ from blockdsl.language import indexing, semantic
 from blockdsl.language.builder import collect_effects, emit
 from blockdsl.language.constants import constant_int, is_power_of_2
 from blockdsl.language.movement import join
-from blockdsl.language.reductions import reduce_or
 from blockdsl.language.tensors import Value, node, tensor
+
+_SUBJECT = "a combiner, or a function for `map_elementwise`,"
 
 
 def any_lane(lanes: UOp) -> UOp:
     """Whether any element of a bool block is true, as a scalar."""
-    return reduce_or(tensor(lanes), None).uop if lanes.shape else lanes
+    if not lanes.shape:
+        return lanes
+    a, b = (UOp(Op.ARG, Type(dtypes.u1)) for _ in range(2))
+    src = lanes.reshape((lanes.numel,)), region((a, b), (), [a | b])
+    return results_of(UOp(Op.REDUCE, VOID, src, Fold(0)))[0]
 
 
 def repeat(step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]) -> tuple[UOp, ...]:
@@ -42,6 +47,7 @@ class _Lanes:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.blocks: dict[UOp, Any] = {}  # a scalar's block, or the blocks of a tuple
+        self.uniform: set[UOp] = set()  # what is the same for every element
 
     def run(self, body: Region, args: Sequence[UOp], active: UOp) -> list[UOp]:
         """Emit `body` for the `active` lanes, and give its results."""
@@ -53,27 +59,34 @@ class _Lanes:
 
     def _blocks_of(self, scalars: Sequence[UOp]) -> list[UOp]:
         def inputs(scalar: UOp) -> tuple[UOp, ...]:
-            return () if scalar in self.blocks or scalar.is_effect else scalar.src
+            known = scalar in self.blocks or scalar in self.uniform
+            return () if known or scalar.is_effect else scalar.src
 
         for scalar in toposort(scalars, inputs):
-            if scalar not in self.blocks:
+            if scalar in self.blocks:
+                continue
+            if any(source in self.blocks for source in inputs(scalar)):
                 self.blocks[scalar] = self._pure(scalar)
-        return [self.blocks[scalar] for scalar in scalars]
+            else:
+                self.uniform.add(scalar)
+        return [self._block(scalar) for scalar in scalars]
+
+    def _block(self, scalar: UOp) -> Any:
+        if scalar.shape:
+            raise CompilationError(f"{_SUBJECT} can only work on scalars")
+        return self.blocks[scalar] if scalar in self.blocks else scalar.expand(self.shape)
 
     def _pure(self, scalar: UOp) -> Any:
-        if scalar.shape:
-            raise CompilationError("a function for `map_elementwise` can only work on scalars")
-        src = tuple(self.blocks.get(source) for source in scalar.src)
-        if scalar.op is Op.RESULT and isinstance(src[0], Sequence):
-            return src[0][scalar.arg]
+        if scalar.op is Op.RESULT:
+            return self.blocks[scalar.src[0]][scalar.arg]
+        if scalar.shape or scalar.op not in (Op.HINT, Op.CUSTOM, *Group.ELEMENTWISE):
+            raise CompilationError(f"{_SUBJECT} can only work on scalars")
+        src = tuple(map(self._block, scalar.src))
         if scalar.op is Op.HINT:
             return src[0]
         if scalar.op is Op.CUSTOM:
-            return results_of(scalar.with_src(self._blocks_of(scalar.src)))
-        if scalar.op in Group.ELEMENTWISE:
-            blocks = tuple(self._blocks_of(scalar.src))
-            return UOp(scalar.op, Type(scalar.dtype, self.shape), blocks, scalar.arg)
-        return scalar if scalar.type == VOID else scalar.expand(self.shape)  # made outside
+            return results_of(scalar.with_src(src))
+        return UOp(scalar.op, Type(scalar.dtype, self.shape), src, scalar.arg)
 
     def _effect(self, effect: UOp, active: UOp) -> Any:
         src = self._blocks_of([source for source in effect.src if source.op is not Op.REGION])
@@ -89,8 +102,7 @@ class _Lanes:
             src[0] |= ~active
         else:
             raise CompilationError(
-                "a function for `map_elementwise` cannot print, wait at a barrier "
-                "or hold assembly that is not pure"
+                f"{_SUBJECT} cannot print, wait at a barrier or hold assembly that is not pure"
             )
         type = VOID if effect.type == VOID else Type(effect.dtype, self.shape)
         return emit(UOp(effect.op, type, tuple(src), effect.arg))
@@ -110,6 +122,14 @@ class _Lanes:
             return [still, *map(running.where, results, carried), any_lane(still)]
 
         return repeat(step, [active, *src])[1 + counted :]
+
+
+def on_blocks(scalar_code: Region, blocks: Sequence[UOp]) -> list[UOp]:
+    """Emit a region of scalars for each element of `blocks`, and return its results."""
+    lanes, location = _Lanes(blocks[0].shape), current_graph().location
+    results = lanes.run(scalar_code, blocks, const(True, dtypes.u1, lanes.shape))
+    current_graph().location = location
+    return results
 
 
 def _interleaved(parts: Sequence[UOp]) -> UOp:
@@ -147,9 +167,7 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Value, pack: int = 1) 
     values = [node(x) for x in (returned if isinstance(returned, tuple) else (returned,))]
     if len(values) % pack:
         raise CompilationError(f"with `pack` = {pack}, the function cannot return {returned!r}")
-    lanes, location = _Lanes(blocks[0].shape), current_graph().location
-    parts = lanes.run(region(scalars, effects, values), blocks, const(True, dtypes.u1, lanes.shape))
-    current_graph().location = location
+    parts = on_blocks(region(scalars, effects, values), blocks)
     results = [
         tensor(_interleaved(parts[first : first + pack]).reshape(shape))
         for first in range(0, len(parts), pack)

@@ -16,6 +16,7 @@ from blockdsl.ir.uop import VOID, Region, Type, UOp, iota, region, results_of
 from blockdsl.language import indexing, semantic
 from blockdsl.language.builder import collect_effects
 from blockdsl.language.constants import constant_dtype
+from blockdsl.language.fold_trees import reduce_by_tree, scan_by_tree
 from blockdsl.language.math import exp, fdiv, maximum, minimum, where
 from blockdsl.language.tensors import Value, node, operand, tensor, to_tensor
 
@@ -39,14 +40,13 @@ def _combiner(combine: Combiner, types: Sequence[DType]) -> Region:
         raise CompilationError(
             f"the combiner must return ({', '.join(map(str, types))}), but it returns ({got})"
         )
-    inputs = [n for n in toposort(results) if not n.src and n.op is not Op.CONST]
-    if effects or not set(inputs) <= set(args):
-        raise CompilationError(
-            "a combiner can only compute on its own scalar arguments and on constants",
-            "It cannot touch memory, run a loop or use other run-time values; "
-            "pass those as further operands.",
-        )
-    return region(args, (), results)
+    return region(args, effects, results)
+
+
+def _is_pure(combiner: Region) -> bool:
+    """Return whether a combiner only computes, on its own arguments and on constants."""
+    inputs = (n for n in toposort(combiner.results) if not n.src and n.op is not Op.CONST)
+    return not combiner.effects and set(inputs) <= set(combiner.args)
 
 
 def _fold(op: Op, blocks: Sequence[UOp], fold: Fold, combine: Combiner) -> list[UOp]:
@@ -54,6 +54,8 @@ def _fold(op: Op, blocks: Sequence[UOp], fold: Fold, combine: Combiner) -> list[
         shapes = " and ".join(str(block.shape) for block in blocks)
         raise CompilationError(f"the operands must have one shape, not {shapes}")
     combiner = _combiner(combine, [block.dtype for block in blocks])
+    if not _is_pure(combiner):
+        return (reduce_by_tree if op is Op.REDUCE else scan_by_tree)(blocks, fold, combiner)
     return list(results_of(UOp(op, VOID, (*blocks, combiner), fold)))
 
 

@@ -114,7 +114,7 @@ CASES = {
     "assert": ("assert SIZE < 10, f'{SIZE} is big'  #!", "1000 is big"),
     "raise": ("raise ValueError('no good')  #!", "no good"),
     "unrolling": ("for j in bl.static_range(10**9):  #!\n    pass", "unrolls to over"),
-    "combiner": ("bl.reduce(i, 0, lambda a, b: a + b + n)  #!", "its own scalar arguments"),
+    "combiner": ("bl.reduce(i, 0, lambda a, b: a + bl.sum(b + i))  #!", "only work on scalars"),
 }
 
 

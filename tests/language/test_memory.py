@@ -297,3 +297,24 @@ def test_hints_change_no_value(backend):
 )
 def test_refusals(message, function):
     refused(message, function)
+
+
+@blockdsl.kernel
+def extremes(x, cells, old):
+    i = bl.arange(0, 64)
+    value = bl.load(x + bl.program_id(0) * 64 + i)
+    bl.atomic_max(cells + i % 3, value, i != 5)
+    bl.atomic_min(cells + 3 + i % 3, value, i != 5)
+    bl.store(old + bl.program_id(0), bl.atomic_max(cells + 6 + bl.program_id(0), 2.0))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16], ids=name)
+def test_atomic_extremes_of_halves(backend, dtype):
+    x = sample(dtype, (2, 64))
+    x[:, 2::3], x[:, 5] = -abs(x[:, 2::3]), 99
+    cells, old = np.array([-50] * 3 + [50] * 3 + [-1, 3], dtype), np.zeros(2, dtype)
+    extremes[2](x, cells, old)
+    groups = [x[:, [i for i in range(at, 64, 3) if i != 5]] for at in range(3)]
+    wanted = [*(group.max() for group in groups), *(group.min() for group in groups), 2, 3]
+    assert_same(cells, np.array(wanted, dtype))
+    assert old.tolist() == [-1, 3]
