@@ -12,7 +12,7 @@ from typing import Any
 
 import blockdsl
 from blockdsl import language, testing
-from blockdsl.compat import compiler, driver, internals, jit, knobs
+from blockdsl.compat import compiler, driver, jit, knobs
 from blockdsl.errors import CompilationError, KernelError, KernelFault, OutOfResources
 from blockdsl.language.extra import cuda, hip, libdevice
 from blockdsl.language.target_info import Target
@@ -55,6 +55,12 @@ def _public(module: types.ModuleType) -> dict[str, Any]:
     return {name: names[name] for name in names.get("__all__", own)}
 
 
+def _all(module: types.ModuleType) -> dict[str, Any]:
+    """Return a module's names, the private ones too."""
+    found = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+    return {name: x for name, x in found.items() if not isinstance(x, types.ModuleType)}
+
+
 def _contents() -> dict[str, dict[str, Any]]:
     """Each module's names, a package before its submodules."""
     tuning = {"Config": jit.Config, "autotune": autotune, "heuristics": heuristics}
@@ -93,7 +99,7 @@ def _contents() -> dict[str, dict[str, Any]]:
             "aggregate": language.aggregate,
             "cdiv": blockdsl.cdiv,
             "compile": compiler.compile,
-            "must_use_result": internals.must_use_result,
+            "must_use_result": language.core.must_use_result,
             "next_power_of_2": blockdsl.next_power_of_2,
             "set_allocator": set_allocator,
         },
@@ -105,16 +111,18 @@ def _contents() -> dict[str, dict[str, Any]]:
         "triton.errors": errors,
         "triton.knobs": knobs.groups(),
         "triton.language": functions,
-        "triton.language.core": {**functions, **internals.CORE},
+        "triton.language.core": _all(language.core) | functions,
         "triton.language.extra": {},
         "triton.language.extra.cuda": _public(cuda),
+        "triton.language.extra.cuda.gdc": _public(cuda),
+        "triton.language.extra.cuda.utils": _public(cuda),
         "triton.language.extra.cuda.libdevice": _public(libdevice),
         "triton.language.extra.hip": _public(hip),
         "triton.language.extra.hip.libdevice": _public(libdevice),
         "triton.language.extra.libdevice": _public(libdevice),
         "triton.language.math": _public(language.math),
-        "triton.language.random": _public(language.random),
-        "triton.language.standard": {**functions, **internals.STANDARD},
+        "triton.language.random": _public(language.random) | {"N_ROUNDS_DEFAULT": 10},
+        "triton.language.standard": _all(language.standard) | functions,
         "triton.language.target_info": _public(language.target_info),
         "triton.runtime": {**tuning, **tuners, **kernels, **errors},
         "triton.runtime.autotuner": {**tuning, **tuners, **errors},
@@ -139,7 +147,6 @@ class _Module(types.ModuleType):
 
 def build() -> dict[str, types.ModuleType]:
     """The modules, linked to their packages."""
-    internals.extend_dtypes()
     for wrapper in (Autotuner, Heuristics):
         jit.KernelInterface.register(wrapper)
     made: dict[str, types.ModuleType] = {}

@@ -23,10 +23,18 @@ from blockdsl.ir.dtypes import DType, to_dtype, u1
 from blockdsl.ir.uop import current_graph
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
-from blockdsl.language.debugging import device_assert
+from blockdsl.language.debugging import device_assert, static_assert
 from blockdsl.language.math import where
 from blockdsl.language.overflow import check_overflow
 from blockdsl.language.tensors import tensor, to_tensor
+from blockdsl.language.types import type_of
+
+
+def _not(x: Any) -> Any:
+    if isinstance(x, Composite) and hasattr(x, "__not__"):  # Triton's name for this operator
+        return x.__not__()
+    return ~x.to(u1) if isinstance(x, tensor) else not x
+
 
 OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -45,7 +53,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
-    ast.Not: lambda x: ~x.to(u1) if isinstance(x, tensor) else not x,
+    ast.Not: _not,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -250,6 +258,8 @@ class Expressions(ControlFlow):
         except AttributeError as error:
             if name == "value" and not isinstance(holder, tensor):
                 return holder  # as of a constexpr, which is unwrapped here
+            if name == "type" and not isinstance(holder, types.ModuleType):
+                return type_of(holder)
             if isinstance(holder, int | float) and hasattr(tensor, name):
                 return getattr(to_tensor(holder), name)
             is_module = isinstance(holder, types.ModuleType)
@@ -333,7 +343,12 @@ class Expressions(ControlFlow):
     def _BoolOp(self, node: ast.BoolOp) -> Any:
         is_and = isinstance(node.op, ast.And)
         value = self.evaluate(node.values[0])
+        method = "logical_and" if is_and else "logical_or"
         for operand in node.values[1:]:
+            if isinstance(value, Composite) and hasattr(value, method):
+                own = self.compilation.attribute(value, method)
+                value = self.apply(node, own, self.evaluate(operand))
+                continue
             if not isinstance(value, tensor) and self.truth(value) is not is_and:
                 break
             right = self.evaluate(operand)
@@ -399,6 +414,8 @@ class Expressions(ControlFlow):
         function = self.evaluate(node.func)
         args: list[Any] = []
         for arg in node.args:
+            if function is static_assert and args and self.truth(args[0]) is True:
+                return None  # its message may make sense only if it fails
             # The tensors in an f-string are printed, not described.
             if function is print and isinstance(arg, ast.JoinedStr):
                 args += self._text_parts(arg)

@@ -12,12 +12,13 @@ from blockdsl.errors import CompilationError, Location
 from blockdsl.frontend.captures import Captures
 from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.limits import MAX_STEPS, MEMBERS_PER_STEP, BoundedNodes, checked_size
-from blockdsl.frontend.purity import MISSING, class_reads, is_inert, is_stateless
+from blockdsl.frontend.purity import MISSING, Read, class_reads, is_inert, is_stateless
 from blockdsl.frontend.source import Source
 from blockdsl.language.builder import DEFAULT_MODES, Builder, Modes, current_builder
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
 from blockdsl.language.tensors import tensor
+from blockdsl.language.types import type_of
 
 Scope = dict[str, Any]
 
@@ -135,6 +136,11 @@ class Compilation(Builder):
         """Return an attribute of an immutable record. Only what its class gives can change."""
         kind = type(record)
         fields = getattr(kind, "_fields", ()) if isinstance(record, tuple) else vars(record)
+        if name not in fields and not hasattr(kind, name):  # Triton's records have these
+            if name == "type":
+                return type_of(record)
+            if name == "values" and isinstance(record, tuple):
+                return tuple(record)
         if name in fields or is_stateless(kind):
             return unwrap(getattr(record, name))
         reads = class_reads(kind, name)
@@ -142,7 +148,7 @@ class Compilation(Builder):
         is_method = callable(part) or isinstance(part, classmethod)
         if (hasattr(type(part), "__get__") and not is_method) or hasattr(kind, "__getattr__"):
             return unwrap(self.compute(_attribute_of, record, name, names=[name]))
-        for read in reads or [(kind, name, getattr(kind, name, MISSING))]:
+        for read in reads or [Read(kind, name, getattr(kind, name, MISSING))]:
             self.captures.note(*read)
         return unwrap(getattr(record, name))
 

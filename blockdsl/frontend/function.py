@@ -12,6 +12,7 @@ from typing import Any
 from blockdsl.errors import CompilationError
 from blockdsl.forks import cached_property
 from blockdsl.frontend.captures import Captures
+from blockdsl.frontend.const_pointers import check_const_pointers
 from blockdsl.frontend.fingerprints import can_change
 from blockdsl.frontend.frame import Compilation, Scope, current_compilation
 from blockdsl.frontend.purity import Inlined
@@ -159,6 +160,7 @@ def build_program(
     new_build = functools.partial(_Build, function, target, num_warps, modes)
     build, program = _accepted(new_build, make_arguments)
     build.show_prints()
+    check_const_pointers(program, function.signature, build.arguments)
     same_arguments = functools.partial(_copied, build.arguments)  # `make_arguments` holds arrays
     captures = build.compilation.captures
     captures.settle(

@@ -14,7 +14,7 @@ from blockdsl.frontend.purity import MISSING
 from blockdsl.ir import dtypes
 from blockdsl.language import debugging, math, ranges
 from blockdsl.language.composite import leaves
-from blockdsl.language.tensors import tensor
+from blockdsl.language.tensors import block_type, tensor
 
 
 def _extreme(on_constants: Callable[..., Any], on_tensors: Callable[..., Any]) -> Any:
@@ -69,6 +69,12 @@ def _hasattr(holder: Any, name: str) -> bool:
     return _getattr(holder, name, MISSING) is not MISSING
 
 
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """In Triton the type of a block is a dtype too."""
+    is_type = isinstance(value, block_type) and issubclass(dtypes.DType, kinds)
+    return is_type or isinstance(value, kinds)
+
+
 def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
     return operate(operator.pow, base, exp) if mod is None else pow(base, exp, mod)
 
@@ -83,16 +89,17 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     divmod: lambda a, b: (a // b, a % b),
     getattr: _getattr,
     hasattr: _hasattr,
+    isinstance: _isinstance,
     pow: _pow,
     print: _print,
     range: ranges.range,
     reversed: _reversed,
 }
 # These watch what they read, or read nothing that can change.
-SELF_WATCHING = (_getattr, _hasattr, callable, isinstance, type)
+SELF_WATCHING = (_getattr, _hasattr, _isinstance, callable, type)
 
 _UNCHANGED = (
-    "abs all any callable dict enumerate isinstance len list map round slice sorted str sum "
+    "abs all any callable dict enumerate len list map round slice sorted str sum "
     "tuple type zip "
     "AssertionError Exception NotImplementedError RuntimeError TypeError ValueError"
 )

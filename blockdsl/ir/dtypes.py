@@ -49,7 +49,8 @@ class DType:
 
     @property
     def format(self) -> FloatFormat:
-        assert self.float_format is not None, f"{self} is no float type"
+        if self.float_format is None:
+            raise AttributeError(f"{self} is no float type")
         return self.float_format
 
     @property
@@ -73,6 +74,8 @@ class DType:
 
     @property
     def int_bitwidth(self) -> int:
+        if not self.is_int():
+            raise AttributeError(f"{self} is no integer type")
         return self.bits
 
     @property

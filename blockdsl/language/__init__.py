@@ -1,11 +1,11 @@
 """What a kernel calls: `import blockdsl.language as bl`."""
 
-import sys as _sys
 from builtins import slice
 
 from blockdsl.ir import dtypes as _dtypes
 from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, validate_block_shape
-from blockdsl.language import extra, math, random, target_info
+from blockdsl.language import core, extra, math, random, standard, target_info
+from blockdsl.language import dtype_attributes as _dtype_attributes  # noqa: F401
 from blockdsl.language import methods as _methods  # noqa: F401 (it gives `tensor` its methods)
 from blockdsl.language.aggregates import aggregate, aggregate_replace
 from blockdsl.language.assembly import inline_asm_elementwise
@@ -23,7 +23,7 @@ from blockdsl.language.atomics import (
     atomic_xor,
 )
 from blockdsl.language.block_pointers import advance, make_block_ptr
-from blockdsl.language.constants import constexpr, constexpr_function
+from blockdsl.language.constants import constexpr, constexpr_function, constexpr_type
 from blockdsl.language.creation import (
     arange,
     canonicalize_dtype,
@@ -128,7 +128,7 @@ from blockdsl.language.reductions import (
 from blockdsl.language.scaled import dot_scaled
 from blockdsl.language.sorting import bitonic_merge, histogram, sort, topk
 from blockdsl.language.tensors import block_type, tensor, to_tensor
-from blockdsl.language.types import const, constexpr_type, str_to_ty, tuple, tuple_type
+from blockdsl.language.types import const, str_to_ty, tuple, tuple_type
 
 int1 = _dtypes.u1
 int8 = _dtypes.i8
@@ -155,7 +155,6 @@ pointer_type = _dtypes.PointerType
 # Further names that kernels written for Triton use.
 pi32_t = pointer_type(int32)
 TRITON_MAX_TENSOR_NUMEL = MAX_BLOCK_NUMEL
-core = standard = _sys.modules[__name__]
 
 __all__ = [
     "MAX_BLOCK_NUMEL",

@@ -6,6 +6,7 @@ one, and turns lists into tuples. The wrapper is for annotations and for constan
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 import types
@@ -18,6 +19,16 @@ from blockdsl.errors import CompilationError
 from blockdsl.ir.dtypes import DType, to_dtype
 
 
+@dataclasses.dataclass(frozen=True)
+class constexpr_type:
+    """The type of one compile-time value."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        return f"constexpr_type[{self.value}]"
+
+
 class constexpr:
     """As an annotation, makes a parameter or variable a compile-time value; called, wraps one.
 
@@ -28,6 +39,10 @@ class constexpr:
         ours = str(getattr(value, "__module__", "")).startswith("blockdsl.")
         plain = isinstance(value, types.FunctionType) and not ours
         self.value: Any = constexpr_function(value) if plain else unwrap(value)
+
+    @property
+    def type(self) -> constexpr_type:
+        return constexpr_type(self.value)
 
     def __repr__(self) -> str:
         return f"constexpr[{self.value!r}]"

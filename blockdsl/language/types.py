@@ -10,20 +10,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from blockdsl.ir.dtypes import to_dtype
-from blockdsl.language.constants import unwrap
-from blockdsl.language.descriptors import tensor_descriptor_type
-from blockdsl.language.tensors import block_type
+from blockdsl.language.composite import Composite
+from blockdsl.language.constants import constexpr_type, unwrap
+from blockdsl.language.descriptors import tensor_descriptor, tensor_descriptor_type
+from blockdsl.language.tensors import block_type, tensor
 
 
 class const:
-    """An annotation for a pointer that the kernel only reads. The compiler sees that for itself."""
-
-
-@dataclasses.dataclass(frozen=True)
-class constexpr_type:
-    """The type of one compile-time value."""
-
-    value: Any
+    """An annotation for a pointer that the kernel only reads. A write through it is refused."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +26,37 @@ class tuple_type:
 
     types: Sequence[Any]
     fields: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "types", list(unwrap(self.types)))
+        object.__setattr__(self, "fields", self.fields and list(unwrap(self.fields)))
+
+    def __getitem__(self, position: int) -> Any:
+        return self.types[position]
+
+    def __str__(self) -> str:
+        labels = [f"{field}:" for field in self.fields or ()] or [""] * len(self.types)
+        return f"[{','.join(f'{label}{type}' for label, type in zip(labels, self.types))}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class aggregate_type:
+    """The class of an aggregate, and the name and type of each of its fields."""
+
+    base_cls: type
+    fields: Sequence[builtins.tuple[str, Any]]
+
+
+def type_of(value: Any) -> Any:
+    """Return `value.type` as Triton has it. Here constants and tuples are Python's, with none."""
+    if isinstance(value, tensor | tensor_descriptor):
+        return value.type
+    if isinstance(value, builtins.tuple):
+        return tuple_type([type_of(member) for member in value], getattr(value, "_fields", None))
+    if isinstance(value, Composite):
+        fields = ((name, type_of(member)) for name, member in vars(value).items())
+        return aggregate_type(type(value), builtins.tuple(fields))
+    return constexpr_type(value)
 
 
 class _AnyTuple(type):
@@ -44,7 +69,7 @@ class tuple(metaclass=_AnyTuple):
 
     def __new__(cls, args: Iterable[Any], type: tuple_type | None = None) -> Any:
         members = unwrap(list(args))
-        if type is None or type.fields is None:
+        if not isinstance(type, tuple_type) or type.fields is None:
             return members
         return collections.namedtuple("tuple", type.fields)(*members)
 

@@ -74,7 +74,7 @@ def test_methods(name):
 @pytest.mark.parametrize("name", DTYPES)
 def test_dtypes_answer_alike(name):
     ours, theirs = getattr(bl, name), getattr(tl, name)
-    assert set(public(theirs)) - set(dir(ours)) == {"KIND", "to_ir"}
+    assert set(public(theirs)) - set(dir(ours)) == {"to_ir"}
     for method in public(ours):
         if (
             method.startswith("is_")
