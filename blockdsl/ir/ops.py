@@ -228,7 +228,10 @@ class Hint(NamedTuple):
 
 
 class Assembly(NamedTuple):
-    """Inline PTX that maps `pack` elements at a time, as in `inline_asm_elementwise`."""
+    """Inline PTX that maps `pack` elements at a time, as in `inline_asm_elementwise`.
+
+    For an AMD GPU, `text` is the name of a hardware counter in `language/extra/hip`.
+    """
 
     text: str
     constraints: str
@@ -270,6 +273,11 @@ class Access(NamedTuple):
     cache: str = ""  # ".ca", ".cg" or ".cv" for a load; ".wb", ".cg", ".cs" or ".wt" for a store
     evict: str = ""  # "evict_first" or "evict_last"
     volatile: bool = False
+
+    @property
+    def fetches_anew(self) -> bool:
+        """Whether a load must see what others have written since the last, so no cache serves."""
+        return self.volatile or self.cache == ".cv"
 
 
 class Atomic(NamedTuple):

@@ -5,16 +5,21 @@ proves it: a tile number comes from dividing a program id by run-time values, an
 wrap. So where nothing else could make it negative, and the remainder is an address (a negative one
 points before the array), this pass checks the sign at run time, once, and relies on it. An index
 with a subtraction, an argument or loaded data in it may be meant to be negative, and is left alone.
+
+The check spares a program whose loop has no trips, or whose mask is false throughout.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from blockdsl.ir.dtypes import SIGNED
 from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.rewrite import sequence, transform
+from blockdsl.ir.rewrite import sequence, substitute, transform
 from blockdsl.ir.traverse import Schedule, all_effects, toposort
 from blockdsl.ir.uop import VOID, Program, UOp
-from blockdsl.passes.address import Addresses
+from blockdsl.passes.address import Addresses, conjuncts
 from blockdsl.passes.arithmetic import log2_of
 from blockdsl.passes.ranges import range_of
 
@@ -27,20 +32,17 @@ def check_wrapped_tiles(program: Program, context: object = None) -> Program:
     counters = {loop.body.args[0] for loop in effects if loop.op is Op.FOR}
     addresses, schedule = Addresses(), None
     trusting: dict[UOp, list[UOp]] = {}  # for an access, the tiles' first indices
-    checked: dict[UOp, dict[UOp, None]] = {}  # for an effect, those to check before it
+    checked: dict[UOp, dict[UOp, None]] = {}  # for an effect, the conditions to check before it
     for access in (effect for effect in effects if effect.op in Group.MEMORY):
         pointer = access.src[0]
         for first in _first_indices(pointer, counters):
             better = addresses.alignment(_clamped(pointer, [first])).contiguity
             if better == addresses.alignment(pointer).contiguity:
                 continue
-            schedule, place = schedule or Schedule(program.body), access
-            while (home := schedule.home[place]) is not schedule.home[first]:
-                if schedule.owner[home].op is Op.IF:
-                    break
-                place = schedule.owner[home]
+            schedule = schedule or Schedule(program.body)
+            place, condition = _check(access, first, schedule)
             trusting.setdefault(access, []).append(first)
-            checked.setdefault(place, {})[first] = None
+            checked.setdefault(place, {})[addresses.simplify(condition)] = None
     now: dict[UOp, UOp] = {}
 
     def change(old: UOp, new: UOp) -> UOp:
@@ -48,10 +50,32 @@ def check_wrapped_tiles(program: Program, context: object = None) -> Program:
             pointer = _clamped(new.src[0], [now[first] for first in trusting[old]])
             new = new.with_src([pointer, *new.src[1:]])
         now[old] = new
-        checks = [UOp(Op.ASSERT, VOID, (now[x].ge(0),), _MESSAGE) for x in checked.get(old, ())]
-        return sequence([*checks, new], new) if checks else new
+        if old not in checked:
+            return new
+        conditions = substitute(list(checked[old]), now)
+        return sequence([*(UOp(Op.ASSERT, VOID, (x,), _MESSAGE) for x in conditions), new], new)
 
     return program.with_body(transform(program.body, change)) if trusting else program
+
+
+def _check(access: UOp, first: UOp, schedule: Schedule) -> tuple[UOp, UOp]:
+    """Return the outermost effect that the check of `first` can precede, and its condition."""
+
+    def is_known(value: UOp, before: UOp) -> bool:
+        inputs = toposort([value], lambda node: () if node in schedule.home else node.src)
+        homes = (schedule.home[node] for node in inputs if node in schedule.home)
+        return all(schedule.encloses(home, schedule.home[before]) for home in homes)
+
+    place, tests = access, [first.lt(0)]
+    while (home := schedule.home[place]) is not schedule.home[first]:
+        loop = schedule.owner[home]
+        entered = [loop.src[0].ne(0)] if loop.op is Op.FOR else []
+        if loop.op is Op.IF or not all(is_known(test, loop) for test in tests + entered):
+            break
+        place, tests = loop, tests + entered
+    tests += [test for test in conjuncts(access.src[1]) if is_known(test, place)]
+    shape = max((test.shape for test in tests), key=len)
+    return place, ~functools.reduce(operator.and_, (test.expand(shape) for test in tests))
 
 
 def _behind(pointer: UOp) -> list[UOp]:

@@ -6,7 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from blockdsl.ir.dtypes import pointee
-from blockdsl.ir.ops import Access, Group, Op
+from blockdsl.ir.ops import Access, Atomic, Op
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 from blockdsl.simt.context import Context
@@ -30,6 +30,7 @@ class Pattern(NamedTuple):
     contiguous: int
     vector: int
     itemsize: int
+    how: Access | Atomic
     limit: str = ""  # what keeps the vector below the widest
 
     def vector_in(self, layout: Layout) -> Bases:
@@ -49,7 +50,7 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
     pointer, mask = node.src[:2]
     itemsize, shape = pointee(pointer.dtype).itemsize, pointer.shape
     if pointer.numel == 1:
-        return Pattern((), 0, 0, itemsize)
+        return Pattern((), 0, 0, itemsize, node.arg)
     facts = context.addresses.alignment(pointer)
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     axes.sort(key=lambda axis: -facts.contiguity[axis])
@@ -70,7 +71,7 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
     if vector == shape[inner] or vector * itemsize == context.chip.vector_bytes:
         limit = FEW_ELEMENTS
     order = tuple(bit for axis in axes for bit in axis_bases(shape, axis))
-    return Pattern(order, log2(contiguous), log2(vector), itemsize, limit)
+    return Pattern(order, log2(contiguous), log2(vector), itemsize, node.arg, limit)
 
 
 class Plan(NamedTuple):
@@ -127,7 +128,7 @@ def plan_access(
         masks,
         masks.with_registers(base for base in masks.registers if base not in distances),
         strides,
-        Global(tuple(offsets), node.arg if node.op in Group.MEMORY else Access(), reach),
+        Global(tuple(offsets), pattern.how, reach),
     )
 
 

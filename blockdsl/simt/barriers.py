@@ -14,6 +14,7 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, Region, UOp
 from blockdsl.simt.context import Context
+from blockdsl.simt.layout import Layout
 from blockdsl.simt.ops import Reach, ThreadOp
 from blockdsl.simt.pinning import pin
 from blockdsl.simt.proxy_fences import Fence, find_fences
@@ -66,6 +67,8 @@ def _global_uses(effect: UOp) -> list[_Use]:
         return [_GlobalUse(effect.arg.source.reach, False)]
     if effect.op is ThreadOp.LOAD or effect.op is ThreadOp.STORE:
         return [_GlobalUse(effect.arg.reach, effect.op is ThreadOp.STORE)]
+    if effect.op is Op.CUSTOM_EFFECT and any(source.dtype.is_ptr() for source in effect.src):
+        return [_GlobalUse(Reach(None, Layout((), ()), replicated=True), True)]
     if effect.op is not ThreadOp.ATOMIC:
         return []
     kind, ordering, _ = effect.arg.how

@@ -15,7 +15,7 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
-from blockdsl.ir.uop import VOID, Program, Type, UOp
+from blockdsl.ir.uop import Program, Type, UOp
 from blockdsl.passes.address import Limit, may_alias
 from blockdsl.simt import tensors
 from blockdsl.simt.context import Context
@@ -24,35 +24,27 @@ from blockdsl.simt.polynomials import Polynomial, multiplied_out
 from blockdsl.simt.recipes import ALIGNMENT, LARGEST_SIZE, MapRecipe
 from blockdsl.simt.tile_ops import Window
 from blockdsl.simt.tiles import LONGEST_ROW
+from blockdsl.simt.tma_fallback import Fallback
 
 SHORTEST_ROW = 32  # bytes, with a swizzle
 FEWEST_ROWS, MOST_ROWS = 8, 256  # in a box
 MOST_BATCHES = 3  # a map has at most 5 dimensions
-_NEGATIVE = "a tile's index is negative, from an overflow or a negative divisor"
+_NOT_THROUGH_TMA = (".cv", ".cs", ".wt")  # TMA uses the second-level cache in the ordinary way
 
 
 class Transfer(NamedTuple):
     """The tile is at `coordinates` if `wanted`, and otherwise wholly masked off.
 
-    The coordinates are right only if `valid`.
+    If a coordinate could be negative where the mask does not clip it, there is a `fallback`.
     """
 
     window: Window
     wanted: UOp
-    valid: UOp
     coordinates: tuple[UOp, ...]
-
-    @property
-    def scalars(self) -> tuple[UOp, ...]:
-        return (self.wanted, self.valid, *self.coordinates)
+    fallback: Fallback | None
 
     def replaced(self, new: Mapping[UOp, UOp]) -> Transfer:
-        wanted, valid, *coordinates = (new.get(scalar, scalar) for scalar in self.scalars)
-        return Transfer(self.window, wanted, valid, tuple(coordinates))
-
-    def checks(self) -> list[UOp]:
-        """The effects that must precede the copy."""
-        return [] if self.valid.is_const(True) else [UOp(Op.ASSERT, VOID, (self.valid,), _NEGATIVE)]
+        return self._replace(coordinates=tuple(new.get(x, x) for x in self.coordinates))
 
 
 class _Tile(NamedTuple):
@@ -66,6 +58,7 @@ class _Tile(NamedTuple):
     stride: Polynomial
     limits: tuple[Limit, ...]
     wanted: UOp
+    in_kernel: tuple[UOp, UOp]  # the scalars that compute its first address and its stride
 
     def axis(self, axis: int) -> tensors.Axis | None:
         limits = [limit for limit in self.limits if limit.axis == axis]
@@ -76,6 +69,8 @@ def _as_tile(access: UOp, context: Context) -> _Tile | None:
     (pointer, mask), addresses = access.src[:2], context.addresses
     block, root = Type(pointee(pointer.dtype), pointer.shape), addresses.root(pointer)
     if root is None or (access.op, root) not in context.unordered or root.arg.divisor % ALIGNMENT:
+        return None
+    if access.arg.cache in _NOT_THROUGH_TMA:
         return None
     axes = [axis for axis, size in enumerate(block.shape) if size > 1]
     if len(axes) != 2 or block.dtype is dtypes.u1:
@@ -88,10 +83,11 @@ def _as_tile(access: UOp, context: Context) -> _Tile | None:
         return None
     if not affine.strides[inner].is_const(1) or any(limit.axis not in axes for limit in limits):
         return None
-    offset, stride = multiplied_out(affine.origin), multiplied_out(affine.strides[outer])
+    in_kernel = affine.origin, affine.strides[outer]
+    offset, stride = map(multiplied_out, in_kernel)
     if offset is None or stride is None or stride.varying.terms:
         return None
-    return _Tile(root, block, inner, outer, offset, stride, limits, wanted)
+    return _Tile(root, block, inner, outer, offset, stride, limits, wanted, in_kernel)
 
 
 def _is_aligned(store: UOp, tile: _Tile, columns: tensors.Axis, context: Context) -> bool:
@@ -143,10 +139,13 @@ def find_transfer(access: UOp, context: Context) -> Transfer | None:
     )
     if not storing:  # an unwanted tile is still loaded, from outside the tensor, to get its zeros
         row = tile.wanted.where(row, LARGEST_SIZE)
-    scalars = (signs.in_kernel, column, row, *(batch.start.node(dtypes.i32) for batch in batches))
-    valid, *coordinates = map(context.addresses.simplify, scalars)
+    coordinates = (column, row, *(batch.start.node(dtypes.i32) for batch in batches))
+    simplify, fallback = context.addresses.simplify, None
+    if not (needed := simplify(~signs.in_kernel)).is_const(False):
+        bounds = (*columns.bounds(shape[tile.inner]), *rows.bounds(shape[tile.outer]))
+        fallback = Fallback(needed, *map(simplify, (*tile.in_kernel, *bounds)))
     window = Window(len(context.tensor_maps) - 1, tile.inner)
-    return Transfer(window, tile.wanted, valid, tuple(coordinates))
+    return Transfer(window, tile.wanted, tuple(map(simplify, coordinates)), fallback)
 
 
 def _is_never_aligned(stride: Polynomial, unit: int) -> bool:
@@ -182,7 +181,7 @@ def orders_memory(effect: UOp) -> bool:
     """Whether an effect may make promises about accesses other than its own."""
     if effect.op is Op.ATOMIC:
         return bool(effect.arg.ordering != "relaxed")
-    volatile = effect.op is Op.LOAD and effect.arg.volatile
+    volatile = effect.op is Op.LOAD and effect.arg.fetches_anew
     return volatile or effect.op is Op.BARRIER or effect.op is Op.CUSTOM_EFFECT
 
 

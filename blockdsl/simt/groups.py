@@ -27,6 +27,7 @@ GROUP_WARPS = 4
 ROWS = 64  # of one instruction
 K_BYTES = 32  # of one instruction
 FEWEST_COLUMNS, MOST_COLUMNS = 16, 256
+OTHER_REGISTERS = 32  # `ptxas` refuses a wgmma unless about so many are left beside its sums
 
 
 def _suits_groups(dot: UOp, context: Context) -> bool:
@@ -37,6 +38,7 @@ def _suits_groups(dot: UOp, context: Context) -> bool:
         and len(dot.shape) == 2
         and dot.shape[0] >= ROWS
         and dot.shape[1] >= FEWEST_COLUMNS
+        and context.registers >= FEWEST_COLUMNS // 2 + OTHER_REGISTERS
         and a.shape[1] * a.dtype.itemsize >= K_BYTES
     )
 
@@ -89,9 +91,9 @@ def delay_waits(program: Program, context: Context) -> Program:
 def _most_columns(product: UOp, context: Context) -> int:
     """The most that one instruction may have. A thread holds a sum for every two columns.
 
-    Those may take about half of its registers, or a quarter if they come on top of the accumulator.
+    They must all be in registers. Partial sums, which come on top of the accumulator, take half.
     """
-    columns = min(MOST_COLUMNS, 1 << (context.registers + 1).bit_length() - 1)
+    columns = min(MOST_COLUMNS, 1 << (context.registers - OTHER_REGISTERS).bit_length())
     return max(FEWEST_COLUMNS, columns // 2 if product.arg.promotion_depth else columns)
 
 

@@ -89,7 +89,9 @@ class Body:
         if any(effect.op in Group.LOOP for effect in self.effects):
             return "its loop holds another"
         if any(map(orders_memory, self.effects)):
-            return "its loop has a barrier, a volatile load or an atomic that is not relaxed"
+            return (
+                "its loop has a barrier, a volatile or `.cv` load, or an atomic that is not relaxed"
+            )
         if any(node.op not in _CHEAP and node.op not in (Op.ARG, Op.LOAD) for node in nodes):
             return "its address depends on a branch, a reduction or a dot in the loop"
         if any(may_alias(load.src[0], write.src[0]) for load in loads for write in writes):

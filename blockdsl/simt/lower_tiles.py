@@ -129,15 +129,13 @@ def _bulk_fill(lowering: TileLowering, fill: UOp) -> Effects:
     return [do(ThreadOp.BULK_LOAD, start, signal, *coordinates, arg=places)]
 
 
-@tile_rules.rule(Pat(TileOp.BULK_STORE))
-def _bulk_store(lowering: TileLowering, store: UOp) -> Effects:
-    block, *rest = store.src
-    wanted, *coordinates = map(lowering.values.scalar, rest)
-    source, tile = lowering.values.at_home(block), standard_tile(block.type, store.arg.inner)
+@tile_rules.rule(Pat(TileOp.LOCAL_STORE, "block"))
+def _local_store(lowering: TileLowering, store: UOp, block: UOp) -> Effects:
+    source, tile = lowering.values.at_home(block), standard_tile(block.type, store.arg)
     walk = plan_walk(source.layout, tile, lowering.context.chip, storing=True)
     start = stage(source, tile, walk, "a block to store", eager=False, standard=True).start
-    copy = do(ThreadOp.BULK_STORE, wanted, start, *coordinates, arg=boxes(block.type, store.arg))
-    return [copy, do(ThreadOp.BULK_WAIT, start)]
+    lowering.values.define(store, start, lowering.values.uniform)
+    return []
 
 
 def _shared_operand(

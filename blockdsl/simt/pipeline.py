@@ -75,10 +75,14 @@ def _early_loads(body: Body, context: Context) -> dict[UOp, Transfer | None]:
         if size < context.chip.wave_size * WORD or load.dtype is dtypes.u1:
             continue
         transfer = find_transfer(load, context) if zeros and not obstacle else None
-        if pattern.itemsize << pattern.vector < WORD and not transfer:
+        width = pattern.itemsize << pattern.vector
+        narrow = width < context.chip.vector_bytes
+        if width < WORD and not transfer:
             obstacle = obstacle or f"it moves less than {WORD} bytes at a time"
         elif context.chip.async_copy and not zeros:
             obstacle = obstacle or "its `other` is not 0"
+        elif context.chip.async_copy and load.arg.cache == ".cg" and narrow and not transfer:
+            obstacle = obstacle or "only a copy of 16 bytes can obey `.cg`"
         elif not context.chip.async_copy and size > room:
             obstacle = obstacle or "its block would take too many registers"
         if obstacle:
@@ -123,13 +127,23 @@ class _Pipeline:
         self.carried += zip(first_state, state, next_state)
         self.tiles = rings.fetch(self.slot)
         self.replacements = {load: sequence([], tile) for load, tile in self.tiles.items()}
-        self.arrived = rings.await_transfers(const(True, dtypes.u1), self.slot, self.phase)
+
+    def _arrival(self, ahead: int, first_state: Sequence[UOp]) -> list[UOp]:
+        """Wait for the bulk copies of this trip, or with `ahead` of 1 for those of the next."""
+        body, state = self.body, self.rings.late_runner.arguments()
+        trip, exists, place = body.counter, const(True, dtypes.u1), (self.slot, self.phase)
+        if ahead:
+            trip, exists = trip + 1, body.has_trip(trip, 1)
+            place = self.next_slot, self.next_phase
+        effects, following = self.rings.await_transfers(trip, exists, *place, state)
+        self.carried += zip(first_state, state, following)
+        return effects
 
     def build(self) -> UOp:
         rings = self.rings
         copied = [*rings.await_copies(self.stages - 2), do(Op.BARRIER)]
         if self._only_accumulates():
-            head = [*copied, *self.arrived] if rings.copied else self.arrived
+            head = [*(copied if rings.copied else ()), *self._arrival(0, rings.late_runner.initial)]
             effects, results = _left_in_flight(self.body.replaced(self.replacements))
             tail = [do(Op.BARRIER), *self.refill]
             return self._loop([*head, *self.tiles.values(), *effects, *tail], results)
@@ -137,7 +151,8 @@ class _Pipeline:
             self.before += copied
             return self._overlapped(leading)
         old = self.body.replaced(self.replacements)
-        head = [*copied, *self.refill, *self.arrived, *self.tiles.values()]
+        arrived = self._arrival(0, rings.late_runner.initial)
+        head = [*copied, *self.refill, *arrived, *self.tiles.values()]
         return self._loop([*head, *old.effects], old.results)
 
     def _loop(self, effects: Sequence[UOp], results: Sequence[UOp]) -> UOp:
@@ -199,8 +214,9 @@ class _Pipeline:
             return [*tiles.values(), product], done, substitute([value], {wait: done})[0]
 
         start, done, first = started(zero, 0)
-        exists = body.has_trip(body.counter.const_like(0), 0)
-        self.before += [*rings.await_transfers(exists, zero, zero), *start, done]
+        trip, state = body.counter.const_like(0), rings.late_runner.initial
+        arrived, state = rings.await_transfers(trip, body.has_trip(trip, 0), zero, zero, state)
+        self.before += [*arrived, *start, done]
         start, done, following = started(self.next_slot, 1)
         early = UOp(Op.ARG, value.type)
         self.carried.append((first, early, following))
@@ -209,10 +225,7 @@ class _Pipeline:
             self.replacements[value] = early
         old = self.body.replaced(self.replacements)
         second = next(at for at, effect in enumerate(old.effects) if effect.op is TileOp.AWAIT)
-        head = [*rings.await_copies(self.stages - 3), do(Op.BARRIER)]
-        head += rings.await_transfers(
-            body.has_trip(body.counter, 1), self.next_slot, self.next_phase
-        )
+        head = [*rings.await_copies(self.stages - 3), do(Op.BARRIER), *self._arrival(1, state)]
         head += [*start, *self.refill, *self.tiles.values()]
         return self._loop([*head, *old.effects[:second], done, *old.effects[second:]], old.results)
 

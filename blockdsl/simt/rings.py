@@ -6,6 +6,8 @@ thread copies a share of it, and waits for its own copies before a barrier.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Loop, Op
 from blockdsl.ir.uop import UOp, current_graph, region, results_of
@@ -37,8 +39,12 @@ class Rings:
             self.of[load] = UOp(TileOp.RING, INT, (), ring)
         self.copied = [load for load in loads if load not in self.transfers]
         roots = [source for load in self.copied for source in load.src[:2]]
-        roots += [x for each in self.transfers.values() for x in each.scalars]
+        roots += [x for each in self.transfers.values() for x in each.coordinates]
         self.runner = Runner(body, roots)
+        fallbacks = {load: each.fallback for load, each in self.transfers.items()}
+        self._fallbacks = {load: each for load, each in fallbacks.items() if each}
+        # A second runner keeps pace with the tiles that arrive.
+        self.late_runner = Runner(body, [x for each in self._fallbacks.values() for x in each])
         graph.location = body.loop.loc
         self._signals = Signals(stages)
 
@@ -95,8 +101,23 @@ class Rings:
     def _copy_wait(self, newer: int) -> UOp:
         return do(ThreadOp.COPY_WAIT, *(self.of[load] for load in self.copied), arg=newer)
 
-    def await_transfers(self, exists: UOp, slot: UOp, phase: UOp) -> list[UOp]:
-        return [self._signals.wait(exists, slot, phase)] if self.transfers else []
+    def await_transfers(
+        self, trip: UOp, exists: UOp, slot: UOp, phase: UOp, state: Sequence[UOp]
+    ) -> tuple[list[UOp], list[UOp]]:
+        """Effects after which a trip's bulk copies are complete, and `late_runner`'s next state."""
+        if not self.transfers:
+            return [], []
+        effects, copies, following = self.late_runner.run(trip, exists, state)
+        effects.append(self._signals.wait(exists, slot, phase))
+        graph = current_graph()
+        for load, fallback in self._fallbacks.items():
+            graph.location = load.loc
+            fallback, ring = fallback.replaced(copies), self.of[load]
+            fallback = fallback._replace(needed=fallback.needed & exists)
+            start = ring + slot * (load.numel * load.dtype.itemsize)
+            effects.append(fallback.copy(load, ring.arg.inner, start, self.context.threads))
+        graph.location = self.body.loop.loc
+        return effects, following
 
     def fetch(self, slot: UOp) -> dict[UOp, UOp]:
         """What stands for each load, once that slot has arrived."""

@@ -45,13 +45,13 @@ class Signals:
         size = sum(math.prod(block.shape) * block.dtype.itemsize for block in blocks)
         sends = [do(ThreadOp.SIGNAL_EXPECT, signal, arg=size)]
         # A coordinate may come of a reduction, which must not sink into a branch of one warp.
-        scalars = [x for transfer in transfers.values() for x in transfer.scalars if x.src]
+        scalars = [x for transfer in transfers.values() for x in transfer.coordinates if x.src]
         ready = {x: UOp(ThreadOp.READY, x.type, (x,)) for x in scalars}
         for ring, transfer in transfers.items():
             graph.location = ring.loc
             transfer = transfer.replaced(ready)
             src = (ring, slot, signal, *transfer.coordinates)
-            sends += [*transfer.checks(), do(TileOp.BULK_FILL, *src, arg=transfer.window)]
+            sends.append(do(TileOp.BULK_FILL, *src, arg=transfer.window))
         sending = do(Op.IF, exists & warp_start().eq(0), region([], sends), region([], []))
         return [*ready.values(), sending]
 

@@ -11,10 +11,11 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import sequence, transform
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import Program, UOp, const, region
+from blockdsl.ir.uop import Program, UOp, const
 from blockdsl.simt.access import MASK_VARIES, access_pattern
-from blockdsl.simt.bulk import Transfer, fills_with_zeros, find_transfer
+from blockdsl.simt.bulk import Transfer, boxes, fills_with_zeros, find_transfer
 from blockdsl.simt.context import Context
+from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.registers import INT, do, warp_start
 from blockdsl.simt.signals import Signals
 from blockdsl.simt.tile_ops import DOTS, Ring, TileOp
@@ -32,25 +33,12 @@ def copy_in_bulk(program: Program, context: Context) -> Program:
     loads = [effect for effect in effects if effect.op is Op.LOAD and fills_with_zeros(effect)]
     chosen = {each for each in (*loads, *stores) if _gains(each, context)}
 
-    # A check ends a basic block. In an epilogue, all that was loaded before it stays in registers.
-    early_checks: list[UOp] = []
-
     def in_bulk(old: UOp, access: UOp) -> UOp | None:
         if old not in chosen or (transfer := find_transfer(access, context)) is None:
             return None
-        if access.op is Op.LOAD:
-            return _loaded(access, transfer)
-        src = (access.src[2], transfer.wanted & warp_start().eq(0), *transfer.coordinates)
-        store = do(TileOp.BULK_STORE, *src, arg=transfer.window)
-        if any(node.is_effect for node in toposort([transfer.valid])):
-            return sequence([*transfer.checks(), store])
-        early_checks.extend(transfer.checks())
-        return sequence([store])
+        return (_loaded if access.op is Op.LOAD else _stored)(access, transfer, context.threads)
 
-    if not chosen:
-        return program
-    body = program.with_body(transform(program.body, in_bulk)).body
-    return program.with_body(region((), [*early_checks, *body.effects]))
+    return program.with_body(transform(program.body, in_bulk)) if chosen else program
 
 
 def _gains(access: UOp, context: Context) -> bool:
@@ -62,10 +50,25 @@ def _gains(access: UOp, context: Context) -> bool:
     return any(node.op in DOTS for node in toposort([block]))
 
 
-def _loaded(load: UOp, transfer: Transfer) -> UOp:
+def _loaded(load: UOp, transfer: Transfer, threads: int) -> UOp:
     """A ring of one slot, filled once."""
     signals, zero, always = Signals(1), const(0, dtypes.i32), const(True, dtypes.u1)
     ring = UOp(TileOp.RING, INT, (), Ring(load.type, 1, transfer.window.inner))
     tile = UOp(TileOp.FETCH, load.type, (ring, zero))
     arrival = [*signals.send(always, zero, {ring: transfer}), signals.wait(always, zero, zero)]
+    if transfer.fallback:
+        arrival.append(transfer.fallback.copy(load, transfer.window.inner, ring, threads))
     return sequence([ring, *signals.open(), *arrival, *signals.close(), tile], tile)
+
+
+def _stored(store: UOp, transfer: Transfer, threads: int) -> UOp:
+    block, (window, wanted, coordinates, fallback) = store.src[2], transfer
+    start, instead = UOp(TileOp.LOCAL_STORE, INT, (block,), window.inner), []
+    if fallback:
+        wanted, instead = (
+            wanted & ~fallback.needed,
+            [fallback.copy(store, window.inner, start, threads)],
+        )
+    src = (wanted & warp_start().eq(0), start, *coordinates)
+    copy = do(ThreadOp.BULK_STORE, *src, arg=boxes(block.type, window))
+    return sequence([start, copy, *instead, do(ThreadOp.BULK_WAIT, start)])

@@ -11,7 +11,7 @@ one for each distinct stride. The result is an ordinary map of the user's array:
 reads near a map's base when it fills in zeros, so that base must be real memory.
 
 The engine clips below 0 too. Unless the mask does the same, a coordinate must be one that only an
-overflow or a negative divisor could make negative, and the kernel checks that neither has.
+overflow or a negative divisor could make negative. Where one has, tma_fallback.py does the copy.
 """
 
 from __future__ import annotations
@@ -42,6 +42,11 @@ class Axis(NamedTuple):
     start: Polynomial
     coordinate: UOp
     may_be_negative: bool = False  # whether the mask clips below 0, as the engine does
+
+    def bounds(self, length: int) -> tuple[UOp, UOp]:
+        """Return the int32 start and end of the indices that the mask keeps, of `length`."""
+        near = self.coordinate.maximum(-length).minimum(LARGEST_SIZE).cast(i32)
+        return -near if self.may_be_negative else const(0, i32), self.size.node(i32) - near
 
 
 class Batch(NamedTuple):

@@ -16,7 +16,8 @@ class TileOp(OpKind):
     FILL = EFFECT  # (ring, slot, pointer, mask), arg: Pattern. Starts to copy a block to a slot.
     BULK_FILL = EFFECT  # (ring, slot, signal, coordinates...), arg: Window. Likewise.
     FETCH = EFFECT  # (ring, slot). The block in that slot, until the slot is filled again.
-    BULK_STORE = EFFECT  # (block, the warp's bool, coordinates...), arg: Window.
+    # (block), arg: the axis that rows run along. The address of a standard tile that holds it.
+    LOCAL_STORE = EFFECT
     # (a, b, acc), arg: AsyncDot. A DOT that groups of warps start in the background. Only an AWAIT,
     # or another PRODUCT as its acc, may take the result.
     PRODUCT = EFFECT

@@ -1,11 +1,15 @@
 """The workloads' PTX assembles for every NVIDIA target, and products run on tensor cores."""
 
+import numpy as np
 import pytest
 
+import blockdsl
+import blockdsl.language as bl
 from benchmarks import machine_code
 from benchmarks.workloads import cases
 from blockdsl import DeviceError
 from blockdsl.backends.nvidia import CHIPS, cubin
+from tests.simt.products import multiply
 
 HOARDER = """
 .version 8.0
@@ -49,3 +53,36 @@ def test_registers_and_spills_are_reported():
 def test_bad_ptx_is_refused_with_its_line():
     with pytest.raises(DeviceError, match=r"line 9.*'fetch"):
         cubin.assemble(hoarder(128).replace("ld.param", "fetch.param"), "sm_80")
+
+
+@pytest.mark.parametrize(
+    "target, tile, num_warps, maxnreg, instruction",
+    [
+        ("sm_90a", (128, 256, 64), 8, 128, "m64n128k16"),
+        ("sm_90a", (128, 256, 64), 8, 168, "m64n256k16"),
+        ("sm_90a", (64, 64, 32), 4, 40, "m64n16k16"),
+        ("sm_90a", (64, 64, 32), 4, 32, "mma.sync"),
+        ("sm_80", (64, 64, 32), 4, 16, "mma.sync"),
+        ("sm_80", (256, 256, 32), 32, 255, "mma.sync"),
+    ],
+)
+def test_any_limit_on_registers_assembles_and_fits(target, tile, num_warps, maxnreg, instruction):
+    built = multiply(target, "fp16", tile, sizes=tile, num_warps=num_warps, maxnreg=maxnreg)
+    registers = cubin.assemble(built.asm["ptx"], target).registers
+    assert instruction in built.asm["ptx"]
+    assert registers <= max(maxnreg, 32) and registers * num_warps * 32 <= 1 << 16
+
+
+def test_a_large_fp8_tile_is_promoted_with_no_spill():
+    tile = (128, 256, 128)
+    built = multiply("sm_90a", "fp8e4nv", tile, sizes=tile, turned="b", num_warps=8)
+    assert cubin.assemble(built.asm["ptx"], "sm_90a").spill_bytes == 0
+
+
+@blockdsl.kernel
+def last_to_first(arrays):
+    bl.store(arrays[0], bl.load(arrays[-1]))
+
+
+def test_more_than_4_kib_of_arguments_assemble():
+    assert last_to_first.compile((np.zeros(1),) * 600, target="sm_80").asm["cubin"]

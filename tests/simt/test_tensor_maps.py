@@ -91,9 +91,102 @@ def test_rows_before_the_argument_are_not_clipped(maps, form, firsts, shift, bul
     assert any(tensor.itemsize == 2 for tensor in maps[-1]) == bulk
 
 
-def test_a_negative_divisor_is_a_fault_and_not_zeros(maps):
-    with pytest.raises(blockdsl.KernelFault, match="negative divisor"):
-        check_gram("divided", (0, 0, -32), divisor=-2)
+def test_a_negative_divisor_gives_the_rows_before_the_argument(maps):
+    check_gram("divided", (0, 0, -32), divisor=-2)
+    assert any(tensor.itemsize == 2 for tensor in maps[-1])
+
+
+@blockdsl.kernel
+def anywhere(q, x, out, divisor, rows, columns, pitch, FORM: bl.constexpr):
+    """Each program's tiles start at a quotient, along the axis that `FORM` names."""
+    i, first = bl.arange(0, 64), bl.program_id(0) // divisor
+    m, n = i[:, None] + first * 64 * ("rows" in FORM), i[None, :] + first * 64 * ("columns" in FORM)
+    at, mask = m * pitch + n + first * 16384 * ("batch" in FORM), (m < rows) & (n < columns)
+    left, acc = bl.load(q + i[:, None] * 64 + i[None, :]), bl.zeros((64, 64), bl.float32)
+    for step in range(4):
+        tile = bl.load(x + at + step * 8 * pitch, mask, 0)
+        if "chained" in FORM:
+            acc = bl.dot(bl.dot(left, tile).to(bl.float16), tile, acc)
+        else:
+            acc = bl.dot(left, tile, acc)
+    bl.store(out + at, acc, mask)
+
+
+@pytest.mark.parametrize(
+    "form, options",
+    [
+        ("rows", {}),
+        ("columns", {"wgmma": False}),
+        ("batch", {"num_warps": 8}),
+        ("columns chained", {}),
+        ("rows chained", {"overlap": False}),
+    ],
+)
+@pytest.mark.parametrize("rows", [40, -64])
+def test_tiles_at_negative_coordinates_are_loaded_and_stored(maps, form, options, rows):
+    q, x = np.sign(small_integers((64, 64), np.float16)), small_integers((512, 128), np.float16)
+    outs = np.zeros((2, 512, 128), np.float32)
+    for backend, out in zip(("interpreter", "sim:sm_90a"), outs):
+        with blockdsl.use_backend(backend):
+            anywhere[2](q, x[256:], out[256:], -1, rows, 48, 128, form, **options)
+    np.testing.assert_array_equal(outs[1], outs[0])
+    assert (outs[0, :256].any() and len(maps[-1]) >= 2) == (rows > 0)
+
+
+@blockdsl.kernel
+def clipped_copy(x, out, divisor, rows, columns):
+    m = bl.program_id(0) // divisor * 64 + bl.arange(0, 64)[:, None]
+    n = bl.arange(0, 64)[None, :]
+    tile = bl.load(x + m * 64 + n, (m < rows) & (n < columns), 0)
+    bl.store(out + bl.program_id(0) * 4096 + bl.arange(0, 4096).reshape(64, 64), tile)
+
+
+def test_a_lone_tile_at_a_negative_row(maps):
+    x, out = small_integers((128, 64), np.float16), np.ones((2, 64, 64), np.float16)
+    clipped_copy[2](x[64:], out, -1, 50, 41)
+    expected = x.reshape(2, 64, 64)[::-1] * (np.arange(64) < 41)
+    expected[0, 50:] = 0
+    np.testing.assert_array_equal(out, expected)
+    assert len(maps[-1]) == 1
+
+
+@blockdsl.kernel
+def banded(a, b, out, M, N, K, WRAPS: bl.constexpr):
+    """Tiles in bands of two rows. A program past the last tile gets a negative column."""
+    program, down, across = bl.program_id(0), bl.cdiv(M, 64), bl.cdiv(N, 64)
+    top, within = program // (2 * across) * 2, program % (2 * across)
+    height, i = min(down - top, 2), bl.arange(0, 64)
+    m, n = (top + within % height) * 64 + i[:, None], within // height * 64 + i[None, :]
+    acc, is_spare = bl.zeros((64, 64), bl.float32), program >= down * across
+    for k in range(0, K if WRAPS == "masked" else bl.where(is_spare, 0, K), 64):
+        left = bl.load(a + m * K + k + i[None, :], m < M, 0)
+        at = b + (k + i[:, None]) * N + (n % N if WRAPS else n)
+        acc += bl.dot(left, bl.load(at, ~is_spare if WRAPS == "masked" else None))
+    bl.store(out + m * N + n, acc, (m < M) & (n < N))
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+@pytest.mark.parametrize("wraps", ["", "no trips", "masked"])
+def test_spare_programs_that_access_nothing_do_not_fault(target, wraps):
+    a, b = small_integers((192, 128), np.float16), small_integers((128, 128), np.float16)
+    out = np.zeros((192, 128), np.float32)
+    with blockdsl.use_backend(f"sim:{target}"):
+        banded[12](a, b, out, 192, 128, 128, wraps)
+    np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float))
+
+
+@blockdsl.kernel
+def sum_of_tiles(x, out, M, N):
+    source, total = bl.make_tensor_descriptor(x, [M, N], [N, 1], [128, 128]), 0.0
+    for j in bl.static_range(4):
+        total += source.load([j * 128, 0])
+    bl.store(out + bl.arange(0, 128), bl.sum(total, 0))
+
+
+def test_tiles_that_do_not_fit_in_shared_memory_go_without_tma(maps):
+    x, out = small_integers((500, 36), np.float32), np.zeros(128, np.float32)
+    sum_of_tiles[1](x, out, *x.shape, num_warps=16)
+    np.testing.assert_array_equal(out, np.pad(x.sum(0), (0, 92)))
 
 
 @blockdsl.kernel

@@ -68,7 +68,7 @@ def _has_buffer_form(access: UOp) -> bool:
     if not any(access.arg.reach.layout.threads):
         return False
     if isinstance(how, Access):
-        return not how.volatile and how.cache != ".cv"
+        return not how.fetches_anew
     assert isinstance(how, Atomic)
     return access.src[2].dtype.bits == 32 and how.scope != "sys" and how.kind not in _PLAIN_ATOMICS
 

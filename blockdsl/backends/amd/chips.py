@@ -40,8 +40,10 @@ class AmdChip(Chip):
     traps: bool = True  # on RDNA 3 LLVM emulates a trap, and release 22 can abort in doing so
     buffer_format: int  # the last word of a raw buffer's resource
     # Cache-policy bits of a buffer instruction: to bypass the caches that the device does not
-    # share, to keep nothing, and for an atomic that the whole device sees.
+    # share, to bypass those that the host does not, to keep nothing, and for an atomic that the
+    # whole device sees.
     coherent: int = 1
+    write_through: int = 1
     streaming: int = 2
     device_atomic: int = 0
 
@@ -135,6 +137,7 @@ _CDNA3 = dataclasses.replace(
     ),
     fp8=_FNUZ,
     coherent=16,
+    write_through=17,
 )
 _CDNA4 = dataclasses.replace(
     _CDNA3,
@@ -162,6 +165,7 @@ _RDNA3 = AmdChip(
     rdna=True,
     traps=False,
     buffer_format=0x31027000,
+    write_through=5,
 )
 _RDNA4 = dataclasses.replace(
     _RDNA3,
@@ -170,6 +174,7 @@ _RDNA4 = dataclasses.replace(
     fp8=_OCP,
     traps=True,
     coherent=16,
+    write_through=24,
     streaming=1,
     device_atomic=16,
 )

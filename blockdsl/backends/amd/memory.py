@@ -24,7 +24,7 @@ from blockdsl.backends.amd.registers import (
     unpack,
 )
 from blockdsl.backends.amd.thread import Thread
-from blockdsl.backends.llvm.builder import Value
+from blockdsl.backends.llvm.builder import Value, vector_type
 from blockdsl.backends.llvm.machine import llvm
 from blockdsl.ir.dtypes import void
 from blockdsl.ir.ops import Access, Atomic, Op
@@ -81,10 +81,26 @@ def _buffer_operands(thread: Thread, access: UOp, policy: int) -> list[tuple[Val
     return operands
 
 
+def _streams(how: Access) -> bool:
+    return how.cache == ".cs" or how.evict == "evict_first"
+
+
+def bypasses_caches(how: Access) -> bool:
+    """Whether the access must meet those of other compute units with no fence between."""
+    return how.fetches_anew or how.cache in (".cg", ".wt")
+
+
 def _cache_policy(thread: Thread, how: Access) -> int:
-    streams = how.cache == ".cs" or how.evict == "evict_first"
-    bypasses = how.cache in (".cg", ".wt")
-    return (thread.chip.streaming if streams else 0) | (thread.chip.coherent if bypasses else 0)
+    """Return the cache bits of a buffer instruction."""
+    chip = thread.chip
+    scope = {".cg": chip.coherent, ".wt": chip.write_through}.get(how.cache, 0)
+    return scope | (chip.streaming if _streams(how) else 0)
+
+
+def _cache_marks(thread: Thread, how: Access) -> tuple[str, str]:
+    """Return the keyword and the metadata from which LLVM makes the cache bits of any other."""
+    metadata = f", !nontemporal {thread.kernel.metadata('!{i32 1}')}" if _streams(how) else ""
+    return " volatile" if bypasses_caches(how) else "", metadata
 
 
 def _vectors(thread: Thread, access: UOp, position: int = 2) -> list[Registers]:
@@ -183,23 +199,25 @@ def _under_masks(
 @memory_rules.rule(Pat(ThreadOp.LOAD))
 def _load(thread: Thread, load: UOp) -> Registers:
     size, others = _vector_bytes(load, load), _vectors(thread, load)
-    volatile = load.arg.how.volatile or load.arg.how.cache in (".cv", ".cg")
-    loaded = _under_masks(
-        thread,
-        load,
-        lambda addresses: [at.load(*raw_type(size), size, volatile) for at in addresses.values()],
-        lambda number: to_raw(others[number]),
-    )
-    return [register for raw in loaded for register in from_raw(raw, thread.element(load))]
+    (keyword, metadata), raw = _cache_marks(thread, load.arg.how), raw_type(size)
+
+    def perform(addresses: dict[int, Value]) -> list[Value]:
+        start, end = f"load{keyword} {vector_type(*raw)}", f"align {size}{metadata}"
+        return [thread.kernel.emit(*raw, f"{start}, {at}, {end}") for at in addresses.values()]
+
+    loaded = _under_masks(thread, load, perform, lambda number: to_raw(others[number]))
+    return [register for x in loaded for register in from_raw(x, thread.element(load))]
 
 
 @memory_rules.rule(Pat(ThreadOp.STORE))
 def _store(thread: Thread, store: UOp) -> Registers:
     size, vectors = _vector_bytes(store, store.src[2]), _vectors(thread, store)
+    keyword, metadata = _cache_marks(thread, store.arg.how)
 
     def perform(addresses: dict[int, Value]) -> list[Value]:
         for number, address in addresses.items():
-            address.store(to_raw(vectors[number]), size)
+            raw = to_raw(vectors[number])
+            thread.kernel.do(f"store{keyword} {raw}, {address}, align {size}{metadata}")
         return []
 
     _under_masks(thread, store, perform)
@@ -262,10 +280,16 @@ def _shared_store(thread: Thread, store: UOp) -> Registers:
 
 @memory_rules.rule(Pat(Op.BARRIER))
 def _barrier(thread: Thread, barrier: UOp) -> Registers:
-    """A fence for LDS alone does not wait for the global loads that are in flight."""
+    """A fence for LDS alone does not wait for the global loads that are in flight.
+
+    On CDNA no fence for a work-group waits for stores, so a flag that follows the barrier could
+    reach another compute unit before the data that were written through.
+    """
     f, only = thread.kernel, ""
     if barrier.arg == "shared":
         only = ", !mmra " + f.metadata(f'!{{!"{_spelling().fence_tag}", !"local"}}')
+    elif thread.writes_through and not thread.chip.rdna:
+        f.amdgcn("s.waitcnt", "void", 0)
     f.do(f'fence syncscope("workgroup") release{only}')
     f.amdgcn("s.barrier", "void")
     f.do(f'fence syncscope("workgroup") acquire{only}')

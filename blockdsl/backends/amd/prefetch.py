@@ -30,7 +30,7 @@ def _inputs(nodes: Iterable[UOp]) -> set[UOp]:
 
 def _can_be_passed(effect: UOp) -> bool:
     if effect.op is ThreadOp.LOAD:
-        return not effect.arg.how.volatile
+        return not effect.arg.how.fetches_anew
     stays_on_chip = effect.op in (ThreadOp.SHARED_LOAD, ThreadOp.SHARED_STORE, ThreadOp.MMA)
     return stays_on_chip or (effect.op is Op.BARRIER and effect.arg == "shared")
 

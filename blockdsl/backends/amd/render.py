@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from blockdsl.backends.amd.arithmetic import SCALAR_RULES, arithmetic_rules
 from blockdsl.backends.amd.chips import AmdChip
 from blockdsl.backends.amd.kernel import GLOBAL_POINTER, Kernel
-from blockdsl.backends.amd.memory import memory_rules
+from blockdsl.backends.amd.memory import bypasses_caches, memory_rules
 from blockdsl.backends.amd.registers import Register, Registers, from_carried, to_carried, unpack
 from blockdsl.backends.amd.reports import Reports, report_rules, stop_after_failure
 from blockdsl.backends.amd.thread import Thread
@@ -25,12 +25,15 @@ from blockdsl.errors import Location
 from blockdsl.ir.dtypes import fp16, fp32, fp64, u1
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.traverse import Schedule, toposort
+from blockdsl.ir.traverse import Schedule, all_effects, toposort
 from blockdsl.ir.uop import Program, Region, UOp
 from blockdsl.passes.math import rare
 from blockdsl.simt.ops import ThreadOp
 
 _HEADER = 'target triple = "amdgcn-amd-amdhsa"\n\n'
+# The field that numbers the compute unit: its hardware register, first bit and count of bits.
+_CDNA_UNIT, _RDNA_UNIT = (4, 8, 8), (23, 10, 4)
+_GET_REALTIME = 131  # a message of `s_sendmsg_rtn`
 _rules = Rules(arithmetic_rules, memory_rules, wave_rules)
 
 
@@ -42,12 +45,25 @@ def render(
     if reports is not None:
         types.append(GLOBAL_POINTER)
     kernel = Kernel(entry, types, threads, program.location or Location("<kernel>", 0))
-    thread = Thread(chip, kernel, Alu(kernel, dialect, SCALAR_RULES))
+    stores = [effect for effect in all_effects(program.body) if effect.op is ThreadOp.STORE]
+    writes_through = any(bypasses_caches(store.arg.how) for store in stores)
+    thread = Thread(chip, kernel, Alu(kernel, dialect, SCALAR_RULES), writes_through)
     for param, value in zip(program.params, kernel.params):
         thread.registers[param] = unpack(value.compare("ne", 0) if param.dtype is u1 else value)
     _Walk(thread, program.body, reports).region(program.body)
     kernel.leave()
     return _HEADER + str(kernel.module)
+
+
+def _counter(thread: Thread, name: str) -> Value:
+    """Read the hardware counter that a function of `language.extra.hip` names."""
+    f, rdna = thread.kernel, thread.chip.rdna
+    if name == "smid":
+        register, offset, width = _RDNA_UNIT if rdna else _CDNA_UNIT
+        return f.amdgcn("s.getreg", "i32", register | offset << 6 | width - 1 << 11)
+    if rdna:
+        return f.amdgcn("s.sendmsg.rtn.i64", "i64", _GET_REALTIME)
+    return f.amdgcn("s.memrealtime", "i64")
 
 
 @_rules.rule(Pat(Op.PARAM))
@@ -117,6 +133,8 @@ class _Walk:
             self._while(node)
         elif node.op is Op.IF:
             self._if(node)
+        elif node.op is Op.CUSTOM_EFFECT:
+            self.tuples[node] = [unpack(_counter(self.thread, node.arg.text))]
         elif node.op is Op.RESULT:
             registers = self.tuples[node.src[0]][node.arg]
         elif node.arg is rare.RARE and node in self.common:

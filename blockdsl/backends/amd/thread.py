@@ -19,6 +19,7 @@ class Thread:
     chip: AmdChip
     kernel: Kernel
     alu: Alu
+    writes_through: bool  # whether some store of the kernel bypasses the caches
     registers: dict[UOp, Registers] = dataclasses.field(default_factory=dict)
 
     def sources(self, node: UOp) -> list[Registers]:

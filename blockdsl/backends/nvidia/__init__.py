@@ -53,14 +53,19 @@ def compile_program(program: Program, target: str, options: Options, trace: Trac
 
 
 def _fitted(program: Program, chip: NvidiaChip, options: Options, trace: Trace) -> PtxBinary:
-    """If shared memory is short, try with one stage fewer: what fits in Triton should fit here."""
+    """If shared memory is short, try with less of it: what fits in Triton should fit here.
+
+    The second try has one stage fewer, and the third also has no buffers for TMA.
+    """
     done = len(trace.stages)
     try:
         return _compiled(program, NvidiaContext(chip, options), trace)
     except OutOfResources:
-        del trace.stages[done:]
-        with contextlib.suppress(OutOfResources):
-            return _compiled(program, NvidiaContext(chip, options, fewer_stages=1), trace)
+        for tma in dict.fromkeys((options.tma and chip.bulk_copy, False)):
+            del trace.stages[done:]
+            context = NvidiaContext(chip, dataclasses.replace(options, tma=tma), fewer_stages=1)
+            with contextlib.suppress(OutOfResources):
+                return _compiled(program, context, trace)
         raise
 
 
@@ -70,7 +75,9 @@ def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBina
     return PtxBinary(
         name=program.name,
         target=context.chip.name,
-        ptx=render(lowered, context.chip, context.options, len(context.tensor_maps)),
+        ptx=render(
+            lowered, context.chip, context.options, len(context.tensor_maps), context.registers
+        ),
         entry=entry_name(program.name),
         threads=context.threads,
         shared_bytes=context.shared_bytes,

@@ -147,7 +147,8 @@ def _copy(f: Function, sources: Sources, node: UOp) -> Operands:
     """Only a copy of 16 bytes may bypass the first-level cache. Reading no bytes gives zeros."""
     size, pointers, masks, [first] = str(node.arg.size), *sources[2:]
     targets = _shared_addresses(f, sources, node.arg.shared_offsets)
-    opcode = f"cp.async.{'cg' if node.arg.size == 16 else 'ca'}.shared.global"
+    bypasses = node.arg.size == 16 and node.arg.source.how.cache != ".ca"
+    opcode = f"cp.async.{'cg' if bypasses else 'ca'}.shared.global"
     places = _global_addresses(f, pointers, node.arg.source.offsets)
     for target, place, mask in zip(targets, places, masks):
         read = {TRUE: size, FALSE: "0"}.get(mask) or f.pure("b32", "selp.b32", size, "0", mask)

@@ -22,8 +22,15 @@ from blockdsl.passes.math.rare import RARE, common_sources
 from blockdsl.simt.ops import ThreadOp
 
 _RESERVED = ("_", "WARP_SZ", "function_name", "inlined_at", "vprintf", "__assertfail")
+OLD_PARAMETER_BYTES, LARGE_PARAMETERS_VERSION = 4096, "8.1"  # from that version on, 32764 bytes
+MMA_REGISTERS = 32  # `ptxas` refuses an `mma.sync` with fewer, and no more programs would fit
 
 control = Rules[Operands]()
+
+
+def _multiplies(program: Program) -> bool:
+    effects = all_effects(program.body)
+    return any(effect.op in (ThreadOp.MMA, ThreadOp.GROUP_MMA) for effect in effects)
 
 
 def silent_assertions(program: Program, options: Options) -> list[UOp]:
@@ -31,11 +38,9 @@ def silent_assertions(program: Program, options: Options) -> list[UOp]:
 
     Printing a message is a call, which costs registers and makes `ptxas` serialise `wgmma`.
     """
-    effects = list(all_effects(program.body))
-    multiplies = any(effect.op in (ThreadOp.MMA, ThreadOp.GROUP_MMA) for effect in effects)
-    if options.debug or not multiplies:
+    if options.debug or not _multiplies(program):
         return []
-    return [effect for effect in effects if effect.op is ThreadOp.ASSERT]
+    return [effect for effect in all_effects(program.body) if effect.op is ThreadOp.ASSERT]
 
 
 class Kernel(Function):
@@ -200,21 +205,31 @@ def _with_locations(
     return text
 
 
-def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: int) -> str:
-    """The module. After its arguments, the kernel takes that many tensor maps."""
+def render(
+    program: Program, chip: NvidiaChip, options: Options, tensor_maps: int, registers: int
+) -> str:
+    """The module. After its arguments, the kernel takes that many tensor maps.
+
+    `registers` is the most that a thread may have.
+    """
     f, files = Kernel(program, chip, options), dict[str, int]()
     f.region(program.body)
     parameters = [f".param .b{8 * p.dtype.itemsize} $param{p.arg.position}" for p in program.params]
     for name in map(bulk.tensor_map_name, range(tensor_maps)):
         parameters.append(f".param .align 64 .b8 {name}[{OPAQUE_BYTES}]")
+    version = chip.ptx_version
+    if 8 * len(program.params) + OPAQUE_BYTES * tensor_maps > OLD_PARAMETER_BYTES:
+        version = max(version, LARGE_PARAMETERS_VERSION)
     limits = [f".reqntid {options.num_warps * chip.wave_size}"]
-    if options.maxnreg is not None:
-        limits.append(f".maxnreg {options.maxnreg}")
+    if options.maxnreg:
+        # This directive overrides what `.reqntid` implies, so it has to allow for the threads too.
+        fewest = MMA_REGISTERS if _multiplies(program) else 0
+        limits.append(f".maxnreg {max(registers, fewest)}")
     declarations = f.declarations()
     if f.local_bytes:
         declarations.append(f"\t.local .align 8 .b8 {calls.LOCAL_MEMORY}[{f.local_bytes}];")
     lines = [
-        f".version {chip.ptx_version}",
+        f".version {version}",
         f".target {chip.name}",
         ".address_size 64",
         "",

@@ -1,15 +1,19 @@
-"""What a thread can learn of its launch: its own numbers, and the sizes of its group and grid."""
+"""What a thread can learn of its launch: its numbers, its group's and grid's sizes, the time."""
 
 from __future__ import annotations
+
+import time
 
 import numpy as np
 
 from blockdsl.errors import KernelFault
 from blockdsl.sim.amdgpu.decoder import Call, Decoder, Value, intrinsic
 from blockdsl.sim.amdgpu.syntax import Type, byte_size
-from blockdsl.sim.lanes import Array, Geometry, coordinates
+from blockdsl.sim.batch import Batch
+from blockdsl.sim.lanes import Array, Geometry, Lanes, coordinates
 
 HIDDEN_ARGUMENTS, DISPATCH_PACKET = 1 << 8, 1 << 9  # their addresses here
+GET_REALTIME = 131
 
 
 @intrinsic("amdgcn.workitem.id", "amdgcn.workgroup.id", "amdgcn.wave.id")
@@ -23,6 +27,28 @@ def identity(decoder: Decoder, call: Call) -> Value:
         return coordinates(geometry.program, geometry.grid)[axis]
 
     return decoder.input(call.type, compute)
+
+
+@intrinsic("amdgcn.s.getreg")
+def hardware_register(decoder: Decoder, call: Call) -> Value:
+    """Every field is 0: all work-groups run on the first compute unit."""
+    return Value(call.type, (decoder.constant(call.type[0], 0),))
+
+
+@intrinsic("amdgcn.s.memrealtime", "amdgcn.s.sendmsg.rtn")
+def clock(decoder: Decoder, call: Call) -> Value:
+    """The host's clock, at 100 MHz. Of the messages, only the one that asks for it is known."""
+    if call.args and decoder.immediate(call.args[0]) != GET_REALTIME:
+        raise KernelFault("unknown instruction: the simulator does not know this message")
+    result = decoder.fresh(call.type)
+
+    def step(batch: Batch, lanes: Lanes) -> None:
+        now = np.array([[time.monotonic_ns() // 10]]).astype(call.type[0].dtype)
+        batch.events += 1
+        batch.registers.write_columns(result.slots, now, None, lanes)
+
+    decoder.emit(step)
+    return result
 
 
 @intrinsic("amdgcn.implicitarg.ptr", "amdgcn.dispatch.ptr")

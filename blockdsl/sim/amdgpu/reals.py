@@ -97,6 +97,15 @@ def arithmetic(decoder: Decoder, opcode: str, cursor: Cursor) -> Value:
     return decoder.elementwise(a.type, float_function(opcode, a.type[0]), a, b)
 
 
+@intrinsic("vector.reduce.fadd")
+def sum_of_elements(decoder: Decoder, call: Call) -> Value:
+    """The elements are added to the first operand in their order."""
+    (total, vector), add = call.args, float_function("fadd", call.type[0])
+    for slot in vector.slots:
+        total = decoder.elementwise(call.type, add, total, Value(call.type, (slot,)))
+    return total
+
+
 @intrinsic(*(name for name in _EXACT if name not in ("fadd", "fsub", "fmul", "fdiv", "frem")))
 def exact_intrinsic(decoder: Decoder, call: Call) -> Value:
     function = float_function(call.name.rpartition(".")[0], call.type[0])

@@ -70,3 +70,27 @@ def test_a_sum_across_lanes_does_not_fuse_with_a_product():
     x, y = np.zeros((2, 64), np.float32)
     code = shares.compile(x, y, target="gfx942", num_warps=1).asm["amdgcn"]
     assert "v_add_f32" in code and "v_fma" not in code
+
+
+@blockdsl.kernel
+def counters(out):
+    before = bl.extra.hip.memrealtime()
+    bl.store(out, bl.extra.hip.smid())
+    bl.store(out + 1, bl.extra.hip.memrealtime() - before)
+
+
+@pytest.mark.parametrize(
+    "target, unit, clock",
+    [
+        ("gfx942", "HW_ID, 8, 8", "s_memrealtime"),
+        ("gfx1100", "HW_ID1, 10, 4", "MSG_RTN_GET_REALTIME"),
+        ("gfx1201", "HW_ID1, 10, 4", "MSG_RTN_GET_REALTIME"),
+    ],
+)
+def test_the_compute_unit_and_the_clock(target, unit, clock):
+    out = np.full(2, -1)
+    with blockdsl.use_backend(f"sim:{target}"):
+        text = counters[1](out).asm["amdgcn"]
+    assert out[0] == 0 < out[1] and unit in text and clock in text
+    with pytest.raises(blockdsl.CompilationError, match="memrealtime.*AMD"):
+        counters.compile(out, target="sm_80")
