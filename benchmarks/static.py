@@ -52,7 +52,7 @@ class Figures(NamedTuple):
 def zeros(shape: Any, dtype: Any) -> np.ndarray:
     """Aligned as a GPU's allocations are. The pages take no memory until they are touched."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.frombuffer(mmap.mmap(-1, size), dtype).reshape(shape)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype).reshape(shape)
 
 
 def hollow_case(module: Any, name: str, target: str) -> cases.Case:

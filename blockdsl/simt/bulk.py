@@ -142,8 +142,8 @@ def find_transfer(access: UOp, context: Context) -> Transfer | None:
     coordinates = (column, row, *(batch.start.node(dtypes.i32) for batch in batches))
     simplify, fallback = context.addresses.simplify, None
     if not (needed := simplify(~signs.in_kernel)).is_const(False):
-        bounds = (*columns.bounds(shape[tile.inner]), *rows.bounds(shape[tile.outer]))
-        fallback = Fallback(needed, *map(simplify, (*tile.in_kernel, *bounds)))
+        where = (tile.block, tile.inner, *tile.in_kernel, tile.limits)
+        fallback = Fallback.of(needed, *where, context.threads)
     window = Window(len(context.tensor_maps) - 1, tile.inner)
     return Transfer(window, tile.wanted, tuple(map(simplify, coordinates)), fallback)
 

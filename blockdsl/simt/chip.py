@@ -63,3 +63,8 @@ class Chip:
     @property
     def lane_bits(self) -> int:
         return log2(self.wave_size)
+
+    def registers(self, threads: int, limit: int | None) -> int:
+        """Return the most that each of a program's threads can have, under the user's limit."""
+        most = min(self.thread_registers, self.program_registers // threads)
+        return min(most, limit or most)

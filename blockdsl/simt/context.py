@@ -78,8 +78,7 @@ class Context:
     @property
     def registers(self) -> int:
         """The most that one thread can have."""
-        most = min(self.chip.thread_registers, self.chip.program_registers // self.threads)
-        return min(most, self.options.maxnreg or most)
+        return self.chip.registers(self.threads, self.options.maxnreg)
 
     @property
     def warp_bits(self) -> int:

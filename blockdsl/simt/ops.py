@@ -82,7 +82,7 @@ class ThreadOp(OpKind):
     # One lane of a warp does these. They may stand in an IF that only some warps enter.
     SIGNAL_EXPECT = EFFECT  # (signal), arg: the count of bytes that ends this phase.
     BULK_LOAD = EFFECT  # (buffer, signal, int32 coordinates...), arg: Boxes.
-    BULK_STORE = EFFECT  # (the warp's bool, buffer, int32 coordinates...), arg: Boxes.
+    BULK_STORE = EFFECT  # (buffer, int32 coordinates...), arg: Boxes.
     BULK_WAIT = EFFECT  # (buffer). Waits until this warp's bulk stores have read it.
 
     # No renderer sees these: shared memory before it has an order and addresses.

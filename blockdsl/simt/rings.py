@@ -115,7 +115,7 @@ class Rings:
             fallback, ring = fallback.replaced(copies), self.of[load]
             fallback = fallback._replace(needed=fallback.needed & exists)
             start = ring + slot * (load.numel * load.dtype.itemsize)
-            effects.append(fallback.copy(load, ring.arg.inner, start, self.context.threads))
+            effects.append(fallback.copy(load, start))
         graph.location = self.body.loop.loc
         return effects, following
 

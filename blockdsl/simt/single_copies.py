@@ -11,7 +11,7 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import sequence, transform
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import Program, UOp, const
+from blockdsl.ir.uop import Program, UOp, const, region
 from blockdsl.simt.access import MASK_VARIES, access_pattern
 from blockdsl.simt.bulk import Transfer, boxes, fills_with_zeros, find_transfer
 from blockdsl.simt.context import Context
@@ -36,7 +36,7 @@ def copy_in_bulk(program: Program, context: Context) -> Program:
     def in_bulk(old: UOp, access: UOp) -> UOp | None:
         if old not in chosen or (transfer := find_transfer(access, context)) is None:
             return None
-        return (_loaded if access.op is Op.LOAD else _stored)(access, transfer, context.threads)
+        return (_loaded if access.op is Op.LOAD else _stored)(access, transfer)
 
     return program.with_body(transform(program.body, in_bulk)) if chosen else program
 
@@ -50,25 +50,26 @@ def _gains(access: UOp, context: Context) -> bool:
     return any(node.op in DOTS for node in toposort([block]))
 
 
-def _loaded(load: UOp, transfer: Transfer, threads: int) -> UOp:
+def _loaded(load: UOp, transfer: Transfer) -> UOp:
     """A ring of one slot, filled once."""
     signals, zero, always = Signals(1), const(0, dtypes.i32), const(True, dtypes.u1)
     ring = UOp(TileOp.RING, INT, (), Ring(load.type, 1, transfer.window.inner))
     tile = UOp(TileOp.FETCH, load.type, (ring, zero))
     arrival = [*signals.send(always, zero, {ring: transfer}), signals.wait(always, zero, zero)]
     if transfer.fallback:
-        arrival.append(transfer.fallback.copy(load, transfer.window.inner, ring, threads))
+        arrival.append(transfer.fallback.copy(load, ring))
     return sequence([ring, *signals.open(), *arrival, *signals.close(), tile], tile)
 
 
-def _stored(store: UOp, transfer: Transfer, threads: int) -> UOp:
+def _stored(store: UOp, transfer: Transfer) -> UOp:
+    """The block goes to shared memory, and the first warp sends it on."""
     block, (window, wanted, coordinates, fallback) = store.src[2], transfer
-    start, instead = UOp(TileOp.LOCAL_STORE, INT, (block,), window.inner), []
+    staged, instead = UOp(TileOp.LOCAL_STORE, INT, (block,), window.inner), []
+    # Neither a store nor a reduction may sink into a branch of one warp.
+    ready = [UOp(ThreadOp.READY, x.type, (x,)) for x in (staged, *coordinates)]
     if fallback:
-        wanted, instead = (
-            wanted & ~fallback.needed,
-            [fallback.copy(store, window.inner, start, threads)],
-        )
-    src = (wanted & warp_start().eq(0), start, *coordinates)
-    copy = do(ThreadOp.BULK_STORE, *src, arg=boxes(block.type, window))
-    return sequence([start, copy, *instead, do(ThreadOp.BULK_WAIT, start)])
+        wanted, instead = wanted & ~fallback.needed, [fallback.copy(store, ready[0])]
+    copy = do(ThreadOp.BULK_STORE, *ready, arg=boxes(block.type, window))
+    sending = do(Op.IF, wanted & warp_start().eq(0), region([], [copy]), region([], []))
+    wait = do(ThreadOp.BULK_WAIT, ready[0])
+    return sequence([staged, *ready, do(Op.BARRIER), sending, *instead, wait])

@@ -11,7 +11,8 @@ one for each distinct stride. The result is an ordinary map of the user's array:
 reads near a map's base when it fills in zeros, so that base must be real memory.
 
 The engine clips below 0 too. Unless the mask does the same, a coordinate must be one that only an
-overflow or a negative divisor could make negative. Where one has, tma_fallback.py does the copy.
+overflow or a negative divisor could make negative. The launch rules those out if it can, and else
+the kernel looks, and has tma_fallback.py do the copy.
 """
 
 from __future__ import annotations
@@ -22,8 +23,9 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from blockdsl.ir.dtypes import i32, i64, u1
+from blockdsl.ir.dtypes import i32, i64, u1, u32
 from blockdsl.ir.ops import Op
+from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp, const
 from blockdsl.passes.address import Limit, conjuncts
@@ -42,11 +44,6 @@ class Axis(NamedTuple):
     start: Polynomial
     coordinate: UOp
     may_be_negative: bool = False  # whether the mask clips below 0, as the engine does
-
-    def bounds(self, length: int) -> tuple[UOp, UOp]:
-        """Return the int32 start and end of the indices that the mask keeps, of `length`."""
-        near = self.coordinate.maximum(-length).minimum(LARGEST_SIZE).cast(i32)
-        return -near if self.may_be_negative else const(0, i32), self.size.node(i32) - near
 
 
 class Batch(NamedTuple):
@@ -83,8 +80,10 @@ def clipped_axis(limits: Sequence[Limit], length: int) -> Axis | None:
         return None
     coordinate = upper.origin
     if room.fixed != bound or inclusive:
-        left = upper.bound.cast(i64) - upper.origin.cast(i64) + inclusive
-        coordinate = room.fixed.node(i64) - left
+        # A size less one int32 fits in a uint32, where a negative start is beyond the tensor.
+        wide = u32 if upper.origin.is_const(0) and upper.bound.dtype is i32 else i64
+        left = upper.bound.cast(wide) - upper.origin.cast(wide) + inclusive
+        coordinate = room.fixed.node(wide) - left
     return Axis(room.fixed, -room.varying, coordinate)
 
 
@@ -153,5 +152,23 @@ def signs(starts: Sequence[Polynomial], wanted: UOp, counters: Collection[UOp]) 
         if node.op is not Op.PARAM or not node.dtype.is_int():
             return None
         at_launch.append(Term(1, (node,)).coefficient)
-    holds = functools.reduce(operator.and_, (x.ge(0) for x in doubtful), const(True, u1))
-    return Signs(at_launch, holds | ~wanted)
+    unproved = []
+    for variable in doubtful:
+        if (arguments := _arguments_that_prove(variable)) is None:
+            unproved.append(variable)
+        for argument in arguments or ():
+            value = Term(1, (argument,)).coefficient
+            at_launch += [value, Polynomial.constant(LARGEST_SIZE) - value]
+    holds = functools.reduce(operator.and_, (x.ge(0) for x in unproved), const(True, u1))
+    return Signs(list(dict.fromkeys(at_launch)), holds | ~wanted)
+
+
+def _arguments_that_prove(variable: UOp) -> list[UOp] | None:
+    """Return arguments that, if they are from 0 to LARGEST_SIZE, keep `variable` from below 0."""
+
+    def deciding(node: UOp) -> tuple[UOp, ...]:
+        return node.src if node.op is Op.IDIV else _sign_sources(node)
+
+    arguments = [x for x in toposort([variable], deciding) if x.op is Op.PARAM and x.dtype is i32]
+    [bounded] = substitute([variable], {x: x.maximum(0).minimum(LARGEST_SIZE) for x in arguments})
+    return arguments if range_of(bounded).low >= 0 else None

@@ -9,14 +9,15 @@ those, and cost the other programs one branch.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from blockdsl.ir.dtypes import i32, i64, pointee, u1
+from blockdsl.ir.dtypes import i32, i64, u1
 from blockdsl.ir.ops import Loop, Op
-from blockdsl.ir.shapes import log2
+from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.uop import Type, UOp, const, region
-from blockdsl.simt.layout import Layout, axis_bases, bits
+from blockdsl.passes.address import Limit
+from blockdsl.simt.layout import Layout, axis_bases, selecting
 from blockdsl.simt.ops import Global, Reach, Shared, ThreadOp
 from blockdsl.simt.registers import INT, do, thread_index, thread_part
 from blockdsl.simt.tiles import standard_tile
@@ -26,49 +27,61 @@ _APART = Reach(-1, Layout((), ()), replicated=False)
 
 
 class Fallback(NamedTuple):
-    """Scalars that describe an access, and say whether it is `needed` in place of TMA.
-
-    Element (r, c) of the tile is at `origin + r * stride + c`. The mask is true where
-    `first_row <= r < row_end` and `first_column <= c < column_end`.
-    """
+    """Scalars: whether the copy is `needed`, and the element that a thread moves in each `step`."""
 
     needed: UOp
-    origin: UOp
-    stride: UOp
-    first_column: UOp
-    column_end: UOp
-    first_row: UOp
-    row_end: UOp
+    pointer: UOp
+    mask: UOp
+    offset: UOp  # in the standard tile, in bytes
+    step: UOp
+    steps: UOp
+
+    @classmethod
+    def of(
+        cls,
+        needed: UOp,
+        block: Type,
+        inner: int,
+        origin: UOp,
+        stride: UOp,
+        limits: Sequence[Limit],
+        threads: int,
+    ) -> Fallback:
+        """The block's rows run along the axis `inner`, from `origin`, and are `stride` apart."""
+        tile, step = standard_tile(block, inner), UOp(Op.ARG, INT)
+        index, along = step * threads + thread_index(), axis_bases(block.shape, inner)
+        across = tuple(bit for bit in tile.order if bit not in along)
+        order = along + across
+        column, row = (thread_part([*map(selecting(x), order)], index) for x in (along, across))
+        mask = const(True, u1)
+        for limit in limits:
+            at = limit.origin + (column if limit.axis == inner else row).cast(limit.origin.dtype)
+            below = at.lt(limit.bound) if limit.strict else at.le(limit.bound)
+            mask &= below if limit.upper else ~below
+        pointer = origin.index(row.cast(i64) * stride.cast(i64)).index(column)
+        offset = thread_part([*map(tile.offset, order)], index)
+        steps = const(max(1, math.prod(block.shape) // threads), i32)
+        return cls(needed, pointer, mask, offset, step, steps)
 
     def replaced(self, new: Mapping[UOp, UOp]) -> Fallback:
         return Fallback(*(new.get(scalar, scalar) for scalar in self))
 
-    def copy(self, access: UOp, inner: int, start: UOp, threads: int) -> UOp:
+    def copy(self, access: UOp, start: UOp) -> UOp:
         """Return a branch that does `access`, to or from the standard tile at the address `start`.
 
         It stands in a block program, whose lowering leaves scalars as they are.
         """
-        block = Type(pointee(self.origin.dtype), access.src[0].shape)
-        tile, count = standard_tile(block, inner), math.prod(block.shape)
-        along = axis_bases(block.shape, inner)
-        across = [bit for bit in bits(log2(count)) if bit not in along]
         step = UOp(Op.ARG, INT)
-        index = step * threads + thread_index()
-        row, column = index >> len(along) & (1 << len(across)) - 1, index & (1 << len(along)) - 1
-        mask = row.lt(self.row_end) & column.lt(self.column_end)
-        for at, first in ((row, self.first_row), (column, self.first_column)):
-            mask = mask if first.is_const(0) else mask & at.ge(first)
-        pointer = self.origin.index(row.cast(i64) * self.stride.cast(i64) + column.cast(i64))
-        place = start, thread_part([tile.offset(bit) for bit in (*along, *across)], index)
-        arg, zero = Global((0,), access.arg, _APART), const(0, block.dtype)
+        pointer, mask, offset = substitute(
+            [self.pointer, self.mask, self.offset], {self.step: step}
+        )
+        arg, zero = Global((0,), access.arg, _APART), const(0, access.src[2].dtype)
         if access.op is Op.LOAD:
             value = UOp(ThreadOp.LOAD, zero.type, (pointer, mask, zero), arg)
-            write = do(ThreadOp.SHARED_STORE, *place, const(True, u1), value, arg=Shared((0,)))
+            src = (start, offset, const(True, u1), value)
+            write, after = do(ThreadOp.SHARED_STORE, *src, arg=Shared((0,))), [do(Op.BARRIER)]
         else:
-            value = UOp(ThreadOp.SHARED_LOAD, zero.type, place, Shared((0,)))
-            write = do(ThreadOp.STORE, pointer, mask, value, arg=arg)
-        steps = const(max(1, count // threads), i32)
-        effects = [do(Op.FOR, steps, region([step], [value, write]), arg=Loop(num_stages=1))]
-        if access.op is Op.LOAD:
-            effects.append(do(Op.BARRIER, arg="shared"))
-        return do(Op.IF, self.needed, region([], effects), region([], []))
+            value = UOp(ThreadOp.SHARED_LOAD, zero.type, (start, offset), Shared((0,)))
+            write, after = do(ThreadOp.STORE, pointer, mask, value, arg=arg), []
+        loop = do(Op.FOR, self.steps, region([step], [value, write]), arg=Loop())
+        return do(Op.IF, self.needed, region([], [loop, *after]), region([], []))

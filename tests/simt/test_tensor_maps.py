@@ -93,13 +93,13 @@ def test_rows_before_the_argument_are_not_clipped(maps, form, firsts, shift, bul
 
 def test_a_negative_divisor_gives_the_rows_before_the_argument(maps):
     check_gram("divided", (0, 0, -32), divisor=-2)
-    assert any(tensor.itemsize == 2 for tensor in maps[-1])
+    assert not maps[-1]
 
 
 @blockdsl.kernel
 def anywhere(q, x, out, divisor, rows, columns, pitch, FORM: bl.constexpr):
     """Each program's tiles start at a quotient, along the axis that `FORM` names."""
-    i, first = bl.arange(0, 64), bl.program_id(0) // divisor
+    i, first = bl.arange(0, 64), bl.program_id(0) // (divisor - 3)
     m, n = i[:, None] + first * 64 * ("rows" in FORM), i[None, :] + first * 64 * ("columns" in FORM)
     at, mask = m * pitch + n + first * 16384 * ("batch" in FORM), (m < rows) & (n < columns)
     left, acc = bl.load(q + i[:, None] * 64 + i[None, :]), bl.zeros((64, 64), bl.float32)
@@ -128,14 +128,14 @@ def test_tiles_at_negative_coordinates_are_loaded_and_stored(maps, form, options
     outs = np.zeros((2, 512, 128), np.float32)
     for backend, out in zip(("interpreter", "sim:sm_90a"), outs):
         with blockdsl.use_backend(backend):
-            anywhere[2](q, x[256:], out[256:], -1, rows, 48, 128, form, **options)
+            anywhere[2](q, x[256:], out[256:], 2, rows, 48, 128, form, **options)
     np.testing.assert_array_equal(outs[1], outs[0])
     assert (outs[0, :256].any() and len(maps[-1]) >= 2) == (rows > 0)
 
 
 @blockdsl.kernel
 def clipped_copy(x, out, divisor, rows, columns):
-    m = bl.program_id(0) // divisor * 64 + bl.arange(0, 64)[:, None]
+    m = bl.program_id(0) // (divisor - 3) * 64 + bl.arange(0, 64)[:, None]
     n = bl.arange(0, 64)[None, :]
     tile = bl.load(x + m * 64 + n, (m < rows) & (n < columns), 0)
     bl.store(out + bl.program_id(0) * 4096 + bl.arange(0, 4096).reshape(64, 64), tile)
@@ -143,7 +143,7 @@ def clipped_copy(x, out, divisor, rows, columns):
 
 def test_a_lone_tile_at_a_negative_row(maps):
     x, out = small_integers((128, 64), np.float16), np.ones((2, 64, 64), np.float16)
-    clipped_copy[2](x[64:], out, -1, 50, 41)
+    clipped_copy[2](x[64:], out, 2, 50, 41)
     expected = x.reshape(2, 64, 64)[::-1] * (np.arange(64) < 41)
     expected[0, 50:] = 0
     np.testing.assert_array_equal(out, expected)

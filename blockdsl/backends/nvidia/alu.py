@@ -16,7 +16,7 @@ from blockdsl.backends.nvidia.writer import (
     is_register,
     kind_of,
 )
-from blockdsl.ir.dtypes import FP8S, INTS, bf16, fp16, fp32, fp64, i8, pointee, u1, u8
+from blockdsl.ir.dtypes import FP8S, INTS, bf16, fp16, fp32, fp64, i8, i32, pointee, u1, u8
 from blockdsl.ir.ops import Group, Op, OpKind, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
@@ -124,8 +124,10 @@ def select(f: Function, sources: Sources, node: UOp) -> Operands:
 @rules.rule(Pat(Op.INDEX, "pointer", "offset"))
 def _index(f: Function, sources: Sources, node: UOp, pointer: UOp, offset: UOp) -> Operands:
     size = [str(pointee(node.dtype).itemsize)] * node.numel
-    opcode = "mul.wide.s32" if offset.dtype.bits == 32 else "mul.lo.s64"
-    distances = f.each(node.dtype, opcode, [sources[1], size])
+    if offset.dtype.bits == 32:
+        distances = f.each(node.dtype, "mul.wide.s32", [sources[1], size])
+    else:
+        distances = list(map(f.product64, sources[1], size))
     return f.each(node.dtype, "add.s64", [sources[0], distances])
 
 
@@ -156,6 +158,8 @@ def _integer(f: Function, sources: Sources, node: UOp) -> Operands:
     op, kind = node.op, kind_of(node.dtype)
     sign = _FIXED_SIGNS.get(op, type_name(node.dtype)[0])
     opcode = f"{_NAMES[op]}{'.lo' if op is Op.MUL else ''}.{sign}{kind[1:]}"
+    if op is Op.MUL and kind == "b64":
+        return list(map(f.product64, *sources))
     if op is Op.ADD or op is Op.XOR:  # the first entry of a table of offsets is 0
         return [a if b == "0" else f.pure(kind, opcode, a, b) for a, b in zip(*sources)]
     return f.each(node.dtype, opcode, sources)
@@ -200,7 +204,10 @@ def _resize(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
     held = [f.held(operand, old) for operand in sources[0]]
     if node.dtype.bits <= x.dtype.bits:
         return held if old == new else f.each(node.dtype, f"cvt.u{new[1:]}.u{old[1:]}", [held])
-    return f.each(node.dtype, f"cvt.{type_name(x.dtype)[0]}{new[1:]}.{type_name(x.dtype)}", [held])
+    wide = f.each(node.dtype, f"cvt.{type_name(x.dtype)[0]}{new[1:]}.{type_name(x.dtype)}", [held])
+    if x.dtype is i32:
+        f.extended.update(zip(wide, held))
+    return wide
 
 
 @rules.rule(Pat(Op.CAST, "x", dtype=INTS))

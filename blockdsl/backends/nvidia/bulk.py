@@ -59,8 +59,7 @@ def _bulk_copy(f: Function, sources: Sources, node: UOp) -> Operands:
     if node.op is ThreadOp.BULK_LOAD:
         start, signal, *coordinates = (source[0] for source in sources)
     else:
-        warp, start, *coordinates = (source[0] for source in sources)
-        wanted = f.pure("pred", "and.pred", wanted, f.held(warp, "pred"))
+        start, *coordinates = (source[0] for source in sources)
     parameter = f.pure("b64", "mov.b64", tensor_map_name(node.arg.tensor_map))
     tensor_map = f.pure("b64", "cvta.param.u64", parameter)
     opcode = f"cp.async.bulk.tensor.{len(coordinates)}d"

@@ -20,12 +20,20 @@ class Function(Writer):
         self.module: dict[str, None] = {}  # the declarations that it needs before it
         self.strings: dict[str, str] = {}  # the name of each
         self.local_bytes = 0
+        self.extended: dict[str, str] = {}  # of a 64-bit register, the int32 that it was cast from
         self.traps = traps  # whether a failed assertion only stops the kernel, with no message
 
     def each(self, dtype: DType, opcode: str, sources: Sources) -> Operands:
         """One pure instruction for each register of the sources."""
         kind = kind_of(dtype)
         return [self.pure(kind, opcode, *operands) for operands in zip(*sources)]
+
+    def product64(self, a: str, b: str) -> str:
+        """Multiply 64-bit integers. Two that are int32 values take one instruction, not four."""
+        narrow = [self.extended.get(x, x if x.lstrip("-").isdigit() else "") for x in (a, b)]
+        if all(narrow):
+            return self.pure("b64", "mul.wide.s32", *narrow)
+        return self.pure("b64", "mul.lo.s64", a, b)
 
 
 def type_name(dtype: DType) -> str:

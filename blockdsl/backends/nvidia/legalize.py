@@ -8,12 +8,13 @@ from blockdsl.backends.gpu_math import gpu_math_rules
 from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
-from blockdsl.ir.dtypes import FLOATS, FP8S, bf16, fp16, fp32, fp64, i8, i32, u1, u8, u16, u32
+from blockdsl.ir.dtypes import FLOATS, FP8S, bf16, fp16, fp32, fp64, i8, i32, i64, u1, u8, u16, u32
 from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite, sequence, transform
 from blockdsl.ir.traverse import toposort, users
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const, region, results_of
+from blockdsl.passes.arithmetic import log2_of
 from blockdsl.passes.narrow import compute_in_fp32, exact_casts, software_casts
 from blockdsl.simt.ops import ThreadOp
 from blockdsl.simt.registers import concatenate, pick
@@ -54,6 +55,15 @@ def compare_bools(test: UOp, a: UOp, b: UOp) -> UOp:
 @general.rule(Pat(Op.WHERE, "condition", "a", "b", dtype=u1))
 def select_bools(where: UOp, condition: UOp, a: UOp, b: UOp) -> UOp:
     return (condition & a) | (~condition & b)
+
+
+@general.rule(Pat((Op.IDIV, Op.MOD), "x", Pat(Op.CONST, name="c"), dtype=(i32, i64)))
+def divide_by_power_of_two(node: UOp, x: UOp, c: UOp) -> UOp | None:
+    """nvJitLink makes a full division of it. A shift floors, so a negative x is first raised."""
+    if (shift := log2_of(c)) is None:
+        return None
+    raised = x + (x >> x.dtype.bits - 1 & c.arg - 1)
+    return raised >> shift if node.op is Op.IDIV else x - (raised & -c.arg)
 
 
 @general.rule(Pat(Group.UNARY | Group.BINARY))

@@ -205,13 +205,8 @@ def _with_locations(
     return text
 
 
-def render(
-    program: Program, chip: NvidiaChip, options: Options, tensor_maps: int, registers: int
-) -> str:
-    """The module. After its arguments, the kernel takes that many tensor maps.
-
-    `registers` is the most that a thread may have.
-    """
+def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: int) -> str:
+    """The module. After its arguments, the kernel takes that many tensor maps."""
     f, files = Kernel(program, chip, options), dict[str, int]()
     f.region(program.body)
     parameters = [f".param .b{8 * p.dtype.itemsize} $param{p.arg.position}" for p in program.params]
@@ -220,11 +215,12 @@ def render(
     version = chip.ptx_version
     if 8 * len(program.params) + OPAQUE_BYTES * tensor_maps > OLD_PARAMETER_BYTES:
         version = max(version, LARGE_PARAMETERS_VERSION)
-    limits = [f".reqntid {options.num_warps * chip.wave_size}"]
+    threads = options.num_warps * chip.wave_size
+    limits = [f".reqntid {threads}"]
     if options.maxnreg:
         # This directive overrides what `.reqntid` implies, so it has to allow for the threads too.
         fewest = MMA_REGISTERS if _multiplies(program) else 0
-        limits.append(f".maxnreg {max(registers, fewest)}")
+        limits.append(f".maxnreg {max(chip.registers(threads, options.maxnreg), fewest)}")
     declarations = f.declarations()
     if f.local_bytes:
         declarations.append(f"\t.local .align 8 .b8 {calls.LOCAL_MEMORY}[{f.local_bytes}];")
