@@ -62,7 +62,7 @@ def divide_by_power_of_two(node: UOp, x: UOp, c: UOp) -> UOp | None:
     """nvJitLink makes a full division of it. A shift floors, so a negative x is first raised."""
     if (shift := log2_of(c)) is None:
         return None
-    raised = x + (x >> x.dtype.bits - 1 & c.arg - 1)
+    raised: UOp = x + (x >> x.dtype.bits - 1 & c.arg - 1)
     return raised >> shift if node.op is Op.IDIV else x - (raised & -c.arg)
 
 
