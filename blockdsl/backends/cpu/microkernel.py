@@ -33,7 +33,7 @@ _SMALL_TILE_UNROLL = 4  # so it is unrolled
 _WIDENED_TILE_ROWS = (
     2  # for bf16 operands that are too small; it is rare, so its code is kept short
 )
-_SCANNED_LANES = 128
+_SCANNED_LANES, _SCANNED_ROWS = 128, 4  # at a time
 # From this sum of two bf16 exponent fields up, a product is a multiple of the least normal fp32.
 _LEAST_EXPONENT_SUM = 2 * (127 + 7) - 126
 
@@ -148,13 +148,14 @@ def _stays_normal(frame: Frame, step: Step) -> Value:
         length = block.numel * block.dtype.itemsize // (2 * rows)
         lanes = min(length, _SCANNED_LANES)
         least = f.variable(f.integer(-1, "i16").splat(lanes))
-        with f.count(rows) as row:
-            index = constant(0, log2(block.numel // rows)) + counted(row, rows)
-            start = Lanes(frame, step, 1).find(block, index).first()
-            with f.count(length // lanes) as part:
+        together = min(rows, _SCANNED_ROWS)
+        column = constant(0, log2(block.numel // rows))
+        with f.count(rows // together) as group, f.count(length // lanes) as part:
+            for row in range(together):
+                index = column + constant(row, log2(together)) + counted(group, rows // together)
+                start = Lanes(frame, step, 1).find(block, index).first().offset(part * lanes, "i16")
                 # The shift drops the sign, and then zero wraps round to the greatest number.
-                keys = (start.offset(part * lanes, "i16").load("i16", lanes) << 1) - 1
-                least.set(least.get().intrinsic("umin", keys))
+                least.set(least.get().intrinsic("umin", (start.load("i16", lanes) << 1) - 1))
         return f.call(f"llvm.vector.reduce.umin.v{lanes}i16", "i16", [least.get()]) >> 8
 
     left, right = least_exponent(a, a.numel // a.shape[-1]), least_exponent(b, 1)

@@ -207,6 +207,8 @@ def _work(f: Function) -> None:
     swapped = is_set(get(descriptor, Descriptor.WALKED_AXIS))
     sizes = [swapped.select(height, width), swapped.select(width, height)]
     watchful = is_set(get(thread, Runner.STATE))
+    watches_each = watchful & is_set(get(descriptor, Descriptor.UNBOUNDED))
+    program, arguments = get(descriptor, Descriptor.PROGRAM, "ptr"), get(job, Job.ARGUMENTS, "ptr")
     with f.forever():
         first, end = _claim(job)
         put(thread, Runner.END, end)
@@ -227,15 +229,16 @@ def _work(f: Function) -> None:
                 f.leave()
             with f.when(number.compare("ult", limit), likely=True):
                 put(thread, Runner.PROGRAM, number)
-                args = [get(job, Job.ARGUMENTS, "ptr"), thread, scratch]
+                args = [arguments, thread, scratch]
                 args += [each.convert("trunc", "i32") for each in (x, y, z)]
-                outcome = f.call(get(descriptor, Descriptor.PROGRAM, "ptr"), "i32", args)
+                outcome = f.call(program, "i32", args)
                 with f.when(outcome.compare("eq", Outcome.FAULT), likely=False):
                     f.call("stop_at", "void", [thread, number])
             _increment(digits, sizes)
-            last = position.get().compare("eq", end)
-            with f.when(watchful & (last | is_set(get(descriptor, Descriptor.UNBOUNDED)))):
+            with f.when(watches_each, likely=False):
                 f.call("watch", "void", [thread])
+        with f.when(watchful & ~watches_each):
+            f.call("watch", "void", [thread])
 
 
 def _increment(digits: list[Variable], sizes: list[Value]) -> None:
