@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.uop import Region, UOp, results_of
@@ -49,6 +49,15 @@ def users(order: Iterable[UOp]) -> dict[UOp, list[UOp]]:
             if source in found:
                 found[source].append(node)
     return found
+
+
+def dependents(roots: Iterable[UOp], operands: Mapping[UOp, Iterable[UOp]]) -> set[UOp]:
+    """Return `roots`, and each key of `operands` that depends on one of them, even in a cycle."""
+    readers: dict[UOp, list[UOp]] = {}
+    for node, own in operands.items():
+        for operand in own:
+            readers.setdefault(operand, []).append(node)
+    return set(toposort(roots, lambda node: readers.get(node, ())))
 
 
 def all_effects(region: Region) -> Iterator[UOp]:

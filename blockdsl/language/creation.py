@@ -64,7 +64,7 @@ def full(shape: Sequence[int], value: Value, dtype: Any) -> tensor:
     scalar = semantic.typed(fill)
     if scalar.numel != 1:
         raise CompilationError(f"`full` takes a scalar value, not a block of shape {scalar.shape}")
-    return tensor(semantic.cast(scalar.reshape(()), dtype).expand(sizes))
+    return tensor(semantic.explicit_cast(scalar.reshape(()), dtype).expand(sizes))
 
 
 def zeros(shape: Sequence[int], dtype: Any) -> tensor:
@@ -91,7 +91,7 @@ def cast(
     one_of(fp_downcast_rounding, "fp_downcast_rounding", None, "rtne", "rtz")
     narrows = x.dtype.is_floating() and dtype.is_floating() and dtype.bits < x.dtype.bits
     rounding = Rounding.ZERO if narrows and fp_downcast_rounding == "rtz" else None
-    return tensor(semantic.cast(x, dtype, rounding))
+    return tensor(semantic.explicit_cast(x, dtype, rounding))
 
 
 def canonicalize_dtype(x: Any) -> str:

@@ -16,6 +16,7 @@ from blockdsl.ir.dtypes import DType, bf16, fp16, fp32, fp64, i32, i64, u1
 from blockdsl.ir.numerics import Scalar
 from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.shapes import Shape
+from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Operand, UOp, const
 from blockdsl.language.constants import constant_int, is_power_of_2
 
@@ -161,6 +162,22 @@ def cast(x: UOp, dtype: DType, rounding: Rounding | None = None) -> UOp:
     if dtype.is_ptr():
         return (x if source.bits == 64 else x.cast(i64)).bitcast(dtype)
     return (x.bitcast(i64) if pointers else x).cast(dtype, rounding)
+
+
+def explicit_cast(x: UOp, dtype: DType, rounding: Rounding | None = None) -> UOp:
+    """`cast`, where the kernel names the type. A float argument that is cast to fp32 stays rounded.
+
+    Its bits go through an integer, which costs nothing and hides its fp64 value from later casts.
+    """
+
+    def floats(node: UOp) -> list[UOp]:
+        follows = not node.shape or node.op in Group.VIEW or node.op is Op.WHERE
+        return [source for source in node.src if follows and source.dtype is fp32]
+
+    behind = toposort([x], floats) if x.dtype is dtype is fp32 else []
+    if any(node.op is Op.PARAM and node.arg.is_double for node in behind):
+        return x.bitcast(i32).bitcast(fp32)
+    return cast(x, dtype, rounding)
 
 
 def bitcast(x: UOp, dtype: DType) -> UOp:

@@ -1,8 +1,8 @@
 """The licence to overflow, and how passes stay inside it.
 
 The address analysis reads the signed sums and products that feed a pointer as whole numbers, which
-is wrong only if the user's own arithmetic overflows. So no pass may put a sum that wraps where the
-user had none. There are two ways to do that, and an ADD with the arg WRAPS prevents both:
+is wrong only if they overflow. widening/offsets.py keeps the user's from that, and no pass may add
+one that does. There are two ways to do so, and an ADD with the arg WRAPS prevents both:
 
     (i * 40503) // 1        # without its division, the product would feed the pointer
     i + counter * step      # for `i += step`: the product may wrap although no `i` does

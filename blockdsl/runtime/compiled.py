@@ -12,7 +12,8 @@ from blockdsl.errors import CompilationError
 from blockdsl.forks import cached_property
 from blockdsl.frontend.function import build_program
 from blockdsl.ir.printer import format_program, program_digest
-from blockdsl.passes.driver import Stage, Trace
+from blockdsl.passes.driver import Pass, Stage, Trace, run_passes
+from blockdsl.passes.widening.floats import widen_float_arguments
 from blockdsl.runtime import cache, targets
 from blockdsl.runtime.specialize import Call
 
@@ -44,7 +45,7 @@ class CompiledKernel:
         program, self.captures = build_program(
             call.function, arguments, target, options.num_warps, options.modes
         )
-        self.program = program = call.with_ones(program)
+        self.program = program = widen_float_arguments(call.with_ones(program))
         trace.record(Stage("frontend", time.perf_counter() - start, program))
         try:
             self._build(trace)
@@ -86,9 +87,11 @@ class CompiledKernel:
             self.binary, self.written_positions = kept
             return
         from blockdsl.passes.address import written_params  # a warm start loads no analysis
+        from blockdsl.passes.widening.offsets import widen_offsets
 
+        program = run_passes(self.program, [Pass(widen_offsets)], None, trace)
         backend = targets.package(self.target)
-        self.binary = backend.compile_program(self.program, self.target, self.options, trace)
+        self.binary = backend.compile_program(program, self.target, self.options, trace)
         self.written_positions = written_params(self.program)
         self._save()
 

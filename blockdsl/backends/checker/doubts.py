@@ -179,7 +179,7 @@ class Doubts:
             advice = f"It reaches {use}, and a GPU widens accesses by it: mend it or remove it."
         elif node.op in _WRAPPING:
             cause = f"{node.dtype} overflow in an offset, {program}"
-            advice = f"It feeds the address of {use}. Widen an operand first: `x.to(bl.int64)`."
+            advice = f"It feeds the address of {use}. Check the offset and the mask."
         else:
             cause = f"integer division by zero {program}"
             advice = f"The result is used by {use}. Mask that lane, or choose with `bl.where`."

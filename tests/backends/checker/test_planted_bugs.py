@@ -157,11 +157,6 @@ FINDINGS = {
         "row = (pid * big * 4).to(bl.uint64)  #!\nbl.store(flags + pid, bl.load(x + row))",
         "int32 overflow",
     ),
-    "added to a bare address": (
-        "skip = pid * big * 4  #!\np = (x.to(bl.int64) + skip).to(bl.pointer_type(bl.int32))\n"
-        "bl.store(flags + pid, bl.load(p))",
-        "int32 overflow",
-    ),
     "start of a loop": (
         "start = pid * big * 4  #!\nfor j in range(start, start + 2):\n"
         "    bl.store(flags + pid, bl.load(x + j))",

@@ -1,0 +1,91 @@
+"""How a program's integers follow from each other: through sums, choices, loops and branches.
+
+This is the graph along which offsets.py widens. It ends at anything that may be a step of a hash,
+such as a mask, a right shift, a remainder or a narrowing cast, and at loads and reductions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from blockdsl.ir.dtypes import INTS, i8, i16, i32, u8, u16, u32
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.traverse import incoming_values, toposort
+from blockdsl.ir.uop import Program, UOp
+from blockdsl.passes.ranges import may_overflow
+
+# Sums of uint8 and uint16 always wrap: that is how a kernel indexes a table of 256 by a byte.
+WIDENED = frozenset(INTS) - {u8, u16}
+_MAY_WRAP = Group.SUM | {Op.SHL, Op.CAST}
+
+
+class RangeLoop(NamedTuple):
+    """A loop over a range. The nodes of `formula` compute `trips` from `bounds`."""
+
+    loop: UOp
+    counter: UOp
+    trips: UOp
+    formula: list[UOp]
+    bounds: list[UOp]
+
+
+def _counting(loop: UOp) -> tuple[UOp, UOp] | None:
+    """Return the counter and the trip count of a FOR, or of a `for` that may `break`."""
+    if loop.op is Op.FOR:
+        return loop.body.args[0], loop.src[0]
+    *following, again = loop.body.results
+    if following and again.op is Op.AND and (test := again.src[1]).op is Op.CMPNE:
+        return (loop.body.args[-1], test.src[1]) if test.src[0] is following[-1] else None
+    return None
+
+
+def _range_loops(order: Iterable[UOp]) -> Iterator[RangeLoop]:
+    """Find the trip counts that language/ranges.py makes: each divides a `maximum` less a bound."""
+
+    def dividends(node: UOp) -> tuple[UOp, ...]:
+        if node.op is Op.WHERE:
+            return node.src[1:]
+        return node.src[:1] if node.op in (Op.CAST, Op.ADD, Op.SUB, Op.IDIV) else ()
+
+    for loop in order:
+        if loop.op not in Group.LOOP or (found := _counting(loop)) is None:
+            continue
+        counter, trips = found
+        formula = [node for node in toposort([trips], dividends) if node.op is not Op.CONST]
+        if trips.op is Op.CAST and all(dividends(x) or x.op is Op.MAX for x in formula):
+            ends = [end for node in formula if node.op is Op.MAX for end in node.src]
+            steps = [node.src[1] for node in formula if node.op is Op.IDIV]
+            yield RangeLoop(loop, counter, trips, formula, ends + steps)
+
+
+class Sums:
+    """A program's integers, each with the `operands` from which its true value follows."""
+
+    def __init__(self, program: Program) -> None:
+        self.order, self.incoming = toposort([program.body]), incoming_values(program.body)
+        self.ranges = list(_range_loops(self.order))
+        self.counts = {count for each in self.ranges for count in (each.counter, each.trips)}
+        integers = (node for node in self.order if node.dtype in WIDENED)
+        self.operands = {node: found for node in integers if (found := self._operands(node))}
+
+    def _operands(self, node: UOp) -> Sequence[UOp]:
+        if node.op is Op.CAST:
+            source = node.src[0]
+            keeps_bits = node.dtype.bits == source.dtype.bits and node.dtype not in (i8, i16, i32)
+            follows = node.dtype.bits > source.dtype.bits or keeps_bits or source in self.counts
+            return node.src if follows and source.dtype in INTS else ()
+        if node.op in (Op.SHL, Op.GATHER, Op.HINT):
+            return node.src[:1]
+        if node.op in Group.SUM or node.op in Group.MOVEMENT or node.op in (Op.MIN, Op.MAX):
+            return node.src
+        return node.src[1:] if node.op is Op.WHERE else self.incoming.get(node, ())
+
+    def behind(self, roots: Iterable[UOp]) -> list[UOp]:
+        """Return `roots` and all that their true values follow from."""
+        return toposort(roots, lambda node: self.operands.get(node, ()))
+
+    def overflows(self, node: UOp) -> bool:
+        """Return whether `node` may wrap in under 64 bits, although none of its operands has."""
+        narrow = node.dtype in (i8, i16, i32, u32) and node in self.operands
+        return narrow and node.op in _MAY_WRAP and may_overflow(node)
