@@ -103,6 +103,17 @@ def launch(rounds: int) -> Iterator[Row]:
         yield row(f"{what} / np.add", *map(min, zip(*runs)), "" if position else "4 or less")
 
 
+def time_gpu_launches(rounds: int) -> list[tuple[str, float, float]]:
+    from benchmarks.gpu_launch import measure
+
+    return measure(rounds)
+
+
+def gpu_launch(rounds: int) -> Iterator[Row]:
+    for what, first, second in in_new_process(time_gpu_launches, rounds):
+        yield row(what, first, second, "1 or less" if "Triton" in what else "3 or less")
+
+
 def blockdsl_compile_times(target: str) -> list[tuple[float, float]]:
     """Seconds to PTX and to a cubin for each workload, after a compile that imports everything."""
 
@@ -227,7 +238,16 @@ def bounds_checks(rounds: int) -> Iterator[Row]:
 
 MEASURES = {
     measure.__name__: measure
-    for measure in (threads, launch, cold_compile, block_size, warm_start, scaling, bounds_checks)
+    for measure in (
+        threads,
+        launch,
+        gpu_launch,
+        cold_compile,
+        block_size,
+        warm_start,
+        scaling,
+        bounds_checks,
+    )
 }
 
 

@@ -31,6 +31,11 @@ class GpuBinary(Binary):
     notes: tuple[Note, ...]  # why the code is slower than it could be
     cooperative: bool = dataclasses.field(default=False, kw_only=True)  # a launch option
 
+    @property
+    @abc.abstractmethod
+    def code(self) -> str:
+        """The text that the driver loads, or that is assembled for it."""
+
     @abc.abstractmethod
     def simulate(self, grid: Grid, args: Sequence[Argument], races: bool = False) -> Counters:
         """Run in the simulator, on buffers in host memory, and return its counters.

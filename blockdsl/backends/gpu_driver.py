@@ -15,11 +15,11 @@ import collections
 import contextlib
 import ctypes
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from blockdsl import forks
 from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
 from blockdsl.backends.gpu_binary import GpuBinary
 from blockdsl.backends.parameters import Parameters
@@ -124,7 +124,7 @@ class Driver(abc.ABC):
     def __init__(self) -> None:
         # The device's ordinal, or -1, and the stream. A native launch writes these words too.
         self.last_launch = (ctypes.c_int64 * 2)(-1, 0)
-        self._lock = threading.RLock()
+        self._lock = forks.lock()
         self._contexts: dict[int, int] = {}
         self._functions: dict[tuple[str, int], Function] = {}
         self._targets: dict[int, str] = {}
@@ -264,15 +264,20 @@ class Driver(abc.ABC):
             if previous is not None:
                 self.call(self.calls.set_current, previous)
 
-    def function(self, binary: GpuBinary, code: str, device: Device) -> Function:
-        """`binary`, whose text is `code`, loaded once on each device."""
-        key = code, device.ordinal
+    def function(self, binary: GpuBinary, device: Device) -> Function:
+        """Return `binary`'s kernel, which is loaded once on each device."""
+        key = binary.code, device.ordinal
         if key not in self._functions:
             with self._lock:
                 if key not in self._functions:
                     handle = self._run_on(device, self._load, binary)
                     self._functions[key] = Function(handle, Parameters(binary.param_types))
         return self._functions[key]
+
+    def loaded(self, binary: GpuBinary, device: Device) -> int:
+        """Return the handle of `binary`'s kernel on `device`, or 0 if it has not been loaded."""
+        function = self._functions.get((binary.code, device.ordinal))
+        return int(function.handle) if function else 0
 
     def reach(self, buffer: Buffer, device: Device) -> int | None:
         """Return the address by which `device` reaches pinned host memory or a peer's memory.

@@ -62,7 +62,12 @@ class JITFunction(Kernel, KernelInterface):
         self.constexprs = [param.num for param in self.params if param.is_constexpr]
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return KernelInterface.__getitem__(self, grid)  # by `run`, which libraries override
+        if grid is None or not self.runs_as_defined():
+            return KernelInterface.__getitem__(self, grid)
+        return types.MethodType(self._fast.entry, grid)
+
+    def runs_as_defined(self) -> bool:
+        return type(self).run is _RUN and "run" not in self.__dict__ and not self.pre_run_hooks
 
     @property
     def src(self) -> str:
@@ -86,13 +91,17 @@ class JITFunction(Kernel, KernelInterface):
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         for hook in self.pre_run_hooks:
             hook(*args, **kwargs)
-        launch = self.prepare if warmup else Kernel.__getitem__(self, grid)
-        built = launch(*args, **kwargs)
+        return super().run(*args, grid=grid, warmup=warmup, **kwargs)
+
+    def _returned(self, built: compiled.CompiledKernel, args: Any, kwargs: dict[str, Any]) -> Any:
         # The wrapper is kept on what it wraps, whose constexprs and options never change.
         notes = vars(built)
         if "launchable" not in notes:
             notes["launchable"] = CompiledKernel(built, self, args, kwargs)
         return notes["launchable"]
+
+
+_RUN = JITFunction.run  # libraries override or patch it, and then every launch goes through it
 
 
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:

@@ -10,23 +10,27 @@ import dataclasses
 import math
 import os
 import platform
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from blockdsl import forks
 from blockdsl.errors import CompilationError
 from blockdsl.runtime import cache, targets, timing
 from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime.fast_launch import Choice
+from blockdsl.runtime.kernel import Kernel
 from blockdsl.runtime.trial import Trial
 from blockdsl.runtime.wrapper import Build, Named, Wrapper, parameter_names
+
+Key = tuple[Hashable, ...]
 
 QUANTILES = (0.5, 0.2, 0.8)
 WARMUP_MS, MEASURE_MS = 5, 25
 SECONDS_BEFORE_PROGRESS_BAR = 2
-_one_search_at_a_time = threading.RLock()  # two would disturb each other's timings
+_one_search_at_a_time = forks.lock()  # two would disturb each other's timings
 
 
 @dataclasses.dataclass
@@ -67,6 +71,15 @@ def _as_for_run(grid: Any, kwargs: Named) -> Named:
     return {"grid": grid, "warmup": False, **kwargs}
 
 
+def _key_attribute(value: Any) -> str | None:
+    """Return the attribute that stands for an argument in a key: an array's shape."""
+    return "shape" if hasattr(value, "shape") and not isinstance(value, np.generic) else None
+
+
+def _no_post_hook(named: Named, exception: BaseException | None) -> None:
+    """Trials run on copies, so there is nothing to restore."""
+
+
 def _with_progress(configs: list[Config], title: str) -> Iterable[Config]:
     """A plain `tqdm` leaves a thread behind, and its lock fixes how `multiprocessing` starts."""
     from tqdm import tqdm
@@ -74,7 +87,7 @@ def _with_progress(configs: list[Config], title: str) -> Iterable[Config]:
     class Bar(tqdm):  # type: ignore[type-arg]
         monitor_interval = 0
 
-    Bar.set_lock(threading.RLock())
+    Bar.set_lock(forks.lock())
     return Bar(configs, title, leave=False, delay=SECONDS_BEFORE_PROGRESS_BAR)
 
 
@@ -117,7 +130,7 @@ class Autotuner(Wrapper):
         self.user_defined_pre_hook = pre_hook is not None
         self.user_defined_post_hook = post_hook is not None
         self.pre_hook = pre_hook or self._zero_arguments
-        self.post_hook: Callable[..., object] = post_hook or (lambda named, exception: None)
+        self.post_hook: Callable[..., object] = post_hook or _no_post_hook
         pruning = prune_configs_by or {}
         self.early_config_prune = pruning.get("early_config_prune")
         self.perf_model, self.configs_top_k = pruning.get("perf_model"), pruning.get("top_k", 1.0)
@@ -130,15 +143,49 @@ class Autotuner(Wrapper):
         self.best_config: Config | None = None
         self.configs_timings: dict[Config, Sequence[float]] = {}
 
-    def _completed(self, grid: Any, args: Sequence[Any], kwargs: Named) -> Named:
-        config = self.configs[0]
+    def _chosen(self, grid: Any, args: Sequence[Any], kwargs: Named) -> tuple[Config, Key | None]:
+        """Return the config for a launch, once its hook has run, and its key in `cache`."""
+        config, key = self.configs[0], None
         if len(self.configs) > 1:
             key = self._key(args, kwargs)
             config = self.cache.get(key) or self._tune(key, args, _as_for_run(grid, kwargs))
         self.best_config = config
         if config.pre_hook:
             self._merged_and_hooked(config, args, _as_for_run(grid, kwargs))
-        return self._merged(config, kwargs)
+        return config, key
+
+    def _completed(self, grid: Any, args: Sequence[Any], kwargs: Named) -> Named:
+        return self._merged(self._chosen(grid, args, kwargs)[0], kwargs)
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Where nothing runs between the choice and the kernel, one guard set covers both."""
+        config, key = self._chosen(grid, args, kwargs)
+        merged, kernel = self._merged(config, kwargs), self.fn
+        is_direct = isinstance(kernel, Kernel) and kernel.runs_as_defined()
+        if config.pre_hook or not is_direct or (key is not None and key not in self.cache):
+            return kernel[grid](*args, **merged)
+        given, own = dict(zip(self.arg_names, args), **kwargs), vars(self)
+        choice = Choice(
+            self._fast,
+            config,
+            config.all_kwargs(),
+            self.configs,
+            self.cache,
+            key,
+            sources=[
+                (position, name, _key_attribute(given.get(name)))
+                for position, name in enumerate(self.keys, 1)
+                if name in self._positions
+            ],
+            items=[
+                *((own, name) for name in ("configs", "cache", "fn")),
+                *((vars(kernel), name) for name in ("_source", "run")),
+            ],
+            attributes=[(type(kernel), "run")],
+            dicts=[vars(config), config.kwargs],
+            noted_in=(own, "best_config"),
+        )
+        return kernel.launch_chosen(grid, args, kwargs, choice)
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[CompiledKernel]:
         """Compile every config that a search would try."""
@@ -162,7 +209,7 @@ class Autotuner(Wrapper):
         ranked = sorted(configs, key=lambda c: model(**nargs, **self._merged(c, kwargs)))
         return ranked[: max(keep, 1)]
 
-    def _key(self, args: Sequence[Any], kwargs: Named) -> Hashable:
+    def _key(self, args: Sequence[Any], kwargs: Named) -> Key:
         """The `keys`, the arrays' types, and what runs the launch. An array key is its shape.
 
         This is part of every launch, so it has plain loops, and passes over integers early.

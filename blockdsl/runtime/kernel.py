@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import collections
+import contextlib
 import functools
 import hashlib
+import os
 from collections.abc import Callable, Hashable, Iterable
 from types import MethodType
 from typing import Any, overload
@@ -17,12 +19,12 @@ from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.frontend.source import Source
 from blockdsl.passes.driver import Trace
-from blockdsl.runtime import pytorch, targets
+from blockdsl.runtime import pickling, pytorch, targets
 from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime.fast_launch import Choice, FastLaunch
 from blockdsl.runtime.options import OPTION_NAMES, resolve_grid, to_options
 from blockdsl.runtime.specialize import Call, parameters
 
-_MAX_RECIPES = 32  # a launch tries them in turn
 _MAX_VARIANTS = 1024  # a constexpr that is a new object at each launch makes a new one each time
 
 
@@ -38,8 +40,7 @@ class Kernel(Function):
     ) -> None:
         self._debug = bool(debug)
         self._variants = collections.OrderedDict[Hashable, CompiledKernel]()
-        self._recipes: list[Any] = []  # see shortcuts/
-        self._dispatch: Callable[..., CompiledKernel] | None = None
+        self._fast = FastLaunch(self._launch)
         super().__init__(fn)
         plain, unaligned = do_not_specialize or (), do_not_specialize_on_alignment or ()
         self.params = parameters(self, set(plain), set(unaligned))
@@ -53,7 +54,7 @@ class Kernel(Function):
     def source(self, source: Source) -> None:
         self._source = source
         self._variants.clear()
-        self._recipes.clear()  # in place, since a launcher that is kept reads this list
+        self._fast.guard_sets.clear()
 
     @property
     def cache_key(self) -> str:
@@ -73,19 +74,30 @@ class Kernel(Function):
                     digest.update(repr(fingerprint(value)).encode())
         return digest.hexdigest()
 
-    def __reduce__(self) -> str:
-        return self.fn.__qualname__  # by name, as functions are
+    def __reduce__(self) -> Any:
+        return pickling.by_name(self, self.fn) or self.fn.__qualname__
+
+    def __deepcopy__(self, memo: Any) -> Kernel:
+        return self  # as for a function
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         """The launcher for a grid: an int, up to three, or a function of the named arguments."""
         # A method is the quickest partial.
-        return MethodType(self._dispatch or self._enter, () if grid is None else grid)
+        return MethodType(self._fast.entry, () if grid is None else grid)
 
-    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> CompiledKernel:
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         """`kernel[grid](*args, **kwargs)`; with `warmup`, only compile."""
         if warmup:
-            return self.prepare(*args, **kwargs)
-        return (self._dispatch or self._launch)(grid, *args, **kwargs)
+            return self._returned(self.prepare(*args, **kwargs), args, kwargs)
+        return self._fast.entry(() if grid is None else grid, *args, **kwargs)
+
+    def runs_as_defined(self) -> bool:
+        """Return whether `kernel[grid]` may bypass `run`, which a library may replace."""
+        return True
+
+    def _returned(self, compiled: CompiledKernel, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return what a launch of `compiled` gives to its caller."""
+        return compiled
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The code that a launch with these arguments would run."""
@@ -143,12 +155,15 @@ class Kernel(Function):
                 self._variants.popitem(last=False)
         return compiled
 
-    def _enter(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        """For a launcher that is made before there are recipes, and may be kept until after."""
-        return (self._dispatch or self._launch)(*args, **kwargs)
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The ordinary launch, which the native dispatcher calls when no guard set passes."""
+        return self.launch_chosen(grid, args, kwargs, None)
 
-    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        """The ordinary launch, which the native dispatcher calls when no recipe fits."""
+    def launch_chosen(
+        self, grid: Any, args: tuple[Any, ...], given: dict[str, Any], choice: Choice | None
+    ) -> Any:
+        """Launch through Python. With a tuner's `choice`, the guard set goes to that tuner."""
+        kwargs = given | choice.kwargs if choice else given
         call, options, named = self._bind(args, kwargs)
         sizes = resolve_grid(grid, kwargs | named)
         route = targets.route_for(call.device())
@@ -160,12 +175,12 @@ class Kernel(Function):
                     "Pass a writable array, such as a copy.",
                     compiled.program.location,
                 )
+        result = self._returned(compiled, args, kwargs)
         if not all(sizes):
-            return compiled
+            return result
         pytorch.note_launch(self.__name__, call.buffers, compiled.written_positions)
-        if route.is_native and compiled.launched:
-            self._remember(call, compiled, route, args, kwargs)
-        elif route.is_native:
+        is_repeat = compiled.launched  # a first result never waits for a guard set
+        if route.is_native and not is_repeat:
             compiled.finish()
             compiled.launched = True
         if route.simulates is None:
@@ -173,24 +188,14 @@ class Kernel(Function):
         else:
             binaries = compiled.binary, self._variant(call, route.simulates, options).binary
             targets.package("checker").run_beside_simulator(*binaries, sizes, call.values)
-        return compiled
+        if route.is_native and is_repeat and os.environ.get("BLOCKDSL_FAST_LAUNCH") != "0":
+            from blockdsl.runtime.fast_launch.layout import Unrecordable
+            from blockdsl.runtime.fast_launch.record import record
 
-    def _remember(
-        self,
-        call: Call,
-        compiled: CompiledKernel,
-        route: targets.Route,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        """Leave a recipe. Only a repeated launch does, so a first result never waits for this."""
-        from blockdsl.runtime.shortcuts import dispatcher, record
-
-        recipe = record.record(call, compiled, route, args, kwargs)
-        if recipe is not None:
-            if self._dispatch is None:
-                self._dispatch = dispatcher.dispatcher(self._launch, self._recipes)
-            self._recipes[:] = [recipe, *self._recipes[: _MAX_RECIPES - 1]]
+            with contextlib.suppress(Unrecordable):
+                guard_set = record(call, compiled, route, args, given, result, choice)
+                (choice.fast_launch if choice else self._fast).add(guard_set)
+        return result
 
 
 @overload

@@ -8,6 +8,7 @@ PyTorch is never imported here: a tensor shows that it is loaded. Its private na
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -17,6 +18,12 @@ from blockdsl.backends.base import HOST, Buffer, Device
 from blockdsl.runtime import mappings
 from blockdsl.runtime.buffers import element_type
 from blockdsl.runtime.targets import DRIVERS
+
+# The `aoti_torch_get_*` functions of PyTorch's stable C interface, and the bits of their results.
+C_GETTERS = {"dtype": 32, "device_type": 32, "device_index": 32}
+C_GETTERS |= {"data_ptr": 64, "storage_offset": 64, "storage_size": 64}
+_TENSOR_IMPL_WORDS = 26  # at most, as TensorImpl.h asserts
+STREAM_GETTER = "_cuda_getCurrentRawStream"
 
 
 def is_tensor(value: object) -> bool:
@@ -33,7 +40,7 @@ def torch_device(device: Any) -> Device:
 
 def stream_getter() -> Callable[[int], int]:
     """Return the function from a GPU's ordinal to the handle of its current stream."""
-    getter: Callable[[int], int] = sys.modules["torch"]._C._cuda_getCurrentRawStream
+    getter: Callable[[int], int] = getattr(sys.modules["torch"]._C, STREAM_GETTER)
     return getter
 
 
@@ -53,6 +60,55 @@ def from_tensor(tensor: Any) -> Buffer:
 def _is_private(storage: Any) -> bool:
     """Return whether PyTorch's own allocator made a storage, outside shared memory."""
     return hasattr(storage, "resizable") and storage.resizable() and not storage.is_shared()
+
+
+class CView(NamedTuple):
+    """How native code sees a tensor. Positions count 8-byte words."""
+
+    dtype: int
+    device: int  # its type above 32 bits, plus its index
+    handle: int  # the position in the Python object of the pointer to its TensorImpl
+    keys_at: int  # the position in the TensorImpl of its dispatch keys
+    keys: int  # which tell a dense tensor from a sparse, negated or wrapped one
+
+
+@functools.cache
+def _c_getters() -> dict[str, Any]:
+    library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+    return {name: getattr(library, f"aoti_torch_get_{name}", None) for name in C_GETTERS}
+
+
+def c_getter_addresses() -> list[int]:
+    return [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in _c_getters().values()]
+
+
+def _find_word(address: int, positions: range, value: int) -> int | None:
+    words = (ctypes.c_uint64 * positions.stop).from_address(address)
+    return next((position for position in positions if words[position] == value), None)
+
+
+def c_view(tensor: Any) -> CView | None:
+    """Return None for a subclass, which may override what it answers, or for an older PyTorch.
+
+    The two positions differ between releases, so each is found by the value that Python reports.
+    """
+    torch = sys.modules["torch"]
+    is_plain = hooks() is not None and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    if not is_plain or not all(_c_getters().values()):
+        return None
+    head, keys = object.__basicsize__ // 8, torch._C._dispatch_keys(tensor).raw_repr()
+    handle = _find_word(id(tensor), range(head, head + 2), tensor._cdata)
+    keys_at = _find_word(tensor._cdata, range(_TENSOR_IMPL_WORDS), keys)
+    if handle is None or keys_at is None:
+        return None
+
+    def read(name: str) -> int:
+        result = ctypes.c_int32()
+        _c_getters()[name](ctypes.c_void_p(id(tensor) + 8 * handle), ctypes.byref(result))
+        return result.value
+
+    device = (read("device_type") << 32) + read("device_index")
+    return CView(read("dtype"), device, handle, keys_at, keys)
 
 
 class Hooks(NamedTuple):

@@ -122,6 +122,20 @@ def is_large(buffer: Buffer) -> bool:
     return buffer.high - buffer.low >= LARGE_ELEMENTS * buffer.dtype.itemsize
 
 
+def extent_bounds(buffer: Buffer, target: str) -> list[tuple[int, int, int, int]]:
+    """Return the conditions under which another array may take this one's `large` and `window`.
+
+    Each is (a, b, low, high): member a of (address, low, high), less member b, is in that range.
+    """
+    large, most = LARGE_ELEMENTS * buffer.dtype.itemsize, UNBOUNDED[1]
+    bounds = [(2, 1, large, most) if is_large(buffer) else (2, 1, 0, large - 1)]
+    if (before := window(buffer, target)) is not None:
+        bounds += [(0, 1, 0, before), (2, 0, 0, 2 * _GIB - before - _WINDOW_MARGIN - 1)]
+    elif target.startswith("gfx"):
+        bounds.append((2, 1, _GIB - _WINDOW_MARGIN, most))
+    return bounds
+
+
 class Call:
     """One launch's arguments. `values` are what is passed at run time, in the order of PARAMs."""
 

@@ -41,7 +41,7 @@ _checking: ContextVar[bool] = ContextVar("checking", default=False)
 
 # Everything that a launch's route and options depend on, besides its arguments.
 CONTEXT_VARIABLES: tuple[ContextVar[Any], ...] = (chosen_backend, _checking)
-_VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK", *OPTION_VARIABLES)
+_VARIABLES = ("BLOCKDSL_BACKEND", "BLOCKDSL_CHECK", "BLOCKDSL_FAST_LAUNCH", *OPTION_VARIABLES)
 # `os.environ` takes a microsecond to miss a name. The dict behind it takes nanoseconds.
 ENVIRONMENT: dict[Any, Any] = vars(os.environ)["_data"]
 ENVIRONMENT_KEYS = {name: os.environ.encodekey(name) for name in _VARIABLES}

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
+from blockdsl.runtime import pickling
 from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime.fast_launch import FastLaunch
 from blockdsl.runtime.kernel import Kernel
 
 Named = dict[str, Any]  # arguments by name
 Build = Callable[..., CompiledKernel]
+_NOT_PICKLED = ("base_fn", "_fast")
 
 
 class Wrapper(abc.ABC):
@@ -25,12 +29,33 @@ class Wrapper(abc.ABC):
             inner = inner.fn
         self.base_kernel, self.base_fn = inner, inner.fn
         self.__name__, self.__doc__ = inner.__name__, inner.__doc__
+        self._fast = FastLaunch(self._launch)  # only a tuner records guard sets
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A wrapper that has a name pickles by it, so its functions may be lambdas."""
+        return pickling.by_name(self, self.base_fn) or super().__reduce_ex__(protocol)
+
+    def __getstate__(self) -> Named:
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+
+    def __setstate__(self, state: Named) -> None:
+        vars(self).update(state, base_fn=state["base_kernel"].fn, _fast=FastLaunch(self._launch))
+
+    def __copy__(self) -> Wrapper:
+        other = object.__new__(type(self))
+        other.__setstate__(self.__getstate__())
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Wrapper:
+        other = memo[id(self)] = object.__new__(type(self))
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return other
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         """The launcher for a grid. Going through `run` is slower, but libraries override that."""
-        if grid is None or getattr(self.run, "__func__", None) is not Wrapper.run:
+        if grid is None or type(self).run is not _RUN or "run" in self.__dict__:
             return functools.partial(self.run, grid=grid, warmup=False)
-        return MethodType(self._launch, grid)
+        return MethodType(self._fast.entry, grid)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.fn[grid](*args, **self._completed(grid, args, kwargs))
@@ -52,6 +77,9 @@ class Wrapper(abc.ABC):
     @abc.abstractmethod
     def _build(self, build: Build, args: Sequence[Any], kwargs: Named) -> CompiledKernel:
         """Call `build`, which compiles `fn` and launches nothing, with the further keywords."""
+
+
+_RUN = Wrapper.run
 
 
 def parameter_names(fn: Any, decorator: str) -> Sequence[str]:

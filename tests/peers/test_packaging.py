@@ -39,7 +39,7 @@ for make in cases.SMALL.values():
         case.out[...] = before
         case.run()
         case.check()
-    assert case.kernel._recipes
+    assert case.kernel._fast.guard_sets
 
 case = next(iter(cases.SMALL.values()))()
 for target, load in (("sm_90a", "ld.global"), ("gfx942", "buffer_load")):

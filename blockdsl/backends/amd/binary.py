@@ -26,6 +26,10 @@ class AmdgpuBinary(GpuBinary):
     reports: Reports | None
     code_object: bytes | None = None  # once it has been asked for
 
+    @property
+    def code(self) -> str:
+        return self.llir
+
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         amdgcn = functools.partial(link.assembly, self.llir, self.target)
         return {"llir": lambda: self.llir, "amdgcn": amdgcn, "hsaco": self.hsaco}

@@ -158,7 +158,7 @@ class HipDriver(Driver):
         self, binary: AmdgpuBinary, grid: Grid, args: Sequence[Argument], device: Device
     ) -> None:
         self.check_grid(binary, grid)
-        handle, parameters = self.function(binary, binary.llir, device)
+        handle, parameters = self.function(binary, device)
         placed = parameters.place(parameters.pack(args), b"")
         self.enqueue(binary, handle, grid, args, placed, device)
 

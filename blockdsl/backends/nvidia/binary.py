@@ -27,10 +27,14 @@ class PtxBinary(GpuBinary):
     traps: dict[tuple[str, int], str]  # the message of each silent assertion, by file and line
     tensor_maps: tuple[MapRecipe, ...]
     fallback: PtxBinary | None = None
-    fallback_launches: int = 0  # how often this process has had to run `fallback`
+    fallback_launches: int = 0  # how often a launch through Python has had to run `fallback`
     _completed: dict[object, tuple[Tensor, ...]] = dataclasses.field(
         default_factory=dict, repr=False
     )
+
+    @property
+    def code(self) -> str:
+        return self.ptx
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         return {

@@ -179,7 +179,7 @@ class CudaDriver(Driver):
             assert binary.fallback is not None
             chosen, maps = binary.fallback, b""
         binary.fallback_launches += chosen is not binary
-        handle, parameters = self.function(chosen, chosen.ptx, device)
+        handle, parameters = self.function(chosen, device)
         placed = parameters.place(parameters.pack(args), maps)
         self.enqueue(chosen, handle, grid, args, placed, device)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from blockdsl.backends.base import Argument, Buffer
 from blockdsl.backends.staging import has_known_size
-from blockdsl.simt.recipes import ALIGNMENT, LARGEST_SIZE, MapRecipe
+from blockdsl.simt.recipes import ALIGNMENT, LARGEST_SIZE, Formula, MapRecipe
 
 LARGEST_STRIDE = 1 << 40  # bytes
 L2_PROMOTION = 128  # bytes
@@ -28,26 +29,69 @@ class Tensor(NamedTuple):
         return self.box[0] * self.itemsize
 
 
+class Bound(NamedTuple):
+    """A valid map has `value` from `low` to `high`, and a multiple of this power of two."""
+
+    value: Formula
+    low: int = -(2**63)
+    high: int = 2**63 - 1
+    multiple: int = 1
+
+
+def _sum(*parts: tuple[int, Formula]) -> Formula:
+    """Return the sum of formulas, each times a number."""
+    return Formula(tuple((by * n, places) for by, part in parts for n, places in part.terms))
+
+
+class TensorFormulas(NamedTuple):
+    """A tensor in bytes, and what makes it valid. The fast launch evaluates these natively.
+
+    The formulas read a launch's arguments, followed by the array's address, low and high.
+    """
+
+    recipe: MapRecipe
+    address: Formula
+    reach: Formula
+    strides: tuple[Formula, ...]
+    bounds: tuple[Bound, ...]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def of(recipe: MapRecipe) -> TensorFormulas:
+        base, low, high = (Formula(((1, (position,)),)) for position in (-3, -2, -1))
+        size = recipe.itemsize
+        address = _sum((1, base), (size, recipe.offset))
+        reach = _sum((1, high), (-1, address))
+        strides = tuple(_sum((size, stride)) for stride in recipe.strides)
+        bounds = (
+            Bound(address, multiple=ALIGNMENT),
+            Bound(_sum((1, address), (-1, low)), low=0),
+            Bound(reach, low=1),
+            *(Bound(each, 1, LARGEST_SIZE - 1) for each in recipe.sizes),
+            *(Bound(each, 1, LARGEST_STRIDE - 1, ALIGNMENT) for each in strides),
+            Bound(_sum((1, strides[0]), (-size, recipe.sizes[0])), low=0),  # rows do not overlap
+            *(Bound(_sum((size, each)), multiple=ALIGNMENT) for each in recipe.aligned),
+            *(Bound(each, low=0) for each in recipe.not_negative),
+        )
+        return TensorFormulas(recipe, address, reach, strides, bounds)
+
+
 def complete(recipe: MapRecipe, args: Sequence[Argument]) -> Tensor | None:
-    """None if no valid map describes these arguments as the kernel expects."""
-    buffer, itemsize = args[recipe.argument], recipe.itemsize
+    """Return None if no valid map describes these arguments as the kernel expects."""
+    buffer, formulas = args[recipe.argument], TensorFormulas.of(recipe)
     assert isinstance(buffer, Buffer)
-    address = buffer.address + recipe.offset.at(args) * itemsize
-    columns, rows = (size.at(args) for size in recipe.sizes)
-    strides = tuple(stride.at(args) * itemsize for stride in recipe.strides)
-    aligned = [address, *strides, *(each.at(args) * itemsize for each in recipe.aligned)]
-    if not (
-        has_known_size(buffer)
-        and buffer.low <= address < buffer.high
-        and all(0 < stride < LARGEST_STRIDE for stride in strides)
-        and columns * itemsize <= strides[0]
-        and all(each % ALIGNMENT == 0 for each in aligned)
-        and all(each.at(args) >= 0 for each in recipe.not_negative)
-    ):
+    if not has_known_size(buffer):
         return None
-    reach = buffer.high - address
+    values = [*args, buffer.address, buffer.low, buffer.high]
+    for bound in formulas.bounds:
+        value = bound.value.at(values)
+        if value % bound.multiple or not bound.low <= value <= bound.high:
+            return None
+    address, reach = formulas.address.at(values), formulas.reach.at(values)
+    strides = tuple(stride.at(values) for stride in formulas.strides)
     batches = [-(-reach // stride) for stride in strides[1:]]
-    sizes = (columns, rows, *batches)
-    if not all(0 < size < LARGEST_SIZE for size in sizes):
+    if any(count >= LARGEST_SIZE for count in batches):
         return None
-    return Tensor(address, itemsize, sizes, strides, (*recipe.box, *[1] * len(batches)), reach)
+    sizes = (*(size.at(values) for size in recipe.sizes), *batches)
+    box = (*recipe.box, *[1] * len(batches))
+    return Tensor(address, recipe.itemsize, sizes, strides, box, reach)

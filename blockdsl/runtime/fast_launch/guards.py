@@ -1,0 +1,339 @@
+"""The native code of each kind of guard."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from blockdsl.backends.cpu.abi import field, get, put
+from blockdsl.backends.llvm.builder import Function, Module, Value
+from blockdsl.runtime.fast_launch.cpython import HEAD, at, constant, equal, release, same, type_of
+from blockdsl.runtime.fast_launch.layout import Guard, Kind
+from blockdsl.runtime.pytorch import C_GETTERS
+from blockdsl.runtime.specialize import ALIGNMENT
+
+_OWNS_DATA = 0x4  # NPY_ARRAY_OWNDATA
+
+
+class _Array(enum.IntEnum):
+    """NumPy's PyArrayObject_fields, which its ABI fixes."""
+
+    DATA = HEAD
+    RANK = HEAD + 1
+    SHAPE = HEAD + 2
+    STRIDES = HEAD + 3
+    BASE = HEAD + 4
+    DTYPE = HEAD + 5
+    FLAGS = HEAD + 6
+
+
+def _is_aligned(value: Value) -> Value:
+    return same(value & (ALIGNMENT - 1), 0)
+
+
+def _bits(*flags: Value) -> Value:
+    """A word of these bits, lowest first."""
+    words = [flag.convert("zext", "i64") << place for place, flag in enumerate(flags)]
+    return functools.reduce(Value.__or__, words)
+
+
+class _Guards:
+    """Writes `i1 passes(guard, objects, words)`. It may leave a Python exception set.
+
+    Each `Kind` has a method of its name.
+    """
+
+    def __init__(self, f: Function) -> None:
+        self.f = f
+        self.guard, self.objects, self.words = f.params
+        self.argument = self.objects.offset(get(self.guard, Guard.ARGUMENT), "ptr").load("ptr")
+        self.out = self.words.offset(get(self.guard, Guard.WORD), "i64")
+        wanted = self.object(Guard.TYPE)
+        self.require(same(wanted, None) | same(wanted, type_of(self.argument)))
+        given = get(self.guard, Guard.KIND)
+        for kind in Kind:
+            with f.when(same(given, int(kind))):
+                getattr(self, f"_{kind.name.lower()}")()
+                f.leave(f.integer(1, "i1"))
+
+    def object(self, word: Guard) -> Value:
+        return get(self.guard, word, "ptr")
+
+    def require(self, condition: Value) -> None:
+        with self.f.when(~condition, likely=False):
+            self.f.leave(self.f.integer(0, "i1"))
+
+    def require_of(self, owned: Value, test: Callable[[Value], Value]) -> None:
+        """Test a new reference, which is null after an error, and release it."""
+        self.require(~same(owned, None))
+        passed = test(owned)
+        release(owned)
+        self.require(passed)
+
+    def attribute(self, holder: Value, name: Value) -> Value:
+        return self.f.call("PyObject_GetAttr", "ptr", [holder, name])
+
+    def method(self, holder: Value, name: str) -> Value:
+        f = self.f
+        arguments = [constant(f, name), f.variable(holder).slot, f.integer(1), f.zero("ptr")]
+        return f.call("PyObject_VectorcallMethod", "ptr", arguments)
+
+    def number(self, holder: Value, name: str) -> Value:
+        """What a method gives, or -1 after an error."""
+        result = self.f.variable(self.f.integer(-1))
+        with self.f.when(~same(owned := self.method(holder, name), None)):
+            result.set(self.f.call("PyLong_AsLongLong", "i64", [owned]))
+            release(owned)
+        return result.get()
+
+    def gives(self, holder: Value, name: str, answer: str) -> Value:
+        """Return whether a method gives the constant `answer`."""
+        release(given := self.method(holder, name))
+        return same(given, constant(self.f, answer))
+
+    def is_shared(self, owner: Value) -> Value:
+        """Return `mappings.is_shared` of the array's bytes: 1, 0, or -1 after an error."""
+        f, arguments = self.f, self.f.reserve("[3 x ptr]")
+        low, high = (f.call("PyLong_FromLongLong", "ptr", [get(self.out, n)]) for n in (1, 2))
+        for position, argument in enumerate((owner, low, high)):
+            put(arguments, position, argument)
+        call = [constant(f, "mapping_is_shared"), arguments, f.integer(3), f.zero("ptr")]
+        answer = f.choose(
+            same(low, None) | same(high, None),
+            lambda: f.zero("ptr"),
+            lambda: f.call("PyObject_Vectorcall", "ptr", call),
+        )
+        for owned in low, high, answer:
+            release(owned)
+        return same(answer, None).select(f.integer(-1), _bits(same(answer, constant(f, "True"))))
+
+    def _context(self) -> None:
+        f, found = self.f, self.f.variable(self.f.zero("ptr"))
+        f.call("PyContextVar_Get", "i32", [self.object(Guard.A), f.zero("ptr"), found.slot])
+        release(found.get())
+        self.require(same(found.get(), self.object(Guard.B)))
+
+    def _item(self) -> None:
+        found = self.f.call(
+            "PyDict_GetItemWithError", "ptr", [*map(self.object, (Guard.A, Guard.B))]
+        )
+        self.require(same(found, self.object(Guard.C)))
+
+    def _entries(self) -> None:
+        f, holder, count = self.f, self.object(Guard.A), get(self.guard, Guard.B)
+        self.require(same(f.call("PyDict_Size", "i64", [holder]), count))
+        position, found = f.variable(f.integer(0)), f.reserve("[2 x ptr]")
+        with f.count(count) as entry:
+            f.call("PyDict_Next", "i32", [holder, position.slot, found, field(found, 1)])
+            wanted = self.object(Guard.C).offset(entry * 2, "i64")
+            self.require(same(get(found, 0), get(wanted, 0)) & same(get(found, 1), get(wanted, 1)))
+
+    def _unchanged(self) -> None:
+        self.require(equal(self.object(Guard.A), self.object(Guard.B)))
+
+    def _returns(self) -> None:
+        answer = self.f.call("PyObject_CallNoArgs", "ptr", [self.object(Guard.A)])
+        self.require_of(answer, lambda value: same(value, self.object(Guard.B)))
+
+    def _call(self) -> None:
+        f, template = self.f, self.object(Guard.B)
+        size = f.call("PyTuple_Size", "i64", [template])
+        made = f.call("PyTuple_New", "ptr", [size])
+        self.require(~same(made, None))
+
+        def set_member(position: Value, owned: Value) -> None:
+            f.call("PyTuple_SetItem", "i32", [made, position, owned])
+
+        with f.count(size) as position:
+            member = f.call("PyTuple_GetItem", "ptr", [template, position])
+            set_member(position, f.call("Py_NewRef", "ptr", [member]))
+        with f.count(get(self.guard, Guard.C)) as position:
+            pick = self.object(Guard.D).offset(position * 3, "i64")
+            source, name = at(self.objects, get(pick, 1), "ptr"), get(pick, 2, "ptr")
+            member = f.choose(
+                same(name, None),
+                lambda: f.call("Py_NewRef", "ptr", [source]),
+                lambda: self.attribute(source, name),
+            )
+            with f.when(same(member, None)):
+                release(made)
+                f.leave(f.integer(0, "i1"))
+            set_member(get(pick, 0), member)
+        answer = f.call("PyObject_CallOneArg", "ptr", [self.object(Guard.A), made])
+        release(made)
+        self.require_of(answer, lambda value: same(value, self.object(Guard.E)))
+
+    def _store(self) -> None:
+        operands = [self.object(word) for word in (Guard.A, Guard.B, Guard.C)]
+        self.require(same(self.f.call("PyDict_SetItem", "i32", operands), 0))
+
+    def _attribute(self) -> None:
+        found = self.attribute(self.object(Guard.A), self.object(Guard.B))
+        self.require_of(found, lambda value: same(value, self.object(Guard.C)))
+
+    def _equal(self) -> None:
+        self.require(equal(self.argument, self.object(Guard.A)))
+
+    def _ask(self) -> None:
+        answer = self.f.call("PyObject_CallOneArg", "ptr", [self.object(Guard.A), self.argument])
+        self.require_of(answer, lambda value: same(value, constant(self.f, "True")))
+
+    def _members(self) -> None:
+        f, count = self.f, get(self.guard, Guard.A)
+        self.require(same(f.call("PyTuple_Size", "i64", [self.argument]), count))
+        with f.count(count) as position:
+            member = f.call("PyTuple_GetItem", "ptr", [self.argument, position])
+            self.objects.offset(get(self.guard, Guard.B) + position, "ptr").store(member, align=8)
+
+    def _field(self) -> None:
+        value = self.attribute(self.argument, self.object(Guard.A))
+        self.objects.offset(get(self.guard, Guard.B), "ptr").store(value, align=8)
+        self.require_of(value, lambda _: self.f.integer(1, "i1"))
+
+    def _fill(self) -> None:
+        put(self.out, 0, get(self.guard, Guard.A))
+
+    def _int(self) -> None:
+        overflow = self.f.variable(self.f.integer(0, "i32"))
+        value = self.f.call("PyLong_AsLongLongAndOverflow", "i64", [self.argument, overflow.slot])
+        kind = _bits((value + 2**31).compare("ult", 2**32), same(value, 1), _is_aligned(value))
+        low, high = get(self.guard, Guard.B), get(self.guard, Guard.C)
+        inside = value.compare("sge", low) & value.compare("sle", high)
+        self.require(same(overflow.get(), 0) & same(kind, get(self.guard, Guard.A)) & inside)
+        put(self.out, 0, value)
+
+    def _float(self) -> None:
+        self.out.store(self.f.call("PyFloat_AsDouble", "double", [self.argument]), align=8)
+        self.require(same(self.f.call("PyErr_Occurred", "ptr", []), None))  # an int too large
+
+    def _address(self, address: Value) -> None:
+        self.require(same(address & get(self.guard, Guard.C), 0))
+        self.require(same(_bits(_is_aligned(address)), get(self.guard, Guard.D)))
+        for word in range(3):
+            put(self.out, word, address)
+
+    def _numpy(self) -> None:
+        array, flags = self.argument, get(self.guard, Guard.B).convert("trunc", "i32")
+        self.require(same(get(array, _Array.FLAGS, "i32") & flags, flags))
+        self.require(equal(get(array, _Array.DTYPE, "ptr"), self.object(Guard.A)))
+        self._address(get(array, _Array.DATA))
+        f, root = self.f, self.f.variable(array)
+        f.call("cover", "void", [array, self.out, root.slot])
+        wraps = same(get(root.get(), _Array.FLAGS, "i32") & _OWNS_DATA, 0)
+        shared = f.choose(wraps, lambda: self.is_shared(root.get()), lambda: f.integer(0))
+        self.require(same(shared, get(self.guard, Guard.E)))
+
+    def _tensor(self) -> None:
+        f, tensor = self.f, self.argument
+        dtype = self.attribute(tensor, constant(f, "dtype"))
+        self.require_of(dtype, lambda value: same(value, self.object(Guard.A)))
+        device = self.attribute(tensor, constant(f, "device"))
+        self.require_of(device, lambda value: equal(value, self.object(Guard.B)))
+        self.require(self.gives(tensor, "is_neg", "False"))
+        address = self.number(tensor, "data_ptr")
+        self.require(address.compare("sgt", 0))
+        self._address(address)
+
+        def cover(storage: Value) -> Value:
+            low, size = self.number(storage, "data_ptr"), f.variable(f.integer(-1))
+            with f.when(low.compare("sge", 0)):
+                size.set(self.number(storage, "nbytes"))
+            put(self.out, 1, low)
+            put(self.out, 2, low + size.get())
+            return size.get().compare("sge", 0)
+
+        self.require_of(self.method(tensor, "untyped_storage"), cover)
+
+    def _plain_tensor(self) -> None:
+        """PyTorch's C getters take a tenth of the time of its methods."""
+        f, handle = self.f, self.argument.offset(get(self.guard, Guard.E), "i64")
+
+        def read(name: str) -> Value:
+            getter = get(Value(f, "@getters", "ptr"), list(C_GETTERS).index(name), "ptr")
+            result = f.variable(f.integer(0, f"i{C_GETTERS[name]}"))
+            self.require(same(f.call(getter, "i32", [handle, result.slot]), 0))
+            return result.get().convert("sext", "i64")
+
+        keys = at(get(handle, 0, "ptr"), get(self.guard, Guard.F))
+        self.require(same(keys, get(self.guard, Guard.G)))
+        self.require(same(read("dtype"), get(self.guard, Guard.A)))
+        device = (read("device_type") << 32) + read("device_index")
+        self.require(same(device, get(self.guard, Guard.B)))
+        self.require((address := read("data_ptr")).compare("sgt", 0))
+        self._address(address)
+        low = address - read("storage_offset") * (get(self.guard, Guard.C) + 1)
+        put(self.out, 1, low)
+        put(self.out, 2, low + read("storage_size"))
+
+    def _storage(self) -> None:
+        f = self.f
+
+        def test(storage: Value) -> Value:
+            private = f.choose(
+                self.gives(storage, "resizable", "True"),
+                lambda: self.gives(storage, "is_shared", "False"),
+                lambda: f.integer(0, "i1"),
+            )
+            f.call("PyErr_Clear", "void", [])  # a storage that cannot say is not known as private
+            shared = f.choose(private, lambda: f.integer(0), lambda: self.is_shared(storage))
+            return same(shared, get(self.guard, Guard.A))
+
+        self.require_of(self.method(self.argument, "untyped_storage"), test)
+
+    def _span(self) -> None:
+        span = at(self.words, get(self.guard, Guard.A)) - at(self.words, get(self.guard, Guard.B))
+        low, high = get(self.guard, Guard.C), get(self.guard, Guard.D)
+        self.require(span.compare("sge", low) & span.compare("sle", high))
+
+    def _pair(self) -> None:
+        a, b = (self.words.offset(get(self.guard, word), "i64") for word in (Guard.A, Guard.B))
+        overlap = get(a, 1).compare("slt", get(b, 2)) & get(b, 1).compare("slt", get(a, 2))
+        self.require(same(_bits(overlap, same(get(a, 0), get(b, 0))), get(self.guard, Guard.C)))
+
+
+def _cover(f: Function) -> None:
+    """Widen (address, low, high) to hold an object's arrays, through `base`, as arrays.py does.
+
+    It leaves the last of those arrays in `root`.
+    """
+    holder, out, root = f.params
+    with f.when(
+        same(f.call("PyType_IsSubtype", "i32", [type_of(holder), constant(f, "ndarray")]), 0)
+    ):
+        base = f.call("PyObject_GetAttr", "ptr", [holder, constant(f, "base")])
+        with f.when(same(base, None)):
+            f.call("PyErr_Clear", "void", [])
+            f.leave()
+        f.call("cover", "void", [base, out, root])
+        release(base)
+        f.leave()
+    put(root, 0, holder)
+    # The size of an element is at byte 32 of a descriptor in NumPy 1, and at byte 40 in NumPy 2.
+    dtype, old = get(holder, _Array.DTYPE, "ptr"), np.__version__.startswith("1.")
+    itemsize = get(dtype, HEAD + 2, "i32").convert("sext", "i64") if old else get(dtype, HEAD + 3)
+    data, empty = get(holder, _Array.DATA), f.variable(f.integer(0, "i1"))
+    low, high = f.variable(data), f.variable(data + itemsize)
+    with f.count(get(holder, _Array.RANK, "i32").convert("zext", "i64")) as axis:
+        size, stride = (
+            get(holder, word, "ptr").offset(axis, "i64").load("i64")
+            for word in (_Array.SHAPE, _Array.STRIDES)
+        )
+        reach = (size - 1) * stride
+        low.set(low.get() + reach.intrinsic("smin", f.integer(0)))
+        high.set(high.get() + reach.intrinsic("smax", f.integer(0)))
+        empty.set(empty.get() | same(size, 0))
+    put(out, 1, get(out, 1).intrinsic("smin", empty.get().select(data, low.get())))
+    put(out, 2, get(out, 2).intrinsic("smax", empty.get().select(data, high.get())))
+    with f.when(~same(base := get(holder, _Array.BASE, "ptr"), None)):
+        f.call("cover", "void", [base, out, root])
+    f.leave()
+
+
+def define(module: Module) -> None:
+    """Write `passes`. Whoever records a plain tensor fills the table @getters first."""
+    module.lines.append(f"@getters = global [{len(C_GETTERS)} x ptr] zeroinitializer")
+    _cover(module.define("cover", "void", ["ptr"] * 3, "internal"))
+    _Guards(module.define("passes", "i1", ["ptr"] * 3, "internal"))

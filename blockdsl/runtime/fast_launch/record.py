@@ -1,0 +1,308 @@
+"""Writes down a launch as a guard set, which is at least as strict as specialize.py's key."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from blockdsl.backends.base import HOST, Buffer
+from blockdsl.backends.cpu.abi import argument_format, first_words
+from blockdsl.backends.cpu.binary import CpuBinary
+from blockdsl.backends.gpu_binary import GpuBinary
+from blockdsl.frontend.captures import Capture
+from blockdsl.frontend.fingerprints import can_change, fingerprint
+from blockdsl.frontend.function import Function
+from blockdsl.ir.dtypes import DType
+from blockdsl.language.composite import leaves, members
+from blockdsl.language.constants import constexpr
+from blockdsl.runtime import pytorch, targets
+from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime.fast_launch import Choice, dispatcher, layout
+from blockdsl.runtime.fast_launch.layout import (
+    FAULT_WORD,
+    FIRST_ARGUMENT_WORD,
+    INT64,
+    Guard,
+    Header,
+    Keeper,
+    Kind,
+    Unrecordable,
+)
+from blockdsl.runtime.options import OPTION_NAMES
+from blockdsl.runtime.specialize import ALIGNMENT, Call, extent_bounds
+
+_WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a constant cannot change, and compiles as anything of its type that equals it."""
+    if isinstance(value, float):
+        return value != 0
+    return value is None or isinstance(value, int | str | DType | Function)
+
+
+class _GuardSet(Keeper):
+    """A guard set while it is being written. A method's `at` is a position among the objects."""
+
+    def __init__(
+        self, call: Call, route: targets.Route, written: Collection[int], arguments: int
+    ) -> None:
+        super().__init__()
+        self.call, self.route, self.written = call, route, written
+        self.guards: list[list[int]] = []
+        self.objects = arguments
+        self.tensors: dict[int, int] = {}  # the object of each PARAM that is a tensor
+        self.words = [FIRST_ARGUMENT_WORD + w for w in first_words(s.dtype for s in call.slots)]
+
+    def add(self, kind: Kind, *operands: int, at: int = 0, like: Any = ..., word: int = 0) -> None:
+        """Add a guard on the object `at`, which must have the type of `like`."""
+        guard = [kind, at, 0 if like is ... else self.keep(type(like)), word, *operands]
+        self.guards.append(guard + [0] * (len(Guard) - len(guard)))
+
+    def item(self, holder: dict[Any, Any], key: Any) -> None:
+        """Require that a dict goes on holding the same object for `key`, or none."""
+        value = self.keep(holder[key]) if key in holder else 0
+        self.add(Kind.ITEM, self.keep(holder), self.keep(key), value)
+
+    def call_with(
+        self, function: Any, template: tuple[Any, ...], picks: Iterable[Any], result: Any
+    ) -> None:
+        """Add a `Kind.CALL`. Each pick is a member, an object, and an attribute's name or None."""
+        words = [n for i, at, name in picks for n in (i, at, self.keep(name) if name else 0)]
+        operands = self.keep(function), self.keep(template), len(words) // 3, self.table(words)
+        self.add(Kind.CALL, *operands, self.keep(result))
+
+    def surroundings(self) -> None:
+        """The settings that choose a route."""
+        for variable in targets.CONTEXT_VARIABLES:
+            self.add(Kind.CONTEXT, self.keep(variable), self.keep(variable.get()))
+        for key in targets.ENVIRONMENT_KEYS.values():
+            self.item(targets.ENVIRONMENT, key)
+
+    def capture(self, capture: Capture) -> None:
+        """A value that the compilation read from outside its arguments."""
+        value, holder = capture.read(), capture.holder
+        if isinstance(value, constexpr):
+            self.capture(Capture(value, "value", capture.fingerprint))
+        elif not capture.holds_by_identity():
+            self.add(Kind.ASK, self.keep(lambda _: capture.holds()))
+            return
+        check = Kind.ITEM if type(holder) is dict else Kind.ATTRIBUTE
+        name = sys.intern(capture.name) if type(capture.name) is str else capture.name
+        found = 0 if check is Kind.ITEM and name not in holder else self.keep(value)
+        self.add(check, self.keep(holder), self.keep(name), found)
+
+    def argument(self, at: int, given: Any, template: Any) -> None:
+        """`template` is what specialize.py made of `given`."""
+        if hasattr(type(given), "kernel_argument"):
+            if given.kernel_argument is not given.kernel_argument:
+                raise Unrecordable  # nothing would keep it alive
+            place, self.objects = self.objects, self.objects + 1
+            self.add(Kind.FIELD, self.keep("kernel_argument"), place, at=at, like=given)
+            self.argument(place, given.kernel_argument, template)
+        elif isinstance(template, int):
+            add = self.array if template in self.call.buffers else self.scalar
+            add(at, given, template)
+        elif isinstance(template, constexpr):
+            self.constant(at, given)
+        else:
+            for part in zip(self.parts(at, given), members(given) or (), members(template) or ()):
+                self.argument(*part)
+
+    def parts(self, at: int, whole: Any) -> range:
+        """Make objects of the members of a tuple, or of the attributes of a record."""
+        first = self.objects
+        self.objects += len(whole if isinstance(whole, tuple) else vars(whole))
+        if isinstance(whole, tuple):
+            self.add(Kind.MEMBERS, len(whole), first, at=at, like=whole)
+        else:
+            for place, name in enumerate(vars(whole), first):
+                self.add(Kind.FIELD, self.keep(name), place, at=at, like=whole)
+        return range(first, self.objects)
+
+    def constant(self, at: int, value: Any) -> None:
+        if _is_plain(value):
+            self.add(Kind.EQUAL, self.keep(value), at=at, like=value)
+        elif isinstance(value, tuple | constexpr):
+            inside = value if isinstance(value, tuple) else vars(value).values()
+            for part in zip(self.parts(at, value), inside):
+                self.constant(*part)
+        else:
+            known, fixed = fingerprint(value), None if can_change(value) else value
+            ask = self.keep(lambda other: other is fixed or fingerprint(other) == known)
+            self.add(Kind.ASK, ask, at=at, like=value)
+
+    def fill(self, template: Any) -> None:
+        """Values that are the same in each launch that passes the guards, such as defaults."""
+        for position in (leaf for leaf in leaves(template) if isinstance(leaf, int)):
+            value = self.call.values[position]
+            if isinstance(value, Buffer):
+                raise Unrecordable
+            packed = struct.pack(argument_format([self.call.slots[position].dtype]), value)
+            self.add(Kind.FILL, int.from_bytes(packed, sys.byteorder), word=self.words[position])
+
+    def scalar(self, at: int, given: Any, position: int) -> None:
+        dtype, word = self.call.slots[position].dtype, self.words[position]
+        if isinstance(given, bool):
+            self.constant(at, given)
+            self.fill(position)
+        elif dtype.is_floating():
+            self.add(Kind.FLOAT, at=at, like=given, word=word)
+        elif isinstance(given, int | np.integer) and int(given) in INT64 and not dtype.is_bool():
+            limits = dtype.min, min(dtype.max, INT64[-1])
+            self.add(Kind.INT, layout.int_class(int(given)), *limits, at=at, like=given, word=word)
+        else:
+            raise Unrecordable
+
+    def array(self, at: int, given: Any, position: int) -> None:
+        buffer, word = self.call.buffers[position], self.words[position]
+        if buffer.device != self.route.device:  # pinned, or a peer's
+            raise Unrecordable
+        alignment = buffer.dtype.itemsize - 1, buffer.address % ALIGNMENT == 0
+        if isinstance(given, np.ndarray):
+            flags = _WRITEABLE * (position in self.written)
+            operands = self.keep(given.dtype), flags, *alignment, buffer.shared
+            self.add(Kind.NUMPY, *operands, at=at, like=given, word=word)
+        elif pytorch.is_tensor(given) and buffer.address:
+            self.tensor(at, given, position, alignment)
+        else:
+            raise Unrecordable
+        for a, b, low, high in extent_bounds(buffer, self.route.target):
+            self.add(Kind.SPAN, word + a, word + b, low, high)
+
+    def tensor(self, at: int, given: Any, position: int, alignment: tuple[int, bool]) -> None:
+        buffer, word = self.call.buffers[position], self.words[position]
+        self.tensors[position] = at
+        is_cast = buffer.dtype.itemsize != given.dtype.itemsize  # by its parameter's annotation
+        if not is_cast and (view := pytorch.c_view(given)):
+            dispatcher.set_getters(pytorch.c_getter_addresses())
+            operands = view.dtype, view.device, *alignment, view.handle, view.keys_at, view.keys
+            self.add(Kind.PLAIN_TENSOR, *operands, at=at, like=given, word=word)
+        else:
+            described = self.keep(given.dtype), self.keep(given.device), *alignment
+            self.add(Kind.TENSOR, *described, at=at, like=given, word=word)
+        if buffer.device == HOST:
+            self.add(Kind.STORAGE, buffer.shared, at=at, word=word)
+
+    def no_tracer(self, hooks: pytorch.Hooks) -> None:
+        if pytorch.may_be_tracing():
+            raise Unrecordable
+        self.item(hooks.modes, pytorch.MODE_FLAG)
+        for ask in hooks.tracing:
+            self.add(Kind.RETURNS, self.keep(ask), self.keep(ask()))
+
+    def new_versions(self, hooks: pytorch.Hooks) -> None:
+        written = [at for position, at in self.tensors.items() if position in self.written]
+        if written:
+            picks = [(member, at, None) for member, at in enumerate(written)]
+            self.call_with(hooks.increment_versions, (None,) * len(written), picks, None)
+
+    def choice(self, choice: Choice, given: dict[str, Any]) -> None:
+        """Require that a tuner would choose as it did."""
+        for holder, key in choice.items:
+            self.item(holder, key)
+        for holder, name in choice.attributes:
+            self.add(Kind.ATTRIBUTE, *map(self.keep, (holder, name, getattr(holder, name))))
+        for holder in choice.dicts:
+            entries = [self.keep(part) for entry in holder.items() for part in entry]
+            self.add(Kind.ENTRIES, self.keep(holder), len(holder), self.table(entries))
+        self.add(Kind.UNCHANGED, self.keep(choice.configs), self.keep(choice.configs.copy()))
+        if choice.key is not None:
+            places = {name: at for at, name in enumerate(given, 1)}
+            picks = [(i, places[name], part) for i, name, part in choice.sources if name in places]
+            self.call_with(choice.cache.get, choice.key, picks, choice.config)
+
+    def overlaps(self) -> None:
+        """How each two arrays lie. It comes after the guards that write their words."""
+        spans = {self.words[at]: (x.address, x.low, x.high) for at, x in self.call.buffers.items()}
+        for a, b in itertools.combinations(spans, 2):
+            self.add(Kind.PAIR, a, b, layout.relation(spans[a], spans[b]))
+
+
+def record(
+    call: Call,
+    compiled: CompiledKernel,
+    route: targets.Route,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    result: Any,
+    choice: Choice | None,
+) -> tuple[Any, ...]:
+    """Return the guard set for a launch that has run, and has returned `result`.
+
+    `args` and `kwargs` are the caller's; a tuner's `choice` has further keywords.
+    """
+    names = [param.name for param in call.params]
+    declared = call.function.signature.parameters.values()
+    if any(param.kind in (param.VAR_POSITIONAL, param.VAR_KEYWORD) for param in declared):
+        raise Unrecordable
+    given, templates = dict(zip(names, args)) | kwargs, dict(zip(names, call.templates))
+    fixed = {param.name: param.default for param in call.params if param.name not in given}
+    fixed |= choice.kwargs if choice else {}
+    guards = _GuardSet(call, route, compiled.written_positions, 1 + len(given))
+    for at, (name, value) in enumerate(given.items(), 1):
+        guards.argument(at, value, templates.get(name, constexpr(None)))
+        if name in OPTION_NAMES and name in kwargs and isinstance(templates.get(name), int):
+            guards.constant(at, value)  # it is an option too, and the code depends on that
+    guards.fill(tuple(templates[name] for name in fixed if name in templates))
+    if guards.words[-1] > layout.MAX_WORDS or guards.objects > layout.MAX_OBJECTS:
+        raise Unrecordable
+    guards.overlaps()
+    if choice:
+        guards.choice(choice, given)
+    guards.surroundings()
+    for capture in compiled.captures.found.values():
+        guards.capture(capture)
+    for name, value in fixed.items():
+        if can_change(value):
+            guards.capture(Capture(fixed, name, fingerprint(value)))
+    if hooks := guards.tensors and pytorch.hooks():
+        guards.no_tracer(hooks)
+    header = _launcher(guards, compiled)
+    count = len(guards.guards)
+    if hooks:
+        guards.new_versions(hooks)
+    if choice:
+        guards.add(Kind.STORE, *map(guards.keep, (*choice.noted_in, choice.config)))
+    header |= {
+        Header.POSITIONAL: 1 + len(args),
+        Header.KEYWORDS: guards.keep(tuple(kwargs)) if kwargs else 0,
+        Header.OBJECTS: 1 + len(given),
+        Header.GUARDS: count,
+        Header.EFFECTS: len(guards.guards) - count,
+        Header.WORDS: guards.words[-1],
+        Header.RESULT: guards.keep(result),
+        Header.NAMES: guards.keep(tuple(given)),
+        Header.NAMED: guards.keep(fixed | dict.fromkeys(given)),
+    }
+    words = itertools.chain(map(header.__getitem__, Header), *guards.guards)
+    return layout.pack(words), compiled, *guards.kept
+
+
+def _launcher(guards: _GuardSet, compiled: CompiledKernel) -> dict[Header, int]:
+    """Return the header's words for the native function that launches, and for its faults."""
+    binary, device = compiled.binary, guards.route.device
+    report: Callable[[Sequence[int]], None]
+    if isinstance(binary, CpuBinary):
+        launch, descriptor = binary.pool.address, binary.descriptor
+
+        def report(words: Sequence[int]) -> None:
+            grid, record = (words[0], words[1], words[2]), words[FAULT_WORD:FIRST_ARGUMENT_WORD]
+            raise binary.fault(record, grid, words[FIRST_ARGUMENT_WORD:])
+
+    elif isinstance(binary, GpuBinary) and device != HOST:
+        from blockdsl.runtime.fast_launch import gpu
+
+        starts = [word - FIRST_ARGUMENT_WORD for word in guards.words]
+        launch, descriptor = gpu.launch_address(), gpu.describe(binary, device, starts, guards)
+        report = gpu.reporter(binary, device)
+        guards.item(vars(sys.modules["torch"]._C), pytorch.STREAM_GETTER)
+    else:  # the arrays are copied to the GPU and back, which takes far longer than Python
+        raise Unrecordable
+    unpacked = guards.keep(lambda packed: report(memoryview(packed).cast("Q")))
+    return {Header.LAUNCH: launch, Header.DESCRIPTOR: descriptor, Header.REPORT: unpacked}
