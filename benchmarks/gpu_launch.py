@@ -102,7 +102,7 @@ def measure(rounds: int) -> list[tuple[str, float, float]]:
         if has_gpu:
             from benchmarks import triton_build
 
-            names["add"] = triton_build.workloads().kernels.add
+            names["add"] = triton_build.workloads().SMALL["add"]().kernel
             theirs, _ = race(next(iter(STATEMENTS.values())), names, wait, rounds)
             found.append(("the first of these: blockdsl / Triton", found[0][1], theirs))
         return found

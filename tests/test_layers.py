@@ -71,9 +71,9 @@ def test_no_module_imports_a_private_name_of_another():
     assert private == []
 
 
-def test_no_module_uses_the_cached_property_whose_lock_a_forked_child_could_find_held():
+def test_no_module_has_a_lock_that_a_forked_child_could_find_held():
     """forks.py has what to use instead."""
-    locking = r"functools(\.| import .*)cached_property"
+    locking = r"functools(\.| import .*)cached_property|threading\.R?Lock\(\)"
     found = [path for path in ROOT.glob("**/*.py") if re.search(locking, path.read_text("utf-8"))]
     assert found == [ROOT / "forks.py"]
 

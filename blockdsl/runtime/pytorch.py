@@ -20,7 +20,7 @@ from blockdsl.runtime.buffers import element_type
 from blockdsl.runtime.targets import DRIVERS
 
 # The `aoti_torch_get_*` functions of PyTorch's stable C interface, and the bits of their results.
-C_GETTERS = {"dtype": 32, "device_type": 32, "device_index": 32}
+C_GETTERS = {"dtype": 32, "device_index": 32}
 C_GETTERS |= {"data_ptr": 64, "storage_offset": 64, "storage_size": 64}
 _TENSOR_IMPL_WORDS = 26  # at most, as TensorImpl.h asserts
 STREAM_GETTER = "_cuda_getCurrentRawStream"
@@ -66,10 +66,10 @@ class CView(NamedTuple):
     """How native code sees a tensor. Positions count 8-byte words."""
 
     dtype: int
-    device: int  # its type above 32 bits, plus its index
+    device: int  # its index
     handle: int  # the position in the Python object of the pointer to its TensorImpl
     keys_at: int  # the position in the TensorImpl of its dispatch keys
-    keys: int  # which tell a dense tensor from a sparse, negated or wrapped one
+    keys: int  # which give the kind of device, and tell a dense tensor from a negated one
 
 
 @functools.cache
@@ -107,15 +107,14 @@ def c_view(tensor: Any) -> CView | None:
         _c_getters()[name](ctypes.c_void_p(id(tensor) + 8 * handle), ctypes.byref(result))
         return result.value
 
-    device = (read("device_type") << 32) + read("device_index")
-    return CView(read("dtype"), device, handle, keys_at, keys)
+    return CView(read("dtype"), read("device_index"), handle, keys_at, keys)
 
 
 class Hooks(NamedTuple):
     """PyTorch's builtins that a native launch calls."""
 
     increment_versions: Callable[[tuple[Any, ...]], None]
-    tracing: tuple[Callable[[], Any], ...]  # each is falsy unless this thread may be tracing
+    is_jit_tracing: Callable[[], bool]
     modes: dict[str, Any]  # has a false `MODE_FLAG` unless some thread may be tracing
 
 
@@ -127,14 +126,14 @@ def hooks() -> Hooks | None:
     torch = sys.modules["torch"]
     if not hasattr(torch, "autograd"):
         return None
-    tracing = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
-    return Hooks(torch._C._increment_version, tracing, vars(torch.utils._python_dispatch))
+    modes = vars(torch.utils._python_dispatch)
+    return Hooks(torch._C._increment_version, torch._C._is_tracing, modes)
 
 
 def may_be_tracing() -> bool:
     """Return whether a tracer or a dispatch mode of any kind is active. This is quick."""
     found = hooks()
-    return found is not None and (found.modes[MODE_FLAG] or any(ask() for ask in found.tracing))
+    return found is not None and (found.modes.get(MODE_FLAG, True) or found.is_jit_tracing())
 
 
 def refuse_tracing(name: str) -> None:

@@ -11,6 +11,7 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
+from tests.runtime.tracing import is_native, python_calls
 
 
 def make_kernel():
@@ -27,16 +28,6 @@ def make_kernel():
 def on_cpu():
     with blockdsl.use_backend("cpu"):
         yield
-
-
-def python_calls(work):
-    calls = []
-    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
-    try:
-        work()
-    finally:
-        sys.setprofile(None)
-    return calls[1:]
 
 
 def test_a_repeated_launch_runs_no_python_but_the_subscript():
@@ -222,3 +213,71 @@ def test_a_wrapped_array_is_read_natively_if_its_wrapper_keeps_it_alive(fresh):
         k[1](x, y, step, 1.0)
     assert ("_launch" in python_calls(lambda: k[1](x, y, 5, 1.0))) == fresh
     assert y[0] == 6
+
+
+def test_it_can_be_turned_off(monkeypatch):
+    k, x, y = make_kernel(), np.ones(16), np.ones(16)
+    assert [is_native(lambda: k[1](x, y, 2, 1.0)) for _ in range(3)] == [False, False, True]
+    monkeypatch.setenv("BLOCKDSL_FAST_LAUNCH", "0")
+    assert not any(is_native(lambda: k[1](x, y, 2, 1.0)) for _ in range(3))
+
+
+def test_a_grid_function_gets_what_it_gets_from_an_ordinary_launch():
+    k, x, y, seen = make_kernel(), np.ones(16), np.ones(16), []
+
+    def grid(named):
+        seen.append(named.copy())
+        named.clear()
+        return 1
+
+    for step in 2, 3, 4, 5:
+        k[grid](x, y, step, gain=0.5, BIAS=1, num_warps=2)
+    usual = {"src": x, "dst": y, "gain": 0.5, "negate": False, "BIAS": 1, "num_warps": 2}
+    assert seen == [usual | {"step": step} for step in (2, 3, 4, 5)]
+
+
+def test_a_large_or_shared_array_gets_its_own_code(tmp_path):
+    k, out = make_kernel(), np.zeros(16)
+    small, large = np.zeros(16, np.int8), np.zeros(2**30, np.int8)[:16]
+    wrapped = np.frombuffer(bytearray(32), np.int8)
+    mapped = np.asarray(np.memmap(tmp_path / "x", np.int8, "w+", shape=16))
+    for x in [small] * 3 + [large, mapped, wrapped] * 3 + [small]:
+        assert k[1](x, out, 2, 1.0) is k.prepare(x, out, 2, 1.0)
+    assert len({k.prepare(x, out, 2, 1.0) for x in (small, large, mapped)}) == 3
+
+
+@pytest.fixture
+def tuned():
+    """It chooses BIAS 1 for an odd step, and 2 for an even one."""
+    configs = [blockdsl.Config({"BIAS": bias}) for bias in (1, 2)]
+    prune = {"early_config_prune": lambda configs, named, **_: [configs[1 - named["step"] % 2]]}
+    return blockdsl.autotune(configs, ["step", "src"], prune)(make_kernel())
+
+
+def test_a_tuners_choice_is_looked_up_natively(tuned):
+    x, y = np.zeros(32), np.zeros(16)
+    for step in (2, 3, 4, 5) * 2:
+        tuned[1](x, y, step, 1.0)
+    for step, bias in (4, 2), (3, 1), (2, 2):
+        assert is_native(lambda step=step: tuned[lambda named: named["BIAS"]](x, y, step, 1.0))
+        assert y[0] == step + bias and tuned.best_config is tuned.configs[bias - 1]
+    assert len(tuned._fast.guard_sets) == 2
+    assert not is_native(lambda: tuned[1](x[:16], y, 2, 1.0))  # another shape is another key
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tuned: tuned.cache.update(dict.fromkeys(tuned.cache, blockdsl.Config({"BIAS": 7}))),
+        lambda tuned: setattr(tuned, "configs", [blockdsl.Config({"BIAS": 7})]),
+        lambda tuned: tuned.configs.__setitem__(slice(None), [blockdsl.Config({"BIAS": 7})]),
+        lambda tuned: tuned.best_config.kwargs.update(BIAS=7),
+        lambda tuned: setattr(tuned.best_config, "pre_hook", lambda named: named["src"].fill(5)),
+    ],
+)
+def test_a_change_to_a_tuner_is_noticed(change, tuned):
+    x, y = np.zeros(16), np.zeros(16)
+    assert [is_native(lambda: tuned[1](x, y, 2, 1.0)) for _ in range(3)][-1]
+    change(tuned)
+    tuned[1](x, y, 2, 1.0)
+    assert y[0] == 9

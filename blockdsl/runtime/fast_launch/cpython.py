@@ -40,6 +40,14 @@ def type_of(value: Value) -> Value:
     return get(value, HEAD - 1, "ptr")
 
 
+def tuple_size(value: Value) -> Value:
+    return get(value, HEAD)
+
+
+def tuple_members(value: Value) -> Value:
+    return value.offset(tuple.__basicsize__)
+
+
 def release(value: Value) -> None:
     """Drop a reference, which may be null."""
     value.function.call("Py_DecRef", "void", [value])
@@ -58,7 +66,7 @@ def at(array: Value, position: Value, element: str = "i64") -> Value:
 def load(entry: str, define: Callable[[Module], None], *exports: str) -> dict[str, int]:
     """Return the addresses of `entry` and `exports`, which `define` writes. They stay loaded."""
     triple = llvm().get_process_triple()
-    key = f"{entry} {triple} {HEAD} numpy {np.__version__}"
+    key = f"{entry} {triple} {HEAD} {tuple.__basicsize__} numpy {np.__version__}"
     if (code := cache.load(key)) is None:
         module = Module()
         module.lines.append(f"@constants = global [{len(_CONSTANTS)} x ptr] zeroinitializer")

@@ -18,7 +18,16 @@ from blockdsl.backends.cpu.abi import Status, field, get, put
 from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.runtime.fast_launch import cpython, guards
-from blockdsl.runtime.fast_launch.cpython import at, constant, equal, release, same, type_of
+from blockdsl.runtime.fast_launch.cpython import (
+    at,
+    constant,
+    equal,
+    release,
+    same,
+    tuple_members,
+    tuple_size,
+    type_of,
+)
 from blockdsl.runtime.fast_launch.layout import (
     FAULT_WORD,
     FIRST_ARGUMENT_WORD,
@@ -52,10 +61,10 @@ def _grid(f: Function) -> None:
     with f.when(~same(type_of(grid), constant(f, "tuple"))):
         read(grid, f.integer(0))
         f.leave(f.integer(1, "i1"))
-    count = f.call("PyTuple_Size", "i64", [grid])
+    count = tuple_size(grid)
     with f.when((count - 1).compare("ult", 3)):
         with f.count(count) as position:
-            read(f.call("PyTuple_GetItem", "ptr", [grid, position]), position)
+            read(at(tuple_members(grid), position, "ptr"), position)
         f.leave(f.integer(1, "i1"))
     f.leave(f.integer(0, "i1"))
 
@@ -73,8 +82,9 @@ def _resolve(f: Function) -> None:
     def call_grid_function() -> Value:
         named = fail_if_null(f.call("PyDict_Copy", "ptr", [get(header, Header.NAMED, "ptr")]))
         with f.count(get(header, Header.OBJECTS) - 1) as position:  # the keys are there already
-            name = f.call("PyTuple_GetItem", "ptr", [get(header, Header.NAMES, "ptr"), position])
-            f.call("PyDict_SetItem", "i32", [named, name, at(arguments, position + 1, "ptr")])
+            name = at(get(header, Header.NAMES, "ptr"), position, "ptr")
+            with f.when(~same(name, None)):
+                f.call("PyDict_SetItem", "i32", [named, name, at(arguments, position + 1, "ptr")])
         sizes = f.call("PyObject_CallOneArg", "ptr", [given, named])
         release(named)
         return sizes
@@ -111,10 +121,9 @@ def _attempt(f: Function) -> None:
         objects.offset(position, "ptr").store(arguments.offset(position, "ptr").load("ptr"), 8)
 
     def run_guards(first: Value, count: Value) -> None:
-        with f.count(count) as position:
-            guard = field(header, len(Header)).offset((first + position) * len(Guard), "i64")
-            with f.when(~f.call("passes", "i1", [guard, objects, words])):
-                f.leave(no)
+        guard = field(header, len(Header)).offset(first * len(Guard), "i64")
+        with f.when(~f.call("passes", "i1", [guard, count, objects, words])):
+            f.leave(no)
 
     run_guards(f.integer(0), get(header, Header.GUARDS))
     with f.when(~f.call("resolve", "i1", [header, arguments, words])):
@@ -145,13 +154,13 @@ def _attempt(f: Function) -> None:
 def _dispatch(f: Function) -> None:
     """The builtin. Its `self` is (the ordinary launch, the list of guard sets)."""
     state, arguments, count, keywords = f.params
-    launch, guard_sets = (f.call("PyTuple_GetItem", "ptr", [state, f.integer(n)]) for n in range(2))
+    launch, guard_sets = (at(tuple_members(state), f.integer(n), "ptr") for n in range(2))
     position, result = f.variable(f.integer(0)), f.variable(f.zero("ptr"))
     with f.forever() as stop_if:  # Python code that a guard calls may change the list.
         stop_if(position.get().compare("sge", f.call("PyList_Size", "i64", [guard_sets])))
         guard_set = f.call("PyList_GetItem", "ptr", [guard_sets, position.get()])
         f.call("Py_IncRef", "void", [guard_set])
-        packed = f.call("PyTuple_GetItem", "ptr", [guard_set, f.integer(0)])
+        packed = at(tuple_members(guard_set), f.integer(0), "ptr")
         header = f.call("PyBytes_AsString", "ptr", [packed])
         fits = f.call("attempt", "i1", [header, arguments, count, keywords, result.slot])
         release(guard_set)

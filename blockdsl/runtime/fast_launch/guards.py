@@ -10,7 +10,17 @@ import numpy as np
 
 from blockdsl.backends.cpu.abi import field, get, put
 from blockdsl.backends.llvm.builder import Function, Module, Value
-from blockdsl.runtime.fast_launch.cpython import HEAD, at, constant, equal, release, same, type_of
+from blockdsl.runtime.fast_launch.cpython import (
+    HEAD,
+    at,
+    constant,
+    equal,
+    release,
+    same,
+    tuple_members,
+    tuple_size,
+    type_of,
+)
 from blockdsl.runtime.fast_launch.layout import Guard, Kind
 from blockdsl.runtime.pytorch import C_GETTERS
 from blockdsl.runtime.specialize import ALIGNMENT
@@ -41,23 +51,27 @@ def _bits(*flags: Value) -> Value:
 
 
 class _Guards:
-    """Writes `i1 passes(guard, objects, words)`. It may leave a Python exception set.
+    """Writes `i1 passes(guards, count, objects, words)`. It may leave a Python exception set.
 
     Each `Kind` has a method of its name.
     """
 
     def __init__(self, f: Function) -> None:
         self.f = f
-        self.guard, self.objects, self.words = f.params
-        self.argument = self.objects.offset(get(self.guard, Guard.ARGUMENT), "ptr").load("ptr")
-        self.out = self.words.offset(get(self.guard, Guard.WORD), "i64")
-        wanted = self.object(Guard.TYPE)
-        self.require(same(wanted, None) | same(wanted, type_of(self.argument)))
-        given = get(self.guard, Guard.KIND)
-        for kind in Kind:
-            with f.when(same(given, int(kind))):
-                getattr(self, f"_{kind.name.lower()}")()
-                f.leave(f.integer(1, "i1"))
+        first, count, self.objects, self.words = f.params
+        with f.count(count) as position:
+            self.guard, passed = first.offset(position * len(Guard), "i64"), f.label()
+            self.argument = at(self.objects, get(self.guard, Guard.ARGUMENT), "ptr")
+            self.out = self.words.offset(get(self.guard, Guard.WORD), "i64")
+            wanted = self.object(Guard.TYPE)
+            self.require(same(wanted, None) | same(wanted, type_of(self.argument)))
+            given = get(self.guard, Guard.KIND)
+            for kind in Kind:
+                with f.when(same(given, int(kind))):
+                    getattr(self, f"_{kind.name.lower()}")()
+                    f.jump(passed)
+            f.jump(passed, passed)
+        f.leave(f.integer(1, "i1"))
 
     def object(self, word: Guard) -> Value:
         return get(self.guard, word, "ptr")
@@ -140,16 +154,11 @@ class _Guards:
 
     def _call(self) -> None:
         f, template = self.f, self.object(Guard.B)
-        size = f.call("PyTuple_Size", "i64", [template])
-        made = f.call("PyTuple_New", "ptr", [size])
+        made = f.call("PyTuple_New", "ptr", [size := tuple_size(template)])
         self.require(~same(made, None))
-
-        def set_member(position: Value, owned: Value) -> None:
-            f.call("PyTuple_SetItem", "i32", [made, position, owned])
-
         with f.count(size) as position:
-            member = f.call("PyTuple_GetItem", "ptr", [template, position])
-            set_member(position, f.call("Py_NewRef", "ptr", [member]))
+            f.call("Py_IncRef", "void", [member := at(tuple_members(template), position, "ptr")])
+            tuple_members(made).offset(position, "ptr").store(member, align=8)
         with f.count(get(self.guard, Guard.C)) as position:
             pick = self.object(Guard.D).offset(position * 3, "i64")
             source, name = at(self.objects, get(pick, 1), "ptr"), get(pick, 2, "ptr")
@@ -161,7 +170,9 @@ class _Guards:
             with f.when(same(member, None)):
                 release(made)
                 f.leave(f.integer(0, "i1"))
-            set_member(get(pick, 0), member)
+            place = tuple_members(made).offset(get(pick, 0), "ptr")
+            release(get(place, 0, "ptr"))
+            put(place, 0, member)
         answer = f.call("PyObject_CallOneArg", "ptr", [self.object(Guard.A), made])
         release(made)
         self.require_of(answer, lambda value: same(value, self.object(Guard.E)))
@@ -183,9 +194,9 @@ class _Guards:
 
     def _members(self) -> None:
         f, count = self.f, get(self.guard, Guard.A)
-        self.require(same(f.call("PyTuple_Size", "i64", [self.argument]), count))
+        self.require(same(tuple_size(self.argument), count))
         with f.count(count) as position:
-            member = f.call("PyTuple_GetItem", "ptr", [self.argument, position])
+            member = at(tuple_members(self.argument), position, "ptr")
             self.objects.offset(get(self.guard, Guard.B) + position, "ptr").store(member, align=8)
 
     def _field(self) -> None:
@@ -260,8 +271,7 @@ class _Guards:
         keys = at(get(handle, 0, "ptr"), get(self.guard, Guard.F))
         self.require(same(keys, get(self.guard, Guard.G)))
         self.require(same(read("dtype"), get(self.guard, Guard.A)))
-        device = (read("device_type") << 32) + read("device_index")
-        self.require(same(device, get(self.guard, Guard.B)))
+        self.require(same(read("device_index"), get(self.guard, Guard.B)))
         self.require((address := read("data_ptr")).compare("sgt", 0))
         self._address(address)
         low = address - read("storage_offset") * (get(self.guard, Guard.C) + 1)
@@ -336,4 +346,4 @@ def define(module: Module) -> None:
     """Write `passes`. Whoever records a plain tensor fills the table @getters first."""
     module.lines.append(f"@getters = global [{len(C_GETTERS)} x ptr] zeroinitializer")
     _cover(module.define("cover", "void", ["ptr"] * 3, "internal"))
-    _Guards(module.define("passes", "i1", ["ptr"] * 3, "internal"))
+    _Guards(module.define("passes", "i1", ["ptr", "i64", "ptr", "ptr"], "internal"))

@@ -33,7 +33,7 @@ class Header(enum.IntEnum):
     EFFECTS = 4  # how many further guards act, and so run only when the launch is certain
     WORDS = 5  # of a launch
     RESULT = 6  # what a launch returns
-    NAMES = 7  # the tuple of the arguments' names
+    NAMES = 7  # an array of the arguments' names, with 0 for each that NAMED holds already
     NAMED = 8  # the dict that a grid function gets, once the arguments are put in a copy of it
     LAUNCH = 9  # a native function, as backends/cpu/abi.py describes it
     DESCRIPTOR = 10

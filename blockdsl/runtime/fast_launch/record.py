@@ -56,6 +56,7 @@ class _GuardSet(Keeper):
         self.call, self.route, self.written = call, route, written
         self.guards: list[list[int]] = []
         self.objects = arguments
+        self.pinned: set[int] = set()  # the objects that must equal a constant
         self.tensors: dict[int, int] = {}  # the object of each PARAM that is a tensor
         self.words = [FIRST_ARGUMENT_WORD + w for w in first_words(s.dtype for s in call.slots)]
 
@@ -127,6 +128,7 @@ class _GuardSet(Keeper):
 
     def constant(self, at: int, value: Any) -> None:
         if _is_plain(value):
+            self.pinned.add(at)
             self.add(Kind.EQUAL, self.keep(value), at=at, like=value)
         elif isinstance(value, tuple | constexpr):
             inside = value if isinstance(value, tuple) else vars(value).values()
@@ -193,8 +195,7 @@ class _GuardSet(Keeper):
         if pytorch.may_be_tracing():
             raise Unrecordable
         self.item(hooks.modes, pytorch.MODE_FLAG)
-        for ask in hooks.tracing:
-            self.add(Kind.RETURNS, self.keep(ask), self.keep(ask()))
+        self.add(Kind.RETURNS, self.keep(hooks.is_jit_tracing), self.keep(False))
 
     def new_versions(self, hooks: pytorch.Hooks) -> None:
         written = [at for position, at in self.tensors.items() if position in self.written]
@@ -269,6 +270,7 @@ def record(
         guards.new_versions(hooks)
     if choice:
         guards.add(Kind.STORE, *map(guards.keep, (*choice.noted_in, choice.config)))
+    pinned = {name: x for at, (name, x) in enumerate(given.items(), 1) if at in guards.pinned}
     header |= {
         Header.POSITIONAL: 1 + len(args),
         Header.KEYWORDS: guards.keep(tuple(kwargs)) if kwargs else 0,
@@ -277,8 +279,8 @@ def record(
         Header.EFFECTS: len(guards.guards) - count,
         Header.WORDS: guards.words[-1],
         Header.RESULT: guards.keep(result),
-        Header.NAMES: guards.keep(tuple(given)),
-        Header.NAMED: guards.keep(fixed | dict.fromkeys(given)),
+        Header.NAMES: guards.table(0 if name in pinned else guards.keep(name) for name in given),
+        Header.NAMED: guards.keep(fixed | dict.fromkeys(given) | pinned),
     }
     words = itertools.chain(map(header.__getitem__, Header), *guards.guards)
     return layout.pack(words), compiled, *guards.kept

@@ -92,7 +92,7 @@ def test_shared_memory_past_48_kib_is_opted_in_to(machine):
 @pytest.mark.parametrize("depth", [64, 1024])  # under and over the size that old drivers mishandle
 def test_tensor_maps_are_encoded_once_for_each_set_of_arguments(depth, machine):
     counts = []
-    machine.map_bits.clear()
+    machine.maps.clear()
     for _ in range(2):
         case = cases.matmul(128, 128, depth, np.float16, 128, 128, 64, num_warps=8)
         args = moved(case, HOPPER)
@@ -102,7 +102,7 @@ def test_tensor_maps_are_encoded_once_for_each_set_of_arguments(depth, machine):
         driver.DRIVER.synchronize(HOPPER)
         case.check()
     assert counts[0] >= 2 and counts == [counts[0] * n for n in (1, 1, 2, 2)]
-    assert any(machine.map_bits) == (depth == 1024)
+    assert any(bit for _, bit in machine.maps) == (depth == 1024)
 
 
 @pytest.mark.parametrize("kind", [DlpackArray, InterfaceArray])

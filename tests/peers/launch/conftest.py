@@ -20,3 +20,19 @@ def machine():
         device = Device(machine.kind, ordinal)
         gpu_driver(device).synchronize(device)
     machine.reset()
+
+
+@pytest.fixture
+def tensor(machine):
+    """Makes a PyTorch tensor on the second GPU. Its stream is `machine.current_stream`."""
+    from tests.peers.launch.tensors import tensors_on
+
+    machine.current_stream = 0
+    with tensors_on(machine, 1, lambda ordinal: machine.current_stream) as make:
+        yield make
+
+
+@pytest.fixture
+def wait(machine):
+    device = Device(machine.kind, 1)
+    return lambda: gpu_driver(device).synchronize(device)

@@ -50,7 +50,7 @@ class Cuda(Gpus):
     def __init__(self, targets):
         super().__init__(targets)
         self.version = 13000
-        self.map_bits = []  # WRONG_BIT of each tensor map that a kernel has run with
+        self.maps = []  # each tensor map that a kernel has run with, and its WRONG_BIT
 
     def current(self):
         context = getattr(self.thread, "context", 0)
@@ -67,8 +67,8 @@ class Cuda(Gpus):
         if len(raw) != 128:
             return super().argument(gpu, raw)
         bits = int.from_bytes(raw, "little")
-        self.map_bits.append(bool(bits & WRONG_BIT))
         tensor = self.handles[bits % 2**64]
+        self.maps.append((tensor, bool(bits & WRONG_BIT)))
         base = gpu.reach(tensor.pointer.address)
         assert base is not None, "a tensor map's base must be in an allocation"
         return dataclasses.replace(tensor, base=base)

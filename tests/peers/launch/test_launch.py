@@ -28,11 +28,11 @@ def run_pytest(kind, *args):
 
 
 def test_cuda():
-    run_pytest("cuda", HERE / "checks_shared.py", HERE / "checks_cuda.py")
+    run_pytest("cuda", *HERE.glob("checks_*.py"))
 
 
 def test_hip():
-    run_pytest("hip", HERE / "checks_shared.py")
+    run_pytest("hip", HERE / "checks_shared.py", HERE / "checks_fast_launch.py")
 
 
 @pytest.mark.parametrize("kind", ["cuda", "hip"])

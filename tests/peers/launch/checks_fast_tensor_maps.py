@@ -1,0 +1,50 @@
+"""Tensor maps that a cached launch encodes natively. `test_launch.py` runs this on CUDA."""
+
+import random
+
+import numpy as np
+import torch
+
+import blockdsl
+import blockdsl.language as bl
+from benchmarks.workloads import cases
+from tests.peers.launch.gpus import INVALID_VALUE
+from tests.runtime.tracing import is_native
+
+
+@blockdsl.kernel
+def batched(a, b, out, start, stride, K):
+    i, batch = bl.arange(0, 64), bl.program_id(0)
+    total = bl.zeros((64, 64), bl.float32)
+    for k in range(0, K, 64):
+        left = bl.load(a + start + batch * 16384 + i[:, None] * stride + k + i, mask=k + i < K)
+        total += bl.dot(left, bl.load(b + (k + i)[:, None] * 64 + i, (k + i)[:, None] < K))
+    bl.store(out + (batch * 64 + i[:, None]) * 64 + i, total)
+
+
+def test_its_tensor_maps_are_those_of_the_ordinary_launch(tensor, wait, machine, monkeypatch):
+    """Rows that overlap have no map, so both variants of the code run."""
+    rng, kernels = random.Random(0), [batched, blockdsl.kernel(batched.fn)]
+    wholes = [tensor(cases.noise(size, np.float16).round()) for size in (40_000, 90_000)]
+    b, out = tensor(np.ones(128 * 64, np.float16)), tensor(np.zeros((2, 64, 64), np.float32))
+    native = set()
+    for _ in range(12):
+        a = rng.choice(wholes)[rng.choice([0, 8, 64]) :]
+        numbers = rng.choice([0, 16]), rng.choice([48, 128, 144]), rng.choice([80, 128])
+        seen = []
+        for kernel, fast in zip(kernels, "01"):
+            monkeypatch.setenv("BLOCKDSL_FAST_LAUNCH", fast)
+            machine.maps.clear()
+            was_native = is_native(lambda k=kernel, a=a, n=numbers: k[2](a, b, out, *n))
+            wait()
+            seen.append(list(machine.maps))
+            rows = torch.as_strided(a[numbers[0] :], (2, 64, numbers[2]), (16384, numbers[1], 1))
+            assert torch.equal(out[..., 0], rows.float().sum(2))
+        assert seen[0] == seen[1]
+        native.add((was_native, len(seen[1])))
+    assert {(True, 0), (True, 2)} <= native
+    machine.refuse["cuTensorMapEncodeTiled"] = INVALID_VALUE
+    machine.maps.clear()
+    assert is_native(lambda: kernels[1][2](wholes[0], b, out, 0, 128, 128))
+    wait()
+    assert not machine.maps and torch.equal(out[0, 0, 0], wholes[0][:128].float().sum())
