@@ -21,7 +21,7 @@ from blockdsl.ir.ops import Op, Param
 from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.uop import Program, Type, UOp
 from blockdsl.language.composite import members, with_members
-from blockdsl.language.constants import constexpr, unwrap
+from blockdsl.language.constants import constexpr, constexpr_function, unwrap
 from blockdsl.language.tensors import tensor
 from blockdsl.runtime.arrays import to_buffer
 from blockdsl.runtime.buffers import ANYWHERE, UNBOUNDED
@@ -29,6 +29,7 @@ from blockdsl.runtime.targets import DRIVERS, gpu_driver
 
 ALIGNMENT = 16
 LARGE_ELEMENTS = 1 << 30  # an allocation of so many gets code with 64-bit offsets
+_CONSTANT_TYPES = constexpr, str, DType, Function, FunctionType, constexpr_function
 _GIB = 1 << 30
 _WINDOW_MARGIN = 64  # bytes: a buffer instruction's range ends just short of 2 GiB
 
@@ -166,7 +167,7 @@ class Call:
         """`value` with a position in place of each run-time leaf, and constants wrapped."""
         if isinstance(value, int | float | np.generic):
             return self._add(name, *self._scalar(param, name, value))
-        if value is None or isinstance(value, constexpr | Function | FunctionType | DType):
+        if value is None or isinstance(value, _CONSTANT_TYPES):
             return self._constant(value)
         if hasattr(type(value), "kernel_argument"):  # an object may name what stands in for it
             value = value.kernel_argument

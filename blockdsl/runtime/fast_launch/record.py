@@ -6,6 +6,7 @@ import itertools
 import struct
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ def _is_plain(value: Any) -> bool:
     """Whether a constant cannot change, and compiles as anything of its type that equals it."""
     if isinstance(value, float):
         return value != 0
-    return value is None or isinstance(value, int | str | DType | Function)
+    return value is None or isinstance(value, int | str | DType | Function | FunctionType)
 
 
 class _GuardSet(Keeper):

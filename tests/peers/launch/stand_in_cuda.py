@@ -68,7 +68,7 @@ class Cuda(Gpus):
             return super().argument(gpu, raw)
         bits = int.from_bytes(raw, "little")
         tensor = self.handles[bits % 2**64]
-        self.maps.append((tensor, bool(bits & WRONG_BIT)))
+        self.maps.append((f"{tensor} at {tensor.pointer.address}", bool(bits & WRONG_BIT)))
         base = gpu.reach(tensor.pointer.address)
         assert base is not None, "a tensor map's base must be in an allocation"
         return dataclasses.replace(tensor, base=base)
