@@ -1,4 +1,4 @@
-"""Running a kernel on copies of its arrays: on a GPU for host arrays, and in autotuning's trials.
+"""Running a kernel on copies of its arrays: on a GPU for host arrays, and the reverse.
 
 Whole allocations are copied, and those that overlap share one copy. A copy keeps its address
 modulo `ALIGNMENT`, so code that was specialised for the originals is right for it too.

@@ -48,7 +48,7 @@ class _Search(Autotuner):
         super().__init__(product, product.arg_names, list(map(_config, tiles)), key=())
         self.problem_key = key
 
-    def _key(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+    def _key(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, ...]:
         return self.problem_key, host_backend()
 
 

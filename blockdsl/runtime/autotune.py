@@ -162,14 +162,14 @@ class Autotuner(Wrapper):
         config, key = self._chosen(grid, args, kwargs)
         merged, kernel = self._merged(config, kwargs), self.fn
         is_direct = isinstance(kernel, Kernel) and kernel.runs_as_defined()
-        if config.pre_hook or not is_direct or (key is not None and key not in self.cache):
+        is_settled = key is None or (key in self.cache and type(self)._key is Autotuner._key)
+        if config.pre_hook or not (is_direct and is_settled):
             return kernel[grid](*args, **merged)
         given, own = dict(zip(self.arg_names, args), **kwargs), vars(self)
         choice = Choice(
             self._fast,
             config,
             config.all_kwargs(),
-            self.configs,
             self.cache,
             key,
             sources=[
@@ -183,6 +183,7 @@ class Autotuner(Wrapper):
             ],
             attributes=[(type(kernel), "run")],
             dicts=[vars(config), config.kwargs],
+            lists=[self.configs, getattr(kernel, "pre_run_hooks", [])],
             noted_in=(own, "best_config"),
         )
         return kernel.launch_chosen(grid, args, kwargs, choice)
@@ -334,6 +335,10 @@ class Autotuner(Wrapper):
                 if code not in seen:
                     seen[code] = self._bench(*args, config=config, **kwargs)
                 timings[config] = seen[passed, config.pre_hook] = seen[code]
+            except MemoryError as error:
+                self._warn_untuned(f"memory for its trials is short ({error})")
+                fitting = (each for each, times in timings.items() if times[0] < math.inf)
+                return self.cache.setdefault(key, next(fitting, config))
             except CompilationError as refusal:
                 refusals.append(refusal)
                 timings[config] = [math.inf] * len(QUANTILES)
@@ -349,9 +354,12 @@ class Autotuner(Wrapper):
         if not trial.route.is_native:  # the time of a simulation says nothing about the code
             return False
         if hazard := trial.hazard():
-            message = f"{self.__name__} is not tuned, since {hazard}; it uses its first config"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            self._warn_untuned(hazard)
         return not hazard
+
+    def _warn_untuned(self, reason: str) -> None:
+        message = f"{self.__name__} is not tuned, since {reason}; it uses its first config"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _bench(self, /, *args: Any, config: Config, **kwargs: Any) -> Sequence[float]:
         """The milliseconds of a launch with `config`, at `QUANTILES`."""
@@ -370,12 +378,12 @@ class Autotuner(Wrapper):
             self.post_hook(named, exception=failure)
 
     def _time(self, trial: Trial) -> Sequence[float]:
-        with trial.rehearsal() as (launch, reset, device, stream):
+        with trial.rehearsal() as (launch, reset, place):
             if self._do_bench is not None:
                 given = self._do_bench(lambda: (reset(), launch()), quantiles=QUANTILES)
                 return list(np.broadcast_to(given, np.shape(given) or len(QUANTILES)).tolist())
             warmup, budget = self.num_warmups or WARMUP_MS, self.num_reps or MEASURE_MS
-            times = timing.measure(launch, reset, device, stream, warmup, budget)
+            times = timing.measure(launch, reset, place, warmup, budget)
         return list(np.quantile(times, QUANTILES).tolist())
 
 
@@ -399,7 +407,7 @@ def autotune(
         @blockdsl.kernel
         def scale(x, n, BLOCK: bl.constexpr): ...
 
-    The trials run on copies of what the kernel writes, so nothing needs `restore_value`.
+    The trials run on copies of what the kernel may write, so nothing needs `restore_value`.
     docs/autotuning.md describes the other arguments.
     """
 

@@ -11,7 +11,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from blockdsl.backends.base import HOST, Buffer, Device
@@ -166,6 +166,12 @@ def note_launch(name: str, buffers: Mapping[int, Buffer], written: Collection[in
             sys.modules["torch"].autograd.graph.increment_version(tensors[position])
 
 
+def tensor_on(device: Device, buffers: Iterable[Buffer]) -> Any:
+    """Return one of the tensors behind `buffers` that is on the GPU `device`, or None."""
+    tensors = [x.owner for x in buffers if x.device == device != HOST and is_tensor(x.owner)]
+    return tensors[0] if tensors and hooks() is not None else None
+
+
 @contextlib.contextmanager
 def scratch(like: Any, size: int) -> Iterator[int]:
     """Give the address of `size` bytes from PyTorch's allocator, on the device of `like`."""
@@ -173,5 +179,5 @@ def scratch(like: Any, size: int) -> Iterator[int]:
     try:
         memory = torch.empty(size, dtype=torch.uint8, device=like.device)
     except torch.cuda.OutOfMemoryError as error:
-        raise MemoryError(f"PyTorch has no {size} bytes free on {like.device}") from error
+        raise MemoryError(f"they need {size >> 20} MiB more on {like.device}") from error
     yield memory.data_ptr()

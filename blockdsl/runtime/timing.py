@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from blockdsl.backends.base import HOST, Device
+from blockdsl.runtime.scratch import Place
 from blockdsl.runtime.targets import DRIVERS, gpu_driver
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ MOST_REPEATS = 10_000
 Work = Callable[[], object]
 
 
-def run_and_locate(work: Work) -> tuple[Device, int]:
+def run_and_locate(work: Work) -> Place:
     """Run `work` once, and give the device and stream that it should be timed on.
 
     That is where it launched a kernel; failing that, PyTorch's GPU if one is in use; else the host.
@@ -34,19 +36,18 @@ def run_and_locate(work: Work) -> tuple[Device, int]:
     for driver in drivers():
         ordinal, stream = driver.last_launch
         if ordinal >= 0:
-            return Device(driver.kind, ordinal), stream
+            return Place(Device(driver.kind, ordinal), stream)
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         device = Device("hip" if torch.version.hip else "cuda", torch.cuda.current_device())
-        return device, gpu_driver(device).current_stream(device)
-    return HOST, 0
+        return Place(device, gpu_driver(device).current_stream(device))
+    return Place(HOST)
 
 
-def measure(
-    work: Work, prepare: Work, device: Device, stream: int, warmup: float, budget: float
-) -> list[float]:
+def measure(work: Work, prepare: Work, place: Place, warmup: float, budget: float) -> list[float]:
     """Milliseconds for each of as many calls as fit in `budget`, after `warmup` of them.
 
-    `prepare` runs untimed before each call. On a GPU each call also starts with an empty cache.
+    `prepare` runs untimed before each call. On a GPU each call also starts with an empty cache,
+    if there is memory to spare for emptying it.
     """
 
     def on_host(repeats: int) -> list[float]:
@@ -58,14 +59,18 @@ def measure(
             times.append((time.perf_counter() - start) * 1e3)
         return times
 
+    device, stream = place.device, place.stream
     if device == HOST:
         return _fill_budget(on_host, warmup, budget)
-    driver = gpu_driver(device)
-    with driver.scratch(FLUSH_BYTES, device) as filler:
+    driver, filler = gpu_driver(device), None
+    with contextlib.ExitStack() as memory:
+        with contextlib.suppress(MemoryError):
+            filler = memory.enter_context(place.scratch(FLUSH_BYTES))
 
         def prepare_and_flush() -> None:
             prepare()
-            driver.zero(filler, FLUSH_BYTES, stream, device)
+            if filler is not None:
+                driver.zero(filler, FLUSH_BYTES, stream, device)
 
         def on_gpu(repeats: int) -> list[float]:
             return driver.time(work, prepare_and_flush, repeats, stream, device)

@@ -3,34 +3,43 @@
 The compiler knows which arguments a kernel may write. A trial runs on copies of those, and each
 repeat starts from their present contents. So an accumulator is never added to twice, a lock is
 always found free, and a fault or an interrupt leaves nothing to restore.
+
+Of a large allocation, only the parts that the launch touches are copied. A probe finds them.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from blockdsl.backends import staging
 from blockdsl.backends.base import HOST, Argument, Buffer, Device, Grid
+from blockdsl.errors import CompilationError, KernelFault
+from blockdsl.passes.driver import Trace
+from blockdsl.passes.footprint import Watched, footprint_probe
 from blockdsl.passes.raw_pointers import makes_raw_pointers
-from blockdsl.runtime import targets
+from blockdsl.ir.dtypes import u8
+from blockdsl.runtime import pytorch, targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.kernel import Kernel
 from blockdsl.runtime.options import resolve_grid
+from blockdsl.runtime.scratch import Place
 from blockdsl.runtime.specialize import Call
 from blockdsl.runtime.timing import Work
+
+COPIED_WHOLE = 16 << 20  # bytes: up to this, a copy costs less than a probe
+_SMALLEST_CHUNK_BITS, _MOST_CHUNKS_BITS = 12, 20
+_WIDEST_ELEMENT = 8  # bytes: one that is not aligned may end in the next chunk
 
 
 class Rehearsal(NamedTuple):
     launch: Work
     reset: Work
-    device: Device
-    stream: int
+    place: Place
 
 
 class Trial:
@@ -81,30 +90,61 @@ class Trial:
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[Rehearsal]:
         """The launch on copies, which last for the `with` block, and how to refill them."""
-        args, device, backend = self.call.values, self.route.device, self.route.backend
-        scratch: Callable[[int], contextlib.AbstractContextManager[int]]
-        copy: Callable[[int, int, int], object]
+        args, place = self.call.values, Place(self.route.device)
         with contextlib.ExitStack() as stack:
-            if backend == "cpu":
-                stream, scratch, copy = 0, _host_scratch, ctypes.memmove
-            else:
-                driver = targets.gpu_driver(Device(backend))
+            if self.route.backend != "cpu":
+                driver, device = targets.gpu_driver(Device(self.route.backend)), place.device
                 if device == HOST:  # copy once, and nothing back, so that only the kernel is timed
-                    device, frozen = Device(backend), list(map(_read_only, args))
+                    device, frozen = Device(driver.kind), list(map(_read_only, args))
                     args = stack.enter_context(staging.staged(driver, frozen, device))
-                stream = driver.stream_for(device, args)
-                scratch = functools.partial(driver.scratch, device=device)
-                copy = functools.partial(driver.copy, stream=stream, device=device)
-            written = self._written_spans(args)
-            copies = staging.Copies(written, lambda n: stack.enter_context(scratch(n)), device)
-            moved = list(map(copies.substitute, args))
+                tensor = pytorch.tensor_on(self.route.device, self.call.buffers.values())
+                place = Place(device, driver.stream_for(device, args), tensor)
+            spans = self._written_spans(args)
+            touched = {span: [span] for span in spans} | self._probe(args, spans, place)
+            moved, moves = list(args), []
+            for span, runs in touched.items():
+                window = range(runs[0].start, runs[-1].stop)
+                size, used = len(window) + staging.ALIGNMENT, sum(map(len, runs))
+                block = stack.enter_context(place.scratch(size, used))
+                by = block + (window.start - block) % staging.ALIGNMENT - window.start
+                moves += [(run.start + by, run.start, len(run)) for run in runs]
+                for at in _positions_in(span, args):
+                    moved[at] = _moved(args[at], window, by)
 
             def reset() -> None:
-                for span, start in copies.places:
-                    copy(start, span.start, len(span))
+                for move in moves:
+                    place.copy(*move)
 
-            launch = functools.partial(self.compiled.binary.launch, self.grid, moved, device)
-            yield Rehearsal(launch, reset, device, stream)
+            launch = functools.partial(self.compiled.binary.launch, self.grid, moved, place.device)
+            yield Rehearsal(launch, reset, place)
+
+    def _probe(
+        self, args: Sequence[Argument], spans: Sequence[range], place: Place
+    ) -> dict[range, list[range]]:
+        """Return the runs of bytes that the launch touches in each large span, where that is known.
+
+        A probe that fails leaves the whole allocation to the trial, which then says what is wrong.
+        """
+        large = [span for span in spans if len(span) > COPIED_WHOLE]
+        watched, compiled = [_watched(span, args) for span in large], self.compiled
+        probe = large and footprint_probe(compiled.program, watched, compiled.written_positions)
+        if not probe:
+            return {}
+        marks = [np.zeros(each.chunks + 1, np.uint8) for each in watched]
+        try:
+            backend, options = targets.package(compiled.target), compiled.options
+            binary = backend.compile_program(probe, compiled.target, options, Trace())
+            with contextlib.ExitStack() as stack:
+                extra: list[Argument] = []
+                for span, each, array in zip(large, watched, marks):
+                    low = stack.enter_context(place.mirrored(array))
+                    marked = Buffer(low, u8, low, low + array.nbytes, place.device, True, None)
+                    extra += [marked, span.start >> each.shift]
+                binary.launch(self.grid, [*args, *extra], place.device)
+        except (CompilationError, KernelFault):
+            return {}
+        found = zip(large, watched, marks)
+        return {span: _runs(span, each.shift, array) for span, each, array in found if not array[-1]}
 
     def _written_spans(self, args: Sequence[Argument]) -> list[range]:
         """An array that overlaps a written one moves with it."""
@@ -117,7 +157,27 @@ def _read_only(arg: Argument) -> Argument:
     return arg._replace(writable=False) if isinstance(arg, Buffer) else arg
 
 
-@contextlib.contextmanager
-def _host_scratch(size: int) -> Iterator[int]:
-    memory = np.empty(size, np.uint8)
-    yield memory.ctypes.data
+def _positions_in(span: range, args: Sequence[Argument]) -> list[int]:
+    return [at for at, arg in enumerate(args) if isinstance(arg, Buffer) and arg.low in span]
+
+
+def _watched(span: range, args: Sequence[Argument]) -> Watched:
+    shift = max(_SMALLEST_CHUNK_BITS, len(span).bit_length() - _MOST_CHUNKS_BITS)
+    chunks = ((span.stop - 1) >> shift) - (span.start >> shift) + 1
+    return Watched(_positions_in(span, args), shift, chunks)
+
+
+def _runs(span: range, shift: int, marks: np.ndarray[Any, Any]) -> list[range]:
+    """Return the bytes of the marked chunks. There is always a run, which may be empty."""
+    edges = np.flatnonzero(np.diff(marks, prepend=0)) + (span.start >> shift)
+    return [
+        range(max(span.start, first << shift), min(span.stop, (last << shift) + _WIDEST_ELEMENT))
+        for first, last in edges.reshape(-1, 2).tolist()
+    ] or [span[:0]]
+
+
+def _moved(arg: Argument, window: range, by: int) -> Buffer:
+    """Return an array in its copy, which has only `window`. Its address may lie outside that."""
+    assert isinstance(arg, Buffer)
+    low, high = (min(max(end, window.start), window.stop) + by for end in (arg.low, arg.high))
+    return arg._replace(address=arg.address + by, low=low, high=high)

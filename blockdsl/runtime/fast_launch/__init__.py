@@ -46,7 +46,6 @@ class Choice(NamedTuple):
     fast_launch: FastLaunch  # the tuner's own
     config: Any
     kwargs: dict[str, Any]  # that the config adds to the launch
-    configs: list[Any]
     cache: dict[Hashable, Any]
     key: tuple[Any, ...] | None  # of the config in `cache`; None if it is the only config
     # For each member of `key` that varies: its position, its argument, and the attribute or None.
@@ -54,4 +53,5 @@ class Choice(NamedTuple):
     items: Sequence[tuple[dict[str, Any], str]]  # each dict must keep its value for that key
     attributes: Sequence[tuple[Any, str]]  # each object must keep that attribute
     dicts: Sequence[dict[str, Any]]  # each must keep all of its entries
+    lists: Sequence[list[Any]]  # each must keep its members
     noted_in: tuple[dict[str, Any], str]  # the dict and key that a launch stores `config` in

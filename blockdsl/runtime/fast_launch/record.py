@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import struct
 import sys
@@ -213,7 +214,8 @@ class _GuardSet(Keeper):
         for holder in choice.dicts:
             entries = [self.keep(part) for entry in holder.items() for part in entry]
             self.add(Kind.ENTRIES, self.keep(holder), len(holder), self.table(entries))
-        self.add(Kind.UNCHANGED, self.keep(choice.configs), self.keep(choice.configs.copy()))
+        for sequence in choice.lists:
+            self.add(Kind.UNCHANGED, self.keep(sequence), self.keep(copy.copy(sequence)))
         if choice.key is not None:
             places = {name: at for at, name in enumerate(given, 1)}
             picks = [(i, places[name], part) for i, name, part in choice.sources if name in places]

@@ -81,3 +81,12 @@ def test_its_errors_are_those_of_the_ordinary_launch(tensor, wait, machine):
     assert is_native(lambda: kernel[100](x, 2, 6402))
     with pytest.raises(blockdsl.KernelFault, match="kernel `add_to`"):
         wait()
+
+
+def test_tuning_on_tensors_takes_its_memory_from_pytorch(tensor, wait, machine):
+    configs = [blockdsl.Config({"BLOCK": size}) for size in (2, 128)]
+    tuned = blockdsl.autotune(configs, [], warmup=1, rep=1, cache_results=False)(add_to)
+    machine.gpus[1].capacity, x = 0, tensor(np.zeros(100, np.int32))
+    tuned[lambda named: -(-100 // named["BLOCK"])](x, 5, 100)
+    wait()
+    assert x.tolist() == [5] * 100 and tuned.best_config is configs[1]

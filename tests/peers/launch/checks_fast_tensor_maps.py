@@ -42,7 +42,7 @@ def test_its_tensor_maps_are_those_of_the_ordinary_launch(tensor, wait, machine,
             assert torch.equal(out[..., 0], rows.float().sum(2))
         assert seen[0] == seen[1]
         native.add((was_native, len(seen[1])))
-    assert {(True, 0), (True, 2)} <= native
+    assert {(True, 0), (True, 3)} <= native
     machine.refuse["cuTensorMapEncodeTiled"] = INVALID_VALUE
     machine.maps.clear()
     assert is_native(lambda: kernels[1][2](wholes[0], b, out, 0, 128, 128))

@@ -1,6 +1,7 @@
 """What holds of launches under both CUDA and HIP. `test_launch.py` runs these on each stand-in."""
 
 import concurrent.futures
+import contextlib
 import sys
 import types
 
@@ -343,3 +344,20 @@ def test_autotuning_times_the_device_and_updates_once(on_host, driver, device, o
     driver.synchronize(device)
     assert_array_equal(x if on_host else x.contents, 5)
     assert tuned.best_config is configs[1]
+
+
+@pytest.mark.parametrize("room", [64 << 10, 0])
+def test_tuning_on_a_slice_needs_little_memory_and_runs_with_none(room, machine, driver, device):
+    @blockdsl.kernel
+    def add_at(x, start, BLOCK: bl.constexpr):
+        bl.atomic_add(x + start + bl.program_id(0) * BLOCK + bl.arange(0, BLOCK), 1)
+
+    configs = [blockdsl.Config({"BLOCK": size}) for size in (2, 64)]
+    tuned = blockdsl.autotune(configs, [], warmup=1, rep=1, cache_results=False)(add_at)
+    x, gpu = DlpackArray(np.zeros(5 << 20, np.int32), device), machine.gpus[0]
+    gpu.capacity = room + sum(block.high - block.low for block in gpu.allocations.values())
+    with contextlib.nullcontext() if room else pytest.warns(RuntimeWarning, match="memory"):
+        tuned[lambda named: 64 // named["BLOCK"]](x, 3 << 20)
+    driver.synchronize(device)
+    assert x.contents.sum() == x.contents[3 << 20 :][:64].sum() == 64
+    assert tuned.best_config is configs[bool(room)]

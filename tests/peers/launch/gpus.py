@@ -47,6 +47,13 @@ class Gpu:
         found = (_within(each, address) for each in (self.allocations, *self.reachable))
         return next(filter(None, found), None)
 
+    def near(self, address):
+        """A pointer may lie outside every allocation, if its offsets lead back into one."""
+        blocks = self.allocations.values()
+        if all(abs(block.low - address) > 2**32 for block in blocks):
+            return None
+        return sim.Pointer(address, min(x.low for x in blocks), max(x.high for x in blocks))
+
 
 def _within(allocations, address):
     for block in allocations.values():
@@ -157,7 +164,8 @@ class Gpus:
 
     def argument(self, gpu, raw):
         """A parameter's bytes, as the simulator takes them."""
-        return len(raw) == 8 and gpu.reach(int.from_bytes(raw, "little")) or raw
+        address = int.from_bytes(raw, "little") if len(raw) == 8 else 0
+        return gpu.reach(address) or gpu.near(address) or raw
 
     def pin(self, array):
         """Page-lock a NumPy array, which the caller keeps alive."""

@@ -1,6 +1,7 @@
 """Real PyTorch tensors as those of a stand-in GPU, whose memory is the host's anyway."""
 
 import contextlib
+import functools
 import operator
 from unittest import mock
 
@@ -16,8 +17,8 @@ def tensors_on(machine, ordinal, get_stream=operator.index):
     """Inside, every tensor counts as that GPU's. It gives what makes one from an array."""
     allocations, made = machine.gpus[ordinal].allocations, []
 
-    def tensor(values):
-        made.append(torch.tensor(values))
+    def on_gpu(make, *args, **kwargs):
+        made.append(make(*args, **kwargs))
         low = made[-1].data_ptr()
         allocations[low] = sim.Pointer(low, low, low + made[-1].nbytes)
         return made[-1]
@@ -25,6 +26,7 @@ def tensors_on(machine, ordinal, get_stream=operator.index):
     with (
         mock.patch.object(pytorch, "torch_device", lambda _: Device(machine.kind, ordinal)),
         mock.patch.object(torch._C, pytorch.STREAM_GETTER, get_stream, create=True),
+        mock.patch.object(torch, "empty", functools.partial(on_gpu, torch.empty)),
         mock.patch.dict(allocations),
     ):
-        yield tensor
+        yield functools.partial(on_gpu, torch.tensor)
