@@ -50,7 +50,7 @@ def do_bench(
         for tensor in tensors:
             tensor.grad = None
 
-    times = timing.measure(fn, drop_gradients, *timing.run_and_locate(fn), warmup, rep)
+    times = timing.measure(fn, drop_gradients, timing.run_and_locate(fn), warmup, rep)
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     found = np.quantile(times, quantiles).tolist()

@@ -62,9 +62,10 @@ class JITFunction(Kernel, KernelInterface):
         self.constexprs = [param.num for param in self.params if param.is_constexpr]
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if grid is None or not self.runs_as_defined():
+        """The test is that of `runs_as_defined`, spelt out since it is part of every launch."""
+        if type(self).run is not _RUN or "run" in self.__dict__ or self.pre_run_hooks:
             return KernelInterface.__getitem__(self, grid)
-        return types.MethodType(self._fast.entry, grid)
+        return types.MethodType(self._fast.entry, () if grid is None else grid)
 
     def runs_as_defined(self) -> bool:
         return type(self).run is _RUN and "run" not in self.__dict__ and not self.pre_run_hooks

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockdsl.backends.base import HOST, Argument, Buffer, Device
+from blockdsl.errors import DeviceError
 from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.ir import dtypes
@@ -207,13 +208,15 @@ class Call:
     def _array(self, param: Parameter, name: str, value: Any) -> tuple[Argument, Slot]:
         try:
             buffer = to_buffer(value)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:  # the last is PyTorch's own refusal
+            if isinstance(error, DeviceError):
+                raise
             raise self._error(TypeError, name, f"cannot be passed: {error}") from None
         if buffer is None:
             raise self._error(
                 TypeError,
                 name,
-                f"is a {type(value).__name__}. A kernel takes arrays, numbers, None, kernels and "
+                f"is a {type(value).__name__}. A kernel takes arrays, numbers, strings, None, functions and "
                 "tuples of those; anything else needs a parameter annotated `bl.constexpr`.",
             )
         if param.dtype is not None and param.dtype.is_ptr():

@@ -19,10 +19,10 @@ import numpy as np
 from blockdsl.backends import staging
 from blockdsl.backends.base import HOST, Argument, Buffer, Device, Grid
 from blockdsl.errors import CompilationError, KernelFault
+from blockdsl.ir.dtypes import u8
 from blockdsl.passes.driver import Trace
 from blockdsl.passes.footprint import Watched, footprint_probe
 from blockdsl.passes.raw_pointers import makes_raw_pointers
-from blockdsl.ir.dtypes import u8
 from blockdsl.runtime import pytorch, targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.kernel import Kernel
@@ -121,7 +121,7 @@ class Trial:
     def _probe(
         self, args: Sequence[Argument], spans: Sequence[range], place: Place
     ) -> dict[range, list[range]]:
-        """Return the runs of bytes that the launch touches in each large span, where that is known.
+        """Return the runs of bytes that the launch touches in each large span, if they are known.
 
         A probe that fails leaves the whole allocation to the trial, which then says what is wrong.
         """
@@ -144,7 +144,9 @@ class Trial:
         except (CompilationError, KernelFault):
             return {}
         found = zip(large, watched, marks)
-        return {span: _runs(span, each.shift, array) for span, each, array in found if not array[-1]}
+        return {
+            span: _runs(span, each.shift, array) for span, each, array in found if not array[-1]
+        }
 
     def _written_spans(self, args: Sequence[Argument]) -> list[range]:
         """An array that overlaps a written one moves with it."""

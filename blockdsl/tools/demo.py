@@ -13,6 +13,7 @@ from tabulate import tabulate
 import blockdsl
 from blockdsl.backends.base import HOST, Device
 from blockdsl.runtime import targets, timing
+from blockdsl.runtime.scratch import Place
 from blockdsl.runtime.trial import Trial
 from blockdsl.tools import demo_kernels as kernels
 
@@ -81,8 +82,8 @@ def best_backend() -> tuple[str, str]:
     return "cpu", "cpu"
 
 
-def milliseconds(work: timing.Work, device: Device = HOST, stream: int = 0) -> float:
-    times = timing.measure(work, lambda: None, device, stream, WARMUP_MS, MEASURE_MS)
+def milliseconds(work: timing.Work, place: Place | None = None) -> float:
+    times = timing.measure(work, lambda: None, place or Place(HOST), WARMUP_MS, MEASURE_MS)
     return statistics.median(times)
 
 
@@ -95,7 +96,7 @@ def check_and_time(example: Example) -> dict[str, str]:
     if not error <= TOLERANCE:
         raise SystemExit(f"{name} is wrong: it differs from NumPy by {error:.1e} of the largest")
     with Trial(kernel, kernel, example.args, example.keywords).rehearsal() as rehearsal:
-        ours = milliseconds(rehearsal.launch, rehearsal.device, rehearsal.stream)
+        ours = milliseconds(rehearsal.launch, rehearsal.place)
     theirs = milliseconds(example.with_numpy)
     return {
         "kernel": name,

@@ -1,6 +1,8 @@
 """Autotuning and heuristics. A scripted `do_bench` stands in for the clock where order matters."""
 
+import copy
 import math
+import pickle
 import subprocess
 import sys
 import threading
@@ -300,3 +302,28 @@ def test_mistakes_are_named():
         blockdsl.autotune(WIDTHS, key=[])(grid)
     with pytest.raises(ValueError, match="passes W, which @autotune chooses"):
         blockdsl.autotune(WIDTHS, key=[])(accumulate)[1](np.zeros(1), np.zeros(1), 1, W=2)
+
+
+@blockdsl.autotune(WIDTHS, key=["n"])
+@blockdsl.heuristics({"EVEN": lambda named: named["n"] % 2 == 0})
+@blockdsl.kernel
+def named_tuner(x, n, W: bl.constexpr, EVEN: bl.constexpr):
+    bl.store(x, n + EVEN)
+
+
+def test_a_tuned_kernel_and_what_it_wraps_pickle_by_name():
+    for each in named_tuner, named_tuner.fn, named_tuner.fn.fn:
+        assert pickle.loads(pickle.dumps(each)) is each
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_of_a_tuner_keeps_its_choices_and_goes_its_own_way(clone):
+    tuned = blockdsl.autotune(WIDTHS, key=["n"], reset_to_zero=[])(accumulate)
+    assert [launch(tuned) for _ in range(3)] == [1000] * 3
+    other = clone(tuned)
+    assert other.cache == tuned.cache
+    other.configs = [Config({"W": 32})]
+    assert [launch(each) for each in (other, tuned) * 3] == [1000] * 6
+    assert other.best_config.kwargs == {"W": 32} != tuned.best_config.kwargs

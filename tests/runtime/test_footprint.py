@@ -73,7 +73,7 @@ def test_addresses_that_depend_on_what_is_written_get_a_whole_copy(copied):
 
 def test_a_stray_access_is_reported_with_the_arrays_true_size(copied):
     cache, count = np.ones((ROWS, WIDTH), np.int32), np.zeros(1, np.int32)
-    with pytest.raises(blockdsl.KernelFault, match=f"out of bounds.*{cache.size - 1}"):
+    with pytest.raises(blockdsl.KernelFault, match=f"offsets 0 to {cache.size - 1}"):
         tune(add_to_rows)[2](cache, np.array([5, 2 * ROWS], np.int32), count)
     assert (cache == 1).all()
 

@@ -227,3 +227,33 @@ def test_a_kernel_pickles_by_name():
     from benchmarks.workloads.kernels import add
 
     assert pickle.loads(pickle.dumps(add)) is add
+
+
+def test_a_masked_array_is_refused():
+    @blockdsl.kernel
+    def touch(x):
+        bl.store(x, 1)
+
+    x = np.zeros(4)
+    for _ in range(3):
+        touch[1](x)
+    with pytest.raises(TypeError, match="`x` cannot be passed: a kernel would ignore its mask"):
+        touch[1](np.ma.array(x, mask=[1, 0, 0, 0]))
+
+
+def test_two_maps_of_one_file_count_as_overlapping(tmp_path):
+    @blockdsl.kernel
+    def relay(a, b, out):
+        before = bl.load(b)
+        bl.store(a, before + 1)
+        bl.debug_barrier()
+        bl.store(out, bl.load(b))
+
+    a = np.memmap(tmp_path / "x", np.int32, "w+", shape=4)
+    b, out = np.memmap(tmp_path / "x", np.int32, "r+"), np.zeros(1, np.int32)
+    params = relay.compile(a, b, out, target="cpu").program.params
+    assert params[0].arg.overlap == params[1].arg.overlap != params[2].arg.overlap
+    with blockdsl.use_backend("cpu"):
+        for count in 1, 2, 3:
+            relay[1](a, b, out)
+            assert out[0] == count

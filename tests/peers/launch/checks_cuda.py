@@ -1,5 +1,8 @@
 """What is particular to launching on CUDA. `test_launch.py` runs these on its stand-in."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -9,6 +12,7 @@ import blockdsl.language as bl
 from benchmarks.workloads import cases
 from blockdsl.backends.base import Device
 from blockdsl.backends.nvidia import driver
+from blockdsl.compat.driver import active
 from blockdsl.runtime.trial import Trial
 from tests.peers.launch.arrays import DlpackArray, InterfaceArray
 from tests.peers.launch.checks_shared import add_to
@@ -146,3 +150,19 @@ def test_refused_code_comes_with_the_drivers_complaint():
         blockdsl.CompilationError, match="(?s)`add_to`.*INVALID_PTX.*cannot run on sm_80"
     ):
         trial.compiled.binary.launch(trial.grid, trial.call.values, AMPERE)
+
+
+@pytest.mark.parametrize(("chip", "shared_kib"), [(90, 227), (87, 99), (103, 99), (121, 99)])
+def test_the_drop_in_has_tritons_properties_for_any_chip(chip, shared_kib, monkeypatch):
+    facts = SimpleNamespace(regs_per_multiprocessor=65536, multi_processor_count=100)
+    facts.major, facts.minor = divmod(chip, 10)
+    cuda = SimpleNamespace(is_available=lambda: True, get_device_properties=lambda _: facts)
+    torch = SimpleNamespace(cuda=cuda, version=SimpleNamespace(hip=None))
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", torch)
+        properties = dict(active.utils.get_device_properties(1))
+    assert properties == {
+        **{"max_shared_mem": shared_kib << 10, "max_num_regs": 65536, "warpSize": 32},
+        **{"multiprocessor_count": 100, "sm_clock_rate": 1_500_000},
+        **{"mem_clock_rate": 2_000_000, "mem_bus_width": 4096},
+    }

@@ -2,7 +2,7 @@
 
     pytest -p tests.peers.launch.stand_in_cuda --backend cuda tests/language
 
-It has two devices. STAND_IN_GPUS names their targets.
+It has two devices. STAND_IN_GPUS names their targets, and STAND_IN_VERSION its CUDA version.
 """
 
 import ctypes
@@ -49,7 +49,7 @@ class Cuda(Gpus):
 
     def __init__(self, targets):
         super().__init__(targets)
-        self.version = 13000
+        self.version = int(os.environ.get("STAND_IN_VERSION", "99990"))
         self.maps = []  # each tensor map that a kernel has run with, and its WRONG_BIT
 
     def current(self):
@@ -204,7 +204,7 @@ def install(cuda):
     addresses = {name: library.address_of(cuda.exported(name, m)) for name, m in methods.items()}
 
     def look_up(name: c_char_p, out: Out, version: c_int, flags: c_uint64, status: Words):
-        out[0] = addresses.get(name.decode(), 0)
+        out[0] = addresses.get(name.decode(), 0) if version <= cuda.version else 0
         if status:
             status[0] = 0 if out[0] else SYMBOL_NOT_FOUND
 
