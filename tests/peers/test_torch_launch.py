@@ -66,7 +66,9 @@ def test_a_tracer_is_refused(trace, bump):
         bump[1](x, y := x.clone())
         return y
 
-    with pytest.raises((RuntimeError, TypeError), match="cannot record a launch|erroneously tracing"):
+    with pytest.raises(
+        (RuntimeError, TypeError), match="cannot record a launch|erroneously tracing"
+    ):
         trace(plus_one, torch.zeros(4))
 
 

@@ -143,7 +143,7 @@ REFUSALS = {
     "too many": (lambda x, y: copy[1](x, y, 1, 4, 5), TypeError, "too many"),
     "unknown keyword": (lambda x, y: copy[1](x, y, SIZ=4), TypeError, "SIZ"),
     "list": (lambda x, y: copy[1]([1.0] * 4, y), TypeError, "`src` is a list"),
-    "string": (lambda x, y: copy[1](x, y, "1"), TypeError, "`stride` is a str"),
+    "bytes": (lambda x, y: copy[1](x, y, b"1"), TypeError, "`stride` is a bytes"),
     "complex": (lambda x, y: copy[1](x.astype("c8"), y), TypeError, "`src`.*complex64"),
     "byte order": (lambda x, y: copy[1](x.astype(">f4"), y), TypeError, "`src`.*>f4"),
     "unaligned": (lambda x, y: copy[1](x.view("u1")[1:13].view("f4"), y), ValueError, "aligned"),
