@@ -17,8 +17,8 @@ def _is_observable(effect: UOp) -> bool:
     return effect.op is not Op.FOR and effect.op is not Op.IF
 
 
-def _needs(body: Region) -> tuple[list[UOp], dict[UOp, list[UOp]]]:
-    """The effects that must happen, and what control flow makes a node need in place of sources."""
+def needs_of(body: Region) -> dict[UOp, list[UOp]]:
+    """Return what control flow makes a node depend on, in place of its sources."""
     effects = list(all_effects(body))
     needs: dict[UOp, list[UOp]] = {}
     for effect in effects:
@@ -34,11 +34,11 @@ def _needs(body: Region) -> tuple[list[UOp], dict[UOp, list[UOp]]]:
         for inner in effect.regions:
             for member in inner.effects:
                 needs.setdefault(member, list(member.src)).append(effect)
-    return list(filter(_is_observable, effects)), needs
+    return needs
 
 
 def remove_dead_code(program: Program, context: object = None) -> Program:
-    roots, needs = _needs(program.body)
+    roots, needs = filter(_is_observable, all_effects(program.body)), needs_of(program.body)
     live = set(toposort(roots, lambda node: needs.get(node, node.src)))
     if live.issuperset(needs) and live.issuperset(program.body.effects):
         return program

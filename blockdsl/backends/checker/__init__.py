@@ -42,7 +42,7 @@ class CheckingMachine(Machine):
         written = {program.params[position].arg.overlap for position in written_params(program)}
         self.watched = np.array([*(param.arg.overlap in written for param in program.params), True])
 
-    def run_program(self, program_id: Grid) -> Iterator[UOp]:
+    def run_program(self, program_id: Grid) -> Iterator[None]:
         self.races.start_program(program_id)
         self.lane_races.forget_loads()
         yield from super().run_program(program_id)

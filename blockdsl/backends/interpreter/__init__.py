@@ -46,7 +46,7 @@ class Interpreted(Binary):
     """Unlike any other binary, it is UOps, and is never kept on disk."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.plan = program, Plan(program.body)
+        self.program, self.plan = program, Plan(program)
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         return {}

@@ -1,8 +1,7 @@
 """Runs a program's regions and effects, for each program of a grid in turn.
 
-A program runs to its end unless it *waits*: a trip of a `while` changes neither memory nor what the
-loop carries, so that only another program can end the loop. The later programs then start, and
-those that wait take turns. That is why regions run as generators.
+A program runs to its end unless it gives way in a `while` that may wait for another (waits.py). The
+later programs then start, and those that wait take turns. That is why regions run as generators.
 """
 
 from __future__ import annotations
@@ -16,6 +15,7 @@ from blockdsl.backends.base import Argument, Buffer, Grid
 from blockdsl.backends.interpreter.memory import Memory, pointers_to
 from blockdsl.backends.interpreter.plan import Plan
 from blockdsl.backends.interpreter.values import Values, pure_values
+from blockdsl.backends.interpreter.waits import Wait
 from blockdsl.backends.print_lines import print_line
 from blockdsl.errors import KernelFault, failed_assertion
 from blockdsl.ir import numerics
@@ -25,7 +25,7 @@ from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import Program, Region, UOp
 
 Known = dict[UOp, Any]  # one program's values
-Running = Generator[UOp, None, Values]  # yields the loop that it waits in, and returns its results
+Running = Generator[None, None, Values]  # yields to give way, and returns its results
 
 # A rule is called with the machine and the values of the node's sources.
 _launch_rules = Rules[Any]()
@@ -33,7 +33,8 @@ _launch_rules = Rules[Any]()
 
 class _Started(NamedTuple):
     program_id: Grid
-    waits: Iterator[UOp]
+    turns: Iterator[None]
+    waits: list[Wait]  # the `while` loops that it is in, outermost first
 
 
 class Machine:
@@ -42,6 +43,8 @@ class Machine:
     def __init__(self, program: Program, plan: Plan, grid: Grid, args: Sequence[Argument]) -> None:
         self.program, self.plan, self.grid = program, plan, grid
         self.memory = Memory(program.params, args)
+        self._waits: list[Wait] = []  # of the program that is running
+        self._has_progressed = False  # in this round of turns
         self._given: Known = dict(plan.constants)
         for position, (param, arg) in enumerate(zip(program.params, args, strict=True)):
             if isinstance(arg, Buffer):
@@ -53,28 +56,31 @@ class Machine:
         width, height, depth = self.grid
         ids = ((x, y, z) for z in range(depth) for y in range(height) for x in range(width))
         with np.errstate(all="ignore"):
-            waiting = self._take_turns(_Started(each, self.run_program(each)) for each in ids)
+            waiting = self._take_turns(_Started(each, self.run_program(each), []) for each in ids)
             while waiting:
-                version = self.memory.version
-                waiting = self._take_turns(waiting)
-                if waiting and self.memory.version == version:
-                    first, loop = next(iter(waiting.items()))
+                if self._has_progressed:
+                    for wait in (wait for started in waiting for wait in started.waits):
+                        wait.repeats = 0
+                elif all(any(wait.is_stuck for wait in started.waits) for started in waiting):
                     raise KernelFault(
-                        f"deadlock: program {first.program_id} waits for ever",
-                        "This loop changes nothing, and every other program waits or has ended.",
-                        loop.loc,
+                        f"deadlock: program {waiting[0].program_id} waits for ever",
+                        "This loop only repeats, and every other program waits or has ended.",
+                        next(wait.loop.loc for wait in waiting[0].waits if wait.is_stuck),
                     )
+                self._has_progressed = False
+                waiting = self._take_turns(waiting)
 
-    def _take_turns(self, programs: Iterable[_Started]) -> dict[_Started, UOp]:
-        """Run each until it ends or waits; give those that wait, with their loops."""
-        waiting = {}
+    def _take_turns(self, programs: Iterable[_Started]) -> list[_Started]:
+        """Run each program until it ends or gives way, and return those that have not ended."""
+        waiting = []
         for started in programs:
-            self.memory.program_id = started.program_id
-            if (loop := next(started.waits, None)) is not None:
-                waiting[started] = loop
+            self.memory.program_id, self._waits = started.program_id, started.waits
+            for _ in started.turns:
+                waiting.append(started)
+                break
         return waiting
 
-    def run_program(self, program_id: Grid) -> Iterator[UOp]:
+    def run_program(self, program_id: Grid) -> Iterator[None]:
         yield from self._run_region(self.program.body, (), dict(self._given))
 
     def step(self, node: UOp, operands: Values) -> Any:
@@ -99,6 +105,8 @@ class Machine:
                 known[node] = yield from self._run_while(node, operands, known)
             else:
                 known[node] = self.step(node, operands)
+                for wait in self._waits:
+                    wait.observe(node, known[node])
             for dead in drops:
                 del known[dead]
         return [known[result] for result in region.results]
@@ -111,17 +119,19 @@ class Machine:
         return carried
 
     def _run_while(self, loop: UOp, carried: Values, known: Known) -> Running:
+        """An iteration is progress unless it repeats, or is part of one that repeats."""
+        waits, wait = self._waits, Wait(loop, self.plan.steering[loop])
+        waits.append(wait)
         while True:
-            version, before = self.memory.version, carried
-            *carried, again = yield from self._run_region(loop.body, before, known)
+            *carried, again = yield from self._run_region(loop.body, carried, known)
             if not self.decide(again):
+                waits.pop()
+                self._has_progressed |= not any(outer.period for outer in waits)
                 return carried
-            if self.memory.version == version and all(map(_same_bits, before, carried)):
-                yield loop
-
-
-def _same_bits(a: Array, b: Array) -> bool:
-    return a is b or a.tobytes() == b.tobytes()
+            gives_way = wait.end_iteration(carried)
+            self._has_progressed |= not any(each.period for each in waits)
+            if gives_way:
+                yield
 
 
 @_launch_rules.rule(Pat((Op.PROGRAM_ID, Op.NUM_PROGRAMS)))

@@ -41,7 +41,6 @@ class Memory:
     def __init__(self, params: Sequence[UOp], args: Sequence[Argument]) -> None:
         self.params, self.args = params, args
         self.program_id = (0, 0, 0)  # of the program that is running
-        self.version = 0  # goes up with every store, and every atomic that changes something
         # The last limits are those of position -1: all of memory.
         limits = [(a.low, a.high) if isinstance(a, Buffer) else (0, 0) for a in args]
         self.low, self.high = np.array([*limits, (-(2**63), 2**63 - 1)], np.int64).T
@@ -89,12 +88,10 @@ class Memory:
     def store(self, node: UOp, pointers: Array, values: Array) -> None:
         window, lanes = self._window(node, pointers)
         window[lanes] = values["address"] if node.src[2].dtype.is_ptr() else values
-        self.version += 1
 
     def atomic(self, node: UOp, pointers: Array, *operands: Array) -> Array:
         """In rounds, each of which takes the first waiting lane of every address."""
         window, lanes = self._window(node, pointers)
-        before = window[lanes].tobytes()
         old, order = np.empty_like(operands[0]), np.argsort(lanes, kind="stable")
         _, starts, counts = np.unique(lanes[order], return_index=True, return_counts=True)
         for turn in range(counts.max()):
@@ -103,7 +100,6 @@ class Memory:
             old[now] = window[lanes[now]]
             if node.arg.kind != "load":
                 window[lanes[now]] = _updated(node, old[now], *(x[now] for x in operands))
-        self.version += window[lanes].tobytes() != before
         return old
 
 

@@ -13,10 +13,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from blockdsl.backends.interpreter.values import pure_values
+from blockdsl.backends.interpreter.waits import find_steering
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import Schedule
-from blockdsl.ir.uop import Region, UOp
+from blockdsl.ir.uop import Program, Region, UOp
 
 
 class Step(NamedTuple):
@@ -28,7 +29,10 @@ class Step(NamedTuple):
 class Plan:
     """Parameters and constants have no step: every program starts with their values."""
 
-    def __init__(self, body: Region) -> None:
+    def __init__(self, program: Program) -> None:
+        body = program.body
+        with program.graph.active():
+            self.steering = find_steering(body)
         self.steps: dict[Region, list[Step]] = {}
         self.constants: dict[UOp, Array | None] = {}
         self._schedule = Schedule(body)

@@ -1,0 +1,111 @@
+"""Tells a `while` loop that waits for another program from one that works.
+
+    while atomic_add(flag, 0) == 0:     # what the atomic gives steers the loop
+        spins += 1                      # this does not
+
+An iteration *repeats* if all that steers it is as in an earlier one: the values that the loop
+carries, and what it reads from memory. A value steers if it may change the loop's condition, an
+assertion, or memory that some loop's condition depends on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from blockdsl.ir.numerics import Array
+from blockdsl.ir.ops import Op
+from blockdsl.ir.traverse import all_effects, incoming_values, toposort
+from blockdsl.ir.uop import Region, UOp
+from blockdsl.passes.address.roots import params_behind, written_through
+from blockdsl.passes.dead import needs_of
+
+_READS = (Op.LOAD, Op.ATOMIC)
+TIME_SLICE = 32  # iterations: a loop that polls gives way so often, even if none repeats
+LONGEST_PERIOD = 4096  # the iterations that a loop remembers
+
+
+class Steering(NamedTuple):
+    """What steers one loop."""
+
+    carried: list[int]  # positions among its arguments
+    reads: frozenset[UOp]
+    polls: bool  # whether another program may write what it reads
+
+
+def find_steering(body: Region) -> dict[UOp, Steering]:
+    """Return the `Steering` of each WHILE. The graph must be active."""
+    effects = list(all_effects(body))
+    loops = [effect for effect in effects if effect.op is Op.WHILE]
+    if not loops:
+        return {}
+    needs, incoming = needs_of(body), incoming_values(body)
+
+    def allocations(access: UOp) -> set[int]:
+        return {param.arg.overlap for param in params_behind(access.src[:1], incoming)}
+
+    writes = {effect: allocations(effect) for effect in effects if written_through(effect)}
+
+    def writers(reads: Iterable[UOp]) -> set[UOp]:
+        """A pointer of unknown origin may be to anything."""
+        places = list(map(allocations, reads))
+        return {x for x, own in writes.items() for at in places if not (own and at) or own & at}
+
+    deciding = {effect for effect in effects if effect.op in (Op.WHILE, Op.ASSERT)}
+    while True:
+        roots = [source for effect in deciding for source in needs.get(effect, effect.src)]
+        behind = toposort(roots, lambda node: needs.get(node, node.src))
+        if (found := writers(node for node in behind if node.op in _READS)) <= deciding:
+            break
+        deciding |= found
+    steering = {}
+    for loop in loops:
+        nodes = _slice(loop, deciding, needs)
+        reads = frozenset(node for node in nodes if node.op in _READS)
+        carried = [position for position, arg in enumerate(loop.body.args) if arg in nodes]
+        steering[loop] = Steering(carried, reads, bool(writers(reads)))
+    return steering
+
+
+def _slice(loop: UOp, deciding: set[UOp], needs: Mapping[UOp, Sequence[UOp]]) -> set[UOp]:
+    """Return the values inside `loop` that its condition and its `deciding` effects depend on."""
+    body, effects = loop.body, list(all_effects(loop.body))
+    following = dict(zip(body.args, body.results))
+    inside = {*effects, *body.args, *(x for e in effects for each in e.regions for x in each.args)}
+
+    def follow(node: UOp) -> Sequence[UOp]:
+        sources = [following[node]] if node in following else needs.get(node, node.src)
+        return [x for x in sources if x in inside or not (x.is_effect or x.op is Op.ARG)]
+
+    roots = [x for effect in effects if effect in deciding for x in follow(effect)]
+    return inside.intersection(toposort([body.results[-1], *roots], follow))
+
+
+class Wait:
+    """One program's run of one WHILE."""
+
+    def __init__(self, loop: UOp, steering: Steering) -> None:
+        self.loop, self.steering = loop, steering
+        self.period = 0  # how far back the iteration is that the latest repeated; 0 if none
+        self.repeats = 0  # since anything in the launch last made progress
+        self._iterations = self._seen = 0
+        self._history: dict[int, int] = {}
+
+    @property
+    def is_stuck(self) -> bool:
+        return 0 < self.period < self.repeats
+
+    def observe(self, read: UOp, value: Array) -> None:
+        if read in self.steering.reads:
+            self._seen = hash((self._seen, value.tobytes()))
+
+    def end_iteration(self, carried: Sequence[Array]) -> bool:
+        """Note what the next iteration starts from, and return whether to give way before it."""
+        state = hash((self._seen, *(carried[at].tobytes() for at in self.steering.carried)))
+        self._seen, self._iterations = 0, self._iterations + 1
+        self.period = self._iterations - self._history.get(state, self._iterations)
+        self.repeats = self.repeats + 1 if self.period else 0
+        if len(self._history) > LONGEST_PERIOD:
+            self._history.clear()
+        self._history[state] = self._iterations
+        return self.period > 0 or (self.steering.polls and self._iterations % TIME_SLICE == 0)
