@@ -18,6 +18,7 @@ from blockdsl.ir.traverse import all_effects, incoming_values, toposort
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const
 from blockdsl.passes.address.roots import params_behind
 from blockdsl.passes.dead import remove_dead_code
+from blockdsl.passes.widening.offsets import widen_offsets
 
 
 class Watched(NamedTuple):
@@ -39,6 +40,7 @@ def footprint_probe(
     with program.graph.active():
         if any(map(_is_opaque, toposort([program.body]))):
             return None
+        program = widen_offsets(program)  # now, while the accesses still stand
         changing = {program.params[position].arg.overlap for position in written}
         incoming, params = incoming_values(program.body), list(program.params)
         for _ in watched:

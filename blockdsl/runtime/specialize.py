@@ -216,8 +216,9 @@ class Call:
             raise self._error(
                 TypeError,
                 name,
-                f"is a {type(value).__name__}. A kernel takes arrays, numbers, strings, None, functions and "
-                "tuples of those; anything else needs a parameter annotated `bl.constexpr`.",
+                f"is a {type(value).__name__}. A kernel takes arrays, numbers, strings, None, "
+                "functions and tuples of those; anything else needs "
+                "a parameter annotated `bl.constexpr`.",
             )
         if param.dtype is not None and param.dtype.is_ptr():
             buffer = buffer._replace(dtype=dtypes.pointee(param.dtype))

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import random
 import sys
 import weakref
@@ -281,3 +282,15 @@ def test_a_change_to_a_tuner_is_noticed(change, tuned):
     change(tuned)
     tuned[1](x, y, 2, 1.0)
     assert y[0] == 9
+
+
+def test_any_history_of_the_environment_is_followed(monkeypatch):
+    rng, k, x, y = random.Random(0), make_kernel(), np.ones(16), np.ones(16)
+    for _ in range(500):
+        for name in rng.sample(["BLOCKDSL_BOUNDS_CHECK", "A", "B", "UNRELATED"], rng.randrange(3)):
+            if rng.random() < 0.5:
+                monkeypatch.setenv(name, "0")
+            else:
+                monkeypatch.delenv(name, raising=False)
+        is_off = "BLOCKDSL_BOUNDS_CHECK" in os.environ
+        assert k[1](x, y, 2, 1.0).options.bounds_check != is_off

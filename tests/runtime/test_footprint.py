@@ -82,7 +82,7 @@ def test_a_memory_map_larger_than_memory_is_tuned_on(copied, tmp_path):
     cache = np.memmap(tmp_path / "sparse", np.int32, "w+", shape=(2**24, WIDTH))  # 64 GiB
     cache[[4, 2**24 - 2]], count = 1, np.zeros(1, np.int32)
     tuned = tune(add_to_rows)
-    tuned[2](cache, np.array([5, 2**24 - 1]), count)
+    tuned[2](cache, np.array([5, 2**24 - 1], np.int32), count)
     assert cache[5, 0] == cache[-1, -1] == 1 and len(tuned.configs_timings) == 2
 
 

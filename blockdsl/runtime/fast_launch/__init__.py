@@ -46,7 +46,7 @@ class Choice(NamedTuple):
     fast_launch: FastLaunch  # the tuner's own
     config: Any
     kwargs: dict[str, Any]  # that the config adds to the launch
-    cache: dict[Hashable, Any]
+    cache: dict[Any, Any]
     key: tuple[Any, ...] | None  # of the config in `cache`; None if it is the only config
     # For each member of `key` that varies: its position, its argument, and the attribute or None.
     sources: Sequence[tuple[int, str, str | None]]

@@ -136,6 +136,28 @@ class _Guards:
         )
         self.require(same(found, self.object(Guard.C)))
 
+    def _absent(self) -> None:
+        f, holder, keys = self.f, self.object(Guard.A), self.object(Guard.B)
+        memo, key, null = self.object(Guard.C), f.variable(f.zero("ptr")), f.zero("ptr")
+        size, position = f.call("PyDict_Size", "i64", [holder]), f.variable(get(memo, 1))
+
+        def advance() -> Value:
+            return same(f.call("PyDict_Next", "i32", [holder, position.slot, key.slot, null]), 1)
+
+        is_same = advance() & same(key.get(), get(memo, 2, "ptr")) & same(size, get(memo, 0))
+        with f.when(~is_same | advance(), likely=False):
+            with f.count(tuple_size(keys)) as each:
+                wanted = at(tuple_members(keys), each, "ptr")
+                self.require(same(f.call("PyDict_Contains", "i32", [holder, wanted]), 0))
+            position.set(f.integer(0))
+            with f.forever() as stop_if:
+                before = position.get()
+                stop_if(~advance())
+                for word, value in enumerate((size, before, last := key.get())):
+                    put(memo, word, value)
+                kept = f.call("Py_NewRef", "ptr", [last])  # so that its address is not used again
+                f.call("PyList_SetItem", "i32", [self.object(Guard.D), f.integer(0), kept])
+
     def _entries(self) -> None:
         f, holder, count = self.f, self.object(Guard.A), get(self.guard, Guard.B)
         self.require(same(f.call("PyDict_Size", "i64", [holder]), count))
@@ -176,6 +198,21 @@ class _Guards:
         answer = f.call("PyObject_CallOneArg", "ptr", [self.object(Guard.A), made])
         release(made)
         self.require_of(answer, lambda value: same(value, self.object(Guard.E)))
+
+    def _lookup(self) -> None:
+        f, key, found = self.f, self.object(Guard.B), self.f.reserve("[2 x ptr]")
+        entry = [f.variable(get(self.guard, Guard.F)).slot, found, field(found, 1)]
+        hit = f.variable(same(f.call("PyDict_Next", "i32", [self.object(Guard.G), *entry]), 1))
+        with f.when(hit.get()):
+            hit.set(same(get(found, 0, "ptr"), key) & same(get(found, 1), get(self.guard, Guard.E)))
+        with f.count(get(self.guard, Guard.C)) as position:
+            pick = self.object(Guard.D).offset(position * 3, "i64")
+            given, known = at(self.objects, get(pick, 1), "ptr"), tuple_members(key)
+            hit.set(hit.get() & same(get(pick, 2), 0))
+            with f.when(hit.get()):
+                hit.set(equal(given, at(known, get(pick, 0), "ptr")))
+        with f.when(~hit.get()):
+            self._call()
 
     def _store(self) -> None:
         operands = [self.object(word) for word in (Guard.A, Guard.B, Guard.C)]

@@ -80,7 +80,13 @@ class Kind(enum.IntEnum):
     SPAN = 17  # The word A less the word B lies from C to D.
     PAIR = 18  # The arrays at words A and B have the `relation` C.
     MEMBERS = 19  # The argument is a tuple of A members, which become the objects from B on.
-    FIELD = 20  # The attribute A, which the argument itself keeps alive, becomes the object B.
+    # The dict A has no key of the tuple B. The words at C and the list D remember its size and its
+    # last entry: a dict keeps its order, so while those stay as they are, no key has been added.
+    ABSENT = 20
+    # A `CALL` of the `get` of the dict G, whose entry at the position F has the key B. It passes
+    # without hashing while that entry stands and the picks equal B's members.
+    LOOKUP = 21
+    FIELD = 22  # The attribute A, which the argument itself keeps alive, becomes the object B.
 
 
 class Keeper:

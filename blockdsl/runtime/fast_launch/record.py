@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import itertools
 import struct
 import sys
@@ -72,20 +73,25 @@ class _GuardSet(Keeper):
         value = self.keep(holder[key]) if key in holder else 0
         self.add(Kind.ITEM, self.keep(holder), self.keep(key), value)
 
-    def call_with(
+    def call_operands(
         self, function: Any, template: tuple[Any, ...], picks: Iterable[Any], result: Any
-    ) -> None:
-        """Add a `Kind.CALL`. Each pick is a member, an object, and an attribute's name or None."""
+    ) -> list[int]:
+        """Return those of a `Kind.CALL`. A pick is a member, an object, and a name or None."""
         words = [n for i, at, name in picks for n in (i, at, self.keep(name) if name else 0)]
-        operands = self.keep(function), self.keep(template), len(words) // 3, self.table(words)
-        self.add(Kind.CALL, *operands, self.keep(result))
+        operands = [self.keep(function), self.keep(template), len(words) // 3, self.table(words)]
+        return [*operands, self.keep(result)]
 
     def surroundings(self) -> None:
         """The settings that choose a route."""
         for variable in targets.CONTEXT_VARIABLES:
             self.add(Kind.CONTEXT, self.keep(variable), self.keep(variable.get()))
-        for key in targets.ENVIRONMENT_KEYS.values():
-            self.item(targets.ENVIRONMENT, key)
+        environment, keys = targets.ENVIRONMENT, targets.ENVIRONMENT_KEYS.values()
+        absent = tuple(key for key in keys if key not in environment)
+        for key in set(keys).difference(absent):
+            self.item(environment, key)
+        self.keep(memo := (ctypes.c_int64 * 3)())
+        operands = self.keep(environment), self.keep(absent), ctypes.addressof(memo)
+        self.add(Kind.ABSENT, *operands, self.keep([None]))
 
     def capture(self, capture: Capture) -> None:
         """A value that the compilation read from outside its arguments."""
@@ -203,7 +209,10 @@ class _GuardSet(Keeper):
         written = [at for position, at in self.tensors.items() if position in self.written]
         if written:
             picks = [(member, at, None) for member, at in enumerate(written)]
-            self.call_with(hooks.increment_versions, (None,) * len(written), picks, None)
+            template = (None,) * len(written)
+            self.add(
+                Kind.CALL, *self.call_operands(hooks.increment_versions, template, picks, None)
+            )
 
     def choice(self, choice: Choice, given: dict[str, Any]) -> None:
         """Require that a tuner would choose as it did."""
@@ -219,7 +228,12 @@ class _GuardSet(Keeper):
         if choice.key is not None:
             places = {name: at for at, name in enumerate(given, 1)}
             picks = [(i, places[name], part) for i, name, part in choice.sources if name in places]
-            self.call_with(choice.cache.get, choice.key, picks, choice.config)
+            keys = list(choice.cache)
+            if type(choice.cache) is not dict or choice.key not in keys:
+                raise Unrecordable
+            position = keys.index(choice.key)
+            operands = self.call_operands(choice.cache.get, keys[position], picks, choice.config)
+            self.add(Kind.LOOKUP, *operands, position, self.keep(choice.cache))
 
     def overlaps(self) -> None:
         """How each two arrays lie. It comes after the guards that write their words."""
