@@ -10,7 +10,6 @@ import ast
 import contextlib
 import functools
 import inspect
-import marshal
 import re
 import tokenize
 import types
@@ -68,14 +67,16 @@ def _places_of(code: types.CodeType, module: types.CodeType) -> list[int]:
 
 def _instructions(code: types.CodeType, columns: bool) -> Hashable:
     """Return what `code` does. Its columns tell `n: constexpr = 1` from `n = 1`."""
-    constants = (  # version 2 of `marshal` tells 1 from 1.0, and does not record sharing
-        _instructions(value, columns)
-        if isinstance(value, types.CodeType)
-        else marshal.dumps(value, 2)
-        for value in code.co_consts
-    )
+    constants = (_constant(value, columns) for value in code.co_consts)
     names = code.co_names, code.co_varnames, code.co_freevars
     return code.co_code, columns and code.co_linetable, *names, *constants
+
+
+def _constant(value: Any, columns: bool) -> Hashable:
+    """Return a key that tells 1 from 1.0, and 0.0 from -0.0."""
+    if isinstance(value, types.CodeType):
+        return _instructions(value, columns)
+    return frozenset(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
 def _compiles_alone_to(

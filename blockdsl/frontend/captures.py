@@ -18,6 +18,7 @@ import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
+from blockdsl.errors import CompilationError, Location
 from blockdsl.frontend.fingerprints import can_change, fingerprint
 from blockdsl.frontend.purity import (
     MISSING,
@@ -27,6 +28,7 @@ from blockdsl.frontend.purity import (
     is_own_module,
     reads_of,
 )
+from blockdsl.ir.uop import current_graph
 from blockdsl.language.constants import unwrap
 
 _OWN_NAMES = ("bl", "tl", "blockdsl", "triton")  # no launch checks that these are still the modules
@@ -63,8 +65,8 @@ class Capture(NamedTuple):
 class _Repeated:
     """The holder of a capture that is computed and not stored."""
 
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self._compute = compute
+    def __init__(self, compute: Callable[[], Any], location: Location | None) -> None:
+        self._compute, self.location = compute, location
 
     @property
     def result(self) -> Any:
@@ -85,7 +87,7 @@ class Captures:
     def __init__(self) -> None:
         self.found: dict[Hashable, Capture] = {}
         self._seen: dict[Hashable, Any] = {}  # what the kernel's own code read, as it sees it
-        self._needs_front_end = False
+        self._unrepeatable: list[Location | None] = []  # operations that no capture stands for
 
     def hold(self) -> bool:
         """Return whether everything is still as the compilation read it."""
@@ -100,7 +102,7 @@ class Captures:
         if key not in self._seen or self._seen[key][0] is not value:
             capture = Capture(holder, name, fingerprint(value))
             if key in self._seen and capture.fingerprint != self.found[key].fingerprint:
-                self._needs_front_end = True  # it has had two values in one compilation
+                self.note_front_end()  # it has had two values in one compilation
             self.found[key], self._seen[key] = capture, (value, unwrap(value))
         return self._seen[key][1]
 
@@ -129,17 +131,28 @@ class Captures:
 
     def note_repeated(self, operation: Hashable, compute: Callable[[], Any], result: Any) -> None:
         """Record that `compute` must go on giving `result`. Equal operations share one capture."""
-        capture = Capture(_Repeated(compute), "result", fingerprint(result))
+        capture = Capture(
+            _Repeated(compute, current_graph().location), "result", fingerprint(result)
+        )
         self.found.setdefault((operation, capture.fingerprint), capture)
 
     def note_front_end(self) -> None:
         """Record that only running the front end again can tell whether the code is current."""
-        self._needs_front_end = True
+        self._unrepeatable.append(current_graph().location)
 
     def settle(self, digest: Callable[[], str], rebuild_digest: Callable[[], str]) -> None:
         """After the compilation, fall back to the front end if the captures cannot stand for it."""
         self._seen.clear()
-        if self._needs_front_end or not self.hold():
-            sources = {k: x for k, x in self.found.items() if isinstance(x.holder, Inlined)}
-            self.found = {key: x for key, x in sources.items() if x.holds()}
-            self.note_repeated(None, rebuild_digest, digest())
+        failing = [capture for capture in self.found.values() if not capture.holds()]
+        if not failing and not self._unrepeatable:
+            return
+        whole = Capture(_Repeated(rebuild_digest, None), "result", fingerprint(digest()))
+        if not whole.holds() and whole.read() != whole.read():  # another thread may make one change
+            places = [x.holder.location for x in failing if isinstance(x.holder, _Repeated)]
+            raise CompilationError(
+                "the kernel reads a compile-time value that is different each time",
+                "Each launch would compile anew. Pass the value as an argument.",
+                next(iter(places + self._unrepeatable), None),
+            )
+        callees = {key: x for key, x in self.found.items() if isinstance(x.holder, Inlined)}
+        self.found = {key: x for key, x in callees.items() if x.holds()} | {None: whole}

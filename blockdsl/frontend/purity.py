@@ -14,6 +14,8 @@ import dis
 import enum
 import functools
 import gc
+import re
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -66,8 +68,11 @@ _LAZY_PACKAGES = ("blockdsl", "triton", "numpy", "torch")  # their `__getattr__`
 _IMPURE_INSTRUCTIONS = frozenset({"IMPORT_NAME", "LOAD_NAME", "PUSH_EXC_INFO", "MATCH_CLASS"})
 _REFLECTIVE = frozenset({"__dict__", "__globals__", "__closure__", "__getattribute__"})
 _DESCRIPTIVE = frozenset({"__class__", "__name__", "__qualname__", "__module__", "__doc__"})
+_NUMPY_VALUES = (np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo)
 _PLAIN_BASES = (object, tuple, int, float, str, types.SimpleNamespace)
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # a `class` statement sets only the second flag
+_ROUTINES = (types.FunctionType, types.BuiltinFunctionType)
+_inert_routines: set[Any] = set()
 
 
 class Inlined:
@@ -86,8 +91,12 @@ def is_stateless(definition: Any) -> bool:
         module = definition.__globals__.get("__name__")
         if not str(module).startswith("numpy."):
             return _is_stateless_name(f"{module}.{definition.__code__.co_qualname}.")
-    if isinstance(definition, type) and issubclass(definition, BaseException):
-        return True
+    elif isinstance(definition, type):
+        if issubclass(definition, BaseException):
+            return True
+        # A class that is made by a call, as `make_dataclass` does, bears the maker's module.
+        if definition.__module__ in ("types", "abc", "enum"):
+            return hasattr(sys.modules[definition.__module__], definition.__name__)
     return _is_stateless_name(f"{definition.__module__}.{definition.__qualname__}.")
 
 
@@ -133,18 +142,40 @@ def active_parts(values: Iterable[Any]) -> Iterator[Any]:
 def _is_library_value(value: Any) -> bool:
     """Return whether `value` is data of blockdsl, NumPy or PyTorch that a fingerprint covers."""
     kind = type(value)
-    package = kind.__module__.partition(".")[0]
-    if package not in ("blockdsl", "numpy", "ml_dtypes", "torch") or not is_stateless(kind):
-        return False
-    if package == "numpy" and callable(value):  # a ufunc, or a function that dispatches
-        return isinstance(value, np.ufunc) or (
-            hasattr(value, "__qualname__") and is_stateless(value)
-        )
-    return not isinstance(value, np.ndarray) or not value.dtype.hasobject
+    package = str(kind.__module__).partition(".")[0]
+    if package == "numpy" and callable(value) and not isinstance(value, np.ufunc):
+        return hasattr(value, "__qualname__") and is_stateless(value)  # a function that dispatches
+    if package == "blockdsl":
+        is_frozen = isinstance(value, enum.Enum | str) or contents(value) is not None
+        return is_frozen and is_stateless(kind)
+    if package in ("numpy", "ml_dtypes"):
+        has_objects = kind is np.ndarray and value.dtype.hasobject
+        return (kind is np.ndarray or isinstance(value, _NUMPY_VALUES)) and not has_objects
+    return package == "torch" and is_stateless(kind)
 
 
 def is_inert(value: Any) -> bool:
-    return type(value) in SCALARS or not any(True for _ in active_parts([value]))
+    """Return whether `value` has no active part. Every operation asks, so common cases go first."""
+    kind = type(value)
+    if kind in SCALARS:
+        return True
+    if kind is tuple or kind is list:
+        return all(map(is_inert, value))
+    if kind is dict:
+        return all(map(is_inert, value)) and all(map(is_inert, value.values()))
+    if kind is types.MethodType:
+        return is_inert(value.__self__) and is_inert(value.__func__)
+    if kind in _ROUTINES and value in _inert_routines:
+        return True
+    inert = not any(True for _ in active_parts([value]))
+    if inert and kind in _ROUTINES and _is_global(value):
+        _inert_routines.add(value)
+    return inert
+
+
+def _is_global(routine: Any) -> bool:
+    """Return whether a function is a module's, and so holds no object of the user's."""
+    return getattr(sys.modules.get(routine.__module__), routine.__name__, None) is routine
 
 
 class Read(NamedTuple):
@@ -238,6 +269,9 @@ class _Analysis:
     def _read(self, holder: Any, name: str, value: Any) -> None:
         self._reads.append(Read(holder, name, value))
         self._follow(value)
+        if isinstance(value, Inlined) and id(value) not in self._seen:  # it may bear attributes
+            self._seen[id(value)] = value
+            self._holders.append((value, set()))
 
     def _follow(self, *values: Any) -> None:
         for value in active_parts(values):
@@ -294,7 +328,7 @@ class _Analysis:
             self._names.update(kind._annotations)  # a field's default is a class attribute
         for name, member in members.items():
             is_method = callable(member) or isinstance(member, classmethod)
-            is_special = is_method and name.startswith("__") and name.endswith("__")
+            is_special = is_method and re.fullmatch(r"__(?!annotate)\w+__", name)
             if is_special and (isinstance(member, Inlined) or not is_inert(member)):
                 self._attribute(kind, name)
 

@@ -77,6 +77,18 @@ s = S(); s.v = 1
 def get(): return s.v
 def change(): s.v = 2
 """,
+    "kernel's attribute": """
+@blockdsl.kernel
+def f(): pass
+f.v = 1
+def get(): return f.v
+def change(): f.v = 2
+""",
+    "class made by a call": """
+C = dataclasses.make_dataclass("C", [("v", int, 1)])
+def get(): return C.v
+def change(): C.v = 2
+""",
     "hidden method": """
 class C:
     def v(self): return 1
@@ -287,6 +299,14 @@ def test_a_read_that_starts_to_fail_is_an_error_at_its_line(load, monkeypatch):
         module.k[1](np.zeros(1))
 
 
+@pytest.mark.parametrize("use", USES[:3])
+def test_a_value_that_is_never_the_same_is_refused(use, load):
+    source = "import itertools\ncount = itertools.count()\ndef get(): return next(count)"
+    with pytest.raises(blockdsl.CompilationError, match="different each time") as caught:
+        load(source + USERS.replace("BODY", use)).k[1](np.zeros(1))
+    assert use in str(caught.value)
+
+
 def test_running_the_front_end_again_prints_nothing_and_keeps_no_array(load, capsys):
     body = "v = scaled(one); bl.static_print('compiling')"
     module, out = load(SOURCES["environment"] + USERS.replace("BODY", body)), np.zeros(1)
@@ -345,4 +365,4 @@ def test_pure_code_leaves_the_launch_native(load):
         )
         launch(out)
         sys.setprofile(None)
-    assert not called, " ".join(called)
+    assert called == []

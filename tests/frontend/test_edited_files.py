@@ -34,7 +34,7 @@ EDITS = {
     "an annotation": (lambda text: text.replace("n = ", "n: bl.constexpr = "), False),
     "the function is dropped": (lambda text: text.partition("def make_two")[0], False),
     "half saved": (lambda text: text[: text.index("3 +")], False),
-    "not Python": (lambda text: "\0'''(" * 99, False),
+    "not Python": (lambda text: "\t'''(" * 99, False),
 }
 
 
