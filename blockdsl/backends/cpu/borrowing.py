@@ -23,7 +23,7 @@ def has_plain_rows(load: UOp) -> bool:
         pointer.op is CpuOp.STRIDED
         and pointer.src[-1].is_const(1)
         and mask.op in (CpuOp.BOX, Op.CONST)
-        and not load.arg.volatile
+        and not load.arg.fetches_anew
     )
 
 

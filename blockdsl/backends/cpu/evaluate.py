@@ -104,7 +104,7 @@ class Frame:
         return [values[result].splat(lanes) for result in combiner.results]
 
     def every(self, period: int, counter: Value) -> AbstractContextManager[None]:
-        """Write code that runs once in `period` values of a counter, which is a power of two."""
+        """Write code that runs once in `period` values of a counter. That is a power of two."""
         return self.f.when((counter & (period - 1)).compare("eq", period - 1), likely=False)
 
     def poll(self, waiting: bool) -> None:
@@ -247,7 +247,7 @@ class Lanes:
 
     def _load(self, node: UOp, where: Where, mask: Value, other: Value) -> Value:
         element = self.frame.alu.dialect.stored_type(node.dtype)
-        if node.arg.volatile:  # The fence keeps LLVM from merging this load with any other.
+        if node.arg.fetches_anew:  # The fence keeps LLVM from merging this load with any other.
             self.f.do("fence acquire")
         value = self.memory.load(where, element, mask, self.frame.stored(other, node.dtype))
         return self.frame.loaded(value, node.dtype)

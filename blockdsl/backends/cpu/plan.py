@@ -338,7 +338,7 @@ class Plan:
     def _may_defer(self, load: UOp, uses: Uses) -> bool:
         """Whether `load` gives the same values, as quickly, if each of `uses` does it itself."""
         pointer = load.src[0]
-        if load.arg.volatile:
+        if load.arg.fetches_anew:
             return False
         if pointer.op is not CpuOp.STRIDED or pointer.src[0].shape:
             row = whole(load.shape[-1])[:2]  # Only evenly spaced rows can be transposed on the way.

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from blockdsl.backends.cpu import abi
 from blockdsl.backends.cpu.evaluate import Frame
+from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.plan import Plan, Step, outputs
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.ops import Group, Op
@@ -45,7 +46,8 @@ class Polls:
         self._depth = 0
 
     def after_step(self, step: Step) -> None:
-        self._in_line += self._step_cycles(step)
+        if step.node.op is not CpuOp.FAULT:  # which is mostly under a branch that is not taken
+            self._in_line += self._step_cycles(step)
         if self._in_line > _IN_LINE_CYCLES:
             self._in_line = 0
             self.frame.poll(waiting=False)
@@ -80,9 +82,8 @@ class Polls:
         self._depth -= 1
         frame.change_flags = outer_flags
         if self._depth and not is_short:
-            self._unpolled.set(
-                total := self._unpolled.get() + trips().convert("zext", "i64") * cost
-            )
+            total = self._unpolled.get() + trips().convert("zext", "i64") * cost
+            self._unpolled.set(total)
             with f.when(total.compare("ugt", _POLL_CYCLES), likely=False):
                 self._unpolled.set(f.integer(0))
                 frame.poll(waiting=False)
@@ -178,7 +179,7 @@ def _watched_reads(plan: Plan, loop: UOp) -> list[UOp]:
         node
         for node in _backward_slice(plan, loop, _operands(loop))
         if node.op is Op.ATOMIC
-        or (node.op is Op.LOAD and (node.arg.volatile or not plan.aliasing.is_constant(node)))
+        or (node.op is Op.LOAD and (node.arg.fetches_anew or not plan.aliasing.is_constant(node)))
     ]
 
 

@@ -137,9 +137,8 @@ class Value:
         text = f"getelementptr {element}, {self}, {count}"
         return self.function.pure(self.element, max(self.lanes, count.lanes), text)
 
-    def load(self, element: str, lanes: int = 1, align: int = 1, volatile: bool = False) -> Value:
-        instruction = "load volatile" if volatile else "load"
-        text = f"{instruction} {vector_type(element, lanes)}, {self}, align {align}"
+    def load(self, element: str, lanes: int = 1, align: int = 1) -> Value:
+        text = f"load {vector_type(element, lanes)}, {self}, align {align}"
         return self.function.emit(element, lanes, text)
 
     def store(self, value: Value, align: int = 1) -> None:

@@ -24,6 +24,8 @@ FMAS = {
 
 @pytest.fixture
 def build(monkeypatch):
+    monkeypatch.delenv("BLOCKDSL_CPU", raising=False)
+
     def compile_for(cpu, kernel, *args, **meta):
         monkeypatch.setattr(target, "host", lambda: cpu)
         return blockdsl.kernel(kernel.fn).compile(*args, target="cpu", **meta)

@@ -21,7 +21,8 @@ def copy_some_columns(x, loaded, stored, rows, LANES: bl.constexpr, STEP: bl.con
 
 @pytest.mark.parametrize(
     ("dtype", "step"),
-    [("int8", 1), ("int16", 1), ("float32", 1), ("int64", 1), ("float64", 1), ("int64", 5)],
+    [(dtype, 1) for dtype in ("int8", "int16", "float32", "int64", "float64")]
+    + [("int64", 5), ("float32", 5)],  # gathers and scatters
 )
 def test_a_partly_constant_mask_is_obeyed(agree, processor, dtype, step):
     x = (np.arange(64 * step) % 100 + 10).astype(dtype)

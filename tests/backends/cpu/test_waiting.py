@@ -32,6 +32,9 @@ def wait_for(counter, wanted, notes, HOW: bl.constexpr):
     elif HOW == "plain load":
         while bl.load(counter) < wanted:
             pass
+    elif HOW == "uncached load":
+        while bl.load(counter, cache_modifier=".cv") < wanted:
+            pass
     elif HOW == "counted, with backoff":
         spins, pause = 0, 1
         while bl.load(counter, volatile=True) < wanted:
@@ -55,7 +58,7 @@ def wait_for(counter, wanted, notes, HOW: bl.constexpr):
                 break
 
 
-IDLE = ["atomic", "plain load", "counted, with backoff", "block", "break"]
+IDLE = ["atomic", "plain load", "uncached load", "counted, with backoff", "block", "break"]
 
 
 @blockdsl.kernel
@@ -174,21 +177,35 @@ def grind(x, outer, inner, BLOCK: bl.constexpr):
                 bl.atomic_add(x + BLOCK, 1)
 
 
-@pytest.mark.parametrize(("block", "inner"), [(65536, 1000), (256, 3), (256, 100_000)])
-def test_polls_are_spaced_by_work_and_a_stop_leaves_no_lock_held(block, inner):
-    """It calls one program as the pool would, with a poll that says to stop."""
-    x, locks = np.zeros(block + 1, "float32"), np.zeros(8 * abi.LOCK_COUNT, "int64")
-    built = grind.compile(x, 2**30, inner, block).binary
+def run_until_polled(kernel, x, *numbers, **meta):
+    """Call one program as the pool would, with a poll that says to stop."""
+    built = kernel.compile(x, *numbers, **meta).binary
     poll = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int32)(lambda *_: 1)
-    thread = np.zeros(len(abi.Thread), "uint64")
+    thread, locks = np.zeros(len(abi.Thread), "uint64"), np.zeros(8 * abi.LOCK_COUNT, "int64")
     thread[abi.Thread.LOCKS] = locks.ctypes.data
-    thread[abi.Thread.POLL] = thread[abi.Thread.WAIT] = ctypes.cast(poll, ctypes.c_void_p).value
-    arguments = np.array([x.ctypes.data] * 2 + [x.ctypes.data + x.nbytes, 2**30, inner], "uint64")
+    thread[abi.Thread.POLL] = ctypes.cast(poll, ctypes.c_void_p).value
+    arguments = np.array([x.ctypes.data] * 2 + [x.ctypes.data + x.nbytes, *numbers], "uint64")
     scratch = np.zeros(built.scratch_bytes + 64, "uint8")
-    program = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int32] * 3)(
-        built.loaded.library[abi.ENTRY]
-    )
     aligned = scratch.ctypes.data + -scratch.ctypes.data % 64
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int32] * 3)
+    program = signature(built.loaded.library[abi.ENTRY])
     outcome = program(arguments.ctypes.data, thread.ctypes.data, aligned, 0, 0, 0)
     assert outcome == abi.Outcome.STOPPED and not locks.any()
-    assert x[-1] * block <= 100_000  # elements before the first poll
+
+
+@pytest.mark.parametrize(("block", "inner"), [(65536, 1000), (256, 3), (256, 100_000)])
+def test_polls_are_spaced_by_work_and_a_stop_leaves_no_lock_held(block, inner):
+    x = np.zeros(block + 1, "float32")
+    run_until_polled(grind, x, 2**30, inner, BLOCK=block)
+    assert 0 < x[-1] * block <= 100_000
+
+
+@blockdsl.kernel
+def unrolled(x):
+    for _ in bl.static_range(12):
+        bl.atomic_add(x + bl.arange(0, 65536), 1)
+
+
+def test_a_long_stretch_without_a_loop_polls_too():
+    run_until_polled(unrolled, x := ints(65536))
+    assert 0 < x[0] < 6
