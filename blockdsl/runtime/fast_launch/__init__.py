@@ -13,7 +13,7 @@ passes, it calls the ordinary launch, which alone says what is wrong with an arg
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 MAX_GUARD_SETS = 32  # a launch tries them in turn
