@@ -61,11 +61,15 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
         widest = vectors.get(pointee(pointer.dtype), itemsize)
     contiguous = min(facts.contiguity[inner], shape[inner])
     aligned = max(1, facts.divisibility[inner] // itemsize)
+    if context.chip.checks_alignment:  # then a false hint faults, and cannot misjudge a mask
+        constancy = context.addresses.mask_constancy(pointer, mask)
+    else:
+        constancy = context.addresses.alignment(mask).constancy
     limits = {
         "this chip has no wider atomic": widest // itemsize,
         "it is not known to be contiguous": contiguous,
         "its address is not known to be a multiple of 16 bytes": aligned,
-        MASK_VARIES: context.addresses.mask_constancy(pointer, mask)[inner],
+        MASK_VARIES: constancy[inner],
     }
     limit, vector = min(limits.items(), key=lambda item: item[1])
     if vector == shape[inner] or vector * itemsize == context.chip.vector_bytes:

@@ -37,6 +37,7 @@ class Multiprocessor(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NvidiaChip(Chip):
     wave_size: int = 32
+    checks_alignment: bool = True
     multiprocessor: Multiprocessor
     ptx_version: str  # one that has all of its instructions
     half_ops: tuple[tuple[DType, frozenset[OpKind]], ...]  # the arithmetic that needs no fp32
