@@ -54,8 +54,8 @@ class Outcome(enum.IntEnum):
 class Activity(enum.IntEnum):
     """What a loop that may be waiting has done since its last report, from busy to idle."""
 
-    BUSY = 0  # It has changed memory, or the values that it carries.
-    LISTENING = 1  # Nothing, but it reads what another process or the host may write.
+    BUSY = 0  # It has changed what such loops read, or the values that it carries.
+    LISTENING = 1  # Nothing, but the host or another process may be about to end it.
     IDLE = 2
 
 

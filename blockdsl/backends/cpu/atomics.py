@@ -55,7 +55,7 @@ def atomic(frame: Frame, step: Step) -> None:
             old = adder.add_vector(lanes, where, mask, values[0], each_lane)
         else:
             old = each_lane()
-        frame.note_change(lambda: mask & _changes(node, old, *values))
+        frame.note_change(node, lambda: mask & _changes(node, old, *values))
         old = frame.loaded(old, node.dtype)
         if step.makes:
             lanes.keep(node, node.dtype, index, old)

@@ -35,7 +35,7 @@ def store(frame: Frame, step: Step) -> None:
                 lanes.memory.store(where, on, stored)
 
         on = lanes.value(mask, index)
-        frame.note_change(lambda: on)
+        frame.note_change(step.node, lambda: on)
         if lanes.inside:
             write()
         else:  # Past the edge there is nothing to compute.

@@ -56,7 +56,9 @@ class Frame:
     borrowing: dict[UOp, Value] = dataclasses.field(default_factory=dict)  # whether each load does
     sites: list[Site] = dataclasses.field(default_factory=list)
     prints: list[PrintSite] = dataclasses.field(default_factory=list)
-    change_flags: list[Variable] = dataclasses.field(default_factory=list)  # see polling.py
+    # From polling.py: a flag for each waiting loop around this point, and the writes that set them.
+    change_flags: list[Variable] = dataclasses.field(default_factory=list)
+    observed: set[UOp] = dataclasses.field(default_factory=set)
 
     @property
     def f(self) -> Function:
@@ -114,10 +116,11 @@ class Frame:
         with f.when(stop.compare("ne", 0), likely=False):
             f.leave(f.integer(abi.Outcome.STOPPED, "i32"))
 
-    def note_change(self, lanes: Callable[[], Value]) -> None:
-        """Tell the waiting loops around this point, if any, which lanes have changed memory."""
-        for flag in self.change_flags:
-            flag.set(flag.get() | any_lane(lanes()))
+    def note_change(self, write: UOp, lanes: Callable[[], Value]) -> None:
+        """Tell the waiting loops around a write, if any, which of its lanes have changed memory."""
+        if write in self.observed:
+            for flag in self.change_flags:
+                flag.set(flag.get() | any_lane(lanes()))
 
 
 class Lanes:

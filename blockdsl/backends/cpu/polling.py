@@ -5,8 +5,8 @@ steps. One that is inside another also adds what it has done to a running total 
 it may never get as far as its own poll. Long stretches of steps have polls between them.
 
 A `while` may be waiting if its condition depends on memory that another program can write. It is
-idle from one of its polls to the next if it has changed no memory, and carries the same values.
-Left alone it would then never end. stalls.py acts on that.
+idle from one of its polls to the next if it carries the same values, and has changed nothing that
+such a loop reads. Left alone it would then never end. stalls.py acts on that.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import all_effects, outside_combiners, toposort
 from blockdsl.ir.uop import Region, UOp
+from blockdsl.passes.address import may_alias
 from blockdsl.passes.control import carried
 
 # Estimated cycles from one poll to the next. Cache misses may make that 500 times too low.
@@ -39,7 +40,10 @@ class Polls:
 
     def __init__(self, frame: Frame) -> None:
         self.frame, self.plan = frame, frame.plan
-        self.may_wait = False
+        self.waits = {
+            x: reads for x in self.plan.entering if (reads := _watched_reads(self.plan, x))
+        }
+        frame.observed = _observed_writes(self.plan, self.waits)
         self._unpolled = frame.f.variable(frame.f.integer(0))  # cycles of inner loops
         self._in_line = 0  # cycles of the steps written since `after_step` last polled
         self._costs: dict[Region, int] = {}
@@ -62,8 +66,7 @@ class Polls:
         """
         frame, f, cost = self.frame, self.frame.f, self._cycles(loop.body)
         is_short = self._short_cycles(loop) is not None
-        watched = _watched_reads(self.plan, loop)
-        spin = _Spin(frame, loop, scalars, watched) if watched else None
+        spin = _Spin(frame, loop, scalars, self.waits[loop]) if loop in self.waits else None
         period = max(1, _POLL_CYCLES >> log2(cost))
 
         def end_iteration(counter: Value) -> None:
@@ -76,7 +79,6 @@ class Polls:
 
         outer_flags = frame.change_flags
         frame.change_flags = [*outer_flags, spin.changed] if spin else outer_flags
-        self.may_wait |= spin is not None
         self._depth += 1
         yield end_iteration
         self._depth -= 1
@@ -121,10 +123,13 @@ class _Spin:
         self, frame: Frame, loop: UOp, scalars: Mapping[int, Variable], watched: list[UOp]
     ) -> None:
         self.frame, self.loop, self.scalars = frame, loop, scalars
-        self.effects = list(all_effects(loop.body))
-        has_loops = any(effect.op in Group.LOOP for effect in self.effects)
+        effects = list(all_effects(loop.body))
+        self.effects = [e for e in effects if not _writes(e) or e in frame.observed]
+        has_loops = any(effect.op in Group.LOOP for effect in effects)
         self.period = _OUTER_WAIT_PERIOD if has_loops else _WAIT_PERIOD
-        is_open = any(map(frame.plan.aliasing.reaches_other_processes, watched))
+        # A loop whose writes no program sees may be at work for the host, until that stops it.
+        is_open = len(self.effects) < len(effects)
+        is_open |= any(map(frame.plan.aliasing.reaches_other_processes, watched))
         self.idleness = abi.Activity.LISTENING if is_open else abi.Activity.IDLE
         self.changed = frame.f.variable(frame.f.integer(1, "i1"))
         self.last_hash = frame.f.variable(frame.f.integer(0))
@@ -146,10 +151,8 @@ class _Spin:
             f.leave(outcome)
 
     def _hash(self) -> Value:
-        """Hash the carried values that steer the loop or reach an effect: not a count of spins."""
-        f = self.frame.f
-        operands = [x for effect in self.effects for x in _operands(effect)]
-        needed = _backward_slice(self.frame.plan, self.loop, [*_operands(self.loop), *operands])
+        """Hash the carried values that steer the loop or its effects: not a count of spins."""
+        f, needed = self.frame.f, _backward_slice(self.frame.plan, self.loop, self.effects)
         state = f.variable(f.integer(0))
 
         def mix(word: Value) -> None:
@@ -177,10 +180,23 @@ def _watched_reads(plan: Plan, loop: UOp) -> list[UOp]:
         return []
     return [
         node
-        for node in _backward_slice(plan, loop, _operands(loop))
+        for node in _backward_slice(plan, loop, ())
         if node.op is Op.ATOMIC
         or (node.op is Op.LOAD and (node.arg.fetches_anew or not plan.aliasing.is_constant(node)))
     ]
+
+
+def _writes(effect: UOp) -> bool:
+    return effect.op in (Op.STORE, Op.ATOMIC)
+
+
+def _observed_writes(plan: Plan, loops: Iterable[UOp]) -> set[UOp]:
+    """Return the writes in waiting loops that may meet a read whose value such a loop uses."""
+    inside = {loop: list(all_effects(loop.body)) for loop in loops}
+    used = [x for loop, effects in inside.items() for x in _backward_slice(plan, loop, effects)]
+    read = [node.src[0] for node in used if node.op in Group.MEMORY]
+    writes = (effect for effects in inside.values() for effect in effects if _writes(effect))
+    return {write for write in writes if any(may_alias(write.src[0], x) for x in read)}
 
 
 def _operands(effect: UOp) -> Iterable[UOp]:
@@ -190,8 +206,8 @@ def _operands(effect: UOp) -> Iterable[UOp]:
     return effect.src
 
 
-def _backward_slice(plan: Plan, loop: UOp, roots: Iterable[UOp]) -> set[UOp]:
-    """Return the nodes in `loop` on which `roots` depend, in this iteration or an earlier one."""
+def _backward_slice(plan: Plan, loop: UOp, effects: Iterable[UOp]) -> set[UOp]:
+    """Return the nodes in `loop` that decide its condition or `effects`, in any iteration."""
     schedule = plan.schedule
 
     def inside(nodes: Iterable[UOp]) -> list[UOp]:
@@ -207,4 +223,5 @@ def _backward_slice(plan: Plan, loop: UOp, roots: Iterable[UOp]) -> set[UOp]:
             return [control.src[0], *(side.results[node.arg] for side in control.regions)]
         return [*_operands(control), outputs(control)[node.arg]]
 
+    roots = [x for effect in (loop, *effects) for x in _operands(effect)]
     return set(toposort(inside(roots), lambda node: inside(inputs(node))))

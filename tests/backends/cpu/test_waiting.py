@@ -48,10 +48,19 @@ def wait_for(counter, wanted, notes, HOW: bl.constexpr):
         while True:
             if bl.atomic_cas(counter, wanted, wanted) == wanted:
                 break
-            bl.store(notes, 1, wanted < 0)
+            bl.store(counter, 1, wanted < 0)
     elif HOW == "heartbeat":
+        beats = 0
         while bl.atomic_max(counter, 0) < wanted:
-            bl.atomic_add(notes, 1)
+            beats += 1
+            bl.store(notes, beats)
+    elif HOW == "under a lock":
+        seen = 0
+        while seen < wanted:
+            while bl.atomic_cas(notes, 0, 1) == 1:
+                pass
+            seen = bl.load(counter)
+            bl.atomic_xchg(notes, 0)
     elif HOW == "bounded":
         for _ in range(2**62):
             if bl.atomic_or(counter, 0) == wanted:
@@ -77,7 +86,7 @@ def meet(programs, how, absent=0, **options):
     assert (x[3] == np.roll(x[0], -3) + 3).all()
 
 
-@pytest.mark.parametrize("how", [*IDLE, "heartbeat", "bounded"])
+@pytest.mark.parametrize("how", [*IDLE, "heartbeat", "under a lock", "bounded"])
 def test_a_barrier_across_the_grid(how):
     meet(MORE_THAN_THREADS, how)
 
@@ -90,7 +99,7 @@ def test_a_cooperative_launch_does_not_wait_to_start_its_programs(monkeypatch):
 def test_the_limit_is_as_stated():
     meet(1024, "atomic")
     with pytest.raises(blockdsl.KernelFault, match=r"all 10\d\d programs that are running"):
-        meet(100_000, "atomic")
+        meet(100_000, "heartbeat")
     meet(3, "atomic")
 
 
@@ -124,7 +133,7 @@ def test_a_fault_among_programs_that_were_given_back_is_reported():
 
 
 @blockdsl.kernel
-def labour(x, steps, HOW: bl.constexpr):
+def labour(x, other, steps, HOW: bl.constexpr):
     """Loops that read what the kernel writes, and end by themselves."""
     if HOW == "queue":
         while bl.atomic_add(x, 1) < steps - 1:
@@ -138,6 +147,10 @@ def labour(x, steps, HOW: bl.constexpr):
             count += 1
             if count == steps:
                 bl.store(x, count)
+    elif HOW == "relay":  # one write is read only to decide another
+        while bl.load(x, volatile=True) == 0:
+            if bl.atomic_add(other, 1) == steps:
+                bl.store(x, steps)
     else:
         counts = bl.zeros((8,), bl.int32)
         while bl.max(counts) + bl.load(x, volatile=True) < steps:
@@ -145,24 +158,27 @@ def labour(x, steps, HOW: bl.constexpr):
         bl.store(x, bl.sum(counts))
 
 
-@pytest.mark.parametrize("how", ["queue", "store", "alarm", "block"])
+@pytest.mark.parametrize("how", ["queue", "store", "alarm", "relay", "block"])
 def test_a_loop_that_works_is_no_deadlock(how, monkeypatch):
     monkeypatch.setattr(binary, "_GRACE_NANOSECONDS", 0)
-    labour[1](x := ints(1), 50_000, how)
+    labour[1](x := ints(1), ints(1), 50_000, how)
     assert x == 50_000
 
 
 @blockdsl.kernel
-def listen(flag):
-    while bl.atomic_load(flag, scope="sys") == 0:
-        pass
+def listen(flag, work):
+    while bl.atomic_load(flag, scope="sys" if work is None else "gpu") == 0:
+        if work is not None:
+            bl.atomic_add(work, 1)
 
 
-def test_a_wait_of_system_scope_is_left_for_the_host_to_end():
-    flag = ints(1)
-    listen.compile(flag)
+@pytest.mark.parametrize("work", [None, ints(1)], ids=["system scope", "working"])
+def test_a_wait_for_the_host_is_left_for_it_to_end(work):
+    listen[4](flag := ints(1) + 1, work)
+    flag[0] = 0
     threading.Timer(0.2, flag.fill, [1]).start()
-    listen[4](flag)
+    listen[4](flag, work)
+    assert flag == 1
 
 
 @blockdsl.kernel
