@@ -6,6 +6,7 @@ import ast
 import builtins
 import contextlib
 import difflib
+import enum
 import functools
 import operator
 import sys
@@ -359,10 +360,13 @@ class Expressions(ControlFlow):
     def _Compare(self, node: ast.Compare) -> Any:
         result: Any = True
         left = self.evaluate(node.left)
-        for op, comparator in zip(node.ops, node.comparators):
+        for op, before, comparator in zip(
+            node.ops, [node.left, *node.comparators], node.comparators
+        ):
             if self.truth(result) is False:
                 break
             right = self.evaluate(comparator)
+            left, right = self._like(before, left, right), self._like(comparator, right, left)
             if isinstance(op, ast.Is | ast.IsNot):
                 link = _compare(type(op), left, right)  # which reads nothing of an object
             else:
@@ -371,6 +375,18 @@ class Expressions(ControlFlow):
             result = link if is_settled else self.apply(node, _logical, True, result, link)
             left = right
         return result
+
+    def _like(self, node: ast.expr, value: Any, other: Any) -> Any:
+        """In `MODE.value == member`, Triton's `.value` unwraps a constexpr and leaves the enum."""
+        member = other[0] if isinstance(other, tuple) and other else other
+        if (
+            isinstance(member, enum.Enum)
+            and isinstance(node, ast.Attribute)
+            and node.attr == "value"
+        ):
+            holder = self.evaluate(node.value) if isinstance(node.value, ast.Name) else None
+            return holder if type(holder) is type(member) else value
+        return value
 
     def _IfExp(self, node: ast.IfExp) -> Any:
         test = self.truth(self.evaluate(node.test))

@@ -68,6 +68,8 @@ _LAZY_PACKAGES = ("blockdsl", "triton", "numpy", "torch")  # their `__getattr__`
 _IMPURE_INSTRUCTIONS = frozenset({"IMPORT_NAME", "LOAD_NAME", "PUSH_EXC_INFO", "MATCH_CLASS"})
 _REFLECTIVE = frozenset({"__dict__", "__globals__", "__closure__", "__getattribute__"})
 _DESCRIPTIVE = frozenset({"__class__", "__name__", "__qualname__", "__module__", "__doc__"})
+# All but those for annotating, copying and pickling, which no pure code runs without naming them.
+_SPECIAL_METHOD = re.compile(r"__(?!annotate|replace|reduce|copy|deepcopy|[gs]etstate)\w+__")
 _NUMPY_VALUES = (np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo)
 _PLAIN_BASES = (object, tuple, int, float, str, types.SimpleNamespace)
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # a `class` statement sets only the second flag
@@ -328,7 +330,7 @@ class _Analysis:
             self._names.update(kind._annotations)  # a field's default is a class attribute
         for name, member in members.items():
             is_method = callable(member) or isinstance(member, classmethod)
-            is_special = is_method and re.fullmatch(r"__(?!annotate)\w+__", name)
+            is_special = is_method and _SPECIAL_METHOD.fullmatch(name)
             if is_special and (isinstance(member, Inlined) or not is_inert(member)):
                 self._attribute(kind, name)
 

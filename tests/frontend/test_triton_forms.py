@@ -8,9 +8,11 @@ import blockdsl.language as bl
 from tests.kernel_files import load_module
 
 PRELUDE = """
-import collections
+import collections, enum
 from blockdsl.language.core import get_int_dtype
 Pair = collections.namedtuple("Pair", "a b")
+Mode = enum.Enum("Mode", "A B")
+A, B = bl.constexpr(Mode.A), bl.constexpr(Mode.B)
 
 @bl.aggregate
 class Flag:
@@ -30,6 +32,7 @@ TRUE = [
     "(n, N).type == bl.tuple_type([bl.int32, bl.constexpr_type(7)])",
     "(n, (i,)).type[1][0] == i.type and hasattr((), 'type')",
     "Pair(n, n).type.fields == ['a', 'b'] and str(Pair(n, n).type) == '[a:int32,b:int32]'",
+    "A.value == A != B.value and A.value in (B, A) and A.value.value == A.value == 1",
     "(n, i).values[1] is i",
     "Flag(n).type == Flag(n + 1).type != Flag(i).type",
     "(not Flag(n)) == 'negated' and (Flag(n) and 5) == 5",
