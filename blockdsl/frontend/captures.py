@@ -20,14 +20,8 @@ from typing import Any, NamedTuple
 
 from blockdsl.errors import CompilationError, Location
 from blockdsl.frontend.fingerprints import can_change, fingerprint
-from blockdsl.frontend.purity import (
-    MISSING,
-    Inlined,
-    find_variable,
-    is_inert,
-    is_own_module,
-    reads_of,
-)
+from blockdsl.frontend.inert import Inlined, is_inert, is_own_module
+from blockdsl.frontend.purity import MISSING, find_variable, reads_of
 from blockdsl.ir.uop import current_graph
 from blockdsl.language.constants import unwrap
 

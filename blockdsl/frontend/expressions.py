@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import contextlib
 import difflib
 import enum
 import functools
@@ -17,53 +16,17 @@ from typing import Any
 from blockdsl.errors import CompilationError
 from blockdsl.frontend.control import ControlFlow
 from blockdsl.frontend.frame import CHOICE, Frame, MaybeReturned, Undefined, is_variable
+from blockdsl.frontend.inert import Inlined, is_inert
 from blockdsl.frontend.limits import listed, operate
-from blockdsl.frontend.purity import Inlined, is_inert
+from blockdsl.frontend.operators import OPERATORS, compare, logical
 from blockdsl.frontend.python_builtins import BUILTINS, REPLACEMENTS, SELF_WATCHING
-from blockdsl.ir.dtypes import DType, to_dtype, u1
 from blockdsl.ir.uop import current_graph
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
 from blockdsl.language.debugging import device_assert, static_assert
-from blockdsl.language.math import where
 from blockdsl.language.overflow import check_overflow
 from blockdsl.language.tensors import tensor, to_tensor
 from blockdsl.language.types import type_of
-
-
-def _not(x: Any) -> Any:
-    if isinstance(x, Composite) and hasattr(x, "__not__"):  # Triton's name for this operator
-        return x.__not__()
-    return ~x.to(u1) if isinstance(x, tensor) else not x
-
-
-OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.MatMult: operator.matmul,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
-    ast.Not: _not,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-}
 
 _READS = (ast.Name, ast.Attribute, ast.Subscript)  # these make no new value
 _EDITS = ("clear", "pop", "popitem", "setdefault", "update")  # no run-time branch could undo these
@@ -109,46 +72,9 @@ def _watches_itself(function: Any) -> bool:
 
 
 def _call(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """An iterator would be used up by the first side of a branch, or the first trace of a loop."""
+    """Call `function`. An iterator becomes a tuple, since a branch or loop may be traced twice."""
     result = function(*args, **keywords)
     return unwrap(listed(result) if isinstance(result, Iterator) else result)
-
-
-def _logical(is_and: bool, a: Any, b: Any) -> Any:
-    """`a and b` or `a or b`, per element, once `a` has not settled it at compile time."""
-    if not isinstance(a, tensor):
-        return b
-    if a.dtype is u1 and not isinstance(b, tensor):
-        return a if bool(b) is is_and else bool(b)  # a constant that settles it stays one
-    if a.dtype is u1 and b.dtype is u1:
-        return a & b if is_and else a | b
-    return where(a, b, a) if is_and else where(a, a, b)
-
-
-def _is_member(value: Any, members: Any) -> Any:
-    """`value in members`, per element."""
-    if isinstance(members, str):
-        return value in members
-    found: Any = False
-    for member in members:
-        found = _logical(False, found, _compare(ast.Eq, value, member))
-        if found is True:
-            break
-    return found
-
-
-def _compare(op: type[ast.cmpop], a: Any, b: Any) -> Any:
-    """One comparison. Only None equals None, and a dtype equals each string that spells it."""
-    if op in (ast.In, ast.NotIn):
-        found = _is_member(a, b)
-        return found if op is ast.In else OPERATORS[ast.Not](found)
-    if op in (ast.Eq, ast.NotEq):
-        if a is None or b is None:
-            return (a is b) is (op is ast.Eq)
-        if isinstance(a, DType | str) and isinstance(b, DType | str) and type(a) is not type(b):
-            with contextlib.suppress(ValueError):  # a word such as "auto" equals no dtype
-                a, b = to_dtype(a), to_dtype(b)
-    return OPERATORS[op](a, b)
 
 
 class Expressions(ControlFlow):
@@ -354,7 +280,7 @@ class Expressions(ControlFlow):
                 break
             right = self.evaluate(operand)
             is_settled = not isinstance(value, tensor)
-            value = right if is_settled else self.apply(node, _logical, is_and, value, right)
+            value = right if is_settled else self.apply(node, logical, is_and, value, right)
         return value
 
     def _Compare(self, node: ast.Compare) -> Any:
@@ -368,11 +294,11 @@ class Expressions(ControlFlow):
             right = self.evaluate(comparator)
             left, right = self._like(before, left, right), self._like(comparator, right, left)
             if isinstance(op, ast.Is | ast.IsNot):
-                link = _compare(type(op), left, right)  # which reads nothing of an object
+                link = compare(type(op), left, right)  # which reads nothing of an object
             else:
-                link = unwrap(self.apply(node, _compare, type(op), left, right))
+                link = unwrap(self.apply(node, compare, type(op), left, right))
             is_settled = not isinstance(result, tensor)
-            result = link if is_settled else self.apply(node, _logical, True, result, link)
+            result = link if is_settled else self.apply(node, logical, True, result, link)
             left = right
         return result
 

@@ -17,7 +17,8 @@ from blockdsl.language.composite import Composite
 from blockdsl.language.constants import constexpr, constexpr_function
 
 _NO_OWNER = (types.ModuleType, type(None))
-_IMMUTABLE = (tuple, frozenset, slice, types.MethodType, types.BuiltinMethodType)
+_BUILT_IN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
+_IMMUTABLE = (tuple, frozenset, slice, constexpr_function, types.MethodType, *_BUILT_IN_METHODS)
 
 
 def fingerprint(value: Any) -> Hashable:
@@ -36,7 +37,7 @@ def fingerprint(value: Any) -> Hashable:
     # An object that compares by value but does not hash, or the reverse, is known by identity.
     if kind.__hash__ is None or hasattr(kind, "shape"):
         return kind, _Identity(value)
-    if kind.__eq__ is object.__eq__ or kind is constexpr_function:
+    if kind.__eq__ is object.__eq__:
         return kind, value
     # Its `==` may pass over an attribute, or take 1 for 1.0.
     own = getattr(value, "__dict__", {}).values()
@@ -53,7 +54,9 @@ def contents(value: Any) -> Iterable[Any] | None:
         return value.start, value.stop, value.step
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
-    if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, _NO_OWNER):
+    if isinstance(value, constexpr_function):
+        return (value.fn,)
+    if isinstance(value, _BUILT_IN_METHODS) and not isinstance(value.__self__, _NO_OWNER):
         return value.__name__, value.__self__
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords

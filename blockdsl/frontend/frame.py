@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from blockdsl.errors import CompilationError, Location
 from blockdsl.frontend.captures import Captures
 from blockdsl.frontend.fingerprints import fingerprint
+from blockdsl.frontend.inert import is_inert, is_stateless
 from blockdsl.frontend.limits import MAX_STEPS, MEMBERS_PER_STEP, BoundedNodes, checked_size
-from blockdsl.frontend.purity import MISSING, Read, class_reads, is_inert, is_stateless
+from blockdsl.frontend.purity import MISSING, Read, class_reads
 from blockdsl.frontend.source import Source
 from blockdsl.language.builder import DEFAULT_MODES, Builder, Modes, current_builder
 from blockdsl.language.composite import Composite

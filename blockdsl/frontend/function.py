@@ -15,7 +15,7 @@ from blockdsl.frontend.captures import Captures
 from blockdsl.frontend.const_pointers import check_const_pointers
 from blockdsl.frontend.fingerprints import can_change
 from blockdsl.frontend.frame import Compilation, Scope, current_compilation
-from blockdsl.frontend.purity import Inlined
+from blockdsl.frontend.inert import Inlined
 from blockdsl.frontend.source import Source
 from blockdsl.frontend.statements import bind_arguments, inline
 from blockdsl.ir.dtypes import i32
@@ -128,22 +128,25 @@ def _accepted(
     Triton makes a constant of an integer argument that is 1, and kernels rely on that, as in
     `static_assert(stride == 1)`. Here it becomes one only if the kernel is refused otherwise.
     """
+
+    def attempt(ones: Collection[int]) -> tuple[_Build, Program] | None:
+        with contextlib.suppress(CompilationError):
+            if ones:
+                return (build := new_build()), build.run(make_arguments, ones)
+        return None
+
     first = new_build()
     try:
         return first, first.run(make_arguments, ())
     except CompilationError:
-        found = None
         ones = {x.arg.position for x in first.params if x.arg.is_one and x.dtype is i32}
-        for spared in [None, *sorted(ones)] if ones else ():
-            if not (fewer := ones - {spared}) or (spared is not None and found is None):
-                break
-            with contextlib.suppress(CompilationError):
-                build = new_build()
-                found, ones = (build, build.run(make_arguments, fewer)), fewer
-        if found is None:
+        if (found := attempt(ones)) is None:
             first.show_prints()
             raise
-        return found
+    for position in sorted(ones):  # the others stay tensors, as they are for any other value
+        if fewer := attempt(ones - {position}):
+            found, ones = fewer, ones - {position}
+    return found
 
 
 def build_program(

@@ -1,10 +1,9 @@
 """What an operation on compile-time values can read, if that can be told from its code.
 
-Operations on constants run as plain Python, out of the front end's sight. Most are on *inert*
-values, such as numbers, dtypes and tuples of those, and run none of the user's code. For the
-others, `reads_of` follows all the code that could run. If that code is pure, its result depends
-only on the variables and attributes that it names. When in doubt the answer is "impure", which is
-always safe: captures.py then repeats the operation at each launch.
+Operations on constants run as plain Python, out of the front end's sight. Where an operand is not
+inert, `reads_of` follows all the code that could run. If that code is pure, its result depends only
+on the variables and attributes that it names. When in doubt the answer is "impure", which is always
+safe: captures.py then repeats the operation at each launch.
 """
 
 from __future__ import annotations
@@ -15,53 +14,19 @@ import enum
 import functools
 import gc
 import re
-import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from blockdsl.frontend.bytecode import nested_code
-from blockdsl.frontend.fingerprints import contents
-from blockdsl.ir.dtypes import DType, PointerType
+from blockdsl.frontend.inert import Inlined, active_parts, is_inert, is_own_module, is_stateless
 from blockdsl.language.aggregates import Aggregate
-from blockdsl.language.composite import Composite
-from blockdsl.language.constants import constexpr, constexpr_function
-from blockdsl.language.tensors import tensor
 
 MISSING = object()
 _MAX_OBJECTS = 200  # past this, repeating an operation is quicker than checking what it reads
 
-SCALARS = frozenset(
-    {tensor, DType, PointerType, bool, int, float, complex, str, bytes, range, object}
-    | {type(None), type(...), type(NotImplemented)}
-)
-# What `contents` opens, and that runs no code but that of its parts.
-_TRANSPARENT = frozenset(
-    {tuple, list, set, frozenset, dict, slice, functools.partial, types.MethodType}
-)
-
-# The packages, modules and names that read no state, and the exceptions among their members.
-_BUILTINS = (
-    "abs all any bin bool bytes callable chr complex dict divmod enumerate filter float format "
-    "frozenset hash hex int isinstance issubclass len list map max min object ord pow print range "
-    "repr reversed round set slice sorted str sum super tuple type zip"
-)
-_STATELESS = (
-    "blockdsl.errors blockdsl.frontend blockdsl.ir blockdsl.language "
-    "_operator abc ast cmath collections enum itertools math reprlib types typing ml_dtypes numpy "
-    "_functools.reduce functools.partial dataclasses._recursive_repr "
-    "torch.Size torch.device torch.dtype torch.finfo torch.iinfo"
-)
-_STATEFUL = (
-    "numpy.random numpy.load numpy.loadtxt numpy.fromfile numpy.fromregex numpy.genfromtxt "
-    "numpy.memmap numpy.datetime64 numpy.ctypeslib numpy.lib.format numpy.lib.npyio"
-)
-_STATELESS_NAMES = tuple(
-    f"{name}." for name in (*_STATELESS.split(), *(f"builtins.{b}" for b in _BUILTINS.split()))
-)
-_STATEFUL_NAMES = tuple(f"{name}." for name in _STATEFUL.split())
 _LAZY_PACKAGES = ("blockdsl", "triton", "numpy", "torch")  # their `__getattr__` only imports
 
 # These import, or read names and attributes that may be missing, or that the code does not spell.
@@ -70,114 +35,8 @@ _REFLECTIVE = frozenset({"__dict__", "__globals__", "__closure__", "__getattribu
 _DESCRIPTIVE = frozenset({"__class__", "__name__", "__qualname__", "__module__", "__doc__"})
 # All but those for annotating, copying and pickling, which no pure code runs without naming them.
 _SPECIAL_METHOD = re.compile(r"__(?!annotate|replace|reduce|copy|deepcopy|[gs]etstate)\w+__")
-_NUMPY_VALUES = (np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo)
 _PLAIN_BASES = (object, tuple, int, float, str, types.SimpleNamespace)
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # a `class` statement sets only the second flag
-_ROUTINES = (types.FunctionType, types.BuiltinFunctionType)
-_inert_routines: set[Any] = set()
-
-
-class Inlined:
-    """The base of what the front end itself runs when it is called, and so sees the reads of."""
-
-
-def is_own_module(value: Any) -> bool:
-    """Return whether `value` is a module of blockdsl, under its own name or Triton's."""
-    is_module = isinstance(value, types.ModuleType)
-    return is_module and value.__name__.partition(".")[0] in ("blockdsl", "triton")
-
-
-def is_stateless(definition: Any) -> bool:
-    """Return whether a class or function belongs to a library and is known to read no state."""
-    if isinstance(definition, types.FunctionType):  # `functools.wraps` changes its own names
-        module = definition.__globals__.get("__name__")
-        if not str(module).startswith("numpy."):
-            return _is_stateless_name(f"{module}.{definition.__code__.co_qualname}.")
-    elif isinstance(definition, type):
-        if issubclass(definition, BaseException):
-            return True
-        # A class that is made by a call, as `make_dataclass` does, bears the maker's module.
-        if definition.__module__ in ("types", "abc", "enum"):
-            return hasattr(sys.modules[definition.__module__], definition.__name__)
-    return _is_stateless_name(f"{definition.__module__}.{definition.__qualname__}.")
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_stateless_name(name: str) -> bool:
-    return name.startswith(_STATELESS_NAMES) and not name.startswith(_STATEFUL_NAMES)
-
-
-def active_parts(values: Iterable[Any]) -> Iterator[Any]:
-    """Yield the objects among and inside `values` that are not inert.
-
-    Using an inert value runs none of the user's code, and reads only what its fingerprint holds.
-    """
-    for value in values:
-        kind = type(value)
-        if kind in SCALARS or isinstance(value, Inlined):
-            continue
-        if kind in _TRANSPARENT:
-            yield from active_parts(contents(value) or ())
-        elif kind is types.FunctionType:
-            if not is_stateless(value):
-                yield value
-            elif hasattr(value, "__wrapped__"):
-                yield from active_parts([value.__wrapped__])
-        elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
-            if not isinstance(value.__self__, types.ModuleType | None):
-                yield from active_parts([value.__self__])
-            elif not is_stateless(value):
-                yield value
-        elif kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
-            yield from active_parts([value.__objclass__])
-        elif isinstance(value, type):
-            if value not in SCALARS and not is_stateless(value):
-                yield value
-        elif kind in (constexpr, constexpr_function):
-            yield from active_parts([value.value if kind is constexpr else value.fn])
-        elif isinstance(value, Composite):
-            yield from active_parts([kind, *vars(value).values()])
-        elif not _is_library_value(value):
-            yield value
-
-
-def _is_library_value(value: Any) -> bool:
-    """Return whether `value` is data of blockdsl, NumPy or PyTorch that a fingerprint covers."""
-    kind = type(value)
-    package = str(kind.__module__).partition(".")[0]
-    if package == "numpy" and callable(value) and not isinstance(value, np.ufunc):
-        return hasattr(value, "__qualname__") and is_stateless(value)  # a function that dispatches
-    if package == "blockdsl":
-        is_frozen = isinstance(value, enum.Enum | str) or contents(value) is not None
-        return is_frozen and is_stateless(kind)
-    if package in ("numpy", "ml_dtypes"):
-        has_objects = kind is np.ndarray and value.dtype.hasobject
-        return (kind is np.ndarray or isinstance(value, _NUMPY_VALUES)) and not has_objects
-    return package == "torch" and is_stateless(kind)
-
-
-def is_inert(value: Any) -> bool:
-    """Return whether `value` has no active part. Every operation asks, so common cases go first."""
-    kind = type(value)
-    if kind in SCALARS:
-        return True
-    if kind is tuple or kind is list:
-        return all(map(is_inert, value))
-    if kind is dict:
-        return all(map(is_inert, value)) and all(map(is_inert, value.values()))
-    if kind is types.MethodType:
-        return is_inert(value.__self__) and is_inert(value.__func__)
-    if kind in _ROUTINES and value in _inert_routines:
-        return True
-    inert = not any(True for _ in active_parts([value]))
-    if inert and kind in _ROUTINES and _is_global(value):
-        _inert_routines.add(value)
-    return inert
-
-
-def _is_global(routine: Any) -> bool:
-    """Return whether a function is a module's, and so holds no object of the user's."""
-    return getattr(sys.modules.get(routine.__module__), routine.__name__, None) is routine
 
 
 class Read(NamedTuple):

@@ -21,8 +21,8 @@ from blockdsl.frontend.frame import (
     Scope,
     current_compilation,
 )
+from blockdsl.frontend.inert import Inlined
 from blockdsl.frontend.limits import MAX_CALL_DEPTH, STEPS_PER_CALL
-from blockdsl.frontend.purity import Inlined
 from blockdsl.frontend.source import Source
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import current_graph, under_hints

@@ -29,7 +29,12 @@ def get_int_dtype(bitwidth: int, signed: bool) -> DType:
 def builtin(fn: Callable[..., Any]) -> constexpr_function:
     """Plain Python that a kernel calls on its tensors. There is no `_semantic` to give it."""
     hidden = {"_semantic", "_builder", "_generator"} & inspect.signature(fn).parameters.keys()
-    return constexpr_function(functools.wraps(fn)(functools.partial(fn, **dict.fromkeys(hidden))))
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **dict.fromkeys(hidden) | kwargs)
+
+    return constexpr_function(call)
 
 
 def extern_elementwise(

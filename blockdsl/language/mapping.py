@@ -100,9 +100,10 @@ class _Lanes:
             src[1] &= active
         elif effect.op in (Op.ASSERT, Op.ASSUME):
             src[0] |= ~active
-        else:
+        elif effect.op is not Op.PRINT or not active.is_const(True):
             raise CompilationError(
-                f"{_SUBJECT} cannot print, wait at a barrier or hold assembly that is not pure"
+                f"{_SUBJECT} cannot print in a run-time branch or loop, wait at a barrier "
+                "or hold assembly that is not pure"
             )
         type = VOID if effect.type == VOID else Type(effect.dtype, self.shape)
         return emit(UOp(effect.op, type, tuple(src), effect.arg))

@@ -251,6 +251,13 @@ DIRECT = {
         "f()",
         "T.insert(0, 2)",
     ),
+    "wrapped partial": (
+        "T = [1]\nf = bl.constexpr_function(functools.partial(operator.getitem, T))",
+        "f(0)",
+        "T.insert(0, 2)",
+    ),
+    "special method": ("T = [1]\nf = T.__len__", "f()", "T.__setitem__(slice(None), [0, 0])"),
+    "builtin": ("V = 1\nf = bl.core.builtin(lambda _semantic: V)", "f()", "globals().update(V=2)"),
     "kernel's attribute": ("@blockdsl.kernel\ndef f(): pass\nf.v = 1", "f.v", "setattr(f, 'v', 2)"),
     "aggregate's constant": ("@bl.aggregate\nclass A: C = 1", "A().C", "setattr(A, 'C', 2)"),
     "aggregate's default": (
@@ -335,6 +342,8 @@ def bits(given):
     assert isinstance(given, Settings), f"{given} is wrong"
     return int(np.log2(given.size)) + math.ceil(SIZES[0] / 2) + np.finfo("float32").bits
 
+twice = bl.core.builtin(lambda x, _semantic: x * 2)
+
 @bl.aggregate
 class Sum:
     x: bl.tensor
@@ -347,7 +356,7 @@ class Sum:
 @blockdsl.kernel
 def k(out):
     total = Sum(bl.load(out)) + Sum(bits(settings))
-    pair = Pair(total.twice, total.half())
+    pair = Pair(twice(total.twice), total.half())
     for i in range(settings.size):
         if MODE == Mode.FAST and settings is not None:
             bl.store(out, min(*pair, pair.a).to(np.float32) + MODE.value + float("inf"))

@@ -72,3 +72,21 @@ def test_a_combiners_assertion_faults_at_its_line(backend):
     with pytest.raises(blockdsl.KernelFault, match="a map is constant") as caught:
         folds[1](a, b, np.zeros(16, np.int32), np.zeros(20, np.int32), (4,), 0)
     assert "assert scale != 0" in str(caught.value)
+
+
+@blockdsl.kernel
+def talkative_sum(out):
+    def add(a, b):
+        print("sum", a + b)
+        return a + b
+
+    bl.store(out, bl.reduce(bl.arange(0, 4), 0, add))
+
+
+def test_a_combiner_may_print(backend, capfd):
+    talkative_sum[1](np.zeros(1, np.int32))
+    assert sorted(line.split()[-1] for line in capfd.readouterr().out.splitlines()) == [
+        "1",
+        "5",
+        "6",
+    ]

@@ -124,8 +124,8 @@ def test_combiners_of_several_operands_keep_their_order(backend, shape, num_warp
         ("no axis 1", lambda p: bl.sum(bl.arange(0, 4), 1)),
         ("must return (int32)", lambda p: bl.reduce(bl.arange(0, 4), 0, lambda a, b: a / b)),
         (
-            "own scalar arguments",
-            lambda p: bl.load(p + bl.arange(0, 4)).reduce(0, lambda a, b: bl.load(p)),
+            "only work on scalars",
+            lambda p: bl.arange(0, 4).reduce(0, lambda a, b: bl.sum(a + bl.arange(0, 2))),
         ),
         ("one shape", lambda p: bl.reduce((bl.arange(0, 4), bl.arange(0, 8)), 0, compose)),
     ],
