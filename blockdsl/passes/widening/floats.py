@@ -33,13 +33,11 @@ def _has_fp64_form(node: UOp) -> bool:
         return node.src[0].dtype.is_int()
     if node.op in Group.VIEW or node.op in (Op.CONST, Op.WHERE) or _is_double(node):
         return True
-    if node.shape or node.op is Op.BITCAST or node.arg is not None and node.op is not Op.MATH:
+    if node.shape or any(source.dtype is not fp32 for source in node.src):
         return False
     if node.op is Op.MATH:
-        return (fp64,) * len(node.src) in FUNCTIONS[node.arg] and {fp32} == {
-            x.dtype for x in node.src
-        }
-    return node.op in Group.ALU
+        return (fp64,) * len(node.src) in FUNCTIONS[node.arg]
+    return node.op in Group.ALU and node.arg is None  # an arg asks for fp32's own rounding
 
 
 def widen_float_arguments(program: Program) -> Program:

@@ -64,11 +64,9 @@ class Promotion(abc.ABC):
 
     def _on_wide_operands(self, node: UOp, type: Type) -> UOp:
         src = self.operands(node)
-        return (
-            src[0].cast(type.dtype)
-            if node.op is Op.CAST
-            else UOp(node.op, type, tuple(src), node.arg)
-        )
+        if node.op is Op.CAST:
+            return src[0].cast(type.dtype)
+        return UOp(node.op, type, tuple(src), node.arg)
 
     def _original(self, node: UOp) -> UOp:
         if node.op in Group.CONTROL:
@@ -107,7 +105,5 @@ class Promotion(abc.ABC):
         body, first = node.body, node.op is Op.FOR
         counting = self.wide if node in self.readers else self.new.__getitem__
         args = [*map(counting, body.args[:first]), *extended(body.args[first:])]
-        inside = region(args, effects(body), extended(body.results))
-        return node.with_src(
-            [*map(counting, node.src[:first]), *extended(node.src[first:-1]), inside]
-        )
+        initial = [*map(counting, node.src[:first]), *extended(node.src[first:-1])]
+        return node.with_src([*initial, region(args, effects(body), extended(body.results))])
