@@ -38,16 +38,8 @@ class Function(Inlined):
             raise TypeError(f"a kernel is made from a Python function, not from {fn!r}")
         functools.update_wrapper(self, fn)
         self.fn: types.FunctionType = inspect.unwrap(fn)
-        self.source = Source.of(self.fn)
+        self.source = self._source = Source.of(self.fn)  # a kernel's `source` is a property
         self.signature = inspect.signature(self.fn)
-
-    @property
-    def source(self) -> Source:
-        return self._source
-
-    @source.setter
-    def source(self, source: Source) -> None:
-        self._source = source
 
     @cached_property
     def _with_mutable_defaults(self) -> list[inspect.Parameter]:
