@@ -34,6 +34,10 @@ class CheckFailed(Exception):
     status = "failed"
 
 
+class WorkerSpent(Exception):
+    """A job has passed, but has left its process unfit for another."""
+
+
 def cores() -> int:
     """Return how many processors this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -55,16 +59,20 @@ def _serve(work: Callable[[Any], Any], connection: Any) -> None:
     assert parent is not None
     while parent.sentinel not in multiprocessing.connection.wait([connection, parent.sentinel]):
         try:
-            connection.send(("passed", work(connection.recv())))
+            connection.send(("passed", work(connection.recv()), True))
+        except WorkerSpent:
+            connection.send(("passed", None, False))
+            return
         except Exception as error:
             status = error.status if isinstance(error, CheckFailed) else "failed"
-            connection.send((status, _describe(error)))
+            connection.send((status, _describe(error), False))
             return
 
 
 class _Worker:
     job: Any
     started: float
+    is_fit: bool  # for another job
 
     def __init__(self, work: Callable[[Any], Any]) -> None:
         self.connection, theirs = multiprocessing.Pipe()
@@ -73,7 +81,7 @@ class _Worker:
         theirs.close()
 
     def begin(self, job: Any) -> None:
-        self.job, self.started = job, time.monotonic()
+        self.job, self.started, self.is_fit = job, time.monotonic(), False
         self.connection.send(job)
 
     def outcome(self, timeout: float) -> Outcome | None:
@@ -83,7 +91,7 @@ class _Worker:
             hung = Outcome("hung", f"it had not ended after {timeout:g} s", seconds)
             return hung if seconds >= timeout else None
         try:
-            status, value = self.connection.recv()
+            status, value, self.is_fit = self.connection.recv()
         except (EOFError, ConnectionError):
             self.process.join()
             code = self.process.exitcode or 0
@@ -116,7 +124,7 @@ def run_isolated(
             for worker in busy.copy():
                 if (outcome := worker.outcome(timeout)) is not None:
                     busy.remove(worker)
-                    if outcome.status == "passed":
+                    if worker.is_fit:
                         idle.append(worker)
                     else:
                         worker.stop()

@@ -2,8 +2,10 @@
 
 import re
 
+import numpy as np
 import pytest
 
+from blockdsl.tools.selftest.features import features
 from tests.tools.planted_faults import failures, selftest
 
 
@@ -43,3 +45,10 @@ def test_a_device_gets_programs_for_every_multiprocessor_and_repeats(run):
 def test_hip(run):
     _, found = run("hip", "gfx1201", "--quick")
     assert {"streams", "graphs", "prefetching"} < found.keys() and not failures(found)
+
+
+def test_the_assembler_takes_every_kernel():
+    for feature in features("cuda", "sm_90a").values():
+        for check in feature.checks:
+            args = [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
+            assert check.kernel.compile(*args, target="sm_90a", **check.keywords).asm["cubin"]

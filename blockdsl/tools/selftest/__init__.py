@@ -139,11 +139,16 @@ def main(
             flush=True,
         )
         failed = []
-        for line in run_features(machine, chosen, timeout):
-            print(line.text(), flush=True)
-            failed += [line.feature.name] if line.failures else []
-            document["features"].append(line.record())
-            save()
+        try:
+            for line in run_features(machine, chosen, timeout):
+                print(line.text(), flush=True)
+                failed += [line.feature.name] if line.failures else []
+                document["features"].append(line.record())
+                save()
+        except KeyboardInterrupt:
+            ended = {each["name"] for each in document["features"]}
+            rest = ", ".join(feature.name for feature in chosen if feature.name not in ended)
+            raise SystemExit(f"\nIt was stopped before these ended: {rest}.") from None
     document["passed"] = not failed
     save()
     if failed:

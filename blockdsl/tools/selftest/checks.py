@@ -64,8 +64,6 @@ class Check:
     keywords: Mapping[str, Any]
     uses: Sequence[str] = ()  # patterns that its code must match, besides the feature's
     tolerance: float = 0  # relative and absolute
-    # The interpreter runs programs one by one. It makes one launch with each of these keywords.
-    phases: Sequence[Mapping[str, Any]] = ({},)
 
     def using(self, *patterns: str) -> Check:
         return dataclasses.replace(self, uses=(*self.uses, *patterns))
@@ -88,6 +86,7 @@ class Feature:
     advice: str = "No option avoids it: run such kernels on another back end."
     submit: Literal["directly", "on a stream", "in a graph", "cooperatively"] = "directly"
     prints: bool = False  # then what a launch prints is compared too
+    faults_with: Mapping[str, Any] | None = None  # keywords with which a last launch must fault
 
     @property
     def option(self) -> str:

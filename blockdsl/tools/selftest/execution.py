@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +21,11 @@ import numpy as np
 import blockdsl
 from blockdsl.backends.base import Device
 from blockdsl.backends.device_array import DeviceArray
+from blockdsl.errors import KernelFault
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.tools.demo import best_backend
-from blockdsl.tools.isolation import CheckFailed, cores
+from blockdsl.tools.isolation import CheckFailed, WorkerSpent, cores
 from blockdsl.tools.selftest.checks import Check, Feature
 from blockdsl.tools.selftest.features import features
 
@@ -31,7 +33,6 @@ Array = np.ndarray[Any, Any]
 
 DISTINCT_SLABS = 3
 PROGRAMS_FOR_EACH_CORE = 4  # so that programs share a multiprocessor, and follow one another on it
-FEWEST_PROGRAMS = 64
 REPEATS = 10
 QUEUED_LAUNCHES = 3  # on a stream or in a graph
 
@@ -64,29 +65,28 @@ def find_machine(backend: str | None, quick: bool) -> Machine:
     backend = backend or best_backend()[0]
     with blockdsl.use_backend(backend):
         target = targets.route_for(Device("cpu")).target
-    name, units = "this processor" if backend == "cpu" else "simulated", cores()
+    name, units = "this processor" if backend == "cpu" else "simulated", max(cores(), 16)
     if backend in targets.DRIVERS:
         properties = targets.gpu_driver(Device(backend)).properties(Device(backend))
         name, units = f"{properties['name']}, {target}", properties["multiprocessor_count"]
     if quick or backend.startswith("sim:"):
         return Machine(backend, target, name, min(units, DISTINCT_SLABS), DISTINCT_SLABS, 1)
-    programs = max(PROGRAMS_FOR_EACH_CORE * units, FEWEST_PROGRAMS)
-    return Machine(backend, target, name, units, programs, REPEATS)
+    return Machine(backend, target, name, units, PROGRAMS_FOR_EACH_CORE * units, REPEATS)
 
 
 @contextlib.contextmanager
-def _printed() -> Iterator[list[str]]:
-    """Collect the sorted lines that Python or a driver's C code writes to standard output."""
+def _printed(descriptor: int = 1) -> Iterator[list[str]]:
+    """Collect the sorted lines that Python prints, or a driver's C code writes to `descriptor`."""
     lines: list[str] = []
     c_library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
     with tempfile.TemporaryFile("a+") as file, contextlib.redirect_stdout(file):
-        original = os.dup(1)
-        os.dup2(file.fileno(), 1)
+        original = os.dup(descriptor)
+        os.dup2(file.fileno(), descriptor)
         try:
             yield lines
         finally:
             c_library.fflush(None)
-            os.dup2(original, 1)
+            os.dup2(original, descriptor)
             os.close(original)
         file.seek(0)
         lines += sorted(file.read().splitlines())
@@ -137,8 +137,8 @@ class _Run:
         before = [data.draw(rng, distinct + 1) for data in check.arrays]
         after = [array.copy() for array in before]
         with blockdsl.use_backend("interpreter"), _printed() as self.lines:
-            for phase in [*check.phases] * self.launches:
-                check.kernel[distinct](*after, **check.keywords, **phase)
+            for _ in range(self.launches):
+                check.kernel[distinct](*after, **check.keywords)
         if not self.lines and all(map(np.array_equal, before, after)):
             raise CheckFailed("the kernel does nothing on the interpreter")
         slabs = [*(program % distinct for program in range(self.programs)), distinct]
@@ -172,6 +172,7 @@ class _Run:
                 if driver.last_launch[1] != stream:
                     raise CheckFailed("the launch went to another stream than the current one")
             else:
+                gc.collect()  # freeing an array during a capture would spoil it
                 with driver.capture(stream, device) as graph:
                     launch()
                 driver.synchronize(device)
@@ -214,9 +215,22 @@ class _Run:
             except CheckFailed as failure:
                 raise CheckFailed(f"launch {repeat + 1} of {repeats}: {failure}") from None
 
+    def provoke(self, changes: Mapping[str, Any]) -> None:
+        """Make a launch that must fault. A GPU's context does not survive it."""
+        args = [self.place(array) for array in self.inputs]
+        launch = self.check.kernel[self.programs]
+        try:
+            with _printed(2):
+                self.submit(lambda: launch(*args, **{**self.check.keywords, **changes}), args)
+        except KernelFault:
+            raise WorkerSpent from None
+        raise CheckFailed("a launch that should have faulted did not")
+
 
 def run_check(machine: Machine, job: Job) -> None:
     feature = features(machine.backend, machine.target)[job.feature]
     run = _Run(machine, feature, feature.checks[job.check])
     with blockdsl.use_backend(machine.backend):
         run.repeat(machine.repeats, dict(feature.avoided_by) if job.avoiding else {})
+        if feature.faults_with:
+            run.provoke(feature.faults_with)

@@ -199,6 +199,14 @@ def launches(target: str) -> Iterator[Feature]:
     call = spelt(target, nvidia="vprintf", amd="atomicrmw add", cpu=r"call \w+ %")
     yield Feature("printing", prints, [call], advice="Leave out device_print.", prints=True)
     size = {"BLOCK": BLOCK}
+    # Without `debug` an AMD kernel traps, at which the runtime may end the process.
+    holding = {**size, "limit": 4, "debug": target.startswith("gfx")}
+    yield Feature(
+        "assertions",
+        [Check("true, and then false", kernels.assert_below, [SLABS], holding)],
+        advice="Leave out device_assert.",
+        faults_with={"limit": 3},
+    )
     queued = [Check("dependent launches", kernels.step, [SLABS], size)]
     yield Feature("streams", queued, advice="Launch on the default stream.", submit="on a stream")
     yield Feature("graphs", queued, advice="Launch outside a capture.", submit="in a graph")
@@ -207,7 +215,6 @@ def launches(target: str) -> Iterator[Feature]:
         kernels.grid_barrier,
         [COUNTER, SLABS, SLABS],
         {**size, "launch_cooperative_grid": True},
-        phases=[{"READ": False}, {"WRITE": False}],
     )
     advice = "Leave out launch_cooperative_grid=True, and end the kernel at each barrier."
     yield Feature(

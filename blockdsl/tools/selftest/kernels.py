@@ -105,30 +105,28 @@ def chained_sum(counter: Block, flags: Block, sums: Block, BLOCK: constexpr) -> 
 
 
 @blockdsl.kernel
-def grid_barrier(
-    arrived: Block,
-    x: Block,
-    out: Block,
-    BLOCK: constexpr,
-    WRITE: constexpr = True,
-    READ: constexpr = True,
-) -> None:
+def grid_barrier(arrived: Block, x: Block, out: Block, BLOCK: constexpr) -> None:
     """Write a slab, wait for every program, and read the slab of the next one."""
     i, programs = bl.arange(0, BLOCK), bl.num_programs(0)
-    if WRITE:
-        bl.store(slab(x, BLOCK) + i, bl.load(slab(x, BLOCK) + i) * 3 + 1)
-        bl.debug_barrier()
-        bl.atomic_add(arrived, 1)
-    if READ:
-        bl.atomic_poll(arrived, programs)
-        following = (bl.program_id(0) + 1) % programs
-        bl.store(slab(out, BLOCK) + i, bl.load(x + following * BLOCK + i))
+    bl.store(slab(x, BLOCK) + i, bl.load(slab(x, BLOCK) + i) * 3 + 1)
+    bl.debug_barrier()
+    bl.atomic_add(arrived, 1)
+    bl.atomic_poll(arrived, programs)
+    following = (bl.program_id(0) + 1) % programs
+    bl.store(slab(out, BLOCK) + i, bl.load(x + following * BLOCK + i))
 
 
 @blockdsl.kernel
 def step(x: Block, BLOCK: constexpr) -> None:
     at = slab(x, BLOCK) + bl.arange(0, BLOCK)
     bl.store(at, bl.load(at) * 3 + 1)
+
+
+@blockdsl.kernel
+def assert_below(x: Block, limit: Block, BLOCK: constexpr) -> None:
+    at = slab(x, BLOCK) + bl.arange(0, BLOCK)
+    bl.device_assert(bl.load(at) < limit, "the self-test fails this on purpose")
+    bl.store(at, limit)
 
 
 @blockdsl.kernel
