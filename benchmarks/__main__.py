@@ -2,10 +2,10 @@
 
 import argparse
 import importlib
-import os
 from pathlib import Path
 
 from benchmarks.report import UnknownName
+from blockdsl.errors import DeviceError
 
 
 def positive(text: str) -> int:
@@ -27,10 +27,14 @@ def parser() -> argparse.ArgumentParser:
     cpu.add_argument("--extra", action="store_true", help="the further workloads, not the ten")
     cpu.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     cpu.add_argument("--rounds", type=positive, default=5, help="turns that each contender gets")
-    suite("gpu", "time the workloads on a GPU beside Triton and PyTorch (cuBLAS for matmul)")
+    gpu = suite("gpu", "time the workloads on a GPU beside Triton and PyTorch (cuBLAS for matmul)")
+    gpu.add_argument("--liger", action="store_true", help="the Liger-style kernels, not the ten")
     ops = suite("ops", "time blockdsl.ops beside PyTorch, on a GPU if there is one", "groups")
     ops.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if it is there")
     ops.add_argument("--rounds", type=positive, default=2, help="turns that each contender gets")
+    for command in gpu, ops:
+        command.add_argument("--small", action="store_true", help="sizes that can be simulated")
+        command.add_argument("--log", type=Path, help="append each result there, as a line of JSON")
     static = suite("static", "compare our GPU code with Triton's, without a GPU")
     static.add_argument("--target", dest="targets", action="append", help="repeatable")
     overhead = suite(
@@ -45,12 +49,12 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> None:
     commands = parser()
     options = vars(commands.parse_args(argv))
-    # Finding the user's cache folder takes a package that a bare checkout may not have.
-    os.environ.setdefault("BLOCKDSL_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
     try:
         importlib.import_module(f"benchmarks.{options.pop('suite')}").main(**options)
     except UnknownName as error:
         commands.error(str(error))
+    except DeviceError as error:
+        raise SystemExit(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """How much work a workload is, and the most floating-point work that this CPU can do."""
 
 import ctypes
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,9 +24,9 @@ def flops(case: Case) -> int:
     """The operations in a workload's matrix products; 0 for one that memory limits."""
     first, name = case.args[0], case.kernel.__name__
     if name in ("matmul", "linear"):
-        return 2 * case.out.size * first.shape[1]
+        return 2 * math.prod(case.out.shape) * first.shape[1]
     if name == "attention":
-        return (2 if case.meta["CAUSAL"] else 4) * first.size * first.shape[1]
+        return (2 if case.meta["CAUSAL"] else 4) * math.prod(first.shape) * first.shape[1]
     return 0
 
 

@@ -7,17 +7,23 @@ the layouts that suit it: channels last, and weights as `linear` has.
 """
 
 import functools
+import itertools
+import math
 import statistics
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
-from benchmarks import timing
+from benchmarks import isolated, timing
 from benchmarks.cpu import keep_freed_memory
-from benchmarks.report import OURS, Failures, choose, in_milliseconds, print_table
+from benchmarks.report import OURS, Timing, Work, choose, in_milliseconds, print_table
 from blockdsl import ops
+from blockdsl.tools.isolation import CheckFailed, call_isolated
+
+Sizes = tuple[int, ...]
 
 # Rows, columns and depth, and whether `b` is stored as the weight of a linear layer is.
 SQUARE = [(n, n, n, False) for n in (256, 512, 1024, 2048)]
@@ -52,39 +58,50 @@ ATTENTION = [
     (4, 12, 12, 197, 64, False),
 ]
 
+# Rows and columns.
+ROWS = [(2048, 1024), (1024, 4096), (128, 32000)]
+
 
 class Setting(NamedTuple):
+    machine: str
     device: str
     dtype: torch.dtype
     growth: int  # of a batch
+    small: bool
 
     def random(self, *shape: int, scale: float = 1) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype) * scale
 
 
+Pair = tuple[Callable[[], Any], Callable[[], Any]]  # our call, and PyTorch's
+
+
 class Case(NamedTuple):
     name: str
-    flops: float
-    ours: Callable[[], Any]
-    theirs: Callable[[], Any]
+    amount: float
+    unit: str  # "FLOP" or "B"
+    build: Callable[[], Pair]  # which makes the tensors, and so runs in the worker
+
+
+def gemm(setting: Setting, m: int, n: int, k: int, transposed: bool, fused: bool) -> Pair:
+    a, bias, shape = setting.random(m, k), setting.random(n), (n, k) if transposed else (k, n)
+    b = setting.random(*shape, scale=k**-0.5)
+    b = b.T if transposed else b
+    if not fused:
+        return lambda: ops.gemm(a, b), lambda: torch.mm(a, b)
+    return (
+        lambda: ops.gemm(a, b, bias=bias, activation="gelu"),
+        lambda: torch.ops.aten.gelu_(torch.addmm(bias, a, b)),
+    )
 
 
 def gemms(setting: Setting, fused: bool) -> Iterator[Case]:
-    large = [(n, n, n, False) for n in (4096, 8192) if setting.device != "cpu"]
+    large = [(n, n, n, False) for n in (8192, 4096) if setting.device != "cpu"]
     grown = [(m * setting.growth, *rest) for m, *rest in TRANSFORMER]
-    for m, n, k, transposed in SQUARE + large + THIN + grown:
-        a, bias, shape = setting.random(m, k), setting.random(n), (n, k) if transposed else (k, n)
-        b = setting.random(*shape, scale=k**-0.5)
-        b = b.T if transposed else b
-        ours, theirs = functools.partial(ops.gemm, a, b), functools.partial(torch.mm, a, b)
-        if fused:
-            ours = functools.partial(ours, bias=bias, activation="gelu")
-            theirs = functools.partial(linear_gelu, a, b, bias)
-        yield Case(f"{m} x {n} x {k}{', b transposed' * transposed}", 2 * m * n * k, ours, theirs)
-
-
-def linear_gelu(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    return torch.ops.aten.gelu_(torch.addmm(bias, a, b))
+    shapes = [(128, 256, 256, fused)] if setting.small else large + grown + SQUARE + THIN
+    for m, n, k, transposed in shapes:
+        build = functools.partial(gemm, setting, m, n, k, transposed, fused)
+        yield Case(f"{m} x {n} x {k}{', b transposed' * transposed}", 2 * m * n * k, "FLOP", build)
 
 
 def torch_conv2d(x: torch.Tensor, w: torch.Tensor, **geometry: int) -> torch.Tensor:
@@ -92,37 +109,73 @@ def torch_conv2d(x: torch.Tensor, w: torch.Tensor, **geometry: int) -> torch.Ten
     return y.permute(0, 2, 3, 1)
 
 
+def convolution(setting: Setting, image: Sizes, filters: Sizes, stride: int) -> Pair:
+    x, w = setting.random(*image), setting.random(*filters, scale=math.prod(filters[1:]) ** -0.5)
+    geometry = {"stride": stride, "padding": filters[1] // 2}
+    return lambda: ops.conv2d(x, w, **geometry), lambda: torch_conv2d(x, w, **geometry)
+
+
 def convolutions(setting: Setting) -> Iterator[Case]:
-    images = 8 * setting.growth
-    for side, channels, filters, taps, stride in RESNET:
-        depth, geometry = taps * taps * channels, {"stride": stride, "padding": taps // 2}
-        x = setting.random(images, side, side, channels)
-        w = setting.random(filters, taps, taps, channels, scale=depth**-0.5)
-        yield Case(
-            f"{images} x {side} x {side} x {channels} to {filters}, {taps} x {taps} / {stride}",
-            2 * images * (side // stride) ** 2 * filters * depth,
-            *(functools.partial(conv, x, w, **geometry) for conv in (ops.conv2d, torch_conv2d)),
-        )
+    images, layers = (1, [(8, 64, 64, 3, 1)]) if setting.small else (8 * setting.growth, RESNET)
+    for side, channels, filters, taps, stride in layers:
+        x, w = (images, side, side, channels), (filters, taps, taps, channels)
+        name = f"{' x '.join(map(str, x))} to {filters}, {taps} x {taps} / {stride}"
+        flops = 2 * images * (side // stride) ** 2 * math.prod(w)
+        yield Case(name, flops, "FLOP", functools.partial(convolution, setting, x, w, stride))
+
+
+def attention(setting: Setting, shape: Sizes, key_heads: int, causal: bool, backward: bool) -> Pair:
+    batch, heads, length, dim = shape
+    q, k, v, grad = (
+        setting.random(batch, count, length, dim).requires_grad_(backward)
+        for count in (heads, key_heads, key_heads, heads)
+    )
+    fused = functional.scaled_dot_product_attention
+    ours = functools.partial(ops.attention, q, k, v, causal=causal)
+    theirs = functools.partial(fused, q, k, v, is_causal=causal, enable_gqa=heads != key_heads)
+    if not backward:
+        return ours, theirs
+    gradients = functools.partial(torch.autograd.grad, retain_graph=True)
+    return tuple(functools.partial(gradients, run(), (q, k, v), grad) for run in (ours, theirs))
 
 
 def attentions(setting: Setting, backward: bool) -> Iterator[Case]:
-    for batch, heads, key_heads, length, dim, causal in ATTENTION:
-        batch *= setting.growth
-        q, k, v, grad = (
-            setting.random(batch, count, length, dim).requires_grad_(backward)
-            for count in (heads, key_heads, key_heads, heads)
-        )
-        theirs = functional.scaled_dot_product_attention
-        runs = [
-            functools.partial(ops.attention, q, k, v, causal=causal),
-            functools.partial(theirs, q, k, v, is_causal=causal, enable_gqa=heads != key_heads),
-        ]
-        if backward:
-            gradients = functools.partial(torch.autograd.grad, retain_graph=True)
-            runs = [functools.partial(gradients, run(), (q, k, v), grad) for run in runs]
-        name = f"{batch} x {heads}/{key_heads} heads x {length} x {dim}{', causal' * causal}"
-        flops = (10 if backward else 4) * batch * heads * length**2 * dim / (1 + causal)
-        yield Case(name, flops, *runs)
+    shapes = [(1, 2, 1, 144, 64, True)] if setting.small else ATTENTION
+    for batch, heads, key_heads, length, dim, causal in shapes:
+        shape = batch * setting.growth, heads, length, dim
+        name = f"{shape[0]} x {heads}/{key_heads} heads x {length} x {dim}{', causal' * causal}"
+        flops = (10 if backward else 4) * math.prod(shape) * length / (1 + causal)
+        build = functools.partial(attention, setting, shape, key_heads, causal, backward)
+        yield Case(name, flops, "FLOP", build)
+
+
+def row_op(setting: Setting, name: str, rows: int, columns: int) -> Pair:
+    x, gain, bias = setting.random(rows, columns), setting.random(columns), setting.random(columns)
+    labels = torch.randint(columns, (rows,), device=setting.device)
+    return {
+        "softmax": (lambda: ops.softmax(x), lambda: torch.softmax(x, -1)),
+        "layer_norm": (
+            lambda: ops.layer_norm(x, gain, bias),
+            lambda: functional.layer_norm(x, (columns,), gain, bias),
+        ),
+        "rms_norm": (
+            lambda: ops.rms_norm(x, gain),
+            lambda: functional.rms_norm(x, (columns,), gain, 1e-5),
+        ),
+        "cross_entropy": (
+            lambda: ops.cross_entropy(x, labels, reduction="none"),
+            lambda: functional.cross_entropy(x, labels, reduction="none"),
+        ),
+    }[name]
+
+
+def row_ops(setting: Setting) -> Iterator[Case]:
+    passes = {"softmax": 2, "layer_norm": 2, "rms_norm": 2, "cross_entropy": 1}  # over the rows
+    for (rows, columns), name in itertools.product([(4, 1024)] if setting.small else ROWS, passes):
+        rows *= setting.growth
+        moved = passes[name] * rows * columns * setting.dtype.itemsize
+        build = functools.partial(row_op, setting, name, rows, columns)
+        yield Case(f"{name} of {rows} x {columns}", moved, "B", build)
 
 
 GROUPS: dict[str, Callable[[Setting], Iterator[Case]]] = {
@@ -131,49 +184,70 @@ GROUPS: dict[str, Callable[[Setting], Iterator[Case]]] = {
     "conv2d": convolutions,
     "attention": functools.partial(attentions, backward=False),
     "attention_backward": functools.partial(attentions, backward=True),
+    "rows": row_ops,
 }
 
 
-def measure(case: Case, setting: Setting, rounds: int) -> dict[str, float]:
-    tolerance = 1e-4 if setting.dtype == torch.float32 else 2e-2
-    torch.testing.assert_close(case.ours(), case.theirs(), rtol=tolerance, atol=tolerance)
-    contenders = {OURS: case.ours, "PyTorch": case.theirs}
-    race = timing.race if setting.device == "cpu" else timing.race_on_gpu
-    return race(contenders, rounds)
-
-
-def run_group(name: str, setting: Setting, rounds: int, failures: Failures) -> list[float]:
-    """Print a group's table, and give each case's speed against PyTorch."""
-    rows, ratios = [], []
-    with failures.noted(name):  # making a case may run its forward pass
-        for case in GROUPS[name](setting):
-            with failures.noted(f"{name} of {case.name}"):
-                seconds = measure(case, setting, rounds)
-                ratios.append(seconds["PyTorch"] / seconds[OURS])
-                rate = case.flops / seconds[OURS] / 1e9
-                speeds = {"ratio": f"{ratios[-1]:.2f}", "GFLOP/s": f"{rate:.0f}"}
-                rows.append({name: case.name} | in_milliseconds(seconds) | speeds)
-    print_table(rows)
-    return ratios
-
-
-def main(names: list[str], device: str | None, rounds: int) -> None:
-    names = choose(names, GROUPS)
+def find_setting(device: str | None, small: bool) -> Setting:
     if device == "cuda" and not torch.cuda.is_available():
-        raise SystemExit("PyTorch sees no GPU.")
+        raise CheckFailed("PyTorch sees no GPU.")
     if device == "cpu" or not torch.cuda.is_available():
-        setting, machine = Setting("cpu", torch.float32, 1), timing.machine()
-        keep_freed_memory()
-    else:
-        setting, machine = Setting("cuda", torch.float16, 8), torch.cuda.get_device_name()
-        torch.backends.cudnn.benchmark = True
-    print(f"{machine}; PyTorch {torch.__version__}; {setting.dtype}\n", flush=True)
+        return Setting(timing.machine(), "cpu", torch.float32, 1, small)
+    return Setting(torch.cuda.get_device_name(), "cuda", torch.float16, 1 if small else 8, small)
+
+
+def check(ours: Any, theirs: Any, tolerance: float) -> None:
+    """Compare the results. Small values, such as a softmax's, get a smaller absolute tolerance."""
+    pairs = zip(ours, theirs, strict=True) if isinstance(theirs, tuple) else [(ours, theirs)]
+    for got, want in pairs:
+        floor = tolerance * min(1, 20 * want.detach().float().abs().mean().item())
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=floor)
+
+
+def measure(name: str, case: Case, setting: Setting, rounds: int) -> Timing:
     torch.manual_seed(0)
-    summary, failures = [], Failures()
-    for name in names:
-        if ratios := run_group(name, setting, rounds, failures):
-            mean, lowest = f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"
-            summary.append({"group": name, "geometric mean": mean, "lowest": lowest})
-    print("Speed against PyTorch:\n")
-    print_table(summary)
-    failures.exit_if_any()
+    torch.backends.cudnn.benchmark = True
+    if setting.device == "cpu":
+        keep_freed_memory()
+    ours, theirs = case.build()
+    check(ours(), theirs(), 1e-4 if setting.dtype == torch.float32 else 2e-2)
+    race = timing.race if setting.device == "cpu" else timing.race_on_gpu
+    seconds = race({OURS: ours, "PyTorch": theirs}, rounds)
+    return Timing(name, seconds, Work(case.amount, None, case.unit))
+
+
+def print_group(group: str, timings: dict[str, Timing]) -> dict[str, str]:
+    """Print a group's table, and return its row of the summary."""
+    ratios = {name: each.speed_against("PyTorch") for name, each in timings.items()}
+    print_table(
+        {group: name, **in_milliseconds(each.seconds), "ratio": f"{ratios[name]:.2f}"}
+        | {f"G{each.work.unit}/s": f"{each.work.amount / each.seconds[OURS] / 1e9:.0f}"}
+        for name, each in timings.items()
+    )
+    mean, lowest = statistics.geometric_mean(ratios.values()), min(ratios.values())
+    return {"group": group, "geometric mean": f"{mean:.2f}", "lowest": f"{lowest:.2f}"}
+
+
+def main(names: list[str], device: str | None, rounds: int, small: bool, log: Path | None) -> None:
+    names = choose(names, GROUPS)
+    setting = call_isolated(functools.partial(find_setting, device), small, isolated.CASE_SECONDS)
+    print(f"{setting.machine}; PyTorch {torch.__version__}; {setting.dtype}\n", flush=True)
+    groups = {
+        name: {f"{name}, {case.name}": case for case in GROUPS[name](setting)} for name in names
+    }
+    # The groups take turns, so that a run that is cut short has figures for each.
+    turns = itertools.zip_longest(*(cases.items() for cases in groups.values()))
+    jobs = {
+        title: functools.partial(measure, title, case, setting, rounds)
+        for title, case in filter(None, itertools.chain.from_iterable(turns))
+    }
+    results = isolated.measure_each(jobs, "ops", log)
+    summary = []
+    for group, cases in groups.items():
+        timed = {cases[title].name: x for title, x in results.timings.items() if title in cases}
+        summary += [print_group(group, timed)] if timed else []
+    if summary:
+        print_table(summary)
+        means = ", ".join(f"{row['group']} {row['geometric mean']}" for row in summary)
+        print(f"Speed against PyTorch: {means}.")
+    results.exit_unless_complete()

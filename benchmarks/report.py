@@ -1,10 +1,7 @@
 """Choosing what to run by name, and printing the results as Markdown tables."""
 
-import contextlib
 import statistics
-import sys
-import traceback
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
@@ -23,25 +20,6 @@ def choose(names: Sequence[str], known: Collection[str]) -> list[str]:
     return list(names or known)
 
 
-class Failures:
-    """Lets a long run go on past a case that fails, and makes it fail at its end."""
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
-
-    @contextlib.contextmanager
-    def noted(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
-            self.names.append(name)
-
-    def exit_if_any(self) -> None:
-        if self.names:
-            raise SystemExit(f"These failed, and are in no figure above: {'; '.join(self.names)}")
-
-
 def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
     print(tabulate(list(rows), "keys", "github", disable_numparse=True), end="\n\n", flush=True)
 
@@ -55,7 +33,7 @@ class Work(NamedTuple):
     """What one launch must do, and how fast the machine was seen to do that kind of thing."""
 
     amount: float
-    ceiling: float  # each second
+    ceiling: float | None  # each second, if it was measured
     unit: str  # "B" or "FLOP"
 
 
@@ -63,6 +41,8 @@ class Timing(NamedTuple):
     name: str
     seconds: dict[str, float]  # by contender
     work: Work
+    uses: tuple[str, ...] = ()  # the notable instructions of our code
+    problem: str = ""  # why the case counts as failed although it has times
 
     @property
     def fastest_peer(self) -> str:
@@ -77,7 +57,7 @@ def print_timings(timings: Sequence[Timing], rival: str | None = None) -> None:
     contenders = dict.fromkeys(name for timing in timings for name in timing.seconds)
     rows, ratios = [], {}
     for timing in timings:
-        name, seconds, work = timing
+        name, seconds, work = timing.name, timing.seconds, timing.work
         peer, rate = rival or timing.fastest_peer, work.amount / seconds[OURS]
         ratios[name] = timing.speed_against(peer)
         times = {f"{who} ms": "" for who in contenders} | in_milliseconds(seconds)

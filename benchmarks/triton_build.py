@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import triton
 import triton.language
+import triton.language.extra.libdevice
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
@@ -43,7 +44,8 @@ def run_source(path, imports):
 def load_kernels(path):
     """The blockdsl kernels in a file, as Triton kernels."""
     package = types.SimpleNamespace(kernel=triton.jit, jit=triton.jit, language=triton.language)
-    return run_source(path, {"blockdsl": package, "blockdsl.language": package})
+    imports = {"blockdsl": package, "blockdsl.language": package}
+    return run_source(path, imports | {"blockdsl.language.extra": triton.language.extra})
 
 
 @functools.cache

@@ -1,28 +1,38 @@
 """The benchmarks run, check what they time, and read machine code rightly. No speed is asserted."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks import cpu, machine_code, ops, overhead, report, static, timing
+from benchmarks import cpu, gpu, machine_code, overhead, report, static, timing
 from benchmarks.__main__ import main
 from benchmarks.workloads import cases, extra_cases
+from blockdsl.tools.isolation import CheckFailed
 
 SMALL = {name: cases.SMALL[name] for name in cases.CPU} | extra_cases.SMALL
-GPU_SUITE_ON_THE_HOST = """
-import importlib
-jit = importlib.import_module("triton.runtime.jit")
-spell = jit._normalize_ty  # the interpreter knows `constexpr` only by the name `tl.constexpr`
-jit._normalize_ty = lambda name: "constexpr" if name == "bl.constexpr" else spell(name)
-from benchmarks import gpu, report
-from benchmarks.workloads import cases
-most = gpu.measure_ceilings("cpu", side=32)
-timings = [gpu.measure(name, cases.SMALL[name](), "cpu", most) for name in ("add", "scatter_add")]
-report.print_timings(timings, rival="Triton")
+GPU_CASES = [(key, name) for key, suite in gpu.SUITES.items() for name in suite.CASES]
+WRONG_OPS_CASE = """
+import functools
+from benchmarks import ops
+from benchmarks.__main__ import main
+
+def negated(build):
+    theirs = build()[1]
+    return lambda: -theirs(), theirs
+
+def group(setting):
+    right = next(ops.gemms(setting, fused=False))
+    yield right._replace(name="wrong", build=functools.partial(negated, right.build))
+    yield right
+
+ops.GROUPS = {"gemm": group}
+main(["ops", "--device", "cpu", "--small", "--rounds", "1"])
 """
 SASS = """
         /*0000*/                   LDG.E.128 R4, [R2.64] ;
@@ -74,29 +84,40 @@ def test_ratios_are_against_each_rows_fastest_peer(capsys):
     assert "geometric mean 2.00, lowest 0.50 (b)" in printed and "25%" in printed
 
 
-def test_the_gpu_suite_with_tritons_interpreter_in_place_of_a_gpu():
-    printed = subprocess.check_output(
-        [sys.executable, "-c", GPU_SUITE_ON_THE_HOST],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        text=True,
-    )
-    assert "Speed against Triton" in printed
+@pytest.mark.parametrize(("suite", "name"), GPU_CASES)
+def test_a_gpu_case_is_right_and_one_wrong_element_shows(suite, name):
+    case = gpu.SUITES[suite].build(name, "cpu", small=True)
+    check = gpu.checker(case)
+
+    def launch(spoil=lambda flat: None):
+        case.kernel[case.grid](*case.args, **case.meta)
+        spoil(case.outputs[0].view(-1))
+
+    check(launch)
+    for spoil in lambda flat: flat[-1].add_(flat[-100:].abs().mean()), lambda flat: flat[1].div_(0):
+        with pytest.raises(CheckFailed, match="the result is wrong"):
+            check(functools.partial(launch, spoil))
 
 
-def test_the_ops_suite_goes_on_past_a_wrong_case_and_then_fails(monkeypatch, capsys):
-    def group(setting):
-        right = next(ops.gemms(setting, fused=False))
-        yield right._replace(name="wrong", ours=lambda: -right.theirs())
-        yield right
+@pytest.mark.parametrize("name", cases.GPU)
+def test_a_small_gpu_case_compiles_to_the_code_of_the_large_one(name):
+    pair = cases.GPU_SMALL[name](), static.hollow_case(cases, name, "sm_90a")
+    small, large = (x.kernel.compile(*x.args, target="sm_90a", **x.meta) for x in pair)
+    assert small.asm["ptx"] == large.asm["ptx"]
 
-    monkeypatch.setattr(ops, "GROUPS", {"gemm": group})
-    monkeypatch.setattr(ops, "keep_freed_memory", lambda: None)
-    monkeypatch.setattr(timing, "race", timing.race_on_gpu)  # which times the host by the clock
-    with pytest.raises(SystemExit, match="in no figure above: gemm of wrong$"):
-        main(["ops", "--device", "cpu", "--rounds", "1"])
-    printed = capsys.readouterr().out
-    assert "256 x 256 x 256" in printed and "wrong" not in printed
+
+@pytest.mark.parametrize(("suite", "name"), GPU_CASES)
+def test_a_gpu_case_keeps_all_its_tensors_on_its_device(suite, name):
+    case = gpu.SUITES[suite].build(name, "meta", small=False)
+    tensors = [x for x in (*case.args, *case.reference()) if torch.is_tensor(x)]
+    assert {x.device.type for x in tensors} == {"meta"}
+
+
+def test_the_ops_suite_goes_on_past_a_wrong_case_and_then_fails():
+    command = [sys.executable, "-c", WRONG_OPS_CASE]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.endswith("These failed: gemm, wrong.\n")
+    assert "| 128 x 256 x 256 " in done.stdout and "| wrong" not in done.stdout
 
 
 def test_a_listing_is_read_along_its_control_flow():
