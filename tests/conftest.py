@@ -5,6 +5,8 @@ import os
 import pytest
 
 import blockdsl
+from blockdsl.backends.base import HOST
+from blockdsl.runtime import targets
 
 DEFAULT_BACKENDS = ["interpreter", "cpu", "sim:sm_80"]
 
@@ -36,3 +38,9 @@ def pytest_generate_tests(metafunc):
 def backend(request):
     with blockdsl.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def backend_target(backend):
+    """What `backend` compiles for, so that `cuda` and `sim:sm_90a` can expect the same."""
+    return targets.route_for(HOST).target

@@ -51,12 +51,12 @@ def with_edges(arrays):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("part", range(4))
-def test_approximate_functions(backend, dtype, part):
+def test_approximate_functions(backend_target, dtype, part):
     names = list(accuracy.CASES)[part::4]
     calls = [(n, with_edges(accuracy.operands(accuracy.CASES[n], dtype, SIZE))) for n in names]
     for name, arrays, got, wanted in run_all(calls):
         floor, bound = accuracy.CASES[name].floor(arrays[0]), 4
-        if backend.startswith("sim") and dtype is np.float32:  # docs/math.md, "On a GPU"
+        if backend_target.startswith(("sm_", "gfx")) and dtype is np.float32:  # see docs/math.md
             floor = 1 if name == "log2" else floor
             bound += np.fmin(np.abs(arrays[0]), 128) * 1.5 * (name == "exp")
         errors = accuracy.ulps(got, wanted, floor=floor)
@@ -164,8 +164,9 @@ def count_workers(out):
     bl.extra.cuda.gdc_launch_dependents()
 
 
-def test_the_number_of_workers_follows_the_launch(backend):
-    warp_size = 64 if "gfx9" in backend else 32 if backend.startswith("sim") else 1
+def test_the_number_of_workers_follows_the_launch(backend_target):
+    is_gpu = backend_target.startswith(("sm_", "gfx"))
+    warp_size = 64 if "gfx9" in backend_target else 32 if is_gpu else 1
     out = np.zeros(2, np.int32)
     for warps in (2, 8):
         count_workers[1](out, num_warps=warps)

@@ -82,11 +82,11 @@ def rotate_and_unpack(words, octets, out):
         bl.store(out + i, rotated + low * high)
 
 
-def test_inline_ptx_runs_where_the_target_is_nvidia(backend):
+def test_inline_ptx_runs_where_the_target_is_nvidia(backend_target):
     words, octets, out = sample(np.uint32, 512), sample(np.uint8, 512), np.zeros(512, np.uint32)
     rotate_and_unpack[1](words, octets, out)
     wanted = (words << 8 | words >> 24) + (octets & 15) * (octets >> 4)
-    np.testing.assert_array_equal(out, wanted * backend.startswith("sim:sm_"))
+    np.testing.assert_array_equal(out, wanted * backend_target.startswith("sm_"))
 
 
 def test_inline_ptx_is_refused_elsewhere_and_its_constraints_are_counted():

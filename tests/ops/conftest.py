@@ -1,10 +1,18 @@
 import pytest
 
 import blockdsl
+from blockdsl.runtime.targets import DRIVERS
 from tests.ops.reference import maker
 
 
-@pytest.fixture(params=["cpu", "sim:sm_90a", "sim:gfx942"])
+def pytest_generate_tests(metafunc):
+    """`--backend cuda` or `hip` puts that GPU in place of the usual three."""
+    if "chip" in metafunc.fixturenames:
+        gpus = [name for name in metafunc.config.getoption("--backend") or () if name in DRIVERS]
+        metafunc.parametrize("chip", gpus or ["cpu", "sim:sm_90a", "sim:gfx942"], indirect=True)
+
+
+@pytest.fixture
 def chip(request):
     with blockdsl.use_backend(request.param):
         yield request.param

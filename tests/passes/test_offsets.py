@@ -224,6 +224,8 @@ def test_a_pointer_to_smaller_elements_reaches_further(backend, tmp_path):
 
 
 def test_a_loaded_pointer_may_be_to_a_large_array(backend, tmp_path):
+    if backend in ("cuda", "hip"):
+        pytest.skip("a GPU cannot follow a pointer to the host's memory")
     x = hollow(2 * G + 16)
     x[2 * G :] = LANE
     body = stored("bl.load(x).to(bl.pointer_type(bl.int8)) + r * g + lane")
