@@ -1,9 +1,9 @@
-# Every target creates .venv and installs what it needs. ARGS is passed on: make test ARGS="-k dot"
+# Every target but gpu-check installs what it needs. ARGS is passed on: make test ARGS="-k dot"
 
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo notebooks notebook-outputs test test-peers lint fuzz replay clean
+.PHONY: demo notebooks notebook-outputs test test-peers lint fuzz replay gpu-check gpu-rehearsal clean
 
 demo: .venv/installed-core
 	$(BIN)/python -m blockdsl.tools.demo $(ARGS)
@@ -34,8 +34,24 @@ BASE ?= HEAD
 replay: .venv/installed-dev
 	$(BIN)/python -m tests.replay $(BASE) $(ARGS)
 
+# Installs nothing: PYTHON must have what docs/checking.md lists. The results go to the folder OUT.
+OUT ?= build/gpu-check
+gpu-check:
+	$(PYTHON) -m tests.gpu_check --out "$(OUT)" $(ARGS)
+
+# The same with no GPU, through the stand-in driver, in an environment of its own. It needs gcc.
+PYTHON312 ?= python3.12
+REHEARSAL := build/rehearsal
+gpu-rehearsal: $(REHEARSAL)/installed
+	$(MAKE) gpu-check PYTHON=$(REHEARSAL)/bin/python OUT=$(REHEARSAL)/results ARGS='--rehearse $(ARGS)'
+
+$(REHEARSAL)/installed: tests/gpu_check/rehearsal-requirements.txt
+	$(PYTHON312) -m venv --clear $(REHEARSAL)
+	$(REHEARSAL)/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
+
 clean:
-	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache *.egg-info
+	rm -rf .venv $(REHEARSAL) .mypy_cache .pytest_cache .ruff_cache *.egg-info
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,1 @@
+"""`make gpu-check`: all that can be learnt from a GPU in nine minutes. See docs/checking.md."""
