@@ -97,6 +97,14 @@ FAR = {
         below(AROUND),
     ),
     "clamp": (STRADDLE + stored("x + bl.minimum(i, n)"), np.minimum(AROUND, 2 * G + 5)),
+    "clamp at both ends": (
+        STRADDLE + stored("x + bl.minimum(bl.maximum(i, 0), two * g)"),
+        np.minimum(AROUND, 2 * G),
+    ),
+    "clamp that fits int32": (
+        STRADDLE + stored("x + i") + "\nout += 16\n" + stored("x + bl.minimum(i + 1, g)"),
+        [AROUND, LANE * 0 + G],
+    ),
     "choice": (STRADDLE + stored("x + bl.where(i < n, i, 0)"), AROUND * (AROUND < 2 * G + 5)),
     "quotient of an offset": (
         STRADDLE + stored("x + i") + "\nout += 16\n" + stored("x + i // 3 % 1000, i // 2 > g - 3"),
@@ -242,6 +250,8 @@ def test_hashes_wrap_beside_a_large_array(backend, tmp_path):
         "lane + 2147483640 < 0": lane + 2147483640 < 0,
         "bl.load(x + (h & 63))": h & 63,
         "bl.load(x + (h >> 26) + 32)": (h >> 26) + 32,
+        "bl.load(x + bl.minimum(bl.maximum(h, 0), 63))": h.clip(0, 63),
+        "bl.load(x + bl.minimum(lane + g + g + g + g, two))": lane.clip(0, 2),
         "bl.load(x + bl.abs(h % 61))": abs(np.fmod(h, 61)),
         "bl.load(x + (lane + g + g + g + g) // two)": lane // 2,
         "bl.load(x + ((i ^ h) >> 28 & 63))": (i ^ h) >> 28 & 63,

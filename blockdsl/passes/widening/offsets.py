@@ -80,16 +80,33 @@ def _overflowing_nearby(indices: Sequence[UOp], sums: Sums) -> list[UOp]:
     return found
 
 
+def _cut_clamps(sums: Sums, inexact: Set[UOp]) -> list[tuple[UOp, UOp]]:
+    """End the graph at each `minimum` with a bound that fits int32, since it may reduce a hash.
+
+    Return each of them with the operand that it clamps.
+    """
+    narrow = [node for node in sums.operands if node.op is Op.MIN and node.dtype.bits < 64]
+    one_sided = [node for node in narrow if (node.src[0] in inexact) != (node.src[1] in inexact)]
+    for clamp in one_sided:
+        del sums.operands[clamp]
+    return [(clamp, x) for clamp in one_sided for x in clamp.src if x in inexact]
+
+
 class _Offsets:
     """The sums behind `counts`, which feed pointers, and what must agree with their true values."""
 
     def __init__(self, sums: Sums, counts: Sequence[UOp]) -> None:
-        self.sums, self.counts, self.direct = sums, counts, sums.behind(counts)
-        self.terms = find_terms(sums.operands)
+        self.sums, self.counts = sums, counts
+        seeds = list(filter(sums.overflows, sums.operands))
+        clamps = _cut_clamps(sums, dependents(seeds, sums.operands))
+        self.direct, self.terms = sums.behind(counts), find_terms(dict(sums.operands))
         self.known = {self.terms[node] for node in self.direct if node.op is not Op.CONST}
         self._follow_divisions()
         self.own_terms = {term for terms in self.known for term in terms if term.variables}
-        self.inexact = dependents(filter(sums.overflows, sums.operands), sums.operands)
+        for clamp, clamped in clamps:
+            if self._is_surely_offset(clamped):
+                sums.operands[clamp] = clamp.src
+        self.inexact = dependents(seeds, sums.operands)
         self._follow_trip_counts()
 
     def _follow_divisions(self) -> None:
@@ -121,6 +138,11 @@ class _Offsets:
         if all(term.is_variable and term.variables[0].op is Op.PARAM for term in own):
             return False
         return all(term.is_variable for term in terms - own)
+
+    def _is_surely_offset(self, node: UOp) -> bool:
+        """Return whether `node` is an offset, or has moved one that is more than plain values."""
+        products = (term for term in self.terms[node] & self.own_terms if not term.is_variable)
+        return self.terms[node] in self.known or (any(products) and self._is_moved_offset(node))
 
     def _conditions(self) -> list[UOp]:
         """Return the bools behind each mask, branch, loop, assertion and choice of an offset."""
@@ -167,7 +189,7 @@ class _OffsetPromotion(Promotion):
         return super().wide(node)
 
     def operands(self, user: UOp) -> list[UOp]:
-        """A uint32 is never negative: one whose true value is has wrapped on purpose."""
+        """A uint32 whose true value is negative has wrapped on purpose, and stays wrapped."""
         src = super().operands(user)
         if user.op is Op.GATHER:
             src[1] = self.new[user.src[1]]
