@@ -27,28 +27,30 @@ class Request(NamedTuple):
     size: int
     threads: Array
     slot: int  # the register that knows which argument the addresses came from
-    synchronising: bool = False  # volatile or ordered, so it is no race with others of its kind
+    # None for an ordinary access. Any other is no race with others of its kind, and has this
+    # ordering between blocks: "relaxed" if it is only volatile, or if its scope is one block.
+    ordering: str | None = None
 
 
 def load(batch: Batch, request: Request) -> tuple[Array, Array | None]:
-    memory, addresses, size, threads, slot, synchronising = request
+    memory, addresses, size, threads, slot, ordering = request
     if memory == "local":
         return batch.private.load(addresses, size, threads)
     if memory == "shared":
         access = batch.shared_access("load", addresses, size, threads)
-        return batch.shared.load(access, atomic=synchronising)
-    return batch.global_access("load", addresses, size, threads, slot, synchronising).read(), None
+        return batch.shared.load(access, atomic=bool(ordering))
+    return batch.global_access("load", addresses, size, threads, slot, ordering).read(), None
 
 
 def store(batch: Batch, request: Request, rows: Array, undefined: Array | None) -> None:
-    memory, addresses, size, threads, slot, synchronising = request
+    memory, addresses, size, threads, slot, ordering = request
     if memory == "local":
         batch.private.store(addresses, rows, undefined, threads)
     elif memory == "shared":
         access = batch.shared_access("store", addresses, size, threads)
-        batch.shared.store(access, rows, undefined, atomic=synchronising)
+        batch.shared.store(access, rows, undefined, atomic=bool(ordering))
     else:
-        window = batch.global_access("store", addresses, size, threads, slot, synchronising)
+        window = batch.global_access("store", addresses, size, threads, slot, ordering, rows)
         batch.registers.refuse_undefined(undefined, threads, "the value stored")
         window.write(rows)
 
@@ -61,14 +63,14 @@ def atomic(
     overwrites: bool = False,
 ) -> tuple[Array, Array | None]:
     """Give what each thread saw. `overwrites` says that `update` ignores what memory holds."""
-    memory, addresses, size, threads, slot, _ = request
+    memory, addresses, size, threads, slot, ordering = request
     for _rows, undefined in operands:
         batch.registers.refuse_undefined(undefined, threads, "an atomic's operand")
     values = [rows for rows, _undefined in operands]
     if memory == "local":
         raise KernelFault("an atomic cannot work on local memory")
     if memory == "global":
-        window = batch.global_access("atomic", addresses, size, threads, slot)
+        window = batch.global_access("atomic", addresses, size, threads, slot, ordering)
         current = window.read()
         seen, final = apply_in_order(update, addresses, current, values)
         if some(final != current):  # a failed attempt at a lock is no progress

@@ -18,7 +18,7 @@ from blockdsl.errors import KernelFault
 from blockdsl.forks import cached_property
 from blockdsl.sim.barriers import SAME_BARRIER, Barrier
 from blockdsl.sim.counters import Counters
-from blockdsl.sim.lanes import Array, Geometry, Lanes, first, some
+from blockdsl.sim.lanes import Array, Geometry, Lanes, first, some, some_along
 from blockdsl.sim.memory import GlobalMemory, PrivateMemory, Window
 from blockdsl.sim.ordering import Access
 from blockdsl.sim.program import Program, Site
@@ -110,15 +110,34 @@ class Batch:
         size: int,
         threads: Array,
         slot: int | None,
-        volatile: bool = False,
+        ordering: str | None = None,
+        stored: Array | None = None,
     ) -> Window:
-        """Check and count a "load", "store" or "atomic" at addresses made from register `slot`."""
+        """Check and count a "load", "store" or "atomic" at addresses made from register `slot`.
+
+        `ordering` is as in `accesses.Request`, and `stored` has a store's bytes.
+        """
         origin = None if slot is None else self.registers.origins.get(slot)
         window = self.memory.window(access, addresses, size, origin, threads, self.geometry)
         self.counters.note_access(self.pc, f"global {access}", addresses, size, threads)
-        if self.memory.races and access != "atomic" and not volatile:
-            self._races.note(access, addresses, size, threads, self.site())
+        if (handovers := self.memory.handovers) is None:
+            return window
+        clocks = self.shared.clocks
+        if ordering or access == "atomic":
+            handovers.synchronise(clocks, access, addresses, threads, ordering or "relaxed")
+            return window
+        changes = None if stored is None else some_along(window.read() != stored)
+        self._races.note(access, addresses, size, threads, self.site(), changes)
+        if access == "store":
+            handovers.note_store(clocks, addresses, size, threads, self.site())
+        else:
+            handovers.check_load(clocks, addresses, size, threads)
         return window
+
+    def device_fence(self, lanes: Lanes, ordering: str) -> None:
+        """Run a fence whose scope is the device, or wider."""
+        if self.memory.handovers:
+            self.memory.handovers.fence(self.shared.clocks, lanes.index, ordering)
 
     def shared_access(self, access: str, addresses: Array, size: int, threads: Array) -> Access:
         """Check the bounds of an access to shared memory, and count it."""

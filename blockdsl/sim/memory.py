@@ -13,6 +13,7 @@ import numpy as np
 
 from blockdsl.errors import KernelFault, out_of_bounds, valid_offsets
 from blockdsl.sim.arguments import Pointer
+from blockdsl.sim.handovers import Handovers
 from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some
 
 # No host maps anything outside these addresses, so they fault even in an unchecked launch.
@@ -66,13 +67,13 @@ class Window:
 class GlobalMemory:
     """`version` changes with every write, so that a thread that spins in vain can be told.
 
-    `races` asks each batch to look for races between the threads of a block.
+    `races` asks for races to be found, within a block and in what blocks hand over.
     """
 
     def __init__(self, pointers: Sequence[Pointer], checked: bool, races: bool = False) -> None:
         self.pointers = list(pointers)
         self.checked = checked
-        self.races = races
+        self.handovers = Handovers() if races else None
         self.version = 0
 
     def holder(self, address: int) -> Pointer | None:

@@ -35,13 +35,22 @@ class _Entry(NamedTuple):
 
 
 class GlobalRaces:
-    """Finds a load and a store of one address, by two threads, that nothing orders."""
+    """Finds a store and another access to one address, by two threads, that nothing orders."""
 
     def __init__(self, clocks: Clocks) -> None:
         self.clocks = clocks
         self.log: dict[str, list[_Entry]] = {"load": [], "store": []}
 
-    def note(self, access: str, addresses: Array, size: int, threads: Array, site: Site) -> None:
+    def note(
+        self,
+        access: str,
+        addresses: Array,
+        size: int,
+        threads: Array,
+        site: Site,
+        changes: Array | None = None,
+    ) -> None:
+        """`changes` marks the rows of a store that give a new value: stores of one are no race."""
         clocks = self.clocks
         clocks.now += 1
         keys = (clocks.geometry.block[threads] << _ADDRESS_BITS) + addresses
@@ -50,9 +59,13 @@ class GlobalRaces:
         for entries in self.log.values():
             if entries and entries[0].time <= clocks.lowest_floor:
                 entries[:] = [kept for kept in entries if kept.time > clocks.lowest_floor]
-        for earlier in self.log["load" if access == "store" else "store"]:
-            if earlier.low < high and low < earlier.high:
-                self._compare(earlier, entry)
+        rivals = {"load" if access == "store" else "store": entry}
+        if changes is not None:
+            rivals["store"] = entry._replace(keys=keys[changes], threads=threads[changes])
+        for kind, later in rivals.items():
+            for earlier in self.log[kind]:
+                if earlier.low < high and low < earlier.high:
+                    self._compare(earlier, later)
         self.log[access].append(entry)
 
     def _compare(self, earlier: _Entry, later: _Entry) -> None:

@@ -1,5 +1,6 @@
 """Loads, stores and atomics: bounds, races, undefined values, and what is counted."""
 
+import contextlib
 import mmap
 
 import numpy as np
@@ -160,6 +161,54 @@ def test_a_race_in_global_memory_is_a_fault_on_request():
     for racy in (replicated.format("bar.warp.sync -1;"), own + "ld.global.u32 %r0, [%a0];"):
         with pytest.raises(KernelFault, match="global-memory race"):
             run(OWN + racy, cells, threads=64, races=True)
+
+
+def test_two_stores_to_one_address_race_if_their_values_differ():
+    both = (
+        OWN
+        + "@%p0 st.global.u32 [%a0], 1; {} setp.eq.u32 %p1, %t, 40; @%p1 st.global.u32 [%a0], {};"
+    )
+    for between, value in (("", 1), ("bar.sync 0;", 2)):
+        run(both.format(between, value), np.zeros(1, np.uint32), threads=64, races=True)
+    with pytest.raises(KernelFault, match="a store in thread 40.*another thread's store"):
+        run(both.format("", 2), np.zeros(1, np.uint32), threads=64, races=True)
+
+
+HANDOVER = """mad.wide.u32 %d0, %t, 4, %a0; setp.ne.u32 %p1, %b, {sender}; @%p1 bra RECEIVE;
+    st.global.u32 [%d0], %t; {before} @%p0 {send}.global.u32 [%a1], 1; ret;
+    RECEIVE: @!%p0 bra READ;
+    SPIN: {receive}.global.u32 %r0, [%a1]; setp.eq.u32 %p2, %r0, 0; @%p2 bra SPIN;
+    READ: {after} ld.global.u32 %r0, [%d0];"""
+ORDERED = {
+    "before": "bar.sync 0;",
+    "send": "st.release.gpu",
+    "receive": "ld.acquire.gpu",
+    "after": "bar.sync 0;",
+}
+
+
+@pytest.mark.parametrize("sender", [0, 1])
+@pytest.mark.parametrize(
+    "changes, is_ordered",
+    [
+        ({}, True),
+        ({"send": "red.release.sys.add"}, True),
+        ({"before": "membar.gl; bar.sync 0;", "send": "st.volatile"}, False),
+        ({"before": "bar.sync 0; membar.gl;", "send": "st.volatile"}, True),
+        ({"receive": "ld.relaxed.gpu", "after": "fence.acq_rel.gpu; bar.sync 0;"}, True),
+        ({"before": ""}, False),
+        ({"send": "st.relaxed.gpu"}, False),
+        ({"send": "st.release.cta"}, False),
+        ({"receive": "ld.volatile"}, False),
+        ({"after": "fence.acq_rel.cta;"}, False),
+    ],
+)
+def test_a_handover_between_blocks_needs_its_whole_chain(sender, changes, is_ordered):
+    body = OWN + HANDOVER.format(sender=sender, **ORDERED | changes)
+    args = np.zeros(64, np.uint32), np.zeros(1, np.uint32)
+    refusal = pytest.raises(KernelFault, match="another program's store")
+    with contextlib.nullcontext() if is_ordered else refusal:
+        run(body, *args, grid=2, threads=64, races=True)
 
 
 def test_a_flag_in_shared_memory_orders_with_release_and_acquire():

@@ -16,6 +16,7 @@ import numpy as np
 from blockdsl.errors import KernelFault
 from blockdsl.sim import accesses
 from blockdsl.sim.amdgpu.decoder import Call, Decoder, Value, instruction, intrinsic
+from blockdsl.sim.amdgpu.fences import ordering_between_groups
 from blockdsl.sim.amdgpu.identity import launch_field
 from blockdsl.sim.amdgpu.integers import binary_function, signed, wrapped
 from blockdsl.sim.amdgpu.reals import float_function
@@ -26,6 +27,7 @@ from blockdsl.sim.shared import WIDEST
 
 NO_REAL_LIMIT = (1 << 31) - 2  # a resource of this size or more is there only to mask
 MASKED_OFF = range(1 << 31, (1 << 31) + (1 << 16))  # an instruction may add a constant
+BYPASSING = 0b11100  # the cache bits of a buffer store that take it past the caches, on any chip
 _MEMORIES = {GLOBAL: "global", LDS: "shared"}
 
 
@@ -38,15 +40,15 @@ class Place(NamedTuple):
     find: Callable[[Batch, Lanes], tuple[Lanes, Array] | None]
 
     def pieces(
-        self, type: Type, lanes: Lanes, addresses: Array, volatile: bool
+        self, type: Type, lanes: Lanes, addresses: Array, ordering: str | None
     ) -> Iterator[tuple[slice, accesses.Request]]:
         """An access, split into the widest that its promised alignment allows: each one's bytes."""
         total = byte_size(type)
         size = min(self.align, total & -total, WIDEST)
-        volatile &= self.memory == "global"  # in LDS it is no excuse for a race
+        ordering = ordering if self.memory == "global" else None  # in LDS it excuses no race
         for start in range(0, total, size):
             at = addresses + start
-            request = accesses.Request(self.memory, at, size, lanes.index, self.slot, volatile)
+            request = accesses.Request(self.memory, at, size, lanes.index, self.slot, ordering)
             yield slice(start, start + size), request
 
 
@@ -124,6 +126,7 @@ def make_resource(decoder: Decoder, call: Call) -> Value:
 def read(decoder: Decoder, place: Place, type: Type, polls: bool = False) -> Value:
     """Lanes that take no part get zeros."""
     result, dtype = decoder.fresh(type), type[0].dtype
+    ordering = ordering_between_groups(decoder.site.text) if polls else None
 
     def step(batch: Batch, lanes: Lanes) -> None:
         rows = np.zeros((batch.geometry.size, byte_size(type)), np.uint8)
@@ -131,7 +134,7 @@ def read(decoder: Decoder, place: Place, type: Type, polls: bool = False) -> Val
         if found := place.find(batch, lanes):
             taking, addresses = found
             where = slice(None) if taking.everyone else taking.index
-            for columns, request in place.pieces(type, taking, addresses, polls):
+            for columns, request in place.pieces(type, taking, addresses, ordering):
                 rows[where, columns], bad = accesses.load(batch, request)
                 if bad is not None:
                     undefined = np.zeros_like(rows) if undefined is None else undefined
@@ -152,13 +155,15 @@ def _bytes_of(batch: Batch, lanes: Lanes, value: Value) -> tuple[Array, Array | 
     return lanes.pick(rows).view(np.uint8), bad
 
 
-def _write(decoder: Decoder, place: Place, value: Value, volatile: bool = False) -> None:
+def _write(decoder: Decoder, place: Place, value: Value, volatile: bool) -> None:
+    ordering = ordering_between_groups(decoder.site.text) if volatile else None
+
     def step(batch: Batch, lanes: Lanes) -> None:
         if not (found := place.find(batch, lanes)):
             return
         taking, addresses = found
         rows, undefined = _bytes_of(batch, taking, value)
-        for columns, request in place.pieces(value.type, taking, addresses, volatile):
+        for columns, request in place.pieces(value.type, taking, addresses, ordering):
             bad = None if undefined is None else undefined[:, columns].copy()
             accesses.store(batch, request, np.ascontiguousarray(rows[:, columns]), bad)
 
@@ -194,8 +199,9 @@ def buffer_load(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("amdgcn.raw.ptr.buffer.store")
 def buffer_store(decoder: Decoder, call: Call) -> None:
-    value, resource, offset, scalar_offset, _ = call.args
-    _write(decoder, _in_buffer(resource, offset, scalar_offset, value.type), value)
+    value, resource, offset, scalar_offset, caching = call.args
+    place = _in_buffer(resource, offset, scalar_offset, value.type)
+    _write(decoder, place, value, volatile=bool(decoder.immediate(caching) & BYPASSING))
 
 
 def _update(decoder: Decoder, place: Place, kind: str, *operands: Value) -> Value:
@@ -209,10 +215,10 @@ def _update(decoder: Decoder, place: Place, kind: str, *operands: Value) -> Valu
         function = float_function({"fmax": "maxnum", "fmin": "minnum"}.get(kind, kind), type[0])
     else:
         function = binary_function({"max": "smax", "min": "smin"}.get(kind, kind), type[0])
-    update = accesses.on_bytes(function, dtype)
+    update, order = accesses.on_bytes(function, dtype), ordering_between_groups(decoder.site.text)
 
     def run(batch: Batch, taking: Lanes, addresses: Array) -> Array:
-        request = accesses.Request(place.memory, addresses, size, taking.index, place.slot)
+        request = accesses.Request(place.memory, addresses, size, taking.index, place.slot, order)
         values = [_bytes_of(batch, taking, operand) for operand in operands]
         seen, undefined = accesses.atomic(batch, request, update, values)
         batch.registers.refuse_undefined(undefined, taking.index, "the target of an atomic")

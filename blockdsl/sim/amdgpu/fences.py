@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+import re
+
 from blockdsl.sim.amdgpu.decoder import Call, Decoder, instruction, intrinsic
 from blockdsl.sim.amdgpu.syntax import Cursor
+from blockdsl.sim.batch import Batch
+from blockdsl.sim.lanes import Lanes
+
+_ORDERING = re.compile(r" (acquire|release|acq_rel|seq_cst)\b")
+_NARROW_SCOPE = re.compile(r'syncscope\("(workgroup|wavefront|singlethread)')
 
 
 @instruction("fence")
 def fence(decoder: Decoder, opcode: str, cursor: Cursor) -> None:
     """A wave runs in lockstep, so any fence orders the accesses of its own lanes."""
     decoder.released |= _orders_block(decoder.site.text, "release")
-    if "singlethread" not in decoder.site.text and not _is_barrier(decoder.following[0]):
-        decoder.emit(lambda batch, lanes: batch.shared.clocks.sync_warps(lanes.index))
+    ordering = ordering_between_groups(decoder.site.text)
+
+    def step(batch: Batch, lanes: Lanes) -> None:
+        batch.shared.clocks.sync_warps(lanes.index)
+        if ordering != "relaxed":
+            batch.device_fence(lanes, ordering)
+
+    is_part_of_barrier = ordering == "relaxed" and _is_barrier(decoder.following[0])
+    if "singlethread" not in decoder.site.text and not is_part_of_barrier:
+        decoder.emit(step)
+
+
+def ordering_between_groups(text: str) -> str:
+    """Return the ordering that a fence or an atomic has beyond its own work-group."""
+    found = _ORDERING.search(text)
+    return found[1] if found and not _NARROW_SCOPE.search(text) else "relaxed"
 
 
 def _is_barrier(text: str) -> bool:

@@ -38,7 +38,7 @@ def run_amdgpu(
     `target` is a chip, such as "gfx942". An argument is a NumPy array, a `Pointer`, None (a null
     pointer), a number, or the parameter's bytes. `shared_bytes` is the dynamic LDS. With
     `checked=False`, an address outside every argument is used as it is. `races=True` also faults on
-    a race in global memory between the threads of a work-group.
+    a race in global memory: within a work-group, or in what one hands over to another.
     """
     if target not in CHIPS:
         raise ValueError(f"{target!r} is no AMD chip; the simulator has {', '.join(CHIPS)}")

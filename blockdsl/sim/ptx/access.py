@@ -21,6 +21,7 @@ from blockdsl.sim.ptx.instruction import Address, Instruction, decodes
 from blockdsl.sim.ptx.spaces import SCOPES, by_memory, locate, take_space
 
 _ORDERS = ("volatile", "relaxed", "acquire", "release", "acq_rel")
+_UNCACHED = {"cv", "wt"}
 _CACHING = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "mmio", "weak")
 
 
@@ -52,6 +53,7 @@ class Operand(NamedTuple):
     type: Type
     length: int
     order: str | None
+    between_blocks: str | None  # as `Request.ordering`
 
     @property
     def size(self) -> int:
@@ -59,9 +61,9 @@ class Operand(NamedTuple):
 
     def requests(self, batch: Batch, active: Lanes) -> Iterator[tuple[Lanes, accesses.Request]]:
         """One for each memory that is reached. Its ordering takes effect once it has been made."""
-        slot, ordered = self.address.slot, self.order is not None
+        slot, order = self.address.slot, self.between_blocks
         for memory, lanes, addresses in by_memory(batch, active, self.address, self.memory):
-            yield lanes, accesses.Request(memory, addresses, self.size, lanes.index, slot, ordered)
+            yield lanes, accesses.Request(memory, addresses, self.size, lanes.index, slot, order)
             if memory == "shared" and self.order in ("acquire", "release", "acq_rel"):
                 acquires, releases = self.order != "release", self.order != "acquire"
                 batch.unit(Flags).synchronise(lanes, acquires, releases)
@@ -69,13 +71,17 @@ class Operand(NamedTuple):
 
 def memory_operand(instruction: Instruction, text: str) -> Operand:
     instruction.ignore("L1::", "L2::")
+    words = set(instruction.left)
     instruction.left = [word for word in instruction.left if word not in _CACHING + SCOPES]
     address, memory = locate(instruction, instruction.address(text), take_space(instruction))
     count = int((instruction.take("v2", "v4", "v8") or "v1")[1])
     order = instruction.take(*_ORDERS)
     if memory in ("shared", "generic") and (order or instruction.name in ("atom", "red")):
         instruction.builder.at_start.add(use_flags)
-    return Operand(memory, address, instruction.type(), count, order)
+    is_weak = order == "volatile" or (order and "cta" in words) or (not order and words & _UNCACHED)
+    return Operand(
+        memory, address, instruction.type(), count, order, "relaxed" if is_weak else order
+    )
 
 
 def use_flags(batch: Batch) -> Flags:

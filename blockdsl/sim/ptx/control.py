@@ -115,14 +115,16 @@ def _reducing_barrier(instruction: Instruction, aligned: bool) -> Step:
 
 @decodes("fence", "membar")
 def _fence(instruction: Instruction) -> Step:
-    """Global memory is sequentially consistent here, so only shared memory's checks care."""
-    instruction.take("sc", "acq_rel", "acquire", "release")
-    instruction.need(*SCOPES, "gl")
+    """Memory is sequentially consistent here, so only the checks for races care."""
+    ordering = instruction.take("sc", "acq_rel", "acquire", "release")
+    is_wide = instruction.need(*SCOPES, "gl") in ("gpu", "gl", "sys")
     at_start = instruction.builder.at_start
 
     def step(batch: Batch, lanes: Lanes) -> None:
         if use_flags in at_start:
             use_flags(batch).synchronise(lanes, acquires=True, releases=True)
+        if is_wide:
+            batch.device_fence(lanes, "acq_rel" if ordering in (None, "sc") else ordering)
 
     return step
 

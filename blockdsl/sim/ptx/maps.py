@@ -40,12 +40,19 @@ class TensorMaps(Unit):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
         self.unacquired: set[tuple[int, int]] = set()  # (block, address) of maps made in the kernel
+        self.acquired: dict[tuple[int, int], tuple[int, int]] = {}  # by which warp, and when
 
 
 def read_map(batch: Batch, address: int, lane: int) -> TensorMap:
     """The map in global memory that one thread names in a copy."""
-    if (int(batch.geometry.block[lane]), address) in batch.unit(TensorMaps).unacquired:
+    maps, clocks, block = batch.unit(TensorMaps), batch.shared.clocks, batch.geometry.block[lane]
+    if (block, address) in maps.unacquired:
         raise KernelFault("this tensor map needs a `fence.proxy.tensormap` since it was written")
+    warp, time = maps.acquired.get((block, address), (0, 0))
+    if warp != batch.geometry.warp[lane] and time > max(
+        clocks.floors[block], clocks.known[warp, lane]
+    ):
+        raise KernelFault("race: another warp made this tensor map, and no barrier has followed")
     return _decode_map(_map_window(batch, "load", address, lane).read().tobytes())
 
 
@@ -134,6 +141,11 @@ def _fence_map(instruction: Instruction) -> Step:
     def step(batch: Batch, lanes: Lanes) -> None:
         blocks = batch.geometry.block[lanes.index].tolist()
         maps = resolve(batch, lanes, address, "global").tolist()
-        batch.unit(TensorMaps).unacquired -= set(zip(blocks, maps))
+        unit, clocks = batch.unit(TensorMaps), batch.shared.clocks
+        clocks.now += 1
+        for key, warp in zip(zip(blocks, maps), batch.geometry.warp[lanes.index].tolist()):
+            if key in unit.unacquired:
+                unit.unacquired.remove(key)
+                unit.acquired[key] = warp, clocks.now
 
     return step

@@ -44,7 +44,7 @@ def run_ptx(
     An argument is a NumPy array, a `Pointer`, None (a null pointer), a number, a `TensorMap`, or
     the parameter's bytes. `shared_bytes` is the dynamic shared memory. With `checked=False`, an
     address outside every argument is used as it is. `races=True` also faults on a race in global
-    memory between the threads of a block. `entry` picks among several kernels.
+    memory: within a block, or in what one hands over to another. `entry` picks among kernels.
     """
     decoded = _decode(ptx, entry)
     blocks, shape = three_axes(grid, "grid"), three_axes(threads, "threads")

@@ -19,6 +19,15 @@ def product(
 
 
 @triton.jit
+def promoted_product(a, b, out):
+    i, acc = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for k in range(0, 256, 64):
+        at = i[:, None] * 256 + k + i[None, :]
+        acc = tl.dot(tl.load(a + at), tl.load(b + at).T, acc, max_num_imprecise_acc=32)
+    tl.store(out + i[:, None] * 64 + i[None, :], acc)
+
+
+@triton.jit
 def functions(x, out, N: tl.constexpr):
     i = tl.arange(0, N)
     v = tl.load(x + i)

@@ -6,12 +6,12 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from benchmarks import machine_code
 from benchmarks.triton_build import build, descriptor, workloads
 from blockdsl.errors import KernelFault
-from blockdsl.sim import TensorMap, run_ptx
 from tests.peers.sim import descriptor_kernels, feature_kernels
+from tests.peers.sim.launches import Launch
 
 # For each kind of synchronisation: its instructions, and what must be said when they are gone.
 KINDS = {
@@ -33,34 +33,11 @@ BULK = ("mbarrier wait", "mbarrier arrival", "bulk wait", "bulk commit")
 
 
 def simulate(built, grid, without=None):
-    ptx, args, metadata = built.asm["ptx"], [], built.metadata
+    ptx = built.asm["ptx"]
     if without:
         ptx, removed = re.subn(rf"(@!?%p\d+\s+)?{KINDS[without][0]}[^;]*;", "", ptx)
         assert removed
-    layouts = iter(metadata.tensordesc_meta or ())
-    for arg in built.args:
-        args += expand(arg, next(layouts)) if isinstance(arg, TensorDescriptor) else [arg]
-    scratch = aligned_zeros(metadata.global_scratch_size * int(np.prod(grid)))
-    args += [scratch, None]
-    return run_ptx(ptx, args, grid=grid, threads=built.threads, shared_bytes=built.shared_bytes)
-
-
-def aligned_zeros(size):
-    padded = np.zeros(size + 128, np.uint8)
-    return padded[-padded.ctypes.data % 128 :]
-
-
-def expand(described, layout):
-    array = described.base.array
-    tensor_map = TensorMap(
-        array,
-        array.dtype.name,
-        dims=array.shape[::-1],
-        strides=array.strides[-2::-1],
-        box=tuple(layout["block_size"][::-1]),
-        swizzle=(0, 32, 64, 128)[layout["swizzle"]],
-    )
-    return [tensor_map, *described.shape, *described.strides]
+    return Launch(built, "sm_90a", grid).run(ptx)
 
 
 def assert_faults(built, grid, without):
@@ -161,6 +138,27 @@ def test_product_is_exact(target, dtype, accumulator, layout, step, instruction)
     assert instruction in built.asm["ptx"]
     simulate(built, (1,))
     np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float))
+
+
+def test_tritons_fp8_promotion_counts_on_the_assembler_to_wait():
+    """Its PTX adds a wgmma's result with no wait between, which the manual leaves undefined.
+
+    `ptxas` puts the waits in. With those, the code is right here too.
+    """
+    a, out = np.ones((64, 256), ml_dtypes.float8_e4m3fn), np.zeros((64, 64), np.float32)
+    built = build(feature_kernels.promoted_product, (a, a.copy(), out), {}, "sm_90a")
+    with pytest.raises(KernelFault, match="register of a wgmma that is still in flight"):
+        simulate(built, (1,))
+    order = re.findall(r"QGMMA|WARPGROUP.DEPBAR", machine_code.disassemble(built.asm["cubin"]))
+    assert order[:4] == ["QGMMA", "WARPGROUP.DEPBAR"] * 2
+    fence, commit, wait = (
+        f"wgmma.{x}.sync.aligned" for x in ("fence", "commit_group", "wait_group")
+    )
+    waited = re.sub(
+        r"wgmma.mma_async[^;]*;", rf"{fence}; \g<0> {commit}; {wait} 0;", built.asm["ptx"]
+    )
+    Launch(built, "sm_90a", (1,)).run(waited)
+    assert (out == 256).all()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -1,0 +1,48 @@
+"""`python -m tests.peers.sim TARGET`: remove every site of synchronisation from Triton's code.
+
+It covers the cases of `site_cases`, the workloads, Liger-Kernel and fla-core, prints the counts,
+and fails if a site is spare for no known reason. It needs `pip install fla-core==0.6.0`.
+"""
+
+import argparse
+import collections
+import sys
+
+from tabulate import tabulate
+
+from benchmarks.triton_build import workloads
+from tests.peers.sim import libraries, site_cases
+from tests.peers.sim.sites import study
+from tests.peers.sim.spare import Reason
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=["sm_80", "sm_90a", "gfx942", "gfx1100"])
+    target, studied, counts = parser.parse_args().target, set(), collections.Counter()
+
+    def visit(name, launch):
+        if launch.code in studied:
+            launch.run()
+            return
+        studied.add(launch.code)
+        for site, reason in study(launch).items():
+            counts[site.kind, "FAULTS" if reason is None else reason.name] += 1
+            if reason is Reason.UNKNOWN:
+                print(f"{name}: nothing needs the {site.kind} on line {site.line}", flush=True)
+
+    for name in (*site_cases.CASES, *workloads().SMALL):
+        launch, check = site_cases.triton_launch(name, target)
+        visit(name, launch)
+        check()
+    libraries.intercept(target, visit)
+    for path in libraries.CALLS:
+        libraries.call(path)
+    print(tabulate([(*key, count) for key, count in sorted(counts.items())]))
+    faults = sum(count for (_, outcome), count in counts.items() if outcome == "FAULTS")
+    print(f"{target}: {len(studied)} kernels, {counts.total()} sites, {faults} of which fault")
+    return any(outcome == Reason.UNKNOWN.name for _, outcome in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
