@@ -13,6 +13,7 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType
 from blockdsl.runtime.kernel import Kernel
 
+DISTINCT_SLABS = 3  # independent programs get copies of so many slabs, in turn
 _NUMPY_TYPES: dict[DType, Any] = {
     dtypes.fp16: np.float16,
     dtypes.bf16: ml_dtypes.bfloat16,

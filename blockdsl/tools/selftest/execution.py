@@ -19,19 +19,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import blockdsl
-from blockdsl.backends.base import Device
+from blockdsl.backends.base import HOST, Device
 from blockdsl.backends.device_array import DeviceArray
 from blockdsl.errors import KernelFault
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.tools.demo import best_backend
 from blockdsl.tools.isolation import CheckFailed, WorkerSpent, cores
-from blockdsl.tools.selftest.checks import Check, Feature
+from blockdsl.tools.selftest.checks import DISTINCT_SLABS, Check, Feature
 from blockdsl.tools.selftest.features import features
 
 Array = np.ndarray[Any, Any]
 
-DISTINCT_SLABS = 3
 PROGRAMS_FOR_EACH_CORE = 4  # so that programs share a multiprocessor, and follow one another on it
 REPEATS = 10
 QUEUED_LAUNCHES = 3  # on a stream or in a graph
@@ -64,7 +63,7 @@ def find_machine(backend: str | None, quick: bool) -> Machine:
     """Describe `backend`, or the best one present. A simulator always gets the quick size."""
     backend = backend or best_backend()[0]
     with blockdsl.use_backend(backend):
-        target = targets.route_for(Device("cpu")).target
+        target = targets.route_for(HOST).target
     name, units = "this processor" if backend == "cpu" else "simulated", max(cores(), 16)
     if backend in targets.DRIVERS:
         properties = targets.gpu_driver(Device(backend)).properties(Device(backend))
@@ -206,9 +205,8 @@ class _Run:
                 raise Unused("no tensor map could be made, so the launch ran without TMA")
             try:
                 for at in range(len(args)) if repeat == repeats - 1 else written:
-                    _compare(
-                        names[at], self.fetch(args[at]), self.expected[at], self.check.tolerance
-                    )
+                    got = self.fetch(args[at])
+                    _compare(names[at], got, self.expected[at], self.check.tolerance)
                 if lines != self.lines:
                     odd = min(set(lines) ^ set(self.lines), default="a repeated line")
                     raise CheckFailed(f"{len(lines)} lines for {len(self.lines)} differ in {odd!r}")
@@ -218,7 +216,7 @@ class _Run:
     def provoke(self, changes: Mapping[str, Any]) -> None:
         """Make a launch that must fault. A GPU's context does not survive it."""
         args = [self.place(array) for array in self.inputs]
-        launch = self.check.kernel[self.programs]
+        launch = self.check.kernel[1]
         try:
             with _printed(2):
                 self.submit(lambda: launch(*args, **{**self.check.keywords, **changes}), args)

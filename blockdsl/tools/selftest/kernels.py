@@ -207,3 +207,17 @@ def described_product(
     bl.make_tensor_descriptor(out, [rows + 1, SIDE - 16], [SIDE, 1], [SIDE, SIDE]).store(
         [0, 0], total
     )
+
+
+@blockdsl.kernel
+def product_from_behind(
+    x: Block, out: Block, divisor: Block, rows: Block, size: Block, PERIOD: constexpr
+) -> None:
+    """Start at a row that is negative in some programs, which TMA cannot load or store."""
+    i, middle = bl.arange(0, 64), (2 * bl.program_id(0) + 1) * size
+    m = i[:, None] + bl.program_id(0) % PERIOD // (divisor - 3) * 16
+    total = bl.zeros((64, 64), bl.float32)
+    for start in range(0, 256, 64):
+        tile = bl.load(x + middle + m * 256 + start + i[None, :], mask=m < rows, other=0.0)
+        total = bl.dot(tile, bl.trans(tile), total)
+    bl.store(out + middle + m * 256 + i[None, :], total, mask=m < rows)

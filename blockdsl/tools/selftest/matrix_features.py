@@ -15,7 +15,7 @@ from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp16, fp32, fp64, i8, i32
 from blockdsl.runtime import targets
 from blockdsl.simt.chip import Chip
 from blockdsl.tools.selftest import kernels
-from blockdsl.tools.selftest.checks import Check, Data, Feature
+from blockdsl.tools.selftest.checks import DISTINCT_SLABS, Check, Data, Feature
 
 Sizes = tuple[int, int, int]  # m, n and k
 Options = dict[str, Any]
@@ -123,12 +123,15 @@ def _tma() -> Iterator[Feature]:
     yield Feature("TMA stores", stores, [TMA_STORE], NO_TMA)
     corner = {"rows": 45, "depth": 301, "pitch": 320, "SIDE": 64}
     arrays = [Data(fp16, (64 * 320,)), Data(fp16, (64 * 320,)), Data(fp32, (64, 64))]
+    behind = {"divisor": 2, "rows": 40, "size": 64 * 256, "PERIOD": DISTINCT_SLABS}
+    halves = [Data(dtype, (2, 64, 256)) for dtype in (fp16, fp32)]
     together = [
         product(fp16, fp16, (128, 128, 64), (128, 128, 1024), num_stages=2),
         product(fp16, fp16, (128, 256, 64), (128, 240, 272), num_warps=8),
         product(fp32, fp32, (64, 64, 32), (64, 64, 384)),
         attention(128, 128, num_warps=8),
         Check("clipped descriptors", kernels.described_product, arrays, corner).using(TMA_STORE),
+        Check("negative rows", kernels.product_from_behind, halves, behind).using(TMA_STORE),
     ]
     yield Feature("TMA with wgmma", together, [TMA_LOAD, WGMMA], NO_TMA)
     captured = [product(fp16, fp16, (64, 64, 64), (64, 64, 192), wgmma=False)]
