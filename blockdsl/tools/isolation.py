@@ -10,6 +10,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -52,12 +53,19 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {text}\n{''.join(frames).rstrip()}"
 
 
-def _serve(work: Callable[[Any], Any], connection: Any) -> None:
-    """Run the jobs that arrive, until one fails or the parent is gone."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and ends its workers
+def _exit_with_parent() -> None:
+    """A parent that is killed cannot stop a job that hangs, and which may hold a GPU."""
     parent = multiprocessing.parent_process()
     assert parent is not None
-    while parent.sentinel not in multiprocessing.connection.wait([connection, parent.sentinel]):
+    parent.join()
+    os._exit(1)
+
+
+def _serve(work: Callable[[Any], Any], connection: Any) -> None:
+    """Run the jobs that arrive, until one fails."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and ends its workers
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    while True:
         try:
             connection.send(("passed", work(connection.recv()), True))
         except WorkerSpent:

@@ -39,13 +39,19 @@ def steps(backend, folder, rehearse):
         return [*python, "benchmarks", *args]
 
     return [
-        Step("device", 20, [*python, "tests.gpu_check.device", backend], ".", needed=True),
+        Step(
+            "device",
+            20,
+            [*python, "tests.gpu_check.device", backend],
+            "^Python|NVRM|CPU|driver",
+            needed=True,
+        ),
         Step("selftest", 90, selftest, r"^All \d+| (FAILED|HUNG|CRASHED|UNUSED) "),
         Step(
             "tests",
             100,
             [*python, "tests.gpu_check.kernel_tests", backend],
-            r"^\d+ passed",
+            r"^(\d+ passed,|FAILED|HUNG|CRASHED|ERROR) ",
             {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OPENBLAS_NUM_THREADS": "1"},
         ),
         *(

@@ -5,7 +5,9 @@ a worker is replaced after any failure.
 """
 
 import collections
+import os
 import sys
+import tempfile
 import textwrap
 
 import pytest
@@ -92,7 +94,9 @@ class OnTheGpu:
 def main(kind, *args):
     plugin = OnTheGpu(kind)
     pytest.raises, Driver.scratch = raises_unless_a_fault, scratch_unless_huge
-    status = pytest.main([*OPTIONS, "--backend", kind, *args], [plugin])
+    with tempfile.TemporaryDirectory() as folder:  # a worker is killed, and tidies nothing
+        os.environ["PYTEST_DEBUG_TEMPROOT"] = folder
+        status = pytest.main([*OPTIONS, "--backend", kind, *args], [plugin])
     for reason, count in plugin.reasons.items():
         print(f"{reason} ({count} tests)")
     print(", ".join(f"{n} {what}" for what, n in plugin.tally.items() if n or what != "not run"))

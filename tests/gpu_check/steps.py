@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 GRACE = 4  # seconds in which a step that is interrupted prints its results, and then is killed
+MOST_HEADLINES = 16
 FINE = ("passed", "skipped")
 
 
@@ -107,7 +108,7 @@ def run_step(step, deadline, transcript):
     except OSError as error:
         code, lines = 1, [str(error)]
     status = "passed" if code == 0 else "cut short" if code is None else "failed"
-    headlines = [line for line in lines if re.search(step.headline, line)]
+    headlines = [line for line in lines if re.search(step.headline, line)][-MOST_HEADLINES:]
     if refusals := [line for line in lines if step.unsupported and step.unsupported in line]:
         status, headlines = "skipped", refusals[:1]
     elif status != "passed":

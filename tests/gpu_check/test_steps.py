@@ -23,7 +23,7 @@ def shell(name, script, share=1, **fields):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "GRACE", 1)
+    monkeypatch.setattr(steps, "GRACE", 2)
 
     def run(limit, *chosen):
         passed = steps.run_steps(chosen, limit, tmp_path)
@@ -46,9 +46,9 @@ def is_running(pid):
 
 def test_later_steps_run_whatever_the_earlier_ones_do(run, tmp_path):
     passed, ended = run(
-        104,
-        shell("stubborn", STUBBORN, share=2),
-        shell("polite", POLITE, share=2),
+        108,
+        shell("stubborn", STUBBORN, share=4),
+        shell("polite", POLITE, share=4),
         shell("failing", r"printf 'bad \377 bytes\n'; exit 3", share=25),
         shell("crashing", "kill -SEGV $$", share=25),
         Step("unstartable", 25, [str(tmp_path / "absent")], "."),

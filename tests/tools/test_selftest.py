@@ -4,6 +4,8 @@ import collections
 import os
 import re
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -14,6 +16,18 @@ from blockdsl.tools.cli import main
 from blockdsl.tools.isolation import run_isolated
 from blockdsl.tools.selftest.features import features
 from tests.tools.planted_faults import failures, selftest
+
+ORPHANS = """
+import collections, os, time
+from blockdsl.tools.isolation import run_isolated
+
+def hang(job):
+    os.write(1, b".")
+    time.sleep(100)
+
+if __name__ == "__main__":
+    list(run_isolated(hang, collections.deque("ab"), 2, timeout=100))
+"""
 
 
 def test_each_planted_fault_is_charged_to_its_feature(tmp_path):
@@ -84,3 +98,12 @@ def test_a_worker_is_kept_until_its_job_does_not_pass():
     assert statuses == ["passed", "passed", "failed", "crashed", "hung", "passed"]
     assert ended["first"].value == ended["second"].value != ended["last"].value
     assert ended["raise"].value.startswith("KeyError: 'raise'")
+
+
+def test_hung_workers_end_when_their_parent_is_killed(tmp_path):
+    script = tmp_path / "orphans.py"
+    script.write_text(ORPHANS)
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.read(2) == b".."
+        parent.kill()
+        parent.communicate(timeout=60)  # the pipe closes when the last worker is gone
