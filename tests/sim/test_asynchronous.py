@@ -204,3 +204,22 @@ def test_a_swizzle_moves_each_rows_chunks_by_its_number():
 def test_bad_box(options, cause):
     with pytest.raises(KernelFault, match=cause):
         load_box(WORDS.reshape(8, 32), **{"x": 0, "y": 0, **options})
+
+
+def test_a_tensor_map_that_one_warp_made_needs_a_barrier_before_another_uses_it():
+    tensor = WORDS.reshape(8, 32)
+    encoded = TensorMap(tensor, "uint32", dims=(32, 8), strides=(128,), box=(32, 1)).encode()
+    make = """setp.eq.u32 %p1, %t, 32; mov.u32 %r2, 0;
+        @%p1 tensormap.replace.tile.global_dim.global.b1024.b32 [%a0], 1, 4;
+        @%p1 fence.proxy.tensormap::generic.acquire.gpu [%a0], 128;"""
+    copy = """@%p0 cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes
+        [%s], [%a0, {%r2, %r2}], [%s+2048];"""
+
+    def launch(between):
+        body = INIT.format(1) + make + between + EXPECT.format(128) + copy + wait(0)
+        body += "ld.shared.u32 %r0, [%s+4];"
+        return result(body, aligned(np.frombuffer(encoded, "u1")), tensor, threads=64, shared=2056)
+
+    assert (launch("bar.sync 0;") == 2).all()
+    with pytest.raises(KernelFault, match="another warp made this tensor map"):
+        launch("")

@@ -226,3 +226,24 @@ def test_what_fits_in_triton_fits_and_more_is_refused():
         matmul.compile(*args, target="sm_86", num_warps=8, num_stages=4)
     for part in ("147456", "101376", "sm_86", "num_stages", "products.py"):
         assert part in str(refusal.value)
+
+
+@blockdsl.kernel
+def two_phases(a, b, out, count):
+    """The second phase's rings take the bytes through which the first stored its result."""
+    at = bl.arange(0, 64)[:, None] * 64 + bl.arange(0, 64)[None, :]
+    for phase in range(2):
+        acc = bl.load(a + at).T.to(bl.float32)
+        for k in range(count):
+            acc = bl.dot(bl.load(a + k * 4096 + at), bl.load(b + k * 4096 + at), acc)
+        bl.store(out + phase * 4096 + at, acc)
+
+
+def test_tma_reuses_the_bytes_of_other_buffers_after_a_fence():
+    a, b = (small_integers((4, 64, 64), np.float16, seed) for seed in range(2))
+    out = np.zeros((2, 64, 64), np.float32)
+    with blockdsl.use_backend("sim:sm_90a"):
+        built = two_phases[1](a, b, out, 4)
+    np.testing.assert_array_equal(out, [a[0].T + (a.astype(float) @ b).sum(0)] * 2)
+    rings, result = 48 << 10, 16 << 10
+    assert built.binary.tensor_maps and built.binary.shared_bytes < rings + result

@@ -164,3 +164,16 @@ def test_a_sum_that_is_computed_in_two_layouts_rounds_alike():
     with blockdsl.use_backend("sim:sm_80"):
         keep_the_peak[50](x, tile, 1.1, 0.3)
     np.testing.assert_array_equal(tile[:, :, 0] != 0, x == x.max(1)[:, None])
+
+
+@blockdsl.kernel
+def bump_then_reverse(x, out):
+    i = bl.arange(0, 512)
+    bl.inline_asm_elementwise("red.global.add.u32 [$1], 1;", "=r,l", [x + i], bl.int32, False, 1)
+    bl.store(out + i, bl.load(x + 511 - i))
+
+
+def test_a_barrier_follows_impure_assembly_that_has_a_pointer():
+    x = np.zeros(512, np.int32)
+    ptx = bump_then_reverse.compile(x, x.copy(), target="sm_80").asm["ptx"]
+    assert ptx.rindex("red.global") < ptx.index("bar.sync") < ptx.index("ld.global")
