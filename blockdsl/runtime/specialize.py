@@ -259,7 +259,8 @@ class Call:
                 "A GPU reaches only pinned host memory and the memory of its peers."
             )
         by = address - buffer.address
-        return buffer._replace(address=address, low=buffer.low + by, high=buffer.high + by)
+        low, high = buffer.low + by, buffer.high + by
+        return buffer._replace(address=address, low=low, high=high, shared=True)
 
     def _aliasing(self, target: str) -> dict[int, tuple[int, int, int | None, bool]]:
         """The `overlap`, `twin`, `window` and `large` of each pointer."""

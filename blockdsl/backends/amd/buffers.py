@@ -62,15 +62,19 @@ def _offset(pointer: UOp, sources: list[_Offset]) -> _Offset | None:
     return first if pointer.op is Op.BITCAST else None
 
 
-def _has_buffer_form(access: UOp) -> bool:
-    """An access that all lanes share is better off on the scalar unit, or in one lane's branch."""
+def _has_buffer_form(access: UOp, root: UOp) -> bool:
+    """An access that all lanes share is better off on the scalar unit, or in one lane's branch.
+
+    A buffer atomic can be lost in memory that is not the device's own. LLVM knows what is safe.
+    """
     how = access.arg.how
     if not any(access.arg.reach.layout.threads):
         return False
     if isinstance(how, Access):
         return not how.fetches_anew
     assert isinstance(how, Atomic)
-    return access.src[2].dtype.bits == 32 and how.scope != "sys" and how.kind not in _PLAIN_ATOMICS
+    is_local = how.scope != "sys" and not root.arg.shared
+    return is_local and access.src[2].dtype.bits == 32 and how.kind not in _PLAIN_ATOMICS
 
 
 _windows = Rules[UOp]()
@@ -88,7 +92,7 @@ def _access_window(offsets: dict[UOp, _Offset | None], access: UOp) -> UOp | Non
         known = [source for source in sources if source is not None]
         offsets[node] = _offset(node, known) if known == sources else None
     offset = offsets[pointers]
-    if offset is None or not _has_buffer_form(access):
+    if offset is None or not _has_buffer_form(access, offset.root):
         return None
     window = UOp(AmdOp.WINDOW, pointers.type, (offset.root, offset.steps), offset.unit)
     return access.with_src((window, *access.src[1:]))

@@ -1,3 +1,5 @@
+import mmap
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -60,3 +62,10 @@ def test_atomics_have_their_ordering_and_scope(dtype, sem, scope, present, absen
     assert_array_equal(totals, np.repeat([4, 3], 512))
     assert_array_equal(old, np.repeat([3, 0], 512))
     assert [word for word in present + absent if word in text] == present
+
+
+def test_a_float_atomic_in_memory_that_others_share_is_no_buffer_instruction():
+    totals = np.frombuffer(mmap.mmap(-1, 4096), "f4")
+    text = kernels.launch("gfx90a", count, totals, np.ones(1024, "f4"), "relaxed", "gpu")["amdgcn"]
+    assert_array_equal(totals, np.repeat([1, 0], 512))
+    assert "global_atomic_cmpswap" in text and "buffer_atomic" not in text
