@@ -17,7 +17,7 @@ import torch
 import blockdsl
 from benchmarks.workloads import cases, kernels
 from blockdsl.backends.base import Device
-from blockdsl.backends.cpu import loader
+from blockdsl.backends.cpu.runtime import loader
 from blockdsl.backends.llvm.machine import generic_object_code, llvm
 from blockdsl.backends.nvidia.driver import DRIVER
 

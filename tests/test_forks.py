@@ -32,7 +32,7 @@ def pause(place):
 def on_call(frame, event, arg):
     if event == "call" and frame.f_code.co_name == "object_code":
         pause("cached_property")
-    elif event == "call" and frame.f_globals["__name__"] == "blockdsl.backends.cpu.codegen":
+    elif event == "call" and frame.f_globals["__name__"] == "blockdsl.backends.cpu.codegen.program":
         pause("import")
     elif event == "call" and frame.f_code.co_qualname == "NativePool.__init__":
         pause("loader")

@@ -125,7 +125,7 @@ class Op(OpKind):
     # (pointer, int32 or int64 count of elements). Signed overflow in the ADD, SUB, MUL, NEG and
     # widening CAST nodes that feed the count directly gives an unspecified address, except in an
     # ADD that WRAPS. passes/widening removes such overflow for large arrays, and
-    # passes/licence.py keeps the passes from adding any.
+    # analysis/no_wrap.py keeps the passes from adding any.
     INDEX = PURE
     LOAD = EFFECT  # (pointer, mask, other), arg: Access.
     STORE = EFFECT  # (pointer, mask, value), arg: Access.

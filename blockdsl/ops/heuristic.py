@@ -67,7 +67,7 @@ def workers(target: str) -> int:
     """How many programs run at once, counting one to a multiprocessor."""
     if target != "cpu":
         return _UNITS[target]
-    from blockdsl.backends.cpu.loader import thread_count
+    from blockdsl.backends.cpu.runtime.loader import thread_count
 
     return thread_count()
 

@@ -12,14 +12,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from blockdsl.analysis.no_wrap import sealed
+from blockdsl.analysis.ranges import range_of
 from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import INTS, SIGNED, bf16, fp16, fp32, fp64, u1
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp, under_hints
-from blockdsl.passes.licence import sealed
-from blockdsl.passes.ranges import range_of
 
 arithmetic = Rules[UOp]()
 

@@ -6,10 +6,10 @@ from blockdsl.ir.pattern import Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Program
 from blockdsl.passes.accumulate import LaunchContext, accumulate_in_dot
-from blockdsl.passes.dead import remove_dead_code
+from blockdsl.passes.dce import remove_dead_code
 from blockdsl.passes.driver import Pass
 from blockdsl.passes.induction import induction
-from blockdsl.passes.invariants import find_invariants
+from blockdsl.passes.loop_facts import find_invariants
 from blockdsl.passes.simplify import simplifications, simplify
 
 _with_induction = Rules(simplifications, induction)

@@ -11,13 +11,13 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from blockdsl.analysis.aliasing import params_behind
 from blockdsl.ir.dtypes import PointerType, i64, u8
 from blockdsl.ir.ops import Access, Group, Op, Param
 from blockdsl.ir.rewrite import sequence, transform
 from blockdsl.ir.traverse import all_effects, incoming_values, toposort
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const
-from blockdsl.passes.address.roots import params_behind
-from blockdsl.passes.dead import remove_dead_code
+from blockdsl.passes.dce import remove_dead_code
 from blockdsl.passes.widening.offsets import widen_offsets
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from blockdsl.analysis.no_wrap import licence
 from blockdsl.ir.ops import PURE, Op
 from blockdsl.ir.pattern import Rules
 from blockdsl.ir.rewrite import rewrite
@@ -9,7 +10,6 @@ from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.passes.arithmetic import arithmetic
 from blockdsl.passes.control import control
-from blockdsl.passes.licence import licence
 from blockdsl.passes.movement import movement
 
 # Rules on pure nodes only. They know nothing of a lower level's ops, and leave those alone.

@@ -86,7 +86,7 @@ class CompiledKernel:
         if self._is_cached and (kept := cache.load(self.identity)) is not None:
             self.binary, self.written_positions = kept
             return
-        from blockdsl.passes.address import written_params  # a warm start loads no analysis
+        from blockdsl.analysis.addresses import written_params  # a warm start loads no analysis
         from blockdsl.passes.widening.offsets import widen_offsets
 
         program = run_passes(self.program, [Pass(widen_offsets)], None, trace)

@@ -13,12 +13,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from blockdsl.backends.base import HOST, Argument, Binary, Device, Grid
-from blockdsl.backends.gpu_binary import GpuBinary
+from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.errors import DeviceError
 from blockdsl.runtime.options import OPTION_VARIABLES
 
 if TYPE_CHECKING:
-    from blockdsl.backends.gpu_driver import Driver
+    from blockdsl.backends.device.driver import Driver
 
 _NVIDIA = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120")
 _AMD = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1200", "gfx1201")

@@ -13,7 +13,7 @@ from blockdsl.runtime.scratch import Place
 from blockdsl.runtime.targets import DRIVERS, gpu_driver
 
 if TYPE_CHECKING:
-    from blockdsl.backends.gpu_driver import Driver
+    from blockdsl.backends.device.driver import Driver
 
 FLUSH_BYTES = 256 << 20  # as large as any GPU's last cache
 MOST_REPEATS = 10_000

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockdsl.backends import staging
+from blockdsl.analysis.raw_pointers import makes_raw_pointers
 from blockdsl.backends.base import HOST, Argument, Buffer, Device, Grid
+from blockdsl.backends.device import staging
 from blockdsl.errors import CompilationError, KernelFault
 from blockdsl.ir.dtypes import u8
 from blockdsl.passes.driver import Trace
 from blockdsl.passes.footprint import Watched, footprint_probe
-from blockdsl.passes.raw_pointers import makes_raw_pointers
 from blockdsl.runtime import pytorch, targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.kernel import Kernel

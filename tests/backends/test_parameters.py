@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from blockdsl.backends.base import HOST, Buffer
-from blockdsl.backends.parameters import Parameters
+from blockdsl.backends.device.parameters import Parameters
 from blockdsl.ir import dtypes
 
 

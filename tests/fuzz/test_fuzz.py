@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 import blockdsl
-from blockdsl.backends.cpu.aliasing import Aliasing
-from blockdsl.passes import narrow
-from blockdsl.passes.address import steps
-from blockdsl.simt import barriers, convert
-from blockdsl.simt.lookahead import Body
+from blockdsl.analysis import axis_info as steps
+from blockdsl.backends.cpu.fusion.aliasing import Aliasing
+from blockdsl.gpu.lower import convert_layout as convert
+from blockdsl.gpu.memory import membar as barriers
+from blockdsl.gpu.pipeline.backward_slice import Body
+from blockdsl.libm import narrow_floats as narrow
 from tests.fuzz.compare import BACKENDS, CPU_BACKENDS, OPTIMISED, Rejected, compare, expected_of
 from tests.fuzz.draw import FULL_SIZE, drafts
 from tests.fuzz.shrink import shrink

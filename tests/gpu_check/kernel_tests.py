@@ -14,7 +14,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from blockdsl.backends.base import Device
-from blockdsl.backends.gpu_driver import Driver
+from blockdsl.backends.device.driver import Driver
 from blockdsl.errors import KernelFault
 from blockdsl.runtime.targets import gpu_driver
 from blockdsl.tools.isolation import CheckFailed, cores, run_isolated

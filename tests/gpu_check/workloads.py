@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.workloads import cases
 from blockdsl.backends.base import Device
-from blockdsl.backends.device_array import DeviceArray
+from blockdsl.backends.device.array import DeviceArray
 from blockdsl.runtime.targets import gpu_driver
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
-from tests.passes.math.evaluation import assert_same, edges
+from tests.libm.evaluation import assert_same, edges
 
 BLOCK = 512
 

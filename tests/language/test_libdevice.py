@@ -1,4 +1,4 @@
-"""libdevice in kernels. tests/passes/math holds the expansions to their references; here each back
+"""libdevice in kernels. tests/libm holds the expansions to their references; here each back
 end, with whatever instructions of its own it uses, is held to the expansions."""
 
 import importlib
@@ -15,7 +15,7 @@ from blockdsl.ir.dtypes import fp32, fp64, i32, i64, u32, u64
 from blockdsl.ir.functions import FUNCTIONS
 from blockdsl.ir.numerics import storage
 from blockdsl.language.extra import libdevice
-from tests.passes.math.evaluation import any_bits, assert_same, call, edges
+from tests.libm.evaluation import any_bits, assert_same, call, edges
 
 SIZE = 128
 PUBLIC = [name for name in FUNCTIONS if hasattr(libdevice, name)]

@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from blockdsl.analysis.addresses import Addresses
 from blockdsl.ir.dtypes import INTS, SIGNED, i32, pointee
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Graph
 from blockdsl.ir.verify import block_types
-from blockdsl.passes.address import Addresses
 from tests.passes.expressions import Expressions, Values
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from blockdsl.analysis.ranges import range_of
 from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import FLOATS, INTS, fp32, i32, u1
 from blockdsl.ir.ops import Op, Param
@@ -13,7 +14,6 @@ from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Graph, Type, UOp, iota
 from blockdsl.ir.verify import block_types
-from blockdsl.passes.ranges import range_of
 from blockdsl.passes.simplify import algebra
 from tests.passes.expressions import Expressions, Values
 

@@ -9,16 +9,16 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
+from blockdsl.analysis.addresses import Addresses, may_alias, written_params
 from blockdsl.backends import interpreter
 from blockdsl.backends.options import Options
 from blockdsl.ir.dtypes import fp32, i64
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.passes.address import Addresses, may_alias, written_params
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.control import carried
 from blockdsl.passes.driver import Pass, Trace, run_passes
-from blockdsl.passes.wrapped_tiles import check_wrapped_tiles
+from blockdsl.passes.modulo_guard import check_wrapped_tiles
 
 LAUNCH = types.SimpleNamespace(options=Options())
 WITH_TILES = (*COMMON_PASSES, Pass(check_wrapped_tiles))

@@ -7,8 +7,8 @@ from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import FP8S, INTS, bf16, fp16, fp32, fp64, u1
 from blockdsl.ir.ops import Op, Rounding
 from blockdsl.ir.pattern import Rules
-from blockdsl.passes.narrow import compute_in_fp32, exact_casts, software_casts
-from tests.passes.math.evaluation import any_bits, assert_same, edges, evaluate, lowered
+from blockdsl.libm.narrow_floats import compute_in_fp32, exact_casts, software_casts
+from tests.libm.evaluation import any_bits, assert_same, edges, evaluate, lowered
 
 NARROW = (fp16, bf16, *FP8S)
 ALL_RULES = Rules(compute_in_fp32(NARROW), software_casts(NARROW))

@@ -9,7 +9,7 @@ from benchmarks import machine_code
 from benchmarks.workloads import cases
 from blockdsl import DeviceError
 from blockdsl.backends.nvidia import CHIPS, cubin
-from tests.simt.products import multiply
+from tests.gpu.products import multiply
 
 HOARDER = """
 .version 8.0

@@ -9,7 +9,7 @@ import blockdsl.language as bl
 from benchmarks.machine_code import disassemble
 from benchmarks.workloads import cases
 from tests.backends.nvidia.test_ptx import awkward_kernel
-from tests.simt.products import DTYPES, matmul
+from tests.gpu.products import DTYPES, matmul
 
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads import cases, kernels
-from blockdsl.simt.layout import Layout
+from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.tools.explain.pictures import first_holder
 from blockdsl.tools.explain.resources import nvidia_occupancy
 from tests.kernel_files import load_module

@@ -1,10 +1,11 @@
-"""AMD GPUs: block UOps, through the shared `simt` lowering, to AMDGPU LLVM IR. See docs/amd.md."""
+"""AMD GPUs: block UOps, through the shared `gpu` lowering, to AMDGPU LLVM IR. See docs/amd.md."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
 
+from blockdsl.analysis.raw_pointers import makes_raw_pointers
 from blockdsl.backends.amd.binary import AmdgpuBinary
 from blockdsl.backends.amd.buffers import use_buffers
 from blockdsl.backends.amd.chips import CHIPS
@@ -13,13 +14,12 @@ from blockdsl.backends.amd.prefetch import delay_prefetches
 from blockdsl.backends.amd.render import render
 from blockdsl.backends.amd.reports import Reports
 from blockdsl.backends.options import Options
+from blockdsl.gpu.compile import BLOCK_PASSES, SIMT_PASSES, thread_types
+from blockdsl.gpu.context import Context
 from blockdsl.ir.dtypes import PointerType, u32
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program
 from blockdsl.passes.driver import Pass, Trace, run_passes
-from blockdsl.passes.raw_pointers import makes_raw_pointers
-from blockdsl.simt.context import Context
-from blockdsl.simt.passes import BLOCK_PASSES, SIMT_PASSES, thread_types
 
 __all__ = ["AMD_PASSES", "CHIPS", "compile_program"]
 

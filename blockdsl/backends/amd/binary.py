@@ -12,7 +12,7 @@ import numpy as np
 from blockdsl.backends.amd import driver, link
 from blockdsl.backends.amd.reports import HEADER_WORDS, Reports
 from blockdsl.backends.base import Argument, Device, Grid
-from blockdsl.backends.gpu_binary import GpuBinary
+from blockdsl.backends.device.binary import GpuBinary
 
 if TYPE_CHECKING:
     from blockdsl.sim import Counters

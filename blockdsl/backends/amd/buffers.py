@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.dtypes import i32, i64, pointee
 from blockdsl.ir.ops import PURE, Access, Atomic, Op, OpKind
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Program, Type, UOp, const
-from blockdsl.simt.context import Context
-from blockdsl.simt.ops import ThreadOp
 
 _PLAIN_ATOMICS = ("cas", "load", "store")  # these always take a 64-bit address
 

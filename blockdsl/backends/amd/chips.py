@@ -11,6 +11,8 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+from blockdsl.gpu.chip import Chip, MatrixInstruction
+from blockdsl.gpu.layouts.linear import Bases, Layout, bits
 from blockdsl.ir.dtypes import (
     DType,
     bf16,
@@ -26,8 +28,6 @@ from blockdsl.ir.dtypes import (
     u8,
 )
 from blockdsl.ir.shapes import log2
-from blockdsl.simt.chip import Chip, MatrixInstruction
-from blockdsl.simt.layout import Bases, Layout, bits
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

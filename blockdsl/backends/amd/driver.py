@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from blockdsl.backends.base import Argument, Device, Grid
-from blockdsl.backends.gpu_binary import GpuBinary
-from blockdsl.backends.gpu_driver import Calls, Driver
+from blockdsl.backends.device.binary import GpuBinary
+from blockdsl.backends.device.driver import Calls, Driver
 from blockdsl.forks import cached_property
 
 if TYPE_CHECKING:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 
 from blockdsl.backends.amd.chips import AmdChip
-from blockdsl.backends.gpu_math import gpu_math_rules
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.math import gpu_math_rules
 from blockdsl.ir.dtypes import FP8S, bf16, fp16, fp32, fp64, i32
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Program, UOp
-from blockdsl.passes.narrow import compute_in_fp32, exact_casts, software_casts
-from blockdsl.simt.context import Context
+from blockdsl.libm.narrow_floats import compute_in_fp32, exact_casts, software_casts
 
 # The functions that LLVM has for these operand types, by their names there.
 INTRINSICS = {

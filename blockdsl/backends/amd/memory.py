@@ -26,11 +26,11 @@ from blockdsl.backends.amd.registers import (
 from blockdsl.backends.amd.thread import Thread
 from blockdsl.backends.llvm.builder import Value, vector_type
 from blockdsl.backends.llvm.machine import llvm
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.dtypes import void
 from blockdsl.ir.ops import Access, Atomic, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
-from blockdsl.simt.ops import ThreadOp
 
 WINDOW_BYTES = (1 << 31) - 2
 MASKED_OFF = 1 << 31  # an offset past every window

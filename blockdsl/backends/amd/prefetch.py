@@ -12,12 +12,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.ops import PURE, Op
 from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Program, UOp, region
-from blockdsl.simt.context import Context
-from blockdsl.simt.ops import ThreadOp
 
 
 def delay_prefetches(program: Program, context: Context) -> Program:

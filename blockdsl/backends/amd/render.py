@@ -22,13 +22,13 @@ from blockdsl.backends.amd.waves import wave_rules
 from blockdsl.backends.llvm.alu import Alu, Dialect
 from blockdsl.backends.llvm.builder import Value
 from blockdsl.errors import Location
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.dtypes import fp16, fp32, fp64, u1
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.traverse import Schedule, all_effects, toposort
 from blockdsl.ir.uop import Program, Region, UOp
-from blockdsl.passes.math import rare
-from blockdsl.simt.ops import ThreadOp
+from blockdsl.libm import unlikely_branch as rare
 
 _HEADER = 'target triple = "amdgcn-amd-amdhsa"\n\n'
 # The field that numbers the compute unit: its hardware register, first bit and count of bits.

@@ -23,12 +23,12 @@ from blockdsl.backends.llvm.builder import Value
 from blockdsl.backends.llvm.line_table import quoted
 from blockdsl.backends.print_lines import print_line
 from blockdsl.errors import Location, failed_assertion
+from blockdsl.gpu.ir.thread_ops import Lines, ThreadOp
 from blockdsl.ir.dtypes import DType, u32
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Atomic, Print
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
-from blockdsl.simt.ops import Lines, ThreadOp
 
 HEADER_WORDS = 8
 MOST_LINES = 1 << 18  # in one launch

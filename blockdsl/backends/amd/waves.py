@@ -15,11 +15,11 @@ from blockdsl.backends.amd.registers import (
 )
 from blockdsl.backends.amd.thread import Thread
 from blockdsl.backends.llvm.builder import Value
+from blockdsl.gpu.chip import MatrixInstruction
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.dtypes import DType, i8
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
-from blockdsl.simt.chip import MatrixInstruction
-from blockdsl.simt.ops import ThreadOp
 
 ROW = 16  # lanes. DPP moves values within a row, as part of the instruction that uses them.
 _ROW_XMASK = 0x160  # the control that fetches from `lane ^ mask`, less the mask

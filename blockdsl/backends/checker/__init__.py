@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from blockdsl.analysis.addresses import written_params
 from blockdsl.backends import interpreter
 from blockdsl.backends.base import HOST, Argument, Device, Grid
-from blockdsl.backends.checker.doubts import Doubts
 from blockdsl.backends.checker.lanes import LaneRaces
+from blockdsl.backends.checker.poison import Doubts
 from blockdsl.backends.checker.races import Races
-from blockdsl.backends.gpu_binary import GpuBinary
-from blockdsl.backends.gpu_driver import Driver
-from blockdsl.backends.host_copies import HostCopies, can_run_on_copies
+from blockdsl.backends.device.binary import GpuBinary
+from blockdsl.backends.device.driver import Driver
+from blockdsl.backends.device.host_copies import HostCopies, can_run_on_copies
 from blockdsl.backends.interpreter.machine import Machine
 from blockdsl.backends.interpreter.plan import Plan
 from blockdsl.backends.interpreter.values import Values
@@ -28,7 +29,6 @@ from blockdsl.errors import CompilationError, KernelFault
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.uop import Program, UOp
-from blockdsl.passes.address import written_params
 from blockdsl.passes.driver import Trace
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from blockdsl.ir.ops import EFFECT, PURE, Fold, Op, OpKind
 from blockdsl.ir.uop import VOID, Type, UOp, region, results_of
-from blockdsl.passes.math.rare import RARE
+from blockdsl.libm.unlikely_branch import RARE
 
 STRIDE_LIMIT = 1 << 36  # Up to it, no sum of bytes over a block's axes can overflow.
 

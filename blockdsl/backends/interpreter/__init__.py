@@ -23,7 +23,7 @@ _lacking = Rules[UOp]()
 def _expand(call: UOp) -> UOp | None:
     if call.arg in REFERENCE_FUNCTIONS:
         return None
-    from blockdsl.passes.math import math_rules  # most kernels never need it
+    from blockdsl.libm import math_rules  # most kernels never need it
 
     return math_rules.apply(call)
 

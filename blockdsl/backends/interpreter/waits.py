@@ -13,12 +13,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from blockdsl.analysis.aliasing import params_behind, written_through
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects, incoming_values, toposort
 from blockdsl.ir.uop import Region, UOp
-from blockdsl.passes.address.roots import params_behind, written_through
-from blockdsl.passes.dead import needs_of
+from blockdsl.passes.dce import needs_of
 
 _READS = (Op.LOAD, Op.ATOMIC)
 TIME_SLICE = 32  # iterations: a loop that polls gives way so often, even if none repeats

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
+from blockdsl.analysis.raw_pointers import makes_raw_pointers
 from blockdsl.backends.nvidia.binary import PtxBinary
 from blockdsl.backends.nvidia.chips import CHIPS, NvidiaChip
 from blockdsl.backends.nvidia.legalize import fuse_products, legalize_for
 from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
 from blockdsl.backends.options import Options
 from blockdsl.errors import OutOfResources
+from blockdsl.gpu.compile import BLOCK_PASSES, SIMT_PASSES, thread_types
+from blockdsl.gpu.context import Context
 from blockdsl.ir.uop import Program
 from blockdsl.passes.driver import Pass, Trace, run_passes
-from blockdsl.passes.raw_pointers import makes_raw_pointers
-from blockdsl.simt.context import Context
-from blockdsl.simt.passes import BLOCK_PASSES, SIMT_PASSES, thread_types
 
 __all__ = ["CHIPS", "compile_program"]
 

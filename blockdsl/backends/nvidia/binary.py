@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from blockdsl.backends.base import Argument, Buffer, Device, Grid
-from blockdsl.backends.gpu_binary import GpuBinary
+from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.nvidia import cubin, driver
 from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor, complete
 from blockdsl.errors import KernelFault
-from blockdsl.simt.recipes import LARGEST_SIZE, MapRecipe
+from blockdsl.gpu.tma.tensor_map import LARGEST_SIZE, MapRecipe
 
 if TYPE_CHECKING:
     from blockdsl.sim import Counters, TensorMap

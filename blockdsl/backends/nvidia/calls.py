@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from blockdsl.backends.nvidia.function import Function, Sources
 from blockdsl.backends.nvidia.writer import TRUE, Operands
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
-from blockdsl.simt.ops import ThreadOp
 
 LOCAL_MEMORY = "$local"
 _VPRINTF = ".extern .func (.param .b32 count) vprintf(.param .b64 format, .param .b64 values);"

@@ -6,11 +6,11 @@ import dataclasses
 import itertools
 from typing import NamedTuple
 
+from blockdsl.gpu.chip import Chip, MatrixInstruction
+from blockdsl.gpu.layouts.linear import Layout, bits
 from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp8e5, fp16, fp32, fp64, i8, i32, u8
 from blockdsl.ir.ops import Op, OpKind
 from blockdsl.ir.shapes import log2
-from blockdsl.simt.chip import Chip, MatrixInstruction
-from blockdsl.simt.layout import Layout, bits
 
 # As matrix instructions spell them.
 MATRIX_TYPES = {

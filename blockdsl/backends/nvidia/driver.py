@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from blockdsl.backends.base import Argument, Device, Grid
-from blockdsl.backends.gpu_binary import GpuBinary
-from blockdsl.backends.gpu_driver import Calls, Driver
+from blockdsl.backends.device.binary import GpuBinary
+from blockdsl.backends.device.driver import Calls, Driver
+from blockdsl.backends.device.parameters import OPAQUE_BYTES
 from blockdsl.backends.nvidia.chips import CHIPS
 from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor
-from blockdsl.backends.parameters import OPAQUE_BYTES
 from blockdsl.errors import CompilationError, DeviceError
 from blockdsl.forks import cached_property
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 
-from blockdsl.backends.gpu_math import gpu_math_rules
 from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.errors import CompilationError
+from blockdsl.gpu.ir.registers import concatenate, pick
+from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.gpu.math import gpu_math_rules
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import FLOATS, FP8S, bf16, fp16, fp32, fp64, i8, i32, i64, u1, u8, u16, u32
 from blockdsl.ir.ops import Group, Op, Rounding
@@ -14,10 +16,8 @@ from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite, sequence, transform
 from blockdsl.ir.traverse import toposort, users
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const, region, results_of
+from blockdsl.libm.narrow_floats import compute_in_fp32, exact_casts, software_casts
 from blockdsl.passes.arithmetic import log2_of
-from blockdsl.passes.narrow import compute_in_fp32, exact_casts, software_casts
-from blockdsl.simt.ops import ThreadOp
-from blockdsl.simt.registers import concatenate, pick
 
 NARROW = (fp16, bf16, *FP8S)
 MOST_PRINTED = 32  # `vprintf` ignores any further values

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from blockdsl.backends.nvidia.chips import MATRIX_TYPES, accumulator_name
 from blockdsl.backends.nvidia.function import Function, Sources
 from blockdsl.backends.nvidia.writer import Operands, braces, chunks, kind_of
+from blockdsl.gpu.ir.thread_ops import Descriptor, ThreadOp
+from blockdsl.gpu.pipeline.wgmma import K_BYTES
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
-from blockdsl.simt.groups import K_BYTES
-from blockdsl.simt.ops import Descriptor, ThreadOp
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _FRAGMENT_WORDS = 4  # of a group's left operand

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from blockdsl.backends.nvidia.function import Function, Sources, Vector, type_name
 from blockdsl.backends.nvidia.writer import FALSE, TRUE, Operands, braces, chunks
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.ops import Access, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
-from blockdsl.simt.ops import ThreadOp
 
 SHARED_MEMORY = "$shared"
 

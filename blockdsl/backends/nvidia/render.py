@@ -5,21 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from blockdsl.backends.nvidia import alu, assembly, bulk, calls, matrix, memory
+from blockdsl.backends.device.parameters import OPAQUE_BYTES
+from blockdsl.backends.nvidia import alu, assembly, calls, matrix, memory
+from blockdsl.backends.nvidia import tma as bulk
 from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.backends.nvidia.function import Function, Sources, Vector
 from blockdsl.backends.nvidia.memory import SHARED_MEMORY
 from blockdsl.backends.nvidia.writer import FALSE, Operands, kind_of
 from blockdsl.backends.options import Options
-from blockdsl.backends.parameters import OPAQUE_BYTES
 from blockdsl.errors import Location
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.traverse import Schedule, all_effects, toposort
 from blockdsl.ir.uop import Program, Region, UOp
-from blockdsl.passes.math.rare import RARE, common_sources
-from blockdsl.simt.ops import ThreadOp
+from blockdsl.libm.unlikely_branch import RARE, common_sources
 
 _RESERVED = ("_", "WARP_SZ", "function_name", "inlined_at", "vprintf", "__assertfail")
 OLD_PARAMETER_BYTES, LARGE_PARAMETERS_VERSION = 4096, "8.1"  # from that version on, 32764 bytes

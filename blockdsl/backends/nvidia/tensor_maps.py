@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from blockdsl.backends.base import Argument, Buffer
-from blockdsl.backends.staging import has_known_size
-from blockdsl.simt.recipes import ALIGNMENT, LARGEST_SIZE, Formula, MapRecipe
+from blockdsl.backends.device.staging import has_known_size
+from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_SIZE, Formula, MapRecipe
 
 LARGEST_STRIDE = 1 << 40  # bytes
 L2_PROMOTION = 128  # bytes

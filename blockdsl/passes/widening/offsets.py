@@ -17,11 +17,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 
+from blockdsl.analysis.raw_pointers import makes_raw_pointers
 from blockdsl.ir.dtypes import INTS, DType, i8, i16, i32, i64, pointee, u1, u32
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import dependents, toposort
 from blockdsl.ir.uop import Program, UOp
-from blockdsl.passes.raw_pointers import makes_raw_pointers
 from blockdsl.passes.widening.promote import Promotion
 from blockdsl.passes.widening.sums import WIDENED, Sums
 from blockdsl.passes.widening.terms import find_terms

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from blockdsl.analysis.ranges import may_overflow
 from blockdsl.ir.dtypes import INTS, i8, i16, i32, u8, u16, u32
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import incoming_values, toposort
 from blockdsl.ir.uop import Program, UOp
-from blockdsl.passes.ranges import may_overflow
 
 # Sums of uint8 and uint16 always wrap: that is how a kernel indexes a table of 256 by a byte.
 WIDENED = frozenset(INTS) - {u8, u16}

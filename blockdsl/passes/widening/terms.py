@@ -11,9 +11,9 @@ import itertools
 from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple
 
+from blockdsl.analysis.memo import Memo
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.uop import UOp
-from blockdsl.passes.memo import Memo
 
 MOST_TERMS = 64  # a value with more terms, or a term with more variables, is one variable
 _MERGING = Group.MOVEMENT | {Op.ADD, Op.SUB, Op.NEG, Op.CAST, Op.HINT, Op.MIN, Op.MAX, Op.WHERE}

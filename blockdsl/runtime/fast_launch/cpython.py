@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from blockdsl.backends.cpu import loader
-from blockdsl.backends.cpu.abi import get
+from blockdsl.backends.cpu.runtime import loader
+from blockdsl.backends.cpu.runtime.abi import get
 from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.backends.llvm.machine import generic_object_code, llvm
 from blockdsl.runtime import cache, mappings

@@ -14,7 +14,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from blockdsl.backends.cpu.abi import Status, field, get, put
+from blockdsl.backends.cpu.runtime.abi import Status, field, get, put
 from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.runtime.fast_launch import cpython, guards

@@ -1,6 +1,6 @@
 """The native launch on a GPU. It does what `Driver.enqueue` does, for PyTorch's tensors.
 
-Its signature is that of the CPU's launch in backends/cpu/abi.py. After a fault, the first word of
+Its signature is that of the CPU's launch in backends/cpu/runtime/abi.py. After a fault, the first word of
 the record is the driver's status, or 0 if the launch is left to Python.
 """
 
@@ -12,8 +12,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 from blockdsl.backends.base import Device, Grid
-from blockdsl.backends.cpu.abi import Status, field, get, put
-from blockdsl.backends.gpu_binary import GpuBinary
+from blockdsl.backends.cpu.runtime.abi import Status, field, get, put
+from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.ir import dtypes
 from blockdsl.runtime import pytorch

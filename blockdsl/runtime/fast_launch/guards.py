@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from blockdsl.backends.cpu.abi import field, get, put
+from blockdsl.backends.cpu.runtime.abi import field, get, put
 from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.runtime.fast_launch.cpython import (
     HEAD,

@@ -11,9 +11,9 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from blockdsl.backends.cpu.abi import Fault
+from blockdsl.backends.cpu.runtime.abi import Fault
 
-# A launch's words are the grid, a fault record, then the arguments as backends/cpu/abi.py has them.
+# A launch's words are the grid, a fault record, then the arguments as backends/cpu/runtime/abi.py has them.
 FAULT_WORD = 3
 FIRST_ARGUMENT_WORD = FAULT_WORD + len(Fault)
 MAX_WORDS = 512
@@ -35,7 +35,7 @@ class Header(enum.IntEnum):
     RESULT = 6  # what a launch returns
     NAMES = 7  # an array of the arguments' names, with 0 for each that NAMED holds already
     NAMED = 8  # the dict that a grid function gets, once the arguments are put in a copy of it
-    LAUNCH = 9  # a native function, as backends/cpu/abi.py describes it
+    LAUNCH = 9  # a native function, as backends/cpu/runtime/abi.py describes it
     DESCRIPTOR = 10
     # After a fault, this is called with the words as bytes. It raises the error, or else returns,
     # and so leaves the launch to Python.

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from blockdsl.backends.base import HOST, Buffer
-from blockdsl.backends.cpu.abi import argument_format, first_words
-from blockdsl.backends.cpu.binary import CpuBinary
-from blockdsl.backends.gpu_binary import GpuBinary
+from blockdsl.backends.cpu.runtime.abi import argument_format, first_words
+from blockdsl.backends.cpu.runtime.binary import CpuBinary
+from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.frontend.captures import Capture
 from blockdsl.frontend.fingerprints import can_change, fingerprint
 from blockdsl.frontend.function import Function

@@ -15,14 +15,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from blockdsl.backends.cpu.abi import get, put
+from blockdsl.backends.cpu.runtime.abi import get, put
+from blockdsl.backends.device.parameters import OPAQUE_BYTES
 from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.backends.nvidia.driver import DRIVER, LARGE_TENSOR_BIT, LARGE_TENSOR_BYTES
 from blockdsl.backends.nvidia.tensor_maps import TensorFormulas
-from blockdsl.backends.parameters import OPAQUE_BYTES
+from blockdsl.gpu.tma.tensor_map import LARGEST_SIZE, Formula
 from blockdsl.runtime.fast_launch.cpython import at, same
 from blockdsl.runtime.fast_launch.layout import INT64, Unrecordable
-from blockdsl.simt.recipes import LARGEST_SIZE, Formula
 
 MAX_MAPS = 32
 MEMORY_BYTES = (MAX_MAPS + 1) * OPAQUE_BYTES  # one more, for their alignment

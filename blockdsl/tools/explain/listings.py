@@ -9,8 +9,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from blockdsl.backends.cpu.binary import CpuBinary
-from blockdsl.backends.cpu.pipeline import with_line_table
+from blockdsl.backends.cpu.compile import with_line_table
+from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.llvm.line_table import unquoted
 from blockdsl.errors import Location
 from blockdsl.ir.printer import program_lines

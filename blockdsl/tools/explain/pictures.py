@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from blockdsl.errors import Location
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.async_ops import DOTS, TileOp
+from blockdsl.gpu.layouts.assignment import Homes
+from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.uop import Program
-from blockdsl.simt.context import Context
-from blockdsl.simt.homes import Homes
-from blockdsl.simt.layout import Layout
-from blockdsl.simt.tile_ops import DOTS, TileOp
 
 ROWS, COLUMNS = 16, 32  # of a block's corner that is shown
 _CELL_WIDTH, _CELL_HEIGHT = 24, 16

@@ -10,18 +10,18 @@ from html import escape
 from pathlib import Path
 
 from blockdsl.backends.base import HOST, Grid
-from blockdsl.backends.gpu_binary import GpuBinary
-from blockdsl.backends.host_copies import HostCopies, can_run_on_copies
+from blockdsl.backends.device.binary import GpuBinary
+from blockdsl.backends.device.host_copies import HostCopies, can_run_on_copies
 from blockdsl.backends.options import Options
 from blockdsl.errors import KernelFault, Location
 from blockdsl.frontend.source import Source
+from blockdsl.gpu.context import Context
 from blockdsl.passes.driver import Trace
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.specialize import Call
 from blockdsl.sim import Tally
 from blockdsl.sim.counters import SECTOR_BYTES
-from blockdsl.simt.context import Context
 from blockdsl.tools.explain import listings, pictures, resources
 
 

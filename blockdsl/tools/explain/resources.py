@@ -9,7 +9,7 @@ from blockdsl.backends.amd import link
 from blockdsl.backends.amd.binary import AmdgpuBinary
 from blockdsl.backends.amd.chips import CHIPS as AMD_CHIPS
 from blockdsl.backends.base import Binary
-from blockdsl.backends.cpu.binary import CpuBinary
+from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.nvidia import cubin
 from blockdsl.backends.nvidia.binary import PtxBinary
 from blockdsl.backends.nvidia.chips import CHIPS as NVIDIA_CHIPS

@@ -20,7 +20,7 @@ import numpy as np
 
 import blockdsl
 from blockdsl.backends.base import HOST, Device
-from blockdsl.backends.device_array import DeviceArray
+from blockdsl.backends.device.array import DeviceArray
 from blockdsl.errors import KernelFault
 from blockdsl.runtime import targets
 from blockdsl.runtime.compiled import CompiledKernel

@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from blockdsl.gpu.chip import Chip
 from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp16, fp32, fp64, i8, i32
 from blockdsl.runtime import targets
-from blockdsl.simt.chip import Chip
 from blockdsl.tools.selftest import kernels
 from blockdsl.tools.selftest.checks import DISTINCT_SLABS, Check, Data, Feature
 

@@ -6,12 +6,12 @@ import blockdsl.language as bl
 from blockdsl.backends.amd import CHIPS
 from blockdsl.backends.amd.link import assembly
 from blockdsl.backends.amd.render import render
+from blockdsl.gpu.ir.registers import butterfly, thread_index
+from blockdsl.gpu.ir.thread_ops import Global, ThreadOp
 from blockdsl.ir.dtypes import PointerType, i32, u1
 from blockdsl.ir.ops import Access, Op, Param
 from blockdsl.ir.uop import VOID, Graph, Program, Type, UOp, const, region
 from blockdsl.sim import run_amdgpu
-from blockdsl.simt.ops import Global, ThreadOp
-from blockdsl.simt.registers import butterfly, thread_index
 from tests.backends.amd import kernels
 
 

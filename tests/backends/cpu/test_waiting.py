@@ -9,7 +9,7 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
-from blockdsl.backends.cpu import abi, binary, loader
+from blockdsl.backends.cpu.runtime import abi, binary, loader
 
 MORE_THAN_THREADS = min(2 * loader.thread_count() + 30, abi.MAX_THREADS)
 

@@ -14,9 +14,9 @@ import blockdsl
 import blockdsl.language as bl
 from benchmarks.workloads import cases
 from blockdsl import testing
-from blockdsl.backends import device_array
 from blockdsl.backends.base import Device
-from blockdsl.backends.parameters import Parameters
+from blockdsl.backends.device import array as device_array
+from blockdsl.backends.device.parameters import Parameters
 from blockdsl.runtime.targets import gpu_driver
 from tests.peers.launch.arrays import DeviceArray, DlpackArray
 from tests.peers.launch.gpus import OUT_OF_MEMORY, OUT_OF_RESOURCES

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import triton_build
+from tests.gpu.products import small_integers
 from tests.peers.sim import site_kernels
 from tests.peers.sim.launches import Launch
-from tests.simt.products import small_integers
 
 TRITON_KERNELS = triton_build.load_kernels(Path(site_kernels.__file__))
 DEPTH = 192  # twice round a ring of three stages

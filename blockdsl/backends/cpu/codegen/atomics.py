@@ -1,0 +1,205 @@
+"""Atomics on blocks.
+
+Integer atomics are the processor's own, lane by lane. It has no float add, and a compare-and-swap
+for each element is slow, so a float add takes a lock on the page that it touches and then adds
+whole vectors. A thread holds one lock at a time, for as long as it stays on that page. Any other
+atomic on floats, which reaches here as one on their bits, takes the lock too.
+
+The locks are the process's own. Where they may not cover every writer, an add also makes a
+compare-and-swap for each element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from blockdsl.backends.cpu.codegen.index import Index
+from blockdsl.backends.cpu.codegen.loop_nest import Nest
+from blockdsl.backends.cpu.codegen.memory import Place, Where, any_lane, pointers
+from blockdsl.backends.cpu.codegen.vectorize import Frame, Lanes
+from blockdsl.backends.cpu.fusion.plan import Step
+from blockdsl.backends.cpu.passes.legalize import addition
+from blockdsl.backends.cpu.runtime import abi
+from blockdsl.backends.llvm.builder import Value, vector_type
+from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Atomic
+from blockdsl.ir.uop import UOp
+
+_PAGE_BITS = 12
+_SPINS = 256  # before a thread that waits for a lock yields its core
+_LOCK, _UNLOCK = Atomic("xchg", "acquire"), Atomic("store", "release")
+_PEEK = Atomic("load", "relaxed")
+
+
+def atomic(frame: Frame, step: Step) -> None:
+    node = step.node
+    lock = _PageLock(frame) if frame.plan.aliasing.changes_floats(node) else None
+    adder = _FloatAdder(frame, step, lock) if lock and node.dtype.is_floating() else None
+
+    def one_lane(operands: list[Value]) -> Value:
+        if lock:
+            lock.hold(_page(operands[0]))
+        if adder:
+            return adder.add_one(*operands)
+        return frame.alu.atomic(node.arg, node.dtype, operands)
+
+    def vector(lanes: Lanes, index: Index) -> None:
+        where = lanes.location(node.src[0], index)
+        mask, *values = (lanes.value(source, index) for source in node.src[1:])
+        values = [frame.stored(value, node.dtype) for value in values]
+
+        def each_lane() -> Value:
+            return _each_lane(frame, lanes.count, mask, [pointers(where), *values], one_lane)
+
+        if adder and adder.alone and lanes.count > 1:
+            old = adder.add_vector(lanes, where, mask, values[0], each_lane)
+        else:
+            old = each_lane()
+        frame.note_change(node, lambda: mask & _changes(node, old, *values))
+        old = frame.loaded(old, node.dtype)
+        if step.makes:
+            lanes.keep(node, node.dtype, index, old)
+        elif not node.shape:
+            frame.scalars[node] = old
+
+    Nest(frame, step, unroll=1, may_transpose=False).run(vector, split=bool(adder and node.shape))
+    if lock:
+        lock.release()
+
+
+def _page(pointer: Value) -> Value:
+    return pointer.convert("ptrtoint", "i64") >> _PAGE_BITS
+
+
+def _changes(node: UOp, old: Value, value: Value, *compared: Value) -> Value:
+    """Return the lanes in which an atomic that found `old` may have left another value."""
+    kind = node.arg.kind
+    if kind in ("load", "store"):
+        return old.function.integer(kind == "store", "i1")
+    if kind in ("add", "xor"):
+        return value.convert("bitcast", f"i{node.dtype.bits}").compare("ne", 0)
+    if kind in ("max", "min"):
+        value = old.intrinsic(f"{'u' if node.dtype.is_int_unsigned() else 's'}{kind}", value)
+    elif kind in ("and", "or"):
+        value = old.binary(kind, value)
+    elif kind == "cas":
+        value = old.compare("eq", *compared).select(value, old)
+    return value.compare("ne", old)
+
+
+def _each_lane(
+    frame: Frame,
+    count: int,
+    mask: Value,
+    operands: list[Value],
+    act: Callable[[list[Value]], Value],
+) -> Value:
+    """Run `act` on the operands of each lane that is on, in a loop; the others give 0."""
+    f, element = frame.f, operands[1].element
+    zero = f.zero(element, count)
+    if count == 1:
+        return f.choose(mask, lambda: act(operands), lambda: zero)
+
+    def spill(value: Value) -> Value:
+        slot = f.reserve(vector_type(value.element, count))
+        slot.store(value.splat(count))
+        return slot
+
+    slots, olds = [spill(value) for value in operands], spill(zero)
+    on = mask.splat(count).convert("bitcast", f"i{count}", 1).convert("zext", "i64")
+    with f.count(count) as lane, f.when((on >> lane).convert("trunc", "i1")):
+        values = [s.offset(lane, x.element).load(x.element) for s, x in zip(slots, operands)]
+        olds.offset(lane, element).store(act(values))
+    return olds.load(element, count)
+
+
+class _FloatAdder:
+    """`alone`: no atomic that would ignore the locks, here or in another process, meets these."""
+
+    def __init__(self, frame: Frame, step: Step, lock: _PageLock) -> None:
+        self.frame, self.dtype, self.lock = frame, step.node.dtype, lock
+        aliasing = frame.plan.aliasing
+        self.alone = not (
+            aliasing.meets_unlocked_atomic(step.node) or aliasing.reaches_other_processes(step.node)
+        )
+        self.sum = addition(self.dtype, frame.cpu)
+
+    def add_one(self, pointer: Value, value: Value) -> Value:
+        f, alu = self.frame.f, self.frame.alu
+        if self.alone:
+            old = pointer.load(value.element)
+            pointer.store(self._plus(old, value))
+            return old
+        word = dtypes.integer(self.dtype.bits, signed=False)
+        with f.forever() as stop_if:
+            seen = alu.atomic(_PEEK, word, [pointer, alu.constant(0, word)])
+            old = seen.convert("bitcast", value.element)
+            new = self._plus(old, value).convert("bitcast", seen.element)
+            stop_if(alu.atomic(Atomic("cas"), word, [pointer, new, seen]).compare("eq", seen))
+        return old
+
+    def add_vector(
+        self,
+        lanes: Lanes,
+        where: Where,
+        mask: Value,
+        value: Value,
+        each_lane: Callable[[], Value],
+    ) -> Value:
+        """Add at once if the lanes are adjacent and on one page."""
+        f, count = self.frame.f, lanes.count
+        if isinstance(where, Place) and where.offsets() == list(range(count)):
+            first, adjacent = where.first(), f.integer(1, "i1")
+        else:
+            where = pointers(where).splat(count)
+            first, adjacent = where.lane(0), lanes.memory.adjacent(where, value.element)
+        page = _page(first)
+        one_page = page.compare("eq", _page(first.offset(count * self.dtype.itemsize - 1)))
+        zero = f.zero(value.element, count)
+
+        def at_once() -> Value:
+            self.lock.hold(page)
+            old = lanes.memory.load_run(first, mask, zero)
+            lanes.memory.store_run(first, mask, self._plus(old, value))
+            return old
+
+        def active() -> Value:
+            return f.choose(adjacent & one_page, at_once, each_lane, likely=True)
+
+        return f.choose(any_lane(mask), active, lambda: zero)
+
+    def _plus(self, a: Value, b: Value) -> Value:
+        return self.frame.combine(self.sum, [a], [b])[0]
+
+
+class _PageLock:
+    """The one lock that a step may hold. Nothing may leave the program before `release`."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self.held = frame.f.variable(frame.f.integer(-1))  # the page whose lock it has, or -1
+
+    def _lock(self, page: Value) -> Value:
+        locks = abi.get(self.frame.thread, abi.Thread.LOCKS, "ptr")
+        return locks.offset((page & (abi.LOCK_COUNT - 1)) * abi.CACHE_LINE)
+
+    def hold(self, page: Value) -> None:
+        """Have this page's lock, and no other."""
+        f, alu = self.frame.f, self.frame.alu
+        with f.when(self.held.get().compare("ne", page)):
+            self.release()
+            self.held.set(page)
+            lock, spins = self._lock(page), f.variable(f.integer(0))
+            with f.forever() as stop_if:
+                stop_if(alu.atomic(_LOCK, dtypes.i64, [lock, f.integer(1)]).compare("eq", 0))
+                with f.forever() as stop_waiting_if:
+                    taken = alu.atomic(_PEEK, dtypes.i64, [lock, f.integer(0)])
+                    stop_waiting_if(taken.compare("eq", 0))
+                    spins.set(spins.get() + 1)
+                    with self.frame.every(_SPINS, spins.get()):
+                        self.frame.poll(waiting=True)
+
+    def release(self) -> None:
+        f, page = self.frame.f, self.held.get()
+        with f.when(page.compare("ne", -1)):
+            self.frame.alu.atomic(_UNLOCK, dtypes.i64, [self._lock(page), f.integer(0)])

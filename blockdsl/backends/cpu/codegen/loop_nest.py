@@ -1,0 +1,221 @@
+"""The loops of one step.
+
+Each bit of the step's domain becomes a lane bit, an unrolled bit or a bit of a loop counter. The
+lanes and the unrolled copies make a chunk, whose code is written up to three times:
+
+    for each chunk:
+        if it lies inside every box:    the copies one after another, with no masks
+        elif outside every box:         the same, with what the masks leave: mostly constants
+        else:                           a loop over the copies, with masks
+
+So the size of the code does not depend on the size of the block.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from blockdsl.backends.cpu.codegen.index import (
+    CONSTANT,
+    DOMAIN,
+    LANE,
+    Bit,
+    Index,
+    bind,
+    constant,
+    counted,
+    split,
+)
+from blockdsl.backends.cpu.codegen.memory import row_major, shared_offsets
+from blockdsl.backends.cpu.codegen.vectorize import Frame, Lanes
+from blockdsl.backends.cpu.fusion.plan import CHEAP, Step
+from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.passes.prefetch import prefetch
+from blockdsl.backends.llvm.builder import Value, Variable
+from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import axis_bits, log2
+from blockdsl.ir.uop import UOp
+
+_UNROLLED_COST = 160  # A chunk of ordinary copies is at most this long,
+_TRANSPOSED_COST = 512  # and one that transposes, this long.
+_LONG_ROW = 512  # Up to half of a row is past the edge, since its length is a power of two.
+_MAX_LOOPS = 4  # in one nest; the outermost takes all the bits that are left
+
+# Writes the code for one vector, given the variables of its copy.
+Body = Callable[[Lanes, Index, list[Variable]], None]
+
+
+class Nest:
+    """`order` lists the domain's bits from the innermost out. `unroll` limits a chunk's copies.
+
+    `lane_bits`, `unrolled` and `looped` share those bits out, and `index` says what each now is.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        step: Step,
+        order: Sequence[int] | None = None,
+        lanes: int | None = None,
+        unroll: int = 4,
+        may_unroll: Collection[int] | None = None,
+        may_transpose: bool = True,
+    ) -> None:
+        self.frame, self.step = frame, step
+        count = log2(step.domain.numel)
+        order = list(range(count) if order is None else order)
+        self.lane_bits = order[: log2(lanes or frame.cpu.lanes())]
+        self.lanes = 1 << len(self.lane_bits)
+        rest = order[len(self.lane_bits) :]
+        allowed = [bit for bit in rest if may_unroll is None or bit in may_unroll]
+        while unroll > 1 and unroll * step.cost > _UNROLLED_COST:
+            unroll //= 2
+        transposed = self._transposed_bits() if may_transpose else []
+        self.transposes = bool(transposed)
+        self.unrolled = transposed or allowed[: log2(unroll)]
+        self.looped = [bit for bit in rest if bit not in self.unrolled]
+        self.index = list(constant(0, count))
+        for position, bit in enumerate(self.lane_bits):
+            self.index[bit] = Bit(LANE, position)
+
+    def _transposed_bits(self) -> list[int]:
+        """The bits to unroll so that what is read down a column can be read along its rows."""
+        step, width = self.step, len(self.lane_bits)
+        found: dict[int, None] = {}
+        for node, index in step.reads + step.fused:
+            if node.op in (CpuOp.BOX, CpuOp.GUARDED):
+                continue
+            far = [b for b in index[width:] if b.source is DOMAIN and b.position in self.lane_bits]
+            near = [b.position for b in index[:width] if b.source is DOMAIN]
+            if far:
+                found.update(dict.fromkeys(bit for bit in near if bit not in self.lane_bits))
+        fits = len(found) <= width and step.cost * (1 << len(found)) <= _TRANSPOSED_COST
+        return list(found) if fits else []
+
+    @contextlib.contextmanager
+    def loops(self, bits: Sequence[int] | None = None) -> Iterator[None]:
+        """Loops over some of the `looped` bits: one for each run of them along an axis."""
+        shape = self.step.domain.shape
+        starts = {axis_bits(shape, axis).start for axis in range(len(shape))}
+        runs: list[list[int]] = []
+        for bit in self.looped if bits is None else bits:
+            follows = runs and runs[-1][-1] == bit - 1 and bit not in starts
+            if follows or len(runs) == _MAX_LOOPS:
+                runs[-1].append(bit)
+            else:
+                runs.append([bit])
+        with contextlib.ExitStack() as stack:
+            for run in reversed(runs):
+                counter = stack.enter_context(self.frame.f.count(1 << len(run)))
+                self._bind(run, counted(counter, 1 << len(run)))
+            yield
+
+    def _bind(self, bits: Sequence[int], values: Index) -> Index:
+        for bit, value in zip(bits, values):
+            self.index[bit] = value
+        return tuple(self.index)
+
+    def copy(self, number: int) -> Index:
+        """The index of one of a chunk's copies."""
+        return self._bind(self.unrolled, constant(number, len(self.unrolled)))
+
+    def chunk(self, body: Body, state: Sequence[list[Variable]] = (), split: bool = True) -> None:
+        """Write a chunk. `state` has variables for each copy, or is empty.
+
+        Without `split`, only the version with masks is written.
+        """
+        frame, copies = self.frame, 1 << len(self.unrolled)
+
+        def unrolled(inside: bool) -> None:
+            lanes = Lanes(frame, self.step, self.lanes, inside)
+            if not self.transposes:
+                for block in self.step.blocks:
+                    lanes.prepare([(block, self.copy(number)) for number in range(copies)])
+            for number in range(copies):
+                body(lanes, self.copy(number), state[number] if state else [])
+
+        def edge() -> None:
+            with frame.f.count(copies) as number:
+                index = self._bind(self.unrolled, counted(number, copies))
+                body(Lanes(frame, self.step, self.lanes), index, state[0] if state else [])
+                _rotate(state)
+
+        def not_inside() -> None:
+            step = self.step
+            worth_it = step.cost > CHEAP or max(step.domain.shape, default=1) >= _LONG_ROW
+            if self.looped and worth_it and step.node.op is not Op.STORE and not self.transposes:
+                frame.f.either(self._outside(), lambda: unrolled(False), edge)
+            else:
+                edge()
+
+        prefetch(frame, self.step, tuple(self.index[bit] for bit in self.looped))
+        one_vector = self.lanes == self.step.domain.numel
+        if not split or (one_vector and frame.cpu.cheap_masks):
+            edge()
+        else:
+            frame.f.either(self._inside(), lambda: unrolled(True), not_inside, likely=True)
+
+    def run(self, body: Callable[[Lanes, Index], None], split: bool = True) -> None:
+        """The whole nest, for a step that carries nothing from one vector to the next."""
+        with self.loops():
+            self.chunk(lambda lanes, index, _: body(lanes, index), split=split)
+
+    def _limits(self, box: UOp, index: Index) -> Iterator[tuple[Value, int, Value, bool]]:
+        """For each limit of a box: the chunk's least coordinate on that axis, how far the chunk
+        reaches from there whatever its constant bits, the limit, and whether it is an upper one.
+        """
+        f = self.frame.f
+        for axis, part in enumerate(split(bind(index, self.copy(0)), box.shape)):
+            free = [bit.source.counter is None for bit in part]
+            least = tuple(Bit(CONSTANT) if is_free else bit for bit, is_free in zip(part, free))
+            reach = sum(is_free << position for position, is_free in enumerate(free))
+            for upper, limit in zip((False, True), box.src[2 * axis : 2 * axis + 2]):
+                if not limit.is_const(box.shape[axis] if upper else 0):
+                    start = sum(shared_offsets(f, least, row_major(len(part))), f.integer(0))
+                    wide = self.frame.scalars[limit].convert("sext", "i64")
+                    yield start, reach, wide, upper
+
+    def _inside(self) -> Value:
+        """Whether every box and scalar guard holds throughout the chunk."""
+        inside = self.frame.f.integer(1, "i1")
+        for node, index in self.step.fused:
+            if node.op is CpuOp.GUARDED and not node.src[0].shape:
+                inside &= self.frame.scalars[node.src[0]]
+            elif node.op is CpuOp.BOX:
+                for start, reach, limit, upper in self._limits(node, index):
+                    test = ("slt", limit - reach) if upper else ("sge", limit)
+                    inside &= start.compare(*test)
+        return inside
+
+    def _outside(self) -> Value:
+        """Whether the chunk is clear of every box. What it computes then is mostly a constant."""
+        f = self.frame.f
+        outside = f.integer(1, "i1")
+        for node, index in self.step.fused:
+            if node.op is CpuOp.BOX:
+                clear = f.integer(0, "i1")
+                for start, reach, limit, upper in self._limits(node, index):
+                    test = ("sge", limit) if upper else ("slt", limit - reach)
+                    clear |= start.compare(*test)
+                outside &= clear
+        return outside if outside.known is None else f.integer(0, "i1")
+
+
+def _rotate(state: Sequence[list[Variable]]) -> None:
+    """Pass each copy's values to the copy before, so that a loop meets each as the first."""
+    values = [[variable.get() for variable in copy] for copy in state]
+    for copy, successors in zip(state, values[1:] + values[:1]):
+        for variable, value in zip(copy, successors):
+            variable.set(value)
+
+
+def memory_order(step: Step, lanes: int = 1) -> list[int]:
+    """The bits of `lanes` lanes, then the others in the order of the step's largest input."""
+    count = log2(step.domain.numel)
+    loads = [use for use in step.fused if use[0].op is Op.LOAD]
+    _, index = max(loads + step.reads, key=lambda use: len(use[1]), default=(None, ()))
+    order = [bit.position for bit in index if bit.source is DOMAIN]
+    if len(order) < count:
+        return list(range(count))
+    return list(dict.fromkeys([*range(min(count, log2(lanes))), *order]))

@@ -1,0 +1,345 @@
+"""Vector loads and stores: some elements of a block in memory, by the cheapest instructions.
+
+A `Place` gives each bit of an index a stride, so the lanes' offsets are often known at compile
+time. Adjacent ones are a plain access and nearby ones add a shuffle. Lanes that run down a column
+take two reads with one lane bit exchanged for a constant bit of the row, and a shuffle; over an
+unrolled square of vectors those reads are shared, and add up to a transpose in registers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from blockdsl.backends.cpu.codegen import masked
+from blockdsl.backends.cpu.codegen.index import CONSTANT, LANE, Bit, Index
+from blockdsl.backends.cpu.target import Cpu
+from blockdsl.backends.llvm.builder import Function, Value, matched
+from blockdsl.ir.shapes import log2, next_power_of_2
+
+_WIDEST_RUN = 4  # vectors that are accessed whole for the sake of some of their elements
+_STREAM_ALIGNMENT = 16  # bytes; the least that x86's non-temporal vector stores need
+
+
+class Stride(NamedTuple):
+    """`factor` elements, times `scale` if there is one: a number known only at run time."""
+
+    factor: int
+    scale: Value | None = None
+
+
+def row_major(count: int) -> tuple[Stride, ...]:
+    return tuple(Stride(1 << position) for position in range(count))
+
+
+def shared_offsets(f: Function, index: Index, strides: Sequence[Stride]) -> list[Value]:
+    """The terms of the offset that come from counters, outermost first, then from constants."""
+    terms = []
+    fixed: dict[Value | None, int] = {}  # for each scale, what the constant bits add
+    start = 0
+    while start < len(index):
+        bit, (factor, scale) = index[start], strides[start]
+        run = 1  # how many successive bits of one counter have doubling strides
+        if bit.source.counter is not None:
+            while (
+                start + run < len(index)
+                and index[start + run] == bit._replace(position=bit.position + run)
+                and strides[start + run] == Stride(factor << run, scale)
+            ):
+                run += 1
+            field = bit.source.counter >> bit.position
+            if bit.position + run < bit.source.width:
+                field &= (1 << run) - 1
+            field ^= (1 << run) - 1 if bit.inverted else 0
+            terms.append(field * factor if scale is None else field * (scale * factor))
+        elif bit.source is CONSTANT and bit.inverted:
+            fixed[scale] = fixed.get(scale, 0) + factor
+        start += run
+    scaled = [scale * factor for scale, factor in fixed.items() if scale is not None]
+    return [*reversed(terms), *scaled, f.integer(fixed.get(None, 0))]
+
+
+def lane_offsets(
+    index: Index, strides: Sequence[Stride], lanes: int
+) -> dict[Value | None, list[int]]:
+    """For each scale, the multiple of it that each lane adds to the offset."""
+    offsets: dict[Value | None, list[int]] = {}
+    for bit, (factor, scale) in zip(index, strides):
+        if bit.source is LANE and factor:
+            offsets[scale] = [
+                offset + factor * bit.in_lane(lane)
+                for lane, offset in enumerate(offsets.get(scale, [0] * lanes))
+            ]
+    return offsets
+
+
+def coordinate(f: Function, index: Index, lanes: int) -> Value:
+    """The int32 that `index` spells in each lane."""
+    strides = row_major(len(index))
+    first = sum(shared_offsets(f, index, strides), f.integer(0)).convert("trunc", "i32")
+    offsets = lane_offsets(index, strides, lanes)
+    return first + f.integers(offsets[None], "i32") if offsets else first
+
+
+def any_lane(mask: Value) -> Value:
+    if mask.lanes == 1:
+        return mask
+    return mask.convert("bitcast", f"i{mask.lanes}", 1).compare("ne", 0)
+
+
+def every_lane(mask: Value) -> Value:
+    return ~any_lane(~mask)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """The addresses of the elements `index`. `origin` is a vector if it differs between lanes."""
+
+    origin: Value
+    element: str
+    strides: tuple[Stride, ...]
+    index: Index
+    lanes: int
+
+    def first(self) -> Value:
+        """The address with every lane bit at 0."""
+        pointer = self.origin
+        for term in shared_offsets(pointer.function, self.index, self.strides):
+            pointer = pointer.offset(term, self.element)
+        return pointer
+
+    def offsets(self) -> list[int] | None:
+        """Each lane's distance from `first`, if they are known."""
+        offsets = lane_offsets(self.index, self.strides, self.lanes)
+        known = self.origin.lanes == 1 and set(offsets) <= {None}
+        return offsets.get(None, [0] * self.lanes) if known else None
+
+    def pointers(self) -> Value:
+        f = self.origin.function
+        total = f.integer(0)
+        for scale, offsets in lane_offsets(self.index, self.strides, self.lanes).items():
+            total += f.integers(offsets) * (scale or 1)
+        return self.first().offset(total, self.element)
+
+    def with_bits(self, changes: dict[int, Bit]) -> Place:
+        index = tuple(changes.get(position, bit) for position, bit in enumerate(self.index))
+        return Place(self.origin, self.element, self.strides, index, self.lanes)
+
+
+class Choice(NamedTuple):
+    """A `Place` if the scalar `guard` is true, else the pointers that `general` writes code for."""
+
+    guard: Value
+    place: Place
+    general: Callable[[], Value]
+
+
+Where = Value | Place | Choice  # pointers, with as much as is known of their spacing
+
+
+def pointers(where: Where) -> Value:
+    """Forget the spacing. A plain value, of any type, is left as it is."""
+    if isinstance(where, Choice):
+        guard, place, general = where
+        return guard.function.choose(
+            guard, lambda: place.pointers().splat(place.lanes), lambda: general().splat(place.lanes)
+        )
+    return where.pointers() if isinstance(where, Place) else where
+
+
+class _Run(NamedTuple):
+    """Adjacent elements that cover those of an access."""
+
+    start: Value
+    mask: Value
+    lanes: list[int]  # the lane that has each element of the run
+    positions: list[int]  # the element that each lane has
+
+
+class Memory:
+    """Accesses within one stretch of code. A true constant is no mask at all."""
+
+    def __init__(self, function: Function, cpu: Cpu) -> None:
+        self.f, self.cpu = function, cpu
+        self._reads: dict[Place, Value] = {}
+
+    def load(self, where: Where, element: str, mask: Value, other: Value) -> Value:
+        if mask.known == 0:
+            return other
+        if isinstance(where, Choice):
+            branch, lanes = Memory(self.f, self.cpu), where.place.lanes
+            return self.f.choose(
+                where.guard,
+                lambda: branch.load(where.place, element, mask, other).splat(lanes),
+                lambda: self.load(where.general(), element, mask, other).splat(lanes),
+                likely=True,
+            )
+        if not isinstance(where, Place):
+            return self._load_anywhere(where, element, mask, other)
+        if mask.known:
+            return self.read(where)
+        if where.lanes > 1 and (run := self._as_run(where, mask)):
+            other = other.splat(where.lanes).shuffle(run.lanes)
+            return self.load_run(run.start, run.mask, other).shuffle(run.positions)
+        return self._gather(where.pointers(), element, mask, other)
+
+    def store(self, where: Where, mask: Value, value: Value) -> None:
+        if isinstance(where, Choice):
+            self.f.either(
+                where.guard,
+                lambda: self.store(where.place, mask, value),
+                lambda: self.store(where.general(), mask, value),
+                likely=True,
+            )
+        elif not isinstance(where, Place):
+            self._store_anywhere(where, mask, value)
+        elif run := self._as_run(where, mask):
+            self.store_run(run.start, run.mask, value.splat(where.lanes).shuffle(run.lanes))
+        else:
+            self._scatter(where.pointers(), mask, value)
+
+    def _as_run(self, place: Place, mask: Value) -> _Run | None:
+        """The access as one to adjacent elements, if that is cheap. Gaps are masked off."""
+        if (offsets := place.offsets()) is None:
+            return None
+        positions = [offset - min(offsets) for offset in offsets]
+        lane_at = {position: lane for lane, position in enumerate(positions)}
+        span = next_power_of_2(max(positions) + 1)
+        if len(lane_at) < place.lanes and not mask.known:
+            return None
+        if span > (_WIDEST_RUN * place.lanes if self.cpu.cheap_masks else len(lane_at)):
+            return None
+        if mask.known and span == len(lane_at):
+            on = mask.function.integer(1, "i1")
+        else:
+            off = self.f.integer(0, "i1").splat(place.lanes)
+            picks = [lane_at.get(position, place.lanes) for position in range(span)]
+            on = mask.splat(place.lanes).shuffle(picks, off)
+        start = place.first().offset(min(offsets), place.element)
+        return _Run(start, on, [lane_at.get(position, 0) for position in range(span)], positions)
+
+    def stream(self, place: Place, value: Value, wanted: Value) -> None:
+        """Store adjacent lanes; past the caches, if that is `wanted` and they are aligned."""
+        start, value = place.first(), value.splat(place.lanes)
+        aligned = (start.convert("ptrtoint", "i64") & (_STREAM_ALIGNMENT - 1)).compare("eq", 0)
+        streamed = f"store {value}, {start}, align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}"
+        self.f.either(wanted & aligned, lambda: self.f.do(streamed), lambda: start.store(value))
+
+    def read(self, place: Place) -> Value:
+        """An unmasked load. It may also read the elements that differ in a constant bit."""
+        if place not in self._reads:
+            self._reads[place] = self._read(place)
+        return self._reads[place]
+
+    def _read(self, place: Place) -> Value:
+        offsets = place.offsets()
+        span = max(offsets) - min(offsets) + 1 if offsets else None
+        if place.origin.lanes == 1 and (span is None or span > place.lanes):
+            # Index bits: those that step within a vector, the lane bits that step further, and
+            # the constant bits that one of those could change places with.
+            near = [n for n, s in enumerate(place.strides) if s in row_major(log2(place.lanes))]
+            far = [n for n, bit in enumerate(place.index) if bit.source is LANE and n not in near]
+            spare = [n for n in near if place.index[n].source is CONSTANT]
+            if far and spare:
+                natural = Stride(1 << place.index[far[0]].position)
+                partner = min(spare, key=lambda n: place.strides[n] != natural)
+                return self._merge(place, far[0], partner)
+            if 0 < len(far) <= 2 and (span is None or span > _WIDEST_RUN * place.lanes):
+                return self._merge(place, far[-1], None)
+        if offsets and span and span <= _WIDEST_RUN * place.lanes:
+            low = min(offsets)
+            value = place.first().offset(low, place.element).load(place.element, span)
+            return value.shuffle([offset - low for offset in offsets])
+        true = self.f.integer(1, "i1")
+        return self._gather(place.pointers(), place.element, true, self.f.zero(place.element))
+
+    def _merge(self, place: Place, far: int, partner: int | None) -> Value:
+        """Read both values of the lane bit at `far`, which moves to `partner`, and pick lanes."""
+        bit, lanes = place.index[far], place.lanes
+        moved = {} if partner is None else {partner: Bit(LANE, bit.position)}
+        low, high = (
+            self.read(place.with_bits({**moved, far: Bit(CONSTANT, 0, one)})).splat(lanes)
+            for one in (False, True)
+        )
+        picks = []
+        for lane in range(lanes):
+            upper = bit.in_lane(lane)
+            if partner is not None:
+                lane &= ~(1 << bit.position)
+                lane |= place.index[partner].inverted << bit.position
+            picks.append(lane + upper * lanes)
+        return low.shuffle(picks, high)
+
+    def adjacent(self, addresses: Value, element: str) -> Value:
+        """Whether a vector of pointers turns out to be one run of elements."""
+        run = addresses.lane(0).offset(self.f.integers(range(addresses.lanes)), element)
+        return every_lane(addresses.compare("eq", run))
+
+    def _load_anywhere(self, addresses: Value, element: str, mask: Value, other: Value) -> Value:
+        if addresses.lanes == 1:
+            return self._gather(addresses, element, mask, other)
+        other = other.splat(addresses.lanes)
+        return self.f.choose(
+            self.adjacent(addresses, element),
+            lambda: self.load_run(addresses.lane(0), mask, other),
+            lambda: self._gather(addresses, element, mask, other),
+        )
+
+    def _store_anywhere(self, addresses: Value, mask: Value, value: Value) -> None:
+        if addresses.lanes == 1:
+            self._scatter(addresses, mask, value)
+            return
+        self.f.either(
+            self.adjacent(addresses, value.element),
+            lambda: self.store_run(addresses.lane(0), mask, value.splat(addresses.lanes)),
+            lambda: self._scatter(addresses, mask, value),
+        )
+
+    def load_run(self, start: Value, mask: Value, other: Value) -> Value:
+        """Load as many adjacent elements as `other` has lanes."""
+
+        def partly() -> Value:
+            return other if mask.lanes == 1 else masked.load(self.cpu, start, mask, other)
+
+        return self.f.choose(
+            self._plain(mask), lambda: start.load(other.element, other.lanes), partly
+        )
+
+    def store_run(self, start: Value, mask: Value, value: Value) -> None:
+        def partly() -> None:
+            if mask.lanes > 1:
+                masked.store(self.cpu, start, mask, value)
+
+        self.f.either(self._plain(mask), lambda: start.store(value), partly)
+
+    def _plain(self, mask: Value) -> Value:
+        """Whether to use an instruction without a mask."""
+        if mask.known is not None:
+            return self.f.integer(mask.known, "i1")
+        if mask.lanes == 1:
+            return mask
+        return self.f.integer(0, "i1") if self.cpu.cheap_masks else every_lane(mask)
+
+    def _gather(self, addresses: Value, element: str, mask: Value, other: Value) -> Value:
+        if addresses.lanes == 1:
+            value = self.load_run(addresses, any_lane(mask), self.f.zero(element))
+            return mask.select(value, other)
+        if mask.known and self.cpu.slow_gathers:
+            value = Value(self.f, "poison", element, addresses.lanes)
+            for lane in range(addresses.lanes):
+                loaded = addresses.lane(lane).load(element)
+                insert = f"insertelement {value}, {loaded}, i32 {lane}"
+                value = self.f.emit(element, value.lanes, insert)
+            return value
+        return masked.gather(self.cpu, addresses, mask, other)
+
+    def _scatter(self, addresses: Value, mask: Value, value: Value) -> None:
+        addresses, mask, value = matched(addresses, mask, value)
+        if addresses.lanes == 1:
+            self.store_run(addresses, mask, value)
+        elif mask.known and self.cpu.slow_gathers:
+            for lane in range(addresses.lanes):
+                addresses.lane(lane).store(value.lane(lane))
+        else:
+            masked.scatter(self.cpu, addresses, mask, value)

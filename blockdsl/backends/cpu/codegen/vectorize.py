@@ -1,0 +1,292 @@
+"""The value of a block at some of its elements, one in each lane, as LLVM instructions.
+
+Kept blocks are read from scratch memory, and the others are computed from their sources. A value
+that is the same in every lane stays a scalar.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+
+from blockdsl.backends.cpu.codegen.index import CONSTANT, Index, Use, operands, split
+from blockdsl.backends.cpu.codegen.memory import (
+    Choice,
+    Memory,
+    Place,
+    Stride,
+    Where,
+    any_lane,
+    coordinate,
+    every_lane,
+    pointers,
+    row_major,
+)
+from blockdsl.backends.cpu.fusion.allocation import Holder, Scratch
+from blockdsl.backends.cpu.fusion.plan import Plan, Step
+from blockdsl.backends.cpu.ops import CpuOp, Extent, seldom_needed
+from blockdsl.backends.cpu.runtime import abi
+from blockdsl.backends.cpu.runtime.abi import Site
+from blockdsl.backends.cpu.runtime.printing import PrintSite
+from blockdsl.backends.cpu.target import Cpu
+from blockdsl.backends.llvm.alu import Alu
+from blockdsl.backends.llvm.builder import Function, Value, Variable
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType, pointee
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.shapes import axis_bits, log2
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import Region, UOp
+from blockdsl.libm.unlikely_branch import RARE
+
+
+@dataclasses.dataclass
+class Frame:
+    """The program's function while it is being written."""
+
+    cpu: Cpu
+    alu: Alu
+    plan: Plan
+    scratch: Scratch
+    words: dict[int, int]  # where each PARAM starts in the arguments, by its position
+    scalars: dict[UOp, Value] = dataclasses.field(default_factory=dict)
+    borrowing: dict[UOp, Value] = dataclasses.field(default_factory=dict)  # whether each load does
+    sites: list[Site] = dataclasses.field(default_factory=list)
+    prints: list[PrintSite] = dataclasses.field(default_factory=list)
+    # From polling.py: a flag for each waiting loop around this point, and the writes that set them.
+    change_flags: list[Variable] = dataclasses.field(default_factory=list)
+    observed: set[UOp] = dataclasses.field(default_factory=set)
+
+    @property
+    def f(self) -> Function:
+        return self.alu.function
+
+    # The function's parameters, as abi.py lists them.
+
+    @property
+    def arguments(self) -> Value:
+        return self.f.params[0]
+
+    @property
+    def thread(self) -> Value:
+        return self.f.params[1]
+
+    @property
+    def scratch_memory(self) -> Value:
+        return self.f.params[2]
+
+    @property
+    def program_id(self) -> list[Value]:
+        return self.f.params[3:]
+
+    def address(self, holder: Holder) -> Value:
+        return self.scratch_memory.offset(self.scratch[holder])
+
+    def extent(self, extent: Extent) -> Value:
+        word = self.words[extent.position] + (1 if extent.end == "low" else 2)
+        return abi.get(self.arguments, word)
+
+    def stored(self, value: Value, dtype: DType) -> Value:
+        """A value as memory holds it. `loaded` is the opposite."""
+        return value.convert("zext", "i8") if dtype is dtypes.u1 else value
+
+    def loaded(self, value: Value, dtype: DType) -> Value:
+        return value.compare("ne", 0) if dtype is dtypes.u1 else value
+
+    def combine(self, combiner: Region, left: list[Value], right: list[Value]) -> list[Value]:
+        """A region of scalars, applied to vectors."""
+        values = dict(zip(combiner.args, left + right))
+        for node in toposort(combiner.results):
+            if node not in values:
+                values[node] = self.alu.render(node, [values[source] for source in node.src])
+        lanes = max(value.lanes for value in left + right)
+        return [values[result].splat(lanes) for result in combiner.results]
+
+    def every(self, period: int, counter: Value) -> AbstractContextManager[None]:
+        """Write code that runs once in `period` values of a counter. That is a power of two."""
+        return self.f.when((counter & (period - 1)).compare("eq", period - 1), likely=False)
+
+    def poll(self, waiting: bool) -> None:
+        """Let the pool look for Ctrl-C, and stop if the launch has ended. No lock may be held."""
+        f, poll = self.f, abi.get(self.thread, abi.Thread.POLL, "ptr")
+        stop = f.call(poll, "i32", [self.thread, f.integer(waiting, "i32")])
+        with f.when(stop.compare("ne", 0), likely=False):
+            f.leave(f.integer(abi.Outcome.STOPPED, "i32"))
+
+    def note_change(self, write: UOp, lanes: Callable[[], Value]) -> None:
+        """Tell the waiting loops around a write, if any, which of its lanes have changed memory."""
+        if write in self.observed:
+            for flag in self.change_flags:
+                flag.set(flag.get() | any_lane(lanes()))
+
+
+class Lanes:
+    """Evaluates blocks in one stretch of a step's code.
+
+    A vector has `count` lanes.
+
+    If `inside` is True, every BOX and scalar guard that the step meets is known to be true. If it
+    is False, every BOX is known to be false.
+    """
+
+    def __init__(self, frame: Frame, step: Step, count: int, inside: bool | None = None) -> None:
+        self.frame, self.step, self.count, self.inside = frame, step, count, inside
+        self.f = frame.f
+        self.memory = Memory(frame.f, frame.cpu)
+        self._values: dict[Use, Where] = {}
+
+    def value(self, node: UOp, index: Index) -> Value:
+        return pointers(self.location(node, index))
+
+    def location(self, node: UOp, index: Index) -> Where:
+        """Like `value`, except that pointers keep what is known of their spacing."""
+        self.prepare([(node, index)])
+        return self._values[node, index]
+
+    def prepare(self, uses: Iterable[Use]) -> None:
+        """Evaluate several things in step. A core overlaps only instructions that are close."""
+        for _ in itertools.zip_longest(*map(self._evaluate, uses)):
+            pass
+
+    def _evaluate(self, root: Use) -> Iterator[None]:
+        """Evaluate `root` and what it needs, pausing after each node."""
+        values = self._values
+        pending: list[tuple[Use, list[Use] | None]] = [(root, None)]
+        while pending:
+            use, inputs = pending.pop()
+            if use in values:
+                continue
+            if inputs is not None:
+                self.f.locate(use[0].loc)
+                values[use] = self._compute(*use, [values[each] for each in inputs])
+                self.f.locate(self.step.node.loc)
+                yield
+            elif use[0] in self.frame.scalars:
+                values[use] = self.frame.scalars[use[0]]
+            elif use[0] in self.frame.plan.kept and use[0] not in self.step.makes:
+                values[use] = self.fetch(*use)
+            else:
+                inputs = operands(*use)
+                if (position := seldom_needed(use[0])) is not None:
+                    del inputs[position]
+                pending += [(use, inputs), *[(each, None) for each in reversed(inputs)]]
+
+    def _in_branch(self, node: UOp, index: Index) -> Value:
+        """A value, from code that does not always run."""
+        inner = Lanes(self.frame, self.step, self.count, self.inside)
+        inner._values = dict(self._values)
+        return inner.value(node, index)
+
+    def place(self, holder: Holder, dtype: DType, index: Index) -> Place:
+        """Elements in scratch memory."""
+        element = self.frame.alu.dialect.stored_type(dtype)
+        return Place(self.frame.address(holder), element, row_major(len(index)), index, self.count)
+
+    def find(self, block: UOp, index: Index) -> Place:
+        """Where elements of a kept block are: in scratch memory, unless it is borrowed."""
+        if (borrows := self.frame.borrowing.get(block)) is None:
+            return self.place(block, block.dtype, index)
+        theirs = [self.value(*use) for use in operands(block.src[0], index)]
+        strides = (math.prod(block.shape[axis + 1 :]) for axis in range(len(block.shape)))
+        ours = [self.frame.address(block), *map(self.f.integer, strides)]
+        origin, *steps = map(borrows.select, theirs, ours)
+        return self._strided(block.src[0], index, origin, steps)
+
+    def fetch(self, block: UOp, index: Index) -> Value:
+        """Read a kept block."""
+        return self.frame.loaded(self.memory.read(self.find(block, index)), block.dtype)
+
+    def keep(self, holder: Holder, dtype: DType, index: Index, value: Value) -> None:
+        """Write to scratch memory. Lanes that `index` does not tell apart must be equal."""
+        true = self.f.integer(1, "i1")
+        self.memory.store(self.place(holder, dtype, index), true, self.frame.stored(value, dtype))
+
+    def _compute(self, node: UOp, index: Index, inputs: list[Where]) -> Where:
+        if node.op in Group.VIEW:
+            return inputs[0]
+        if node.op is CpuOp.GUARDED:
+            return self._guarded(node, index, pointers(inputs[0]), inputs[1])
+        if node.op is Op.LOAD:
+            return self._load(node, inputs[0], pointers(inputs[1]), pointers(inputs[2]))
+        values = [pointers(each) for each in inputs]
+        if node.arg is RARE:
+            return self._rarely(node, index, *values)
+        if node.op is Op.IOTA:
+            return coordinate(self.f, index, self.count)
+        if node.op is CpuOp.BOX:
+            return self._box(node, index, values)
+        if node.op is CpuOp.STRIDED:
+            return self._strided(node, index, values[0], values[1:])
+        if node.op is CpuOp.WORDS:
+            return self.memory.read(self.place(node.src[0], node.dtype, index))
+        if node.op is Op.STACK:
+            # A mask must not turn out constant: `Memory.read` would touch the other half too.
+            if index[0].source is CONSTANT and node.dtype is not dtypes.u1:
+                return values[index[0].inverted]
+            second = coordinate(self.f, index[:1], self.count).compare("ne", 0)
+            return second.select(values[1], values[0])
+        if node.op is Op.GATHER:
+            return self._gather(node, index, values[0])
+        return self.frame.alu.render(node, values)
+
+    def _guarded(self, node: UOp, index: Index, guard: Value, usual: Where) -> Where:
+        if self.inside and not node.src[0].shape:
+            return usual
+
+        def general() -> Value:
+            return guard.select(pointers(usual), self._in_branch(node.src[2], index))
+
+        return Choice(every_lane(guard), usual, general) if isinstance(usual, Place) else general()
+
+    def _rarely(self, node: UOp, index: Index, condition: Value, usual: Value) -> Value:
+        def seldom() -> Value:
+            return condition.select(self._in_branch(node.src[1], index), usual).splat(self.count)
+
+        wanted = any_lane(condition)
+        return self.f.choose(wanted, seldom, lambda: usual.splat(self.count), likely=False)
+
+    def _load(self, node: UOp, where: Where, mask: Value, other: Value) -> Value:
+        element = self.frame.alu.dialect.stored_type(node.dtype)
+        if node.arg.fetches_anew:  # The fence keeps LLVM from merging this load with any other.
+            self.f.do("fence acquire")
+        value = self.memory.load(where, element, mask, self.frame.stored(other, node.dtype))
+        return self.frame.loaded(value, node.dtype)
+
+    def _box(self, node: UOp, index: Index, limits: list[Value]) -> Value:
+        if self.inside is not None:
+            return self.f.integer(self.inside, "i1")
+        inside, tests = self.f.integer(1, "i1"), []
+        for axis, part in enumerate(split(index, node.shape)):
+            lower, upper = limits[2 * axis : 2 * axis + 2]
+            if lower.known != 0:
+                tests.append(coordinate(self.f, part, self.count).compare("sge", lower))
+            if upper.known != node.shape[axis]:
+                tests.append(coordinate(self.f, part, self.count).compare("slt", upper))
+        for test in sorted(tests, key=lambda test: test.lanes):
+            inside &= test
+        return inside
+
+    def _strided(self, node: UOp, index: Index, origin: Value, steps: list[Value]) -> Place:
+        strides = tuple(
+            Stride(1 << bit, step) if step.known is None else Stride(step.known << bit)
+            for size, step in zip(reversed(node.shape), reversed(steps))
+            for bit in range(log2(size))
+        )
+        element = self.frame.alu.dialect.stored_type(pointee(node.dtype))
+        return Place(origin, element, strides, index, self.count)
+
+    def _gather(self, node: UOp, index: Index, picks: Value) -> Value:
+        block, axis = node.src[0], node.arg
+        ours, theirs = axis_bits(node.shape, axis), axis_bits(block.shape, axis)
+        strides = row_major(log2(block.numel))
+        place = self.place(block, node.dtype, index[: ours.start] + index[ours.stop :])
+        picks = (picks & (block.shape[axis] - 1)) << theirs.start
+        place = dataclasses.replace(
+            place,
+            origin=place.origin.offset(picks, place.element),
+            strides=strides[: theirs.start] + strides[theirs.stop :],
+        )
+        return self.frame.loaded(self.memory.read(place), node.dtype)

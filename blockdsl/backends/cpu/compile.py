@@ -1,0 +1,71 @@
+"""The CPU's pass table: block UOps in, a binary for some processor out."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from blockdsl.backends.cpu.codegen.program import generate
+from blockdsl.backends.cpu.passes import addressing
+from blockdsl.backends.cpu.passes.contraction import contract
+from blockdsl.backends.cpu.passes.dot import dot_rules
+from blockdsl.backends.cpu.passes.legalize import legal_rules
+from blockdsl.backends.cpu.passes.prefetch import add_prefetches
+from blockdsl.backends.cpu.runtime.binary import CpuBinary
+from blockdsl.backends.cpu.target import Cpu, describe
+from blockdsl.backends.options import Options
+from blockdsl.ir.rewrite import rewrite
+from blockdsl.ir.uop import Program
+from blockdsl.passes.common import COMMON_PASSES
+from blockdsl.passes.division import guard_divisions
+from blockdsl.passes.driver import Pass, Trace, run_passes
+
+
+class Context(NamedTuple):
+    cpu: Cpu
+    options: Options
+
+    @property
+    def contracts(self) -> bool:
+        """Whether a product and a sum may become one instruction."""
+        return self.options.enable_fp_fusion and self.cpu.has_fma
+
+
+def lower_accesses(program: Program, context: Context) -> Program:
+    return addressing.lower_accesses(program, context.options.bounds_check)
+
+
+def lower_dots(program: Program, context: Context) -> Program:
+    return program.with_body(rewrite(program.body, dot_rules, context.cpu))
+
+
+def legalize(program: Program, context: Context) -> Program:
+    return program.with_body(rewrite(program.body, legal_rules(context.cpu)))
+
+
+def contract_products(program: Program, context: Context) -> Program:
+    return contract(program) if context.contracts else program
+
+
+CPU_PASSES: tuple[Pass[Context], ...] = (
+    *COMMON_PASSES,
+    Pass(lower_accesses),
+    Pass(add_prefetches),
+    Pass(lower_dots),
+    Pass(legalize),  # after the dots: packing their operands adds casts
+    Pass(guard_divisions),
+    Pass(contract_products),  # last: it must see every sum
+)
+
+
+def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> CpuBinary:
+    context = Context(cpu, options)
+    lowered = run_passes(program, CPU_PASSES, context, trace)
+    binary = generate(lowered, cpu, context.contracts)
+    return dataclasses.replace(binary, cooperative=options.launch_cooperative_grid)
+
+
+def with_line_table(binary: CpuBinary, options: Options, trace: Trace) -> CpuBinary:
+    """The same code again, from the trace of its passes, with source lines on its instructions."""
+    cpu = describe(binary.machine)
+    return generate(trace.stages[-1].program, cpu, Context(cpu, options).contracts, line_table=True)

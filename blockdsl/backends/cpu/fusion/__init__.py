@@ -1,0 +1,1 @@
+"""The fusion plan: which blocks are materialized in scratch memory, and where."""

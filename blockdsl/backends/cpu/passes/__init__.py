@@ -1,0 +1,1 @@
+"""The rewrites that prepare block UOps for the CPU."""

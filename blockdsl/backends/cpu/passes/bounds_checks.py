@@ -1,0 +1,89 @@
+"""The effect that stands before an access, and faults if a lane of it would leave its allocation.
+
+A gather tests each lane. An evenly spaced block tests only its two extreme addresses, and looks at
+its lanes if that test fails or does not apply. So the quick test may be too strict, but never too
+lax: only a lane that is on and out of bounds makes a fault.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from blockdsl.analysis.addresses import Affine, Bounds
+from blockdsl.analysis.ranges import range_of
+from blockdsl.backends.cpu.ops import STRIDE_LIMIT, CpuOp, Extent, fold_with
+from blockdsl.backends.cpu.runtime.abi import Site
+from blockdsl.ir.dtypes import i64, pointee, u1, u64
+from blockdsl.ir.ops import Op
+from blockdsl.ir.uop import VOID, Type, UOp, const, region
+from blockdsl.libm.unlikely_branch import rarely
+
+
+class BoxedMask(NamedTuple):
+    """The mask `node` is false outside `bounds`, provided that the scalar `guard` is true."""
+
+    node: UOp
+    bounds: Bounds
+    guard: UOp
+
+
+def site_of(access: UOp, roots: Iterable[UOp]) -> Site:
+    """`roots` are the PARAMs that the access may go through."""
+    positions = tuple(sorted(root.arg.position for root in roots))
+    itemsize = pointee(access.src[0].dtype).itemsize
+    return Site(access.op.name.lower(), positions, itemsize)
+
+
+def check_each_lane(site: Site, pointer: UOp, mask: UOp) -> UOp:
+    address = pointer.bitcast(u64)
+    stray = mask & ~_within(site, address, const(site.itemsize, u64))
+    return UOp(CpuOp.FAULT, VOID, (stray, address), site)
+
+
+def check_box(
+    site: Site, pointer: UOp, spacing: Affine, mask: BoxedMask, simplify: Callable[[UOp], UOp]
+) -> UOp:
+    """One test for each origin of `spacing`, which is a scalar or has one for each row."""
+    stray, address = check_each_lane(site, pointer, mask.node).src
+    suspect = simplify(~(_box_within(site, spacing, mask.bounds) & spacing.guard & mask.guard))
+    if suspect.shape:
+        stray = rarely(suspect.expand(stray.shape), stray, stray.const_like(False))
+    elif all(x.is_const(True) for x in (spacing.guard, mask.guard, mask.bounds.rest)):
+        site = site._replace(certain=True)
+    fault = UOp(CpuOp.FAULT, VOID, (stray, address), site)
+    return UOp(Op.IF, VOID, (_any(suspect), region((), [fault]), region((), [])))
+
+
+def _within(site: Site, address: UOp, length: UOp) -> UOp:
+    """Whether the `length` bytes from each `address` lie in one of the site's allocations."""
+    tests = []
+    for position in site.positions:
+        low, high = (UOp(CpuOp.EXTENT, Type(u64), (), Extent(position, e)) for e in ("low", "high"))
+        starts = length.le(high - low).where(high - low - length + 1, 0)
+        tests.append((address - low).lt(starts))  # unsigned, so an address below `low` fails too
+    return functools.reduce(operator.or_, tests)
+
+
+def _box_within(site: Site, spacing: Affine, bounds: Bounds) -> UOp:
+    """For each origin, whether the box is empty or its two extreme addresses are in bounds."""
+    first = reach = const(0, i64)  # the lowest element's offset, and the highest one's from there
+    empty = const(False, u1)
+    modest = const(True, u1)  # the strides are too small for those sums to overflow
+    for stride, lower, upper in zip(spacing.strides, bounds.lower, bounds.upper):
+        empty |= upper.le(lower)
+        low, high = lower.cast(i64), upper.cast(i64) - 1
+        first += stride.lt(0).where(high, low) * stride
+        reach += (high - low) * abs(stride)
+        values = range_of(stride)
+        if max(-values.low, values.high) > STRIDE_LIMIT:
+            modest &= abs(stride).cast(u64).le(STRIDE_LIMIT)
+    address = spacing.origin.bitcast(u64) + (first * site.itemsize).cast(u64)
+    length = ((reach + 1) * site.itemsize).cast(u64)
+    return (_within(site, address, length) & modest) | empty
+
+
+def _any(block: UOp) -> UOp:
+    return fold_with(Op.OR, block.reshape((block.numel,)), 0) if block.shape else block

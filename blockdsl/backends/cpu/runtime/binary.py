@@ -1,0 +1,170 @@
+"""A compiled kernel: object code, and the tables that explain its faults and prints."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
+from blockdsl.backends.cpu import target
+from blockdsl.backends.cpu.runtime import abi, loader
+from blockdsl.backends.cpu.runtime.printing import PrintSite, printer
+from blockdsl.backends.llvm.machine import Machine
+from blockdsl.errors import (
+    DeviceError,
+    KernelFault,
+    Location,
+    failed_assertion,
+    out_of_bounds,
+    valid_offsets,
+)
+from blockdsl.forks import cached_property
+from blockdsl.ir.dtypes import DType
+
+# Loops are already vectorised, unrolled and split, so the code generator does the rest.
+LLVM_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
+
+_MOST_SCRATCH_BYTES = 1 << 30  # of all the threads that are started for programs which wait
+_PATIENCE_NANOSECONDS = 100_000_000
+_GRACE_NANOSECONDS = 2_000_000_000  # in case the host is about to end the wait
+
+_Fault = ctypes.c_uint64 * len(abi.Fault)
+
+
+class Loaded(NamedTuple):
+    """A kernel in this process. The last two own what the descriptor points at."""
+
+    descriptor: ctypes.Array[ctypes.c_uint64]
+    library: Any
+    printer: Callable[[bytes], None]
+
+
+@dataclasses.dataclass(eq=False)
+class CpuBinary(Binary):
+    """`abi.Descriptor` explains the figures. A fault or print is known by its place in a table."""
+
+    machine: Machine
+    params: tuple[tuple[str, DType], ...]  # each one's name and type
+    llir: str  # before LLVM's passes
+    scratch_bytes: int
+    cycles: int
+    unbounded: bool
+    may_wait: bool
+    walked_axis: int
+    sites: tuple[abi.Site, ...]
+    prints: tuple[PrintSite, ...]
+    cooperative: bool = False
+
+    @cached_property
+    def code(self) -> bytes:
+        return self.machine.object_code(self._optimized())
+
+    @cached_property
+    def pool_code(self) -> bytes:
+        from blockdsl.backends.cpu.runtime.pool import (
+            pool_code,  # only a binary that is new needs it
+        )
+
+        return pool_code(self.machine.triple)
+
+    def _optimized(self) -> Any:
+        return self.machine.optimize(self.llir, LLVM_PASSES)
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"code": self.code, "pool_code": self.pool_code}
+
+    def listings(self) -> dict[str, Callable[[], str | bytes]]:
+        return {
+            "llir": lambda: str(self._optimized()),
+            "asm": lambda: self.machine.assembly(self._optimized()),
+            "object": lambda: self.code,
+        }
+
+    @cached_property
+    def pool(self) -> loader.NativePool:
+        self._check_host()
+        return loader.native_pool(self.pool_code)
+
+    def _check_host(self) -> None:
+        if lacking := target.missing(self.machine):
+            raise DeviceError(
+                f"the kernel was compiled for a processor with {', '.join(lacking)}, which this "
+                f"one lacks. Unset BLOCKDSL_CPU, or set it to one of {', '.join(target.runnable())}"
+            )
+
+    @property
+    def descriptor(self) -> int:
+        """The address of this kernel's `abi.Descriptor`."""
+        return ctypes.addressof(self.loaded.descriptor)
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        self._check_host()
+        library = loader.load(self.code, abi.ENTRY)
+        write = printer(self.prints)
+        descriptor = (ctypes.c_uint64 * len(abi.Descriptor))()
+        descriptor[abi.Descriptor.PROGRAM] = library[abi.ENTRY]
+        descriptor[abi.Descriptor.SCRATCH_BYTES] = self.scratch_bytes
+        descriptor[abi.Descriptor.CYCLES] = self.cycles
+        descriptor[abi.Descriptor.UNBOUNDED] = self.unbounded
+        descriptor[abi.Descriptor.PRINTER] = id(write)
+        descriptor[abi.Descriptor.WALKED_AXIS] = self.walked_axis
+        if self.may_wait:
+            affordable = _MOST_SCRATCH_BYTES // max(self.scratch_bytes, 1)
+            descriptor[abi.Descriptor.MOST_THREADS] = min(affordable, abi.MAX_THREADS)
+            descriptor[abi.Descriptor.PATIENCE] = 0 if self.cooperative else _PATIENCE_NANOSECONDS
+            descriptor[abi.Descriptor.GRACE] = _GRACE_NANOSECONDS
+        return Loaded(descriptor, library, write)
+
+    @cached_property
+    def _layout(self) -> struct.Struct:
+        return struct.Struct(abi.argument_format(dtype for _, dtype in self.params))
+
+    def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
+        words: list[Any] = []
+        for arg in args:
+            words += (arg.address, arg.low, arg.high) if isinstance(arg, Buffer) else (arg,)
+        record = _Fault()
+        if self.pool.launch(self.descriptor, self._layout.pack(*words), *grid, record):
+            raise self.fault(list(record), grid, words)
+
+    def fault(self, record: Sequence[int], grid: Grid, words: Sequence[int]) -> KernelFault:
+        """The exception for an `abi.Fault`, given the launch's grid and argument words."""
+        site = self.sites[record[abi.Fault.SITE]]
+        rows, x = divmod(record[abi.Fault.PROGRAM], grid[0])
+        program = (x, rows % grid[1], rows // grid[1])
+        if site.kind == "assert":
+            return failed_assertion(site.message, program, site.location)
+        if site.kind == "wait":
+            return _deadlock(program, record[abi.Fault.DETAIL], site.location)
+        starts = abi.first_words(dtype for _, dtype in self.params)
+
+        def distance(position: int) -> int:
+            """From an argument to the stray address, in bytes, wrapped to an int64."""
+            return (record[abi.Fault.DETAIL] - words[starts[position]] + 2**63) % 2**64 - 2**63
+
+        position = min(site.positions, key=lambda position: abs(distance(position)))
+        name, _ = self.params[position]
+        address, low, high = words[starts[position] : starts[position + 1]]
+        extent = valid_offsets(address, low, high, site.itemsize)
+        offset = distance(position) // site.itemsize
+        return out_of_bounds(site.kind, name, offset, extent, program, site.location)
+
+
+def _deadlock(program: Grid, threads: int, location: Location | None) -> KernelFault:
+    """`threads` is how many were waiting, if some programs could not start, and else 0."""
+    if threads:
+        advice = (
+            f"So do all {threads} programs that are running, and no more can run at once.\n"
+            "Launch fewer programs, each with a loop over its share of the work."
+        )
+    else:
+        advice = (
+            "This loop changes nothing, and every other program waits or has ended.\n"
+            'To wait for the host or another launch, read with an atomic of scope="sys".'
+        )
+    return KernelFault(f"deadlock: program {program} waits for ever", advice, location)

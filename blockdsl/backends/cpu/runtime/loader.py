@@ -1,0 +1,83 @@
+"""Puts object code into this process: the one thread pool, and each kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+import sys
+from typing import Any
+
+from blockdsl import forks
+from blockdsl.backends.cpu.runtime.abi import MAX_THREADS, Pool
+from blockdsl.backends.llvm.machine import llvm
+
+_word = ctypes.c_int64
+_LAUNCH = ctypes.PYFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2, *[_word] * 3, ctypes.c_void_p)
+_numbers = itertools.count()
+_starting = forks.lock()
+_pool: NativePool | None = None
+
+
+def thread_count() -> int:
+    """BLOCKDSL_NUM_THREADS, or else the number of cores that this process may run on."""
+    if not (text := os.environ.get("BLOCKDSL_NUM_THREADS")):
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        return min(cores or 1, MAX_THREADS)
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
+        raise ValueError(f"BLOCKDSL_NUM_THREADS is {text!r}, not a number from 1 to {MAX_THREADS}")
+    return int(text)
+
+
+@functools.cache
+def _linker() -> Any:
+    linker = llvm().create_lljit_compiler(use_jit_link=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # Workers outlive the interpreter.
+    return linker
+
+
+def load(code: bytes, *exports: str, **imports: Any) -> Any:
+    """Link `code`. The result maps `exports` to addresses; dropping it frees the code."""
+    builder = llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    for name, function in imports.items():
+        builder.import_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+    return builder.link(_linker(), f"blockdsl{next(_numbers)}")
+
+
+class NativePool:
+    """`address` is that of the C function that abi.py describes, and `launch` calls it."""
+
+    def __init__(self, code: bytes) -> None:
+        if sys.platform == "win32":
+            yield_core = ctypes.windll.kernel32.SwitchToThread
+        else:
+            yield_core = ctypes.CDLL(None).sched_yield
+        clock = (
+            "PyTime_MonotonicRaw" if sys.version_info >= (3, 13) else "_PyTime_GetMonotonicClock"
+        )
+        read_clock = getattr(ctypes.pythonapi, clock)
+        library = load(code, "launch", "pool", yield_core=yield_core, read_clock=read_clock)
+        self.address: int = library["launch"]
+        self.launch = _LAUNCH(self.address)
+        self.words = (_word * Pool.WORDS).from_address(library["pool"])
+        library.detach()
+        self._reset()
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """A forked child has none of its parent's workers, and must not wait for their locks."""
+        ctypes.memset(self.words, 0, ctypes.sizeof(self.words))
+        self.words[Pool.THREADS] = thread_count()
+
+
+def native_pool(code: bytes) -> NativePool:
+    """The process's pool. `code` is `pool_code`, which each binary brings to save compiling it."""
+    global _pool
+    if _pool is None:
+        with _starting:
+            _pool = _pool or NativePool(code)
+    return _pool

@@ -1,0 +1,431 @@
+"""The thread pool: native code, written here as LLVM IR, that runs a grid's programs.
+
+The launching thread is a worker too. It opens a *gate* on its job and starts on the programs; idle
+workers see the gate, join, and claim runs of programs in grid order until none is left. It then
+closes the gate and waits for those that joined. So a worker that wakes late costs nothing, and the
+lowest unfinished program is always running, which lets a program wait for an earlier one.
+(grid_order.py says when the order is another, and stalls.py lets one wait for a later one.)
+
+There is one gate. A launch that finds it in use runs alone, and takes it when it comes free.
+Workers spin for a moment between jobs, then sleep. Threads, locks and memory are CPython's.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from blockdsl.backends.cpu.runtime import abi, stalls
+from blockdsl.backends.cpu.runtime.abi import (
+    Descriptor,
+    Fault,
+    Outcome,
+    Pool,
+    Status,
+    Thread,
+    field,
+    get,
+    put,
+)
+from blockdsl.backends.cpu.runtime.jobs import (
+    Job,
+    Runner,
+    free,
+    is_set,
+    locked,
+    peek,
+    pool_word,
+    runner_record,
+    start_thread,
+    update,
+)
+from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
+from blockdsl.backends.llvm.machine import generic_object_code
+
+_ALONE_CYCLES = 20_000  # Less work than this is done before another thread could help.
+_RUN_CYCLES = 100_000  # the most work that is claimed at once
+_SHARES_PER_THREAD = 4  # Runs shrink towards the end, so that the threads finish together.
+_SPIN_NANOSECONDS = 100_000
+_SIGNAL_NANOSECONDS = 50_000_000
+
+# The gate's word counts the workers inside in its low bits, and the jobs so far in its high half.
+_OPEN, _EPOCH = 1 << 31, 1 << 32
+
+
+@functools.cache
+def pool_code(triple: str) -> bytes:
+    return generic_object_code(_source(triple), triple)
+
+
+def _source(triple: str) -> str:
+    """The pool's LLVM IR. It imports CPython's functions, `yield_core` and `read_clock`.
+
+    The Python function `_name` writes the native function `name`.
+    """
+    module = Module()
+    module.lines.append(f"@pool = global [{Pool.WORDS:d} x i64] zeroinitializer, align 64")
+    writers: list[tuple[Callable[[Function], None], str, list[str]]] = [
+        (_launch, "i32", ["ptr", "ptr", "i64", "i64", "i64", "ptr"]),
+        (_serve, "void", ["ptr", "ptr", "ptr"]),
+        (_work, "void", ["ptr", "ptr", "ptr"]),
+        (_stop_at, "void", ["ptr", "i64"]),
+        (_watch, "void", ["ptr"]),
+        (_poll, "i32", ["ptr", "i32"]),
+        (_print, "void", ["ptr", "i64", "ptr", "i32", "i32", "i32"]),
+        (_abandon, "void", ["ptr"]),
+        (_share, "void", ["ptr"]),
+        (_finish, "void", ["ptr"]),
+        (_worker, "void", ["ptr"]),
+        (_reserve, "ptr", ["ptr", "ptr"]),
+        (_now, "i64", []),
+        *stalls.FUNCTIONS,
+    ]
+    for write, result, params in writers:
+        write(module.define(write.__name__[1:], result, params, attributes="nounwind"))
+    f = module.define("relax", "void", [], "internal")
+    if triple.startswith("x86"):
+        f.call("llvm.x86.sse2.pause", "void", [])
+    f.leave()
+    return str(module)
+
+
+def _now(f: Function) -> None:
+    """Nanoseconds. CPython's clock returns them before 3.13, and since then stores them."""
+    stored = f.variable(f.integer(0))
+    returned = f.call("read_clock", "i64", [stored.slot])
+    f.leave(is_set(stored.get()).select(stored.get(), returned))
+
+
+def _reserve(f: Function) -> None:
+    """A block of memory with room for a kernel's scratch: `old` if it has, and null if none has.
+
+    A block starts with its size, and a few words that are free.
+    """
+    old, descriptor = f.params
+    size = get(descriptor, Descriptor.SCRATCH_BYTES) + 2 * abi.CACHE_LINE
+    with f.when(is_set(old)), f.when(get(old, 0).compare("uge", size)):
+        f.leave(old)
+    free(old)
+    block = f.call("PyMem_RawMalloc", "ptr", [size])
+    with f.when(is_set(block)):
+        put(block, 0, size)
+    f.leave(block)
+
+
+def _launch(f: Function) -> None:
+    """The function that abi.py describes."""
+    descriptor, arguments, *grid, fault = f.params
+    null = f.zero("ptr")
+    spare = update(pool_word(f, Pool.SPARE_SCRATCH), "xchg", null)
+    block = f.call("reserve", "ptr", [spare, descriptor])
+    with f.when(~is_set(block), likely=False):
+        f.call("PyErr_NoMemory", "ptr", [])
+        f.leave(f.integer(Status.RAISED, "i32"))
+
+    plane, depth = ((grid[0] * grid[1]).convert("zext", "i128"), grid[2].convert("zext", "i128"))
+    total = (plane * depth).intrinsic("umin", plane.like(1 << 62)).convert("trunc", "i64")
+    cycles, unbounded = get(descriptor, Descriptor.CYCLES), get(descriptor, Descriptor.UNBOUNDED)
+    modest = total.intrinsic("umin", total.like(_ALONE_CYCLES))
+    tiny = (modest * cycles).compare("ult", _ALONE_CYCLES) & ~is_set(unbounded)
+    run = f.integer(_RUN_CYCLES).binary("udiv", cycles)
+    shares = tiny.select(f.integer(1), get(pool_word(f, Pool.THREADS), 0) * _SHARES_PER_THREAD)
+    job = f.reserve(f"[{Job.WORDS:d} x i64], align 64")
+    fields: dict[Job, Value | int] = {
+        Job.DESCRIPTOR: descriptor,
+        Job.ARGUMENTS: arguments,
+        **dict(zip((Job.GRID_X, Job.GRID_Y, Job.GRID_Z), grid)),
+        Job.TOTAL: total,
+        Job.LIMIT: total,
+        Job.RUN: run,
+        Job.FAULT: fault,
+        **dict.fromkeys((Job.LOCK, Job.RETURNED, Job.RAISED, Job.SHARED), 0),
+        Job.SHARES: shares,
+        Job.NEXT: 0,
+    }
+    for word, value in fields.items():
+        put(job, word, value)
+    thread = runner_record(f, job)
+
+    with f.when(~tiny):
+        put(thread, Runner.STATE, f.call("PyEval_SaveThread", "ptr", []))
+        put(thread, Runner.DEADLINE, f.call("now", "i64", []) + _SIGNAL_NANOSECONDS)
+        stalls.open_ballot(job)
+        f.call("share", "void", [job])
+    f.call("serve", "void", [job, thread, block])
+    with f.when(~tiny):
+        with f.when(is_set(get(job, Job.SHARED))):
+            f.call("finish", "void", [thread])
+        put(job, Job.SHARED, 1)
+        stalls.await_helpers(job, thread)
+        f.call("PyEval_RestoreThread", "void", [get(thread, Runner.STATE, "ptr")])
+
+    free(update(pool_word(f, Pool.SPARE_SCRATCH), "xchg", block))
+    with f.when(is_set(get(job, Job.RAISED)), likely=False):
+        f.call("PyErr_Restore", "void", [get(job, Job.EXCEPTION + n, "ptr") for n in range(3)])
+        f.leave(f.integer(Status.RAISED, "i32"))
+    f.leave(get(job, Job.LIMIT).compare("ult", total).convert("zext", "i32"))
+
+
+def _serve(f: Function) -> None:
+    """Do a thread's part of a job."""
+    with f.when(stalls.may_stall(f.params[0]), likely=False):
+        f.call("attend", "void", [*f.params, f.integer(1)])
+        f.leave()
+    f.call("work", "void", f.params)
+    f.leave()
+
+
+def _claim(job: Value) -> list[Value]:
+    """Claim a run of programs, and return its start and end. Leave the function if none is left."""
+    f, total = job.function, get(job, Job.TOTAL)
+    taken = f.choose(
+        is_set(peek(field(job, Job.RETURNED))),
+        lambda: f.call("take_back", "i64", [job]),
+        lambda: f.integer(-1),
+        likely=False,
+    )
+
+    def fresh() -> list[Value]:
+        left = total.intrinsic("usub.sat", peek(field(job, Job.NEXT), "monotonic"))
+        with f.when(left.compare("eq", 0)):
+            f.leave()
+        run = left.binary("udiv", get(job, Job.SHARES)).intrinsic("umin", get(job, Job.RUN))
+        run = run.intrinsic("umax", run.like(1))
+        first = update(field(job, Job.NEXT), "add", run)
+        return [first, total.intrinsic("umin", first + run)]
+
+    return f.branch(taken.compare("eq", -1), fresh, lambda: [taken, taken + 1], likely=True)
+
+
+def _work(f: Function) -> None:
+    """Claim programs and run them, until none is left or the launch is stopped."""
+    job, thread, block = f.params
+    misalignment = block.convert("ptrtoint", "i64") & (abi.CACHE_LINE - 1)
+    scratch = block.offset(f.integer(2 * abi.CACHE_LINE) - misalignment)
+    descriptor = get(job, Job.DESCRIPTOR, "ptr")
+    width, height = get(job, Job.GRID_X), get(job, Job.GRID_Y)
+    swapped = is_set(get(descriptor, Descriptor.WALKED_AXIS))
+    sizes = [swapped.select(height, width), swapped.select(width, height)]
+    watchful = is_set(get(thread, Runner.STATE))
+    watches_each = watchful & is_set(get(descriptor, Descriptor.UNBOUNDED))
+    program, arguments = get(descriptor, Descriptor.PROGRAM, "ptr"), get(job, Job.ARGUMENTS, "ptr")
+    with f.forever():
+        first, end = _claim(job)
+        put(thread, Runner.END, end)
+        position = f.variable(first)
+        rows = first.binary("udiv", sizes[0])
+        start = first.binary("urem", sizes[0]), rows.binary("urem", sizes[1])
+        digits = [f.variable(digit) for digit in (*start, rows.binary("udiv", sizes[1]))]
+        with f.forever() as stop_if:
+            stop_if(position.get().compare("uge", get(thread, Runner.END)))
+            position.set(position.get() + 1)
+            fast, slow, z = (digit.get() for digit in digits)
+            x, y = swapped.select(slow, fast), swapped.select(fast, slow)
+            limit, plane = peek(field(job, Job.LIMIT), "monotonic"), z * height * width
+            number = plane + y * width + x
+            lowest_left = swapped.select(plane + x, number)  # of the numbers still to come
+            with f.when(lowest_left.compare("uge", limit), likely=False):
+                stop_if(is_set(peek(field(job, Job.RETURNED))))  # This thread may be in that list.
+                f.leave()
+            with f.when(number.compare("ult", limit), likely=True):
+                put(thread, Runner.PROGRAM, number)
+                args = [arguments, thread, scratch]
+                args += [each.convert("trunc", "i32") for each in (x, y, z)]
+                outcome = f.call(program, "i32", args)
+                with f.when(outcome.compare("eq", Outcome.FAULT), likely=False):
+                    f.call("stop_at", "void", [thread, number])
+            _increment(digits, sizes)
+            with f.when(watches_each, likely=False):
+                f.call("watch", "void", [thread])
+        with f.when(watchful & ~watches_each):
+            f.call("watch", "void", [thread])
+
+
+def _increment(digits: list[Variable], sizes: list[Value]) -> None:
+    """Add 1 to a number whose digits, lowest first, stay below `sizes`."""
+    digits[0].set(higher := digits[0].get() + 1)
+    if sizes:
+        with higher.function.when(higher.compare("eq", sizes[0])):
+            digits[0].set(higher.like(0))
+            _increment(digits[1:], sizes[1:])
+
+
+def _stop_at(f: Function) -> None:
+    """Record a program's fault, unless an earlier one has. Earlier programs still run."""
+    thread, program = f.params
+    job = get(thread, Runner.JOB, "ptr")
+    with (
+        locked(job),
+        f.when(program.compare("ult", update(field(job, Job.LIMIT), "umin", program))),
+    ):
+        fault = get(job, Job.FAULT, "ptr")
+        put(fault, Fault.SITE, get(thread, Thread.SITE))
+        put(fault, Fault.DETAIL, get(thread, Thread.DETAIL))
+        put(fault, Fault.PROGRAM, program)
+    f.leave()
+
+
+def _watch(f: Function) -> None:
+    """The launcher's chores: now and then it runs signal handlers, and tries for the gate."""
+    (thread,) = f.params
+    job, now = get(thread, Runner.JOB, "ptr"), f.call("now", "i64", [])
+    with f.when(now.compare("slt", get(thread, Runner.DEADLINE)) | is_set(get(job, Job.RAISED))):
+        f.leave()
+    f.call("PyEval_RestoreThread", "void", [get(thread, Runner.STATE, "ptr")])
+    with f.when(is_set(f.call("PyErr_CheckSignals", "i32", []))):
+        f.call("abandon", "void", [job])
+    put(thread, Runner.STATE, f.call("PyEval_SaveThread", "ptr", []))
+    put(thread, Runner.DEADLINE, f.call("now", "i64", []) + _SIGNAL_NANOSECONDS)
+    f.call("share", "void", [job])
+    f.leave()
+
+
+def _abandon(f: Function) -> None:
+    """Stop a launch, and hand this thread's Python exception to it. The GIL is held."""
+    (job,) = f.params
+    with f.when(is_set(update(field(job, Job.RAISED), "xchg", 1))):
+        f.call("PyErr_Clear", "void", [])  # the first one stands
+        f.leave()
+    f.call("PyErr_Fetch", "void", [field(job, Job.EXCEPTION + n) for n in range(3)])
+    update(field(job, Job.LIMIT), "xchg", 0)
+    f.leave()
+
+
+def _print(f: Function) -> None:
+    """Call the kernel's printer. A ctypes callback would swallow what it raises, Ctrl-C too."""
+    thread, site, scratch, *program = f.params
+    job = get(thread, Runner.JOB, "ptr")
+    with f.when(is_set(peek(field(job, Job.RAISED)))):
+        f.leave()
+    values = [site, scratch, *(each.convert("zext", "i64") for each in program)]
+    words = f.reserve(f"[{len(values)} x i64]")
+    for word, value in enumerate(values):
+        put(words, word, value)
+    printer = get(get(job, Job.DESCRIPTOR, "ptr"), Descriptor.PRINTER, "ptr")
+    state = f.call("PyGILState_Ensure", "i32", [])
+    packed = f.call("PyBytes_FromStringAndSize", "ptr", [words, f.integer(8 * len(values))])
+    with f.when(is_set(packed)):
+        f.call("Py_DecRef", "void", [f.call("PyObject_CallOneArg", "ptr", [printer, packed])])
+        f.call("Py_DecRef", "void", [packed])
+    with f.when(is_set(f.call("PyErr_Occurred", "ptr", []))):
+        f.call("abandon", "void", [job])
+    f.call("PyGILState_Release", "void", [state])
+    f.leave()
+
+
+def _poll(f: Function) -> None:
+    """A program that comes before a fault goes on, for it may have an earlier one to report.
+
+    One that is waiting stops, since it may wait for a lock that the faulted program holds.
+    """
+    thread, waiting = f.params
+    with f.when(is_set(get(thread, Runner.STATE))):
+        f.call("watch", "void", [thread])
+    with f.when(is_set(waiting)):
+        f.call("yield_core", "i32", [])
+    job = get(thread, Runner.JOB, "ptr")
+    needed = is_set(waiting).select(get(job, Job.TOTAL), get(thread, Runner.PROGRAM) + 1)
+    f.leave(peek(field(job, Job.LIMIT)).compare("ult", needed).convert("zext", "i32"))
+
+
+def _held_lock(f: Function, word: Value) -> Value:
+    """The lock at `word`, made and taken if there is none yet. Null if it cannot be made."""
+    with f.when(~is_set(get(word, 0))):
+        lock = f.call("PyThread_allocate_lock", "ptr", [])
+        with f.when(is_set(lock)):
+            f.call("PyThread_acquire_lock", "i32", [lock, f.integer(1, "i32")])
+            put(word, 0, lock)
+    return get(word, 0, "ptr")
+
+
+def _wake(f: Function, lock: Value) -> None:
+    """`lock` is a word with a lock, followed by one that says whether a thread sleeps on it."""
+    sleeps = field(lock, 1)
+    with f.when(is_set(peek(sleeps))), f.when(is_set(update(sleeps, "xchg", 0))):
+        f.call("PyThread_release_lock", "void", [get(lock, 0, "ptr")])
+
+
+def _share(f: Function) -> None:
+    """Open the gate on a job, if it is free, and start or wake as many workers as can help."""
+    (job,) = f.params
+    threads = get(pool_word(f, Pool.THREADS), 0)
+    wanted = threads.intrinsic("umin", get(job, Job.TOTAL)) - 1
+    with f.when(wanted.compare("eq", 0) | is_set(get(job, Job.SHARED))):
+        f.leave()
+    with f.when(is_set(update(pool_word(f, Pool.OWNED), "xchg", 1))):
+        f.leave()
+    put(job, Job.SHARED, 1)
+    put(pool_word(f, Pool.JOB), 0, job)
+    update(pool_word(f, Pool.GATE), "add", _EPOCH + _OPEN)
+    started = pool_word(f, Pool.STARTED)
+    with f.when(is_set(_held_lock(f, pool_word(f, Pool.FINISHED)))), f.count(wanted) as number:
+        record = pool_word(f, Pool.WORKERS).offset(number * abi.CACHE_LINE)
+        _wake(f, record)
+        with f.when(number.compare("eq", get(started, 0))), f.when(is_set(_held_lock(f, record))):
+            # Where no thread can start, fewer do the work.
+            put(started, 0, number + start_thread("worker", record).convert("zext", "i64"))
+    f.leave()
+
+
+def _spin_until(f: Function, ready: Callable[[], Value], sleep: Callable[[], None]) -> None:
+    """Wait until `ready`: at first by spinning, and then by calls of `sleep`."""
+    with f.when(~ready()):
+        deadline = f.call("now", "i64", []) + _SPIN_NANOSECONDS
+        with f.forever() as stop_if:
+            f.call("relax", "void", [])
+            stop_if(ready())
+            with f.when(f.call("now", "i64", []).compare("sgt", deadline)):
+                sleep()
+
+
+def _finish(f: Function) -> None:
+    """Close the gate, and wait for the workers inside."""
+    (thread,) = f.params
+    gate = pool_word(f, Pool.GATE)
+    update(gate, "sub", _OPEN)
+
+    def empty() -> Value:
+        return (peek(gate) & (_OPEN - 1)).compare("eq", 0)
+
+    def sleep() -> None:
+        _sleep(f, pool_word(f, Pool.FINISHED), empty, _SIGNAL_NANOSECONDS // 1000)
+        f.call("watch", "void", [thread])
+
+    _spin_until(f, empty, sleep)
+    update(pool_word(f, Pool.OWNED), "xchg", 0)
+    f.leave()
+
+
+def _sleep(f: Function, lock: Value, ready: Callable[[], Value], microseconds: int) -> None:
+    """Sleep until a `_wake`, unless `ready`. Whoever clears the flag decides if one is coming."""
+    held, sleeps, no = get(lock, 0, "ptr"), field(lock, 1), f.integer(0, "i32")
+    update(sleeps, "xchg", 1)
+    woken = f.variable(no)
+    with f.when(~ready()):
+        woken.set(f.call("PyThread_acquire_lock_timed", "i32", [held, f.integer(microseconds), no]))
+    with f.when(woken.get().compare("ne", 1)), f.when(~is_set(update(sleeps, "xchg", 0))):
+        f.call("PyThread_acquire_lock", "i32", [held, f.integer(1, "i32")])
+
+
+def _worker(f: Function) -> None:
+    """A worker's life: wait for a job that it has not served, join it, work, and leave."""
+    (record,) = f.params
+    gate, null = pool_word(f, Pool.GATE), f.zero("ptr")
+    block, served, seen = f.variable(null), f.variable(f.integer(-1)), f.variable(f.integer(0))
+
+    def has_news() -> Value:
+        seen.set(state := peek(gate))
+        return is_set(state & _OPEN) & (state >> 32).compare("ne", served.get())
+
+    with f.forever():
+        _spin_until(f, has_news, lambda: _sleep(f, record, has_news, -1))
+        state = seen.get()
+        swap = f.emit("{i64, i1}", 1, f"cmpxchg {gate}, {state}, {state + 1} seq_cst seq_cst")
+        with f.when(f.emit("i1", 1, f"extractvalue {swap}, 1")):
+            served.set(state >> 32)
+            job = get(pool_word(f, Pool.JOB), 0, "ptr")
+            block.set(f.call("reserve", "ptr", [block.get(), get(job, Job.DESCRIPTOR, "ptr")]))
+            with f.when(is_set(block.get())):
+                f.call("serve", "void", [job, runner_record(f, job), block.get()])
+            with f.when((update(gate, "sub", 1) & (_EPOCH - 1)).compare("eq", 1)):
+                _wake(f, pool_word(f, Pool.FINISHED))

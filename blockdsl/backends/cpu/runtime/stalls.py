@@ -1,0 +1,244 @@
+"""The part of the pool that lets a program wait for any other, or else reports a deadlock.
+
+A program in a loop that may be waiting calls `wait` now and then (polling.py). The job's threads
+vote in rounds: each once, with the busiest `abi.Activity` that it has reported since its last vote.
+A round ends when all have voted, so a thread that does other work holds it open. Then:
+
+    all were idle                         each thread starts a helper, if a program is left to run
+    some were busy                        the same, once no program has begun or ended for a while
+    all were idle for rounds and seconds  no helper could start, so it is a deadlock
+
+Before it starts a helper, a thread gives back the rest of the run that it has claimed. From then on
+programs are claimed singly, lowest first. A helper ends when it finds none to claim.
+"""
+
+from __future__ import annotations
+
+import enum
+
+from blockdsl.backends.cpu.runtime.abi import (
+    Activity,
+    Descriptor,
+    Outcome,
+    Thread,
+    field,
+    get,
+    put,
+)
+from blockdsl.backends.cpu.runtime.jobs import (
+    Job,
+    Runner,
+    free,
+    is_set,
+    locked,
+    peek,
+    runner_record,
+    start_thread,
+    update,
+)
+from blockdsl.backends.llvm.builder import Function, Value
+
+# Over so many idle rounds, each thread has had a whole idle period while all the others had one.
+_CONCLUSIVE_ROUNDS = 3
+_JOB_IN_BLOCK = 1  # the word, ahead of the scratch memory, in which a helper finds its job
+
+
+class _Ballot(enum.IntEnum):
+    """The job's words. Only `HELPERS` changes outside its lock."""
+
+    VOTERS = Job.BALLOT  # the threads at work
+    HELPERS = VOTERS + 1  # those that were started for this job, and may still touch it
+    ROUND = VOTERS + 2
+    VOTES = VOTERS + 3
+    ACTIVITY = VOTERS + 4  # the busiest of this round's votes
+    PROGRESS_TIME = VOTERS + 5  # when a program was last seen to begin or end
+    IDLE_ROUNDS = VOTERS + 6  # in a row,
+    IDLE_TIME = VOTERS + 7  # and when the first ended
+    STALLS = VOTERS + 8  # how many rounds have called for helpers
+    DEADLOCKED = VOTERS + 9
+
+
+class _Voter(enum.IntEnum):
+    """A thread's words."""
+
+    ROUND = Runner.VOTER  # in which it last voted,
+    PROGRAM = ROUND + 1  # and what it was running then
+    ACTIVITY = ROUND + 2  # the busiest since
+    STALLS = ROUND + 3  # those that it has answered
+    FIRST = ROUND + 4  # While it is in `Job.RETURNED`: the programs that it gave back,
+    END = ROUND + 5
+    LINK = ROUND + 6  # and the next thread there
+
+
+def may_stall(job: Value) -> Value:
+    return is_set(_figure(job, Descriptor.MOST_THREADS))
+
+
+def open_ballot(job: Value) -> None:
+    for word in _Ballot:
+        put(job, word, 0)
+
+
+def await_helpers(job: Value, thread: Value) -> None:
+    f = job.function
+    with f.forever() as stop_if:
+        stop_if(~is_set(peek(field(job, _Ballot.HELPERS))))
+        f.call("poll", "i32", [thread, f.integer(1, "i32")])
+
+
+def _figure(job: Value, word: Descriptor) -> Value:
+    return get(get(job, Job.DESCRIPTOR, "ptr"), word)
+
+
+def _add(record: Value, word: int, change: Value | int) -> Value:
+    put(record, word, total := get(record, word) + change)
+    return total
+
+
+def _has_unclaimed(job: Value) -> Value:
+    left = peek(field(job, Job.NEXT)).compare("ult", get(job, Job.TOTAL))
+    return left | is_set(get(job, Job.RETURNED))
+
+
+def _begin_round(job: Value) -> None:
+    _add(job, _Ballot.ROUND, 1)
+    put(job, _Ballot.VOTES, 0)
+    put(job, _Ballot.ACTIVITY, Activity.IDLE)
+
+
+def _count_voters(job: Value, change: Value | int) -> None:
+    """Note that a thread has come or gone, which voids the votes so far."""
+    _add(job, _Ballot.VOTERS, change)
+    put(job, _Ballot.IDLE_ROUNDS, 0)
+    put(job, _Ballot.PROGRESS_TIME, job.function.call("now", "i64", []))
+    _begin_round(job)
+
+
+def _attend(f: Function) -> None:
+    """Work on a job that may stall, as a voter. `arrivals` is 0 if the thread is counted."""
+    job, thread, block, arrivals = f.params
+    with locked(job):
+        _count_voters(job, arrivals)
+        put(thread, _Voter.STALLS, get(job, _Ballot.STALLS))
+    put(thread, _Voter.ROUND, 0)
+    put(thread, _Voter.PROGRAM, -1)
+    put(thread, _Voter.ACTIVITY, Activity.BUSY)
+    f.call("work", "void", [job, thread, block])
+    with locked(job):
+        _count_voters(job, -1)
+    f.leave()
+
+
+def _help(f: Function) -> None:
+    """The life of a helper. It owns its block of memory."""
+    (block,) = f.params
+    job = get(block, _JOB_IN_BLOCK, "ptr")
+    f.call("attend", "void", [job, runner_record(f, job), block, f.integer(0)])
+    free(block)
+    update(field(job, _Ballot.HELPERS), "sub", 1)
+    f.leave()
+
+
+def _wait(f: Function) -> None:
+    """`abi.Thread.WAIT`. Every waiting program reports a deadlock, so the first is named."""
+    thread, activity = f.params
+    job = get(thread, Runner.JOB, "ptr")
+    put(thread, _Voter.ACTIVITY, activity.intrinsic("umin", get(thread, _Voter.ACTIVITY)))
+    has_voted = get(thread, _Voter.ROUND).compare("eq", peek(field(job, _Ballot.ROUND)))
+    with f.when(~has_voted), locked(job):
+        with f.when(get(thread, _Voter.STALLS).compare("ne", get(job, _Ballot.STALLS))):
+            put(thread, _Voter.STALLS, get(job, _Ballot.STALLS))
+            _give_back(job, thread)
+            _start_helper(job)
+        _vote(job, thread)
+    stopped = is_set(f.call("poll", "i32", [thread, f.integer(1, "i32")]))
+    with f.when(is_set(deadlock := peek(field(job, _Ballot.DEADLOCKED)))):
+        put(thread, Thread.DETAIL, deadlock - 1)
+        f.leave(f.integer(Outcome.FAULT, "i32"))
+    f.leave(stopped.select(f.integer(Outcome.STOPPED, "i32"), Outcome.DONE))
+
+
+def _vote(job: Value, thread: Value) -> None:
+    f, program = job.function, get(thread, Runner.PROGRAM)
+    now = f.call("now", "i64", [])
+    with f.when(program.compare("ne", get(thread, _Voter.PROGRAM))):
+        put(job, _Ballot.PROGRESS_TIME, now)
+    activity = get(job, _Ballot.ACTIVITY).intrinsic("umin", get(thread, _Voter.ACTIVITY))
+    put(job, _Ballot.ACTIVITY, activity)
+    put(thread, _Voter.ROUND, get(job, _Ballot.ROUND))
+    put(thread, _Voter.PROGRAM, program)
+    put(thread, _Voter.ACTIVITY, Activity.IDLE)
+    with f.when(_add(job, _Ballot.VOTES, 1).compare("eq", get(job, _Ballot.VOTERS))):
+        _conclude(job, activity, now)
+        _begin_round(job)
+
+
+def _conclude(job: Value, activity: Value, now: Value) -> None:
+    """Act on a round in which every thread has voted."""
+    f, idle = job.function, activity.compare("ne", Activity.BUSY)
+    waited = now - get(job, _Ballot.PROGRESS_TIME)
+    with f.when(idle | waited.compare("sge", _figure(job, Descriptor.PATIENCE))):
+        _add(job, _Ballot.STALLS, 1)
+    rounds = idle.select(get(job, _Ballot.IDLE_ROUNDS) + 1, 0)
+    put(job, _Ballot.IDLE_ROUNDS, rounds)
+    with f.when(rounds.compare("ule", 1)):
+        put(job, _Ballot.IDLE_TIME, now)
+    lasted = (now - get(job, _Ballot.IDLE_TIME)).compare("sge", _figure(job, Descriptor.GRACE))
+    unclaimed = _has_unclaimed(job)
+    hopeless = unclaimed | activity.compare("eq", Activity.IDLE)
+    with f.when(rounds.compare("uge", _CONCLUSIVE_ROUNDS) & lasted & hopeless):
+        # Once it is read, less 1, it is the fault's detail.
+        put(job, _Ballot.DEADLOCKED, unclaimed.select(get(job, _Ballot.VOTERS), 0) + 1)
+
+
+def _start_helper(job: Value) -> None:
+    f = job.function
+    has_room = get(job, _Ballot.VOTERS).compare("ult", _figure(job, Descriptor.MOST_THREADS))
+    with f.when(has_room & _has_unclaimed(job)):
+        block = f.call("reserve", "ptr", [f.zero("ptr"), get(job, Job.DESCRIPTOR, "ptr")])
+
+        def count_it() -> None:
+            update(field(job, _Ballot.HELPERS), "add", 1)  # It cannot end while we have the lock.
+            _count_voters(job, 1)
+
+        with f.when(is_set(block)):
+            put(block, _JOB_IN_BLOCK, job)
+            f.either(start_thread("help", block), count_it, lambda: free(block))
+
+
+def _give_back(job: Value, thread: Value) -> None:
+    """Put the rest of a thread's run in the list. Its later runs are single, so it joins once."""
+    f, first, end = job.function, get(thread, Runner.PROGRAM) + 1, get(thread, Runner.END)
+    put(job, Job.RUN, 1)
+    with f.when(first.compare("ult", end)):
+        put(thread, _Voter.FIRST, first)
+        put(thread, _Voter.END, end)
+        put(thread, Runner.END, first)
+        link = f.variable(field(job, Job.RETURNED))
+        with f.forever() as stop_if:
+            other = get(link.get(), 0, "ptr")
+            stop_if(~is_set(other))
+            stop_if(get(other, _Voter.FIRST).compare("ugt", first))
+            link.set(field(other, _Voter.LINK))
+        put(thread, _Voter.LINK, get(link.get(), 0))
+        put(link.get(), 0, thread)
+
+
+def _take_back(f: Function) -> None:
+    """Claim the lowest program that was given back. Return -1 if there is none."""
+    (job,) = f.params
+    taken = f.variable(f.integer(-1))
+    with locked(job), f.when(is_set(giver := get(job, Job.RETURNED, "ptr"))):
+        taken.set(get(giver, _Voter.FIRST))
+        with f.when(_add(giver, _Voter.FIRST, 1).compare("eq", get(giver, _Voter.END))):
+            put(job, Job.RETURNED, get(giver, _Voter.LINK))
+    f.leave(taken.get())
+
+
+# Each writer, with the types of its result and parameters.
+FUNCTIONS = (
+    (_attend, "void", ["ptr", "ptr", "ptr", "i64"]),
+    (_help, "void", ["ptr"]),
+    (_wait, "i32", ["ptr", "i64"]),
+    (_take_back, "i64", ["ptr"]),
+)

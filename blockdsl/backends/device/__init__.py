@@ -1,0 +1,1 @@
+"""What the CUDA and HIP back ends share on the host: the driver, binaries and copies."""

@@ -1,0 +1,59 @@
+"""What a compiled kernel is on every GPU: its code, and what a launch must know of it."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from blockdsl.backends.base import Argument, Binary, Buffer, Grid
+from blockdsl.ir.dtypes import DType
+from blockdsl.ir.numerics import bits_of
+
+if TYPE_CHECKING:  # a launch on a GPU never imports the simulator, nor one on the CPU `gpu`
+    from blockdsl.gpu.context import Note
+    from blockdsl.sim import Counters, Pointer
+
+
+@dataclasses.dataclass
+class GpuBinary(Binary):
+    """Code for a GPU, which the simulator can run too."""
+
+    name: str  # the user's
+    entry: str  # the kernel's name in the code
+    target: str
+    threads: int  # in each program
+    shared_bytes: int
+    param_names: tuple[str, ...]
+    param_types: tuple[DType, ...]
+    raw_pointers: bool  # whether it may reach memory that is no argument's
+    notes: tuple[Note, ...]  # why the code is slower than it could be
+    cooperative: bool = dataclasses.field(default=False, kw_only=True)  # a launch option
+
+    @property
+    @abc.abstractmethod
+    def code(self) -> str:
+        """The text that the driver loads, or that is assembled for it."""
+
+    @abc.abstractmethod
+    def simulate(self, grid: Grid, args: Sequence[Argument], races: bool = False) -> Counters:
+        """Run in the simulator, on buffers in host memory, and return its counters.
+
+        With `races`, it also faults on a race in global memory between one program's threads.
+        """
+
+    def simulator_arguments(self, args: Sequence[Argument]) -> list[object]:
+        """A pointer with its bounds for each array, and the bytes of each scalar."""
+        return [
+            self.simulator_pointer(position, arg)
+            if isinstance(arg, Buffer)
+            else bits_of(arg, dtype).to_bytes(dtype.itemsize, "little")
+            for position, (arg, dtype) in enumerate(zip(args, self.param_types))
+        ]
+
+    def simulator_pointer(self, position: int, buffer: Buffer) -> Pointer:
+        from blockdsl.sim import Pointer
+
+        name, itemsize = self.param_names[position], buffer.dtype.itemsize
+        return Pointer(buffer.address, buffer.low, buffer.high, name, itemsize, buffer.writable)

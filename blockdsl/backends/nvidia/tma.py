@@ -1,0 +1,83 @@
+"""PTX for bulk copies (TMA), and for the mbarriers that are their signals."""
+
+from __future__ import annotations
+
+import itertools
+
+from blockdsl.backends.nvidia.function import Function, Sources
+from blockdsl.backends.nvidia.memory import address
+from blockdsl.backends.nvidia.writer import TRUE, Operands, braces
+from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.uop import UOp
+
+_LOAD_FORM = "shared::cluster.global.mbarrier::complete_tx::bytes"
+_STORE_FORM = "global.shared::cta.bulk_group"
+
+rules = Rules[Operands]()
+
+
+def tensor_map_name(position: int) -> str:
+    """That of the kernel's parameter."""
+    return f"$map{position}"
+
+
+@rules.rule(Pat((ThreadOp.SIGNAL_INIT, ThreadOp.SIGNAL_DROP)))
+def _signal(f: Function, sources: Sources, node: UOp) -> Operands:
+    """A phase has one arrival: that of the thread which says how many bytes to expect."""
+    [wanted], [signal] = sources
+    if node.op is ThreadOp.SIGNAL_INIT:
+        f.do("mbarrier.init.shared::cta.b64", f"[{signal}]", "1", when=wanted)
+    else:
+        f.do("mbarrier.inval.shared::cta.b64", f"[{signal}]", when=wanted)
+    return ()
+
+
+@rules.rule(Pat(ThreadOp.SIGNAL_EXPECT))
+def _signal_expect(f: Function, sources: Sources, node: UOp) -> Operands:
+    opcode = "mbarrier.arrive.expect_tx.shared::cta.b64"
+    f.do(opcode, "_", f"[{sources[0][0]}]", str(node.arg), when=f.elected())
+    return ()
+
+
+@rules.rule(Pat(ThreadOp.SIGNAL_WAIT))
+def _signal_wait(f: Function, sources: Sources, node: UOp) -> Operands:
+    [wanted], [signal], [parity] = sources
+    again, done, ended = f.label(), f.label(), f.register("pred")
+    if wanted != TRUE:
+        f.do("bra.uni", done, when=f"!{f.held(wanted, 'pred')}")
+    f.verbatim(f"{again}:")
+    f.do("mbarrier.try_wait.parity.shared::cta.b64", ended, f"[{signal}]", parity)
+    f.do("bra.uni", again, when=f"!{ended}")
+    f.verbatim(f"{done}:")
+    return ()
+
+
+@rules.rule(Pat((ThreadOp.BULK_LOAD, ThreadOp.BULK_STORE)))
+def _bulk_copy(f: Function, sources: Sources, node: UOp) -> Operands:
+    wanted, signal = f.elected(), None
+    if node.op is ThreadOp.BULK_LOAD:
+        start, signal, *coordinates = (source[0] for source in sources)
+    else:
+        start, *coordinates = (source[0] for source in sources)
+    parameter = f.pure("b64", "mov.b64", tensor_map_name(node.arg.tensor_map))
+    tensor_map = f.pure("b64", "cvta.param.u64", parameter)
+    opcode = f"cp.async.bulk.tensor.{len(coordinates)}d"
+    for offset, corner in node.arg.places:
+        moved = [
+            f.pure("b32", "add.s32", x, str(by)) if by else f.held(x, "b32")
+            for x, by in zip(coordinates, itertools.chain(corner, itertools.repeat(0)))
+        ]
+        box, tile = f"[{tensor_map}, {braces(moved)}]", address(start, offset)
+        if signal is None:
+            f.do(f"{opcode}.{_STORE_FORM}", box, tile, when=wanted)
+        else:
+            f.do(f"{opcode}.{_LOAD_FORM}", tile, box, f"[{signal}]", when=wanted)
+    return ()
+
+
+@rules.rule(Pat(ThreadOp.BULK_WAIT))
+def _bulk_wait(f: Function, sources: Sources, node: UOp) -> Operands:
+    f.do("cp.async.bulk.commit_group")
+    f.do("cp.async.bulk.wait_group.read", "0")
+    return ()

@@ -1,0 +1,71 @@
+"""What a GPU target tells the shared lowering about itself: limits and matrix instructions."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from blockdsl.gpu.layouts.linear import Layout
+from blockdsl.ir.dtypes import DType
+from blockdsl.ir.ops import Accuracy
+from blockdsl.ir.shapes import log2
+
+
+class MatrixInstruction(NamedTuple):
+    """One warp's `c + a @ b`, where a is (m, k), b is (k, n) and c is (m, n).
+
+    Each layout maps the registers, in the instruction's order, and the lanes to a row-major index
+    of its operand. A lane base of 0 asks for replicas. `name` is for the target's renderer.
+    """
+
+    name: str
+    operands: tuple[DType, DType]
+    accumulator: DType
+    m: int
+    n: int
+    k: int
+    a: Layout
+    b: Layout
+    c: Layout
+    tf32: bool = False  # it reads only the top 19 bits of fp32 operands
+    imprecise: bool = False  # its sum keeps fewer bits than `accumulator` has
+
+    def meets(self, accuracy: Accuracy) -> bool:
+        if self.imprecise and accuracy.imprecise_terms is not None:
+            return self.k <= accuracy.imprecise_terms
+        return not self.tf32 or accuracy.precision != "ieee"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chip:
+    """One kind of GPU.
+
+    A dot takes the first of `matrix` that has its dtypes and is no larger than it. Failing that
+    it takes the smallest whose k fits, then one for a wider dtype, then plain multiply-adds.
+    """
+
+    name: str
+    wave_size: int
+    shared_bytes: int  # the most that one program can have
+    matrix: tuple[MatrixInstruction, ...]
+    max_threads: int = 1024
+    program_registers: int = 1 << 16  # of 32 bits, for all the threads of a program
+    thread_registers: int = 255
+    vector_bytes: int = 16  # of the widest load or store, global or shared
+    checks_alignment: bool = False  # a misaligned access faults
+    bank_bytes: int = 128  # what all the banks of shared memory serve at once
+    atomic_bytes: tuple[tuple[DType, int], ...] = ()  # the widest atomic add, if it is a vector
+    matrix_load: bool = False  # ldmatrix
+    matrix_store: bool = False  # stmatrix
+    async_copy: bool = False  # from global to shared memory; else loads are prefetched in registers
+    group_operands: tuple[DType, ...] = ()  # those that a warp group's asynchronous product takes
+    bulk_copy: bool = False  # of whole tiles, through tensor maps
+
+    @property
+    def lane_bits(self) -> int:
+        return log2(self.wave_size)
+
+    def registers(self, threads: int, limit: int | None) -> int:
+        """Return the most that each of a program's threads can have, under the user's limit."""
+        most = min(self.thread_registers, self.program_registers // threads)
+        return min(most, limit or most)

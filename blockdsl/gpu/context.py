@@ -1,0 +1,85 @@
+"""What the GPU passes of one compilation share: their inputs, and what a launch must be told."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+from blockdsl.analysis.addresses import Addresses
+from blockdsl.errors import Location, OutOfResources
+from blockdsl.gpu.chip import Chip
+from blockdsl.gpu.tma.tensor_map import MapRecipe
+from blockdsl.ir.ops import OpKind
+from blockdsl.ir.shapes import log2
+from blockdsl.ir.uop import UOp
+
+
+class Note(NamedTuple):
+    """Why a line is slower than it could be, in the user's terms."""
+
+    location: Location | None
+    text: str
+
+
+class Options(Protocol):
+    """The launch options that these passes read."""
+
+    @property
+    def num_warps(self) -> int: ...
+    @property
+    def num_stages(self) -> int: ...
+    @property
+    def enable_fp_fusion(self) -> bool: ...
+    @property
+    def maxnreg(self) -> int | None: ...
+    @property
+    def async_copy(self) -> bool: ...
+    @property
+    def wgmma(self) -> bool: ...
+    @property
+    def tma(self) -> bool: ...
+    @property
+    def overlap(self) -> bool: ...
+
+
+@dataclasses.dataclass
+class Context:
+    """The passes read the first fields, and fill in those from `shared_bytes` on."""
+
+    chip: Chip
+    options: Options
+    addresses: Addresses = dataclasses.field(default_factory=Addresses)
+    fewer_stages: int = 0  # how many to take from a loop's rings, on a second try at fitting
+    shared_bytes: int = 0  # set by `place_shared`
+    # From `find_unordered`: the loads from an argument, or the one store to it, that may become
+    # bulk copies.
+    unordered: set[tuple[OpKind, UOp]] = dataclasses.field(default_factory=set)
+    counters: set[UOp] = dataclasses.field(default_factory=set)  # of every FOR loop
+    tensor_maps: list[MapRecipe] = dataclasses.field(default_factory=list)
+    notes: list[Note] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        chip = self.chip
+        if self.threads > chip.max_threads:
+            raise OutOfResources(
+                f"num_warps={self.options.num_warps} makes {self.threads} threads in a program, "
+                f"and {chip.name} allows {chip.max_threads}",
+                f"Use a num_warps of {chip.max_threads // chip.wave_size} or less.",
+            )
+
+    def note(self, location: Location | None, text: str) -> None:
+        if (note := Note(location, text)) not in self.notes:
+            self.notes.append(note)
+
+    @property
+    def threads(self) -> int:
+        return self.options.num_warps * self.chip.wave_size
+
+    @property
+    def registers(self) -> int:
+        """The most that one thread can have."""
+        return self.chip.registers(self.threads, self.options.maxnreg)
+
+    @property
+    def warp_bits(self) -> int:
+        return log2(self.options.num_warps)

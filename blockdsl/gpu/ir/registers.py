@@ -1,0 +1,169 @@
+"""Building thread UOps: arrays of registers, and what a thread computes from its own index."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.gpu.layouts.linear import Layout, selecting, span
+from blockdsl.ir import dtypes
+from blockdsl.ir.dtypes import DType
+from blockdsl.ir.ops import Op, OpKind
+from blockdsl.ir.shapes import Shape
+from blockdsl.ir.uop import VOID, Type, UOp, const
+
+INT = Type(dtypes.i32)  # of an index, and of an address in shared memory
+
+
+def do(op: OpKind, *src: UOp, arg: object = None) -> UOp:
+    """An effect that has no value."""
+    return UOp(op, VOID, src, arg)
+
+
+def array_shape(count: int) -> Shape:
+    return (count,) if count > 1 else ()
+
+
+def array_type(dtype: DType, count: int) -> Type:
+    return Type(dtype, array_shape(count))
+
+
+def table(values: Sequence[int]) -> UOp:
+    """An array of int32 constants."""
+    if len(set(values)) == 1:
+        return const(values[0], dtypes.i32, array_shape(len(values)))
+    return UOp(ThreadOp.TABLE, array_type(dtypes.i32, len(values)), (), tuple(values))
+
+
+def _slots(array: UOp, positions: Iterable[int]) -> list[tuple[UOp, int]]:
+    """Where those registers of `array` come from, past any renaming."""
+    if array.op is Op.EXPAND:
+        return [(array.src[0], 0) for _ in positions]
+    if array.op is Op.CONST:
+        return [(const(array.arg, array.dtype), 0) for _ in positions]
+    if array.op is not ThreadOp.PICK:
+        return [(array, position) for position in positions]
+    laid_out = [(source, position) for source in array.src for position in range(source.numel)]
+    return [laid_out[array.arg[position]] for position in positions]
+
+
+def _gathered(slots: list[tuple[UOp, int]]) -> UOp:
+    """The array whose registers are at these positions of these arrays."""
+    starts: dict[UOp, int] = {}
+    total = 0
+    for source in dict.fromkeys(source for source, _ in slots):
+        starts[source], total = total, total + source.numel
+    positions = tuple([starts[source] + position for source, position in slots])
+    first = slots[0][0]
+    if total == 1:
+        return first.expand(array_shape(len(slots)))
+    if len(starts) == 1 and positions == tuple(range(total)):
+        return first
+    return UOp(ThreadOp.PICK, array_type(first.dtype, len(slots)), tuple(starts), positions)
+
+
+def pick(array: UOp, positions: Iterable[int]) -> UOp:
+    return _gathered(_slots(array, positions))
+
+
+def concatenate(arrays: Iterable[UOp]) -> UOp:
+    return _gathered([slot for array in arrays for slot in _slots(array, range(array.numel))])
+
+
+def split(array: UOp, pieces: int) -> list[UOp]:
+    slots, size = _slots(array, range(array.numel)), array.numel // pieces
+    return [_gathered(slots[start : start + size]) for start in range(0, array.numel, size)]
+
+
+def thread_index() -> UOp:
+    return UOp(ThreadOp.INDEX, INT)
+
+
+def warp_start() -> UOp:
+    """The index of this warp's first thread. The shuffle shows an assembler that lanes agree."""
+    return shuffle(thread_index(), const(0, dtypes.i32))
+
+
+def thread_part(bases: Sequence[int], index: UOp | None = None) -> UOp:
+    """The XOR of the bases that this thread's index picks: one mask and shift for each distance."""
+    masks: dict[int, int] = collections.defaultdict(int)
+    for position, base in enumerate(bases):
+        for target in range(base.bit_length()):
+            masks[target - position] |= (base >> target & 1) << position
+    index, terms = index or thread_index(), []
+    every_bit = (1 << len(bases)) - 1
+    for distance, mask in masks.items():
+        if mask:
+            terms.append(_shifted(index if mask == every_bit else index & mask, distance))
+    return functools.reduce(operator.xor, terms) if terms else const(0, dtypes.i32)
+
+
+def _shifted(value: UOp, distance: int) -> UOp:
+    if distance == 0:
+        return value
+    return value << distance if distance > 0 else value >> -distance
+
+
+def thread_bits_are(mask: int, value: int = 0) -> UOp:
+    """Whether those bits of this thread's index are `value`.
+
+    Of a layout's `replicas`, it picks the first replica of each element.
+    """
+    return (thread_index() & mask).eq(value) if mask else const(True, dtypes.u1)
+
+
+def indices(layout: Layout) -> UOp:
+    """The element that each register holds."""
+    varying = sum(layout.threads)
+    fixed = table(span(layout.registers, layout.origin & ~varying))
+    if not varying:
+        return fixed
+    own = thread_part(layout.threads)
+    own = own ^ (layout.origin & varying) if layout.origin & varying else own
+    return own.expand(fixed.shape) if fixed.is_const(0) else own + fixed
+
+
+class Fragment(NamedTuple):
+    """One thread's share of a block."""
+
+    value: UOp
+    layout: Layout
+
+    def renamed(self, layout: Layout) -> UOp:
+        """The registers in the order of `layout`, whose thread bases are not looked at."""
+        if layout == self.layout:
+            return self.value
+        position = selecting(self.layout.registers)
+        first = position(layout.origin ^ self.layout.origin)
+        return pick(self.value, span(map(position, layout.registers), first))
+
+    def to(self, layout: Layout) -> Fragment:
+        return Fragment(self.renamed(layout), layout)
+
+
+def storable(value: UOp) -> UOp:
+    """A bool as the byte that stands for it in memory or in a shuffle."""
+    return value.cast(dtypes.u8) if value.dtype is dtypes.u1 else value
+
+
+def stored_dtype(dtype: DType) -> DType:
+    return dtypes.u8 if dtype is dtypes.u1 else dtype
+
+
+def restored(value: UOp, dtype: DType) -> UOp:
+    """The opposite of `storable`, for a value that was of `dtype`."""
+    return value.ne(0) if dtype is dtypes.u1 else value
+
+
+def shuffle(value: UOp, lanes: UOp) -> UOp:
+    moved = storable(value)
+    return restored(UOp(ThreadOp.SHUFFLE, moved.type, (moved, lanes)), value.dtype)
+
+
+def butterfly(value: UOp, mask: int) -> UOp:
+    moved = storable(value)
+    return restored(UOp(ThreadOp.BUTTERFLY, moved.type, (moved,), mask), value.dtype)

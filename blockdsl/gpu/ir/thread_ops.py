@@ -1,0 +1,190 @@
+"""The op set of thread UOps: what one thread of a program does. Every GPU renderer obeys this.
+
+A value is an array of one thread's registers: it has the shape (n,), or () if n is 1. These block
+ops remain, and mean what they did: PARAM, CONST, PROGRAM_ID, NUM_PROGRAMS, the ELEMENTWISE group,
+EXPAND (of a scalar), CUSTOM and CUSTOM_EFFECT (n is a multiple of `pack`), BARRIER, and control.
+All threads of a program take one path through the control ops, so lanes can always exchange values.
+
+Where an op has n values and m addresses, masks or lanes, each of those serves n / m consecutive
+values: a vector, which lies at consecutive addresses and is aligned to its size. A vector has at
+most `Chip.vector_bytes`. No bool is in memory or is shuffled: they travel as uint8.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from blockdsl.gpu.chip import MatrixInstruction
+from blockdsl.gpu.layouts.linear import Layout
+from blockdsl.ir.dtypes import DType
+from blockdsl.ir.ops import EFFECT, PURE, Access, Atomic, OpKind
+
+
+class ThreadOp(OpKind):
+    INDEX = PURE  # The int32 scalar `warp * wave_size + lane`.
+    TABLE = PURE  # arg: a tuple with the integer in each register.
+    # (arrays of one dtype...), arg: for each register of the result, a position in the sources
+    # laid end to end. It is a renaming, and should cost no instruction.
+    PICK = PURE
+
+    SHUFFLE = PURE  # (values, int32 lanes). The values that those lanes of this warp have.
+    BUTTERFLY = PURE  # (values), arg: a mask. The values that the lane `lane ^ mask` has.
+    # (a, b, acc), arg: Products. Gives the new acc. It has a place only so that it stays among the
+    # loads of its operands, which keeps few of them in registers at once.
+    MMA = EFFECT
+
+    # Global memory; arg: Global. Vector i is at `pointers[i]` plus `offsets[i]` bytes.
+    LOAD = EFFECT  # (pointers, masks, others)
+    STORE = EFFECT  # (pointers, masks, values)
+    # (pointers, masks, values), and the values to compare with for "cas". Gives the old values,
+    # or 0 where masked off; its type is void if nothing uses them. Only "add" has vectors, of up
+    # to `Chip.atomic_bytes`. The ordering is this thread's alone: barriers extend it to the rest.
+    ATOMIC = EFFECT
+
+    # Shared memory; arg: Shared. Addresses are int32 scalars or arrays that count bytes. Vector i
+    # is at `buffer + addresses[i] + offsets[i]`. A BARRIER orders shared and global accesses,
+    # but with the arg "shared" it need not order the global ones.
+    SHARED = PURE  # arg: a count of bytes. The address that far into the program's shared memory.
+    SHARED_LOAD = EFFECT  # (buffer, addresses)
+    SHARED_STORE = EFFECT  # (buffer, addresses, one bool, values)
+
+    # (one bool, an int32 index for each axis..., values...), arg: Lines. Where the bool is true,
+    # prints one line for each register.
+    PRINT = EFFECT
+    # (one bool that must be true, one that is false in replicas), arg: the message. A replica
+    # fails when its original does, and need not report it again.
+    ASSERT = EFFECT
+
+    # With `Chip.async_copy`.
+    # (buffer, addresses, pointers, masks, one bool), arg: Copy. If the bool is true, starts to copy
+    # vectors from global to shared memory; a masked-off one becomes zeros.
+    COPY = EFFECT
+    COPY_COMMIT = EFFECT  # Makes one group of this thread's copies since the last commit.
+    # (the buffers...), arg: how many of this thread's newest groups may still be in flight.
+    COPY_WAIT = EFFECT
+
+    # With `Chip.group_operands`. Four warps multiply together, in the background.
+    # (acc, a, b), arg: GroupProducts. b, and a unless it is in registers, is the address of a tile.
+    # Gives the new acc, which only a GROUP_WAIT or another GROUP_MMA may take.
+    GROUP_MMA = EFFECT
+    # (acc, the buffers being read...), arg: how many of the newest GROUP_MMAs may still be in
+    # flight. Gives acc.
+    GROUP_WAIT = EFFECT
+    # Orders this thread's accesses to shared memory before a GROUP_MMA or a bulk copy that comes
+    # after a barrier.
+    PROXY_FENCE = EFFECT
+
+    # With `Chip.bulk_copy`. A signal is 8 bytes of shared memory that count a phase's bytes in.
+    # The first source of each is a bool that says whether this thread does it.
+    SIGNAL_INIT = EFFECT  # (bool, signal)
+    SIGNAL_DROP = EFFECT  # (bool, signal). Its bytes may be reused.
+    SIGNAL_WAIT = EFFECT  # (bool, signal, parity). Waits for the end of a phase of that parity.
+    # One lane of a warp does these. They may stand in an IF that only some warps enter.
+    SIGNAL_EXPECT = EFFECT  # (signal), arg: the count of bytes that ends this phase.
+    BULK_LOAD = EFFECT  # (buffer, signal, int32 coordinates...), arg: Boxes.
+    BULK_STORE = EFFECT  # (buffer, int32 coordinates...), arg: Boxes.
+    BULK_WAIT = EFFECT  # (buffer). Waits until this warp's bulk stores have read it.
+
+    # No renderer sees these: shared memory before it has an order and addresses.
+    BUFFER = EFFECT  # arg: Space. The address of new shared memory, which lives to its last use.
+    # (scalar). The same value, computed before this point. If it is a buffer's address, what is
+    # read through it is read after this point.
+    READY = EFFECT
+    # (addresses, one bool, values), arg: Staging. A new buffer that these values were stored to.
+    STAGE = PURE
+    MULTIPLY = PURE  # An MMA.
+    READ = PURE  # A SHARED_LOAD from a buffer that does not change.
+
+
+class Products(NamedTuple):
+    """Matrix instructions in order. A step (i, j, k) adds `a[i] @ b[j]` to `acc[k]`.
+
+    These count fragments: runs of as many registers as the instruction's layout of that operand.
+    """
+
+    instruction: MatrixInstruction
+    steps: tuple[tuple[int, int, int], ...]
+    promoted: bool = False  # each starts from zero, and an fp32 addition puts its result in acc
+
+    def __repr__(self) -> str:
+        return f"{len(self.steps)} x {self.instruction.name}"
+
+
+class Descriptor(NamedTuple):
+    """How a group's product finds its way through a tile, in bytes."""
+
+    swizzle: int  # the length of a row
+    transposed: bool  # whether rows run along m or n, and not along k
+    panel: int  # from one column of rows to the next
+
+
+class GroupProducts(NamedTuple):
+    """A step (i, j, k) adds a 64 x n product, over 32 bytes of k, to fragment k of acc.
+
+    j counts bytes from b's address. i does so from a's, or counts fragments if a is in registers.
+    """
+
+    operands: tuple[DType, DType]
+    n: int
+    a: Descriptor | None
+    b: Descriptor
+    steps: tuple[tuple[int, int, int], ...]
+    in_place: bool  # acc has no other use, and may be in flight
+    # If set, so many steps of a fragment start from zero and are waited for, and an fp32 addition
+    # puts their sum in acc.
+    promote_every: int | None = None
+
+
+class Boxes(NamedTuple):
+    """The copies that make up a tile: the offset of each in bytes, and in the first coordinates."""
+
+    tensor_map: int
+    places: tuple[tuple[int, tuple[int, ...]], ...]
+
+
+class Reach(NamedTuple):
+    """What barrier insertion needs to know of a global access. Renderers ignore it."""
+
+    overlap: int | None  # as in Param; None if the pointer could lead anywhere
+    layout: Layout
+    replicated: bool  # whether several threads access one element
+
+
+class Global(NamedTuple):
+    offsets: tuple[int, ...]
+    how: Access | Atomic
+    reach: Reach
+
+
+class Shared(NamedTuple):
+    """With `matrix`, a vector is one to four words of an `ldmatrix` or `stmatrix`."""
+
+    offsets: tuple[int, ...]
+    matrix: Literal["plain", "transposed"] | None = None
+
+
+class Copy(NamedTuple):
+    size: int  # of each vector: 4, 8 or 16 bytes
+    shared_offsets: tuple[int, ...]
+    source: Global
+
+
+class Space(NamedTuple):
+    size: int
+    alignment: int
+    purpose: str  # in the user's terms
+    managed: bool = False  # its own accesses are already ordered by barriers and waits
+
+
+class Staging(NamedTuple):
+    space: Space
+    access: Shared
+    eager: bool  # whether to store early, so as to share a barrier with an earlier STAGE
+
+
+class Lines(NamedTuple):
+    """The block's `Print`, and how many of the sources are indices."""
+
+    prefix: str
+    hex: bool
+    rank: int

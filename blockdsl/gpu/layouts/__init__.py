@@ -1,0 +1,1 @@
+"""Layouts in registers and in shared memory, and how each block is assigned one."""

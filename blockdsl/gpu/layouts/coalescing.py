@@ -1,0 +1,150 @@
+"""Loads, stores and atomics: the layouts that suit them, and the vectors that a layout allows."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.registers import Fragment, concatenate
+from blockdsl.gpu.ir.thread_ops import Global, Reach
+from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases
+from blockdsl.ir.dtypes import pointee
+from blockdsl.ir.ops import Access, Atomic, Op
+from blockdsl.ir.shapes import log2
+from blockdsl.ir.uop import UOp
+
+COALESCED_BYTES = 64  # in a row, from one instruction of a warp: more gains little
+NEAR_ELEMENTS = 1 << 19  # a constant distance below this fits in an instruction
+MASK_VARIES = "its mask may change within 16 bytes"
+FEW_ELEMENTS = "each thread has too few adjacent elements"
+
+
+class Pattern(NamedTuple):
+    """Index bits, those that are nearest in memory first.
+
+    The first `contiguous` count consecutive elements, and the first `vector` can be one access.
+    """
+
+    order: Bases
+    contiguous: int
+    vector: int
+    itemsize: int
+    how: Access | Atomic
+    limit: str = ""  # what keeps the vector below the widest
+
+    def vector_in(self, layout: Layout) -> Bases:
+        """The index bits of the widest vector that a thread has in `layout`."""
+        return tuple(itertools.takewhile(layout.registers.__contains__, self.order[: self.vector]))
+
+    def quality(self, layout: Layout) -> tuple[int, int]:
+        """The bytes of a thread's access, and the consecutive bytes of its warp's."""
+        vector = self.vector_in(layout)
+        together = (*vector, *layout.lanes).__contains__
+        run = tuple(itertools.takewhile(together, self.order[: self.contiguous]))
+        return self.itemsize << len(vector), min(self.itemsize << len(run), COALESCED_BYTES)
+
+
+def access_pattern(node: UOp, context: Context) -> Pattern:
+    """What the address analysis shows of a LOAD, STORE or ATOMIC."""
+    pointer, mask = node.src[:2]
+    itemsize, shape = pointee(pointer.dtype).itemsize, pointer.shape
+    if pointer.numel == 1:
+        return Pattern((), 0, 0, itemsize, node.arg)
+    facts = context.addresses.alignment(pointer)
+    axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
+    axes.sort(key=lambda axis: -facts.contiguity[axis])
+    inner = axes[0]
+    widest = context.chip.vector_bytes
+    if node.op is Op.ATOMIC:
+        vectors = dict(context.chip.atomic_bytes) if node.arg.kind == "add" else {}
+        widest = vectors.get(pointee(pointer.dtype), itemsize)
+    contiguous = min(facts.contiguity[inner], shape[inner])
+    aligned = max(1, facts.divisibility[inner] // itemsize)
+    if context.chip.checks_alignment:  # then a false hint faults, and cannot misjudge a mask
+        constancy = context.addresses.mask_constancy(pointer, mask)
+    else:
+        constancy = context.addresses.alignment(mask).constancy
+    limits = {
+        "this chip has no wider atomic": widest // itemsize,
+        "it is not known to be contiguous": contiguous,
+        "its address is not known to be a multiple of 16 bytes": aligned,
+        MASK_VARIES: constancy[inner],
+    }
+    limit, vector = min(limits.items(), key=lambda item: item[1])
+    if vector == shape[inner] or vector * itemsize == context.chip.vector_bytes:
+        limit = FEW_ELEMENTS
+    order = tuple(bit for axis in axes for bit in axis_bases(shape, axis))
+    return Pattern(order, log2(contiguous), log2(vector), itemsize, node.arg, limit)
+
+
+class Plan(NamedTuple):
+    """The instructions of one access in one layout.
+
+    `values` has the registers in their order, and `masks` one register for each vector. Few of the
+    vectors' addresses are computed as the kernel wrote them: those in `pointers`. The rest follow
+    by adding `strides`, the run-time distance of some index bits, or a constant in `arg`.
+    """
+
+    values: Layout
+    masks: Layout
+    pointers: Layout
+    strides: dict[int, UOp]
+    arg: Global
+
+    def needs(self, pointer: UOp) -> list[tuple[UOp, Layout]]:
+        """The blocks that `addresses` takes, each in its layout."""
+        uniform = self.pointers.map(lambda index: 0).with_registers(())
+        return [(pointer, self.pointers), *((stride, uniform) for stride in self.strides.values())]
+
+    def addresses(self, pointers: UOp, *strides: UOp) -> UOp:
+        """One for each vector, from the registers of `needs`."""
+        for stride in strides:
+            pointers = concatenate([pointers, pointers.index(stride)])
+        layout = self.pointers.with_registers((*self.pointers.registers, *self.strides))
+        return Fragment(pointers, layout).renamed(self.masks)
+
+
+def plan_access(
+    node: UOp, pointer: UOp, pattern: Pattern, layout: Layout, context: Context
+) -> Plan:
+    layout = layout.compact()
+    vector = pattern.vector_in(layout)
+    masks = layout.with_registers(base for base in layout.registers if base not in vector)
+    size = pattern.itemsize << len(vector)
+    if size < context.chip.vector_bytes and layout.registers:
+        reason = pattern.limit if len(vector) == pattern.vector else FEW_ELEMENTS
+        context.note(node.loc, f"This access moves {size} bytes at a time: {reason}.")
+    distances = _distances(pointer, masks.registers, context)
+    strides, offsets = {}, [0]
+    for base in masks.registers:
+        distance, step = distances.get(base), 0
+        if distance is not None and distance.op is Op.CONST and abs(distance.arg) < NEAR_ELEMENTS:
+            step = distance.arg * pattern.itemsize
+        elif distance is not None:
+            strides[base] = distance
+        offsets += [offset + step for offset in offsets]
+    root = context.addresses.root(pointer)
+    replicated = node.op is Op.LOAD and bool(layout.replicas)
+    reach = Reach(None if root is None else root.arg.overlap, layout, replicated)
+    return Plan(
+        layout.with_registers(vector + masks.registers),
+        masks,
+        masks.with_registers(base for base in masks.registers if base not in distances),
+        strides,
+        Global(tuple(offsets), pattern.how, reach),
+    )
+
+
+def _distances(pointer: UOp, bases: Bases, context: Context) -> dict[int, UOp]:
+    """How many elements each of these index bits moves the pointer by, where all threads agree."""
+    distances = {}
+    for axis in range(len(pointer.shape)):
+        own = [(at, bit) for at, bit in enumerate(axis_bases(pointer.shape, axis)) if bit in bases]
+        line = context.addresses.along(pointer, axis) if own else None
+        if line is not None and line.guard.is_const(True):
+            [stride] = line.strides
+            for at, bit in own:
+                constant = stride.op is Op.CONST
+                distances[bit] = stride.const_like(stride.arg << at) if constant else stride << at
+    return distances

@@ -1,0 +1,1 @@
+"""Lowering from laid-out block UOps to thread UOps."""

@@ -1,0 +1,192 @@
+"""Reductions and scans, in any layout: in registers, then across lanes, then across warps.
+
+Each works on the index bits of its axis, wherever the layout keeps them. Bits that warps hold are
+moved into registers or lanes by an ordinary layout conversion of the partial results.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+from blockdsl.forks import cached_property
+from blockdsl.gpu.chip import Chip
+from blockdsl.gpu.ir.registers import (
+    Fragment,
+    butterfly,
+    concatenate,
+    pick,
+    shuffle,
+    split,
+    thread_bits_are,
+    thread_index,
+)
+from blockdsl.gpu.layouts.linear import Bases, Layout, span
+from blockdsl.gpu.lower.convert_layout import convert
+from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Op, Rounding
+from blockdsl.ir.shapes import log2
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import Type, UOp, combining_op, const
+
+Arrays = Sequence[UOp]  # one for each operand of the fold, all in one layout
+
+CHAIN = 8  # registers that are combined one after another; beyond that, a tree
+GATHERED = 8  # the most partial results that one thread reads from other warps
+
+
+def _where(condition: UOp, if_true: Arrays, if_false: Arrays) -> Arrays:
+    return [condition.where(a, b) for a, b in zip(if_true, if_false)]
+
+
+def _renamed(values: Arrays, old: Layout, new: Layout) -> Arrays:
+    return [Fragment(value, old).renamed(new) for value in values]
+
+
+@dataclasses.dataclass
+class Folder:
+    """Applies a REDUCE's or SCAN's combiner to arrays of registers."""
+
+    fold: UOp
+    chip: Chip
+
+    @cached_property
+    def _steps(self) -> list[UOp]:
+        return [node for node in toposort(self.fold.body.results) if node.op is not Op.ARG]
+
+    def combine(self, left: Arrays, right: Arrays) -> Arrays:
+        """A copy of the combiner, on arrays in place of scalars."""
+        combiner, shape = self.fold.body, left[0].shape
+        made = dict(zip(combiner.args, (*left, *right)))
+        for node in self._steps:
+            type = node.type if node.dtype is dtypes.void else Type(node.dtype, shape)
+            src = tuple(made[source] for source in node.src)
+            made[node] = src[0] if node.op is Op.HINT else UOp(node.op, type, src, node.arg)
+        return [made[result] for result in combiner.results]
+
+    def _exchanged(self, values: Arrays, mask: int) -> Arrays:
+        """Combine with the lane `lane ^ mask`. Both must get one result, so a sum may not fuse."""
+        others = [butterfly(value, mask) for value in values]
+        if combining_op(self.fold) is Op.ADD and values[0].dtype.is_floating():
+            return [values[0].alu(Op.ADD, others[0], arg=Rounding.NEAREST)]
+        return self.combine(values, others)
+
+    def _converted(self, values: Arrays, old: Layout, new: Layout) -> Arrays:
+        return [convert(Fragment(value, old), new, self.chip) for value in values]
+
+    def _slices(self, values: Arrays, layout: Layout, bits: Bases, count: int) -> list[Arrays]:
+        """`count` slices of the registers, along the highest of `bits`."""
+        ordered = layout.with_registers(layout.without(bits).registers + bits)
+        return list(zip(*(split(value, count) for value in _renamed(values, layout, ordered))))
+
+    def reduce(self, values: Arrays, layout: Layout, axis: Bases) -> Arrays:
+        """The result in `layout.without(axis)`, the same in every replica."""
+        while own := tuple(bit for bit in axis if bit in layout.registers):
+            # A chain, unless there is so little work beside it that its latency would show.
+            chained = layout.length > CHAIN or layout.without(own).length > 1
+            count = min(1 << len(own), CHAIN) if chained else 2
+            values = functools.reduce(self.combine, self._slices(values, layout, own, count))
+            kept = own[: len(own) - log2(count)]
+            layout = layout.with_registers(layout.without(own).registers + kept)
+        lanes = [at for at, base in enumerate(layout.lanes) if base in axis]
+        for at in reversed(lanes):
+            values = self._exchanged(values, 1 << at)
+        layout = layout.without(layout.lanes[at] for at in lanes)
+        across = [base for base in layout.warps if base in axis]
+        if across:
+            result = layout.without(across)
+            spread = list(layout.lanes)  # the lanes that now hold replicas can share the reading
+            for at in lanes:
+                if len(across) > 1 and (layout.length << len(across)) > GATHERED:
+                    spread[at] = across.pop()
+            gathered = Layout((*across, *result.registers), tuple(spread), result.warps)
+            return self.reduce(self._converted(values, layout, gathered), gathered, axis)
+        if lanes and combining_op(self.fold) is None:
+            # Each lane combined in its own order, and a user's combiner may tell orders apart.
+            leader = thread_index() & (self.chip.wave_size - 1 - sum(1 << at for at in lanes))
+            values = [shuffle(value, leader) for value in values]
+        return values
+
+    def scan(self, values: Arrays, layout: Layout, axis: Bases) -> tuple[Arrays, Arrays]:
+        """The inclusive and the exclusive scan. The first element of the latter is arbitrary.
+
+        The lowest bits of the axis that lie together are scanned first. The scan of their totals
+        over the other bits then gives each run what came before it.
+        """
+        if not axis:
+            return values, values
+        if axis[0] in layout.warps:
+            across = tuple(bit for bit in axis if bit in layout.warps)
+            gathered = layout.without(across).with_registers(across + layout.registers)
+            inclusive, exclusive = self.scan(
+                self._converted(values, layout, gathered), gathered, axis
+            )
+            return (
+                self._converted(inclusive, gathered, layout),
+                self._converted(exclusive, gathered, layout),
+            )
+        if axis[0] in layout.registers:
+            run = tuple(itertools.takewhile(layout.registers.__contains__, axis))
+            inclusive, exclusive, totals = self._scan_registers(values, layout, run)
+        else:
+            lanes = layout.lanes[layout.lanes.index(axis[0]) :]
+            alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(axis, lanes))
+            run = tuple(bit for bit, _ in alike)
+            inclusive, exclusive, totals = self._scan_lanes(values, layout, run)
+        rest = axis[len(run) :]
+        if not rest:
+            return inclusive, exclusive
+        _, before = self.scan(totals, layout.without(run), rest)
+        before = _renamed(before, layout.without(run), layout)
+        starts, leads = self._is_first(layout, rest), self._is_first(layout, run)
+        inclusive = _where(starts, inclusive, self.combine(before, inclusive))
+        exclusive = _where(starts, exclusive, self.combine(before, exclusive))
+        return inclusive, _where(leads, before, exclusive)
+
+    def _is_first(self, layout: Layout, bits: Bases) -> UOp:
+        """Whether these index bits are where the scan begins: all 0, or in reverse all 1."""
+        reverse = self.fold.arg.reverse
+        mask = sum(1 << at for at, base in enumerate(layout.threads) if base in bits)
+        first_thread = thread_bits_are(mask, mask if reverse else 0)
+        choices = concatenate([const(False, dtypes.u1), first_thread])
+        own = sum(base for base in layout.registers if base in bits)
+        begins = own if reverse else 0
+        return pick(choices, ((index & own) == begins for index in span(layout.registers)))
+
+    def _scan_registers(
+        self, values: Arrays, layout: Layout, run: Bases
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        """The inclusive and exclusive scans within each run, and the totals of the runs."""
+        direction = -1 if self.fold.arg.reverse else 1
+        slices = self._slices(values, layout, run, 1 << len(run))[::direction]
+        scanned = list(itertools.accumulate(slices, self.combine))
+        ordered = layout.with_registers(layout.without(run).registers + run)
+
+        def joined(parts: list[Arrays]) -> Arrays:
+            arrays = [concatenate(each) for each in zip(*parts[::direction])]
+            return _renamed(arrays, ordered, layout)
+
+        return joined(scanned), joined(scanned[:1] + scanned[:-1]), scanned[-1]
+
+    def _scan_lanes(
+        self, values: Arrays, layout: Layout, run: Bases
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        """The same for a run of adjacent lane bits, by shuffles over doubling distances."""
+        reverse, wave = self.fold.arg.reverse, self.chip.wave_size
+        step = 1 << layout.lanes.index(run[0])
+        mask = (step << len(run)) - step
+        place = (thread_index() ^ mask if reverse else thread_index()) & mask
+
+        def behind(arrays: Arrays, distance: int) -> Arrays:
+            lane = (thread_index() + (distance if reverse else -distance)) & (wave - 1)
+            return [shuffle(array, lane) for array in arrays]
+
+        for level in range(len(run)):
+            distance = step << level
+            combined = self.combine(behind(values, distance), values)
+            values = _where(place.lt(distance), values, combined)
+        first = thread_index() & (wave - 1 - mask)
+        last = first if reverse else first | mask
+        return values, behind(values, step), [shuffle(value, last) for value in values]

@@ -1,0 +1,1 @@
+"""Shared memory: its allocation, and the barriers and fences that order its accesses."""

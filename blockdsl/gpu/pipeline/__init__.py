@@ -1,0 +1,1 @@
+"""Software pipelining: loads and dots that run while other work goes on."""

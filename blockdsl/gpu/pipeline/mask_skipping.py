@@ -1,0 +1,35 @@
+"""Skips the masking of a dot's result in the trips that mask nothing.
+
+In causal attention only the tiles on the diagonal, and the last one, have a false element. A
+scalar test shows that of the others, and saves a comparison and a select for each register.
+"""
+
+from __future__ import annotations
+
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.pipeline.effect_scheduling import pin
+from blockdsl.ir.ops import Op
+from blockdsl.ir.traverse import outside_combiners, toposort
+from blockdsl.ir.uop import VOID, Program, UOp, region
+
+FEWEST_REGISTERS = 16  # that are worth a branch
+
+
+def skip_full_masks(program: Program, context: Context) -> Program:
+    from_dot: set[UOp] = set()
+    masked: set[UOp] = set()
+    for node in toposort([program.body], outside_combiners):
+        if node.op is Op.DOT or (not node.is_effect and not from_dot.isdisjoint(node.src)):
+            from_dot.add(node)
+            large = node.numel >= FEWEST_REGISTERS * context.threads
+            if node.op is Op.WHERE and large and node.src[0] not in from_dot:
+                masked.add(node)
+
+    def branched(old: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
+        where, full = old.with_src(src), context.addresses.all_true(src[0])
+        if full is None or full.op is Op.CONST:
+            return [], where
+        branch = UOp(Op.IF, VOID, (full, region([], [], src[1:2]), region([], [], [where])))
+        return [branch], branch.result(0, where.type)
+
+    return pin(program, masked.__contains__, branched) if masked else program

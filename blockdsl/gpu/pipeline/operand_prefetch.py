@@ -1,0 +1,92 @@
+"""Keeps the tensor cores busy across the barrier of a pipelined loop.
+
+A trip begins with a head: a wait, a barrier, the copies that refill a slot, and the loads of the
+first fragments. Nothing can be multiplied until that is done. So the head moves into the trip
+before, ahead of its last products:
+
+    loop:  a = head()                               a = head()
+           mma(a)                   becomes         loop:  mma(a)
+           b = load(); mma(b)                              b = load(); a = head(); mma(b)
+
+After the last trip the head copies nothing, and reads a slot of zeros that nothing uses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.gpu.memory.allocation import buffers_of
+from blockdsl.ir.ops import Op
+from blockdsl.ir.rewrite import sequence, substitute, transform
+from blockdsl.ir.traverse import all_effects
+from blockdsl.ir.uop import VOID, Program, Region, UOp, region
+
+BUSY_BYTES = 512  # beyond this, the head has no room beside the last products
+CARRIED_BYTES = 128  # of fragments, in each thread
+
+
+def rotate_loops(program: Program, context: Context) -> Program:
+    if not any(map(_is_pipelined, all_effects(program.body))):
+        return program
+    body = transform(program.body, lambda old, new: _rotated(new) if _is_pipelined(new) else None)
+    return program.with_body(body)
+
+
+def _is_pipelined(loop: UOp) -> bool:
+    """Whether it is a loop of copies and MMAs, with registers to spare."""
+    ops = [effect.op for effect in loop.body.effects] if loop.op is Op.FOR else []
+    only_copies = not {ThreadOp.SIGNAL_WAIT, ThreadOp.GROUP_MMA} & set(ops)
+    pipelined = only_copies and ThreadOp.MMA in ops and ops[:2] == [ThreadOp.COPY_WAIT, Op.BARRIER]
+    return pipelined and _busy_bytes(loop.body) <= BUSY_BYTES
+
+
+def _busy_bytes(body: Region) -> int:
+    """Of each thread's accumulators, and of the operands that it keeps from before the loop."""
+    products = [effect for effect in body.effects if effect.op is ThreadOp.MMA]
+    held = [product for product in products if product.src[2] not in products]
+    operands = [x for product in products for x in product.src[:2]]
+    pieces = {piece for x in operands for piece in (x.src if x.op is ThreadOp.PICK else [x])}
+    kept = [x for x in pieces if x.op is ThreadOp.SHARED_LOAD and x not in body.effects]
+    return sum(x.numel * x.dtype.itemsize for x in (*held, *kept))
+
+
+def _head(body: Region) -> list[UOp]:
+    """Loads from shared memory queue behind copies, so they go first."""
+    wait, barrier, *effects = body.effects
+    end = [effect.op for effect in effects].index(ThreadOp.COPY_COMMIT) + 1
+    loads, room, rings = [], CARRIED_BYTES, set(buffers_of(wait))
+    for effect in effects[end:]:
+        if effect.op is ThreadOp.MMA:
+            break
+        if effect.op is ThreadOp.SHARED_LOAD and rings.issuperset(buffers_of(effect)):
+            room -= effect.numel * effect.dtype.itemsize
+            if room >= 0:
+                loads.append(effect)
+    return [wait, barrier, *loads, *effects[:end]]
+
+
+def _rotated(loop: UOp) -> UOp:
+    body, head = loop.body, _head(loop.body)
+    carried = {effect: UOp(Op.ARG, effect.type) for effect in head if effect.type != VOID}
+
+    def copy_of_head(args: Sequence[UOp]) -> dict[UOp, UOp]:
+        new = dict(zip(body.args, args))
+        for effect in head:
+            new[effect] = effect.with_src(substitute(effect.src, new))
+        return {effect: new[effect] for effect in head}
+
+    [rest] = substitute([body], {each: sequence([], carried.get(each, ())) for each in head})
+    assert isinstance(rest, Region)
+    counter = body.args[0]
+    early = copy_of_head([counter.const_like(0), *loop.src[1:-1]])
+    late = copy_of_head([counter + 1, *rest.results])
+    indices = [effect for effect in late.values() if effect.op is ThreadOp.LOAD]
+    last = -1 if rest.effects[-1].op is ThreadOp.MMA else len(rest.effects)
+    effects = [*indices, *rest.effects[:last]]  # loads of indices get a whole trip to arrive
+    effects += [*(each for each in late.values() if each not in indices), *rest.effects[last:]]
+    results = [*rest.results, *(late[each] for each in carried)]
+    new = region([*rest.args, *carried.values()], effects, results)
+    rotated = loop.with_src((*loop.src[:-1], *(early[each] for each in carried), new))
+    return sequence([*early.values(), rotated], rotated)

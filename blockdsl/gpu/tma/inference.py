@@ -1,0 +1,174 @@
+"""Recovers the tensor that a tile is cut from, out of the tile's pointers and mask.
+
+The copy engine takes a tensor's sizes and strides from a map, and a box's coordinates from the
+kernel. It clips the box to the tensor, so the mask must give the sizes. With `n = start + arange`,
+
+    load(k + head * length * 64 + n[:, None] * 64 + arange(0, 64), mask=n[:, None] < length)
+
+is the box at (0, start, head) of a tensor with the sizes (64, length, heads). An axis with no mask
+is as long as the tile. What the tile's two axes leave of the address becomes further dimensions,
+one for each distinct stride. The result is an ordinary map of the user's array: the engine also
+reads near a map's base when it fills in zeros, so that base must be real memory.
+
+The engine clips below 0 too. Unless the mask does the same, a coordinate must be one that only an
+overflow or a negative divisor could make negative. The launch rules those out if it can, and else
+the kernel looks, and has tma_fallback.py do the copy.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from blockdsl.analysis.addresses import Limit, conjuncts
+from blockdsl.analysis.axis_info import promised_divisor
+from blockdsl.analysis.ranges import choices, range_of
+from blockdsl.gpu.tma.polynomials import Polynomial, Term, multiplied_out
+from blockdsl.gpu.tma.tensor_map import LARGEST_SIZE
+from blockdsl.ir.dtypes import i32, i64, u1, u32
+from blockdsl.ir.ops import Op
+from blockdsl.ir.rewrite import substitute
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import UOp, const
+
+HASH_FACTOR = 1 << 16  # a product with so large a constant may be meant to wrap
+
+
+class Axis(NamedTuple):
+    """One of the tile's two dimensions. The box is at `start`, which `coordinate` computes."""
+
+    size: Polynomial
+    start: Polynomial
+    coordinate: UOp
+    may_be_negative: bool = False  # whether the mask clips below 0, as the engine does
+
+
+class Batch(NamedTuple):
+    """A further dimension, of which a box has one element."""
+
+    stride: Polynomial
+    start: Polynomial
+
+
+class Signs(NamedTuple):
+    """What keeps coordinates from being negative: these are not, and this bool is true."""
+
+    at_launch: list[Polynomial]
+    in_kernel: UOp
+
+
+def clipped_axis(limits: Sequence[Limit], length: int) -> Axis | None:
+    """The dimension for a tile's axis of that length, from the limits that its mask sets there."""
+    if not limits:
+        return Axis(Polynomial.constant(length), Polynomial(), const(0, i32))
+    *lowers, upper = sorted(limits, key=lambda limit: limit.upper)
+    origin, bound = multiplied_out(upper.origin), multiplied_out(upper.bound)
+    if not upper.upper or upper.step != 1 or origin is None or bound is None:
+        return None
+    if lowers:
+        from_zero = upper._replace(bound=upper.bound.const_like(0), upper=False)
+        if lowers != [from_zero] or not upper.strict or bound.varying.terms:
+            return None
+        return Axis(bound, origin, upper.origin, may_be_negative=True)
+    # `start + i < K`, `i < K - start` and `start + i <= K - 1` are all one tensor.
+    inclusive = int(not upper.strict)
+    room = bound - origin + Polynomial.constant(inclusive)
+    if not room.fixed.terms:
+        return None
+    coordinate = upper.origin
+    if room.fixed != bound or inclusive:
+        # A size less one int32 fits in a uint32, where a negative start is beyond the tensor.
+        wide = u32 if upper.origin.is_const(0) and upper.bound.dtype is i32 else i64
+        left = upper.bound.cast(wide) - upper.origin.cast(wide) + inclusive
+        coordinate = room.fixed.node(wide) - left
+    return Axis(room.fixed, -room.varying, coordinate)
+
+
+def narrowed(axis: Axis, length: int, *, storing: bool) -> UOp | None:
+    """The int32 coordinate. A box that is wholly outside the tensor may move, if it stays so."""
+    coordinate = axis.coordinate
+    if axis.may_be_negative and not storing:
+        coordinate = coordinate.maximum(-length)
+    elif axis.may_be_negative and range_of(coordinate).low < 0:  # the engine refuses it in a store
+        if range_of(coordinate).divisor % length:
+            return None
+        coordinate = coordinate.lt(0).where(LARGEST_SIZE, coordinate)
+    return coordinate.minimum(LARGEST_SIZE).cast(i32)
+
+
+def batches(offset: Polynomial) -> list[Batch]:
+    """Dimensions that add up to the varying terms of `offset`: one for each kind of stride."""
+    groups: dict[tuple[UOp, ...], list[Term]] = {}
+    for term in offset.varying.terms:
+        groups.setdefault(term.arguments, []).append(term)
+    found = []
+    for arguments, terms in groups.items():
+        step = math.gcd(*(term.factor for term in terms))
+        start = Polynomial(tuple(Term(t.factor // step, (), t.variables) for t in terms))
+        found.append(Batch(Term(step, arguments).coefficient, start))
+    return found
+
+
+def alignments(axis: Axis, unit: int) -> list[Polynomial] | None:
+    """What must be multiples of `unit` at the launch, for the box to start at one."""
+    if promised_divisor(axis.coordinate) % unit == 0:
+        return []
+    doubtful = [term for term in axis.start.terms if term.divisor % unit]
+    return [term.coefficient for term in doubtful] if all(t.arguments for t in doubtful) else None
+
+
+def _sign_sources(node: UOp) -> tuple[UOp, ...]:
+    """The values of which one is negative if `node` is, but for an overflow or a divisor."""
+    if not node.dtype.is_int() or range_of(node).low >= 0:
+        return ()
+    if node.op is Op.MUL and node.src[1].op is Op.CONST and node.src[1].arg >= HASH_FACTOR:
+        return ()
+    if node.op in (Op.IDIV, Op.MOD, Op.SHR, Op.AND, Op.CAST, Op.HINT):
+        return node.src[:1]
+    return node.src if node.op in (Op.ADD, Op.MUL, Op.MIN, Op.MAX) else choices(node)
+
+
+def signs(starts: Sequence[Polynomial], wanted: UOp, counters: Collection[UOp]) -> Signs | None:
+    """For coordinates that matter only if the scalar `wanted` is true."""
+    terms = [term for start in starts for term in start.terms]
+    if any(term.factor < 0 for term in terms):
+        return None
+    tests = conjuncts(wanted)
+
+    def is_certain(node: UOp) -> bool:
+        if not node.dtype.is_int():
+            return False
+        return node in counters or range_of(node).low >= 0 or node.ge(0) in tests
+
+    variables = dict.fromkeys(variable for term in terms for variable in term.variables)
+    doubtful = [variable for variable in variables if not is_certain(variable)]
+    at_launch = [term.coefficient for term in terms if term.arguments]
+    for node in toposort(doubtful, _sign_sources):
+        if _sign_sources(node) or is_certain(node):
+            continue
+        if node.op is not Op.PARAM or not node.dtype.is_int():
+            return None
+        at_launch.append(Term(1, (node,)).coefficient)
+    unproved = []
+    for variable in doubtful:
+        if (arguments := _arguments_that_prove(variable)) is None:
+            unproved.append(variable)
+        for argument in arguments or ():
+            value = Term(1, (argument,)).coefficient
+            at_launch += [value, Polynomial.constant(LARGEST_SIZE) - value]
+    holds = functools.reduce(operator.and_, (x.ge(0) for x in unproved), const(True, u1))
+    return Signs(list(dict.fromkeys(at_launch)), holds | ~wanted)
+
+
+def _arguments_that_prove(variable: UOp) -> list[UOp] | None:
+    """Return arguments that, if they are from 0 to LARGEST_SIZE, keep `variable` from below 0."""
+
+    def deciding(node: UOp) -> tuple[UOp, ...]:
+        return node.src if node.op is Op.IDIV else _sign_sources(node)
+
+    arguments = [x for x in toposort([variable], deciding) if x.op is Op.PARAM and x.dtype is i32]
+    [bounded] = substitute([variable], {x: x.maximum(0).minimum(LARGEST_SIZE) for x in arguments})
+    return arguments if range_of(bounded).low >= 0 else None

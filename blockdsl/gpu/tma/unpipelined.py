@@ -1,0 +1,75 @@
+"""Bulk copies for the accesses that no pipeline takes, where they beat the threads' own.
+
+A dot's result crosses shared memory anyway to be coalesced, and from there one thread can send it.
+An aligned tile that is clipped at an odd column, as a descriptor's may be, would otherwise move one
+element at a time. Any other tile is better off going straight to or from registers.
+"""
+
+from __future__ import annotations
+
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.async_ops import DOTS, Ring, TileOp
+from blockdsl.gpu.ir.registers import INT, do, warp_start
+from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.gpu.layouts.coalescing import MASK_VARIES, access_pattern
+from blockdsl.gpu.tma.mbarriers import Signals
+from blockdsl.gpu.tma.transfers import Transfer, boxes, fills_with_zeros, find_transfer
+from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Op
+from blockdsl.ir.rewrite import sequence, transform
+from blockdsl.ir.traverse import all_effects, toposort
+from blockdsl.ir.uop import Program, UOp, const, region
+
+# A smaller tile gains nothing, and a larger one takes too much shared memory.
+TILE_BYTES = range(4 << 10, (64 << 10) + 1)
+
+
+def copy_in_bulk(program: Program, context: Context) -> Program:
+    """A store in a loop stays as it is: its next trip could overtake it."""
+    if not context.unordered:
+        return program
+    effects = list(all_effects(program.body))
+    stores = [effect for effect in program.body.effects if effect.op is Op.STORE]
+    loads = [effect for effect in effects if effect.op is Op.LOAD and fills_with_zeros(effect)]
+    chosen = {each for each in (*loads, *stores) if _gains(each, context)}
+
+    def in_bulk(old: UOp, access: UOp) -> UOp | None:
+        if old not in chosen or (transfer := find_transfer(access, context)) is None:
+            return None
+        return (_loaded if access.op is Op.LOAD else _stored)(access, transfer)
+
+    return program.with_body(transform(program.body, in_bulk)) if chosen else program
+
+
+def _gains(access: UOp, context: Context) -> bool:
+    block = access.src[2]
+    if block.numel * block.dtype.itemsize not in TILE_BYTES:
+        return False
+    if access_pattern(access, context).limit == MASK_VARIES:
+        return True
+    return any(node.op in DOTS for node in toposort([block]))
+
+
+def _loaded(load: UOp, transfer: Transfer) -> UOp:
+    """A ring of one slot, filled once."""
+    signals, zero, always = Signals(1), const(0, dtypes.i32), const(True, dtypes.u1)
+    ring = UOp(TileOp.RING, INT, (), Ring(load.type, 1, transfer.window.inner))
+    tile = UOp(TileOp.FETCH, load.type, (ring, zero))
+    arrival = [*signals.send(always, zero, {ring: transfer}), signals.wait(always, zero, zero)]
+    if transfer.fallback:
+        arrival.append(transfer.fallback.copy(load, ring))
+    return sequence([ring, *signals.open(), *arrival, *signals.close(), tile], tile)
+
+
+def _stored(store: UOp, transfer: Transfer) -> UOp:
+    """The block goes to shared memory, and the first warp sends it on."""
+    block, (window, wanted, coordinates, fallback) = store.src[2], transfer
+    staged, instead = UOp(TileOp.LOCAL_STORE, INT, (block,), window.inner), []
+    # Neither a store nor a reduction may sink into a branch of one warp.
+    ready = [UOp(ThreadOp.READY, x.type, (x,)) for x in (staged, *coordinates)]
+    if fallback:
+        wanted, instead = wanted & ~fallback.needed, [fallback.copy(store, ready[0])]
+    copy = do(ThreadOp.BULK_STORE, *ready, arg=boxes(block.type, window))
+    sending = do(Op.IF, wanted & warp_start().eq(0), region([], [copy]), region([], []))
+    wait = do(ThreadOp.BULK_WAIT, ready[0])
+    return sequence([staged, *ready, do(Op.BARRIER), sending, *instead, wait])

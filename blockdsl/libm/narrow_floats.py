@@ -1,0 +1,153 @@
+"""Rules for targets that lack arithmetic on, or conversions of, the 16- and 8-bit floats.
+
+Everything goes through fp32, which holds each of their values exactly. Rounding to a narrow type
+lets the fp32 adder do the work. For fp8e4nv, with 3 mantissa bits:
+
+    2.7 + 2**21 = 2**21 + 11 * 2**-2        the sum's last bit is worth what fp8's is at 2.7
+
+The 11 in the sum's low bits is the mantissa with its leading one, so adding the exponent gives the
+code. A carry moves into the exponent by itself, and subnormals need only a floor on the exponent.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from blockdsl.ir.dtypes import FP8S, DType, bf16, fp16, fp32, fp64, i32, integer, u32
+from blockdsl.ir.numerics import bits_of
+from blockdsl.ir.ops import Group, Op, Rounding
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.uop import UOp
+from blockdsl.libm.double_word import exact_sum
+from blockdsl.libm.floats import (
+    add,
+    at_most,
+    bits,
+    flip_sign,
+    isinf,
+    isnan,
+    multiply,
+    smallest_normal,
+)
+from blockdsl.libm.rounding import Rounded, converted
+
+_NARROW = (fp16, bf16, *FP8S)
+_MANTISSA = fp32.format.mantissa
+_EXPONENT_BITS = bits_of(math.inf, fp32)
+_ROUNDED_OPS = (Op.ADD, Op.SUB, Op.MUL, Op.FDIV, Op.SQRT)
+
+
+def compute_in_fp32(dtypes: Collection[DType]) -> Rules[UOp]:
+    """Arithmetic and comparisons on `dtypes` become fp32 ops between casts."""
+    rules = Rules[UOp]()
+
+    @rules.rule(Pat(Group.UNARY | Group.BINARY))
+    def widen(node: UOp) -> UOp | None:
+        """fp32 has over twice the bits, so rounding its nearest result again is still nearest."""
+        if node.src[0].dtype not in dtypes:
+            return None
+        first, *others = (source.cast(fp32) for source in node.src)
+        rounding = Rounding.NEAREST if node.op in _ROUNDED_OPS else None
+        return first.alu(node.op, *others, arg=rounding).cast(node.dtype)
+
+    @rules.rule(Pat(Op.MULACC, dtype=dtypes))
+    def widen_mulacc(node: UOp) -> UOp:
+        """The product is exact. The sum is not, and rounds to odd so that it can round again."""
+        a, b, c = (source.cast(fp32) for source in node.src)
+        error = exact_sum(multiply(a, b), c).low
+        return Rounded(a.mulacc(b, c), error.lt(0), error.gt(0)).to_odd().cast(node.dtype)
+
+    return rules
+
+
+# After these, a CAST to a narrow type rounds to nearest, from a type that fp32 holds exactly.
+exact_casts = Rules[UOp]()
+
+
+@exact_casts.rule(Pat(Op.CAST, "x", arg=Rounding.ZERO))
+def round_to_zero(cast: UOp, x: UOp) -> UOp:
+    wide = converted(x, fp32).toward("rz") if x.dtype is fp64 else x.cast(fp32)
+    return wide if cast.dtype is fp32 else _truncate(wide, cast.dtype).cast(cast.dtype)
+
+
+@exact_casts.rule(Pat(Op.CAST, "x", dtype=_NARROW))
+def round_once(cast: UOp, x: UOp) -> UOp | None:
+    if x.dtype is fp32 or x.dtype.bits < 32:
+        return None
+    # An integer that fp32 cannot hold is beyond every narrow type but bf16.
+    rounds_twice = x.dtype is fp64 or cast.dtype is bf16
+    return (converted(x, fp32).to_odd() if rounds_twice else x.cast(fp32)).cast(cast.dtype)
+
+
+def _truncate(x: UOp, dtype: DType) -> UOp:
+    """The fp32 nearest to x, on the side of zero, that `dtype` holds."""
+    form = dtype.format
+    kept = (bits(x) & -1 << _MANTISSA - form.mantissa).bitcast(fp32)
+    if dtype is not bf16:
+        step = smallest_normal(dtype) / 2**form.mantissa
+        subnormal = (x * (1 / step)).alu(Op.TRUNC) * step
+        kept = flip_sign(abs(kept).minimum(form.largest), x)
+        kept = abs(x).lt(smallest_normal(dtype)).where(subnormal, kept)
+    return (isnan(x) | isinf(x)).where(x, kept)
+
+
+def software_casts(dtypes: Collection[DType]) -> Rules[UOp]:
+    """Casts to and from `dtypes` become integer and fp32 ops on their bits."""
+    rules = Rules[UOp]()
+
+    @rules.rule(Pat(Op.CAST, Pat(name="x", dtype=dtypes)))
+    def from_narrow(cast: UOp, x: UOp) -> UOp:
+        return _decode(x).cast(cast.dtype, None if cast.dtype.bits > 16 else cast.arg)
+
+    @rules.rule(Pat(Op.CAST, "x", dtype=dtypes))
+    def to_narrow(cast: UOp, x: UOp) -> UOp:
+        return exact_casts.apply(cast) or _encode(x.cast(fp32), cast.dtype)
+
+    return rules
+
+
+def _decode(x: UOp) -> UOp:
+    """A narrow float as fp32."""
+    dtype, form = x.dtype, x.dtype.format
+    code = x.bitcast(integer(dtype.bits, signed=False)).cast(i32)
+    on_top = code << (32 - dtype.bits)
+    if dtype is bf16:
+        return on_top.bitcast(fp32)
+    sign = 1 << dtype.bits - 1
+    field = code & sign - 1
+    shifted = field << (_MANTISSA - form.mantissa)
+    word = shifted + (fp32.format.bias - form.bias << _MANTISSA)
+    if form.specials == "ieee":
+        word = field.ge(sign - (1 << form.mantissa)).where(shifted | _EXPONENT_BITS, word)
+    # Scaling an fp32 subnormal would be shorter, but some processors take 100 times as long on it.
+    subnormal = field.cast(fp32) * (smallest_normal(dtype) / 2**form.mantissa)
+    value = flip_sign(field.lt(1 << form.mantissa).where(subnormal, word.bitcast(fp32)), on_top)
+    if form.specials == "fn":
+        return field.eq(sign - 1).where(math.nan, value)
+    return code.eq(sign).where(math.nan, value) if form.specials == "fnuz" else value
+
+
+def _encode(x: UOp, dtype: DType) -> UOp:
+    """An fp32 as the nearest narrow float."""
+    word = x.bitcast(u32)
+    if dtype is bf16:
+        code = (word + (word >> 16 & 1) + 0x7FFF) >> 16  # a tie carries only from an odd code
+    else:
+        code = _encode_size(abs(x), dtype)
+        signed = code | word >> (32 - dtype.bits) & 1 << dtype.bits - 1
+        code = code.eq(0).where(code, signed) if dtype.format.specials == "fnuz" else signed
+    code = isnan(x).where(bits_of(math.nan, dtype), code)
+    return code.cast(integer(dtype.bits, signed=False)).bitcast(dtype)
+
+
+def _encode_size(size: UOp, dtype: DType) -> UOp:
+    """The code without its sign, as the example at the top finds it."""
+    form = dtype.format
+    size = at_most(size, form.largest if dtype.is_fp8() else 2.0 ** (form.bias + 1))
+    floor = bits_of(smallest_normal(dtype), fp32)
+    exponent = (size.bitcast(u32) & _EXPONENT_BITS).maximum(floor)
+    dropped = _MANTISSA - form.mantissa
+    anchor = exponent + (dropped << _MANTISSA)
+    mantissa = add(size, anchor.bitcast(fp32)).bitcast(u32) - anchor
+    return mantissa + ((exponent - floor) >> dropped)

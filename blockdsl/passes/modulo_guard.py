@@ -1,0 +1,118 @@
+"""Lets a GPU use wide accesses for `(tile * BLOCK + arange(0, BLOCK)) % n`.
+
+That is contiguous in runs only while `tile * BLOCK` is not negative, since `%` truncates. No range
+proves it: a tile number comes from dividing a program id by run-time values, and the product may
+wrap. So where nothing else could make it negative, and the remainder is an address (a negative one
+points before the array), this pass checks the sign at run time, once, and relies on it. An index
+with a subtraction, an argument or loaded data in it may be meant to be negative, and is left alone.
+
+The check spares a program whose loop has no trips, or whose mask is false throughout.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from blockdsl.analysis.addresses import Addresses, conjuncts
+from blockdsl.analysis.ranges import range_of
+from blockdsl.ir.dtypes import SIGNED
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.rewrite import sequence, substitute, transform
+from blockdsl.ir.traverse import Schedule, all_effects, toposort
+from blockdsl.ir.uop import VOID, Program, UOp
+from blockdsl.passes.arithmetic import log2_of
+
+_MESSAGE = "a tile's first index is negative, or has overflowed, before `%` makes it an offset"
+_FEEDS = Group.VIEW | {Op.INDEX, Op.ADD, Op.MUL, Op.CAST, Op.HINT}
+
+
+def check_wrapped_tiles(program: Program, context: object = None) -> Program:
+    effects = list(all_effects(program.body))
+    counters = {loop.body.args[0] for loop in effects if loop.op is Op.FOR}
+    addresses, schedule = Addresses(), None
+    trusting: dict[UOp, list[UOp]] = {}  # for an access, the tiles' first indices
+    checked: dict[UOp, dict[UOp, None]] = {}  # for an effect, the conditions to check before it
+    for access in (effect for effect in effects if effect.op in Group.MEMORY):
+        pointer = access.src[0]
+        for first in _first_indices(pointer, counters):
+            better = addresses.alignment(_clamped(pointer, [first])).contiguity
+            if better == addresses.alignment(pointer).contiguity:
+                continue
+            schedule = schedule or Schedule(program.body)
+            place, condition = _check(access, first, schedule)
+            trusting.setdefault(access, []).append(first)
+            checked.setdefault(place, {})[addresses.simplify(condition)] = None
+    now: dict[UOp, UOp] = {}
+
+    def change(old: UOp, new: UOp) -> UOp:
+        if old in trusting:
+            pointer = _clamped(new.src[0], [now[first] for first in trusting[old]])
+            new = new.with_src([pointer, *new.src[1:]])
+        now[old] = new
+        if old not in checked:
+            return new
+        conditions = substitute(list(checked[old]), now)
+        return sequence([*(UOp(Op.ASSERT, VOID, (x,), _MESSAGE) for x in conditions), new], new)
+
+    return program.with_body(transform(program.body, change)) if trusting else program
+
+
+def _check(access: UOp, first: UOp, schedule: Schedule) -> tuple[UOp, UOp]:
+    """Return the outermost effect that the check of `first` can precede, and its condition."""
+
+    def is_known(value: UOp, before: UOp) -> bool:
+        inputs = toposort([value], lambda node: () if node in schedule.home else node.src)
+        homes = (schedule.home[node] for node in inputs if node in schedule.home)
+        return all(schedule.encloses(home, schedule.home[before]) for home in homes)
+
+    place, tests = access, [first.lt(0)]
+    while (home := schedule.home[place]) is not schedule.home[first]:
+        loop = schedule.owner[home]
+        entered = [loop.src[0].ne(0)] if loop.op is Op.FOR else []
+        if loop.op is Op.IF or not all(is_known(test, loop) for test in tests + entered):
+            break
+        place, tests = loop, tests + entered
+    tests += [test for test in conjuncts(access.src[1]) if is_known(test, place)]
+    shape = max((test.shape for test in tests), key=len)
+    return place, ~functools.reduce(operator.and_, (test.expand(shape) for test in tests))
+
+
+def _behind(pointer: UOp) -> list[UOp]:
+    """The blocks that feed a pointer directly, or through a remainder."""
+
+    def follow(node: UOp) -> tuple[UOp, ...]:
+        return node.src if node.shape and (node.op in _FEEDS or node.op is Op.MOD) else ()
+
+    return toposort([pointer], follow)
+
+
+def _first_indices(pointer: UOp, counters: set[UOp]) -> list[UOp]:
+    """The scalars `tile * BLOCK` of unknown sign in the dividends that feed `pointer`."""
+    direct = toposort([pointer], lambda node: node.src if node.op in _FEEDS else ())
+    dividends = [node.src[0] for node in direct if node.op is Op.MOD and node.dtype in SIGNED]
+    terms = dict.fromkeys(term for x in dividends for term in _behind(x) if not term.shape)
+    products = [x for x in terms if x.op is Op.MUL and x.dtype in SIGNED and log2_of(x.src[1])]
+    return [x for x in products if range_of(x).low < 0 and _is_tile_number(x.src[0], counters)]
+
+
+def _is_tile_number(tile: UOp, counters: set[UOp]) -> bool:
+    """Whether only an overflow or a negative divisor could make it negative."""
+
+    def signed_by(node: UOp) -> tuple[UOp, ...]:
+        if node.op in (Op.IDIV, Op.MOD, Op.CAST, Op.HINT):
+            return node.src[:1] if node.src[0].dtype in SIGNED else ()
+        scales = node.op is Op.MUL and node.src[1].op is Op.CONST and node.src[1].arg < 1 << 16
+        return node.src if node.op is Op.ADD or scales else ()
+
+    leaves = [node for node in toposort([tile], signed_by) if not signed_by(node)]
+    return all(leaf in counters or range_of(leaf).low >= 0 for leaf in leaves)
+
+
+def _clamped(pointer: UOp, firsts: list[UOp]) -> UOp:
+    """`pointer`, in a form from which ranges show that `firsts` are not negative."""
+    new = {first: first.maximum(0) for first in firsts}
+    for node in _behind(pointer):
+        if any(source in new for source in node.src) and node.shape and not node.is_effect:
+            new[node] = node.with_src(new.get(source, source) for source in node.src)
+    return new.get(pointer, pointer)

@@ -1,0 +1,89 @@
+"""`dot` is exact on small integers for every dtype, tile, order in memory and launch option."""
+
+import random
+
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+from tests.gpu.products import DTYPES, multiply, small_integers, sweep
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_a_seeded_sweep(seed):
+    target = ["sm_80", "sm_90a", "sm_75", "sm_90a", "sm_100a", "sm_89"][seed % 6]
+    arguments = sweep(random.Random(seed))
+    if arguments["dtype"] == "fp64" or target == "sm_75":  # to fit in shared memory
+        arguments.update(num_stages=2, tile=tuple(min(size, 32) for size in arguments["tile"]))
+    multiply(target, **arguments)
+
+
+@pytest.mark.parametrize(
+    "target, dtype, instruction",
+    [
+        ("sm_75", "fp16", "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"),
+        ("sm_75", "i8", "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32"),
+        ("sm_80", "fp16", "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"),
+        ("sm_80", "bf16", "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"),
+        ("sm_80", "fp32", "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"),
+        ("sm_80", "fp64", "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64"),
+        ("sm_80", "u8", "mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32"),
+        ("sm_80", "fp8e5", "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"),
+        ("sm_89", "fp8e4nv", "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"),
+        ("sm_90a", "bf16", "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"),
+        ("sm_90a", "fp32", "wgmma.mma_async.sync.aligned.m64n32k8.f32.tf32.tf32"),
+        ("sm_90a", "i8", "wgmma.mma_async.sync.aligned.m64n32k32.s32.s8.s8"),
+        ("sm_90a", "fp8e5", "wgmma.mma_async.sync.aligned.m64n32k32.f32.e5m2.e5m2"),
+    ],
+)
+def test_each_type_has_its_tensor_core_instruction(target, dtype, instruction):
+    assert instruction in multiply(target, dtype, (64, 32, 32), turned="b").asm["ptx"]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("turned", ["", "a", "b", "ab"])
+def test_a_transposed_operand_takes_no_extra_pass(target, turned):
+    ptx = multiply(target, "fp16", (64, 64, 64), turned=turned).asm["ptx"]
+    last_product = ptx.rindex("mma")
+    assert "st.shared" not in ptx[:last_product] and "stmatrix" not in ptx[:last_product]
+
+
+def test_ieee_keeps_off_tf32():
+    ptx = multiply("sm_80", "fp32", (32, 32, 16), precision="ieee").asm["ptx"]
+    assert "tf32" not in ptx and "fma.rn.f32" in ptx
+
+
+@blockdsl.kernel
+def chain(a, b, c, out, BATCH: bl.constexpr, N: bl.constexpr, PRECISION: bl.constexpr):
+    at = bl.arange(0, N)[:, None] * N + bl.arange(0, N)[None, :]
+    if BATCH:
+        at = bl.arange(0, BATCH)[:, None, None] * N * N + at[None]
+    first = bl.dot(bl.load(a + at), bl.load(b + at), input_precision=PRECISION)
+    second = bl.dot(first.to(c.dtype.element_ty), bl.load(c + at), input_precision=PRECISION)
+    bl.store(out + at, second)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("dtype", ["fp16", "fp32", "i8"])
+@pytest.mark.parametrize("batch, size", [(0, 64), (2, 16), (8, 4)])
+def test_one_product_into_the_next(target, dtype, batch, size):
+    shape = (batch, size, size)[not batch :]
+    a, b, c = (np.sign(small_integers(shape, np.int8, i)).astype(DTYPES[dtype]) for i in range(3))
+    out = np.zeros(shape, np.float32)
+    with blockdsl.use_backend(f"sim:{target}"):
+        built = chain[1](a, b, c, out, batch, size, "tf32")
+    np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float) @ c.astype(float))
+    if target == "sm_80" and not batch:  # the first result is an operand where it lies
+        assert "shfl.sync" not in built.asm["ptx"]
+
+
+def test_three_passes_of_tf32_are_nearly_fp32():
+    a, b = np.random.default_rng(0).standard_normal((2, 32, 32)).astype(np.float32)
+    errors = {}
+    for precision in ("tf32", "tf32x3"):
+        out = np.zeros((32, 32), np.float32)
+        with blockdsl.use_backend("sim:sm_80"):
+            chain[1](np.eye(32, dtype="f"), a, b, out, 0, 32, precision)
+        errors[precision] = np.abs(out - a.astype(float) @ b).max()
+    assert errors["tf32x3"] < 1e-5 < 1e-3 < errors["tf32"]

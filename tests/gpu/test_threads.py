@@ -1,0 +1,179 @@
+"""Conversions, folds and barriers, run on layouts that no kernel would reach so easily."""
+
+import random
+
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+from blockdsl import sim
+from blockdsl.backends.nvidia import CHIPS, NVIDIA_PASSES, NvidiaContext
+from blockdsl.backends.nvidia.render import render
+from blockdsl.backends.options import Options
+from blockdsl.gpu.ir.registers import Fragment, indices, table, thread_index
+from blockdsl.gpu.ir.thread_ops import Global, Reach, ThreadOp
+from blockdsl.gpu.layouts.linear import Layout, bits
+from blockdsl.gpu.lower.convert_layout import convert
+from blockdsl.gpu.lower.reduce_scan import Folder
+from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Access, Fold, Op, Param
+from blockdsl.ir.uop import VOID, Graph, Program, Type, UOp, const, region
+from blockdsl.passes.driver import Trace, run_passes
+
+THREADS = 128
+AFTER_LOWERING = NVIDIA_PASSES[[step.name for step in NVIDIA_PASSES].index("order_shared") :]
+
+
+def run_threads(make, dtype, target):
+    """Each thread's registers of the array that `make(chip)` gives, and the PTX."""
+    context, graph = NvidiaContext(CHIPS[target], Options()), Graph()
+    with graph.active():
+        value = make(context.chip)
+        count = value.numel
+        out = UOp(Op.PARAM, Type(dtypes.PointerType(value.dtype)), (), Param(0, "out"))
+        pointers = out.index(thread_index() * count + table(range(count)))
+        how = Global((0,) * count, Access(), Reach(0, Layout((), ()), False))
+        store = UOp(
+            ThreadOp.STORE, VOID, (pointers, const(True, dtypes.u1, value.shape), value), how
+        )
+        program = Program("threads", (out,), region([], [store]), graph)
+    program = run_passes(program, AFTER_LOWERING, context, Trace(verify=True))
+    ptx, result = (
+        render(program, context.chip, context.options, 0),
+        np.zeros((THREADS, count), dtype),
+    )
+    sim.run_ptx(ptx, [result], grid=1, threads=THREADS, shared_bytes=context.shared_bytes)
+    return result, ptx
+
+
+def scrambled(rng, index_bits, like=None, keep=0):
+    """Of every element, with replicas. It shares its last `keep` thread bases with `like`."""
+    kept = like.threads[7 - keep :] if like else ()
+    free = [bit for bit in bits(index_bits) if bit not in kept]
+    free += [0] * max(rng.randrange(2), 7 - keep - len(free))
+    rng.shuffle(free)
+    threads = (*free[: 7 - keep], *kept)
+    return Layout(tuple(bit for bit in free[7 - keep :] if bit), threads[:5], threads[5:])
+
+
+def elements(layout):
+    return np.array([[layout.element(r, t) for r in range(layout.length)] for t in range(THREADS)])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_layout_converts_to_any_other(seed):
+    rng = random.Random(seed)
+    index_bits, keep = rng.randint(0, 11), rng.choice([0, 2, 6, 7])
+    dtype = rng.choice([np.int8, np.int16, np.int32, np.int64])
+    source = scrambled(rng, index_bits)
+    wanted = scrambled(rng, index_bits, source, keep)
+    if rng.random() < 0.3:
+        wanted = wanted.shifted(rng.randrange(1 << index_bits))
+
+    def converted(chip):
+        values = (indices(source) % 251).cast(dtypes.to_dtype(dtype))
+        return convert(Fragment(values, source), wanted, chip)
+
+    result, ptx = run_threads(converted, dtype, rng.choice(["sm_80", "sm_90a"]))
+    np.testing.assert_array_equal(result, (elements(wanted) % 251).astype(dtype))
+    if keep == 7 and not wanted.origin:
+        assert "shfl" not in ptx and "bar.sync" not in ptx
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_folds_along_any_bits_keep_their_order(seed):
+    """The combiner composes the maps `x -> a * x + b`, so it does not commute."""
+    rng = random.Random(seed)
+    index_bits, reverse = rng.randint(1, 11), rng.random() < 0.5
+    low = rng.randrange(index_bits)
+    length = rng.randint(1, index_bits - low)
+    layout, axis = scrambled(rng, index_bits), bits(length, 1 << low)
+
+    def folded(op, combine, starts):
+        def make(chip):
+            args = [UOp(Op.ARG, Type(dtypes.i32)) for _ in range(2 * len(starts))]
+            fold = UOp(op, VOID, (region(args, [], combine(*args)),), Fold(0, reverse))
+            folder, values = Folder(fold, chip), [indices(layout) * 2 + start for start in starts]
+            if op is Op.SCAN:
+                return folder.scan(values, layout, axis)[0][-1]
+            return folder.reduce(values, layout, axis)[0]
+
+        return run_threads(make, np.int32, "sm_80")[0]
+
+    block = np.arange(1 << index_bits, dtype=np.int32).reshape(-1, 1 << length, 1 << low) * 2
+    sums = np.broadcast_to(block.sum(1, keepdims=True), block.shape).ravel()
+    found = folded(Op.REDUCE, lambda a, b: [a + b], [0])
+    np.testing.assert_array_equal(found, sums[elements(layout.without(axis))])
+    scanned, before = block + 5, 0
+    for at in range(1 << length)[:: -1 if reverse else 1]:
+        before = scanned[:, at] = (block[:, at] + 3) * before + scanned[:, at]
+    found = folded(Op.SCAN, lambda a, b, c, d: [a * c, c * b + d], [3, 5])
+    np.testing.assert_array_equal(found, scanned.ravel()[elements(layout)])
+
+
+@blockdsl.kernel
+def bump(x, SIZE: bl.constexpr):
+    at = bl.arange(0, SIZE)
+    bl.store(x + at, bl.load(x + at) + 1)
+    bl.store(x + at, bl.load(x + at) * 2)
+
+
+@pytest.mark.parametrize("size, barriers", [(1, 3), (32, 3), (512, 0)])
+def test_only_replicated_loads_need_barriers_against_stores(size, barriers):
+    x = np.arange(size, dtype=np.int32)
+    binary = bump.compile(x, size, target="sm_80").binary
+    sim.run_ptx(binary.ptx, [x], grid=1, threads=binary.threads, races=True)
+    np.testing.assert_array_equal(x, (np.arange(size) + 1) * 2)
+    assert binary.ptx.count("bar.sync") == barriers
+
+
+@blockdsl.kernel
+def turn(x, out, SIZE: bl.constexpr):
+    at = bl.arange(0, SIZE)[:, None] * SIZE + bl.arange(0, SIZE)[None, :]
+    bl.store(out + at, bl.trans(bl.load(x + at)))
+
+
+def test_a_block_larger_than_shared_memory_moves_in_rounds():
+    x = np.arange(256 * 256, dtype=np.int32).reshape(256, 256)
+    out = np.zeros_like(x)
+    with blockdsl.use_backend("sim:sm_75"):
+        built = turn[1](x, out, 256, num_warps=16)
+    np.testing.assert_array_equal(out, x.T)
+    assert built.binary.shared_bytes == 64 << 10
+
+
+def test_too_many_threads_are_refused():
+    with pytest.raises(blockdsl.OutOfResources, match="2048 threads.*1024"):
+        NvidiaContext(CHIPS["sm_80"], Options(num_warps=64))
+
+
+@blockdsl.kernel
+def keep_the_peak(x, tile, scale, shift):
+    i = bl.program_id(0) * 64 + bl.arange(0, 64)
+    scaled = bl.load(x + i) * scale
+    score = scaled + shift
+    at = i[:, None] * 16 + bl.arange(0, 16)[None, :]
+    kept = bl.where(score == bl.max(score), scaled, 0)
+    bl.store(tile + at, kept[:, None] + bl.load(tile + at))
+
+
+def test_a_sum_that_is_computed_in_two_layouts_rounds_alike():
+    x = np.random.default_rng(0).permutation(50 * 64).reshape(50, 64).astype(np.float32) + 1
+    tile = np.zeros((50, 64, 16), np.float32)
+    with blockdsl.use_backend("sim:sm_80"):
+        keep_the_peak[50](x, tile, 1.1, 0.3)
+    np.testing.assert_array_equal(tile[:, :, 0] != 0, x == x.max(1)[:, None])
+
+
+@blockdsl.kernel
+def bump_then_reverse(x, out):
+    i = bl.arange(0, 512)
+    bl.inline_asm_elementwise("red.global.add.u32 [$1], 1;", "=r,l", [x + i], bl.int32, False, 1)
+    bl.store(out + i, bl.load(x + 511 - i))
+
+
+def test_a_barrier_follows_impure_assembly_that_has_a_pointer():
+    x = np.zeros(512, np.int32)
+    ptx = bump_then_reverse.compile(x, x.copy(), target="sm_80").asm["ptx"]
+    assert ptx.rindex("red.global") < ptx.index("bar.sync") < ptx.index("ld.global")
