@@ -9,7 +9,7 @@ from blockdsl.ir.shapes import next_power_of_2
 from blockdsl.language import TensorDescriptor, aggregate, constexpr_function
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.kernel import Kernel, kernel
-from blockdsl.runtime.targets import check, use_backend
+from blockdsl.runtime.routes import check, use_backend
 
 if TYPE_CHECKING:
     from blockdsl import compat, ops, sim, testing

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -39,6 +40,17 @@ class Location(NamedTuple):
             width = min(self.end, len(text)) - self.start
             lines.append(" " * (4 + self.start - indent) + "^" * width)
         return lines
+
+
+def checked_name(name: str, what: str, known: Sequence[str]) -> str:
+    """Return `name` if it is one of `known`, or else raise an error that suggests the nearest."""
+    if name not in known:
+        import difflib
+
+        nearest = difflib.get_close_matches(str(name), known, n=1)
+        guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"there is no {what} {name!r}.{guess} They are: {', '.join(known)}")
+    return name
 
 
 class KernelError(Exception):

@@ -6,7 +6,7 @@ import pytest
 
 import blockdsl
 from blockdsl.backends.base import HOST
-from blockdsl.runtime import targets
+from blockdsl.runtime import routes
 
 DEFAULT_BACKENDS = ["interpreter", "cpu", "sim:sm_80"]
 
@@ -43,4 +43,4 @@ def backend(request):
 @pytest.fixture
 def backend_target(backend):
     """What `backend` compiles for, so that `cuda` and `sim:sm_90a` can expect the same."""
-    return targets.route_for(HOST).target
+    return routes.route_for(HOST).target.name

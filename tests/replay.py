@@ -22,10 +22,11 @@ BACKENDS = ["cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942", "sim:gfx1100"]
 ALL_TESTS = ["tests", "--ignore=tests/peers", *(f"--backend={name}" for name in BACKENDS)]
 OUTPUT = "BLOCKDSL_REPLAY_OUTPUT"
 
-# What says where the source is: line tables, and the text and line of a failed assertion.
+# What says where the source is: line tables, and the text and line of a failed assertion. The
+# numbers of LLVM's other metadata follow those of the line table.
 PLACES = re.compile(
     r"^\s*\.(loc|file) .*\n|^!\d+ = .*!DI.*\n|, !dbg !\d+|^\.global .*\.b8 \$text.*\n"
-    r"|^\s*st\.param\.b32 \[\$argument2\], .*\n",
+    r"|^\s*st\.param\.b32 \[\$argument2\], .*\n|(?<=!)\d+",
     re.MULTILINE,
 )
 

@@ -1,6 +1,7 @@
 """Each folder imports only those below it, as docs/architecture.md lists them."""
 
 import ast
+import graphlib
 import itertools
 import re
 import subprocess
@@ -12,11 +13,25 @@ import pytest
 import blockdsl
 
 ROOT = Path(blockdsl.__file__).parent
-BASE = ["errors", "forks"]
-CORE = [*BASE, "ir", "language", "frontend", "passes", "simt", "sim", "backends", "runtime"]
+BASE = ["errors", "forks", "private_apis"]
+CORE = [
+    *BASE,
+    "ir",
+    "language",
+    "frontend",
+    "analysis",
+    "passes",
+    "libm",
+    "gpu",
+    "sim",
+    "backends",
+    "runtime",
+]
 MAY_IMPORT = {name: CORE[: position + 1] for position, name in enumerate(CORE)} | {
-    "passes": [*BASE, "ir", "passes"],
-    "simt": [*BASE, "ir", "passes", "simt"],
+    "analysis": [*BASE, "ir", "analysis", "passes"],
+    "passes": [*BASE, "ir", "analysis", "passes"],
+    "libm": [*BASE, "ir", "analysis", "passes", "libm"],
+    "gpu": [*BASE, "ir", "analysis", "passes", "libm", "gpu"],
     "sim": [*BASE, "ir.dtypes", "sim"],
 }
 # `Kernel.explain` imports its page when it is called.
@@ -25,11 +40,15 @@ APART = {"backends": ["cpu", "nvidia", "amd", "interpreter"], "sim": ["ptx", "am
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    return imports_in(ast.parse(path.read_text(encoding="utf-8")))
+
+
+def imports_in(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
+            assert node.level == 0, "a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
@@ -59,6 +78,23 @@ def test_siblings_share_code_only_through_what_is_below_them(family):
     ]
     assert all((ROOT / family / name).is_dir() for name in APART[family])
     assert wrong == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for annotations count, and those inside a function do not."""
+    paths = {
+        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path
+        for path in ROOT.glob("**/*.py")
+        if path.relative_to(ROOT).parts[0] in ("analysis", "gpu", "backends", "runtime")
+    }
+    graph = {}
+    for module, path in paths.items():
+        tree = ast.parse(path.read_text("utf-8"))
+        outer = [x for x in tree.body if not isinstance(x, ast.FunctionDef | ast.ClassDef)]
+        names = list(imports_in(ast.Module(outer, [])))
+        graph[module] = {*names, *(name.rpartition(".")[0] for name in names)} & paths.keys()
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_no_module_imports_a_private_name_of_another():

@@ -39,6 +39,11 @@ class Buffer(NamedTuple):
     shared: bool = False  # another process, or another address in this one, may map the memory
     stream: int | None = None  # the GPU stream on which its library queues work on it
 
+    @property
+    def has_known_size(self) -> bool:
+        """Whether it is more than a bare address, whose allocation is all of memory."""
+        return self.low > 0 or self.high == 0
+
 
 Argument = Buffer | bool | int | float
 

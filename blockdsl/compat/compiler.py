@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import types
 from collections.abc import Mapping
 from typing import Any
 
-from blockdsl.compat.driver import active, target_name
-from blockdsl.compat.jit import CompiledKernel, MockTensor
-from blockdsl.ir.dtypes import DType, pointee
-from blockdsl.language.target_info import Target
+from blockdsl.compat.driver import active, target_for
+from blockdsl.compat.jit import CompiledKernel
+from blockdsl.ir.dtypes import DType
+from blockdsl.language.constants import constexpr
+from blockdsl.language.target_info import GPUTarget
 from blockdsl.language.types import str_to_ty
 from blockdsl.runtime.kernel import Kernel
 from blockdsl.runtime.options import OPTION_NAMES
+from blockdsl.runtime.signature import Signature, Slot, declared_slot
 
 
 @dataclasses.dataclass
@@ -33,15 +36,19 @@ class ASTSource:
         names = self.fn.arg_names
         return {k if isinstance(k, str) else names[k[0]]: v for k, v in (values or {}).items()}
 
-    def typed(self) -> tuple[Kernel, dict[str, Any]]:
-        """The kernel with its signature as annotations, and values that promise no more."""
+    def typed(self) -> tuple[Kernel, Signature]:
+        """Return the kernel with these types as its annotations, and the signature to compile."""
         kernel = Kernel(self.fn.fn, debug=getattr(self.fn, "debug", None))
         kernel.source = self.fn.source
         values, attrs = self._by_name(self.constexprs), self._by_name(self.attrs)
+        declared: dict[str, Slot | constexpr] = {}
         for position, param in enumerate(kernel.params):
             name = param.name
             if name in values or name not in self.signature:
                 kernel.params[position] = param._replace(is_constexpr=True)
+                if (value := values.get(name, param.default)) is inspect.Parameter.empty:
+                    raise TypeError(f"`{name}` is in neither the signature nor the constexprs")
+                declared[name] = constexpr(value)
                 continue
             dtype = str_to_ty(self.signature[name], None)
             aligned = ("tt.divisibility", 16) in map(tuple, attrs.get(name, ()))
@@ -50,37 +57,37 @@ class ASTSource:
                     f"`triton.compile` cannot take `{name}` as {self.signature[name]!r}: "
                     "give constexprs a value, and use `kernel.compile` for tuples and descriptors"
                 )
-            if dtype.is_ptr():
-                offset = 0 if aligned else pointee(dtype).itemsize
-                values[name] = MockTensor(pointee(dtype), misalignment=offset)
-            else:
+            if not dtype.is_ptr():
                 kernel.params[position] = param._replace(dtype=dtype)
-                values[name] = 16 if aligned else 2  # a launch specialises on 1, but not on 2
-        return kernel, values
+            declared[name] = declared_slot(dtype, aligned)
+        return kernel, Signature.declare(declared)
 
 
 def compile(
-    src: ASTSource, target: Target | None = None, options: Mapping[str, Any] | None = None
+    src: ASTSource, target: GPUTarget | None = None, options: Mapping[str, Any] | None = None
 ) -> CompiledKernel:
     """Compile for `target`, or for the active device. Options that blockdsl lacks are dropped."""
     if not isinstance(src, ASTSource):
         raise NotImplementedError(
             "`triton.compile` takes only an ASTSource: blockdsl does not read Triton's IR files"
         )
-    kernel, arguments = src.typed()
-    arguments.update(item for item in (options or {}).items() if item[0] in OPTION_NAMES)
-    built = kernel.compile(target=target_name(target or active.get_current_target()), **arguments)
-    return CompiledKernel(built, kernel, (), arguments)
+    kernel, signature = src.typed()
+    known = {name: value for name, value in (options or {}).items() if name in OPTION_NAMES}
+    built = kernel.compile_declared(
+        signature, target_for(target or active.get_current_target()), known
+    )
+    constants = {k: v.value for k, v in signature.arguments.items() if isinstance(v, constexpr)}
+    return CompiledKernel(built, kernel, (), known | constants)
 
 
 @dataclasses.dataclass
 class Backend:
     """What PyTorch asks of Triton's back end for its own cache keys."""
 
-    target: Target
+    target: GPUTarget
 
     def hash(self) -> str:
-        return f"blockdsl-{target_name(self.target)}"
+        return f"blockdsl-{target_for(self.target)}"
 
     def parse_options(self, options: Mapping[str, Any]) -> types.SimpleNamespace:
         return types.SimpleNamespace(**options)

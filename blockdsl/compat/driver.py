@@ -8,8 +8,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from blockdsl.backends.base import Device
-from blockdsl.language.target_info import Target
-from blockdsl.runtime import targets
+from blockdsl.backends.target import (
+    CPU,
+    VENDORS,
+    Target,
+    gpu_driver,
+    target_names,
+    target_running_on,
+)
+from blockdsl.language.target_info import GPUTarget
 
 # Libraries size their blocks and grids by these. A CPU has no such limits, so they are generous.
 _CPU_PROPERTIES = {"max_shared_mem": 256 << 10, "max_num_regs": 1 << 16, "warpSize": 1}
@@ -18,18 +25,15 @@ _RATES = ("sm_clock_rate", "mem_clock_rate", "mem_bus_width")
 _HIP_ONLY = ("arch", "max_threads_per_sm", "cooperativeLaunch")
 
 
-def target_name(target: Target) -> str:
-    """Return blockdsl's name for the target whose code runs on `target`."""
-    if target.backend == "cuda":
-        from blockdsl.backends.nvidia.driver import target_for
-
-        if name := target_for(int(target.arch)):
-            return name
-    for name in targets.TARGETS:
-        known = Target.named(name)
-        if (known.backend, known.arch) == (target.backend, target.arch):
-            return name
-    raise ValueError(f"blockdsl has no target like {target}; it has {', '.join(targets.TARGETS)}")
+def target_for(described: GPUTarget) -> Target:
+    """Return the target whose code runs on a device that Triton describes so."""
+    if described.backend == CPU.kind:
+        return CPU
+    if described.backend in VENDORS and (
+        found := target_running_on(described.backend, described.arch)
+    ):
+        return found
+    raise ValueError(f"blockdsl has no target like {described}; it has {', '.join(target_names())}")
 
 
 class GpuProperties(Mapping[str, Any]):
@@ -45,7 +49,7 @@ class GpuProperties(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key in self._keys and key not in self._known:
-            self._known = targets.gpu_driver(self._device).properties(self._device) | self._known
+            self._known = gpu_driver(self._device).properties(self._device) | self._known
         return self._known[key]
 
     def __contains__(self, key: object) -> bool:
@@ -61,11 +65,12 @@ class GpuProperties(Mapping[str, Any]):
         return repr(dict(self))
 
 
-def _target_of(properties: Any) -> Target:
+def _target_of(properties: Any) -> GPUTarget:
     """Return the target of a GPU that PyTorch describes."""
     if sys.modules["torch"].version.hip:
-        return Target.named(properties.gcnArchName.partition(":")[0])
-    return Target.named(f"sm_{properties.major}{properties.minor}")
+        arch = properties.gcnArchName.partition(":")[0]
+        return GPUTarget("hip", arch, properties.warp_size)
+    return GPUTarget("cuda", 10 * properties.major + properties.minor, 32)
 
 
 def _gpus() -> Any:
@@ -87,9 +92,9 @@ class Driver:
     def get_current_stream(self, device: int | None = None) -> int:
         return int(gpus.current_stream(device).cuda_stream) if (gpus := _gpus()) else 0
 
-    def get_current_target(self) -> Target:
+    def get_current_target(self) -> GPUTarget:
         if (gpus := _gpus()) is None:
-            return Target.named("cpu")
+            return CPU.description
         return _target_of(gpus.get_device_properties(gpus.current_device()))
 
     def get_active_torch_device(self) -> Any:
@@ -114,15 +119,16 @@ class Driver:
         ordinal = device if isinstance(device, int) else getattr(device, "index", None)
         ordinal = gpus.current_device() if ordinal is None else ordinal
         properties = gpus.get_device_properties(ordinal)
-        name = target_name(target := _target_of(properties))
-        chip = targets.package(name).CHIPS[name]
+        target = target_for(_target_of(properties))
+        chip = target.chip
+        assert chip is not None
         limits = {
             "max_shared_mem": chip.shared_bytes,
             "max_num_regs": properties.regs_per_multiprocessor,
             "warpSize": chip.wave_size,
             "multiprocessor_count": properties.multi_processor_count,
         }
-        return GpuProperties(limits, Device(target.backend, ordinal))
+        return GpuProperties(limits, Device(target.kind, ordinal))
 
 
 active = Driver()

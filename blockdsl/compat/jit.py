@@ -180,7 +180,7 @@ class CompiledKernel:
     @cached_property
     def _usage(self) -> tuple[int, int]:
         """The registers and the spilt 32-bit words of each thread."""
-        if not self._built.target.startswith("sm_"):
+        if "cubin" not in self._built.asm:
             return 1, 0
         from blockdsl.backends.nvidia.cubin import assemble
 
@@ -202,9 +202,9 @@ class MockTensor:
 
     _addresses = itertools.count(256, 256)  # distinct, so that none is taken for another's twin
 
-    def __init__(self, dtype: Any, shape: Iterable[int] = (1,), misalignment: int = 0) -> None:
+    def __init__(self, dtype: Any, shape: Iterable[int] = (1,)) -> None:
         self.dtype, self.shape = dtype, list(shape)
-        self._address = next(self._addresses) + misalignment
+        self._address = next(self._addresses)
 
     @staticmethod
     def wrap_dtype(arg: Any) -> Any:

@@ -15,7 +15,7 @@ from blockdsl import language, testing
 from blockdsl.compat import compiler, driver, jit, knobs
 from blockdsl.errors import CompilationError, KernelError, KernelFault, OutOfResources
 from blockdsl.language.extra import cuda, hip, libdevice
-from blockdsl.language.target_info import Target
+from blockdsl.language.target_info import GPUTarget
 from blockdsl.runtime.autotune import Autotuner, autotune
 from blockdsl.runtime.heuristics import Heuristics, heuristics
 
@@ -104,7 +104,7 @@ def _contents() -> dict[str, dict[str, Any]]:
             "set_allocator": set_allocator,
         },
         "triton.backends": {"backends": dict.fromkeys(("cpu", "nvidia", "amd"), compiler.Backend)},
-        "triton.backends.compiler": {"GPUTarget": Target},
+        "triton.backends.compiler": {"GPUTarget": GPUTarget},
         "triton.compiler": {**compiling, **errors},
         "triton.compiler.compiler": compiling,
         "triton.compiler.errors": errors,

@@ -15,11 +15,12 @@ from blockdsl.frontend.inert import is_inert, is_stateless
 from blockdsl.frontend.limits import MAX_STEPS, MEMBERS_PER_STEP, BoundedNodes, checked_size
 from blockdsl.frontend.purity import MISSING, Read, class_reads
 from blockdsl.frontend.source import Source
-from blockdsl.language.builder import DEFAULT_MODES, Builder, Modes, current_builder
+from blockdsl.language.builder import DEFAULT_MODES, Builder, Modes, TargetInfo, current_builder
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
 from blockdsl.language.tensors import tensor
 from blockdsl.language.types import type_of
+from blockdsl.private_apis import environ
 
 Scope = dict[str, Any]
 
@@ -78,7 +79,7 @@ class InlinedCall(NamedTuple):
 class Compilation(Builder):
     """A builder that also keeps what the front end has read and how much it has done."""
 
-    def __init__(self, target: str, num_warps: int, modes: Modes = DEFAULT_MODES) -> None:
+    def __init__(self, target: TargetInfo, num_warps: int, modes: Modes = DEFAULT_MODES) -> None:
         super().__init__(target, num_warps, modes)
         self.captures = Captures()
         self.nodes = BoundedNodes()  # of its graph
@@ -89,12 +90,10 @@ class Compilation(Builder):
 
     def getenv(self, name: str) -> str | None:
         """Watch the dict behind `os.environ`, which a native launch can read."""
-        stored, key = (
-            vars(os.environ)["_data"],
-            os.environ.encodekey(name),
-        )
-        value = self.captures.note(stored, key, stored.get(key, MISSING))
-        return None if value is MISSING else os.environ.decodevalue(value)
+        stored, (key,) = environ.storage(), environ.keys((name,))
+        self.captures.note(vars(os), "environ", os.environ)
+        self.captures.note(stored, key, stored.get(key, MISSING))
+        return os.environ.get(name)
 
     def compute(self, function: Callable[..., Any], *args: Any, names: Collection[str] = ()) -> Any:
         """Call `function`, and watch what the user's code behind it or its arguments reads.

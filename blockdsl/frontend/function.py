@@ -23,7 +23,7 @@ from blockdsl.ir.ops import Op
 from blockdsl.ir.printer import program_digest
 from blockdsl.ir.uop import Graph, Program, UOp, region
 from blockdsl.ir.verify import used_out_of_scope
-from blockdsl.language.builder import Modes
+from blockdsl.language.builder import Modes, TargetInfo
 from blockdsl.language.composite import Composite, leaves, map_leaves
 from blockdsl.language.tensors import tensor
 
@@ -64,7 +64,9 @@ class Function(Inlined):
 class _Build:
     """One run of the front end. The parameters at the positions `ones` are the constant 1."""
 
-    def __init__(self, function: Function, target: str, num_warps: int, modes: Modes) -> None:
+    def __init__(
+        self, function: Function, target: TargetInfo, num_warps: int, modes: Modes
+    ) -> None:
         self.function, self.compilation = function, Compilation(target, num_warps, modes)
         self.arguments: Scope = {}
         self.params: tuple[UOp, ...] = ()
@@ -144,7 +146,7 @@ def _accepted(
 def build_program(
     function: Function,
     make_arguments: Callable[[], Scope],
-    target: str,
+    target: TargetInfo,
     num_warps: int,
     modes: Modes,
 ) -> tuple[Program, Captures]:

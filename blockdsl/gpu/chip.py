@@ -45,6 +45,8 @@ class Chip:
     """
 
     name: str
+    family: str  # under which `blockdsl.ops` lists the tiles that suit it
+    multiprocessors: int  # or compute units, of its best-known GPU
     wave_size: int
     shared_bytes: int  # the most that one program can have
     matrix: tuple[MatrixInstruction, ...]
@@ -60,6 +62,16 @@ class Chip:
     async_copy: bool = False  # from global to shared memory; else loads are prefetched in registers
     group_operands: tuple[DType, ...] = ()  # those that a warp group's asynchronous product takes
     bulk_copy: bool = False  # of whole tiles, through tensor maps
+    buffer_bytes: int | None = None  # the reach of its buffer instructions, if it has those
+
+    @property
+    def arch(self) -> int | str:
+        """Its architecture as Triton names it. Of two chips, the later has the greater."""
+        return self.name
+
+    def runs_on(self, arch: int | str) -> bool:
+        """Return whether its code runs on a GPU of that architecture."""
+        return arch == self.arch
 
     @property
     def lane_bits(self) -> int:

@@ -34,7 +34,8 @@ def inline_asm_elementwise(
     """
     if not is_cuda():
         raise CompilationError(
-            f"`inline_asm_elementwise` holds PTX, which cannot run on {current_builder().target}",
+            f"`inline_asm_elementwise` holds PTX, which cannot run on "
+            f"{current_builder().target.name}",
             "Run on an NVIDIA GPU or in the simulator (`sim:sm_80`), "
             "or give other targets a portable branch with `bl.target_info.is_cuda()`.",
         )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir.uop import UOp
@@ -23,10 +24,28 @@ class Modes(NamedTuple):
 DEFAULT_MODES = Modes()
 
 
+@dataclasses.dataclass(frozen=True)
+class GPUTarget:
+    """`backend` is "cuda", "hip" or "cpu"; `arch` is like 90 for "cuda" and "gfx942" for "hip"."""
+
+    backend: str
+    arch: int | str
+    warp_size: int
+
+
+class TargetInfo(Protocol):
+    """What a kernel can know of the target that it is compiled for."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def description(self) -> GPUTarget: ...
+
+
 class Builder:
     """The effects of the region being built, for a kernel bound for `target`."""
 
-    def __init__(self, target: str, num_warps: int, modes: Modes = DEFAULT_MODES) -> None:
+    def __init__(self, target: TargetInfo, num_warps: int, modes: Modes = DEFAULT_MODES) -> None:
         self.target, self.num_warps, self.modes = target, num_warps, modes
         self.effects: list[UOp] = []
         self.prints: list[Callable[[], None]] = []  # they run if this is the build that counts

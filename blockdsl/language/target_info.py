@@ -2,31 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-
+from blockdsl.language.builder import GPUTarget as GPUTarget
 from blockdsl.language.builder import current_builder
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """`backend` is "cuda", "hip" or "cpu"; `arch` is like 90 for "cuda" and "gfx942" for "hip"."""
-
-    backend: str
-    arch: int | str
-    warp_size: int
-
-    @staticmethod
-    def named(target: str) -> Target:
-        if target.startswith("sm_"):
-            return Target("cuda", int(target.removeprefix("sm_").rstrip("af")), 32)
-        if target.startswith("gfx"):
-            return Target("hip", target, 64 if target.startswith("gfx9") else 32)
-        return Target("cpu", 0, 1)
-
-
-def current_target() -> Target:
+def current_target() -> GPUTarget:
     """The target of the kernel being compiled."""
-    return Target.named(current_builder().target)
+    return current_builder().target.description
 
 
 def is_cuda() -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 
 import blockdsl.language as bl
+from blockdsl.errors import checked_name
 from blockdsl.ops.views import Block
 from blockdsl.runtime.kernel import Kernel, kernel
-from blockdsl.runtime.targets import checked_name
 
 
 @kernel

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from blockdsl.backends.base import HOST, Buffer
+from blockdsl.backends.target import CPU, Target
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType
-from blockdsl.runtime import targets
+from blockdsl.runtime import routes
 from blockdsl.runtime.arrays import to_buffer
 from blockdsl.runtime.buffers import element_type
 from blockdsl.runtime.pytorch import is_tensor as is_tensor
@@ -67,14 +68,14 @@ def address_of(x: Array) -> int:
     return int(x.data_ptr()) if is_tensor(x) else _buffer_of(x).address
 
 
-def target_of(x: Array) -> str:
+def target_of(x: Array) -> Target:
     """What a launch on `x` compiles for. The interpreter and the checker take the CPU's tiles."""
     if isinstance(x, np.ndarray):
         device = HOST
     else:
         device = torch_device(x.device) if is_tensor(x) else _buffer_of(x).device
-    target = targets.route_for(device).target
-    return target if target in targets.TARGETS else "cpu"
+    target = routes.route_for(device).target
+    return CPU if target.is_interpreted else target
 
 
 def allocate(like: Array, shape: Sizes, dtype: Any) -> Array:

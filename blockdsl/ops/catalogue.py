@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any, NamedTuple
 
+from blockdsl.backends.target import CPU, all_targets, target_named
+from blockdsl.errors import checked_name
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, to_dtype
 from blockdsl.ir.shapes import MAX_BLOCK_NUMEL
-from blockdsl.runtime.targets import TARGETS, checked_name
 
 PRECISIONS = ("ieee", "tf32", "tf32x3")
 _EIGHT_WARPS_FROM = 128 * 128  # results in a tile
@@ -38,17 +40,19 @@ def _parse(name: str) -> tuple[int, ...] | None:
     return tuple(map(int, match.groups())) if match else None
 
 
-def _family(chips: str, operands: str, instruction: str, alignment: int, names: str) -> list[Tile]:
-    """`names` lists tiles as name/warps."""
-    common = instruction, alignment, tuple(chips.split()), tuple(operands.split())
+def _listed(
+    families: str, operands: str, instruction: str, alignment: int, names: str
+) -> list[Tile]:
+    """`names` lists tiles as name/warps. Their `chips` are the `Target.family` of each chip."""
+    common = instruction, alignment, tuple(families.split()), tuple(operands.split())
     pairs = (entry.split("/") for entry in names.split())
     return [Tile._make((*(_parse(name) or ()), int(warps), *common)) for name, warps in pairs]
 
 
 _ALL = "fp16 bf16 tf32 tf32x3 fp32 fp64 fp8 int8"
-_AMPERE, _SMALL = "sm_80 sm_100a", "sm_86 sm_89 sm_120"  # by their shared memory
+_AMPERE, _SMALL = "ampere", "ampere_small"  # the second has 99 KiB of shared memory
 _MMA = f"{_AMPERE} {_SMALL}"
-_CDNA, _RDNA = "gfx90a gfx942 gfx950", "gfx1100 gfx1151 gfx1200 gfx1201"
+_CDNA, _RDNA = "cdna", "rdna"
 _CPU = """
     256x256_128x1/1 256x256_64x1/1 256x128_128x1/1 256x128_64x1/1 128x256_128x1/1 128x256_64x1/1
     128x128_128x1/1 128x128_32x1/1 256x64_128x1/1 256x64_64x1/1 256x64_32x1/1 64x256_128x1/1
@@ -67,34 +71,34 @@ _THIN = "32x64_64x3/4 16x64_64x3/4"
 _DOUBLE = "64x64_16x3/4 32x32_16x3/4 16x64_16x3/4"
 
 CATALOGUE = (
-    *_family("cpu", _ALL, "fma", 1, _CPU),
+    *_listed("cpu", _ALL, "fma", 1, _CPU),
     # NVIDIA
-    *_family("sm_90a", "fp16 bf16", "wgmma", 16, f"{_HOPPER_16} 128x128_32x4/8"),
-    *_family("sm_90a", "fp8 int8", "wgmma", 16, _HOPPER_8),
-    *_family("sm_90a", "tf32", "wgmma", 16, "128x128_32x4/8 128x64_32x4/4 64x64_32x4/4"),
-    *_family("sm_90a", "fp16 bf16 tf32 tf32x3 fp8 int8", "wgmma", 1, _ANY),
-    *_family(_AMPERE, "fp16 bf16", "mma", 16, "128x256_64x3/8 256x128_64x3/8"),
-    *_family(_AMPERE, "fp8 int8", "mma", 16, "128x256_128x3/8 256x128_128x3/8"),
-    *_family(_SMALL, "fp16 bf16", "mma", 16, "128x256_32x3/8 256x128_32x3/8"),
-    *_family(_MMA, "fp16 bf16", "mma", 16, _MMA_16),
-    *_family(_MMA, "fp8 int8", "mma", 16, _MMA_8),
-    *_family(_MMA, "tf32", "mma", 16, "128x128_16x4/4 128x64_32x3/4 64x64_32x3/4"),
-    *_family(_MMA, "fp16 bf16 tf32 tf32x3 fp8 int8", "mma", 1, _ANY),
-    *_family(f"{_MMA} sm_90a", "fp16 bf16 tf32 tf32x3 fp8 int8", "mma", 1, _THIN),
-    *_family(f"{_MMA} sm_90a", "fp64", "mma", 1, _DOUBLE),
-    *_family(f"{_MMA} sm_90a", "fp32", "fma", 1, _PLAIN),
-    *_family("sm_75", "fp16 int8", "mma", 16, "128x256_32x2/8 128x128_32x2/4"),
-    *_family("sm_75", "fp16 fp8 int8", "mma", 1, f"{_ANY} {_THIN}"),
-    *_family("sm_75", "bf16 tf32 tf32x3 fp32", "fma", 1, _PLAIN),
-    *_family(f"sm_75 {_RDNA}", "fp64", "fma", 1, _DOUBLE),
+    *_listed("hopper", "fp16 bf16", "wgmma", 16, f"{_HOPPER_16} 128x128_32x4/8"),
+    *_listed("hopper", "fp8 int8", "wgmma", 16, _HOPPER_8),
+    *_listed("hopper", "tf32", "wgmma", 16, "128x128_32x4/8 128x64_32x4/4 64x64_32x4/4"),
+    *_listed("hopper", "fp16 bf16 tf32 tf32x3 fp8 int8", "wgmma", 1, _ANY),
+    *_listed(_AMPERE, "fp16 bf16", "mma", 16, "128x256_64x3/8 256x128_64x3/8"),
+    *_listed(_AMPERE, "fp8 int8", "mma", 16, "128x256_128x3/8 256x128_128x3/8"),
+    *_listed(_SMALL, "fp16 bf16", "mma", 16, "128x256_32x3/8 256x128_32x3/8"),
+    *_listed(_MMA, "fp16 bf16", "mma", 16, _MMA_16),
+    *_listed(_MMA, "fp8 int8", "mma", 16, _MMA_8),
+    *_listed(_MMA, "tf32", "mma", 16, "128x128_16x4/4 128x64_32x3/4 64x64_32x3/4"),
+    *_listed(_MMA, "fp16 bf16 tf32 tf32x3 fp8 int8", "mma", 1, _ANY),
+    *_listed(f"{_MMA} hopper", "fp16 bf16 tf32 tf32x3 fp8 int8", "mma", 1, _THIN),
+    *_listed(f"{_MMA} hopper", "fp64", "mma", 1, _DOUBLE),
+    *_listed(f"{_MMA} hopper", "fp32", "fma", 1, _PLAIN),
+    *_listed("turing", "fp16 int8", "mma", 16, "128x256_32x2/8 128x128_32x2/4"),
+    *_listed("turing", "fp16 fp8 int8", "mma", 1, f"{_ANY} {_THIN}"),
+    *_listed("turing", "bf16 tf32 tf32x3 fp32", "fma", 1, _PLAIN),
+    *_listed(f"turing {_RDNA}", "fp64", "fma", 1, _DOUBLE),
     # AMD
-    *_family(_CDNA, "fp16 bf16 fp8 int8", "mfma", 16, f"256x128_32x2/8 {_AMD_16}"),
-    *_family(_CDNA, "fp16 bf16 fp8 int8", "mfma", 1, f"{_ANY} {_THIN}"),
-    *_family(_CDNA, "tf32 tf32x3 fp32", "mfma", 1, _PLAIN),
-    *_family(_CDNA, "fp64", "mfma", 1, _DOUBLE),
-    *_family(_RDNA, "fp16 bf16 fp8 int8", "wmma", 16, "128x128_32x2/8 64x128_64x2/8"),
-    *_family(_RDNA, "fp16 bf16 fp8 int8", "wmma", 1, f"{_ANY} {_THIN}"),
-    *_family(_RDNA, "tf32 tf32x3 fp32", "fma", 1, _PLAIN),
+    *_listed(_CDNA, "fp16 bf16 fp8 int8", "mfma", 16, f"256x128_32x2/8 {_AMD_16}"),
+    *_listed(_CDNA, "fp16 bf16 fp8 int8", "mfma", 1, f"{_ANY} {_THIN}"),
+    *_listed(_CDNA, "tf32 tf32x3 fp32", "mfma", 1, _PLAIN),
+    *_listed(_CDNA, "fp64", "mfma", 1, _DOUBLE),
+    *_listed(_RDNA, "fp16 bf16 fp8 int8", "wmma", 16, "128x128_32x2/8 64x128_64x2/8"),
+    *_listed(_RDNA, "fp16 bf16 fp8 int8", "wmma", 1, f"{_ANY} {_THIN}"),
+    *_listed(_RDNA, "tf32 tf32x3 fp32", "fma", 1, _PLAIN),
 )
 
 
@@ -107,10 +111,18 @@ def kind_of(dtype: DType, precision: str) -> str:
 
 def tiles(target: str, dtype: Any = None, precision: str = "ieee") -> list[Tile]:
     """The catalogue's tiles for `target`; with `dtype`, those for operands of that type."""
-    checked_name(target, "`target`", TARGETS)
+    family = target_named(target, "`target`").family
     checked_name(precision, "`precision`", PRECISIONS)
     kind = None if dtype is None else kind_of(to_dtype(dtype), precision)
-    return [tile for tile in CATALOGUE if target in tile.chips and kind in (None, *tile.operands)]
+    suitable = [x for x in CATALOGUE if family in x.chips and kind in (None, *x.operands)]
+    return [tile._replace(chips=_members(tile.chips)) for tile in suitable]
+
+
+@functools.cache
+def _members(families: tuple[str, ...]) -> tuple[str, ...]:
+    if families == (CPU.family,):  # the CPU's ops import no GPU's description
+        return (CPU.name,)
+    return tuple(x.name for family in families for x in all_targets() if x.family == family)
 
 
 def check_name(name: str) -> tuple[int, ...]:

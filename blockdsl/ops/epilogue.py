@@ -109,7 +109,7 @@ def _launch(
     multiply: bool,
 ) -> Steps:
     rows = axes(*z.shape[:-1])
-    height, width = (32, 128) if z.target == "cpu" else (16, 64)
+    height, width = (32, 128) if not z.target.is_gpu else (16, 64)
     yield partial(
         _gradient_kernel[bl.cdiv(rows.length, height) * bl.cdiv(z.shape[-1], width)],
         rows,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import blockdsl.language as bl
 from blockdsl.ir.shapes import next_power_of_2
-from blockdsl.ops import arrays, heuristic
+from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, dtype_of, empty, wide_dtype
 from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.views import Block, View, constexpr, float64, unravel, view
@@ -177,7 +177,7 @@ class _Blocks(NamedTuple):
 _Table = dict[str, dict[int, _Blocks]]
 _FORWARD: _Table = {
     "cpu": {2048: _Blocks(128, 128, 1, 1)},
-    "sm_90a": {
+    "hopper": {
         64: _Blocks(128, 128, 8, 3),
         128: _Blocks(128, 64, 8, 3),
         256: _Blocks(64, 64, 4, 2),
@@ -192,7 +192,7 @@ _FORWARD: _Table = {
 }
 _BACKWARD: _Table = {
     "cpu": {2048: _Blocks(128, 128, 1, 1)},
-    "sm_90a": {64: _Blocks(128, 64, 8, 2), 128: _Blocks(128, 32, 8, 2)},
+    "hopper": {64: _Blocks(128, 64, 8, 2), 128: _Blocks(128, 32, 8, 2)},
     "gpu": {
         64: _Blocks(64, 32, 4, 2),
         128: _Blocks(64, 32, 8, 2),
@@ -214,7 +214,7 @@ def _blocks(
     """The block sizes for those two lengths, and the other constants of a launch."""
     dim, v_dim, itemsize = _covering(q.shape[3]), _covering(v.shape[3]), dtype_of(q).itemsize
     head = max(dim, v_dim) * (itemsize if itemsize > 2 else 1)
-    own = table.get(q.target, {}) if itemsize == 2 or q.target == "cpu" else {}
+    own = table.get(q.target.family, {}) if itemsize == 2 or not q.target.is_gpu else {}
     most = next(entry for size, entry in (*own.items(), *table["gpu"].items()) if head <= size)
     constants = {"DIM": dim, "V_DIM": v_dim, "num_warps": most.warps, "num_stages": most.stages}
     return min(most.kept, _covering(kept)), min(most.streamed, _covering(streamed)), constants
@@ -293,9 +293,9 @@ def _launch_gradients(results: tuple[Operand, ...], *args: Any) -> Steps:
     )
     # One pass takes five products where two take seven, if the heads can occupy the cores.
     target, programs = q.target, batches * kv_heads
-    cores = heuristic.workers(target)
+    cores = target.workers()
     occupied = 7 * programs > 5 * cores * bl.cdiv(programs, cores)
-    if target == "cpu" and occupied and keys and dtype_of(q) is wide_dtype(q):
+    if not target.is_gpu and occupied and keys and dtype_of(q) is wide_dtype(q):
         yield partial(
             _key_gradient_kernel[programs], inputs, dq, dk, dv, *fixed, rows, columns, **constants
         )

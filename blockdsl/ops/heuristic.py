@@ -9,29 +9,12 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from blockdsl.backends.target import Target
 from blockdsl.ir.dtypes import DType
 from blockdsl.language import cdiv
 from blockdsl.ops.catalogue import Tile, tiles
 
 SPLIT_GRAIN = 512  # splits are multiples of this deep, whatever the tile
-
-# The multiprocessors or compute units of each target's best-known GPU.
-_UNITS = {
-    "sm_75": 40,
-    "sm_80": 108,
-    "sm_86": 82,
-    "sm_89": 128,
-    "sm_90a": 132,
-    "sm_100a": 148,
-    "sm_120": 170,
-    "gfx90a": 110,
-    "gfx942": 304,
-    "gfx950": 256,
-    "gfx1100": 96,
-    "gfx1151": 40,
-    "gfx1200": 32,
-    "gfx1201": 64,
-}
 
 
 class _Prices(NamedTuple):
@@ -63,27 +46,18 @@ class Shape(NamedTuple):
         return int(self.batch * cdiv(self.m, rows) * cdiv(self.n, columns))
 
 
-def workers(target: str) -> int:
-    """How many programs run at once, counting one to a multiprocessor."""
-    if target != "cpu":
-        return _UNITS[target]
-    from blockdsl.backends.cpu.runtime.loader import thread_count
-
-    return thread_count()
-
-
-def default_splits(target: str, shape: Shape) -> int:
+def default_splits(target: Target, shape: Shape) -> int:
     """Enough to occupy the chip. The order of the sum must not depend on the thread count."""
-    if target == "cpu":
+    if not target.is_gpu:
         wanted, side, least_depth = 16, 256, 4 * SPLIT_GRAIN
     else:
-        wanted, side, least_depth = _UNITS[target], 128, SPLIT_GRAIN
+        wanted, side, least_depth = target.workers(), 128, SPLIT_GRAIN
     return max(1, min(wanted // shape.programs(side, side), shape.k // least_depth))
 
 
-def _step_cost(tile: Tile, target: str, shape: Shape) -> int:
+def _step_cost(tile: Tile, target: Target, shape: Shape) -> int:
     """The time of one trip of the main loop. Padding costs as much as data."""
-    if target == "cpu":
+    if not target.is_gpu:
         prices = _ON_CPU
     else:
         prices = _ON_PLAIN_GPU if tile.instruction == "fma" else _ON_MATRIX_CORES
@@ -99,11 +73,11 @@ def _step_cost(tile: Tile, target: str, shape: Shape) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def ranked(target: str, dtype: DType, precision: str, shape: Shape) -> list[Tile]:
+def ranked(target: Target, dtype: DType, precision: str, shape: Shape) -> list[Tile]:
     """The tiles that suit `shape`, by the time of the busiest worker."""
-    suitable = [x for x in tiles(target, dtype, precision) if x.alignment <= shape.alignment]
-    units = workers(target)
-    if target == "cpu":
+    suitable = [x for x in tiles(target.name, dtype, precision) if x.alignment <= shape.alignment]
+    units = target.workers()
+    if not target.is_gpu:
         # Only a tile of one row or column sums out of order, so threads must not sway that choice.
         vector = shape.m == 1, shape.n == 1 < shape.m
         suitable = [tile for tile in suitable if (tile.m == 1, tile.n == 1) == vector]

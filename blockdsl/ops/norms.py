@@ -152,7 +152,7 @@ def _launch_gradients(
     if weight is None and bias is None:
         return
     inputs = as_rows((x, grad, *statistics), x.ndim - 1)
-    widest = CPU_WIDTH if x.target == "cpu" else GPU_WIDTH
+    widest = CPU_WIDTH if not x.target.is_gpu else GPU_WIDTH
     width = min(widest, next_power_of_2(max(1, x.shape[-1])))
     rows, across = axes(*inputs[0].shape[:-1]), bl.cdiv(x.shape[-1], width)
     down = max(1, min(MOST_PARTS, int(rows.length) // FEWEST_ROWS))

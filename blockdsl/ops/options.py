@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blockdsl.errors import checked_name
 from blockdsl.ir.dtypes import to_dtype
 from blockdsl.ops import activations, catalogue
 from blockdsl.ops.arrays import Array
-from blockdsl.runtime.targets import checked_name
 
 GROUPS = (1, 2, 4, 8)
 

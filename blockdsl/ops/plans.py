@@ -19,11 +19,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from blockdsl.backends.target import Target
 from blockdsl.forks import cached_property
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, Sizes
 from blockdsl.ops.custom import CustomOp
-from blockdsl.runtime.specialize import ALIGNMENT
+from blockdsl.runtime.signature import ALIGNMENT
 
 Steps = Iterator[Callable[[], object]]
 
@@ -49,7 +50,7 @@ class Operand:
         return len(self.shape)
 
     @property
-    def target(self) -> str:
+    def target(self) -> Target:
         return self.plan.target
 
     @property
@@ -69,7 +70,7 @@ class Operand:
 class Plan:
     """What one kind of call allocates, launches and returns."""
 
-    def __init__(self, op: PlannedOp, target: str, key: Sequence[Any]) -> None:
+    def __init__(self, op: PlannedOp, target: Target, key: Sequence[Any]) -> None:
         self.target = target
         self._arguments = len(key)
         self._allocations: list[tuple[Sizes, Any]] = []
@@ -123,7 +124,7 @@ class PlannedOp(CustomOp):
             if (value := args[position]) is None:
                 continue
             if kind == "Tensor":
-                aligned = target != "cpu" and arrays.address_of(value) % ALIGNMENT == 0
+                aligned = target.is_gpu and arrays.address_of(value) % ALIGNMENT == 0
                 key[position] = tuple(value.shape), arrays.strides_of(value), value.dtype, aligned
             elif kind == "float":
                 key[position] = float(value).hex()  # `==` has 0.0 and -0.0 alike, and NaN unlike

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import blockdsl.language as bl
+from blockdsl.errors import checked_name
 from blockdsl.ir.dtypes import INTS
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, empty
@@ -13,7 +14,6 @@ from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.rows import Rows, as_rows, check_like, check_rows, launch_rows
 from blockdsl.ops.views import Axes, Block, View, axes, constexpr, view
 from blockdsl.runtime.kernel import kernel
-from blockdsl.runtime.targets import checked_name
 
 REDUCTIONS = ("mean", "sum", "none")
 

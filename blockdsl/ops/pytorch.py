@@ -12,6 +12,7 @@ import torch
 from torch.autograd import forward_ad
 
 from blockdsl.ops import custom
+from blockdsl.private_apis.pytorch import dispatch_keys, is_in_forward_mode, is_profiling
 
 
 def _plain_keys() -> int:
@@ -30,7 +31,7 @@ _PLAIN_KEYS = _plain_keys()
 
 def call(op: custom.CustomOp, args: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
     """Call `op` through PyTorch's dispatcher, unless that would do nothing but cost time."""
-    if forward_ad._current_level >= 0:  # PyTorch would take the operator's derivative for zero
+    if is_in_forward_mode():  # PyTorch would take the operator's derivative for zero
         for name, tensor in tensors.items():
             if forward_ad.unpack_dual(tensor).tangent is not None:
                 raise NotImplementedError(
@@ -47,14 +48,11 @@ def call(op: custom.CustomOp, args: tuple[Any, ...], tensors: dict[str, Any]) ->
 
 def _is_plain(*tensors: Any) -> bool:
     """Whether nothing in PyTorch wants to see or to change a call on these tensors."""
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    for tensor in tensors:
-        keys |= torch._C._dispatch_keys(tensor).raw_repr()
     return not (
-        keys & ~_PLAIN_KEYS
+        dispatch_keys(tensors) & ~_PLAIN_KEYS
         or records_gradients(*tensors)
         or torch.overrides.has_torch_function(tensors)
-        or torch.autograd._profiler_enabled()
+        or is_profiling()
     )
 
 

@@ -17,8 +17,8 @@ from blockdsl.ops.mainloop import Problem, product, sum_partials
 from blockdsl.ops.plans import Operand, Steps
 from blockdsl.ops.views import count, view
 from blockdsl.runtime.autotune import Autotuner, Config
-from blockdsl.runtime.specialize import ALIGNMENT
-from blockdsl.runtime.targets import host_backend
+from blockdsl.runtime.routes import host_backend
+from blockdsl.runtime.signature import ALIGNMENT
 
 SEARCHED = 8  # the tiles that `tune` times, from the top of the heuristic's ranking
 MOST_SPLITS = 1024
@@ -86,17 +86,17 @@ def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how:
     sum_dtype = bl.int32 if dtype.is_int() else wide_dtype(a)
     splits, split_depth = _split(shape.k, how.split_k or heuristic.default_splits(target, shape))
     partials = view(empty(out, (splits, *out.shape), sum_dtype)) if splits > 1 else None
-    persistent = how.persistent and target != "cpu"  # the CPU's workers persist as it is
+    persistent = how.persistent and target.is_gpu  # the CPU's workers persist as it is
 
     def grid(named: dict[str, Any]) -> tuple[int, int]:
         programs = shape.programs(named["BM"], named["BN"])
-        return min(programs, heuristic.workers(target)) if persistent else programs, splits
+        return min(programs, target.workers()) if persistent else programs, splits
 
     each_split = shape._replace(batch=shape.batch * splits, k=min(shape.k, split_depth))
     if how.tile is None:
         best = heuristic.ranked(target, dtype, how.precision, each_split)[:SEARCHED]
     else:
-        best = [catalogue.pinned(how.tile, target, dtype, how.precision)]
+        best = [catalogue.pinned(how.tile, target.name, dtype, how.precision)]
     if how.tune:
         layouts = [(dtype_of(x), x.shape, x.strides) for x in (a, b, out)]
         key = type(problem).__name__, *layouts, each_split, how, target

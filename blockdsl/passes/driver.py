@@ -46,6 +46,7 @@ class Trace:
     verify: bool = False
     dump: bool = False
     stages: list[Stage] = dataclasses.field(default_factory=list)
+    start: float = dataclasses.field(default_factory=time.perf_counter)
 
     @classmethod
     def from_environment(cls) -> Trace:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from blockdsl.backends.base import HOST, Buffer, Device
+from blockdsl.backends.target import gpu_driver
 from blockdsl.runtime import mappings, pytorch
 from blockdsl.runtime.buffers import (
     ANYWHERE,
@@ -17,7 +18,6 @@ from blockdsl.runtime.buffers import (
     gpu_allocation,
     interface_stream,
 )
-from blockdsl.runtime.targets import gpu_driver
 
 
 def _numpy_bounds(array: np.ndarray[Any, Any]) -> tuple[int, int, int]:

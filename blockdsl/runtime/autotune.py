@@ -18,7 +18,7 @@ import numpy as np
 
 from blockdsl import forks
 from blockdsl.errors import CompilationError
-from blockdsl.runtime import cache, targets, timing
+from blockdsl.runtime import cache, routes, timing
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.fast_launch import Choice
 from blockdsl.runtime.kernel import Kernel
@@ -218,7 +218,7 @@ class Autotuner(Wrapper):
         given = [*args]
         for name in self.arg_names[len(args) :]:
             given.append(kwargs.get(name))
-        key: list[Hashable] = [targets.host_backend()]
+        key: list[Hashable] = [routes.host_backend()]
         last_array = None
         for name in self.keys:
             value = given[self._positions[name]] if name in self._positions else None
@@ -331,7 +331,7 @@ class Autotuner(Wrapper):
                     return config
                 if not self._can_time(trial):
                     return self.cache.setdefault(key, config)
-                on_cpu, code = trial.route.backend == "cpu", (trial.fingerprint, config.pre_hook)
+                on_cpu, code = not trial.route.target.is_gpu, (trial.fingerprint, config.pre_hook)
                 if code not in seen:
                     seen[code] = self._bench(*args, config=config, **kwargs)
                 timings[config] = seen[passed, config.pre_hook] = seen[code]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from blockdsl.backends.base import Device
+from blockdsl.backends.target import gpu_driver
 from blockdsl.ir.dtypes import DType, to_dtype
-from blockdsl.runtime.targets import gpu_driver
 
 ANYWHERE = Device("any")  # of a pointer that does not say where it is: it goes with the others
 UNBOUNDED = (0, 2**63 - 1)  # the allocation of an array that does not say what its own is

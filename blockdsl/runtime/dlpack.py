@@ -7,10 +7,10 @@ import sys
 from typing import Any, NamedTuple
 
 from blockdsl.backends.base import HOST, Buffer, Device
+from blockdsl.backends.target import gpu_driver
 from blockdsl.ir.dtypes import to_dtype
 from blockdsl.runtime import mappings
 from blockdsl.runtime.buffers import byte_bounds, gpu_allocation, interface_stream
-from blockdsl.runtime.targets import gpu_driver
 
 # DLDeviceType: pinned host memory is the host's, and managed memory its GPU's.
 _DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "hip", 11: "cpu", 13: "cuda"}

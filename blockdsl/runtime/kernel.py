@@ -13,16 +13,19 @@ from types import MethodType
 from typing import Any, overload
 
 from blockdsl.backends.options import Options
+from blockdsl.backends.target import CHECKER, Target, target_named
 from blockdsl.errors import CompilationError, KernelError
 from blockdsl.frontend.captures import Captures
 from blockdsl.frontend.fingerprints import fingerprint
 from blockdsl.frontend.function import Function
 from blockdsl.frontend.source import Source
+from blockdsl.language.constants import constexpr
 from blockdsl.passes.driver import Trace
-from blockdsl.runtime import pickling, pytorch, targets
-from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime import pickling, pytorch, routes
+from blockdsl.runtime.compiled import CompiledKernel, compile_function
 from blockdsl.runtime.fast_launch import Choice, FastLaunch
 from blockdsl.runtime.options import OPTION_NAMES, resolve_grid, to_options
+from blockdsl.runtime.signature import Signature
 from blockdsl.runtime.specialize import Call, parameters
 
 _MAX_VARIANTS = 1024  # a constexpr that is a new object at each launch makes a new one each time
@@ -102,14 +105,21 @@ class Kernel(Function):
     def prepare(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The code that a launch with these arguments would run."""
         call, options, _ = self._bind(args, kwargs)
-        return self._variant(call, targets.route_for(call.device()).target, options)
+        return self._variant(call, routes.route_for(call.device()).target, options)
 
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
         """Compile for `target` as a launch would, with no device and without reading any array."""
         if target is None:
             return self.prepare(*args, **kwargs)
         call, options, _ = self._bind(args, kwargs)
-        return self._variant(call, targets.checked_name(target, "target", targets.TARGETS), options)
+        return self._variant(call, target_named(target), options)
+
+    def compile_declared(
+        self, signature: Signature, target: Target, options: dict[str, Any]
+    ) -> CompiledKernel:
+        """Compile with no arguments. A constexpr that has an option's name is that option too."""
+        constants = {k: v for k, v in signature.arguments.items() if isinstance(v, constexpr)}
+        return self._specialized(signature, target, self._options(options | constants))
 
     def explain(
         self, /, *args: Any, target: str | None = None, grid: Any = 1, **kwargs: Any
@@ -120,10 +130,11 @@ class Kernel(Function):
         """
         from blockdsl.tools.explain import report
 
-        target = self.compile(*args, target=target, **kwargs).target
         call, options, named = self._bind(args, kwargs)
+        chosen = routes.route_for(call.device()).target if target is None else target_named(target)
+        self._variant(call, chosen, options)  # which raises any error with its line
         sizes = resolve_grid(grid, kwargs | named)
-        return report.explain(call, target, options, sizes)
+        return report.explain(call, chosen, options, sizes)
 
     def _bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -137,16 +148,24 @@ class Kernel(Function):
             raise TypeError(f"{self.__name__}({', '.join(declared)}): {error}") from None
         bound.apply_defaults()
         given = list(bound.arguments.values())
-        options = to_options(kwargs | {"debug": True} if self._debug else kwargs)
-        return Call(self, self.params, given), options, bound.arguments
+        return Call(self, self.params, given), self._options(kwargs), bound.arguments
 
-    def _variant(self, call: Call, target: str, options: Options) -> CompiledKernel:
-        """The code for this call, compiled anew if a value that it captured has changed."""
-        key = target, options, call.key(target)
+    def _options(self, kwargs: dict[str, Any]) -> Options:
+        return to_options(kwargs | {"debug": True} if self._debug else kwargs)
+
+    def _variant(self, call: Call, target: Target, options: Options) -> CompiledKernel:
+        return self._specialized(call.signature(target), target, options)
+
+    def _specialized(
+        self, signature: Signature, target: Target, options: Options
+    ) -> CompiledKernel:
+        """Return the code for a signature, compiled anew if a captured value has changed."""
+        key = target, options, signature
         compiled = self._variants.get(key)
         if compiled is None or not compiled.captures.hold():
             try:
-                compiled = CompiledKernel(call, target, options, Trace.from_environment())
+                trace = Trace.from_environment()
+                compiled = compile_function(self, signature, target, options, trace)
             except KernelError as error:
                 error.location = error.location or self.source.locate(self.source.tree, None)
                 raise error.with_traceback(None) from None  # the compiler's frames would not help
@@ -166,7 +185,7 @@ class Kernel(Function):
         kwargs = given | choice.kwargs if choice else given
         call, options, named = self._bind(args, kwargs)
         sizes = resolve_grid(grid, kwargs | named)
-        route = targets.route_for(call.device())
+        route = routes.route_for(call.device())
         compiled = self._variant(call, route.target, options)
         for position, buffer in call.buffers.items():
             if not buffer.writable and position in compiled.written_positions:
@@ -187,7 +206,7 @@ class Kernel(Function):
             route.launch(compiled.binary, sizes, call.values)
         else:
             binaries = compiled.binary, self._variant(call, route.simulates, options).binary
-            targets.package("checker").run_beside_simulator(*binaries, sizes, call.values)
+            CHECKER.backend.run_beside_simulator(*binaries, sizes, call.values)
         if route.is_native and is_repeat and os.environ.get("BLOCKDSL_FAST_LAUNCH") != "0":
             from blockdsl.runtime.fast_launch.layout import Unrecordable
             from blockdsl.runtime.fast_launch.record import record

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import numbers
 import operator
-import os
 import re
 from typing import Any
 
@@ -14,6 +13,7 @@ from blockdsl.backends.base import Grid
 from blockdsl.backends.options import Options
 from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.language.constants import unwrap
+from blockdsl.private_apis import environ
 
 # Triton's options that tune what blockdsl does not have, or that allow what it does not do. None
 # can change a result or hide an error.
@@ -52,7 +52,6 @@ OPTION_VARIABLES = (
     "TRITON_FORCE_DISABLE_FP_FUSION",
     *_REFUSED_VARIABLES,
 )
-_KEYS = {os.environ.encodekey(name): name for name in OPTION_VARIABLES}
 _TRUE, _FALSE = ("1", "true", "on", "yes", "y"), ("0", "false", "off", "no", "n")
 
 
@@ -67,8 +66,7 @@ def parse_flag(name: str, text: str | None, default: bool = False) -> bool:
 def to_options(given: dict[str, Any]) -> Options:
     """Return the options among a launch's keyword arguments. None leaves one at its default."""
     values = {name: unwrap(given[name]) for name in _FIELDS if given.get(name) is not None}
-    stored = vars(os.environ)["_data"]  # `os.environ` takes a microsecond to miss a name
-    variables = {name: os.environ[name] for key, name in _KEYS.items() if key in stored}
+    variables = environ.read(OPTION_VARIABLES)
     if variables or given.get("ptx_options") or given.get("instrumentation_mode"):
         _apply_settings(values, given, variables)
     values.setdefault("sanitize_overflow", bool(values.get("debug")))

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockdsl.backends.base import HOST, Device
+from blockdsl.backends.target import gpu_driver
 from blockdsl.runtime import pytorch
-from blockdsl.runtime.targets import gpu_driver
 
 _MAP_NORESERVE = 0x4000  # Linux's; the `mmap` module names it only from Python 3.13
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from blockdsl.backends.base import HOST, Device
+from blockdsl.backends.target import VENDORS, gpu_driver
 from blockdsl.runtime.scratch import Place
-from blockdsl.runtime.targets import DRIVERS, gpu_driver
 
 if TYPE_CHECKING:
     from blockdsl.backends.device.driver import Driver
@@ -28,7 +28,8 @@ def run_and_locate(work: Work) -> Place:
     """
 
     def drivers() -> list[Driver]:
-        return [sys.modules[name].DRIVER for name in DRIVERS.values() if name in sys.modules]
+        loaded = (sys.modules.get(f"{vendor.package}.driver") for vendor in VENDORS.values())
+        return [module.DRIVER for module in loaded if module]
 
     for driver in drivers():
         driver.last_launch[0] = -1

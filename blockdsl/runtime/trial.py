@@ -19,11 +19,12 @@ import numpy as np
 from blockdsl.analysis.raw_pointers import makes_raw_pointers
 from blockdsl.backends.base import HOST, Argument, Buffer, Device, Grid
 from blockdsl.backends.device import staging
+from blockdsl.backends.target import gpu_driver
 from blockdsl.errors import CompilationError, KernelFault
 from blockdsl.ir.dtypes import u8
 from blockdsl.passes.driver import Trace
 from blockdsl.passes.footprint import Watched, footprint_probe
-from blockdsl.runtime import pytorch, targets
+from blockdsl.runtime import pytorch, routes
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.kernel import Kernel
 from blockdsl.runtime.options import resolve_grid
@@ -60,7 +61,7 @@ class Trial:
             return 0
 
         self.compiled = launcher.run(*args, **{**kwargs, "grid": observe, "warmup": False})
-        self.route = targets.route_for(self.call.device())
+        self.route = routes.route_for(self.call.device())
 
     @property
     def fingerprint(self) -> Hashable:
@@ -75,13 +76,13 @@ class Trial:
             return True
         if device == HOST:
             return False
-        driver = targets.gpu_driver(device)
+        driver = gpu_driver(device)
         return driver.is_capturing(driver.stream_for(device, self.call.values), device)
 
     def hazard(self) -> str | None:
         """Why copies could not keep this kernel away from the caller's memory."""
         for position, buffer in self.call.buffers.items():
-            if not staging.has_known_size(buffer):
+            if not buffer.has_known_size:
                 return f"the size of `{self.call.names[position]}` is unknown"
         if makes_raw_pointers(self.compiled.program):
             return "it makes pointers from data, so it may write anywhere"
@@ -92,8 +93,8 @@ class Trial:
         """The launch on copies, which last for the `with` block, and how to refill them."""
         args, place = self.call.values, Place(self.route.device)
         with contextlib.ExitStack() as stack:
-            if self.route.backend != "cpu":
-                driver, device = targets.gpu_driver(Device(self.route.backend)), place.device
+            if self.route.target.is_gpu:
+                driver, device = gpu_driver(Device(self.route.backend)), place.device
                 if device == HOST:  # copy once, and nothing back, so that only the kernel is timed
                     device, frozen = Device(driver.kind), list(map(_read_only, args))
                     args = stack.enter_context(staging.staged(driver, frozen, device))
@@ -132,8 +133,7 @@ class Trial:
             return {}
         marks = [np.zeros(each.chunks + 1, np.uint8) for each in watched]
         try:
-            backend, options = targets.package(compiled.target), compiled.options
-            binary = backend.compile_program(probe, compiled.target, options, Trace())
+            binary = self.route.target.compile(probe, compiled.options, Trace())
             with contextlib.ExitStack() as stack:
                 extra: list[Argument] = []
                 for span, each, array in zip(large, watched, marks):

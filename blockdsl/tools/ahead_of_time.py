@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
+import inspect
+import itertools
 import json
 import re
 import runpy
@@ -11,28 +12,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from blockdsl.ir import numerics
-from blockdsl.ir.dtypes import DType, pointee, to_dtype
+from blockdsl.backends.target import target_named
+from blockdsl.ir.dtypes import to_dtype
+from blockdsl.language.constants import constexpr
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.kernel import Kernel
-from blockdsl.runtime.specialize import ALIGNMENT, Parameter
+from blockdsl.runtime.signature import ALIGNMENT, Signature, Slot, declared_slot
+from blockdsl.runtime.specialize import Parameter, scalar_dtype
 
 SIGNATURE_HELP = (
     "an item for each parameter, as in '*fp32:16, *fp32, i32:16, 1024': a pointer or scalar type, "
     "with ':16' if it is a multiple of 16, or a constexpr's value"
 )
 _ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\([^()]*\)|[^,])+""")
-
-
-@dataclasses.dataclass
-class _Address:
-    """A pointer with no extent, so the code allows for any overlap between the arguments."""
-
-    address: int
-    dtype: DType
-
-    def data_ptr(self) -> int:
-        return self.address
 
 
 def _find_kernel(file: Path, name: str) -> Kernel:
@@ -46,42 +38,43 @@ def _find_kernel(file: Path, name: str) -> Kernel:
     return kernel
 
 
-def _example(param: Parameter, item: str) -> Any:
-    """An argument that specialises as `item` says, and no further."""
+def _declared(param: Parameter, item: str | None) -> Slot | constexpr:
+    """Return what an item of the signature says of a parameter. None stands for its default."""
+    if item is None:
+        if param.default is inspect.Parameter.empty:
+            raise ValueError("it has no default")
+        if param.is_constexpr or not isinstance(param.default, int | float):
+            return constexpr(param.default)
+        return Slot(param.dtype or scalar_dtype(param.default))
     if param.is_constexpr or item == "None":
         try:
-            return ast.literal_eval(item)
+            return constexpr(ast.literal_eval(item))
         except (SyntaxError, ValueError):
-            return to_dtype(item)
+            return constexpr(to_dtype(item))
     spelling, _, hint = item.partition(":")
     if hint not in ("", str(ALIGNMENT)):
         raise ValueError(f"the only hint is ':{ALIGNMENT}'")
     dtype = to_dtype(spelling)
-    if dtype.is_ptr():
-        element = pointee(dtype)
-        own = (param.num + 1) * ALIGNMENT  # No two arguments may look like twins.
-        return _Address(own if hint else own + element.itemsize, element)
     if param.dtype not in (None, dtype):
         raise ValueError(f"the kernel annotates it as {param.dtype}")
-    if param.dtype is None and dtype.is_floating() and dtype.name not in ("fp16", "fp32"):
-        raise ValueError(f"a scalar of that type needs the annotation `bl.{dtype}` in the kernel")
-    return numerics.storage(dtype).type(ALIGNMENT if hint else 3)  # 1 would be built in
+    return declared_slot(dtype, bool(hint))
 
 
-def _examples(kernel: Kernel, signature: str) -> dict[str, Any]:
-    items = [item.strip() for item in _ITEM.findall(signature)]
+def parse_signature(kernel: Kernel, text: str) -> Signature:
+    items = [item.strip() for item in _ITEM.findall(text)]
     if len(items) > len(kernel.params):
         raise ValueError(
             f"the signature has {len(items)} items, but the parameters of {kernel.__name__} are "
             f"{', '.join(kernel.arg_names)}"
         )
-    examples = {}
-    for param, item in zip(kernel.params, items):
+    declared = {}
+    for param, item in itertools.zip_longest(kernel.params, items):
         try:
-            examples[param.name] = _example(param, item)
+            declared[param.name] = _declared(param, item)
         except ValueError as error:
-            raise ValueError(f"`{param.name}` cannot be {item!r}: {error}") from None
-    return examples
+            problem = "is missing" if item is None else f"cannot be {item!r}"
+            raise ValueError(f"`{param.name}` {problem}: {error}") from None
+    return Signature.declare(declared)
 
 
 def launch_metadata(built: CompiledKernel) -> dict[str, Any]:
@@ -112,9 +105,10 @@ def compile_file(
     **options: int | None,
 ) -> None:
     kernel = _find_kernel(file, name)
+    declared = parse_signature(kernel, signature)
     given = {option: value for option, value in options.items() if value is not None}
     # A tensor map is a parameter that only blockdsl's own launcher knows how to make.
-    built = kernel.compile(**given | _examples(kernel, signature), target=target, tma=False)
+    built = kernel.compile_declared(declared, target_named(target), given | {"tma": False})
     emit = emit or ("ptx" if "ptx" in built.asm else "llir")
     if emit not in built.asm:
         raise ValueError(f"{target} has no {emit!r}; --emit takes {', '.join(built.asm)}")

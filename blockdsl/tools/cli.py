@@ -14,8 +14,9 @@ from tabulate import tabulate
 
 import blockdsl
 from blockdsl.backends.base import Device
+from blockdsl.backends.target import gpu_driver, target_names
 from blockdsl.errors import DeviceError, KernelError
-from blockdsl.runtime import cache, targets
+from blockdsl.runtime import cache, routes
 from blockdsl.tools import ahead_of_time, demo, selftest
 
 
@@ -27,9 +28,9 @@ def _or_reason(find: Callable[[], str]) -> str:
 
 
 def _gpus(kind: str) -> str:
-    driver = targets.gpu_driver(Device(kind))
+    driver = gpu_driver(Device(kind))
     devices = (Device(kind, ordinal) for ordinal in range(driver.device_count()))
-    return ", ".join(f"{device} ({driver.device_target(device)})" for device in devices)
+    return ", ".join(f"{device} ({routes.device_target(device).name})" for device in devices)
 
 
 def info() -> None:
@@ -45,8 +46,8 @@ def info() -> None:
         "CPU": f"{machine.cpu} ({machine.triple})",
         "NVIDIA GPUs": _or_reason(lambda: _gpus("cuda")),
         "AMD GPUs": _or_reason(lambda: _gpus("hip")),
-        "host arrays run on": targets.host_backend(),
-        "targets": " ".join(targets.TARGETS),
+        "host arrays run on": routes.host_backend(),
+        "targets": " ".join(target_names()),
         "cubin assembler": _or_reason(lambda: "nvJitLink {}.{}".format(*cubin.library().version())),
         "hsaco linker": _or_reason(link.find_linker),
         "cache": str(cache.directory()),
@@ -85,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     test = command("selftest", selftest.main, "run each feature on a device, and check its results")
     test.add_argument(
         "--backend",
-        choices=[name for name in targets.BACKENDS if name != "interpreter"],
+        choices=[name for name in routes.backend_names() if name != "interpreter"],
         metavar="B",
         help="cpu, cuda, hip or sim:<target> (default: the best device present)",
     )
@@ -112,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("file", type=Path, help="a Python file; it is imported")
     build.add_argument("name", metavar="kernel", help="the kernel's name in that file")
     build.add_argument("--signature", required=True, help=ahead_of_time.SIGNATURE_HELP)
-    build.add_argument("--target", required=True, choices=targets.TARGETS, metavar="TARGET")
+    build.add_argument("--target", required=True, choices=target_names(), metavar="TARGET")
     build.add_argument("--emit", help="ptx, cubin, llir, amdgcn, hsaco, ... (default: ptx or llir)")
     build.add_argument("--num-warps", type=int)
     build.add_argument("--num-stages", type=int)

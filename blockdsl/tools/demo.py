@@ -12,7 +12,8 @@ from tabulate import tabulate
 
 import blockdsl
 from blockdsl.backends.base import HOST, Device
-from blockdsl.runtime import targets, timing
+from blockdsl.backends.target import VENDORS
+from blockdsl.runtime import routes, timing
 from blockdsl.runtime.scratch import Place
 from blockdsl.runtime.trial import Trial
 from blockdsl.tools import demo_kernels as kernels
@@ -76,9 +77,9 @@ def examples(size: int, on_gpu: bool) -> list[Example]:
 
 def best_backend() -> tuple[str, str]:
     """The first GPU's back end and target, or else the CPU's."""
-    for kind in targets.DRIVERS:
+    for kind in VENDORS:
         with contextlib.suppress(blockdsl.DeviceError):
-            return kind, targets.gpu_driver(Device(kind)).device_target(Device(kind))
+            return kind, routes.device_target(Device(kind)).name
     return "cpu", "cpu"
 
 

@@ -45,7 +45,7 @@ def no_bindings(monkeypatch):
 @pytest.mark.parametrize("driver", [CudaDriver, HipDriver])
 def test_a_missing_binding_is_a_device_error(driver, no_bindings):
     with pytest.raises(DeviceError, match=r"(?s)\.bindings.*`cpu`"):
-        driver().device_target(Device(driver.kind))
+        driver().arch(Device(driver.kind))
 
 
 def test_a_cubin_needs_the_extra(no_bindings):

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from blockdsl.backends.base import Device
+from blockdsl.backends.target import gpu_driver
 from blockdsl.errors import DeviceError
-from blockdsl.runtime.targets import gpu_driver
 from blockdsl.tools.isolation import cores
 
 PACKAGES = ("torch", "triton", "cuda-bindings", "numpy", "llvmlite", "pytest", "platformdirs")

@@ -15,8 +15,8 @@ from _pytest.runner import runtestprotocol
 
 from blockdsl.backends.base import Device
 from blockdsl.backends.device.driver import Driver
+from blockdsl.backends.target import gpu_driver
 from blockdsl.errors import KernelFault
-from blockdsl.runtime.targets import gpu_driver
 from blockdsl.tools.isolation import CheckFailed, cores, run_isolated
 
 TEST_SECONDS = 60

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.workloads import cases
 from blockdsl.backends.base import Device
 from blockdsl.backends.device.array import DeviceArray
-from blockdsl.runtime.targets import gpu_driver
+from blockdsl.backends.target import gpu_driver
 
 
 def run(case, device):

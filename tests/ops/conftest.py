@@ -1,14 +1,14 @@
 import pytest
 
 import blockdsl
-from blockdsl.runtime.targets import DRIVERS
+from blockdsl.backends.target import VENDORS
 from tests.ops.reference import maker
 
 
 def pytest_generate_tests(metafunc):
     """`--backend cuda` or `hip` puts that GPU in place of the usual three."""
     if "chip" in metafunc.fixturenames:
-        gpus = [name for name in metafunc.config.getoption("--backend") or () if name in DRIVERS]
+        gpus = [name for name in metafunc.config.getoption("--backend") or () if name in VENDORS]
         metafunc.parametrize("chip", gpus or ["cpu", "sim:sm_90a", "sim:gfx942"], indirect=True)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from blockdsl import ops
+from blockdsl.backends.target import Target
 from blockdsl.ops.plans import plan_for
 from tests.ops import reference
 from tests.ops.reference import assert_close, bf16
@@ -42,7 +43,7 @@ def test_the_largest_heads(chip, make):
 
 @pytest.mark.parametrize("cores", [1, 64], ids=["one pass", "two passes"])
 def test_both_backward_forms_on_the_cpu(make, monkeypatch, cores):
-    monkeypatch.setattr(ops.heuristic, "workers", lambda target: cores)
+    monkeypatch.setattr(Target, "workers", lambda target: cores)
     plan_for.cache_clear()
     check(make, np.float64, (4, 2), (290, 530), (16, 16), causal=True)
 

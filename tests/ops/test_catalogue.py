@@ -8,10 +8,10 @@ import pytest
 
 import blockdsl
 from blockdsl import ops
+from blockdsl.backends.target import target_named, target_names
 from blockdsl.ops import heuristic, mainloop, plans, schedule
 from blockdsl.ops.heuristic import Shape
 from blockdsl.runtime.autotune import Autotuner
-from blockdsl.runtime.targets import TARGETS
 from tests.ops.reference import assert_close
 
 KINDS = [(dtype, "ieee") for dtype in ("fp16", "bf16", "fp32", "fp64", "fp8e4nv", "int8")]
@@ -20,11 +20,11 @@ KINDS += [("fp32", "tf32"), ("fp32", "tf32x3")]
 
 def first(target, m, n, k, batch=1, k_run=0, alignment=16):
     shape = Shape(batch, m, n, k, 0, k_run, alignment)
-    return heuristic.ranked(target, blockdsl.language.float16, "ieee", shape)[0]
+    return heuristic.ranked(target_named(target), blockdsl.language.float16, "ieee", shape)[0]
 
 
 def test_every_target_has_tiles_for_every_type_and_alignment():
-    for target, kind in itertools.product(TARGETS, KINDS):
+    for target, kind in itertools.product(target_names(), KINDS):
         tiles = ops.tiles(target, *kind)
         assert any(tile.alignment == 1 for tile in tiles), (target, kind)
         assert len({tile.name for tile in tiles}) == len(tiles), (target, kind)
@@ -42,7 +42,9 @@ def test_the_heuristic_follows_the_shape():
 def test_a_matrix_times_a_vector_follows_the_matrix_in_memory():
     def name(m, n, along_depth):
         shape = Shape(1, m, n, 4096, 0, 0, 1, along_depth)
-        return heuristic.ranked("cpu", blockdsl.language.float32, "ieee", shape)[0].name
+        return heuristic.ranked(target_named("cpu"), blockdsl.language.float32, "ieee", shape)[
+            0
+        ].name
 
     assert name(1, 4096, (True, False)) == "1x1024_16x1"
     assert name(1, 4096, (True, True)) == "1x8_512x1"
@@ -52,9 +54,14 @@ def test_a_matrix_times_a_vector_follows_the_matrix_in_memory():
 
 def test_only_thin_deep_products_are_split():
     for target in "cpu", "sm_80":
-        assert heuristic.default_splits(target, Shape(1, 64, 64, 2**16, 0, 0, 16)) >= 16
-        assert heuristic.default_splits(target, Shape(1, 4096, 4096, 2**16, 0, 0, 16)) == 1
-        assert heuristic.default_splits(target, Shape(1, 64, 64, 64, 0, 0, 16)) == 1
+        assert (
+            heuristic.default_splits(target_named(target), Shape(1, 64, 64, 2**16, 0, 0, 16)) >= 16
+        )
+        assert (
+            heuristic.default_splits(target_named(target), Shape(1, 4096, 4096, 2**16, 0, 0, 16))
+            == 1
+        )
+        assert heuristic.default_splits(target_named(target), Shape(1, 64, 64, 64, 0, 0, 16)) == 1
 
 
 def test_a_search_runs_once_and_is_remembered_on_disk(make, monkeypatch):

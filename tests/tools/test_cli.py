@@ -65,11 +65,10 @@ def test_other_targets_give_llvm_ir(build, capsys, target, sign):
     ("args", "options", "complaint"),
     [
         (["*fp32"], {"name": "scales"}, "no kernel `scales`; it has: scale"),
-        (["*fp32, *fp32, i32"], {}, "missing a required argument: 'factor'"),
+        (["*fp32, *fp32, i32"], {}, "`factor` is missing"),
         (["*fp32, *fp32, i32, fp32, 8, 'a,b', 1"], {}, "has 7 items"),
         (["*fp33"], {}, r"`x` cannot be '\*fp33'.*did you mean"),
         (["*fp32:8"], {}, "the only hint is ':16'"),
-        (["*fp32, *fp32, i32, fp64, 8"], {}, "needs the annotation"),
         (["*fp32, *fp32, i32, fp32, 100"], {}, "größe k.py:9: .*power of two"),
         (["*fp32, *fp32, i32, fp32, 8", "--emit", "hsaco"], {}, "sm_80 has no 'hsaco'"),
         (["*fp32, *fp32, i32, fp32, 8", "--emit", "object"], {"target": "cpu"}, "--output"),

@@ -11,7 +11,7 @@ import threading
 import numpy as np
 import pytest
 
-from blockdsl.runtime import targets
+from blockdsl.backends.target import target_named, target_names
 from blockdsl.tools.cli import main
 from blockdsl.tools.isolation import run_isolated
 from blockdsl.tools.selftest.features import features
@@ -63,10 +63,10 @@ def test_each_option_takes_its_feature_out_of_the_code():
             assert not re.search(feature.uses[0], ptx), feature.name
 
 
-@pytest.mark.parametrize("target", targets.TARGETS[1:])
+@pytest.mark.parametrize("target", target_names()[1:])
 def test_every_matrix_instruction_of_a_chip_has_a_check(target):
     checks = features(f"sim:{target}", target)["matrix instructions"].checks
-    instructions = targets.package(target).CHIPS[target].matrix
+    instructions = target_named(target).chip.matrix
     assert [check.name for check in checks] == [each.name for each in instructions]
 
 

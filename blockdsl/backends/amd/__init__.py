@@ -1,60 +1,20 @@
-"""AMD GPUs: block UOps, through the shared `gpu` lowering, to AMDGPU LLVM IR. See docs/amd.md."""
+"""The AMD back end: block UOps to AMDGPU LLVM IR.
+
+A kernel from the disk cache needs only binary.py, so the compiler is imported on first use.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import re
-
-from blockdsl.analysis.raw_pointers import makes_raw_pointers
-from blockdsl.backends.amd.binary import AmdgpuBinary
-from blockdsl.backends.amd.buffers import use_buffers
 from blockdsl.backends.amd.chips import CHIPS
-from blockdsl.backends.amd.legalize import legalize
-from blockdsl.backends.amd.prefetch import delay_prefetches
-from blockdsl.backends.amd.render import render
-from blockdsl.backends.amd.reports import Reports
+from blockdsl.backends.base import Binary
 from blockdsl.backends.options import Options
-from blockdsl.gpu.compile import BLOCK_PASSES, SIMT_PASSES, thread_types
-from blockdsl.gpu.context import Context
-from blockdsl.ir.dtypes import PointerType, u32
-from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program
-from blockdsl.passes.driver import Pass, Trace, run_passes
+from blockdsl.passes.driver import Trace
 
-__all__ = ["AMD_PASSES", "CHIPS", "compile_program"]
-
-AMD_PASSES: tuple[Pass[Context], ...] = (
-    *BLOCK_PASSES,
-    *SIMT_PASSES,
-    Pass(delay_prefetches, thread_types),
-    Pass(legalize, thread_types),
-    Pass(use_buffers, thread_types),
-)
+__all__ = ["CHIPS", "compile_program"]
 
 
-def compile_program(program: Program, target: str, options: Options, trace: Trace) -> AmdgpuBinary:
-    chip = CHIPS[target]
-    # Kernels that were tuned for waves of 32 ask for up to 32 of them: give those as many threads.
-    warps = min(options.num_warps, chip.max_threads // chip.wave_size)
-    context = Context(chip, dataclasses.replace(options, num_warps=warps))
-    raw_pointers = makes_raw_pointers(program)
-    program = run_passes(program, AMD_PASSES, context, trace)
-    entry = re.sub(r"^\d|\W", "_", program.name, flags=re.ASCII)
-    reports = Reports.of(list(all_effects(program.body)), options.debug)
-    param_types = [param.dtype for param in program.params]
-    if reports is not None:
-        param_types.append(PointerType(u32))
-    return AmdgpuBinary(
-        target=target,
-        llir=render(program, entry, chip, context.threads, options.enable_fp_fusion, reports),
-        entry=entry,
-        name=program.name,
-        param_names=tuple(param.arg.name for param in program.params),
-        param_types=tuple(param_types),
-        threads=context.threads,
-        shared_bytes=context.shared_bytes,
-        reports=reports,
-        raw_pointers=raw_pointers,
-        notes=tuple(context.notes),
-        cooperative=options.launch_cooperative_grid,
-    )
+def compile_program(program: Program, target: str, options: Options, trace: Trace) -> Binary:
+    from blockdsl.backends.amd.compile import compile_for
+
+    return compile_for(program, CHIPS[target], options, trace)

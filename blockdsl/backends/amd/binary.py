@@ -32,9 +32,9 @@ class AmdgpuBinary(GpuBinary):
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         amdgcn = functools.partial(link.assembly, self.llir, self.target)
-        return {"llir": lambda: self.llir, "amdgcn": amdgcn, "hsaco": self.hsaco}
+        return {"llir": lambda: self.llir, "amdgcn": amdgcn, "hsaco": self.image}
 
-    def hsaco(self) -> bytes:
+    def image(self) -> bytes:
         self.finish()
         assert self.code_object is not None
         return self.code_object

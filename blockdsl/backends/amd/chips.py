@@ -32,6 +32,7 @@ from blockdsl.ir.shapes import log2
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AmdChip(Chip):
+    buffer_bytes: int | None = 2 << 30
     rdna: bool = False  # else CDNA
     fp8: tuple[DType, ...] = ()  # what its instructions mean by "fp8" and by "bf8"
     packed: tuple[DType, ...] = (fp16,)  # one instruction does arithmetic on two of these
@@ -119,6 +120,8 @@ _WMMA_FP8 = tuple((f"wmma.f32.16x16x16.{name}", a, b) for name, a, b in _mixture
 
 _CDNA2 = AmdChip(
     name="gfx90a",
+    family="cdna",
+    multiprocessors=110,
     wave_size=64,
     shared_bytes=64 << 10,
     matrix=_largest_first(*_MFMA, *_mfma("mfma.i32.{}i8", i8, i8, 4)),
@@ -129,6 +132,7 @@ _CDNA2 = AmdChip(
 _CDNA3 = dataclasses.replace(
     _CDNA2,
     name="gfx942",
+    multiprocessors=304,
     matrix=_largest_first(
         *_MFMA,
         *_mfma("mfma.f32.{}.xf32", fp32, fp32, 2),
@@ -142,6 +146,7 @@ _CDNA3 = dataclasses.replace(
 _CDNA4 = dataclasses.replace(
     _CDNA3,
     name="gfx950",
+    multiprocessors=256,
     shared_bytes=160 << 10,
     matrix=_largest_first(
         *_MFMA,
@@ -158,6 +163,8 @@ _CDNA4 = dataclasses.replace(
 )
 _RDNA3 = AmdChip(
     name="gfx1100",
+    family="rdna",
+    multiprocessors=96,
     wave_size=32,
     shared_bytes=64 << 10,
     matrix=tuple(itertools.starmap(_rdna3_wmma, _WMMA)),
@@ -170,6 +177,7 @@ _RDNA3 = AmdChip(
 _RDNA4 = dataclasses.replace(
     _RDNA3,
     name="gfx1200",
+    multiprocessors=32,
     matrix=tuple(itertools.starmap(_rdna4_wmma, _WMMA + _WMMA_FP8)),
     fp8=_OCP,
     traps=True,
@@ -186,8 +194,8 @@ CHIPS = {
         _CDNA3,
         _CDNA4,
         _RDNA3,
-        dataclasses.replace(_RDNA3, name="gfx1151"),
+        dataclasses.replace(_RDNA3, name="gfx1151", multiprocessors=40),
         _RDNA4,
-        dataclasses.replace(_RDNA4, name="gfx1201"),
+        dataclasses.replace(_RDNA4, name="gfx1201", multiprocessors=64),
     )
 }

@@ -6,17 +6,13 @@ import ctypes
 import importlib.machinery
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from blockdsl.backends.base import Argument, Device, Grid
+from blockdsl.backends.base import Device, Grid
 from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.device.driver import Calls, Driver
 from blockdsl.forks import cached_property
-
-if TYPE_CHECKING:
-    from blockdsl.backends.amd.binary import AmdgpuBinary
 
 MOST_THREADS_ON_AN_AXIS = 2**32 - 1
 _PROPERTIES = {
@@ -144,23 +140,15 @@ class HipDriver(Driver):
     def _open(self, ordinal: int) -> int:
         return ordinal
 
-    def _find_target(self, device: Device) -> str:
+    def arch(self, device: Device) -> str:
         name: str = self.call("hipGetDeviceProperties", device.ordinal).gcnArchName
         return name.partition(":")[0]  # as in gfx942:sramecc+:xnack-
 
-    def _load(self, binary: AmdgpuBinary) -> Any:
-        image = binary.hsaco()
+    def _load(self, binary: GpuBinary) -> Any:
+        image = binary.image()
         self._images.append(image)  # HIP does not promise to copy it
         module = self.call("hipModuleLoadData", image)
         return self.call("hipModuleGetFunction", module, binary.entry.encode())
-
-    def launch(
-        self, binary: AmdgpuBinary, grid: Grid, args: Sequence[Argument], device: Device
-    ) -> None:
-        self.check_grid(binary, grid)
-        handle, parameters = self.function(binary, device)
-        placed = parameters.place(parameters.pack(args), b"")
-        self.enqueue(binary, handle, grid, args, placed, device)
 
 
 DRIVER = HipDriver()

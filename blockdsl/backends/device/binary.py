@@ -34,7 +34,11 @@ class GpuBinary(Binary):
     @property
     @abc.abstractmethod
     def code(self) -> str:
-        """The text that the driver loads, or that is assembled for it."""
+        """The generated text: PTX or LLVM IR."""
+
+    @abc.abstractmethod
+    def image(self) -> bytes:
+        """Return what the driver loads as a module."""
 
     @abc.abstractmethod
     def simulate(self, grid: Grid, args: Sequence[Argument], races: bool = False) -> Counters:

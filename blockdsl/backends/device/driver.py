@@ -20,12 +20,12 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from blockdsl import forks
-from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
+from blockdsl.backends.base import Argument, Buffer, Device, Grid
 from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.device.parameters import Parameters
-from blockdsl.backends.device.staging import staged
 from blockdsl.errors import DeviceError, KernelFault, OutOfResources
 from blockdsl.forks import cached_property
+from blockdsl.private_apis.pytorch import stream_getter
 
 # Statuses, as numbered by both vendors.
 _OUT_OF_MEMORY = 2
@@ -127,7 +127,6 @@ class Driver(abc.ABC):
         self._lock = forks.lock()
         self._contexts: dict[int, int] = {}
         self._functions: dict[tuple[str, int], Function] = {}
-        self._targets: dict[int, str] = {}
         self._peers: set[tuple[int, int]] = set()
         # For each device, the last kernels launched since a wait: the suspects of a fault.
         self.unchecked: collections.defaultdict[int, collections.deque[str]]
@@ -141,11 +140,12 @@ class Driver(abc.ABC):
         """What `calls.set_current` takes to select that device."""
 
     @abc.abstractmethod
-    def _load(self, binary: Any) -> Any:
+    def _load(self, binary: GpuBinary) -> Any:
         """The handle of `binary`'s kernel, loaded on the current device."""
 
     @abc.abstractmethod
-    def _find_target(self, device: Device) -> str: ...
+    def arch(self, device: Device) -> int | str:
+        """Return the architecture of `device`, as `Chip.arch` gives it."""
 
     @abc.abstractmethod
     def _capture_mode(self) -> Any:
@@ -169,10 +169,6 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def properties(self, device: Device) -> dict[str, Any]:
         """Return the device's `name`, and its limits and clock rates under Triton's keys."""
-
-    @abc.abstractmethod
-    def launch(self, binary: Any, grid: Grid, args: Sequence[Argument], device: Device) -> None:
-        """Queue `binary` on the stream that `stream_for` gives."""
 
     @cached_property
     def api(self) -> Any:
@@ -220,12 +216,6 @@ class Driver(abc.ABC):
 
     def device_count(self) -> int:
         return int(self.call(self.calls.count_devices))
-
-    def device_target(self, device: Device) -> str:
-        """The name of the target to compile for."""
-        if device.ordinal not in self._targets:
-            self._targets[device.ordinal] = self._find_target(device)
-        return self._targets[device.ordinal]
 
     def context(self, device: Device) -> int:
         """Return what `calls.set_current` takes to select `device`."""
@@ -302,20 +292,22 @@ class Driver(abc.ABC):
                 "programs. Put the longest axis first, or give each program more work."
             )
 
-    def enqueue(
+    def launch(
         self,
         binary: GpuBinary,
-        handle: Any,
         grid: Grid,
         args: Sequence[Argument],
-        parameters: int,
         device: Device,
+        tensor_maps: bytes = b"",
     ) -> None:
-        """Launch a loaded kernel whose parameters are in place.
+        """Queue a kernel, and load it first if need be.
 
         Where the arrays name several streams, the kernel runs on the first, and events order it
         after the earlier work of the others and before their later work.
         """
+        self.check_grid(binary, grid)
+        handle, packer = self.function(binary, device)
+        parameters = packer.place(packer.pack(args), tensor_maps)
         stream, *others = self._streams(device, args)
         for other in others:
             self._order(other, stream, device)
@@ -363,7 +355,7 @@ class Driver(abc.ABC):
         if device in (entered := _entered_streams.get() or {}):
             return entered[device]
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            return int(torch._C._cuda_getCurrentRawStream(device.ordinal))
+            return int(stream_getter()(device.ordinal))
         return 0
 
     def _streams(self, device: Device, args: Sequence[Argument]) -> list[int]:
@@ -420,14 +412,6 @@ class Driver(abc.ABC):
         """Wait for all work on `device`, and raise `KernelFault` if any of it faulted."""
         self.call_on(device, self.calls.synchronize)
         self.unchecked[device.ordinal].clear()
-
-    def run_on_host_arrays(
-        self, binary: Binary, grid: Grid, args: Sequence[Argument], device: Device | None = None
-    ) -> None:
-        """Copy `args` to `device` (by default the first), run `binary`, and copy them back."""
-        device = device or Device(self.kind)
-        with staged(self, args, device) as copies:
-            binary.launch(grid, copies, device)
 
     @contextlib.contextmanager
     def scratch(self, size: int, device: Device) -> Iterator[int]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def can_run_on_copies(program: Program, args: Sequence[Argument]) -> bool:
     """A bare address leads to the original memory, wherever the arguments have been copied."""
-    known = all(map(staging.has_known_size, staging.buffers_in(args)))
+    known = all(x.has_known_size for x in staging.buffers_in(args))
     return known and not makes_raw_pointers(program)
 
 

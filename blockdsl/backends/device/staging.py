@@ -8,23 +8,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from blockdsl.backends.base import Argument, Buffer, Device
-
-if TYPE_CHECKING:
-    from blockdsl.backends.device.driver import Driver
+from blockdsl.backends.device.driver import Driver
 
 ALIGNMENT = 256
 
 
 def buffers_in(args: Iterable[Argument]) -> list[Buffer]:
     return [arg for arg in args if isinstance(arg, Buffer)]
-
-
-def has_known_size(buffer: Buffer) -> bool:
-    """A bare address is given all of memory as its allocation."""
-    return buffer.low > 0 or buffer.high == 0
 
 
 def spans(buffers: Iterable[Buffer]) -> list[range]:
@@ -69,7 +61,7 @@ def staged(driver: Driver, args: Sequence[Argument], device: Device) -> Iterator
     If the body and the work that it queued succeed, the writable buffers are copied back.
     """
     buffers = buffers_in(args)
-    if not all(map(has_known_size, buffers)):
+    if not all(x.has_known_size for x in buffers):
         raise ValueError(
             f"an argument is a bare address, so its memory cannot be copied to {device}. "
             "Pass the array itself."

@@ -1,89 +1,20 @@
-"""The NVIDIA back end: block UOps to PTX. docs/gpu.md describes it."""
+"""The NVIDIA back end: block UOps to PTX.
+
+A kernel from the disk cache needs only binary.py, so the compiler is imported on first use.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-
-from blockdsl.analysis.raw_pointers import makes_raw_pointers
-from blockdsl.backends.nvidia.binary import PtxBinary
-from blockdsl.backends.nvidia.chips import CHIPS, NvidiaChip
-from blockdsl.backends.nvidia.legalize import fuse_products, legalize_for
-from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
+from blockdsl.backends.base import Binary
+from blockdsl.backends.nvidia.chips import CHIPS
 from blockdsl.backends.options import Options
-from blockdsl.errors import OutOfResources
-from blockdsl.gpu.compile import BLOCK_PASSES, SIMT_PASSES, thread_types
-from blockdsl.gpu.context import Context
 from blockdsl.ir.uop import Program
-from blockdsl.passes.driver import Pass, Trace, run_passes
+from blockdsl.passes.driver import Trace
 
 __all__ = ["CHIPS", "compile_program"]
 
 
-@dataclasses.dataclass
-class NvidiaContext(Context):
-    chip: NvidiaChip
-    options: Options
+def compile_program(program: Program, target: str, options: Options, trace: Trace) -> Binary:
+    from blockdsl.backends.nvidia.compile import compile_for
 
-
-def legalize(program: Program, context: NvidiaContext) -> Program:
-    return legalize_for(program, context.chip)
-
-
-def fuse_multiply_adds(program: Program, context: NvidiaContext) -> Program:
-    return fuse_products(program) if context.options.enable_fp_fusion else program
-
-
-NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
-    *SIMT_PASSES,
-    Pass(legalize, thread_types),
-    Pass(fuse_multiply_adds, thread_types),  # after legalize: math functions bring products too
-)
-
-
-def compile_program(program: Program, target: str, options: Options, trace: Trace) -> PtxBinary:
-    """A binary that has tensor maps gets a second, without, for the launches that they refuse."""
-    chip = CHIPS[target]
-    program = run_passes(program, BLOCK_PASSES, Context(chip, options), trace)
-    binary = _fitted(program, chip, options, trace)
-    if binary.tensor_maps:
-        plain = dataclasses.replace(options, tma=False)
-        binary.fallback = _fitted(program, chip, plain, Trace(trace.verify))
-    return binary
-
-
-def _fitted(program: Program, chip: NvidiaChip, options: Options, trace: Trace) -> PtxBinary:
-    """If shared memory is short, try with less of it: what fits in Triton should fit here.
-
-    The second try has one stage fewer, and the third also has no buffers for TMA.
-    """
-    done = len(trace.stages)
-    try:
-        return _compiled(program, NvidiaContext(chip, options), trace)
-    except OutOfResources:
-        for tma in dict.fromkeys((options.tma and chip.bulk_copy, False)):
-            del trace.stages[done:]
-            context = NvidiaContext(chip, dataclasses.replace(options, tma=tma), fewer_stages=1)
-            with contextlib.suppress(OutOfResources):
-                return _compiled(program, context, trace)
-        raise
-
-
-def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBinary:
-    lowered = run_passes(program, NVIDIA_PASSES, context, trace)
-    silent = silent_assertions(lowered, context.options)
-    return PtxBinary(
-        name=program.name,
-        target=context.chip.name,
-        ptx=render(lowered, context.chip, context.options, len(context.tensor_maps)),
-        entry=entry_name(program.name),
-        threads=context.threads,
-        shared_bytes=context.shared_bytes,
-        param_types=tuple(param.dtype for param in program.params),
-        param_names=tuple(param.arg.name for param in program.params),
-        notes=tuple(context.notes),
-        traps={each.loc[:2]: each.arg for each in silent if each.loc},
-        raw_pointers=makes_raw_pointers(program),
-        tensor_maps=tuple(context.tensor_maps),
-        cooperative=context.options.launch_cooperative_grid,
-    )
+    return compile_for(program, CHIPS[target], options, trace)

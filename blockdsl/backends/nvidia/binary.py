@@ -55,7 +55,15 @@ class PtxBinary(GpuBinary):
         return (self, tensors) if len(tensors) == len(self.tensor_maps) else (self.fallback, ())
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
-        driver.DRIVER.launch(self, grid, args, device)
+        chosen, tensors = self.variant(args)
+        if (maps := driver.DRIVER.encode_tensor_maps(tensors, device)) is None:
+            assert self.fallback is not None
+            chosen, maps = self.fallback, b""
+        self.fallback_launches += chosen is not self
+        driver.DRIVER.launch(chosen, grid, args, device, maps)
+
+    def image(self) -> bytes:
+        return self.ptx.encode() + b"\0"
 
     def simulate(self, grid: Grid, args: Sequence[Argument], races: bool = False) -> Counters:
         from blockdsl.sim import run_ptx

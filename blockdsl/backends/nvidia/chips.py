@@ -45,15 +45,13 @@ class NvidiaChip(Chip):
     paired_conversions: bool = True  # whether it makes two at once
 
     @property
-    def capability(self) -> int:
+    def arch(self) -> int:
         """The compute capability, as 86 for 8.6."""
         return int(self.name.removeprefix("sm_").removesuffix("a"))
 
-    def runs_on(self, capability: int) -> bool:
+    def runs_on(self, arch: int | str) -> bool:
         """Code for an "a" target runs on that chip alone, and any other on every later one too."""
-        if self.name.endswith("a"):
-            return capability == self.capability
-        return capability >= self.capability
+        return arch == self.arch if self.name.endswith("a") else int(arch) >= self.arch
 
 
 def accumulator_name(operand: DType) -> str:
@@ -95,6 +93,8 @@ _ARITHMETIC_80 = _ARITHMETIC_75 | {Op.MIN, Op.MAX}
 
 SM_75 = NvidiaChip(
     name="sm_75",
+    family="turing",
+    multiprocessors=40,
     ptx_version="7.4",
     shared_bytes=64 << 10,
     multiprocessor=Multiprocessor(1024, 16, 64, reserved_bytes=0),
@@ -108,6 +108,8 @@ SM_75 = NvidiaChip(
 SM_80 = dataclasses.replace(
     SM_75,
     name="sm_80",
+    family="ampere",
+    multiprocessors=108,
     shared_bytes=163 << 10,
     multiprocessor=Multiprocessor(2048, 32, 164),
     matrix=(
@@ -123,11 +125,17 @@ SM_80 = dataclasses.replace(
     paired_conversions=True,
 )
 SM_86 = dataclasses.replace(
-    SM_80, name="sm_86", shared_bytes=99 << 10, multiprocessor=Multiprocessor(1536, 16, 100)
+    SM_80,
+    name="sm_86",
+    family="ampere_small",
+    multiprocessors=82,
+    shared_bytes=99 << 10,
+    multiprocessor=Multiprocessor(1536, 16, 100),
 )
 SM_89 = dataclasses.replace(
     SM_86,
     name="sm_89",
+    multiprocessors=128,
     ptx_version="8.4",
     multiprocessor=Multiprocessor(1536, 24, 100),
     matrix=(*SM_86.matrix, *(each._replace(imprecise=True) for each in _FP8_MMA)),
@@ -136,6 +144,8 @@ SM_89 = dataclasses.replace(
 SM_100 = dataclasses.replace(
     SM_89,
     name="sm_100a",
+    family="ampere",
+    multiprocessors=148,
     ptx_version="8.6",
     shared_bytes=227 << 10,
     multiprocessor=Multiprocessor(2048, 32, 228),
@@ -146,6 +156,8 @@ SM_100 = dataclasses.replace(
 SM_90 = dataclasses.replace(
     SM_100,
     name="sm_90a",
+    family="hopper",
+    multiprocessors=132,
     ptx_version="8.4",
     matrix=SM_89.matrix,
     group_operands=(fp16, bf16, fp32, i8, u8, *_FP8),
@@ -154,6 +166,8 @@ SM_90 = dataclasses.replace(
 SM_120 = dataclasses.replace(
     SM_100,
     name="sm_120",
+    family="ampere_small",
+    multiprocessors=170,
     ptx_version="8.7",
     shared_bytes=99 << 10,
     multiprocessor=SM_89.multiprocessor,

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from blockdsl.backends.base import Argument, Device, Grid
+from blockdsl.backends.base import Device, Grid
 from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.device.driver import Calls, Driver
 from blockdsl.backends.device.parameters import OPAQUE_BYTES
-from blockdsl.backends.nvidia.chips import CHIPS
 from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor
 from blockdsl.errors import CompilationError, DeviceError
 from blockdsl.forks import cached_property
-
-if TYPE_CHECKING:
-    from blockdsl.backends.nvidia.binary import PtxBinary
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 ENCODINGS_KEPT = 4096
@@ -36,12 +32,6 @@ _PROPERTIES = {
 # A driver may set this bit in the map of a smaller allocation, and the chip then reads past its
 # end. Clearing it is NVIDIA's remedy.
 LARGE_TENSOR_BIT, LARGE_TENSOR_BYTES = 1 << 85, 128 << 10
-
-
-def target_for(capability: int) -> str | None:
-    """Return the newest target whose code runs on that compute capability (86 for 8.6)."""
-    usable = [chip for chip in CHIPS.values() if chip.runs_on(capability)]
-    return max(usable, key=lambda chip: chip.capability).name if usable else None
 
 
 class CudaDriver(Driver):
@@ -129,17 +119,11 @@ class CudaDriver(Driver):
         handle = self.call("cuDeviceGet", device.ordinal)
         return int(self.call("cuDeviceGetAttribute", which, handle))
 
-    def _find_target(self, device: Device) -> str:
+    def arch(self, device: Device) -> int:
         major = self.attribute("COMPUTE_CAPABILITY_MAJOR", device)
-        minor = self.attribute("COMPUTE_CAPABILITY_MINOR", device)
-        if (target := target_for(10 * major + minor)) is None:
-            raise DeviceError(
-                f"{device} has compute capability {major}.{minor}, and blockdsl needs 7.5 or "
-                "later. Use the back end `cpu`."
-            )
-        return target
+        return 10 * major + self.attribute("COMPUTE_CAPABILITY_MINOR", device)
 
-    def _load(self, binary: PtxBinary) -> Any:
+    def _load(self, binary: GpuBinary) -> Any:
         # A capture in any thread forbids calls that may allocate, unless this thread is relaxed.
         relaxed = self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         mode = self.call("cuThreadExchangeStreamCaptureMode", relaxed)
@@ -154,11 +138,10 @@ class CudaDriver(Driver):
         finally:
             self.call("cuThreadExchangeStreamCaptureMode", mode)
 
-    def _load_module(self, binary: PtxBinary) -> Any:
+    def _load_module(self, binary: GpuBinary) -> Any:
         log, option = bytearray(8192), self.api.CUjit_option
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
-        image = binary.ptx.encode() + b"\0"
-        status, module = self.api.cuModuleLoadDataEx(image, 2, options, [log, len(log)])
+        status, module = self.api.cuModuleLoadDataEx(binary.image(), 2, options, [log, len(log)])
         if not status:
             return module
         complaint = log.partition(b"\0")[0].decode(errors="replace")
@@ -170,20 +153,7 @@ class CudaDriver(Driver):
             error.add_note(complaint)
         raise error
 
-    def launch(
-        self, binary: PtxBinary, grid: Grid, args: Sequence[Argument], device: Device
-    ) -> None:
-        self.check_grid(binary, grid)
-        chosen, tensors = binary.variant(args)
-        if (maps := self._encoded(tensors, device)) is None:
-            assert binary.fallback is not None
-            chosen, maps = binary.fallback, b""
-        binary.fallback_launches += chosen is not binary
-        handle, parameters = self.function(chosen, device)
-        placed = parameters.place(parameters.pack(args), maps)
-        self.enqueue(chosen, handle, grid, args, placed, device)
-
-    def _encoded(self, tensors: tuple[Tensor, ...], device: Device) -> bytes | None:
+    def encode_tensor_maps(self, tensors: tuple[Tensor, ...], device: Device) -> bytes | None:
         """Return the tensor maps one after another, or None if the driver refuses any of them."""
         try:
             return self._encodings[tensors]

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from blockdsl.backends.base import Argument, Buffer
-from blockdsl.backends.device.staging import has_known_size
 from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_SIZE, Formula, MapRecipe
 
 LARGEST_STRIDE = 1 << 40  # bytes
@@ -80,7 +79,7 @@ def complete(recipe: MapRecipe, args: Sequence[Argument]) -> Tensor | None:
     """Return None if no valid map describes these arguments as the kernel expects."""
     buffer, formulas = args[recipe.argument], TensorFormulas.of(recipe)
     assert isinstance(buffer, Buffer)
-    if not has_known_size(buffer):
+    if not buffer.has_known_size:
         return None
     values = [*args, buffer.address, buffer.low, buffer.high]
     for bound in formulas.bounds:

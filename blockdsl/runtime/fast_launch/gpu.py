@@ -1,7 +1,7 @@
-"""The native launch on a GPU. It does what `Driver.enqueue` does, for PyTorch's tensors.
+"""The native launch on a GPU. It does what `Driver.launch` does, for PyTorch's tensors.
 
-Its signature is that of the CPU's launch in backends/cpu/runtime/abi.py. After a fault, the first word of
-the record is the driver's status, or 0 if the launch is left to Python.
+Its signature is that of the CPU's launch in backends/cpu/runtime/abi.py. After a fault, the first
+word of the record is the driver's status, or 0 if Python must launch.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ from blockdsl.backends.base import Device, Grid
 from blockdsl.backends.cpu.runtime.abi import Status, field, get, put
 from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.llvm.builder import Function, Module, Value
+from blockdsl.backends.target import gpu_driver
 from blockdsl.ir import dtypes
-from blockdsl.runtime import pytorch
+from blockdsl.private_apis import pytorch as torch_apis
 from blockdsl.runtime.fast_launch import cpython, tensor_maps
 from blockdsl.runtime.fast_launch.cpython import release, same
 from blockdsl.runtime.fast_launch.layout import FAULT_WORD, MAX_WORDS, Keeper, Unrecordable
-from blockdsl.runtime.targets import gpu_driver
 
 
 class Descriptor(enum.IntEnum):
@@ -141,7 +141,7 @@ def describe(binary: GpuBinary, device: Device, words: Sequence[int], keeper: Ke
         Descriptor.CONTEXT: driver.context(device),
         Descriptor.ORDINAL: device.ordinal,
         Descriptor.ORDINAL_OBJECT: keeper.keep(device.ordinal),
-        Descriptor.GET_STREAM: keeper.keep(pytorch.stream_getter()),
+        Descriptor.GET_STREAM: keeper.keep(torch_apis.stream_getter()),
         Descriptor.NOTE: keeper.keep(driver.unchecked[device.ordinal].append),
         Descriptor.NAME: keeper.keep(binary.name),
         Descriptor.LAST_LAUNCH: ctypes.addressof(driver.last_launch),

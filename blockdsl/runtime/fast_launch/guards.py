@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 from collections.abc import Callable
 
-import numpy as np
-
 from blockdsl.backends.cpu.runtime.abi import field, get, put
 from blockdsl.backends.llvm.builder import Function, Module, Value
+from blockdsl.private_apis import ndarray
+from blockdsl.private_apis.ndarray import Field
+from blockdsl.private_apis.pytorch import C_GETTERS
 from blockdsl.runtime.fast_launch.cpython import (
-    HEAD,
     at,
     constant,
     equal,
@@ -22,26 +21,6 @@ from blockdsl.runtime.fast_launch.cpython import (
     type_of,
 )
 from blockdsl.runtime.fast_launch.layout import Guard, Kind
-from blockdsl.runtime.pytorch import C_GETTERS
-from blockdsl.runtime.specialize import ALIGNMENT
-
-_OWNS_DATA = 0x4  # NPY_ARRAY_OWNDATA
-
-
-class _Array(enum.IntEnum):
-    """NumPy's PyArrayObject_fields, which its ABI fixes."""
-
-    DATA = HEAD
-    RANK = HEAD + 1
-    SHAPE = HEAD + 2
-    STRIDES = HEAD + 3
-    BASE = HEAD + 4
-    DTYPE = HEAD + 5
-    FLAGS = HEAD + 6
-
-
-def _is_aligned(value: Value) -> Value:
-    return same(value & (ALIGNMENT - 1), 0)
 
 
 def _bits(*flags: Value) -> Value:
@@ -247,30 +226,34 @@ class _Guards:
     def _int(self) -> None:
         overflow = self.f.variable(self.f.integer(0, "i32"))
         value = self.f.call("PyLong_AsLongLongAndOverflow", "i64", [self.argument, overflow.slot])
-        kind = _bits((value + 2**31).compare("ult", 2**32), same(value, 1), _is_aligned(value))
-        low, high = get(self.guard, Guard.B), get(self.guard, Guard.C)
-        inside = value.compare("sge", low) & value.compare("sle", high)
-        self.require(same(overflow.get(), 0) & same(kind, get(self.guard, Guard.A)) & inside)
+        inside = value.compare("sge", get(self.guard, Guard.A))
+        inside &= value.compare("sle", get(self.guard, Guard.B))
+        self.require(same(overflow.get(), 0) & inside)
+        self._divisibility(value)
         put(self.out, 0, value)
 
     def _float(self) -> None:
         self.out.store(self.f.call("PyFloat_AsDouble", "double", [self.argument]), align=8)
         self.require(same(self.f.call("PyErr_Occurred", "ptr", []), None))  # an int too large
 
+    def _divisibility(self, value: Value) -> None:
+        is_multiple = same(value & get(self.guard, Guard.MASK), 0)
+        self.require(same(_bits(is_multiple), get(self.guard, Guard.D)))
+
     def _address(self, address: Value) -> None:
         self.require(same(address & get(self.guard, Guard.C), 0))
-        self.require(same(_bits(_is_aligned(address)), get(self.guard, Guard.D)))
+        self._divisibility(address)
         for word in range(3):
             put(self.out, word, address)
 
     def _numpy(self) -> None:
         array, flags = self.argument, get(self.guard, Guard.B).convert("trunc", "i32")
-        self.require(same(get(array, _Array.FLAGS, "i32") & flags, flags))
-        self.require(equal(get(array, _Array.DTYPE, "ptr"), self.object(Guard.A)))
-        self._address(get(array, _Array.DATA))
+        self.require(same(get(array, Field.FLAGS, "i32") & flags, flags))
+        self.require(equal(get(array, Field.DTYPE, "ptr"), self.object(Guard.A)))
+        self._address(get(array, Field.DATA))
         f, root = self.f, self.f.variable(array)
         f.call("cover", "void", [array, self.out, root.slot])
-        wraps = same(get(root.get(), _Array.FLAGS, "i32") & _OWNS_DATA, 0)
+        wraps = same(get(root.get(), Field.FLAGS, "i32") & ndarray.OWNS_DATA, 0)
         shared = f.choose(wraps, lambda: self.is_shared(root.get()), lambda: f.integer(0))
         self.require(same(shared, get(self.guard, Guard.E)))
 
@@ -358,15 +341,14 @@ def _cover(f: Function) -> None:
         release(base)
         f.leave()
     put(root, 0, holder)
-    # The size of an element is at byte 32 of a descriptor in NumPy 1, and at byte 40 in NumPy 2.
-    dtype, old = get(holder, _Array.DTYPE, "ptr"), np.__version__.startswith("1.")
-    itemsize = get(dtype, HEAD + 2, "i32").convert("sext", "i64") if old else get(dtype, HEAD + 3)
-    data, empty = get(holder, _Array.DATA), f.variable(f.integer(0, "i1"))
+    dtype = get(holder, Field.DTYPE, "ptr")
+    itemsize = get(dtype, ndarray.ITEMSIZE, f"i{ndarray.ITEMSIZE_BITS}").convert("sext", "i64")
+    data, empty = get(holder, Field.DATA), f.variable(f.integer(0, "i1"))
     low, high = f.variable(data), f.variable(data + itemsize)
-    with f.count(get(holder, _Array.RANK, "i32").convert("zext", "i64")) as axis:
+    with f.count(get(holder, Field.RANK, "i32").convert("zext", "i64")) as axis:
         size, stride = (
             get(holder, word, "ptr").offset(axis, "i64").load("i64")
-            for word in (_Array.SHAPE, _Array.STRIDES)
+            for word in (Field.SHAPE, Field.STRIDES)
         )
         reach = (size - 1) * stride
         low.set(low.get() + reach.intrinsic("smin", f.integer(0)))
@@ -374,7 +356,7 @@ def _cover(f: Function) -> None:
         empty.set(empty.get() | same(size, 0))
     put(out, 1, get(out, 1).intrinsic("smin", empty.get().select(data, low.get())))
     put(out, 2, get(out, 2).intrinsic("smax", empty.get().select(data, high.get())))
-    with f.when(~same(base := get(holder, _Array.BASE, "ptr"), None)):
+    with f.when(~same(base := get(holder, Field.BASE, "ptr"), None)):
         f.call("cover", "void", [base, out, root])
     f.leave()
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from blockdsl.backends.cpu.runtime.abi import Fault
 
-# A launch's words are the grid, a fault record, then the arguments as backends/cpu/runtime/abi.py has them.
+# A launch's words are the grid, a fault record, then the arguments as the CPU's ABI has them.
 FAULT_WORD = 3
 FIRST_ARGUMENT_WORD = FAULT_WORD + len(Fault)
 MAX_WORDS = 512
@@ -47,13 +47,14 @@ class Guard(enum.IntEnum):
     ARGUMENT = 1  # its position among the objects
     TYPE = 2  # that the argument must have exactly, or 0
     WORD = 3  # the first that the guard writes
-    A = 4
-    B = 5
-    C = 6
-    D = 7
-    E = 8
-    F = 9
-    G = 10
+    MASK = 4  # whether an integer or an address has none of these bits is D
+    A = 5
+    B = 6
+    C = 7
+    D = 8
+    E = 9
+    F = 10
+    G = 11
 
 
 class Kind(enum.IntEnum):
@@ -70,9 +71,9 @@ class Kind(enum.IntEnum):
     EQUAL = 8  # The argument equals A.
     ASK = 9  # A, called with the argument, gives True.
     FILL = 10  # Always passes; the word is A.
-    INT = 11  # The argument has the `int_class` A, and lies from B to C.
+    INT = 11  # The argument lies from A to B.
     FLOAT = 12  # The argument converts to a double.
-    # The dtype is A, the address has no bits of C, and whether it is a multiple of 16 is D.
+    # The dtype is A, and the address has no bits of C.
     NUMPY = 13  # Its flags have the bits of B, and whether its memory is shared is E.
     TENSOR = 14  # Its device is B.
     PLAIN_TENSOR = 15  # A, B, E, F and G are the members of its `pytorch.CView`, in order.
@@ -108,11 +109,6 @@ class Keeper:
 def pack(words: Iterable[int]) -> bytes:
     wrapped = [word % 2**64 for word in words]
     return struct.pack(f"{len(wrapped)}Q", *wrapped)
-
-
-def int_class(value: int) -> int:
-    """A bit each for: it fits in int32, it is 1, it is a multiple of 16."""
-    return (-(2**31) <= value < 2**31) | (value == 1) << 1 | (value % 16 == 0) << 2
 
 
 def relation(a: tuple[int, int, int], b: tuple[int, int, int]) -> int:

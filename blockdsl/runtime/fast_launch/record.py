@@ -1,10 +1,11 @@
-"""Writes down a launch as a guard set, which is at least as strict as specialize.py's key."""
+"""Writes down a launch as a guard set, which is at least as strict as its `Signature`."""
 
 from __future__ import annotations
 
 import copy
 import ctypes
 import itertools
+import os
 import struct
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -23,7 +24,9 @@ from blockdsl.frontend.function import Function
 from blockdsl.ir.dtypes import DType
 from blockdsl.language.composite import leaves, members
 from blockdsl.language.constants import constexpr
-from blockdsl.runtime import pytorch, targets
+from blockdsl.private_apis import environ, ndarray
+from blockdsl.private_apis import pytorch as torch_apis
+from blockdsl.runtime import pytorch, routes
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.runtime.fast_launch import Choice, dispatcher, layout
 from blockdsl.runtime.fast_launch.layout import (
@@ -37,9 +40,8 @@ from blockdsl.runtime.fast_launch.layout import (
     Unrecordable,
 )
 from blockdsl.runtime.options import OPTION_NAMES
-from blockdsl.runtime.specialize import ALIGNMENT, Call, extent_bounds
-
-_WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE
+from blockdsl.runtime.signature import extent_bounds
+from blockdsl.runtime.specialize import Call
 
 
 def _is_plain(value: Any) -> bool:
@@ -53,7 +55,7 @@ class _GuardSet(Keeper):
     """A guard set while it is being written. A method's `at` is a position among the objects."""
 
     def __init__(
-        self, call: Call, route: targets.Route, written: Collection[int], arguments: int
+        self, call: Call, route: routes.Route, written: Collection[int], arguments: int
     ) -> None:
         super().__init__()
         self.call, self.route, self.written = call, route, written
@@ -63,9 +65,11 @@ class _GuardSet(Keeper):
         self.tensors: dict[int, int] = {}  # the object of each PARAM that is a tensor
         self.words = [FIRST_ARGUMENT_WORD + w for w in first_words(s.dtype for s in call.slots)]
 
-    def add(self, kind: Kind, *operands: int, at: int = 0, like: Any = ..., word: int = 0) -> None:
+    def add(
+        self, kind: Kind, *operands: int, at: int = 0, like: Any = ..., word: int = 0, mask: int = 0
+    ) -> None:
         """Add a guard on the object `at`, which must have the type of `like`."""
-        guard = [kind, at, 0 if like is ... else self.keep(type(like)), word, *operands]
+        guard = [kind, at, 0 if like is ... else self.keep(type(like)), word, mask, *operands]
         self.guards.append(guard + [0] * (len(Guard) - len(guard)))
 
     def item(self, holder: dict[Any, Any], key: Any) -> None:
@@ -83,9 +87,12 @@ class _GuardSet(Keeper):
 
     def surroundings(self) -> None:
         """The settings that choose a route."""
-        for variable in targets.CONTEXT_VARIABLES:
+        for variable in routes.CONTEXT_VARIABLES:
             self.add(Kind.CONTEXT, self.keep(variable), self.keep(variable.get()))
-        environment, keys = targets.ENVIRONMENT, targets.ENVIRONMENT_KEYS.values()
+        environment, keys = environ.storage(), environ.keys(routes.VARIABLES)
+        if type(environment) is not dict:
+            raise Unrecordable
+        self.item(vars(os), "environ")
         absent = tuple(key for key in keys if key not in environment)
         for key in set(keys).difference(absent):
             self.item(environment, key)
@@ -164,8 +171,9 @@ class _GuardSet(Keeper):
         elif dtype.is_floating():
             self.add(Kind.FLOAT, at=at, like=given, word=word)
         elif isinstance(given, int | np.integer) and int(given) in INT64 and not dtype.is_bool():
-            limits = dtype.min, min(dtype.max, INT64[-1])
-            self.add(Kind.INT, layout.int_class(int(given)), *limits, at=at, like=given, word=word)
+            low, high, mask, is_multiple = self.call.classes[position]
+            operands = low, min(high, INT64[-1]), 0, is_multiple
+            self.add(Kind.INT, *operands, at=at, like=given, word=word, mask=mask)
         else:
             raise Unrecordable
 
@@ -173,11 +181,12 @@ class _GuardSet(Keeper):
         buffer, word = self.call.buffers[position], self.words[position]
         if buffer.device != self.route.device:  # pinned, or a peer's
             raise Unrecordable
-        alignment = buffer.dtype.itemsize - 1, buffer.address % ALIGNMENT == 0
+        addresses = self.call.classes[position]
+        alignment, mask = (buffer.dtype.itemsize - 1, addresses.is_multiple), addresses.mask
         if isinstance(given, np.ndarray):
-            flags = _WRITEABLE * (position in self.written)
+            flags = ndarray.WRITEABLE * (position in self.written)
             operands = self.keep(given.dtype), flags, *alignment, buffer.shared
-            self.add(Kind.NUMPY, *operands, at=at, like=given, word=word)
+            self.add(Kind.NUMPY, *operands, at=at, like=given, word=word, mask=mask)
         elif pytorch.is_tensor(given) and buffer.address:
             self.tensor(at, given, position, alignment)
         else:
@@ -187,25 +196,25 @@ class _GuardSet(Keeper):
 
     def tensor(self, at: int, given: Any, position: int, alignment: tuple[int, bool]) -> None:
         buffer, word = self.call.buffers[position], self.words[position]
-        self.tensors[position] = at
+        self.tensors[position], mask = at, self.call.classes[position].mask
         is_cast = buffer.dtype.itemsize != given.dtype.itemsize  # by its parameter's annotation
-        if not is_cast and (view := pytorch.c_view(given)):
-            dispatcher.set_getters(pytorch.c_getter_addresses())
+        if not is_cast and (view := torch_apis.c_view(given)):
+            dispatcher.set_getters(torch_apis.c_getter_addresses())
             operands = view.dtype, view.device, *alignment, view.handle, view.keys_at, view.keys
-            self.add(Kind.PLAIN_TENSOR, *operands, at=at, like=given, word=word)
+            self.add(Kind.PLAIN_TENSOR, *operands, at=at, like=given, word=word, mask=mask)
         else:
             described = self.keep(given.dtype), self.keep(given.device), *alignment
-            self.add(Kind.TENSOR, *described, at=at, like=given, word=word)
+            self.add(Kind.TENSOR, *described, at=at, like=given, word=word, mask=mask)
         if buffer.device == HOST:
             self.add(Kind.STORAGE, buffer.shared, at=at, word=word)
 
-    def no_tracer(self, hooks: pytorch.Hooks) -> None:
-        if pytorch.may_be_tracing():
+    def no_tracer(self, hooks: torch_apis.Hooks) -> None:
+        if torch_apis.may_be_tracing():
             raise Unrecordable
-        self.item(hooks.modes, pytorch.MODE_FLAG)
+        self.item(hooks.modes, torch_apis.MODE_FLAG)
         self.add(Kind.RETURNS, self.keep(hooks.is_jit_tracing), self.keep(False))
 
-    def new_versions(self, hooks: pytorch.Hooks) -> None:
+    def new_versions(self, hooks: torch_apis.Hooks) -> None:
         written = [at for position, at in self.tensors.items() if position in self.written]
         if written:
             picks = [(member, at, None) for member, at in enumerate(written)]
@@ -245,7 +254,7 @@ class _GuardSet(Keeper):
 def record(
     call: Call,
     compiled: CompiledKernel,
-    route: targets.Route,
+    route: routes.Route,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     result: Any,
@@ -279,7 +288,7 @@ def record(
     for name, value in fixed.items():
         if can_change(value):
             guards.capture(Capture(fixed, name, fingerprint(value)))
-    if hooks := guards.tensors and pytorch.hooks():
+    if hooks := guards.tensors and torch_apis.hooks():
         guards.no_tracer(hooks)
     header = _launcher(guards, compiled)
     count = len(guards.guards)
@@ -320,7 +329,7 @@ def _launcher(guards: _GuardSet, compiled: CompiledKernel) -> dict[Header, int]:
         starts = [word - FIRST_ARGUMENT_WORD for word in guards.words]
         launch, descriptor = gpu.launch_address(), gpu.describe(binary, device, starts, guards)
         report = gpu.reporter(binary, device)
-        guards.item(vars(sys.modules["torch"]._C), pytorch.STREAM_GETTER)
+        guards.item(torch_apis.stream_getter_namespace(), torch_apis.STREAM_GETTER)
     else:  # the arrays are copied to the GPU and back, which takes far longer than Python
         raise Unrecordable
     unpacked = guards.keep(lambda packed: report(memoryview(packed).cast("Q")))

@@ -14,14 +14,14 @@ class Chip(NamedTuple):
     lds_bytes: int
 
 
+_RDNA3_MODELS = ("00", "01", "02", "03", "50", "51", "52", "53")
 CHIPS = {
     chip.name: chip
     for chip in (
         Chip("gfx90a", "cdna2", 64, 64 << 10),
         Chip("gfx942", "cdna3", 64, 64 << 10),
         Chip("gfx950", "cdna4", 64, 160 << 10),
-        Chip("gfx1100", "rdna3", 32, 64 << 10),
-        Chip("gfx1151", "rdna3", 32, 64 << 10),
+        *(Chip(f"gfx11{model}", "rdna3", 32, 64 << 10) for model in _RDNA3_MODELS),
         Chip("gfx1200", "rdna4", 32, 64 << 10),
         Chip("gfx1201", "rdna4", 32, 64 << 10),
     )

@@ -13,12 +13,12 @@ from blockdsl.backends.base import HOST, Grid
 from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.device.host_copies import HostCopies, can_run_on_copies
 from blockdsl.backends.options import Options
+from blockdsl.backends.target import Target, gpu_driver, target_named
 from blockdsl.errors import KernelFault, Location
 from blockdsl.frontend.source import Source
 from blockdsl.gpu.context import Context
 from blockdsl.passes.driver import Trace
-from blockdsl.runtime import targets
-from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime.compiled import CompiledKernel, compile_function
 from blockdsl.runtime.specialize import Call
 from blockdsl.sim import Tally
 from blockdsl.sim.counters import SECTOR_BYTES
@@ -92,7 +92,7 @@ def _simulation(page: _Page, call: Call, compiled: CompiledKernel, grid: Grid) -
     assert isinstance(binary, GpuBinary)
     if not (all(grid) and can_run_on_copies(compiled.program, call.values)):
         return "<p>Not simulated: the grid is empty, or the kernel follows bare addresses.</p>"
-    copies = HostCopies(call.values, device, None if device == HOST else targets.gpu_driver(device))
+    copies = HostCopies(call.values, device, None if device == HOST else gpu_driver(device))
     try:
         by_line = binary.simulate(grid, copies.args).by_line
     except KernelFault as fault:
@@ -115,7 +115,9 @@ def _gpu_sections(
         yield _table(("Line", "Reason"), (page.row(*note) for note in notes))
     yield f"<h2>Each line</h2>{_simulation(page, call, compiled, grid)}"
     lowering = [stage.name for stage in trace.stages].index("lower_to_threads")
-    context = Context(targets.package(compiled.target).CHIPS[compiled.target], compiled.options)
+    chip = target_named(compiled.target).chip
+    assert chip is not None
+    context = Context(chip, compiled.options)
     yield (
         "<h2>Which thread holds which element</h2><p>The first "
         f"{pictures.ROWS} rows and {pictures.COLUMNS} columns of each block; a 1-D block is "
@@ -126,9 +128,9 @@ def _gpu_sections(
         yield f"<figure{page.link(at)}><figcaption>{words}</figcaption>{svg}</figure>"
 
 
-def explain(call: Call, target: str, options: Options, grid: Grid) -> Report:
+def explain(call: Call, target: Target, options: Options, grid: Grid) -> Report:
     trace = Trace(verify=True)  # which also makes every pass run, whatever the disk cache holds
-    compiled = CompiledKernel(call, target, options, trace)
+    compiled = compile_function(call.function, call.signature(target), target, options, trace)
     captured = (capture.read() for capture in compiled.captures.found.values())
     callees = (value for value in captured if isinstance(value, Source))
     page = _Page(list(dict.fromkeys([call.function.source, *callees])))

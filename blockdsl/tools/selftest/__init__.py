@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from blockdsl.runtime.targets import checked_name
+from blockdsl.backends.target import target_named
+from blockdsl.errors import checked_name
 from blockdsl.tools.isolation import Outcome, call_isolated, cores, run_isolated
 from blockdsl.tools.selftest.checks import Feature
 from blockdsl.tools.selftest.execution import Job, Machine, Unused, find_machine, run_check
@@ -124,7 +125,7 @@ def main(
         # All code is compiled now, and runs where it is asked to.
         os.environ.update(BLOCKDSL_CACHE_DIR=cache, BLOCKDSL_CHECK="0")
         machine = call_isolated(functools.partial(find_machine, backend), quick, timeout)
-        known = features(machine.backend, machine.target)
+        known = features(machine.backend, target_named(machine.target))
         chosen = [known[checked_name(name, "feature", list(known))] for name in names or known]
         document = {**machine._asdict(), "passed": False, "features": []}
 

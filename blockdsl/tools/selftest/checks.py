@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from blockdsl.backends.target import Target
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType
 from blockdsl.runtime.kernel import Kernel
@@ -27,9 +28,9 @@ _NUMPY_TYPES: dict[DType, Any] = {
 }
 
 
-def spelt(target: str, *, nvidia: str, amd: str, cpu: str) -> str:
+def spelt(target: Target, *, nvidia: str, amd: str, cpu: str) -> str:
     """Return the pattern that finds an instruction in the code for `target`."""
-    return nvidia if target.startswith("sm_") else cpu if target == "cpu" else amd
+    return {"cuda": nvidia, "hip": amd, "cpu": cpu}[target.kind]
 
 
 class Data(NamedTuple):

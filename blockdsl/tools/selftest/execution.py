@@ -21,8 +21,9 @@ import numpy as np
 import blockdsl
 from blockdsl.backends.base import HOST, Device
 from blockdsl.backends.device.array import DeviceArray
+from blockdsl.backends.target import VENDORS, gpu_driver, target_named
 from blockdsl.errors import KernelFault
-from blockdsl.runtime import targets
+from blockdsl.runtime import routes
 from blockdsl.runtime.compiled import CompiledKernel
 from blockdsl.tools.demo import best_backend
 from blockdsl.tools.isolation import CheckFailed, WorkerSpent, cores
@@ -63,10 +64,10 @@ def find_machine(backend: str | None, quick: bool) -> Machine:
     """Describe `backend`, or the best one present. A simulator always gets the quick size."""
     backend = backend or best_backend()[0]
     with blockdsl.use_backend(backend):
-        target = targets.route_for(HOST).target
+        target = routes.route_for(HOST).target.name
     name, units = "this processor" if backend == "cpu" else "simulated", max(cores(), 16)
-    if backend in targets.DRIVERS:
-        properties = targets.gpu_driver(Device(backend)).properties(Device(backend))
+    if backend in VENDORS:
+        properties = gpu_driver(Device(backend)).properties(Device(backend))
         name, units = f"{properties['name']}, {target}", properties["multiprocessor_count"]
     if quick or backend.startswith("sim:"):
         return Machine(backend, target, name, min(units, DISTINCT_SLABS), DISTINCT_SLABS, 1)
@@ -128,7 +129,7 @@ class _Run:
     def __init__(self, machine: Machine, feature: Feature, check: Check) -> None:
         self.feature, self.check = feature, check
         self.programs = machine.resident if feature.submit == "cooperatively" else machine.programs
-        self.device = Device(machine.backend) if machine.backend in targets.DRIVERS else None
+        self.device = Device(machine.backend) if machine.backend in VENDORS else None
         self.launches = QUEUED_LAUNCHES if feature.submit in ("on a stream", "in a graph") else 1
         interact = feature.prints or any(data.shared for data in check.arrays)
         distinct = self.programs if interact else DISTINCT_SLABS
@@ -149,7 +150,7 @@ class _Run:
     def place(self, array: Array) -> Any:
         if self.device is None:
             return array.copy()
-        return DeviceArray.from_host(targets.gpu_driver(self.device), array, self.device)
+        return DeviceArray.from_host(gpu_driver(self.device), array, self.device)
 
     def fetch(self, array: Any) -> Array:
         return np.asarray(array if self.device is None else array.to_host())
@@ -159,7 +160,7 @@ class _Run:
         if self.device is None:
             launch()
             return
-        device, driver = self.device, targets.gpu_driver(self.device)
+        device, driver = self.device, gpu_driver(self.device)
         if self.launches == 1:
             launch()
             driver.synchronize(device)
@@ -226,7 +227,7 @@ class _Run:
 
 
 def run_check(machine: Machine, job: Job) -> None:
-    feature = features(machine.backend, machine.target)[job.feature]
+    feature = features(machine.backend, target_named(machine.target))[job.feature]
     run = _Run(machine, feature, feature.checks[job.check])
     with blockdsl.use_backend(machine.backend):
         run.repeat(machine.repeats, dict(feature.avoided_by) if job.avoiding else {})

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import blockdsl.language as bl
+from blockdsl.backends.target import VENDORS, Target
 from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp8e5, fp16, fp32, fp64, i8, i32, i64, u32
 from blockdsl.language.extra import libdevice
-from blockdsl.runtime import targets
 from blockdsl.tools.selftest import kernels, matrix_features
 from blockdsl.tools.selftest.checks import Check, Data, Feature, spelt
 
@@ -44,7 +44,7 @@ def mapped(
     return Check(name, kernels.map_tiles, arrays, keywords, tolerance=tolerance)
 
 
-def accesses(target: str) -> Iterator[Feature]:
+def accesses(target: Target) -> Iterator[Feature]:
     scalars = {"flag": True, "wide": -(2**40) - 1, "real": 1.5, "double": 0.1, "narrow": -7}
     gather = Check("gather", kernels.gather, [Data(i32, (BLOCK,), -99, 99)] * 3, {"BLOCK": BLOCK})
     narrow = spelt(
@@ -74,7 +74,7 @@ def accesses(target: str) -> Iterator[Feature]:
         [spelt(target, **wide)],
         advice="On a GPU, `@kernel(do_not_specialize_on_alignment=[...])` avoids it.",
     )
-    if target != "cpu":
+    if target.is_gpu:
         arrays = [Data(i32, (1024,), -999, 999)] * 2
         copies = [
             Check(" and ".join(pair.values()), kernels.copy_past_caches, arrays, pair)
@@ -85,7 +85,7 @@ def accesses(target: str) -> Iterator[Feature]:
         yield Feature("cache modifiers", copies, [uses], advice="Leave out cache_modifier.")
 
 
-def exchanges(target: str) -> Iterator[Feature]:
+def exchanges(target: Target) -> Iterator[Feature]:
     """Yield the features in which lanes exchange values, by shuffles or through shared memory."""
     lanes = r"shufflevector|vector\.reduce"
     shuffle = spelt(target, nvidia=r"shfl\.sync", amd=r"dpp|bpermute|permlane|swizzle", cpu=lanes)
@@ -122,7 +122,7 @@ def exchanges(target: str) -> Iterator[Feature]:
     yield Feature("scans", scans, [shuffle, shared], advice=advice)
 
 
-def math(target: str) -> Iterator[Feature]:
+def math(target: Target) -> Iterator[Feature]:
     def real(name: str, f: Callable[[Any], Any], uses: str, dtype: DType = fp32) -> Check:
         x = Data(dtype, (1, BLOCK), 0.01, 6, whole=False)
         return mapped(name, f, x, tolerance={fp32: 4e-6, fp64: 1e-14}[dtype]).using(uses)
@@ -150,7 +150,7 @@ def math(target: str) -> Iterator[Feature]:
     )
 
 
-def atomics(target: str) -> Iterator[Feature]:
+def atomics(target: Target) -> Iterator[Feature]:
     def updating(name: str, f: Callable[[Any, Any], Any], dtype: DType, most: int = 1) -> Check:
         x = Data(dtype, (BLOCK,), -most, most)
         arrays = [x._replace(shared=True), x]
@@ -181,11 +181,11 @@ def atomics(target: str) -> Iterator[Feature]:
     yield Feature("locks", locks, [acquire(target)])
 
 
-def acquire(target: str) -> str:
+def acquire(target: Target) -> str:
     return spelt(target, nvidia=r"\.acq\w+\.gpu", amd=r'"agent"\) acquire', cpu=r" acquire")
 
 
-def launches(target: str) -> Iterator[Feature]:
+def launches(target: Target) -> Iterator[Feature]:
     """Yield printing, and the ways to launch."""
     prints = [
         Check(f"{x.dtype}{' in hex' * hex}", kernels.show, [x], {"BLOCK": 2, "HEX": hex})
@@ -200,7 +200,7 @@ def launches(target: str) -> Iterator[Feature]:
     yield Feature("printing", prints, [call], advice="Leave out device_print.", prints=True)
     size = {"BLOCK": BLOCK}
     # Without `debug` an AMD kernel traps, at which the runtime may end the process.
-    holding = {**size, "limit": 4, "debug": target.startswith("gfx")}
+    holding = {**size, "limit": 4, "debug": target.kind == "hip"}
     yield Feature(
         "assertions",
         [Check("true, and then false", kernels.assert_below, [SLABS], holding)],
@@ -223,10 +223,10 @@ def launches(target: str) -> Iterator[Feature]:
 
 
 @functools.cache
-def features(backend: str, target: str) -> dict[str, Feature]:
+def features(backend: str, target: Target) -> dict[str, Feature]:
     """Return, by name, the features that `backend` has when it runs code for `target`."""
     groups = accesses, exchanges, math, atomics, launches, matrix_features.features
-    has_queues = backend in targets.DRIVERS
+    has_queues = backend in VENDORS
     return {
         feature.name: feature
         for group in groups

@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from blockdsl.backends.target import Target
 from blockdsl.gpu.chip import Chip
 from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp16, fp32, fp64, i8, i32
-from blockdsl.runtime import targets
 from blockdsl.tools.selftest import kernels
 from blockdsl.tools.selftest.checks import DISTINCT_SLABS, Check, Data, Feature
 
@@ -138,15 +138,14 @@ def _tma() -> Iterator[Feature]:
     yield Feature("TMA in graphs", captured, [TMA_LOAD], NO_TMA, submit="in a graph")
 
 
-def features(target: str) -> Iterator[Feature]:
+def features(target: Target) -> Iterator[Feature]:
     plain = [
         product(fp32, fp32, (32, 64, 16), (30, 50, 70), PRECISION="ieee", **SYNCHRONOUS),
         product(fp32, fp32, (16, 16, 32), (16, 16, 64), "ab", PRECISION="ieee", **SYNCHRONOUS),
     ]
-    if target == "cpu":
+    if (chip := target.chip) is None:
         yield Feature("matrix products", [*plain, *_pipelined()[::3]], [r"llvm\.fm(a|uladd)\.v"])
         return
-    chip: Chip = targets.package(target).CHIPS[target]
     if not any(each.operands == (fp32, fp32) and not each.tf32 for each in chip.matrix):
         yield Feature("products by multiply-adds", plain, [r"fma|fmuladd"])
     yield Feature(

@@ -4,8 +4,8 @@ import ctypes
 
 import numpy as np
 
+from blockdsl.backends.target import gpu_driver
 from blockdsl.runtime import dlpack
-from blockdsl.runtime.targets import gpu_driver
 
 DLPACK_DEVICES = {"cuda": 2, "hip": 10}
 

@@ -13,6 +13,7 @@ from benchmarks.workloads import cases
 from blockdsl.backends.base import Device
 from blockdsl.backends.nvidia import driver
 from blockdsl.compat.driver import active
+from blockdsl.runtime.routes import device_target
 from blockdsl.runtime.trial import Trial
 from tests.peers.launch.arrays import DlpackArray, InterfaceArray
 from tests.peers.launch.checks_shared import add_to
@@ -42,15 +43,15 @@ def moved(case, device):
 )
 def test_the_target_is_the_newest_that_the_chip_runs(chip, target, machine, monkeypatch):
     monkeypatch.setattr(machine.gpus[0], "target", f"sm_{chip}")
-    assert driver.CudaDriver().device_target(AMPERE) == target
+    assert device_target(AMPERE).name == target
 
 
 def test_an_old_or_absent_device_is_refused(machine, monkeypatch):
     monkeypatch.setattr(machine.gpus[0], "target", "sm_70")
     with pytest.raises(blockdsl.DeviceError, match="capability 7.0"):
-        driver.CudaDriver().device_target(AMPERE)
+        device_target(AMPERE)
     with pytest.raises(blockdsl.DeviceError, match="INVALID_DEVICE"):
-        driver.DRIVER.device_target(Device("cuda", 2))
+        device_target(Device("cuda", 2))
 
 
 def test_a_driver_that_is_too_old_is_named_as_the_cause(machine, monkeypatch):

@@ -8,8 +8,8 @@ import pytest
 import blockdsl
 import blockdsl.language as bl
 from blockdsl.backends.base import Device
+from blockdsl.backends.target import gpu_driver
 from blockdsl.compat.jit import jit
-from blockdsl.runtime.targets import gpu_driver
 from tests.peers.launch.checks_shared import add_to
 from tests.peers.launch.gpus import OUT_OF_RESOURCES
 from tests.runtime.tracing import is_native

@@ -17,7 +17,7 @@ from blockdsl import testing
 from blockdsl.backends.base import Device
 from blockdsl.backends.device import array as device_array
 from blockdsl.backends.device.parameters import Parameters
-from blockdsl.runtime.targets import gpu_driver
+from blockdsl.backends.target import gpu_driver
 from tests.peers.launch.arrays import DeviceArray, DlpackArray
 from tests.peers.launch.gpus import OUT_OF_MEMORY, OUT_OF_RESOURCES
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from blockdsl.backends.base import Device
-from blockdsl.runtime.targets import gpu_driver
+from blockdsl.backends.target import gpu_driver
 
 
 @pytest.fixture

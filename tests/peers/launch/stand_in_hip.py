@@ -119,7 +119,7 @@ def install(hip):
     load = DRIVER._load
 
     def note_source_and_load(binary):
-        hip.sources[binary.hsaco()] = binary.llir
+        hip.sources[binary.image()] = binary.llir
         return load(binary)
 
     DRIVER._load = note_source_and_load

@@ -9,6 +9,7 @@ import torch
 
 from blockdsl import sim
 from blockdsl.backends.base import Device
+from blockdsl.private_apis.pytorch import STREAM_GETTER
 from blockdsl.runtime import pytorch
 
 
@@ -25,7 +26,7 @@ def tensors_on(machine, ordinal, get_stream=operator.index):
 
     with (
         mock.patch.object(pytorch, "torch_device", lambda _: Device(machine.kind, ordinal)),
-        mock.patch.object(torch._C, pytorch.STREAM_GETTER, get_stream, create=True),
+        mock.patch.object(torch._C, STREAM_GETTER, get_stream, create=True),
         mock.patch.object(torch, "empty", functools.partial(on_gpu, torch.empty)),
         mock.patch.dict(allocations),
     ):

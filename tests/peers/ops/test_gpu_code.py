@@ -8,7 +8,7 @@ import blockdsl
 from blockdsl import ops
 from blockdsl.backends.nvidia import cubin
 from blockdsl.ops.catalogue import CATALOGUE
-from blockdsl.runtime import targets
+from blockdsl.runtime import routes
 
 DTYPES = {"fp16": "f2", "bf16": ml_dtypes.bfloat16, "fp64": "f8", "int8": "i1"}
 DTYPES |= {"fp8": ml_dtypes.float8_e4m3fn}
@@ -22,7 +22,7 @@ FAMILIES = {tile[5:]: tile for tile in reversed(CATALOGUE) if "cpu" not in tile.
 def launched(monkeypatch):
     """The binaries that would have run."""
     binaries = []
-    monkeypatch.setattr(targets.Route, "launch", lambda route, binary, *_: binaries.append(binary))
+    monkeypatch.setattr(routes.Route, "launch", lambda route, binary, *_: binaries.append(binary))
     return binaries
 
 

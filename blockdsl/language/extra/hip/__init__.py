@@ -19,7 +19,7 @@ def _counter(name: str, dtype: DType) -> UOp:
     """The AMD back end has an instruction for each name."""
     if not is_hip():
         raise CompilationError(
-            f"`hip.{name}` needs an AMD GPU, and cannot run on {current_builder().target}",
+            f"`hip.{name}` needs an AMD GPU, and cannot run on {current_builder().target.name}",
             "Give other targets a branch of their own with `bl.target_info.is_hip()`.",
         )
     [value] = results_of(emit(UOp(Op.CUSTOM_EFFECT, VOID, (), Assembly(name, "=r", (dtype,), 1))))
