@@ -79,7 +79,7 @@ class Binary(abc.ABC):
 
     @abc.abstractmethod
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
-        """How to get each kind of code that this target has."""
+        """Return a function for each kind of code that this target has, which makes it."""
 
     def finish(self) -> bool:
         """Do what only a launch on a device needs, and say whether the pickled state has grown."""

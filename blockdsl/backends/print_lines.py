@@ -17,7 +17,7 @@ def print_line(
     index: Sequence[int],
     values: Iterable[tuple[bytes, DType]],
 ) -> str:
-    """The line for one element of each operand, given as its bytes in memory."""
+    """Return the line for one element of each operand, given as its bytes in memory."""
     words = [f"pid ({', '.join(map(str, program))})"]
     words += [f"idx ({', '.join(map(str, index))})"] if len(index) else []
     words += [style.prefix] if style.prefix else []

@@ -59,7 +59,7 @@ def _from_cuda_interface(array: Any, interface: dict[str, Any]) -> Buffer:
 
 
 def _from_pointer(wrapper: Any) -> Buffer:
-    """An object with `data_ptr()` and `dtype`, which usually wraps a tensor."""
+    """Describe an object with `data_ptr()` and `dtype`, which usually wraps a tensor."""
     address, dtype = wrapper.data_ptr(), element_type(wrapper.dtype)
     inner = getattr(wrapper, "base", getattr(wrapper, "_base", None))
     whole = None if inner is None else to_buffer(inner)
@@ -71,7 +71,7 @@ def _from_pointer(wrapper: Any) -> Buffer:
 
 
 def to_buffer(value: Any) -> Buffer | None:
-    """`value` as a buffer, or None if it is no array."""
+    """Return `value` as a buffer, or None if it is no array."""
     if isinstance(value, np.ndarray):
         return _from_numpy(value)
     if pytorch.is_tensor(value):

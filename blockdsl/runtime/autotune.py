@@ -67,7 +67,7 @@ class Config:
 
 
 def _as_for_run(grid: Any, kwargs: Named) -> Named:
-    """A launch's keywords as `run` takes them, which is how Triton's hooks get them."""
+    """Return a launch's keywords as `run` takes them, which is how Triton's hooks get them."""
     return {"grid": grid, "warmup": False, **kwargs}
 
 
@@ -77,11 +77,11 @@ def _key_attribute(value: Any) -> str | None:
 
 
 def _no_post_hook(named: Named, exception: BaseException | None) -> None:
-    """Trials run on copies, so there is nothing to restore."""
+    """Do nothing: trials run on copies, so there is nothing to restore."""
 
 
 def _with_progress(configs: list[Config], title: str) -> Iterable[Config]:
-    """A plain `tqdm` leaves a thread behind, and its lock fixes how `multiprocessing` starts."""
+    """Show a bar that, unlike a plain `tqdm`, leaves no thread or `multiprocessing` lock."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
@@ -158,7 +158,7 @@ class Autotuner(Wrapper):
         return self._merged(self._chosen(grid, args, kwargs)[0], kwargs)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Where nothing runs between the choice and the kernel, one guard set covers both."""
+        """Launch through Python. If no hook runs before the kernel, one guard set covers both."""
         config, key = self._chosen(grid, args, kwargs)
         merged, kernel = self._merged(config, kwargs), self.fn
         is_direct = isinstance(kernel, Kernel) and kernel.runs_as_defined()
@@ -196,7 +196,7 @@ class Autotuner(Wrapper):
         ]
 
     def prune_configs(self, kwargs: Named) -> list[Config]:
-        """The configs to try, for the positional arguments in `nargs`."""
+        """Return the configs to try, for the positional arguments in `nargs`."""
         configs, nargs = self.configs, self.nargs or {}
         if self.early_config_prune:
             configs = list(self.early_config_prune(configs, nargs, **kwargs) or ())
@@ -211,7 +211,7 @@ class Autotuner(Wrapper):
         return ranked[: max(keep, 1)]
 
     def _key(self, args: Sequence[Any], kwargs: Named) -> Key:
-        """The `keys`, the arrays' types, and what runs the launch. An array key is its shape.
+        """Return the values of `keys`, the arrays' types and the back end. An array is its shape.
 
         This is part of every launch, so it has plain loops, and passes over integers early.
         """
@@ -233,7 +233,7 @@ class Autotuner(Wrapper):
         return tuple(key)
 
     def _merged(self, config: Config, kwargs: Named) -> Named:
-        """The keyword arguments of a launch with `config`."""
+        """Return the keyword arguments of a launch with `config`."""
         chosen = config.all_kwargs()
         merged = kwargs | chosen
         if len(merged) < len(kwargs) + len(chosen):
@@ -245,7 +245,7 @@ class Autotuner(Wrapper):
         return merged
 
     def _merged_and_hooked(self, config: Config, args: Sequence[Any], kwargs: Named) -> Named:
-        """As `_merged`, once the config's hook has seen them."""
+        """Return what `_merged` does, after passing it to the config's hook."""
         merged = self._merged(config, kwargs)
         if config.pre_hook:
             config.pre_hook(dict(zip(self.arg_names, args), **merged))
@@ -265,7 +265,7 @@ class Autotuner(Wrapper):
                 self.nargs = None
 
     def _build(self, build: Build, args: Sequence[Any], kwargs: Named) -> CompiledKernel:
-        """With the config tuned for these arguments if it fits, or else the first that does."""
+        """Compile the config tuned for these arguments if it fits, or else the first that does."""
         tuned, refusals = self.cache.get(self._key(args, kwargs)), []
         for config in filter(None, [tuned, *self._candidates(args, kwargs)]):
             try:
@@ -292,7 +292,7 @@ class Autotuner(Wrapper):
     def _recall_or_choose(
         self, key: Hashable, configs: list[Config], args: Sequence[Any], kwargs: Named
     ) -> Config:
-        """A choice on disk counts only if it still gives the very code that won.
+        """Return the choice on disk if it still gives the code that won, or else search.
 
         It may have been made for another GPU, or for other constants that are not in `keys`.
         """
@@ -315,7 +315,7 @@ class Autotuner(Wrapper):
     def _choose(
         self, key: Hashable, configs: list[Config], args: Sequence[Any], kwargs: Named
     ) -> Config:
-        """The fastest config that compiles; where nothing can be timed, the first."""
+        """Return the fastest config that compiles, or the first where nothing can be timed."""
         timings: dict[Config, Sequence[float]] = {}
         seen: dict[Hashable, Sequence[float]] = {}  # by code, and by the arguments passed
         self.configs_timings, refusals, on_cpu = {}, [], False
@@ -362,7 +362,7 @@ class Autotuner(Wrapper):
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _bench(self, /, *args: Any, config: Config, **kwargs: Any) -> Sequence[float]:
-        """The milliseconds of a launch with `config`, at `QUANTILES`."""
+        """Return the milliseconds of a launch with `config`, at `QUANTILES`."""
         merged = self._merged_and_hooked(config, args, kwargs)
         named, failure = dict(zip(self.arg_names, args), **merged), None
         self.pre_hook(named)

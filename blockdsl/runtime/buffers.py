@@ -18,7 +18,7 @@ UNBOUNDED = (0, 2**63 - 1)  # the allocation of an array that does not say what 
 def byte_bounds(
     address: int, shape: Sequence[int], strides: Sequence[int] | None, itemsize: int
 ) -> tuple[int, int]:
-    """The bytes that an array covers. `strides` are in bytes, or None for a dense array."""
+    """Return the bytes that an array covers. `strides` are in bytes, or None if it is dense."""
     if 0 in shape:
         return address, address
     if strides is None:
@@ -50,5 +50,5 @@ def interface_stream(interface: dict[str, Any]) -> int | None:
 
 @functools.cache
 def element_type(dtype: Any) -> DType:
-    """`to_dtype` of an array's dtype, remembered."""
+    """Return `to_dtype` of an array's dtype, from a cache."""
     return to_dtype(dtype)

@@ -52,7 +52,7 @@ def _seal(path: Path, payload: bytes) -> bytes:
 
 
 def load(key: str) -> Any:
-    """What was stored under `key`, or None."""
+    """Return what was stored under `key`, or None."""
     path = _path(key)
     try:
         data = path.read_bytes()
@@ -93,5 +93,5 @@ def _trim(newest: Path) -> None:
 
 
 def entries() -> list[Path]:
-    """The cache's own files, and none of anything else that shares its folder."""
+    """Return the cache's own files, and nothing else that shares its folder."""
     return [file for file in directory().glob("[0-9a-f][0-9a-f]/*") if file.suffix in _SUFFIXES]

@@ -62,13 +62,13 @@ class CompiledKernel:
 
     @cached_property
     def identity(self) -> str:
-        """Equal for kernels that have the same code."""
+        """A string that is equal for kernels that have the same code."""
         return repr(
             (program_digest(self.program), self.target, self.options, self._target.toolchain())
         )
 
     def finish(self) -> None:
-        """Before the first launch on a device."""
+        """Do the work that only a launch on a device needs, and save it in the disk cache."""
         if self.binary.finish():
             self._save()
 

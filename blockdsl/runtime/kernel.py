@@ -84,12 +84,12 @@ class Kernel(Function):
         return self  # as for a function
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
-        """The launcher for a grid: an int, up to three, or a function of the named arguments."""
+        """Return the launcher for a grid: an int, up to three, or a function of the arguments."""
         # A method is the quickest partial.
         return MethodType(self._fast.entry, () if grid is None else grid)
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        """`kernel[grid](*args, **kwargs)`; with `warmup`, only compile."""
+        """Do `kernel[grid](*args, **kwargs)`. With `warmup`, only compile."""
         if warmup:
             return self._returned(self.prepare(*args, **kwargs), args, kwargs)
         return self._fast.entry(() if grid is None else grid, *args, **kwargs)
@@ -103,7 +103,7 @@ class Kernel(Function):
         return compiled
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        """The code that a launch with these arguments would run."""
+        """Return the code that a launch with these arguments would run."""
         call, options, _ = self._bind(args, kwargs)
         return self._variant(call, routes.route_for(call.device()).target, options)
 
@@ -124,7 +124,7 @@ class Kernel(Function):
     def explain(
         self, /, *args: Any, target: str | None = None, grid: Any = 1, **kwargs: Any
     ) -> Any:
-        """An HTML page on how this launch compiles for `target`, which shows itself in a notebook.
+        """Return an HTML page on how this launch compiles for `target`. A notebook shows it.
 
         For a GPU it simulates `grid` on copies of the arrays; by default, one program.
         """
@@ -139,7 +139,7 @@ class Kernel(Function):
     def _bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Call, Options, dict[str, Any]]:
-        """A parameter that has an option's name, such as `num_warps`, is both."""
+        """Split off the options. A parameter with an option's name, like `num_warps`, is both."""
         declared = self.signature.parameters
         own = {k: v for k, v in kwargs.items() if k in declared or k not in OPTION_NAMES}
         try:
@@ -175,7 +175,7 @@ class Kernel(Function):
         return compiled
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The ordinary launch, which the native dispatcher calls when no guard set passes."""
+        """Launch through Python. The native dispatcher calls this when no guard set passes."""
         return self.launch_chosen(grid, args, kwargs, None)
 
     def launch_chosen(

@@ -33,7 +33,7 @@ def is_shared(owner: Any, low: int, high: int) -> bool:
 
 
 def _page_is_shared(address: int) -> bool:
-    """Where the system does not say, the answer is the safe one."""
+    """Ask Linux about a page. Where the system does not say, return the safe answer, True."""
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as pages:
             ctypes.string_at(address, 1)  # only a page that is present has flags

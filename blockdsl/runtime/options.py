@@ -112,12 +112,12 @@ def _checked(**values: Any) -> Options:
 
 
 def resolve_grid(grid: Any, named: dict[str, Any]) -> Grid:
-    """The sizes of a launch's grid, which may be a function of its arguments by name."""
+    """Return the sizes of a launch's grid, which may be a function of its arguments by name."""
     return to_grid(grid(named) if callable(grid) else grid)
 
 
 def to_grid(grid: Any) -> Grid:
-    """An int or up to three ints, as three."""
+    """Return an int, or up to three ints, as three sizes."""
     sizes = tuple(grid) if isinstance(grid, tuple | list) else (grid,)
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"a grid has 1 to 3 sizes, but {grid!r} has {len(sizes)}")

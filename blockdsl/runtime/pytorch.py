@@ -26,7 +26,7 @@ def is_tensor(value: object) -> bool:
 
 @functools.cache
 def torch_device(device: Any) -> Device:
-    """PyTorch for ROCm calls its GPUs "cuda" too."""
+    """Return the `Device` for one of PyTorch's. Its ROCm build calls its GPUs "cuda" too."""
     if device.type == "cuda":
         return Device("hip" if sys.modules["torch"].version.hip else "cuda", device.index)
     return Device(device.type)

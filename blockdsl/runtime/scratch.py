@@ -68,7 +68,7 @@ class Place(NamedTuple):
 
 
 def _host_memory(size: int, used: int) -> np.ndarray[Any, Any]:
-    """Linux promises more memory than it has, and ends a process that then touches too much."""
+    """Allocate only what is free, since Linux promises more and then ends the process."""
     if 2 * used > (free := free_host_bytes()):
         raise MemoryError(f"they need {used >> 20} MiB, and {int(free) >> 20} MiB are free")
     if 2 * used >= size or sys.platform != "linux":

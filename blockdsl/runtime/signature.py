@@ -190,7 +190,7 @@ def extent_bounds(buffer: Buffer, target: Target) -> list[tuple[int, int, int, i
 
 
 def _is_large(buffer: Buffer) -> bool:
-    """An allocation of unknown size counts as large."""
+    """Return whether an allocation may need 64-bit offsets, as one of unknown size does."""
     return buffer.high - buffer.low >= LARGE_ELEMENTS * buffer.dtype.itemsize
 
 
@@ -205,7 +205,7 @@ def _window(buffer: Buffer, target: Target) -> int | None:
 
 
 def _overlaps(buffers: Mapping[int, Buffer]) -> dict[int, int]:
-    """For each position, the first one among the buffers that it overlaps, even through others.
+    """Map each position to the first of the buffers that it overlaps, even through others.
 
     Shared mappings may be one memory under two addresses, so they all count as overlapping.
     """

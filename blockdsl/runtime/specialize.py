@@ -52,7 +52,7 @@ class Parameter(NamedTuple):
 def parameters(
     function: Function, plain: Collection[int | str], unaligned: Collection[int | str]
 ) -> list[Parameter]:
-    """`plain` and `unaligned` hold the names or positions not to specialise, or not on 16."""
+    """Describe a kernel's parameters. The sets hold the names or positions to exempt from rules."""
     found = []
     for num, (name, declared) in enumerate(function.signature.parameters.items()):
         annotation = declared.annotation
@@ -78,7 +78,7 @@ def scalar_dtype(value: Any) -> DType:
 
 
 def _member_names(name: str, value: Any) -> list[str]:
-    """What errors call the members of the tuple or record `name`."""
+    """Return the names by which errors call the members of the tuple or record `name`."""
     if fields := getattr(value, "_fields", None) or getattr(value, "__dict__", None):
         return [f"{name}.{field}" for field in fields]
     return [f"{name}[{position}]" for position in range(len(members(value) or ()))]
@@ -112,7 +112,7 @@ class Call:
         return constexpr(value)
 
     def _flatten(self, param: Parameter, name: str, value: Any) -> Any:
-        """`value` with a position in place of each run-time leaf, and constants wrapped."""
+        """Return `value` with a position in place of each run-time leaf, and constants wrapped."""
         if isinstance(value, int | float | np.generic):
             return self._add(name, *self._scalar(param, name, value))
         if value is None or isinstance(value, _CONSTANT_TYPES):

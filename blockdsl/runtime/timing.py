@@ -45,7 +45,7 @@ def run_and_locate(work: Work) -> Place:
 
 
 def measure(work: Work, prepare: Work, place: Place, warmup: float, budget: float) -> list[float]:
-    """Milliseconds for each of as many calls as fit in `budget`, after `warmup` of them.
+    """Return the milliseconds of each call that fits in `budget`, after `warmup` ms of calls.
 
     `prepare` runs untimed before each call. On a GPU each call also starts with an empty cache,
     if there is memory to spare for emptying it.
@@ -81,7 +81,7 @@ def measure(work: Work, prepare: Work, place: Place, warmup: float, budget: floa
 
 
 def _fill_budget(run: Callable[[int], list[float]], warmup: float, budget: float) -> list[float]:
-    """Batches double in size, so that a wrong first estimate cannot overrun the time by much."""
+    """Time in batches that double, so that a wrong first estimate cannot overrun by much."""
     times: list[float] = []
     for allowed in warmup, budget:
         times, start, spent = [], time.perf_counter(), 0.0

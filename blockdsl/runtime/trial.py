@@ -55,7 +55,7 @@ class Trial:
         grid = kwargs["grid"]
 
         def observe(named: dict[str, Any]) -> int:
-            """A grid function sees the final arguments, and an empty grid runs nothing."""
+            """Note the final arguments, as a grid function sees them, and return an empty grid."""
             self.grid = resolve_grid(grid, named)
             self.call = Call(kernel, kernel.params, [named[name] for name in kernel.arg_names])
             return 0
@@ -65,12 +65,12 @@ class Trial:
 
     @property
     def fingerprint(self) -> Hashable:
-        """Equal for trials that run the same code on the same grid."""
+        """A value that is equal for trials that run the same code on the same grid."""
         asm = self.compiled.asm
         return asm["ptx" if "ptx" in asm else "llir"], self.grid
 
     def is_postponed(self) -> bool:
-        """Whether only this launch cannot be timed: it is empty, or a graph is being captured."""
+        """Return whether tuning must wait, as the grid is empty or a graph is being captured."""
         device = self.route.device
         if not all(self.grid):
             return True
@@ -80,7 +80,7 @@ class Trial:
         return driver.is_capturing(driver.stream_for(device, self.call.values), device)
 
     def hazard(self) -> str | None:
-        """Why copies could not keep this kernel away from the caller's memory."""
+        """Return why copies could not keep this kernel from the caller's memory, or None."""
         for position, buffer in self.call.buffers.items():
             if not buffer.has_known_size:
                 return f"the size of `{self.call.names[position]}` is unknown"
@@ -90,7 +90,7 @@ class Trial:
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[Rehearsal]:
-        """The launch on copies, which last for the `with` block, and how to refill them."""
+        """Give the launch on copies, which last for the `with` block, and what refills them."""
         args, place = self.call.values, Place(self.route.device)
         with contextlib.ExitStack() as stack:
             if self.route.target.is_gpu:
@@ -149,7 +149,7 @@ class Trial:
         }
 
     def _written_spans(self, args: Sequence[Argument]) -> list[range]:
-        """An array that overlaps a written one moves with it."""
+        """Return the memory to copy: the written arrays, and any array that overlaps one."""
         written = staging.buffers_in(args[at] for at in self.compiled.written_positions)
         spans = staging.spans(staging.buffers_in(args))
         return [span for span in spans if any(buffer.low in span for buffer in written)]

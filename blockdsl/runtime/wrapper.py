@@ -32,7 +32,7 @@ class Wrapper(abc.ABC):
         self._fast = FastLaunch(self._launch)  # only a tuner records guard sets
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A wrapper that has a name pickles by it, so its functions may be lambdas."""
+        """Pickle by name where there is one, so that the wrapper's functions may be lambdas."""
         return pickling.by_name(self, self.base_fn) or super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> Named:
@@ -52,7 +52,7 @@ class Wrapper(abc.ABC):
         return other
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
-        """The launcher for a grid. Going through `run` is slower, but libraries override that."""
+        """Return the launcher for a grid. It goes through `run` only if a library replaces that."""
         if grid is None or type(self).run is not _RUN or "run" in self.__dict__:
             return functools.partial(self.run, grid=grid, warmup=False)
         return MethodType(self._fast.entry, grid)
@@ -61,18 +61,18 @@ class Wrapper(abc.ABC):
         return self.fn[grid](*args, **self._completed(grid, args, kwargs))
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        """As `Kernel.run`."""
+        """Launch or compile, as `Kernel.run` does."""
         if warmup:
             return self._build(self.fn.run, args, {"grid": grid, "warmup": True, **kwargs})
         return self.fn.run(*args, grid=grid, warmup=False, **self._completed(grid, args, kwargs))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        """As `Kernel.compile`."""
+        """Compile without launching, as `Kernel.compile` does."""
         return self._build(self.fn.compile, args, kwargs)
 
     @abc.abstractmethod
     def _completed(self, grid: Any, args: Sequence[Any], kwargs: Named) -> Named:
-        """The keyword arguments with which to launch `fn`. It may change `kwargs`."""
+        """Return the keyword arguments with which to launch `fn`. This may change `kwargs`."""
 
     @abc.abstractmethod
     def _build(self, build: Build, args: Sequence[Any], kwargs: Named) -> CompiledKernel:

@@ -78,7 +78,7 @@ def parse_signature(kernel: Kernel, text: str) -> Signature:
 
 
 def launch_metadata(built: CompiledKernel) -> dict[str, Any]:
-    """A GPU kernel takes its `parameters` in order, each at its own size."""
+    """Return how to launch it. A GPU kernel takes its `parameters` in order, each at its size."""
     parameters = [
         {"name": param.arg.name, "type": param.dtype.canonical, "multiple_of": param.arg.divisor}
         for param in built.program.params

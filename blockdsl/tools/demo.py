@@ -76,7 +76,7 @@ def examples(size: int, on_gpu: bool) -> list[Example]:
 
 
 def best_backend() -> tuple[str, str]:
-    """The first GPU's back end and target, or else the CPU's."""
+    """Return the first GPU's back end and target, or else the CPU's."""
     for kind in VENDORS:
         with contextlib.suppress(blockdsl.DeviceError):
             return kind, routes.device_target(Device(kind)).name
@@ -110,7 +110,7 @@ def check_and_time(example: Example) -> dict[str, str]:
 
 
 def main(size: int = 2048) -> None:
-    """`size` is a power of two, 128 or more."""
+    """Run the demonstration. `size` is a power of two, 128 or more."""
     backend, target = best_backend()
     where = "the CPU, as no GPU was found" if backend == "cpu" else f"{backend} ({target})"
     print(f"Running on {where}. Each result is checked against NumPy's.\n", flush=True)

@@ -45,7 +45,7 @@ def cores() -> int:
 
 
 def _describe(error: Exception) -> str:
-    """The first line says what happened. Only an unexpected error brings its traceback."""
+    """Describe an error in a first line. Only an unexpected one brings its traceback."""
     text = "".join(traceback.format_exception_only(error)).partition(": ")[2].strip()
     if isinstance(error, CheckFailed | KernelError | DeviceError):
         return text
@@ -54,7 +54,7 @@ def _describe(error: Exception) -> str:
 
 
 def _exit_with_parent() -> None:
-    """A parent that is killed cannot stop a job that hangs, and which may hold a GPU."""
+    """End when the parent does, since a job that hangs may be holding a GPU."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

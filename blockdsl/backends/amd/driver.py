@@ -96,7 +96,7 @@ class HipDriver(Driver):
         return os.fsencode(_runtime_in_use() or paths.get_library_path("amdhip64"))
 
     def _import_binding(self) -> Any:
-        """The binding has no option for its library. Its first call asks `get_library_path`."""
+        """Bind to `_library`. The binding has no option for that, but asks `get_library_path`."""
         from unittest import mock
 
         from rocm.bindings import hip

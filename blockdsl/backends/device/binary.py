@@ -48,7 +48,7 @@ class GpuBinary(Binary):
         """
 
     def simulator_arguments(self, args: Sequence[Argument]) -> list[object]:
-        """A pointer with its bounds for each array, and the bytes of each scalar."""
+        """Return a pointer with its bounds for each array, and the bytes of each scalar."""
         return [
             self.simulator_pointer(position, arg)
             if isinstance(arg, Buffer)

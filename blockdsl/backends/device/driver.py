@@ -137,11 +137,11 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def _open(self, ordinal: int) -> int:
-        """What `calls.set_current` takes to select that device."""
+        """Return what `calls.set_current` takes to select that device."""
 
     @abc.abstractmethod
     def _load(self, binary: GpuBinary) -> Any:
-        """The handle of `binary`'s kernel, loaded on the current device."""
+        """Load `binary` on the current device, and return the handle of its kernel."""
 
     @abc.abstractmethod
     def arch(self, device: Device) -> int | str:
@@ -193,14 +193,14 @@ class Driver(abc.ABC):
         )
 
     def call(self, name: str, *args: Any) -> Any:
-        """The result of a call to the binding, or a list of them if it has not exactly one."""
+        """Call the binding, and return its result, or a list if it has not exactly one."""
         status, *results = getattr(self.api, name)(*args)
         if status:
             raise self.error(name, status)
         return results[0] if len(results) == 1 else results
 
     def error(self, call: str, status: Any) -> Exception:
-        """The exception for a status. A fault is sticky, and reported by whatever call is next."""
+        """Return the exception for a status. A fault is sticky, so any later call reports it."""
         if int(status) not in _FAULTS:
             kind = OutOfMemory if status == _OUT_OF_MEMORY else DeviceError
             return kind(f"{call} failed with {status.name}")
@@ -238,7 +238,7 @@ class Driver(abc.ABC):
         return previous
 
     def call_on(self, device: Device, name: str, *args: Any) -> Any:
-        """`call`, with `device` current for its duration."""
+        """Do `call`, with `device` current for its duration."""
         return self._run_on(device, self.call, name, *args)
 
     def release(self, device: Device, name: str, handle: Any) -> None:
@@ -365,7 +365,7 @@ class Driver(abc.ABC):
         return streams or [self.current_stream(device)]
 
     def stream_for(self, device: Device, args: Sequence[Argument]) -> int:
-        """The stream that a launch with `args` goes to."""
+        """Return the stream that a launch with `args` goes to."""
         return self._streams(device, args)[0]
 
     def _order(self, first: int, then: int, device: Device) -> None:
@@ -415,7 +415,7 @@ class Driver(abc.ABC):
 
     @contextlib.contextmanager
     def scratch(self, size: int, device: Device) -> Iterator[int]:
-        """The address of `size` bytes on `device`."""
+        """Give the address of `size` new bytes on `device`, and free them afterwards."""
         address = int(self.call_on(device, self.calls.allocate, size))
         try:
             yield address
@@ -447,7 +447,7 @@ class Driver(abc.ABC):
         stream: int,
         device: Device,
     ) -> list[float]:
-        """Milliseconds that `device` spent on each call of `work`; `prepare` runs before each."""
+        """Return the milliseconds of each call of `work`. `prepare` runs before each."""
         events = [self.call_on(device, self.calls.create_event, 0) for _ in range(2 * repeats)]
         pairs = list(zip(events[::2], events[1::2]))
         try:
@@ -467,5 +467,5 @@ class Driver(abc.ABC):
 
 
 def _arrays(args: Sequence[Argument]) -> Iterator[Any]:
-    """The caller's own objects. The owner of a DLPack buffer holds its array and its capsule."""
+    """Return the caller's own arrays. A DLPack buffer's owner holds its array and its capsule."""
     return (getattr(arg.owner, "array", arg.owner) for arg in args if isinstance(arg, Buffer))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def can_run_on_copies(program: Program, args: Sequence[Argument]) -> bool:
-    """A bare address leads to the original memory, wherever the arguments have been copied."""
+    """Return whether no bare address leads the kernel back to the original memory."""
     known = all(x.has_known_size for x in staging.buffers_in(args))
     return known and not makes_raw_pointers(program)
 

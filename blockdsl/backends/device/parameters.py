@@ -55,7 +55,7 @@ class Parameters(threading.local):
             )
 
     def place(self, values: bytes, opaque: bytes) -> int:
-        """The `void **` for packed values and tensor maps, valid until this thread's next call."""
+        """Return the `void **` of packed values and tensor maps. It lasts until the next call."""
         if len(opaque) != self._opaque_bytes:
             self._reserve(len(opaque) // OPAQUE_BYTES)
         self._bytes[:] = opaque + values

@@ -20,7 +20,7 @@ def buffers_in(args: Iterable[Argument]) -> list[Buffer]:
 
 
 def spans(buffers: Iterable[Buffer]) -> list[range]:
-    """The addresses behind `buffers`, as ranges that do not overlap."""
+    """Return the addresses behind `buffers`, as ranges that do not overlap."""
     merged: list[range] = []
     for low, high in sorted((buffer.low, buffer.high) for buffer in buffers):
         if merged and low < merged[-1].stop:
@@ -43,7 +43,7 @@ class Copies:
             self.places.append((span, block + (span.start - block) % ALIGNMENT))
 
     def shift(self, low: int, high: int) -> int | None:
-        """How far those bytes are from their copy, if they have one."""
+        """Return how far those bytes are from their copy, or None if they have none."""
         around = ((s, start) for s, start in self.places if s.start <= low and high <= s.stop)
         return next((start - span.start for span, start in around), None)
 
@@ -56,7 +56,7 @@ class Copies:
 
 @contextlib.contextmanager
 def staged(driver: Driver, args: Sequence[Argument], device: Device) -> Iterator[list[Argument]]:
-    """`args`, with each host buffer moved to `device`.
+    """Give `args`, with each host buffer copied to `device`.
 
     If the body and the work that it queued succeed, the writable buffers are copied back.
     """

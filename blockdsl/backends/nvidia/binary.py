@@ -43,7 +43,7 @@ class PtxBinary(GpuBinary):
         }
 
     def variant(self, args: Sequence[Argument]) -> tuple[PtxBinary, tuple[Tensor, ...]]:
-        """The binary to run with these arguments, and its tensor maps."""
+        """Return the binary to run with these arguments, and its tensor maps."""
         if self.fallback is None:
             return self, ()
         key = tuple([(x.address, x.low, x.high) if isinstance(x, Buffer) else x for x in args])
@@ -90,7 +90,7 @@ class PtxBinary(GpuBinary):
             raise KernelFault(cause, "", fault.location) from None
 
     def _tensor_map(self, recipe: MapRecipe, tensor: Tensor, args: Sequence[Argument]) -> TensorMap:
-        """Its batches have no end, so that a box past the array is a fault, and is not clipped."""
+        """Return the simulator's map. Its batches have no end, so a box past the array faults."""
         from blockdsl.sim import TensorMap
 
         buffer = args[recipe.argument]

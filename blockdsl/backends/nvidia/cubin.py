@@ -17,7 +17,7 @@ class Assembled(NamedTuple):
 
 
 def library() -> Any:
-    """The binding of nvJitLink."""
+    """Return the binding of nvJitLink."""
     try:
         from cuda.bindings import nvjitlink
 

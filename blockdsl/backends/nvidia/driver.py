@@ -114,7 +114,7 @@ class CudaDriver(Driver):
         return int(self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", ordinal)))
 
     def attribute(self, name: str, device: Device) -> int:
-        """A `CU_DEVICE_ATTRIBUTE_<name>`."""
+        """Return the device's `CU_DEVICE_ATTRIBUTE_<name>`."""
         which = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         handle = self.call("cuDeviceGet", device.ordinal)
         return int(self.call("cuDeviceGetAttribute", which, handle))
@@ -166,7 +166,7 @@ class CudaDriver(Driver):
 
     @cached_property
     def _encode_tiled(self) -> Callable[..., int]:
-        """The binding's own call gives the driver a map that lacks the 64-byte alignment."""
+        """The driver's own function, since the binding's passes a map that is not aligned."""
         pointer, enum = ctypes.c_void_p, ctypes.c_int
         signature = ctypes.CFUNCTYPE(
             enum, pointer, enum, ctypes.c_uint, *[pointer] * 5, *[enum] * 4
@@ -209,7 +209,7 @@ class CudaDriver(Driver):
 
     @cached_property
     def _elapsed_time(self) -> Callable[..., int]:
-        """Version 13 of the binding asks for a form of this call that came with CUDA 12.8."""
+        """The driver's own function, since binding 13 asks for a form that needs CUDA 12.8."""
         signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
         return signature(self.entry_point(self.calls.elapsed_time))
 

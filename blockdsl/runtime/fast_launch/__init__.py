@@ -29,7 +29,7 @@ class FastLaunch:
         self._native: Callable[..., Any] | None = None
 
     def _enter(self, /, *args: Any, **kwargs: Any) -> Any:
-        """A launcher may be made before there are guard sets, and kept until after."""
+        """Serve a launcher that was made before there were guard sets, and may be kept."""
         return (self._native or self._launch)(*args, **kwargs)
 
     def add(self, guard_set: tuple[Any, ...]) -> None:

@@ -42,7 +42,7 @@ _SAFE_GRID_LIMIT = 2**15  # Below it, y and z cannot make too many programs with
 
 
 def _grid(f: Function) -> None:
-    """`i1 grid(object, words, limit)`: read plain ints, with y and z under `limit`."""
+    """Write `i1 grid(object, words, limit)`, which reads plain ints with y and z under `limit`."""
     grid, words, limit = f.params
     overflow = f.variable(f.integer(0, "i32"))
 
@@ -70,7 +70,7 @@ def _grid(f: Function) -> None:
 
 
 def _resolve(f: Function) -> None:
-    """`i1 resolve(header, arguments, words)`: write the grid's sizes, or set an exception."""
+    """Write `i1 resolve(header, arguments, words)`, which finds the grid's sizes or raises."""
     header, arguments, words = f.params
     given, safe = get(arguments, 0, "ptr"), f.integer(_SAFE_GRID_LIMIT)
 
@@ -102,7 +102,7 @@ def _resolve(f: Function) -> None:
 
 
 def _attempt(f: Function) -> None:
-    """`i1 attempt(header, arguments, count, keywords, result)`: false if a guard fails.
+    """Write `i1 attempt(header, arguments, count, keywords, result)`: false if a guard fails.
 
     Otherwise it writes the call's result, which is null after an exception.
     """
@@ -152,7 +152,7 @@ def _attempt(f: Function) -> None:
 
 
 def _dispatch(f: Function) -> None:
-    """The builtin. Its `self` is (the ordinary launch, the list of guard sets)."""
+    """Write the builtin. Its `self` is the pair of the Python launch and the guard sets."""
     state, arguments, count, keywords = f.params
     launch, guard_sets = (at(tuple_members(state), f.integer(n), "ptr") for n in range(2))
     position, result = f.variable(f.integer(0)), f.variable(f.zero("ptr"))
@@ -196,7 +196,7 @@ _loaded: dict[str, dict[str, int]] = {}
 
 
 def _address(name: str) -> int:
-    """If two threads load the code at once, both go on with the copy that is noted first."""
+    """Return a symbol's address. If two threads load the code, both use the first copy."""
     if not _loaded:
         _loaded.setdefault("dispatch", cpython.load("dispatch", _define, "getters"))
     return _loaded["dispatch"][name]
@@ -220,7 +220,7 @@ _new_builtin = ctypes.PYFUNCTYPE(
 
 
 def dispatcher(launch: Callable[..., Any], guard_sets: list[Any]) -> Callable[..., Any]:
-    """A builtin that is called as `launch` is, and tries `guard_sets` before it."""
+    """Return a builtin that is called as `launch` is, and tries `guard_sets` before it."""
     builtin: Callable[..., Any] = _new_builtin(
         ctypes.addressof(_definition()), (launch, guard_sets), None
     )

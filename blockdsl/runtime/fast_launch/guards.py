@@ -24,7 +24,7 @@ from blockdsl.runtime.fast_launch.layout import Guard, Kind
 
 
 def _bits(*flags: Value) -> Value:
-    """A word of these bits, lowest first."""
+    """Return a word of these bits, lowest first."""
     words = [flag.convert("zext", "i64") << place for place, flag in enumerate(flags)]
     return functools.reduce(Value.__or__, words)
 
@@ -75,7 +75,7 @@ class _Guards:
         return f.call("PyObject_VectorcallMethod", "ptr", arguments)
 
     def number(self, holder: Value, name: str) -> Value:
-        """What a method gives, or -1 after an error."""
+        """Return the integer that a method gives, or -1 after an error."""
         result = self.f.variable(self.f.integer(-1))
         with self.f.when(~same(owned := self.method(holder, name), None)):
             result.set(self.f.call("PyLong_AsLongLong", "i64", [owned]))
@@ -279,7 +279,7 @@ class _Guards:
         self.require_of(self.method(tensor, "untyped_storage"), cover)
 
     def _plain_tensor(self) -> None:
-        """PyTorch's C getters take a tenth of the time of its methods."""
+        """Read a tensor by PyTorch's C getters, which take a tenth of the time of its methods."""
         f, handle = self.f, self.argument.offset(get(self.guard, Guard.E), "i64")
 
         def read(name: str) -> Value:

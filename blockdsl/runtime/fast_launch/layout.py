@@ -112,5 +112,5 @@ def pack(words: Iterable[int]) -> bytes:
 
 
 def relation(a: tuple[int, int, int], b: tuple[int, int, int]) -> int:
-    """Of two (address, low, high): a bit for whether they overlap, and one for being twins."""
+    """Return two bits for two (address, low, high): whether they overlap, and start alike."""
     return (a[1] < b[2] and b[1] < a[2]) | (a[0] == b[0]) << 1

@@ -45,7 +45,7 @@ from blockdsl.runtime.specialize import Call
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether a constant cannot change, and compiles as anything of its type that equals it."""
+    """Return whether a constant is immutable, and compiles as any equal value of its type."""
     if isinstance(value, float):
         return value != 0
     return value is None or isinstance(value, int | str | DType | Function | FunctionType)
@@ -86,7 +86,7 @@ class _GuardSet(Keeper):
         return [*operands, self.keep(result)]
 
     def surroundings(self) -> None:
-        """The settings that choose a route."""
+        """Guard the settings that choose a route and options: context and environment variables."""
         for variable in routes.CONTEXT_VARIABLES:
             self.add(Kind.CONTEXT, self.keep(variable), self.keep(variable.get()))
         environment, keys = environ.storage(), environ.keys(routes.VARIABLES)
@@ -101,7 +101,7 @@ class _GuardSet(Keeper):
         self.add(Kind.ABSENT, *operands, self.keep([None]))
 
     def capture(self, capture: Capture) -> None:
-        """A value that the compilation read from outside its arguments."""
+        """Guard a value that the compilation read from outside its arguments."""
         value, holder = capture.read(), capture.holder
         if isinstance(value, constexpr):
             self.capture(Capture(value, "value", capture.fingerprint))
@@ -114,7 +114,7 @@ class _GuardSet(Keeper):
         self.add(check, self.keep(holder), self.keep(name), found)
 
     def argument(self, at: int, given: Any, template: Any) -> None:
-        """`template` is what specialize.py made of `given`."""
+        """Guard an argument. `template` is what specialize.py made of `given`."""
         if hasattr(type(given), "kernel_argument"):
             if given.kernel_argument is not given.kernel_argument:
                 raise Unrecordable  # nothing would keep it alive
@@ -155,7 +155,7 @@ class _GuardSet(Keeper):
             self.add(Kind.ASK, ask, at=at, like=value)
 
     def fill(self, template: Any) -> None:
-        """Values that are the same in each launch that passes the guards, such as defaults."""
+        """Write the values that are the same in every launch, such as defaults."""
         for position in (leaf for leaf in leaves(template) if isinstance(leaf, int)):
             value = self.call.values[position]
             if isinstance(value, Buffer):
@@ -245,7 +245,7 @@ class _GuardSet(Keeper):
             self.add(Kind.LOOKUP, *operands, position, self.keep(choice.cache))
 
     def overlaps(self) -> None:
-        """How each two arrays lie. It comes after the guards that write their words."""
+        """Guard how each two arrays overlap. Call it after the guards that write their words."""
         spans = {self.words[at]: (x.address, x.low, x.high) for at, x in self.call.buffers.items()}
         for a, b in itertools.combinations(spans, 2):
             self.add(Kind.PAIR, a, b, layout.relation(spans[a], spans[b]))

@@ -36,7 +36,7 @@ def _take(cursor: Value) -> Value:
 
 
 def _evaluate(f: Function) -> None:
-    """`i1 evaluate(cursor, words, result)`: read a formula, and give false if it overflows."""
+    """Write `i1 evaluate(cursor, words, result)`, which reads a formula. Overflow gives false."""
     cursor, words, result = f.params
 
     def checked(instruction: str, a: Value, b: Value) -> Value:
@@ -57,7 +57,7 @@ def _evaluate(f: Function) -> None:
 
 
 def _encode_maps(f: Function) -> None:
-    """`i1 encode_maps(table, words, memory, parameters)`: false if any map would not be valid."""
+    """Write `i1 encode_maps(table, words, memory, parameters)`: false if a map is not valid."""
     table, words, memory, parameters = f.params
     cursor, result = f.variable(table).slot, f.variable(f.integer(0))
 
