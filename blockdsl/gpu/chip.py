@@ -60,8 +60,8 @@ class Chip:
     matrix_load: bool = False  # ldmatrix
     matrix_store: bool = False  # stmatrix
     async_copy: bool = False  # from global to shared memory; else loads are prefetched in registers
-    group_operands: tuple[DType, ...] = ()  # those that a warp group's asynchronous product takes
-    bulk_copy: bool = False  # of whole tiles, through tensor maps
+    wgmma_dtypes: tuple[DType, ...] = ()  # those that a warp group's asynchronous product takes
+    tma: bool = False  # of whole tiles, through tensor maps
     buffer_bytes: int | None = None  # the reach of its buffer instructions, if it has those
 
     @property

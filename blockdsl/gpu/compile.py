@@ -10,10 +10,10 @@ from blockdsl.gpu.memory.allocation import order_shared
 from blockdsl.gpu.memory.membar import place_shared
 from blockdsl.gpu.pipeline.loops import pipeline_loops
 from blockdsl.gpu.pipeline.mask_skipping import skip_full_masks
-from blockdsl.gpu.pipeline.operand_prefetch import rotate_loops
-from blockdsl.gpu.pipeline.wgmma import delay_waits, start_products
-from blockdsl.gpu.tma.transfers import find_unordered
-from blockdsl.gpu.tma.unpipelined import copy_in_bulk
+from blockdsl.gpu.pipeline.operand_prefetch import prefetch_operands
+from blockdsl.gpu.pipeline.wgmma import make_dots_async, sink_dot_waits
+from blockdsl.gpu.tma.transfers import find_tma_candidates
+from blockdsl.gpu.tma.unpipelined import convert_to_tma
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
@@ -58,14 +58,14 @@ BLOCK_PASSES: tuple[Pass[Context], ...] = (*COMMON_PASSES, Pass(check_wrapped_ti
 SIMT_PASSES: tuple[Pass[Context], ...] = (
     Pass(fit_dots),
     Pass(skip_full_masks),
-    Pass(find_unordered),  # before any barrier that is not the user's
-    Pass(start_products),
+    Pass(find_tma_candidates),  # before any barrier that is not the user's
+    Pass(make_dots_async),
     Pass(pipeline_loops),  # after products: it moves their waits
-    Pass(copy_in_bulk),  # what the pipelines have left
-    Pass(delay_waits),
+    Pass(convert_to_tma),  # what the pipelines have left
+    Pass(sink_dot_waits),
     Pass(lower_to_threads, thread_types),
     Pass(guard_divisions, thread_types),
     Pass(order_shared, thread_types),
-    Pass(rotate_loops, thread_types),
+    Pass(prefetch_operands, thread_types),
     Pass(place_shared, thread_types),
 )

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from blockdsl.analysis.addresses import Addresses
 from blockdsl.errors import Location, OutOfResources
 from blockdsl.gpu.chip import Chip
-from blockdsl.gpu.tma.tensor_map import MapRecipe
+from blockdsl.gpu.tma.tensor_map import TensorMapSpec
 from blockdsl.ir.ops import OpKind
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
@@ -51,11 +51,11 @@ class Context:
     addresses: Addresses = dataclasses.field(default_factory=Addresses)
     fewer_stages: int = 0  # how many to take from a loop's rings, on a second try at fitting
     shared_bytes: int = 0  # set by `place_shared`
-    # From `find_unordered`: the loads from an argument, or the one store to it, that may become
+    # From `find_tma_candidates`: the loads from an argument, or the one store to it, that may become
     # bulk copies.
-    unordered: set[tuple[OpKind, UOp]] = dataclasses.field(default_factory=set)
+    tma_candidates: set[tuple[OpKind, UOp]] = dataclasses.field(default_factory=set)
     counters: set[UOp] = dataclasses.field(default_factory=set)  # of every FOR loop
-    tensor_maps: list[MapRecipe] = dataclasses.field(default_factory=list)
+    tensor_maps: list[TensorMapSpec] = dataclasses.field(default_factory=list)
     notes: list[Note] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:

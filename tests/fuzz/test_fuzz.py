@@ -11,7 +11,7 @@ from blockdsl.analysis import axis_info as steps
 from blockdsl.backends.cpu.fusion.aliasing import Aliasing
 from blockdsl.gpu.lower import convert_layout as convert
 from blockdsl.gpu.memory import membar as barriers
-from blockdsl.gpu.pipeline.backward_slice import Body
+from blockdsl.gpu.pipeline.backward_slice import LoopBody
 from blockdsl.libm import narrow_floats as narrow
 from tests.fuzz.compare import BACKENDS, CPU_BACKENDS, OPTIMISED, Rejected, compare, expected_of
 from tests.fuzz.draw import FULL_SIZE, drafts
@@ -52,7 +52,7 @@ PLANTED = {
         lambda right: lambda use, earlier: not earlier.writes or right(use, earlier),
     ),
     "pipelining: the last trip is not fetched": (
-        "sim:sm_80", "dot", Body, "has_trip",
+        "sim:sm_80", "dot", LoopBody, "has_iteration",
         lambda right: lambda body, trip, distance: right(body, trip, distance + 1),
     ),
     "addresses: any number is even": (

@@ -11,7 +11,7 @@ from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.nvidia import cubin, driver
 from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor, complete
 from blockdsl.errors import KernelFault
-from blockdsl.gpu.tma.tensor_map import LARGEST_SIZE, MapRecipe
+from blockdsl.gpu.tma.tensor_map import LARGEST_SIZE, TensorMapSpec
 
 if TYPE_CHECKING:
     from blockdsl.sim import Counters, TensorMap
@@ -25,7 +25,7 @@ class PtxBinary(GpuBinary):
 
     ptx: str
     traps: dict[tuple[str, int], str]  # the message of each silent assertion, by file and line
-    tensor_maps: tuple[MapRecipe, ...]
+    tensor_maps: tuple[TensorMapSpec, ...]
     fallback: PtxBinary | None = None
     fallback_launches: int = 0  # how often a launch through Python has had to run `fallback`
     _completed: dict[object, tuple[Tensor, ...]] = dataclasses.field(
@@ -50,7 +50,7 @@ class PtxBinary(GpuBinary):
         if (tensors := self._completed.get(key)) is None:
             if len(self._completed) >= LAUNCHES_KEPT:
                 self._completed.clear()
-            found = [complete(recipe, args) for recipe in self.tensor_maps]
+            found = [complete(spec, args) for spec in self.tensor_maps]
             tensors = self._completed[key] = tuple(filter(None, found))
         return (self, tensors) if len(tensors) == len(self.tensor_maps) else (self.fallback, ())
 
@@ -89,14 +89,16 @@ class PtxBinary(GpuBinary):
             cause = f"assertion failed {fault.cause.removeprefix('trap ')}: {message}"
             raise KernelFault(cause, "", fault.location) from None
 
-    def _tensor_map(self, recipe: MapRecipe, tensor: Tensor, args: Sequence[Argument]) -> TensorMap:
+    def _tensor_map(
+        self, spec: TensorMapSpec, tensor: Tensor, args: Sequence[Argument]
+    ) -> TensorMap:
         """Return the simulator's map. Its batches have no end, so a box past the array faults."""
         from blockdsl.sim import TensorMap
 
-        buffer = args[recipe.argument]
+        buffer = args[spec.argument]
         assert isinstance(buffer, Buffer)
         return TensorMap(
-            self.simulator_pointer(recipe.argument, buffer._replace(address=tensor.address)),
+            self.simulator_pointer(spec.argument, buffer._replace(address=tensor.address)),
             f"uint{8 * tensor.itemsize}",
             (*tensor.sizes[:2], *[LARGEST_SIZE] * len(tensor.sizes[2:])),
             tensor.strides,

@@ -160,8 +160,8 @@ SM_90 = dataclasses.replace(
     multiprocessors=132,
     ptx_version="8.4",
     matrix=SM_89.matrix,
-    group_operands=(fp16, bf16, fp32, i8, u8, *_FP8),
-    bulk_copy=True,
+    wgmma_dtypes=(fp16, bf16, fp32, i8, u8, *_FP8),
+    tma=True,
 )
 SM_120 = dataclasses.replace(
     SM_100,

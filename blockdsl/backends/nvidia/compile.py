@@ -58,7 +58,7 @@ def _fitted(program: Program, chip: NvidiaChip, options: Options, trace: Trace) 
     try:
         return _compiled(program, NvidiaContext(chip, options), trace)
     except OutOfResources:
-        for tma in dict.fromkeys((options.tma and chip.bulk_copy, False)):
+        for tma in dict.fromkeys((options.tma and chip.tma, False)):
             del trace.stages[done:]
             context = NvidiaContext(chip, dataclasses.replace(options, tma=tma), fewer_stages=1)
             with contextlib.suppress(OutOfResources):

@@ -1,4 +1,4 @@
-"""Completes a tensor map's recipe from a launch's arguments, within the limits of `cuda.h`."""
+"""Completes a tensor map's spec from a launch's arguments, within the limits of `cuda.h`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from blockdsl.backends.base import Argument, Buffer
-from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_SIZE, Formula, MapRecipe
+from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_SIZE, Formula, TensorMapSpec
 
 LARGEST_STRIDE = 1 << 40  # bytes
 L2_PROMOTION = 128  # bytes
@@ -48,7 +48,7 @@ class TensorFormulas(NamedTuple):
     The formulas read a launch's arguments, followed by the array's address, low and high.
     """
 
-    recipe: MapRecipe
+    spec: TensorMapSpec
     address: Formula
     reach: Formula
     strides: tuple[Formula, ...]
@@ -56,28 +56,28 @@ class TensorFormulas(NamedTuple):
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
-    def of(recipe: MapRecipe) -> TensorFormulas:
+    def of(spec: TensorMapSpec) -> TensorFormulas:
         base, low, high = (Formula(((1, (position,)),)) for position in (-3, -2, -1))
-        size = recipe.itemsize
-        address = _sum((1, base), (size, recipe.offset))
+        size = spec.itemsize
+        address = _sum((1, base), (size, spec.offset))
         reach = _sum((1, high), (-1, address))
-        strides = tuple(_sum((size, stride)) for stride in recipe.strides)
+        strides = tuple(_sum((size, stride)) for stride in spec.strides)
         bounds = (
             Bound(address, multiple=ALIGNMENT),
             Bound(_sum((1, address), (-1, low)), low=0),
             Bound(reach, low=1),
-            *(Bound(each, 1, LARGEST_SIZE - 1) for each in recipe.sizes),
+            *(Bound(each, 1, LARGEST_SIZE - 1) for each in spec.sizes),
             *(Bound(each, 1, LARGEST_STRIDE - 1, ALIGNMENT) for each in strides),
-            Bound(_sum((1, strides[0]), (-size, recipe.sizes[0])), low=0),  # rows do not overlap
-            *(Bound(_sum((size, each)), multiple=ALIGNMENT) for each in recipe.aligned),
-            *(Bound(each, low=0) for each in recipe.not_negative),
+            Bound(_sum((1, strides[0]), (-size, spec.sizes[0])), low=0),  # rows do not overlap
+            *(Bound(_sum((size, each)), multiple=ALIGNMENT) for each in spec.aligned),
+            *(Bound(each, low=0) for each in spec.not_negative),
         )
-        return TensorFormulas(recipe, address, reach, strides, bounds)
+        return TensorFormulas(spec, address, reach, strides, bounds)
 
 
-def complete(recipe: MapRecipe, args: Sequence[Argument]) -> Tensor | None:
+def complete(spec: TensorMapSpec, args: Sequence[Argument]) -> Tensor | None:
     """Return None if no valid map describes these arguments as the kernel expects."""
-    buffer, formulas = args[recipe.argument], TensorFormulas.of(recipe)
+    buffer, formulas = args[spec.argument], TensorFormulas.of(spec)
     assert isinstance(buffer, Buffer)
     if not buffer.has_known_size:
         return None
@@ -91,6 +91,6 @@ def complete(recipe: MapRecipe, args: Sequence[Argument]) -> Tensor | None:
     batches = [-(-reach // stride) for stride in strides[1:]]
     if any(count >= LARGEST_SIZE for count in batches):
         return None
-    sizes = (*(size.at(values) for size in recipe.sizes), *batches)
-    box = (*recipe.box, *[1] * len(batches))
-    return Tensor(address, recipe.itemsize, sizes, strides, box, reach)
+    sizes = (*(size.at(values) for size in spec.sizes), *batches)
+    box = (*spec.box, *[1] * len(batches))
+    return Tensor(address, spec.itemsize, sizes, strides, box, reach)

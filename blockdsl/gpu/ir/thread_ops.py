@@ -63,7 +63,7 @@ class ThreadOp(OpKind):
     # (the buffers...), arg: how many of this thread's newest groups may still be in flight.
     COPY_WAIT = EFFECT
 
-    # With `Chip.group_operands`. Four warps multiply together, in the background.
+    # With `Chip.wgmma_dtypes`. Four warps multiply together, in the background.
     # (acc, a, b), arg: GroupProducts. b, and a unless it is in registers, is the address of a tile.
     # Gives the new acc, which only a GROUP_WAIT or another GROUP_MMA may take.
     GROUP_MMA = EFFECT
@@ -74,7 +74,7 @@ class ThreadOp(OpKind):
     # after a barrier.
     PROXY_FENCE = EFFECT
 
-    # With `Chip.bulk_copy`. A signal is 8 bytes of shared memory that count a phase's bytes in.
+    # With `Chip.tma`. A signal is 8 bytes of shared memory that count a phase's bytes in.
     # The first source of each is a bool that says whether this thread does it.
     SIGNAL_INIT = EFFECT  # (bool, signal)
     SIGNAL_DROP = EFFECT  # (bool, signal). Its bytes may be reused.

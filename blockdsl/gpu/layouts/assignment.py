@@ -19,7 +19,7 @@ from blockdsl.gpu.layouts.coalescing import Pattern, access_pattern
 from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases, bits, deal, selecting
 from blockdsl.gpu.layouts.mma import Tiling, plan_tiling
 from blockdsl.gpu.layouts.views import VIEWS, before_casts, pushed_forward
-from blockdsl.gpu.pipeline.wgmma import group_tiling
+from blockdsl.gpu.pipeline.wgmma import wgmma_layouts
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import Shape, log2
 from blockdsl.ir.traverse import outside_combiners, toposort
@@ -212,7 +212,7 @@ class Homes:
 
     def _tile(self, dot: UOp) -> Tiling:
         if dot.op is TileOp.PRODUCT:
-            tiling = group_tiling(dot, self.context)
+            tiling = wgmma_layouts(dot, self.context)
         else:
             left = self._homes.get(dot.src[0])
             held = left.layout if left and left.weight is Weight.DOT else None

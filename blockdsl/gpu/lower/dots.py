@@ -19,8 +19,8 @@ from blockdsl.gpu.layouts.shared import (
 )
 from blockdsl.gpu.layouts.views import before_casts
 from blockdsl.gpu.lower.rematerialize import Values
-from blockdsl.gpu.pipeline.wgmma import GROUP_WARPS, Operand, describe, plan_products
-from blockdsl.gpu.tma.transfers import boxes
+from blockdsl.gpu.pipeline.wgmma import WARPGROUP_WARPS, WgmmaOperand, matrix_descriptor, plan_wgmma
+from blockdsl.gpu.tma.transfers import tma_boxes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import log2
@@ -125,7 +125,7 @@ def _bulk_fill(lowering: TileLowering, fill: UOp) -> Effects:
     ring, slot, *rest = fill.src
     signal, *coordinates = map(lowering.values.scalar, rest)
     start = lowering.slot_address(lowering.values.scalar(ring), ring, slot)
-    places = boxes(ring.arg.block, fill.arg)
+    places = tma_boxes(ring.arg.block, fill.arg)
     return [do(ThreadOp.BULK_LOAD, start, signal, *coordinates, arg=places)]
 
 
@@ -143,27 +143,27 @@ def _shared_operand(
 ) -> tuple[UOp, tuple[Descriptor, Bases]]:
     """The address of a group's part of an operand, its descriptor, and each index bit's offset."""
     values, chip = lowering.values, lowering.context.chip
-    block, index, across, k = Operand.of(operand, k_axis)
+    block, index, across, k = WgmmaOperand.of(operand, k_axis)
     resident = values.resident.get(block)
-    if resident is not None and describe(resident.tile, across, k):
+    if resident is not None and matrix_descriptor(resident.tile, across, k):
         lowering.in_flight.append(values.scalar(block.src[0]))
     else:
         source, itemsize = values.at_home(block), operand.dtype.itemsize
         tiles = [Tile.standard(k, across, itemsize), Tile.standard(across, k, itemsize)]
         walks = {tile: plan_walk(source.layout, tile, chip, storing=True) for tile in tiles}
-        usable = (tile for tile in tiles if describe(tile, across, k))
+        usable = (tile for tile in tiles if matrix_descriptor(tile, across, k))
         tile = min(usable, key=lambda tile: walks[tile].cost(tile, chip))
         resident = stage(
             source, tile, walks[tile], "an operand of a dot", eager=True, standard=True
         )
         lowering.in_flight.append(resident.start)
-    descriptor = describe(resident.tile, across, k)
+    descriptor = matrix_descriptor(resident.tile, across, k)
     assert descriptor is not None
     offsets = tuple(map(resident.tile.offset, index))
-    groups = [offsets[log2(base)] if base else 0 for base in warps[log2(GROUP_WARPS) :]]
+    groups = [offsets[log2(base)] if base else 0 for base in warps[log2(WARPGROUP_WARPS) :]]
     start = resident.start
     if any(groups):
-        within_group = (0,) * log2(GROUP_WARPS * chip.wave_size)
+        within_group = (0,) * log2(WARPGROUP_WARPS * chip.wave_size)
         start += thread_part((*within_group, *groups), warp_start())
     return start, (descriptor, offsets)
 
@@ -172,7 +172,7 @@ def _shared_operand(
 def _product(lowering: TileLowering, product: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
     """`a` comes from registers, unless it is from outside the loop or a group can read its ring."""
     values, tiling = lowering.values, lowering.homes.tilings[product]
-    operand, home = Operand.of(a, 1), lowering.schedule.home
+    operand, home = WgmmaOperand.of(a, 1), lowering.schedule.home
     block = operand.block
     readable = block in values.resident and operand.reads(block.src[0].arg.inner)
     if readable or home[block] is not home[product]:
@@ -181,7 +181,7 @@ def _product(lowering: TileLowering, product: UOp, a: UOp, b: UOp, acc: UOp) -> 
         left, a_plan = values.get(a, tiling.a, operand=True), None
     right, b_plan = _shared_operand(lowering, b, 0, tiling.b.warps)
     total = values.get(acc, tiling.c)
-    plan = plan_products(product, tiling, lowering.context, a_plan, b_plan)
+    plan = plan_wgmma(product, tiling, lowering.context, a_plan, b_plan)
     new = UOp(ThreadOp.GROUP_MMA, total.type, (total, left, right), plan)
     values.define(product, new, tiling.c)
     return [new]

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from blockdsl.errors import OutOfResources
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
-from blockdsl.gpu.pipeline.effect_scheduling import pin
+from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.uop import VOID, Program, Region, UOp
 
@@ -28,7 +28,7 @@ _LOADS = (ThreadOp.READ, ThreadOp.LOAD)
 
 def order_shared(program: Program, context: Context) -> Program:
     """Make effects of the pure nodes that use shared memory or the tensor cores."""
-    return pin(program, _is_staged, _as_effects, _stores_first)
+    return schedule_as_effects(program, _is_staged, _as_effects, _stores_first)
 
 
 def _is_staged(node: UOp) -> bool:

@@ -16,7 +16,7 @@ from blockdsl.gpu.ir.thread_ops import Reach, ThreadOp
 from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.gpu.memory.allocation import allocate, buffers_of, overlap
 from blockdsl.gpu.memory.proxy_fences import Fence, find_fences
-from blockdsl.gpu.pipeline.effect_scheduling import pin
+from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, Region, UOp
@@ -140,4 +140,4 @@ def place_shared(program: Program, context: Context) -> Program:
         new = node.with_src(src)
         return [*before, new, *after], new
 
-    return pin(program, changed.__contains__, placed)
+    return schedule_as_effects(program, changed.__contains__, placed)

@@ -26,7 +26,7 @@ def _unsigned(count: UOp) -> UOp:
     return count.bitcast(dtypes.integer(count.dtype.bits, signed=False))
 
 
-class Body:
+class LoopBody:
     """A FOR loop, and the nodes that change from one of its trips to the next."""
 
     def __init__(self, loop: UOp) -> None:
@@ -52,7 +52,7 @@ class Body:
             if node in own or any(source in self.varying for source in node.src):
                 self.varying[node] = None
 
-    def has_trip(self, trip: UOp, distance: int) -> UOp:
+    def has_iteration(self, trip: UOp, distance: int) -> UOp:
         """Whether the loop goes on for `distance` trips after `trip`, which it has."""
         return _unsigned(self.trips - trip).gt(distance)
 
@@ -112,7 +112,7 @@ class Body:
 class Runner:
     """Makes copies of the slice that computes `roots`."""
 
-    def __init__(self, body: Body, roots: Sequence[UOp]) -> None:
+    def __init__(self, body: LoopBody, roots: Sequence[UOp]) -> None:
         body.include(roots)
         self.body, self.nodes = body, body.slice(roots)
         self.state = [node for node in self.nodes if node in body.following]

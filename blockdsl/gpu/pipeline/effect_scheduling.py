@@ -9,7 +9,7 @@ from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import Program, Region, UOp, region
 
 
-def pin(
+def schedule_as_effects(
     program: Program,
     chosen: Callable[[UOp], bool],
     make: Callable[[UOp, tuple[UOp, ...]], tuple[list[UOp], UOp]],

@@ -24,7 +24,7 @@ from blockdsl.gpu.ir.async_ops import TileOp
 from blockdsl.gpu.ir.registers import INT, do
 from blockdsl.gpu.layouts.coalescing import access_pattern
 from blockdsl.gpu.layouts.shared import WORD
-from blockdsl.gpu.pipeline.backward_slice import Body, Runner
+from blockdsl.gpu.pipeline.backward_slice import LoopBody, Runner
 from blockdsl.gpu.pipeline.multibuffer import Rings
 from blockdsl.gpu.tma.transfers import Transfer, fills_with_zeros, find_transfer
 from blockdsl.ir import dtypes
@@ -49,7 +49,7 @@ def pipeline_loops(program: Program, context: Context) -> Program:
         if loop.op is not Op.FOR or loop.src[0].is_const(1):
             return None
         asked = context.options.num_stages if loop.arg.num_stages is None else loop.arg.num_stages
-        body = Body(loop)
+        body = LoopBody(loop)
         stages = asked - context.fewer_stages
         if asked > 2 and not body.products:  # as in Triton, registers count as one stage
             stages = asked - 1
@@ -65,7 +65,7 @@ def pipeline_loops(program: Program, context: Context) -> Program:
     return remove_dead_code(program) if changed else program
 
 
-def _early_loads(body: Body, context: Context) -> dict[UOp, Transfer | None]:
+def _early_loads(body: LoopBody, context: Context) -> dict[UOp, Transfer | None]:
     """The loads to start early, each with its bulk copy if it can be one."""
     loads: dict[UOp, Transfer | None] = {}
     room = PREFETCH_WORDS * WORD * context.threads
@@ -93,12 +93,14 @@ def _early_loads(body: Body, context: Context) -> dict[UOp, Transfer | None]:
     return loads
 
 
-def _prefetched(body: Body, loads: list[UOp]) -> UOp:
+def _prefetched(body: LoopBody, loads: list[UOp]) -> UOp:
     """Carry each tile from the trip before."""
     runner, zero = Runner(body, loads), body.counter.const_like(0)
-    before, first, state = runner.run(zero, body.has_trip(zero, 0), runner.initial)
+    before, first, state = runner.run(zero, body.has_iteration(zero, 0), runner.initial)
     args, tiles = runner.arguments(), [UOp(Op.ARG, load.type) for load in loads]
-    ahead, following, later = runner.run(body.counter + 1, body.has_trip(body.counter, 1), args)
+    ahead, following, later = runner.run(
+        body.counter + 1, body.has_iteration(body.counter, 1), args
+    )
     old = body.replaced({load: sequence([], tile) for load, tile in zip(loads, tiles)})
     results = [*old.results, *later, *(following[load] for load in loads)]
     new = region([*old.args, *args, *tiles], [*ahead, *old.effects], results)
@@ -119,7 +121,7 @@ class _Pipeline:
         state, counter = rings.runner.arguments(), self.body.counter
         vacant = self.slot.eq(0).where(last, self.slot - 1)
         self.refill, next_state = rings.fill(
-            counter + last, self.body.has_trip(counter, last), vacant, state
+            counter + last, self.body.has_iteration(counter, last), vacant, state
         )
         zero = const(0, dtypes.i32)
         # Each new carried value: its first value, its argument and its next value.
@@ -133,7 +135,7 @@ class _Pipeline:
         body, state = self.body, self.rings.late_runner.arguments()
         trip, exists, place = body.counter, const(True, dtypes.u1), (self.slot, self.phase)
         if ahead:
-            trip, exists = trip + 1, body.has_trip(trip, 1)
+            trip, exists = trip + 1, body.has_iteration(trip, 1)
             place = self.next_slot, self.next_phase
         effects, following = self.rings.await_transfers(trip, exists, *place, state)
         self.carried += zip(first_state, state, following)
@@ -215,7 +217,7 @@ class _Pipeline:
 
         start, done, first = started(zero, 0)
         trip, state = body.counter.const_like(0), rings.late_runner.initial
-        arrived, state = rings.await_transfers(trip, body.has_trip(trip, 0), zero, zero, state)
+        arrived, state = rings.await_transfers(trip, body.has_iteration(trip, 0), zero, zero, state)
         self.before += [*arrived, *start, done]
         start, done, following = started(self.next_slot, 1)
         early = UOp(Op.ARG, value.type)

@@ -7,7 +7,7 @@ scalar test shows that of the others, and saves a comparison and a select for ea
 from __future__ import annotations
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.pipeline.effect_scheduling import pin
+from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import outside_combiners, toposort
 from blockdsl.ir.uop import VOID, Program, UOp, region
@@ -32,4 +32,4 @@ def skip_full_masks(program: Program, context: Context) -> Program:
         branch = UOp(Op.IF, VOID, (full, region([], [], src[1:2]), region([], [], [where])))
         return [branch], branch.result(0, where.type)
 
-    return pin(program, masked.__contains__, branched) if masked else program
+    return schedule_as_effects(program, masked.__contains__, branched) if masked else program

@@ -14,8 +14,8 @@ from blockdsl.gpu.ir.registers import INT, do
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.layouts.coalescing import access_pattern
 from blockdsl.gpu.layouts.linear import axis_bases
-from blockdsl.gpu.pipeline.backward_slice import Body, Runner
-from blockdsl.gpu.pipeline.wgmma import Operand
+from blockdsl.gpu.pipeline.backward_slice import LoopBody, Runner
+from blockdsl.gpu.pipeline.wgmma import WgmmaOperand
 from blockdsl.gpu.tma.mbarriers import Signals
 from blockdsl.gpu.tma.transfers import FEWEST_ROWS, SHORTEST_ROW, Transfer
 from blockdsl.ir import dtypes
@@ -27,7 +27,7 @@ class Rings:
     """One for each of `loads`, which come with their bulk copy if they have one."""
 
     def __init__(
-        self, body: Body, loads: dict[UOp, Transfer | None], stages: int, context: Context
+        self, body: LoopBody, loads: dict[UOp, Transfer | None], stages: int, context: Context
     ) -> None:
         self.body, self.stages, self.context = body, stages, context
         self.transfers = {load: transfer for load, transfer in loads.items() if transfer}
@@ -52,7 +52,9 @@ class Rings:
         """The axis that rows run along, if a bulk copy or a group needs a standard tile."""
         if load in self.transfers:
             return self.transfers[load].window.inner
-        operands = [Operand.of(x, 0).block for each in self.body.products for x in each.src[:2]]
+        operands = [
+            WgmmaOperand.of(x, 0).block for each in self.body.products for x in each.src[:2]
+        ]
         first = access_pattern(load, self.context).order[0]
         [inner] = (axis for axis in range(len(load.shape)) if first in axis_bases(load.shape, axis))
         row, rows = load.shape[inner] * load.dtype.itemsize, load.numel // load.shape[inner]
@@ -125,7 +127,7 @@ class Rings:
 
     def hold_operands(self, product: UOp) -> bool:
         """Whether both operands stay in shared memory, untouched, beyond the end of the trip."""
-        for operand in (Operand.of(product.src[0], 1), Operand.of(product.src[1], 0)):
+        for operand in (WgmmaOperand.of(product.src[0], 1), WgmmaOperand.of(product.src[1], 0)):
             ring = self.of.get(operand.block)
             if operand.block in self.body.varying and not (ring and operand.reads(ring.arg.inner)):
                 return False

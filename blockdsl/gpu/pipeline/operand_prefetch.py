@@ -27,7 +27,7 @@ BUSY_BYTES = 512  # beyond this, the head has no room beside the last products
 CARRIED_BYTES = 128  # of fragments, in each thread
 
 
-def rotate_loops(program: Program, context: Context) -> Program:
+def prefetch_operands(program: Program, context: Context) -> Program:
     if not any(map(_is_pipelined, all_effects(program.body))):
         return program
     body = transform(program.body, lambda old, new: _rotated(new) if _is_pipelined(new) else None)

@@ -16,14 +16,14 @@ from blockdsl.gpu.layouts.linear import Bases, Layout, bits, span
 from blockdsl.gpu.layouts.mma import Axes, Tiling, promotion_depth
 from blockdsl.gpu.layouts.shared import LONGEST_ROW, WORD, Tile, standard_tile
 from blockdsl.gpu.layouts.views import underlying
-from blockdsl.gpu.pipeline.effect_scheduling import pin
+from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, UOp
 
-GROUP_WARPS = 4
+WARPGROUP_WARPS = 4
 ROWS = 64  # of one instruction
 K_BYTES = 32  # of one instruction
 FEWEST_COLUMNS, MOST_COLUMNS = 16, 256
@@ -33,7 +33,7 @@ OTHER_REGISTERS = 32  # `ptxas` refuses a wgmma unless about so many are left be
 def _suits_groups(dot: UOp, context: Context) -> bool:
     a, b, _ = dot.src
     return (
-        {a.dtype, b.dtype} <= set(context.chip.group_operands)
+        {a.dtype, b.dtype} <= set(context.chip.wgmma_dtypes)
         and (a.dtype is not dtypes.fp32 or dot.arg.precision == "tf32")
         and len(dot.shape) == 2
         and dot.shape[0] >= ROWS
@@ -43,10 +43,10 @@ def _suits_groups(dot: UOp, context: Context) -> bool:
     )
 
 
-def start_products(program: Program, context: Context) -> Program:
+def make_dots_async(program: Program, context: Context) -> Program:
     """Turn each dot that groups can run into a PRODUCT and its AWAIT."""
     options = context.options
-    if not (context.chip.group_operands and options.wgmma and options.num_warps >= GROUP_WARPS):
+    if not (context.chip.wgmma_dtypes and options.wgmma and options.num_warps >= WARPGROUP_WARPS):
         return program
 
     def started(dot: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
@@ -54,10 +54,12 @@ def start_products(program: Program, context: Context) -> Program:
         done = UOp(TileOp.AWAIT, dot.type, (product,), 0)
         return [product, done], done
 
-    return pin(program, lambda node: node.op is Op.DOT and _suits_groups(node, context), started)
+    return schedule_as_effects(
+        program, lambda node: node.op is Op.DOT and _suits_groups(node, context), started
+    )
 
 
-def delay_waits(program: Program, context: Context) -> Program:
+def sink_dot_waits(program: Program, context: Context) -> Program:
     """Wait for a product only where it is needed, so that those which follow start behind it."""
     effects = all_effects(program.body)
     if not context.options.overlap or all(effect.op is not TileOp.AWAIT for effect in effects):
@@ -85,7 +87,7 @@ def delay_waits(program: Program, context: Context) -> Program:
         new = UOp(TileOp.AWAIT, wait.type, src, counts.get(wait, wait.arg))
         return [new], new
 
-    return pin(program, lambda node: node.op is TileOp.AWAIT, recounted, arranged)
+    return schedule_as_effects(program, lambda node: node.op is TileOp.AWAIT, recounted, arranged)
 
 
 def _most_columns(product: UOp, context: Context) -> int:
@@ -97,13 +99,13 @@ def _most_columns(product: UOp, context: Context) -> int:
     return max(FEWEST_COLUMNS, columns // 2 if product.arg.promotion_depth else columns)
 
 
-def group_tiling(product: UOp, context: Context) -> Tiling:
+def wgmma_layouts(product: UOp, context: Context) -> Tiling:
     """Groups take different rows while there are enough, and then different columns."""
     axes, itemsize = Axes.of(product), product.src[0].dtype.itemsize
     m, k = axes.m, axes.k
     rows, n = list(m[log2(ROWS) :]), list(axes.n)
     groups = []
-    for _ in range(context.warp_bits - log2(GROUP_WARPS)):
+    for _ in range(context.warp_bits - log2(WARPGROUP_WARPS)):
         if rows:
             groups.append(rows.pop(0))
         else:
@@ -116,7 +118,7 @@ def group_tiling(product: UOp, context: Context) -> Tiling:
     return Tiling(None, *axes.project(a, b, c), (itemsize << len(k)) // K_BYTES, ())
 
 
-class Operand(NamedTuple):
+class WgmmaOperand(NamedTuple):
     """The block that an operand is a rearrangement of, and that block's bit for each of its own.
 
     Of those, `across` count m or n, and `k` count k.
@@ -128,7 +130,7 @@ class Operand(NamedTuple):
     k: Bases
 
     @classmethod
-    def of(cls, operand: UOp, k_axis: int) -> Operand:
+    def of(cls, operand: UOp, k_axis: int) -> WgmmaOperand:
         own = bits(log2(operand.numel))
         block, seen = underlying(operand, Layout(own, ()))
         if block.numel != operand.numel or not all(seen.registers) or seen.origin:
@@ -141,10 +143,13 @@ class Operand(NamedTuple):
         """Whether a group can read the block from a standard tile with rows along that axis."""
         if inner is None:
             return False
-        return describe(standard_tile(self.block.type, inner), self.across, self.k) is not None
+        return (
+            matrix_descriptor(standard_tile(self.block.type, inner), self.across, self.k)
+            is not None
+        )
 
 
-def describe(tile: Tile, across: Bases, k: Bases) -> Descriptor | None:
+def matrix_descriptor(tile: Tile, across: Bases, k: Bases) -> Descriptor | None:
     """How a group would read `tile`, in which these bits count m or n, and k; None if it cannot."""
     for transposed, (inner, outer) in enumerate(((k, across), (across, k))):
         readable = not transposed or tile.itemsize == 2
@@ -154,7 +159,7 @@ def describe(tile: Tile, across: Bases, k: Bases) -> Descriptor | None:
     return None
 
 
-def plan_products(
+def plan_wgmma(
     product: UOp,
     tiling: Tiling,
     context: Context,

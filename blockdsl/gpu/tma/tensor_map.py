@@ -19,7 +19,7 @@ class Formula(NamedTuple):
         return sum(factor * math.prod([args[at] for at in places]) for factor, places in self.terms)
 
 
-class MapRecipe(NamedTuple):
+class TensorMapSpec(NamedTuple):
     """A tensor in the array `argument`. Everything counts elements, innermost dimension first.
 
     The first two dimensions are the tile's, and the contiguous one has no entry in `strides`. Any

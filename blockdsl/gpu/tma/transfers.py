@@ -19,7 +19,7 @@ from blockdsl.gpu.layouts.shared import LONGEST_ROW
 from blockdsl.gpu.tma import inference as tensors
 from blockdsl.gpu.tma.fallback import Fallback
 from blockdsl.gpu.tma.polynomials import Polynomial, multiplied_out
-from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_SIZE, MapRecipe
+from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_SIZE, TensorMapSpec
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Group, Op
@@ -68,7 +68,11 @@ class _Tile(NamedTuple):
 def _as_tile(access: UOp, context: Context) -> _Tile | None:
     (pointer, mask), addresses = access.src[:2], context.addresses
     block, root = Type(pointee(pointer.dtype), pointer.shape), addresses.root(pointer)
-    if root is None or (access.op, root) not in context.unordered or root.arg.divisor % ALIGNMENT:
+    if (
+        root is None
+        or (access.op, root) not in context.tma_candidates
+        or root.arg.divisor % ALIGNMENT
+    ):
         return None
     if access.arg.cache in _NOT_THROUGH_TMA:
         return None
@@ -104,7 +108,7 @@ def find_transfer(access: UOp, context: Context) -> Transfer | None:
     A load may leave its alignment for the launch to check. A store is not worth that risk, since
     the whole kernel falls back.
     """
-    tile = _as_tile(access, context) if context.unordered else None
+    tile = _as_tile(access, context) if context.tma_candidates else None
     if tile is None:
         return None
     columns, rows = tile.axis(tile.inner), tile.axis(tile.outer)
@@ -126,7 +130,7 @@ def find_transfer(access: UOp, context: Context) -> Transfer | None:
     if storing and (aligned or not _is_aligned(access, tile, columns, context)):
         return None
     context.tensor_maps.append(
-        MapRecipe(
+        TensorMapSpec(
             argument=tile.root.arg.position,
             itemsize=itemsize,
             offset=rest.fixed.formula(),
@@ -161,7 +165,7 @@ def _box(block: Type, inner: int) -> tuple[int, int]:
     return min(block.shape[inner], LONGEST_ROW // block.dtype.itemsize), min(rows, MOST_ROWS)
 
 
-def boxes(block: Type, window: Window) -> Boxes:
+def tma_boxes(block: Type, window: Window) -> Boxes:
     """The copies that fill a standard tile, panel by panel."""
     width, height = _box(block, window.inner)
     columns = block.shape[window.inner]
@@ -185,10 +189,10 @@ def orders_memory(effect: UOp) -> bool:
     return volatile or effect.op is Op.BARRIER or effect.op is Op.CUSTOM_EFFECT
 
 
-def find_unordered(program: Program, context: Context) -> Program:
+def find_tma_candidates(program: Program, context: Context) -> Program:
     """Bulk copies are in no order with other accesses, so none may conflict with one."""
     effects = list(all_effects(program.body))
-    if not (context.chip.bulk_copy and context.options.tma) or any(map(orders_memory, effects)):
+    if not (context.chip.tma and context.options.tma) or any(map(orders_memory, effects)):
         return program
     context.counters.update(loop.body.args[0] for loop in effects if loop.op is Op.FOR)
     accesses = [effect for effect in effects if effect.op in Group.MEMORY]
@@ -199,5 +203,5 @@ def find_unordered(program: Program, context: Context) -> Program:
             each is not access and may_alias(access.src[0], each.src[0]) for each in rivals
         )
         if root is not None and not any(conflicts):
-            context.unordered.add((op, root))
+            context.tma_candidates.add((op, root))
     return program

@@ -13,7 +13,7 @@ from blockdsl.gpu.ir.registers import INT, do, warp_start
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.layouts.coalescing import MASK_VARIES, access_pattern
 from blockdsl.gpu.tma.mbarriers import Signals
-from blockdsl.gpu.tma.transfers import Transfer, boxes, fills_with_zeros, find_transfer
+from blockdsl.gpu.tma.transfers import Transfer, fills_with_zeros, find_transfer, tma_boxes
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import sequence, transform
@@ -24,9 +24,9 @@ from blockdsl.ir.uop import Program, UOp, const, region
 TILE_BYTES = range(4 << 10, (64 << 10) + 1)
 
 
-def copy_in_bulk(program: Program, context: Context) -> Program:
+def convert_to_tma(program: Program, context: Context) -> Program:
     """A store in a loop stays as it is: its next trip could overtake it."""
-    if not context.unordered:
+    if not context.tma_candidates:
         return program
     effects = list(all_effects(program.body))
     stores = [effect for effect in program.body.effects if effect.op is Op.STORE]
@@ -69,7 +69,7 @@ def _stored(store: UOp, transfer: Transfer) -> UOp:
     ready = [UOp(ThreadOp.READY, x.type, (x,)) for x in (staged, *coordinates)]
     if fallback:
         wanted, instead = wanted & ~fallback.needed, [fallback.copy(store, ready[0])]
-    copy = do(ThreadOp.BULK_STORE, *ready, arg=boxes(block.type, window))
+    copy = do(ThreadOp.BULK_STORE, *ready, arg=tma_boxes(block.type, window))
     sending = do(Op.IF, wanted & warp_start().eq(0), region([], [copy]), region([], []))
     wait = do(ThreadOp.BULK_WAIT, ready[0])
     return sequence([staged, *ready, do(Op.BARRIER), sending, *instead, wait])

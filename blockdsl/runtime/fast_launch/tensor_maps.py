@@ -113,16 +113,16 @@ def table(binary: Any, words: Sequence[int]) -> list[int]:
     """Return the table for a `PtxBinary`. `words` says where each of its parameters starts."""
     found = [DRIVER.entry_point("cuTensorMapEncodeTiled"), len(binary.tensor_maps)]
     for tensor in map(TensorFormulas.of, binary.tensor_maps):
-        recipe, rank = tensor.recipe, 1 + len(tensor.strides)
+        spec, rank = tensor.spec, 1 + len(tensor.strides)
         if len(binary.tensor_maps) > MAX_MAPS or rank > _MAX_RANK:
             raise Unrecordable
-        places = [*words[:-1], *range(words[recipe.argument], words[recipe.argument + 1])]
+        places = [*words[:-1], *range(words[spec.argument], words[spec.argument + 1])]
         found.append(len(tensor.bounds))
         for bound in tensor.bounds:
             found += [*_words(bound.value, places), bound.low, bound.high, bound.multiple - 1]
-        found += [*DRIVER.map_enums(recipe.itemsize, recipe.box[0] * recipe.itemsize)]
-        found += [*recipe.box, rank]
-        for each in tensor.address, tensor.reach, *recipe.sizes, *tensor.strides:
+        found += [*DRIVER.map_enums(spec.itemsize, spec.box[0] * spec.itemsize)]
+        found += [*spec.box, rank]
+        for each in tensor.address, tensor.reach, *spec.sizes, *tensor.strides:
             found += _words(each, places)
     if not all(int(word) in INT64 for word in found):
         raise Unrecordable

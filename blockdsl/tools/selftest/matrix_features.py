@@ -79,7 +79,7 @@ def _wgmma(chip: Chip) -> Iterator[Feature]:
         depth = 128 // a.itemsize
         return product(a, b, (64, 64, depth), (64, 64, 2 * depth), "b", **SYNCHRONOUS)
 
-    pairs = itertools.product(chip.group_operands, repeat=2)
+    pairs = itertools.product(chip.wgmma_dtypes, repeat=2)
     mixes = [
         (a, b) for a, b in pairs if a is b or (a.bits == b.bits == 8 and a.is_int() == b.is_int())
     ]
@@ -155,7 +155,7 @@ def features(target: Target) -> Iterator[Feature]:
     )
     name, uses = ("cp.async", [r"cp\.async\.c[ag]"]) if chip.async_copy else ("prefetching", [])
     yield Feature(name, _pipelined(**NO_HOPPER), uses, {"async_copy": False})
-    if chip.group_operands:
+    if chip.wgmma_dtypes:
         yield from _wgmma(chip)
-    if chip.bulk_copy:
+    if chip.tma:
         yield from _tma()
