@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from blockdsl.backends.llvm.builder import Value
-from blockdsl.backends.llvm.line_table import MarkedFunction
+from blockdsl.backends.llvm.line_table import DebugFunction
 from blockdsl.errors import Location
 
 GLOBAL_POINTER = "ptr addrspace(1)"
@@ -13,7 +13,7 @@ LDS_POINTER = "ptr addrspace(3)"
 CODE_OBJECT_VERSION = 500  # ROCm 6 and later load it
 
 
-class Kernel(MarkedFunction):
+class Kernel(DebugFunction):
     """An `amdgpu_kernel` for programs of exactly `threads` threads."""
 
     def __init__(self, entry: str, params: Sequence[str], threads: int, start: Location) -> None:
@@ -38,7 +38,7 @@ class Kernel(MarkedFunction):
     def loop(self, initial: list[Value], body: Callable[[list[Value], str], list[Value]]) -> None:
         """`body` gets the carried values and the label to leave by, and gives their next values."""
         top, after, before = self.label(), self.label(), self.block
-        self.jump(top, top)
+        self.br(top, top)
         start = len(self._lines)
         phis = [
             self.emit(x.element, x.lanes, f"phi {x.type} [{x.text}, %{before}]") for x in initial
@@ -48,4 +48,4 @@ class Kernel(MarkedFunction):
         for line, value in enumerate(following, start):
             back_edge = f"[{value.text}, %{self.block}]"
             self._lines[line] = self._lines[line].replace("]", f"], {back_edge}", 1)
-        self.jump(top, after)
+        self.br(top, after)

@@ -69,7 +69,7 @@ def _window_offsets(thread: Thread, node: UOp, window: UOp) -> Registers:
 def _buffer_operands(thread: Thread, access: UOp, policy: int) -> list[tuple[Value | int, ...]]:
     """For each vector: the resource, the lane's offset, the wave's offset and the cache policy."""
     f, root = thread.kernel, access.src[0].src[0]
-    start = thread.scalar(root).offset(-root.arg.window)
+    start = thread.scalar(root).gep(-root.arg.window)
     spelling = _spelling()
     layout = f.integer(0, "i16"), f.integer(WINDOW_BYTES, spelling.size), thread.chip.buffer_format
     resource = f.amdgcn(spelling.make_resource, "ptr addrspace(8)", start, *layout)
@@ -144,10 +144,10 @@ def _ordered(thread: Thread, how: Atomic, atomics: Callable[[], list[Value]]) ->
     """Relaxed atomics between fences, so that several share the cost of one ordering."""
     scope = SCOPES[how.scope] and f'syncscope("{SCOPES[how.scope]}") '
     if how.ordering in ("release", "acq_rel"):
-        thread.kernel.do(f"fence {scope}release")
+        thread.kernel.emit_void(f"fence {scope}release")
     old = atomics()
     if how.ordering in ("acquire", "acq_rel"):
-        thread.kernel.do(f"fence {scope}acquire")
+        thread.kernel.emit_void(f"fence {scope}acquire")
     return old
 
 
@@ -186,13 +186,13 @@ def _under_masks(
     for mask, numbers in by_mask.items():
 
         def active(numbers: list[int] = numbers) -> list[Value]:
-            done = perform({n: pointers[n].value.offset(access.arg.offsets[n]) for n in numbers})
+            done = perform({n: pointers[n].value.gep(access.arg.offsets[n]) for n in numbers})
             return done if skipped else []
 
         def idle(numbers: list[int] = numbers) -> list[Value]:
             return [skipped(number) for number in numbers] if skipped else []
 
-        results.update(zip(numbers, thread.kernel.branch(mask.value, active, idle)))
+        results.update(zip(numbers, thread.kernel.if_else_values(mask.value, active, idle)))
     return [results[number] for number in sorted(results)]
 
 
@@ -217,7 +217,7 @@ def _store(thread: Thread, store: UOp) -> Registers:
     def perform(addresses: dict[int, Value]) -> list[Value]:
         for number, address in addresses.items():
             raw = to_raw(vectors[number])
-            thread.kernel.do(f"store{keyword} {raw}, {address}, align {size}{metadata}")
+            thread.kernel.emit_void(f"store{keyword} {raw}, {address}, align {size}{metadata}")
         return []
 
     _under_masks(thread, store, perform)
@@ -257,7 +257,7 @@ def _lds_addresses(thread: Thread, access: UOp) -> list[Value]:
     varying = buffer.value.like(0) if fixed else buffer.value
     starts = [(address.value + varying).convert("inttoptr", LDS_POINTER) for address in addresses]
     constants = [buffer.value.like(fixed + offset) for offset in access.arg.offsets]
-    return list(map(Value.offset, starts, constants))
+    return list(map(Value.gep, starts, constants))
 
 
 @memory_rules.rule(Pat(ThreadOp.SHARED_LOAD))
@@ -274,7 +274,7 @@ def _shared_store(thread: Thread, store: UOp) -> Registers:
             address.store(to_raw(vector), _vector_bytes(store, store.src[3]))
         return []
 
-    thread.kernel.branch(thread.scalar(store.src[2]), perform, list)
+    thread.kernel.if_else_values(thread.scalar(store.src[2]), perform, list)
     return []
 
 
@@ -290,7 +290,7 @@ def _barrier(thread: Thread, barrier: UOp) -> Registers:
         only = ", !mmra " + f.metadata(f'!{{!"{_spelling().fence_tag}", !"local"}}')
     elif thread.writes_through and not thread.chip.rdna:
         f.amdgcn("s.waitcnt", "void", 0)
-    f.do(f'fence syncscope("workgroup") release{only}')
+    f.emit_void(f'fence syncscope("workgroup") release{only}')
     f.amdgcn("s.barrier", "void")
-    f.do(f'fence syncscope("workgroup") acquire{only}')
+    f.emit_void(f'fence syncscope("workgroup") acquire{only}')
     return []

@@ -23,7 +23,7 @@ class Register(NamedTuple):
 
     @property
     def value(self) -> Value:
-        return self.vector.lane(self.lane)
+        return self.vector.extract(self.lane)
 
 
 Registers = list[Register]

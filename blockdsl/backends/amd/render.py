@@ -51,7 +51,7 @@ def render(
     for param, value in zip(program.params, kernel.params):
         thread.registers[param] = unpack(value.compare("ne", 0) if param.dtype is u1 else value)
     _Walk(thread, program.body, reports).region(program.body)
-    kernel.leave()
+    kernel.ret()
     return _HEADER + str(kernel.module)
 
 
@@ -107,7 +107,7 @@ def _program_id(thread: Thread, node: UOp) -> Registers:
 def _num_programs(thread: Thread, node: UOp) -> Registers:
     """The runtime's hidden arguments begin with the grid."""
     hidden = thread.kernel.amdgcn("implicitarg.ptr", "ptr addrspace(4)")
-    return unpack(hidden.offset(4 * node.arg).load("i32", align=4))
+    return unpack(hidden.gep(4 * node.arg).load("i32", align=4))
 
 
 class _Walk:
@@ -160,8 +160,8 @@ class _Walk:
         def trip(phis: list[Value], after: str) -> list[Value]:
             self.tuples[loop] = self._regroup(phis[1:], carried)
             self.thread.registers.update(zip(carried, self.tuples[loop]))
-            f.fork(phis[0].compare("ult", trips), inside := f.label(), after)
-            f.begin(inside)
+            f.cond_br(phis[0].compare("ult", trips), inside := f.label(), after)
+            f.begin_block(inside)
             # LLVM would turn each offset that grows with the counter into a vector register of its
             # own, and a loop of products has none to spare. It cannot see through this.
             shown = phis[0].intrinsic("amdgcn.readfirstlane") if multiplies else phis[0]
@@ -181,8 +181,8 @@ class _Walk:
             self.region(body)
             self.tuples[loop] = [self.thread.registers[result] for result in results]
             f.locate(loop.loc)
-            f.fork(self.thread.scalar(again), onward := f.label(), after)
-            f.begin(onward)
+            f.cond_br(self.thread.scalar(again), onward := f.label(), after)
+            f.begin_block(onward)
             if self.reports and self.reports.assertions:
                 stop_after_failure(self.thread)
             return self._flatten(results)
@@ -195,7 +195,7 @@ class _Walk:
             return self._flatten(region.results)
 
         then, otherwise = (functools.partial(arm, region) for region in node.regions)
-        merged = self.kernel.branch(self.thread.scalar(node.src[0]), then, otherwise)
+        merged = self.kernel.if_else_values(self.thread.scalar(node.src[0]), then, otherwise)
         self.tuples[node] = self._regroup(merged, node.body.results)
 
     def _rare(self, where: UOp) -> Registers:
@@ -213,5 +213,7 @@ class _Walk:
 
         conditions = [register.value for register in self.thread.registers[where.src[0]]]
         wanted = functools.reduce(operator.or_, conditions)
-        merged = self.kernel.branch(wanted, select, lambda: self._flatten(where.src[2:]), False)
+        merged = self.kernel.if_else_values(
+            wanted, select, lambda: self._flatten(where.src[2:]), False
+        )
         return self._regroup(merged, [where])[0]

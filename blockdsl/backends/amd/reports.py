@@ -108,12 +108,12 @@ report_rules = Rules[Registers]()
 
 
 def _word(thread: Thread, position: Value | int) -> Value:
-    return thread.kernel.params[-1].offset(position, "i32")
+    return thread.kernel.params[-1].gep(position, "i32")
 
 
 def _write(start: Value, words: dict[int, Value]) -> None:
     for position, word in words.items():
-        start.offset(4 * position).store(word, 4)
+        start.gep(4 * position).store(word, 4)
 
 
 @report_rules.rule(Pat(ThreadOp.PRINT))
@@ -122,7 +122,7 @@ def _print(thread: Thread, reports: Reports, node: UOp) -> Registers:
     (wanted,), *columns = thread.sources(node)
     rows = list(zip(*columns)) or [()]
     number = f.integer(reports.statements.index(_statement(node)), "i32")
-    with f.when(wanted.value):
+    with f.if_then(wanted.value):
         claim = [_word(thread, _COUNT), number.like(len(rows))]
         first = thread.alu.atomic(Atomic("add", "relaxed"), u32, claim, "agent")
         for line, row in enumerate(rows):
@@ -132,7 +132,7 @@ def _print(thread: Thread, reports: Reports, node: UOp) -> Registers:
                 raw = register.value if register.vector.element == "i1" else to_raw([register])
                 halves = [half.value.convert("zext", "i32") for half in unpack(raw)]
                 words.update(enumerate(halves, len(fields) + 2 * position))
-            with f.when((first + line).compare("ult", MOST_LINES)):
+            with f.if_then((first + line).compare("ult", MOST_LINES)):
                 _write(_word(thread, (first + line) * reports.line_words + HEADER_WORDS), words)
     return []
 
@@ -147,10 +147,10 @@ def _trap(thread: Thread, reports: Reports | None, node: UOp, holds: UOp) -> Reg
         return None
     f, trap = thread.kernel, "llvm.trap" if thread.chip.traps else "llvm.debugtrap"
     f.module.declarations[trap] = f"declare void @{trap}()"
-    with f.when(thread.any_lane(~thread.scalar(holds)), likely=False):
-        f.do(f'call void @{trap}() "assertion"={quoted(node.arg)}')
-        f.do(f"store volatile i32 0, {GLOBAL_POINTER} null, align 4")
-        f.leave()
+    with f.if_then(thread.any_lane(~thread.scalar(holds)), likely=False):
+        f.emit_void(f'call void @{trap}() "assertion"={quoted(node.arg)}')
+        f.emit_void(f"store volatile i32 0, {GLOBAL_POINTER} null, align 4")
+        f.ret()
     return []
 
 
@@ -159,12 +159,12 @@ def _assert(thread: Thread, reports: Reports, node: UOp, holds: UOp) -> Register
     """The wave ends. A trap could end the host's process too, before it had said why."""
     f, fails = thread.kernel, ~thread.scalar(holds)
     number = f.integer(1 + reports.assertions.index(_Assertion(node.arg, node.loc)), "i32")
-    with f.when(thread.any_lane(fails), likely=False):
+    with f.if_then(thread.any_lane(fails), likely=False):
         claim = [_word(thread, _FAILED), number, number.like(0)]
         earlier = thread.alu.atomic(Atomic("cas", "relaxed"), u32, claim, "agent")
-        with f.when(earlier.compare("eq", 0)):
+        with f.if_then(earlier.compare("eq", 0)):
             _write(_word(thread, _FAILED_IN), {axis: thread.program_id(axis) for axis in range(3)})
-        f.leave()
+        f.ret()
     return []
 
 
@@ -172,5 +172,5 @@ def stop_after_failure(thread: Thread) -> None:
     """For a loop that might be waiting for a wave that an assertion has ended."""
     flag = [_word(thread, _FAILED), thread.kernel.integer(0, "i32")]
     failed = thread.alu.atomic(Atomic("load", "relaxed"), u32, flag, "agent")
-    with thread.kernel.when(thread.any_lane(failed.compare("ne", 0)), likely=False):
-        thread.kernel.leave()
+    with thread.kernel.if_then(thread.any_lane(failed.compare("ne", 0)), likely=False):
+        thread.kernel.ret()

@@ -93,7 +93,7 @@ class Alu:
             text = f"load atomic {value.type}, {pointer} {scope}{reading}, {align}"
             return f.emit(value.element, 1, text)
         if kind == "store":
-            f.do(f"store atomic {value}, {pointer} {scope}{writing}, {align}")
+            f.emit_void(f"store atomic {value}, {pointer} {scope}{writing}, {align}")
             return value.like(0)
         if kind == "cas":
             text = f"cmpxchg {pointer}, {operands[2]}, {value} {scope}{ordering} {reading}, {align}"
@@ -131,7 +131,7 @@ def _where(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
 
 @alu_rules.rule(Pat(Op.INDEX))
 def _index(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
-    return operands[0].offset(operands[1], alu.dialect.stored_type(pointee(node.dtype)))
+    return operands[0].gep(operands[1], alu.dialect.stored_type(pointee(node.dtype)))
 
 
 @alu_rules.rule(Pat(Group.COMPARISON))

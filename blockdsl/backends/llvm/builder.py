@@ -3,9 +3,9 @@
     module = Module()
     f = module.define("sum", "i64", ["i64"])
     total = f.variable(f.integer(0))
-    with f.count(f.params[0]) as i:
+    with f.for_range(f.params[0]) as i:
         total.set(total.get() + i * i)
-    f.leave(total.get())
+    f.ret(total.get())
 
 A `Value` is a scalar or a vector, and a scalar operand is splat to match a vector one. Variables
 are stack slots that the optimiser turns into registers. Equal pure instructions are written once.
@@ -79,19 +79,19 @@ class Value:
             return self
         if len(picks) == 1:
             source = self if other is None or picks[0] < self.lanes else other
-            return source.lane(picks[0] % self.lanes)
+            return source.extract(picks[0] % self.lanes)
         mask = self.function.integers(picks, "i32")
         text = f"shufflevector {self}, {other or self.type + ' poison'}, {mask}"
         return self.function.pure(self.element, len(picks), text)
 
-    def lane(self, position: Value | int) -> Value:
+    def extract(self, position: Value | int) -> Value:
         if self.lanes == 1:
             return self
         at = position if isinstance(position, Value) else f"i32 {position}"
         return self.function.pure(self.element, 1, f"extractelement {self}, {at}")
 
     def binary(self, instruction: str, other: Value | int) -> Value:
-        a, b = matched(self, self.like(other))
+        a, b = splat_together(self, self.like(other))
         if a.known is not None and instruction in _COMMUTATIVE:
             a, b = b, a
         if b.known is not None and b.known == _IDENTITIES.get(instruction):
@@ -102,7 +102,7 @@ class Value:
 
     def compare(self, predicate: str, other: Value | int) -> Value:
         """`predicate` is one of `fcmp` for floats, else one of `icmp`."""
-        a, b = matched(self, self.like(other))
+        a, b = splat_together(self, self.like(other))
         instruction = "fcmp" if a.element in _FLOAT_SUFFIXES else "icmp"
         return self.function.pure("i1", a.lanes, f"{instruction} {predicate} {a}, {b.text}")
 
@@ -111,7 +111,7 @@ class Value:
             return if_true if self.known else if_true.like(if_false)
         if self.lanes == 1 and str(if_true) == str(if_true.like(if_false)):
             return if_true
-        _, a, b = matched(self, if_true, if_true.like(if_false))
+        _, a, b = splat_together(self, if_true, if_true.like(if_false))
         return self.function.pure(a.element, a.lanes, f"select {self}, {a}, {b}")
 
     def convert(self, instruction: str, element: str, lanes: int | None = None) -> Value:
@@ -123,13 +123,13 @@ class Value:
 
     def intrinsic(self, name: str, *others: Value) -> Value:
         """A pure `llvm.<name>` whose operands and result all have one type."""
-        operands = matched(self, *others)
+        operands = splat_together(self, *others)
         first = operands[0]
         return self.function.call(
             f"llvm.{name}.{first.suffix}", first.element, operands, first.lanes
         )
 
-    def offset(self, count: Value | int, element: str = "i8") -> Value:
+    def gep(self, count: Value | int, element: str = "i8") -> Value:
         """This pointer, moved by `count` elements. The result may point anywhere."""
         count = count if isinstance(count, Value) else self.function.integer(count)
         if count.known == 0:
@@ -142,7 +142,7 @@ class Value:
         return self.function.emit(element, lanes, text)
 
     def store(self, value: Value, align: int = 1) -> None:
-        self.function.do(f"store {value}, {self}, align {align}")
+        self.function.emit_void(f"store {value}, {self}, align {align}")
 
     def __add__(self, other: Value | int) -> Value:
         return self.binary("add", other)
@@ -172,7 +172,7 @@ class Value:
         return self ^ -1
 
 
-def matched(*values: Value) -> list[Value]:
+def splat_together(*values: Value) -> list[Value]:
     """`values`, with the scalars splat if any is a vector."""
     lanes = max([value.lanes for value in values])
     return [value.splat(lanes) for value in values]
@@ -190,7 +190,7 @@ class Variable(NamedTuple):
         return self.slot.function.emit(self.element, self.lanes, text)
 
     def set(self, value: Value) -> None:
-        self.slot.function.do(f"store {value.splat(self.lanes)}, {self.slot}")
+        self.slot.function.emit_void(f"store {value.splat(self.lanes)}, {self.slot}")
 
 
 class Module:
@@ -262,7 +262,7 @@ class Function:
     def locate(self, location: Location | None) -> None:
         """Say which source line the next instructions come from. See line_table.py."""
 
-    def do(self, text: str) -> None:
+    def emit_void(self, text: str) -> None:
         """An instruction that gives no value."""
         self._lines.append(f"  {text}")
 
@@ -289,18 +289,18 @@ class Function:
         target = f"@{callee}" if isinstance(callee, str) else callee.text
         text = f"call {returned} {target}({', '.join(map(str, args))})"
         if result == "void":
-            self.do(text)
+            self.emit_void(text)
             return Value(self, "", result)
         return self.emit(result, lanes, text)
 
-    def reserve(self, type: str) -> Value:
+    def alloca(self, type: str) -> Value:
         """A stack slot."""
         slot = Value(self, f"%s{next(self._numbers)}", f"ptr{self.stack}")
         self._slots.append(f"  {slot.text} = alloca {type}{self.stack and ',' + self.stack}")
         return slot
 
     def variable(self, initial: Value) -> Variable:
-        variable = Variable(self.reserve(initial.type), initial.element, initial.lanes)
+        variable = Variable(self.alloca(initial.type), initial.element, initial.lanes)
         variable.set(initial)
         return variable
 
@@ -309,24 +309,24 @@ class Function:
     def label(self) -> str:
         return f"b{next(self._numbers)}"
 
-    def begin(self, label: str) -> None:
+    def begin_block(self, label: str) -> None:
         self._lines.append(f"{label}:")
         self.block = label
 
-    def jump(self, label: str, then: str | None = None) -> None:
+    def br(self, label: str, then: str | None = None) -> None:
         """Go to `label`, and begin the block `then` (by default, one that nothing reaches)."""
-        self.do(f"br label %{label}")
-        self.begin(then or self.label())
+        self.emit_void(f"br label %{label}")
+        self.begin_block(then or self.label())
 
-    def fork(self, condition: Value, yes: str, no: str, likely: bool | None = None) -> None:
+    def cond_br(self, condition: Value, yes: str, no: str, likely: bool | None = None) -> None:
         """End this block with a conditional branch."""
         odds = "" if likely is None else "i32 2000, i32 1" if likely else "i32 1, i32 2000"
         weights = odds and f', !prof !{{!"branch_weights", {odds}}}'
-        self.do(f"br {condition}, label %{yes}, label %{no}{weights}")
+        self.emit_void(f"br {condition}, label %{yes}, label %{no}{weights}")
 
-    def leave(self, value: Value | None = None) -> None:
-        self.do(f"ret {value or 'void'}")
-        self.begin(self.label())
+    def ret(self, value: Value | None = None) -> None:
+        self.emit_void(f"ret {value or 'void'}")
+        self.begin_block(self.label())
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -337,14 +337,14 @@ class Function:
             self._written.popitem()
 
     @contextlib.contextmanager
-    def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
+    def if_then(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
         """An if with no else."""
         inside, after = self.label(), self.label()
-        self.fork(condition, inside, after, likely)
-        self.begin(inside)
+        self.cond_br(condition, inside, after, likely)
+        self.begin_block(inside)
         with self.scope():
             yield
-        self.jump(after, after)
+        self.br(after, after)
 
     def _arms(
         self, condition: Value, then: _Arm, otherwise: _Arm, likely: bool | None
@@ -357,15 +357,15 @@ class Function:
             yield then if condition.known else otherwise
             return
         first, second, after = self.label(), self.label(), self.label()
-        self.fork(condition, first, second, likely)
+        self.cond_br(condition, first, second, likely)
         for label, arm in ((first, then), (second, otherwise)):
-            self.begin(label)
+            self.begin_block(label)
             with self.scope():
                 yield arm
-            self.do(f"br label %{after}")
-        self.begin(after)
+            self.emit_void(f"br label %{after}")
+        self.begin_block(after)
 
-    def branch(
+    def if_else_values(
         self,
         condition: Value,
         then: Callable[[], list[Value]],
@@ -385,56 +385,60 @@ class Function:
             merged.append(self.emit(a.element, a.lanes, phi))
         return merged
 
-    def either(
+    def if_else(
         self,
         condition: Value,
         then: Callable[[], None],
         otherwise: Callable[[], None] = lambda: None,
         likely: bool | None = None,
     ) -> None:
-        """`branch`, for arms that give no value."""
+        """`if_else_values`, for arms that give no value."""
         for arm in self._arms(condition, then, otherwise, likely):
             arm()
 
-    def choose(
+    def if_else_value(
         self,
         condition: Value,
         then: Callable[[], Value],
         otherwise: Callable[[], Value],
         likely: bool | None = None,
     ) -> Value:
-        """`branch`, for arms that give one value."""
-        return self.branch(condition, lambda: [then()], lambda: [otherwise()], likely)[0]
+        """`if_else_values`, for arms that give one value."""
+        return self.if_else_values(condition, lambda: [then()], lambda: [otherwise()], likely)[0]
 
     @contextlib.contextmanager
-    def forever(self) -> Iterator[Callable[[Value], None]]:
+    def loop(self) -> Iterator[Callable[[Value], None]]:
         """A loop. It gives a function that writes "break if"."""
         top, after = self.label(), self.label()
 
-        def stop_if(condition: Value) -> None:
+        def break_if(condition: Value) -> None:
             onward = self.label()
-            self.fork(condition, after, onward)
-            self.begin(onward)
+            self.cond_br(condition, after, onward)
+            self.begin_block(onward)
 
-        self.jump(top, top)
+        self.br(top, top)
         with self.scope():
-            yield stop_if
-        self.jump(top, after)
+            yield break_if
+        self.br(top, after)
 
     @contextlib.contextmanager
-    def count(self, trips: Value | int) -> Iterator[Value]:
-        """A loop that gives its counter, from 0 up to the unsigned `trips` less 1."""
-        trips = trips if isinstance(trips, Value) else self.integer(trips)
-        if trips.known == 1:
-            yield trips.like(0)
+    def for_range(self, trip_count: Value | int) -> Iterator[Value]:
+        """A loop that gives its counter, from 0 up to the unsigned `trip_count` less 1."""
+        trip_count = trip_count if isinstance(trip_count, Value) else self.integer(trip_count)
+        if trip_count.known == 1:
+            yield trip_count.like(0)
             return
         top, latch, after, before = self.label(), self.label(), self.label(), self.block
-        self.fork(trips.like(1).compare("ule", trips), top, after)
-        self.begin(top)
-        phi = f"phi {trips.type} [0, %{before}], [%{latch}.next, %{latch}]"
+        self.cond_br(trip_count.like(1).compare("ule", trip_count), top, after)
+        self.begin_block(top)
+        phi = f"phi {trip_count.type} [0, %{before}], [%{latch}.next, %{latch}]"
         with self.scope():
-            yield (counter := self.emit(trips.element, 1, phi))
-            self.jump(latch, latch)
-            self.do(f"%{latch}.next = add nuw {counter}, 1")
-            self.fork(trips.compare("ne", Value(self, f"%{latch}.next", trips.element)), top, after)
-        self.begin(after)
+            yield (counter := self.emit(trip_count.element, 1, phi))
+            self.br(latch, latch)
+            self.emit_void(f"%{latch}.next = add nuw {counter}, 1")
+            self.cond_br(
+                trip_count.compare("ne", Value(self, f"%{latch}.next", trip_count.element)),
+                top,
+                after,
+            )
+        self.begin_block(after)

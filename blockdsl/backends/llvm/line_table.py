@@ -25,7 +25,7 @@ def unquoted(string: str) -> str:
     return os.fsdecode(re.sub(rb"\\(..)", lambda found: bytes([int(found[1], 16)]), escaped))
 
 
-class MarkedFunction(Function):
+class DebugFunction(Function):
     """Each instruction is marked with the source line that `locate` was last given.
 
     The function makes its own module. `flags` are that module's other flags, as metadata nodes.
@@ -84,8 +84,8 @@ class MarkedFunction(Function):
         if location is not None:
             self._mark = self._position(location)
 
-    def do(self, text: str) -> None:
-        super().do(f"{text}, !dbg {self._mark}")
+    def emit_void(self, text: str) -> None:
+        super().emit_void(f"{text}, !dbg {self._mark}")
 
     def emit(self, element: str, lanes: int, text: str) -> Value:
         return super().emit(element, lanes, f"{text}, !dbg {self._mark}")

@@ -45,7 +45,7 @@ def tuple_size(value: Value) -> Value:
 
 
 def tuple_members(value: Value) -> Value:
-    return value.offset(tuple.__basicsize__)
+    return value.gep(tuple.__basicsize__)
 
 
 def release(value: Value) -> None:
@@ -60,7 +60,7 @@ def equal(a: Value, b: Value) -> Value:
 
 def at(array: Value, position: Value, element: str = "i64") -> Value:
     """Load the word at a position that is known only at run time."""
-    return array.offset(position, element).load(element, align=8)
+    return array.gep(position, element).load(element, align=8)
 
 
 def load(entry: str, define: Callable[[Module], None], *exports: str) -> dict[str, int]:

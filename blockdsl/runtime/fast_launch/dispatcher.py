@@ -47,26 +47,26 @@ def _grid(f: Function) -> None:
     overflow = f.variable(f.integer(0, "i32"))
 
     def read(size: Value, axis: Value) -> None:
-        with f.when(~same(type_of(size), constant(f, "int"))):
-            f.leave(f.integer(0, "i1"))
+        with f.if_then(~same(type_of(size), constant(f, "int"))):
+            f.ret(f.integer(0, "i1"))
         value = f.call("PyLong_AsLongLongAndOverflow", "i64", [size, overflow.slot])
-        with f.when(
+        with f.if_then(
             value.compare("uge", same(axis, 0).select(f.integer(MAX_GRID_SIZE + 1), limit))
         ):
-            f.leave(f.integer(0, "i1"))
-        put(words.offset(axis, "i64"), 0, value)
+            f.ret(f.integer(0, "i1"))
+        put(words.gep(axis, "i64"), 0, value)
 
     for axis in range(3):
         put(words, axis, 1)
-    with f.when(~same(type_of(grid), constant(f, "tuple"))):
+    with f.if_then(~same(type_of(grid), constant(f, "tuple"))):
         read(grid, f.integer(0))
-        f.leave(f.integer(1, "i1"))
+        f.ret(f.integer(1, "i1"))
     count = tuple_size(grid)
-    with f.when((count - 1).compare("ult", 3)):
-        with f.count(count) as position:
+    with f.if_then((count - 1).compare("ult", 3)):
+        with f.for_range(count) as position:
             read(at(tuple_members(grid), position, "ptr"), position)
-        f.leave(f.integer(1, "i1"))
-    f.leave(f.integer(0, "i1"))
+        f.ret(f.integer(1, "i1"))
+    f.ret(f.integer(0, "i1"))
 
 
 def _resolve(f: Function) -> None:
@@ -75,30 +75,32 @@ def _resolve(f: Function) -> None:
     given, safe = get(arguments, 0, "ptr"), f.integer(_SAFE_GRID_LIMIT)
 
     def fail_if_null(value: Value) -> Value:
-        with f.when(same(value, None)):
-            f.leave(f.integer(0, "i1"))
+        with f.if_then(same(value, None)):
+            f.ret(f.integer(0, "i1"))
         return value
 
     def call_grid_function() -> Value:
         named = fail_if_null(f.call("PyDict_Copy", "ptr", [get(header, Header.NAMED, "ptr")]))
-        with f.count(get(header, Header.OBJECTS) - 1) as position:  # the keys are there already
+        with f.for_range(get(header, Header.OBJECTS) - 1) as position:  # the keys are there already
             name = at(get(header, Header.NAMES, "ptr"), position, "ptr")
-            with f.when(~same(name, None)):
+            with f.if_then(~same(name, None)):
                 f.call("PyDict_SetItem", "i32", [named, name, at(arguments, position + 1, "ptr")])
         sizes = f.call("PyObject_CallOneArg", "ptr", [given, named])
         release(named)
         return sizes
 
     is_plain = same(f.call("PyCallable_Check", "i32", [given]), 0)
-    grid = f.choose(is_plain, lambda: f.call("Py_NewRef", "ptr", [given]), call_grid_function)
-    with f.when(~f.call("grid", "i1", [fail_if_null(grid), words, safe])):
+    grid = f.if_else_value(
+        is_plain, lambda: f.call("Py_NewRef", "ptr", [given]), call_grid_function
+    )
+    with f.if_then(~f.call("grid", "i1", [fail_if_null(grid), words, safe])):
         checked = f.call("PyObject_CallOneArg", "ptr", [constant(f, "to_grid"), grid])
         release(grid)
         f.call("grid", "i1", [fail_if_null(checked), words, f.integer(MAX_GRID_SIZE + 1)])
         release(checked)
-        f.leave(f.integer(1, "i1"))
+        f.ret(f.integer(1, "i1"))
     release(grid)
-    f.leave(f.integer(1, "i1"))
+    f.ret(f.integer(1, "i1"))
 
 
 def _attempt(f: Function) -> None:
@@ -107,48 +109,48 @@ def _attempt(f: Function) -> None:
     Otherwise it writes the call's result, which is null after an exception.
     """
     header, arguments, count, keywords, result = f.params
-    words, no, yes = f.reserve(f"[{MAX_WORDS} x i64]"), f.integer(0, "i1"), f.integer(1, "i1")
+    words, no, yes = f.alloca(f"[{MAX_WORDS} x i64]"), f.integer(0, "i1"), f.integer(1, "i1")
     names = get(header, Header.KEYWORDS, "ptr")
-    with f.when(~same(count, get(header, Header.POSITIONAL))):
-        f.leave(no)
-    with f.when(~same(names, keywords)):
-        with f.when(same(names, None) | same(keywords, None)):
-            f.leave(no)
-        with f.when(~equal(names, keywords)):
-            f.leave(no)
-    objects = f.reserve(f"[{MAX_OBJECTS} x ptr]")
-    with f.count(get(header, Header.OBJECTS)) as position:
-        objects.offset(position, "ptr").store(arguments.offset(position, "ptr").load("ptr"), 8)
+    with f.if_then(~same(count, get(header, Header.POSITIONAL))):
+        f.ret(no)
+    with f.if_then(~same(names, keywords)):
+        with f.if_then(same(names, None) | same(keywords, None)):
+            f.ret(no)
+        with f.if_then(~equal(names, keywords)):
+            f.ret(no)
+    objects = f.alloca(f"[{MAX_OBJECTS} x ptr]")
+    with f.for_range(get(header, Header.OBJECTS)) as position:
+        objects.gep(position, "ptr").store(arguments.gep(position, "ptr").load("ptr"), 8)
 
     def run_guards(first: Value, count: Value) -> None:
-        guard = field(header, len(Header)).offset(first * len(Guard), "i64")
-        with f.when(~f.call("passes", "i1", [guard, count, objects, words])):
-            f.leave(no)
+        guard = field(header, len(Header)).gep(first * len(Guard), "i64")
+        with f.if_then(~f.call("passes", "i1", [guard, count, objects, words])):
+            f.ret(no)
 
     run_guards(f.integer(0), get(header, Header.GUARDS))
-    with f.when(~f.call("resolve", "i1", [header, arguments, words])):
-        f.leave(yes)
+    with f.if_then(~f.call("resolve", "i1", [header, arguments, words])):
+        f.ret(yes)
     x, y, z = (get(words, axis) for axis in range(3))
-    with f.when(~same(x * y * z, 0)):
+    with f.if_then(~same(x * y * z, 0)):
         run_guards(get(header, Header.GUARDS), get(header, Header.EFFECTS))
         launch, descriptor = (get(header, n, "ptr") for n in (Header.LAUNCH, Header.DESCRIPTOR))
         values, fault = field(words, FIRST_ARGUMENT_WORD), field(words, FAULT_WORD)
         status = f.call(launch, "i32", [descriptor, values, x, y, z, fault])
-        with f.when(same(status, Status.RAISED)):
-            f.leave(yes)
-        with f.when(same(status, Status.FAULT)):
+        with f.if_then(same(status, Status.RAISED)):
+            f.ret(yes)
+        with f.if_then(same(status, Status.FAULT)):
             size = get(header, Header.WORDS) * 8
             packed = f.call("PyBytes_FromStringAndSize", "ptr", [words, size])
-            with f.when(same(packed, None)):
-                f.leave(yes)
+            with f.if_then(same(packed, None)):
+                f.ret(yes)
             answer = f.call(
                 "PyObject_CallOneArg", "ptr", [get(header, Header.REPORT, "ptr"), packed]
             )
             release(packed)
             release(answer)
-            f.leave(same(answer, None))
+            f.ret(same(answer, None))
     result.store(f.call("Py_NewRef", "ptr", [get(header, Header.RESULT, "ptr")]), align=8)
-    f.leave(yes)
+    f.ret(yes)
 
 
 def _dispatch(f: Function) -> None:
@@ -156,23 +158,23 @@ def _dispatch(f: Function) -> None:
     state, arguments, count, keywords = f.params
     launch, guard_sets = (at(tuple_members(state), f.integer(n), "ptr") for n in range(2))
     position, result = f.variable(f.integer(0)), f.variable(f.zero("ptr"))
-    with f.forever() as stop_if:  # Python code that a guard calls may change the list.
-        stop_if(position.get().compare("sge", f.call("PyList_Size", "i64", [guard_sets])))
+    with f.loop() as break_if:  # Python code that a guard calls may change the list.
+        break_if(position.get().compare("sge", f.call("PyList_Size", "i64", [guard_sets])))
         guard_set = f.call("PyList_GetItem", "ptr", [guard_sets, position.get()])
         f.call("Py_IncRef", "void", [guard_set])
         packed = at(tuple_members(guard_set), f.integer(0), "ptr")
         header = f.call("PyBytes_AsString", "ptr", [packed])
         fits = f.call("attempt", "i1", [header, arguments, count, keywords, result.slot])
         release(guard_set)
-        with f.when(fits):
-            f.leave(result.get())
-        with f.when(~same(f.call("PyErr_Occurred", "ptr", []), None)):
+        with f.if_then(fits):
+            f.ret(result.get())
+        with f.if_then(~same(f.call("PyErr_Occurred", "ptr", []), None)):
             ordinary = f.call("PyErr_ExceptionMatches", "i32", [constant(f, "Exception")])
-            with f.when(same(ordinary, 0)):  # such as Ctrl-C
-                f.leave(f.zero("ptr"))
+            with f.if_then(same(ordinary, 0)):  # such as Ctrl-C
+                f.ret(f.zero("ptr"))
             f.call("PyErr_Clear", "void", [])
         position.set(position.get() + 1)
-    f.leave(f.call("PyObject_Vectorcall", "ptr", [launch, arguments, count, keywords]))
+    f.ret(f.call("PyObject_Vectorcall", "ptr", [launch, arguments, count, keywords]))
 
 
 def _define(module: Module) -> None:

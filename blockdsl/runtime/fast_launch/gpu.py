@@ -55,16 +55,16 @@ def _launch(f: Function) -> None:
         return get(descriptor, name, element)
 
     def fail_if(condition: Value, status: Value) -> None:
-        with f.when(condition, likely=False):
+        with f.if_then(condition, likely=False):
             put(fault, 0, status.convert("zext", "i64"))
-            f.leave(f.integer(Status.FAULT, "i32"))
+            f.ret(f.integer(Status.FAULT, "i32"))
 
     def call_python(function: Descriptor, argument: Descriptor) -> Value:
         answer = f.call(
             "PyObject_CallOneArg", "ptr", [word(function, "ptr"), word(argument, "ptr")]
         )
-        with f.when(same(answer, None), likely=False):
-            f.leave(f.integer(Status.RAISED, "i32"))
+        with f.if_then(same(answer, None), likely=False):
+            f.ret(f.integer(Status.RAISED, "i32"))
         return answer
 
     for axis, size in enumerate((x, y, z)):
@@ -72,47 +72,47 @@ def _launch(f: Function) -> None:
     boxed = call_python(Descriptor.GET_STREAM, Descriptor.ORDINAL_OBJECT)
     stream = f.call("PyLong_AsLongLong", "i64", [boxed])
     release(boxed)
-    with f.when(same(stream, -1), likely=False):
-        f.leave(f.integer(Status.RAISED, "i32"))
+    with f.if_then(same(stream, -1), likely=False):
+        f.ret(f.integer(Status.RAISED, "i32"))
     release(call_python(Descriptor.NOTE, Descriptor.NAME))
     put(word(Descriptor.LAST_LAUNCH, "ptr"), 0, word(Descriptor.ORDINAL))
     put(word(Descriptor.LAST_LAUNCH, "ptr"), 1, stream)
 
-    parameters = f.reserve(f"[{MAX_WORDS + tensor_maps.MAX_MAPS} x ptr]")
-    with f.count(word(Descriptor.PARAMETERS)) as position:
-        entry = field(descriptor, len(Descriptor)).offset(position * 2, "i64")
-        value = words.offset(get(entry, 0), "i64")
-        with f.when(same(get(entry, 1), 1)):
+    parameters = f.alloca(f"[{MAX_WORDS + tensor_maps.MAX_MAPS} x ptr]")
+    with f.for_range(word(Descriptor.PARAMETERS)) as position:
+        entry = field(descriptor, len(Descriptor)).gep(position * 2, "i64")
+        value = words.gep(get(entry, 0), "i64")
+        with f.if_then(same(get(entry, 1), 1)):
             value.store(value.load("double", align=8).convert("fptrunc", "float"), align=8)
-        parameters.offset(position, "ptr").store(value, align=8)
+        parameters.gep(position, "ptr").store(value, align=8)
 
     current = f.variable(f.integer(0))  # HIP writes only the low half
     status = f.call(word(Descriptor.GET_CURRENT, "ptr"), "i32", [current.slot])
     fail_if(~same(status, 0), status)
     switches = ~same(current.get(), word(Descriptor.CONTEXT))
-    with f.when(switches):
+    with f.if_then(switches):
         status = f.call(word(Descriptor.SET_CURRENT, "ptr"), "i32", [word(Descriptor.CONTEXT)])
         fail_if(~same(status, 0), status)
 
     chosen = f.variable(field(descriptor, Descriptor.FUNCTION))
-    with f.when(~same(table := word(Descriptor.TENSOR_MAPS, "ptr"), None)):
-        memory = f.reserve(f"[{tensor_maps.MEMORY_BYTES} x i8]")
-        after = parameters.offset(word(Descriptor.PARAMETERS), "ptr")
-        with f.when(~f.call("encode_maps", "i1", [table, words, memory, after])):
+    with f.if_then(~same(table := word(Descriptor.TENSOR_MAPS, "ptr"), None)):
+        memory = f.alloca(f"[{tensor_maps.MEMORY_BYTES} x i8]")
+        after = parameters.gep(word(Descriptor.PARAMETERS), "ptr")
+        with f.if_then(~f.call("encode_maps", "i1", [table, words, memory, after])):
             chosen.set(field(descriptor, Descriptor.FALLBACK))
     function, shared_bytes = get(chosen.get(), 0), get(chosen.get(), 1)
     result = f.variable(f.integer(0, "i32"))
-    with f.when(~same(function, 0)):
+    with f.if_then(~same(function, 0)):
         sizes = x, y, z, word(Descriptor.THREADS), f.integer(1), f.integer(1), shared_bytes
         shape = [size.convert("trunc", "i32") for size in sizes]
         arguments = [function, *shape, stream, parameters, f.zero("ptr")]
         thread = f.call("PyEval_SaveThread", "ptr", [])  # a launch waits while the queue is full
         result.set(f.call(word(Descriptor.LAUNCH, "ptr"), "i32", arguments))
         f.call("PyEval_RestoreThread", "void", [thread])
-    with f.when(switches):
+    with f.if_then(switches):
         f.call(word(Descriptor.SET_CURRENT, "ptr"), "i32", [current.get()])
     fail_if(same(function, 0) | ~same(result.get(), 0), result.get())
-    f.leave(f.integer(Status.DONE, "i32"))
+    f.ret(f.integer(Status.DONE, "i32"))
 
 
 def _define(module: Module) -> None:

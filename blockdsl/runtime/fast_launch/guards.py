@@ -38,26 +38,26 @@ class _Guards:
     def __init__(self, f: Function) -> None:
         self.f = f
         first, count, self.objects, self.words = f.params
-        with f.count(count) as position:
-            self.guard, passed = first.offset(position * len(Guard), "i64"), f.label()
+        with f.for_range(count) as position:
+            self.guard, passed = first.gep(position * len(Guard), "i64"), f.label()
             self.argument = at(self.objects, get(self.guard, Guard.ARGUMENT), "ptr")
-            self.out = self.words.offset(get(self.guard, Guard.WORD), "i64")
+            self.out = self.words.gep(get(self.guard, Guard.WORD), "i64")
             wanted = self.object(Guard.TYPE)
             self.require(same(wanted, None) | same(wanted, type_of(self.argument)))
             given = get(self.guard, Guard.KIND)
             for kind in Kind:
-                with f.when(same(given, int(kind))):
+                with f.if_then(same(given, int(kind))):
                     getattr(self, f"_{kind.name.lower()}")()
-                    f.jump(passed)
-            f.jump(passed, passed)
-        f.leave(f.integer(1, "i1"))
+                    f.br(passed)
+            f.br(passed, passed)
+        f.ret(f.integer(1, "i1"))
 
     def object(self, word: Guard) -> Value:
         return get(self.guard, word, "ptr")
 
     def require(self, condition: Value) -> None:
-        with self.f.when(~condition, likely=False):
-            self.f.leave(self.f.integer(0, "i1"))
+        with self.f.if_then(~condition, likely=False):
+            self.f.ret(self.f.integer(0, "i1"))
 
     def require_of(self, owned: Value, test: Callable[[Value], Value]) -> None:
         """Test a new reference, which is null after an error, and release it."""
@@ -77,7 +77,7 @@ class _Guards:
     def number(self, holder: Value, name: str) -> Value:
         """Return the integer that a method gives, or -1 after an error."""
         result = self.f.variable(self.f.integer(-1))
-        with self.f.when(~same(owned := self.method(holder, name), None)):
+        with self.f.if_then(~same(owned := self.method(holder, name), None)):
             result.set(self.f.call("PyLong_AsLongLong", "i64", [owned]))
             release(owned)
         return result.get()
@@ -89,12 +89,12 @@ class _Guards:
 
     def is_shared(self, owner: Value) -> Value:
         """Return `mappings.is_shared` of the array's bytes: 1, 0, or -1 after an error."""
-        f, arguments = self.f, self.f.reserve("[3 x ptr]")
+        f, arguments = self.f, self.f.alloca("[3 x ptr]")
         low, high = (f.call("PyLong_FromLongLong", "ptr", [get(self.out, n)]) for n in (1, 2))
         for position, argument in enumerate((owner, low, high)):
             put(arguments, position, argument)
         call = [constant(f, "mapping_is_shared"), arguments, f.integer(3), f.zero("ptr")]
-        answer = f.choose(
+        answer = f.if_else_value(
             same(low, None) | same(high, None),
             lambda: f.zero("ptr"),
             lambda: f.call("PyObject_Vectorcall", "ptr", call),
@@ -124,14 +124,14 @@ class _Guards:
             return same(f.call("PyDict_Next", "i32", [holder, position.slot, key.slot, null]), 1)
 
         is_same = advance() & same(key.get(), get(memo, 2, "ptr")) & same(size, get(memo, 0))
-        with f.when(~is_same | advance(), likely=False):
-            with f.count(tuple_size(keys)) as each:
+        with f.if_then(~is_same | advance(), likely=False):
+            with f.for_range(tuple_size(keys)) as each:
                 wanted = at(tuple_members(keys), each, "ptr")
                 self.require(same(f.call("PyDict_Contains", "i32", [holder, wanted]), 0))
             position.set(f.integer(0))
-            with f.forever() as stop_if:
+            with f.loop() as break_if:
                 before = position.get()
-                stop_if(~advance())
+                break_if(~advance())
                 for word, value in enumerate((size, before, last := key.get())):
                     put(memo, word, value)
                 kept = f.call("Py_NewRef", "ptr", [last])  # so that its address is not used again
@@ -140,10 +140,10 @@ class _Guards:
     def _entries(self) -> None:
         f, holder, count = self.f, self.object(Guard.A), get(self.guard, Guard.B)
         self.require(same(f.call("PyDict_Size", "i64", [holder]), count))
-        position, found = f.variable(f.integer(0)), f.reserve("[2 x ptr]")
-        with f.count(count) as entry:
+        position, found = f.variable(f.integer(0)), f.alloca("[2 x ptr]")
+        with f.for_range(count) as entry:
             f.call("PyDict_Next", "i32", [holder, position.slot, found, field(found, 1)])
-            wanted = self.object(Guard.C).offset(entry * 2, "i64")
+            wanted = self.object(Guard.C).gep(entry * 2, "i64")
             self.require(same(get(found, 0), get(wanted, 0)) & same(get(found, 1), get(wanted, 1)))
 
     def _unchanged(self) -> None:
@@ -157,21 +157,21 @@ class _Guards:
         f, template = self.f, self.object(Guard.B)
         made = f.call("PyTuple_New", "ptr", [size := tuple_size(template)])
         self.require(~same(made, None))
-        with f.count(size) as position:
+        with f.for_range(size) as position:
             f.call("Py_IncRef", "void", [member := at(tuple_members(template), position, "ptr")])
-            tuple_members(made).offset(position, "ptr").store(member, align=8)
-        with f.count(get(self.guard, Guard.C)) as position:
-            pick = self.object(Guard.D).offset(position * 3, "i64")
+            tuple_members(made).gep(position, "ptr").store(member, align=8)
+        with f.for_range(get(self.guard, Guard.C)) as position:
+            pick = self.object(Guard.D).gep(position * 3, "i64")
             source, name = at(self.objects, get(pick, 1), "ptr"), get(pick, 2, "ptr")
-            member = f.choose(
+            member = f.if_else_value(
                 same(name, None),
                 lambda: f.call("Py_NewRef", "ptr", [source]),
                 lambda: self.attribute(source, name),
             )
-            with f.when(same(member, None)):
+            with f.if_then(same(member, None)):
                 release(made)
-                f.leave(f.integer(0, "i1"))
-            place = tuple_members(made).offset(get(pick, 0), "ptr")
+                f.ret(f.integer(0, "i1"))
+            place = tuple_members(made).gep(get(pick, 0), "ptr")
             release(get(place, 0, "ptr"))
             put(place, 0, member)
         answer = f.call("PyObject_CallOneArg", "ptr", [self.object(Guard.A), made])
@@ -179,18 +179,18 @@ class _Guards:
         self.require_of(answer, lambda value: same(value, self.object(Guard.E)))
 
     def _lookup(self) -> None:
-        f, key, found = self.f, self.object(Guard.B), self.f.reserve("[2 x ptr]")
+        f, key, found = self.f, self.object(Guard.B), self.f.alloca("[2 x ptr]")
         entry = [f.variable(get(self.guard, Guard.F)).slot, found, field(found, 1)]
         hit = f.variable(same(f.call("PyDict_Next", "i32", [self.object(Guard.G), *entry]), 1))
-        with f.when(hit.get()):
+        with f.if_then(hit.get()):
             hit.set(same(get(found, 0, "ptr"), key) & same(get(found, 1), get(self.guard, Guard.E)))
-        with f.count(get(self.guard, Guard.C)) as position:
-            pick = self.object(Guard.D).offset(position * 3, "i64")
+        with f.for_range(get(self.guard, Guard.C)) as position:
+            pick = self.object(Guard.D).gep(position * 3, "i64")
             given, known = at(self.objects, get(pick, 1), "ptr"), tuple_members(key)
             hit.set(hit.get() & same(get(pick, 2), 0))
-            with f.when(hit.get()):
+            with f.if_then(hit.get()):
                 hit.set(equal(given, at(known, get(pick, 0), "ptr")))
-        with f.when(~hit.get()):
+        with f.if_then(~hit.get()):
             self._call()
 
     def _store(self) -> None:
@@ -211,13 +211,13 @@ class _Guards:
     def _members(self) -> None:
         f, count = self.f, get(self.guard, Guard.A)
         self.require(same(tuple_size(self.argument), count))
-        with f.count(count) as position:
+        with f.for_range(count) as position:
             member = at(tuple_members(self.argument), position, "ptr")
-            self.objects.offset(get(self.guard, Guard.B) + position, "ptr").store(member, align=8)
+            self.objects.gep(get(self.guard, Guard.B) + position, "ptr").store(member, align=8)
 
     def _field(self) -> None:
         value = self.attribute(self.argument, self.object(Guard.A))
-        self.objects.offset(get(self.guard, Guard.B), "ptr").store(value, align=8)
+        self.objects.gep(get(self.guard, Guard.B), "ptr").store(value, align=8)
         self.require_of(value, lambda _: self.f.integer(1, "i1"))
 
     def _fill(self) -> None:
@@ -254,7 +254,7 @@ class _Guards:
         f, root = self.f, self.f.variable(array)
         f.call("cover", "void", [array, self.out, root.slot])
         wraps = same(get(root.get(), Field.FLAGS, "i32") & ndarray.OWNS_DATA, 0)
-        shared = f.choose(wraps, lambda: self.is_shared(root.get()), lambda: f.integer(0))
+        shared = f.if_else_value(wraps, lambda: self.is_shared(root.get()), lambda: f.integer(0))
         self.require(same(shared, get(self.guard, Guard.E)))
 
     def _tensor(self) -> None:
@@ -270,7 +270,7 @@ class _Guards:
 
         def cover(storage: Value) -> Value:
             low, size = self.number(storage, "data_ptr"), f.variable(f.integer(-1))
-            with f.when(low.compare("sge", 0)):
+            with f.if_then(low.compare("sge", 0)):
                 size.set(self.number(storage, "nbytes"))
             put(self.out, 1, low)
             put(self.out, 2, low + size.get())
@@ -280,7 +280,7 @@ class _Guards:
 
     def _plain_tensor(self) -> None:
         """Read a tensor by PyTorch's C getters, which take a tenth of the time of its methods."""
-        f, handle = self.f, self.argument.offset(get(self.guard, Guard.E), "i64")
+        f, handle = self.f, self.argument.gep(get(self.guard, Guard.E), "i64")
 
         def read(name: str) -> Value:
             getter = get(Value(f, "@getters", "ptr"), list(C_GETTERS).index(name), "ptr")
@@ -302,13 +302,13 @@ class _Guards:
         f = self.f
 
         def test(storage: Value) -> Value:
-            private = f.choose(
+            private = f.if_else_value(
                 self.gives(storage, "resizable", "True"),
                 lambda: self.gives(storage, "is_shared", "False"),
                 lambda: f.integer(0, "i1"),
             )
             f.call("PyErr_Clear", "void", [])  # a storage that cannot say is not known as private
-            shared = f.choose(private, lambda: f.integer(0), lambda: self.is_shared(storage))
+            shared = f.if_else_value(private, lambda: f.integer(0), lambda: self.is_shared(storage))
             return same(shared, get(self.guard, Guard.A))
 
         self.require_of(self.method(self.argument, "untyped_storage"), test)
@@ -319,7 +319,7 @@ class _Guards:
         self.require(span.compare("sge", low) & span.compare("sle", high))
 
     def _pair(self) -> None:
-        a, b = (self.words.offset(get(self.guard, word), "i64") for word in (Guard.A, Guard.B))
+        a, b = (self.words.gep(get(self.guard, word), "i64") for word in (Guard.A, Guard.B))
         overlap = get(a, 1).compare("slt", get(b, 2)) & get(b, 1).compare("slt", get(a, 2))
         self.require(same(_bits(overlap, same(get(a, 0), get(b, 0))), get(self.guard, Guard.C)))
 
@@ -330,24 +330,24 @@ def _cover(f: Function) -> None:
     It leaves the last of those arrays in `root`.
     """
     holder, out, root = f.params
-    with f.when(
+    with f.if_then(
         same(f.call("PyType_IsSubtype", "i32", [type_of(holder), constant(f, "ndarray")]), 0)
     ):
         base = f.call("PyObject_GetAttr", "ptr", [holder, constant(f, "base")])
-        with f.when(same(base, None)):
+        with f.if_then(same(base, None)):
             f.call("PyErr_Clear", "void", [])
-            f.leave()
+            f.ret()
         f.call("cover", "void", [base, out, root])
         release(base)
-        f.leave()
+        f.ret()
     put(root, 0, holder)
     dtype = get(holder, Field.DTYPE, "ptr")
     itemsize = get(dtype, ndarray.ITEMSIZE, f"i{ndarray.ITEMSIZE_BITS}").convert("sext", "i64")
     data, empty = get(holder, Field.DATA), f.variable(f.integer(0, "i1"))
     low, high = f.variable(data), f.variable(data + itemsize)
-    with f.count(get(holder, Field.RANK, "i32").convert("zext", "i64")) as axis:
+    with f.for_range(get(holder, Field.RANK, "i32").convert("zext", "i64")) as axis:
         size, stride = (
-            get(holder, word, "ptr").offset(axis, "i64").load("i64")
+            get(holder, word, "ptr").gep(axis, "i64").load("i64")
             for word in (Field.SHAPE, Field.STRIDES)
         )
         reach = (size - 1) * stride
@@ -356,9 +356,9 @@ def _cover(f: Function) -> None:
         empty.set(empty.get() | same(size, 0))
     put(out, 1, get(out, 1).intrinsic("smin", empty.get().select(data, low.get())))
     put(out, 2, get(out, 2).intrinsic("smax", empty.get().select(data, high.get())))
-    with f.when(~same(base := get(holder, Field.BASE, "ptr"), None)):
+    with f.if_then(~same(base := get(holder, Field.BASE, "ptr"), None)):
         f.call("cover", "void", [base, out, root])
-    f.leave()
+    f.ret()
 
 
 def define(module: Module) -> None:

@@ -31,7 +31,7 @@ _MAX_RANK = 5
 
 def _take(cursor: Value) -> Value:
     """Return the table's next word. `cursor` points at a pointer to it."""
-    put(cursor, 0, (place := get(cursor, 0, "ptr")).offset(1, "i64"))
+    put(cursor, 0, (place := get(cursor, 0, "ptr")).gep(1, "i64"))
     return get(place, 0)
 
 
@@ -42,18 +42,18 @@ def _evaluate(f: Function) -> None:
     def checked(instruction: str, a: Value, b: Value) -> Value:
         exact = a.convert("sext", "i128").binary(instruction, b.convert("sext", "i128"))
         value = exact.convert("trunc", "i64")
-        with f.when(~same(value.convert("sext", "i128"), exact), likely=False):
-            f.leave(f.integer(0, "i1"))
+        with f.if_then(~same(value.convert("sext", "i128"), exact), likely=False):
+            f.ret(f.integer(0, "i1"))
         return value
 
     total = f.variable(f.integer(0))
-    with f.count(_take(cursor)):
+    with f.for_range(_take(cursor)):
         term = f.variable(_take(cursor))
-        with f.count(_take(cursor)):
+        with f.for_range(_take(cursor)):
             term.set(checked("mul", term.get(), at(words, _take(cursor))))
         total.set(checked("add", total.get(), term.get()))
     put(result, 0, total.get())
-    f.leave(f.integer(1, "i1"))
+    f.ret(f.integer(1, "i1"))
 
 
 def _encode_maps(f: Function) -> None:
@@ -62,8 +62,8 @@ def _encode_maps(f: Function) -> None:
     cursor, result = f.variable(table).slot, f.variable(f.integer(0))
 
     def require(condition: Value) -> None:
-        with f.when(~condition, likely=False):
-            f.leave(f.integer(0, "i1"))
+        with f.if_then(~condition, likely=False):
+            f.ret(f.integer(0, "i1"))
 
     def formula() -> Value:
         require(f.call("evaluate", "i1", [cursor, words, result.slot]))
@@ -72,36 +72,36 @@ def _encode_maps(f: Function) -> None:
     def take32() -> Value:
         return _take(cursor).convert("trunc", "i32")
 
-    sizes, strides, box, steps = (f.reserve(f"[{_MAX_RANK} x i64]") for _ in range(4))
+    sizes, strides, box, steps = (f.alloca(f"[{_MAX_RANK} x i64]") for _ in range(4))
     for axis in range(_MAX_RANK):
         for array in box, steps:
-            array.offset(axis, "i32").store(f.integer(1, "i32"), align=4)
-    first = memory.offset((f.integer(0) - memory.convert("ptrtoint", "i64")) & (OPAQUE_BYTES - 1))
+            array.gep(axis, "i32").store(f.integer(1, "i32"), align=4)
+    first = memory.gep((f.integer(0) - memory.convert("ptrtoint", "i64")) & (OPAQUE_BYTES - 1))
     encode = _take(cursor).convert("inttoptr", "ptr")
-    with f.count(_take(cursor)) as number:
-        with f.count(_take(cursor)):
+    with f.for_range(_take(cursor)) as number:
+        with f.for_range(_take(cursor)):
             value, low, high, bits = formula(), _take(cursor), _take(cursor), _take(cursor)
             require(value.compare("sge", low) & value.compare("sle", high) & same(value & bits, 0))
         data_type, *modes = (take32() for _ in range(5))
         for axis in range(2):
-            box.offset(axis, "i32").store(take32(), align=4)
+            box.gep(axis, "i32").store(take32(), align=4)
         rank, address, reach = _take(cursor), formula(), formula()
         for axis in range(2):
             put(sizes, axis, formula())
         put(strides, 0, formula())
-        with f.count(rank - 2) as batch:
-            put(strides.offset(batch, "i64"), 1, stride := formula())
+        with f.for_range(rank - 2) as batch:
+            put(strides.gep(batch, "i64"), 1, stride := formula())
             count = (reach + stride - 1).binary("udiv", stride)
             require(count.compare("ult", LARGEST_SIZE))
-            put(sizes.offset(batch, "i64"), 2, count)
-        encoded = first.offset(number * OPAQUE_BYTES)
+            put(sizes.gep(batch, "i64"), 2, count)
+        encoded = first.gep(number * OPAQUE_BYTES)
         shape = [rank.convert("trunc", "i32"), address, sizes, strides, box, steps]
         require(same(f.call(encode, "i32", [encoded, data_type, *shape, *modes]), 0))
-        with f.when(reach.compare("ult", LARGE_TENSOR_BYTES)):
+        with f.if_then(reach.compare("ult", LARGE_TENSOR_BYTES)):
             word, bit = divmod(LARGE_TENSOR_BIT.bit_length() - 1, 64)
             put(encoded, word, get(encoded, word) & ~(1 << bit))
-        parameters.offset(number, "ptr").store(encoded, align=8)
-    f.leave(f.integer(1, "i1"))
+        parameters.gep(number, "ptr").store(encoded, align=8)
+    f.ret(f.integer(1, "i1"))
 
 
 def define(module: Module) -> None:

@@ -98,18 +98,18 @@ def _each_lane(
     f, element = frame.f, operands[1].element
     zero = f.zero(element, count)
     if count == 1:
-        return f.choose(mask, lambda: act(operands), lambda: zero)
+        return f.if_else_value(mask, lambda: act(operands), lambda: zero)
 
     def spill(value: Value) -> Value:
-        slot = f.reserve(vector_type(value.element, count))
+        slot = f.alloca(vector_type(value.element, count))
         slot.store(value.splat(count))
         return slot
 
     slots, olds = [spill(value) for value in operands], spill(zero)
     on = mask.splat(count).convert("bitcast", f"i{count}", 1).convert("zext", "i64")
-    with f.count(count) as lane, f.when((on >> lane).convert("trunc", "i1")):
-        values = [s.offset(lane, x.element).load(x.element) for s, x in zip(slots, operands)]
-        olds.offset(lane, element).store(act(values))
+    with f.for_range(count) as lane, f.if_then((on >> lane).convert("trunc", "i1")):
+        values = [s.gep(lane, x.element).load(x.element) for s, x in zip(slots, operands)]
+        olds.gep(lane, element).store(act(values))
     return olds.load(element, count)
 
 
@@ -131,11 +131,11 @@ class _FloatAdder:
             pointer.store(self._plus(old, value))
             return old
         word = dtypes.integer(self.dtype.bits, signed=False)
-        with f.forever() as stop_if:
+        with f.loop() as break_if:
             seen = alu.atomic(_PEEK, word, [pointer, alu.constant(0, word)])
             old = seen.convert("bitcast", value.element)
             new = self._plus(old, value).convert("bitcast", seen.element)
-            stop_if(alu.atomic(Atomic("cas"), word, [pointer, new, seen]).compare("eq", seen))
+            break_if(alu.atomic(Atomic("cas"), word, [pointer, new, seen]).compare("eq", seen))
         return old
 
     def add_vector(
@@ -152,9 +152,9 @@ class _FloatAdder:
             first, adjacent = where.first(), f.integer(1, "i1")
         else:
             where = pointers(where).splat(count)
-            first, adjacent = where.lane(0), lanes.memory.adjacent(where, value.element)
+            first, adjacent = where.extract(0), lanes.memory.adjacent(where, value.element)
         page = _page(first)
-        one_page = page.compare("eq", _page(first.offset(count * self.dtype.itemsize - 1)))
+        one_page = page.compare("eq", _page(first.gep(count * self.dtype.itemsize - 1)))
         zero = f.zero(value.element, count)
 
         def at_once() -> Value:
@@ -164,9 +164,9 @@ class _FloatAdder:
             return old
 
         def active() -> Value:
-            return f.choose(adjacent & one_page, at_once, each_lane, likely=True)
+            return f.if_else_value(adjacent & one_page, at_once, each_lane, likely=True)
 
-        return f.choose(any_lane(mask), active, lambda: zero)
+        return f.if_else_value(any_lane(mask), active, lambda: zero)
 
     def _plus(self, a: Value, b: Value) -> Value:
         return self.frame.combine(self.sum, [a], [b])[0]
@@ -181,18 +181,18 @@ class _PageLock:
 
     def _lock(self, page: Value) -> Value:
         locks = abi.get(self.frame.thread, abi.Thread.LOCKS, "ptr")
-        return locks.offset((page & (abi.LOCK_COUNT - 1)) * abi.CACHE_LINE)
+        return locks.gep((page & (abi.LOCK_COUNT - 1)) * abi.CACHE_LINE)
 
     def hold(self, page: Value) -> None:
         """Have this page's lock, and no other."""
         f, alu = self.frame.f, self.frame.alu
-        with f.when(self.held.get().compare("ne", page)):
+        with f.if_then(self.held.get().compare("ne", page)):
             self.release()
             self.held.set(page)
             lock, spins = self._lock(page), f.variable(f.integer(0))
-            with f.forever() as stop_if:
-                stop_if(alu.atomic(_LOCK, dtypes.i64, [lock, f.integer(1)]).compare("eq", 0))
-                with f.forever() as stop_waiting_if:
+            with f.loop() as break_if:
+                break_if(alu.atomic(_LOCK, dtypes.i64, [lock, f.integer(1)]).compare("eq", 0))
+                with f.loop() as stop_waiting_if:
                     taken = alu.atomic(_PEEK, dtypes.i64, [lock, f.integer(0)])
                     stop_waiting_if(taken.compare("eq", 0))
                     spins.set(spins.get() + 1)
@@ -201,5 +201,5 @@ class _PageLock:
 
     def release(self) -> None:
         f, page = self.frame.f, self.held.get()
-        with f.when(page.compare("ne", -1)):
+        with f.if_then(page.compare("ne", -1)):
             self.frame.alu.atomic(_UNLOCK, dtypes.i64, [self._lock(page), f.integer(0)])

@@ -39,7 +39,7 @@ def store(frame: Frame, step: Step) -> None:
         if lanes.inside:
             write()
         else:  # Past the edge there is nothing to compute.
-            frame.f.either(any_lane(on), write)
+            frame.f.if_else(any_lane(on), write)
 
     nest.run(vector)
 
@@ -71,11 +71,11 @@ def fault(frame: Frame, step: Step) -> None:
     def vector(lanes: Lanes, index: Index) -> None:
         flags = lanes.value(failed, index)
         flags = flags.convert("bitcast", f"i{flags.lanes}", 1)
-        with f.when(flags.compare("ne", 0), likely=False):
+        with f.if_then(flags.compare("ne", 0), likely=False):
             first = f.call(f"llvm.cttz.{flags.type}", flags.type, [flags, f.integer(0, "i1")])
             abi.put(frame.thread, abi.Thread.SITE, len(frame.sites) - 1)
-            abi.put(frame.thread, abi.Thread.DETAIL, lanes.value(detail, index).lane(first))
-            f.leave(f.integer(abi.Outcome.FAULT, "i32"))
+            abi.put(frame.thread, abi.Thread.DETAIL, lanes.value(detail, index).extract(first))
+            f.ret(f.integer(abi.Outcome.FAULT, "i32"))
 
     nest = Nest(frame, step, lanes=1 if site.certain else None, unroll=1, may_transpose=False)
     nest.run(vector, split=False)
@@ -87,7 +87,7 @@ def print_values(frame: Frame, step: Step) -> None:
     for position, value in enumerate(step.node.src):
         offset = frame.scratch[value] if value.shape else frame.scratch[step] + 8 * position
         if not value.shape:
-            slot = frame.scratch_memory.offset(offset)
+            slot = frame.scratch_memory.gep(offset)
             slot.store(frame.stored(frame.scalars[value], value.dtype))
         printed.append((offset, value.dtype))
     site = f.integer(len(frame.prints))

@@ -107,7 +107,7 @@ class Nest:
                 runs.append([bit])
         with contextlib.ExitStack() as stack:
             for run in reversed(runs):
-                counter = stack.enter_context(self.frame.f.count(1 << len(run)))
+                counter = stack.enter_context(self.frame.f.for_range(1 << len(run)))
                 self._bind(run, counted(counter, 1 << len(run)))
             yield
 
@@ -136,7 +136,7 @@ class Nest:
                 body(lanes, self.copy(number), state[number] if state else [])
 
         def edge() -> None:
-            with frame.f.count(copies) as number:
+            with frame.f.for_range(copies) as number:
                 index = self._bind(self.unrolled, counted(number, copies))
                 body(Lanes(frame, self.step, self.lanes), index, state[0] if state else [])
                 _rotate(state)
@@ -145,7 +145,7 @@ class Nest:
             step = self.step
             worth_it = step.cost > CHEAP or max(step.domain.shape, default=1) >= _LONG_ROW
             if self.looped and worth_it and step.node.op is not Op.STORE and not self.transposes:
-                frame.f.either(self._outside(), lambda: unrolled(False), edge)
+                frame.f.if_else(self._outside(), lambda: unrolled(False), edge)
             else:
                 edge()
 
@@ -154,7 +154,7 @@ class Nest:
         if not split or (one_vector and frame.cpu.cheap_masks):
             edge()
         else:
-            frame.f.either(self._inside(), lambda: unrolled(True), not_inside, likely=True)
+            frame.f.if_else(self._inside(), lambda: unrolled(True), not_inside, likely=True)
 
     def run(self, body: Callable[[Lanes, Index], None], split: bool = True) -> None:
         """The whole nest, for a step that carries nothing from one vector to the next."""

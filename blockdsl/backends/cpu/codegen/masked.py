@@ -10,7 +10,7 @@ so this seldom adds an instruction.
 from __future__ import annotations
 
 from blockdsl.backends.cpu.target import Cpu
-from blockdsl.backends.llvm.builder import Value, matched
+from blockdsl.backends.llvm.builder import Value, splat_together
 
 
 def load(cpu: Cpu, start: Value, mask: Value, other: Value) -> Value:
@@ -27,7 +27,7 @@ def store(cpu: Cpu, start: Value, mask: Value, value: Value) -> None:
 
 def gather(cpu: Cpu, addresses: Value, mask: Value, other: Value) -> Value:
     f = addresses.function
-    _, mask, other = matched(addresses, mask, other)
+    _, mask, other = splat_together(addresses, mask, other)
     args = [addresses, f.integer(1, "i32"), _opaque(cpu, mask, other), other]
     name = f"llvm.masked.gather.{other.suffix}.{addresses.suffix}"
     return f.call(name, other.element, args, addresses.lanes)

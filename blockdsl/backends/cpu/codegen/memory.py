@@ -15,7 +15,7 @@ from typing import NamedTuple
 from blockdsl.backends.cpu.codegen import masked
 from blockdsl.backends.cpu.codegen.index import CONSTANT, LANE, Bit, Index
 from blockdsl.backends.cpu.target import Cpu
-from blockdsl.backends.llvm.builder import Function, Value, matched
+from blockdsl.backends.llvm.builder import Function, Value, splat_together
 from blockdsl.ir.shapes import log2, next_power_of_2
 
 _WIDEST_RUN = 4  # vectors that are accessed whole for the sake of some of their elements
@@ -106,7 +106,7 @@ class Place:
         """The address with every lane bit at 0."""
         pointer = self.origin
         for term in shared_offsets(pointer.function, self.index, self.strides):
-            pointer = pointer.offset(term, self.element)
+            pointer = pointer.gep(term, self.element)
         return pointer
 
     def offsets(self) -> list[int] | None:
@@ -120,7 +120,7 @@ class Place:
         total = f.integer(0)
         for scale, offsets in lane_offsets(self.index, self.strides, self.lanes).items():
             total += f.integers(offsets) * (scale or 1)
-        return self.first().offset(total, self.element)
+        return self.first().gep(total, self.element)
 
     def with_bits(self, changes: dict[int, Bit]) -> Place:
         index = tuple(changes.get(position, bit) for position, bit in enumerate(self.index))
@@ -142,7 +142,7 @@ def pointers(where: Where) -> Value:
     """Forget the spacing. A plain value, of any type, is left as it is."""
     if isinstance(where, Choice):
         guard, place, general = where
-        return guard.function.choose(
+        return guard.function.if_else_value(
             guard, lambda: place.pointers().splat(place.lanes), lambda: general().splat(place.lanes)
         )
     return where.pointers() if isinstance(where, Place) else where
@@ -169,7 +169,7 @@ class Memory:
             return other
         if isinstance(where, Choice):
             branch, lanes = Memory(self.f, self.cpu), where.place.lanes
-            return self.f.choose(
+            return self.f.if_else_value(
                 where.guard,
                 lambda: branch.load(where.place, element, mask, other).splat(lanes),
                 lambda: self.load(where.general(), element, mask, other).splat(lanes),
@@ -186,7 +186,7 @@ class Memory:
 
     def store(self, where: Where, mask: Value, value: Value) -> None:
         if isinstance(where, Choice):
-            self.f.either(
+            self.f.if_else(
                 where.guard,
                 lambda: self.store(where.place, mask, value),
                 lambda: self.store(where.general(), mask, value),
@@ -216,7 +216,7 @@ class Memory:
             off = self.f.integer(0, "i1").splat(place.lanes)
             picks = [lane_at.get(position, place.lanes) for position in range(span)]
             on = mask.splat(place.lanes).shuffle(picks, off)
-        start = place.first().offset(min(offsets), place.element)
+        start = place.first().gep(min(offsets), place.element)
         return _Run(start, on, [lane_at.get(position, 0) for position in range(span)], positions)
 
     def stream(self, place: Place, value: Value, wanted: Value) -> None:
@@ -224,7 +224,9 @@ class Memory:
         start, value = place.first(), value.splat(place.lanes)
         aligned = (start.convert("ptrtoint", "i64") & (_STREAM_ALIGNMENT - 1)).compare("eq", 0)
         streamed = f"store {value}, {start}, align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}"
-        self.f.either(wanted & aligned, lambda: self.f.do(streamed), lambda: start.store(value))
+        self.f.if_else(
+            wanted & aligned, lambda: self.f.emit_void(streamed), lambda: start.store(value)
+        )
 
     def read(self, place: Place) -> Value:
         """An unmasked load. It may also read the elements that differ in a constant bit."""
@@ -249,7 +251,7 @@ class Memory:
                 return self._merge(place, far[-1], None)
         if offsets and span and span <= _WIDEST_RUN * place.lanes:
             low = min(offsets)
-            value = place.first().offset(low, place.element).load(place.element, span)
+            value = place.first().gep(low, place.element).load(place.element, span)
             return value.shuffle([offset - low for offset in offsets])
         true = self.f.integer(1, "i1")
         return self._gather(place.pointers(), place.element, true, self.f.zero(place.element))
@@ -273,16 +275,16 @@ class Memory:
 
     def adjacent(self, addresses: Value, element: str) -> Value:
         """Whether a vector of pointers turns out to be one run of elements."""
-        run = addresses.lane(0).offset(self.f.integers(range(addresses.lanes)), element)
+        run = addresses.extract(0).gep(self.f.integers(range(addresses.lanes)), element)
         return every_lane(addresses.compare("eq", run))
 
     def _load_anywhere(self, addresses: Value, element: str, mask: Value, other: Value) -> Value:
         if addresses.lanes == 1:
             return self._gather(addresses, element, mask, other)
         other = other.splat(addresses.lanes)
-        return self.f.choose(
+        return self.f.if_else_value(
             self.adjacent(addresses, element),
-            lambda: self.load_run(addresses.lane(0), mask, other),
+            lambda: self.load_run(addresses.extract(0), mask, other),
             lambda: self._gather(addresses, element, mask, other),
         )
 
@@ -290,9 +292,9 @@ class Memory:
         if addresses.lanes == 1:
             self._scatter(addresses, mask, value)
             return
-        self.f.either(
+        self.f.if_else(
             self.adjacent(addresses, value.element),
-            lambda: self.store_run(addresses.lane(0), mask, value.splat(addresses.lanes)),
+            lambda: self.store_run(addresses.extract(0), mask, value.splat(addresses.lanes)),
             lambda: self._scatter(addresses, mask, value),
         )
 
@@ -302,7 +304,7 @@ class Memory:
         def partly() -> Value:
             return other if mask.lanes == 1 else masked.load(self.cpu, start, mask, other)
 
-        return self.f.choose(
+        return self.f.if_else_value(
             self._plain(mask), lambda: start.load(other.element, other.lanes), partly
         )
 
@@ -311,7 +313,7 @@ class Memory:
             if mask.lanes > 1:
                 masked.store(self.cpu, start, mask, value)
 
-        self.f.either(self._plain(mask), lambda: start.store(value), partly)
+        self.f.if_else(self._plain(mask), lambda: start.store(value), partly)
 
     def _plain(self, mask: Value) -> Value:
         """Whether to use an instruction without a mask."""
@@ -328,18 +330,18 @@ class Memory:
         if mask.known and self.cpu.slow_gathers:
             value = Value(self.f, "poison", element, addresses.lanes)
             for lane in range(addresses.lanes):
-                loaded = addresses.lane(lane).load(element)
+                loaded = addresses.extract(lane).load(element)
                 insert = f"insertelement {value}, {loaded}, i32 {lane}"
                 value = self.f.emit(element, value.lanes, insert)
             return value
         return masked.gather(self.cpu, addresses, mask, other)
 
     def _scatter(self, addresses: Value, mask: Value, value: Value) -> None:
-        addresses, mask, value = matched(addresses, mask, value)
+        addresses, mask, value = splat_together(addresses, mask, value)
         if addresses.lanes == 1:
             self.store_run(addresses, mask, value)
         elif mask.known and self.cpu.slow_gathers:
             for lane in range(addresses.lanes):
-                addresses.lane(lane).store(value.lane(lane))
+                addresses.extract(lane).store(value.extract(lane))
         else:
             masked.scatter(self.cpu, addresses, mask, value)

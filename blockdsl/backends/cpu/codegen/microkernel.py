@@ -46,7 +46,7 @@ def matmul(frame: Frame, step: Step) -> None:
     if instruction is None or instruction.a is not bf16:
         _tiles(frame, step, multiply_add)
         return
-    frame.f.either(
+    frame.f.if_else(
         _stays_normal(frame, step),
         lambda: _tiles(frame, step, multiply_add, acc_last=not step.node.src[2].is_const(0)),
         lambda: _tiles(frame, step, _multiply_add_widened, most_rows=_WIDENED_TILE_ROWS),
@@ -74,12 +74,12 @@ def _tiles(
     unroll = min(run, _SMALL_TILE_UNROLL if height * vectors < _SMALL_TILE else 1)
 
     def accumulate(sums: list[list[Variable]], lefts: list[Value], right: Value, k: Value) -> None:
-        right = right.offset(k * width, element)
+        right = right.gep(k * width, element)
         for ahead in range(unroll):
-            starts = (right.offset(ahead * width + v * lanes, element) for v in range(vectors))
+            starts = (right.gep(ahead * width + v * lanes, element) for v in range(vectors))
             columns = [start.load(element, lanes) for start in starts]
             for left, totals in zip(lefts, sums):
-                factor = left.offset(k, element).offset(ahead, element).load(element)
+                factor = left.gep(k, element).gep(ahead, element).load(element)
                 for total, column in zip(totals, columns):
                     total.set(multiply_add(factor, column, total.get()))
 
@@ -91,26 +91,26 @@ def _tiles(
         rows = [counted(top + row, m) + batch for row in range(height)]
         start = constant(0, log2(a.shape[-1]))
         lefts = [Lanes(frame, step, 1).find(a, start + row).first() for row in rows]
-        with f.count(panels) as number:
+        with f.for_range(panels) as number:
             panel, reader = counted(number, panels), Lanes(frame, step, lanes)
             columns = [bits(LANE, log2(lanes)) + constant(v, log2(vectors)) for v in range(vectors)]
             cells = [[column + panel + row for column in columns] for row in rows]
             sums = [[f.variable(initial(reader, at).splat(lanes)) for at in row] for row in cells]
             corner = constant(0, log2(depth * width)) + panel + batch
             right = Lanes(frame, step, 1).find(b, corner).first()
-            with f.count(depth // run) as part:
+            with f.for_range(depth // run) as part:
                 if progress is not None:
                     prefetch(frame, step, counted(part, depth // run) + panel + progress)
-                with f.count(run // unroll) as k:
+                with f.for_range(run // unroll) as k:
                     accumulate(sums, lefts, right, part * run + k * unroll)
             for at, total in zip(itertools.chain(*cells), itertools.chain(*sums)):
                 value = total.get()
                 value = value.binary("fadd", reader.value(acc, at)) if acc_last else value
                 reader.keep(node, node.dtype, at, value)
 
-    with f.count(batches) as number:
+    with f.for_range(batches) as number:
         batch, strips = counted(number, batches), m // height
-        with f.count(strips) as group:
+        with f.for_range(strips) as group:
             shares = 1 << log2(strips)
             strip(batch, group * height, height, counted(group & (shares - 1), shares) + batch)
         if m % height:
@@ -150,10 +150,10 @@ def _stays_normal(frame: Frame, step: Step) -> Value:
         least = f.variable(f.integer(-1, "i16").splat(lanes))
         together = min(rows, _SCANNED_ROWS)
         column = constant(0, log2(block.numel // rows))
-        with f.count(rows // together) as group, f.count(length // lanes) as part:
+        with f.for_range(rows // together) as group, f.for_range(length // lanes) as part:
             for row in range(together):
                 index = column + constant(row, log2(together)) + counted(group, rows // together)
-                start = Lanes(frame, step, 1).find(block, index).first().offset(part * lanes, "i16")
+                start = Lanes(frame, step, 1).find(block, index).first().gep(part * lanes, "i16")
                 # The shift drops the sign, and then zero wraps round to the greatest number.
                 least.set(least.get().intrinsic("umin", (start.load("i16", lanes) << 1) - 1))
         return f.call(f"llvm.vector.reduce.umin.v{lanes}i16", "i16", [least.get()]) >> 8

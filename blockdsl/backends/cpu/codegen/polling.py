@@ -86,7 +86,7 @@ class Polls:
         if self._depth and not is_short:
             total = self._unpolled.get() + trips().convert("zext", "i64") * cost
             self._unpolled.set(total)
-            with f.when(total.compare("ugt", _POLL_CYCLES), likely=False):
+            with f.if_then(total.compare("ugt", _POLL_CYCLES), likely=False):
                 self._unpolled.set(f.integer(0))
                 frame.poll(waiting=False)
 
@@ -137,9 +137,9 @@ class _Spin:
     def report(self) -> None:
         frame, f = self.frame, self.frame.f
         activity = f.variable(f.integer(abi.Activity.BUSY))
-        with f.when(~self.changed.get()):
+        with f.if_then(~self.changed.get()):
             state = self._hash()
-            with f.when(state.compare("eq", self.last_hash.get())):
+            with f.if_then(state.compare("eq", self.last_hash.get())):
                 activity.set(f.integer(self.idleness))
             self.last_hash.set(state)
         self.changed.set(f.integer(0, "i1"))
@@ -147,8 +147,8 @@ class _Spin:
         frame.sites.append(abi.Site("wait", location=self.loop.loc))
         wait = abi.get(frame.thread, abi.Thread.WAIT, "ptr")
         outcome = f.call(wait, "i32", [frame.thread, activity.get()])
-        with f.when(outcome.compare("ne", abi.Outcome.DONE)):
-            f.leave(outcome)
+        with f.if_then(outcome.compare("ne", abi.Outcome.DONE)):
+            f.ret(outcome)
 
     def _hash(self) -> Value:
         """Hash the carried values that steer the loop or its effects: not a count of spins."""
@@ -165,8 +165,8 @@ class _Spin:
             if value.shape:
                 size = value.numel * value.dtype.itemsize
                 word = f"i{8 * min(size, 8)}"
-                with f.count(max(size // 8, 1)) as number:
-                    mix(self.frame.address(value).offset(number, word).load(word))
+                with f.for_range(max(size // 8, 1)) as number:
+                    mix(self.frame.address(value).gep(number, word).load(word))
             else:
                 scalar = self.scalars[position].get()
                 cast = "ptrtoint" if value.dtype.is_ptr() else "bitcast"

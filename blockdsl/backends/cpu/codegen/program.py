@@ -22,7 +22,7 @@ from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu, Dialect
 from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
-from blockdsl.backends.llvm.line_table import MarkedFunction
+from blockdsl.backends.llvm.line_table import DebugFunction
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, Region, UOp, results_of
@@ -56,7 +56,7 @@ def generate(program: Program, cpu: Cpu, contract: bool, line_table: bool = Fals
     with program.graph.active():
         writer = _Writer(program, cpu, contract, line_table)
         writer.region(program.body)
-        writer.f.leave(writer.f.integer(abi.Outcome.DONE, "i32"))
+        writer.f.ret(writer.f.integer(abi.Outcome.DONE, "i32"))
     plan = writer.frame.plan
     cycles = _CALL_CYCLES + sum(_cycles(step, plan, program, cpu) for step in plan.all_steps())
     return CpuBinary(
@@ -87,7 +87,7 @@ class _Writer:
         attributes = f'nounwind "min-legal-vector-width"="{8 * cpu.vector_bytes}"'
         self.f: Function
         if line_table and program.location is not None:
-            self.f = MarkedFunction(program.location, abi.ENTRY, "i32", params, "", attributes)
+            self.f = DebugFunction(program.location, abi.ENTRY, "i32", params, "", attributes)
         else:
             self.f = Module().define(abi.ENTRY, "i32", params, "", attributes)
         plan = Plan(program)
@@ -119,7 +119,7 @@ class _Writer:
         for node in frame.plan.not_yet_known([x for s in stores for x in s.src[0].src], load):
             frame.scalars[node] = self.scalar(node)
         frame.borrowing[load] = borrows = can_borrow(self.f, frame.scalars, load, stores)
-        self.f.either(borrows, lambda: None, lambda: _fill(frame, frame.plan.steps[load], load))
+        self.f.if_else(borrows, lambda: None, lambda: _fill(frame, frame.plan.steps[load], load))
 
     def scalar(self, node: UOp) -> Value:
         frame, arguments = self.frame, self.frame.arguments
@@ -141,7 +141,7 @@ class _Writer:
     def variables(self, nodes: Sequence[UOp]) -> _Variables:
         dialect = self.frame.alu.dialect
         types = {at: dialect.type(node.dtype) for at, node in enumerate(nodes) if not node.shape}
-        return {at: Variable(self.f.reserve(type), type, 1) for at, type in types.items()}
+        return {at: Variable(self.f.alloca(type), type, 1) for at, type in types.items()}
 
     def assign(self, variables: _Variables, nodes: Sequence[UOp]) -> None:
         for position, variable in variables.items():
@@ -162,7 +162,7 @@ class _Writer:
         variables = self.variables(results_of(node))
         then, otherwise = node.regions
         is_check = [effect.op for effect in then.effects] == [CpuOp.FAULT]
-        self.f.either(
+        self.f.if_else(
             self.frame.scalars[node.src[0]],
             lambda: self.run(then, variables),
             lambda: self.run(otherwise, variables),
@@ -177,18 +177,21 @@ class _Writer:
         self.assign(variables, initial_values(node))
         if node.op is Op.FOR:
             trips = frame.scalars[node.src[0]]
-            with self.polls.loop(node, variables, lambda: trips) as poll, f.count(trips) as counter:
+            with (
+                self.polls.loop(node, variables, lambda: trips) as poll,
+                f.for_range(trips) as counter,
+            ):
                 frame.scalars[body.args[0]] = counter
                 self.define(outputs(node), variables)
                 self.run(body, variables)
                 poll(counter)
         else:
             done = f.variable(f.integer(0))
-            with self.polls.loop(node, variables, done.get) as poll, f.forever() as stop_if:
+            with self.polls.loop(node, variables, done.get) as poll, f.loop() as break_if:
                 self.define(outputs(node), variables)
                 self.run(body, variables)
                 done.set(done.get() + 1)
-                stop_if(~frame.scalars[body.results[-1]])
+                break_if(~frame.scalars[body.results[-1]])
                 poll(done.get())
         self.define(results_of(node), variables)
 

@@ -108,7 +108,7 @@ def reduce(frame: Frame, step: Step) -> None:
                 if result.shape:
                     lanes.keep(result, result.dtype, index, value)
                 else:
-                    frame.scalars[result] = value.lane(0)
+                    frame.scalars[result] = value.extract(0)
 
 
 def _fold_chunk(nest: Nest, folded: range, totals: list[list[Value]]) -> dict[int, list[Value]]:

@@ -83,7 +83,7 @@ class Frame:
         return self.f.params[3:]
 
     def address(self, holder: Holder) -> Value:
-        return self.scratch_memory.offset(self.scratch[holder])
+        return self.scratch_memory.gep(self.scratch[holder])
 
     def extent(self, extent: Extent) -> Value:
         word = self.words[extent.position] + (1 if extent.end == "low" else 2)
@@ -107,14 +107,14 @@ class Frame:
 
     def every(self, period: int, counter: Value) -> AbstractContextManager[None]:
         """Write code that runs once in `period` values of a counter. That is a power of two."""
-        return self.f.when((counter & (period - 1)).compare("eq", period - 1), likely=False)
+        return self.f.if_then((counter & (period - 1)).compare("eq", period - 1), likely=False)
 
     def poll(self, waiting: bool) -> None:
         """Let the pool look for Ctrl-C, and stop if the launch has ended. No lock may be held."""
         f, poll = self.f, abi.get(self.thread, abi.Thread.POLL, "ptr")
         stop = f.call(poll, "i32", [self.thread, f.integer(waiting, "i32")])
-        with f.when(stop.compare("ne", 0), likely=False):
-            f.leave(f.integer(abi.Outcome.STOPPED, "i32"))
+        with f.if_then(stop.compare("ne", 0), likely=False):
+            f.ret(f.integer(abi.Outcome.STOPPED, "i32"))
 
     def note_change(self, write: UOp, lanes: Callable[[], Value]) -> None:
         """Tell the waiting loops around a write, if any, which of its lanes have changed memory."""
@@ -246,12 +246,12 @@ class Lanes:
             return condition.select(self._in_branch(node.src[1], index), usual).splat(self.count)
 
         wanted = any_lane(condition)
-        return self.f.choose(wanted, seldom, lambda: usual.splat(self.count), likely=False)
+        return self.f.if_else_value(wanted, seldom, lambda: usual.splat(self.count), likely=False)
 
     def _load(self, node: UOp, where: Where, mask: Value, other: Value) -> Value:
         element = self.frame.alu.dialect.stored_type(node.dtype)
         if node.arg.fetches_anew:  # The fence keeps LLVM from merging this load with any other.
-            self.f.do("fence acquire")
+            self.f.emit_void("fence acquire")
         value = self.memory.load(where, element, mask, self.frame.stored(other, node.dtype))
         return self.frame.loaded(value, node.dtype)
 
@@ -286,7 +286,7 @@ class Lanes:
         picks = (picks & (block.shape[axis] - 1)) << theirs.start
         place = dataclasses.replace(
             place,
-            origin=place.origin.offset(picks, place.element),
+            origin=place.origin.gep(picks, place.element),
             strides=strides[: theirs.start] + strides[theirs.stop :],
         )
         return self.frame.loaded(self.memory.read(place), node.dtype)

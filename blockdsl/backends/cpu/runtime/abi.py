@@ -135,7 +135,7 @@ def argument_format(params: Iterable[DType]) -> str:
 
 def field(record: Value, word: int) -> Value:
     """In generated code, the address of a record's word. `get` and `put` read and write it."""
-    return record.offset(int(word), "i64")
+    return record.gep(int(word), "i64")
 
 
 def get(record: Value, word: int, element: str = "i64") -> Value:

@@ -67,8 +67,8 @@ def pool_word(f: Function, word: Pool) -> Value:
 def locked(job: Value) -> Iterator[None]:
     """Write code that holds the job's lock. A job may have many more threads than cores."""
     f, lock = job.function, field(job, Job.LOCK)
-    with f.forever() as stop_if:
-        stop_if(~is_set(update(lock, "xchg", 1)))
+    with f.loop() as break_if:
+        break_if(~is_set(update(lock, "xchg", 1)))
         f.call("yield_core", "i32", [])
     yield
     update(lock, "xchg", 0)
@@ -87,7 +87,7 @@ def free(block: Value) -> None:
 
 
 def runner_record(f: Function, job: Value) -> Value:
-    thread = f.reserve(f"[{Runner.WORDS:d} x i64]")
+    thread = f.alloca(f"[{Runner.WORDS:d} x i64]")
     for axis in range(3):
         put(thread, Thread.GRID_X + axis, get(job, Job.GRID_X + axis))
     for word in (Thread.PRINT, Thread.POLL, Thread.WAIT):

@@ -85,7 +85,7 @@ def _source(triple: str) -> str:
     f = module.define("relax", "void", [], "internal")
     if triple.startswith("x86"):
         f.call("llvm.x86.sse2.pause", "void", [])
-    f.leave()
+    f.ret()
     return str(module)
 
 
@@ -93,7 +93,7 @@ def _now(f: Function) -> None:
     """Nanoseconds. CPython's clock returns them before 3.13, and since then stores them."""
     stored = f.variable(f.integer(0))
     returned = f.call("read_clock", "i64", [stored.slot])
-    f.leave(is_set(stored.get()).select(stored.get(), returned))
+    f.ret(is_set(stored.get()).select(stored.get(), returned))
 
 
 def _reserve(f: Function) -> None:
@@ -103,13 +103,13 @@ def _reserve(f: Function) -> None:
     """
     old, descriptor = f.params
     size = get(descriptor, Descriptor.SCRATCH_BYTES) + 2 * abi.CACHE_LINE
-    with f.when(is_set(old)), f.when(get(old, 0).compare("uge", size)):
-        f.leave(old)
+    with f.if_then(is_set(old)), f.if_then(get(old, 0).compare("uge", size)):
+        f.ret(old)
     free(old)
     block = f.call("PyMem_RawMalloc", "ptr", [size])
-    with f.when(is_set(block)):
+    with f.if_then(is_set(block)):
         put(block, 0, size)
-    f.leave(block)
+    f.ret(block)
 
 
 def _launch(f: Function) -> None:
@@ -118,9 +118,9 @@ def _launch(f: Function) -> None:
     null = f.zero("ptr")
     spare = update(pool_word(f, Pool.SPARE_SCRATCH), "xchg", null)
     block = f.call("reserve", "ptr", [spare, descriptor])
-    with f.when(~is_set(block), likely=False):
+    with f.if_then(~is_set(block), likely=False):
         f.call("PyErr_NoMemory", "ptr", [])
-        f.leave(f.integer(Status.RAISED, "i32"))
+        f.ret(f.integer(Status.RAISED, "i32"))
 
     plane, depth = ((grid[0] * grid[1]).convert("zext", "i128"), grid[2].convert("zext", "i128"))
     total = (plane * depth).intrinsic("umin", plane.like(1 << 62)).convert("trunc", "i64")
@@ -129,7 +129,7 @@ def _launch(f: Function) -> None:
     tiny = (modest * cycles).compare("ult", _ALONE_CYCLES) & ~is_set(unbounded)
     run = f.integer(_RUN_CYCLES).binary("udiv", cycles)
     shares = tiny.select(f.integer(1), get(pool_word(f, Pool.THREADS), 0) * _SHARES_PER_THREAD)
-    job = f.reserve(f"[{Job.WORDS:d} x i64], align 64")
+    job = f.alloca(f"[{Job.WORDS:d} x i64], align 64")
     fields: dict[Job, Value | int] = {
         Job.DESCRIPTOR: descriptor,
         Job.ARGUMENTS: arguments,
@@ -146,39 +146,39 @@ def _launch(f: Function) -> None:
         put(job, word, value)
     thread = runner_record(f, job)
 
-    with f.when(~tiny):
+    with f.if_then(~tiny):
         put(thread, Runner.STATE, f.call("PyEval_SaveThread", "ptr", []))
         put(thread, Runner.DEADLINE, f.call("now", "i64", []) + _SIGNAL_NANOSECONDS)
         stalls.open_ballot(job)
         f.call("share", "void", [job])
     f.call("serve", "void", [job, thread, block])
-    with f.when(~tiny):
-        with f.when(is_set(get(job, Job.SHARED))):
+    with f.if_then(~tiny):
+        with f.if_then(is_set(get(job, Job.SHARED))):
             f.call("finish", "void", [thread])
         put(job, Job.SHARED, 1)
         stalls.await_helpers(job, thread)
         f.call("PyEval_RestoreThread", "void", [get(thread, Runner.STATE, "ptr")])
 
     free(update(pool_word(f, Pool.SPARE_SCRATCH), "xchg", block))
-    with f.when(is_set(get(job, Job.RAISED)), likely=False):
+    with f.if_then(is_set(get(job, Job.RAISED)), likely=False):
         f.call("PyErr_Restore", "void", [get(job, Job.EXCEPTION + n, "ptr") for n in range(3)])
-        f.leave(f.integer(Status.RAISED, "i32"))
-    f.leave(get(job, Job.LIMIT).compare("ult", total).convert("zext", "i32"))
+        f.ret(f.integer(Status.RAISED, "i32"))
+    f.ret(get(job, Job.LIMIT).compare("ult", total).convert("zext", "i32"))
 
 
 def _serve(f: Function) -> None:
     """Do a thread's part of a job."""
-    with f.when(stalls.may_stall(f.params[0]), likely=False):
+    with f.if_then(stalls.may_stall(f.params[0]), likely=False):
         f.call("attend", "void", [*f.params, f.integer(1)])
-        f.leave()
+        f.ret()
     f.call("work", "void", f.params)
-    f.leave()
+    f.ret()
 
 
 def _claim(job: Value) -> list[Value]:
     """Claim a run of programs, and return its start and end. Leave the function if none is left."""
     f, total = job.function, get(job, Job.TOTAL)
-    taken = f.choose(
+    taken = f.if_else_value(
         is_set(peek(field(job, Job.RETURNED))),
         lambda: f.call("take_back", "i64", [job]),
         lambda: f.integer(-1),
@@ -187,21 +187,21 @@ def _claim(job: Value) -> list[Value]:
 
     def fresh() -> list[Value]:
         left = total.intrinsic("usub.sat", peek(field(job, Job.NEXT), "monotonic"))
-        with f.when(left.compare("eq", 0)):
-            f.leave()
+        with f.if_then(left.compare("eq", 0)):
+            f.ret()
         run = left.binary("udiv", get(job, Job.SHARES)).intrinsic("umin", get(job, Job.RUN))
         run = run.intrinsic("umax", run.like(1))
         first = update(field(job, Job.NEXT), "add", run)
         return [first, total.intrinsic("umin", first + run)]
 
-    return f.branch(taken.compare("eq", -1), fresh, lambda: [taken, taken + 1], likely=True)
+    return f.if_else_values(taken.compare("eq", -1), fresh, lambda: [taken, taken + 1], likely=True)
 
 
 def _work(f: Function) -> None:
     """Claim programs and run them, until none is left or the launch is stopped."""
     job, thread, block = f.params
     misalignment = block.convert("ptrtoint", "i64") & (abi.CACHE_LINE - 1)
-    scratch = block.offset(f.integer(2 * abi.CACHE_LINE) - misalignment)
+    scratch = block.gep(f.integer(2 * abi.CACHE_LINE) - misalignment)
     descriptor = get(job, Job.DESCRIPTOR, "ptr")
     width, height = get(job, Job.GRID_X), get(job, Job.GRID_Y)
     swapped = is_set(get(descriptor, Descriptor.WALKED_AXIS))
@@ -209,35 +209,35 @@ def _work(f: Function) -> None:
     watchful = is_set(get(thread, Runner.STATE))
     watches_each = watchful & is_set(get(descriptor, Descriptor.UNBOUNDED))
     program, arguments = get(descriptor, Descriptor.PROGRAM, "ptr"), get(job, Job.ARGUMENTS, "ptr")
-    with f.forever():
+    with f.loop():
         first, end = _claim(job)
         put(thread, Runner.END, end)
         position = f.variable(first)
         rows = first.binary("udiv", sizes[0])
         start = first.binary("urem", sizes[0]), rows.binary("urem", sizes[1])
         digits = [f.variable(digit) for digit in (*start, rows.binary("udiv", sizes[1]))]
-        with f.forever() as stop_if:
-            stop_if(position.get().compare("uge", get(thread, Runner.END)))
+        with f.loop() as break_if:
+            break_if(position.get().compare("uge", get(thread, Runner.END)))
             position.set(position.get() + 1)
             fast, slow, z = (digit.get() for digit in digits)
             x, y = swapped.select(slow, fast), swapped.select(fast, slow)
             limit, plane = peek(field(job, Job.LIMIT), "monotonic"), z * height * width
             number = plane + y * width + x
             lowest_left = swapped.select(plane + x, number)  # of the numbers still to come
-            with f.when(lowest_left.compare("uge", limit), likely=False):
-                stop_if(is_set(peek(field(job, Job.RETURNED))))  # This thread may be in that list.
-                f.leave()
-            with f.when(number.compare("ult", limit), likely=True):
+            with f.if_then(lowest_left.compare("uge", limit), likely=False):
+                break_if(is_set(peek(field(job, Job.RETURNED))))  # This thread may be in that list.
+                f.ret()
+            with f.if_then(number.compare("ult", limit), likely=True):
                 put(thread, Runner.PROGRAM, number)
                 args = [arguments, thread, scratch]
                 args += [each.convert("trunc", "i32") for each in (x, y, z)]
                 outcome = f.call(program, "i32", args)
-                with f.when(outcome.compare("eq", Outcome.FAULT), likely=False):
+                with f.if_then(outcome.compare("eq", Outcome.FAULT), likely=False):
                     f.call("stop_at", "void", [thread, number])
             _increment(digits, sizes)
-            with f.when(watches_each, likely=False):
+            with f.if_then(watches_each, likely=False):
                 f.call("watch", "void", [thread])
-        with f.when(watchful & ~watches_each):
+        with f.if_then(watchful & ~watches_each):
             f.call("watch", "void", [thread])
 
 
@@ -245,7 +245,7 @@ def _increment(digits: list[Variable], sizes: list[Value]) -> None:
     """Add 1 to a number whose digits, lowest first, stay below `sizes`."""
     digits[0].set(higher := digits[0].get() + 1)
     if sizes:
-        with higher.function.when(higher.compare("eq", sizes[0])):
+        with higher.function.if_then(higher.compare("eq", sizes[0])):
             digits[0].set(higher.like(0))
             _increment(digits[1:], sizes[1:])
 
@@ -256,61 +256,61 @@ def _stop_at(f: Function) -> None:
     job = get(thread, Runner.JOB, "ptr")
     with (
         locked(job),
-        f.when(program.compare("ult", update(field(job, Job.LIMIT), "umin", program))),
+        f.if_then(program.compare("ult", update(field(job, Job.LIMIT), "umin", program))),
     ):
         fault = get(job, Job.FAULT, "ptr")
         put(fault, Fault.SITE, get(thread, Thread.SITE))
         put(fault, Fault.DETAIL, get(thread, Thread.DETAIL))
         put(fault, Fault.PROGRAM, program)
-    f.leave()
+    f.ret()
 
 
 def _watch(f: Function) -> None:
     """The launcher's chores: now and then it runs signal handlers, and tries for the gate."""
     (thread,) = f.params
     job, now = get(thread, Runner.JOB, "ptr"), f.call("now", "i64", [])
-    with f.when(now.compare("slt", get(thread, Runner.DEADLINE)) | is_set(get(job, Job.RAISED))):
-        f.leave()
+    with f.if_then(now.compare("slt", get(thread, Runner.DEADLINE)) | is_set(get(job, Job.RAISED))):
+        f.ret()
     f.call("PyEval_RestoreThread", "void", [get(thread, Runner.STATE, "ptr")])
-    with f.when(is_set(f.call("PyErr_CheckSignals", "i32", []))):
+    with f.if_then(is_set(f.call("PyErr_CheckSignals", "i32", []))):
         f.call("abandon", "void", [job])
     put(thread, Runner.STATE, f.call("PyEval_SaveThread", "ptr", []))
     put(thread, Runner.DEADLINE, f.call("now", "i64", []) + _SIGNAL_NANOSECONDS)
     f.call("share", "void", [job])
-    f.leave()
+    f.ret()
 
 
 def _abandon(f: Function) -> None:
     """Stop a launch, and hand this thread's Python exception to it. The GIL is held."""
     (job,) = f.params
-    with f.when(is_set(update(field(job, Job.RAISED), "xchg", 1))):
+    with f.if_then(is_set(update(field(job, Job.RAISED), "xchg", 1))):
         f.call("PyErr_Clear", "void", [])  # the first one stands
-        f.leave()
+        f.ret()
     f.call("PyErr_Fetch", "void", [field(job, Job.EXCEPTION + n) for n in range(3)])
     update(field(job, Job.LIMIT), "xchg", 0)
-    f.leave()
+    f.ret()
 
 
 def _print(f: Function) -> None:
     """Call the kernel's printer. A ctypes callback would swallow what it raises, Ctrl-C too."""
     thread, site, scratch, *program = f.params
     job = get(thread, Runner.JOB, "ptr")
-    with f.when(is_set(peek(field(job, Job.RAISED)))):
-        f.leave()
+    with f.if_then(is_set(peek(field(job, Job.RAISED)))):
+        f.ret()
     values = [site, scratch, *(each.convert("zext", "i64") for each in program)]
-    words = f.reserve(f"[{len(values)} x i64]")
+    words = f.alloca(f"[{len(values)} x i64]")
     for word, value in enumerate(values):
         put(words, word, value)
     printer = get(get(job, Job.DESCRIPTOR, "ptr"), Descriptor.PRINTER, "ptr")
     state = f.call("PyGILState_Ensure", "i32", [])
     packed = f.call("PyBytes_FromStringAndSize", "ptr", [words, f.integer(8 * len(values))])
-    with f.when(is_set(packed)):
+    with f.if_then(is_set(packed)):
         f.call("Py_DecRef", "void", [f.call("PyObject_CallOneArg", "ptr", [printer, packed])])
         f.call("Py_DecRef", "void", [packed])
-    with f.when(is_set(f.call("PyErr_Occurred", "ptr", []))):
+    with f.if_then(is_set(f.call("PyErr_Occurred", "ptr", []))):
         f.call("abandon", "void", [job])
     f.call("PyGILState_Release", "void", [state])
-    f.leave()
+    f.ret()
 
 
 def _poll(f: Function) -> None:
@@ -319,20 +319,20 @@ def _poll(f: Function) -> None:
     One that is waiting stops, since it may wait for a lock that the faulted program holds.
     """
     thread, waiting = f.params
-    with f.when(is_set(get(thread, Runner.STATE))):
+    with f.if_then(is_set(get(thread, Runner.STATE))):
         f.call("watch", "void", [thread])
-    with f.when(is_set(waiting)):
+    with f.if_then(is_set(waiting)):
         f.call("yield_core", "i32", [])
     job = get(thread, Runner.JOB, "ptr")
     needed = is_set(waiting).select(get(job, Job.TOTAL), get(thread, Runner.PROGRAM) + 1)
-    f.leave(peek(field(job, Job.LIMIT)).compare("ult", needed).convert("zext", "i32"))
+    f.ret(peek(field(job, Job.LIMIT)).compare("ult", needed).convert("zext", "i32"))
 
 
 def _held_lock(f: Function, word: Value) -> Value:
     """The lock at `word`, made and taken if there is none yet. Null if it cannot be made."""
-    with f.when(~is_set(get(word, 0))):
+    with f.if_then(~is_set(get(word, 0))):
         lock = f.call("PyThread_allocate_lock", "ptr", [])
-        with f.when(is_set(lock)):
+        with f.if_then(is_set(lock)):
             f.call("PyThread_acquire_lock", "i32", [lock, f.integer(1, "i32")])
             put(word, 0, lock)
     return get(word, 0, "ptr")
@@ -341,7 +341,7 @@ def _held_lock(f: Function, word: Value) -> Value:
 def _wake(f: Function, lock: Value) -> None:
     """`lock` is a word with a lock, followed by one that says whether a thread sleeps on it."""
     sleeps = field(lock, 1)
-    with f.when(is_set(peek(sleeps))), f.when(is_set(update(sleeps, "xchg", 0))):
+    with f.if_then(is_set(peek(sleeps))), f.if_then(is_set(update(sleeps, "xchg", 0))):
         f.call("PyThread_release_lock", "void", [get(lock, 0, "ptr")])
 
 
@@ -350,31 +350,37 @@ def _share(f: Function) -> None:
     (job,) = f.params
     threads = get(pool_word(f, Pool.THREADS), 0)
     wanted = threads.intrinsic("umin", get(job, Job.TOTAL)) - 1
-    with f.when(wanted.compare("eq", 0) | is_set(get(job, Job.SHARED))):
-        f.leave()
-    with f.when(is_set(update(pool_word(f, Pool.OWNED), "xchg", 1))):
-        f.leave()
+    with f.if_then(wanted.compare("eq", 0) | is_set(get(job, Job.SHARED))):
+        f.ret()
+    with f.if_then(is_set(update(pool_word(f, Pool.OWNED), "xchg", 1))):
+        f.ret()
     put(job, Job.SHARED, 1)
     put(pool_word(f, Pool.JOB), 0, job)
     update(pool_word(f, Pool.GATE), "add", _EPOCH + _OPEN)
     started = pool_word(f, Pool.STARTED)
-    with f.when(is_set(_held_lock(f, pool_word(f, Pool.FINISHED)))), f.count(wanted) as number:
-        record = pool_word(f, Pool.WORKERS).offset(number * abi.CACHE_LINE)
+    with (
+        f.if_then(is_set(_held_lock(f, pool_word(f, Pool.FINISHED)))),
+        f.for_range(wanted) as number,
+    ):
+        record = pool_word(f, Pool.WORKERS).gep(number * abi.CACHE_LINE)
         _wake(f, record)
-        with f.when(number.compare("eq", get(started, 0))), f.when(is_set(_held_lock(f, record))):
+        with (
+            f.if_then(number.compare("eq", get(started, 0))),
+            f.if_then(is_set(_held_lock(f, record))),
+        ):
             # Where no thread can start, fewer do the work.
             put(started, 0, number + start_thread("worker", record).convert("zext", "i64"))
-    f.leave()
+    f.ret()
 
 
 def _spin_until(f: Function, ready: Callable[[], Value], sleep: Callable[[], None]) -> None:
     """Wait until `ready`: at first by spinning, and then by calls of `sleep`."""
-    with f.when(~ready()):
+    with f.if_then(~ready()):
         deadline = f.call("now", "i64", []) + _SPIN_NANOSECONDS
-        with f.forever() as stop_if:
+        with f.loop() as break_if:
             f.call("relax", "void", [])
-            stop_if(ready())
-            with f.when(f.call("now", "i64", []).compare("sgt", deadline)):
+            break_if(ready())
+            with f.if_then(f.call("now", "i64", []).compare("sgt", deadline)):
                 sleep()
 
 
@@ -393,7 +399,7 @@ def _finish(f: Function) -> None:
 
     _spin_until(f, empty, sleep)
     update(pool_word(f, Pool.OWNED), "xchg", 0)
-    f.leave()
+    f.ret()
 
 
 def _sleep(f: Function, lock: Value, ready: Callable[[], Value], microseconds: int) -> None:
@@ -401,9 +407,9 @@ def _sleep(f: Function, lock: Value, ready: Callable[[], Value], microseconds: i
     held, sleeps, no = get(lock, 0, "ptr"), field(lock, 1), f.integer(0, "i32")
     update(sleeps, "xchg", 1)
     woken = f.variable(no)
-    with f.when(~ready()):
+    with f.if_then(~ready()):
         woken.set(f.call("PyThread_acquire_lock_timed", "i32", [held, f.integer(microseconds), no]))
-    with f.when(woken.get().compare("ne", 1)), f.when(~is_set(update(sleeps, "xchg", 0))):
+    with f.if_then(woken.get().compare("ne", 1)), f.if_then(~is_set(update(sleeps, "xchg", 0))):
         f.call("PyThread_acquire_lock", "i32", [held, f.integer(1, "i32")])
 
 
@@ -417,15 +423,15 @@ def _worker(f: Function) -> None:
         seen.set(state := peek(gate))
         return is_set(state & _OPEN) & (state >> 32).compare("ne", served.get())
 
-    with f.forever():
+    with f.loop():
         _spin_until(f, has_news, lambda: _sleep(f, record, has_news, -1))
         state = seen.get()
         swap = f.emit("{i64, i1}", 1, f"cmpxchg {gate}, {state}, {state + 1} seq_cst seq_cst")
-        with f.when(f.emit("i1", 1, f"extractvalue {swap}, 1")):
+        with f.if_then(f.emit("i1", 1, f"extractvalue {swap}, 1")):
             served.set(state >> 32)
             job = get(pool_word(f, Pool.JOB), 0, "ptr")
             block.set(f.call("reserve", "ptr", [block.get(), get(job, Job.DESCRIPTOR, "ptr")]))
-            with f.when(is_set(block.get())):
+            with f.if_then(is_set(block.get())):
                 f.call("serve", "void", [job, runner_record(f, job), block.get()])
-            with f.when((update(gate, "sub", 1) & (_EPOCH - 1)).compare("eq", 1)):
+            with f.if_then((update(gate, "sub", 1) & (_EPOCH - 1)).compare("eq", 1)):
                 _wake(f, pool_word(f, Pool.FINISHED))

@@ -81,8 +81,8 @@ def open_ballot(job: Value) -> None:
 
 def await_helpers(job: Value, thread: Value) -> None:
     f = job.function
-    with f.forever() as stop_if:
-        stop_if(~is_set(peek(field(job, _Ballot.HELPERS))))
+    with f.loop() as break_if:
+        break_if(~is_set(peek(field(job, _Ballot.HELPERS))))
         f.call("poll", "i32", [thread, f.integer(1, "i32")])
 
 
@@ -126,7 +126,7 @@ def _attend(f: Function) -> None:
     f.call("work", "void", [job, thread, block])
     with locked(job):
         _count_voters(job, -1)
-    f.leave()
+    f.ret()
 
 
 def _help(f: Function) -> None:
@@ -136,7 +136,7 @@ def _help(f: Function) -> None:
     f.call("attend", "void", [job, runner_record(f, job), block, f.integer(0)])
     free(block)
     update(field(job, _Ballot.HELPERS), "sub", 1)
-    f.leave()
+    f.ret()
 
 
 def _wait(f: Function) -> None:
@@ -145,30 +145,30 @@ def _wait(f: Function) -> None:
     job = get(thread, Runner.JOB, "ptr")
     put(thread, _Voter.ACTIVITY, activity.intrinsic("umin", get(thread, _Voter.ACTIVITY)))
     has_voted = get(thread, _Voter.ROUND).compare("eq", peek(field(job, _Ballot.ROUND)))
-    with f.when(~has_voted), locked(job):
-        with f.when(get(thread, _Voter.STALLS).compare("ne", get(job, _Ballot.STALLS))):
+    with f.if_then(~has_voted), locked(job):
+        with f.if_then(get(thread, _Voter.STALLS).compare("ne", get(job, _Ballot.STALLS))):
             put(thread, _Voter.STALLS, get(job, _Ballot.STALLS))
             _give_back(job, thread)
             _start_helper(job)
         _vote(job, thread)
     stopped = is_set(f.call("poll", "i32", [thread, f.integer(1, "i32")]))
-    with f.when(is_set(deadlock := peek(field(job, _Ballot.DEADLOCKED)))):
+    with f.if_then(is_set(deadlock := peek(field(job, _Ballot.DEADLOCKED)))):
         put(thread, Thread.DETAIL, deadlock - 1)
-        f.leave(f.integer(Outcome.FAULT, "i32"))
-    f.leave(stopped.select(f.integer(Outcome.STOPPED, "i32"), Outcome.DONE))
+        f.ret(f.integer(Outcome.FAULT, "i32"))
+    f.ret(stopped.select(f.integer(Outcome.STOPPED, "i32"), Outcome.DONE))
 
 
 def _vote(job: Value, thread: Value) -> None:
     f, program = job.function, get(thread, Runner.PROGRAM)
     now = f.call("now", "i64", [])
-    with f.when(program.compare("ne", get(thread, _Voter.PROGRAM))):
+    with f.if_then(program.compare("ne", get(thread, _Voter.PROGRAM))):
         put(job, _Ballot.PROGRESS_TIME, now)
     activity = get(job, _Ballot.ACTIVITY).intrinsic("umin", get(thread, _Voter.ACTIVITY))
     put(job, _Ballot.ACTIVITY, activity)
     put(thread, _Voter.ROUND, get(job, _Ballot.ROUND))
     put(thread, _Voter.PROGRAM, program)
     put(thread, _Voter.ACTIVITY, Activity.IDLE)
-    with f.when(_add(job, _Ballot.VOTES, 1).compare("eq", get(job, _Ballot.VOTERS))):
+    with f.if_then(_add(job, _Ballot.VOTES, 1).compare("eq", get(job, _Ballot.VOTERS))):
         _conclude(job, activity, now)
         _begin_round(job)
 
@@ -177,16 +177,16 @@ def _conclude(job: Value, activity: Value, now: Value) -> None:
     """Act on a round in which every thread has voted."""
     f, idle = job.function, activity.compare("ne", Activity.BUSY)
     waited = now - get(job, _Ballot.PROGRESS_TIME)
-    with f.when(idle | waited.compare("sge", _figure(job, Descriptor.PATIENCE))):
+    with f.if_then(idle | waited.compare("sge", _figure(job, Descriptor.PATIENCE))):
         _add(job, _Ballot.STALLS, 1)
     rounds = idle.select(get(job, _Ballot.IDLE_ROUNDS) + 1, 0)
     put(job, _Ballot.IDLE_ROUNDS, rounds)
-    with f.when(rounds.compare("ule", 1)):
+    with f.if_then(rounds.compare("ule", 1)):
         put(job, _Ballot.IDLE_TIME, now)
     lasted = (now - get(job, _Ballot.IDLE_TIME)).compare("sge", _figure(job, Descriptor.GRACE))
     unclaimed = _has_unclaimed(job)
     hopeless = unclaimed | activity.compare("eq", Activity.IDLE)
-    with f.when(rounds.compare("uge", _CONCLUSIVE_ROUNDS) & lasted & hopeless):
+    with f.if_then(rounds.compare("uge", _CONCLUSIVE_ROUNDS) & lasted & hopeless):
         # Once it is read, less 1, it is the fault's detail.
         put(job, _Ballot.DEADLOCKED, unclaimed.select(get(job, _Ballot.VOTERS), 0) + 1)
 
@@ -194,31 +194,31 @@ def _conclude(job: Value, activity: Value, now: Value) -> None:
 def _start_helper(job: Value) -> None:
     f = job.function
     has_room = get(job, _Ballot.VOTERS).compare("ult", _figure(job, Descriptor.MOST_THREADS))
-    with f.when(has_room & _has_unclaimed(job)):
+    with f.if_then(has_room & _has_unclaimed(job)):
         block = f.call("reserve", "ptr", [f.zero("ptr"), get(job, Job.DESCRIPTOR, "ptr")])
 
         def count_it() -> None:
             update(field(job, _Ballot.HELPERS), "add", 1)  # It cannot end while we have the lock.
             _count_voters(job, 1)
 
-        with f.when(is_set(block)):
+        with f.if_then(is_set(block)):
             put(block, _JOB_IN_BLOCK, job)
-            f.either(start_thread("help", block), count_it, lambda: free(block))
+            f.if_else(start_thread("help", block), count_it, lambda: free(block))
 
 
 def _give_back(job: Value, thread: Value) -> None:
     """Put the rest of a thread's run in the list. Its later runs are single, so it joins once."""
     f, first, end = job.function, get(thread, Runner.PROGRAM) + 1, get(thread, Runner.END)
     put(job, Job.RUN, 1)
-    with f.when(first.compare("ult", end)):
+    with f.if_then(first.compare("ult", end)):
         put(thread, _Voter.FIRST, first)
         put(thread, _Voter.END, end)
         put(thread, Runner.END, first)
         link = f.variable(field(job, Job.RETURNED))
-        with f.forever() as stop_if:
+        with f.loop() as break_if:
             other = get(link.get(), 0, "ptr")
-            stop_if(~is_set(other))
-            stop_if(get(other, _Voter.FIRST).compare("ugt", first))
+            break_if(~is_set(other))
+            break_if(get(other, _Voter.FIRST).compare("ugt", first))
             link.set(field(other, _Voter.LINK))
         put(thread, _Voter.LINK, get(link.get(), 0))
         put(link.get(), 0, thread)
@@ -228,11 +228,11 @@ def _take_back(f: Function) -> None:
     """Claim the lowest program that was given back. Return -1 if there is none."""
     (job,) = f.params
     taken = f.variable(f.integer(-1))
-    with locked(job), f.when(is_set(giver := get(job, Job.RETURNED, "ptr"))):
+    with locked(job), f.if_then(is_set(giver := get(job, Job.RETURNED, "ptr"))):
         taken.set(get(giver, _Voter.FIRST))
-        with f.when(_add(giver, _Voter.FIRST, 1).compare("eq", get(giver, _Voter.END))):
+        with f.if_then(_add(giver, _Voter.FIRST, 1).compare("eq", get(giver, _Voter.END))):
             put(job, Job.RETURNED, get(giver, _Voter.LINK))
-    f.leave(taken.get())
+    f.ret(taken.get())
 
 
 # Each writer, with the types of its result and parameters.
