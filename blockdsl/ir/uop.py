@@ -24,13 +24,19 @@ from blockdsl.ir.shapes import Shape, without_axis
 
 
 class Type(NamedTuple):
-    """A block's element type and shape. A scalar has the shape ()."""
+    """A block's element type and shape. A scalar has the shape ().
+
+    `layout` says where the elements are, once a back end has decided: a register layout or a
+    shared-memory descriptor, for instance. It may be any hashable value, and dumps show its `str`.
+    """
 
     dtype: DType
     shape: Shape = ()
+    layout: Any = None
 
     def __str__(self) -> str:
-        return self.dtype.canonical + (str(list(self.shape)) if self.shape else "")
+        text = self.dtype.canonical + (str(list(self.shape)) if self.shape else "")
+        return text if self.layout is None else f"{text} {self.layout}"
 
 
 # Of nodes with no value, and of those that give a tuple: each RESULT has its own type.
@@ -80,7 +86,7 @@ class UOp:
         else:
             self = object.__new__(Region if op is Op.REGION else UOp)
         self.op, self.type, self.src, self.arg, self.loc = op, type, src, arg, graph.location
-        self.dtype, self.shape = type
+        self.dtype, self.shape, _ = type
         return self
 
     def __repr__(self) -> str:

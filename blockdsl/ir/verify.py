@@ -78,7 +78,7 @@ def _arithmetic(node: UOp) -> bool:
         allowed = node.op in _ON_BOOL
     else:
         allowed = operand.dtype.is_int() and node.op not in _FLOAT_ONLY
-    fits = _types(node.src) == [operand] * arity and node.type == (result, operand.shape)
+    fits = _types(node.src) == [operand] * arity and node.type == Type(result, operand.shape)
     return allowed and fits
 
 
@@ -91,7 +91,7 @@ def _math(node: UOp) -> bool:
 
 @block_types.rule(Pat(Op.WHERE))
 def _where(node: UOp) -> bool:
-    return _types(node.src) == [(dtypes.u1, node.shape), node.type, node.type]
+    return _types(node.src) == [Type(dtypes.u1, node.shape), node.type, node.type]
 
 
 @block_types.rule(Pat((Op.CAST, Op.BITCAST), "x"))
@@ -103,7 +103,7 @@ def _conversion(node: UOp, x: UOp) -> bool:
 
 @block_types.rule(Pat(Op.INDEX, "pointer", "offset"))
 def _index(node: UOp, pointer: UOp, offset: UOp) -> bool:
-    offsets = [(dtypes.i32, node.shape), (dtypes.i64, node.shape)]
+    offsets = [Type(dtypes.i32, node.shape), Type(dtypes.i64, node.shape)]
     return node.dtype.is_ptr() and pointer.type == node.type and offset.type in offsets
 
 
@@ -127,13 +127,13 @@ def _view(node: UOp, x: UOp) -> bool:
 
 @block_types.rule(Pat(Op.STACK, "a", "b"))
 def _stack(node: UOp, a: UOp, b: UOp) -> bool:
-    return a.type == b.type and node.type == (a.dtype, (*a.shape, 2))
+    return a.type == b.type and node.type == Type(a.dtype, (*a.shape, 2))
 
 
 @block_types.rule(Pat(Op.GATHER, "x", "index"))
 def _gather(node: UOp, x: UOp, index: UOp) -> bool:
     shape = with_size(x.shape, node.arg, index.shape[node.arg])
-    return index.type == (dtypes.i32, shape) and node.type == (x.dtype, shape)
+    return index.type == Type(dtypes.i32, shape) and node.type == Type(x.dtype, shape)
 
 
 @block_types.rule(Pat(Group.FOLD))
@@ -164,7 +164,7 @@ def _memory(node: UOp) -> bool:
     pointer, mask, *values = node.src
     element = Type(pointee(pointer.dtype), pointer.shape)
     typed = values if node.op is Op.STORE else [*values, node]
-    return mask.type == (dtypes.u1, pointer.shape) and all(v.type == element for v in typed)
+    return mask.type == Type(dtypes.u1, pointer.shape) and all(v.type == element for v in typed)
 
 
 @block_types.rule(Pat(Op.FOR))

@@ -100,7 +100,7 @@ def dot(
         result = fp16
     if start is None:
         start = const(0, result, shape)
-    if start.type != (result, shape):
+    if (start.dtype, start.shape) != (result, shape):
         raise CompilationError(f"this `dot` gives {result}{list(shape)}, but `acc` is {acc!r}")
     precision = _precision(input_precision, allow_tf32)
     terms = _imprecise_terms(max_num_imprecise_acc)

@@ -31,7 +31,7 @@ def check_affine(x, form, axes, values, seen):
 def check_bounds(mask, bounds, values):
     inside = values[bounds.rest]
     for axis, (lower, upper) in enumerate(zip(bounds.lower, bounds.upper, strict=True)):
-        assert lower.type == upper.type == (i32, ())
+        assert lower.type == upper.type == (i32, (), None)
         assert 0 <= values[lower] <= mask.shape[axis] and 0 <= values[upper] <= mask.shape[axis]
         indices = np.indices(mask.shape)[axis]
         inside = inside & (values[lower] <= indices) & (indices < values[upper])
