@@ -26,7 +26,7 @@ from blockdsl.passes.modulo_guard import check_wrapped_tiles
 _own_types = Rules[bool]()
 
 
-@_own_types.rule(Pat(ThreadOp.PICK))
+@_own_types.rule(Pat(ThreadOp.SHUFFLE_VECTOR))
 def _pick(node: UOp) -> bool:
     total = sum(source.numel for source in node.src)
     one_dtype = all(source.dtype is node.dtype for source in node.src)
@@ -39,7 +39,7 @@ def _global_access(node: UOp) -> bool:
     return pointers.numel == masks.numel == len(node.arg.offsets) <= values.numel
 
 
-@_own_types.rule(Pat((ThreadOp.READ, ThreadOp.SHARED_LOAD, ThreadOp.SHARED_STORE)))
+@_own_types.rule(Pat((ThreadOp.PURE_SHARED_LOAD, ThreadOp.SHARED_LOAD, ThreadOp.SHARED_STORE)))
 def _shared_access(node: UOp) -> bool:
     return node.src[1].numel == len(node.arg.offsets)
 

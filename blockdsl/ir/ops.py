@@ -108,7 +108,7 @@ class Op(OpKind):
     # every other axis. Indices wrap: only their low log2(size) bits count.
     GATHER = PURE
 
-    # (blocks of one shape..., combiner), arg: Fold. Give a tuple with one result for each block.
+    # (blocks of one shape..., combiner), arg: Combine. Give a tuple with one result for each block.
     # The combiner is a region of scalars with no effects and no outside inputs but constants:
     # its arguments are all the left operands, then all the right ones.
     REDUCE = PURE  # Drops the axis; combines in any order.
@@ -175,7 +175,7 @@ class Group:
     ELEMENTWISE = ALU | group(Op.MATH, Op.INDEX)
     VIEW = group(Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SHRINK, Op.FLIP)
     MOVEMENT = VIEW | group(Op.STACK, Op.GATHER)
-    FOLD = group(Op.REDUCE, Op.SCAN)
+    REDUCE_SCAN = group(Op.REDUCE, Op.SCAN)
     MEMORY = group(Op.LOAD, Op.STORE, Op.ATOMIC)
     LOOP = group(Op.FOR, Op.WHILE)
     CONTROL = LOOP | group(Op.IF)
@@ -245,7 +245,7 @@ class Pick(NamedTuple):
     at: int
 
 
-class Fold(NamedTuple):
+class Combine(NamedTuple):
     axis: int
     reverse: bool = False  # a SCAN from the last element to the first
 

@@ -68,7 +68,11 @@ class _Printer:
             for inner in node.regions:
                 args = ", ".join(f"{self.define(arg)}: {arg.type}" for arg in inner.args)
                 self.lines.append((f"{indent}({args}) {{" if args else f"{indent}{{", None))
-                nodes = toposort(inner.results) if node.op in Group.FOLD else self.schedule[inner]
+                nodes = (
+                    toposort(inner.results)
+                    if node.op in Group.REDUCE_SCAN
+                    else self.schedule[inner]
+                )
                 self.region(inner, nodes, indent + "  ")
                 self.lines.append((indent + "}", None))
 

@@ -14,7 +14,7 @@ def sources(node: UOp) -> Iterable[UOp]:
 
 def outside_combiners(node: UOp) -> Iterable[UOp]:
     """A node's sources, less the combiner of a REDUCE or SCAN."""
-    return node.src[:-1] if node.op in Group.FOLD else node.src
+    return node.src[:-1] if node.op in Group.REDUCE_SCAN else node.src
 
 
 def toposort(roots: Iterable[UOp], follow: Callable[[UOp], Iterable[UOp]] = sources) -> list[UOp]:

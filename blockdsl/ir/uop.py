@@ -310,7 +310,7 @@ def results_of(node: UOp) -> tuple[UOp, ...]:
         types = [result.type for result in node.body.results]
     elif node.op in Group.LOOP:
         types = [value.type for value in node.src[node.op is Op.FOR : -1]]
-    elif node.op in Group.FOLD:
+    elif node.op in Group.REDUCE_SCAN:
         shape, axis = node.src[0].shape, node.arg.axis
         shape = shape if node.op is Op.SCAN else without_axis(shape, axis)
         types = [Type(block.dtype, shape) for block in node.src[:-1]]

@@ -136,7 +136,7 @@ def _gather(node: UOp, x: UOp, index: UOp) -> bool:
     return index.type == Type(dtypes.i32, shape) and node.type == Type(x.dtype, shape)
 
 
-@block_types.rule(Pat(Group.FOLD))
+@block_types.rule(Pat(Group.REDUCE_SCAN))
 def _fold(node: UOp) -> bool:
     blocks, combiner = node.src[:-1], node.body
     scalars = [Type(block.dtype) for block in blocks]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from blockdsl.ir.ops import Fold, Op
+from blockdsl.ir.ops import Combine, Op
 from blockdsl.ir.shapes import without_axis
 from blockdsl.ir.uop import Region, Type, UOp
 from blockdsl.language.indexing import flip, pick
@@ -23,7 +23,7 @@ def _halves(blocks: Sequence[UOp], axis: int, run: int) -> tuple[list[UOp], list
     return [pick(x, axis + 1, 0) for x in paired], [pick(x, axis + 1, 1) for x in paired]
 
 
-def reduce_by_tree(blocks: Sequence[UOp], fold: Fold, combiner: Region) -> list[UOp]:
+def reduce_by_tree(blocks: Sequence[UOp], fold: Combine, combiner: Region) -> list[UOp]:
     """Combine neighbours until one element is left along the axis."""
     shape = blocks[0].shape
     while blocks[0].shape[fold.axis] > 1:
@@ -33,7 +33,7 @@ def reduce_by_tree(blocks: Sequence[UOp], fold: Fold, combiner: Region) -> list[
     return [x.reshape(without_axis(shape, fold.axis)) for x in blocks]
 
 
-def scan_by_tree(blocks: Sequence[UOp], fold: Fold, combiner: Region) -> list[UOp]:
+def scan_by_tree(blocks: Sequence[UOp], fold: Combine, combiner: Region) -> list[UOp]:
     """Sklansky's scan: each odd run takes in the total of the run before it, and runs double."""
     axis, shape = fold.axis, blocks[0].shape
     blocks = [flip(x, axis) if fold.reverse else x for x in blocks]

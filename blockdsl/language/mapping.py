@@ -11,7 +11,7 @@ from typing import Any
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
-from blockdsl.ir.ops import Fold, Group, Op
+from blockdsl.ir.ops import Combine, Group, Op
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Region, Type, UOp, const, current_graph, region, results_of
@@ -30,7 +30,7 @@ def any_lane(lanes: UOp) -> UOp:
         return lanes
     a, b = (UOp(Op.ARG, Type(dtypes.u1)) for _ in range(2))
     src = lanes.reshape((lanes.numel,)), region((a, b), (), [a | b])
-    return results_of(UOp(Op.REDUCE, VOID, src, Fold(0)))[0]
+    return results_of(UOp(Op.REDUCE, VOID, src, Combine(0)))[0]
 
 
 def repeat(step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]) -> tuple[UOp, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, fp32, i32
-from blockdsl.ir.ops import Fold, Op
+from blockdsl.ir.ops import Combine, Op
 from blockdsl.ir.shapes import with_size
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Region, Type, UOp, iota, region, results_of
@@ -49,7 +49,7 @@ def _is_pure(combiner: Region) -> bool:
     return not combiner.effects and set(inputs) <= set(combiner.args)
 
 
-def _fold(op: Op, blocks: Sequence[UOp], fold: Fold, combine: Combiner) -> list[UOp]:
+def _fold(op: Op, blocks: Sequence[UOp], fold: Combine, combine: Combiner) -> list[UOp]:
     if any(block.shape != blocks[0].shape for block in blocks):
         shapes = " and ".join(str(block.shape) for block in blocks)
         raise CompilationError(f"the operands must have one shape, not {shapes}")
@@ -80,7 +80,7 @@ def reduce(input: Any, axis: int | None, combine_fn: Combiner, keep_dims: bool =
     else:
         axis = semantic.axis_of(axis, len(shape))
         kept = with_size(shape, axis, 1)
-    results = _fold(Op.REDUCE, blocks, Fold(axis), combine_fn)
+    results = _fold(Op.REDUCE, blocks, Combine(axis), combine_fn)
     return _like(input, [x.reshape(kept) for x in results] if keep_dims else results)
 
 
@@ -91,7 +91,7 @@ def associative_scan(input: Any, axis: int, combine_fn: Combiner, reverse: bool 
     scanned, in either direction.
     """
     blocks = _operands(input)
-    fold = Fold(semantic.axis_of(axis, len(blocks[0].shape)), bool(reverse))
+    fold = Combine(semantic.axis_of(axis, len(blocks[0].shape)), bool(reverse))
     return _like(input, _fold(Op.SCAN, blocks, fold, combine_fn))
 
 

@@ -92,7 +92,7 @@ def pick_before_expanding(view: UOp, x: UOp) -> UOp:
     return x.expand(view.shape)
 
 
-@movement.rule(Pat(Op.RESULT, Pat(Group.FOLD, name="fold")))
+@movement.rule(Pat(Op.RESULT, Pat(Group.REDUCE_SCAN, name="fold")))
 def fold_one_element(result: UOp, fold: UOp) -> UOp | None:
     block: UOp = fold.src[result.arg]
     return block.reshape(result.shape) if block.shape[fold.arg.axis] == 1 else None

@@ -11,13 +11,13 @@ from blockdsl import sim
 from blockdsl.backends.nvidia import CHIPS, NVIDIA_PASSES, NvidiaContext
 from blockdsl.backends.nvidia.render import render
 from blockdsl.backends.options import Options
-from blockdsl.gpu.ir.registers import Fragment, indices, table, thread_index
-from blockdsl.gpu.ir.thread_ops import Global, Reach, ThreadOp
+from blockdsl.gpu.ir.registers import Fragment, const_vector, indices, thread_id
+from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess, ThreadOp
 from blockdsl.gpu.layouts.linear import Layout, bits
 from blockdsl.gpu.lower.convert_layout import convert
 from blockdsl.gpu.lower.reduce_scan import Folder
 from blockdsl.ir import dtypes
-from blockdsl.ir.ops import Access, Fold, Op, Param
+from blockdsl.ir.ops import Access, Combine, Op, Param
 from blockdsl.ir.uop import VOID, Graph, Program, Type, UOp, const, region
 from blockdsl.passes.driver import Trace, run_passes
 
@@ -32,8 +32,8 @@ def run_threads(make, dtype, target):
         value = make(context.chip)
         count = value.numel
         out = UOp(Op.PARAM, Type(dtypes.PointerType(value.dtype)), (), Param(0, "out"))
-        pointers = out.index(thread_index() * count + table(range(count)))
-        how = Global((0,) * count, Access(), Reach(0, Layout((), ()), False))
+        pointers = out.index(thread_id() * count + const_vector(range(count)))
+        how = GlobalAccess((0,) * count, Access(), AliasInfo(0, Layout((), ()), False))
         store = UOp(
             ThreadOp.STORE, VOID, (pointers, const(True, dtypes.u1, value.shape), value), how
         )
@@ -93,7 +93,7 @@ def test_folds_along_any_bits_keep_their_order(seed):
     def folded(op, combine, starts):
         def make(chip):
             args = [UOp(Op.ARG, Type(dtypes.i32)) for _ in range(2 * len(starts))]
-            fold = UOp(op, VOID, (region(args, [], combine(*args)),), Fold(0, reverse))
+            fold = UOp(op, VOID, (region(args, [], combine(*args)),), Combine(0, reverse))
             folder, values = Folder(fold, chip), [indices(layout) * 2 + start for start in starts]
             if op is Op.SCAN:
                 return folder.scan(values, layout, axis)[0][-1]

@@ -7,7 +7,7 @@ import numpy as np
 
 from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import FLOATS, INTS, SIGNED, PointerType, fp64, i32, i64, pointee, u1, u32
-from blockdsl.ir.ops import WRAPS, Access, Fold, Group, Hint, Op, Param, Pick
+from blockdsl.ir.ops import WRAPS, Access, Combine, Group, Hint, Op, Param, Pick
 from blockdsl.ir.shapes import with_size
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Type, UOp, const, iota, region, results_of
@@ -146,7 +146,7 @@ class Expressions(random.Random):
             self.input(PointerType(dtype)).index(x.cast(i32) * self.choice((0, 1))),
             UOp(Op.HINT, x.type, (x.const_like(4),), Hint("multiple_of", (4,) * len(shape or [1]))),
             UOp(Op.SHRINK, Type(dtype, (*shape, 1)), (pair,), Pick(len(shape), self.randrange(2))),
-            *results_of(UOp(Op.REDUCE, VOID, (x.reshape((1, *shape)), adder), Fold(0))),
+            *results_of(UOp(Op.REDUCE, VOID, (x.reshape((1, *shape)), adder), Combine(0))),
         ]
 
     def index(self, dtype, shape, depth):

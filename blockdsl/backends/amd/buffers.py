@@ -56,7 +56,7 @@ def _offset(pointer: UOp, sources: list[_Offset]) -> _Offset | None:
         return first._replace(steps=first.steps.expand(pointer.shape))
     if pointer.op is Op.WHERE:
         return first._replace(steps=pointer.src[0].where(*counts))
-    if pointer.op is ThreadOp.PICK:
+    if pointer.op is ThreadOp.SHUFFLE_VECTOR:
         type = Type(first.steps.dtype, pointer.shape)
         return first._replace(steps=UOp(pointer.op, type, counts, pointer.arg))
     return first if pointer.op is Op.BITCAST else None

@@ -242,7 +242,7 @@ def _atomic(thread: Thread, atomic: UOp) -> Registers:
     return unpack(*_under_masks(thread, atomic, perform, skipped))
 
 
-@memory_rules.rule(Pat(ThreadOp.SHARED))
+@memory_rules.rule(Pat(ThreadOp.SHARED_ADDRESS))
 def _shared(thread: Thread, node: UOp) -> Registers:
     return [Register(thread.kernel.integer(node.arg, "i32"))]
 

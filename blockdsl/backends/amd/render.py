@@ -76,7 +76,7 @@ def _const(thread: Thread, node: UOp) -> Registers:
     return [Register(thread.alu.constant(node.arg, node.dtype))] * node.numel
 
 
-@_rules.rule(Pat(ThreadOp.TABLE))
+@_rules.rule(Pat(ThreadOp.CONST_VECTOR))
 def _table(thread: Thread, node: UOp) -> Registers:
     constants = {value: Register(thread.alu.constant(value, node.dtype)) for value in node.arg}
     return [constants[value] for value in node.arg]
@@ -87,13 +87,13 @@ def _expand(thread: Thread, node: UOp, scalar: UOp) -> Registers:
     return thread.registers[scalar] * node.numel
 
 
-@_rules.rule(Pat(ThreadOp.PICK))
+@_rules.rule(Pat(ThreadOp.SHUFFLE_VECTOR))
 def _pick(thread: Thread, node: UOp) -> Registers:
     laid_out = list(itertools.chain(*thread.sources(node)))
     return [laid_out[position] for position in node.arg]
 
 
-@_rules.rule(Pat(ThreadOp.INDEX))
+@_rules.rule(Pat(ThreadOp.THREAD_ID))
 def _thread_index(thread: Thread, node: UOp) -> Registers:
     return unpack(thread.index())
 

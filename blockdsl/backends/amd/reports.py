@@ -23,7 +23,7 @@ from blockdsl.backends.llvm.builder import Value
 from blockdsl.backends.llvm.line_table import quoted
 from blockdsl.backends.print_lines import print_line
 from blockdsl.errors import Location, failed_assertion
-from blockdsl.gpu.ir.thread_ops import Lines, ThreadOp
+from blockdsl.gpu.ir.thread_ops import PrintLines, ThreadOp
 from blockdsl.ir.dtypes import DType, u32
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Atomic, Print
@@ -37,7 +37,7 @@ _INDICES = 4  # the place in a line of its indices
 
 
 class _Statement(NamedTuple):
-    lines: Lines
+    lines: PrintLines
     dtypes: tuple[DType, ...]
 
     @property

@@ -41,7 +41,7 @@ def _by_words(registers: Registers, move: Callable[[Value], Value]) -> Registers
     return moved
 
 
-@wave_rules.rule(Pat(ThreadOp.SHUFFLE, "values", "lanes"))
+@wave_rules.rule(Pat(ThreadOp.SHFL_IDX, "values", "lanes"))
 def _shuffle(thread: Thread, node: UOp, values: UOp, lanes: UOp) -> Registers:
     def fetch(registers: Registers, lane: Value) -> Registers:
         f = thread.kernel
@@ -54,7 +54,7 @@ def _shuffle(thread: Thread, node: UOp, values: UOp, lanes: UOp) -> Registers:
     return [register for vector, lane in pairs for register in fetch(vector, lane.value)]
 
 
-@wave_rules.rule(Pat(ThreadOp.BUTTERFLY, "values"))
+@wave_rules.rule(Pat(ThreadOp.SHFL_BFLY, "values"))
 def _butterfly(thread: Thread, node: UOp, values: UOp) -> Registers:
     return _by_words(thread.registers[values], lambda word: _exchange(thread, word, node.arg))
 

@@ -136,11 +136,11 @@ class Doubts:
             marks = self._mark(marks, lanes, node, _FIRM)
         if marks is None or not marks.any():
             return result
-        members = result if node.op in Group.FOLD else [result]
+        members = result if node.op in Group.REDUCE_SCAN else [result]
         marked = [np.asarray(member).view(Marked) for member in members]
         for member in marked:
             member.marks = marks
-        return marked if node.op in Group.FOLD else marked[0]
+        return marked if node.op in Group.REDUCE_SCAN else marked[0]
 
     def _mark(self, marks: Array | None, lanes: Array, node: UOp, level: int) -> Array | None:
         """An earlier mark of the same level stays: it is nearer the cause."""

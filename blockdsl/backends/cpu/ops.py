@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from blockdsl.ir.ops import EFFECT, PURE, Fold, Op, OpKind
+from blockdsl.ir.ops import EFFECT, PURE, Combine, Op, OpKind
 from blockdsl.ir.uop import VOID, Type, UOp, region, results_of
 from blockdsl.libm.unlikely_branch import RARE
 
@@ -34,7 +34,7 @@ def fold_with(op: Op, block: UOp, axis: int) -> UOp:
     """A REDUCE by one plain op."""
     left, right = UOp(Op.ARG, Type(block.dtype)), UOp(Op.ARG, Type(block.dtype))
     combiner = region([left, right], [], [left.alu(op, right)])
-    return results_of(UOp(Op.REDUCE, VOID, (block, combiner), Fold(axis)))[0]
+    return results_of(UOp(Op.REDUCE, VOID, (block, combiner), Combine(axis)))[0]
 
 
 def seldom_needed(node: UOp) -> int | None:

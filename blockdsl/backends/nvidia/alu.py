@@ -67,7 +67,7 @@ def _constant(f: Function, sources: Sources, node: UOp) -> Operands:
     return [f.constant(node.arg, node.dtype)] * node.numel
 
 
-@rules.rule(Pat(ThreadOp.TABLE))
+@rules.rule(Pat(ThreadOp.CONST_VECTOR))
 def _table(f: Function, sources: Sources, node: UOp) -> Operands:
     return list(map(str, node.arg))
 
@@ -77,15 +77,15 @@ def _expand(f: Function, sources: Sources, node: UOp) -> Operands:
     return [sources[0][0]] * node.numel
 
 
-@rules.rule(Pat(ThreadOp.PICK))
+@rules.rule(Pat(ThreadOp.SHUFFLE_VECTOR))
 def _pick(f: Function, sources: Sources, node: UOp) -> Operands:
     laid_out = [operand for source in sources for operand in source]
     return [laid_out[position] for position in node.arg]
 
 
-@rules.rule(Pat((ThreadOp.INDEX, Op.PROGRAM_ID, Op.NUM_PROGRAMS)))
+@rules.rule(Pat((ThreadOp.THREAD_ID, Op.PROGRAM_ID, Op.NUM_PROGRAMS)))
 def _special(f: Function, sources: Sources, node: UOp) -> Operands:
-    name = {ThreadOp.INDEX: "tid", Op.PROGRAM_ID: "ctaid", Op.NUM_PROGRAMS: "nctaid"}[node.op]
+    name = {ThreadOp.THREAD_ID: "tid", Op.PROGRAM_ID: "ctaid", Op.NUM_PROGRAMS: "nctaid"}[node.op]
     return [f.pure("b32", "mov.u32", f"%{name}.{'xyz'[node.arg or 0]}")]
 
 
@@ -261,9 +261,9 @@ def _to_float(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
     return f.each(node.dtype, f"{opcode}.{type_name(x.dtype)}", [values])
 
 
-@rules.rule(Pat((ThreadOp.SHUFFLE, ThreadOp.BUTTERFLY)))
+@rules.rule(Pat((ThreadOp.SHFL_IDX, ThreadOp.SHFL_BFLY)))
 def _shuffle(f: Function, sources: Sources, node: UOp) -> Operands:
-    mode, lanes = ("idx", sources[1]) if node.op is ThreadOp.SHUFFLE else ("bfly", [str(node.arg)])
+    mode, lanes = ("idx", sources[1]) if node.op is ThreadOp.SHFL_IDX else ("bfly", [str(node.arg)])
     results: list[str] = []
     for lane, values in zip(lanes, chunks(sources[0], len(lanes))):
         words = [

@@ -6,7 +6,7 @@ import functools
 
 from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.errors import CompilationError
-from blockdsl.gpu.ir.registers import concatenate, pick
+from blockdsl.gpu.ir.registers import concatenate, shuffle_vector
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.math import gpu_math_rules
 from blockdsl.ir import dtypes
@@ -125,9 +125,9 @@ def _add_by_swapping(atomic: UOp) -> UOp:
     pointers, masks, values = atomic.src
     effects, olds = [], []
     for at, offset in enumerate(atomic.arg.offsets):
-        pointer = pick(pointers, [at]).bitcast(dtypes.PointerType(u16))
-        mask, guess = pick(masks, [at]), UOp(Op.ARG, Type(u16))
-        total = (guess.bitcast(bf16) + pick(values, [at])).bitcast(u16)
+        pointer = shuffle_vector(pointers, [at]).bitcast(dtypes.PointerType(u16))
+        mask, guess = shuffle_vector(masks, [at]), UOp(Op.ARG, Type(u16))
+        total = (guess.bitcast(bf16) + shuffle_vector(values, [at])).bitcast(u16)
         arg = atomic.arg._replace(offsets=(offset,), how=atomic.arg.how._replace(kind="cas"))
         old = UOp(ThreadOp.ATOMIC, guess.type, (pointer, mask, total, guess), arg)
         attempt = region([guess], [old], [old, old.ne(guess)])

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from blockdsl.backends.nvidia.chips import MATRIX_TYPES, accumulator_name
 from blockdsl.backends.nvidia.function import Function, Sources
 from blockdsl.backends.nvidia.writer import Operands, braces, chunks, kind_of
-from blockdsl.gpu.ir.thread_ops import Descriptor, ThreadOp
+from blockdsl.gpu.ir.thread_ops import MatrixDescriptor, ThreadOp
 from blockdsl.gpu.pipeline.wgmma import K_BYTES
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.pattern import Pat, Rules
@@ -44,7 +44,7 @@ def _mma(f: Function, sources: Sources, node: UOp) -> Operands:
     return [register for fragment in totals for register in fragment]
 
 
-def _descriptor(f: Function, start: str, descriptor: Descriptor, offset: int) -> str:
+def _descriptor(f: Function, start: str, descriptor: MatrixDescriptor, offset: int) -> str:
     """The 64 bits by which `wgmma` finds a tile.
 
     Its address is at bit 0, the leading stride at 16 and the stride of 8 rows at 32, each in units
@@ -57,7 +57,7 @@ def _descriptor(f: Function, start: str, descriptor: Descriptor, offset: int) ->
     return f.pure("b64", "mov.b64", braces([low, f.held(hex(high), "b32")]))
 
 
-@rules.rule(Pat(ThreadOp.GROUP_MMA))
+@rules.rule(Pat(ThreadOp.WGMMA))
 def _group_mma(f: Function, sources: Sources, node: UOp) -> Operands:
     """Everything that the instructions read is in place before the fence."""
     (left, right), n, a, b, steps, in_place, promote_every = node.arg
@@ -100,7 +100,7 @@ def _group_mma(f: Function, sources: Sources, node: UOp) -> Operands:
     return [register for fragment in fragments for register in fragment]
 
 
-@rules.rule(Pat(ThreadOp.GROUP_WAIT))
+@rules.rule(Pat(ThreadOp.WGMMA_WAIT))
 def _group_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     f.do("wgmma.wait_group.sync.aligned", str(node.arg))
     return sources[0]

@@ -97,7 +97,7 @@ def _atomic(f: Function, sources: Sources, node: UOp) -> Operands:
     return [element for registers in olds for element in vector.unpack(f, registers)]
 
 
-@rules.rule(Pat(ThreadOp.SHARED))
+@rules.rule(Pat(ThreadOp.SHARED_ADDRESS))
 def _shared_address(f: Function, sources: Sources, node: UOp) -> Operands:
     base = f.pure("b32", "mov.u32", SHARED_MEMORY)
     return [f.pure("b32", "add.s32", base, str(node.arg)) if node.arg else base]
@@ -142,7 +142,7 @@ def _shared_store(f: Function, sources: Sources, node: UOp) -> Operands:
     return ()
 
 
-@rules.rule(Pat(ThreadOp.COPY))
+@rules.rule(Pat(ThreadOp.CP_ASYNC))
 def _copy(f: Function, sources: Sources, node: UOp) -> Operands:
     """Only a copy of 16 bytes may bypass the first-level cache. Reading no bytes gives zeros."""
     size, pointers, masks, [first] = str(node.arg.size), *sources[2:]
@@ -158,7 +158,7 @@ def _copy(f: Function, sources: Sources, node: UOp) -> Operands:
 
 _PLAIN = {
     Op.BARRIER: "bar.sync 0",
-    ThreadOp.COPY_COMMIT: "cp.async.commit_group",
+    ThreadOp.CP_ASYNC_COMMIT: "cp.async.commit_group",
     ThreadOp.PROXY_FENCE: "fence.proxy.async.shared::cta",
 }
 
@@ -169,7 +169,7 @@ def _plain(f: Function, sources: Sources, node: UOp) -> Operands:
     return ()
 
 
-@rules.rule(Pat(ThreadOp.COPY_WAIT))
+@rules.rule(Pat(ThreadOp.CP_ASYNC_WAIT))
 def _copy_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     f.do("cp.async.wait_group", str(node.arg))
     return ()

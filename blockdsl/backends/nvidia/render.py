@@ -31,7 +31,7 @@ control = Rules[Operands]()
 
 def _multiplies(program: Program) -> bool:
     effects = all_effects(program.body)
-    return any(effect.op in (ThreadOp.MMA, ThreadOp.GROUP_MMA) for effect in effects)
+    return any(effect.op in (ThreadOp.MMA, ThreadOp.WGMMA) for effect in effects)
 
 
 def silent_assertions(program: Program, options: Options) -> list[UOp]:

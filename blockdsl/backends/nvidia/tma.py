@@ -22,25 +22,25 @@ def tensor_map_name(position: int) -> str:
     return f"$map{position}"
 
 
-@rules.rule(Pat((ThreadOp.SIGNAL_INIT, ThreadOp.SIGNAL_DROP)))
+@rules.rule(Pat((ThreadOp.MBARRIER_INIT, ThreadOp.MBARRIER_INVAL)))
 def _signal(f: Function, sources: Sources, node: UOp) -> Operands:
     """A phase has one arrival: that of the thread which says how many bytes to expect."""
     [wanted], [signal] = sources
-    if node.op is ThreadOp.SIGNAL_INIT:
+    if node.op is ThreadOp.MBARRIER_INIT:
         f.do("mbarrier.init.shared::cta.b64", f"[{signal}]", "1", when=wanted)
     else:
         f.do("mbarrier.inval.shared::cta.b64", f"[{signal}]", when=wanted)
     return ()
 
 
-@rules.rule(Pat(ThreadOp.SIGNAL_EXPECT))
+@rules.rule(Pat(ThreadOp.MBARRIER_EXPECT_TX))
 def _signal_expect(f: Function, sources: Sources, node: UOp) -> Operands:
     opcode = "mbarrier.arrive.expect_tx.shared::cta.b64"
     f.do(opcode, "_", f"[{sources[0][0]}]", str(node.arg), when=f.elected())
     return ()
 
 
-@rules.rule(Pat(ThreadOp.SIGNAL_WAIT))
+@rules.rule(Pat(ThreadOp.MBARRIER_WAIT))
 def _signal_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     [wanted], [signal], [parity] = sources
     again, done, ended = f.label(), f.label(), f.register("pred")
@@ -53,10 +53,10 @@ def _signal_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     return ()
 
 
-@rules.rule(Pat((ThreadOp.BULK_LOAD, ThreadOp.BULK_STORE)))
+@rules.rule(Pat((ThreadOp.TMA_LOAD, ThreadOp.TMA_STORE)))
 def _bulk_copy(f: Function, sources: Sources, node: UOp) -> Operands:
     wanted, signal = f.elected(), None
-    if node.op is ThreadOp.BULK_LOAD:
+    if node.op is ThreadOp.TMA_LOAD:
         start, signal, *coordinates = (source[0] for source in sources)
     else:
         start, *coordinates = (source[0] for source in sources)
@@ -76,7 +76,7 @@ def _bulk_copy(f: Function, sources: Sources, node: UOp) -> Operands:
     return ()
 
 
-@rules.rule(Pat(ThreadOp.BULK_WAIT))
+@rules.rule(Pat(ThreadOp.TMA_STORE_WAIT))
 def _bulk_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     f.do("cp.async.bulk.commit_group")
     f.do("cp.async.bulk.wait_group.read", "0")

@@ -11,20 +11,22 @@ from blockdsl.ir.ops import EFFECT, Op, OpKind
 from blockdsl.ir.uop import Type
 
 
-class TileOp(OpKind):
-    RING = EFFECT  # arg: Ring. The address of shared memory with a slot for each block in flight.
-    FILL = EFFECT  # (ring, slot, pointer, mask), arg: Pattern. Starts to copy a block to a slot.
-    BULK_FILL = EFFECT  # (ring, slot, signal, coordinates...), arg: Window. Likewise.
-    FETCH = EFFECT  # (ring, slot). The block in that slot, until the slot is filled again.
+class AsyncOp(OpKind):
+    MULTIBUFFER = EFFECT  # arg: Multibuffer. The address of shared memory with a slot for each block in flight.
+    ASYNC_COPY = (
+        EFFECT  # (ring, slot, pointer, mask), arg: Pattern. Starts to copy a block to a slot.
+    )
+    ASYNC_TMA_LOAD = EFFECT  # (ring, slot, signal, coordinates...), arg: TmaTile. Likewise.
+    LOCAL_LOAD = EFFECT  # (ring, slot). The block in that slot, until the slot is filled again.
     # (block), arg: the axis that rows run along. The address of a standard tile that holds it.
     LOCAL_STORE = EFFECT
-    # (a, b, acc), arg: AsyncDot. A DOT that groups of warps start in the background. Only an AWAIT,
-    # or another PRODUCT as its acc, may take the result.
-    PRODUCT = EFFECT
-    AWAIT = EFFECT  # (product), arg: how many of the newest products may still be in flight.
+    # (a, b, acc), arg: AsyncDot. A DOT that groups of warps start in the background. Only an DOT_WAIT,
+    # or another ASYNC_DOT as its acc, may take the result.
+    ASYNC_DOT = EFFECT
+    DOT_WAIT = EFFECT  # (product), arg: how many of the newest products may still be in flight.
 
 
-DOTS = (Op.DOT, TileOp.PRODUCT)
+DOTS = (Op.DOT, AsyncOp.ASYNC_DOT)
 
 
 class AsyncDot(NamedTuple):
@@ -32,7 +34,7 @@ class AsyncDot(NamedTuple):
     in_place: bool = False  # acc has no other use
 
 
-class Ring(NamedTuple):
+class Multibuffer(NamedTuple):
     """With an `inner` axis, a slot is a standard tile whose rows run along it."""
 
     block: Type
@@ -40,7 +42,7 @@ class Ring(NamedTuple):
     inner: int | None = None
 
 
-class Window(NamedTuple):
+class TmaTile(NamedTuple):
     """The tensor map that a bulk copy goes through, and the block's axis that is contiguous."""
 
     tensor_map: int

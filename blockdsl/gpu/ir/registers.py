@@ -32,11 +32,11 @@ def array_type(dtype: DType, count: int) -> Type:
     return Type(dtype, array_shape(count))
 
 
-def table(values: Sequence[int]) -> UOp:
+def const_vector(values: Sequence[int]) -> UOp:
     """An array of int32 constants."""
     if len(set(values)) == 1:
         return const(values[0], dtypes.i32, array_shape(len(values)))
-    return UOp(ThreadOp.TABLE, array_type(dtypes.i32, len(values)), (), tuple(values))
+    return UOp(ThreadOp.CONST_VECTOR, array_type(dtypes.i32, len(values)), (), tuple(values))
 
 
 def _slots(array: UOp, positions: Iterable[int]) -> list[tuple[UOp, int]]:
@@ -45,7 +45,7 @@ def _slots(array: UOp, positions: Iterable[int]) -> list[tuple[UOp, int]]:
         return [(array.src[0], 0) for _ in positions]
     if array.op is Op.CONST:
         return [(const(array.arg, array.dtype), 0) for _ in positions]
-    if array.op is not ThreadOp.PICK:
+    if array.op is not ThreadOp.SHUFFLE_VECTOR:
         return [(array, position) for position in positions]
     laid_out = [(source, position) for source in array.src for position in range(source.numel)]
     return [laid_out[array.arg[position]] for position in positions]
@@ -63,10 +63,12 @@ def _gathered(slots: list[tuple[UOp, int]]) -> UOp:
         return first.expand(array_shape(len(slots)))
     if len(starts) == 1 and positions == tuple(range(total)):
         return first
-    return UOp(ThreadOp.PICK, array_type(first.dtype, len(slots)), tuple(starts), positions)
+    return UOp(
+        ThreadOp.SHUFFLE_VECTOR, array_type(first.dtype, len(slots)), tuple(starts), positions
+    )
 
 
-def pick(array: UOp, positions: Iterable[int]) -> UOp:
+def shuffle_vector(array: UOp, positions: Iterable[int]) -> UOp:
     return _gathered(_slots(array, positions))
 
 
@@ -79,13 +81,13 @@ def split(array: UOp, pieces: int) -> list[UOp]:
     return [_gathered(slots[start : start + size]) for start in range(0, array.numel, size)]
 
 
-def thread_index() -> UOp:
-    return UOp(ThreadOp.INDEX, INT)
+def thread_id() -> UOp:
+    return UOp(ThreadOp.THREAD_ID, INT)
 
 
 def warp_start() -> UOp:
     """The index of this warp's first thread. The shuffle shows an assembler that lanes agree."""
-    return shuffle(thread_index(), const(0, dtypes.i32))
+    return shuffle(thread_id(), const(0, dtypes.i32))
 
 
 def thread_part(bases: Sequence[int], index: UOp | None = None) -> UOp:
@@ -94,7 +96,7 @@ def thread_part(bases: Sequence[int], index: UOp | None = None) -> UOp:
     for position, base in enumerate(bases):
         for target in range(base.bit_length()):
             masks[target - position] |= (base >> target & 1) << position
-    index, terms = index or thread_index(), []
+    index, terms = index or thread_id(), []
     every_bit = (1 << len(bases)) - 1
     for distance, mask in masks.items():
         if mask:
@@ -113,13 +115,13 @@ def thread_bits_are(mask: int, value: int = 0) -> UOp:
 
     Of a layout's `replicas`, it picks the first replica of each element.
     """
-    return (thread_index() & mask).eq(value) if mask else const(True, dtypes.u1)
+    return (thread_id() & mask).eq(value) if mask else const(True, dtypes.u1)
 
 
 def indices(layout: Layout) -> UOp:
     """The element that each register holds."""
     varying = sum(layout.threads)
-    fixed = table(span(layout.registers, layout.origin & ~varying))
+    fixed = const_vector(span(layout.registers, layout.origin & ~varying))
     if not varying:
         return fixed
     own = thread_part(layout.threads)
@@ -139,7 +141,7 @@ class Fragment(NamedTuple):
             return self.value
         position = selecting(self.layout.registers)
         first = position(layout.origin ^ self.layout.origin)
-        return pick(self.value, span(map(position, layout.registers), first))
+        return shuffle_vector(self.value, span(map(position, layout.registers), first))
 
     def to(self, layout: Layout) -> Fragment:
         return Fragment(self.renamed(layout), layout)
@@ -161,9 +163,9 @@ def restored(value: UOp, dtype: DType) -> UOp:
 
 def shuffle(value: UOp, lanes: UOp) -> UOp:
     moved = storable(value)
-    return restored(UOp(ThreadOp.SHUFFLE, moved.type, (moved, lanes)), value.dtype)
+    return restored(UOp(ThreadOp.SHFL_IDX, moved.type, (moved, lanes)), value.dtype)
 
 
-def butterfly(value: UOp, mask: int) -> UOp:
+def shfl_bfly(value: UOp, mask: int) -> UOp:
     moved = storable(value)
-    return restored(UOp(ThreadOp.BUTTERFLY, moved.type, (moved,), mask), value.dtype)
+    return restored(UOp(ThreadOp.SHFL_BFLY, moved.type, (moved,), mask), value.dtype)

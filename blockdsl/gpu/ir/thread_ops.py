@@ -21,19 +21,19 @@ from blockdsl.ir.ops import EFFECT, PURE, Access, Atomic, OpKind
 
 
 class ThreadOp(OpKind):
-    INDEX = PURE  # The int32 scalar `warp * wave_size + lane`.
-    TABLE = PURE  # arg: a tuple with the integer in each register.
+    THREAD_ID = PURE  # The int32 scalar `warp * wave_size + lane`.
+    CONST_VECTOR = PURE  # arg: a tuple with the integer in each register.
     # (arrays of one dtype...), arg: for each register of the result, a position in the sources
     # laid end to end. It is a renaming, and should cost no instruction.
-    PICK = PURE
+    SHUFFLE_VECTOR = PURE
 
-    SHUFFLE = PURE  # (values, int32 lanes). The values that those lanes of this warp have.
-    BUTTERFLY = PURE  # (values), arg: a mask. The values that the lane `lane ^ mask` has.
-    # (a, b, acc), arg: Products. Gives the new acc. It has a place only so that it stays among the
+    SHFL_IDX = PURE  # (values, int32 lanes). The values that those lanes of this warp have.
+    SHFL_BFLY = PURE  # (values), arg: a mask. The values that the lane `lane ^ mask` has.
+    # (a, b, acc), arg: MmaSteps. Gives the new acc. It has a place only so that it stays among the
     # loads of its operands, which keeps few of them in registers at once.
     MMA = EFFECT
 
-    # Global memory; arg: Global. Vector i is at `pointers[i]` plus `offsets[i]` bytes.
+    # Global memory; arg: GlobalAccess. Vector i is at `pointers[i]` plus `offsets[i]` bytes.
     LOAD = EFFECT  # (pointers, masks, others)
     STORE = EFFECT  # (pointers, masks, values)
     # (pointers, masks, values), and the values to compare with for "cas". Gives the old values,
@@ -41,14 +41,16 @@ class ThreadOp(OpKind):
     # to `Chip.atomic_bytes`. The ordering is this thread's alone: barriers extend it to the rest.
     ATOMIC = EFFECT
 
-    # Shared memory; arg: Shared. Addresses are int32 scalars or arrays that count bytes. Vector i
+    # Shared memory; arg: SharedAccess. Addresses are int32 scalars or arrays that count bytes. Vector i
     # is at `buffer + addresses[i] + offsets[i]`. A BARRIER orders shared and global accesses,
     # but with the arg "shared" it need not order the global ones.
-    SHARED = PURE  # arg: a count of bytes. The address that far into the program's shared memory.
+    SHARED_ADDRESS = (
+        PURE  # arg: a count of bytes. The address that far into the program's shared memory.
+    )
     SHARED_LOAD = EFFECT  # (buffer, addresses)
     SHARED_STORE = EFFECT  # (buffer, addresses, one bool, values)
 
-    # (one bool, an int32 index for each axis..., values...), arg: Lines. Where the bool is true,
+    # (one bool, an int32 index for each axis..., values...), arg: PrintLines. Where the bool is true,
     # prints one line for each register.
     PRINT = EFFECT
     # (one bool that must be true, one that is false in replicas), arg: the message. A replica
@@ -56,47 +58,49 @@ class ThreadOp(OpKind):
     ASSERT = EFFECT
 
     # With `Chip.async_copy`.
-    # (buffer, addresses, pointers, masks, one bool), arg: Copy. If the bool is true, starts to copy
+    # (buffer, addresses, pointers, masks, one bool), arg: CpAsync. If the bool is true, starts to copy
     # vectors from global to shared memory; a masked-off one becomes zeros.
-    COPY = EFFECT
-    COPY_COMMIT = EFFECT  # Makes one group of this thread's copies since the last commit.
+    CP_ASYNC = EFFECT
+    CP_ASYNC_COMMIT = EFFECT  # Makes one group of this thread's copies since the last commit.
     # (the buffers...), arg: how many of this thread's newest groups may still be in flight.
-    COPY_WAIT = EFFECT
+    CP_ASYNC_WAIT = EFFECT
 
     # With `Chip.wgmma_dtypes`. Four warps multiply together, in the background.
-    # (acc, a, b), arg: GroupProducts. b, and a unless it is in registers, is the address of a tile.
-    # Gives the new acc, which only a GROUP_WAIT or another GROUP_MMA may take.
-    GROUP_MMA = EFFECT
+    # (acc, a, b), arg: WgmmaSteps. b, and a unless it is in registers, is the address of a tile.
+    # Gives the new acc, which only a WGMMA_WAIT or another WGMMA may take.
+    WGMMA = EFFECT
     # (acc, the buffers being read...), arg: how many of the newest GROUP_MMAs may still be in
     # flight. Gives acc.
-    GROUP_WAIT = EFFECT
-    # Orders this thread's accesses to shared memory before a GROUP_MMA or a bulk copy that comes
+    WGMMA_WAIT = EFFECT
+    # Orders this thread's accesses to shared memory before a WGMMA or a bulk copy that comes
     # after a barrier.
     PROXY_FENCE = EFFECT
 
     # With `Chip.tma`. A signal is 8 bytes of shared memory that count a phase's bytes in.
     # The first source of each is a bool that says whether this thread does it.
-    SIGNAL_INIT = EFFECT  # (bool, signal)
-    SIGNAL_DROP = EFFECT  # (bool, signal). Its bytes may be reused.
-    SIGNAL_WAIT = EFFECT  # (bool, signal, parity). Waits for the end of a phase of that parity.
+    MBARRIER_INIT = EFFECT  # (bool, signal)
+    MBARRIER_INVAL = EFFECT  # (bool, signal). Its bytes may be reused.
+    MBARRIER_WAIT = EFFECT  # (bool, signal, parity). Waits for the end of a phase of that parity.
     # One lane of a warp does these. They may stand in an IF that only some warps enter.
-    SIGNAL_EXPECT = EFFECT  # (signal), arg: the count of bytes that ends this phase.
-    BULK_LOAD = EFFECT  # (buffer, signal, int32 coordinates...), arg: Boxes.
-    BULK_STORE = EFFECT  # (buffer, int32 coordinates...), arg: Boxes.
-    BULK_WAIT = EFFECT  # (buffer). Waits until this warp's bulk stores have read it.
+    MBARRIER_EXPECT_TX = EFFECT  # (signal), arg: the count of bytes that ends this phase.
+    TMA_LOAD = EFFECT  # (buffer, signal, int32 coordinates...), arg: TmaBoxes.
+    TMA_STORE = EFFECT  # (buffer, int32 coordinates...), arg: TmaBoxes.
+    TMA_STORE_WAIT = EFFECT  # (buffer). Waits until this warp's bulk stores have read it.
 
     # No renderer sees these: shared memory before it has an order and addresses.
-    BUFFER = EFFECT  # arg: Space. The address of new shared memory, which lives to its last use.
+    SHARED_ALLOC = (
+        EFFECT  # arg: Allocation. The address of new shared memory, which lives to its last use.
+    )
     # (scalar). The same value, computed before this point. If it is a buffer's address, what is
     # read through it is read after this point.
-    READY = EFFECT
-    # (addresses, one bool, values), arg: Staging. A new buffer that these values were stored to.
-    STAGE = PURE
-    MULTIPLY = PURE  # An MMA.
-    READ = PURE  # A SHARED_LOAD from a buffer that does not change.
+    SEQUENCE_POINT = EFFECT
+    # (addresses, one bool, values), arg: PureStore. A new buffer that these values were stored to.
+    PURE_SHARED_STORE = PURE
+    PURE_MMA = PURE  # An MMA.
+    PURE_SHARED_LOAD = PURE  # A SHARED_LOAD from a buffer that does not change.
 
 
-class Products(NamedTuple):
+class MmaSteps(NamedTuple):
     """Matrix instructions in order. A step (i, j, k) adds `a[i] @ b[j]` to `acc[k]`.
 
     These count fragments: runs of as many registers as the instruction's layout of that operand.
@@ -110,7 +114,7 @@ class Products(NamedTuple):
         return f"{len(self.steps)} x {self.instruction.name}"
 
 
-class Descriptor(NamedTuple):
+class MatrixDescriptor(NamedTuple):
     """How a group's product finds its way through a tile, in bytes."""
 
     swizzle: int  # the length of a row
@@ -118,7 +122,7 @@ class Descriptor(NamedTuple):
     panel: int  # from one column of rows to the next
 
 
-class GroupProducts(NamedTuple):
+class WgmmaSteps(NamedTuple):
     """A step (i, j, k) adds a 64 x n product, over 32 bytes of k, to fragment k of acc.
 
     j counts bytes from b's address. i does so from a's, or counts fragments if a is in registers.
@@ -126,8 +130,8 @@ class GroupProducts(NamedTuple):
 
     operands: tuple[DType, DType]
     n: int
-    a: Descriptor | None
-    b: Descriptor
+    a: MatrixDescriptor | None
+    b: MatrixDescriptor
     steps: tuple[tuple[int, int, int], ...]
     in_place: bool  # acc has no other use, and may be in flight
     # If set, so many steps of a fragment start from zero and are waited for, and an fp32 addition
@@ -135,14 +139,14 @@ class GroupProducts(NamedTuple):
     promote_every: int | None = None
 
 
-class Boxes(NamedTuple):
+class TmaBoxes(NamedTuple):
     """The copies that make up a tile: the offset of each in bytes, and in the first coordinates."""
 
     tensor_map: int
     places: tuple[tuple[int, tuple[int, ...]], ...]
 
 
-class Reach(NamedTuple):
+class AliasInfo(NamedTuple):
     """What barrier insertion needs to know of a global access. Renderers ignore it."""
 
     overlap: int | None  # as in Param; None if the pointer could lead anywhere
@@ -150,39 +154,41 @@ class Reach(NamedTuple):
     replicated: bool  # whether several threads access one element
 
 
-class Global(NamedTuple):
+class GlobalAccess(NamedTuple):
     offsets: tuple[int, ...]
     how: Access | Atomic
-    reach: Reach
+    reach: AliasInfo
 
 
-class Shared(NamedTuple):
+class SharedAccess(NamedTuple):
     """With `matrix`, a vector is one to four words of an `ldmatrix` or `stmatrix`."""
 
     offsets: tuple[int, ...]
     matrix: Literal["plain", "transposed"] | None = None
 
 
-class Copy(NamedTuple):
+class CpAsync(NamedTuple):
     size: int  # of each vector: 4, 8 or 16 bytes
     shared_offsets: tuple[int, ...]
-    source: Global
+    source: GlobalAccess
 
 
-class Space(NamedTuple):
+class Allocation(NamedTuple):
     size: int
     alignment: int
     purpose: str  # in the user's terms
     managed: bool = False  # its own accesses are already ordered by barriers and waits
 
 
-class Staging(NamedTuple):
-    space: Space
-    access: Shared
-    eager: bool  # whether to store early, so as to share a barrier with an earlier STAGE
+class PureStore(NamedTuple):
+    space: Allocation
+    access: SharedAccess
+    eager: (
+        bool  # whether to store early, so as to share a barrier with an earlier PURE_SHARED_STORE
+    )
 
 
-class Lines(NamedTuple):
+class PrintLines(NamedTuple):
     """The block's `Print`, and how many of the sources are indices."""
 
     prefix: str

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.async_ops import DOTS, TileOp
+from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
 from blockdsl.gpu.layouts.coalescing import Pattern, access_pattern
 from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases, bits, deal, selecting
 from blockdsl.gpu.layouts.mma import Tiling, plan_tiling
@@ -82,7 +82,9 @@ class Homes:
         Loads of one shape keep runs of one length, so that they can meet without a conversion.
         """
         pattern = self.patterns[access]
-        if access.op is TileOp.FILL:  # its vectors stay whole, even if some threads have none
+        if (
+            access.op is AsyncOp.ASYNC_COPY
+        ):  # its vectors stay whole, even if some threads have none
             lane_bits = self.context.chip.lane_bits
             return deal(pattern.order, pattern.vector, lane_bits, self.context.warp_bits)
         shares = access.op is Op.LOAD or not pattern.contiguous
@@ -119,12 +121,16 @@ class Homes:
         """Note the accesses' patterns, the loops' carried values, and the chains of dots."""
         feeding: dict[UOp, frozenset[UOp]] = {}  # the dots that reach a node with no dot between
         for node in self.order:
-            if node.op in Group.MEMORY or node.op is TileOp.FILL:
-                pattern = node.arg if node.op is TileOp.FILL else access_pattern(node, self.context)
+            if node.op in Group.MEMORY or node.op is AsyncOp.ASYNC_COPY:
+                pattern = (
+                    node.arg
+                    if node.op is AsyncOp.ASYNC_COPY
+                    else access_pattern(node, self.context)
+                )
                 self.patterns[node] = pattern
                 self._runs[pattern.order] = max(self._runs.get(pattern.order, 0), pattern.vector)
                 self._orders.setdefault(1 << len(pattern.order), pattern.order)
-                if node.op is TileOp.FILL:
+                if node.op is AsyncOp.ASYNC_COPY:
                     self._fills[node.src[0]] = node
             elif node.op in Group.LOOP:
                 skip = node.op is Op.FOR
@@ -170,7 +176,7 @@ class Homes:
 
     def _home_of(self, node: UOp) -> Home | None:
         op = node.op
-        if op in Group.ELEMENTWISE or op is TileOp.AWAIT:
+        if op in Group.ELEMENTWISE or op is AsyncOp.DOT_WAIT:
             return self._strongest(node.src)
         if op in VIEWS or op is Op.STACK:
             home = None if op is Op.EXPAND else self._strongest(node.src)
@@ -179,7 +185,7 @@ class Homes:
             return self._strongest(node.src)
         if op in Group.MEMORY:
             return Home(self.site(node), Weight.MEMORY)
-        if op is TileOp.FETCH:
+        if op is AsyncOp.LOCAL_LOAD:
             fill = self._fills.get(node.src[0])
             return Home(self.site(fill), Weight.DEFAULT) if fill else self._fallback(node)
         if op in DOTS:
@@ -211,7 +217,7 @@ class Homes:
         return (self._strongest((first, *rest)) or self._fallback(first)).layout
 
     def _tile(self, dot: UOp) -> Tiling:
-        if dot.op is TileOp.PRODUCT:
+        if dot.op is AsyncOp.ASYNC_DOT:
             tiling = wgmma_layouts(dot, self.context)
         else:
             left = self._homes.get(dot.src[0])

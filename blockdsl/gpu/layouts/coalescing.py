@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.registers import Fragment, concatenate
-from blockdsl.gpu.ir.thread_ops import Global, Reach
+from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess
 from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Access, Atomic, Op
@@ -90,7 +90,7 @@ class Plan(NamedTuple):
     masks: Layout
     pointers: Layout
     strides: dict[int, UOp]
-    arg: Global
+    arg: GlobalAccess
 
     def needs(self, pointer: UOp) -> list[tuple[UOp, Layout]]:
         """The blocks that `addresses` takes, each in its layout."""
@@ -126,13 +126,13 @@ def plan_access(
         offsets += [offset + step for offset in offsets]
     root = context.addresses.root(pointer)
     replicated = node.op is Op.LOAD and bool(layout.replicas)
-    reach = Reach(None if root is None else root.arg.overlap, layout, replicated)
+    reach = AliasInfo(None if root is None else root.arg.overlap, layout, replicated)
     return Plan(
         layout.with_registers(vector + masks.registers),
         masks,
         masks.with_registers(base for base in masks.registers if base not in distances),
         strides,
-        Global(tuple(offsets), pattern.how, reach),
+        GlobalAccess(tuple(offsets), pattern.how, reach),
     )
 
 

@@ -24,15 +24,15 @@ from blockdsl.gpu.ir.registers import (
     Fragment,
     array_type,
     concatenate,
+    const_vector,
     restored,
     split,
     storable,
     stored_dtype,
-    table,
     thread_bits_are,
     thread_part,
 )
-from blockdsl.gpu.ir.thread_ops import Shared, Space, Staging, ThreadOp
+from blockdsl.gpu.ir.thread_ops import Allocation, PureStore, SharedAccess, ThreadOp
 from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases, bits, independent, span
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.shapes import log2
@@ -70,10 +70,10 @@ class Tile(NamedTuple):
     def size(self) -> int:
         return self.itemsize << len(self.order)
 
-    def space(self, purpose: str, standard: bool) -> Space:
+    def space(self, purpose: str, standard: bool) -> Allocation:
         """The hardware swizzles addresses, so a standard tile starts where its pattern does."""
         alignment = 8 * LONGEST_ROW if standard else min(max(self.size, MATRIX_ROW), LONGEST_ROW)
-        return Space(self.size, alignment, purpose)
+        return Allocation(self.size, alignment, purpose)
 
     def offset(self, index: int) -> int:
         found = 0
@@ -214,7 +214,7 @@ def addresses(tile: Tile, starts: Layout) -> tuple[UOp, tuple[int, ...]]:
     mapped = starts.map(tile.offset)
     varying = functools.reduce(operator.or_, mapped.threads)
     fixed = span(mapped.registers, mapped.origin)
-    flips = table([offset & varying for offset in fixed])
+    flips = const_vector([offset & varying for offset in fixed])
     own = thread_part(mapped.threads)
     computed = own.expand(flips.shape) if flips.is_const(0) else own ^ flips
     return computed, tuple(offset & ~varying for offset in fixed)
@@ -234,8 +234,8 @@ class Resident(NamedTuple):
         size = len(offsets) // count
         pieces = []
         for at, piece in enumerate(split(computed, count)):
-            access = Shared(offsets[at * size : (at + 1) * size], walk.matrix)
-            pieces.append(UOp(ThreadOp.READ, type, (self.start, piece), access))
+            access = SharedAccess(offsets[at * size : (at + 1) * size], walk.matrix)
+            pieces.append(UOp(ThreadOp.PURE_SHARED_LOAD, type, (self.start, piece), access))
         return Fragment(restored(concatenate(pieces), self.dtype), walk.layout)
 
 
@@ -249,6 +249,8 @@ def stage(
     computed, offsets = addresses(tile, walk.starts)
     first = thread_bits_are(source.layout.replicas)
     values = storable(source.renamed(walk.layout))
-    staging = Staging(tile.space(purpose, standard=standard), Shared(offsets, walk.matrix), eager)
-    start = UOp(ThreadOp.STAGE, INT, (computed, first, values), staging)
+    staging = PureStore(
+        tile.space(purpose, standard=standard), SharedAccess(offsets, walk.matrix), eager
+    )
+    start = UOp(ThreadOp.PURE_SHARED_STORE, INT, (computed, first, values), staging)
     return Resident(start, tile, source.value.dtype)

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from blockdsl.gpu.ir.async_ops import TileOp
-from blockdsl.gpu.ir.registers import do, pick, split, thread_bits_are, thread_part, warp_start
-from blockdsl.gpu.ir.thread_ops import Copy, Descriptor, Products, ThreadOp
+from blockdsl.gpu.ir.async_ops import AsyncOp
+from blockdsl.gpu.ir.registers import (
+    do,
+    shuffle_vector,
+    split,
+    thread_bits_are,
+    thread_part,
+    warp_start,
+)
+from blockdsl.gpu.ir.thread_ops import CpAsync, MatrixDescriptor, MmaSteps, ThreadOp
 from blockdsl.gpu.layouts.coalescing import plan_access
 from blockdsl.gpu.layouts.linear import Bases, Layout
 from blockdsl.gpu.layouts.mma import promotion_depth
@@ -48,7 +55,7 @@ class TileLowering:
         for dot, tiling in self.homes.tilings.items():
             for operand, wanted in zip(dot.src, (tiling.a, tiling.b)):
                 block, layout = before_casts(operand, wanted)
-                if dot.op is Op.DOT and block.op is TileOp.FETCH and block.src[0] is ring:
+                if dot.op is Op.DOT and block.op is AsyncOp.LOCAL_LOAD and block.src[0] is ring:
                     return layout.with_registers(base for base in layout.registers if base)
         return None
 
@@ -64,17 +71,17 @@ def _dot(lowering: TileLowering, dot: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
     promoted = promotion_depth(dot, lowering.context.chip) is not None
     for left, right in zip(lefts, rights):
         if tiling.instruction is not None:
-            products = Products(tiling.instruction, tiling.steps, promoted)
-            total = UOp(ThreadOp.MULTIPLY, total.type, (left, right, total), products)
+            products = MmaSteps(tiling.instruction, tiling.steps, promoted)
+            total = UOp(ThreadOp.PURE_MMA, total.type, (left, right, total), products)
         elif dot.dtype.is_floating():
-            total = pick(left, rows).mulacc(pick(right, columns), total)
+            total = shuffle_vector(left, rows).mulacc(shuffle_vector(right, columns), total)
         else:
-            total = pick(left, rows) * pick(right, columns) + total
+            total = shuffle_vector(left, rows) * shuffle_vector(right, columns) + total
     values.define(dot, total, tiling.c)
     return []
 
 
-@tile_rules.rule(Pat(TileOp.RING))
+@tile_rules.rule(Pat(AsyncOp.MULTIBUFFER))
 def _ring(lowering: TileLowering, ring: UOp) -> Effects:
     block, slots, inner = ring.arg
     if inner is not None:
@@ -89,12 +96,12 @@ def _ring(lowering: TileLowering, ring: UOp) -> Effects:
     lowering.tiles[ring] = tile
     slot = tile.space(f"{slots} stages of a {block} block", standard=inner is not None)
     space = slot._replace(size=tile.size * slots, managed=True)
-    buffer = UOp(ThreadOp.BUFFER, ring.type, (), space)
+    buffer = UOp(ThreadOp.SHARED_ALLOC, ring.type, (), space)
     lowering.values.define(ring, buffer, lowering.values.uniform)
     return [buffer]
 
 
-@tile_rules.rule(Pat(TileOp.FILL, "ring", "slot", "pointer", "mask"))
+@tile_rules.rule(Pat(AsyncOp.ASYNC_COPY, "ring", "slot", "pointer", "mask"))
 def _fill(
     lowering: TileLowering, fill: UOp, ring: UOp, slot: UOp, pointer: UOp, mask: UOp
 ) -> Effects:
@@ -109,27 +116,27 @@ def _fill(
         thread_bits_are(plan.masks.replicas),
     )
     size = tile.itemsize * plan.values.length // plan.masks.length
-    return [do(ThreadOp.COPY, *src, arg=Copy(size, offsets, plan.arg))]
+    return [do(ThreadOp.CP_ASYNC, *src, arg=CpAsync(size, offsets, plan.arg))]
 
 
-@tile_rules.rule(Pat(TileOp.FETCH, "ring", "slot"))
+@tile_rules.rule(Pat(AsyncOp.LOCAL_LOAD, "ring", "slot"))
 def _fetch(lowering: TileLowering, fetch: UOp, ring: UOp, slot: UOp) -> Effects:
-    ready = UOp(ThreadOp.READY, ring.type, (lowering.values.scalar(ring),))
+    ready = UOp(ThreadOp.SEQUENCE_POINT, ring.type, (lowering.values.scalar(ring),))
     start = lowering.slot_address(ready, ring, slot)
     lowering.values.resident[fetch] = Resident(start, lowering.tiles[ring], fetch.dtype)
     return [ready]
 
 
-@tile_rules.rule(Pat(TileOp.BULK_FILL))
+@tile_rules.rule(Pat(AsyncOp.ASYNC_TMA_LOAD))
 def _bulk_fill(lowering: TileLowering, fill: UOp) -> Effects:
     ring, slot, *rest = fill.src
     signal, *coordinates = map(lowering.values.scalar, rest)
     start = lowering.slot_address(lowering.values.scalar(ring), ring, slot)
     places = tma_boxes(ring.arg.block, fill.arg)
-    return [do(ThreadOp.BULK_LOAD, start, signal, *coordinates, arg=places)]
+    return [do(ThreadOp.TMA_LOAD, start, signal, *coordinates, arg=places)]
 
 
-@tile_rules.rule(Pat(TileOp.LOCAL_STORE, "block"))
+@tile_rules.rule(Pat(AsyncOp.LOCAL_STORE, "block"))
 def _local_store(lowering: TileLowering, store: UOp, block: UOp) -> Effects:
     source, tile = lowering.values.at_home(block), standard_tile(block.type, store.arg)
     walk = plan_walk(source.layout, tile, lowering.context.chip, storing=True)
@@ -140,7 +147,7 @@ def _local_store(lowering: TileLowering, store: UOp, block: UOp) -> Effects:
 
 def _shared_operand(
     lowering: TileLowering, operand: UOp, k_axis: int, warps: Bases
-) -> tuple[UOp, tuple[Descriptor, Bases]]:
+) -> tuple[UOp, tuple[MatrixDescriptor, Bases]]:
     """The address of a group's part of an operand, its descriptor, and each index bit's offset."""
     values, chip = lowering.values, lowering.context.chip
     block, index, across, k = WgmmaOperand.of(operand, k_axis)
@@ -168,7 +175,7 @@ def _shared_operand(
     return start, (descriptor, offsets)
 
 
-@tile_rules.rule(Pat(TileOp.PRODUCT, "a", "b", "acc"))
+@tile_rules.rule(Pat(AsyncOp.ASYNC_DOT, "a", "b", "acc"))
 def _product(lowering: TileLowering, product: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
     """`a` comes from registers, unless it is from outside the loop or a group can read its ring."""
     values, tiling = lowering.values, lowering.homes.tilings[product]
@@ -182,17 +189,17 @@ def _product(lowering: TileLowering, product: UOp, a: UOp, b: UOp, acc: UOp) -> 
     right, b_plan = _shared_operand(lowering, b, 0, tiling.b.warps)
     total = values.get(acc, tiling.c)
     plan = plan_wgmma(product, tiling, lowering.context, a_plan, b_plan)
-    new = UOp(ThreadOp.GROUP_MMA, total.type, (total, left, right), plan)
+    new = UOp(ThreadOp.WGMMA, total.type, (total, left, right), plan)
     values.define(product, new, tiling.c)
     return [new]
 
 
-@tile_rules.rule(Pat(TileOp.AWAIT, "product"))
+@tile_rules.rule(Pat(AsyncOp.DOT_WAIT, "product"))
 def _await(lowering: TileLowering, wait: UOp, product: UOp) -> Effects:
     total, layout = lowering.values.at_home(product)
     buffers = dict.fromkeys(lowering.in_flight)
     if not wait.arg:
         lowering.in_flight.clear()
-    new = UOp(ThreadOp.GROUP_WAIT, total.type, (total, *buffers), wait.arg)
+    new = UOp(ThreadOp.WGMMA_WAIT, total.type, (total, *buffers), wait.arg)
     lowering.values.define(wait, new, layout)
     return [new]

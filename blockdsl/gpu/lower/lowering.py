@@ -22,7 +22,7 @@ from blockdsl.gpu.ir.registers import (
     stored_dtype,
     thread_bits_are,
 )
-from blockdsl.gpu.ir.thread_ops import Lines, Shared, ThreadOp
+from blockdsl.gpu.ir.thread_ops import PrintLines, SharedAccess, ThreadOp
 from blockdsl.gpu.layouts.assignment import Homes, reduced
 from blockdsl.gpu.layouts.coalescing import plan_access
 from blockdsl.gpu.layouts.linear import Layout, axis_bases, bits, selecting
@@ -118,7 +118,7 @@ def _access(lowering: Lowering, access: UOp) -> Effects:
     return [new]
 
 
-@rules.rule(Pat(Group.FOLD))
+@rules.rule(Pat(Group.REDUCE_SCAN))
 def _fold(lowering: Lowering, fold: UOp) -> Effects:
     blocks, shape = fold.src[:-1], fold.src[0].shape
     layout, axis = lowering.homes.joint(blocks), axis_bases(shape, fold.arg.axis)
@@ -150,7 +150,9 @@ def _gather(lowering: Lowering, gather: UOp, block: UOp, index: UOp) -> Effects:
     chosen = lowering.values.get(index, layout) & (block.shape[axis] - 1)
     offsets = (indices(fixed) + chosen * step) * itemsize
     type = array_type(stored_dtype(block.dtype), layout.length)
-    read = UOp(ThreadOp.READ, type, (start, offsets), Shared((0,) * layout.length))
+    read = UOp(
+        ThreadOp.PURE_SHARED_LOAD, type, (start, offsets), SharedAccess((0,) * layout.length)
+    )
     lowering.values.define(gather, restored(read, block.dtype), layout)
     return []
 
@@ -171,7 +173,7 @@ def _print(lowering: Lowering, printing: UOp) -> Effects:
     shape = printing.src[0].shape if printing.src else ()
     places = [indices(layout.map(selecting(axis_bases(shape, axis)))) for axis in range(len(shape))]
     shown = [lowering.values.get(source, layout) for source in printing.src]
-    lines = Lines(printing.arg.prefix, printing.arg.hex, len(shape))
+    lines = PrintLines(printing.arg.prefix, printing.arg.hex, len(shape))
     return [do(ThreadOp.PRINT, thread_bits_are(layout.replicas), *places, *shown, arg=lines)]
 
 

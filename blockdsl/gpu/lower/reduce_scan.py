@@ -15,13 +15,13 @@ from blockdsl.forks import cached_property
 from blockdsl.gpu.chip import Chip
 from blockdsl.gpu.ir.registers import (
     Fragment,
-    butterfly,
     concatenate,
-    pick,
+    shfl_bfly,
     shuffle,
+    shuffle_vector,
     split,
     thread_bits_are,
-    thread_index,
+    thread_id,
 )
 from blockdsl.gpu.layouts.linear import Bases, Layout, span
 from blockdsl.gpu.lower.convert_layout import convert
@@ -68,7 +68,7 @@ class Folder:
 
     def _exchanged(self, values: Arrays, mask: int) -> Arrays:
         """Combine with the lane `lane ^ mask`. Both must get one result, so a sum may not fuse."""
-        others = [butterfly(value, mask) for value in values]
+        others = [shfl_bfly(value, mask) for value in values]
         if combining_op(self.fold) is Op.ADD and values[0].dtype.is_floating():
             return [values[0].alu(Op.ADD, others[0], arg=Rounding.NEAREST)]
         return self.combine(values, others)
@@ -105,7 +105,7 @@ class Folder:
             return self.reduce(self._converted(values, layout, gathered), gathered, axis)
         if lanes and combining_op(self.fold) is None:
             # Each lane combined in its own order, and a user's combiner may tell orders apart.
-            leader = thread_index() & (self.chip.wave_size - 1 - sum(1 << at for at in lanes))
+            leader = thread_id() & (self.chip.wave_size - 1 - sum(1 << at for at in lanes))
             values = [shuffle(value, leader) for value in values]
         return values
 
@@ -153,7 +153,9 @@ class Folder:
         choices = concatenate([const(False, dtypes.u1), first_thread])
         own = sum(base for base in layout.registers if base in bits)
         begins = own if reverse else 0
-        return pick(choices, ((index & own) == begins for index in span(layout.registers)))
+        return shuffle_vector(
+            choices, ((index & own) == begins for index in span(layout.registers))
+        )
 
     def _scan_registers(
         self, values: Arrays, layout: Layout, run: Bases
@@ -177,16 +179,16 @@ class Folder:
         reverse, wave = self.fold.arg.reverse, self.chip.wave_size
         step = 1 << layout.lanes.index(run[0])
         mask = (step << len(run)) - step
-        place = (thread_index() ^ mask if reverse else thread_index()) & mask
+        place = (thread_id() ^ mask if reverse else thread_id()) & mask
 
         def behind(arrays: Arrays, distance: int) -> Arrays:
-            lane = (thread_index() + (distance if reverse else -distance)) & (wave - 1)
+            lane = (thread_id() + (distance if reverse else -distance)) & (wave - 1)
             return [shuffle(array, lane) for array in arrays]
 
         for level in range(len(run)):
             distance = step << level
             combined = self.combine(behind(values, distance), values)
             values = _where(place.lt(distance), values, combined)
-        first = thread_index() & (wave - 1 - mask)
+        first = thread_id() & (wave - 1 - mask)
         last = first if reverse else first | mask
         return values, behind(values, step), [shuffle(value, last) for value in values]

@@ -15,8 +15,8 @@ from blockdsl.gpu.ir.registers import (
     array_type,
     concatenate,
     indices,
-    pick,
     restored,
+    shuffle_vector,
     storable,
 )
 from blockdsl.gpu.ir.thread_ops import ThreadOp
@@ -173,7 +173,7 @@ class Values:
         if 1 in layout.threads:
             return indices(sides).ne(0).where(second, first)
         places = enumerate(span(sides.registers, sides.origin))
-        return pick(
+        return shuffle_vector(
             concatenate([first, second]), (side * layout.length + at for at, side in places)
         )
 

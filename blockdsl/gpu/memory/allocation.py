@@ -20,10 +20,10 @@ from blockdsl.ir.uop import VOID, Program, Region, UOp
 
 PRIVATE_BYTES = 1024  # small buffers share no bytes, up to this total: sharing costs barriers
 _IN_ORDER: dict[OpKind, OpKind] = {
-    ThreadOp.READ: ThreadOp.SHARED_LOAD,
-    ThreadOp.MULTIPLY: ThreadOp.MMA,
+    ThreadOp.PURE_SHARED_LOAD: ThreadOp.SHARED_LOAD,
+    ThreadOp.PURE_MMA: ThreadOp.MMA,
 }
-_LOADS = (ThreadOp.READ, ThreadOp.LOAD)
+_LOADS = (ThreadOp.PURE_SHARED_LOAD, ThreadOp.LOAD)
 
 
 def order_shared(program: Program, context: Context) -> Program:
@@ -32,21 +32,21 @@ def order_shared(program: Program, context: Context) -> Program:
 
 
 def _is_staged(node: UOp) -> bool:
-    return node.op in (ThreadOp.STAGE, ThreadOp.READY, *_IN_ORDER)
+    return node.op in (ThreadOp.PURE_SHARED_STORE, ThreadOp.SEQUENCE_POINT, *_IN_ORDER)
 
 
 def _as_effects(node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-    if node.op is ThreadOp.READY:
+    if node.op is ThreadOp.SEQUENCE_POINT:
         return [], src[0]
     if node.op in _IN_ORDER:
         effect = UOp(_IN_ORDER[node.op], node.type, src, node.arg)
         return [effect], effect
-    buffer = UOp(ThreadOp.BUFFER, node.type, (), node.arg.space)
+    buffer = UOp(ThreadOp.SHARED_ALLOC, node.type, (), node.arg.space)
     return [buffer, UOp(ThreadOp.SHARED_STORE, VOID, (buffer, *src), node.arg.access)], buffer
 
 
 def _stores_first(nodes: list[UOp]) -> list[UOp]:
-    """Move each eager STAGE, with what it needs, above the loads before it that it does not need.
+    """Move each eager PURE_SHARED_STORE, with what it needs, above the loads before it that it does not need.
 
     Then one barrier serves both operands of a dot, or several independent reductions, and a
     prefetched tile leaves its registers before the next is loaded.
@@ -54,7 +54,7 @@ def _stores_first(nodes: list[UOp]) -> list[UOp]:
     arranged: list[UOp] = []
     waiting: dict[UOp, None] = {}  # from the first load since the last other effect on
     for node in nodes:
-        if node.op is ThreadOp.STAGE and node.arg.eager and waiting:
+        if node.op is ThreadOp.PURE_SHARED_STORE and node.arg.eager and waiting:
             needed, pending = {node}, [node]
             while pending:
                 fresh = [s for s in pending.pop().src if s in waiting and s not in needed]
@@ -64,7 +64,7 @@ def _stores_first(nodes: list[UOp]) -> list[UOp]:
                 arranged += [*(each for each in waiting if each in needed), node]
                 waiting = {each: None for each in waiting if each not in needed}
                 continue
-        if (node.is_effect and node.op not in _LOADS) or node.op is ThreadOp.STAGE:
+        if (node.is_effect and node.op not in _LOADS) or node.op is ThreadOp.PURE_SHARED_STORE:
             arranged += [*waiting, node]
             waiting = {}
         elif waiting or node.op in _LOADS:
@@ -79,7 +79,7 @@ def buffers_of(effect: UOp) -> Iterator[UOp]:
     for source in effect.src if isinstance(effect.op, ThreadOp) else ():
         while source.op is Op.ADD and not source.shape:
             source = source.src[0]
-        if source.op is ThreadOp.BUFFER:
+        if source.op is ThreadOp.SHARED_ALLOC:
             yield source
 
 
@@ -106,7 +106,7 @@ def _lives(body: Region) -> dict[UOp, _Life]:
         nonlocal now
         for effect in region.effects:
             now = start = now + 1
-            if effect.op is ThreadOp.BUFFER:
+            if effect.op is ThreadOp.SHARED_ALLOC:
                 lives[effect] = _Life(now, now)
             for buffer in buffers_of(effect):
                 lives[buffer].last = now

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.registers import do
-from blockdsl.gpu.ir.thread_ops import Reach, ThreadOp
+from blockdsl.gpu.ir.thread_ops import AliasInfo, ThreadOp
 from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.gpu.memory.allocation import allocate, buffers_of, overlap
 from blockdsl.gpu.memory.proxy_fences import Fence, find_fences
@@ -24,10 +24,10 @@ from blockdsl.ir.uop import Program, Region, UOp
 _READS = frozenset(
     (
         ThreadOp.SHARED_LOAD,
-        ThreadOp.GROUP_MMA,
-        ThreadOp.GROUP_WAIT,
-        ThreadOp.BULK_STORE,
-        ThreadOp.BULK_WAIT,
+        ThreadOp.WGMMA,
+        ThreadOp.WGMMA_WAIT,
+        ThreadOp.TMA_STORE,
+        ThreadOp.TMA_STORE_WAIT,
     )
 )
 
@@ -43,7 +43,7 @@ class _SharedUse(NamedTuple):
 
 
 class _GlobalUse(NamedTuple):
-    reach: Reach
+    reach: AliasInfo
     writes: bool
     acquires: bool = False
     releases: bool = False
@@ -63,12 +63,12 @@ _Use = _SharedUse | _GlobalUse
 
 
 def _global_uses(effect: UOp) -> list[_Use]:
-    if effect.op is ThreadOp.COPY:
+    if effect.op is ThreadOp.CP_ASYNC:
         return [_GlobalUse(effect.arg.source.reach, False)]
     if effect.op is ThreadOp.LOAD or effect.op is ThreadOp.STORE:
         return [_GlobalUse(effect.arg.reach, effect.op is ThreadOp.STORE)]
     if effect.op is Op.CUSTOM_EFFECT and any(source.dtype.is_ptr() for source in effect.src):
-        return [_GlobalUse(Reach(None, Layout((), ()), replicated=True), True)]
+        return [_GlobalUse(AliasInfo(None, Layout((), ()), replicated=True), True)]
     if effect.op is not ThreadOp.ATOMIC:
         return []
     kind, ordering, _ = effect.arg.how
@@ -85,7 +85,7 @@ class _Walk:
 
     def uses(self, effect: UOp) -> tuple[list[_Use], list[_Use]]:
         """Those to check against earlier ones, and those that later ones are checked against."""
-        if effect.op is ThreadOp.BUFFER:
+        if effect.op is ThreadOp.SHARED_ALLOC:
             return [_SharedUse(self.places[effect], True)] if effect.arg.managed else [], []
         checked = _global_uses(effect)
         left = list(checked)
@@ -135,8 +135,8 @@ def place_shared(program: Program, context: Context) -> Program:
         )
         if node in walk.guarded:
             before.append(do(Op.BARRIER, arg="shared" if independent else None))
-        if node.op is ThreadOp.BUFFER:
-            return before, UOp(ThreadOp.SHARED, node.type, (), places[node].start)
+        if node.op is ThreadOp.SHARED_ALLOC:
+            return before, UOp(ThreadOp.SHARED_ADDRESS, node.type, (), places[node].start)
         new = node.with_src(src)
         return [*before, new, *after], new
 

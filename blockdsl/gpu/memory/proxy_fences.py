@@ -25,11 +25,11 @@ from blockdsl.ir.uop import Region, UOp
 _ORDINARY = {
     ThreadOp.SHARED_LOAD: False,
     ThreadOp.SHARED_STORE: True,
-    ThreadOp.COPY_WAIT: True,
-    ThreadOp.SIGNAL_INIT: True,
-    ThreadOp.SIGNAL_DROP: True,
+    ThreadOp.CP_ASYNC_WAIT: True,
+    ThreadOp.MBARRIER_INIT: True,
+    ThreadOp.MBARRIER_INVAL: True,
 }
-_ASYNC = {ThreadOp.GROUP_MMA: False, ThreadOp.BULK_STORE: False, ThreadOp.BULK_LOAD: True}
+_ASYNC = {ThreadOp.WGMMA: False, ThreadOp.TMA_STORE: False, ThreadOp.TMA_LOAD: True}
 
 
 class Fence(NamedTuple):

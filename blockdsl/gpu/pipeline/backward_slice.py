@@ -10,7 +10,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from blockdsl.analysis.addresses import may_alias
-from blockdsl.gpu.ir.async_ops import DOTS, TileOp
+from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
 from blockdsl.gpu.layouts.views import VIEWS
 from blockdsl.gpu.tma.transfers import orders_memory
 from blockdsl.ir import dtypes
@@ -39,7 +39,7 @@ class LoopBody:
         self._own = {*self.region.args, *self.effects}
         self.varying: dict[UOp, None] = {}
         self.include(self.region.src)
-        self.products = [effect for effect in self.effects if effect.op is TileOp.PRODUCT]
+        self.products = [effect for effect in self.effects if effect.op is AsyncOp.ASYNC_DOT]
         self.users: dict[UOp, list[UOp]] = collections.defaultdict(list)
         for node in (*self.varying, self.region):
             for source in node.results if isinstance(node, Region) else node.src:

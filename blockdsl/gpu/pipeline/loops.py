@@ -20,7 +20,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.async_ops import TileOp
+from blockdsl.gpu.ir.async_ops import AsyncOp
 from blockdsl.gpu.ir.registers import INT, do
 from blockdsl.gpu.layouts.coalescing import access_pattern
 from blockdsl.gpu.layouts.shared import WORD
@@ -174,7 +174,7 @@ class _Pipeline:
         body = self.body
         for product in body.products:
             total = body.following.get(product.src[2])
-            if total is None or total.op is not TileOp.AWAIT or total.src[0] is not product:
+            if total is None or total.op is not AsyncOp.DOT_WAIT or total.src[0] is not product:
                 return False
             alone = len(body.users[total]) == len(body.users[product.src[2]]) == 1
             if not alone or not self.rings.hold_operands(product):
@@ -226,24 +226,24 @@ class _Pipeline:
         if value is not wait:
             self.replacements[value] = early
         old = self.body.replaced(self.replacements)
-        second = next(at for at, effect in enumerate(old.effects) if effect.op is TileOp.AWAIT)
+        second = next(at for at, effect in enumerate(old.effects) if effect.op is AsyncOp.DOT_WAIT)
         head = [*rings.await_copies(self.stages - 3), do(Op.BARRIER), *self._arrival(1, state)]
         head += [*start, *self.refill, *self.tiles.values()]
         return self._loop([*head, *old.effects[:second], done, *old.effects[second:]], old.results)
 
 
 def _awaited(product: UOp, pending: int) -> UOp:
-    return UOp(TileOp.AWAIT, product.type, (product,), pending)
+    return UOp(AsyncOp.DOT_WAIT, product.type, (product,), pending)
 
 
 def _stays_in_flight(result: UOp) -> bool:
     """Whether a trip's result is one that `_left_in_flight` has made."""
-    return result.op is TileOp.AWAIT and bool(result.src[0].arg.in_place)
+    return result.op is AsyncOp.DOT_WAIT and bool(result.src[0].arg.in_place)
 
 
 def _left_in_flight(body: Region) -> tuple[tuple[UOp, ...], tuple[UOp, ...]]:
     """Effects and results that wait only for the previous trip's products."""
-    waits = [effect for effect in body.effects if effect.op is TileOp.AWAIT]
+    waits = [effect for effect in body.effects if effect.op is AsyncOp.DOT_WAIT]
     products = [wait.src[0] for wait in waits]
     new = {x: UOp(x.op, x.type, x.src, x.arg._replace(in_place=True)) for x in products}
     late = {wait: _awaited(new[wait.src[0]], len(waits)) for wait in waits}

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.async_ops import Ring, TileOp
+from blockdsl.gpu.ir.async_ops import AsyncOp, Multibuffer
 from blockdsl.gpu.ir.registers import INT, do
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.layouts.coalescing import access_pattern
@@ -35,8 +35,8 @@ class Rings:
         graph = current_graph()
         for load in loads:
             graph.location = load.loc
-            ring = Ring(load.type, stages, self._inner_axis(load))
-            self.of[load] = UOp(TileOp.RING, INT, (), ring)
+            ring = Multibuffer(load.type, stages, self._inner_axis(load))
+            self.of[load] = UOp(AsyncOp.MULTIBUFFER, INT, (), ring)
         self.copied = [load for load in loads if load not in self.transfers]
         roots = [source for load in self.copied for source in load.src[:2]]
         roots += [x for each in self.transfers.values() for x in each.coordinates]
@@ -92,16 +92,16 @@ class Rings:
             graph.location = load.loc
             pointer, mask = (copies.get(source, source) for source in load.src[:2])
             src = (self.of[load], slot, pointer, mask & exists)
-            effects.append(do(TileOp.FILL, *src, arg=access_pattern(load, self.context)))
+            effects.append(do(AsyncOp.ASYNC_COPY, *src, arg=access_pattern(load, self.context)))
         graph.location = self.body.loop.loc
-        return [*effects, do(ThreadOp.COPY_COMMIT)] if self.copied else effects, following
+        return [*effects, do(ThreadOp.CP_ASYNC_COMMIT)] if self.copied else effects, following
 
     def await_copies(self, newer: int) -> list[UOp]:
         """With a barrier after, this shows everyone all but the `newer` last trips' copies."""
         return [self._copy_wait(newer)] if self.copied else []
 
     def _copy_wait(self, newer: int) -> UOp:
-        return do(ThreadOp.COPY_WAIT, *(self.of[load] for load in self.copied), arg=newer)
+        return do(ThreadOp.CP_ASYNC_WAIT, *(self.of[load] for load in self.copied), arg=newer)
 
     def await_transfers(
         self, trip: UOp, exists: UOp, slot: UOp, phase: UOp, state: Sequence[UOp]
@@ -123,7 +123,9 @@ class Rings:
 
     def fetch(self, slot: UOp) -> dict[UOp, UOp]:
         """What stands for each load, once that slot has arrived."""
-        return {load: UOp(TileOp.FETCH, load.type, (ring, slot)) for load, ring in self.of.items()}
+        return {
+            load: UOp(AsyncOp.LOCAL_LOAD, load.type, (ring, slot)) for load, ring in self.of.items()
+        }
 
     def hold_operands(self, product: UOp) -> bool:
         """Whether both operands stay in shared memory, untouched, beyond the end of the trip."""

@@ -37,8 +37,10 @@ def prefetch_operands(program: Program, context: Context) -> Program:
 def _is_pipelined(loop: UOp) -> bool:
     """Whether it is a loop of copies and MMAs, with registers to spare."""
     ops = [effect.op for effect in loop.body.effects] if loop.op is Op.FOR else []
-    only_copies = not {ThreadOp.SIGNAL_WAIT, ThreadOp.GROUP_MMA} & set(ops)
-    pipelined = only_copies and ThreadOp.MMA in ops and ops[:2] == [ThreadOp.COPY_WAIT, Op.BARRIER]
+    only_copies = not {ThreadOp.MBARRIER_WAIT, ThreadOp.WGMMA} & set(ops)
+    pipelined = (
+        only_copies and ThreadOp.MMA in ops and ops[:2] == [ThreadOp.CP_ASYNC_WAIT, Op.BARRIER]
+    )
     return pipelined and _busy_bytes(loop.body) <= BUSY_BYTES
 
 
@@ -47,7 +49,9 @@ def _busy_bytes(body: Region) -> int:
     products = [effect for effect in body.effects if effect.op is ThreadOp.MMA]
     held = [product for product in products if product.src[2] not in products]
     operands = [x for product in products for x in product.src[:2]]
-    pieces = {piece for x in operands for piece in (x.src if x.op is ThreadOp.PICK else [x])}
+    pieces = {
+        piece for x in operands for piece in (x.src if x.op is ThreadOp.SHUFFLE_VECTOR else [x])
+    }
     kept = [x for x in pieces if x.op is ThreadOp.SHARED_LOAD and x not in body.effects]
     return sum(x.numel * x.dtype.itemsize for x in (*held, *kept))
 
@@ -55,7 +59,7 @@ def _busy_bytes(body: Region) -> int:
 def _head(body: Region) -> list[UOp]:
     """Loads from shared memory queue behind copies, so they go first."""
     wait, barrier, *effects = body.effects
-    end = [effect.op for effect in effects].index(ThreadOp.COPY_COMMIT) + 1
+    end = [effect.op for effect in effects].index(ThreadOp.CP_ASYNC_COMMIT) + 1
     loads, room, rings = [], CARRIED_BYTES, set(buffers_of(wait))
     for effect in effects[end:]:
         if effect.op is ThreadOp.MMA:

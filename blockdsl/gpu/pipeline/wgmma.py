@@ -10,8 +10,8 @@ import itertools
 from typing import NamedTuple
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.async_ops import AsyncDot, TileOp
-from blockdsl.gpu.ir.thread_ops import Descriptor, GroupProducts
+from blockdsl.gpu.ir.async_ops import AsyncDot, AsyncOp
+from blockdsl.gpu.ir.thread_ops import MatrixDescriptor, WgmmaSteps
 from blockdsl.gpu.layouts.linear import Bases, Layout, bits, span
 from blockdsl.gpu.layouts.mma import Axes, Tiling, promotion_depth
 from blockdsl.gpu.layouts.shared import LONGEST_ROW, WORD, Tile, standard_tile
@@ -44,14 +44,16 @@ def _suits_groups(dot: UOp, context: Context) -> bool:
 
 
 def make_dots_async(program: Program, context: Context) -> Program:
-    """Turn each dot that groups can run into a PRODUCT and its AWAIT."""
+    """Turn each dot that groups can run into a ASYNC_DOT and its DOT_WAIT."""
     options = context.options
     if not (context.chip.wgmma_dtypes and options.wgmma and options.num_warps >= WARPGROUP_WARPS):
         return program
 
     def started(dot: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        product = UOp(TileOp.PRODUCT, dot.type, src, AsyncDot(promotion_depth(dot, context.chip)))
-        done = UOp(TileOp.AWAIT, dot.type, (product,), 0)
+        product = UOp(
+            AsyncOp.ASYNC_DOT, dot.type, src, AsyncDot(promotion_depth(dot, context.chip))
+        )
+        done = UOp(AsyncOp.DOT_WAIT, dot.type, (product,), 0)
         return [product, done], done
 
     return schedule_as_effects(
@@ -62,7 +64,7 @@ def make_dots_async(program: Program, context: Context) -> Program:
 def sink_dot_waits(program: Program, context: Context) -> Program:
     """Wait for a product only where it is needed, so that those which follow start behind it."""
     effects = all_effects(program.body)
-    if not context.options.overlap or all(effect.op is not TileOp.AWAIT for effect in effects):
+    if not context.options.overlap or all(effect.op is not AsyncOp.DOT_WAIT for effect in effects):
         return program
     counts: dict[UOp, int] = {}
 
@@ -70,13 +72,17 @@ def sink_dot_waits(program: Program, context: Context) -> Program:
         placed: list[UOp] = []
         waits: dict[UOp, int] = {}  # each with the count of products that have started since
         for node in nodes:
-            ends_all = node.is_effect and node.op not in (TileOp.PRODUCT, TileOp.AWAIT, Op.LOAD)
+            ends_all = node.is_effect and node.op not in (
+                AsyncOp.ASYNC_DOT,
+                AsyncOp.DOT_WAIT,
+                Op.LOAD,
+            )
             for wait in [each for each in waits if ends_all or each in node.src]:
                 counts[wait] = waits.pop(wait)
                 placed.append(wait)
-            if node.op is TileOp.PRODUCT:
+            if node.op is AsyncOp.ASYNC_DOT:
                 waits = {wait: count + 1 for wait, count in waits.items()}
-            if node.op is TileOp.AWAIT and not node.arg and node.src[0].op is TileOp.PRODUCT:
+            if node.op is AsyncOp.DOT_WAIT and not node.arg and node.src[0].op is AsyncOp.ASYNC_DOT:
                 waits[node] = 0
             else:
                 placed.append(node)
@@ -84,10 +90,12 @@ def sink_dot_waits(program: Program, context: Context) -> Program:
         return [*placed, *waits]
 
     def recounted(wait: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        new = UOp(TileOp.AWAIT, wait.type, src, counts.get(wait, wait.arg))
+        new = UOp(AsyncOp.DOT_WAIT, wait.type, src, counts.get(wait, wait.arg))
         return [new], new
 
-    return schedule_as_effects(program, lambda node: node.op is TileOp.AWAIT, recounted, arranged)
+    return schedule_as_effects(
+        program, lambda node: node.op is AsyncOp.DOT_WAIT, recounted, arranged
+    )
 
 
 def _most_columns(product: UOp, context: Context) -> int:
@@ -149,13 +157,13 @@ class WgmmaOperand(NamedTuple):
         )
 
 
-def matrix_descriptor(tile: Tile, across: Bases, k: Bases) -> Descriptor | None:
+def matrix_descriptor(tile: Tile, across: Bases, k: Bases) -> MatrixDescriptor | None:
     """How a group would read `tile`, in which these bits count m or n, and k; None if it cannot."""
     for transposed, (inner, outer) in enumerate(((k, across), (across, k))):
         readable = not transposed or tile.itemsize == 2
         if readable and tile == Tile.standard(inner, outer, tile.itemsize):
             row = min(LONGEST_ROW, tile.itemsize << len(inner))
-            return Descriptor(row, bool(transposed), row << len(outer))
+            return MatrixDescriptor(row, bool(transposed), row << len(outer))
     return None
 
 
@@ -163,9 +171,9 @@ def plan_wgmma(
     product: UOp,
     tiling: Tiling,
     context: Context,
-    a: tuple[Descriptor, Bases] | None,
-    b: tuple[Descriptor, Bases],
-) -> GroupProducts:
+    a: tuple[MatrixDescriptor, Bases] | None,
+    b: tuple[MatrixDescriptor, Bases],
+) -> WgmmaSteps:
     """The instructions of one product, k outermost.
 
     An operand in shared memory comes with the byte offset of each bit of its index. `a` is None if
@@ -191,4 +199,4 @@ def plan_wgmma(
     operands = left.dtype, right.dtype
     depth, in_place = product.arg
     chain = depth and depth >> first_k
-    return GroupProducts(operands, 1 << width, a and a[0], b[0], steps, in_place, chain)
+    return WgmmaSteps(operands, 1 << width, a and a[0], b[0], steps, in_place, chain)

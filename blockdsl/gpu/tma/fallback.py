@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from blockdsl.analysis.addresses import Limit
-from blockdsl.gpu.ir.registers import INT, do, thread_index, thread_part
-from blockdsl.gpu.ir.thread_ops import Global, Reach, Shared, ThreadOp
+from blockdsl.gpu.ir.registers import INT, do, thread_id, thread_part
+from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess, SharedAccess, ThreadOp
 from blockdsl.gpu.layouts.linear import Layout, axis_bases, selecting
 from blockdsl.gpu.layouts.shared import standard_tile
 from blockdsl.ir.dtypes import i32, i64, u1
@@ -23,7 +23,7 @@ from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.uop import Type, UOp, const, region
 
 # An overlap number of its own: TMA takes only accesses that conflict with no other.
-_APART = Reach(-1, Layout((), ()), replicated=False)
+_APART = AliasInfo(-1, Layout((), ()), replicated=False)
 
 
 class Fallback(NamedTuple):
@@ -49,7 +49,7 @@ class Fallback(NamedTuple):
     ) -> Fallback:
         """The block's rows run along the axis `inner`, from `origin`, and are `stride` apart."""
         tile, step = standard_tile(block, inner), UOp(Op.ARG, INT)
-        index, along = step * threads + thread_index(), axis_bases(block.shape, inner)
+        index, along = step * threads + thread_id(), axis_bases(block.shape, inner)
         across = tuple(bit for bit in tile.order if bit not in along)
         order = along + across
         column, row = (thread_part([*map(selecting(x), order)], index) for x in (along, across))
@@ -75,13 +75,13 @@ class Fallback(NamedTuple):
         pointer, mask, offset = substitute(
             [self.pointer, self.mask, self.offset], {self.step: step}
         )
-        arg, zero = Global((0,), access.arg, _APART), const(0, access.src[2].dtype)
+        arg, zero = GlobalAccess((0,), access.arg, _APART), const(0, access.src[2].dtype)
         if access.op is Op.LOAD:
             value = UOp(ThreadOp.LOAD, zero.type, (pointer, mask, zero), arg)
             src = (start, offset, const(True, u1), value)
-            write, after = do(ThreadOp.SHARED_STORE, *src, arg=Shared((0,))), [do(Op.BARRIER)]
+            write, after = do(ThreadOp.SHARED_STORE, *src, arg=SharedAccess((0,))), [do(Op.BARRIER)]
         else:
-            value = UOp(ThreadOp.SHARED_LOAD, zero.type, (start, offset), Shared((0,)))
+            value = UOp(ThreadOp.SHARED_LOAD, zero.type, (start, offset), SharedAccess((0,)))
             write, after = do(ThreadOp.STORE, pointer, mask, value, arg=arg), []
         loop = do(Op.FOR, self.steps, region([step], [value, write]), arg=Loop())
         return do(Op.IF, self.needed, region([], [loop, *after]), region([], []))

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 
-from blockdsl.gpu.ir.async_ops import TileOp
-from blockdsl.gpu.ir.registers import INT, do, thread_index, warp_start
-from blockdsl.gpu.ir.thread_ops import Space, ThreadOp
+from blockdsl.gpu.ir.async_ops import AsyncOp
+from blockdsl.gpu.ir.registers import INT, do, thread_id, warp_start
+from blockdsl.gpu.ir.thread_ops import Allocation, ThreadOp
 from blockdsl.gpu.tma.transfers import Transfer
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp, current_graph, region
@@ -22,39 +22,39 @@ class Signals:
     """One for each slot. A slot's tiles arrive together."""
 
     def __init__(self, slots: int) -> None:
-        space = Space(SIGNAL_BYTES * slots, SIGNAL_BYTES, "signals", managed=True)
-        self._slots, self._buffer = slots, UOp(ThreadOp.BUFFER, INT, (), space)
+        space = Allocation(SIGNAL_BYTES * slots, SIGNAL_BYTES, "signals", managed=True)
+        self._slots, self._buffer = slots, UOp(ThreadOp.SHARED_ALLOC, INT, (), space)
 
     def _at(self, slot: UOp) -> UOp:
         return self._buffer + slot * SIGNAL_BYTES
 
     def _each(self, op: ThreadOp) -> UOp:
         """Thread i does `op` to slot i's signal."""
-        return do(op, thread_index().lt(self._slots), self._at(thread_index()))
+        return do(op, thread_id().lt(self._slots), self._at(thread_id()))
 
     def open(self) -> list[UOp]:
-        return [self._buffer, self._each(ThreadOp.SIGNAL_INIT), do(Op.BARRIER)]
+        return [self._buffer, self._each(ThreadOp.MBARRIER_INIT), do(Op.BARRIER)]
 
     def close(self) -> list[UOp]:
-        return [do(Op.BARRIER), self._each(ThreadOp.SIGNAL_DROP)]
+        return [do(Op.BARRIER), self._each(ThreadOp.MBARRIER_INVAL)]
 
     def send(self, exists: UOp, slot: UOp, transfers: dict[UOp, Transfer]) -> list[UOp]:
         """The first warp starts a copy into each ring."""
         graph, signal = current_graph(), self._at(slot)
         blocks = [ring.arg.block for ring in transfers]
         size = sum(math.prod(block.shape) * block.dtype.itemsize for block in blocks)
-        sends = [do(ThreadOp.SIGNAL_EXPECT, signal, arg=size)]
+        sends = [do(ThreadOp.MBARRIER_EXPECT_TX, signal, arg=size)]
         # A coordinate may come of a reduction, which must not sink into a branch of one warp.
         scalars = [x for transfer in transfers.values() for x in transfer.coordinates if x.src]
-        ready = {x: UOp(ThreadOp.READY, x.type, (x,)) for x in scalars}
+        ready = {x: UOp(ThreadOp.SEQUENCE_POINT, x.type, (x,)) for x in scalars}
         for ring, transfer in transfers.items():
             graph.location = ring.loc
             transfer = transfer.replaced(ready)
             src = (ring, slot, signal, *transfer.coordinates)
-            sends.append(do(TileOp.BULK_FILL, *src, arg=transfer.window))
+            sends.append(do(AsyncOp.ASYNC_TMA_LOAD, *src, arg=transfer.window))
         sending = do(Op.IF, exists & warp_start().eq(0), region([], sends), region([], []))
         return [*ready.values(), sending]
 
     def wait(self, exists: UOp, slot: UOp, phase: UOp) -> UOp:
         """If the trip `exists`, wait for the end of the phase of that parity."""
-        return do(ThreadOp.SIGNAL_WAIT, exists, self._at(slot), phase)
+        return do(ThreadOp.MBARRIER_WAIT, exists, self._at(slot), phase)

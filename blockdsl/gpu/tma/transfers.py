@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from blockdsl.analysis.addresses import Limit, may_alias
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.async_ops import Window
-from blockdsl.gpu.ir.thread_ops import Boxes
+from blockdsl.gpu.ir.async_ops import TmaTile
+from blockdsl.gpu.ir.thread_ops import TmaBoxes
 from blockdsl.gpu.layouts.shared import LONGEST_ROW
 from blockdsl.gpu.tma import inference as tensors
 from blockdsl.gpu.tma.fallback import Fallback
@@ -38,7 +38,7 @@ class Transfer(NamedTuple):
     If a coordinate could be negative where the mask does not clip it, there is a `fallback`.
     """
 
-    window: Window
+    window: TmaTile
     wanted: UOp
     coordinates: tuple[UOp, ...]
     fallback: Fallback | None
@@ -148,7 +148,7 @@ def find_transfer(access: UOp, context: Context) -> Transfer | None:
     if not (needed := simplify(~signs.in_kernel)).is_const(False):
         where = (tile.block, tile.inner, *tile.in_kernel, tile.limits)
         fallback = Fallback.of(needed, *where, context.threads)
-    window = Window(len(context.tensor_maps) - 1, tile.inner)
+    window = TmaTile(len(context.tensor_maps) - 1, tile.inner)
     return Transfer(window, tile.wanted, tuple(map(simplify, coordinates)), fallback)
 
 
@@ -165,14 +165,16 @@ def _box(block: Type, inner: int) -> tuple[int, int]:
     return min(block.shape[inner], LONGEST_ROW // block.dtype.itemsize), min(rows, MOST_ROWS)
 
 
-def tma_boxes(block: Type, window: Window) -> Boxes:
+def tma_boxes(block: Type, window: TmaTile) -> TmaBoxes:
     """The copies that fill a standard tile, panel by panel."""
     width, height = _box(block, window.inner)
     columns = block.shape[window.inner]
     rows = math.prod(block.shape) // columns
     corners = itertools.product(range(0, columns, width), range(0, rows, height))
     size = width * height * block.dtype.itemsize
-    return Boxes(window.tensor_map, tuple((at * size, place) for at, place in enumerate(corners)))
+    return TmaBoxes(
+        window.tensor_map, tuple((at * size, place) for at, place in enumerate(corners))
+    )
 
 
 def fills_with_zeros(load: UOp) -> bool:

@@ -8,7 +8,7 @@ element at a time. Any other tile is better off going straight to or from regist
 from __future__ import annotations
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.async_ops import DOTS, Ring, TileOp
+from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp, Multibuffer
 from blockdsl.gpu.ir.registers import INT, do, warp_start
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.layouts.coalescing import MASK_VARIES, access_pattern
@@ -53,8 +53,8 @@ def _gains(access: UOp, context: Context) -> bool:
 def _loaded(load: UOp, transfer: Transfer) -> UOp:
     """A ring of one slot, filled once."""
     signals, zero, always = Signals(1), const(0, dtypes.i32), const(True, dtypes.u1)
-    ring = UOp(TileOp.RING, INT, (), Ring(load.type, 1, transfer.window.inner))
-    tile = UOp(TileOp.FETCH, load.type, (ring, zero))
+    ring = UOp(AsyncOp.MULTIBUFFER, INT, (), Multibuffer(load.type, 1, transfer.window.inner))
+    tile = UOp(AsyncOp.LOCAL_LOAD, load.type, (ring, zero))
     arrival = [*signals.send(always, zero, {ring: transfer}), signals.wait(always, zero, zero)]
     if transfer.fallback:
         arrival.append(transfer.fallback.copy(load, ring))
@@ -64,12 +64,12 @@ def _loaded(load: UOp, transfer: Transfer) -> UOp:
 def _stored(store: UOp, transfer: Transfer) -> UOp:
     """The block goes to shared memory, and the first warp sends it on."""
     block, (window, wanted, coordinates, fallback) = store.src[2], transfer
-    staged, instead = UOp(TileOp.LOCAL_STORE, INT, (block,), window.inner), []
+    staged, instead = UOp(AsyncOp.LOCAL_STORE, INT, (block,), window.inner), []
     # Neither a store nor a reduction may sink into a branch of one warp.
-    ready = [UOp(ThreadOp.READY, x.type, (x,)) for x in (staged, *coordinates)]
+    ready = [UOp(ThreadOp.SEQUENCE_POINT, x.type, (x,)) for x in (staged, *coordinates)]
     if fallback:
         wanted, instead = wanted & ~fallback.needed, [fallback.copy(store, ready[0])]
-    copy = do(ThreadOp.BULK_STORE, *ready, arg=tma_boxes(block.type, window))
+    copy = do(ThreadOp.TMA_STORE, *ready, arg=tma_boxes(block.type, window))
     sending = do(Op.IF, wanted & warp_start().eq(0), region([], [copy]), region([], []))
-    wait = do(ThreadOp.BULK_WAIT, ready[0])
+    wait = do(ThreadOp.TMA_STORE_WAIT, ready[0])
     return sequence([staged, *ready, do(Op.BARRIER), sending, *instead, wait])

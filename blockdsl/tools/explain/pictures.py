@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from blockdsl.errors import Location
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.async_ops import DOTS, TileOp
+from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
 from blockdsl.gpu.layouts.assignment import Homes
 from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.ir.ops import Group, Op
@@ -64,7 +64,7 @@ def pictures(program: Program, context: Context) -> Iterator[Picture]:
                 what, shape, layout = "dot", node.shape, homes[node]
             elif node.op in Group.MEMORY:
                 what, shape, layout = node.op.name.lower(), node.src[0].shape, homes.site(node)
-            elif node.op is TileOp.FILL:
+            elif node.op is AsyncOp.ASYNC_COPY:
                 what, shape, layout = "copy to shared memory", node.src[2].shape, homes.site(node)
             else:
                 continue

@@ -6,8 +6,8 @@ import blockdsl.language as bl
 from blockdsl.backends.amd import CHIPS
 from blockdsl.backends.amd.link import assembly
 from blockdsl.backends.amd.render import render
-from blockdsl.gpu.ir.registers import butterfly, thread_index
-from blockdsl.gpu.ir.thread_ops import Global, ThreadOp
+from blockdsl.gpu.ir.registers import shfl_bfly, thread_id
+from blockdsl.gpu.ir.thread_ops import GlobalAccess, ThreadOp
 from blockdsl.ir.dtypes import PointerType, i32, u1
 from blockdsl.ir.ops import Access, Op, Param
 from blockdsl.ir.uop import VOID, Graph, Program, Type, UOp, const, region
@@ -20,13 +20,13 @@ def test_every_butterfly_mask(target):
     chip = CHIPS[target]
     size = chip.wave_size
     with Graph().active() as graph:
-        out, thread = UOp(Op.PARAM, Type(PointerType(i32)), (), Param(0, "out")), thread_index()
+        out, thread = UOp(Op.PARAM, Type(PointerType(i32)), (), Param(0, "out")), thread_id()
         stores = [
             UOp(
                 ThreadOp.STORE,
                 VOID,
-                (out.index(thread), const(True, u1), butterfly(thread, mask)),
-                Global((8 * size * (mask - 1),), Access(), None),
+                (out.index(thread), const(True, u1), shfl_bfly(thread, mask)),
+                GlobalAccess((8 * size * (mask - 1),), Access(), None),
             )
             for mask in range(1, size)
         ]

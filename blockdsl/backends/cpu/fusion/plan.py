@@ -205,9 +205,9 @@ class Plan:
             self._use(step, [(node.src[2], whole(node.numel))])
         elif node.op is Op.PRINT:
             self._need_kept(self._new_step(node), [value for value in node.src if value.shape])
-        elif node.op in Group.FOLD or (node.is_effect and node.op is not Op.LOAD):
+        elif node.op in Group.REDUCE_SCAN or (node.is_effect and node.op is not Op.LOAD):
             step = self._new_step(node)
-            if node.op in Group.FOLD:
+            if node.op in Group.REDUCE_SCAN:
                 step.makes += results_of(node)
             elif node in self.kept:  # an atomic whose old values are used
                 step.makes.append(node)

@@ -7,7 +7,7 @@ import functools
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.ir.dtypes import FP8S, DType, bf16, fp16, fp32, fp64
-from blockdsl.ir.ops import Fold, Op, Rounding
+from blockdsl.ir.ops import Combine, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import VOID, Region, Type, UOp, region, results_of
@@ -53,7 +53,7 @@ def _scan_forward(result: UOp, scan: UOp) -> UOp | None:
     def flip(block: UOp) -> UOp:
         return UOp(Op.FLIP, block.type, (block,), scan.arg.axis)
 
-    forward = UOp(Op.SCAN, VOID, (*map(flip, scan.src[:-1]), scan.body), Fold(scan.arg.axis))
+    forward = UOp(Op.SCAN, VOID, (*map(flip, scan.src[:-1]), scan.body), Combine(scan.arg.axis))
     return flip(results_of(forward)[result.arg])
 
 

@@ -69,7 +69,7 @@ def _next_block(pointer: UOp, counter: UOp, own: set[UOp]) -> UOp | None:
         return None
     later = {counter: counter + 1}
     for node in toposort(pointer.src, lambda n: n.src if n.op.nature is PURE else ()):
-        if node in own or node.op in Group.FOLD or node.op is Op.DOT:
+        if node in own or node.op in Group.REDUCE_SCAN or node.op is Op.DOT:
             return None
         if node.op.nature is PURE and any(source in later for source in node.src):
             later[node] = node.with_src(later.get(source, source) for source in node.src)
