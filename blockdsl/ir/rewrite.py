@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from blockdsl.ir.cloning import clone_slice
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Rules
 from blockdsl.ir.traverse import all_effects, toposort
@@ -125,13 +126,5 @@ def _copy(roots: Sequence[UOp], new: dict[UOp, UOp], own: set[UOp] | None) -> li
         outside = own is not None and node.is_effect and node not in own
         return () if node in new or outside else node.src
 
-    graph = current_graph()
-    outer = graph.location
-    for node in toposort(roots, follow):
-        if node not in new:
-            src = tuple([new.get(source, source) for source in node.src])
-            if src != node.src or (own is not None and node in own):
-                graph.location = node.loc
-                new[node] = _rebuilt(node, src)
-    graph.location = outer
-    return [new.get(root, root) for root in roots]
+    copies = clone_slice(toposort(roots, follow), new, own or (), _rebuilt)
+    return [copies[root] for root in roots]

@@ -16,6 +16,7 @@ import operator
 
 from blockdsl.analysis.addresses import Addresses, conjuncts
 from blockdsl.analysis.ranges import range_of
+from blockdsl.ir.cloning import clone_slice
 from blockdsl.ir.dtypes import SIGNED
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, substitute, transform
@@ -111,8 +112,5 @@ def _is_tile_number(tile: UOp, counters: set[UOp]) -> bool:
 
 def _clamped(pointer: UOp, firsts: list[UOp]) -> UOp:
     """`pointer`, in a form from which ranges show that `firsts` are not negative."""
-    new = {first: first.maximum(0) for first in firsts}
-    for node in _behind(pointer):
-        if any(source in new for source in node.src) and node.shape and not node.is_effect:
-            new[node] = node.with_src(new.get(source, source) for source in node.src)
-    return new.get(pointer, pointer)
+    blocks = [node for node in _behind(pointer) if node.shape and not node.is_effect]
+    return clone_slice(blocks, {first: first.maximum(0) for first in firsts})[pointer]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from blockdsl.backends.cpu.codegen.program import generate
 from blockdsl.backends.cpu.passes import addressing
-from blockdsl.backends.cpu.passes.contraction import contract
 from blockdsl.backends.cpu.passes.dot import dot_rules
 from blockdsl.backends.cpu.passes.legalize import legal_rules
 from blockdsl.backends.cpu.passes.prefetch import add_prefetches
@@ -17,6 +16,7 @@ from blockdsl.backends.options import Options
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Program
 from blockdsl.passes.common import COMMON_PASSES
+from blockdsl.passes.contraction import ContractionPolicy, contract_fmas
 from blockdsl.passes.division import guard_divisions
 from blockdsl.passes.driver import Pass, Trace, run_passes
 
@@ -43,8 +43,9 @@ def legalize(program: Program, context: Context) -> Program:
     return program.with_body(rewrite(program.body, legal_rules(context.cpu)))
 
 
-def contract_products(program: Program, context: Context) -> Program:
-    return contract(program) if context.contracts else program
+def fuse_multiply_adds(program: Program, context: Context) -> Program:
+    policy = ContractionPolicy(round_the_rest=True, negated_factor=1)
+    return contract_fmas(program, policy) if context.contracts else program
 
 
 CPU_PASSES: tuple[Pass[Context], ...] = (
@@ -54,7 +55,7 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(lower_dots),
     Pass(legalize),  # after the dots: packing their operands adds casts
     Pass(guard_divisions),
-    Pass(contract_products),  # last: it must see every sum
+    Pass(fuse_multiply_adds),  # last: it must see every sum
 )
 
 

@@ -8,13 +8,14 @@ import dataclasses
 from blockdsl.analysis.raw_pointers import makes_raw_pointers
 from blockdsl.backends.nvidia.binary import PtxBinary
 from blockdsl.backends.nvidia.chips import NvidiaChip
-from blockdsl.backends.nvidia.legalize import fuse_products, legalize_for
+from blockdsl.backends.nvidia.legalize import legalize_for
 from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
 from blockdsl.backends.options import Options
 from blockdsl.errors import OutOfResources
 from blockdsl.gpu.compile import BLOCK_PASSES, SIMT_PASSES, thread_types
 from blockdsl.gpu.context import Context
 from blockdsl.ir.uop import Program
+from blockdsl.passes.contraction import ContractionPolicy, contract_fmas
 from blockdsl.passes.driver import Pass, Trace, run_passes
 
 
@@ -29,7 +30,8 @@ def legalize(program: Program, context: NvidiaContext) -> Program:
 
 
 def fuse_multiply_adds(program: Program, context: NvidiaContext) -> Program:
-    return fuse_products(program) if context.options.enable_fp_fusion else program
+    policy = ContractionPolicy(round_the_rest=False, negated_factor=0)
+    return contract_fmas(program, policy) if context.options.enable_fp_fusion else program
 
 
 NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (

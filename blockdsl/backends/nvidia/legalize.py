@@ -13,8 +13,7 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import FLOATS, FP8S, bf16, fp16, fp32, fp64, i8, i32, i64, u1, u8, u16, u32
 from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.rewrite import rewrite, sequence, transform
-from blockdsl.ir.traverse import toposort, users
+from blockdsl.ir.rewrite import rewrite, sequence
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const, region, results_of
 from blockdsl.libm.narrow_floats import compute_in_fp32, exact_casts, software_casts
 from blockdsl.passes.arithmetic import log2_of
@@ -181,21 +180,3 @@ def rules_for(chip: NvidiaChip) -> Rules[UOp]:
 
 def legalize_for(program: Program, chip: NvidiaChip) -> Program:
     return program.with_body(rewrite(program.body, rules_for(chip)))
-
-
-def fuse_products(program: Program) -> Program:
-    """A product that one sum uses becomes part of it."""
-    uses = users(toposort([program.body]))
-
-    def fused(old: UOp, new: UOp) -> UOp | None:
-        if old.op not in (Op.ADD, Op.SUB) or old.arg is not None or not old.dtype.is_floating():
-            return None
-        for side, product in enumerate(old.src):
-            if product.op is Op.MUL and product.arg is None and len(uses[product]) == 1:
-                (a, b), other = new.src[side].src, new.src[1 - side]
-                if old.op is Op.SUB:
-                    a, other = (-a, other) if side else (a, -other)
-                return a.mulacc(b, other)
-        return None
-
-    return program.with_body(transform(program.body, fused))

@@ -14,10 +14,11 @@ from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
 from blockdsl.gpu.layouts.views import VIEWS
 from blockdsl.gpu.tma.transfers import orders_memory
 from blockdsl.ir import dtypes
+from blockdsl.ir.cloning import Copies, clone_slice
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.traverse import all_effects, outside_combiners, toposort
-from blockdsl.ir.uop import Region, UOp, current_graph
+from blockdsl.ir.uop import Region, UOp
 
 _CHEAP = Group.ELEMENTWISE | VIEWS | {Op.STACK}
 
@@ -124,18 +125,16 @@ class Runner:
 
     def run(
         self, trip: UOp, exists: UOp, state: Sequence[UOp]
-    ) -> tuple[list[UOp], dict[UOp, UOp], list[UOp]]:
+    ) -> tuple[list[UOp], Copies, list[UOp]]:
         """The loads of that trip's slice, each node's copy, and the state for the trip after."""
-        graph, loads = current_graph(), []
-        copies = {self.body.counter: trip, **dict(zip(self.state, state))}
-        for node in self.nodes:
-            if node.op is not Op.ARG:
-                graph.location = node.loc
-                src = [copies.get(source, source) for source in node.src]
-                if node.op is Op.LOAD:
-                    src[1] &= exists
-                copies[node] = node.with_src(src)
-                if node.op is Op.LOAD:
-                    loads.append(copies[node])
-        following = [self.body.following[arg] for arg in self.state]
-        return loads, copies, [copies.get(value, value) for value in following]
+
+        def rebuild(node: UOp, src: tuple[UOp, ...]) -> UOp:
+            if node.op is Op.LOAD:
+                src = (src[0], src[1] & exists, src[2])
+            return node.with_src(src)
+
+        loads = [node for node in self.nodes if node.op is Op.LOAD]
+        inputs = {self.body.counter: trip, **dict(zip(self.state, state))}
+        copies = clone_slice(self.nodes, inputs, loads, rebuild)
+        following = [copies[self.body.following[arg]] for arg in self.state]
+        return [copies[load] for load in loads], copies, following

@@ -19,7 +19,7 @@ from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.memory.allocation import buffers_of
 from blockdsl.ir.ops import Op
-from blockdsl.ir.rewrite import sequence, substitute, transform
+from blockdsl.ir.rewrite import inline, sequence, substitute, transform
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import VOID, Program, Region, UOp, region
 
@@ -76,10 +76,8 @@ def _rotated(loop: UOp) -> UOp:
     carried = {effect: UOp(Op.ARG, effect.type) for effect in head if effect.type != VOID}
 
     def copy_of_head(args: Sequence[UOp]) -> dict[UOp, UOp]:
-        new = dict(zip(body.args, args))
-        for effect in head:
-            new[effect] = effect.with_src(substitute(effect.src, new))
-        return {effect: new[effect] for effect in head}
+        copies, _ = inline(region(body.args, head), args)
+        return dict(zip(head, copies))
 
     [rest] = substitute([body], {each: sequence([], carried.get(each, ())) for each in head})
     assert isinstance(rest, Region)

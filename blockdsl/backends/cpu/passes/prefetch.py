@@ -14,6 +14,7 @@ from blockdsl.backends.cpu.fusion.plan import Step
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.passes.grid_order import walked_axis
 from blockdsl.backends.cpu.runtime.abi import CACHE_LINE
+from blockdsl.ir.cloning import clone_slice
 from blockdsl.ir.dtypes import i32, pointee
 from blockdsl.ir.ops import PURE, Group, Op
 from blockdsl.ir.rewrite import transform
@@ -67,13 +68,11 @@ def _next_block(pointer: UOp, counter: UOp, own: set[UOp]) -> UOp | None:
         return None
     if not CACHE_LINE <= pointer.numel * pointee(pointer.dtype).itemsize <= _LARGEST_BLOCK:
         return None
-    later = {counter: counter + 1}
-    for node in toposort(pointer.src, lambda n: n.src if n.op.nature is PURE else ()):
-        if node in own or node.op in Group.REDUCE_SCAN or node.op is Op.DOT:
-            return None
-        if node.op.nature is PURE and any(source in later for source in node.src):
-            later[node] = node.with_src(later.get(source, source) for source in node.src)
-    origin = later.get(pointer.src[0])
+    nodes = toposort(pointer.src, lambda n: n.src if n.op.nature is PURE else ())
+    if any(node in own or node.op in Group.REDUCE_SCAN or node.op is Op.DOT for node in nodes):
+        return None
+    pure = [node for node in nodes if node.op.nature is PURE]
+    origin = clone_slice(pure, {counter: counter + 1}).get(pointer.src[0])
     return origin and pointer.with_src((origin, *pointer.src[1:]))
 
 
