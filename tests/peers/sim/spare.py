@@ -20,6 +20,7 @@ class Reason(enum.IntEnum):
     NO_CONFLICT = enum.auto()  # no bytes or registers are written on one side and used on the other
     ONE_THREAD = enum.auto()  # all such bytes stay in one thread
     ONE_WARP = enum.auto()  # or in one warp, which has its own synchronisation
+    OWN_COPY = enum.auto()  # several warps store one value, and each that loads it is among them
     AWAITED = enum.auto()  # the later thread has itself waited for the copy or the wgmma
     ENDS_AS_SOON = enum.auto()  # all asynchronous work is still ended by the same wait
     NOT_YET_NEEDED = enum.auto()  # some ends later, and nothing touches it until then
@@ -99,7 +100,21 @@ def _barrier(events, line, warp_size):
                 has_own = any(re.search(_WITHIN_WARP, x.text) for x in before)
                 yield Reason.ONE_WARP if has_own else Reason.UNKNOWN
             else:
-                yield Reason.UNKNOWN
+                yield Reason.OWN_COPY if _loads_own(earlier, later, warp_size) else Reason.UNKNOWN
+
+
+def _loads_own(earlier, later, warp_size):
+    """Whether a warp loads only what it has stored, and no other instruction stored there too."""
+    if not all(x.writes for x in earlier) or any(x.writes for x in later):
+        return False
+    size, writers, stored = min(x.size for x in earlier + later), {}, set()
+    for store in earlier:
+        for address, thread in _cells([store], size).T.tolist():
+            stored.add((address, thread // warp_size))
+            if writers.setdefault(address, store) is not store:
+                return False
+    loaded = _cells(later, size).T.tolist()
+    return all((at, thread // warp_size) in stored for at, thread in loaded if at in writers)
 
 
 def _is_async_proxy(access):
