@@ -51,9 +51,9 @@ def _cells(events, size):
 
 
 def _conflicts(before, after):
-    """Give each sort of earlier access that meets a later one, where either writes.
+    """Give each sort of earlier accesses that meets a sort of later ones, where either writes.
 
-    With it come the lowest and the highest of the threads at each address where they meet.
+    With both come the lowest and the highest of the threads at each address where they meet.
     """
 
     def sort(x):
@@ -70,7 +70,8 @@ def _conflicts(before, after):
             addresses, threads = np.hstack([side[:, np.isin(side[0], common)] for side in cells])
             order = np.lexsort((threads, addresses))
             starts = np.searchsorted(addresses[order], common)
-            yield earlier[0], threads[order][starts], threads[order][np.roll(starts, -1) - 1]
+            ends = np.roll(starts, -1) - 1
+            yield earlier, later, threads[order][starts], threads[order][ends]
 
 
 def _sides(events, line, kind):
@@ -90,7 +91,8 @@ def _barrier(events, line, warp_size):
     for before, after in _sides(events, line, _BARRIER):
         earlier, later = _accesses(before, "", "end"), _accesses(after, "", "start")
         yield Reason.NO_CONFLICT if earlier and later else Reason.NO_ACCESSES
-        for first, low, high in _conflicts(earlier, later):
+        for these, those, low, high in _conflicts(earlier, later):
+            first = these[0]
             is_bulk_load = first.phase and first.writes and "bulk" in first.text
             if is_bulk_load or ("wgmma" in first.text and (low // 128 == high // 128).all()):
                 yield Reason.AWAITED
@@ -100,7 +102,7 @@ def _barrier(events, line, warp_size):
                 has_own = any(re.search(_WITHIN_WARP, x.text) for x in before)
                 yield Reason.ONE_WARP if has_own else Reason.UNKNOWN
             else:
-                yield Reason.OWN_COPY if _loads_own(earlier, later, warp_size) else Reason.UNKNOWN
+                yield Reason.OWN_COPY if _loads_own(these, those, warp_size) else Reason.UNKNOWN
 
 
 def _loads_own(earlier, later, warp_size):
