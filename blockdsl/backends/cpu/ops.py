@@ -25,19 +25,19 @@ class CpuOp(OpKind):
     # (a, b, acc): a DOT whose b has shape (..., panels, k, columns of a panel). With an arg, a
     # DotInstruction, b holds several values of k in each int32.
     MATMUL = PURE
-    SCALE = PURE  # a * 2**b, of fp32, where b holds an integer.
+    LDEXP = PURE  # a * 2**b, of fp32, where b holds an integer.
     PREFETCH = EFFECT  # (a STRIDED). Advice; its pointers need not be valid.
     FAULT = EFFECT  # (bool block, uint64 block), arg: Site. Faults at the first true element.
 
 
-def fold_with(op: Op, block: UOp, axis: int) -> UOp:
+def reduce_with(op: Op, block: UOp, axis: int) -> UOp:
     """A REDUCE by one plain op."""
     left, right = UOp(Op.ARG, Type(block.dtype)), UOp(Op.ARG, Type(block.dtype))
     combiner = region([left, right], [], [left.alu(op, right)])
     return results_of(UOp(Op.REDUCE, VOID, (block, combiner), Combine(axis)))[0]
 
 
-def seldom_needed(node: UOp) -> int | None:
+def unlikely_operand(node: UOp) -> int | None:
     """The position of the source, if any, that is computed only under a branch."""
     return 2 if node.op is CpuOp.GUARDED else 1 if node.arg is RARE else None
 

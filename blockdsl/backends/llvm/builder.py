@@ -407,7 +407,7 @@ class Function:
         return self.if_else_values(condition, lambda: [then()], lambda: [otherwise()], likely)[0]
 
     @contextlib.contextmanager
-    def loop(self) -> Iterator[Callable[[Value], None]]:
+    def infinite_loop(self) -> Iterator[Callable[[Value], None]]:
         """A loop. It gives a function that writes "break if"."""
         top, after = self.label(), self.label()
 

@@ -158,7 +158,7 @@ def _dispatch(f: Function) -> None:
     state, arguments, count, keywords = f.params
     launch, guard_sets = (at(tuple_members(state), f.integer(n), "ptr") for n in range(2))
     position, result = f.variable(f.integer(0)), f.variable(f.zero("ptr"))
-    with f.loop() as break_if:  # Python code that a guard calls may change the list.
+    with f.infinite_loop() as break_if:  # Python code that a guard calls may change the list.
         break_if(position.get().compare("sge", f.call("PyList_Size", "i64", [guard_sets])))
         guard_set = f.call("PyList_GetItem", "ptr", [guard_sets, position.get()])
         f.call("Py_IncRef", "void", [guard_set])

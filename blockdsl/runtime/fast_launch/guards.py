@@ -129,7 +129,7 @@ class _Guards:
                 wanted = at(tuple_members(keys), each, "ptr")
                 self.require(same(f.call("PyDict_Contains", "i32", [holder, wanted]), 0))
             position.set(f.integer(0))
-            with f.loop() as break_if:
+            with f.infinite_loop() as break_if:
                 before = position.get()
                 break_if(~advance())
                 for word, value in enumerate((size, before, last := key.get())):

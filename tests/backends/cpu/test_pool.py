@@ -92,7 +92,7 @@ def pieces_of_rows(x, cols):
 
 def test_programs_follow_memory_but_faults_follow_the_grid():
     x = np.zeros((3, 70, 50 * 64), "float32")
-    assert pieces_of_rows[(70, 50, 3)](x, 50 * 64).binary.walked_axis == 1
+    assert pieces_of_rows[(70, 50, 3)](x, 50 * 64).binary.fastest_axis == 1
     assert (x == 1).all()
     with pytest.raises(blockdsl.KernelFault, match=r"program \(69, 1, 0\)"):
         pieces_of_rows[(70, 50)](np.zeros(70 * 64, "float32"), 64)

@@ -13,11 +13,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from blockdsl.backends.cpu.codegen.index import Index
-from blockdsl.backends.cpu.codegen.loop_nest import Nest
-from blockdsl.backends.cpu.codegen.memory import Place, Where, any_lane, pointers
-from blockdsl.backends.cpu.codegen.vectorize import Frame, Lanes
-from blockdsl.backends.cpu.fusion.plan import Step
+from blockdsl.backends.cpu.codegen.loop_nest import NestEmitter
+from blockdsl.backends.cpu.codegen.memory import Address, StridedAddress, any_lane, pointers
+from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
+from blockdsl.backends.cpu.fusion.plan import LoopNest
+from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.cpu.passes.legalize import addition
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.llvm.builder import Value, vector_type
@@ -31,38 +31,40 @@ _LOCK, _UNLOCK = Atomic("xchg", "acquire"), Atomic("store", "release")
 _PEEK = Atomic("load", "relaxed")
 
 
-def atomic(frame: Frame, step: Step) -> None:
-    node = step.node
-    lock = _PageLock(frame) if frame.plan.aliasing.changes_floats(node) else None
-    adder = _FloatAdder(frame, step, lock) if lock and node.dtype.is_floating() else None
+def atomic(codegen: Codegen, nest: LoopNest) -> None:
+    node = nest.node
+    lock = _PageLock(codegen) if codegen.plan.aliasing.changes_floats(node) else None
+    adder = _FloatAdder(codegen, nest, lock) if lock and node.dtype.is_floating() else None
 
     def one_lane(operands: list[Value]) -> Value:
         if lock:
             lock.hold(_page(operands[0]))
         if adder:
             return adder.add_one(*operands)
-        return frame.alu.atomic(node.arg, node.dtype, operands)
+        return codegen.alu.atomic(node.arg, node.dtype, operands)
 
-    def vector(lanes: Lanes, index: Index) -> None:
-        where = lanes.location(node.src[0], index)
-        mask, *values = (lanes.value(source, index) for source in node.src[1:])
-        values = [frame.stored(value, node.dtype) for value in values]
+    def vector(vectorizer: Vectorizer, index: Index) -> None:
+        where = vectorizer.address(node.src[0], index)
+        mask, *values = (vectorizer.value(source, index) for source in node.src[1:])
+        values = [codegen.stored(value, node.dtype) for value in values]
 
         def each_lane() -> Value:
-            return _each_lane(frame, lanes.count, mask, [pointers(where), *values], one_lane)
+            return _each_lane(codegen, vectorizer.count, mask, [pointers(where), *values], one_lane)
 
-        if adder and adder.alone and lanes.count > 1:
-            old = adder.add_vector(lanes, where, mask, values[0], each_lane)
+        if adder and adder.alone and vectorizer.count > 1:
+            old = adder.add_vector(vectorizer, where, mask, values[0], each_lane)
         else:
             old = each_lane()
-        frame.note_change(node, lambda: mask & _changes(node, old, *values))
-        old = frame.loaded(old, node.dtype)
-        if step.makes:
-            lanes.keep(node, node.dtype, index, old)
+        codegen.note_change(node, lambda: mask & _changes(node, old, *values))
+        old = codegen.loaded(old, node.dtype)
+        if nest.outputs:
+            vectorizer.write_buffer(node, node.dtype, index, old)
         elif not node.shape:
-            frame.scalars[node] = old
+            codegen.scalars[node] = old
 
-    Nest(frame, step, unroll=1, may_transpose=False).run(vector, split=bool(adder and node.shape))
+    NestEmitter(codegen, nest, unroll=1, may_transpose=False).run(
+        vector, split=bool(adder and node.shape)
+    )
     if lock:
         lock.release()
 
@@ -88,14 +90,14 @@ def _changes(node: UOp, old: Value, value: Value, *compared: Value) -> Value:
 
 
 def _each_lane(
-    frame: Frame,
+    codegen: Codegen,
     count: int,
     mask: Value,
     operands: list[Value],
     act: Callable[[list[Value]], Value],
 ) -> Value:
     """Run `act` on the operands of each lane that is on, in a loop; the others give 0."""
-    f, element = frame.f, operands[1].element
+    f, element = codegen.f, operands[1].element
     zero = f.zero(element, count)
     if count == 1:
         return f.if_else_value(mask, lambda: act(operands), lambda: zero)
@@ -116,22 +118,22 @@ def _each_lane(
 class _FloatAdder:
     """`alone`: no atomic that would ignore the locks, here or in another process, meets these."""
 
-    def __init__(self, frame: Frame, step: Step, lock: _PageLock) -> None:
-        self.frame, self.dtype, self.lock = frame, step.node.dtype, lock
-        aliasing = frame.plan.aliasing
+    def __init__(self, codegen: Codegen, nest: LoopNest, lock: _PageLock) -> None:
+        self.codegen, self.dtype, self.lock = codegen, nest.node.dtype, lock
+        aliasing = codegen.plan.aliasing
         self.alone = not (
-            aliasing.meets_unlocked_atomic(step.node) or aliasing.reaches_other_processes(step.node)
+            aliasing.meets_unlocked_atomic(nest.node) or aliasing.reaches_other_processes(nest.node)
         )
-        self.sum = addition(self.dtype, frame.cpu)
+        self.sum = addition(self.dtype, codegen.cpu)
 
     def add_one(self, pointer: Value, value: Value) -> Value:
-        f, alu = self.frame.f, self.frame.alu
+        f, alu = self.codegen.f, self.codegen.alu
         if self.alone:
             old = pointer.load(value.element)
             pointer.store(self._plus(old, value))
             return old
         word = dtypes.integer(self.dtype.bits, signed=False)
-        with f.loop() as break_if:
+        with f.infinite_loop() as break_if:
             seen = alu.atomic(_PEEK, word, [pointer, alu.constant(0, word)])
             old = seen.convert("bitcast", value.element)
             new = self._plus(old, value).convert("bitcast", seen.element)
@@ -140,27 +142,27 @@ class _FloatAdder:
 
     def add_vector(
         self,
-        lanes: Lanes,
-        where: Where,
+        vectorizer: Vectorizer,
+        where: Address,
         mask: Value,
         value: Value,
         each_lane: Callable[[], Value],
     ) -> Value:
         """Add at once if the lanes are adjacent and on one page."""
-        f, count = self.frame.f, lanes.count
-        if isinstance(where, Place) and where.offsets() == list(range(count)):
+        f, count = self.codegen.f, vectorizer.count
+        if isinstance(where, StridedAddress) and where.offsets() == list(range(count)):
             first, adjacent = where.first(), f.integer(1, "i1")
         else:
             where = pointers(where).splat(count)
-            first, adjacent = where.extract(0), lanes.memory.adjacent(where, value.element)
+            first, adjacent = where.extract(0), vectorizer.memory.adjacent(where, value.element)
         page = _page(first)
         one_page = page.compare("eq", _page(first.gep(count * self.dtype.itemsize - 1)))
         zero = f.zero(value.element, count)
 
         def at_once() -> Value:
             self.lock.hold(page)
-            old = lanes.memory.load_run(first, mask, zero)
-            lanes.memory.store_run(first, mask, self._plus(old, value))
+            old = vectorizer.memory.load_run(first, mask, zero)
+            vectorizer.memory.store_run(first, mask, self._plus(old, value))
             return old
 
         def active() -> Value:
@@ -169,37 +171,37 @@ class _FloatAdder:
         return f.if_else_value(any_lane(mask), active, lambda: zero)
 
     def _plus(self, a: Value, b: Value) -> Value:
-        return self.frame.combine(self.sum, [a], [b])[0]
+        return self.codegen.combine(self.sum, [a], [b])[0]
 
 
 class _PageLock:
-    """The one lock that a step may hold. Nothing may leave the program before `release`."""
+    """The one lock that a nest may hold. Nothing may leave the program before `release`."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame = frame
-        self.held = frame.f.variable(frame.f.integer(-1))  # the page whose lock it has, or -1
+    def __init__(self, codegen: Codegen) -> None:
+        self.codegen = codegen
+        self.held = codegen.f.variable(codegen.f.integer(-1))  # the page whose lock it has, or -1
 
     def _lock(self, page: Value) -> Value:
-        locks = abi.get(self.frame.thread, abi.Thread.LOCKS, "ptr")
+        locks = abi.get(self.codegen.thread, abi.Thread.LOCKS, "ptr")
         return locks.gep((page & (abi.LOCK_COUNT - 1)) * abi.CACHE_LINE)
 
     def hold(self, page: Value) -> None:
         """Have this page's lock, and no other."""
-        f, alu = self.frame.f, self.frame.alu
+        f, alu = self.codegen.f, self.codegen.alu
         with f.if_then(self.held.get().compare("ne", page)):
             self.release()
             self.held.set(page)
             lock, spins = self._lock(page), f.variable(f.integer(0))
-            with f.loop() as break_if:
+            with f.infinite_loop() as break_if:
                 break_if(alu.atomic(_LOCK, dtypes.i64, [lock, f.integer(1)]).compare("eq", 0))
-                with f.loop() as stop_waiting_if:
+                with f.infinite_loop() as stop_waiting_if:
                     taken = alu.atomic(_PEEK, dtypes.i64, [lock, f.integer(0)])
                     stop_waiting_if(taken.compare("eq", 0))
                     spins.set(spins.get() + 1)
-                    with self.frame.every(_SPINS, spins.get()):
-                        self.frame.poll(waiting=True)
+                    with self.codegen.every(_SPINS, spins.get()):
+                        self.codegen.poll(waiting=True)
 
     def release(self) -> None:
-        f, page = self.frame.f, self.held.get()
+        f, page = self.codegen.f, self.held.get()
         with f.if_then(page.compare("ne", -1)):
-            self.frame.alu.atomic(_UNLOCK, dtypes.i64, [self._lock(page), f.integer(0)])
+            self.codegen.alu.atomic(_UNLOCK, dtypes.i64, [self._lock(page), f.integer(0)])

@@ -15,7 +15,7 @@ from blockdsl.ir.uop import UOp
 _instructions = Rules[Value]()
 
 
-@_instructions.rule(Pat(CpuOp.SCALE))
+@_instructions.rule(Pat(CpuOp.LDEXP))
 def _scale(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
     """The intrinsic has 16 lanes, so a shorter vector is repeated."""
     f, lanes = alu.function, max(x.lanes for x in operands)
@@ -31,7 +31,7 @@ def _scale(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
 def _divide_as_doubles(alu: Alu, operands: Sequence[Value], node: UOp) -> Value | None:
     """There is no vector division of integers, and a quotient of doubles truncates to the same.
 
-    Division by 0 gives what it does on scalars: one step may check an address that another uses.
+    Division by 0 gives what it does on scalars: one nest may check an address that another uses.
     """
     a, b = operands
     if b.known is not None or max(a.lanes, b.lanes) == 1:

@@ -1,6 +1,6 @@
-"""The loops of one step.
+"""The loops of one nest.
 
-Each bit of the step's domain becomes a lane bit, an unrolled bit or a bit of a loop counter. The
+Each bit of the nest's domain becomes a lane bit, an unrolled bit or a bit of a loop counter. The
 lanes and the unrolled copies make a chunk, whose code is written up to three times:
 
     for each chunk:
@@ -16,7 +16,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from blockdsl.backends.cpu.codegen.index import (
+from blockdsl.backends.cpu.codegen.memory import row_major, shared_offsets
+from blockdsl.backends.cpu.codegen.prefetch import prefetch
+from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
+from blockdsl.backends.cpu.fusion.plan import CHEAP, LoopNest
+from blockdsl.backends.cpu.index import (
     CONSTANT,
     DOMAIN,
     LANE,
@@ -27,11 +31,7 @@ from blockdsl.backends.cpu.codegen.index import (
     counted,
     split,
 )
-from blockdsl.backends.cpu.codegen.memory import row_major, shared_offsets
-from blockdsl.backends.cpu.codegen.vectorize import Frame, Lanes
-from blockdsl.backends.cpu.fusion.plan import CHEAP, Step
 from blockdsl.backends.cpu.ops import CpuOp
-from blockdsl.backends.cpu.passes.prefetch import prefetch
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import axis_bits, log2
@@ -43,10 +43,10 @@ _LONG_ROW = 512  # Up to half of a row is past the edge, since its length is a p
 _MAX_LOOPS = 4  # in one nest; the outermost takes all the bits that are left
 
 # Writes the code for one vector, given the variables of its copy.
-Body = Callable[[Lanes, Index, list[Variable]], None]
+Body = Callable[[Vectorizer, Index, list[Variable]], None]
 
 
-class Nest:
+class NestEmitter:
     """`order` lists the domain's bits from the innermost out. `unroll` limits a chunk's copies.
 
     `lane_bits`, `unrolled` and `looped` share those bits out, and `index` says what each now is.
@@ -54,22 +54,22 @@ class Nest:
 
     def __init__(
         self,
-        frame: Frame,
-        step: Step,
+        codegen: Codegen,
+        nest: LoopNest,
         order: Sequence[int] | None = None,
         lanes: int | None = None,
         unroll: int = 4,
         may_unroll: Collection[int] | None = None,
         may_transpose: bool = True,
     ) -> None:
-        self.frame, self.step = frame, step
-        count = log2(step.domain.numel)
+        self.codegen, self.nest = codegen, nest
+        count = log2(nest.domain.numel)
         order = list(range(count) if order is None else order)
-        self.lane_bits = order[: log2(lanes or frame.cpu.lanes())]
+        self.lane_bits = order[: log2(lanes or codegen.cpu.lanes())]
         self.lanes = 1 << len(self.lane_bits)
         rest = order[len(self.lane_bits) :]
         allowed = [bit for bit in rest if may_unroll is None or bit in may_unroll]
-        while unroll > 1 and unroll * step.cost > _UNROLLED_COST:
+        while unroll > 1 and unroll * nest.cost > _UNROLLED_COST:
             unroll //= 2
         transposed = self._transposed_bits() if may_transpose else []
         self.transposes = bool(transposed)
@@ -81,22 +81,22 @@ class Nest:
 
     def _transposed_bits(self) -> list[int]:
         """The bits to unroll so that what is read down a column can be read along its rows."""
-        step, width = self.step, len(self.lane_bits)
+        nest, width = self.nest, len(self.lane_bits)
         found: dict[int, None] = {}
-        for node, index in step.reads + step.fused:
+        for node, index in nest.inputs + nest.fused:
             if node.op in (CpuOp.BOX, CpuOp.GUARDED):
                 continue
             far = [b for b in index[width:] if b.source is DOMAIN and b.position in self.lane_bits]
             near = [b.position for b in index[:width] if b.source is DOMAIN]
             if far:
                 found.update(dict.fromkeys(bit for bit in near if bit not in self.lane_bits))
-        fits = len(found) <= width and step.cost * (1 << len(found)) <= _TRANSPOSED_COST
+        fits = len(found) <= width and nest.cost * (1 << len(found)) <= _TRANSPOSED_COST
         return list(found) if fits else []
 
     @contextlib.contextmanager
     def loops(self, bits: Sequence[int] | None = None) -> Iterator[None]:
         """Loops over some of the `looped` bits: one for each run of them along an axis."""
-        shape = self.step.domain.shape
+        shape = self.nest.domain.shape
         starts = {axis_bits(shape, axis).start for axis in range(len(shape))}
         runs: list[list[int]] = []
         for bit in self.looped if bits is None else bits:
@@ -107,7 +107,7 @@ class Nest:
                 runs.append([bit])
         with contextlib.ExitStack() as stack:
             for run in reversed(runs):
-                counter = stack.enter_context(self.frame.f.for_range(1 << len(run)))
+                counter = stack.enter_context(self.codegen.f.for_range(1 << len(run)))
                 self._bind(run, counted(counter, 1 << len(run)))
             yield
 
@@ -125,47 +125,47 @@ class Nest:
 
         Without `split`, only the version with masks is written.
         """
-        frame, copies = self.frame, 1 << len(self.unrolled)
+        codegen, copies = self.codegen, 1 << len(self.unrolled)
 
         def unrolled(inside: bool) -> None:
-            lanes = Lanes(frame, self.step, self.lanes, inside)
+            vectorizer = Vectorizer(codegen, self.nest, self.lanes, inside)
             if not self.transposes:
-                for block in self.step.blocks:
-                    lanes.prepare([(block, self.copy(number)) for number in range(copies)])
+                for block in self.nest.blocks:
+                    vectorizer.prepare([(block, self.copy(number)) for number in range(copies)])
             for number in range(copies):
-                body(lanes, self.copy(number), state[number] if state else [])
+                body(vectorizer, self.copy(number), state[number] if state else [])
 
         def edge() -> None:
-            with frame.f.for_range(copies) as number:
+            with codegen.f.for_range(copies) as number:
                 index = self._bind(self.unrolled, counted(number, copies))
-                body(Lanes(frame, self.step, self.lanes), index, state[0] if state else [])
+                body(Vectorizer(codegen, self.nest, self.lanes), index, state[0] if state else [])
                 _rotate(state)
 
         def not_inside() -> None:
-            step = self.step
-            worth_it = step.cost > CHEAP or max(step.domain.shape, default=1) >= _LONG_ROW
-            if self.looped and worth_it and step.node.op is not Op.STORE and not self.transposes:
-                frame.f.if_else(self._outside(), lambda: unrolled(False), edge)
+            nest = self.nest
+            worth_it = nest.cost > CHEAP or max(nest.domain.shape, default=1) >= _LONG_ROW
+            if self.looped and worth_it and nest.node.op is not Op.STORE and not self.transposes:
+                codegen.f.if_else(self._outside(), lambda: unrolled(False), edge)
             else:
                 edge()
 
-        prefetch(frame, self.step, tuple(self.index[bit] for bit in self.looped))
-        one_vector = self.lanes == self.step.domain.numel
-        if not split or (one_vector and frame.cpu.cheap_masks):
+        prefetch(codegen, self.nest, tuple(self.index[bit] for bit in self.looped))
+        one_vector = self.lanes == self.nest.domain.numel
+        if not split or (one_vector and codegen.cpu.cheap_masks):
             edge()
         else:
-            frame.f.if_else(self._inside(), lambda: unrolled(True), not_inside, likely=True)
+            codegen.f.if_else(self._inside(), lambda: unrolled(True), not_inside, likely=True)
 
-    def run(self, body: Callable[[Lanes, Index], None], split: bool = True) -> None:
-        """The whole nest, for a step that carries nothing from one vector to the next."""
+    def run(self, body: Callable[[Vectorizer, Index], None], split: bool = True) -> None:
+        """The whole nest, for a nest that carries nothing from one vector to the next."""
         with self.loops():
-            self.chunk(lambda lanes, index, _: body(lanes, index), split=split)
+            self.chunk(lambda vectorizer, index, _: body(vectorizer, index), split=split)
 
     def _limits(self, box: UOp, index: Index) -> Iterator[tuple[Value, int, Value, bool]]:
         """For each limit of a box: the chunk's least coordinate on that axis, how far the chunk
         reaches from there whatever its constant bits, the limit, and whether it is an upper one.
         """
-        f = self.frame.f
+        f = self.codegen.f
         for axis, part in enumerate(split(bind(index, self.copy(0)), box.shape)):
             free = [bit.source.counter is None for bit in part]
             least = tuple(Bit(CONSTANT) if is_free else bit for bit, is_free in zip(part, free))
@@ -173,15 +173,15 @@ class Nest:
             for upper, limit in zip((False, True), box.src[2 * axis : 2 * axis + 2]):
                 if not limit.is_const(box.shape[axis] if upper else 0):
                     start = sum(shared_offsets(f, least, row_major(len(part))), f.integer(0))
-                    wide = self.frame.scalars[limit].convert("sext", "i64")
+                    wide = self.codegen.scalars[limit].convert("sext", "i64")
                     yield start, reach, wide, upper
 
     def _inside(self) -> Value:
         """Whether every box and scalar guard holds throughout the chunk."""
-        inside = self.frame.f.integer(1, "i1")
-        for node, index in self.step.fused:
+        inside = self.codegen.f.integer(1, "i1")
+        for node, index in self.nest.fused:
             if node.op is CpuOp.GUARDED and not node.src[0].shape:
-                inside &= self.frame.scalars[node.src[0]]
+                inside &= self.codegen.scalars[node.src[0]]
             elif node.op is CpuOp.BOX:
                 for start, reach, limit, upper in self._limits(node, index):
                     test = ("slt", limit - reach) if upper else ("sge", limit)
@@ -190,9 +190,9 @@ class Nest:
 
     def _outside(self) -> Value:
         """Whether the chunk is clear of every box. What it computes then is mostly a constant."""
-        f = self.frame.f
+        f = self.codegen.f
         outside = f.integer(1, "i1")
-        for node, index in self.step.fused:
+        for node, index in self.nest.fused:
             if node.op is CpuOp.BOX:
                 clear = f.integer(0, "i1")
                 for start, reach, limit, upper in self._limits(node, index):
@@ -210,11 +210,11 @@ def _rotate(state: Sequence[list[Variable]]) -> None:
             variable.set(value)
 
 
-def memory_order(step: Step, lanes: int = 1) -> list[int]:
-    """The bits of `lanes` lanes, then the others in the order of the step's largest input."""
-    count = log2(step.domain.numel)
-    loads = [use for use in step.fused if use[0].op is Op.LOAD]
-    _, index = max(loads + step.reads, key=lambda use: len(use[1]), default=(None, ()))
+def memory_order(nest: LoopNest, lanes: int = 1) -> list[int]:
+    """The bits of `lanes` lanes, then the others in the order of the nest's largest input."""
+    count = log2(nest.domain.numel)
+    loads = [use for use in nest.fused if use[0].op is Op.LOAD]
+    _, index = max(loads + nest.inputs, key=lambda use: len(use[1]), default=(None, ()))
     order = [bit.position for bit in index if bit.source is DOMAIN]
     if len(order) < count:
         return list(range(count))

@@ -1,6 +1,6 @@
 """Vector loads and stores: some elements of a block in memory, by the cheapest instructions.
 
-A `Place` gives each bit of an index a stride, so the lanes' offsets are often known at compile
+A `StridedAddress` gives each bit of an index a stride, so the lanes' offsets are often known at compile
 time. Adjacent ones are a plain access and nearby ones add a shuffle. Lanes that run down a column
 take two reads with one lane bit exchanged for a constant bit of the row, and a shuffle; over an
 unrolled square of vectors those reads are shared, and add up to a transpose in registers.
@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from blockdsl.backends.cpu.codegen import masked
-from blockdsl.backends.cpu.codegen.index import CONSTANT, LANE, Bit, Index
+from blockdsl.backends.cpu.index import CONSTANT, LANE, Bit, Index
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.builder import Function, Value, splat_together
 from blockdsl.ir.shapes import log2, next_power_of_2
@@ -93,7 +93,7 @@ def every_lane(mask: Value) -> Value:
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class StridedAddress:
     """The addresses of the elements `index`. `origin` is a vector if it differs between lanes."""
 
     origin: Value
@@ -122,30 +122,34 @@ class Place:
             total += f.integers(offsets) * (scale or 1)
         return self.first().gep(total, self.element)
 
-    def with_bits(self, changes: dict[int, Bit]) -> Place:
+    def with_bits(self, changes: dict[int, Bit]) -> StridedAddress:
         index = tuple(changes.get(position, bit) for position, bit in enumerate(self.index))
-        return Place(self.origin, self.element, self.strides, index, self.lanes)
+        return StridedAddress(self.origin, self.element, self.strides, index, self.lanes)
 
 
-class Choice(NamedTuple):
-    """A `Place` if the scalar `guard` is true, else the pointers that `general` writes code for."""
+class GuardedAddress(NamedTuple):
+    """A `StridedAddress` if the scalar `guard` is true, else the pointers that `general` writes code for."""
 
     guard: Value
-    place: Place
+    strided: StridedAddress
     general: Callable[[], Value]
 
 
-Where = Value | Place | Choice  # pointers, with as much as is known of their spacing
+Address = (
+    Value | StridedAddress | GuardedAddress
+)  # pointers, with as much as is known of their spacing
 
 
-def pointers(where: Where) -> Value:
+def pointers(where: Address) -> Value:
     """Forget the spacing. A plain value, of any type, is left as it is."""
-    if isinstance(where, Choice):
-        guard, place, general = where
+    if isinstance(where, GuardedAddress):
+        guard, address, general = where
         return guard.function.if_else_value(
-            guard, lambda: place.pointers().splat(place.lanes), lambda: general().splat(place.lanes)
+            guard,
+            lambda: address.pointers().splat(address.lanes),
+            lambda: general().splat(address.lanes),
         )
-    return where.pointers() if isinstance(where, Place) else where
+    return where.pointers() if isinstance(where, StridedAddress) else where
 
 
 class _Run(NamedTuple):
@@ -162,20 +166,20 @@ class Memory:
 
     def __init__(self, function: Function, cpu: Cpu) -> None:
         self.f, self.cpu = function, cpu
-        self._reads: dict[Place, Value] = {}
+        self._reads: dict[StridedAddress, Value] = {}
 
-    def load(self, where: Where, element: str, mask: Value, other: Value) -> Value:
+    def load(self, where: Address, element: str, mask: Value, other: Value) -> Value:
         if mask.known == 0:
             return other
-        if isinstance(where, Choice):
-            branch, lanes = Memory(self.f, self.cpu), where.place.lanes
+        if isinstance(where, GuardedAddress):
+            branch, lanes = Memory(self.f, self.cpu), where.strided.lanes
             return self.f.if_else_value(
                 where.guard,
-                lambda: branch.load(where.place, element, mask, other).splat(lanes),
+                lambda: branch.load(where.strided, element, mask, other).splat(lanes),
                 lambda: self.load(where.general(), element, mask, other).splat(lanes),
                 likely=True,
             )
-        if not isinstance(where, Place):
+        if not isinstance(where, StridedAddress):
             return self._load_anywhere(where, element, mask, other)
         if mask.known:
             return self.read(where)
@@ -184,84 +188,84 @@ class Memory:
             return self.load_run(run.start, run.mask, other).shuffle(run.positions)
         return self._gather(where.pointers(), element, mask, other)
 
-    def store(self, where: Where, mask: Value, value: Value) -> None:
-        if isinstance(where, Choice):
+    def store(self, where: Address, mask: Value, value: Value) -> None:
+        if isinstance(where, GuardedAddress):
             self.f.if_else(
                 where.guard,
-                lambda: self.store(where.place, mask, value),
+                lambda: self.store(where.strided, mask, value),
                 lambda: self.store(where.general(), mask, value),
                 likely=True,
             )
-        elif not isinstance(where, Place):
+        elif not isinstance(where, StridedAddress):
             self._store_anywhere(where, mask, value)
         elif run := self._as_run(where, mask):
             self.store_run(run.start, run.mask, value.splat(where.lanes).shuffle(run.lanes))
         else:
             self._scatter(where.pointers(), mask, value)
 
-    def _as_run(self, place: Place, mask: Value) -> _Run | None:
+    def _as_run(self, address: StridedAddress, mask: Value) -> _Run | None:
         """The access as one to adjacent elements, if that is cheap. Gaps are masked off."""
-        if (offsets := place.offsets()) is None:
+        if (offsets := address.offsets()) is None:
             return None
         positions = [offset - min(offsets) for offset in offsets]
         lane_at = {position: lane for lane, position in enumerate(positions)}
         span = next_power_of_2(max(positions) + 1)
-        if len(lane_at) < place.lanes and not mask.known:
+        if len(lane_at) < address.lanes and not mask.known:
             return None
-        if span > (_WIDEST_RUN * place.lanes if self.cpu.cheap_masks else len(lane_at)):
+        if span > (_WIDEST_RUN * address.lanes if self.cpu.cheap_masks else len(lane_at)):
             return None
         if mask.known and span == len(lane_at):
             on = mask.function.integer(1, "i1")
         else:
-            off = self.f.integer(0, "i1").splat(place.lanes)
-            picks = [lane_at.get(position, place.lanes) for position in range(span)]
-            on = mask.splat(place.lanes).shuffle(picks, off)
-        start = place.first().gep(min(offsets), place.element)
+            off = self.f.integer(0, "i1").splat(address.lanes)
+            picks = [lane_at.get(position, address.lanes) for position in range(span)]
+            on = mask.splat(address.lanes).shuffle(picks, off)
+        start = address.first().gep(min(offsets), address.element)
         return _Run(start, on, [lane_at.get(position, 0) for position in range(span)], positions)
 
-    def stream(self, place: Place, value: Value, wanted: Value) -> None:
+    def stream(self, address: StridedAddress, value: Value, wanted: Value) -> None:
         """Store adjacent lanes; past the caches, if that is `wanted` and they are aligned."""
-        start, value = place.first(), value.splat(place.lanes)
+        start, value = address.first(), value.splat(address.lanes)
         aligned = (start.convert("ptrtoint", "i64") & (_STREAM_ALIGNMENT - 1)).compare("eq", 0)
         streamed = f"store {value}, {start}, align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}"
         self.f.if_else(
             wanted & aligned, lambda: self.f.emit_void(streamed), lambda: start.store(value)
         )
 
-    def read(self, place: Place) -> Value:
+    def read(self, address: StridedAddress) -> Value:
         """An unmasked load. It may also read the elements that differ in a constant bit."""
-        if place not in self._reads:
-            self._reads[place] = self._read(place)
-        return self._reads[place]
+        if address not in self._reads:
+            self._reads[address] = self._read(address)
+        return self._reads[address]
 
-    def _read(self, place: Place) -> Value:
-        offsets = place.offsets()
+    def _read(self, address: StridedAddress) -> Value:
+        offsets = address.offsets()
         span = max(offsets) - min(offsets) + 1 if offsets else None
-        if place.origin.lanes == 1 and (span is None or span > place.lanes):
+        if address.origin.lanes == 1 and (span is None or span > address.lanes):
             # Index bits: those that step within a vector, the lane bits that step further, and
             # the constant bits that one of those could change places with.
-            near = [n for n, s in enumerate(place.strides) if s in row_major(log2(place.lanes))]
-            far = [n for n, bit in enumerate(place.index) if bit.source is LANE and n not in near]
-            spare = [n for n in near if place.index[n].source is CONSTANT]
+            near = [n for n, s in enumerate(address.strides) if s in row_major(log2(address.lanes))]
+            far = [n for n, bit in enumerate(address.index) if bit.source is LANE and n not in near]
+            spare = [n for n in near if address.index[n].source is CONSTANT]
             if far and spare:
-                natural = Stride(1 << place.index[far[0]].position)
-                partner = min(spare, key=lambda n: place.strides[n] != natural)
-                return self._merge(place, far[0], partner)
-            if 0 < len(far) <= 2 and (span is None or span > _WIDEST_RUN * place.lanes):
-                return self._merge(place, far[-1], None)
-        if offsets and span and span <= _WIDEST_RUN * place.lanes:
+                natural = Stride(1 << address.index[far[0]].position)
+                partner = min(spare, key=lambda n: address.strides[n] != natural)
+                return self._merge(address, far[0], partner)
+            if 0 < len(far) <= 2 and (span is None or span > _WIDEST_RUN * address.lanes):
+                return self._merge(address, far[-1], None)
+        if offsets and span and span <= _WIDEST_RUN * address.lanes:
             low = min(offsets)
-            value = place.first().gep(low, place.element).load(place.element, span)
+            value = address.first().gep(low, address.element).load(address.element, span)
             return value.shuffle([offset - low for offset in offsets])
         true = self.f.integer(1, "i1")
-        return self._gather(place.pointers(), place.element, true, self.f.zero(place.element))
+        return self._gather(address.pointers(), address.element, true, self.f.zero(address.element))
 
-    def _merge(self, place: Place, far: int, partner: int | None) -> Value:
+    def _merge(self, address: StridedAddress, far: int, partner: int | None) -> Value:
         """Read both values of the lane bit at `far`, which moves to `partner`, and pick lanes."""
-        bit, lanes = place.index[far], place.lanes
+        bit, lanes = address.index[far], address.lanes
         moved = {} if partner is None else {partner: Bit(LANE, bit.position)}
         low, high = (
-            self.read(place.with_bits({**moved, far: Bit(CONSTANT, 0, one)})).splat(lanes)
+            self.read(address.with_bits({**moved, far: Bit(CONSTANT, 0, one)})).splat(lanes)
             for one in (False, True)
         )
         picks = []
@@ -269,7 +273,7 @@ class Memory:
             upper = bit.in_lane(lane)
             if partner is not None:
                 lane &= ~(1 << bit.position)
-                lane |= place.index[partner].inverted << bit.position
+                lane |= address.index[partner].inverted << bit.position
             picks.append(lane + upper * lanes)
         return low.shuffle(picks, high)
 

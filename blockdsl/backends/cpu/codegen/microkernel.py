@@ -1,4 +1,4 @@
-"""The step of a MATMUL, whose operands dot.py has laid out: a tile of sums stays in registers.
+"""The nest of a MATMUL, whose operands dot.py has laid out: a tile of sums stays in registers.
 
 for each strip of a few rows of a, which stay in the first-level cache:
     for each panel of b:
@@ -15,10 +15,10 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from blockdsl.backends.cpu.codegen.index import LANE, Index, bits, constant, counted
-from blockdsl.backends.cpu.codegen.vectorize import Frame, Lanes
-from blockdsl.backends.cpu.fusion.plan import Step
-from blockdsl.backends.cpu.passes.prefetch import prefetch
+from blockdsl.backends.cpu.codegen.prefetch import prefetch
+from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
+from blockdsl.backends.cpu.fusion.plan import LoopNest
+from blockdsl.backends.cpu.index import LANE, Index, bits, constant, counted
 from blockdsl.backends.cpu.target import DotInstruction
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.dtypes import bf16
@@ -31,7 +31,7 @@ _SMALL_TILE = 16  # vectors; fewer cannot hide the loop over k,
 _SMALL_TILE_UNROLL = 4  # so it is unrolled
 
 _WIDENED_TILE_ROWS = (
-    2  # for bf16 operands that are too small; it is rare, so its code is kept short
+    2  # for bf16 operands that are too small; it is rare, so its code is materialized short
 )
 _SCANNED_LANES, _SCANNED_ROWS = 128, 4  # at a time
 # From this sum of two bf16 exponent fields up, a product is a multiple of the least normal fp32.
@@ -40,36 +40,36 @@ _LEAST_EXPONENT_SUM = 2 * (127 + 7) - 126
 _MultiplyAdd = Callable[[Value, Value, Value], Value]
 
 
-def matmul(frame: Frame, step: Step) -> None:
-    instruction: DotInstruction | None = step.node.arg
-    multiply_add = functools.partial(_multiply_add, step.node)
+def matmul(codegen: Codegen, nest: LoopNest) -> None:
+    instruction: DotInstruction | None = nest.node.arg
+    multiply_add = functools.partial(_multiply_add, nest.node)
     if instruction is None or instruction.a is not bf16:
-        _tiles(frame, step, multiply_add)
+        _tiles(codegen, nest, multiply_add)
         return
-    frame.f.if_else(
-        _stays_normal(frame, step),
-        lambda: _tiles(frame, step, multiply_add, acc_last=not step.node.src[2].is_const(0)),
-        lambda: _tiles(frame, step, _multiply_add_widened, most_rows=_WIDENED_TILE_ROWS),
+    codegen.f.if_else(
+        _stays_normal(codegen, nest),
+        lambda: _tiles(codegen, nest, multiply_add, acc_last=not nest.node.src[2].is_const(0)),
+        lambda: _tiles(codegen, nest, _multiply_add_widened, most_rows=_WIDENED_TILE_ROWS),
         likely=True,
     )
 
 
 def _tiles(
-    frame: Frame,
-    step: Step,
+    codegen: Codegen,
+    nest: LoopNest,
     multiply_add: _MultiplyAdd,
     acc_last: bool = False,
     most_rows: int = _NARROW_TILE_ROWS,
 ) -> None:
-    f, node = frame.f, step.node
+    f, node = codegen.f, nest.node
     a, b, acc = node.src
     m, n = node.shape[-2:]
     depth, width = b.shape[-2:]
     batches, panels = node.numel // (m * n), n // width
-    lanes = min(width, frame.cpu.lanes(node.dtype))
+    lanes = min(width, codegen.cpu.lanes(node.dtype))
     vectors = width // lanes
-    height = min(m, most_rows, frame.cpu.tile[0] if vectors >= frame.cpu.tile[1] else m)
-    element = frame.alu.dialect.type(b.dtype)
+    height = min(m, most_rows, codegen.cpu.tile[0] if vectors >= codegen.cpu.tile[1] else m)
+    element = codegen.alu.dialect.type(b.dtype)
     run = min(depth, _RUN)
     unroll = min(run, _SMALL_TILE_UNROLL if height * vectors < _SMALL_TILE else 1)
 
@@ -83,30 +83,32 @@ def _tiles(
                 for total, column in zip(totals, columns):
                     total.set(multiply_add(factor, column, total.get()))
 
-    def initial(reader: Lanes, at: Index) -> Value:
-        return frame.alu.constant(-0.0, node.dtype) if acc_last else reader.value(acc, at)
+    def initial(reader: Vectorizer, at: Index) -> Value:
+        return codegen.alu.constant(-0.0, node.dtype) if acc_last else reader.value(acc, at)
 
     def strip(batch: Index, top: Value, height: int, progress: Index | None) -> None:
         """`height` rows from `top` on. `progress` tells the strips apart, for prefetching."""
         rows = [counted(top + row, m) + batch for row in range(height)]
         start = constant(0, log2(a.shape[-1]))
-        lefts = [Lanes(frame, step, 1).find(a, start + row).first() for row in rows]
+        lefts = [
+            Vectorizer(codegen, nest, 1).buffer_address(a, start + row).first() for row in rows
+        ]
         with f.for_range(panels) as number:
-            panel, reader = counted(number, panels), Lanes(frame, step, lanes)
+            panel, reader = counted(number, panels), Vectorizer(codegen, nest, lanes)
             columns = [bits(LANE, log2(lanes)) + constant(v, log2(vectors)) for v in range(vectors)]
             cells = [[column + panel + row for column in columns] for row in rows]
             sums = [[f.variable(initial(reader, at).splat(lanes)) for at in row] for row in cells]
             corner = constant(0, log2(depth * width)) + panel + batch
-            right = Lanes(frame, step, 1).find(b, corner).first()
+            right = Vectorizer(codegen, nest, 1).buffer_address(b, corner).first()
             with f.for_range(depth // run) as part:
                 if progress is not None:
-                    prefetch(frame, step, counted(part, depth // run) + panel + progress)
+                    prefetch(codegen, nest, counted(part, depth // run) + panel + progress)
                 with f.for_range(run // unroll) as k:
                     accumulate(sums, lefts, right, part * run + k * unroll)
             for at, total in zip(itertools.chain(*cells), itertools.chain(*sums)):
                 value = total.get()
                 value = value.binary("fadd", reader.value(acc, at)) if acc_last else value
-                reader.keep(node, node.dtype, at, value)
+                reader.write_buffer(node, node.dtype, at, value)
 
     with f.for_range(batches) as number:
         batch, strips = counted(number, batches), m // height
@@ -139,9 +141,9 @@ def _multiply_add_widened(a: Value, b: Value, total: Value) -> Value:
     return total
 
 
-def _stays_normal(frame: Frame, step: Step) -> Value:
+def _stays_normal(codegen: Codegen, nest: LoopNest) -> Value:
     """Return whether no bf16 operand of a MATMUL is subnormal, and no sum of products can be."""
-    f, (a, b, _) = frame.f, step.node.src
+    f, (a, b, _) = codegen.f, nest.node.src
 
     def least_exponent(block: UOp, rows: int) -> Value:
         """Return at most the least exponent field of the nonzero elements, which lie in `rows`."""
@@ -153,7 +155,12 @@ def _stays_normal(frame: Frame, step: Step) -> Value:
         with f.for_range(rows // together) as group, f.for_range(length // lanes) as part:
             for row in range(together):
                 index = column + constant(row, log2(together)) + counted(group, rows // together)
-                start = Lanes(frame, step, 1).find(block, index).first().gep(part * lanes, "i16")
+                start = (
+                    Vectorizer(codegen, nest, 1)
+                    .buffer_address(block, index)
+                    .first()
+                    .gep(part * lanes, "i16")
+                )
                 # The shift drops the sign, and then zero wraps round to the greatest number.
                 least.set(least.get().intrinsic("umin", (start.load("i16", lanes) << 1) - 1))
         return f.call(f"llvm.vector.reduce.umin.v{lanes}i16", "i16", [least.get()]) >> 8

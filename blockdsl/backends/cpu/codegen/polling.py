@@ -1,8 +1,8 @@
-"""Where a program calls the pool: to let Ctrl-C in, and to say that it may be waiting.
+"""Address a program calls the pool: to let Ctrl-C in, and to say that it may be waiting.
 
 Polls are spaced by estimated work. A loop polls every so many iterations, by the cost of its own
-steps. One that is inside another also adds what it has done to a running total as it ends, since
-it may never get as far as its own poll. Long stretches of steps have polls between them.
+nests. One that is inside another also adds what it has done to a running total as it ends, since
+it may never get as far as its own poll. Long stretches of nests have polls between them.
 
 A `while` may be waiting if its condition depends on memory that another program can write. It is
 idle from one of its polls to the next if it carries the same values, and has changed nothing that
@@ -15,8 +15,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from blockdsl.analysis.addresses import may_alias
-from blockdsl.backends.cpu.codegen.vectorize import Frame
-from blockdsl.backends.cpu.fusion.plan import Plan, Step, outputs
+from blockdsl.backends.cpu.codegen.vectorize import Codegen
+from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest, yield_targets
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.llvm.builder import Value, Variable
@@ -38,72 +38,72 @@ _HASH_FACTOR = 0x9E3779B97F4A7C15
 class Polls:
     """Writes the polls of one program."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame, self.plan = frame, frame.plan
+    def __init__(self, codegen: Codegen) -> None:
+        self.codegen, self.plan = codegen, codegen.plan
         self.waits = {
-            x: reads for x in self.plan.entering if (reads := _watched_reads(self.plan, x))
+            x: reads for x in self.plan.entry_copies if (reads := _watched_reads(self.plan, x))
         }
-        frame.observed = _observed_writes(self.plan, self.waits)
-        self._unpolled = frame.f.variable(frame.f.integer(0))  # cycles of inner loops
-        self._in_line = 0  # cycles of the steps written since `after_step` last polled
+        codegen.observed = _observed_writes(self.plan, self.waits)
+        self._unpolled = codegen.f.variable(codegen.f.integer(0))  # cycles of inner loops
+        self._in_line = 0  # cycles of the nests written since `after_nest` last polled
         self._costs: dict[Region, int] = {}
         self._depth = 0
 
-    def after_step(self, step: Step) -> None:
-        if step.node.op is not CpuOp.FAULT:  # which is mostly under a branch that is not taken
-            self._in_line += self._step_cycles(step)
+    def after_nest(self, nest: LoopNest) -> None:
+        if nest.node.op is not CpuOp.FAULT:  # which is mostly under a branch that is not taken
+            self._in_line += self._nest_cycles(nest)
         if self._in_line > _IN_LINE_CYCLES:
             self._in_line = 0
-            self.frame.poll(waiting=False)
+            self.codegen.poll(waiting=False)
 
     @contextlib.contextmanager
     def loop(
-        self, loop: UOp, scalars: Mapping[int, Variable], trips: Callable[[], Value]
+        self, loop: UOp, scalars: Mapping[int, Variable], trip_count: Callable[[], Value]
     ) -> Iterator[Callable[[Value], None]]:
         """Surround a loop, and give what to call with the counter at the end of its body.
 
-        `scalars` are those that it carries. `trips` gives the trip count once it is over.
+        `scalars` are those that it carries. `trip_count` gives the trip count once it is over.
         """
-        frame, f, cost = self.frame, self.frame.f, self._cycles(loop.body)
+        codegen, f, cost = self.codegen, self.codegen.f, self._cycles(loop.body)
         is_short = self._short_cycles(loop) is not None
-        spin = _Spin(frame, loop, scalars, self.waits[loop]) if loop in self.waits else None
+        spin = _Spin(codegen, loop, scalars, self.waits[loop]) if loop in self.waits else None
         period = max(1, _POLL_CYCLES >> log2(cost))
 
         def end_iteration(counter: Value) -> None:
             if spin:
-                with frame.every(spin.period, counter):
+                with codegen.every(spin.period, counter):
                     spin.report()
             if not is_short and not (spin and spin.period <= period):
-                with frame.every(period, counter):
-                    frame.poll(waiting=False)
+                with codegen.every(period, counter):
+                    codegen.poll(waiting=False)
 
-        outer_flags = frame.change_flags
-        frame.change_flags = [*outer_flags, spin.changed] if spin else outer_flags
+        outer_flags = codegen.change_flags
+        codegen.change_flags = [*outer_flags, spin.changed] if spin else outer_flags
         self._depth += 1
         yield end_iteration
         self._depth -= 1
-        frame.change_flags = outer_flags
+        codegen.change_flags = outer_flags
         if self._depth and not is_short:
-            total = self._unpolled.get() + trips().convert("zext", "i64") * cost
+            total = self._unpolled.get() + trip_count().convert("zext", "i64") * cost
             self._unpolled.set(total)
             with f.if_then(total.compare("ugt", _POLL_CYCLES), likely=False):
                 self._unpolled.set(f.integer(0))
-                frame.poll(waiting=False)
+                codegen.poll(waiting=False)
 
-    def _step_cycles(self, step: Step) -> int:
-        rate = _ATOMIC_CYCLES if step.node.op is Op.ATOMIC else 1 / self.frame.cpu.lanes()
-        return int(max(step.cost, step.work * rate))
+    def _nest_cycles(self, nest: LoopNest) -> int:
+        rate = _ATOMIC_CYCLES if nest.node.op is Op.ATOMIC else 1 / self.codegen.cpu.lanes()
+        return int(max(nest.cost, nest.work * rate))
 
     def _cycles(self, region: Region) -> int:
         """Estimate a region's time, less that of the loops in it that poll for themselves."""
         if region not in self._costs:
-            total = 1 + sum(map(self._step_cycles, self.plan.leaving[region]))
+            total = 1 + sum(map(self._nest_cycles, self.plan.exit_copies[region]))
             for node in self.plan.schedule[region]:
-                total += self._step_cycles(self.plan.steps[node]) if node in self.plan.steps else 1
+                total += self._nest_cycles(self.plan.nests[node]) if node in self.plan.nests else 1
                 if node.op is Op.IF:
                     total += max(map(self._cycles, node.regions))
                 elif node.op in Group.LOOP:
-                    total += sum(map(self._step_cycles, self.plan.entering[node]))
+                    total += sum(map(self._nest_cycles, self.plan.entry_copies[node]))
                     total += self._short_cycles(node) or 0
             self._costs[region] = total
         return self._costs[region]
@@ -120,22 +120,22 @@ class _Spin:
     """A loop that may be waiting. It is made just before the loop begins."""
 
     def __init__(
-        self, frame: Frame, loop: UOp, scalars: Mapping[int, Variable], watched: list[UOp]
+        self, codegen: Codegen, loop: UOp, scalars: Mapping[int, Variable], watched: list[UOp]
     ) -> None:
-        self.frame, self.loop, self.scalars = frame, loop, scalars
+        self.codegen, self.loop, self.scalars = codegen, loop, scalars
         effects = list(all_effects(loop.body))
-        self.effects = [e for e in effects if not _writes(e) or e in frame.observed]
+        self.effects = [e for e in effects if not _writes(e) or e in codegen.observed]
         has_loops = any(effect.op in Group.LOOP for effect in effects)
         self.period = _OUTER_WAIT_PERIOD if has_loops else _WAIT_PERIOD
         # A loop whose writes no program sees may be at work for the host, until that stops it.
         is_open = len(self.effects) < len(effects)
-        is_open |= any(map(frame.plan.aliasing.reaches_other_processes, watched))
+        is_open |= any(map(codegen.plan.aliasing.reaches_other_processes, watched))
         self.idleness = abi.Activity.LISTENING if is_open else abi.Activity.IDLE
-        self.changed = frame.f.variable(frame.f.integer(1, "i1"))
-        self.last_hash = frame.f.variable(frame.f.integer(0))
+        self.changed = codegen.f.variable(codegen.f.integer(1, "i1"))
+        self.last_hash = codegen.f.variable(codegen.f.integer(0))
 
     def report(self) -> None:
-        frame, f = self.frame, self.frame.f
+        codegen, f = self.codegen, self.codegen.f
         activity = f.variable(f.integer(abi.Activity.BUSY))
         with f.if_then(~self.changed.get()):
             state = self._hash()
@@ -143,30 +143,30 @@ class _Spin:
                 activity.set(f.integer(self.idleness))
             self.last_hash.set(state)
         self.changed.set(f.integer(0, "i1"))
-        abi.put(frame.thread, abi.Thread.SITE, len(frame.sites))
-        frame.sites.append(abi.Site("wait", location=self.loop.loc))
-        wait = abi.get(frame.thread, abi.Thread.WAIT, "ptr")
-        outcome = f.call(wait, "i32", [frame.thread, activity.get()])
+        abi.put(codegen.thread, abi.Thread.SITE, len(codegen.sites))
+        codegen.sites.append(abi.Site("wait", location=self.loop.loc))
+        wait = abi.get(codegen.thread, abi.Thread.WAIT, "ptr")
+        outcome = f.call(wait, "i32", [codegen.thread, activity.get()])
         with f.if_then(outcome.compare("ne", abi.Outcome.DONE)):
             f.ret(outcome)
 
     def _hash(self) -> Value:
         """Hash the carried values that steer the loop or its effects: not a count of spins."""
-        f, needed = self.frame.f, _backward_slice(self.frame.plan, self.loop, self.effects)
+        f, needed = self.codegen.f, _backward_slice(self.codegen.plan, self.loop, self.effects)
         state = f.variable(f.integer(0))
 
         def mix(word: Value) -> None:
             product = (state.get() ^ word.convert("zext", "i64")) * _HASH_FACTOR
             state.set(product ^ (product >> 32))
 
-        for position, value in enumerate(outputs(self.loop)):
+        for position, value in enumerate(yield_targets(self.loop)):
             if value not in needed:
                 continue
             if value.shape:
                 size = value.numel * value.dtype.itemsize
                 word = f"i{8 * min(size, 8)}"
                 with f.for_range(max(size // 8, 1)) as number:
-                    mix(self.frame.address(value).gep(number, word).load(word))
+                    mix(self.codegen.address(value).gep(number, word).load(word))
             else:
                 scalar = self.scalars[position].get()
                 cast = "ptrtoint" if value.dtype.is_ptr() else "bitcast"
@@ -174,7 +174,7 @@ class _Spin:
         return state.get()
 
 
-def _watched_reads(plan: Plan, loop: UOp) -> list[UOp]:
+def _watched_reads(plan: FusionPlan, loop: UOp) -> list[UOp]:
     """Return the reads of changeable memory on which the condition of a `while` depends."""
     if loop.op is not Op.WHILE:
         return []
@@ -190,7 +190,7 @@ def _writes(effect: UOp) -> bool:
     return effect.op in (Op.STORE, Op.ATOMIC)
 
 
-def _observed_writes(plan: Plan, loops: Iterable[UOp]) -> set[UOp]:
+def _observed_writes(plan: FusionPlan, loops: Iterable[UOp]) -> set[UOp]:
     """Return the writes in waiting loops that may meet a read whose value such a loop uses."""
     inside = {loop: list(all_effects(loop.body)) for loop in loops}
     used = [x for loop, effects in inside.items() for x in _backward_slice(plan, loop, effects)]
@@ -206,7 +206,7 @@ def _operands(effect: UOp) -> Iterable[UOp]:
     return effect.src
 
 
-def _backward_slice(plan: Plan, loop: UOp, effects: Iterable[UOp]) -> set[UOp]:
+def _backward_slice(plan: FusionPlan, loop: UOp, effects: Iterable[UOp]) -> set[UOp]:
     """Return the nodes in `loop` that decide its condition or `effects`, in any iteration."""
     schedule = plan.schedule
 
@@ -221,7 +221,7 @@ def _backward_slice(plan: Plan, loop: UOp, effects: Iterable[UOp]) -> set[UOp]:
             return outside_combiners(node)
         if control.op is Op.IF:
             return [control.src[0], *(side.results[node.arg] for side in control.regions)]
-        return [*_operands(control), outputs(control)[node.arg]]
+        return [*_operands(control), yield_targets(control)[node.arg]]
 
     roots = [x for effect in (loop, *effects) for x in _operands(effect)]
     return set(toposort(inside(roots), lambda node: inside(inputs(node))))

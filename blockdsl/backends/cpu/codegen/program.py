@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from blockdsl.backends.cpu.codegen import atomics, effects, microkernel
-from blockdsl.backends.cpu.codegen import reduce_scan as folds
-from blockdsl.backends.cpu.codegen.index import Index
+from blockdsl.backends.cpu.codegen import atomics, effects, microkernel, reduce_scan
+from blockdsl.backends.cpu.codegen.copy_elision import can_elide
 from blockdsl.backends.cpu.codegen.instructions import instruction_rules
-from blockdsl.backends.cpu.codegen.loop_nest import Nest, memory_order
+from blockdsl.backends.cpu.codegen.loop_nest import NestEmitter, memory_order
 from blockdsl.backends.cpu.codegen.polling import Polls
-from blockdsl.backends.cpu.codegen.vectorize import Frame, Lanes
-from blockdsl.backends.cpu.fusion.allocation import Holder, Scratch
-from blockdsl.backends.cpu.fusion.copy_elision import can_borrow
-from blockdsl.backends.cpu.fusion.plan import Plan, Step, initial_values, outputs
+from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
+from blockdsl.backends.cpu.fusion.allocation import BufferOwner, Scratch
+from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest, initial_values, yield_targets
+from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.cpu.ops import CpuOp
-from blockdsl.backends.cpu.passes.grid_order import walked_axis
+from blockdsl.backends.cpu.passes.grid_order import fastest_axis
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.cpu.target import Cpu
@@ -29,21 +28,21 @@ from blockdsl.ir.uop import Program, Region, UOp, results_of
 
 # For the guess at a program's time, by which the pool shares out the grid.
 _CALL_CYCLES = 16
-_ASSUMED_TRIPS = 16  # of each loop,
+_ASSUMED_TRIP_COUNT = 16  # of each loop,
 _DEEPEST_NEST = 8  # up to this depth
 _MOST_CYCLES = 1 << 40  # The pool multiplies them by a number of programs.
 
 # The scalars among the values that a loop or IF hands on, by position. Blocks are copied.
 _Variables = dict[int, Variable]
 
-# Any other step just computes its node.
-_STEPS: dict[OpKind, Callable[[Frame, Step], None]] = {
+# Any other nest just computes its node.
+_EMITTERS: dict[OpKind, Callable[[Codegen, LoopNest], None]] = {
     Op.STORE: effects.store,
     Op.PRINT: effects.print_values,
     CpuOp.FAULT: effects.fault,
     Op.ATOMIC: atomics.atomic,
-    Op.REDUCE: folds.reduce,
-    Op.SCAN: folds.scan,
+    Op.REDUCE: reduce_scan.reduce,
+    Op.SCAN: reduce_scan.scan,
     CpuOp.MATMUL: microkernel.matmul,
 }
 
@@ -57,28 +56,28 @@ def generate(program: Program, cpu: Cpu, contract: bool, line_table: bool = Fals
         writer = _Writer(program, cpu, contract, line_table)
         writer.region(program.body)
         writer.f.ret(writer.f.integer(abi.Outcome.DONE, "i32"))
-    plan = writer.frame.plan
-    cycles = _CALL_CYCLES + sum(_cycles(step, plan, program, cpu) for step in plan.all_steps())
+    plan = writer.codegen.plan
+    cycles = _CALL_CYCLES + sum(_cycles(nest, plan, program, cpu) for nest in plan.all_nests())
     return CpuBinary(
         machine=cpu.machine,
         params=tuple((param.arg.name, param.dtype) for param in program.params),
         llir=str(writer.f.module),
-        scratch_bytes=writer.frame.scratch.size,
+        scratch_bytes=writer.codegen.scratch.size,
         cycles=int(min(cycles, _MOST_CYCLES)),
         unbounded=any(e.op in Group.LOOP or e.op is Op.PRINT for e in all_effects(program.body)),
         may_wait=bool(writer.polls.waits),
-        walked_axis=walked_axis(program),
-        sites=tuple(writer.frame.sites),
-        prints=tuple(writer.frame.prints),
+        fastest_axis=fastest_axis(program),
+        sites=tuple(writer.codegen.sites),
+        prints=tuple(writer.codegen.prints),
     )
 
 
-def _cycles(step: Step, plan: Plan, program: Program, cpu: Cpu) -> float:
-    if step.node.op is CpuOp.FAULT and step.node.arg.certain:
+def _cycles(nest: LoopNest, plan: FusionPlan, program: Program, cpu: Cpu) -> float:
+    if nest.node.op is CpuOp.FAULT and nest.node.arg.certain:
         return 0
-    loops = sum(1 for _ in plan.loops_between(program.body, step.region))
-    trips = math.pow(_ASSUMED_TRIPS, min(loops, _DEEPEST_NEST))
-    return max(step.cost, step.work / cpu.lanes()) * trips
+    loops = sum(1 for _ in plan.loops_between(program.body, nest.region))
+    trip_count = math.pow(_ASSUMED_TRIP_COUNT, min(loops, _DEEPEST_NEST))
+    return max(nest.cost, nest.work / cpu.lanes()) * trip_count
 
 
 class _Writer:
@@ -90,72 +89,72 @@ class _Writer:
             self.f = DebugFunction(program.location, abi.ENTRY, "i32", params, "", attributes)
         else:
             self.f = Module().define(abi.ENTRY, "i32", params, "", attributes)
-        plan = Plan(program)
+        plan = FusionPlan(program)
         alu = Alu(self.f, Dialect(contract=contract), instruction_rules)
         positions = (param.arg.position for param in program.params)
         words = dict(zip(positions, abi.first_words(param.dtype for param in program.params)))
-        self.frame = Frame(cpu, alu, plan, Scratch(plan, program.location), words)
-        self.polls = Polls(self.frame)
+        self.codegen = Codegen(cpu, alu, plan, Scratch(plan, program.location), words)
+        self.polls = Polls(self.codegen)
 
     def region(self, region: Region) -> None:
-        frame = self.frame
-        for node in frame.plan.schedule[region]:
+        codegen = self.codegen
+        for node in codegen.plan.schedule[region]:
             self.f.locate(node.loc)
-            if node in frame.plan.borrowed:
-                self.borrow(node)
-            elif (step := frame.plan.steps.get(node)) is not None:
-                _STEPS.get(node.op, _compute)(frame, step)
-                self.polls.after_step(step)
+            if node in codegen.plan.elidable:
+                self.copy_unless_elided(node)
+            elif (nest := codegen.plan.nests.get(node)) is not None:
+                _EMITTERS.get(node.op, _compute)(codegen, nest)
+                self.polls.after_nest(nest)
             elif node.op is Op.IF:
                 self.branch(node)
             elif node.op in Group.LOOP:
                 self.loop(node)
-            elif node.dtype.bits and not node.shape and node not in frame.scalars:
-                frame.scalars[node] = self.scalar(node)
+            elif node.dtype.bits and not node.shape and node not in codegen.scalars:
+                codegen.scalars[node] = self.scalar(node)
 
-    def borrow(self, load: UOp) -> None:
+    def copy_unless_elided(self, load: UOp) -> None:
         """Copy a load into scratch memory, unless it turns out that it can be read in place."""
-        frame, stores = self.frame, self.frame.plan.borrowed[load]
-        for node in frame.plan.not_yet_known([x for s in stores for x in s.src[0].src], load):
-            frame.scalars[node] = self.scalar(node)
-        frame.borrowing[load] = borrows = can_borrow(self.f, frame.scalars, load, stores)
-        self.f.if_else(borrows, lambda: None, lambda: _fill(frame, frame.plan.steps[load], load))
+        codegen, stores = self.codegen, self.codegen.plan.elidable[load]
+        for node in codegen.plan.not_yet_known([x for s in stores for x in s.src[0].src], load):
+            codegen.scalars[node] = self.scalar(node)
+        codegen.elided[load] = elided = can_elide(self.f, codegen.scalars, load, stores)
+        self.f.if_else(elided, lambda: None, lambda: _fill(codegen, codegen.plan.nests[load], load))
 
     def scalar(self, node: UOp) -> Value:
-        frame, arguments = self.frame, self.frame.arguments
-        element = frame.alu.dialect.type(node.dtype)
+        codegen, arguments = self.codegen, self.codegen.arguments
+        element = codegen.alu.dialect.type(node.dtype)
         if node.op is Op.PARAM:
-            word = frame.words[node.arg.position]
+            word = codegen.words[node.arg.position]
             if node.dtype.is_int():
                 return abi.get(arguments, word).convert("trunc", element)
             return abi.get(arguments, word, element)
         if node.op is CpuOp.EXTENT:
-            return frame.extent(node.arg)
+            return codegen.extent(node.arg)
         if node.op is Op.PROGRAM_ID:
-            return frame.program_id[int(node.arg)]
+            return codegen.program_id[int(node.arg)]
         if node.op is Op.NUM_PROGRAMS:
-            return abi.get(frame.thread, abi.Thread.GRID_X + node.arg).convert("trunc", "i32")
-        sources = [frame.scalars[source] for source in node.src]
-        return sources[0] if node.op in Group.VIEW else frame.alu.render(node, sources)
+            return abi.get(codegen.thread, abi.Thread.GRID_X + node.arg).convert("trunc", "i32")
+        sources = [codegen.scalars[source] for source in node.src]
+        return sources[0] if node.op in Group.VIEW else codegen.alu.render(node, sources)
 
     def variables(self, nodes: Sequence[UOp]) -> _Variables:
-        dialect = self.frame.alu.dialect
+        dialect = self.codegen.alu.dialect
         types = {at: dialect.type(node.dtype) for at, node in enumerate(nodes) if not node.shape}
         return {at: Variable(self.f.alloca(type), type, 1) for at, type in types.items()}
 
     def assign(self, variables: _Variables, nodes: Sequence[UOp]) -> None:
         for position, variable in variables.items():
-            variable.set(self.frame.scalars[nodes[position]])
+            variable.set(self.codegen.scalars[nodes[position]])
 
     def define(self, nodes: Sequence[UOp], variables: _Variables) -> None:
         for position, variable in variables.items():
-            self.frame.scalars[nodes[position]] = variable.get()
+            self.codegen.scalars[nodes[position]] = variable.get()
 
     def run(self, region: Region, variables: _Variables) -> None:
         """A region, and the handing on of its results."""
         self.region(region)
-        self.copy(self.frame.plan.leaving[region])
-        self.f.locate(self.frame.plan.schedule.owner[region].loc)
+        self.copy(self.codegen.plan.exit_copies[region])
+        self.f.locate(self.codegen.plan.schedule.owner[region].loc)
         self.assign(variables, region.results)
 
     def branch(self, node: UOp) -> None:
@@ -163,7 +162,7 @@ class _Writer:
         then, otherwise = node.regions
         is_check = [effect.op for effect in then.effects] == [CpuOp.FAULT]
         self.f.if_else(
-            self.frame.scalars[node.src[0]],
+            self.codegen.scalars[node.src[0]],
             lambda: self.run(then, variables),
             lambda: self.run(otherwise, variables),
             likely=False if is_check else None,
@@ -171,54 +170,54 @@ class _Writer:
         self.define(results_of(node), variables)
 
     def loop(self, node: UOp) -> None:
-        f, frame, body = self.f, self.frame, node.body
-        variables = self.variables(outputs(node))
-        self.copy(frame.plan.entering[node])
+        f, codegen, body = self.f, self.codegen, node.body
+        variables = self.variables(yield_targets(node))
+        self.copy(codegen.plan.entry_copies[node])
         self.assign(variables, initial_values(node))
         if node.op is Op.FOR:
-            trips = frame.scalars[node.src[0]]
+            trip_count = codegen.scalars[node.src[0]]
             with (
-                self.polls.loop(node, variables, lambda: trips) as poll,
-                f.for_range(trips) as counter,
+                self.polls.loop(node, variables, lambda: trip_count) as poll,
+                f.for_range(trip_count) as counter,
             ):
-                frame.scalars[body.args[0]] = counter
-                self.define(outputs(node), variables)
+                codegen.scalars[body.args[0]] = counter
+                self.define(yield_targets(node), variables)
                 self.run(body, variables)
                 poll(counter)
         else:
             done = f.variable(f.integer(0))
-            with self.polls.loop(node, variables, done.get) as poll, f.loop() as break_if:
-                self.define(outputs(node), variables)
+            with self.polls.loop(node, variables, done.get) as poll, f.infinite_loop() as break_if:
+                self.define(yield_targets(node), variables)
                 self.run(body, variables)
                 done.set(done.get() + 1)
-                break_if(~frame.scalars[body.results[-1]])
+                break_if(~codegen.scalars[body.results[-1]])
                 poll(done.get())
         self.define(results_of(node), variables)
 
-    def copy(self, copies: Sequence[Step]) -> None:
+    def copy(self, copies: Sequence[LoopNest]) -> None:
         """Copy blocks as if all at once."""
-        frame, staged = self.frame, self.frame.scratch.staged
-        for step in copies:
-            if step.into is not None and not frame.scratch.in_place(step):
-                _fill(frame, step, step if step in staged else step.into)
-        for step in copies:
-            if step.into is not None and step in staged:
-                size = self.f.integer(step.node.numel * step.node.dtype.itemsize)
-                args = [frame.address(step.into), frame.address(step), size]
+        codegen, staged = self.codegen, self.codegen.scratch.staged
+        for nest in copies:
+            if nest.into is not None and not codegen.scratch.in_place(nest):
+                _fill(codegen, nest, nest if nest in staged else nest.into)
+        for nest in copies:
+            if nest.into is not None and nest in staged:
+                size = self.f.integer(nest.node.numel * nest.node.dtype.itemsize)
+                args = [codegen.address(nest.into), codegen.address(nest), size]
                 self.f.call("llvm.memcpy.p0.p0.i64", "void", [*args, self.f.integer(0, "i1")])
 
 
-def _compute(frame: Frame, step: Step) -> None:
-    if step.node.shape:
-        _fill(frame, step, step.node)
+def _compute(codegen: Codegen, nest: LoopNest) -> None:
+    if nest.node.shape:
+        _fill(codegen, nest, nest.node)
     else:
-        frame.scalars[step.node] = Lanes(frame, step, 1).value(step.node, ())
+        codegen.scalars[nest.node] = Vectorizer(codegen, nest, 1).value(nest.node, ())
 
 
-def _fill(frame: Frame, step: Step, holder: Holder) -> None:
-    """Compute a step's block into scratch memory."""
+def _fill(codegen: Codegen, nest: LoopNest, owner: BufferOwner) -> None:
+    """Compute a nest's block into scratch memory."""
 
-    def vector(lanes: Lanes, index: Index) -> None:
-        lanes.keep(holder, step.node.dtype, index, lanes.value(step.node, index))
+    def vector(vectorizer: Vectorizer, index: Index) -> None:
+        vectorizer.write_buffer(owner, nest.node.dtype, index, vectorizer.value(nest.node, index))
 
-    Nest(frame, step, memory_order(step, frame.cpu.lanes())).run(vector)
+    NestEmitter(codegen, nest, memory_order(nest, codegen.cpu.lanes())).run(vector)

@@ -1,6 +1,6 @@
 """The value of a block at some of its elements, one in each lane, as LLVM instructions.
 
-Kept blocks are read from scratch memory, and the others are computed from their sources. A value
+Materialized blocks are read from scratch memory, and the others are computed from their sources. A value
 that is the same in every lane stays a scalar.
 """
 
@@ -12,22 +12,22 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
-from blockdsl.backends.cpu.codegen.index import CONSTANT, Index, Use, operands, split
 from blockdsl.backends.cpu.codegen.memory import (
-    Choice,
+    Address,
+    GuardedAddress,
     Memory,
-    Place,
     Stride,
-    Where,
+    StridedAddress,
     any_lane,
     coordinate,
     every_lane,
     pointers,
     row_major,
 )
-from blockdsl.backends.cpu.fusion.allocation import Holder, Scratch
-from blockdsl.backends.cpu.fusion.plan import Plan, Step
-from blockdsl.backends.cpu.ops import CpuOp, Extent, seldom_needed
+from blockdsl.backends.cpu.fusion.allocation import BufferOwner, Scratch
+from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest
+from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, split
+from blockdsl.backends.cpu.ops import CpuOp, Extent, unlikely_operand
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.cpu.runtime.abi import Site
 from blockdsl.backends.cpu.runtime.printing import PrintSite
@@ -44,16 +44,16 @@ from blockdsl.libm.unlikely_branch import RARE
 
 
 @dataclasses.dataclass
-class Frame:
+class Codegen:
     """The program's function while it is being written."""
 
     cpu: Cpu
     alu: Alu
-    plan: Plan
+    plan: FusionPlan
     scratch: Scratch
     words: dict[int, int]  # where each PARAM starts in the arguments, by its position
     scalars: dict[UOp, Value] = dataclasses.field(default_factory=dict)
-    borrowing: dict[UOp, Value] = dataclasses.field(default_factory=dict)  # whether each load does
+    elided: dict[UOp, Value] = dataclasses.field(default_factory=dict)  # whether each load does
     sites: list[Site] = dataclasses.field(default_factory=list)
     prints: list[PrintSite] = dataclasses.field(default_factory=list)
     # From polling.py: a flag for each waiting loop around this point, and the writes that set them.
@@ -82,8 +82,8 @@ class Frame:
     def program_id(self) -> list[Value]:
         return self.f.params[3:]
 
-    def address(self, holder: Holder) -> Value:
-        return self.scratch_memory.gep(self.scratch[holder])
+    def address(self, owner: BufferOwner) -> Value:
+        return self.scratch_memory.gep(self.scratch[owner])
 
     def extent(self, extent: Extent) -> Value:
         word = self.words[extent.position] + (1 if extent.end == "low" else 2)
@@ -123,25 +123,27 @@ class Frame:
                 flag.set(flag.get() | any_lane(lanes()))
 
 
-class Lanes:
-    """Evaluates blocks in one stretch of a step's code.
+class Vectorizer:
+    """Evaluates blocks in one stretch of a nest's code.
 
     A vector has `count` lanes.
 
-    If `inside` is True, every BOX and scalar guard that the step meets is known to be true. If it
+    If `inside` is True, every BOX and scalar guard that the nest meets is known to be true. If it
     is False, every BOX is known to be false.
     """
 
-    def __init__(self, frame: Frame, step: Step, count: int, inside: bool | None = None) -> None:
-        self.frame, self.step, self.count, self.inside = frame, step, count, inside
-        self.f = frame.f
-        self.memory = Memory(frame.f, frame.cpu)
-        self._values: dict[Use, Where] = {}
+    def __init__(
+        self, codegen: Codegen, nest: LoopNest, count: int, inside: bool | None = None
+    ) -> None:
+        self.codegen, self.nest, self.count, self.inside = codegen, nest, count, inside
+        self.f = codegen.f
+        self.memory = Memory(codegen.f, codegen.cpu)
+        self._values: dict[Use, Address] = {}
 
     def value(self, node: UOp, index: Index) -> Value:
-        return pointers(self.location(node, index))
+        return pointers(self.address(node, index))
 
-    def location(self, node: UOp, index: Index) -> Where:
+    def address(self, node: UOp, index: Index) -> Address:
         """Like `value`, except that pointers keep what is known of their spacing."""
         self.prepare([(node, index)])
         return self._values[node, index]
@@ -162,49 +164,53 @@ class Lanes:
             if inputs is not None:
                 self.f.locate(use[0].loc)
                 values[use] = self._compute(*use, [values[each] for each in inputs])
-                self.f.locate(self.step.node.loc)
+                self.f.locate(self.nest.node.loc)
                 yield
-            elif use[0] in self.frame.scalars:
-                values[use] = self.frame.scalars[use[0]]
-            elif use[0] in self.frame.plan.kept and use[0] not in self.step.makes:
-                values[use] = self.fetch(*use)
+            elif use[0] in self.codegen.scalars:
+                values[use] = self.codegen.scalars[use[0]]
+            elif use[0] in self.codegen.plan.materialized and use[0] not in self.nest.outputs:
+                values[use] = self.read_buffer(*use)
             else:
                 inputs = operands(*use)
-                if (position := seldom_needed(use[0])) is not None:
+                if (position := unlikely_operand(use[0])) is not None:
                     del inputs[position]
                 pending += [(use, inputs), *[(each, None) for each in reversed(inputs)]]
 
     def _in_branch(self, node: UOp, index: Index) -> Value:
         """A value, from code that does not always run."""
-        inner = Lanes(self.frame, self.step, self.count, self.inside)
+        inner = Vectorizer(self.codegen, self.nest, self.count, self.inside)
         inner._values = dict(self._values)
         return inner.value(node, index)
 
-    def place(self, holder: Holder, dtype: DType, index: Index) -> Place:
+    def scratch_address(self, owner: BufferOwner, dtype: DType, index: Index) -> StridedAddress:
         """Elements in scratch memory."""
-        element = self.frame.alu.dialect.stored_type(dtype)
-        return Place(self.frame.address(holder), element, row_major(len(index)), index, self.count)
+        element = self.codegen.alu.dialect.stored_type(dtype)
+        return StridedAddress(
+            self.codegen.address(owner), element, row_major(len(index)), index, self.count
+        )
 
-    def find(self, block: UOp, index: Index) -> Place:
-        """Where elements of a kept block are: in scratch memory, unless it is borrowed."""
-        if (borrows := self.frame.borrowing.get(block)) is None:
-            return self.place(block, block.dtype, index)
+    def buffer_address(self, block: UOp, index: Index) -> StridedAddress:
+        """Where elements of a materialized block are: in scratch memory, unless it is borrowed."""
+        if (elided := self.codegen.elided.get(block)) is None:
+            return self.scratch_address(block, block.dtype, index)
         theirs = [self.value(*use) for use in operands(block.src[0], index)]
         strides = (math.prod(block.shape[axis + 1 :]) for axis in range(len(block.shape)))
-        ours = [self.frame.address(block), *map(self.f.integer, strides)]
-        origin, *steps = map(borrows.select, theirs, ours)
-        return self._strided(block.src[0], index, origin, steps)
+        ours = [self.codegen.address(block), *map(self.f.integer, strides)]
+        origin, *axis_strides = map(elided.select, theirs, ours)
+        return self._strided(block.src[0], index, origin, axis_strides)
 
-    def fetch(self, block: UOp, index: Index) -> Value:
-        """Read a kept block."""
-        return self.frame.loaded(self.memory.read(self.find(block, index)), block.dtype)
+    def read_buffer(self, block: UOp, index: Index) -> Value:
+        """Read a materialized block."""
+        return self.codegen.loaded(self.memory.read(self.buffer_address(block, index)), block.dtype)
 
-    def keep(self, holder: Holder, dtype: DType, index: Index, value: Value) -> None:
+    def write_buffer(self, owner: BufferOwner, dtype: DType, index: Index, value: Value) -> None:
         """Write to scratch memory. Lanes that `index` does not tell apart must be equal."""
         true = self.f.integer(1, "i1")
-        self.memory.store(self.place(holder, dtype, index), true, self.frame.stored(value, dtype))
+        self.memory.store(
+            self.scratch_address(owner, dtype, index), true, self.codegen.stored(value, dtype)
+        )
 
-    def _compute(self, node: UOp, index: Index, inputs: list[Where]) -> Where:
+    def _compute(self, node: UOp, index: Index, inputs: list[Address]) -> Address:
         if node.op in Group.VIEW:
             return inputs[0]
         if node.op is CpuOp.GUARDED:
@@ -221,7 +227,7 @@ class Lanes:
         if node.op is CpuOp.STRIDED:
             return self._strided(node, index, values[0], values[1:])
         if node.op is CpuOp.WORDS:
-            return self.memory.read(self.place(node.src[0], node.dtype, index))
+            return self.memory.read(self.scratch_address(node.src[0], node.dtype, index))
         if node.op is Op.STACK:
             # A mask must not turn out constant: `Memory.read` would touch the other half too.
             if index[0].source is CONSTANT and node.dtype is not dtypes.u1:
@@ -230,30 +236,34 @@ class Lanes:
             return second.select(values[1], values[0])
         if node.op is Op.GATHER:
             return self._gather(node, index, values[0])
-        return self.frame.alu.render(node, values)
+        return self.codegen.alu.render(node, values)
 
-    def _guarded(self, node: UOp, index: Index, guard: Value, usual: Where) -> Where:
+    def _guarded(self, node: UOp, index: Index, guard: Value, usual: Address) -> Address:
         if self.inside and not node.src[0].shape:
             return usual
 
         def general() -> Value:
             return guard.select(pointers(usual), self._in_branch(node.src[2], index))
 
-        return Choice(every_lane(guard), usual, general) if isinstance(usual, Place) else general()
+        return (
+            GuardedAddress(every_lane(guard), usual, general)
+            if isinstance(usual, StridedAddress)
+            else general()
+        )
 
     def _rarely(self, node: UOp, index: Index, condition: Value, usual: Value) -> Value:
-        def seldom() -> Value:
+        def unlikely() -> Value:
             return condition.select(self._in_branch(node.src[1], index), usual).splat(self.count)
 
         wanted = any_lane(condition)
-        return self.f.if_else_value(wanted, seldom, lambda: usual.splat(self.count), likely=False)
+        return self.f.if_else_value(wanted, unlikely, lambda: usual.splat(self.count), likely=False)
 
-    def _load(self, node: UOp, where: Where, mask: Value, other: Value) -> Value:
-        element = self.frame.alu.dialect.stored_type(node.dtype)
+    def _load(self, node: UOp, where: Address, mask: Value, other: Value) -> Value:
+        element = self.codegen.alu.dialect.stored_type(node.dtype)
         if node.arg.fetches_anew:  # The fence keeps LLVM from merging this load with any other.
             self.f.emit_void("fence acquire")
-        value = self.memory.load(where, element, mask, self.frame.stored(other, node.dtype))
-        return self.frame.loaded(value, node.dtype)
+        value = self.memory.load(where, element, mask, self.codegen.stored(other, node.dtype))
+        return self.codegen.loaded(value, node.dtype)
 
     def _box(self, node: UOp, index: Index, limits: list[Value]) -> Value:
         if self.inside is not None:
@@ -269,24 +279,26 @@ class Lanes:
             inside &= test
         return inside
 
-    def _strided(self, node: UOp, index: Index, origin: Value, steps: list[Value]) -> Place:
+    def _strided(
+        self, node: UOp, index: Index, origin: Value, axis_strides: list[Value]
+    ) -> StridedAddress:
         strides = tuple(
-            Stride(1 << bit, step) if step.known is None else Stride(step.known << bit)
-            for size, step in zip(reversed(node.shape), reversed(steps))
+            Stride(1 << bit, stride) if stride.known is None else Stride(stride.known << bit)
+            for size, stride in zip(reversed(node.shape), reversed(axis_strides))
             for bit in range(log2(size))
         )
-        element = self.frame.alu.dialect.stored_type(pointee(node.dtype))
-        return Place(origin, element, strides, index, self.count)
+        element = self.codegen.alu.dialect.stored_type(pointee(node.dtype))
+        return StridedAddress(origin, element, strides, index, self.count)
 
     def _gather(self, node: UOp, index: Index, picks: Value) -> Value:
         block, axis = node.src[0], node.arg
         ours, theirs = axis_bits(node.shape, axis), axis_bits(block.shape, axis)
         strides = row_major(log2(block.numel))
-        place = self.place(block, node.dtype, index[: ours.start] + index[ours.stop :])
+        address = self.scratch_address(block, node.dtype, index[: ours.start] + index[ours.stop :])
         picks = (picks & (block.shape[axis] - 1)) << theirs.start
-        place = dataclasses.replace(
-            place,
-            origin=place.origin.gep(picks, place.element),
+        address = dataclasses.replace(
+            address,
+            origin=address.origin.gep(picks, address.element),
             strides=strides[: theirs.start] + strides[theirs.stop :],
         )
-        return self.frame.loaded(self.memory.read(place), node.dtype)
+        return self.codegen.loaded(self.memory.read(address), node.dtype)

@@ -1,4 +1,4 @@
-"""Gives each kept block of a plan its bytes in the thread's scratch memory.
+"""Gives each materialized block of a plan its bytes in the thread's scratch memory.
 
 Blocks share bytes when their lifetimes do not meet. A block that a loop carries has one place for
 all trips, and its next value is computed straight into that place where nothing needs the old one.
@@ -10,8 +10,8 @@ import heapq
 import math
 from typing import NamedTuple
 
-from blockdsl.backends.cpu.codegen.index import whole
-from blockdsl.backends.cpu.fusion.plan import Plan, Step, outputs
+from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest, yield_targets
+from blockdsl.backends.cpu.index import whole
 from blockdsl.backends.cpu.runtime.abi import CACHE_LINE
 from blockdsl.errors import Location, OutOfResources
 from blockdsl.ir.ops import Op
@@ -19,7 +19,7 @@ from blockdsl.ir.uop import UOp, results_of
 
 MAX_SCRATCH_BYTES = 256 << 20
 
-Holder = UOp | Step  # a kept block, or a step that needs room of its own
+BufferOwner = UOp | LoopNest  # a materialized block, or a nest that needs room of its own
 
 
 class _Life(NamedTuple):
@@ -31,20 +31,22 @@ class _Life(NamedTuple):
 class Scratch:
     """`staged` copies are those that must finish reading before any of their region's writes."""
 
-    def __init__(self, plan: Plan, location: Location | None) -> None:
+    def __init__(self, plan: FusionPlan, location: Location | None) -> None:
         self._plan = plan
-        self._steps = plan.all_steps()
-        self._shares: dict[Holder, Holder] = {}  # from a block to the one whose bytes it uses
-        # The steps that read each block, and whether only at the element that they are writing.
-        self._readers: dict[UOp, list[tuple[Step, bool]]] = {}
-        for step in self._steps:
-            for block, index in step.reads:
-                same_element = index == whole(step.domain.numel) and block.numel == 1 << len(index)
-                self._readers.setdefault(block, []).append((step, same_element))
-        self.staged: set[Step] = set()
-        for loop in plan.entering:
+        self._nests = plan.all_nests()
+        self._shares: dict[
+            BufferOwner, BufferOwner
+        ] = {}  # from a block to the one whose bytes it uses
+        # The nests that read each block, and whether only at the element that they are writing.
+        self._readers: dict[UOp, list[tuple[LoopNest, bool]]] = {}
+        for nest in self._nests:
+            for block, index in nest.inputs:
+                same_element = index == whole(nest.domain.numel) and block.numel == 1 << len(index)
+                self._readers.setdefault(block, []).append((nest, same_element))
+        self.staged: set[LoopNest] = set()
+        for loop in plan.entry_copies:
             self._carry(loop)
-        self._offsets: dict[Holder, int] = {}
+        self._offsets: dict[BufferOwner, int] = {}
         self.size = 0
         self._allocate()
         if self.size > MAX_SCRATCH_BYTES:
@@ -55,58 +57,58 @@ class Scratch:
                 location,
             )
 
-    def __getitem__(self, holder: Holder) -> int:
+    def __getitem__(self, holder: BufferOwner) -> int:
         return self._offsets[self._owner(holder)]
 
-    def in_place(self, copy: Step) -> bool:
+    def in_place(self, copy: LoopNest) -> bool:
         """Whether a copy has nothing to do."""
         return self._owner(copy.node) is copy.into
 
-    def _owner(self, holder: Holder) -> Holder:
+    def _owner(self, holder: BufferOwner) -> BufferOwner:
         return self._shares.get(holder, holder)
 
     def _carry(self, loop: UOp) -> None:
         """Choose how each carried block gets its next value: in place, copied, or staged."""
-        self._shares.update(zip(results_of(loop), outputs(loop)))
+        self._shares.update(zip(results_of(loop), yield_targets(loop)))
 
-        def free_after(block: UOp, writer: Step) -> bool:
+        def free_after(block: UOp, writer: LoopNest) -> bool:
             return all(
                 reader.time < writer.time or (reader is writer and same_element)
                 for reader, same_element in self._readers.get(block, ())
             )
 
-        for copy in self._plan.leaving[loop.body]:
+        for copy in self._plan.exit_copies[loop.body]:
             assert copy.into is not None
-            maker = self._plan.steps.get(copy.node)
+            maker = self._plan.nests.get(copy.node)
             fresh = maker is not None and maker.region is loop.body and maker.node.shape
-            taken = copy.node in self._shares or copy.node in self._plan.borrowed
+            taken = copy.node in self._shares or copy.node in self._plan.elidable
             if maker and fresh and not taken and free_after(copy.into, maker):
                 self._shares[copy.node] = copy.into
             elif copy.node is not copy.into and not free_after(copy.into, copy):
                 self.staged.add(copy)
 
-    def _lifetimes(self) -> dict[Holder, _Life]:
+    def _lifetimes(self) -> dict[BufferOwner, _Life]:
         """Of everything that owns bytes."""
         plan = self._plan
-        lives: dict[Holder, _Life] = {}
+        lives: dict[BufferOwner, _Life] = {}
 
-        def touch(holder: Holder, time: int, size: int) -> None:
+        def touch(holder: BufferOwner, time: int, size: int) -> None:
             first, last, _ = lives.get(self._owner(holder), _Life(time, time, 0))
             lives[self._owner(holder)] = _Life(min(first, time), max(last, time), size)
 
-        for step in self._steps:
-            for block in step.makes + ([] if step.into is None else [step.into]):
-                touch(block, step.time, _bytes(block))
-            if step in self.staged:
-                for time in (step.time, plan.ends[plan.schedule.owner[step.region]]):
-                    touch(step, time, _bytes(step.node))
-            elif step.node.op is Op.PRINT:
-                touch(step, step.time, 8 * len(step.node.src))  # for scalars
-            for block, _ in step.reads:
+        for nest in self._nests:
+            for block in nest.outputs + ([] if nest.into is None else [nest.into]):
+                touch(block, nest.time, _bytes(block))
+            if nest in self.staged:
+                for time in (nest.time, plan.ends[plan.schedule.owner[nest.region]]):
+                    touch(nest, time, _bytes(nest.node))
+            elif nest.node.op is Op.PRINT:
+                touch(nest, nest.time, 8 * len(nest.node.src))  # for scalars
+            for block, _ in nest.inputs:
                 home = plan.schedule.home[block.src[0] if block.op is Op.RESULT else block]
-                loops = plan.loops_between(home, step.region)
-                touch(block, max([step.time, *map(plan.ends.__getitem__, loops)]), _bytes(block))
-        for loop, copies in plan.entering.items():
+                loops = plan.loops_between(home, nest.region)
+                touch(block, max([nest.time, *map(plan.ends.__getitem__, loops)]), _bytes(block))
+        for loop, copies in plan.entry_copies.items():
             for copy in copies:
                 assert copy.into is not None
                 touch(copy.into, plan.ends[loop], _bytes(copy.into))

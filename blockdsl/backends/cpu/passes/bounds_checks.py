@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from blockdsl.analysis.addresses import Affine, Bounds
 from blockdsl.analysis.ranges import range_of
-from blockdsl.backends.cpu.ops import STRIDE_LIMIT, CpuOp, Extent, fold_with
+from blockdsl.backends.cpu.ops import STRIDE_LIMIT, CpuOp, Extent, reduce_with
 from blockdsl.backends.cpu.runtime.abi import Site
 from blockdsl.ir.dtypes import i64, pointee, u1, u64
 from blockdsl.ir.ops import Op
@@ -86,4 +86,4 @@ def _box_within(site: Site, spacing: Affine, bounds: Bounds) -> UOp:
 
 
 def _any(block: UOp) -> UOp:
-    return fold_with(Op.OR, block.reshape((block.numel,)), 0) if block.shape else block
+    return reduce_with(Op.OR, block.reshape((block.numel,)), 0) if block.shape else block

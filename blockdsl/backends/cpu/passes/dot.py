@@ -8,7 +8,7 @@ is a plain load may be read where it lies instead: see borrowing.py.
 
 from __future__ import annotations
 
-from blockdsl.backends.cpu.ops import CpuOp, fold_with
+from blockdsl.backends.cpu.ops import CpuOp, reduce_with
 from blockdsl.backends.cpu.target import Cpu, DotInstruction
 from blockdsl.ir.dtypes import bf16, fp32, fp64, i32, integer
 from blockdsl.ir.ops import Group, Op, Pick
@@ -31,7 +31,7 @@ def _vector_product(cpu: Cpu, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
     k = a.shape[-1]
     left = a.cast(dot.dtype).reshape((*batch, m, k, 1)).expand((*batch, m, k, n))
     right = b.cast(dot.dtype).reshape((*batch, 1, k, n)).expand(left.shape)
-    return acc + fold_with(Op.ADD, left * right, len(batch) + 1)
+    return acc + reduce_with(Op.ADD, left * right, len(batch) + 1)
 
 
 @dot_rules.rule(Pat(Op.DOT, "a", "b", "acc"))
@@ -62,7 +62,9 @@ def _signed_as_wanted(a: UOp, b: UOp, acc: UOp, instruction: DotInstruction) -> 
         if operands[side].dtype is not wanted:
             operands[side] = operands[side].cast(wanted) ^ 128
             other, axis = operands[1 - side], rank - 2 + side
-            sums = fold_with(Op.ADD, other.cast(i32), axis).reshape(with_size(other.shape, axis, 1))
+            sums = reduce_with(Op.ADD, other.cast(i32), axis).reshape(
+                with_size(other.shape, axis, 1)
+            )
             acc += (sums * (128 if wanted.is_int_signed() else -128)).expand(acc.shape)
     return *operands, acc
 

@@ -15,7 +15,7 @@ from blockdsl.ir.uop import Program, UOp
 Slope = int | None  # how much a scalar grows from one program to the next; None if not constant
 
 
-def walked_axis(program: Program) -> int:
+def fastest_axis(program: Program) -> int:
     effects = list(all_effects(program.body))
     if any(effect.op in (*Group.LOOP, Op.ATOMIC, Op.PRINT) for effect in effects):
         return 0

@@ -68,4 +68,4 @@ def _exponential_by_scaling(call: UOp, x: UOp) -> UOp:
         factors = exponential.exp2_factors(exponential.limited(x, 1))
     else:
         factors = exponential.exp_factors(exponential.limited(x))
-    return UOp(CpuOp.SCALE, x.type, (factors.mantissa, factors.power))
+    return UOp(CpuOp.LDEXP, x.type, (factors.mantissa, factors.power))

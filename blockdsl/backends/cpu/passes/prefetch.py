@@ -2,35 +2,29 @@
 
 An access is expected again one trip of its loop later or, outside loops, one program later. The
 pass puts a PREFETCH of that block at the start of the region. The plan hands it to the
-region's longest step, which asks for a few cache lines each time round.
+region's longest nest, which asks for a few cache lines each time round.
 """
 
 from __future__ import annotations
 
-from blockdsl.backends.cpu.codegen.index import Index, constant
-from blockdsl.backends.cpu.codegen.memory import Place
-from blockdsl.backends.cpu.codegen.vectorize import Frame, Lanes
-from blockdsl.backends.cpu.fusion.plan import Step
 from blockdsl.backends.cpu.ops import CpuOp
-from blockdsl.backends.cpu.passes.grid_order import walked_axis
+from blockdsl.backends.cpu.passes.grid_order import fastest_axis
 from blockdsl.backends.cpu.runtime.abi import CACHE_LINE
 from blockdsl.ir.cloning import clone_slice
 from blockdsl.ir.dtypes import i32, pointee
 from blockdsl.ir.ops import PURE, Group, Op
 from blockdsl.ir.rewrite import transform
-from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Program, Region, Type, UOp, region
 
 _LARGEST_BLOCK = 256 << 10  # bytes; more would push out of the cache what is in use
 _MOST_BLOCKS = 8  # of one region
-_MOST_AT_ONCE = 16  # lines of one block
 _SHORTEST_STORED_ROW = 1024  # bytes; shorter ones run slower if they are fetched ahead
 
 
 def add_prefetches(program: Program, context: object) -> Program:
     # For each region, the scalar that is one higher when it next runs. A WHILE has none.
-    advancing = {program.body: UOp(Op.PROGRAM_ID, Type(i32), (), walked_axis(program))}
+    advancing = {program.body: UOp(Op.PROGRAM_ID, Type(i32), (), fastest_axis(program))}
     pending = [program.body]
     while pending:
         outer = pending.pop()
@@ -74,21 +68,3 @@ def _next_block(pointer: UOp, counter: UOp, own: set[UOp]) -> UOp | None:
     pure = [node for node in nodes if node.op.nature is PURE]
     origin = clone_slice(pure, {counter: counter + 1}).get(pointer.src[0])
     return origin and pointer.with_src((origin, *pointer.src[1:]))
-
-
-def prefetch(frame: Frame, step: Step, progress: Index) -> None:
-    """Ask for one share of each of the step's blocks. `progress` counts the shares."""
-    f = frame.f
-    for block in step.prefetches:
-        within = log2(min(block.shape[-1], CACHE_LINE // pointee(block.dtype).itemsize))
-        lines = log2(block.numel) - within
-        counted = progress[max(0, len(progress) - lines) :]
-        spare = lines - len(counted)  # the bits that number a line within its share
-        if 1 << spare > _MOST_AT_ONCE:
-            continue
-        for line in range(1 << spare):
-            index = constant(-1, within) + constant(line, spare) + counted
-            place = Lanes(frame, step, 1).location(block, index)
-            assert isinstance(place, Place)
-            read, second_level, data = (f.integer(n, "i32") for n in (0, 2, 1))
-            f.call("llvm.prefetch.p0", "void", [place.first(), read, second_level, data])

@@ -75,7 +75,7 @@ class Descriptor(enum.IntEnum):
     CYCLES = 2  # a guess at one program's time, at least 1
     UNBOUNDED = 3  # 1 if the guess may be far too low, or a program may wait for another
     PRINTER = 4  # the Python function that printing.py makes
-    WALKED_AXIS = 5  # 0 for grid order, or 1 to run programs with y fastest
+    FASTEST_AXIS = 5  # 0 for grid order, or 1 to run programs with y fastest
     MOST_THREADS = 6  # up to which stalls.py may start more; 0 if no program can wait
     PATIENCE = 7  # nanoseconds before it starts them for programs that are not idle
     GRACE = 8  # nanoseconds for which all programs must be idle, to count as a deadlock

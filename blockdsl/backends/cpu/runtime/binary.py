@@ -53,7 +53,7 @@ class CpuBinary(Binary):
     cycles: int
     unbounded: bool
     may_wait: bool
-    walked_axis: int
+    fastest_axis: int
     sites: tuple[abi.Site, ...]
     prints: tuple[PrintSite, ...]
     cooperative: bool = False
@@ -112,7 +112,7 @@ class CpuBinary(Binary):
         descriptor[abi.Descriptor.CYCLES] = self.cycles
         descriptor[abi.Descriptor.UNBOUNDED] = self.unbounded
         descriptor[abi.Descriptor.PRINTER] = id(write)
-        descriptor[abi.Descriptor.WALKED_AXIS] = self.walked_axis
+        descriptor[abi.Descriptor.FASTEST_AXIS] = self.fastest_axis
         if self.may_wait:
             affordable = _MOST_SCRATCH_BYTES // max(self.scratch_bytes, 1)
             descriptor[abi.Descriptor.MOST_THREADS] = min(affordable, abi.MAX_THREADS)

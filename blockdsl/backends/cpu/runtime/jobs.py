@@ -45,11 +45,11 @@ class Runner(enum.IntEnum):
     WORDS = VOTER + 7
 
 
-def peek(word: Value, ordering: str = "seq_cst") -> Value:
+def atomic_load(word: Value, ordering: str = "seq_cst") -> Value:
     return word.function.emit("i64", 1, f"load atomic i64, {word} {ordering}, align 8")
 
 
-def update(word: Value, operation: str, value: Value | int) -> Value:
+def atomic_rmw(word: Value, operation: str, value: Value | int) -> Value:
     """Change a word atomically, and return its old value."""
     operand = word.function.integer(0).like(value)
     return word.function.emit(operand.type, 1, f"atomicrmw {operation} {word}, {operand} seq_cst")
@@ -67,11 +67,11 @@ def pool_word(f: Function, word: Pool) -> Value:
 def locked(job: Value) -> Iterator[None]:
     """Write code that holds the job's lock. A job may have many more threads than cores."""
     f, lock = job.function, field(job, Job.LOCK)
-    with f.loop() as break_if:
-        break_if(~is_set(update(lock, "xchg", 1)))
+    with f.infinite_loop() as break_if:
+        break_if(~is_set(atomic_rmw(lock, "xchg", 1)))
         f.call("yield_core", "i32", [])
     yield
-    update(lock, "xchg", 0)
+    atomic_rmw(lock, "xchg", 0)
 
 
 def start_thread(entry: str, argument: Value) -> Value:

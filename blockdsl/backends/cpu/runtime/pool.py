@@ -30,14 +30,14 @@ from blockdsl.backends.cpu.runtime.abi import (
 from blockdsl.backends.cpu.runtime.jobs import (
     Job,
     Runner,
+    atomic_load,
+    atomic_rmw,
     free,
     is_set,
     locked,
-    peek,
     pool_word,
     runner_record,
     start_thread,
-    update,
 )
 from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
 from blockdsl.backends.llvm.machine import generic_object_code
@@ -116,7 +116,7 @@ def _launch(f: Function) -> None:
     """The function that abi.py describes."""
     descriptor, arguments, *grid, fault = f.params
     null = f.zero("ptr")
-    spare = update(pool_word(f, Pool.SPARE_SCRATCH), "xchg", null)
+    spare = atomic_rmw(pool_word(f, Pool.SPARE_SCRATCH), "xchg", null)
     block = f.call("reserve", "ptr", [spare, descriptor])
     with f.if_then(~is_set(block), likely=False):
         f.call("PyErr_NoMemory", "ptr", [])
@@ -159,7 +159,7 @@ def _launch(f: Function) -> None:
         stalls.await_helpers(job, thread)
         f.call("PyEval_RestoreThread", "void", [get(thread, Runner.STATE, "ptr")])
 
-    free(update(pool_word(f, Pool.SPARE_SCRATCH), "xchg", block))
+    free(atomic_rmw(pool_word(f, Pool.SPARE_SCRATCH), "xchg", block))
     with f.if_then(is_set(get(job, Job.RAISED)), likely=False):
         f.call("PyErr_Restore", "void", [get(job, Job.EXCEPTION + n, "ptr") for n in range(3)])
         f.ret(f.integer(Status.RAISED, "i32"))
@@ -179,19 +179,19 @@ def _claim(job: Value) -> list[Value]:
     """Claim a run of programs, and return its start and end. Leave the function if none is left."""
     f, total = job.function, get(job, Job.TOTAL)
     taken = f.if_else_value(
-        is_set(peek(field(job, Job.RETURNED))),
+        is_set(atomic_load(field(job, Job.RETURNED))),
         lambda: f.call("take_back", "i64", [job]),
         lambda: f.integer(-1),
         likely=False,
     )
 
     def fresh() -> list[Value]:
-        left = total.intrinsic("usub.sat", peek(field(job, Job.NEXT), "monotonic"))
+        left = total.intrinsic("usub.sat", atomic_load(field(job, Job.NEXT), "monotonic"))
         with f.if_then(left.compare("eq", 0)):
             f.ret()
         run = left.binary("udiv", get(job, Job.SHARES)).intrinsic("umin", get(job, Job.RUN))
         run = run.intrinsic("umax", run.like(1))
-        first = update(field(job, Job.NEXT), "add", run)
+        first = atomic_rmw(field(job, Job.NEXT), "add", run)
         return [first, total.intrinsic("umin", first + run)]
 
     return f.if_else_values(taken.compare("eq", -1), fresh, lambda: [taken, taken + 1], likely=True)
@@ -204,28 +204,30 @@ def _work(f: Function) -> None:
     scratch = block.gep(f.integer(2 * abi.CACHE_LINE) - misalignment)
     descriptor = get(job, Job.DESCRIPTOR, "ptr")
     width, height = get(job, Job.GRID_X), get(job, Job.GRID_Y)
-    swapped = is_set(get(descriptor, Descriptor.WALKED_AXIS))
+    swapped = is_set(get(descriptor, Descriptor.FASTEST_AXIS))
     sizes = [swapped.select(height, width), swapped.select(width, height)]
     watchful = is_set(get(thread, Runner.STATE))
     watches_each = watchful & is_set(get(descriptor, Descriptor.UNBOUNDED))
     program, arguments = get(descriptor, Descriptor.PROGRAM, "ptr"), get(job, Job.ARGUMENTS, "ptr")
-    with f.loop():
+    with f.infinite_loop():
         first, end = _claim(job)
         put(thread, Runner.END, end)
         position = f.variable(first)
         rows = first.binary("udiv", sizes[0])
         start = first.binary("urem", sizes[0]), rows.binary("urem", sizes[1])
         digits = [f.variable(digit) for digit in (*start, rows.binary("udiv", sizes[1]))]
-        with f.loop() as break_if:
+        with f.infinite_loop() as break_if:
             break_if(position.get().compare("uge", get(thread, Runner.END)))
             position.set(position.get() + 1)
             fast, slow, z = (digit.get() for digit in digits)
             x, y = swapped.select(slow, fast), swapped.select(fast, slow)
-            limit, plane = peek(field(job, Job.LIMIT), "monotonic"), z * height * width
+            limit, plane = atomic_load(field(job, Job.LIMIT), "monotonic"), z * height * width
             number = plane + y * width + x
             lowest_left = swapped.select(plane + x, number)  # of the numbers still to come
             with f.if_then(lowest_left.compare("uge", limit), likely=False):
-                break_if(is_set(peek(field(job, Job.RETURNED))))  # This thread may be in that list.
+                break_if(
+                    is_set(atomic_load(field(job, Job.RETURNED)))
+                )  # This thread may be in that list.
                 f.ret()
             with f.if_then(number.compare("ult", limit), likely=True):
                 put(thread, Runner.PROGRAM, number)
@@ -256,7 +258,7 @@ def _stop_at(f: Function) -> None:
     job = get(thread, Runner.JOB, "ptr")
     with (
         locked(job),
-        f.if_then(program.compare("ult", update(field(job, Job.LIMIT), "umin", program))),
+        f.if_then(program.compare("ult", atomic_rmw(field(job, Job.LIMIT), "umin", program))),
     ):
         fault = get(job, Job.FAULT, "ptr")
         put(fault, Fault.SITE, get(thread, Thread.SITE))
@@ -283,11 +285,11 @@ def _watch(f: Function) -> None:
 def _abandon(f: Function) -> None:
     """Stop a launch, and hand this thread's Python exception to it. The GIL is held."""
     (job,) = f.params
-    with f.if_then(is_set(update(field(job, Job.RAISED), "xchg", 1))):
+    with f.if_then(is_set(atomic_rmw(field(job, Job.RAISED), "xchg", 1))):
         f.call("PyErr_Clear", "void", [])  # the first one stands
         f.ret()
     f.call("PyErr_Fetch", "void", [field(job, Job.EXCEPTION + n) for n in range(3)])
-    update(field(job, Job.LIMIT), "xchg", 0)
+    atomic_rmw(field(job, Job.LIMIT), "xchg", 0)
     f.ret()
 
 
@@ -295,7 +297,7 @@ def _print(f: Function) -> None:
     """Call the kernel's printer. A ctypes callback would swallow what it raises, Ctrl-C too."""
     thread, site, scratch, *program = f.params
     job = get(thread, Runner.JOB, "ptr")
-    with f.if_then(is_set(peek(field(job, Job.RAISED)))):
+    with f.if_then(is_set(atomic_load(field(job, Job.RAISED)))):
         f.ret()
     values = [site, scratch, *(each.convert("zext", "i64") for each in program)]
     words = f.alloca(f"[{len(values)} x i64]")
@@ -325,7 +327,7 @@ def _poll(f: Function) -> None:
         f.call("yield_core", "i32", [])
     job = get(thread, Runner.JOB, "ptr")
     needed = is_set(waiting).select(get(job, Job.TOTAL), get(thread, Runner.PROGRAM) + 1)
-    f.ret(peek(field(job, Job.LIMIT)).compare("ult", needed).convert("zext", "i32"))
+    f.ret(atomic_load(field(job, Job.LIMIT)).compare("ult", needed).convert("zext", "i32"))
 
 
 def _held_lock(f: Function, word: Value) -> Value:
@@ -341,7 +343,7 @@ def _held_lock(f: Function, word: Value) -> Value:
 def _wake(f: Function, lock: Value) -> None:
     """`lock` is a word with a lock, followed by one that says whether a thread sleeps on it."""
     sleeps = field(lock, 1)
-    with f.if_then(is_set(peek(sleeps))), f.if_then(is_set(update(sleeps, "xchg", 0))):
+    with f.if_then(is_set(atomic_load(sleeps))), f.if_then(is_set(atomic_rmw(sleeps, "xchg", 0))):
         f.call("PyThread_release_lock", "void", [get(lock, 0, "ptr")])
 
 
@@ -352,11 +354,11 @@ def _share(f: Function) -> None:
     wanted = threads.intrinsic("umin", get(job, Job.TOTAL)) - 1
     with f.if_then(wanted.compare("eq", 0) | is_set(get(job, Job.SHARED))):
         f.ret()
-    with f.if_then(is_set(update(pool_word(f, Pool.OWNED), "xchg", 1))):
+    with f.if_then(is_set(atomic_rmw(pool_word(f, Pool.OWNED), "xchg", 1))):
         f.ret()
     put(job, Job.SHARED, 1)
     put(pool_word(f, Pool.JOB), 0, job)
-    update(pool_word(f, Pool.GATE), "add", _EPOCH + _OPEN)
+    atomic_rmw(pool_word(f, Pool.GATE), "add", _EPOCH + _OPEN)
     started = pool_word(f, Pool.STARTED)
     with (
         f.if_then(is_set(_held_lock(f, pool_word(f, Pool.FINISHED)))),
@@ -377,7 +379,7 @@ def _spin_until(f: Function, ready: Callable[[], Value], sleep: Callable[[], Non
     """Wait until `ready`: at first by spinning, and then by calls of `sleep`."""
     with f.if_then(~ready()):
         deadline = f.call("now", "i64", []) + _SPIN_NANOSECONDS
-        with f.loop() as break_if:
+        with f.infinite_loop() as break_if:
             f.call("relax", "void", [])
             break_if(ready())
             with f.if_then(f.call("now", "i64", []).compare("sgt", deadline)):
@@ -388,28 +390,28 @@ def _finish(f: Function) -> None:
     """Close the gate, and wait for the workers inside."""
     (thread,) = f.params
     gate = pool_word(f, Pool.GATE)
-    update(gate, "sub", _OPEN)
+    atomic_rmw(gate, "sub", _OPEN)
 
     def empty() -> Value:
-        return (peek(gate) & (_OPEN - 1)).compare("eq", 0)
+        return (atomic_load(gate) & (_OPEN - 1)).compare("eq", 0)
 
     def sleep() -> None:
         _sleep(f, pool_word(f, Pool.FINISHED), empty, _SIGNAL_NANOSECONDS // 1000)
         f.call("watch", "void", [thread])
 
     _spin_until(f, empty, sleep)
-    update(pool_word(f, Pool.OWNED), "xchg", 0)
+    atomic_rmw(pool_word(f, Pool.OWNED), "xchg", 0)
     f.ret()
 
 
 def _sleep(f: Function, lock: Value, ready: Callable[[], Value], microseconds: int) -> None:
     """Sleep until a `_wake`, unless `ready`. Whoever clears the flag decides if one is coming."""
     held, sleeps, no = get(lock, 0, "ptr"), field(lock, 1), f.integer(0, "i32")
-    update(sleeps, "xchg", 1)
+    atomic_rmw(sleeps, "xchg", 1)
     woken = f.variable(no)
     with f.if_then(~ready()):
         woken.set(f.call("PyThread_acquire_lock_timed", "i32", [held, f.integer(microseconds), no]))
-    with f.if_then(woken.get().compare("ne", 1)), f.if_then(~is_set(update(sleeps, "xchg", 0))):
+    with f.if_then(woken.get().compare("ne", 1)), f.if_then(~is_set(atomic_rmw(sleeps, "xchg", 0))):
         f.call("PyThread_acquire_lock", "i32", [held, f.integer(1, "i32")])
 
 
@@ -420,10 +422,10 @@ def _worker(f: Function) -> None:
     block, served, seen = f.variable(null), f.variable(f.integer(-1)), f.variable(f.integer(0))
 
     def has_news() -> Value:
-        seen.set(state := peek(gate))
+        seen.set(state := atomic_load(gate))
         return is_set(state & _OPEN) & (state >> 32).compare("ne", served.get())
 
-    with f.loop():
+    with f.infinite_loop():
         _spin_until(f, has_news, lambda: _sleep(f, record, has_news, -1))
         state = seen.get()
         swap = f.emit("{i64, i1}", 1, f"cmpxchg {gate}, {state}, {state + 1} seq_cst seq_cst")
@@ -433,5 +435,5 @@ def _worker(f: Function) -> None:
             block.set(f.call("reserve", "ptr", [block.get(), get(job, Job.DESCRIPTOR, "ptr")]))
             with f.if_then(is_set(block.get())):
                 f.call("serve", "void", [job, runner_record(f, job), block.get()])
-            with f.if_then((update(gate, "sub", 1) & (_EPOCH - 1)).compare("eq", 1)):
+            with f.if_then((atomic_rmw(gate, "sub", 1) & (_EPOCH - 1)).compare("eq", 1)):
                 _wake(f, pool_word(f, Pool.FINISHED))

@@ -28,13 +28,13 @@ from blockdsl.backends.cpu.runtime.abi import (
 from blockdsl.backends.cpu.runtime.jobs import (
     Job,
     Runner,
+    atomic_load,
+    atomic_rmw,
     free,
     is_set,
     locked,
-    peek,
     runner_record,
     start_thread,
-    update,
 )
 from blockdsl.backends.llvm.builder import Function, Value
 
@@ -81,8 +81,8 @@ def open_ballot(job: Value) -> None:
 
 def await_helpers(job: Value, thread: Value) -> None:
     f = job.function
-    with f.loop() as break_if:
-        break_if(~is_set(peek(field(job, _Ballot.HELPERS))))
+    with f.infinite_loop() as break_if:
+        break_if(~is_set(atomic_load(field(job, _Ballot.HELPERS))))
         f.call("poll", "i32", [thread, f.integer(1, "i32")])
 
 
@@ -96,7 +96,7 @@ def _add(record: Value, word: int, change: Value | int) -> Value:
 
 
 def _has_unclaimed(job: Value) -> Value:
-    left = peek(field(job, Job.NEXT)).compare("ult", get(job, Job.TOTAL))
+    left = atomic_load(field(job, Job.NEXT)).compare("ult", get(job, Job.TOTAL))
     return left | is_set(get(job, Job.RETURNED))
 
 
@@ -135,7 +135,7 @@ def _help(f: Function) -> None:
     job = get(block, _JOB_IN_BLOCK, "ptr")
     f.call("attend", "void", [job, runner_record(f, job), block, f.integer(0)])
     free(block)
-    update(field(job, _Ballot.HELPERS), "sub", 1)
+    atomic_rmw(field(job, _Ballot.HELPERS), "sub", 1)
     f.ret()
 
 
@@ -144,7 +144,7 @@ def _wait(f: Function) -> None:
     thread, activity = f.params
     job = get(thread, Runner.JOB, "ptr")
     put(thread, _Voter.ACTIVITY, activity.intrinsic("umin", get(thread, _Voter.ACTIVITY)))
-    has_voted = get(thread, _Voter.ROUND).compare("eq", peek(field(job, _Ballot.ROUND)))
+    has_voted = get(thread, _Voter.ROUND).compare("eq", atomic_load(field(job, _Ballot.ROUND)))
     with f.if_then(~has_voted), locked(job):
         with f.if_then(get(thread, _Voter.STALLS).compare("ne", get(job, _Ballot.STALLS))):
             put(thread, _Voter.STALLS, get(job, _Ballot.STALLS))
@@ -152,7 +152,7 @@ def _wait(f: Function) -> None:
             _start_helper(job)
         _vote(job, thread)
     stopped = is_set(f.call("poll", "i32", [thread, f.integer(1, "i32")]))
-    with f.if_then(is_set(deadlock := peek(field(job, _Ballot.DEADLOCKED)))):
+    with f.if_then(is_set(deadlock := atomic_load(field(job, _Ballot.DEADLOCKED)))):
         put(thread, Thread.DETAIL, deadlock - 1)
         f.ret(f.integer(Outcome.FAULT, "i32"))
     f.ret(stopped.select(f.integer(Outcome.STOPPED, "i32"), Outcome.DONE))
@@ -198,7 +198,9 @@ def _start_helper(job: Value) -> None:
         block = f.call("reserve", "ptr", [f.zero("ptr"), get(job, Job.DESCRIPTOR, "ptr")])
 
         def count_it() -> None:
-            update(field(job, _Ballot.HELPERS), "add", 1)  # It cannot end while we have the lock.
+            atomic_rmw(
+                field(job, _Ballot.HELPERS), "add", 1
+            )  # It cannot end while we have the lock.
             _count_voters(job, 1)
 
         with f.if_then(is_set(block)):
@@ -215,7 +217,7 @@ def _give_back(job: Value, thread: Value) -> None:
         put(thread, _Voter.END, end)
         put(thread, Runner.END, first)
         link = f.variable(field(job, Job.RETURNED))
-        with f.loop() as break_if:
+        with f.infinite_loop() as break_if:
             other = get(link.get(), 0, "ptr")
             break_if(~is_set(other))
             break_if(get(other, _Voter.FIRST).compare("ugt", first))

@@ -33,7 +33,7 @@ class Source:
 
 CONSTANT = Source()  # zero
 LANE = Source()  # the lane's number
-DOMAIN = Source()  # the position in the block that a step runs over, until it has loops
+DOMAIN = Source()  # the position in the block that a nest runs over, until it has loops
 
 
 class Bit(NamedTuple):
