@@ -28,7 +28,7 @@ CORE = [
     "runtime",
 ]
 MAY_IMPORT = {name: CORE[: position + 1] for position, name in enumerate(CORE)} | {
-    "analysis": [*BASE, "ir", "analysis", "passes"],
+    "analysis": [*BASE, "ir", "analysis"],
     "passes": [*BASE, "ir", "analysis", "passes"],
     "libm": [*BASE, "ir", "analysis", "passes", "libm"],
     "gpu": [*BASE, "ir", "analysis", "passes", "libm", "gpu"],

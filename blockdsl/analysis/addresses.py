@@ -7,44 +7,25 @@ compile time. It expects simplified UOps, and sees through loops after `COMMON_P
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from blockdsl.analysis.affine.forms import Affine
 from blockdsl.analysis.affine.inference import Linearity, Question, always, every_bit
-from blockdsl.analysis.aliasing import may_alias, roots_of, written_params
-from blockdsl.analysis.axis_info import Key, alignment_of, find_steps, mask_steps
-from blockdsl.analysis.conjuncts import conjuncts
-from blockdsl.analysis.facts import Affine, Alignment, Bounds
-from blockdsl.analysis.masks import Limit, Limits, box, find_limits
+from blockdsl.analysis.axis_info import AxisInfo, Key, axis_info_of, find_steps, mask_steps
+from blockdsl.analysis.masks import Bounds, Limits, box, find_limits
 from blockdsl.ir.dtypes import i64
 from blockdsl.ir.shapes import axis_bits, with_size
 from blockdsl.ir.uop import UOp
-from blockdsl.passes.simplify import Simplifier
-
-__all__ = [
-    "Addresses",
-    "Affine",
-    "Alignment",
-    "Bounds",
-    "Limit",
-    "Limits",
-    "conjuncts",
-    "may_alias",
-    "roots_of",
-    "written_params",
-]
 
 
-class Addresses:
+class AddressAnalysis:
     """Use it inside `graph.active()`. The nodes that it gives exist wherever the question does."""
 
-    def __init__(self) -> None:
-        self.simplify = Simplifier()
+    def __init__(self, simplify: Callable[[UOp], UOp]) -> None:
+        self.simplify = simplify
         self._linearity = Linearity(self.simplify)
         self._steps = find_steps()
         self._limits: dict[UOp, Limits] = {}
-
-    def root(self, pointer: UOp) -> UOp | None:
-        """The one PARAM that a pointer derives from."""
-        roots = roots_of(pointer)
-        return next(iter(roots)) if roots and len(roots) == 1 else None
 
     def affine(self, x: UOp) -> Affine | None:
         """An integer or pointer block as a scalar origin, a stride for each axis, and a guard."""
@@ -85,13 +66,13 @@ class Addresses:
         guard = self._linearity.run(always(mask, every_bit(mask)))
         return guard and self.simplify(guard)
 
-    def alignment(self, x: UOp) -> Alignment:
+    def axis_info(self, x: UOp) -> AxisInfo:
         """What is known at compile time of an integer, pointer or mask.
 
         The user's hints count only for a pointer, so that they can do no more than widen an access.
         """
-        return alignment_of(x, self._steps[Key(x, hinted=x.dtype.is_ptr())])
+        return axis_info_of(x, self._steps[Key(x, hinted=x.dtype.is_ptr())])
 
     def mask_constancy(self, pointer: UOp, mask: UOp) -> tuple[int, ...]:
         """For each axis, the length of the runs in which the mask of an aligned access is equal."""
-        return alignment_of(mask, mask_steps(mask, pointer, self._steps)).constancy
+        return axis_info_of(mask, mask_steps(mask, pointer, self._steps)).constancy

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Mapping, Sequence
 
 from blockdsl.analysis.memo import per_graph
-from blockdsl.analysis.ranges import choices, invariant_of
+from blockdsl.analysis.ranges import choices, loop_facts_of
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, incoming_values, toposort
 from blockdsl.ir.uop import Program, UOp
@@ -14,12 +14,12 @@ Roots = frozenset[UOp] | None  # PARAMs; None for a pointer that was loaded, or 
 
 
 @per_graph
-def roots_of(pointer: UOp) -> Generator[UOp, Roots, Roots]:
+def base_pointers(pointer: UOp) -> Generator[UOp, Roots, Roots]:
     if pointer.op is Op.PARAM:
         return frozenset([pointer])
     sources = choices(pointer) or [source for source in pointer.src if source.dtype.is_ptr()]
     if pointer.op is Op.LOAD or not sources:
-        return invariant_of(pointer).roots
+        return loop_facts_of(pointer).roots
     roots: frozenset[UOp] = frozenset()
     for source in sources:
         if (found := (yield source)) is None:
@@ -28,9 +28,15 @@ def roots_of(pointer: UOp) -> Generator[UOp, Roots, Roots]:
     return roots
 
 
+def base_pointer(pointer: UOp) -> UOp | None:
+    """Return the PARAM that `pointer` derives from, or None unless there is exactly one."""
+    bases = base_pointers(pointer)
+    return next(iter(bases)) if bases and len(bases) == 1 else None
+
+
 def may_alias(a: UOp, b: UOp) -> bool:
     """Whether two pointers may lie in one allocation."""
-    first, second = roots_of(a), roots_of(b)
+    first, second = base_pointers(a), base_pointers(b)
     if first is None or second is None:
         return True
     return any(x.arg.overlap == y.arg.overlap for x in first for y in second)

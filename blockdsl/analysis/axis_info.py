@@ -16,11 +16,10 @@ from collections.abc import Container, Generator, Sequence
 from typing import NamedTuple
 
 from blockdsl.analysis.conjuncts import conjuncts
-from blockdsl.analysis.facts import Alignment
 from blockdsl.analysis.index_bits import all_bits, set_bits, source_bits
 from blockdsl.analysis.memo import Memo
 from blockdsl.analysis.no_wrap import is_sign_extension, is_trusted_sum
-from blockdsl.analysis.ranges import ANY_DIVISOR, choices, invariant_of, power_dividing, range_of
+from blockdsl.analysis.ranges import ANY_DIVISOR, choices, loop_facts_of, power_dividing, range_of
 from blockdsl.ir.dtypes import INTS, DType, pointee, u1
 from blockdsl.ir.ops import Group, Hint, Op, OpKind
 from blockdsl.ir.shapes import axis_bits, log2
@@ -28,6 +27,18 @@ from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp, under_hints
 
 MAX_DIVISIBILITY = 1 << 30
+
+
+class AxisInfo(NamedTuple):
+    """Powers of two, one for each axis; a scalar has one of each.
+
+    Cut an axis into runs of `contiguity` elements: each run counts up by one element, from a
+    multiple of `divisibility` (bytes, for a pointer). Runs of `constancy` elements are equal.
+    """
+
+    contiguity: tuple[int, ...]
+    divisibility: tuple[int, ...]
+    constancy: tuple[int, ...]
 
 
 class Steps(NamedTuple):
@@ -79,7 +90,7 @@ def find_steps() -> Memo[Key, Steps]:
     return Memo(_solve)
 
 
-def promised_divisor(scalar: UOp) -> int:
+def hinted_divisor(scalar: UOp) -> int:
     """Return the power of two that divides a scalar if the hints are true. It is for alignment."""
     return max(find_steps()[Key(scalar, hinted=True)].divisor, range_of(scalar).divisor)
 
@@ -155,7 +166,7 @@ def _solve(key: Key) -> Generator[Key, Steps, Steps]:
     bits = all_bits(node.shape)
     if op is Op.IOTA:
         return Steps(tuple(1 << bit for bit in bits), ANY_DIVISOR)
-    facts = invariant_of(node)
+    facts = loop_facts_of(node)
     if (invariant := facts.hinted_steps if hinted else facts.steps) is not None:
         return Steps(*invariant)
     return Steps((0 if op is Op.CONST else None,) * len(bits), _divisor(node))
@@ -308,11 +319,11 @@ def _hinted(node: UOp, found: Steps, hint: Hint) -> Steps:
     return found
 
 
-def alignment_of(node: UOp, found: Steps) -> Alignment:
+def axis_info_of(node: UOp, found: Steps) -> AxisInfo:
     figures = []
     for axis in range(max(len(node.shape), 1)):
         run = _run(node, found, axis, _unit(node.dtype))
         starts = found.keeping([s if bit in run else None for bit, s in enumerate(found.steps)])
         constancy = 1 << len(_run(node, found, axis, 0))
         figures.append((1 << len(run), min(starts.divisor, MAX_DIVISIBILITY), constancy))
-    return Alignment(*zip(*figures))
+    return AxisInfo(*zip(*figures))

@@ -11,12 +11,22 @@ from typing import NamedTuple
 from blockdsl.analysis.affine.forms import without_wrapping
 from blockdsl.analysis.affine.inference import Linearity, Question, every_bit
 from blockdsl.analysis.conjuncts import conjuncts
-from blockdsl.analysis.facts import Bounds
 from blockdsl.analysis.ranges import range_of
 from blockdsl.ir.dtypes import INTS, SIGNED, i32, integer, u1
 from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import axis_bits
 from blockdsl.ir.uop import UOp, const
+
+
+class Bounds(NamedTuple):
+    """`mask[i, j] == (lower[0] <= i < upper[0]) & (lower[1] <= j < upper[1]) & rest[i, j]`.
+
+    The limits are int32 scalars from 0 to the axis' size; a lower one may exceed its upper one.
+    """
+
+    lower: tuple[UOp, ...]
+    upper: tuple[UOp, ...]
+    rest: UOp
 
 
 class Limit(NamedTuple):

@@ -17,14 +17,11 @@ from collections.abc import Generator
 
 from blockdsl.analysis.memo import per_graph
 from blockdsl.analysis.ranges import may_overflow, range_of
+from blockdsl.analysis.splats import as_scalar
 from blockdsl.ir.dtypes import SIGNED, DType, i64
 from blockdsl.ir.ops import WRAPS, Group, Op
-from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp
-from blockdsl.passes.movement import as_scalar
-
-licence = Rules[UOp]()
 
 _SEEN_THROUGH = Group.VIEW | {Op.HINT, Op.WHERE, Op.STACK}  # by the analysis, or by a later rule
 
@@ -43,7 +40,7 @@ def is_sign_extension(node: UOp) -> bool:
 
 
 @per_graph
-def _may_wrap(node: UOp) -> Generator[UOp, bool, bool]:
+def may_break_no_wrap(node: UOp) -> Generator[UOp, bool, bool]:
     """Whether the analysis would trust a sum in `node` that ranges do not keep from wrapping."""
     if not node.shape or node.dtype not in SIGNED:  # a scalar is computed as it is written
         return False
@@ -62,7 +59,7 @@ def _may_wrap(node: UOp) -> Generator[UOp, bool, bool]:
 
 def sealed(x: UOp) -> UOp:
     """`x`, for a rule that removes the mask, shift or division which stood around it."""
-    return x.alu(Op.ADD, 0, arg=WRAPS) if _may_wrap(x) else x
+    return x.alu(Op.ADD, 0, arg=WRAPS) if may_break_no_wrap(x) else x
 
 
 def offset_dtype(dtype: DType) -> DType:
@@ -103,12 +100,3 @@ def _narrowed(offset: UOp, dtype: DType) -> UOp:
         else:
             narrow[node] = parts[0].alu(node.op, *parts[1:]) if parts else node.cast(dtype)
     return narrow[offset]
-
-
-@licence.rule(Pat(Op.ADD, arg=WRAPS))
-def sum_that_cannot_wrap(node: UOp) -> UOp | None:
-    """Once a loop is in closed form and its counter has a range, most marks are needless."""
-    base, term = node.src
-    if (offset := whole_offset(node)) is not None:
-        return moved if (moved := advanced(base, offset)) is not node else None
-    return None if node.shape and (may_overflow(node) or _may_wrap(base)) else base + term

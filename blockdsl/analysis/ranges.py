@@ -53,7 +53,7 @@ class Invariant(NamedTuple):
     roots: frozenset[UOp] | None = None
 
 
-def invariant_of(node: UOp) -> Invariant:
+def loop_facts_of(node: UOp) -> Invariant:
     """What is known of a loop's argument or result."""
     if node.op is Op.RESULT and (loop := node.src[0]).op in Group.LOOP:
         node = loop.body.args[node.arg + (loop.op is Op.FOR)]
@@ -102,7 +102,7 @@ def range_of(node: UOp) -> Generator[UOp, Range, Range]:
     elif op is Op.PARAM:
         found = found._replace(divisor=node.arg.divisor)
     else:
-        found = invariant_of(node).values or found
+        found = loop_facts_of(node).values or found
     if op is Op.CAST and dtype.is_bool() and not found.fits(dtype):
         return Range(int(not found.low <= 0 <= found.high), 1)
     return found.wrapped(dtype)

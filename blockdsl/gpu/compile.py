@@ -21,7 +21,7 @@ from blockdsl.ir.verify import block_types
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.division import guard_divisions
 from blockdsl.passes.driver import Pass
-from blockdsl.passes.modulo_guard import check_wrapped_tiles
+from blockdsl.passes.modulo_guard import insert_modulo_guards
 
 _own_types = Rules[bool]()
 
@@ -53,7 +53,7 @@ def _result(node: UOp, whole: UOp) -> bool | None:
 thread_types = Rules(_own_types, block_types)
 
 # These come first. They leave nothing in the context, so a back end may go on from them twice.
-BLOCK_PASSES: tuple[Pass[Context], ...] = (*COMMON_PASSES, Pass(check_wrapped_tiles))
+BLOCK_PASSES: tuple[Pass[Context], ...] = (*COMMON_PASSES, Pass(insert_modulo_guards))
 
 SIMT_PASSES: tuple[Pass[Context], ...] = (
     Pass(fit_dots),

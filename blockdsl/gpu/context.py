@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple, Protocol
 
-from blockdsl.analysis.addresses import Addresses
+from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.errors import Location, OutOfResources
 from blockdsl.gpu.chip import Chip
 from blockdsl.gpu.tma.tensor_map import TensorMapSpec
 from blockdsl.ir.ops import OpKind
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
+from blockdsl.passes.simplify import Simplifier
 
 
 class Note(NamedTuple):
@@ -48,7 +49,9 @@ class Context:
 
     chip: Chip
     options: Options
-    addresses: Addresses = dataclasses.field(default_factory=Addresses)
+    addresses: AddressAnalysis = dataclasses.field(
+        default_factory=lambda: AddressAnalysis(Simplifier())
+    )
     fewer_stages: int = 0  # how many to take from a loop's rings, on a second try at fitting
     shared_bytes: int = 0  # set by `place_shared`
     # From `find_tma_candidates`: the loads from an argument, or the one store to it, that may become

@@ -24,7 +24,7 @@ from blockdsl.libm.floats import (
     subtract,
 )
 from blockdsl.libm.registry import expansion
-from blockdsl.libm.unlikely_branch import rarely
+from blockdsl.libm.unlikely_branch import where_unlikely
 
 
 def _far_apart(dividend: UOp, divisor: UOp) -> UOp:
@@ -62,7 +62,7 @@ def fmod(x: UOp, y: UOp) -> UOp:
     rest = (-quotient).mulacc(divisor, dividend)
     rest = dividend.lt(divisor).where(dividend, rest.lt(0).where(rest + divisor, rest))
     far = quotient.ge(2.0**x.dtype.format.mantissa)
-    return copysign(rarely(far, _far_apart(dividend, divisor), rest), x)
+    return copysign(where_unlikely(far, _far_apart(dividend, divisor), rest), x)
 
 
 @expansion

@@ -36,7 +36,7 @@ from blockdsl.libm.floats import (
     unsigned_bits,
 )
 from blockdsl.libm.registry import expansion
-from blockdsl.libm.unlikely_branch import rarely
+from blockdsl.libm.unlikely_branch import where_unlikely
 
 # From 2 to this power up, three parts of pi / 2 are too few.
 _HUGE = {fp32: 16, fp64: 30}
@@ -114,7 +114,7 @@ def _reduce_huge(size: UOp) -> Angle:
 def of_angle(size: UOp, function: Callable[[Angle], UOp]) -> UOp:
     """`function` of an angle in radians that is not negative."""
     huge = size.ge(2.0 ** _HUGE[size.dtype])
-    return rarely(huge, function(_reduce_huge(size)), function(_reduce(size)))
+    return where_unlikely(huge, function(_reduce_huge(size)), function(_reduce(size)))
 
 
 @expansion

@@ -1,10 +1,10 @@
-"""Selections of which one side is costly and almost never wanted, such as `sin` of 1e30.
+"""Unlikely branches: selects whose true side is costly and almost never taken, as in `sin(1e30)`.
 
-Such a WHERE has the arg `RARE`, and means what any WHERE means. A back end is free to put the work
-that only its true operand needs under a branch, taken if the condition holds in any lane:
+Such a WHERE has the arg `UNLIKELY`, and means what any WHERE means. A back end may put the work
+that only its true operand needs under a branch, which is taken if the condition holds in any lane:
 
-    for node in toposort(roots, common_sources):
-        if node.arg is RARE:
+    for node in toposort(roots, likely_sources):
+        if node.arg is UNLIKELY:
             # if any(node.src[0]): emit what node.src[1] needs and is not there yet, then select
 """
 
@@ -18,19 +18,20 @@ from blockdsl.ir.uop import UOp
 
 
 class Likelihood(enum.Enum):
-    RARE = "rare"
+    UNLIKELY = "unlikely"
 
     def __repr__(self) -> str:
         return self.value
 
 
-RARE = Likelihood.RARE
+UNLIKELY = Likelihood.UNLIKELY
 
 
-def rarely(condition: UOp, if_true: UOp, if_false: UOp) -> UOp:
-    return UOp(Op.WHERE, if_true.type, (condition, if_true, if_false), RARE)
+def where_unlikely(condition: UOp, if_true: UOp, if_false: UOp) -> UOp:
+    """Return a WHERE whose `condition` is expected to be false."""
+    return UOp(Op.WHERE, if_true.type, (condition, if_true, if_false), UNLIKELY)
 
 
-def common_sources(node: UOp) -> Iterable[UOp]:
-    """A node's sources, less the true operand of a rare WHERE."""
-    return node.src[::2] if node.arg is RARE else node.src
+def likely_sources(node: UOp) -> Iterable[UOp]:
+    """Return the sources of `node`, without the true operand of an unlikely WHERE."""
+    return node.src[::2] if node.arg is UNLIKELY else node.src

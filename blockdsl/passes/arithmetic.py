@@ -12,11 +12,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from blockdsl.analysis.no_wrap import sealed
-from blockdsl.analysis.ranges import range_of
+from blockdsl.analysis.no_wrap import advanced, may_break_no_wrap, sealed, whole_offset
+from blockdsl.analysis.ranges import may_overflow, range_of
 from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import INTS, SIGNED, bf16, fp16, fp32, fp64, u1
-from blockdsl.ir.ops import Group, Op, OpKind
+from blockdsl.ir.ops import WRAPS, Group, Op, OpKind
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp, under_hints
@@ -255,3 +255,12 @@ def widen_float_and_back(node: UOp, wide: UOp, x: UOp) -> UOp | None:
 @arithmetic.rule(Pat(Op.BITCAST, Pat(Op.BITCAST, "x")))
 def bitcast_twice(node: UOp, x: UOp) -> UOp:
     return x.bitcast(node.dtype)
+
+
+@arithmetic.rule(Pat(Op.ADD, arg=WRAPS))
+def sum_that_cannot_wrap(node: UOp) -> UOp | None:
+    """Once a loop is in closed form and its counter has a range, most marks are needless."""
+    base, term = node.src
+    if (offset := whole_offset(node)) is not None:
+        return moved if (moved := advanced(base, offset)) is not node else None
+    return None if node.shape and (may_overflow(node) or may_break_no_wrap(base)) else base + term

@@ -9,7 +9,7 @@ from blockdsl.passes.accumulate import LaunchContext, accumulate_in_dot
 from blockdsl.passes.dce import remove_dead_code
 from blockdsl.passes.driver import Pass
 from blockdsl.passes.induction import induction
-from blockdsl.passes.loop_facts import find_invariants
+from blockdsl.passes.loop_facts import infer_loop_facts
 from blockdsl.passes.simplify import simplifications, simplify
 
 _with_induction = Rules(simplifications, induction)
@@ -22,7 +22,7 @@ def simplify_loops(program: Program, context: object = None) -> Program:
 
 COMMON_PASSES: tuple[Pass[LaunchContext], ...] = (
     Pass(simplify_loops),
-    Pass(find_invariants),
+    Pass(infer_loop_facts),
     Pass(simplify),  # again: the ranges of counters make masks and signed division vanish
     Pass(remove_dead_code),
     Pass(accumulate_in_dot),  # after dead code has gone: it counts a dot's users

@@ -7,11 +7,11 @@ runs after every analysis, because they cannot see through its selects.
 from __future__ import annotations
 
 from blockdsl.analysis.ranges import range_of
+from blockdsl.analysis.splats import as_scalar
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Program, UOp
-from blockdsl.passes.movement import as_scalar
 
 
 def _may_divide_by_zero(node: UOp) -> bool:

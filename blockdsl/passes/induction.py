@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections import Counter
 
 from blockdsl.analysis.no_wrap import advanced, offset_dtype, whole_offset
+from blockdsl.analysis.splats import as_scalar
 from blockdsl.ir.dtypes import INTS, integer
 from blockdsl.ir.ops import PURE, WRAPS, Group, Op
 from blockdsl.ir.pattern import Pat, Rules
@@ -20,7 +21,6 @@ from blockdsl.ir.rewrite import sequence
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp, const, region, results_of
 from blockdsl.passes.control import carried, remake_loop
-from blockdsl.passes.movement import as_scalar
 
 induction = Rules[UOp]()
 

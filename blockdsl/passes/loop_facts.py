@@ -5,7 +5,7 @@ The facts start as those of the initial value, and are weakened until a trip kee
 
 from __future__ import annotations
 
-from blockdsl.analysis.aliasing import roots_of
+from blockdsl.analysis.aliasing import base_pointers
 from blockdsl.analysis.axis_info import Key, find_steps
 from blockdsl.analysis.ranges import Invariant, Range, range_of
 from blockdsl.ir.dtypes import INTS
@@ -16,7 +16,7 @@ from blockdsl.ir.uop import Program, UOp
 from blockdsl.passes.control import carried
 
 
-def find_invariants(program: Program, context: object = None) -> Program:
+def infer_loop_facts(program: Program, context: object = None) -> Program:
     loops = [effect for effect in all_effects(program.body) if effect.op in Group.LOOP]
     if not loops:
         return program
@@ -34,7 +34,7 @@ def find_invariants(program: Program, context: object = None) -> Program:
             range_of(value) if value.dtype in INTS else None,
             steps[Key(value)],
             steps[Key(value, hinted=True)],
-            roots_of(value) if value.dtype.is_ptr() else None,
+            base_pointers(value) if value.dtype.is_ptr() else None,
         )
         return _weakened(arg, facts[arg], found) if arg in facts else found
 

@@ -14,7 +14,8 @@ from __future__ import annotations
 import functools
 import operator
 
-from blockdsl.analysis.addresses import Addresses, conjuncts
+from blockdsl.analysis.addresses import AddressAnalysis
+from blockdsl.analysis.conjuncts import conjuncts
 from blockdsl.analysis.ranges import range_of
 from blockdsl.ir.cloning import clone_slice
 from blockdsl.ir.dtypes import SIGNED
@@ -23,22 +24,23 @@ from blockdsl.ir.rewrite import sequence, substitute, transform
 from blockdsl.ir.traverse import Schedule, all_effects, toposort
 from blockdsl.ir.uop import VOID, Program, UOp
 from blockdsl.passes.arithmetic import log2_of
+from blockdsl.passes.simplify import Simplifier
 
 _MESSAGE = "a tile's first index is negative, or has overflowed, before `%` makes it an offset"
 _FEEDS = Group.VIEW | {Op.INDEX, Op.ADD, Op.MUL, Op.CAST, Op.HINT}
 
 
-def check_wrapped_tiles(program: Program, context: object = None) -> Program:
+def insert_modulo_guards(program: Program, context: object = None) -> Program:
     effects = list(all_effects(program.body))
     counters = {loop.body.args[0] for loop in effects if loop.op is Op.FOR}
-    addresses, schedule = Addresses(), None
+    addresses, schedule = AddressAnalysis(Simplifier()), None
     trusting: dict[UOp, list[UOp]] = {}  # for an access, the tiles' first indices
     checked: dict[UOp, dict[UOp, None]] = {}  # for an effect, the conditions to check before it
     for access in (effect for effect in effects if effect.op in Group.MEMORY):
         pointer = access.src[0]
         for first in _first_indices(pointer, counters):
-            better = addresses.alignment(_clamped(pointer, [first])).contiguity
-            if better == addresses.alignment(pointer).contiguity:
+            better = addresses.axis_info(_clamped(pointer, [first])).contiguity
+            if better == addresses.axis_info(pointer).contiguity:
                 continue
             schedule = schedule or Schedule(program.body)
             place, condition = _check(access, first, schedule)

@@ -8,21 +8,13 @@ scalar.
 
 from __future__ import annotations
 
+from blockdsl.analysis.splats import as_scalar
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import Shape, broadcast_shapes, with_size
 from blockdsl.ir.uop import Type, UOp
 
 movement = Rules[UOp]()
-
-
-def as_scalar(x: UOp) -> UOp | None:
-    """The scalar that every element of a simplified block is."""
-    if not x.shape:
-        return x
-    if x.op is Op.CONST:
-        return UOp(Op.CONST, Type(x.dtype), (), x.arg)
-    return x.src[0] if x.op is Op.EXPAND and not x.src[0].shape else None
 
 
 def _long_axes(shape: Shape) -> list[int]:

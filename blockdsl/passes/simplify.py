@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from blockdsl.analysis.no_wrap import licence
 from blockdsl.ir.ops import PURE, Op
 from blockdsl.ir.pattern import Rules
 from blockdsl.ir.rewrite import rewrite
@@ -13,7 +12,7 @@ from blockdsl.passes.control import control
 from blockdsl.passes.movement import movement
 
 # Rules on pure nodes only. They know nothing of a lower level's ops, and leave those alone.
-algebra = Rules(arithmetic, licence, movement)
+algebra = Rules(arithmetic, movement)
 simplifications = Rules(algebra, control)
 
 

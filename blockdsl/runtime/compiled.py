@@ -77,7 +77,7 @@ class CompiledKernel:
         if self._is_cached and (kept := cache.load(self.identity)) is not None:
             self.binary, self.written_positions = kept
             return
-        from blockdsl.analysis.addresses import written_params  # a warm start loads no analysis
+        from blockdsl.analysis.aliasing import written_params  # a warm start loads no analysis
 
         self.binary = self._target.compile(self.program, self.options, trace)
         self.written_positions = written_params(self.program)

@@ -16,7 +16,7 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Rules
 from blockdsl.ir.traverse import toposort
 from blockdsl.libm import through_exp2
-from blockdsl.libm.unlikely_branch import common_sources
+from blockdsl.libm.unlikely_branch import likely_sources
 from tests.libm import fit
 from tests.libm.evaluation import (
     SOFTWARE,
@@ -181,7 +181,7 @@ def cost(nodes):
 )
 def test_the_hot_functions_stay_short(name, most):
     _, order = lowered(function(name), [fp32], SOFTWARE)
-    assert cost(toposort(order[-1:], common_sources)) <= most
+    assert cost(toposort(order[-1:], likely_sources)) <= most
 
 
 @pytest.mark.parametrize("dtype", [fp32, fp64], ids=str)
@@ -189,7 +189,7 @@ def test_the_hot_functions_stay_short(name, most):
 def test_the_rare_side_costs_what_the_docs_say(name, dtype):
     arity, least, most = (2, 9, 13) if name == "fmod" else (1, 4, 5)
     _, order = lowered(function(name), [dtype] * arity, SOFTWARE)
-    assert least <= cost(order) / cost(toposort(order[-1:], common_sources)) <= most
+    assert least <= cost(order) / cost(toposort(order[-1:], likely_sources)) <= most
 
 
 def test_the_fitting_tool_meets_its_tolerance_with_as_many_terms():

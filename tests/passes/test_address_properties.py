@@ -5,11 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from blockdsl.analysis.addresses import Addresses
+from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.ir.dtypes import INTS, SIGNED, i32, pointee
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Graph
 from blockdsl.ir.verify import block_types
+from blockdsl.passes.simplify import Simplifier
 from tests.passes.expressions import Expressions, Values
 
 
@@ -49,7 +50,7 @@ def check_alignment(x, alignment, values, seen):
 
 
 def check(kind, seed, seen):
-    draw, addresses = Expressions(seed), Addresses()
+    draw, addresses = Expressions(seed), AddressAnalysis(Simplifier())
     shape, depth = draw.shape() or (8,), draw.randint(1, 4)
     if kind == "mask":
         x = draw.mask(shape, depth)
@@ -61,7 +62,7 @@ def check(kind, seed, seen):
     for values in (Values(draw, wild) for wild in (0, 0, 0.3, 0.7)):
         if values.overflows_an_address(x):
             continue
-        check_alignment(x, addresses.alignment(x), values, seen)
+        check_alignment(x, addresses.axis_info(x), values, seen)
         if kind == "mask":
             bounds, guard = addresses.guarded_bounds(x)
             answers = [*bounds.lower, *bounds.upper, bounds.rest, guard]

@@ -65,7 +65,7 @@ def test_a_hint_on_the_way_to_a_pointer_aligns_it(form):
 
     with optimised(rows, floats(), np.zeros(1, np.int32), 3, form) as k:
         [store] = k.effects(Op.STORE)
-        assert k.addresses.alignment(store.src[0]) == ((64,), (16,), (1,))
+        assert k.addresses.axis_info(store.src[0]) == ((64,), (16,), (1,))
 
 
 def test_a_mask_shares_only_the_hints_that_align_its_own_access():

@@ -9,7 +9,8 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
-from blockdsl.analysis.addresses import Addresses, may_alias, written_params
+from blockdsl.analysis.addresses import AddressAnalysis
+from blockdsl.analysis.aliasing import base_pointer, may_alias, written_params
 from blockdsl.backends import interpreter
 from blockdsl.backends.options import Options
 from blockdsl.ir.dtypes import fp32, i64
@@ -18,10 +19,11 @@ from blockdsl.ir.traverse import all_effects, toposort
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.control import carried
 from blockdsl.passes.driver import Pass, Trace, run_passes
-from blockdsl.passes.modulo_guard import check_wrapped_tiles
+from blockdsl.passes.modulo_guard import insert_modulo_guards
+from blockdsl.passes.simplify import Simplifier
 
 LAUNCH = types.SimpleNamespace(options=Options())
-WITH_TILES = (*COMMON_PASSES, Pass(check_wrapped_tiles))
+WITH_TILES = (*COMMON_PASSES, Pass(insert_modulo_guards))
 
 
 def floats(count=4096):
@@ -31,7 +33,7 @@ def floats(count=4096):
 
 class Optimised:
     def __init__(self, program):
-        self.program, self.addresses = program, Addresses()
+        self.program, self.addresses = program, AddressAnalysis(Simplifier())
         self.ops = Counter(node.op for node in toposort([program.body]))
         self.params = {param.arg.name: param for param in program.params}
 
@@ -85,9 +87,9 @@ def test_a_wrapped_tile_is_affine_under_a_guard_and_exactly_so_along_its_rows():
         whole, rows = k.addresses.affine(pointer), k.addresses.along(pointer, 1)
         assert whole.strides[0] is k.params["stride"].cast(i64) and whole.strides[1].is_const(1)
         assert whole.guard.op is not Op.CONST and rows.guard.is_const(True)
-        assert rows.origin.shape == (32, 1) and k.addresses.root(pointer) is k.params["a"]
-        assert k.addresses.alignment(pointer) == ((1, 16), (4, 16), (1, 1))
-        assert k.addresses.alignment(mask).constancy == (32, 16)
+        assert rows.origin.shape == (32, 1) and base_pointer(pointer) is k.params["a"]
+        assert k.addresses.axis_info(pointer) == ((1, 16), (4, 16), (1, 1))
+        assert k.addresses.axis_info(mask).constancy == (32, 16)
         (lower, upper, rest), guard = k.addresses.guarded_bounds(mask)
         assert [x.arg for x in (*lower, upper[0], rest, guard)] == [0, 0, 32, True, True]
 
@@ -95,7 +97,7 @@ def test_a_wrapped_tile_is_affine_under_a_guard_and_exactly_so_along_its_rows():
 def test_a_remainder_is_contiguous_once_its_tile_is_checked():
     for passes, contiguity, checks in ((COMMON_PASSES, 1, 0), (WITH_TILES, 16, 1)):
         with optimised(tile_loop, *TILE_ARGS, passes=passes) as k:
-            assert k.addresses.alignment(k.effects(Op.LOAD)[1].src[0]).contiguity[1] == contiguity
+            assert k.addresses.axis_info(k.effects(Op.LOAD)[1].src[0]).contiguity[1] == contiguity
             assert (
                 [e.op for e in k.program.body.effects].count(Op.ASSERT)
                 == k.ops[Op.ASSERT]
@@ -132,7 +134,7 @@ def test_an_index_that_may_be_meant_to_be_negative_is_not_checked():
 
     with optimised(rotate, floats(), 32, 3, passes=WITH_TILES) as k:
         assert k.ops[Op.ASSERT] == 0
-        assert {k.addresses.alignment(s.src[0]).contiguity for s in k.effects(Op.STORE)} == {(1,)}
+        assert {k.addresses.axis_info(s.src[0]).contiguity for s in k.effects(Op.STORE)} == {(1,)}
 
 
 def test_uneven_steps_carry_one_scalar():
@@ -152,8 +154,8 @@ def test_uneven_steps_carry_one_scalar():
         assert {shape for _, shape in k.carried_types()} == {()}
         for store in k.effects(Op.STORE):
             assert k.addresses.affine(store.src[0]).strides[0].is_const(1)
-            assert k.addresses.alignment(store.src[0]) == ((64,), (16,), (1,))
-            assert k.addresses.root(store.src[0]) is k.params["x"]
+            assert k.addresses.axis_info(store.src[0]) == ((64,), (16,), (1,))
+            assert base_pointer(store.src[0]) is k.params["x"]
 
 
 def test_hints_do_not_hide_what_advances():
@@ -171,7 +173,7 @@ def test_hints_do_not_hide_what_advances():
 
     with optimised(hinted, floats(), 8, 3) as k:
         assert k.carried_types() == []
-        alignments = [k.addresses.alignment(store.src[0]) for store in k.effects(Op.STORE)]
+        alignments = [k.addresses.axis_info(store.src[0]) for store in k.effects(Op.STORE)]
         assert alignments == [((64,), (16,), (1,))] * 2
 
 
@@ -199,10 +201,10 @@ def test_pointers_that_swap_have_both_roots():
 
     with optimised(swap, floats(), floats(), floats(), floats(), 5) as k:
         target, made = (store.src[0] for store in k.effects(Op.STORE))
-        assert k.addresses.root(target) is None
+        assert base_pointer(target) is None
         assert [may_alias(target, k.params[name]) for name in "abc"] == [True, True, False]
         assert may_alias(made, k.params["c"])
-        assert k.addresses.alignment(target) == ((8,), (16,), (1,))
+        assert k.addresses.axis_info(target) == ((8,), (16,), (1,))
         assert written_params(k.program) == {0, 1, 3}
 
 
@@ -288,8 +290,8 @@ def test_gathered_rows_are_linear_along_a_row_and_hints_count():
         gathered, hinted = (store.src[0] for store in k.effects(Op.STORE))
         assert k.addresses.affine(gathered) is None and k.addresses.along(gathered, 0) is None
         assert k.addresses.along(gathered, 1).strides[0].is_const(1)
-        assert k.addresses.alignment(gathered) == ((1, 32), (4, 16), (1, 1))
-        assert k.addresses.alignment(hinted) == ((4,), (16,), (1,))
+        assert k.addresses.axis_info(gathered) == ((1, 32), (4, 16), (1, 1))
+        assert k.addresses.axis_info(hinted) == ((4,), (16,), (1,))
 
 
 def test_a_causal_mask_has_an_interior():

@@ -15,6 +15,18 @@ from blockdsl.ir.uop import UOp, const
 _LARGEST_FACTOR = 1 << 24
 
 
+class Affine(NamedTuple):
+    """`x[i, j] == origin + i * strides[0] + j * strides[1]`, wherever `guard` is true.
+
+    Strides are scalars. For an integer they have its dtype, and the sum wraps as it does; for a
+    pointer they count elements, in int64. An axis of size 1 has stride 0.
+    """
+
+    origin: UOp
+    strides: tuple[UOp, ...]
+    guard: UOp
+
+
 class Step(NamedTuple):
     """`factor` times an int64 scalar, or times 1. Keeping them apart shows when a step doubles."""
 

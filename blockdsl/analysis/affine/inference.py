@@ -22,11 +22,11 @@ from blockdsl.analysis.conjuncts import conjuncts
 from blockdsl.analysis.index_bits import all_bits, set_bits, source_bits, without_bits
 from blockdsl.analysis.memo import Memo
 from blockdsl.analysis.no_wrap import is_sign_extension, is_trusted_sum, whole_offset
+from blockdsl.analysis.splats import as_scalar
 from blockdsl.ir.dtypes import INTS, i64, u1
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import Shape, axis_bits
 from blockdsl.ir.uop import Type, UOp, const, iota
-from blockdsl.passes.movement import as_scalar
 
 
 class Question(NamedTuple):

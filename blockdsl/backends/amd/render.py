@@ -28,7 +28,7 @@ from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.traverse import Schedule, all_effects, toposort
 from blockdsl.ir.uop import Program, Region, UOp
-from blockdsl.libm import unlikely_branch as rare
+from blockdsl.libm.unlikely_branch import UNLIKELY, likely_sources
 
 _HEADER = 'target triple = "amdgcn-amd-amdhsa"\n\n'
 # The field that numbers the compute unit: its hardware register, first bit and count of bits.
@@ -116,7 +116,7 @@ class _Walk:
     def __init__(self, thread: Thread, body: Region, reports: Reports | None) -> None:
         self.thread, self.kernel, self.reports = thread, thread.kernel, reports
         self.schedule = Schedule(body)
-        self.common = set(toposort([body], rare.common_sources))
+        self.common = set(toposort([body], likely_sources))
         self.tuples: dict[UOp, list[Registers]] = {}
 
     def region(self, region: Region) -> None:
@@ -137,7 +137,7 @@ class _Walk:
             self.tuples[node] = [unpack(_counter(self.thread, node.arg.text))]
         elif node.op is Op.RESULT:
             registers = self.tuples[node.src[0]][node.arg]
-        elif node.arg is rare.RARE and node in self.common:
+        elif node.arg is UNLIKELY and node in self.common:
             registers = self._rare(node)
         elif (registers := _rules.apply(node, self.thread)) is None:
             registers = report_rules.apply(node, self.thread, self.reports)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from blockdsl.analysis.addresses import written_params
+from blockdsl.analysis.aliasing import written_params
 from blockdsl.backends import interpreter
 from blockdsl.backends.base import HOST, Argument, Device, Grid
 from blockdsl.backends.checker.lanes import LaneRaces

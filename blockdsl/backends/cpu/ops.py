@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from blockdsl.ir.ops import EFFECT, PURE, Combine, Op, OpKind
 from blockdsl.ir.uop import VOID, Type, UOp, region, results_of
-from blockdsl.libm.unlikely_branch import RARE
+from blockdsl.libm.unlikely_branch import UNLIKELY
 
 STRIDE_LIMIT = 1 << 36  # Up to it, no sum of bytes over a block's axes can overflow.
 
@@ -39,7 +39,7 @@ def reduce_with(op: Op, block: UOp, axis: int) -> UOp:
 
 def unlikely_operand(node: UOp) -> int | None:
     """The position of the source, if any, that is computed only under a branch."""
-    return 2 if node.op is CpuOp.GUARDED else 1 if node.arg is RARE else None
+    return 2 if node.op is CpuOp.GUARDED else 1 if node.arg is UNLIKELY else None
 
 
 class Extent(NamedTuple):

@@ -20,7 +20,7 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.traverse import Schedule, all_effects, toposort
 from blockdsl.ir.uop import Program, Region, UOp
-from blockdsl.libm.unlikely_branch import RARE, common_sources
+from blockdsl.libm.unlikely_branch import UNLIKELY, likely_sources
 
 _RESERVED = ("_", "WARP_SZ", "function_name", "inlined_at", "vprintf", "__assertfail")
 OLD_PARAMETER_BYTES, LARGE_PARAMETERS_VERSION = 4096, "8.1"  # from that version on, 32764 bytes
@@ -51,7 +51,7 @@ class Kernel(Function):
         traps = bool(silent_assertions(program, options))
         super().__init__(program.name, chip, fuse=options.enable_fp_fusion, traps=traps)
         self.schedule = Schedule(program.body)
-        self.common = set(toposort([program.body], common_sources))  # not only for rare cases
+        self.common = set(toposort([program.body], likely_sources))  # not only for rare cases
         self.operands: dict[UOp, Operands] = {}
         self.members: dict[UOp, Sequence[Operands]] = {}  # of the nodes that give a tuple
 
@@ -149,7 +149,7 @@ def _if(f: Kernel, sources: Sources, branch: UOp) -> Operands:
     return ()
 
 
-@control.rule(Pat(Op.WHERE, arg=RARE))
+@control.rule(Pat(Op.WHERE, arg=UNLIKELY))
 def _rare(f: Kernel, sources: Sources, where: UOp) -> Operands:
     """A thread does the costly side only if one of its elements wants it."""
     tests, _, usual = sources
@@ -159,7 +159,7 @@ def _rare(f: Kernel, sources: Sources, where: UOp) -> Operands:
     variables.assign([usual])
     f.do("bra", after, when=f"!{wanted}")
     known = f.operands
-    missing = toposort([where.src[1]], lambda node: () if node in known else common_sources(node))
+    missing = toposort([where.src[1]], lambda node: () if node in known else likely_sources(node))
     with f.scope():
         f.operands = dict(known)
         f.write(node for node in missing if node not in known)

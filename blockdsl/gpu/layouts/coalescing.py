@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
+from blockdsl.analysis.aliasing import base_pointer
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.registers import Fragment, concatenate
 from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess
@@ -51,7 +52,7 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
     itemsize, shape = pointee(pointer.dtype).itemsize, pointer.shape
     if pointer.numel == 1:
         return Pattern((), 0, 0, itemsize, node.arg)
-    facts = context.addresses.alignment(pointer)
+    facts = context.addresses.axis_info(pointer)
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     axes.sort(key=lambda axis: -facts.contiguity[axis])
     inner = axes[0]
@@ -64,7 +65,7 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
     if context.chip.checks_alignment:  # then a false hint faults, and cannot misjudge a mask
         constancy = context.addresses.mask_constancy(pointer, mask)
     else:
-        constancy = context.addresses.alignment(mask).constancy
+        constancy = context.addresses.axis_info(mask).constancy
     limits = {
         "this chip has no wider atomic": widest // itemsize,
         "it is not known to be contiguous": contiguous,
@@ -124,7 +125,7 @@ def plan_access(
         elif distance is not None:
             strides[base] = distance
         offsets += [offset + step for offset in offsets]
-    root = context.addresses.root(pointer)
+    root = base_pointer(pointer)
     replicated = node.op is Op.LOAD and bool(layout.replicas)
     reach = AliasInfo(None if root is None else root.arg.overlap, layout, replicated)
     return Plan(

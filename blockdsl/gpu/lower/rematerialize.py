@@ -149,7 +149,7 @@ class Values:
         """`layout`, less the registers that are known to repeat others of a mask."""
         if not layout.registers or test in self.homes:
             return layout
-        runs = enumerate(self.context.addresses.alignment(test).constancy)
+        runs = enumerate(self.context.addresses.axis_info(test).constancy)
         same = [bit for axis, run in runs for bit in axis_bases(test.shape, axis)[: log2(run)]]
         return layout.with_registers(base for base in layout.registers if base not in same)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Mapping, Sequence
 
-from blockdsl.analysis.addresses import may_alias
+from blockdsl.analysis.aliasing import may_alias
 from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
 from blockdsl.gpu.layouts.views import VIEWS
 from blockdsl.gpu.tma.transfers import orders_memory

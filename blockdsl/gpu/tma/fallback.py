@@ -12,7 +12,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from blockdsl.analysis.addresses import Limit
+from blockdsl.analysis.masks import Limit
 from blockdsl.gpu.ir.registers import INT, do, thread_id, thread_part
 from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess, SharedAccess, ThreadOp
 from blockdsl.gpu.layouts.linear import Layout, axis_bases, selecting

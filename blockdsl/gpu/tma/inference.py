@@ -23,8 +23,9 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from blockdsl.analysis.addresses import Limit, conjuncts
-from blockdsl.analysis.axis_info import promised_divisor
+from blockdsl.analysis.axis_info import hinted_divisor
+from blockdsl.analysis.conjuncts import conjuncts
+from blockdsl.analysis.masks import Limit
 from blockdsl.analysis.ranges import choices, range_of
 from blockdsl.gpu.tma.polynomials import Polynomial, Term, multiplied_out
 from blockdsl.gpu.tma.tensor_map import LARGEST_SIZE
@@ -114,7 +115,7 @@ def batches(offset: Polynomial) -> list[Batch]:
 
 def alignments(axis: Axis, unit: int) -> list[Polynomial] | None:
     """What must be multiples of `unit` at the launch, for the box to start at one."""
-    if promised_divisor(axis.coordinate) % unit == 0:
+    if hinted_divisor(axis.coordinate) % unit == 0:
         return []
     doubtful = [term for term in axis.start.terms if term.divisor % unit]
     return [term.coefficient for term in doubtful] if all(t.arguments for t in doubtful) else None

@@ -11,7 +11,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from blockdsl.analysis.addresses import Limit, may_alias
+from blockdsl.analysis.aliasing import base_pointer, may_alias
+from blockdsl.analysis.masks import Limit
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import TmaTile
 from blockdsl.gpu.ir.thread_ops import TmaBoxes
@@ -67,7 +68,7 @@ class _Tile(NamedTuple):
 
 def _as_tile(access: UOp, context: Context) -> _Tile | None:
     (pointer, mask), addresses = access.src[:2], context.addresses
-    block, root = Type(pointee(pointer.dtype), pointer.shape), addresses.root(pointer)
+    block, root = Type(pointee(pointer.dtype), pointer.shape), base_pointer(pointer)
     if (
         root is None
         or (access.op, root) not in context.tma_candidates
@@ -96,7 +97,7 @@ def _as_tile(access: UOp, context: Context) -> _Tile | None:
 
 def _is_aligned(store: UOp, tile: _Tile, columns: tensors.Axis, context: Context) -> bool:
     """Whether a store's rows certainly begin, and are clipped, at multiples of 16 bytes."""
-    pointer, mask = map(context.addresses.alignment, store.src[:2])
+    pointer, mask = map(context.addresses.axis_info, store.src[:2])
     clips_whole = mask.constancy[tile.inner] * tile.block.dtype.itemsize >= ALIGNMENT
     starts_whole = pointer.divisibility[tile.inner] >= ALIGNMENT
     return starts_whole and (clips_whole or columns.size == tile.stride)
@@ -198,7 +199,7 @@ def find_tma_candidates(program: Program, context: Context) -> Program:
         return program
     context.counters.update(loop.body.args[0] for loop in effects if loop.op is Op.FOR)
     accesses = [effect for effect in effects if effect.op in Group.MEMORY]
-    kinds = {(each.op, context.addresses.root(each.src[0])): each for each in accesses}
+    kinds = {(each.op, base_pointer(each.src[0])): each for each in accesses}
     for (op, root), access in kinds.items():
         rivals = [each for each in accesses if op is not Op.LOAD or each.op is not Op.LOAD]
         conflicts = (

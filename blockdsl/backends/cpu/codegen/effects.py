@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from blockdsl.analysis.addresses import roots_of
+from blockdsl.analysis.aliasing import base_pointers
 from blockdsl.backends.cpu.codegen.loop_nest import NestEmitter
 from blockdsl.backends.cpu.codegen.memory import StridedAddress, any_lane
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
@@ -49,7 +49,7 @@ def store(codegen: Codegen, nest: LoopNest) -> None:
 def _streams(codegen: Codegen, nest: LoopNest) -> Value | None:
     """Whether a store goes past the caches; None if it never does."""
     pointer, _, value = nest.node.src
-    roots = list(roots_of(pointer) or ())
+    roots = list(base_pointers(pointer) or ())
     if (
         pointer.op is not CpuOp.STRIDED
         or pointer.src[0].shape

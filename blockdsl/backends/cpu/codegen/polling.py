@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from blockdsl.analysis.addresses import may_alias
+from blockdsl.analysis.aliasing import may_alias
 from blockdsl.backends.cpu.codegen.vectorize import Codegen
 from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest, yield_targets
 from blockdsl.backends.cpu.ops import CpuOp

@@ -40,7 +40,7 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Region, UOp
-from blockdsl.libm.unlikely_branch import RARE
+from blockdsl.libm.unlikely_branch import UNLIKELY
 
 
 @dataclasses.dataclass
@@ -218,7 +218,7 @@ class Vectorizer:
         if node.op is Op.LOAD:
             return self._load(node, inputs[0], pointers(inputs[1]), pointers(inputs[2]))
         values = [pointers(each) for each in inputs]
-        if node.arg is RARE:
+        if node.arg is UNLIKELY:
             return self._rarely(node, index, *values)
         if node.op is Op.IOTA:
             return coordinate(self.f, index, self.count)

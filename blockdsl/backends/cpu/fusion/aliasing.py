@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from blockdsl.analysis.addresses import roots_of
+from blockdsl.analysis.aliasing import base_pointers
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Op
@@ -13,7 +13,7 @@ _Groups = frozenset[int] | None  # `overlap` numbers; None may be anywhere
 
 
 def _groups(access: UOp) -> _Groups:
-    roots = roots_of(access.src[0])
+    roots = base_pointers(access.src[0])
     return None if roots is None else frozenset(root.arg.overlap for root in roots)
 
 
@@ -25,7 +25,9 @@ class Aliasing:
     def __init__(self, program: Program) -> None:
         writes = [e for e in all_effects(program.body) if e.op in (Op.STORE, Op.ATOMIC)]
         loads = (effect for effect in all_effects(program.body) if effect.op is Op.LOAD)
-        self._read = {_identity(root) for load in loads for root in roots_of(load.src[0]) or ()}
+        self._read = {
+            _identity(root) for load in loads for root in base_pointers(load.src[0]) or ()
+        }
         self._has_atomics = any(write.op is Op.ATOMIC for write in writes)
         self._written = {_groups(write) for write in writes}
         self._unlocked_atomics = {
@@ -42,7 +44,7 @@ class Aliasing:
 
     def changes_floats(self, atomic: UOp) -> bool:
         """Whether an atomic is a float add, or writes the bits of an argument's floats."""
-        roots = () if atomic.arg.kind == "load" else roots_of(atomic.src[0]) or ()
+        roots = () if atomic.arg.kind == "load" else base_pointers(atomic.src[0]) or ()
         return any(x.is_floating() for x in (atomic.dtype, *(pointee(r.dtype) for r in roots)))
 
     def meets_unlocked_atomic(self, access: UOp) -> bool:
@@ -50,7 +52,7 @@ class Aliasing:
 
     def reaches_other_processes(self, access: UOp) -> bool:
         """Whether an access may be to shared memory, or says by its scope that it is."""
-        roots = roots_of(access.src[0])
+        roots = base_pointers(access.src[0])
         if roots is None or (access.op is Op.ATOMIC and access.arg.scope == "sys"):
             return True
         return any(root.arg.shared for root in roots)

@@ -15,7 +15,11 @@ memory. bounds_checks.py writes the `if`.
 
 from __future__ import annotations
 
-from blockdsl.analysis.addresses import Addresses, Affine, Bounds, conjuncts, roots_of
+from blockdsl.analysis.addresses import AddressAnalysis
+from blockdsl.analysis.affine.forms import Affine
+from blockdsl.analysis.aliasing import base_pointers
+from blockdsl.analysis.conjuncts import conjuncts
+from blockdsl.analysis.masks import Bounds
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.passes.bounds_checks import (
     BoxedMask,
@@ -29,6 +33,7 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, transform
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const
+from blockdsl.passes.simplify import Simplifier
 
 _PIECE = 16  # the most lanes that any target has
 
@@ -41,7 +46,7 @@ def lower_accesses(program: Program, checked: bool) -> Program:
 class _Lowering:
     def __init__(self, checked: bool) -> None:
         self.checked = checked
-        self.addresses = Addresses()
+        self.addresses = AddressAnalysis(Simplifier())
 
     def change(self, old: UOp, node: UOp) -> UOp | None:
         if node.op in Group.MEMORY:
@@ -128,7 +133,7 @@ class _Lowering:
             sources = (origin, *(spacing.strides[axis] for axis in order))
             lowered = _guarded(spacing.guard, UOp(CpuOp.STRIDED, lowered.type, sources), lowered)
         checks = []
-        if self.checked and (roots := roots_of(pointer)):
+        if self.checked and (roots := base_pointers(pointer)):
             site, used = site_of(access, roots), lowered.permute(back)
             if spacing is None or boxed is None:
                 checks = [check_each_lane(site, used, mask)]

@@ -12,14 +12,15 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from blockdsl.analysis.addresses import Affine, Bounds
+from blockdsl.analysis.affine.forms import Affine
+from blockdsl.analysis.masks import Bounds
 from blockdsl.analysis.ranges import range_of
 from blockdsl.backends.cpu.ops import STRIDE_LIMIT, CpuOp, Extent, reduce_with
 from blockdsl.backends.cpu.runtime.abi import Site
 from blockdsl.ir.dtypes import i64, pointee, u1, u64
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import VOID, Type, UOp, const, region
-from blockdsl.libm.unlikely_branch import rarely
+from blockdsl.libm.unlikely_branch import where_unlikely
 
 
 class BoxedMask(NamedTuple):
@@ -50,7 +51,7 @@ def check_box(
     stray, address = check_each_lane(site, pointer, mask.node).src
     suspect = simplify(~(_box_within(site, spacing, mask.bounds) & spacing.guard & mask.guard))
     if suspect.shape:
-        stray = rarely(suspect.expand(stray.shape), stray, stray.const_like(False))
+        stray = where_unlikely(suspect.expand(stray.shape), stray, stray.const_like(False))
     elif all(x.is_const(True) for x in (spacing.guard, mask.guard, mask.bounds.rest)):
         site = site._replace(certain=True)
     fault = UOp(CpuOp.FAULT, VOID, (stray, address), site)
