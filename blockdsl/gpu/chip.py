@@ -57,8 +57,8 @@ class Chip:
     checks_alignment: bool = False  # a misaligned access faults
     bank_bytes: int = 128  # what all the banks of shared memory serve at once
     atomic_bytes: tuple[tuple[DType, int], ...] = ()  # the widest atomic add, if it is a vector
-    matrix_load: bool = False  # ldmatrix
-    matrix_store: bool = False  # stmatrix
+    ldmatrix: bool = False  # ldmatrix
+    stmatrix: bool = False  # stmatrix
     async_copy: bool = False  # from global to shared memory; else loads are prefetched in registers
     wgmma_dtypes: tuple[DType, ...] = ()  # those that a warp group's asynchronous product takes
     tma: bool = False  # of whole tiles, through tensor maps

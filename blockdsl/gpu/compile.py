@@ -55,7 +55,7 @@ thread_types = Rules(_own_types, block_types)
 # These come first. They leave nothing in the context, so a back end may go on from them twice.
 BLOCK_PASSES: tuple[Pass[Context], ...] = (*COMMON_PASSES, Pass(insert_modulo_guards))
 
-SIMT_PASSES: tuple[Pass[Context], ...] = (
+GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(fit_dots),
     Pass(skip_full_masks),
     Pass(find_tma_candidates),  # before any barrier that is not the user's

@@ -5,13 +5,13 @@ import random
 import pytest
 
 from blockdsl.backends.nvidia import CHIPS
-from blockdsl.gpu.layouts.linear import Layout, axis_bases, bits, deal, independent, span
-from blockdsl.gpu.layouts.shared import Tile, choose_tile
+from blockdsl.gpu.layouts.linear import Layout, axis_bases, bits, blocked_layout, independent, span
+from blockdsl.gpu.layouts.shared import SharedLayout, choose_shared_layout
 
 
 def random_layout(rng, index_bits, warp_bits=2):
     order = rng.sample(bits(index_bits), index_bits)
-    return deal(order, rng.randrange(max(1, index_bits - 5)), 5, warp_bits)
+    return blocked_layout(order, rng.randrange(max(1, index_bits - 5)), 5, warp_bits)
 
 
 def held(layout, thread):
@@ -59,7 +59,7 @@ def test_a_tile_between_any_two_layouts_is_dense_and_nearly_free_of_conflicts(it
     rng, chip, conflicts = random.Random(itemsize), CHIPS[target], []
     for _ in range(60):
         writer, reader = random_layout(rng, 11), random_layout(rng, 11)
-        tile, *walks = choose_tile(writer, reader, itemsize, chip)
+        tile, *walks = choose_shared_layout(writer, reader, itemsize, chip)
         assert sorted(span(tile.images)) == list(range(0, itemsize << 11, itemsize))
         for walk in walks:
             assert all(tile.offset(base) % walk.size == 0 for base in walk.starts.registers)
@@ -71,7 +71,7 @@ def test_a_tile_between_any_two_layouts_is_dense_and_nearly_free_of_conflicts(it
 @pytest.mark.parametrize("row", [32, 64, 128])
 def test_a_standard_tile_has_the_swizzle_of_the_ptx_manual(row):
     shape = (16, row // 2)
-    tile = Tile.standard(axis_bases(shape, 1), axis_bases(shape, 0), 2)
+    tile = SharedLayout.canonical(axis_bases(shape, 1), axis_bases(shape, 0), 2)
     for index in range(8 * row):
         plain = 2 * index
         assert tile.offset(index) == plain ^ ((plain >> 7) & (row // 16 - 1)) << 4

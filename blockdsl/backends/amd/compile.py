@@ -14,7 +14,7 @@ from blockdsl.backends.amd.prefetch import delay_prefetches
 from blockdsl.backends.amd.render import render
 from blockdsl.backends.amd.reports import Reports
 from blockdsl.backends.options import Options
-from blockdsl.gpu.compile import BLOCK_PASSES, SIMT_PASSES, thread_types
+from blockdsl.gpu.compile import BLOCK_PASSES, GPU_PASSES, thread_types
 from blockdsl.gpu.context import Context
 from blockdsl.ir.dtypes import PointerType, u32
 from blockdsl.ir.traverse import all_effects
@@ -23,7 +23,7 @@ from blockdsl.passes.driver import Pass, Trace, run_passes
 
 AMD_PASSES: tuple[Pass[Context], ...] = (
     *BLOCK_PASSES,
-    *SIMT_PASSES,
+    *GPU_PASSES,
     Pass(delay_prefetches, thread_types),
     Pass(legalize, thread_types),
     Pass(use_buffers, thread_types),

@@ -99,7 +99,7 @@ SM_75 = NvidiaChip(
     shared_bytes=64 << 10,
     multiprocessor=Multiprocessor(1024, 16, 64, reserved_bytes=0),
     matrix=(_mma(fp16, fp16, 16, 8), *_mixed((i8, u8), 8, 16)),
-    matrix_load=True,
+    ldmatrix=True,
     atomic_bytes=((fp16, 4),),
     half_ops=((fp16, _ARITHMETIC_75),),
     conversions=(fp16,),
@@ -150,7 +150,7 @@ SM_100 = dataclasses.replace(
     shared_bytes=227 << 10,
     multiprocessor=Multiprocessor(2048, 32, 228),
     matrix=(*SM_86.matrix, *_FP8_MMA),
-    matrix_store=True,
+    stmatrix=True,
     atomic_bytes=((fp16, 16), (bf16, 16), (fp32, 16)),
 )
 SM_90 = dataclasses.replace(

@@ -12,7 +12,7 @@ from blockdsl.backends.nvidia.legalize import legalize_for
 from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
 from blockdsl.backends.options import Options
 from blockdsl.errors import OutOfResources
-from blockdsl.gpu.compile import BLOCK_PASSES, SIMT_PASSES, thread_types
+from blockdsl.gpu.compile import BLOCK_PASSES, GPU_PASSES, thread_types
 from blockdsl.gpu.context import Context
 from blockdsl.ir.uop import Program
 from blockdsl.passes.contraction import ContractionPolicy, contract_fmas
@@ -35,7 +35,7 @@ def fuse_multiply_adds(program: Program, context: NvidiaContext) -> Program:
 
 
 NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
-    *SIMT_PASSES,
+    *GPU_PASSES,
     Pass(legalize, thread_types),
     Pass(fuse_multiply_adds, thread_types),  # after legalize: math functions bring products too
 )

@@ -14,7 +14,7 @@ from blockdsl.ir.uop import Type
 class AsyncOp(OpKind):
     MULTIBUFFER = EFFECT  # arg: Multibuffer. The address of shared memory with a slot for each block in flight.
     ASYNC_COPY = (
-        EFFECT  # (ring, slot, pointer, mask), arg: Pattern. Starts to copy a block to a slot.
+        EFFECT  # (ring, slot, pointer, mask), arg: AccessPattern. Starts to copy a block to a slot.
     )
     ASYNC_TMA_LOAD = EFFECT  # (ring, slot, signal, coordinates...), arg: TmaTile. Likewise.
     LOCAL_LOAD = EFFECT  # (ring, slot). The block in that slot, until the slot is filled again.

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
-from blockdsl.gpu.layouts.coalescing import Pattern, access_pattern
-from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases, bits, deal, selecting
-from blockdsl.gpu.layouts.mma import Tiling, plan_tiling
+from blockdsl.gpu.layouts.coalescing import AccessPattern, access_pattern
+from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases, bits, blocked_layout, selecting
+from blockdsl.gpu.layouts.mma import MmaLayouts, mma_layouts
 from blockdsl.gpu.layouts.views import VIEWS, before_casts, pushed_forward
 from blockdsl.gpu.pipeline.wgmma import wgmma_layouts
 from blockdsl.ir.ops import Group, Op
@@ -46,8 +46,8 @@ class Homes:
     def __init__(self, program: Program, context: Context) -> None:
         self.context = context
         self.order = toposort([program.body], outside_combiners)
-        self.patterns: dict[UOp, Pattern] = {}
-        self.tilings: dict[UOp, Tiling] = {}
+        self.patterns: dict[UOp, AccessPattern] = {}
+        self.tilings: dict[UOp, MmaLayouts] = {}
         self._runs: dict[Bases, int] = {}  # the longest vector of the accesses with that order
         self._orders: dict[int, Bases] = {}  # that of the first access to so many elements
         self._fills: dict[UOp, UOp] = {}  # of each ring
@@ -74,7 +74,9 @@ class Homes:
     def _dealt(self, order: Bases, run: int) -> Layout:
         """Registers get the first `run` bits, or as many as leave every thread an element."""
         spare = max(0, len(order) - log2(self.context.threads))
-        return deal(order, min(run, spare), self.context.chip.lane_bits, self.context.warp_bits)
+        return blocked_layout(
+            order, min(run, spare), self.context.chip.lane_bits, self.context.warp_bits
+        )
 
     def site(self, access: UOp) -> Layout:
         """The layout for a memory access: one that a source has, unless that would be slower.
@@ -86,7 +88,7 @@ class Homes:
             access.op is AsyncOp.ASYNC_COPY
         ):  # its vectors stay whole, even if some threads have none
             lane_bits = self.context.chip.lane_bits
-            return deal(pattern.order, pattern.vector, lane_bits, self.context.warp_bits)
+            return blocked_layout(pattern.order, pattern.vector, lane_bits, self.context.warp_bits)
         shares = access.op is Op.LOAD or not pattern.contiguous
         best = self._dealt(pattern.order, self._runs[pattern.order] if shares else pattern.vector)
         if (depth := self._depths.get(access)) and pattern.order[0] not in depth:
@@ -99,7 +101,7 @@ class Homes:
                     return self[source]
         return best
 
-    def _across_k(self, pattern: Pattern, depth: Bases) -> Layout:
+    def _across_k(self, pattern: AccessPattern, depth: Bases) -> Layout:
         """With no `ldmatrix` to transpose it, a thread loads adjacent k and stores them as one."""
         chip, spare = self.context.chip, len(pattern.order) - log2(self.context.threads)
         depth = depth[: log2(chip.vector_bytes // pattern.itemsize)]
@@ -148,7 +150,7 @@ class Homes:
     def _propagate(self) -> None:
         """Give homes in program order, and again with what that shows of loops' arguments."""
         blocks = [node for node in self.order if node.numel > 1 or node.op in DOTS]
-        if not self.context.chip.matrix_load:
+        if not self.context.chip.ldmatrix:
             for node in blocks:
                 if node.op is Op.DOT:
                     self._note_depths(node)
@@ -216,13 +218,13 @@ class Homes:
         first, *rest = nodes
         return (self._strongest((first, *rest)) or self._fallback(first)).layout
 
-    def _tile(self, dot: UOp) -> Tiling:
+    def _tile(self, dot: UOp) -> MmaLayouts:
         if dot.op is AsyncOp.ASYNC_DOT:
             tiling = wgmma_layouts(dot, self.context)
         else:
             left = self._homes.get(dot.src[0])
             held = left.layout if left and left.weight is Weight.DOT else None
-            tiling = plan_tiling(dot, self.context, by_rows=dot in self._chained, held=held)
+            tiling = mma_layouts(dot, self.context, by_rows=dot in self._chained, held=held)
         self.tilings[dot] = tiling
         return tiling
 

@@ -21,7 +21,7 @@ MASK_VARIES = "its mask may change within 16 bytes"
 FEW_ELEMENTS = "each thread has too few adjacent elements"
 
 
-class Pattern(NamedTuple):
+class AccessPattern(NamedTuple):
     """Index bits, those that are nearest in memory first.
 
     The first `contiguous` count consecutive elements, and the first `vector` can be one access.
@@ -46,12 +46,12 @@ class Pattern(NamedTuple):
         return self.itemsize << len(vector), min(self.itemsize << len(run), COALESCED_BYTES)
 
 
-def access_pattern(node: UOp, context: Context) -> Pattern:
+def access_pattern(node: UOp, context: Context) -> AccessPattern:
     """What the address analysis shows of a LOAD, STORE or ATOMIC."""
     pointer, mask = node.src[:2]
     itemsize, shape = pointee(pointer.dtype).itemsize, pointer.shape
     if pointer.numel == 1:
-        return Pattern((), 0, 0, itemsize, node.arg)
+        return AccessPattern((), 0, 0, itemsize, node.arg)
     facts = context.addresses.axis_info(pointer)
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     axes.sort(key=lambda axis: -facts.contiguity[axis])
@@ -76,7 +76,7 @@ def access_pattern(node: UOp, context: Context) -> Pattern:
     if vector == shape[inner] or vector * itemsize == context.chip.vector_bytes:
         limit = FEW_ELEMENTS
     order = tuple(bit for axis in axes for bit in axis_bases(shape, axis))
-    return Pattern(order, log2(contiguous), log2(vector), itemsize, node.arg, limit)
+    return AccessPattern(order, log2(contiguous), log2(vector), itemsize, node.arg, limit)
 
 
 class Plan(NamedTuple):
@@ -107,7 +107,7 @@ class Plan(NamedTuple):
 
 
 def plan_access(
-    node: UOp, pointer: UOp, pattern: Pattern, layout: Layout, context: Context
+    node: UOp, pointer: UOp, pattern: AccessPattern, layout: Layout, context: Context
 ) -> Plan:
     layout = layout.compact()
     vector = pattern.vector_in(layout)

@@ -122,7 +122,7 @@ class Layout(NamedTuple):
         return self.origin ^ apply(self.registers, register) ^ apply(self.threads, thread)
 
 
-def deal(order: Sequence[int], run: int, lane_bits: int, warp_bits: int) -> Layout:
+def blocked_layout(order: Sequence[int], run: int, lane_bits: int, warp_bits: int) -> Layout:
     """Deal out index bits: the first `run` to registers, then lanes, warps and registers again."""
     threads = (*order[run:], *[0] * (lane_bits + warp_bits))[: lane_bits + warp_bits]
     registers = (*order[:run], *order[run + len(threads) :])

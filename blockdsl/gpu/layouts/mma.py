@@ -26,7 +26,7 @@ from blockdsl.ir.uop import Program, UOp
 FMA_RUN = 2  # the low column bits that a thread keeps without matrix instructions: a wide read
 
 
-class Tiling(NamedTuple):
+class MmaLayouts(NamedTuple):
     """The last register bases of `a` and `b` count `rounds` of k. In each, `steps` are done.
 
     With no instruction, a fragment is one register and a step is a multiply-add.
@@ -89,7 +89,7 @@ def promotion_depth(dot: UOp, chip: Chip) -> int | None:
     return None if acc.is_const(0) and k <= limit else min(k, 1 << limit.bit_length() - 1)
 
 
-def plan_tiling(dot: UOp, context: Context, *, by_rows: bool, held: Layout | None) -> Tiling:
+def mma_layouts(dot: UOp, context: Context, *, by_rows: bool, held: Layout | None) -> MmaLayouts:
     """`by_rows` keeps each row in one warp. `held` is the layout in which a dot has left `a`."""
     axes = Axes.of(dot)
     instruction = choose_instruction(dot, (dot.src[0].dtype, dot.src[1].dtype), context.chip)
@@ -114,7 +114,7 @@ def plan_tiling(dot: UOp, context: Context, *, by_rows: bool, held: Layout | Non
     b = placed(instruction.b, n + k, [*columns, *batch, *order[k_bits:]])
     c = placed(instruction.c, n + m, [*columns, *rows, *batch])
     steps = _steps(len(batch), len(rows), len(columns))
-    return Tiling(instruction, *axes.project(a, b, c), 1 << (len(order) - k_bits), steps)
+    return MmaLayouts(instruction, *axes.project(a, b, c), 1 << (len(order) - k_bits), steps)
 
 
 def _steps(batch_bits: int, row_bits: int, column_bits: int) -> tuple[tuple[int, int, int], ...]:
@@ -137,7 +137,7 @@ def _order_of_k(
     }
     if held is not None and all(0 < held.lanes[at] < 1 << len(axes.k) for at in across):
         fixed = {place: axes.k[log2(held.lanes[at])] for at, place in across.items()}
-    elif chip.matrix_load:
+    elif chip.ldmatrix:
         return axes.k
     else:  # a thread's own k come first, so that it reads them as one vector
         wanted = log2(chip.vector_bytes // instruction.operands[0].itemsize)
@@ -147,7 +147,7 @@ def _order_of_k(
     return tuple(fixed.get(place) or next(free) for place in range(len(axes.k)))
 
 
-def _multiply_add_tiling(axes: Axes, context: Context) -> Tiling:
+def _multiply_add_tiling(axes: Axes, context: Context) -> MmaLayouts:
     """Each thread has as square a piece as can be, since it reads a row and a column of it."""
     lane_bits = context.chip.lane_bits
     count = lane_bits + context.warp_bits
@@ -171,7 +171,7 @@ def _multiply_add_tiling(axes: Axes, context: Context) -> Tiling:
         )
     )
     steps = _steps(len(batch), len(rows), len(columns))
-    return Tiling(None, *axes.project(a, b, c), 1 << len(axes.k), steps)
+    return MmaLayouts(None, *axes.project(a, b, c), 1 << len(axes.k), steps)
 
 
 fitting = Rules[UOp]()

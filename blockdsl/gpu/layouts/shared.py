@@ -44,7 +44,7 @@ LONGEST_ROW = 128  # bytes, in a standard tile
 READ_PIECES = 8  # a read is cut up so that each piece can stand next to its use
 
 
-class Tile(NamedTuple):
+class SharedLayout(NamedTuple):
     """The index bit `order[i]` is at the byte offset `images[i]`. Other bits count for nothing."""
 
     order: Bases
@@ -52,13 +52,13 @@ class Tile(NamedTuple):
     itemsize: int
 
     @classmethod
-    def plain(cls, order: Iterable[int], itemsize: int) -> Tile:
+    def plain(cls, order: Iterable[int], itemsize: int) -> SharedLayout:
         """Unswizzled, with the index bits in that order."""
         order = _distinct(order)
         return cls(order, bits(len(order), itemsize), itemsize)
 
     @classmethod
-    def standard(cls, inner: Bases, outer: Bases, itemsize: int) -> Tile:
+    def canonical(cls, inner: Bases, outer: Bases, itemsize: int) -> SharedLayout:
         """What bulk copies and group products know: panels of rows, with a fixed swizzle."""
         row = inner[: log2(LONGEST_ROW // itemsize)]
         plain = cls.plain(row + outer + inner, itemsize)
@@ -83,11 +83,11 @@ class Tile(NamedTuple):
         return found
 
 
-def standard_tile(block: Type, inner: int) -> Tile:
+def canonical_layout(block: Type, inner: int) -> SharedLayout:
     """The standard tile whose rows run along the axis `inner`."""
     row = axis_bases(block.shape, inner)
     others = tuple(bit for bit in bits(log2(math.prod(block.shape))) if bit not in row)
-    return Tile.standard(row, others, block.dtype.itemsize)
+    return SharedLayout.canonical(row, others, block.dtype.itemsize)
 
 
 def _distinct(bases: Iterable[int]) -> Bases:
@@ -110,19 +110,19 @@ class Walk(NamedTuple):
         """The bases of the lanes that the banks serve together."""
         return self.starts.lanes[: log2(chip.bank_bytes // max(self.size, WORD))]
 
-    def conflicts(self, tile: Tile, chip: Chip) -> int:
+    def conflicts(self, tile: SharedLayout, chip: Chip) -> int:
         """How many words of one bank a phase touches."""
         words = [tile.offset(base) // WORD for base in self.phase(chip)]
         banks = [word % (chip.bank_bytes // WORD) for word in words]
         return 1 << (len(independent(words)) - len(independent(banks)))
 
-    def cost(self, tile: Tile, chip: Chip) -> int:
+    def cost(self, tile: SharedLayout, chip: Chip) -> int:
         """Instructions, plus the cycles for which they keep the banks busy."""
         words = max(1, self.layout.length // self.starts.length * tile.itemsize // WORD)
         return self.starts.length * (1 + words * self.conflicts(tile, chip))
 
 
-def _lies_in_a_row(run: Bases, layout: Layout, tile: Tile) -> bool:
+def _lies_in_a_row(run: Bases, layout: Layout, tile: SharedLayout) -> bool:
     """Whether `run` counts consecutive elements from an aligned address, in every thread."""
     others = [b for b in (*layout.registers, *layout.threads, layout.origin) if b not in run]
     aligned = not any(tile.offset(base) % (tile.itemsize << len(run)) for base in others)
@@ -135,7 +135,7 @@ def vector_walk(layout: Layout, run: Bases, itemsize: int) -> Walk:
     return Walk(layout.with_registers(run + rest), starts, itemsize << len(run))
 
 
-def _walks(layout: Layout, tile: Tile, chip: Chip, matrix: bool) -> Iterator[Walk]:
+def _walks(layout: Layout, tile: SharedLayout, chip: Chip, matrix: bool) -> Iterator[Walk]:
     """The widest vectors, and with `matrix` each form of `ldmatrix` that fits."""
     for length in reversed(range(log2(chip.vector_bytes // tile.itemsize) + 1)):
         run = tile.order[:length]
@@ -159,17 +159,17 @@ def _walks(layout: Layout, tile: Tile, chip: Chip, matrix: bool) -> Iterator[Wal
         yield matrix_walk(pair, pair + layout.lanes[:2], "transposed")
 
 
-def plan_walk(layout: Layout, tile: Tile, chip: Chip, *, storing: bool) -> Walk:
+def plan_walk(layout: Layout, tile: SharedLayout, chip: Chip, *, storing: bool) -> Walk:
     """The fewest instructions that move `layout`, which has no register base of 0."""
-    matrix = (chip.matrix_store and all(layout.lanes)) if storing else chip.matrix_load
+    matrix = (chip.stmatrix and all(layout.lanes)) if storing else chip.ldmatrix
     return min(_walks(layout, tile, chip, matrix), key=lambda walk: walk.starts.length)
 
 
-def _swizzled(plain: Tile, writer: Walk, reader: Walk, chip: Chip) -> Tile:
+def _swizzled(plain: SharedLayout, writer: Walk, reader: Walk, chip: Chip) -> SharedLayout:
     """Keep the vectors of `plain`, give the writer's phase the banks, and twist in the reader's."""
     size = max(writer.size, reader.size, WORD)
     vector = plain.order[: log2(size // plain.itemsize)]
-    tile = Tile.plain((*vector, *writer.phase(chip), *plain.order), plain.itemsize)
+    tile = SharedLayout.plain((*vector, *writer.phase(chip), *plain.order), plain.itemsize)
     first_row = log2(chip.bank_bytes // plain.itemsize)
     banks = range(len(vector), min(first_row, len(tile.order)))
     unused = [tile.images[at] for at in banks if tile.order[at] not in reader.phase(chip)]
@@ -180,9 +180,9 @@ def _swizzled(plain: Tile, writer: Walk, reader: Walk, chip: Chip) -> Tile:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_tile(
+def choose_shared_layout(
     writer: Layout, reader: Layout, itemsize: int, chip: Chip, copied: Bases | None = None
-) -> tuple[Tile, Walk, Walk]:
+) -> tuple[SharedLayout, Walk, Walk]:
     """The cheapest tile between two layouts, with their walks.
 
     If the writer is an asynchronous copy, `copied` is its vector, which must stay whole.
@@ -190,16 +190,16 @@ def choose_tile(
     common = tuple(base for base in writer.registers if base in reader.registers)
     # Each candidate is the index bits that come first in the tile, and so make its vectors.
     beginnings = [(*common, *writer.registers), (*common, *reader.registers), copied or ()]
-    for layout, matrix in ((reader, chip.matrix_load), (writer, chip.matrix_store)):
+    for layout, matrix in ((reader, chip.ldmatrix), (writer, chip.stmatrix)):
         if matrix and itemsize <= WORD:
             word = _distinct((*common, *layout.registers))[: log2(WORD // itemsize)]
             beginnings += [word + layout.lanes[:2], layout.lanes[2:]]
-    if not chip.matrix_load:  # a narrow store's phase can fill the reader's vectors
+    if not chip.ldmatrix:  # a narrow store's phase can fill the reader's vectors
         beginnings.append((*common, *(base for base in writer.lanes if base in reader.registers)))
     choices = []
     for beginning in dict.fromkeys(beginnings):
         order = (*(copied or ()), *beginning, *writer.lanes, *writer.registers, *writer.warps)
-        plain = Tile.plain(order, itemsize)
+        plain = SharedLayout.plain(order, itemsize)
         reading = plan_walk(reader, plain, chip, storing=False)
         if copied is None:
             writing = plan_walk(writer, plain, chip, storing=True)
@@ -209,7 +209,7 @@ def choose_tile(
     return min(choices, key=lambda choice: sum(walk.cost(choice[0], chip) for walk in choice[1:]))
 
 
-def addresses(tile: Tile, starts: Layout) -> tuple[UOp, tuple[int, ...]]:
+def addresses(tile: SharedLayout, starts: Layout) -> tuple[UOp, tuple[int, ...]]:
     """Each register's byte offset, as a computed part and a constant to add to it."""
     mapped = starts.map(tile.offset)
     varying = functools.reduce(operator.or_, mapped.threads)
@@ -220,11 +220,11 @@ def addresses(tile: Tile, starts: Layout) -> tuple[UOp, tuple[int, ...]]:
     return computed, tuple(offset & ~varying for offset in fixed)
 
 
-class Resident(NamedTuple):
+class MemoryDescriptor(NamedTuple):
     """A block that lies in shared memory from the address `start`."""
 
     start: UOp
-    tile: Tile
+    tile: SharedLayout
     dtype: DType
 
     def read(self, walk: Walk) -> Fragment:
@@ -240,8 +240,14 @@ class Resident(NamedTuple):
 
 
 def stage(
-    source: Fragment, tile: Tile, walk: Walk, purpose: str, *, eager: bool, standard: bool = False
-) -> Resident:
+    source: Fragment,
+    tile: SharedLayout,
+    walk: Walk,
+    purpose: str,
+    *,
+    eager: bool,
+    standard: bool = False,
+) -> MemoryDescriptor:
     """Store a block to a new buffer. Of its replicas, the first stores.
 
     A `standard` buffer is aligned as wgmma and TMA need.
@@ -253,4 +259,4 @@ def stage(
         tile.space(purpose, standard=standard), SharedAccess(offsets, walk.matrix), eager
     )
     start = UOp(ThreadOp.PURE_SHARED_STORE, INT, (computed, first, values), staging)
-    return Resident(start, tile, source.value.dtype)
+    return MemoryDescriptor(start, tile, source.value.dtype)

@@ -17,7 +17,7 @@ from blockdsl.gpu.ir.registers import (
     thread_bits_are,
 )
 from blockdsl.gpu.layouts.linear import Bases, Layout, selecting, span
-from blockdsl.gpu.layouts.shared import choose_tile, stage
+from blockdsl.gpu.layouts.shared import choose_shared_layout, stage
 from blockdsl.ir.uop import UOp
 
 ROUND_BYTES = 32 << 10  # a larger block moves in several rounds
@@ -90,7 +90,7 @@ def through_memory(source: Fragment, layout: Layout, chip: Chip, *, operand: boo
     reader = layout.with_registers(base for base in layout.registers if base not in rounds)
     flipped = layout.origin & sum(reader.registers)
     reader = reader.shifted(flipped)
-    tile, writing, reading = choose_tile(writer, reader, itemsize, chip)
+    tile, writing, reading = choose_shared_layout(writer, reader, itemsize, chip)
     purpose = "an operand of a dot" if operand else "moving a block between threads"
     outside = reader.origin & ~sum(tile.order)
     pieces = []

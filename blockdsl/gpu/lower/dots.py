@@ -16,13 +16,13 @@ from blockdsl.gpu.layouts.coalescing import plan_access
 from blockdsl.gpu.layouts.linear import Bases, Layout
 from blockdsl.gpu.layouts.mma import promotion_depth
 from blockdsl.gpu.layouts.shared import (
-    Resident,
-    Tile,
+    MemoryDescriptor,
+    SharedLayout,
     addresses,
-    choose_tile,
+    canonical_layout,
+    choose_shared_layout,
     plan_walk,
     stage,
-    standard_tile,
 )
 from blockdsl.gpu.layouts.views import before_casts
 from blockdsl.gpu.lower.rematerialize import Values
@@ -44,7 +44,7 @@ class TileLowering:
     def __init__(self, values: Values, schedule: Schedule) -> None:
         self.values, self.homes, self.context = values, values.homes, values.context
         self.schedule = schedule
-        self.tiles: dict[UOp, Tile] = {}  # of each ring
+        self.tiles: dict[UOp, SharedLayout] = {}  # of each ring
         self.in_flight: list[UOp] = []  # the buffers that products may still be reading
 
     def slot_address(self, start: UOp, ring: UOp, slot: UOp) -> UOp:
@@ -85,14 +85,14 @@ def _dot(lowering: TileLowering, dot: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
 def _ring(lowering: TileLowering, ring: UOp) -> Effects:
     block, slots, inner = ring.arg
     if inner is not None:
-        tile = standard_tile(block, inner)
+        tile = canonical_layout(block, inner)
     else:
         fill = lowering.homes.fill_of(ring)
         writer = lowering.homes.site(fill)
         copied = lowering.homes.patterns[fill].vector_in(writer)
         reader = lowering.reader_of(ring) or writer
         chip = lowering.context.chip
-        tile, _, _ = choose_tile(writer, reader, block.dtype.itemsize, chip, copied)
+        tile, _, _ = choose_shared_layout(writer, reader, block.dtype.itemsize, chip, copied)
     lowering.tiles[ring] = tile
     slot = tile.space(f"{slots} stages of a {block} block", standard=inner is not None)
     space = slot._replace(size=tile.size * slots, managed=True)
@@ -123,7 +123,7 @@ def _fill(
 def _fetch(lowering: TileLowering, fetch: UOp, ring: UOp, slot: UOp) -> Effects:
     ready = UOp(ThreadOp.SEQUENCE_POINT, ring.type, (lowering.values.scalar(ring),))
     start = lowering.slot_address(ready, ring, slot)
-    lowering.values.resident[fetch] = Resident(start, lowering.tiles[ring], fetch.dtype)
+    lowering.values.resident[fetch] = MemoryDescriptor(start, lowering.tiles[ring], fetch.dtype)
     return [ready]
 
 
@@ -138,7 +138,7 @@ def _bulk_fill(lowering: TileLowering, fill: UOp) -> Effects:
 
 @tile_rules.rule(Pat(AsyncOp.LOCAL_STORE, "block"))
 def _local_store(lowering: TileLowering, store: UOp, block: UOp) -> Effects:
-    source, tile = lowering.values.at_home(block), standard_tile(block.type, store.arg)
+    source, tile = lowering.values.at_home(block), canonical_layout(block.type, store.arg)
     walk = plan_walk(source.layout, tile, lowering.context.chip, storing=True)
     start = stage(source, tile, walk, "a block to store", eager=False, standard=True).start
     lowering.values.define(store, start, lowering.values.uniform)
@@ -156,7 +156,10 @@ def _shared_operand(
         lowering.in_flight.append(values.scalar(block.src[0]))
     else:
         source, itemsize = values.at_home(block), operand.dtype.itemsize
-        tiles = [Tile.standard(k, across, itemsize), Tile.standard(across, k, itemsize)]
+        tiles = [
+            SharedLayout.canonical(k, across, itemsize),
+            SharedLayout.canonical(across, k, itemsize),
+        ]
         walks = {tile: plan_walk(source.layout, tile, chip, storing=True) for tile in tiles}
         usable = (tile for tile in tiles if matrix_descriptor(tile, across, k))
         tile = min(usable, key=lambda tile: walks[tile].cost(tile, chip))

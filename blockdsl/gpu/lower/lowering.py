@@ -26,7 +26,7 @@ from blockdsl.gpu.ir.thread_ops import PrintLines, SharedAccess, ThreadOp
 from blockdsl.gpu.layouts.assignment import Homes, reduced
 from blockdsl.gpu.layouts.coalescing import plan_access
 from blockdsl.gpu.layouts.linear import Layout, axis_bases, bits, selecting
-from blockdsl.gpu.layouts.shared import Tile, plan_walk, stage
+from blockdsl.gpu.layouts.shared import SharedLayout, plan_walk, stage
 from blockdsl.gpu.lower.convert_layout import through_memory
 from blockdsl.gpu.lower.dots import TileLowering, tile_rules
 from blockdsl.gpu.lower.reduce_scan import Folder
@@ -139,7 +139,7 @@ def _gather(lowering: Lowering, gather: UOp, block: UOp, index: UOp) -> Effects:
     """The block goes to shared memory, in row-major order, and each thread reads its picks."""
     source, layout = lowering.values.at_home(block), lowering.homes[gather]
     itemsize, axis = block.dtype.itemsize, gather.arg
-    tile = Tile.plain(bits(log2(block.numel)), itemsize)
+    tile = SharedLayout.plain(bits(log2(block.numel)), itemsize)
     walk = plan_walk(source.layout, tile, lowering.context.chip, storing=True)
     start = stage(source, tile, walk, "the source of a gather", eager=False).start
     own, theirs = axis_bases(gather.shape, axis), axis_bases(block.shape, axis)

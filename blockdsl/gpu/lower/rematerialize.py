@@ -23,7 +23,7 @@ from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.layouts.assignment import Homes
 from blockdsl.gpu.layouts.coalescing import Plan, plan_access
 from blockdsl.gpu.layouts.linear import Layout, axis_bases, span
-from blockdsl.gpu.layouts.shared import Resident, plan_walk
+from blockdsl.gpu.layouts.shared import MemoryDescriptor, plan_walk
 from blockdsl.gpu.layouts.views import VIEWS, pulled_back
 from blockdsl.gpu.lower.convert_layout import convert
 from blockdsl.ir.ops import Group, Op, Rounding
@@ -59,7 +59,7 @@ class Values:
     def __init__(self, homes: Homes) -> None:
         self.homes, self.context = homes, homes.context
         self.uniform = homes.default(1)  # the layout of a scalar
-        self.resident: dict[UOp, Resident] = {}  # the blocks that lie in shared memory
+        self.resident: dict[UOp, MemoryDescriptor] = {}  # the blocks that lie in shared memory
         self.loads: dict[UOp, list[UOp]] = collections.defaultdict(list)  # made for each LOAD
         self._defined: dict[UOp, Fragment] = {}
         self._made: dict[tuple[UOp, Layout], UOp] = {}

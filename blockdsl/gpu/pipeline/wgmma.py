@@ -13,8 +13,8 @@ from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import AsyncDot, AsyncOp
 from blockdsl.gpu.ir.thread_ops import MatrixDescriptor, WgmmaSteps
 from blockdsl.gpu.layouts.linear import Bases, Layout, bits, span
-from blockdsl.gpu.layouts.mma import Axes, Tiling, promotion_depth
-from blockdsl.gpu.layouts.shared import LONGEST_ROW, WORD, Tile, standard_tile
+from blockdsl.gpu.layouts.mma import Axes, MmaLayouts, promotion_depth
+from blockdsl.gpu.layouts.shared import LONGEST_ROW, WORD, SharedLayout, canonical_layout
 from blockdsl.gpu.layouts.views import underlying
 from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
 from blockdsl.ir import dtypes
@@ -107,7 +107,7 @@ def _most_columns(product: UOp, context: Context) -> int:
     return max(FEWEST_COLUMNS, columns // 2 if product.arg.promotion_depth else columns)
 
 
-def wgmma_layouts(product: UOp, context: Context) -> Tiling:
+def wgmma_layouts(product: UOp, context: Context) -> MmaLayouts:
     """Groups take different rows while there are enough, and then different columns."""
     axes, itemsize = Axes.of(product), product.src[0].dtype.itemsize
     m, k = axes.m, axes.k
@@ -123,7 +123,7 @@ def wgmma_layouts(product: UOp, context: Context) -> Tiling:
     a = Layout((*k[:word], m[3], *k[word + 2 :], *rows), (*k[word : word + 2], *m[:3]), warps)
     b = Layout((*n, *k), (0,) * context.chip.lane_bits, warps)
     c = Layout((n[0], m[3], *n[3:], *rows), (n[1], n[2], *m[:3]), warps)
-    return Tiling(None, *axes.project(a, b, c), (itemsize << len(k)) // K_BYTES, ())
+    return MmaLayouts(None, *axes.project(a, b, c), (itemsize << len(k)) // K_BYTES, ())
 
 
 class WgmmaOperand(NamedTuple):
@@ -152,16 +152,16 @@ class WgmmaOperand(NamedTuple):
         if inner is None:
             return False
         return (
-            matrix_descriptor(standard_tile(self.block.type, inner), self.across, self.k)
+            matrix_descriptor(canonical_layout(self.block.type, inner), self.across, self.k)
             is not None
         )
 
 
-def matrix_descriptor(tile: Tile, across: Bases, k: Bases) -> MatrixDescriptor | None:
+def matrix_descriptor(tile: SharedLayout, across: Bases, k: Bases) -> MatrixDescriptor | None:
     """How a group would read `tile`, in which these bits count m or n, and k; None if it cannot."""
     for transposed, (inner, outer) in enumerate(((k, across), (across, k))):
         readable = not transposed or tile.itemsize == 2
-        if readable and tile == Tile.standard(inner, outer, tile.itemsize):
+        if readable and tile == SharedLayout.canonical(inner, outer, tile.itemsize):
             row = min(LONGEST_ROW, tile.itemsize << len(inner))
             return MatrixDescriptor(row, bool(transposed), row << len(outer))
     return None
@@ -169,7 +169,7 @@ def matrix_descriptor(tile: Tile, across: Bases, k: Bases) -> MatrixDescriptor |
 
 def plan_wgmma(
     product: UOp,
-    tiling: Tiling,
+    tiling: MmaLayouts,
     context: Context,
     a: tuple[MatrixDescriptor, Bases] | None,
     b: tuple[MatrixDescriptor, Bases],

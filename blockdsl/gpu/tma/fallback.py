@@ -16,7 +16,7 @@ from blockdsl.analysis.masks import Limit
 from blockdsl.gpu.ir.registers import INT, do, thread_id, thread_part
 from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess, SharedAccess, ThreadOp
 from blockdsl.gpu.layouts.linear import Layout, axis_bases, selecting
-from blockdsl.gpu.layouts.shared import standard_tile
+from blockdsl.gpu.layouts.shared import canonical_layout
 from blockdsl.ir.dtypes import i32, i64, u1
 from blockdsl.ir.ops import Loop, Op
 from blockdsl.ir.rewrite import substitute
@@ -48,7 +48,7 @@ class Fallback(NamedTuple):
         threads: int,
     ) -> Fallback:
         """The block's rows run along the axis `inner`, from `origin`, and are `stride` apart."""
-        tile, step = standard_tile(block, inner), UOp(Op.ARG, INT)
+        tile, step = canonical_layout(block, inner), UOp(Op.ARG, INT)
         index, along = step * threads + thread_id(), axis_bases(block.shape, inner)
         across = tuple(bit for bit in tile.order if bit not in along)
         order = along + across
