@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from blockdsl.ir.dtypes import DType
+from blockdsl.passes.driver import Trace
 
 Grid = tuple[int, int, int]  # each size is from 1 to 2**31 - 1
 
@@ -80,6 +81,10 @@ class Binary(abc.ABC):
     @abc.abstractmethod
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         """Return a function for each kind of code that this target has, which makes it."""
+
+    def dumps(self) -> dict[str, Callable[[Trace], str]]:
+        """Return a function for each dump of the IR, which makes it from a compilation's trace."""
+        return {}
 
     def finish(self) -> bool:
         """Do what only a launch on a device needs, and say whether the pickled state has grown."""

@@ -53,6 +53,10 @@ class Trace:
         verify, dump = (os.environ.get(f"BLOCKDSL_{name}") == "1" for name in ("VERIFY", "DUMP"))
         return cls(verify, dump)
 
+    def after(self, name: str) -> Program:
+        """Return the program as the last pass of this name left it."""
+        return {stage.name: stage.program for stage in self.stages}[name]
+
     def record(self, stage: Stage, types: Rules[bool] = block_types) -> None:
         self.stages.append(stage)
         if self.verify:

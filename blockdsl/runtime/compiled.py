@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 import types
+from collections.abc import Callable
+from functools import partial
 
 from blockdsl.backends.base import Binary, Listings
 from blockdsl.backends.options import Options
@@ -45,7 +47,8 @@ class CompiledKernel:
         self.written = frozenset(signature.names[position] for position in self.written_positions)
         self.launched = False
         self.stages = [(stage.name, stage.seconds) for stage in trace.stages]
-        self.asm = Listings(uops=lambda: format_program(program), **self.binary.listings())
+        dumps = {name: partial(self._dump, show) for name, show in self.binary.dumps().items()}
+        self.asm = Listings(uops=lambda: format_program(program), **dumps, **self.binary.listings())
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} compiled for {self.target}>"
@@ -82,6 +85,12 @@ class CompiledKernel:
         self.binary = self._target.compile(self.program, self.options, trace)
         self.written_positions = written_params(self.program)
         self._save()
+
+    def _dump(self, show: Callable[[Trace], str]) -> str:
+        """Compile again to make a dump: neither a binary nor the disk cache keeps any UOps."""
+        trace = Trace()
+        self._target.compile(self.program, self.options, trace)
+        return show(trace)
 
     def _save(self) -> None:
         if self._is_cached:
