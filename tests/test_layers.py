@@ -1,4 +1,4 @@
-"""Each folder imports only those below it, as docs/architecture.md lists them."""
+"""Each folder imports only those below it, as docs/internals/architecture.md lists them."""
 
 import ast
 import graphlib
