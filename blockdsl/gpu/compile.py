@@ -12,7 +12,7 @@ from blockdsl.gpu.pipeline.loops import pipeline_loops
 from blockdsl.gpu.pipeline.mask_skipping import skip_full_masks
 from blockdsl.gpu.pipeline.operand_prefetch import prefetch_operands
 from blockdsl.gpu.pipeline.wgmma import make_dots_async, sink_dot_waits
-from blockdsl.gpu.tma.transfers import find_tma_candidates
+from blockdsl.gpu.tma.accesses import find_tma_candidates
 from blockdsl.gpu.tma.unpipelined import convert_to_tma
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules

@@ -27,7 +27,7 @@ from blockdsl.gpu.layouts.shared import (
 from blockdsl.gpu.layouts.views import before_casts
 from blockdsl.gpu.lower.rematerialize import Values
 from blockdsl.gpu.pipeline.wgmma import WARPGROUP_WARPS, WgmmaOperand, matrix_descriptor, plan_wgmma
-from blockdsl.gpu.tma.transfers import tma_boxes
+from blockdsl.gpu.tma.accesses import tma_boxes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import log2

@@ -1,7 +1,8 @@
-"""Which loads of a loop can be issued some trips early, and the code that computes their addresses.
+"""Finds the loads of a loop that can be issued some iterations early, and their backward slices.
 
-That code is a slice of the loop's body: what the addresses need, with the carried values that it
-reads and the loads of indices that it makes. A copy of the slice runs ahead on state of its own.
+The backward slice of a load is the part of the loop's body that computes its address and mask,
+including the loop-carried values that it reads and any loads of indices. The pipeliner clones the
+slice, and the clone runs ahead of the loop with its own copy of those loop-carried values.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from blockdsl.analysis.aliasing import may_alias
 from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
 from blockdsl.gpu.layouts.views import VIEWS
-from blockdsl.gpu.tma.transfers import orders_memory
+from blockdsl.gpu.tma.accesses import orders_memory
 from blockdsl.ir import dtypes
 from blockdsl.ir.cloning import Copies, clone_slice
 from blockdsl.ir.ops import Group, Op
@@ -28,49 +29,50 @@ def _unsigned(count: UOp) -> UOp:
 
 
 class LoopBody:
-    """A FOR loop, and the nodes that change from one of its trips to the next."""
+    """A FOR loop, and the nodes that vary from one iteration to the next."""
 
     def __init__(self, loop: UOp) -> None:
         self.loop, self.region = loop, loop.body
-        self.trips, *initial = loop.src[:-1]
+        self.trip_count, *initial = loop.src[:-1]
         self.counter, *self.carried = self.region.args
         self.initial = dict(zip(self.carried, initial))
-        self.following = dict(zip(self.carried, self.region.results))
+        self.next_values = dict(zip(self.carried, self.region.results))
         self.effects = list(all_effects(self.region))
         self._own = {*self.region.args, *self.effects}
         self.varying: dict[UOp, None] = {}
         self.include(self.region.src)
-        self.products = [effect for effect in self.effects if effect.op is AsyncOp.ASYNC_DOT]
+        self.async_dots = [effect for effect in self.effects if effect.op is AsyncOp.ASYNC_DOT]
         self.users: dict[UOp, list[UOp]] = collections.defaultdict(list)
         for node in (*self.varying, self.region):
             for source in node.results if isinstance(node, Region) else node.src:
                 self.users[source].append(node)
 
     def include(self, roots: Iterable[UOp]) -> None:
-        """Take note of more nodes, which are built from the body's."""
+        """Record which nodes under `roots` vary. They may be new nodes built from the body's."""
         own = self._own
         for node in toposort(roots, lambda n: () if n.is_effect and n not in own else n.src):
             if node in own or any(source in self.varying for source in node.src):
                 self.varying[node] = None
 
-    def has_iteration(self, trip: UOp, distance: int) -> UOp:
-        """Whether the loop goes on for `distance` trips after `trip`, which it has."""
-        return _unsigned(self.trips - trip).gt(distance)
+    def has_iteration(self, iteration: UOp, distance: int) -> UOp:
+        """Return whether `distance` more iterations follow `iteration`, which must exist."""
+        return _unsigned(self.trip_count - iteration).gt(distance)
 
-    def is_trip(self, trip: UOp) -> UOp:
-        """Whether the loop has a trip of that number."""
-        return _unsigned(trip).lt(_unsigned(self.trips))
+    def is_iteration(self, iteration: UOp) -> UOp:
+        """Return whether the loop has an iteration with that number."""
+        return _unsigned(iteration).lt(_unsigned(self.trip_count))
 
     def replaced(self, replacements: Mapping[UOp, UOp]) -> Region:
-        """The body, with other nodes for some of its own."""
+        """Return the body with `replacements` substituted into it."""
         [region] = substitute([self.region], replacements)
         assert isinstance(region, Region)
         return region
 
     def obstacles(self) -> dict[UOp, str]:
-        """The loads that feed a dot, or all if the loop asks for stages, with why each must stay.
+        """Return the loads that are worth pipelining, each with the reason why it cannot be.
 
-        The reason is empty for a load that can be issued early.
+        The reason is empty for a load that can be issued early. A load is worth it if it feeds a
+        dot, or if the loop has its own `num_stages`.
         """
         operands = [source for node in self.varying if node.op in DOTS for source in node.src[:2]]
         feeding = set(toposort(operands, lambda node: node.src if node.op in _CHEAP else ()))
@@ -88,7 +90,7 @@ class LoopBody:
         loads = [node for node in nodes if node.op is Op.LOAD]
         writes = [effect for effect in self.effects if effect.op in (Op.STORE, Op.ATOMIC)]
         if any(effect.op in Group.LOOP for effect in self.effects):
-            return "its loop holds another"
+            return "its loop contains another loop"
         if any(map(orders_memory, self.effects)):
             return (
                 "its loop has a barrier, a volatile or `.cv` load, or an atomic that is not relaxed"
@@ -100,33 +102,36 @@ class LoopBody:
         return ""
 
     def slice(self, roots: Iterable[UOp]) -> list[UOp]:
-        """The varying nodes that `roots` need in this trip and in later ones, in order."""
+        """Return, in order, the varying nodes that `roots` need in this or a later iteration."""
         roots = list(roots)
         while True:
             nodes = toposort(roots, lambda n: outside_combiners(n) if n in self.varying else ())
-            needed = {self.following[node] for node in nodes if node in self.following}
+            needed = {self.next_values[node] for node in nodes if node in self.next_values}
             if needed <= set(roots):
                 return [node for node in nodes if node in self.varying]
             roots += [result for result in self.region.results if result in needed]
 
 
-class Runner:
-    """Makes copies of the slice that computes `roots`."""
+class BackwardSlice:
+    """The nodes of a loop that compute `roots`. `state` lists its loop-carried values."""
 
     def __init__(self, body: LoopBody, roots: Sequence[UOp]) -> None:
         body.include(roots)
         self.body, self.nodes = body, body.slice(roots)
-        self.state = [node for node in self.nodes if node in body.following]
+        self.state = [node for node in self.nodes if node in body.next_values]
         self.initial = [body.initial[arg] for arg in self.state]
 
     def arguments(self) -> list[UOp]:
-        """For a loop that carries the state: its values are the old ones, and so are its facts."""
+        """Return new loop arguments for `state`. They take the same values, so keep their facts."""
         return [UOp(Op.ARG, arg.type, (), arg.arg) for arg in self.state]
 
-    def run(
-        self, trip: UOp, exists: UOp, state: Sequence[UOp]
+    def clone(
+        self, iteration: UOp, exists: UOp, state: Sequence[UOp]
     ) -> tuple[list[UOp], Copies, list[UOp]]:
-        """The loads of that trip's slice, each node's copy, and the state for the trip after."""
+        """Clone the slice for `iteration`, with its loads masked off unless that one `exists`.
+
+        Return the cloned loads, the clone of each node, and the state for the next iteration.
+        """
 
         def rebuild(node: UOp, src: tuple[UOp, ...]) -> UOp:
             if node.op is Op.LOAD:
@@ -134,7 +139,7 @@ class Runner:
             return node.with_src(src)
 
         loads = [node for node in self.nodes if node.op is Op.LOAD]
-        inputs = {self.body.counter: trip, **dict(zip(self.state, state))}
+        inputs = {self.body.counter: iteration, **dict(zip(self.state, state))}
         copies = clone_slice(self.nodes, inputs, loads, rebuild)
-        following = [copies[self.body.following[arg]] for arg in self.state]
+        following = [copies[self.body.next_values[arg]] for arg in self.state]
         return [copies[load] for load in loads], copies, following

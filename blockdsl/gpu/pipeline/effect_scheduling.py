@@ -1,4 +1,8 @@
-"""Turns chosen pure nodes into effects, each at the place that the schedule gives it."""
+"""Schedules effects: replaces chosen nodes by effects, each where `Schedule` places that node.
+
+A pure node has no position in its region. A pass that turns one into an effect, as a dot becomes
+a wgmma and its wait, must give it one.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,10 @@ def schedule_as_effects(
     make: Callable[[UOp, tuple[UOp, ...]], tuple[list[UOp], UOp]],
     arrange: Callable[[list[UOp]], list[UOp]] = list,
 ) -> Program:
-    """`make` takes a node and its new sources, and gives the effects and value that replace it.
+    """Replace each `chosen` node by what `make` returns for it.
 
-    `arrange` may reorder the nodes of each region first.
+    `make` takes the node and its new sources, and returns a list of effects and the node's new
+    value. `arrange` may first reorder the nodes of each region.
     """
     schedule, graph = Schedule(program.body), program.graph
     if not any(map(chosen, schedule.home)):

@@ -1,7 +1,7 @@
-"""Skips the masking of a dot's result in the trips that mask nothing.
+"""Skips the masking of a dot's result in the iterations whose mask is true everywhere.
 
-In causal attention only the tiles on the diagonal, and the last one, have a false element. A
-scalar test shows that of the others, and saves a comparison and a select for each register.
+In causal attention, only the tiles on the diagonal and the last tile have a false element. A scalar
+test recognises the other tiles, and a branch then saves a comparison and a select per register.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import outside_combiners, toposort
 from blockdsl.ir.uop import VOID, Program, UOp, region
 
-FEWEST_REGISTERS = 16  # that are worth a branch
+FEWEST_REGISTERS = 16  # per thread; a smaller block is not worth a branch
 
 
 def skip_full_masks(program: Program, context: Context) -> Program:
+    """Put each large `where` on a dot's result under a branch that a full mask skips."""
     from_dot: set[UOp] = set()
     masked: set[UOp] = set()
     for node in toposort([program.body], outside_combiners):

@@ -1,14 +1,15 @@
-"""Keeps the tensor cores busy across the barrier of a pipelined loop.
+"""Operand prefetch: keeps the tensor cores busy across the barrier of a pipelined `mma.sync` loop.
 
-A trip begins with a head: a wait, a barrier, the copies that refill a slot, and the loads of the
-first fragments. Nothing can be multiplied until that is done. So the head moves into the trip
-before, ahead of its last products:
+Thread UOps come in and go out. An iteration begins with a head: a cp.async wait, a barrier, the
+copies that refill a slot, and the loads of the first operand fragments from shared memory. No MMA
+can start until the head is done. So the loop is rotated, and the head moves into the previous
+iteration, ahead of its last MMAs:
 
     loop:  a = head()                               a = head()
            mma(a)                   becomes         loop:  mma(a)
            b = load(); mma(b)                              b = load(); a = head(); mma(b)
 
-After the last trip the head copies nothing, and reads a slot of zeros that nothing uses.
+After the last iteration the head copies nothing, and reads a slot of zeros that nothing uses.
 """
 
 from __future__ import annotations
@@ -23,11 +24,12 @@ from blockdsl.ir.rewrite import inline, sequence, substitute, transform
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import VOID, Program, Region, UOp, region
 
-BUSY_BYTES = 512  # beyond this, the head has no room beside the last products
-CARRIED_BYTES = 128  # of fragments, in each thread
+BUSY_BYTES = 512  # beyond this, a thread has no registers for the prefetched fragments
+CARRIED_BYTES = 128  # the most prefetched fragments that a thread holds
 
 
 def prefetch_operands(program: Program, context: Context) -> Program:
+    """Rotate each loop of cp.async and MMAs, so that it loads its first operands early."""
     if not any(map(_is_pipelined, all_effects(program.body))):
         return program
     body = transform(program.body, lambda old, new: _rotated(new) if _is_pipelined(new) else None)
@@ -35,7 +37,7 @@ def prefetch_operands(program: Program, context: Context) -> Program:
 
 
 def _is_pipelined(loop: UOp) -> bool:
-    """Whether it is a loop of copies and MMAs, with registers to spare."""
+    """Return whether this is a loop of cp.async and MMAs that has registers to spare."""
     ops = [effect.op for effect in loop.body.effects] if loop.op is Op.FOR else []
     only_copies = not {ThreadOp.MBARRIER_WAIT, ThreadOp.WGMMA} & set(ops)
     pipelined = (
@@ -45,26 +47,26 @@ def _is_pipelined(loop: UOp) -> bool:
 
 
 def _busy_bytes(body: Region) -> int:
-    """Of each thread's accumulators, and of the operands that it keeps from before the loop."""
-    products = [effect for effect in body.effects if effect.op is ThreadOp.MMA]
-    held = [product for product in products if product.src[2] not in products]
-    operands = [x for product in products for x in product.src[:2]]
+    """Return a thread's bytes of accumulators, and of operands loaded before the loop."""
+    mmas = [effect for effect in body.effects if effect.op is ThreadOp.MMA]
+    accumulators = [mma for mma in mmas if mma.src[2] not in mmas]
+    operands = [x for mma in mmas for x in mma.src[:2]]
     pieces = {
         piece for x in operands for piece in (x.src if x.op is ThreadOp.SHUFFLE_VECTOR else [x])
     }
-    kept = [x for x in pieces if x.op is ThreadOp.SHARED_LOAD and x not in body.effects]
-    return sum(x.numel * x.dtype.itemsize for x in (*held, *kept))
+    invariant = [x for x in pieces if x.op is ThreadOp.SHARED_LOAD and x not in body.effects]
+    return sum(x.numel * x.dtype.itemsize for x in (*accumulators, *invariant))
 
 
 def _head(body: Region) -> list[UOp]:
-    """Loads from shared memory queue behind copies, so they go first."""
+    """Return the effects to move. Shared loads would queue behind copies, so they go first."""
     wait, barrier, *effects = body.effects
     end = [effect.op for effect in effects].index(ThreadOp.CP_ASYNC_COMMIT) + 1
-    loads, room, rings = [], CARRIED_BYTES, set(buffers_of(wait))
+    loads, room, buffers = [], CARRIED_BYTES, set(buffers_of(wait))
     for effect in effects[end:]:
         if effect.op is ThreadOp.MMA:
             break
-        if effect.op is ThreadOp.SHARED_LOAD and rings.issuperset(buffers_of(effect)):
+        if effect.op is ThreadOp.SHARED_LOAD and buffers.issuperset(buffers_of(effect)):
             room -= effect.numel * effect.dtype.itemsize
             if room >= 0:
                 loads.append(effect)
@@ -86,7 +88,7 @@ def _rotated(loop: UOp) -> UOp:
     late = copy_of_head([counter + 1, *rest.results])
     indices = [effect for effect in late.values() if effect.op is ThreadOp.LOAD]
     last = -1 if rest.effects[-1].op is ThreadOp.MMA else len(rest.effects)
-    effects = [*indices, *rest.effects[:last]]  # loads of indices get a whole trip to arrive
+    effects = [*indices, *rest.effects[:last]]  # index loads get an iteration to arrive
     effects += [*(each for each in late.values() if each not in indices), *rest.effects[last:]]
     results = [*rest.results, *(late[each] for each in carried)]
     new = region([*rest.args, *carried.values()], effects, results)

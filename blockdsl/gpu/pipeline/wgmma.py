@@ -1,7 +1,8 @@
-"""Products that a group of four warps runs in the background, from tiles in shared memory.
+"""Async dots on Hopper's wgmma: which dots qualify, where they are awaited, and their instructions.
 
-A group makes 64 rows of the result at a time. It finds its way through an operand by a
-descriptor, so the tile must be a standard one. The left operand may be in registers instead.
+A warpgroup (four warps) computes 64 rows of the result per instruction, in the background. It reads
+its operands from shared memory through a matrix descriptor, so they must have one of the canonical
+swizzled layouts. The left operand may be in registers instead.
 """
 
 from __future__ import annotations
@@ -27,10 +28,11 @@ WARPGROUP_WARPS = 4
 ROWS = 64  # of one instruction
 K_BYTES = 32  # of one instruction
 FEWEST_COLUMNS, MOST_COLUMNS = 16, 256
-OTHER_REGISTERS = 32  # `ptxas` refuses a wgmma unless about so many are left beside its sums
+OTHER_REGISTERS = 32  # `ptxas` refuses a wgmma with fewer than about this many to spare
+_PASSED_BY_WAITS = (AsyncOp.ASYNC_DOT, AsyncOp.DOT_WAIT, Op.LOAD)
 
 
-def _suits_groups(dot: UOp, context: Context) -> bool:
+def _suits_wgmma(dot: UOp, context: Context) -> bool:
     a, b, _ = dot.src
     return (
         {a.dtype, b.dtype} <= set(context.chip.wgmma_dtypes)
@@ -44,25 +46,24 @@ def _suits_groups(dot: UOp, context: Context) -> bool:
 
 
 def make_dots_async(program: Program, context: Context) -> Program:
-    """Turn each dot that groups can run into a ASYNC_DOT and its DOT_WAIT."""
+    """Turn each dot that wgmma can run into an ASYNC_DOT followed by its DOT_WAIT."""
     options = context.options
     if not (context.chip.wgmma_dtypes and options.wgmma and options.num_warps >= WARPGROUP_WARPS):
         return program
 
     def started(dot: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        product = UOp(
-            AsyncOp.ASYNC_DOT, dot.type, src, AsyncDot(promotion_depth(dot, context.chip))
-        )
-        done = UOp(AsyncOp.DOT_WAIT, dot.type, (product,), 0)
-        return [product, done], done
+        arg = AsyncDot(promotion_depth(dot, context.chip))
+        async_dot = UOp(AsyncOp.ASYNC_DOT, dot.type, src, arg)
+        wait = UOp(AsyncOp.DOT_WAIT, dot.type, (async_dot,), 0)
+        return [async_dot, wait], wait
 
     return schedule_as_effects(
-        program, lambda node: node.op is Op.DOT and _suits_groups(node, context), started
+        program, lambda node: node.op is Op.DOT and _suits_wgmma(node, context), started
     )
 
 
 def sink_dot_waits(program: Program, context: Context) -> Program:
-    """Wait for a product only where it is needed, so that those which follow start behind it."""
+    """Move each wait down to the first use of its result, so that later dots start before it."""
     effects = all_effects(program.body)
     if not context.options.overlap or all(effect.op is not AsyncOp.DOT_WAIT for effect in effects):
         return program
@@ -70,13 +71,9 @@ def sink_dot_waits(program: Program, context: Context) -> Program:
 
     def arranged(nodes: list[UOp]) -> list[UOp]:
         placed: list[UOp] = []
-        waits: dict[UOp, int] = {}  # each with the count of products that have started since
+        waits: dict[UOp, int] = {}  # for each delayed wait, how many dots have started since
         for node in nodes:
-            ends_all = node.is_effect and node.op not in (
-                AsyncOp.ASYNC_DOT,
-                AsyncOp.DOT_WAIT,
-                Op.LOAD,
-            )
+            ends_all = node.is_effect and node.op not in _PASSED_BY_WAITS
             for wait in [each for each in waits if ends_all or each in node.src]:
                 counts[wait] = waits.pop(wait)
                 placed.append(wait)
@@ -98,28 +95,29 @@ def sink_dot_waits(program: Program, context: Context) -> Program:
     )
 
 
-def _most_columns(product: UOp, context: Context) -> int:
-    """The most that one instruction may have. A thread holds a sum for every two columns.
+def _most_columns(dot: UOp, context: Context) -> int:
+    """Return the largest n of one instruction.
 
-    They must all be in registers. Partial sums, which come on top of the accumulator, take half.
+    A thread holds one accumulator register for every two columns, and none may spill. If partial
+    sums are promoted, they take as many registers again, which halves n.
     """
     columns = min(MOST_COLUMNS, 1 << (context.registers - OTHER_REGISTERS).bit_length())
-    return max(FEWEST_COLUMNS, columns // 2 if product.arg.promotion_depth else columns)
+    return max(FEWEST_COLUMNS, columns // 2 if dot.arg.promotion_depth else columns)
 
 
-def wgmma_layouts(product: UOp, context: Context) -> MmaLayouts:
-    """Groups take different rows while there are enough, and then different columns."""
-    axes, itemsize = Axes.of(product), product.src[0].dtype.itemsize
+def wgmma_layouts(dot: UOp, context: Context) -> MmaLayouts:
+    """Return the MMA layouts of a wgmma. Warpgroups split the rows first, and then the columns."""
+    axes, itemsize = Axes.of(dot), dot.src[0].dtype.itemsize
     m, k = axes.m, axes.k
     rows, n = list(m[log2(ROWS) :]), list(axes.n)
-    groups = []
+    warpgroups = []
     for _ in range(context.warp_bits - log2(WARPGROUP_WARPS)):
         if rows:
-            groups.append(rows.pop(0))
+            warpgroups.append(rows.pop(0))
         else:
-            groups.append(n.pop() if 1 << len(n) > FEWEST_COLUMNS else 0)
-    # The fragments are those of a 16 x 8 `mma`, and the four warps of a group take 16 rows each.
-    warps, word = (m[4], m[5], *groups), log2(WORD // itemsize)
+            warpgroups.append(n.pop() if 1 << len(n) > FEWEST_COLUMNS else 0)
+    # The fragments are those of a 16 x 8 `mma`, and each warp of a warpgroup takes 16 rows.
+    warps, word = (m[4], m[5], *warpgroups), log2(WORD // itemsize)
     a = Layout((*k[:word], m[3], *k[word + 2 :], *rows), (*k[word : word + 2], *m[:3]), warps)
     b = Layout((*n, *k), (0,) * context.chip.lane_bits, warps)
     c = Layout((n[0], m[3], *n[3:], *rows), (n[1], n[2], *m[:3]), warps)
@@ -127,9 +125,10 @@ def wgmma_layouts(product: UOp, context: Context) -> MmaLayouts:
 
 
 class WgmmaOperand(NamedTuple):
-    """The block that an operand is a rearrangement of, and that block's bit for each of its own.
+    """An operand of a dot, seen through its transposes and reshapes as the underlying `block`.
 
-    Of those, `across` count m or n, and `k` count k.
+    `bits` maps each bit of the operand's flat index to a bit of the block's. `across` lists those
+    of the m or n axis, and `k` those of the k axis.
     """
 
     block: UOp
@@ -148,7 +147,7 @@ class WgmmaOperand(NamedTuple):
         return cls(block, seen.registers, *((rows, columns) if k_axis else (columns, rows)))
 
     def reads(self, inner: int | None) -> bool:
-        """Whether a group can read the block from a standard tile with rows along that axis."""
+        """Return whether wgmma can read the block from a canonical layout with that inner axis."""
         if inner is None:
             return False
         return (
@@ -158,7 +157,7 @@ class WgmmaOperand(NamedTuple):
 
 
 def matrix_descriptor(tile: SharedLayout, across: Bases, k: Bases) -> MatrixDescriptor | None:
-    """How a group would read `tile`, in which these bits count m or n, and k; None if it cannot."""
+    """Return the descriptor by which wgmma reads an operand with these bits, or None if none."""
     for transposed, (inner, outer) in enumerate(((k, across), (across, k))):
         readable = not transposed or tile.itemsize == 2
         if readable and tile == SharedLayout.canonical(inner, outer, tile.itemsize):
@@ -168,26 +167,26 @@ def matrix_descriptor(tile: SharedLayout, across: Bases, k: Bases) -> MatrixDesc
 
 
 def plan_wgmma(
-    product: UOp,
-    tiling: MmaLayouts,
+    dot: UOp,
+    layouts: MmaLayouts,
     context: Context,
     a: tuple[MatrixDescriptor, Bases] | None,
     b: tuple[MatrixDescriptor, Bases],
 ) -> WgmmaSteps:
-    """The instructions of one product, k outermost.
+    """Return the wgmma instructions of one dot, with k as the outermost loop.
 
-    An operand in shared memory comes with the byte offset of each bit of its index. `a` is None if
-    it is in registers.
+    An operand in shared memory is given as its descriptor and the byte offset of each bit of its
+    index. `a` is None if it is in registers.
     """
-    left, right, _ = product.src
+    left, right, _ = dot.src
     k_bits, n_bits = log2(left.shape[1]), log2(right.shape[1])
     first_k = log2(K_BYTES // left.dtype.itemsize)
-    own_n = len(tiling.b.registers) - k_bits
-    width = min(own_n, log2(_most_columns(product, context)))
-    rows = tiling.a.registers[k_bits - 1 :]  # past k, less its two bits in lanes, and one of m
+    own_n = len(layouts.b.registers) - k_bits
+    width = min(own_n, log2(_most_columns(dot, context)))
+    rows = layouts.a.registers[k_bits - 1 :]  # past k, less its two bits in lanes, and one of m
     if a is None:
-        a_rows = [row * tiling.rounds for row in range(1 << len(rows))]
-        a_depths = list(range(tiling.rounds))
+        a_rows = [row * layouts.rounds for row in range(1 << len(rows))]
+        a_depths = list(range(layouts.rounds))
     else:
         a_rows, a_depths = span(a[1][log2(row)] for row in rows), span(a[1][first_k:k_bits])
     b_columns, b_depths = span(b[1][width:own_n]), span(b[1][n_bits + first_k :])
@@ -197,6 +196,6 @@ def plan_wgmma(
         for at, (a_row, b_column) in enumerate(itertools.product(a_rows, b_columns))
     )
     operands = left.dtype, right.dtype
-    depth, in_place = product.arg
+    depth, in_place = dot.arg
     chain = depth and depth >> first_k
     return WgmmaSteps(operands, 1 << width, a and a[0], b[0], steps, in_place, chain)

@@ -1,9 +1,9 @@
 """Copies a tile one element at a time, in the rare program where TMA cannot.
 
-TMA skips the elements at negative coordinates. A mask with no lower bound does not: they are at
-addresses before the row or the tensor. Such a coordinate comes of a negative divisor, mostly in the
-spare programs of a grid that is larger than its work. A test of the sign and a short loop serve
-those, and cost the other programs one branch.
+TMA skips the elements at negative coordinates. A mask with no lower bound does not skip them: they
+are at addresses before the row or the tensor. Such a coordinate comes from a negative divisor,
+mostly in the spare programs of a grid that is larger than its work. The kernel tests the sign, and
+those programs run a short loop of plain accesses. The other programs pay for one branch.
 """
 
 from __future__ import annotations
@@ -22,17 +22,17 @@ from blockdsl.ir.ops import Loop, Op
 from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.uop import Type, UOp, const, region
 
-# An overlap number of its own: TMA takes only accesses that conflict with no other.
+# This aliases nothing, since TMA takes only accesses that conflict with no other.
 _APART = AliasInfo(-1, Layout((), ()), replicated=False)
 
 
 class Fallback(NamedTuple):
-    """Scalars: whether the copy is `needed`, and the element that a thread moves in each `step`."""
+    """Scalars that say whether the copy is `needed`, and what a thread moves in each `step`."""
 
     needed: UOp
     pointer: UOp
     mask: UOp
-    offset: UOp  # in the standard tile, in bytes
+    offset: UOp  # in the canonical shared layout, in bytes
     step: UOp
     steps: UOp
 
@@ -47,7 +47,7 @@ class Fallback(NamedTuple):
         limits: Sequence[Limit],
         threads: int,
     ) -> Fallback:
-        """The block's rows run along the axis `inner`, from `origin`, and are `stride` apart."""
+        """Return the copy of a block at `origin`, with rows along `inner` and `stride` apart."""
         tile, step = canonical_layout(block, inner), UOp(Op.ARG, INT)
         index, along = step * threads + thread_id(), axis_bases(block.shape, inner)
         across = tuple(bit for bit in tile.order if bit not in along)
@@ -67,9 +67,9 @@ class Fallback(NamedTuple):
         return Fallback(*(new.get(scalar, scalar) for scalar in self))
 
     def copy(self, access: UOp, start: UOp) -> UOp:
-        """Return a branch that does `access`, to or from the standard tile at the address `start`.
+        """Return a branch that does `access`, to or from the tile in shared memory at `start`.
 
-        It stands in a block program, whose lowering leaves scalars as they are.
+        The branch has only scalars, so it may stand in a block program: lowering keeps it.
         """
         step = UOp(Op.ARG, INT)
         pointer, mask, offset = substitute(

@@ -1,11 +1,12 @@
-"""Scalar offsets multiplied out, to tell what a launch knows from what varies inside it.
+"""Expands scalar offsets into polynomials, to tell what a launch knows from what varies inside it.
 
-A term is a constant, times arguments, times *variables*: the integers that are no sum or product,
-such as a program id, a loop's counter or a quotient. So `q + (head * length + 64 * trip) * 128` is
+A term is the product of a constant, some arguments and some *variables*. A variable is an integer
+that is neither a sum nor a product, such as a program id, a loop's counter or a quotient.
+So `q + (head * length + 64 * i) * 128` is
 
-    128 * length * head  +  8192 * trip
+    128 * length * head  +  8192 * i
 
-elements from `q`. The arithmetic is exact, as the IR lets that of an address be.
+elements from `q`. The arithmetic is exact, which the IR allows for an address.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class Term(NamedTuple):
 
     @property
     def coefficient(self) -> Polynomial:
-        """The part that a launch knows."""
+        """The constant times the arguments, which is the part that a launch knows."""
         return Polynomial((Term(self.factor, self.arguments),))
 
     @property
@@ -86,7 +87,7 @@ class Polynomial:
         return Polynomial(tuple(term for term in self.terms if term.variables))
 
     def formula(self) -> Formula:
-        """For a launch to evaluate. No term has a variable."""
+        """Return the form that a launch evaluates. No term may have a variable."""
         return Formula(
             tuple(
                 (term.factor, tuple(param.arg.position for param in term.arguments))
@@ -95,7 +96,7 @@ class Polynomial:
         )
 
     def node(self, dtype: DType) -> UOp:
-        """For the kernel to evaluate."""
+        """Return the UOp that evaluates this polynomial in the kernel."""
         total = const(0, dtype)
         for factor, arguments, variables in self.terms:
             parts = [part.cast(dtype) for part in arguments + variables]
@@ -104,7 +105,7 @@ class Polynomial:
 
 
 def _operands(node: UOp) -> tuple[UOp, ...]:
-    """The sources that a node is a polynomial of, if it is one."""
+    """Return the sources of `node` if it is a polynomial in them, and otherwise nothing."""
     arithmetic = node.op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.INDEX, Op.HINT)
     widens = node.op is Op.CAST and (node.src[0].dtype, node.dtype) == (i32, i64)
     return node.src if arithmetic or widens else ()
@@ -120,8 +121,11 @@ def _combined(node: UOp, operands: list[Polynomial]) -> Polynomial:
     return -operands[0] if node.op is Op.NEG else operands[0]
 
 
-def multiplied_out(value: UOp) -> Polynomial | None:
-    """An int32 or int64 scalar, or the count of elements from an argument to a scalar pointer."""
+def expand_polynomial(value: UOp) -> Polynomial | None:
+    """Return an int32 or int64 scalar as a polynomial, or None if it cannot be one.
+
+    For a scalar pointer, return its distance in elements from the argument that it points into.
+    """
     found: dict[UOp, Polynomial] = {}
     for node in toposort([value], _operands):
         operands = [found[source] for source in _operands(node)]

@@ -1,4 +1,4 @@
-"""Tensor maps as plain data, which a launch completes from its arguments."""
+"""TMA tensor maps as plain data. A launch completes them from its arguments."""
 
 from __future__ import annotations
 
@@ -32,6 +32,6 @@ class TensorMapSpec(NamedTuple):
     sizes: tuple[Formula, Formula]
     strides: tuple[Formula, ...]
     box: tuple[int, int]
-    # What the kernel's coordinates rely on.
+    # The kernel's coordinates are right only if these are aligned, and these are not negative.
     aligned: tuple[Formula, ...]
     not_negative: tuple[Formula, ...]

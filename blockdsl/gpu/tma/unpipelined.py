@@ -1,8 +1,8 @@
-"""Bulk copies for the accesses that no pipeline takes, where they beat the threads' own.
+"""Uses TMA loads and stores outside pipelined loops, where they beat per-thread accesses.
 
-A dot's result crosses shared memory anyway to be coalesced, and from there one thread can send it.
-An aligned tile that is clipped at an odd column, as a descriptor's may be, would otherwise move one
-element at a time. Any other tile is better off going straight to or from registers.
+A dot's result passes through shared memory anyway to be coalesced, and from there one thread can
+store it with TMA. An aligned tile that is clipped at an odd column, as a descriptor's may be, would
+otherwise move one element at a time. Any other tile goes straight to or from registers.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp, Multibuffer
 from blockdsl.gpu.ir.registers import INT, do, warp_start
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.layouts.coalescing import MASK_VARIES, access_pattern
-from blockdsl.gpu.tma.mbarriers import Signals
-from blockdsl.gpu.tma.transfers import Transfer, fills_with_zeros, find_transfer, tma_boxes
+from blockdsl.gpu.tma.accesses import TmaAccess, fills_with_zeros, match_tma_access, tma_boxes
+from blockdsl.gpu.tma.mbarriers import Mbarriers
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import sequence, transform
@@ -25,7 +25,10 @@ TILE_BYTES = range(4 << 10, (64 << 10) + 1)
 
 
 def convert_to_tma(program: Program, context: Context) -> Program:
-    """A store in a loop stays as it is: its next trip could overtake it."""
+    """Turn the accesses that gain from it into TMA loads and stores.
+
+    A store in a loop stays as it is, because the next iteration's store could overtake it.
+    """
     if not context.tma_candidates:
         return program
     effects = list(all_effects(program.body))
@@ -33,12 +36,12 @@ def convert_to_tma(program: Program, context: Context) -> Program:
     loads = [effect for effect in effects if effect.op is Op.LOAD and fills_with_zeros(effect)]
     chosen = {each for each in (*loads, *stores) if _gains(each, context)}
 
-    def in_bulk(old: UOp, access: UOp) -> UOp | None:
-        if old not in chosen or (transfer := find_transfer(access, context)) is None:
+    def convert(old: UOp, access: UOp) -> UOp | None:
+        if old not in chosen or (tma := match_tma_access(access, context)) is None:
             return None
-        return (_loaded if access.op is Op.LOAD else _stored)(access, transfer)
+        return (_loaded if access.op is Op.LOAD else _stored)(access, tma)
 
-    return program.with_body(transform(program.body, in_bulk)) if chosen else program
+    return program.with_body(transform(program.body, convert)) if chosen else program
 
 
 def _gains(access: UOp, context: Context) -> bool:
@@ -50,26 +53,29 @@ def _gains(access: UOp, context: Context) -> bool:
     return any(node.op in DOTS for node in toposort([block]))
 
 
-def _loaded(load: UOp, transfer: Transfer) -> UOp:
-    """A ring of one slot, filled once."""
-    signals, zero, always = Signals(1), const(0, dtypes.i32), const(True, dtypes.u1)
-    ring = UOp(AsyncOp.MULTIBUFFER, INT, (), Multibuffer(load.type, 1, transfer.window.inner))
-    tile = UOp(AsyncOp.LOCAL_LOAD, load.type, (ring, zero))
-    arrival = [*signals.send(always, zero, {ring: transfer}), signals.wait(always, zero, zero)]
-    if transfer.fallback:
-        arrival.append(transfer.fallback.copy(load, ring))
-    return sequence([ring, *signals.open(), *arrival, *signals.close(), tile], tile)
+def _loaded(load: UOp, tma: TmaAccess) -> UOp:
+    """Return a TMA load into a multibuffer of one slot, its wait, and the local load."""
+    mbarriers, zero, always = Mbarriers(1), const(0, dtypes.i32), const(True, dtypes.u1)
+    buffer = UOp(AsyncOp.MULTIBUFFER, INT, (), Multibuffer(load.type, 1, tma.tile.inner))
+    tile = UOp(AsyncOp.LOCAL_LOAD, load.type, (buffer, zero))
+    arrival = [
+        *mbarriers.start_loads(always, zero, {buffer: tma}),
+        mbarriers.wait(always, zero, zero),
+    ]
+    if tma.fallback:
+        arrival.append(tma.fallback.copy(load, buffer))
+    return sequence([buffer, *mbarriers.init(), *arrival, *mbarriers.invalidate(), tile], tile)
 
 
-def _stored(store: UOp, transfer: Transfer) -> UOp:
-    """The block goes to shared memory, and the first warp sends it on."""
-    block, (window, wanted, coordinates, fallback) = store.src[2], transfer
-    staged, instead = UOp(AsyncOp.LOCAL_STORE, INT, (block,), window.inner), []
+def _stored(store: UOp, tma: TmaAccess) -> UOp:
+    """Return a store of the block to shared memory, and the first warp's TMA store from there."""
+    block, (tile, wanted, coordinates, fallback) = store.src[2], tma
+    staged, instead = UOp(AsyncOp.LOCAL_STORE, INT, (block,), tile.inner), []
     # Neither a store nor a reduction may sink into a branch of one warp.
     ready = [UOp(ThreadOp.SEQUENCE_POINT, x.type, (x,)) for x in (staged, *coordinates)]
     if fallback:
         wanted, instead = wanted & ~fallback.needed, [fallback.copy(store, ready[0])]
-    copy = do(ThreadOp.TMA_STORE, *ready, arg=tma_boxes(block.type, window))
+    copy = do(ThreadOp.TMA_STORE, *ready, arg=tma_boxes(block.type, tile))
     sending = do(Op.IF, wanted & warp_start().eq(0), region([], [copy]), region([], []))
     wait = do(ThreadOp.TMA_STORE_WAIT, ready[0])
     return sequence([staged, *ready, do(Op.BARRIER), sending, *instead, wait])

@@ -1,7 +1,7 @@
-"""Finds the accesses that can be bulk copies: affine tiles whose masks bound each axis.
+"""Finds the loads and stores that TMA can do: affine tiles whose masks bound each axis.
 
-Such a copy moves a box of a tensor between global and shared memory, at the request of one thread.
-tensors.py works out the tensor and the box's coordinates.
+A TMA load or store moves a box of a tensor between global and shared memory, at the request of one
+thread. inference.py works out the tensor map and the box's coordinates.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import TmaTile
 from blockdsl.gpu.ir.thread_ops import TmaBoxes
 from blockdsl.gpu.layouts.shared import LONGEST_ROW
-from blockdsl.gpu.tma import inference as tensors
+from blockdsl.gpu.tma import inference
 from blockdsl.gpu.tma.fallback import Fallback
-from blockdsl.gpu.tma.polynomials import Polynomial, multiplied_out
+from blockdsl.gpu.tma.polynomials import Polynomial, expand_polynomial
 from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_SIZE, TensorMapSpec
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import pointee
@@ -33,18 +33,19 @@ MOST_BATCHES = 3  # a map has at most 5 dimensions
 _NOT_THROUGH_TMA = (".cv", ".cs", ".wt")  # TMA uses the second-level cache in the ordinary way
 
 
-class Transfer(NamedTuple):
-    """The tile is at `coordinates` if `wanted`, and otherwise wholly masked off.
+class TmaAccess(NamedTuple):
+    """A load or store as TMA does it.
 
-    If a coordinate could be negative where the mask does not clip it, there is a `fallback`.
+    The tile is at `coordinates` if `wanted` is true, and is otherwise wholly masked off. There is a
+    `fallback` if a coordinate could be negative where the mask does not clip it.
     """
 
-    window: TmaTile
+    tile: TmaTile
     wanted: UOp
     coordinates: tuple[UOp, ...]
     fallback: Fallback | None
 
-    def replaced(self, new: Mapping[UOp, UOp]) -> Transfer:
+    def replaced(self, new: Mapping[UOp, UOp]) -> TmaAccess:
         return self._replace(coordinates=tuple(new.get(x, x) for x in self.coordinates))
 
 
@@ -61,9 +62,9 @@ class _Tile(NamedTuple):
     wanted: UOp
     in_kernel: tuple[UOp, UOp]  # the scalars that compute its first address and its stride
 
-    def axis(self, axis: int) -> tensors.Axis | None:
+    def axis(self, axis: int) -> inference.Axis | None:
         limits = [limit for limit in self.limits if limit.axis == axis]
-        return tensors.clipped_axis(limits, self.block.shape[axis])
+        return inference.clipped_axis(limits, self.block.shape[axis])
 
 
 def _as_tile(access: UOp, context: Context) -> _Tile | None:
@@ -89,22 +90,22 @@ def _as_tile(access: UOp, context: Context) -> _Tile | None:
     if not affine.strides[inner].is_const(1) or any(limit.axis not in axes for limit in limits):
         return None
     in_kernel = affine.origin, affine.strides[outer]
-    offset, stride = map(multiplied_out, in_kernel)
+    offset, stride = map(expand_polynomial, in_kernel)
     if offset is None or stride is None or stride.varying.terms:
         return None
     return _Tile(root, block, inner, outer, offset, stride, limits, wanted, in_kernel)
 
 
-def _is_aligned(store: UOp, tile: _Tile, columns: tensors.Axis, context: Context) -> bool:
-    """Whether a store's rows certainly begin, and are clipped, at multiples of 16 bytes."""
+def _is_aligned(store: UOp, tile: _Tile, columns: inference.Axis, context: Context) -> bool:
+    """Return whether a store's rows certainly begin, and are clipped, at multiples of 16 bytes."""
     pointer, mask = map(context.addresses.axis_info, store.src[:2])
     clips_whole = mask.constancy[tile.inner] * tile.block.dtype.itemsize >= ALIGNMENT
     starts_whole = pointer.divisibility[tile.inner] >= ALIGNMENT
     return starts_whole and (clips_whole or columns.size == tile.stride)
 
 
-def find_transfer(access: UOp, context: Context) -> Transfer | None:
-    """If the access can be a bulk copy, say how, and add its tensor map to `context`.
+def match_tma_access(access: UOp, context: Context) -> TmaAccess | None:
+    """Return the TMA form of `access` and add its tensor map to `context`, or return None.
 
     A load may leave its alignment for the launch to check. A store is not worth that risk, since
     the whole kernel falls back.
@@ -117,15 +118,15 @@ def find_transfer(access: UOp, context: Context) -> Transfer | None:
         return None
     shape, itemsize, storing = tile.block.shape, tile.block.dtype.itemsize, access.op is Op.STORE
     rest = tile.offset - columns.start - rows.start * tile.stride
-    batches, unit = tensors.batches(rest), ALIGNMENT // itemsize
+    batches, unit = inference.batches(rest), ALIGNMENT // itemsize
     strides = (tile.stride, *(batch.stride for batch in batches))
     if len(batches) > MOST_BATCHES or any(_is_never_aligned(stride, unit) for stride in strides):
         return None
     starts = [axis.start for axis in (columns, rows) if not axis.may_be_negative]
-    signs = tensors.signs(starts + [x.start for x in batches], tile.wanted, context.counters)
-    aligned = tensors.alignments(columns, unit)
-    column = tensors.narrowed(columns, shape[tile.inner], storing=storing)
-    row = tensors.narrowed(rows, shape[tile.outer], storing=storing)
+    signs = inference.signs(starts + [x.start for x in batches], tile.wanted, context.counters)
+    aligned = inference.alignments(columns, unit)
+    column = inference.narrowed(columns, shape[tile.inner], storing=storing)
+    row = inference.narrowed(rows, shape[tile.outer], storing=storing)
     if signs is None or aligned is None or column is None or row is None:
         return None
     if storing and (aligned or not _is_aligned(access, tile, columns, context)):
@@ -149,12 +150,12 @@ def find_transfer(access: UOp, context: Context) -> Transfer | None:
     if not (needed := simplify(~signs.in_kernel)).is_const(False):
         where = (tile.block, tile.inner, *tile.in_kernel, tile.limits)
         fallback = Fallback.of(needed, *where, context.threads)
-    window = TmaTile(len(context.tensor_maps) - 1, tile.inner)
-    return Transfer(window, tile.wanted, tuple(map(simplify, coordinates)), fallback)
+    mapped = TmaTile(len(context.tensor_maps) - 1, tile.inner)
+    return TmaAccess(mapped, tile.wanted, tuple(map(simplify, coordinates)), fallback)
 
 
 def _is_never_aligned(stride: Polynomial, unit: int) -> bool:
-    """Whether it is a constant that no map may have, so that every launch would fall back."""
+    """Return whether `stride` is a constant that no map may have: every launch would fall back."""
     if any(term.arguments for term in stride.terms):
         return False
     value = sum(term.factor for term in stride.terms)
@@ -166,26 +167,24 @@ def _box(block: Type, inner: int) -> tuple[int, int]:
     return min(block.shape[inner], LONGEST_ROW // block.dtype.itemsize), min(rows, MOST_ROWS)
 
 
-def tma_boxes(block: Type, window: TmaTile) -> TmaBoxes:
-    """The copies that fill a standard tile, panel by panel."""
-    width, height = _box(block, window.inner)
-    columns = block.shape[window.inner]
+def tma_boxes(block: Type, tile: TmaTile) -> TmaBoxes:
+    """Return the boxes that TMA copies to cover `block` in shared memory, panel by panel."""
+    width, height = _box(block, tile.inner)
+    columns = block.shape[tile.inner]
     rows = math.prod(block.shape) // columns
     corners = itertools.product(range(0, columns, width), range(0, rows, height))
     size = width * height * block.dtype.itemsize
-    return TmaBoxes(
-        window.tensor_map, tuple((at * size, place) for at, place in enumerate(corners))
-    )
+    return TmaBoxes(tile.tensor_map, tuple((at * size, place) for at, place in enumerate(corners)))
 
 
 def fills_with_zeros(load: UOp) -> bool:
-    """Whether its masked-off elements are what a copy makes them."""
+    """Return whether the load's masked-off elements are +0, as an async copy makes them."""
     _, mask, other = load.src
     return mask.is_const(True) or (other.is_const(0) and math.copysign(1, other.arg) > 0)
 
 
 def orders_memory(effect: UOp) -> bool:
-    """Whether an effect may make promises about accesses other than its own."""
+    """Return whether `effect` may order accesses other than its own, as a barrier does."""
     if effect.op is Op.ATOMIC:
         return bool(effect.arg.ordering != "relaxed")
     volatile = effect.op is Op.LOAD and effect.arg.fetches_anew
@@ -193,7 +192,7 @@ def orders_memory(effect: UOp) -> bool:
 
 
 def find_tma_candidates(program: Program, context: Context) -> Program:
-    """Bulk copies are in no order with other accesses, so none may conflict with one."""
+    """Record in `context` the accesses that conflict with no other, since TMA is not ordered."""
     effects = list(all_effects(program.body))
     if not (context.chip.tma and context.options.tma) or any(map(orders_memory, effects)):
         return program
