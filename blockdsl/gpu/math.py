@@ -1,4 +1,4 @@
-"""The legalising rules for math functions, which differ between GPUs only in two tables."""
+"""Builds a GPU's rules for legalising math functions, from two tables that its back end gives."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from blockdsl.libm import math_rules, software_rules, through_exp2
 def gpu_math_rules(
     instructions: Collection[tuple[str, DType]], lacking: Mapping[DType, Collection[OpKind]]
 ) -> Rules[UOp]:
-    """Expand the ops that are `lacking`, and every MATH function but the `instructions`.
+    """Return rules that expand the `lacking` ops, and every MATH function but the `instructions`.
 
-    Those are named with their operand's dtype, and are left for the renderer.
+    `instructions` has the name and operand dtype of each function that the hardware computes. Its
+    MATH nodes are left for the renderer.
     """
     kept = Rules[UOp]()
 

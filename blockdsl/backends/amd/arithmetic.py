@@ -28,7 +28,7 @@ def _transcendental(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
 
 @_own.rule(Pat(Op.RSQRT, dtype=fp32))
 def _reciprocal_root(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
-    """A subnormal is scaled up, so that it is not read as 0."""
+    """Scale a subnormal operand up, so that the instruction does not read it as 0."""
     (x,), one = operands, alu.constant(1.0, fp32)
     tiny = x.compare("olt", alu.constant(2.0**-126, fp32))
     before, after = (tiny.select(alu.constant(2.0**power, fp32), one) for power in (24, 12))

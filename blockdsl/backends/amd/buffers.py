@@ -22,8 +22,8 @@ _PLAIN_ATOMICS = ("cas", "load", "store")  # these always take a 64-bit address
 
 
 class AmdOp(OpKind):
-    # (a PARAM, integer counts), arg: the bytes that a count is in. Pointers into the argument's
-    # window. Only a global access has this source.
+    # (a PARAM, integer counts), arg: the size in bytes of the counts' unit. Gives pointers into the
+    # argument's window. Only a global access takes it as a source.
     WINDOW = PURE
 
 
@@ -35,7 +35,7 @@ class _Offset(NamedTuple):
     unit: int
 
     def moved(self, count: UOp, unit: int) -> _Offset:
-        """int32 sums may wrap on the way, since the whole offset of a valid access fits."""
+        """Add `count` units. An int32 sum may wrap on the way: a valid access's offset fits."""
         if self.steps.is_const(0):
             return _Offset(self.root, count, unit)
         dtype, least = i64 if i64 in (count.dtype, self.steps.dtype) else i32, min(unit, self.unit)
@@ -44,7 +44,7 @@ class _Offset(NamedTuple):
 
 
 def _offset(pointer: UOp, sources: list[_Offset]) -> _Offset | None:
-    """That of `pointer`, from those of its sources that are pointers."""
+    """Return the buffer offset of `pointer`, built from the offsets of its pointer operands."""
     if pointer.op is Op.PARAM:
         return None if pointer.arg.window is None else _Offset(pointer, const(0, i32), 1)
     if len({(root, count.dtype, unit) for root, count, unit in sources}) != 1:
@@ -63,9 +63,10 @@ def _offset(pointer: UOp, sources: list[_Offset]) -> _Offset | None:
 
 
 def _has_buffer_form(access: UOp, root: UOp) -> bool:
-    """An access that all lanes share is better off on the scalar unit, or in one lane's branch.
+    """Return whether a buffer instruction should make this access.
 
-    A buffer atomic can be lost in memory that is not the device's own. LLVM knows what is safe.
+    An access that all lanes share is faster on the scalar unit, or in one lane's branch. A buffer
+    atomic can be lost in memory that is not the device's own, where LLVM knows what is safe.
     """
     how = access.arg.how
     if not any(access.arg.reach.layout.threads):
@@ -99,4 +100,5 @@ def _access_window(offsets: dict[UOp, _Offset | None], access: UOp) -> UOp | Non
 
 
 def use_buffers(program: Program, context: Context) -> Program:
+    """Give each access that a buffer instruction can make a WINDOW in place of its pointers."""
     return program.with_body(rewrite(program.body, _windows, {}))

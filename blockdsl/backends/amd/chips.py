@@ -1,8 +1,9 @@
 """The AMD chips: their limits, their matrix instructions, and what else differs among them.
 
-Hardware gives a product's columns to lanes and its rows to registers. Every instruction is listed
-transposed, and rendered with its operands swapped, since (a @ b)' = b' @ a'. A lane then holds
-neighbouring elements of one row, which make a wide store and are what the next dot wants of `a`.
+The hardware gives a result's columns to lanes and its rows to registers. Every instruction (MFMA
+or WMMA) is listed transposed, and rendered with its operands swapped, since (a @ b)' = b' @ a'. A
+lane then holds neighbouring elements of one row. Those make a wide store, and are the layout that
+the next dot needs for `a`.
 """
 
 from __future__ import annotations
@@ -52,7 +53,10 @@ class AmdChip(Chip):
 def _instruction(
     name: str, operands: tuple[DType, DType], size: int, k: int, wave: int, rows: Bases
 ) -> MatrixInstruction:
-    """Lane `l` serves index `l % size` of `a` and of `b`. Its higher bits split up k and the sums.
+    """Return a `size` x `size` x `k` instruction with its fragment layouts.
+
+    Lane `l` serves row `l % size` of `a` and a column of `b`. Its higher bits split up k and the
+    accumulator.
 
     `rows` are the hardware's row bases for the accumulator's registers, then for those higher bits.
     Which column of `b` a row stands for is free, so a lane is given up to eight in a run.
@@ -70,7 +74,7 @@ def _instruction(
 
 
 def _mfma(name: str, a: DType, b: DType, per_lane: int) -> list[MatrixInstruction]:
-    """The 32 x 32 and 16 x 16 forms; `name` has {} for the shape."""
+    """Return the 32 x 32 and 16 x 16 forms of an MFMA. `name` has {} for the shape."""
     forms = {16: (4, 8, 1, 2)} if a is fp64 else {32: (1, 2, 8, 16, 4), 16: (1, 2, 4, 8)}
     made = []
     for size, rows in forms.items():
@@ -80,7 +84,7 @@ def _mfma(name: str, a: DType, b: DType, per_lane: int) -> list[MatrixInstructio
 
 
 def _mixtures(kinds: Sequence[DType]) -> list[tuple[str, DType, DType]]:
-    """Each pair of fp8 kinds, with its suffix. That names `b` first, as the operands swap."""
+    """Return each pair of fp8 kinds with its suffix, which names `b` first: the operands swap."""
     names = dict(zip(kinds, ("fp8", "bf8")))
     return [(f"{names[b]}.{names[a]}", a, b) for a, b in itertools.product(kinds, repeat=2)]
 

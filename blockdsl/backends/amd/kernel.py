@@ -36,7 +36,7 @@ class Kernel(DebugFunction):
         return self.call(f"llvm.amdgcn.{name}", result, values, lanes)
 
     def loop(self, initial: list[Value], body: Callable[[list[Value], str], list[Value]]) -> None:
-        """`body` gets the carried values and the label to leave by, and gives their next values."""
+        """Emit a loop. `body` takes its phis and exit label, and returns the phis' next values."""
         top, after, before = self.label(), self.label(), self.block
         self.br(top, top)
         start = len(self._lines)

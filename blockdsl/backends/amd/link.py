@@ -1,4 +1,4 @@
-"""From a kernel's LLVM IR to its assembly, and to the code object that HIP loads."""
+"""Turns a kernel's LLVM IR into its assembly, and links the code object that HIP loads."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ LLD_RELEASES = range(24, 14, -1)  # older ones refuse code object version 5
 
 
 def machine_for(target: str) -> Machine:
-    """With 16-bit registers on RDNA 3, LLVM moves a WMMA's operands one element at a time."""
+    """Return LLVM's machine for `target`, with 16-bit registers turned off.
+
+    With those, on RDNA 3, LLVM moves a WMMA's operands one element at a time.
+    """
     return Machine("amdgcn-amd-amdhsa", target, "-real-true16", level=3)
 
 
 def optimized(llir: str, target: str) -> Any:
-    """The LLVM module that code is generated from."""
+    """Return the optimised LLVM module that code is generated from."""
     return machine_for(target).optimize(llir, 3)
 
 

@@ -48,7 +48,7 @@ class _Spelling(NamedTuple):
 
 
 def _spelling() -> _Spelling:
-    """llvmlite has LLVM 20 up to its release 0.47, and then LLVM 22."""
+    """Return the names that this LLVM uses. llvmlite has LLVM 20 up to 0.47, and then LLVM 22."""
     if llvm().llvm_version_info[0] <= 20:
         return _Spelling("make.buffer.rsrc.p1", "i32", "amdgpu-as")
     return _Spelling("make.buffer.rsrc.p8.p1", "i64", "amdgpu-synchronize-as")
@@ -56,7 +56,7 @@ def _spelling() -> _Spelling:
 
 @memory_rules.rule(_WINDOW)
 def _window_offsets(thread: Thread, node: UOp, window: UOp) -> Registers:
-    """Its registers are byte offsets. One that overflows is poison, which the simulator reports."""
+    """Return byte offsets. One that overflows is poison, which the simulator reports."""
     root, counts = window.src
     offsets = []
     for register in thread.registers[counts]:
@@ -67,7 +67,7 @@ def _window_offsets(thread: Thread, node: UOp, window: UOp) -> Registers:
 
 
 def _buffer_operands(thread: Thread, access: UOp, policy: int) -> list[tuple[Value | int, ...]]:
-    """For each vector: the resource, the lane's offset, the wave's offset and the cache policy."""
+    """Return each vector's resource, lane offset, wave offset and cache policy."""
     f, root = thread.kernel, access.src[0].src[0]
     start = thread.scalar(root).gep(-root.arg.window)
     spelling = _spelling()
@@ -86,7 +86,7 @@ def _streams(how: Access) -> bool:
 
 
 def bypasses_caches(how: Access) -> bool:
-    """Whether the access must meet those of other compute units with no fence between."""
+    """Return whether the access must be coherent with other compute units without a fence."""
     return how.fetches_anew or how.cache in (".cg", ".wt")
 
 
@@ -98,13 +98,13 @@ def _cache_policy(thread: Thread, how: Access) -> int:
 
 
 def _cache_marks(thread: Thread, how: Access) -> tuple[str, str]:
-    """Return the keyword and the metadata from which LLVM makes the cache bits of any other."""
+    """Return the keyword and metadata that set the cache bits of a plain LLVM load or store."""
     metadata = f", !nontemporal {thread.kernel.metadata('!{i32 1}')}" if _streams(how) else ""
     return " volatile" if bypasses_caches(how) else "", metadata
 
 
 def _vectors(thread: Thread, access: UOp, position: int = 2) -> list[Registers]:
-    """The registers of that source of an access, one list for each address."""
+    """Return the registers of that source of an access, in one list for each address."""
     values = thread.registers[access.src[position]]
     return runs(values, len(values) // len(access.arg.offsets))
 
@@ -114,7 +114,7 @@ def _vector_bytes(access: UOp, values: UOp) -> int:
 
 
 def _is_zero(values: UOp) -> bool:
-    """Whether all of its bits are 0, as those of -0.0 are not."""
+    """Return whether every bit of `values` is 0, which is not so for -0.0."""
     return values.is_const(0) and math.copysign(1, values.arg) > 0
 
 
@@ -141,7 +141,7 @@ def _buffer_store(thread: Thread, store: UOp, window: UOp) -> Registers:
 
 
 def _ordered(thread: Thread, how: Atomic, atomics: Callable[[], list[Value]]) -> list[Value]:
-    """Relaxed atomics between fences, so that several share the cost of one ordering."""
+    """Emit relaxed atomics between fences, so that several share the cost of one ordering."""
     scope = SCOPES[how.scope] and f'syncscope("{SCOPES[how.scope]}") '
     if how.ordering in ("release", "acq_rel"):
         thread.kernel.emit_void(f"fence {scope}release")
@@ -177,7 +177,11 @@ def _under_masks(
     perform: Callable[[dict[int, Value]], list[Value]],
     skipped: Callable[[int], Value] | None = None,
 ) -> list[Value]:
-    """`perform` gets the addresses of some vectors, by number. `skipped` is a masked-off result."""
+    """Emit one branch for each distinct mask, and return each vector's result.
+
+    `perform` takes the addresses of the vectors under one mask, keyed by their numbers. `skipped`
+    returns the result of a vector that is masked off.
+    """
     pointers, masks = thread.sources(access)[:2]
     results: dict[int, Value] = {}
     by_mask: dict[Register, list[int]] = {}
@@ -248,9 +252,10 @@ def _shared(thread: Thread, node: UOp) -> Registers:
 
 
 def _lds_addresses(thread: Thread, access: UOp) -> list[Value]:
-    """All of LDS is dynamic, so it starts at 0. Naming it would cost an addition for each address.
+    """Return the LDS address of each vector.
 
-    The constant part goes last, where it folds into the instruction.
+    All of LDS is dynamic, so it starts at 0; a symbol for it would cost an addition per address.
+    The constant part is added last, so that it becomes the instruction's immediate offset.
     """
     (buffer,), addresses = thread.sources(access)[:2]
     fixed = buffer.value.known or 0

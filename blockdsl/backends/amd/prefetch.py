@@ -1,10 +1,10 @@
-"""Moves each load of the next trip's tile to where this trip's tile has left its registers.
+"""Sinks each load of the next iteration's tile below the store that frees this tile's registers.
 
-    next = load(trip + 1)                   shared_store(tile)
-    shared_store(tile)          becomes     next = load(trip + 1)
+    next = load(i + 1)                      shared_store(tile)
+    shared_store(tile)          becomes     next = load(i + 1)
     dot                                     dot
 
-On the left both tiles are alive at once, so the loop needs registers for two and ends by copying
+On the left both tiles are live at once, so the loop needs registers for two and ends by copying
 one to the other, which waits for the load. On the right the load stays in flight under the dot.
 """
 

@@ -30,7 +30,7 @@ Registers = list[Register]
 
 
 def width(element: str) -> int:
-    """The bits in an LLVM scalar type."""
+    """Return the number of bits in an LLVM scalar type."""
     return _BITS.get(element) or int(element[1:])
 
 
@@ -43,7 +43,7 @@ def unpack(*vectors: Value) -> Registers:
 
 
 def pack(registers: Registers) -> Value:
-    """The vector of these registers, or the scalar if there is one."""
+    """Return the vector of these registers, or the scalar if there is one."""
     first, count = registers[0].vector, len(registers)
     if count == 1:
         return registers[0].value
@@ -62,7 +62,7 @@ def pack(registers: Registers) -> Value:
 
 
 def raw_type(size: int) -> tuple[str, int]:
-    """The element and lanes in which `size` bytes travel: words, or one narrower integer."""
+    """Return the element type and count that hold `size` bytes: words, or one narrower integer."""
     return f"i{8 * min(size, 4)}", max(1, size // 4)
 
 
@@ -81,19 +81,19 @@ def from_raw(raw: Value, element: str) -> Registers:
 
 
 def _in_a_word(element: str, count: int) -> int:
-    """How many registers share a phi. LLVM would give each narrow value a register of its own."""
+    """Return how many elements share a phi. LLVM would give each narrow one a whole register."""
     bits = width(element)
     return 32 // bits if bits in (8, 16) and bits * count >= 32 else 1
 
 
 def to_carried(registers: Registers) -> list[Value]:
-    """The values that stand for `registers` in phis."""
+    """Return the values that stand for `registers` in phis."""
     share = _in_a_word(registers[0].vector.element, len(registers))
     return [to_raw(run) if share > 1 else run[0].value for run in runs(registers, share)]
 
 
 def from_carried(values: Iterator[Value], element: str, count: int) -> Registers:
-    """The inverse, which takes only as many of `values` as it needs."""
+    """Undo `to_carried`, taking only as many of `values` as are needed."""
     share = _in_a_word(element, count)
     taken = itertools.islice(values, count // share)
     if share == 1:

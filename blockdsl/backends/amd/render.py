@@ -138,7 +138,7 @@ class _Walk:
         elif node.op is Op.RESULT:
             registers = self.tuples[node.src[0]][node.arg]
         elif node.arg is UNLIKELY and node in self.common:
-            registers = self._rare(node)
+            registers = self._unlikely_branch(node)
         elif (registers := _rules.apply(node, self.thread)) is None:
             registers = report_rules.apply(node, self.thread, self.reports)
         assert registers is not None, f"{node} of {node.src} was not legalised"
@@ -148,35 +148,35 @@ class _Walk:
         return [value for node in nodes for value in to_carried(self.thread.registers[node])]
 
     def _regroup(self, values: Sequence[Value], nodes: Sequence[UOp]) -> list[Registers]:
-        """The inverse of `_flatten`, for nodes of the same types."""
+        """Undo `_flatten`, for nodes of the same types."""
         left = iter(values)
         return [from_carried(left, self.thread.element(node), node.numel) for node in nodes]
 
     def _for(self, loop: UOp) -> None:
-        f, trips = self.kernel, self.thread.scalar(loop.src[0])
+        f, trip_count = self.kernel, self.thread.scalar(loop.src[0])
         counter, *carried = loop.body.args
         multiplies = any(node.op is ThreadOp.MMA for node in self.schedule[loop.body])
 
-        def trip(phis: list[Value], after: str) -> list[Value]:
+        def iteration(phis: list[Value], after: str) -> list[Value]:
             self.tuples[loop] = self._regroup(phis[1:], carried)
             self.thread.registers.update(zip(carried, self.tuples[loop]))
-            f.cond_br(phis[0].compare("ult", trips), inside := f.label(), after)
+            f.cond_br(phis[0].compare("ult", trip_count), inside := f.label(), after)
             f.begin_block(inside)
             # LLVM would turn each offset that grows with the counter into a vector register of its
-            # own, and a loop of products has none to spare. It cannot see through this.
+            # own, and a loop of MMAs has none to spare. `readfirstlane` hides the counter.
             shown = phis[0].intrinsic("amdgcn.readfirstlane") if multiplies else phis[0]
             self.thread.registers[counter] = unpack(shown)
             self.region(loop.body)
             f.locate(loop.loc)
             return [phis[0].binary("add nuw", 1), *self._flatten(loop.body.results)]
 
-        f.loop([trips.like(0), *self._flatten(loop.src[1:-1])], trip)
+        f.loop([trip_count.like(0), *self._flatten(loop.src[1:-1])], iteration)
 
     def _while(self, loop: UOp) -> None:
         f, body = self.kernel, loop.body
         *results, again = body.results
 
-        def trip(phis: list[Value], after: str) -> list[Value]:
+        def iteration(phis: list[Value], after: str) -> list[Value]:
             self.thread.registers.update(zip(body.args, self._regroup(phis, body.args)))
             self.region(body)
             self.tuples[loop] = [self.thread.registers[result] for result in results]
@@ -187,7 +187,7 @@ class _Walk:
                 stop_after_failure(self.thread)
             return self._flatten(results)
 
-        f.loop(self._flatten(loop.src[:-1]), trip)
+        f.loop(self._flatten(loop.src[:-1]), iteration)
 
     def _if(self, node: UOp) -> None:
         def arm(region: Region) -> list[Value]:
@@ -198,8 +198,8 @@ class _Walk:
         merged = self.kernel.if_else_values(self.thread.scalar(node.src[0]), then, otherwise)
         self.tuples[node] = self._regroup(merged, node.body.results)
 
-    def _rare(self, where: UOp) -> Registers:
-        """What only the first choice needs is computed only by the lanes that choose it."""
+    def _unlikely_branch(self, where: UOp) -> Registers:
+        """Emit an unlikely branch: only the lanes that select the costly side compute it."""
 
         def uncommon(node: UOp) -> list[UOp]:
             return [source for source in node.src if source not in self.common]

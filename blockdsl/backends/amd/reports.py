@@ -52,14 +52,14 @@ class _Assertion(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reports:
-    """What a kernel may have to say."""
+    """The print statements and assertions of a kernel that writes to the buffer."""
 
     statements: tuple[_Statement, ...]
     assertions: tuple[_Assertion, ...]
 
     @classmethod
     def of(cls, effects: list[UOp], debug: bool) -> Reports | None:
-        """None if the kernel needs no buffer."""
+        """Return the reports among `effects`, or None if the kernel needs no buffer."""
         statements = dict.fromkeys(_statement(x) for x in effects if x.op is ThreadOp.PRINT)
         asserts = (effect for effect in effects if effect.op is ThreadOp.ASSERT)
         assertions = dict.fromkeys(_Assertion(effect.arg, effect.loc) for effect in asserts)
@@ -71,15 +71,15 @@ class Reports:
         return max((statement.words for statement in self.statements), default=0)
 
     def words(self, lines: int = MOST_LINES) -> int:
-        """The size of the part of the buffer that holds this many lines."""
+        """Return the size of the part of the buffer that holds this many lines."""
         return HEADER_WORDS + min(lines, MOST_LINES) * self.line_words
 
     def used(self, buffer: Array) -> int:
-        """The words that a launch has written, going by the header."""
+        """Return how many words a launch has written, according to the header."""
         return self.words(int(buffer[_COUNT]))
 
     def deliver(self, buffer: Array) -> None:
-        """Print the lines, a program's together, then raise any failed assertion."""
+        """Print the lines, grouped by program, and then raise any failed assertion."""
         asked = int(buffer[_COUNT])
         if asked:
             lines = buffer[HEADER_WORDS : self.used(buffer)].reshape(-1, self.line_words)
@@ -139,7 +139,7 @@ def _print(thread: Thread, reports: Reports, node: UOp) -> Registers:
 
 @report_rules.rule(Pat(ThreadOp.ASSERT, "holds", Pat()))
 def _trap(thread: Thread, reports: Reports | None, node: UOp, holds: UOp) -> Registers | None:
-    """LLVM ignores the message, and the simulator reports it.
+    """Trap, if there is no buffer. LLVM ignores the message, and the simulator reports it.
 
     A debug trap stops only under a debugger, so a store to address 0 follows it.
     """
@@ -156,7 +156,7 @@ def _trap(thread: Thread, reports: Reports | None, node: UOp, holds: UOp) -> Reg
 
 @report_rules.rule(Pat(ThreadOp.ASSERT, "holds", Pat()))
 def _assert(thread: Thread, reports: Reports, node: UOp, holds: UOp) -> Registers:
-    """The wave ends. A trap could end the host's process too, before it had said why."""
+    """Record the failure and end the wave. A trap could kill the host before it said why."""
     f, fails = thread.kernel, ~thread.scalar(holds)
     number = f.integer(1 + reports.assertions.index(_Assertion(node.arg, node.loc)), "i32")
     with f.if_then(thread.any_lane(fails), likely=False):
@@ -169,7 +169,7 @@ def _assert(thread: Thread, reports: Reports, node: UOp, holds: UOp) -> Register
 
 
 def stop_after_failure(thread: Thread) -> None:
-    """For a loop that might be waiting for a wave that an assertion has ended."""
+    """End the wave if an assertion has failed, since its loop may wait for the failed wave."""
     flag = [_word(thread, _FAILED), thread.kernel.integer(0, "i32")]
     failed = thread.alu.atomic(Atomic("load", "relaxed"), u32, flag, "agent")
     with thread.kernel.if_then(thread.any_lane(failed.compare("ne", 0)), likely=False):

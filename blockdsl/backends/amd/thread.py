@@ -14,7 +14,7 @@ from blockdsl.ir.uop import UOp
 
 @dataclasses.dataclass
 class Thread:
-    """A rule is called with this and a node, and gives the node's registers: none for a store."""
+    """A rule takes this state and a node, and returns the node's registers: none for a store."""
 
     chip: AmdChip
     kernel: Kernel
@@ -32,13 +32,13 @@ class Thread:
         return self.alu.dialect.type(node.dtype)
 
     def index(self) -> Value:
-        """Of this thread in its program."""
+        """Return the thread id within the program."""
         return self.kernel.amdgcn("workitem.id.x", "i32")
 
     def program_id(self, axis: int) -> Value:
         return self.kernel.amdgcn(f"workgroup.id.{'xyz'[axis]}", "i32")
 
     def any_lane(self, condition: Value) -> Value:
-        """Whether `condition` holds anywhere in the wave."""
+        """Return whether `condition` holds anywhere in the wave."""
         mask = f"i{self.chip.wave_size}"
         return self.kernel.amdgcn(f"ballot.{mask}", mask, condition).compare("ne", 0)

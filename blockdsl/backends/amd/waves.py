@@ -1,4 +1,4 @@
-"""What a wave executes as a whole: exchanges between its lanes, and matrix products."""
+"""LLVM IR for what a wave executes as a whole: shuffles (DPP, permutes), and MFMA and WMMA."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _butterfly(thread: Thread, node: UOp, values: UOp) -> Registers:
 
 
 def _exchange(thread: Thread, word: Value, mask: int) -> Value:
-    """The word of the lane `lane ^ mask`, without a trip through the LDS unit if there is a way."""
+    """Return the `word` of the lane `lane ^ mask`, avoiding the LDS unit if possible."""
     f, chip = thread.kernel, thread.chip
     poison = Value(f, "poison", "i32")
     if mask < ROW and (chip.rdna or mask in _CDNA_DPP):
@@ -83,7 +83,7 @@ def _exchange(thread: Thread, word: Value, mask: int) -> Value:
 
 
 def _operand(instruction: MatrixInstruction, dtype: DType, registers: Registers) -> Value:
-    """A fragment in the type that the intrinsic declares."""
+    """Return a fragment in the type that the intrinsic declares."""
     vector = to_raw(registers) if dtype.bits == 8 else pack(registers)
     if instruction.name.startswith("wmma"):
         return vector
@@ -92,8 +92,10 @@ def _operand(instruction: MatrixInstruction, dtype: DType, registers: Registers)
     return vector.convert("bitcast", "bfloat") if instruction.name.endswith("bf16") else vector
 
 
-def _product(thread: Thread, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
-    """One instruction. The table lists it transposed, so `b` goes first."""
+def _instruction(
+    thread: Thread, instruction: MatrixInstruction, a: Value, b: Value, c: Value
+) -> Value:
+    """Emit one matrix instruction. The table lists it transposed, so `b` goes first."""
     name, (a_type, b_type) = instruction.name, instruction.operands
     args: tuple[Value | int, ...]
     if name.endswith("iu8"):
@@ -109,7 +111,7 @@ def _product(thread: Thread, instruction: MatrixInstruction, a: Value, b: Value,
 
 
 @wave_rules.rule(Pat(ThreadOp.MMA))
-def _matrix_products(thread: Thread, node: UOp) -> Registers:
+def _mma(thread: Thread, node: UOp) -> Registers:
     instruction, steps = node.arg.instruction, node.arg.steps
     a, b, acc = thread.sources(node)
     left, right = (
@@ -120,5 +122,5 @@ def _matrix_products(thread: Thread, node: UOp) -> Registers:
     )
     sums = [pack(fragment) for fragment in runs(acc, instruction.c.length)]
     for i, j, k in steps:
-        sums[k] = _product(thread, instruction, left[i], right[j], sums[k])
+        sums[k] = _instruction(thread, instruction, left[i], right[j], sums[k])
     return unpack(*sums)

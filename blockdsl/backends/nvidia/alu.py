@@ -1,6 +1,6 @@
-"""PTX for the ops that only compute: arithmetic, conversions, renamings and shuffles.
+"""PTX for the ops that only compute: arithmetic, conversions, register moves and shuffles.
 
-A rule takes the function, the operands of each source, and the node. It gives the node's operands.
+A rule takes the function, the operands of each source and the node, and returns the node's own.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ _NAMES: dict[OpKind, str] = {
 _FASTER_FP32: dict[OpKind, str] = {Op.FDIV: "div.full", Op.SQRT: "sqrt.approx"}
 # The letter of the type, where PTX allows only one.
 _FIXED_SIGNS: dict[OpKind, str] = {Op.AND: "b", Op.OR: "b", Op.XOR: "b", Op.NEG: "s"}
-# With the constant that makes each a multiply-add.
+# The ops that `ptxas` may contract, each with the constant that turns it into an FMA.
 _FUSIBLE: dict[OpKind, float] = {Op.ADD: 1.0, Op.SUB: -1.0, Op.MUL: -0.0}
 
 
@@ -97,7 +97,7 @@ def _bitcast(f: Function, sources: Sources, node: UOp) -> Operands:
 @rules.rule(Pat((Op.AND, Op.OR, Op.XOR), dtype=u1))
 def _logic(f: Function, sources: Sources, node: UOp) -> Operands:
     def combined(a: str, b: str) -> str:
-        """PTX has no constant predicates, so they are folded here."""
+        """PTX has no constant predicates, so they are constant-folded here."""
         a, b = (a, b) if is_register(a) else (b, a)
         if is_register(b):
             return f.pure("pred", f"{_NAMES[node.op]}.pred", a, b)
@@ -127,13 +127,13 @@ def _index(f: Function, sources: Sources, node: UOp, pointer: UOp, offset: UOp) 
     if offset.dtype.bits == 32:
         distances = f.each(node.dtype, "mul.wide.s32", [sources[1], size])
     else:
-        distances = list(map(f.product64, sources[1], size))
+        distances = list(map(f.multiply64, sources[1], size))
     return f.each(node.dtype, "add.s64", [sources[0], distances])
 
 
 @rules.rule(Pat((Op.SHL, Op.SHR)))
 def _shift(f: Function, sources: Sources, node: UOp) -> Operands:
-    """PTX takes a count of 32 bits, and clamps it to the width."""
+    """PTX takes a 32-bit shift count, and clamps it to the operand's width."""
     bits = node.dtype.bits
 
     def narrowed(count: str) -> str:
@@ -159,7 +159,7 @@ def _integer(f: Function, sources: Sources, node: UOp) -> Operands:
     sign = _FIXED_SIGNS.get(op, type_name(node.dtype)[0])
     opcode = f"{_NAMES[op]}{'.lo' if op is Op.MUL else ''}.{sign}{kind[1:]}"
     if op is Op.MUL and kind == "b64":
-        return list(map(f.product64, *sources))
+        return list(map(f.multiply64, *sources))
     if op is Op.ADD or op is Op.XOR:  # the first entry of a table of offsets is 0
         return [a if b == "0" else f.pure(kind, opcode, a, b) for a, b in zip(*sources)]
     return f.each(node.dtype, opcode, sources)
@@ -181,7 +181,7 @@ def _float(f: Function, sources: Sources, node: UOp) -> Operands:
 
 @rules.rule(Pat(_NAMES.keys(), dtype=(fp16, bf16)))
 def _halves(f: Function, sources: Sources, node: UOp) -> Operands:
-    """Two at a time. Every chip with bf16 has its `fma`, which is exact for the other three."""
+    """Compute two halves at a time. On bf16, `fma` stands in exactly for add, sub and mul."""
     name, dtype = _float_name(f, node), node.dtype
     if dtype is bf16 and node.op in _FUSIBLE:
         a, b = sources
@@ -230,7 +230,7 @@ def _from_fp8(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
 
 @rules.rule(Pat(Op.CAST, Pat(name="x", dtype=(i8, u8)), dtype=fp16))
 def _from_bytes(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
-    """Under the byte 0x64, an unsigned byte b makes the half 1024 + b."""
+    """Convert with `prmt`: the fp16 with high byte 0x64 and low byte b equals 1024 + b."""
     words = f.words(sources[0], x.dtype)
     if x.dtype is i8:
         words = [f.pure("b32", "xor.b32", word, "0x80808080") for word in words]

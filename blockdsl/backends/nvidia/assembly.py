@@ -1,4 +1,4 @@
-"""The user's inline PTX, with its operands filled in.
+"""Renders the user's inline assembly: its PTX text, with registers for its operands.
 
 The constraints are LLVM's: a letter for each operand's type, the outputs first and marked with `=`.
 A digit makes an input start out in that output's register.
@@ -32,12 +32,12 @@ def _as_kind(f: Function, register: str, old: str, new: str) -> str:
 
 
 def _operand(dtype: dtypes.DType, pack: int) -> Vector:
-    """Bools share no register."""
+    """Return how `pack` elements fill an operand's registers. Bools are never packed."""
     return Vector(dtype, 1 if dtype is dtypes.u1 else pack)
 
 
 def _constraints(node: UOp, outputs: int, inputs: int) -> tuple[list[str], list[str]]:
-    """Each operand's constraint, and the type of its register. Clobbers mean nothing in PTX."""
+    """Return each operand's constraint and register type. Clobbers mean nothing in PTX."""
     listed = node.arg.constraints
     constraints = [each.strip() for each in listed.split(",") if each.strip() and "~" not in each]
     letters = [each.lstrip("=&+") for each in constraints]
@@ -54,7 +54,7 @@ def _constraints(node: UOp, outputs: int, inputs: int) -> tuple[list[str], list[
 
 @rules.rule(Pat((Op.CUSTOM, Op.CUSTOM_EFFECT)))
 def _assembly(f: Function, sources: Sources, node: UOp) -> Operands:
-    """The operands of every result, laid end to end. Narrow elements share registers."""
+    """Return the operands of every result, end to end. Narrow elements share registers."""
     types, pack = node.arg.results, node.arg.pack
     outputs = [_operand(dtype, pack) for dtype in types]
     inputs = [_operand(source.dtype, pack) for source in node.src]
@@ -84,9 +84,9 @@ def _assembly(f: Function, sources: Sources, node: UOp) -> Operands:
 def _run(
     f: Function, node: UOp, constraints: list[str], kinds: list[str], inputs: Operands
 ) -> Operands:
-    """One copy of the text, which gives its output registers.
+    """Emit one copy of the text, and return its output registers.
 
-    Its operands get names of their own, since it may declare a register with any of our usual ones.
+    Its operands get names of their own, since the text may declare a register named like ours.
     """
     count = len(kinds) - len(inputs)
     outputs = [f.register(kind) for kind in kinds[:count]]

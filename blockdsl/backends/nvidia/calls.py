@@ -22,7 +22,7 @@ rules = Rules[Operands]()
 
 
 def _string(f: Function, text: str) -> str:
-    """A register with the generic address of `text`."""
+    """Return a register with the generic address of `text`."""
     data = [*text.encode(errors="backslashreplace"), 0]
     name = f.strings.setdefault(text, f"$text{len(f.strings)}")
     f.module[f".global .align 1 .b8 {name}[{len(data)}] = {{{', '.join(map(str, data))}}};"] = None
@@ -30,7 +30,7 @@ def _string(f: Function, text: str) -> str:
 
 
 def _call(f: Function, name: str, arguments: list[tuple[str, str]], result: str = "") -> None:
-    """Each argument comes with its type; `result` is that of a value which is dropped."""
+    """Emit a call with (type, value) arguments. `result` is the type of a result to ignore."""
     f.verbatim("\t{")
     for at, (kind, value) in enumerate(arguments):
         f.verbatim(f"\t.param .{kind} $argument{at};")
@@ -65,7 +65,7 @@ def _print(f: Function, sources: Sources, node: UOp) -> Operands:
 
 @rules.rule(Pat(ThreadOp.ASSERT))
 def _assert(f: Function, sources: Sources, node: UOp) -> Operands:
-    """Replicas trap too: after a trap of some threads, `ptxas` takes no value to be uniform."""
+    """Replicas trap too: after only some threads trap, `ptxas` treats no value as uniform."""
     [holds], [original] = sources
     if f.traps:
         f.do("trap", when=f"!{f.held(holds, 'pred')}")

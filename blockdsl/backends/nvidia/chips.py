@@ -12,7 +12,7 @@ from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp8e5, fp16, fp32, fp64, i8
 from blockdsl.ir.ops import Op, OpKind
 from blockdsl.ir.shapes import log2
 
-# As matrix instructions spell them.
+# The name of each operand type in `mma` and `wgmma` instructions.
 MATRIX_TYPES = {
     fp16: "f16",
     bf16: "bf16",
@@ -59,7 +59,10 @@ def accumulator_name(operand: DType) -> str:
 
 
 def _mma(a: DType, b: DType, m: int, k: int) -> MatrixInstruction:
-    """Lane 4g + t has row g of a, column g of b, and of each 16 bytes of k the t-th word."""
+    """Return the `mma.sync` of that shape, with its fragment layouts.
+
+    Lane 4g + t holds row g of a, column g of b, and word t of every 16 bytes of k.
+    """
     n, word = 8, log2(max(1, 4 // a.itemsize))
     depth, rows, columns = bits(log2(k)), bits(log2(m)), bits(3)
     own, across, deeper = depth[:word], depth[word : word + 2], depth[word + 2 :]

@@ -37,12 +37,12 @@ def fuse_multiply_adds(program: Program, context: NvidiaContext) -> Program:
 NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
     *GPU_PASSES,
     Pass(legalize, thread_types),
-    Pass(fuse_multiply_adds, thread_types),  # after legalize: math functions bring products too
+    Pass(fuse_multiply_adds, thread_types),  # after legalize: math functions multiply too
 )
 
 
 def compile_for(program: Program, chip: NvidiaChip, options: Options, trace: Trace) -> PtxBinary:
-    """A binary that has tensor maps gets a second, without, for the launches that they refuse."""
+    """Compile `program`. If it uses TMA, also compile a fallback for arguments that TMA refuses."""
     program = run_passes(program, BLOCK_PASSES, Context(chip, options), trace)
     binary = _fitted(program, chip, options, trace)
     if binary.tensor_maps:
@@ -52,7 +52,7 @@ def compile_for(program: Program, chip: NvidiaChip, options: Options, trace: Tra
 
 
 def _fitted(program: Program, chip: NvidiaChip, options: Options, trace: Trace) -> PtxBinary:
-    """If shared memory is short, try with less of it: what fits in Triton should fit here.
+    """Compile, and try again with less shared memory if it runs out: what fits Triton should fit.
 
     The second try has one stage fewer, and the third also has no buffers for TMA.
     """

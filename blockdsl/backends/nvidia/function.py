@@ -12,24 +12,24 @@ Sources = list[Operands]  # the operands of each of a node's sources
 
 
 class Function(Writer):
-    """A writer that knows what it writes for."""
+    """A `Writer` for one kernel on one chip, with the module-level declarations that it needs."""
 
     def __init__(self, name: str, chip: NvidiaChip, *, fuse: bool, traps: bool) -> None:
         super().__init__()
         self.name, self.chip, self.fuse = name, chip, fuse
-        self.module: dict[str, None] = {}  # the declarations that it needs before it
-        self.strings: dict[str, str] = {}  # the name of each
+        self.module: dict[str, None] = {}  # declarations that precede the function
+        self.strings: dict[str, str] = {}  # the symbol of each string constant
         self.local_bytes = 0
-        self.extended: dict[str, str] = {}  # of a 64-bit register, the int32 that it was cast from
+        self.extended: dict[str, str] = {}  # the int32 source of each sign-extended register
         self.traps = traps  # whether a failed assertion only stops the kernel, with no message
 
     def each(self, dtype: DType, opcode: str, sources: Sources) -> Operands:
-        """One pure instruction for each register of the sources."""
+        """Emit one pure instruction for each register of the sources, and return the results."""
         kind = kind_of(dtype)
         return [self.pure(kind, opcode, *operands) for operands in zip(*sources)]
 
-    def product64(self, a: str, b: str) -> str:
-        """Multiply 64-bit integers. Two that are int32 values take one instruction, not four."""
+    def multiply64(self, a: str, b: str) -> str:
+        """Multiply 64-bit integers. Two sign-extended int32s take one instruction, not four."""
         narrow = [self.extended.get(x, x if x.lstrip("-").isdigit() else "") for x in (a, b)]
         if all(narrow):
             return self.pure("b64", "mul.wide.s32", *narrow)
@@ -37,14 +37,14 @@ class Function(Writer):
 
 
 def type_name(dtype: DType) -> str:
-    """As instructions spell it."""
+    """Return the name of `dtype` in PTX instructions, such as `s32`."""
     if dtype is bf16:
         return "bf16"
     return f"{'f' if dtype.is_floating() else 's' if dtype.is_int_signed() else 'u'}{dtype.bits}"
 
 
 class Vector(NamedTuple):
-    """How `width` consecutive elements travel: as they are if they fill a register, else packed."""
+    """How registers hold `width` consecutive elements. Those under 32 bits are packed in words."""
 
     dtype: DType
     width: int
@@ -59,17 +59,17 @@ class Vector(NamedTuple):
 
     @property
     def length(self) -> int:
-        """In registers."""
+        """The number of registers."""
         return max(1, self.width * self.dtype.bits // 32) if self.packed else self.width
 
     @property
     def multiple(self) -> str:
-        """Its `length`, as instructions spell it."""
+        """The vector modifier for that many registers, such as `.v4`."""
         return f".v{self.length}" if self.length > 1 else ""
 
     @property
     def suffix(self) -> str:
-        """Of a load or a store."""
+        """The vector and type modifiers of a load or store, such as `.v4.b32`."""
         return f"{self.multiple}.b{self.width * self.dtype.bits // self.length}"
 
     def pack(self, f: Function, elements: Operands) -> Operands:
@@ -81,7 +81,7 @@ class Vector(NamedTuple):
         return f.elements(registers, self.dtype, self.width) if self.packed else registers
 
     def results(self, f: Function, mask: str, otherwise: Operands) -> Operands:
-        """The registers for an instruction to fill, if `mask` lets it run."""
+        """Return registers for an instruction to fill. They hold `otherwise` if `mask` is false."""
         if mask == TRUE:
             return [f.register(self.kind) for _ in range(self.length)]
         return f.fresh(self.pack(f, otherwise), self.kind)

@@ -1,4 +1,4 @@
-"""Rewrites what PTX lacks, on a given chip, into what it has."""
+"""Legalisation: rewrites the thread UOps that a chip's PTX lacks into those that it has."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def select_bools(where: UOp, condition: UOp, a: UOp, b: UOp) -> UOp:
 
 @general.rule(Pat((Op.IDIV, Op.MOD), "x", Pat(Op.CONST, name="c"), dtype=(i32, i64)))
 def divide_by_power_of_two(node: UOp, x: UOp, c: UOp) -> UOp | None:
-    """nvJitLink makes a full division of it. A shift floors, so a negative x is first raised."""
+    """Shift, since nvJitLink would divide. A shift floors, so a negative x is biased first."""
     if (shift := log2_of(c)) is None:
         return None
     raised: UOp = x + (x >> x.dtype.bits - 1 & c.arg - 1)
@@ -67,7 +67,7 @@ def divide_by_power_of_two(node: UOp, x: UOp, c: UOp) -> UOp | None:
 
 @general.rule(Pat(Group.UNARY | Group.BINARY))
 def widen_bytes(node: UOp) -> UOp | None:
-    """A byte lives in the low bits of a word, whose other bits are arbitrary."""
+    """Extend 8-bit operands, since the high bits of a byte's 32-bit register are arbitrary."""
     dtype = node.src[0].dtype
     if dtype not in (i8, u8) or node.op in (Op.ADD, Op.SUB, Op.MUL, Op.AND, Op.OR, Op.XOR):
         return None
@@ -82,13 +82,13 @@ def float_to_byte(cast: UOp, x: UOp) -> UOp:
 
 @general.rule(Pat(Op.CAST, Pat(name="x", dtype=(i8, u8)), dtype=FLOATS))
 def byte_to_float(cast: UOp, x: UOp) -> UOp:
-    """A half holds any byte, and needs no instruction of the slow conversion unit."""
+    """Convert through fp16, which holds any byte and does not need the slow conversion unit."""
     return cast if cast.dtype is fp16 else x.cast(fp16).cast(cast.dtype, cast.arg)
 
 
 @general.rule(Pat(ThreadOp.PRINT))
 def format_lines(printing: UOp) -> UOp | None:
-    """The arg becomes a format for `vprintf`, and each of its values takes 64 bits."""
+    """Turn the arg into a format for `vprintf`, and widen each value to 64 bits."""
     if isinstance(printing.arg, str):
         return None
     (prefix, hex, rank), (first, *columns) = printing.arg, printing.src
@@ -120,7 +120,7 @@ def format_lines(printing: UOp) -> UOp | None:
 
 
 def _add_by_swapping(atomic: UOp) -> UOp:
-    """A loop for each element, in which threads part ways: it holds no exchange between lanes."""
+    """Return a compare-and-swap loop for each element. Threads may diverge: it has no shuffle."""
     pointers, masks, values = atomic.src
     effects, olds = [], []
     for at, offset in enumerate(atomic.arg.offsets):
@@ -137,7 +137,7 @@ def _add_by_swapping(atomic: UOp) -> UOp:
 
 @functools.cache
 def rules_for(chip: NvidiaChip) -> Rules[UOp]:
-    """A rule that gives its own node back keeps the later rules from expanding it."""
+    """Return the chip's rules. One that returns its own node keeps later ones from expanding it."""
     own, half_ops = Rules[UOp](), dict(chip.half_ops)
 
     @own.rule(Pat(Group.UNARY | Group.BINARY | {Op.MULACC}))
@@ -148,7 +148,7 @@ def rules_for(chip: NvidiaChip) -> Rules[UOp]:
 
     @own.rule(Pat(Op.CAST, "x"))
     def keep_conversion(cast: UOp, x: UOp) -> UOp | None:
-        """The hardware has each narrow type from fp32, and fp8 to fp16; the rest go by those."""
+        """Keep the casts from fp32 and from fp8 to fp16, and make the others out of those."""
         source, target = x.dtype, cast.dtype
         exact = cast.arg is not Rounding.ZERO
         if source is fp32 and target in chip.conversions and (exact or not target.is_fp8()):

@@ -14,7 +14,7 @@ from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
-_FRAGMENT_WORDS = 4  # of a group's left operand
+_FRAGMENT_WORDS = 4  # of a wgmma's left operand, if that is in registers
 
 rules = Rules[Operands]()
 
@@ -45,7 +45,7 @@ def _mma(f: Function, sources: Sources, node: UOp) -> Operands:
 
 
 def _descriptor(f: Function, start: str, descriptor: MatrixDescriptor, offset: int) -> str:
-    """The 64 bits by which `wgmma` finds a tile.
+    """Return a register with the 64-bit matrix descriptor by which `wgmma` finds a tile.
 
     Its address is at bit 0, the leading stride at 16 and the stride of 8 rows at 32, each in units
     of 16 bytes. The swizzle's code is at bit 62.
@@ -58,8 +58,8 @@ def _descriptor(f: Function, start: str, descriptor: MatrixDescriptor, offset: i
 
 
 @rules.rule(Pat(ThreadOp.WGMMA))
-def _group_mma(f: Function, sources: Sources, node: UOp) -> Operands:
-    """Everything that the instructions read is in place before the fence."""
+def _wgmma(f: Function, sources: Sources, node: UOp) -> Operands:
+    """Emit the instructions. Every register that they read is written before `wgmma.fence`."""
     (left, right), n, a, b, steps, in_place, promote_every = node.arg
     if a is None:
         words = f.words(sources[1], left)
@@ -75,7 +75,7 @@ def _group_mma(f: Function, sources: Sources, node: UOp) -> Operands:
     size = n // 2  # a thread has half of a row of each fragment
 
     def start(chosen: Sequence[int], sums: Mapping[int, Operands], from_zero: bool) -> None:
-        """Start those steps as one group. `sums` has the registers of their fragments."""
+        """Issue the `chosen` steps as one commit group. `sums` has their accumulators."""
         f.do("wgmma.fence.sync.aligned")
         for count, at in enumerate(chosen):
             adds = str(int(not from_zero or count >= len(sums)))
@@ -101,6 +101,6 @@ def _group_mma(f: Function, sources: Sources, node: UOp) -> Operands:
 
 
 @rules.rule(Pat(ThreadOp.WGMMA_WAIT))
-def _group_wait(f: Function, sources: Sources, node: UOp) -> Operands:
+def _wgmma_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     f.do("wgmma.wait_group.sync.aligned", str(node.arg))
     return sources[0]

@@ -15,7 +15,7 @@ rules = Rules[Operands]()
 
 
 def address(register: str, offset: int) -> str:
-    """A memory operand."""
+    """Return the memory operand at `offset` bytes from `register`."""
     return f"[{register}+{offset}]" if offset else f"[{register}]"
 
 
@@ -28,7 +28,7 @@ def _global_addresses(f: Function, pointers: Operands, offsets: tuple[int, ...])
 
 
 def _space(how: Access) -> str:
-    """PTX takes one kind of advice at a time."""
+    """Return the state space with its cache modifier. PTX allows only one at a time."""
     if how.volatile:
         return ".volatile.global"
     if how.cache:
@@ -78,7 +78,7 @@ def _atomic(f: Function, sources: Sources, node: UOp) -> Operands:
         ordering = "acquire" if kind == "load" else "release"
     how = f"{ordering}.{scope}.global"
     wanted = node.dtype is dtype
-    # `red` is an `atom` that gives nothing back, and so cannot acquire.
+    # `red` is an `atom` that returns nothing, and so cannot acquire.
     reduces = ordering in ("relaxed", "release") and kind not in ("load", "xchg", "cas")
     places = _global_addresses(f, pointers, node.arg.offsets)
     for place, mask, *values in zip(places, masks, *(chunks(x, len(masks)) for x in operands)):
@@ -143,7 +143,7 @@ def _shared_store(f: Function, sources: Sources, node: UOp) -> Operands:
 
 
 @rules.rule(Pat(ThreadOp.CP_ASYNC))
-def _copy(f: Function, sources: Sources, node: UOp) -> Operands:
+def _cp_async(f: Function, sources: Sources, node: UOp) -> Operands:
     """Only a copy of 16 bytes may bypass the first-level cache. Reading no bytes gives zeros."""
     size, pointers, masks, [first] = str(node.arg.size), *sources[2:]
     targets = _shared_addresses(f, sources, node.arg.shared_offsets)
@@ -170,6 +170,6 @@ def _plain(f: Function, sources: Sources, node: UOp) -> Operands:
 
 
 @rules.rule(Pat(ThreadOp.CP_ASYNC_WAIT))
-def _copy_wait(f: Function, sources: Sources, node: UOp) -> Operands:
+def _cp_async_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     f.do("cp.async.wait_group", str(node.arg))
     return ()

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from blockdsl.backends.device.parameters import OPAQUE_BYTES
-from blockdsl.backends.nvidia import alu, assembly, calls, matrix, memory
-from blockdsl.backends.nvidia import tma as bulk
+from blockdsl.backends.nvidia import alu, assembly, calls, matrix, memory, tma
 from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.backends.nvidia.function import Function, Sources, Vector
 from blockdsl.backends.nvidia.memory import SHARED_MEMORY
@@ -35,7 +34,7 @@ def _multiplies(program: Program) -> bool:
 
 
 def silent_assertions(program: Program, options: Options) -> list[UOp]:
-    """Those that only trap, beside tensor-core products.
+    """Return the assertions that trap with no message: all, if the kernel uses tensor cores.
 
     Printing a message is a call, which costs registers and makes `ptxas` serialise `wgmma`.
     """
@@ -51,7 +50,7 @@ class Kernel(Function):
         traps = bool(silent_assertions(program, options))
         super().__init__(program.name, chip, fuse=options.enable_fp_fusion, traps=traps)
         self.schedule = Schedule(program.body)
-        self.common = set(toposort([program.body], likely_sources))  # not only for rare cases
+        self.common = set(toposort([program.body], likely_sources))  # not only in unlikely branches
         self.operands: dict[UOp, Operands] = {}
         self.members: dict[UOp, Sequence[Operands]] = {}  # of the nodes that give a tuple
 
@@ -77,7 +76,7 @@ class Variables:
         self.registers = [[f.register(v.kind) for _ in range(v.length)] for v in self.vectors]
 
     def assign(self, values: Sequence[Operands]) -> None:
-        """All at once: a source that is one of these registers is read before any is written."""
+        """Emit a parallel copy: every source is read before any of these registers is written."""
         f, own = self.f, {register for registers in self.registers for register in registers}
         moves = [
             (target, f.fresh([source], vector.kind)[0] if source in own else source, vector.kind)
@@ -110,7 +109,7 @@ def _result(f: Kernel, sources: Sources, node: UOp, whole: UOp) -> Operands:
 
 @control.rule(Pat(Group.LOOP))
 def _loop(f: Kernel, sources: Sources, loop: UOp) -> Operands:
-    """The test is at the bottom, and a FOR of no trips jumps over the whole loop."""
+    """Emit a loop with its test at the bottom. A FOR with a trip count of 0 jumps over it."""
     body, top, end = loop.body, f.label(), f.label()
     variables, counted = Variables(f, body.args), loop.op is Op.FOR
     variables.assign([["0"], *sources[1:]] if counted else sources)
@@ -150,8 +149,8 @@ def _if(f: Kernel, sources: Sources, branch: UOp) -> Operands:
 
 
 @control.rule(Pat(Op.WHERE, arg=UNLIKELY))
-def _rare(f: Kernel, sources: Sources, where: UOp) -> Operands:
-    """A thread does the costly side only if one of its elements wants it."""
+def _unlikely_branch(f: Kernel, sources: Sources, where: UOp) -> Operands:
+    """Emit an unlikely branch: a thread computes the costly side only if an element selects it."""
     tests, _, usual = sources
     variables, after, wanted = Variables(f, [where]), f.label(), f.held(FALSE, "pred")
     for test in dict.fromkeys(tests):
@@ -169,17 +168,17 @@ def _rare(f: Kernel, sources: Sources, where: UOp) -> Operands:
     return variables.read()[0]
 
 
-rules = Rules(control, *(module.rules for module in (alu, memory, bulk, matrix, calls, assembly)))
+rules = Rules(control, *(module.rules for module in (alu, memory, tma, matrix, calls, assembly)))
 
 
 def entry_name(name: str) -> str:
-    """As much of the kernel's name as an identifier can hold."""
+    """Return the kernel's name, changed as little as needed to be a PTX identifier."""
     cleaned = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
     return f"kernel_{cleaned}" if cleaned in _RESERVED or not cleaned else cleaned
 
 
 def _quoted(path: str) -> str:
-    """PTX is ASCII, with C's escapes."""
+    """Return `path` as a PTX string, which is ASCII with C's escapes."""
     data = path.encode(errors="surrogateescape")
     escaped = re.sub(rb'[^ -~]|["\\]', lambda match: b"\\%03o" % match[0][0], data)
     return f'"{escaped.decode()}"'
@@ -188,7 +187,7 @@ def _quoted(path: str) -> str:
 def _with_locations(
     lines: Iterable[tuple[str, Location | None]], files: dict[str, int]
 ) -> list[str]:
-    """The lines, with a `.loc` wherever their source changes. It adds the files that it numbers."""
+    """Return the lines with a `.loc` wherever their source changes. New files go in `files`."""
 
     def directives(location: Location) -> tuple[list[str], str]:
         file = files.setdefault(location.file, len(files) + 1)
@@ -207,11 +206,11 @@ def _with_locations(
 
 
 def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: int) -> str:
-    """The module. After its arguments, the kernel takes that many tensor maps."""
+    """Return the PTX module. Its kernel takes `tensor_maps` tensor maps after its arguments."""
     f, files = Kernel(program, chip, options), dict[str, int]()
     f.region(program.body)
     parameters = [f".param .b{8 * p.dtype.itemsize} $param{p.arg.position}" for p in program.params]
-    for name in map(bulk.tensor_map_name, range(tensor_maps)):
+    for name in map(tma.tensor_map_name, range(tensor_maps)):
         parameters.append(f".param .align 64 .b8 {name}[{OPAQUE_BYTES}]")
     version = chip.ptx_version
     if 8 * len(program.params) + OPAQUE_BYTES * tensor_maps > OLD_PARAMETER_BYTES:

@@ -1,4 +1,4 @@
-"""Completes a tensor map's spec from a launch's arguments, within the limits of `cuda.h`."""
+"""Completes a TMA tensor map from its spec and a launch's arguments, within `cuda.h`'s limits."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class TensorFormulas(NamedTuple):
 
 
 def complete(spec: TensorMapSpec, args: Sequence[Argument]) -> Tensor | None:
-    """Return None if no valid map describes these arguments as the kernel expects."""
+    """Return the tensor that `spec` gives for `args`, or None if it has no valid tensor map."""
     buffer, formulas = args[spec.argument], TensorFormulas.of(spec)
     assert isinstance(buffer, Buffer)
     if not buffer.has_known_size:

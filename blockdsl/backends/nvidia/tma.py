@@ -1,4 +1,4 @@
-"""PTX for bulk copies (TMA), and for the mbarriers that are their signals."""
+"""PTX for TMA loads and stores (`cp.async.bulk.tensor`), and for the mbarriers of the loads."""
 
 from __future__ import annotations
 
@@ -18,46 +18,46 @@ rules = Rules[Operands]()
 
 
 def tensor_map_name(position: int) -> str:
-    """That of the kernel's parameter."""
+    """Return the name of the kernel parameter that holds a tensor map."""
     return f"$map{position}"
 
 
 @rules.rule(Pat((ThreadOp.MBARRIER_INIT, ThreadOp.MBARRIER_INVAL)))
-def _signal(f: Function, sources: Sources, node: UOp) -> Operands:
-    """A phase has one arrival: that of the thread which says how many bytes to expect."""
-    [wanted], [signal] = sources
+def _mbarrier_init_or_inval(f: Function, sources: Sources, node: UOp) -> Operands:
+    """The arrival count is 1: only the thread that says how many bytes to expect arrives."""
+    [wanted], [mbarrier] = sources
     if node.op is ThreadOp.MBARRIER_INIT:
-        f.do("mbarrier.init.shared::cta.b64", f"[{signal}]", "1", when=wanted)
+        f.do("mbarrier.init.shared::cta.b64", f"[{mbarrier}]", "1", when=wanted)
     else:
-        f.do("mbarrier.inval.shared::cta.b64", f"[{signal}]", when=wanted)
+        f.do("mbarrier.inval.shared::cta.b64", f"[{mbarrier}]", when=wanted)
     return ()
 
 
 @rules.rule(Pat(ThreadOp.MBARRIER_EXPECT_TX))
-def _signal_expect(f: Function, sources: Sources, node: UOp) -> Operands:
+def _mbarrier_expect_tx(f: Function, sources: Sources, node: UOp) -> Operands:
     opcode = "mbarrier.arrive.expect_tx.shared::cta.b64"
     f.do(opcode, "_", f"[{sources[0][0]}]", str(node.arg), when=f.elected())
     return ()
 
 
 @rules.rule(Pat(ThreadOp.MBARRIER_WAIT))
-def _signal_wait(f: Function, sources: Sources, node: UOp) -> Operands:
-    [wanted], [signal], [parity] = sources
+def _mbarrier_wait(f: Function, sources: Sources, node: UOp) -> Operands:
+    [wanted], [mbarrier], [parity] = sources
     again, done, ended = f.label(), f.label(), f.register("pred")
     if wanted != TRUE:
         f.do("bra.uni", done, when=f"!{f.held(wanted, 'pred')}")
     f.verbatim(f"{again}:")
-    f.do("mbarrier.try_wait.parity.shared::cta.b64", ended, f"[{signal}]", parity)
+    f.do("mbarrier.try_wait.parity.shared::cta.b64", ended, f"[{mbarrier}]", parity)
     f.do("bra.uni", again, when=f"!{ended}")
     f.verbatim(f"{done}:")
     return ()
 
 
 @rules.rule(Pat((ThreadOp.TMA_LOAD, ThreadOp.TMA_STORE)))
-def _bulk_copy(f: Function, sources: Sources, node: UOp) -> Operands:
-    wanted, signal = f.elected(), None
+def _tma_copy(f: Function, sources: Sources, node: UOp) -> Operands:
+    wanted, mbarrier = f.elected(), None
     if node.op is ThreadOp.TMA_LOAD:
-        start, signal, *coordinates = (source[0] for source in sources)
+        start, mbarrier, *coordinates = (source[0] for source in sources)
     else:
         start, *coordinates = (source[0] for source in sources)
     parameter = f.pure("b64", "mov.b64", tensor_map_name(node.arg.tensor_map))
@@ -69,15 +69,15 @@ def _bulk_copy(f: Function, sources: Sources, node: UOp) -> Operands:
             for x, by in zip(coordinates, itertools.chain(corner, itertools.repeat(0)))
         ]
         box, tile = f"[{tensor_map}, {braces(moved)}]", address(start, offset)
-        if signal is None:
+        if mbarrier is None:
             f.do(f"{opcode}.{_STORE_FORM}", box, tile, when=wanted)
         else:
-            f.do(f"{opcode}.{_LOAD_FORM}", tile, box, f"[{signal}]", when=wanted)
+            f.do(f"{opcode}.{_LOAD_FORM}", tile, box, f"[{mbarrier}]", when=wanted)
     return ()
 
 
 @rules.rule(Pat(ThreadOp.TMA_STORE_WAIT))
-def _bulk_wait(f: Function, sources: Sources, node: UOp) -> Operands:
+def _tma_store_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     f.do("cp.async.bulk.commit_group")
     f.do("cp.async.bulk.wait_group.read", "0")
     return ()

@@ -1,8 +1,8 @@
 """The text of one PTX function: its registers, instructions and source lines.
 
 An operand is a string: a register, or a constant as PTX spells it. A pure instruction is written
-once however often it is asked for, and dropped if nothing reads it. So an array whose elements
-repeat, a renaming, and unpacking a word only to pack it again all cost nothing.
+once however often it is asked for (CSE), and dropped if nothing reads it (DCE). So an array with
+repeated elements, a shufflevector, and unpacking a word only to pack it again all cost nothing.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _LOW_BYTES, _LOW_HALVES = "0x40", "0x5410"  # `prmt` selectors
 
 
 def kind_of(dtype: DType) -> str:
-    """The type of the registers that hold `dtype`. A byte is the low bits of a word."""
+    """Return the type of the registers that hold `dtype`. A byte is the low bits of a word."""
     return "pred" if dtype is dtypes.u1 else "b32" if dtype.bits == 8 else f"b{dtype.bits}"
 
 
@@ -49,7 +49,7 @@ class Writer:
         self.location: Location | None = None
         self._counts = dict.fromkeys(_PREFIXES, 0)
         self._labels = 0
-        # Each line, the registers that it exists for (none: it always stays), and its source.
+        # Each line, the registers that it defines if it is pure, and its source location.
         self._lines: list[tuple[str, Operands, Location | None]] = []
         # The results of each pure instruction, and the word that each tuple of elements came from.
         self._known: dict[object, Operands] = {}
@@ -66,13 +66,13 @@ class Writer:
         self._lines.append((line, (), self.location))
 
     def do(self, opcode: str, *operands: str, when: str = TRUE) -> None:
-        """An instruction that has an effect. `when` may be a negated predicate."""
+        """Emit an instruction that has an effect. `when` may be a negated predicate."""
         if when != FALSE:
             guard = "" if when == TRUE else f"@{when} "
             self.verbatim(f"\t{guard}{opcode} {', '.join(operands)}".rstrip() + ";")
 
     def pure(self, kind: str, opcode: str, *operands: str) -> str:
-        """The register, of type `kind`, with the result of an instruction that has no effect."""
+        """Return the register, of type `kind`, with the result of a pure instruction."""
         key = opcode, operands
         if (known := self._known.get(key)) is None:
             known = self._known[key] = (self.register(kind),)
@@ -81,7 +81,7 @@ class Writer:
         return known[0]
 
     def pure_vector(self, kind: str, count: int, opcode: str, *operands: str) -> Operands:
-        """The same for an instruction that gives `count` registers."""
+        """Return the `count` registers with the results of a pure instruction."""
         key = opcode, operands, count
         if (known := self._known.get(key)) is None:
             known = self._known[key] = [self.register(kind) for _ in range(count)]
@@ -90,7 +90,7 @@ class Writer:
         return known
 
     def elected(self) -> str:
-        """A predicate that is true in one lane of the warp."""
+        """Return a predicate that is true in one lane of the warp."""
         if "elected" not in self._known:
             self._known["elected"] = (self.register("pred"),)
             self.do("elect.sync", f"_|{self._known['elected'][0]}", "0xffffffff")
@@ -98,7 +98,7 @@ class Writer:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Code that may not run: what it computes is forgotten at its end."""
+        """Enclose code that may not run, so that no later code reuses its results."""
         count = len(self._known)
         yield
         while len(self._known) > count:
@@ -115,7 +115,7 @@ class Writer:
         return str(value) if abs(value) < 1 << 31 else hex(int(value) % (1 << dtype.bits))
 
     def held(self, operand: str, kind: str) -> str:
-        """`operand` in a register."""
+        """Return a register that holds `operand`."""
         if is_register(operand):
             return operand
         if kind == "pred":
@@ -126,14 +126,14 @@ class Writer:
         self.do(f"mov.{kind}", target, self.held(source, kind) if kind == "pred" else source)
 
     def fresh(self, sources: Operands, kind: str) -> list[str]:
-        """New registers that start as `sources`, for an instruction to change."""
+        """Return new registers that start as copies of `sources`, for an instruction to change."""
         targets = [self.register(kind) for _ in sources]
         for target, source in zip(targets, sources):
             self.copy(target, source, kind)
         return targets
 
     def words(self, elements: Operands, dtype: DType) -> list[str]:
-        """The 32-bit registers that hold `elements` as memory would; the last may have room."""
+        """Return 32-bit registers that hold `elements` as memory would. The last may have room."""
         held = [self.held(element, kind_of(dtype)) for element in elements]
         if dtype.bits == 32:
             return held
@@ -155,7 +155,7 @@ class Writer:
         return self.pure("b32", "prmt.b32", low, high, _LOW_HALVES)
 
     def elements(self, words: Operands, dtype: DType, count: int) -> list[str]:
-        """The opposite of `words`."""
+        """Unpack `count` elements from `words`. This is the inverse of `words`."""
         if dtype.bits == 32:
             return list(words)
         if dtype.bits == 64:
@@ -179,7 +179,10 @@ class Writer:
         ]
 
     def live_lines(self) -> Sequence[tuple[str, Location | None]]:
-        """A pure instruction comes before all that read it, so one sweep from the end is enough."""
+        """Return the lines without the dead ones. One backward sweep finds those.
+
+        That is enough because a pure instruction comes before all that read it.
+        """
         read: set[str] = set()
         lines: collections.deque[tuple[str, Location | None]] = collections.deque()
         for line, results, location in reversed(self._lines):
