@@ -1,6 +1,12 @@
-"""The standard kernels, written in the language, for NumPy arrays and PyTorch tensors.
+"""The library of standard kernels (GEMM, convolution, attention, softmax, norms, cross entropy).
 
-docs/ops.md is the manual. To read the source, start with views.py and then mainloop.py.
+They are written in the language, and take NumPy arrays and PyTorch tensors. docs/ops.md is the
+manual. To read the source, start with views.py and then mainloop.py.
+
+`gemm`, `attention`, `softmax` and `cross_entropy` each name a submodule and its function. Python
+binds a submodule here only when it first loads it, which the imports below do before they bind the
+function. So `ops.gemm` is always the function; `from blockdsl.ops.gemm import ...` reaches the
+module.
 """
 
 from blockdsl.ops.catalogue import Tile, tiles

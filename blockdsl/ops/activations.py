@@ -1,4 +1,7 @@
-"""The epilogue's activations by name. A user's kernel gets a name too, to pass through PyTorch."""
+"""The activation functions of the GEMM epilogue, and a registry of them by name.
+
+A PyTorch operator can take a string but not a function, so a user's activation gets a name too.
+"""
 
 from __future__ import annotations
 
@@ -42,10 +45,11 @@ _numbers = itertools.count()
 
 
 def name_of(argument: str, activation: object) -> str:
-    """The name of what was passed as `argument`, which is checked."""
+    """Check the activation that was passed as `argument`, and return its name in the registry."""
     if isinstance(activation, Kernel):
         name = _NAMES.setdefault(activation, f"{activation.__name__}#{next(_numbers)}")
-        _BY_NAME[name] = activation  # for good: a graph or a backward pass may hold only the name
+        # Never removed, because a traced graph or a backward pass may hold only the name.
+        _BY_NAME[name] = activation
         return name
     if not isinstance(activation, str):
         raise TypeError(
@@ -55,5 +59,5 @@ def name_of(argument: str, activation: object) -> str:
 
 
 def named(name: str | None) -> Kernel | None:
-    """The inverse of `name_of`."""
+    """Return the activation to which `name_of` gave `name`."""
     return None if name is None else _BY_NAME[name]

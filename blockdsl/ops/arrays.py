@@ -1,7 +1,8 @@
-"""What the ops ask of an array on the host, whichever library it is from.
+"""Reads, checks and allocates arrays on the host, whichever library they come from.
 
-`empty` and the checks of shapes and dtypes read nothing else. So they run on a plan's operands, and
-on the fake tensors, with symbolic sizes, that `torch.compile` traces with.
+`empty` and the checks of shapes and dtypes read only an array's shape and dtype. So they also work
+on a plan's operands, and on the fake tensors, with symbolic sizes, that `torch.compile` traces
+with.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _LIBRARY_NAMES = {
     dtypes.fp8e4b8: "float8_e4m3fnuz",
     dtypes.fp8e5b16: "float8_e5m2fnuz",
 }
-FP8S = tuple(dtype for dtype in _LIBRARY_NAMES if dtype.is_fp8())  # those that arrays can have
+FP8S = tuple(dtype for dtype in _LIBRARY_NAMES if dtype.is_fp8())  # the kinds that arrays can hold
 FLOATS = (*REALS, *FP8S)
 
 
@@ -44,12 +45,12 @@ def dtype_of(x: Array) -> DType:
 
 
 def wide_dtype(x: Array) -> DType:
-    """The float type in which to compute on `x`."""
+    """Return the float type in which to compute on `x`: fp64 for fp64, and otherwise fp32."""
     return dtypes.fp64 if dtype_of(x) is dtypes.fp64 else dtypes.fp32
 
 
 def strides_of(x: Array) -> Sizes:
-    """In elements."""
+    """Return the strides of `x` in elements."""
     if is_tensor(x):
         return tuple(x.stride())
     size = x.itemsize
@@ -69,7 +70,7 @@ def address_of(x: Array) -> int:
 
 
 def target_of(x: Array) -> Target:
-    """What a launch on `x` compiles for. The interpreter and the checker take the CPU's tiles."""
+    """Return the target of a launch on `x`. The interpreter and the checker count as the CPU."""
     if isinstance(x, np.ndarray):
         device = HOST
     else:
@@ -79,16 +80,19 @@ def target_of(x: Array) -> Target:
 
 
 def allocate(like: Array, shape: Sizes, dtype: Any) -> Array:
-    """A dense array of the library and device of `like`. `dtype` is one of that library's."""
+    """Allocate a contiguous array in the library and on the device of `like`.
+
+    `dtype` is one of that library's dtypes.
+    """
     if isinstance(like, np.ndarray):
-        return np.empty(shape, dtype)  # never of a subclass: an `np.matrix` would change the shape
+        return np.empty(shape, dtype)  # never a subclass: an `np.matrix` would change the shape
     if is_tensor(like):
         return like.new_empty(shape, dtype=dtype)
     return np.empty_like(like, dtype, "C", shape=shape)
 
 
 def empty(like: Array, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Array:
-    """A dense operand or fake tensor; by default, of the shape and dtype of `like`."""
+    """Return a contiguous operand or fake tensor, by default of the shape and dtype of `like`."""
     kind = like.dtype
     if dtype is not None and dtype is not dtype_of(like):
         library = "ml_dtypes" if dtype in _LIBRARY_NAMES else "numpy"
@@ -99,7 +103,7 @@ def empty(like: Array, shape: Sequence[int] | None = None, dtype: DType | None =
 
 
 def check_together(arrays: dict[str, Array]) -> None:
-    """All must be arrays that a kernel can index, of one library and on one device."""
+    """Check that a kernel can index all `arrays`, and that they share one library and device."""
     first_name, first = next(iter(arrays.items()))
     tensors, device = is_tensor(first), getattr(first, "device", "cpu")
     for name, x in arrays.items():
@@ -127,7 +131,7 @@ def check_dtype(name: str, x: Array, allowed: Collection[DType]) -> None:
 
 
 def check_shape(name: str, x: Array, *expected: int | str) -> None:
-    """A word in `expected` stands for any size."""
+    """Check that `x` has the `expected` shape, in which a string stands for any size."""
     if x.ndim != len(expected) or any(
         not isinstance(want, str) and size != want for size, want in zip(x.shape, expected)
     ):

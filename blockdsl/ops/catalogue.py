@@ -1,4 +1,7 @@
-"""The tiles that each target offers a GEMM or a convolution. heuristic.py picks among them."""
+"""The tile configurations that each target offers for a GEMM or a convolution.
+
+heuristic.py picks among them.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,11 @@ from blockdsl.ir.dtypes import DType, to_dtype
 from blockdsl.ir.shapes import MAX_BLOCK_NUMEL
 
 PRECISIONS = ("ieee", "tf32", "tf32x3")
-_EIGHT_WARPS_FROM = 128 * 128  # results in a tile
+_EIGHT_WARPS_FROM = 128 * 128  # output elements in a tile
 
 
 class Tile(NamedTuple):
-    """A program computes `m` by `n` results, from `k` of the depth at a time."""
+    """A tile configuration: each program computes `m` by `n` outputs, `k` of the depth a step."""
 
     m: int
     n: int
@@ -25,9 +28,9 @@ class Tile(NamedTuple):
     stages: int
     warps: int
     instruction: str  # "wgmma", "mma", "mfma", "wmma", or "fma" for plain multiply-adds
-    alignment: int  # the bytes to which operands' rows must be aligned, for the tile to suit them
+    alignment: int  # the tile suits operands whose rows are aligned to this many bytes
     chips: tuple[str, ...]
-    operands: tuple[str, ...]  # the kinds that `kind_of` names
+    operands: tuple[str, ...]  # the operand types that it suits, as `kind_of` names them
 
     @property
     def name(self) -> str:
@@ -35,7 +38,7 @@ class Tile(NamedTuple):
 
 
 def _parse(name: str) -> tuple[int, ...] | None:
-    """The m, n, k and stages in a tile's name."""
+    """Return the m, n, k and stages in a name such as "128x256_64x3", or None if malformed."""
     match = re.fullmatch(r"([0-9]{1,4})x([0-9]{1,4})_([0-9]{1,3})x([1-9])", name)
     return tuple(map(int, match.groups())) if match else None
 
@@ -43,7 +46,8 @@ def _parse(name: str) -> tuple[int, ...] | None:
 def _listed(
     families: str, operands: str, instruction: str, alignment: int, names: str
 ) -> list[Tile]:
-    """`names` lists tiles as name/warps. Their `chips` are the `Target.family` of each chip."""
+    """Build the tiles that `names` lists as name/warps. Their `chips` hold `Target.family` names.
+    """
     common = instruction, alignment, tuple(families.split()), tuple(operands.split())
     pairs = (entry.split("/") for entry in names.split())
     return [Tile._make((*(_parse(name) or ()), int(warps), *common)) for name, warps in pairs]
@@ -66,7 +70,7 @@ _MMA_16 = "128x128_32x4/4 128x64_32x4/4 64x128_32x4/4 64x64_64x4/4"
 _MMA_8 = "128x128_64x4/4 128x64_64x4/4 64x128_64x4/4 64x64_128x4/4"
 _AMD_16 = "128x128_64x2/4 128x128_32x2/4 128x64_64x2/4 64x128_64x2/4"
 _PLAIN = "128x128_16x2/8 128x64_16x2/4 64x64_16x2/4 32x32_32x2/4 16x64_32x2/4"
-_ANY = "128x64_32x2/8 64x64_32x2/4 64x32_32x2/4"  # for rows that are not aligned, too
+_ANY = "128x64_32x2/8 64x64_32x2/4 64x32_32x2/4"  # these suit unaligned rows too
 _THIN = "32x64_64x3/4 16x64_64x3/4"
 _DOUBLE = "64x64_16x3/4 32x32_16x3/4 16x64_16x3/4"
 
@@ -103,14 +107,14 @@ CATALOGUE = (
 
 
 def kind_of(dtype: DType, precision: str) -> str:
-    """The word for such operands in `Tile.operands`."""
+    """Return the name that `Tile.operands` has for operands of this dtype and precision."""
     if dtype is dtypes.fp32 and precision != "ieee":
         return precision
     return "int8" if dtype.is_int() else "fp8" if dtype.is_fp8() else dtype.name
 
 
 def tiles(target: str, dtype: Any = None, precision: str = "ieee") -> list[Tile]:
-    """The catalogue's tiles for `target`; with `dtype`, those for operands of that type."""
+    """Return the catalogue's tiles for `target`; with `dtype`, only those for such operands."""
     family = target_named(target, "`target`").family
     checked_name(precision, "`precision`", PRECISIONS)
     kind = None if dtype is None else kind_of(to_dtype(dtype), precision)
@@ -120,13 +124,13 @@ def tiles(target: str, dtype: Any = None, precision: str = "ieee") -> list[Tile]
 
 @functools.cache
 def _members(families: tuple[str, ...]) -> tuple[str, ...]:
-    if families == (CPU.family,):  # the CPU's ops import no GPU's description
+    if families == (CPU.family,):  # so that ops on the CPU import no GPU back end
         return (CPU.name,)
     return tuple(x.name for family in families for x in all_targets() if x.family == family)
 
 
 def check_name(name: str) -> tuple[int, ...]:
-    """As `_parse`, for a name from the user."""
+    """Return the m, n, k and stages in a tile name from the user, or raise `ValueError`."""
     m, n, k, stages = sizes = _parse(name) or (0, 0, 0, 0)
     if any(size.bit_count() != 1 for size in (m, n, k)) or m * n > MAX_BLOCK_NUMEL:
         raise ValueError(
@@ -137,7 +141,7 @@ def check_name(name: str) -> tuple[int, ...]:
 
 
 def pinned(name: str, target: str, dtype: DType, precision: str) -> Tile:
-    """The tile of that name. One that is not in the catalogue gets warps for its size."""
+    """Return the tile called `name`. One outside the catalogue gets a warp count by its size."""
     m, n, k, stages = check_name(name)
     listed = tiles(target, dtype, precision)
     warps = 8 if m * n >= _EIGHT_WARPS_FROM else 4

@@ -1,15 +1,16 @@
-"""2-D convolution and its two gradients, as implicit GEMMs for the main loop.
+"""2-D convolution and its two gradients, as implicit GEMMs on the shared main loop.
 
 `x` is (images, height, width, channels), `w` is (filters, r, s, channels), and the output `y` is
-(images, p, q, filters). Output row p meets input row `p * stride - padding + r * dilation`.
+(images, p, q, filters). Output row p reads input row `p * stride - padding + r * dilation`.
 
                       rows            columns          depth
     conv2d            image, p, q     filter           r, s, channel
     conv2d_dgrad      image, h, w     channel          r, s, filter
     conv2d_wgrad      filter          r, s, channel    image, p, q
 
-Where a tile's depth or width divides the channels, or nearly does, `Axes` makes r and s scalars and
-each pixel is one contiguous run. For other channel counts, the same code gathers single elements.
+If a tile's depth or width divides the channel count, or nearly does, `Axes` makes r and s scalars,
+and each pixel is loaded as one contiguous run. For other channel counts, the same code gathers
+single elements.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ Pair = int | Sequence[int]
 
 
 class Window(NamedTuple):
-    """How the filter moves along the height, or the width. Code is specialised on it."""
+    """The filter's stride, padding and dilation along one axis. Code is specialised on them."""
 
     stride: int
     padding: int
@@ -41,18 +42,18 @@ class Window(NamedTuple):
 
     @property
     def common(self) -> int:
-        """Only the input pixels that are this far apart meet any tap."""
+        """The distance between the input pixels that any filter tap reads; the rest are skipped."""
         return math.gcd(self.stride, self.dilation)
 
     @property
     def spacing(self) -> int:
-        """Between the taps that meet one input pixel."""
+        """The distance between the filter taps that read one and the same input pixel."""
         return self.stride // self.common
 
 
 @kernel
 def _under_filter(x: View, windows: Any, pixel: Index, tap: Index, wanted: Block) -> Block:
-    """The elements of `x` that a tap of the filter meets at an output pixel; 0 in the padding."""
+    """Load the elements of `x` that a filter tap reads for an output pixel; 0 in the padding."""
     (image, p, q), (r, s, channel), (down, across) = pixel, tap, windows
     h = p * down.stride - down.padding + r * down.dilation
     w = q * across.stride - across.padding + s * across.dilation
@@ -93,7 +94,10 @@ class WeightGradient(Problem):
 
 @kernel
 def _taps(window: Window, phase: Block, size: Block) -> tuple[Block, Block]:
-    """The first and count of the taps r where stride divides `phase + padding - r * dilation`."""
+    """Return the first filter tap that contributes to this `phase`, and how many do.
+
+    Tap r contributes if the stride divides `phase + padding - r * dilation`.
+    """
     quotient, remainder = divmod(phase + window.padding, window.common)
     inverse = pow(window.dilation // window.common, -1, window.spacing)
     first = quotient * inverse % window.spacing
@@ -102,8 +106,9 @@ def _taps(window: Window, phase: Block, size: Block) -> tuple[Block, Block]:
 
 @dataclass(frozen=True)
 class DataGradient(Problem):
-    """The batch is a pixel's phase, (h % stride, w % stride). Each phase has taps of its own.
+    """The gradient of the input, with one GEMM of the batch for each phase of a pixel.
 
+    A pixel's phase is (h % stride, w % stride), and only some filter taps contribute to each phase.
     With stride 2 and a 3 x 3 filter, the four phases sum over 1, 2, 2 and 4 taps, and not 9 each.
     """
 
@@ -142,11 +147,12 @@ class DataGradient(Problem):
         return (image, batch[0] + i * down.stride, batch[1] + j * across.stride, *n)
 
 
-# A `geometry` is the stride, padding and dilation as pairs, and then a gradient's own shape.
+# A `geometry` lists the stride, padding and dilation as pairs. For a gradient, the shape of the
+# result follows.
 
 
 def _integers(name: str, value: Any, length: int, least: int) -> list[int]:
-    """The argument `name` as a list. One integer stands for a pair."""
+    """Check the argument `name` and return it as a list. One integer stands for a pair."""
     values = list(value) if isinstance(value, (tuple, list)) else [value] * 2
     if len(values) != length or not all(_is_at_least(n, least) for n in values):
         what = "an integer or a pair of them" if length == 2 else "four integers"
@@ -168,7 +174,7 @@ def _windows(geometry: Sequence[int]) -> tuple[Window, Window]:
 
 
 def _output_shape(x: Sequence[int], w: Sequence[int], name: str, geometry: list[int]) -> list[int]:
-    """`name` is the argument that gave `w`."""
+    """Return the output's shape for the shapes `x` and `w`. Errors call the filter `name`."""
     sizes = []
     for size, taps, (stride, padding, dilation) in zip(x[1:3], w[1:3], _windows(geometry)):
         room = size + 2 * padding - dilation * (taps - 1) - 1
@@ -227,7 +233,8 @@ def _wgrad(x: Operand, dy: Operand, shape: Sequence[int], geometry: list[int]) -
     return WeightGradient(view(dy), view(x), *sides, constant(_windows(geometry)))
 
 
-# The three are the derivatives of one sum, so each one's gradients are the other two.
+# The three operators are the partial derivatives of one trilinear sum, so the gradients of each are
+# the other two.
 
 
 def _y_from(x: Array, w: Array, shape: list[int], geometry: list[int], **options: Any) -> Array:
@@ -283,7 +290,10 @@ def conv2d_dgrad(
     out: Array = None,
     **options: Any,
 ) -> Array:
-    """The gradient of `conv2d`'s `x`, from that of its result; also a transposed convolution."""
+    """Return the gradient of `conv2d`'s input `x`, given the gradient `dy` of its result.
+
+    This is also the transposed convolution of `dy` with `w`.
+    """
     geometry = _geometry(stride, padding, dilation) + _integers("x_shape", x_shape, 4, 0)
     return _DGRAD(dy, w, geometry, out, **options)
 
@@ -299,6 +309,6 @@ def conv2d_wgrad(
     out: Array = None,
     **options: Any,
 ) -> Array:
-    """The gradient of `conv2d`'s `w`, from that of its result."""
+    """Return the gradient of `conv2d`'s filters `w`, given the gradient `dy` of its result."""
     geometry = _geometry(stride, padding, dilation) + _integers("w_shape", w_shape, 4, 0)
     return _WGRAD(x, dy, geometry, out, **options)

@@ -1,7 +1,7 @@
-"""`custom_op`: one function for NumPy arrays and for tensors, which PyTorch sees as an operator.
+"""`custom_op` wraps kernels as one function for NumPy arrays that is also a PyTorch operator.
 
-Every op of the library is one of these, with a plan (plans.py). Nothing here imports PyTorch:
-pytorch.py registers the operators, once it is known to be in use.
+Every op of the library is such a function, with a cached plan (plans.py). Nothing here imports
+PyTorch: pytorch.py registers the operators once PyTorch is known to be in use.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ unregistered: list[CustomOp] = []
 
 
 class Parameter(NamedTuple):
-    """One of a schema's. "Tensor(a!)? out" is of the kind "Tensor", written and optional."""
+    """A parameter of a schema. "Tensor(a!)? out" is of the kind "Tensor", written and optional."""
 
     name: str
     kind: str
@@ -39,7 +39,7 @@ class Parameter(NamedTuple):
 
 
 def _parse(schema: str) -> tuple[str, str, list[Parameter]]:
-    """The operator's name, its signature, and the parameters in that."""
+    """Split a schema into the operator's name, its signature and its parameters."""
     whole = _SCHEMA.fullmatch(schema.strip())
     texts = whole["parameters"].split(",") if whole else []
     parameters = [
@@ -57,10 +57,10 @@ def _parse(schema: str) -> tuple[str, str, list[Parameter]]:
 
 
 class CustomOp:
-    """What `custom_op` returns."""
+    """The callable operator that `custom_op` returns."""
 
-    # Whether a call may skip PyTorch's dispatcher: `run` needs none of its conversions, and every
-    # tensor is an argument of the kind "Tensor", not one in a list.
+    # Whether a call may skip PyTorch's dispatcher. It may if `run` needs none of the dispatcher's
+    # conversions, and every tensor is an argument of the kind "Tensor", not an item of a list.
     self_contained = False
 
     def __init__(
@@ -87,19 +87,19 @@ class CustomOp:
     def __call__(self, *args: Any) -> Any:
         arrays = self._checked_arrays(args)
         if is_tensor(args[0]):
-            import blockdsl.ops.pytorch as pytorch  # a third of the time of `from ... import`
+            import blockdsl.ops.pytorch as pytorch  # three times as fast as `from ... import`
 
             return pytorch.call(self, args, arrays)
         return self.run(*args)
 
     def run(self, *args: Any) -> Any:
-        """Allocate and launch, with no part for PyTorch."""
+        """Allocate the results and launch, without going through PyTorch's dispatcher."""
         results = self.allocate(*args)
         self.launch(results, *args)
         return results
 
     def _checked_arrays(self, args: tuple[Any, ...]) -> dict[str, Array]:
-        """Check the arguments against the schema, and give the arrays among them by name."""
+        """Check the arguments against the schema, and return the arrays among them by name."""
         if len(args) != len(self.parameters):
             raise TypeError(f"{self.name}{self.signature} was given {len(args)} arguments")
         arrays = {}

@@ -1,7 +1,7 @@
-"""The derivative of an elementwise kernel function, so that any activation has a backward pass.
+"""Forward-mode differentiation of an elementwise function, so any activation has a backward pass.
 
 The function is inlined, and the chain rule runs forward over the nodes between its argument and its
-result. For `x * sigmoid(x)` that builds `sigmoid(x) + x * sigmoid'(x)`, on the same nodes.
+result. For `x * sigmoid(x)` that builds `sigmoid(x) + x * sigmoid'(x)`, reusing the same nodes.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from blockdsl.ops.views import Block
 
 _LN2 = math.log(2)
 
-# From a node's value and operands to its partial derivatives. Keys are ops or math functions.
+# For each op or math function, a map from its result and operands to its partial derivatives.
 _PARTIALS: dict[str, Callable[..., tuple[Block, ...]]] = {
     "add": lambda y, a, b: (1, 1),
     "sub": lambda y, a, b: (1, -1),
@@ -53,7 +53,10 @@ _PARTIALS: dict[str, Callable[..., tuple[Block, ...]]] = {
 
 
 def _times(partial: Block, slope: Block) -> Block:
-    """Zero wins over infinity and NaN, as where `exp` overflows or a branch is not taken."""
+    """Multiply two derivatives, such that zero times infinity or NaN is zero.
+
+    Those arise where `exp` overflows, or on the side of a `where` that is not selected.
+    """
     if not isinstance(partial, bl.tensor):
         return slope * partial
     partial = partial.to(slope.dtype)
@@ -61,7 +64,7 @@ def _times(partial: Block, slope: Block) -> Block:
 
 
 def with_derivative(function: Callable[[Block], Block], x: Block) -> tuple[Block, Block]:
-    """`function(x)` and its derivative at `x`. Call it in a kernel."""
+    """Return `function(x)` and its derivative at `x`. It must be called inside a kernel."""
     y = function(x)
     slopes: dict[UOp, Block] = {x.uop: bl.full(x.shape, 1, x.dtype)}
     for node in toposort([y.uop], lambda node: () if node is x.uop else node.src):

@@ -1,7 +1,9 @@
-"""What a GEMM or a convolution does to a tile of sums on its way to memory, and its gradient.
+"""The fused epilogue of a GEMM or convolution, which turns an accumulator tile into the output.
 
-z   = activation's input = alpha * a_scale * b_scale * sums + beta * c + bias
-out = final_activation(activation(z) + residual)        or `* residual`
+    z   = alpha * a_scale * b_scale * accumulator + beta * c + bias
+    out = final_activation(activation(z) + residual)        or `* residual`
+
+The epilogue's backward kernel is here too.
 """
 
 from __future__ import annotations
@@ -23,10 +25,10 @@ from blockdsl.runtime.kernel import Kernel, kernel
 
 @dataclass(frozen=True)
 class Epilogue(Composite):
-    """Each view is broadcast to the shape of `out`. What is None costs no code."""
+    """The epilogue's operands, each broadcast to the shape of `out`. A None generates no code."""
 
     out: View
-    z: View | None  # kept for the backward pass
+    z: View | None  # where the activation's input is saved for the backward pass
     c: View | None
     bias: View | None
     residual: View | None
@@ -34,7 +36,7 @@ class Epilogue(Composite):
     activation: Kernel | None
     final_activation: Kernel | None
     multiply: constexpr
-    dtype: bl.dtype  # of the arithmetic
+    dtype: bl.dtype  # the type in which the epilogue computes
 
     @kernel
     def finish(self, index: Index, sums: Block, alpha: Block, beta: Block) -> None:
@@ -59,7 +61,10 @@ class Epilogue(Composite):
 
 @kernel
 def _saturated(x: Block, dtype: bl.dtype) -> Block:
-    """The nearest value of `dtype`. A cast from a float saturates by itself, but truncates."""
+    """Round `x` to the nearest value of `dtype`, saturating.
+
+    A cast from a float saturates by itself, but it truncates where this must round.
+    """
     if dtype.is_int() and x.dtype.is_floating():
         x = libdevice.rint(x)
     elif dtype.is_int() and dtype.bits < x.dtype.bits:
@@ -123,7 +128,7 @@ def _launch(
     )
 
 
-# From the gradient of `out` to those of `z` and of `residual`.
+# This operator takes the gradient of `out`, and returns the gradients of `z` and `residual`.
 gradient = PlannedOp(
     "blockdsl::epilogue_backward(Tensor grad, Tensor z, Tensor? residual, str? activation, "
     "str? final_activation, bool multiply) -> (Tensor, Tensor)",

@@ -1,7 +1,8 @@
-"""Attention, forward and backward, a block of scores at a time: memory is linear in the length.
+"""Flash attention, forward and backward. One block of scores is live at a time.
 
-The forward pass keeps each query's running peak and total, and leaves their log-sum-exp. From that
-the backward pass makes the same weights again. It uses no atomics, so its result is deterministic.
+Memory is therefore linear in the sequence length. The forward pass is an online softmax: it keeps
+each query's running maximum and sum, and stores their log-sum-exp. The backward pass recomputes the
+attention weights from that. It uses no atomics, so its result is deterministic.
 """
 
 from __future__ import annotations
@@ -24,14 +25,17 @@ MAX_DIM = 256
 
 @kernel
 def _rows(x: View, batch: Block, head: Block, block: Block, ROWS: int, DIM: int) -> Any:
-    """The index of a block of one head's positions."""
+    """Return the index into `x` of one block of ROWS sequence positions of one head."""
     positions = block.to(x.sizes[2].dtype) * ROWS + bl.arange(0, ROWS)
     return batch, head, positions[:, None], bl.arange(0, DIM)[None, :]
 
 
 @kernel
 def _dot(a: Block, b: Block, total: Block = None) -> Block:
-    """Exact fp32 has no tensor cores on NVIDIA's chips, and its operands overflow the registers."""
+    """Return `total + a @ b`, with fp32 operands as tf32x3 on NVIDIA GPUs.
+
+    Exact fp32 cannot use the tensor cores there, and its operands would spill from the registers.
+    """
     precision = "tf32x3" if bl.target_info.is_cuda() else "ieee"
     return bl.dot(a.to(b.dtype), b, total, input_precision=precision)
 
@@ -57,13 +61,13 @@ def _forward_kernel(
 ) -> None:
     (batches, heads, length, _), (_, kv_heads, keys, _) = q.sizes, k.sizes
     batch, head, block = unravel(bl.program_id(0), (batches, heads, bl.cdiv(length, BM)))
-    # The last queries see the most keys, so start there. The maximum shows the compiler that the
-    # result is not negative, which a bulk store needs.
+    # The last queries attend to the most keys, so their blocks start first. The maximum proves to
+    # the compiler that the result is not negative, which a TMA store needs.
     block = bl.maximum(bl.cdiv(length, BM) - 1 - block, 0)
     kv_head, wide = head // (heads // kv_heads), lse.data.dtype.element_ty
     here = _rows(q, batch, head, block, BM, DIM)
     queries = q.load(here)
-    # A finite start, so that a block whose scores are all -inf gets weights of 0, and not NaN.
+    # The maximum starts finite, so that a block of -inf scores gets weights of 0, and not NaN.
     peak, total = bl.full((BM, 1), -wide.format.largest, wide), bl.zeros((BM, 1), wide)
     sums = bl.zeros((BM, V_DIM), wide)
     for step in range(bl.cdiv(min(keys, (block + 1) * BM) if CAUSAL else keys, BN)):
@@ -81,7 +85,7 @@ def _forward_kernel(
 
 @kernel
 def _delta_kernel(grad: View, out: View, delta: View, BM: constexpr, V_DIM: constexpr) -> None:
-    """What the gradient of softmax subtracts from each row: the weighted mean of its slopes."""
+    """Compute `delta = sum(grad * out)` for each row, which the gradient of softmax subtracts."""
     batches, heads, length, _ = out.sizes
     batch, head, block = unravel(bl.program_id(0), (batches, heads, bl.cdiv(length, BM)))
     here, wide = _rows(out, batch, head, block, BM, V_DIM), delta.data.dtype.element_ty
@@ -107,9 +111,10 @@ def _key_gradient_kernel(
     DIM: constexpr,
     V_DIM: constexpr,
 ) -> None:
-    """A program takes one block of keys; or, with `dq`, all of a head's, and adds to `dq` too.
+    """Compute `dk` and `dv`. Each program takes one block of keys.
 
-    Scores are transposed here, with a row for each key.
+    With `dq`, a program takes all the keys of a head instead, and accumulates `dq` too. Scores are
+    transposed here, with a row for each key.
     """
     q, k, v, grad, lse, delta = inputs
     (batches, heads, length, _), (_, kv_heads, keys, _) = q.sizes, k.sizes
@@ -166,14 +171,15 @@ def _query_gradient_kernel(
 
 
 class _Blocks(NamedTuple):
-    kept: int  # the positions that a program keeps
-    streamed: int  # those that it streams past them at a time
+    kept: int  # how many sequence positions a program keeps in registers
+    streamed: int  # how many positions of the other sequence it loads in each iteration
     warps: int
     stages: int
 
 
-# Each entry is for heads up to its key's size. In fp32 a head's size is 4 times its dim, and in
-# fp64 8 times, for the registers that they take. A GPU's own entries are for 16-bit floats only.
+# A table gives block sizes by chip family and by the largest head size that they suit. The head
+# size is the dim, times 4 in fp32 and 8 in fp64 to account for the registers that those take. The
+# entries of a particular GPU family are for 16-bit floats only.
 _Table = dict[str, dict[int, _Blocks]]
 _FORWARD: _Table = {
     "cpu": {2048: _Blocks(128, 128, 1, 1)},
@@ -204,14 +210,14 @@ _BACKWARD: _Table = {
 
 
 def _covering(size: int) -> int:
-    """The block that holds `size` elements, and is as deep as a matrix instruction at least."""
+    """Return the smallest block size that holds `size` and is as deep as a matrix instruction."""
     return max(16, next_power_of_2(size))
 
 
 def _blocks(
     table: _Table, kept: int, streamed: int, q: Operand, v: Operand
 ) -> tuple[int, int, dict[str, int]]:
-    """The block sizes for those two lengths, and the other constants of a launch."""
+    """Return the block sizes for the two sequence lengths, and the launch's other constants."""
     dim, v_dim, itemsize = _covering(q.shape[3]), _covering(v.shape[3]), dtype_of(q).itemsize
     head = max(dim, v_dim) * (itemsize if itemsize > 2 else 1)
     own = table.get(q.target.family, {}) if itemsize == 2 or not q.target.is_gpu else {}
@@ -291,7 +297,8 @@ def _launch_gradients(results: tuple[Operand, ...], *args: Any) -> Steps:
         rows,
         constants["V_DIM"],
     )
-    # One pass takes five products where two take seven, if the heads can occupy the cores.
+    # One fused kernel takes five dots a step where two kernels take seven. It has a program only
+    # for each head, so it is used if there are enough heads to occupy the cores.
     target, programs = q.target, batches * kv_heads
     cores = target.workers()
     occupied = 7 * programs > 5 * cores * bl.cdiv(programs, cores)
@@ -334,11 +341,14 @@ def attention(
     scale: float | None = None,
     return_lse: bool = False,
 ) -> Array:
-    """`softmax(scale * q @ k.T) @ v` on (batch, heads, length, dim).
+    """Return `softmax(scale * q @ k.T) @ v` for arrays of shape (batch, heads, length, dim).
 
-    `k` and `v` may have fewer heads, each shared by a run of those of `q`. `scale` defaults to
-    `dim ** -0.5`. With `causal`, query i sees keys 0 to i. With `return_lse`, the result is
-    `(out, lse)`, as `attention_backward` takes them; no gradient flows through `lse`.
+    `k` and `v` may have fewer heads than `q` (grouped-query attention): consecutive heads of `q`
+    then share one. `scale` defaults to `dim ** -0.5`. With `causal`, query i attends to keys 0 to
+    i.
+
+    With `return_lse`, the result is `(out, lse)`, where `lse` is the log-sum-exp of each query's
+    scores, which `attention_backward` needs. No gradient flows through `lse`.
     """
     out, lse = _ATTENTION(q, k, v, causal, scale)
     return (out, lse.detach() if arrays.is_tensor(lse) else lse) if return_lse else out
@@ -355,5 +365,5 @@ def attention_backward(
     causal: bool = False,
     scale: float | None = None,
 ) -> Any:
-    """The gradients of `q`, `k` and `v`, from that of `out`."""
+    """Return the gradients of `q`, `k` and `v`, given the gradient `grad` of `out`."""
     return _GRADIENTS(grad, q, k, v, out, lse, causal, scale)

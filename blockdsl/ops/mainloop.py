@@ -1,7 +1,7 @@
-"""The one main loop of every GEMM and convolution, and the kernels around it.
+"""The main loop that every GEMM and convolution shares, and the kernel that sums a split-K.
 
-A `Problem` says which element of its arrays stands at row m, column n and depth k of a product.
-Each of m, n and k may stand for several axes, so a convolution needs no im2col buffer:
+A `Problem` says which element of its arrays stands at row m, column n and depth k of a GEMM. Each
+of m, n and k may stand for several axes, so a convolution needs no im2col buffer:
 
     m = (image, p, q)    n = (filter,)    k = (r, s, channel)
     left = x[image, p + r, q + s, channel]    right = w[filter, r, s, channel]
@@ -20,7 +20,7 @@ from blockdsl.runtime.kernel import kernel
 
 @dataclass(frozen=True)
 class Problem(Composite):
-    """A batch of products. As it stands, `a[*batch, *m, *k] @ b[*batch, *k, *n]`."""
+    """A batch of GEMMs, `a[*batch, *m, *k] @ b[*batch, *k, *n]`. Subclasses change the indexing."""
 
     a: View
     b: View
@@ -30,7 +30,7 @@ class Problem(Composite):
     depth: Axes
 
     def along_depth(self) -> tuple[bool, bool]:
-        """For the tile heuristic: whether `left`, and `right`, are contiguous along k."""
+        """Return whether `left` and `right` are each contiguous along k, for the heuristic."""
         return self.a.data.strides[-1] == 1, self.b.data.strides[-2] == 1
 
     @kernel
@@ -47,13 +47,16 @@ class Problem(Composite):
 
     @kernel
     def place(self, batch: Index, m: Index, n: Index) -> Index:
-        """Where in the output a sum goes."""
+        """Return the index in the output of the GEMM's element (batch, m, n)."""
         return (*batch, *m, *n)
 
 
 @kernel
 def _tile(problem: Problem, number: Block, BM: int, BN: int, GROUP: int) -> tuple[Index, ...]:
-    """A tile's batch, rows and columns. Neighbours share operands, in bands of GROUP tile rows."""
+    """Return the batch, row and column indices of tile `number`.
+
+    Tiles are numbered in groups of GROUP tile rows, so that neighbours share operands in the cache.
+    """
     tall, wide = bl.cdiv(problem.rows.length, BM), bl.cdiv(problem.columns.length, BN)
     batch, down, across = unravel(number, (problem.batch.length, tall, wide))
     down, across = bl.swizzle2d(down, across, tall, wide, GROUP)
@@ -77,7 +80,11 @@ def product(
     PRECISION: constexpr,
     PERSISTENT: constexpr,
 ) -> None:
-    """With `partials`, axis 1 of the grid splits the depth, and `sum_partials` must follow."""
+    """Compute output tiles of a GEMM: the main loop over the depth, and then the epilogue.
+
+    With `partials` this is split-K: axis 1 of the grid splits the depth, and `sum_partials` must
+    run afterwards.
+    """
     tiles = bl.cdiv(problem.rows.length, BM) * bl.cdiv(problem.columns.length, BN)
     first, split = bl.program_id(0), bl.program_id(1)
     every = range(first, problem.batch.length * tiles, bl.num_programs(0))
@@ -109,7 +116,7 @@ def sum_partials(
     BM: constexpr,
     BN: constexpr,
 ) -> None:
-    """Adds the splits in their order, so that the result is the same on every run."""
+    """Add the partial sums of a split-K in a fixed order, so that the result is deterministic."""
     index = problem.place(*_tile(problem, bl.program_id(0), BM, BN, 1))
     sums = bl.zeros((BM, BN), partials.data.dtype.element_ty)
     for split in range(partials.sizes[0]):

@@ -20,7 +20,7 @@ _TALLEST_TILE = 256  # a matrix of a multiple of this many rows wastes no part o
 
 @dataclass(frozen=True)
 class SharedRight(Problem):
-    """Short matrices that share `b`. Their rows are stacked, so that a tile spans several."""
+    """A batch of short matrices that share `b`. Their rows are stacked, so a tile spans several."""
 
     @kernel
     def right(self, batch: Index, k: Index, n: Index) -> Block:
@@ -54,7 +54,7 @@ def _a_gradient(dz: Array, b: Array, shape: list[int], geometry: Any, **options:
 
 
 def _b_gradient(dz: Array, a: Array, shape: list[int], geometry: Any, **options: Any) -> Array:
-    if len(shape) == 2:  # sum over the batch within the product
+    if len(shape) == 2:  # fold the batch into the depth, so that the GEMM sums over it
         a, dz = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (a, dz))
     return gemm(a.mT, dz, **options)
 
@@ -75,7 +75,7 @@ def gemm(
     out: Array = None,
     **options: Any,
 ) -> Array:
-    """`activation(alpha * a @ b + beta * c + bias) + residual`, in one kernel.
+    """Return `activation(alpha * a @ b + beta * c + bias) + residual`, computed in one kernel.
 
     `a` is (..., rows, depth) and `b` is (..., depth, columns), with any strides. Batch axes
     broadcast, and so do `c`, `bias` and `residual` to the result's shape.
@@ -83,7 +83,7 @@ def gemm(
     `options` are `residual_op`, `final_activation`, `a_scale`, `b_scale`, `out_dtype`, `precision`,
     `tile`, `tune`, `split_k`, `group` and `persistent`. docs/ops.md describes them.
     """
-    if getattr(options.get("a_scale"), "ndim", 0) == 1:  # one for each row
+    if getattr(options.get("a_scale"), "ndim", 0) == 1:  # a scale for each row
         options["a_scale"] = options["a_scale"][:, None]
     terms = {"c": c, "alpha": alpha, "beta": beta, "bias": bias, "residual": residual}
     return _GEMM(a, b, [], out, activation=activation, **terms, **options)

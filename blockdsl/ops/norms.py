@@ -14,14 +14,15 @@ from blockdsl.ops.rows import Rows, as_rows, check_like, check_rows, launch_rows
 from blockdsl.ops.views import Axes, Block, View, axes, constexpr, float64, view
 from blockdsl.runtime.kernel import kernel
 
-# The sums over rows, for the weight and bias: their block, and the programs that share a column.
+# The gradients of the weight and bias are sums over the rows. These are the elements in a block of
+# that sum, and its greatest width on each kind of device.
 ELEMENTS, CPU_WIDTH, GPU_WIDTH = 2048, 1024, 128
-MOST_PARTS, FEWEST_ROWS = 32, 64  # the second is for each part
+MOST_PARTS, FEWEST_ROWS = 32, 64  # at most this many partial sums, of at least this many rows each
 
 
 @kernel
 def _statistics(rows: Rows, x: Any, eps: Block, CENTER: bool) -> tuple[Block, Block]:
-    """The mean, and the reciprocal of the deviation from it."""
+    """Return each row's mean and reciprocal standard deviation. Without CENTER, the mean is 0."""
     mean = rows.sum(x) / rows.width if CENTER else bl.zeros((rows.HEIGHT, 1), rows.dtype)
     variance = rows.sum(lambda column: (x(column) - mean) * (x(column) - mean)) / rows.width
     return mean, bl.rsqrt(variance + eps.to(rows.dtype))
@@ -82,7 +83,7 @@ def _input_gradient_kernel(
 
 @kernel
 def _own_columns(parts: View, WIDTH: int) -> Block:
-    """This program's block of columns, in the type of their count, which may pass 2**31."""
+    """Return this program's column numbers, in the type of the width, which may exceed 2**31."""
     return bl.program_id(0).to(parts.sizes[-1].dtype) * WIDTH + bl.arange(0, WIDTH)[None, :]
 
 
@@ -90,7 +91,11 @@ def _own_columns(parts: View, WIDTH: int) -> Block:
 def _column_sums_kernel(
     rows: Axes, x: View, grad: View, means: View, factors: View, parts: View, WIDTH: constexpr
 ) -> None:
-    """Program (i, j) sums block i of the columns over every j-th block of rows."""
+    """Compute partial sums of the gradients of the weight and the bias.
+
+    Of J programs on axis 1, program (i, j) sums block i of the columns over the blocks of rows j, j
+    + J, and so on.
+    """
     column, part = _own_columns(parts, WIDTH), bl.program_id(1)
     wide = parts.data.dtype.element_ty
     HEIGHT: constexpr = ELEMENTS // WIDTH
@@ -177,24 +182,24 @@ _NORM = PlannedOp(f"blockdsl::norm({_SCHEMA}) -> Tensor", _allocate, _launch, _g
 
 
 def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis."""
+    """Return `(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis."""
     return _NORM(x, weight, bias, eps, True)
 
 
 def layer_norm_backward(
     grad: Array, x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5
 ) -> tuple[Array, ...]:
-    """The gradients of `x`, `weight` and `bias`; None for one that is None."""
+    """Return the gradients of `x`, `weight` and `bias`. An argument that is None gets None."""
     return _gradients(grad, x, weight, bias, eps, True)
 
 
 def rms_norm(x: Array, weight: Array = None, eps: float = 1e-5) -> Array:
-    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis."""
+    """Return `x / sqrt(mean(x * x) + eps) * weight`, over the last axis."""
     return _NORM(x, weight, None, eps, False)
 
 
 def rms_norm_backward(
     grad: Array, x: Array, weight: Array = None, eps: float = 1e-5
 ) -> tuple[Array, ...]:
-    """The gradients of `x` and `weight`; None for a `weight` that is None."""
+    """Return the gradients of `x` and `weight`. A `weight` that is None gets None."""
     return _gradients(grad, x, weight, None, eps, False)[:2]

@@ -1,4 +1,4 @@
-"""The keywords that GEMM and the convolutions share, from the user's form to an operator's."""
+"""Checks the keywords that GEMM and the convolutions share, and makes them operator arguments."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ GROUPS = (1, 2, 4, 8)
 
 
 class Options(NamedTuple):
-    """The keywords of every product; docs/ops.md describes them. SCHEMA lists them too."""
+    """The keywords of GEMM and the convolutions, which docs/ops.md describes and SCHEMA repeats."""
 
     c: Array = None
     bias: Array = None
@@ -37,15 +37,15 @@ class Options(NamedTuple):
     persistent: bool = False
 
     def arrays(self) -> dict[str, Array]:
-        """Those that are given, by name."""
+        """Return the array options that are not None, by name."""
         return {name: x for name in _ARRAYS if (x := getattr(self, name)) is not None}
 
     def needs_residual(self) -> bool:
-        """Whether the gradient depends on the values of `residual`."""
+        """Return whether the backward pass needs the values of `residual`."""
         return self.residual_op == "multiply" or self.final_activation is not None
 
     def needs_z(self) -> bool:
-        """Whether it depends on the values before the activation."""
+        """Return whether the backward pass needs `z`, the values before the activation."""
         return self.activation is not None or self.needs_residual()
 
 
@@ -60,7 +60,7 @@ _NUMBERS = (int, float, np.floating, np.integer)
 
 
 def _as_text(name: str, value: Any) -> str:
-    """An operator's arguments can be strings, but not kernels, tiles or NumPy's dtypes."""
+    """Convert an option to a string, since an operator cannot take a kernel or a NumPy dtype."""
     if name == "out_dtype":
         try:
             return to_dtype(value).name
@@ -70,7 +70,10 @@ def _as_text(name: str, value: Any) -> str:
 
 
 def from_keywords(given: dict[str, Any], evaluate: Callable[..., Any]) -> Options:
-    """`evaluate(function, *args)` makes a call that `torch.compile` must not trace."""
+    """Build `Options` from the user's keywords.
+
+    `evaluate(function, *args)` makes a call that `torch.compile` must not trace.
+    """
     for name in given:
         if name not in _NAMES:
             checked_name(name, "option", Options._fields)
@@ -86,7 +89,7 @@ def from_keywords(given: dict[str, Any], evaluate: Callable[..., Any]) -> Option
 
 
 def check_options(options: Options) -> None:
-    """What can be checked without the operands."""
+    """Check all that can be checked of the options without the operands."""
     checked_name(options.residual_op, "`residual_op`", ("add", "multiply"))
     checked_name(options.precision, "`precision`", catalogue.PRECISIONS)
     if options.beta != 0 and options.c is None:

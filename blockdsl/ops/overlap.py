@@ -1,4 +1,4 @@
-"""The check that filling `out` overwrites nothing that is still to be read."""
+"""Checks that writing to `out` overwrites no input that has yet to be read."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from blockdsl.runtime.buffers import byte_bounds
 
 
 class _Footprint(NamedTuple):
-    """Where an array's elements are, in bytes from its address."""
+    """An array's layout in memory. Strides and bounds are in bytes, relative to its address."""
 
     shape: Sizes
     strides: Sizes
@@ -28,7 +28,7 @@ class _Footprint(NamedTuple):
         return cls(x.shape, strides, size, *byte_bounds(0, x.shape, strides, size))
 
     def at(self, address: int) -> Array:
-        """A NumPy array there, whatever the device. It must not be read."""
+        """Return a NumPy array of this layout at `address`, which may be a GPU's. Never read it."""
         interface = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.itemsize}"}
         described = types.SimpleNamespace(
             __array_interface__={"data": (address, True), **interface}
@@ -37,7 +37,10 @@ class _Footprint(NamedTuple):
 
 
 def check_output(out: Operand, whole: dict[str, Operand], in_place: dict[str, Operand]) -> Steps:
-    """`out` must overlap no input, except that it may be the very elements of one of `in_place`."""
+    """Yield a step that checks that `out` overlaps no input.
+
+    As an exception, it may have exactly the same elements as one of `in_place`.
+    """
     mine = _Footprint.of(out)
     if 0 not in out.shape and any(n > 1 and not step for n, step in zip(out.shape, out.strides)):
         raise ValueError("`out` is a broadcast view, so its elements overlap each other")

@@ -1,4 +1,4 @@
-"""An op's work on the host is done once for each kind of call, and kept as a plan.
+"""Plans cache an op's host work (checks, tile choice, grids) for each set of shapes and options.
 
 An op's `allocate` and `launch` never see an array. They get an `Operand` in its place, which has
 only what the plan is keyed on, so a plan cannot go stale. `launch` yields its launches as steps:
@@ -30,20 +30,20 @@ Steps = Iterator[Callable[[], object]]
 
 MOST_PLANS = 4096
 
-# Those of the call that is running: its arguments, then what its plan allocates.
+# The arrays of the running call: its arguments, and then what its plan allocates.
 _arrays: ContextVar[list[Array]] = ContextVar("arrays")
 
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """An array as a plan knows it. Strides are in elements, and `dtype` is its library's."""
+    """A plan's placeholder for an array. Strides are in elements, and `dtype` is its library's."""
 
     plan: Plan
     position: int
     shape: Sizes
     strides: Sizes
     dtype: Any
-    aligned: bool  # to ALIGNMENT bytes; only a GPU's plans ask
+    aligned: bool  # whether the address is a multiple of ALIGNMENT; computed only for a GPU
 
     @property
     def ndim(self) -> int:
@@ -55,20 +55,20 @@ class Operand:
 
     @property
     def kernel_argument(self) -> Array:
-        """The array of the call that is running, which a launch takes in this operand's place."""
+        """The running call's array, which a launch takes in place of this operand."""
         return _arrays.get()[self.position]
 
     def new_empty(self, shape: Sizes, dtype: Any) -> Operand:
-        """As a tensor's method of this name."""
+        """Add an allocation to the plan and return its operand, like `torch.Tensor.new_empty`."""
         return self.plan.add_allocation(shape, dtype)
 
     def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> Operand:
-        """Other axes over the same memory, from the same first element."""
+        """Return a view of the same memory and first element, with another shape and strides."""
         return dataclasses.replace(self, shape=tuple(shape), strides=tuple(strides))
 
 
 class Plan:
-    """What one kind of call allocates, launches and returns."""
+    """What an op allocates, launches and returns for one set of shapes, strides and options."""
 
     def __init__(self, op: PlannedOp, target: Target, key: Sequence[Any]) -> None:
         self.target = target
@@ -114,7 +114,7 @@ class PlannedOp(CustomOp):
 
     @cached_property
     def _to_describe(self) -> list[tuple[int, str]]:
-        """The positions and kinds of the arguments that cannot be in a key as they are."""
+        """The positions and kinds of the arguments that must be converted to go in a plan's key."""
         kinds = enumerate(parameter.kind for parameter in self.parameters)
         return [(at, kind) for at, kind in kinds if kind in ("Tensor", "float", "SymInt[]")]
 
@@ -127,7 +127,8 @@ class PlannedOp(CustomOp):
                 aligned = target.is_gpu and arrays.address_of(value) % ALIGNMENT == 0
                 key[position] = tuple(value.shape), arrays.strides_of(value), value.dtype, aligned
             elif kind == "float":
-                key[position] = float(value).hex()  # `==` has 0.0 and -0.0 alike, and NaN unlike
+                # under `==`, 0.0 equals -0.0 and NaN equals nothing
+                key[position] = float(value).hex()
             else:
                 key[position] = tuple(value)
         return plan_for(self, target, tuple(key)).run(args)

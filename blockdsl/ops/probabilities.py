@@ -51,7 +51,7 @@ def _allocate_softmax_gradient(grad: Array, out: Array, axis: int) -> Array:
 
 
 def _along(axis: int, *group: Operand) -> list[Operand]:
-    """Views with `axis` last, and the others in their order."""
+    """Return views of `group` with `axis` moved last, and the other axes in their order."""
     order = list(range(group[0].ndim))
     order.append(order.pop(axis))
     return [x.viewed([x.shape[i] for i in order], [x.strides[i] for i in order]) for x in group]
@@ -72,18 +72,18 @@ _SOFTMAX = PlannedOp(
 
 
 def softmax(x: Array, axis: int = -1) -> Array:
-    """`exp(x) / sum(exp(x))` along `axis`."""
+    """Return `exp(x) / sum(exp(x))` along `axis`."""
     return _SOFTMAX(x, axis)
 
 
 def softmax_backward(grad: Array, out: Array, axis: int = -1) -> Array:
-    """The gradient of `x`, from that of `out = softmax(x, axis)`."""
+    """Return the gradient of `x`, given the gradient `grad` of `out = softmax(x, axis)`."""
     return _SOFTMAX_GRADIENT(grad, out, axis)
 
 
 @kernel
 def _label(rows: Rows, labels: View, ignore_index: Block) -> tuple[Block, Block]:
-    """Each row's label, and whether the row counts."""
+    """Return each row's label, and whether the row counts towards the loss."""
     pointers, inside = labels.locate(rows.index(), True)
     label = bl.load(pointers, inside).to(bl.int64)
     counts = inside & (label != ignore_index)
@@ -112,7 +112,7 @@ def _loss_gradient_kernel(
     common: Any,
     ignore_index: Block,
 ) -> None:
-    """The gradient of the loss is in `grads` for each row, or in `common` for all."""
+    """Compute `dlogits`. The loss's gradient is in `grads` for each row, or in `common` for all."""
     label, counts = _label(rows, labels, ignore_index)
     x = rows.read(logits)
     peak, total = _peak_and_total(rows, x)
@@ -128,7 +128,7 @@ def _loss_gradient_kernel(
 def _reduce_kernel(
     rows: Axes, terms: View, labels: View, out: Any, ignore_index: Block, MEAN: constexpr
 ) -> None:
-    """One program adds up `terms`, which may be one number, in float64 and in a fixed order."""
+    """Sum `terms`, which may be one number, in one program, in float64 and in a fixed order."""
     total, counted = bl.zeros((1024, 1), bl.float64), bl.zeros((1024, 1), bl.int64)
     for block in range(bl.cdiv(rows.length, 1024)):
         index = rows.block(block, 1024, 0)
@@ -150,7 +150,7 @@ def _reduce(out: Operand, terms: Operand, labels: Operand, ignore: int, reductio
 
 
 def _check_loss(logits: Array, labels: Array, reduction: str) -> tuple[int, ...]:
-    """The shape of the loss."""
+    """Check the arguments, and return the shape of the loss."""
     checked_name(reduction, "`reduction`", REDUCTIONS)
     check_rows("logits", logits)
     arrays.check_dtype("labels", labels, INTS)
@@ -202,7 +202,7 @@ _LOSS = PlannedOp(
 def cross_entropy(
     logits: Array, labels: Array, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Array:
-    """`-log(softmax(logits))` at `labels`, for logits of (..., classes) and labels of (...).
+    """Return `-log(softmax(logits))` at `labels`, for logits (..., classes) and labels (...).
 
     `reduction` is "mean", "sum" or "none". Rows labelled `ignore_index` do not count.
     """
@@ -212,5 +212,5 @@ def cross_entropy(
 def cross_entropy_backward(
     grad: Array, logits: Array, labels: Array, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Array:
-    """The gradient of `logits`, from that of the loss."""
+    """Return the gradient of `logits`, given the gradient `grad` of the loss."""
     return _LOSS_GRADIENT(grad, logits, labels, ignore_index, reduction)

@@ -1,4 +1,4 @@
-"""What GEMM and the convolutions share on the host: checks, allocation and autograd."""
+"""The host side that GEMM and the convolutions share: checks, allocation and autograd."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.views import constant, view
 
 BYTES = (bl.int8, bl.uint8)
-_LARGEST_WHOLE_FACTOR = 2**30  # times 32-bit terms, this leaves room in int64 for their sum
+_LARGEST_WHOLE_FACTOR = 2**30  # a 32-bit term times this leaves room in int64 for the sum
 
 
 @functools.cache
 def _result_dtypes(operand: DType) -> tuple[DType, ...]:
-    """Those that a product may give; the first is the default."""
+    """Return the dtypes that a GEMM of such operands may produce. The first is the default."""
     if operand in BYTES:
         return (bl.int32, *BYTES, *FLOATS)
     first = operand if operand in REALS else bl.float32
@@ -31,7 +31,10 @@ def _result_dtypes(operand: DType) -> tuple[DType, ...]:
 
 
 def _arithmetic_dtype(a: Operand, out: Operand, options: Options) -> DType:
-    """The epilogue's. Integers stay exact where all else is whole, and too small to wrap."""
+    """Return the dtype in which the epilogue computes.
+
+    An integer GEMM stays in exact integers if all other terms are integers too small to overflow.
+    """
     if dtype_of(a) not in BYTES or dtype_of(out) is bl.float64:
         return bl.float64 if bl.float64 in (dtype_of(a), dtype_of(out)) else bl.float32
     terms, factors = options.arrays(), (options.alpha, options.beta)
@@ -48,12 +51,12 @@ def _arithmetic_dtype(a: Operand, out: Operand, options: Options) -> DType:
 
 
 class Product:
-    """One kind of product, as two operators: one that returns its result, and one that fills `out`.
+    """A GEMM or convolution, as two operators: one returns its result, and one fills `out`.
 
-    `geometry` is whatever integers the kind needs besides its two operands.
-    `shape(a, b, geometry)` checks those, and gives the result's shape.
-    `problem(a, b, shape, geometry)` is what the main loop runs.
-    `gradients[i](dz, other operand, own shape, geometry, **options)` is that of operand i.
+    `geometry` is the list of integers, such as strides, that the op needs besides its operands.
+    `shape(a, b, geometry)` checks the operands and returns the result's shape.
+    `problem(a, b, shape, geometry)` returns the `Problem` that the main loop runs.
+    `gradients[i](dz, other operand, own shape, geometry, **options)` returns operand i's gradient.
     """
 
     def __init__(
@@ -97,7 +100,7 @@ class Product:
         return out
 
     def _check(self, a: Array, b: Array, geometry: list[int], options: Options) -> Sequence[int]:
-        """The shape of the result."""
+        """Check the arguments, and return the shape of the result."""
         check_options(options)
         arrays.check_dtype(self.operands[0], a, (*FLOATS, *BYTES))
         partners = next((kind for kind in (FP8S, BYTES) if dtype_of(a) in kind), [dtype_of(a)])
@@ -111,7 +114,7 @@ class Product:
         return shape
 
     def _allocate(self, a: Array, b: Array, geometry: list[int], *rest: Any) -> tuple[Array, Array]:
-        """The result, and `z`, which is empty unless the backward pass will need it."""
+        """Allocate the result and `z`, which is empty unless the backward pass will need it."""
         options, keep_z = Options(*rest[:-1]), rest[-1]
         shape = self._check(a, b, geometry, options)
         dtype = to_dtype(options.out_dtype or _result_dtypes(dtype_of(a))[0])
@@ -163,7 +166,7 @@ class Product:
     def _save(
         self, results: tuple[Array, Array], a: Array, b: Array, geometry: list[int], *rest: Any
     ) -> tuple[Any, ...]:
-        """Only what the gradients need, so that the other tensors may be freed or changed."""
+        """Return only what the backward pass needs, so other tensors may be freed or changed."""
         options = Options(*rest[:-1])
         wanted = [name for name, x in options.arrays().items() if x.requires_grad]
         shapes = [list(x.shape) if x.requires_grad else None for x in (a, b)]
@@ -185,7 +188,7 @@ class Product:
         geometry: list[int],
         *rest: Any,
     ) -> tuple[Array, ...]:
-        """After the two gradients comes what `_save` gave.
+        """Return the gradients of the inputs. The arguments from `z` on are what `_save` returned.
 
         Autograd itself sums a gradient over the axes along which its input was broadcast.
         """

@@ -16,7 +16,7 @@ from blockdsl.private_apis.pytorch import dispatch_keys, is_in_forward_mode, is_
 
 
 def _plain_keys() -> int:
-    """The dispatch keys of dense tensors, and of a thread with no mode, transform or tracer."""
+    """Return the dispatch keys of dense tensors in a thread with no mode, transform or tracer."""
     names = ["BackendSelect", "ADInplaceOrView"]
     for device in "CPU", "CUDA":
         names += [device, f"Autograd{device}", f"Autocast{device}"]
@@ -30,8 +30,8 @@ _PLAIN_KEYS = _plain_keys()
 
 
 def call(op: custom.CustomOp, args: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
-    """Call `op` through PyTorch's dispatcher, unless that would do nothing but cost time."""
-    if is_in_forward_mode():  # PyTorch would take the operator's derivative for zero
+    """Call `op` through PyTorch's dispatcher, or directly where the dispatcher has no effect."""
+    if is_in_forward_mode():  # PyTorch would silently treat the operator's derivative as zero
         for name, tensor in tensors.items():
             if forward_ad.unpack_dual(tensor).tangent is not None:
                 raise NotImplementedError(
@@ -47,7 +47,7 @@ def call(op: custom.CustomOp, args: tuple[Any, ...], tensors: dict[str, Any]) ->
 
 
 def _is_plain(*tensors: Any) -> bool:
-    """Whether nothing in PyTorch wants to see or to change a call on these tensors."""
+    """Return whether nothing in PyTorch needs to observe or change a call on these tensors."""
     return not (
         dispatch_keys(tensors) & ~_PLAIN_KEYS
         or records_gradients(*tensors)
@@ -57,7 +57,7 @@ def _is_plain(*tensors: Any) -> bool:
 
 
 def records_gradients(*values: Any) -> bool:
-    """Whether autograd would record a call on these."""
+    """Return whether autograd would record a call on these values."""
     for value in values:
         if isinstance(value, torch.Tensor) and value.requires_grad:
             return bool(torch.is_grad_enabled())
@@ -72,9 +72,9 @@ _evaluate = torch.compiler.assume_constant_result(_evaluate)
 
 
 def constant(function: Callable[..., Any], name: str, value: Any) -> Any:
-    """`function(name, value)`, which `torch.compile` runs once and does not trace.
+    """Return `function(name, value)`, which `torch.compile` runs once and treats as a constant.
 
-    Taking `id(value)` makes it compile again for another object.
+    Passing `id(value)` makes it recompile for another object.
     """
     return _evaluate(function, id(value), name, value)
 

@@ -1,7 +1,7 @@
-"""How a kernel walks rows of any width: the plan that softmax, the norms and the loss share.
+"""Row-wise loads, stores and reductions for rows of any width, shared by softmax, norms and loss.
 
-A row that fits in one block is loaded once, and the loops below vanish. A wider one is read again,
-block by block, for each pass.
+A row that fits in one block is loaded once, and the loops below vanish. A wider row is read again,
+block by block, for each pass over it.
 """
 
 from __future__ import annotations
@@ -22,17 +22,20 @@ from blockdsl.ops.plans import Operand, Steps
 from blockdsl.ops.views import Axes, Block, Index, View, axes, constant, constexpr, count, view
 from blockdsl.runtime.kernel import Kernel, kernel
 
-Term = Callable[[Block], Block]  # from a block of column numbers to the rows' values there
+Term = Callable[[Block], Block]  # maps a block of column numbers to the rows' values there
 
 WIDEST_BLOCK = 8192
-FEWEST_ELEMENTS = 1024  # in a block: short rows go several to a program
-SIDE_BY_SIDE = 64  # the rows in a block, if it is they and not the columns that are adjacent
+FEWEST_ELEMENTS = 1024  # the smallest block: a program takes several short rows
+SIDE_BY_SIDE = 64  # the rows in a block when the rows, not the columns, are adjacent in memory
 ELEMENTS_PER_WARP = 512
 
 
 @dataclass(frozen=True)
 class Rows(Composite):
-    """A program takes HEIGHT rows, WIDTH columns at a time, and computes in `dtype`."""
+    """A program's rows: it takes HEIGHT of them, WIDTH columns at a time, and computes in `dtype`.
+
+    WHOLE says that a row fits in one block.
+    """
 
     axes: Axes
     width: Block
@@ -47,7 +50,7 @@ class Rows(Composite):
 
     @kernel
     def starts(self) -> Any:
-        """The first column of each block."""
+        """Return the first column of each block of a row."""
         return (0,) if self.WHOLE else range(0, self.width, self.WIDTH)
 
     @kernel
@@ -56,7 +59,10 @@ class Rows(Composite):
 
     @kernel
     def read(self, x: View) -> Term:
-        """This program's rows of `x`. Whole ones are loaded here, and others at each use."""
+        """Return a reader of this program's rows of `x`.
+
+        Rows that fit in a block are loaded here, once. Wider ones are loaded at each use.
+        """
         if not self.WHOLE:
             return lambda column: x.load((*self.index(), column)).to(self.dtype)
         values = x.load((*self.index(), self.columns(0))).to(self.dtype)
@@ -96,7 +102,10 @@ def check_like(name: str, x: Array, model: Array) -> None:
 
 
 def as_rows(group: Sequence[Any], rank: int) -> list[Any]:
-    """Operands that share their first `rank` axes, with those merged into one if all can be."""
+    """Return the operands with their common first `rank` axes merged into one.
+
+    If the strides of any of them do not allow that, all are returned unchanged.
+    """
 
     def merged(x: Operand) -> Operand | None:
         leading = [(n, step) for n, step in zip(x.shape[:rank], x.strides) if n != 1]
@@ -110,7 +119,10 @@ def as_rows(group: Sequence[Any], rank: int) -> list[Any]:
 
 
 def launch_rows(function: Kernel, by_row: Sequence[Any], *rest: Any) -> Steps:
-    """`function(rows, *by_row, *rest)`. Each has the shape of the first, or its leading axes."""
+    """Yield the launch of `function(rows, *by_row, *rest)`.
+
+    Each operand in `by_row` has the shape of the first, or only its leading axes.
+    """
     by_row = as_rows(by_row, by_row[0].ndim - 1)
     x = by_row[0]
     block = min(WIDEST_BLOCK, next_power_of_2(max(1, x.shape[-1])))

@@ -1,4 +1,4 @@
-"""Launches a `Problem`: settles its tile, its splits and its grid, by heuristic or by search."""
+"""Launches a `Problem`. Its tile, split-K count and grid come from the heuristic or autotuning."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from blockdsl.runtime.autotune import Autotuner, Config
 from blockdsl.runtime.routes import host_backend
 from blockdsl.runtime.signature import ALIGNMENT
 
-SEARCHED = 8  # the tiles that `tune` times, from the top of the heuristic's ranking
+SEARCHED = 8  # how many tiles `tune` times, from the top of the heuristic's ranking
 MOST_SPLITS = 1024
-_SUM_ROWS, _SUM_COLUMNS = 16, 64  # the tile of the kernel that adds the splits
+_SUM_ROWS, _SUM_COLUMNS = 16, 64  # the tile of `sum_partials`
 
 
 class Schedule(NamedTuple):
-    """The options that say how a product is computed, and not what it is."""
+    """The options that say how a GEMM is computed, and not what it computes."""
 
     precision: str
     tile: str | None
@@ -42,7 +42,7 @@ def _config(tile: Tile) -> Config:
 
 @functools.lru_cache(maxsize=1024)
 class _Search(Autotuner):
-    """The search for one kind of problem. Its winner is kept in memory and on disk."""
+    """The autotuner for one kind of problem. The fastest tile is cached in memory and on disk."""
 
     def __init__(self, key: Hashable, tiles: tuple[Tile, ...]) -> None:
         super().__init__(product, product.arg_names, list(map(_config, tiles)), key=())
@@ -53,7 +53,10 @@ class _Search(Autotuner):
 
 
 def _alignment(x: Operand) -> int:
-    """In bytes. Code knows only whether an address, a size or a stride is a multiple of 16."""
+    """Return the alignment of the rows of `x` in bytes, as far as compiled code knows it.
+
+    Code is specialised only on whether an address, a size or a stride is a multiple of 16.
+    """
     spacing = (n if stride == 1 else stride for n, stride in zip(x.shape, x.strides) if n > 1)
     return ALIGNMENT if x.aligned and math.gcd(*spacing) % ALIGNMENT == 0 else 1
 
@@ -72,13 +75,13 @@ def _shape_of(problem: Problem) -> Shape:
 
 
 def _split(depth: int, wanted: int) -> tuple[int, int]:
-    """The count of splits, which is at most `wanted`, and the depth of each."""
+    """Return the number of splits, which is at most `wanted`, and the depth of each."""
     each = max(1, bl.cdiv(depth, min(wanted, MOST_SPLITS) * SPLIT_GRAIN)) * SPLIT_GRAIN
     return max(1, bl.cdiv(depth, each)), each
 
 
 def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how: Schedule) -> Steps:
-    """The main loop's launch and, if the depth is split, that of the kernel that adds the parts."""
+    """Yield the launch of the main loop and, for split-K, the launch that sums the partials."""
     a, b, out = problem.a.data, problem.b.data, epilogue.out.data
     if 0 in out.shape:
         return
@@ -86,7 +89,7 @@ def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how:
     sum_dtype = bl.int32 if dtype.is_int() else wide_dtype(a)
     splits, split_depth = _split(shape.k, how.split_k or heuristic.default_splits(target, shape))
     partials = view(empty(out, (splits, *out.shape), sum_dtype)) if splits > 1 else None
-    persistent = how.persistent and target.is_gpu  # the CPU's workers persist as it is
+    persistent = how.persistent and target.is_gpu  # the CPU's worker threads are persistent anyway
 
     def grid(named: dict[str, Any]) -> tuple[int, int]:
         programs = shape.programs(named["BM"], named["BN"])

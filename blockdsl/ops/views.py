@@ -1,10 +1,10 @@
-"""How the ops' kernels address memory: an array goes in as a `View`, and is read by index.
+"""How the ops' kernels address memory: an array is passed as a `View`, and is read by index.
 
     x.load((image, row, column, channel))
 
 takes one scalar or block for each axis, and gives 0 wherever a block runs past the array's end. So
-the kernels hold no strides and no edge masks. The launch specialises on each stride that is 1,
-and the compiler recovers vector accesses and bulk copies from that.
+the kernels contain no strides and no edge masks. The launch specialises on each stride that is 1,
+and from that the compiler recovers vectorised accesses and TMA copies.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from blockdsl.ops.arrays import Sizes
 from blockdsl.ops.plans import Operand
 from blockdsl.runtime.kernel import kernel
 
-# Annotations that a launch acts on. To a type checker, such a parameter is what the body makes it.
+# A launch acts on these annotations. A type checker must see them as `Any`, because the kernel's
+# body uses such a parameter as a plain value.
 if TYPE_CHECKING:
     constexpr = Any
     float64 = Any
@@ -31,21 +32,22 @@ else:
 Block = Any  # a block, a scalar, or a number that is known at compile time
 Index = tuple[Block, ...]
 
-_LONGEST_RUN = 512  # no tile is deeper
-_PADDED_RUN = 32  # a last axis that others repeat is padded to a multiple of this
+_LONGEST_RUN = 512  # the depth of the deepest tile
+_PADDED_RUN = 32  # a last axis with other axes outside it is padded to a multiple of this
 _INT32_LIMIT = 2**31 - 2**21  # leaves room to round a size up to whole blocks
 
 constant = bl.constexpr  # marks a field's value as known at compile time
 
 
 def count(n: int) -> Block:
-    """A size as a kernel's argument: an int64 if it is large, which widens all that it meets."""
+    """Return a size as a kernel argument. A large one is an int64, which widens index arithmetic.
+    """
     return n if n < _INT32_LIMIT else np.int64(n)
 
 
 @dataclass(frozen=True)
 class View(Composite):
-    """An array with its sizes, and its strides in elements. Both are None on a broadcast axis."""
+    """An array with its sizes and its strides in elements. Both are None on a broadcast axis."""
 
     data: Any
     sizes: Index
@@ -53,7 +55,10 @@ class View(Composite):
 
     @kernel
     def locate(self, index: Index, mask: Block) -> tuple[Block, Block]:
-        """Pointers, and which of them are before the end. A scalar index must be in range."""
+        """Return the pointers at `index`, and `mask` without the elements past the array's end.
+
+        An index that is a scalar is not checked, and must be in range.
+        """
         pointers = self.data
         for i, size, stride in zip(index, self.sizes, self.strides):
             if stride is not None:
@@ -73,7 +78,8 @@ class View(Composite):
 
 
 def view(x: Operand | None, shape: Sizes | None = None) -> Any:
-    """`x` as a `View`, broadcast to `shape`; None stays None. Offsets are int64 if they must be."""
+    """Return `x` as a `View`, broadcast to `shape`, with int64 offsets if needed. None stays None.
+    """
     if x is None:
         return None
     shape = shape or x.shape
@@ -90,7 +96,7 @@ def view(x: Operand | None, shape: Sizes | None = None) -> Any:
 
 @kernel
 def unravel(flat: Block, sizes: Index) -> Index:
-    """The index of position `flat` in row-major order. The first axis takes what is left over."""
+    """Return the row-major index of position `flat`. The first axis is not reduced to its size."""
     index: Index = ()
     for size in sizes[:0:-1]:
         flat, index = flat // size, (flat % size, *index)
@@ -99,10 +105,10 @@ def unravel(flat: Block, sizes: Index) -> Index:
 
 @dataclass(frozen=True)
 class Axes(Composite):
-    """Some axes of an array, walked in blocks as if they were one axis.
+    """Several axes of an array, flattened into one that is walked in blocks.
 
-    `run` is a constant power of two that divides the last size. A block that is no longer stays
-    on that axis, so its other indices are scalars and its elements are evenly spaced.
+    `run` is a constant power of two that divides the last size. A block of at most `run` elements
+    stays on the last axis, so its other indices are scalars and its elements are evenly spaced.
     """
 
     sizes: Index
@@ -111,7 +117,7 @@ class Axes(Composite):
 
     @kernel
     def block(self, number: Block, SIZE: int, axis: int) -> Index:
-        """The index of the `number`-th block of `SIZE` elements, laid along `axis` of a tile."""
+        """Return the index of block `number` of `SIZE` elements, laid along `axis` of a tile."""
         within = bl.expand_dims(bl.arange(0, SIZE), 1 - axis)
         number = number.to(bl.to_tensor(self.length).dtype)
         if self.run < SIZE:
@@ -121,9 +127,10 @@ class Axes(Composite):
 
 
 def axes(*sizes: int, aligned: bool = False) -> Axes:
-    """With `aligned`, blocks stay on the last axis where they can.
+    """Return the `Axes` of these sizes. With `aligned`, blocks stay on the last axis if they can.
 
-    That axis is padded if this adds at most a third. The padding is past the end, so it reads 0.
+    For that, the last axis is padded if this adds at most a third. The padding is past the array's
+    end, so it reads as 0.
     """
     if not aligned:
         return Axes(tuple(map(count, sizes)), count(math.prod(sizes)), constant(0))
