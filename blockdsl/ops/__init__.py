@@ -9,18 +9,14 @@ function. So `ops.gemm` is always the function; `from blockdsl.ops.gemm import .
 module.
 """
 
+from blockdsl.ops.attention import attention, attention_backward
 from blockdsl.ops.catalogue import Tile, tiles
 from blockdsl.ops.convolution import conv2d, conv2d_dgrad, conv2d_wgrad
+from blockdsl.ops.cross_entropy import cross_entropy, cross_entropy_backward
 from blockdsl.ops.custom import custom_op
-from blockdsl.ops.flash import attention, attention_backward
-from blockdsl.ops.matmul import gemm
+from blockdsl.ops.gemm import gemm
 from blockdsl.ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
-from blockdsl.ops.probabilities import (
-    cross_entropy,
-    cross_entropy_backward,
-    softmax,
-    softmax_backward,
-)
+from blockdsl.ops.softmax import softmax, softmax_backward
 
 __all__ = [
     "Tile",

@@ -102,7 +102,7 @@ def empty(like: Array, shape: Sequence[int] | None = None, dtype: DType | None =
     return like.new_empty(like.shape if shape is None else tuple(shape), dtype=kind)
 
 
-def check_together(arrays: dict[str, Array]) -> None:
+def check_compatible(arrays: dict[str, Array]) -> None:
     """Check that a kernel can index all `arrays`, and that they share one library and device."""
     first_name, first = next(iter(arrays.items()))
     tensors, device = is_tensor(first), getattr(first, "device", "cpu")

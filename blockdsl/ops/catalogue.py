@@ -46,8 +46,7 @@ def _parse(name: str) -> tuple[int, ...] | None:
 def _listed(
     families: str, operands: str, instruction: str, alignment: int, names: str
 ) -> list[Tile]:
-    """Build the tiles that `names` lists as name/warps. Their `chips` hold `Target.family` names.
-    """
+    """Build the tiles that `names` lists as name/warps. Their `chips` are `Target.family`s."""
     common = instruction, alignment, tuple(families.split()), tuple(operands.split())
     pairs = (entry.split("/") for entry in names.split())
     return [Tile._make((*(_parse(name) or ()), int(warps), *common)) for name, warps in pairs]
@@ -69,10 +68,10 @@ _HOPPER_8 = "128x256_128x3/8 128x128_128x4/8 128x64_128x4/4 64x128_128x4/4 64x64
 _MMA_16 = "128x128_32x4/4 128x64_32x4/4 64x128_32x4/4 64x64_64x4/4"
 _MMA_8 = "128x128_64x4/4 128x64_64x4/4 64x128_64x4/4 64x64_128x4/4"
 _AMD_16 = "128x128_64x2/4 128x128_32x2/4 128x64_64x2/4 64x128_64x2/4"
-_PLAIN = "128x128_16x2/8 128x64_16x2/4 64x64_16x2/4 32x32_32x2/4 16x64_32x2/4"
-_ANY = "128x64_32x2/8 64x64_32x2/4 64x32_32x2/4"  # these suit unaligned rows too
-_THIN = "32x64_64x3/4 16x64_64x3/4"
-_DOUBLE = "64x64_16x3/4 32x32_16x3/4 16x64_16x3/4"
+_FMA = "128x128_16x2/8 128x64_16x2/4 64x64_16x2/4 32x32_32x2/4 16x64_32x2/4"
+_UNALIGNED = "128x64_32x2/8 64x64_32x2/4 64x32_32x2/4"  # these suit unaligned rows too
+_SKINNY = "32x64_64x3/4 16x64_64x3/4"
+_FP64 = "64x64_16x3/4 32x32_16x3/4 16x64_16x3/4"
 
 CATALOGUE = (
     *_listed("cpu", _ALL, "fma", 1, _CPU),
@@ -80,29 +79,29 @@ CATALOGUE = (
     *_listed("hopper", "fp16 bf16", "wgmma", 16, f"{_HOPPER_16} 128x128_32x4/8"),
     *_listed("hopper", "fp8 int8", "wgmma", 16, _HOPPER_8),
     *_listed("hopper", "tf32", "wgmma", 16, "128x128_32x4/8 128x64_32x4/4 64x64_32x4/4"),
-    *_listed("hopper", "fp16 bf16 tf32 tf32x3 fp8 int8", "wgmma", 1, _ANY),
+    *_listed("hopper", "fp16 bf16 tf32 tf32x3 fp8 int8", "wgmma", 1, _UNALIGNED),
     *_listed(_AMPERE, "fp16 bf16", "mma", 16, "128x256_64x3/8 256x128_64x3/8"),
     *_listed(_AMPERE, "fp8 int8", "mma", 16, "128x256_128x3/8 256x128_128x3/8"),
     *_listed(_SMALL, "fp16 bf16", "mma", 16, "128x256_32x3/8 256x128_32x3/8"),
     *_listed(_MMA, "fp16 bf16", "mma", 16, _MMA_16),
     *_listed(_MMA, "fp8 int8", "mma", 16, _MMA_8),
     *_listed(_MMA, "tf32", "mma", 16, "128x128_16x4/4 128x64_32x3/4 64x64_32x3/4"),
-    *_listed(_MMA, "fp16 bf16 tf32 tf32x3 fp8 int8", "mma", 1, _ANY),
-    *_listed(f"{_MMA} hopper", "fp16 bf16 tf32 tf32x3 fp8 int8", "mma", 1, _THIN),
-    *_listed(f"{_MMA} hopper", "fp64", "mma", 1, _DOUBLE),
-    *_listed(f"{_MMA} hopper", "fp32", "fma", 1, _PLAIN),
+    *_listed(_MMA, "fp16 bf16 tf32 tf32x3 fp8 int8", "mma", 1, _UNALIGNED),
+    *_listed(f"{_MMA} hopper", "fp16 bf16 tf32 tf32x3 fp8 int8", "mma", 1, _SKINNY),
+    *_listed(f"{_MMA} hopper", "fp64", "mma", 1, _FP64),
+    *_listed(f"{_MMA} hopper", "fp32", "fma", 1, _FMA),
     *_listed("turing", "fp16 int8", "mma", 16, "128x256_32x2/8 128x128_32x2/4"),
-    *_listed("turing", "fp16 fp8 int8", "mma", 1, f"{_ANY} {_THIN}"),
-    *_listed("turing", "bf16 tf32 tf32x3 fp32", "fma", 1, _PLAIN),
-    *_listed(f"turing {_RDNA}", "fp64", "fma", 1, _DOUBLE),
+    *_listed("turing", "fp16 fp8 int8", "mma", 1, f"{_UNALIGNED} {_SKINNY}"),
+    *_listed("turing", "bf16 tf32 tf32x3 fp32", "fma", 1, _FMA),
+    *_listed(f"turing {_RDNA}", "fp64", "fma", 1, _FP64),
     # AMD
     *_listed(_CDNA, "fp16 bf16 fp8 int8", "mfma", 16, f"256x128_32x2/8 {_AMD_16}"),
-    *_listed(_CDNA, "fp16 bf16 fp8 int8", "mfma", 1, f"{_ANY} {_THIN}"),
-    *_listed(_CDNA, "tf32 tf32x3 fp32", "mfma", 1, _PLAIN),
-    *_listed(_CDNA, "fp64", "mfma", 1, _DOUBLE),
+    *_listed(_CDNA, "fp16 bf16 fp8 int8", "mfma", 1, f"{_UNALIGNED} {_SKINNY}"),
+    *_listed(_CDNA, "tf32 tf32x3 fp32", "mfma", 1, _FMA),
+    *_listed(_CDNA, "fp64", "mfma", 1, _FP64),
     *_listed(_RDNA, "fp16 bf16 fp8 int8", "wmma", 16, "128x128_32x2/8 64x128_64x2/8"),
-    *_listed(_RDNA, "fp16 bf16 fp8 int8", "wmma", 1, f"{_ANY} {_THIN}"),
-    *_listed(_RDNA, "tf32 tf32x3 fp32", "fma", 1, _PLAIN),
+    *_listed(_RDNA, "fp16 bf16 fp8 int8", "wmma", 1, f"{_UNALIGNED} {_SKINNY}"),
+    *_listed(_RDNA, "tf32 tf32x3 fp32", "fma", 1, _FMA),
 )
 
 

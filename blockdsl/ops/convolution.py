@@ -24,9 +24,9 @@ import numpy as np
 
 import blockdsl.language as bl
 from blockdsl.ops.arrays import Array, check_shape
+from blockdsl.ops.gemm_op import GemmOp
 from blockdsl.ops.mainloop import Problem
 from blockdsl.ops.plans import Operand
-from blockdsl.ops.products import Product
 from blockdsl.ops.views import Axes, Block, Index, View, axes, constant, constexpr, view
 from blockdsl.runtime.kernel import kernel
 
@@ -253,11 +253,9 @@ def _swapped(function: Any) -> Any:
     return lambda first, second, *rest, **options: function(second, first, *rest, **options)
 
 
-_CONV: Product = Product(
-    "conv2d", ("x", "w"), _forward_shape, _forward, (_x_from, _swapped(_w_from))
-)
-_DGRAD: Product = Product("conv2d_dgrad", ("dy", "w"), _dgrad_shape, _dgrad, (_y_from, _w_from))
-_WGRAD: Product = Product(
+_CONV: GemmOp = GemmOp("conv2d", ("x", "w"), _forward_shape, _forward, (_x_from, _swapped(_w_from)))
+_DGRAD: GemmOp = GemmOp("conv2d_dgrad", ("dy", "w"), _dgrad_shape, _dgrad, (_y_from, _w_from))
+_WGRAD: GemmOp = GemmOp(
     "conv2d_wgrad", ("x", "dy"), _wgrad_shape, _wgrad, (_swapped(_x_from), _swapped(_y_from))
 )
 

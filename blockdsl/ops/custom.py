@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockdsl.ops.arrays import Array, check_together, is_tensor
+from blockdsl.ops.arrays import Array, check_compatible, is_tensor
 
 _SCHEMA = re.compile(r"(?P<name>\w+::\w+)(?P<signature>\((?P<parameters>.*?)\) *-> *.+)", re.S)
 _PARAMETER = re.compile(
@@ -110,7 +110,7 @@ class CustomOp:
                 arrays[name] = value
             elif not isinstance(value, types):
                 raise TypeError(f"`{name}` is a {type(value).__name__}, but must be {kind}")
-        check_together(arrays)
+        check_compatible(arrays)
         return arrays
 
 

@@ -52,25 +52,27 @@ _PARTIALS: dict[str, Callable[..., tuple[Block, ...]]] = {
 }
 
 
-def _times(partial: Block, slope: Block) -> Block:
+def _times(partial: Block, tangent: Block) -> Block:
     """Multiply two derivatives, such that zero times infinity or NaN is zero.
 
     Those arise where `exp` overflows, or on the side of a `where` that is not selected.
     """
     if not isinstance(partial, bl.tensor):
-        return slope * partial
-    partial = partial.to(slope.dtype)
-    return bl.where((partial == 0) | (slope == 0), 0, partial * slope)
+        return tangent * partial
+    partial = partial.to(tangent.dtype)
+    return bl.where((partial == 0) | (tangent == 0), 0, partial * tangent)
 
 
 def with_derivative(function: Callable[[Block], Block], x: Block) -> tuple[Block, Block]:
     """Return `function(x)` and its derivative at `x`. It must be called inside a kernel."""
     y = function(x)
-    slopes: dict[UOp, Block] = {x.uop: bl.full(x.shape, 1, x.dtype)}
+    tangents: dict[UOp, Block] = {x.uop: bl.full(x.shape, 1, x.dtype)}
     for node in toposort([y.uop], lambda node: () if node is x.uop else node.src):
         name = node.arg if node.op is Op.MATH else node.op.name.lower()
-        steps = node.op is Op.CAST or node.dtype.is_bool()
-        if not slopes.keys() & node.src or (steps and not node.dtype.is_floating()):
+        is_piecewise_constant = node.op is Op.CAST or node.dtype.is_bool()
+        if not tangents.keys() & node.src or (
+            is_piecewise_constant and not node.dtype.is_floating()
+        ):
             continue
         if name not in _PARTIALS:
             control = node.op is Op.REGION or node.op in Group.CONTROL
@@ -82,7 +84,9 @@ def with_derivative(function: Callable[[Block], Block], x: Block) -> tuple[Block
             )
         partials = _PARTIALS[name](*map(bl.tensor, (node, *node.src)))
         terms = [
-            _times(p, slopes[source]) for p, source in zip(partials, node.src) if source in slopes
+            _times(p, tangents[source])
+            for p, source in zip(partials, node.src)
+            if source in tangents
         ]
-        slopes[node] = functools.reduce(operator.add, terms)
-    return y, slopes.get(y.uop, bl.zeros_like(x))
+        tangents[node] = functools.reduce(operator.add, terms)
+    return y, tangents.get(y.uop, bl.zeros_like(x))

@@ -39,8 +39,8 @@ class Epilogue(Composite):
     dtype: bl.dtype  # the type in which the epilogue computes
 
     @kernel
-    def finish(self, index: Index, sums: Block, alpha: Block, beta: Block) -> None:
-        x = sums.to(self.dtype) * alpha.to(self.dtype)
+    def finish(self, index: Index, acc: Block, alpha: Block, beta: Block) -> None:
+        x = acc.to(self.dtype) * alpha.to(self.dtype)
         for scale in self.scales:
             x *= scale.load(index).to(self.dtype)
         if self.c is not None:

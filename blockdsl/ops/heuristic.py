@@ -17,16 +17,16 @@ from blockdsl.ops.catalogue import Tile, tiles
 SPLIT_GRAIN = 512  # the depth of a split is a multiple of this, whatever the tile
 
 
-class _Prices(NamedTuple):
+class _Costs(NamedTuple):
     """The costs of moving one element, in multiply-adds."""
 
     load: int  # loading an operand
     store: int  # storing the accumulator, at the end of each iteration
 
 
-_ON_CPU, _ON_PLAIN_GPU, _ON_MATRIX_CORES = _Prices(12, 4), _Prices(8, 0), _Prices(48, 0)
+_ON_CPU, _ON_PLAIN_GPU, _ON_MATRIX_CORES = _Costs(12, 4), _Costs(8, 0), _Costs(48, 0)
 _GATHER_FACTOR = 4  # a gathered element costs this many contiguous ones
-_RUN_START = 512  # the memory latency paid at the start of each contiguous run
+_RUN_LATENCY = 512  # the memory latency paid at the start of each contiguous run
 
 
 class Shape(NamedTuple):
@@ -60,20 +60,20 @@ def default_splits(target: Target, shape: Shape) -> int:
     return max(1, min(wanted // shape.programs(side, side), shape.k // least_depth))
 
 
-def _step_cost(tile: Tile, target: Target, shape: Shape) -> int:
+def _iteration_cost(tile: Tile, target: Target, shape: Shape) -> int:
     """Estimate the time of one iteration of the main loop. Padding costs as much as data."""
     if not target.is_gpu:
-        prices = _ON_CPU
+        costs = _ON_CPU
     else:
-        prices = _ON_PLAIN_GPU if tile.instruction == "fma" else _ON_MATRIX_CORES
+        costs = _ON_PLAIN_GPU if tile.instruction == "fma" else _ON_MATRIX_CORES
     left_gathered = 0 < shape.k_run < tile.k
     right_gathered = left_gathered or 0 < shape.n_run < tile.n
     left = tile.m * tile.k * (_GATHER_FACTOR if left_gathered else 1)
     right = tile.n * tile.k * (_GATHER_FACTOR if right_gathered else 1)
-    cost = tile.m * tile.n * (tile.k + prices.store) + prices.load * (left + right)
+    cost = tile.m * tile.n * (tile.k + costs.store) + costs.load * (left + right)
     if 1 in (tile.m, tile.n):  # a matrix-vector product is memory-bound
         sides = zip((tile.m, tile.n), shape.along_depth)
-        cost += _RUN_START * sum(side if along else tile.k for side, along in sides if side > 1)
+        cost += _RUN_LATENCY * sum(side if along else tile.k for side, along in sides if side > 1)
     return cost if tile.alignment > 1 else cost + cost // 10  # aligned tiles have deeper pipelines
 
 
@@ -91,6 +91,6 @@ def ranked(target: Target, dtype: DType, precision: str, shape: Shape) -> list[T
 
     def cost(tile: Tile) -> int:
         waves, steps = cdiv(shape.programs(tile.m, tile.n), units), max(1, cdiv(shape.k, tile.k))
-        return int(waves * steps * _step_cost(tile, target, shape))
+        return int(waves * steps * _iteration_cost(tile, target, shape))
 
     return sorted(suitable, key=cost)

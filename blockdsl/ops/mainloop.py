@@ -57,10 +57,10 @@ def _tile(problem: Problem, number: Block, BM: int, BN: int, GROUP: int) -> tupl
 
     Tiles are numbered in groups of GROUP tile rows, so that neighbours share operands in the cache.
     """
-    tall, wide = bl.cdiv(problem.rows.length, BM), bl.cdiv(problem.columns.length, BN)
-    batch, down, across = unravel(number, (problem.batch.length, tall, wide))
-    down, across = bl.swizzle2d(down, across, tall, wide, GROUP)
-    m, n = problem.rows.block(down, BM, 0), problem.columns.block(across, BN, 1)
+    tiles_m, tiles_n = bl.cdiv(problem.rows.length, BM), bl.cdiv(problem.columns.length, BN)
+    batch, tile_m, tile_n = unravel(number, (problem.batch.length, tiles_m, tiles_n))
+    tile_m, tile_n = bl.swizzle2d(tile_m, tile_n, tiles_m, tiles_n, GROUP)
+    m, n = problem.rows.block(tile_m, BM, 0), problem.columns.block(tile_n, BN, 1)
     return unravel(batch, problem.batch.sizes), m, n
 
 
@@ -87,23 +87,23 @@ def product(
     """
     tiles = bl.cdiv(problem.rows.length, BM) * bl.cdiv(problem.columns.length, BN)
     first, split = bl.program_id(0), bl.program_id(1)
-    every = range(first, problem.batch.length * tiles, bl.num_programs(0))
-    for number in every if PERSISTENT else (first,):
+    own_tiles = range(first, problem.batch.length * tiles, bl.num_programs(0))
+    for number in own_tiles if PERSISTENT else (first,):
         batch, m, n = _tile(problem, number, BM, BN, GROUP)
         depth = problem.depth_of(batch)
         start, stop = 0, bl.cdiv(depth.length, BK)
         if partials is not None:
             start = split * (split_depth // BK)
             stop = min(stop, start + split_depth // BK)
-        sums = bl.zeros((BM, BN), SUM)
+        acc = bl.zeros((BM, BN), SUM)
         for step in range(start, stop):
             left = problem.left(batch, m, depth.block(step, BK, 1))
             right = problem.right(batch, depth.block(step, BK, 0), n)
-            sums = bl.dot(left, right, sums, input_precision=PRECISION)
+            acc = bl.dot(left, right, acc, input_precision=PRECISION)
         if partials is None:
-            epilogue.finish(problem.place(batch, m, n), sums, alpha, beta)
+            epilogue.finish(problem.place(batch, m, n), acc, alpha, beta)
         else:
-            partials.store((split, *problem.place(batch, m, n)), sums)
+            partials.store((split, *problem.place(batch, m, n)), acc)
 
 
 @kernel
@@ -118,7 +118,7 @@ def sum_partials(
 ) -> None:
     """Add the partial sums of a split-K in a fixed order, so that the result is deterministic."""
     index = problem.place(*_tile(problem, bl.program_id(0), BM, BN, 1))
-    sums = bl.zeros((BM, BN), partials.data.dtype.element_ty)
+    acc = bl.zeros((BM, BN), partials.data.dtype.element_ty)
     for split in range(partials.sizes[0]):
-        sums += partials.load((split, *index))
-    epilogue.finish(index, sums, alpha, beta)
+        acc += partials.load((split, *index))
+    epilogue.finish(index, acc, alpha, beta)

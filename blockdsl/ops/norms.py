@@ -17,7 +17,10 @@ from blockdsl.runtime.kernel import kernel
 # The gradients of the weight and bias are sums over the rows. These are the elements in a block of
 # that sum, and its greatest width on each kind of device.
 ELEMENTS, CPU_WIDTH, GPU_WIDTH = 2048, 1024, 128
-MOST_PARTS, FEWEST_ROWS = 32, 64  # at most this many partial sums, of at least this many rows each
+MAX_PARTS, MIN_ROWS_PER_PART = (
+    32,
+    64,
+)  # at most this many partial sums, of at least this many rows each
 
 
 @kernel
@@ -44,10 +47,10 @@ def _norm_kernel(
     CENTER: constexpr,
 ) -> None:
     x = rows.read(inputs)
-    mean, factor = _statistics(rows, x, eps, CENTER)
+    mean, rstd = _statistics(rows, x, eps, CENTER)
 
     def result(column: Block) -> Block:
-        normal = (x(column) - mean) * factor
+        normal = (x(column) - mean) * rstd
         return normal * _at(weight, column, 1, rows) + _at(bias, column, 0, rows)
 
     rows.write(out, result)
@@ -66,19 +69,19 @@ def _input_gradient_kernel(
     CENTER: constexpr,
 ) -> None:
     x, g = rows.read(inputs), rows.read(grad)
-    mean, factor = _statistics(rows, x, eps, CENTER)
+    mean, rstd = _statistics(rows, x, eps, CENTER)
 
     def normal(column: Block) -> Block:
-        return (x(column) - mean) * factor
+        return (x(column) - mean) * rstd
 
     def slope(column: Block) -> Block:
         return g(column) * _at(weight, column, 1, rows)
 
     shift = rows.sum(slope) / rows.width if CENTER else 0
     stretch = rows.sum(lambda column: slope(column) * normal(column)) / rows.width
-    rows.write(dx, lambda column: (slope(column) - shift - normal(column) * stretch) * factor)
+    rows.write(dx, lambda column: (slope(column) - shift - normal(column) * stretch) * rstd)
     means.store(rows.index(), mean)
-    factors.store(rows.index(), factor)
+    factors.store(rows.index(), rstd)
 
 
 @kernel
@@ -116,7 +119,7 @@ def _add_parts_kernel(
     column = _own_columns(parts, WIDTH)
     for which, out in enumerate((dweight, dbias)):
         if out is not None:
-            terms = parts.load((which, bl.arange(0, MOST_PARTS)[:, None], column))
+            terms = parts.load((which, bl.arange(0, MAX_PARTS)[:, None], column))
             out.store((column,), bl.sum(terms, 0, keep_dims=True))
 
 
@@ -160,7 +163,7 @@ def _launch_gradients(
     widest = CPU_WIDTH if not x.target.is_gpu else GPU_WIDTH
     width = min(widest, next_power_of_2(max(1, x.shape[-1])))
     rows, across = axes(*inputs[0].shape[:-1]), bl.cdiv(x.shape[-1], width)
-    down = max(1, min(MOST_PARTS, int(rows.length) // FEWEST_ROWS))
+    down = max(1, min(MAX_PARTS, int(rows.length) // MIN_ROWS_PER_PART))
     parts = view(empty(x, (2, down, x.shape[-1]), wide))
     yield partial(_column_sums_kernel[across, down], rows, *map(view, inputs), parts, width)
     wanted = (None if own is None else view(out) for own, out in ((weight, dweight), (bias, dbias)))

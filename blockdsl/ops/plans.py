@@ -28,7 +28,7 @@ from blockdsl.runtime.signature import ALIGNMENT
 
 Steps = Iterator[Callable[[], object]]
 
-MOST_PLANS = 4096
+MAX_PLANS = 4096
 
 # The arrays of the running call: its arguments, and then what its plan allocates.
 _arrays: ContextVar[list[Array]] = ContextVar("arrays")
@@ -104,7 +104,7 @@ class Plan:
         return None if self._results is None else own[self._results.position]
 
 
-plan_for = functools.lru_cache(maxsize=MOST_PLANS)(Plan)
+plan_for = functools.lru_cache(maxsize=MAX_PLANS)(Plan)
 
 
 class PlannedOp(CustomOp):

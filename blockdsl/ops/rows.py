@@ -24,9 +24,9 @@ from blockdsl.runtime.kernel import Kernel, kernel
 
 Term = Callable[[Block], Block]  # maps a block of column numbers to the rows' values there
 
-WIDEST_BLOCK = 8192
-FEWEST_ELEMENTS = 1024  # the smallest block: a program takes several short rows
-SIDE_BY_SIDE = 64  # the rows in a block when the rows, not the columns, are adjacent in memory
+MAX_BLOCK = 8192
+MIN_BLOCK = 1024  # the smallest block: a program takes several short rows
+COLUMN_MAJOR_ROWS = 64  # the rows in a block when the rows, not the columns, are adjacent in memory
 ELEMENTS_PER_WARP = 512
 
 
@@ -83,12 +83,12 @@ class Rows(Composite):
 
     @kernel
     def max(self, term: Term) -> Block:
-        peak = bl.full((self.HEIGHT, 1), -math.inf, self.dtype)
+        row_max = bl.full((self.HEIGHT, 1), -math.inf, self.dtype)
         for start in self.starts():
             column = self.columns(start)
             values = bl.where(column < self.width, term(column), -math.inf)
-            peak = bl.maximum(peak, bl.max(values, 1, keep_dims=True))
-        return peak
+            row_max = bl.maximum(row_max, bl.max(values, 1, keep_dims=True))
+        return row_max
 
 
 def check_rows(name: str, x: Array) -> None:
@@ -125,13 +125,13 @@ def launch_rows(function: Kernel, by_row: Sequence[Any], *rest: Any) -> Steps:
     """
     by_row = as_rows(by_row, by_row[0].ndim - 1)
     x = by_row[0]
-    block = min(WIDEST_BLOCK, next_power_of_2(max(1, x.shape[-1])))
-    height = max(1, FEWEST_ELEMENTS // block)
-    side_by_side = x.strides[-2] == 1 and x.shape[-2] > 1
-    if side_by_side:
-        height = max(height, min(SIDE_BY_SIDE, next_power_of_2(x.shape[-2])))
-        block = min(block, WIDEST_BLOCK // height)
-    leading = axes(*x.shape[:-1], aligned=side_by_side)
+    block = min(MAX_BLOCK, next_power_of_2(max(1, x.shape[-1])))
+    height = max(1, MIN_BLOCK // block)
+    column_major = x.strides[-2] == 1 and x.shape[-2] > 1
+    if column_major:
+        height = max(height, min(COLUMN_MAJOR_ROWS, next_power_of_2(x.shape[-2])))
+        block = min(block, MAX_BLOCK // height)
+    leading = axes(*x.shape[:-1], aligned=column_major)
     constants = map(constant, (height, block, x.shape[-1] <= block))
     rows = Rows(leading, count(x.shape[-1]), arrays.wide_dtype(x), *constants)
     launch = function[bl.cdiv(leading.length, height)]

@@ -20,8 +20,8 @@ from blockdsl.runtime.autotune import Autotuner, Config
 from blockdsl.runtime.routes import host_backend
 from blockdsl.runtime.signature import ALIGNMENT
 
-SEARCHED = 8  # how many tiles `tune` times, from the top of the heuristic's ranking
-MOST_SPLITS = 1024
+TUNED_TILES = 8  # how many tiles `tune` times, from the top of the heuristic's ranking
+MAX_SPLITS = 1024
 _SUM_ROWS, _SUM_COLUMNS = 16, 64  # the tile of `sum_partials`
 
 
@@ -41,7 +41,7 @@ def _config(tile: Tile) -> Config:
 
 
 @functools.lru_cache(maxsize=1024)
-class _Search(Autotuner):
+class _TileTuner(Autotuner):
     """The autotuner for one kind of problem. The fastest tile is cached in memory and on disk."""
 
     def __init__(self, key: Hashable, tiles: tuple[Tile, ...]) -> None:
@@ -76,7 +76,7 @@ def _shape_of(problem: Problem) -> Shape:
 
 def _split(depth: int, wanted: int) -> tuple[int, int]:
     """Return the number of splits, which is at most `wanted`, and the depth of each."""
-    each = max(1, bl.cdiv(depth, min(wanted, MOST_SPLITS) * SPLIT_GRAIN)) * SPLIT_GRAIN
+    each = max(1, bl.cdiv(depth, min(wanted, MAX_SPLITS) * SPLIT_GRAIN)) * SPLIT_GRAIN
     return max(1, bl.cdiv(depth, each)), each
 
 
@@ -97,13 +97,13 @@ def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how:
 
     each_split = shape._replace(batch=shape.batch * splits, k=min(shape.k, split_depth))
     if how.tile is None:
-        best = heuristic.ranked(target, dtype, how.precision, each_split)[:SEARCHED]
+        best = heuristic.ranked(target, dtype, how.precision, each_split)[:TUNED_TILES]
     else:
         best = [catalogue.pinned(how.tile, target.name, dtype, how.precision)]
     if how.tune:
         layouts = [(dtype_of(x), x.shape, x.strides) for x in (a, b, out)]
         key = type(problem).__name__, *layouts, each_split, how, target
-        main_loop = _Search(key, tuple(best))[grid]
+        main_loop = _TileTuner(key, tuple(best))[grid]
     else:
         chosen = _config(best[0]).all_kwargs()
         main_loop = functools.partial(product[grid(chosen)], **chosen)

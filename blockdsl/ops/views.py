@@ -40,8 +40,7 @@ constant = bl.constexpr  # marks a field's value as known at compile time
 
 
 def count(n: int) -> Block:
-    """Return a size as a kernel argument. A large one is an int64, which widens index arithmetic.
-    """
+    """Return a size as a kernel argument. A large one is an int64, which widens the indices."""
     return n if n < _INT32_LIMIT else np.int64(n)
 
 
@@ -78,8 +77,7 @@ class View(Composite):
 
 
 def view(x: Operand | None, shape: Sizes | None = None) -> Any:
-    """Return `x` as a `View`, broadcast to `shape`, with int64 offsets if needed. None stays None.
-    """
+    """Return `x` as a `View` broadcast to `shape`, with int64 offsets if needed. None stays."""
     if x is None:
         return None
     shape = shape or x.shape

@@ -1,5 +1,6 @@
 """The tile catalogue, the heuristic and the search."""
 
+import importlib
 import itertools
 import pickle
 
@@ -71,7 +72,7 @@ def test_a_search_runs_once_and_is_remembered_on_disk(make, monkeypatch):
         timed.append(trial.compiled)
         return real(search, trial)
 
-    monkeypatch.setattr(schedule, "SEARCHED", 2)
+    monkeypatch.setattr(schedule, "TUNED_TILES", 2)
     monkeypatch.setattr(Autotuner, "_time", time)
     a, b, out = make(16, 16), make(16, 16), np.zeros((16, 16), np.float32)
     for calls in 1, 2, 3:
@@ -79,7 +80,7 @@ def test_a_search_runs_once_and_is_remembered_on_disk(make, monkeypatch):
         assert_close(out, calls * a.astype(np.float64) @ b, np.float32)
         assert len(timed) == 2
         if calls == 2:
-            schedule._Search.cache_clear()  # as in a new process
+            schedule._TileTuner.cache_clear()  # as in a new process
             plans.plan_for.cache_clear()
 
 
@@ -94,3 +95,9 @@ def test_a_tile_can_be_pinned_as_an_object_and_a_search_in_the_simulator_times_n
 @pytest.mark.parametrize("thing", [mainloop.product, ops.activations.gelu, ops.gemm])
 def test_kernels_and_ops_pickle_by_name(thing):
     assert pickle.loads(pickle.dumps(thing)) is thing
+
+
+@pytest.mark.parametrize("name", ["attention", "cross_entropy", "gemm", "softmax"])
+def test_a_submodule_does_not_hide_the_function_of_its_name(name):
+    module = importlib.import_module(f"blockdsl.ops.{name}")
+    assert getattr(ops, name) is getattr(module, name)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from blockdsl.ops.arrays import Array, check_shape
+from blockdsl.ops.gemm_op import GemmOp
 from blockdsl.ops.mainloop import Problem
 from blockdsl.ops.plans import Operand
-from blockdsl.ops.products import Product
 from blockdsl.ops.views import Block, Index, axes, view
 from blockdsl.runtime.kernel import kernel
 
@@ -59,7 +59,7 @@ def _b_gradient(dz: Array, a: Array, shape: list[int], geometry: Any, **options:
     return gemm(a.mT, dz, **options)
 
 
-_GEMM = Product("gemm", ("a", "b"), _shape, _problem, (_a_gradient, _b_gradient))
+_GEMM = GemmOp("gemm", ("a", "b"), _shape, _problem, (_a_gradient, _b_gradient))
 
 
 def gemm(

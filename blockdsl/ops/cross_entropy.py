@@ -1,4 +1,4 @@
-"""`softmax` and `cross_entropy`, forward and backward."""
+"""`cross_entropy`, forward and backward: a fused log-softmax and negative log-likelihood."""
 
 from __future__ import annotations
 
@@ -11,74 +11,12 @@ from blockdsl.ir.dtypes import INTS
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, empty
 from blockdsl.ops.plans import Operand, PlannedOp, Steps
-from blockdsl.ops.rows import Rows, as_rows, check_like, check_rows, launch_rows
+from blockdsl.ops.rows import Rows, as_rows, check_rows, launch_rows
+from blockdsl.ops.softmax import _peak_and_total
 from blockdsl.ops.views import Axes, Block, View, axes, constexpr, view
 from blockdsl.runtime.kernel import kernel
 
 REDUCTIONS = ("mean", "sum", "none")
-
-
-@kernel
-def _peak_and_total(rows: Rows, x: Any) -> tuple[Block, Block]:
-    peak = rows.max(x)
-    return peak, rows.sum(lambda column: bl.exp(x(column) - peak))
-
-
-@kernel
-def _softmax_kernel(rows: Rows, scores: View, out: View) -> None:
-    x = rows.read(scores)
-    peak, total = _peak_and_total(rows, x)
-    rows.write(out, lambda column: bl.exp(x(column) - peak) * (1 / total))
-
-
-@kernel
-def _softmax_gradient_kernel(rows: Rows, out: View, grad: View, dx: View) -> None:
-    y, g = rows.read(out), rows.read(grad)
-    common = rows.sum(lambda column: y(column) * g(column))
-    rows.write(dx, lambda column: y(column) * (g(column) - common))
-
-
-def _allocate_softmax(x: Array, axis: int, name: str = "x") -> Array:
-    check_rows(name, x)
-    if not -x.ndim <= axis < x.ndim:
-        raise ValueError(f"`axis` is {axis}, but `{name}` has {x.ndim} axes")
-    return empty(x)
-
-
-def _allocate_softmax_gradient(grad: Array, out: Array, axis: int) -> Array:
-    check_like("grad", grad, out)
-    return _allocate_softmax(out, axis, "out")
-
-
-def _along(axis: int, *group: Operand) -> list[Operand]:
-    """Return views of `group` with `axis` moved last, and the other axes in their order."""
-    order = list(range(group[0].ndim))
-    order.append(order.pop(axis))
-    return [x.viewed([x.shape[i] for i in order], [x.strides[i] for i in order]) for x in group]
-
-
-_SOFTMAX_GRADIENT = PlannedOp(
-    "blockdsl::softmax_backward(Tensor grad, Tensor out, int axis) -> Tensor",
-    _allocate_softmax_gradient,
-    lambda dx, grad, out, axis: launch_rows(_softmax_gradient_kernel, _along(axis, out, grad, dx)),
-)
-_SOFTMAX = PlannedOp(
-    "blockdsl::softmax(Tensor x, int axis) -> Tensor",
-    _allocate_softmax,
-    lambda out, x, axis: launch_rows(_softmax_kernel, _along(axis, x, out)),
-    backward=_SOFTMAX_GRADIENT,
-    save=lambda out, x, axis: (out, axis),
-)
-
-
-def softmax(x: Array, axis: int = -1) -> Array:
-    """Return `exp(x) / sum(exp(x))` along `axis`."""
-    return _SOFTMAX(x, axis)
-
-
-def softmax_backward(grad: Array, out: Array, axis: int = -1) -> Array:
-    """Return the gradient of `x`, given the gradient `grad` of `out = softmax(x, axis)`."""
-    return _SOFTMAX_GRADIENT(grad, out, axis)
 
 
 @kernel
@@ -97,9 +35,9 @@ def _label(rows: Rows, labels: View, ignore_index: Block) -> tuple[Block, Block]
 @kernel
 def _loss_kernel(rows: Rows, logits: View, labels: View, losses: View, ignore_index: Block) -> None:
     label, counts = _label(rows, labels, ignore_index)
-    peak, total = _peak_and_total(rows, rows.read(logits))
+    row_max, total = _peak_and_total(rows, rows.read(logits))
     chosen = logits.load((*rows.index(), label), counts).to(rows.dtype)
-    losses.store(rows.index(), bl.where(counts, bl.log(total) + (peak - chosen), 0))
+    losses.store(rows.index(), bl.where(counts, bl.log(total) + (row_max - chosen), 0))
 
 
 @kernel
@@ -115,11 +53,13 @@ def _loss_gradient_kernel(
     """Compute `dlogits`. The loss's gradient is in `grads` for each row, or in `common` for all."""
     label, counts = _label(rows, labels, ignore_index)
     x = rows.read(logits)
-    peak, total = _peak_and_total(rows, x)
+    row_max, total = _peak_and_total(rows, x)
     g = (bl.load(common) if grads is None else grads.load(rows.index())).to(rows.dtype)
 
     def slope(column: Block) -> Block:
-        return bl.where(counts, (bl.exp(x(column) - peak) * (1 / total) - (column == label)) * g, 0)
+        return bl.where(
+            counts, (bl.exp(x(column) - row_max) * (1 / total) - (column == label)) * g, 0
+        )
 
     rows.write(dlogits, slope)
 

@@ -68,19 +68,19 @@ def _forward_kernel(
     here = _rows(q, batch, head, block, BM, DIM)
     queries = q.load(here)
     # The maximum starts finite, so that a block of -inf scores gets weights of 0, and not NaN.
-    peak, total = bl.full((BM, 1), -wide.format.largest, wide), bl.zeros((BM, 1), wide)
-    sums = bl.zeros((BM, V_DIM), wide)
+    row_max, total = bl.full((BM, 1), -wide.format.largest, wide), bl.zeros((BM, 1), wide)
+    acc = bl.zeros((BM, V_DIM), wide)
     for step in range(bl.cdiv(min(keys, (block + 1) * BM) if CAUSAL else keys, BN)):
         there = _rows(k, batch, kv_head, step, BN, DIM)
         scores = _dot(queries, k.load(there).T) * (scale * LOG2E).to(wide)
         scores = bl.where(_seen(here[2], there[2].T, keys, CAUSAL), scores, -math.inf)
-        higher = bl.maximum(peak, bl.max(scores, 1, keep_dims=True))
-        weights, fade = bl.exp2(scores - higher), bl.exp2(peak - higher)
-        total = total * fade + bl.sum(weights, 1, keep_dims=True)
-        sums = _dot(weights, v.load(_rows(v, batch, kv_head, step, BN, V_DIM)), sums * fade)
-        peak = higher
-    out.store(_rows(out, batch, head, block, BM, V_DIM), sums * bl.where(total == 0, 0, 1 / total))
-    lse.store(here[:3], (peak + bl.log2(total)) * (1 / LOG2E))
+        new_max = bl.maximum(row_max, bl.max(scores, 1, keep_dims=True))
+        weights, rescale = bl.exp2(scores - new_max), bl.exp2(row_max - new_max)
+        total = total * rescale + bl.sum(weights, 1, keep_dims=True)
+        acc = _dot(weights, v.load(_rows(v, batch, kv_head, step, BN, V_DIM)), acc * rescale)
+        row_max = new_max
+    out.store(_rows(out, batch, head, block, BM, V_DIM), acc * bl.where(total == 0, 0, 1 / total))
+    lse.store(here[:3], (row_max + bl.log2(total)) * (1 / LOG2E))
 
 
 @kernel
@@ -125,7 +125,7 @@ def _key_gradient_kernel(
         here = _rows(k, batch, kv_head, block, BN, DIM)
         v_here = _rows(v, batch, kv_head, block, BN, V_DIM)
         key_block, values = k.load(here), v.load(v_here)
-        dk_sums, dv_sums = bl.zeros((BN, DIM), wide), bl.zeros((BN, V_DIM), wide)
+        dk_acc, dv_acc = bl.zeros((BN, DIM), wide), bl.zeros((BN, V_DIM), wide)
         for head in range(kv_head * group, (kv_head + 1) * group):
             for step in range(block * BN // BM if CAUSAL else 0, bl.cdiv(length, BM)):
                 there = _rows(q, batch, head, step, BM, DIM)
@@ -133,13 +133,13 @@ def _key_gradient_kernel(
                 queries, grads = q.load(there), grad.load(_rows(q, batch, head, step, BM, V_DIM))
                 seen = _seen(row[2], here[2], keys, CAUSAL)
                 weights = _weights(_dot(key_block, queries.T), scale, lse.load(row), seen)
-                slopes = weights * (_dot(values, grads.T) - delta.load(row))
-                dv_sums, dk_sums = _dot(weights, grads, dv_sums), _dot(slopes, queries, dk_sums)
+                dscores = weights * (_dot(values, grads.T) - delta.load(row))
+                dv_acc, dk_acc = _dot(weights, grads, dv_acc), _dot(dscores, queries, dk_acc)
                 if dq is not None:
-                    more = _dot(key_block.T, slopes).T * scale.to(wide)
+                    more = _dot(key_block.T, dscores).T * scale.to(wide)
                     dq.store(there, dq.load(there, block > 0) + more)
-        dk.store(here, dk_sums * scale.to(wide))
-        dv.store(v_here, dv_sums)
+        dk.store(here, dk_acc * scale.to(wide))
+        dv.store(v_here, dv_acc)
 
 
 @kernel
@@ -160,18 +160,18 @@ def _query_gradient_kernel(
     here = _rows(q, batch, head, block, BM, DIM)
     queries, grads = q.load(here), grad.load(_rows(q, batch, head, block, BM, V_DIM))
     row_lse, row_delta = lse.load(here[:3]), delta.load(here[:3])
-    sums = bl.zeros((BM, DIM), wide)
+    acc = bl.zeros((BM, DIM), wide)
     for step in range(bl.cdiv(min(keys, (block + 1) * BM) if CAUSAL else keys, BN)):
         there = _rows(k, batch, kv_head, step, BN, DIM)
         key_block, values = k.load(there), v.load(_rows(v, batch, kv_head, step, BN, V_DIM))
         seen = _seen(here[2], there[2].T, keys, CAUSAL)
         weights = _weights(_dot(queries, key_block.T), scale, row_lse, seen)
-        sums = _dot(weights * (_dot(grads, values.T) - row_delta), key_block, sums)
-    dq.store(here, sums * scale.to(wide))
+        acc = _dot(weights * (_dot(grads, values.T) - row_delta), key_block, acc)
+    dq.store(here, acc * scale.to(wide))
 
 
-class _Blocks(NamedTuple):
-    kept: int  # how many sequence positions a program keeps in registers
+class _BlockSizes(NamedTuple):
+    resident: int  # how many sequence positions a program keeps in registers
     streamed: int  # how many positions of the other sequence it loads in each iteration
     warps: int
     stages: int
@@ -180,50 +180,58 @@ class _Blocks(NamedTuple):
 # A table gives block sizes by chip family and by the largest head size that they suit. The head
 # size is the dim, times 4 in fp32 and 8 in fp64 to account for the registers that those take. The
 # entries of a particular GPU family are for 16-bit floats only.
-_Table = dict[str, dict[int, _Blocks]]
+_Table = dict[str, dict[int, _BlockSizes]]
 _FORWARD: _Table = {
-    "cpu": {2048: _Blocks(128, 128, 1, 1)},
+    "cpu": {2048: _BlockSizes(128, 128, 1, 1)},
     "hopper": {
-        64: _Blocks(128, 128, 8, 3),
-        128: _Blocks(128, 64, 8, 3),
-        256: _Blocks(64, 64, 4, 2),
+        64: _BlockSizes(128, 128, 8, 3),
+        128: _BlockSizes(128, 64, 8, 3),
+        256: _BlockSizes(64, 64, 4, 2),
     },
     "gpu": {
-        64: _Blocks(128, 64, 4, 2),
-        128: _Blocks(128, 32, 8, 2),
-        256: _Blocks(64, 16, 8, 2),
-        512: _Blocks(32, 16, 8, 1),
-        2048: _Blocks(16, 16, 8, 1),
+        64: _BlockSizes(128, 64, 4, 2),
+        128: _BlockSizes(128, 32, 8, 2),
+        256: _BlockSizes(64, 16, 8, 2),
+        512: _BlockSizes(32, 16, 8, 1),
+        2048: _BlockSizes(16, 16, 8, 1),
     },
 }
 _BACKWARD: _Table = {
-    "cpu": {2048: _Blocks(128, 128, 1, 1)},
-    "hopper": {64: _Blocks(128, 64, 8, 2), 128: _Blocks(128, 32, 8, 2)},
+    "cpu": {2048: _BlockSizes(128, 128, 1, 1)},
+    "hopper": {64: _BlockSizes(128, 64, 8, 2), 128: _BlockSizes(128, 32, 8, 2)},
     "gpu": {
-        64: _Blocks(64, 32, 4, 2),
-        128: _Blocks(64, 32, 8, 2),
-        256: _Blocks(32, 32, 8, 1),
-        1024: _Blocks(16, 16, 4, 1),
-        2048: _Blocks(8, 8, 4, 1),
+        64: _BlockSizes(64, 32, 4, 2),
+        128: _BlockSizes(64, 32, 8, 2),
+        256: _BlockSizes(32, 32, 8, 1),
+        1024: _BlockSizes(16, 16, 4, 1),
+        2048: _BlockSizes(8, 8, 4, 1),
     },
 }
 
 
-def _covering(size: int) -> int:
+def _block_covering(size: int) -> int:
     """Return the smallest block size that holds `size` and is as deep as a matrix instruction."""
     return max(16, next_power_of_2(size))
 
 
-def _blocks(
-    table: _Table, kept: int, streamed: int, q: Operand, v: Operand
+def _block_sizes(
+    table: _Table, resident: int, streamed: int, q: Operand, v: Operand
 ) -> tuple[int, int, dict[str, int]]:
     """Return the block sizes for the two sequence lengths, and the launch's other constants."""
-    dim, v_dim, itemsize = _covering(q.shape[3]), _covering(v.shape[3]), dtype_of(q).itemsize
+    dim, v_dim, itemsize = (
+        _block_covering(q.shape[3]),
+        _block_covering(v.shape[3]),
+        dtype_of(q).itemsize,
+    )
     head = max(dim, v_dim) * (itemsize if itemsize > 2 else 1)
     own = table.get(q.target.family, {}) if itemsize == 2 or not q.target.is_gpu else {}
-    most = next(entry for size, entry in (*own.items(), *table["gpu"].items()) if head <= size)
-    constants = {"DIM": dim, "V_DIM": v_dim, "num_warps": most.warps, "num_stages": most.stages}
-    return min(most.kept, _covering(kept)), min(most.streamed, _covering(streamed)), constants
+    limits = next(entry for size, entry in (*own.items(), *table["gpu"].items()) if head <= size)
+    constants = {"DIM": dim, "V_DIM": v_dim, "num_warps": limits.warps, "num_stages": limits.stages}
+    return (
+        min(limits.resident, _block_covering(resident)),
+        min(limits.streamed, _block_covering(streamed)),
+        constants,
+    )
 
 
 def _scale(scale: float | None, q: Operand) -> float:
@@ -258,7 +266,7 @@ def _launch(
     scale: float | None,
 ) -> Steps:
     batches, heads, length, _ = q.shape
-    rows, columns, constants = _blocks(_FORWARD, length, k.shape[2], q, v)
+    rows, columns, constants = _block_sizes(_FORWARD, length, k.shape[2], q, v)
     yield partial(
         _forward_kernel[batches * heads * bl.cdiv(length, rows)],
         *map(view, (q, k, v, *results)),
@@ -288,7 +296,7 @@ def _launch_gradients(results: tuple[Operand, ...], *args: Any) -> Steps:
     dq, dk, dv = map(view, results)
     delta, fixed = empty(lse), (_scale(scale, q), bool(causal))
     inputs = tuple(map(view, (q, k, v, grad, lse, delta)))
-    columns, rows, constants = _blocks(_BACKWARD, keys, length, q, v)
+    columns, rows, constants = _block_sizes(_BACKWARD, keys, length, q, v)
     yield partial(
         _delta_kernel[batches * heads * bl.cdiv(length, rows)],
         view(grad),
@@ -311,7 +319,7 @@ def _launch_gradients(results: tuple[Operand, ...], *args: Any) -> Steps:
     yield partial(
         _key_gradient_kernel[programs], inputs, None, dk, dv, *fixed, rows, columns, **constants
     )
-    rows, columns, constants = _blocks(_BACKWARD, length, keys, q, v)
+    rows, columns, constants = _block_sizes(_BACKWARD, length, keys, q, v)
     programs = batches * heads * bl.cdiv(length, rows)
     yield partial(_query_gradient_kernel[programs], inputs, dq, *fixed, rows, columns, **constants)
 

@@ -50,7 +50,7 @@ def _arithmetic_dtype(a: Operand, out: Operand, options: Options) -> DType:
     return bl.float64 if dtype_of(out) is bl.int32 else bl.float32
 
 
-class Product:
+class GemmOp:
     """A GEMM or convolution, as two operators: one returns its result, and one fills `out`.
 
     `geometry` is the list of integers, such as strides, that the op needs besides its operands.
