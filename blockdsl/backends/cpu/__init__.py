@@ -1,6 +1,8 @@
-"""The CPU back end: block UOps in, vectorised native code out. docs/cpu.md is the tour.
+"""The CPU back end: block UOps come in, and vectorised native code goes out. See docs/cpu.md.
 
-A kernel from the disk cache needs only binary.py, so the compiler is imported on first use.
+compile.py runs passes/, then fusion/, then codegen/. Each of them imports only the earlier ones and
+runtime/. A kernel from the disk cache needs only runtime/, so the compiler is imported on first
+use.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What the code generator knows of a processor."""
+"""The processors that code is generated for, as data: vector width, `dot` tile and instructions."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from blockdsl.ir.dtypes import DType, bf16, i8, i16, u8
 
 
 class DotInstruction(NamedTuple):
-    """An intrinsic that adds, in each 32-bit lane, the products of the narrow elements in it.
+    """An intrinsic that multiplies the narrow elements in each 32-bit lane, and sums the products.
 
-    `{bits}` in its name stands for the vector's width. It takes the sums first if it `accumulates`.
+    `{bits}` in its name stands for the vector's width. If it `accumulates`, its first operand is
+    the accumulator.
     """
 
     name: str
@@ -32,19 +33,19 @@ class Cpu:
     machine: Machine
     vector_bytes: int
     tile: tuple[int, int]  # the rows and vectors of a dot's result that stay in registers
-    fp16_casts: bool = True  # between fp16 and fp32, in vectors
+    fp16_casts: bool = True  # it has vector conversions between fp16 and fp32
     cheap_masks: bool = False  # a masked load or store costs little more than a plain one
     integer_dot: DotInstruction | None = None
     bf16_dot: DotInstruction | None = None
 
     @property
     def slow_gathers(self) -> bool:
-        """Whether an access for each lane beats the gather and scatter instructions."""
+        """Return whether one access for each lane beats the gather and scatter instructions."""
         return self.machine.cpu.startswith("znver")
 
     @property
     def mask_register(self) -> str:
-        """The `asm` constraint for a register that holds a mask: one of bits, or else a vector."""
+        """Return the `asm` constraint of a mask: a mask register if there is one, else a vector."""
         return "k" if self.cheap_masks else "x" if self.machine.triple.startswith("x86") else "w"
 
     @property
@@ -52,14 +53,14 @@ class Cpu:
         return self.has("fma") or not self.machine.triple.startswith("x86")
 
     def lanes(self, dtype: DType | None = None) -> int:
-        """Elements in a vector. Loops count 4 bytes for an element of any type."""
+        """Return how many elements fill a vector. With no dtype, as in loops, each has 4 bytes."""
         return self.vector_bytes // (4 if dtype is None else dtype.itemsize)
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.machine.features.split(",")
 
     def on(self, triple: str) -> Cpu:
-        """The same processor under another operating system."""
+        """Return the same processor under another operating system."""
         return dataclasses.replace(self, machine=self.machine._replace(triple=triple))
 
 
@@ -68,7 +69,7 @@ def _architecture(machine: Machine) -> str:
 
 
 def describe(machine: Machine) -> Cpu:
-    """The processor that a machine's triple and features amount to."""
+    """Return the `Cpu` that has a machine's triple and features."""
     features = set(machine.features.split(","))
     if _architecture(machine) == "aarch64":
         sdot = DotInstruction("llvm.aarch64.neon.sdot.v4i32.v16i8", i8, i8)
@@ -78,7 +79,8 @@ def describe(machine: Machine) -> Cpu:
     if {"+avx512f", "+avx512bw", "+avx512vl"} <= features:
         pairs = DotInstruction("llvm.x86.avx512.pmaddw.d.512", i16, i16, accumulates=False)
         halves = DotInstruction("llvm.x86.avx512bf16.dpbf16ps.512", bf16, bf16)
-        doubled = "+avx512bf16" in features and machine.cpu.startswith("znver")  # not on Intel's
+        # Intel's is no faster than FMAs.
+        doubled = "+avx512bf16" in features and machine.cpu.startswith("znver")
         integers = bytes_ if "+avx512vnni" in features else pairs
         return Cpu(machine, 64, (6, 4), casts, True, integers, halves if doubled else None)
     if "+avx2" in features:
@@ -88,7 +90,8 @@ def describe(machine: Machine) -> Cpu:
     return Cpu(machine, 16, (4, 2), casts, False, pairs)
 
 
-# Each lists every feature that its name adds to the baseline, for `missing` to ask of the host.
+# Each entry lists every feature that it adds to the baseline, so that `missing` can look for them
+# on the host.
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = "+sse4.2,+popcnt,+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt,+movbe"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"

@@ -1,1 +1,1 @@
-"""LLVM IR as text, and its way to machine code: what the CPU and AMD back ends share."""
+"""The LLVM IR builder, and LLVM's code generator. The CPU and AMD back ends share them."""

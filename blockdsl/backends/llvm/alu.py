@@ -1,11 +1,12 @@
-"""Elementwise UOps and atomics as LLVM instructions, on scalars or vectors.
+"""Renders elementwise UOps and atomics as LLVM instructions, on scalars or vectors.
 
     alu = Alu(function, Dialect(contract=True))
     value = alu.render(node, [a, b])
 
-Only a node's op, `arg` and dtypes are read; the operands give the number of lanes. Nothing here
-traps or gives poison. MATH, EXP2, LOG2, RSQRT, float MOD, casts that round to zero and arithmetic
-on floats that the dialect lacks must have been legalised, or be rendered by a rule in front.
+The rules read only a node's op, `arg` and dtypes, and take the number of lanes from the operands.
+No instruction written here traps or gives poison. Some ops have no rule: MATH, EXP2, LOG2, RSQRT,
+float MOD, casts that round to zero, and arithmetic on floats that the dialect lacks. A target must
+legalize those, or put a rule of its own in front.
 """
 
 from __future__ import annotations
@@ -53,14 +54,14 @@ class Dialect:
 
 @dataclasses.dataclass(frozen=True)
 class Alu:
-    """Writes into `function`. A target puts its own `rules` in front of `alu_rules`."""
+    """Renders UOps into `function`. A target puts its own `rules` in front of `alu_rules`."""
 
     function: Function
     dialect: Dialect
     rules: Rules[Value] = alu_rules
 
     def constant(self, value: Scalar, dtype: DType) -> Value:
-        """A scalar; `value` is exact in `dtype`."""
+        """Return a scalar constant. `dtype` must hold `value` exactly."""
         element = self.dialect.type(dtype)
         if dtype.is_ptr():
             text = f"inttoptr (i64 {int(value)} to {element})" if value else "null"
@@ -75,13 +76,16 @@ class Alu:
 
     def render(self, node: UOp, operands: Sequence[Value]) -> Value:
         value = self.rules.apply(node, self, operands)
-        assert value is not None, f"{node} of {node.src} was not legalised"
+        assert value is not None, f"{node} of {node.src} was not legalized"
         return value
 
     def atomic(
         self, atomic: Atomic, dtype: DType, operands: Sequence[Value], syncscope: str = ""
     ) -> Value:
-        """One lane's atomic on (pointer, value) or (pointer, value, compared); the old value."""
+        """Write one lane's atomic, and return the old value.
+
+        The `operands` are (pointer, value), or (pointer, value, compared) for a compare-and-swap.
+        """
         pointer, value = operands[:2]
         f, kind = self.function, atomic.kind
         ordering = "monotonic" if atomic.ordering == "relaxed" else atomic.ordering
@@ -210,7 +214,7 @@ def _multiply_high(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
 
 
 def safe_divisor(b: Value, signed: bool) -> Value:
-    """`b`, with 1 for the divisors that can trap: 0, and a signed -1."""
+    """Return `b`, with 1 in place of the divisors that can trap: 0, and a signed -1."""
     return (b + 1).compare("ugt", 1).select(b, 1) if signed else b.intrinsic("umax", b.like(1))
 
 
@@ -271,7 +275,10 @@ def _cast(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
 
 
 def _saturate(alu: Alu, x: Value, target: DType) -> Value:
-    """Float to integer. LLVM's saturating intrinsic takes a vector apart, so vectors select."""
+    """Convert a float to an integer, saturating at the integer's limits.
+
+    LLVM scalarizes its saturating intrinsic on a vector, so a vector is clamped with selects.
+    """
     instruction = "fptosi" if target.is_int_signed() else "fptoui"
     element = f"i{target.bits}"
     if x.lanes == 1:

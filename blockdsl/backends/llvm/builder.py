@@ -1,4 +1,4 @@
-"""Writes LLVM IR as text, with structured control flow.
+"""An IR builder that writes LLVM IR as text, with structured control flow.
 
     module = Module()
     f = module.define("sum", "i64", ["i64"])
@@ -7,8 +7,9 @@
         total.set(total.get() + i * i)
     f.ret(total.get())
 
-A `Value` is a scalar or a vector, and a scalar operand is splat to match a vector one. Variables
-are stack slots that the optimiser turns into registers. Equal pure instructions are written once.
+A `Value` is a scalar or a vector, and a scalar operand is splat to match a vector one. A `Variable`
+is an `alloca`, which LLVM's SROA turns into a register. The builder does its own CSE: it does not
+repeat a pure instruction that already dominates the insertion point.
 """
 
 from __future__ import annotations
@@ -32,9 +33,10 @@ def vector_type(element: str, lanes: int) -> str:
 
 
 class Value:
-    """An SSA value or a constant. `known` is the integer in every lane of an integer constant.
+    """An SSA value or a constant. For an integer constant, `known` is the value of every lane.
 
-    Operators are those of wrapping integers; `>>` is logical, and a Python int is a constant.
+    The operators are those of wrapping integers. `>>` is a logical shift, and an operand that is a
+    Python int becomes a constant.
     """
 
     __slots__ = ("function", "text", "element", "lanes", "known")
@@ -54,12 +56,12 @@ class Value:
 
     @property
     def suffix(self) -> str:
-        """This type in the name of an overloaded intrinsic."""
+        """Return this type as it is spelled in the name of an overloaded intrinsic."""
         name = "p0" if self.element == "ptr" else _FLOAT_SUFFIXES.get(self.element, self.element)
         return name if self.lanes == 1 else f"v{self.lanes}{name}"
 
     def like(self, other: Value | int) -> Value:
-        """`other`, with a Python int as a constant of this element type."""
+        """Return `other` as a `Value`. A Python int becomes a constant of this element type."""
         return other if isinstance(other, Value) else self.function.integer(other, self.element)
 
     def splat(self, lanes: int) -> Value:
@@ -72,7 +74,7 @@ class Value:
         return self.function.pure(self.element, lanes, text).shuffle([0] * lanes)
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
-        """The lanes `picks` of this vector followed by `other`. One pick gives a scalar."""
+        """Return the `shufflevector` of this vector and `other`. A single pick gives a scalar."""
         if self.lanes == 1 and other is None:
             return self
         if list(picks) == list(range(self.lanes)):
@@ -85,6 +87,7 @@ class Value:
         return self.function.pure(self.element, len(picks), text)
 
     def extract(self, position: Value | int) -> Value:
+        """Return the `extractelement` of one lane. A scalar stands for any of its lanes."""
         if self.lanes == 1:
             return self
         at = position if isinstance(position, Value) else f"i32 {position}"
@@ -101,7 +104,7 @@ class Value:
         return self.function.pure(a.element, a.lanes, f"{instruction} {a}, {b.text}")
 
     def compare(self, predicate: str, other: Value | int) -> Value:
-        """`predicate` is one of `fcmp` for floats, else one of `icmp`."""
+        """Return an `fcmp` of floats, or else an `icmp`, with LLVM's `predicate`."""
         a, b = splat_together(self, self.like(other))
         instruction = "fcmp" if a.element in _FLOAT_SUFFIXES else "icmp"
         return self.function.pure("i1", a.lanes, f"{instruction} {predicate} {a}, {b.text}")
@@ -122,7 +125,7 @@ class Value:
         return self.function.pure(element, lanes, text)
 
     def intrinsic(self, name: str, *others: Value) -> Value:
-        """A pure `llvm.<name>` whose operands and result all have one type."""
+        """Call a pure `llvm.<name>` whose operands and result all have one type."""
         operands = splat_together(self, *others)
         first = operands[0]
         return self.function.call(
@@ -130,7 +133,7 @@ class Value:
         )
 
     def gep(self, count: Value | int, element: str = "i8") -> Value:
-        """This pointer, moved by `count` elements. The result may point anywhere."""
+        """Return this pointer plus `count` elements: a `getelementptr` without `inbounds`."""
         count = count if isinstance(count, Value) else self.function.integer(count)
         if count.known == 0:
             return self
@@ -173,7 +176,7 @@ class Value:
 
 
 def splat_together(*values: Value) -> list[Value]:
-    """`values`, with the scalars splat if any is a vector."""
+    """Return `values` with equal lane counts: the scalars are splat if any value is a vector."""
     lanes = max([value.lanes for value in values])
     return [value.splat(lanes) for value in values]
 
@@ -194,7 +197,7 @@ class Variable(NamedTuple):
 
 
 class Module:
-    """Functions, with the declarations and other lines that they need."""
+    """An LLVM module: functions, and the declarations and other lines that they need."""
 
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
@@ -204,7 +207,7 @@ class Module:
     def define(
         self, name: str, result: str, params: Sequence[str], prefix: str = "", attributes: str = ""
     ) -> Function:
-        """`params` are types; one may go on with its attributes after a comma: "ptr, noalias"."""
+        """Add a function. `params` are types, with any attributes after a comma: "ptr, noalias"."""
         function = self.functions[name] = Function(self, name, result, params, prefix, attributes)
         return function
 
@@ -214,7 +217,7 @@ class Module:
 
 
 class Function:
-    """One function's text. Instructions go to the end of the block that was begun last."""
+    """The text of one function. Instructions go to the end of the latest basic block."""
 
     stack = ""  # the address space of stack slots, as " addrspace(5)", if the target has one
 
@@ -243,7 +246,7 @@ class Function:
     # Constants and instructions.
 
     def integer(self, value: int, element: str = "i64") -> Value:
-        """A constant, wrapped to its type's signed range; so a true i1 is `known` as -1."""
+        """Return a constant, wrapped to its type's signed range: a true i1 is `known` as -1."""
         half = 1 << (int(element[1:]) - 1)
         value = (value + half) % (2 * half) - half
         text = str(bool(value)).lower() if element == "i1" else str(value)
@@ -256,24 +259,24 @@ class Function:
         return Value(self, f"<{listed}>", element, len(values))
 
     def zero(self, element: str, lanes: int = 1) -> Value:
-        """The zero of any type; for a pointer, null."""
+        """Return the zero of any type, which is null for a pointer."""
         return Value(self, "zeroinitializer", element, lanes)
 
     def locate(self, location: Location | None) -> None:
         """Say which source line the next instructions come from. See line_table.py."""
 
     def emit_void(self, text: str) -> None:
-        """An instruction that gives no value."""
+        """Append an instruction that has no result."""
         self._lines.append(f"  {text}")
 
     def emit(self, element: str, lanes: int, text: str) -> Value:
-        """An instruction that gives a value of that type."""
+        """Append an instruction, and return its result, which has the given type."""
         name = f"%v{next(self._numbers)}"
         self._lines.append(f"  {name} = {text}")
         return Value(self, name, element, lanes)
 
     def pure(self, element: str, lanes: int, text: str) -> Value:
-        """`emit`, unless the same instruction already dominates this point."""
+        """Append a pure instruction, unless an equal one already dominates this point."""
         if text not in self._written:
             self._written[text] = self.emit(element, lanes, text)
         return self._written[text]
@@ -294,7 +297,7 @@ class Function:
         return self.emit(result, lanes, text)
 
     def alloca(self, type: str) -> Value:
-        """A stack slot."""
+        """Return the address of a new stack slot, which is allocated in the entry block."""
         slot = Value(self, f"%s{next(self._numbers)}", f"ptr{self.stack}")
         self._slots.append(f"  {slot.text} = alloca {type}{self.stack and ',' + self.stack}")
         return slot
@@ -314,7 +317,7 @@ class Function:
         self.block = label
 
     def br(self, label: str, then: str | None = None) -> None:
-        """Go to `label`, and begin the block `then` (by default, one that nothing reaches)."""
+        """Branch to `label`, and begin the block `then`, which by default is unreachable."""
         self.emit_void(f"br label %{label}")
         self.begin_block(then or self.label())
 
@@ -325,12 +328,13 @@ class Function:
         self.emit_void(f"br {condition}, label %{yes}, label %{no}{weights}")
 
     def ret(self, value: Value | None = None) -> None:
+        """Write a `ret`, and begin an unreachable block for any instructions that follow."""
         self.emit_void(f"ret {value or 'void'}")
         self.begin_block(self.label())
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Code that does not dominate what follows it."""
+        """Enclose code that does not dominate what follows, so that CSE forgets it afterwards."""
         size = len(self._written)
         yield
         while len(self._written) > size:
@@ -338,7 +342,7 @@ class Function:
 
     @contextlib.contextmanager
     def if_then(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
-        """An if with no else."""
+        """Enclose code that runs only if `condition` is true."""
         inside, after = self.label(), self.label()
         self.cond_br(condition, inside, after, likely)
         self.begin_block(inside)
@@ -349,9 +353,9 @@ class Function:
     def _arms(
         self, condition: Value, then: _Arm, otherwise: _Arm, likely: bool | None
     ) -> Iterator[_Arm]:
-        """Gives each arm that can run, once its block is begun.
+        """Yield each arm that can run, after beginning its basic block.
 
-        The caller runs it, so that deeply nested branches take few Python frames.
+        The caller writes the arm, so that deeply nested branches take few Python frames.
         """
         if condition.known is not None:
             yield then if condition.known else otherwise
@@ -372,7 +376,7 @@ class Function:
         otherwise: Callable[[], list[Value]],
         likely: bool | None = None,
     ) -> list[Value]:
-        """If and else. The result is the values of the arm taken."""
+        """Write an if and an else, and return a `phi` for each value that the arms return."""
         ends, arms = [], []
         for arm in self._arms(condition, then, otherwise, likely):
             arms.append(arm())
@@ -392,7 +396,7 @@ class Function:
         otherwise: Callable[[], None] = lambda: None,
         likely: bool | None = None,
     ) -> None:
-        """`if_else_values`, for arms that give no value."""
+        """Write an if and an else whose arms return no value."""
         for arm in self._arms(condition, then, otherwise, likely):
             arm()
 
@@ -403,12 +407,12 @@ class Function:
         otherwise: Callable[[], Value],
         likely: bool | None = None,
     ) -> Value:
-        """`if_else_values`, for arms that give one value."""
+        """Write an if and an else whose arms each return one value, and return its `phi`."""
         return self.if_else_values(condition, lambda: [then()], lambda: [otherwise()], likely)[0]
 
     @contextlib.contextmanager
     def infinite_loop(self) -> Iterator[Callable[[Value], None]]:
-        """A loop. It gives a function that writes "break if"."""
+        """Enclose the body of an endless loop. Yield a function that writes "break if"."""
         top, after = self.label(), self.label()
 
         def break_if(condition: Value) -> None:
@@ -423,7 +427,7 @@ class Function:
 
     @contextlib.contextmanager
     def for_range(self, trip_count: Value | int) -> Iterator[Value]:
-        """A loop that gives its counter, from 0 up to the unsigned `trip_count` less 1."""
+        """Enclose the body of a counted loop, and yield its counter. `trip_count` is unsigned."""
         trip_count = trip_count if isinstance(trip_count, Value) else self.integer(trip_count)
         if trip_count.known == 1:
             yield trip_count.like(0)

@@ -1,6 +1,7 @@
-"""An LLVM function whose instructions say which source lines they come from.
+"""Debug line tables: an LLVM function whose instructions carry their source lines as `!dbg`.
 
-LLVM carries those marks through its passes, and into the assembly as `.loc` directives.
+LLVM keeps those locations through its passes, and writes them into the assembly as `.loc`
+directives.
 """
 
 from __future__ import annotations
@@ -15,18 +16,18 @@ from blockdsl.errors import Location
 
 
 def quoted(text: str) -> str:
-    """An LLVM string, with nothing in it that could be taken for the code around it."""
+    """Return `text` as an LLVM string, escaped so that none of it can be read as code."""
     return '"' + urllib.parse.quote(os.fsencode(text), safe="/ ").replace("%", "\\") + '"'
 
 
 def unquoted(string: str) -> str:
-    """The text of an LLVM string. LLVM's printer doubles a backslash."""
+    """Return the text of an LLVM string, in which LLVM's printer may have doubled backslashes."""
     escaped = string[1:-1].replace("\\\\", "\\5C").encode()
     return os.fsdecode(re.sub(rb"\\(..)", lambda found: bytes([int(found[1], 16)]), escaped))
 
 
 class DebugFunction(Function):
-    """Each instruction is marked with the source line that `locate` was last given.
+    """A function that attaches to each instruction the source line last given to `locate`.
 
     The function makes its own module. `flags` are that module's other flags, as metadata nodes.
     """
@@ -60,7 +61,7 @@ class DebugFunction(Function):
         self._mark = self._position(start)
 
     def metadata(self, text: str) -> str:
-        """The name of a metadata node."""
+        """Add a metadata node to the module if it is new, and return its name."""
         if text not in self._metadata:
             name = self._metadata[text] = f"!{len(self._metadata)}"
             self.module.lines.append(f"{name} = {text}")

@@ -1,4 +1,4 @@
-"""LLVM IR text in; optimised IR, assembly or an object file out.
+"""LLVM's target machine: LLVM IR text comes in; optimised IR, assembly or an object file goes out.
 
 llvmlite is imported on first use, since loading its library is most of a short process's time.
 """
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 @functools.cache
 def llvm() -> Any:
-    """`llvmlite.binding`, with every target that it was built for."""
+    """Return `llvmlite.binding`, initialised with every target that it was built for."""
     import llvmlite.binding
 
     llvmlite.binding.initialize_all_targets()
@@ -24,7 +24,7 @@ class Machine(NamedTuple):
     triple: str
     cpu: str
     features: str = ""  # as "+avx2,+fma"
-    level: int = 2  # of the code generator's own optimisation
+    level: int = 2  # the optimisation level of the code generator
 
     def create(self) -> Any:
         target = llvm().Target.from_triple(self.triple)
@@ -33,7 +33,7 @@ class Machine(NamedTuple):
         )
 
     def optimize(self, text: str, passes: int | Sequence[str]) -> Any:
-        """The verified module, after the pipeline of a level (as -O2) or a list of passes.
+        """Parse, verify and optimise a module. `passes` is a level (2 for -O2) or a list of passes.
 
         A pass goes by llvmlite's name for it: "sroa" is `add_sroa_pass`.
         """
@@ -53,7 +53,7 @@ class Machine(NamedTuple):
         return module
 
     def assembly(self, module: Any) -> str:
-        """Code generation changes `module`, so it serves for one call of this or `object_code`."""
+        """Return the assembly. Code generation changes `module`, so it cannot be used again."""
         text: str = self.create().emit_assembly(module)
         return text
 
@@ -63,6 +63,6 @@ class Machine(NamedTuple):
 
 
 def generic_object_code(text: str, triple: str) -> bytes:
-    """For the runtime's own functions: quick to compile, and good for any processor of `triple`."""
+    """Compile the runtime's own functions quickly, for any processor of `triple`."""
     machine = Machine(triple, "generic", level=1)
     return machine.object_code(machine.optimize(text, ["sroa", "simplify_cfg"]))

@@ -1,1 +1,1 @@
-"""From a fusion plan to vectorised LLVM IR."""
+"""Code generation: a fusion plan comes in, and vectorised LLVM IR goes out."""

@@ -1,11 +1,11 @@
-"""Atomics on blocks.
+"""Emits atomics on blocks.
 
-Integer atomics are the processor's own, lane by lane. It has no float add, and a compare-and-swap
-for each element is slow, so a float add takes a lock on the page that it touches and then adds
-whole vectors. A thread holds one lock at a time, for as long as it stays on that page. Any other
-atomic on floats, which reaches here as one on their bits, takes the lock too.
+Integer atomics use the processor's instructions, lane by lane. The processor has no atomic float
+add, and a compare-and-swap for each element is slow. So a float add takes a lock on the page that
+it touches, and then adds whole vectors. A thread holds one lock at a time, for as long as it stays
+on that page. Any other atomic on floats arrives here as one on their bits, and takes the lock too.
 
-The locks are the process's own. Where they may not cover every writer, an add also makes a
+The locks belong to one process. Where they may not cover every writer, an add also makes a
 compare-and-swap for each element.
 """
 
@@ -28,7 +28,7 @@ from blockdsl.ir.uop import UOp
 _PAGE_BITS = 12
 _SPINS = 256  # before a thread that waits for a lock yields its core
 _LOCK, _UNLOCK = Atomic("xchg", "acquire"), Atomic("store", "release")
-_PEEK = Atomic("load", "relaxed")
+_RELAXED_LOAD = Atomic("load", "relaxed")
 
 
 def atomic(codegen: Codegen, nest: LoopNest) -> None:
@@ -51,7 +51,7 @@ def atomic(codegen: Codegen, nest: LoopNest) -> None:
         def each_lane() -> Value:
             return _each_lane(codegen, vectorizer.count, mask, [pointers(where), *values], one_lane)
 
-        if adder and adder.alone and vectorizer.count > 1:
+        if adder and adder.exclusive and vectorizer.count > 1:
             old = adder.add_vector(vectorizer, where, mask, values[0], each_lane)
         else:
             old = each_lane()
@@ -96,7 +96,7 @@ def _each_lane(
     operands: list[Value],
     act: Callable[[list[Value]], Value],
 ) -> Value:
-    """Run `act` on the operands of each lane that is on, in a loop; the others give 0."""
+    """Run `act` on the operands of each unmasked lane, in a loop. Masked lanes give 0."""
     f, element = codegen.f, operands[1].element
     zero = f.zero(element, count)
     if count == 1:
@@ -116,25 +116,29 @@ def _each_lane(
 
 
 class _FloatAdder:
-    """`alone`: no atomic that would ignore the locks, here or in another process, meets these."""
+    """Emits a float `atomic_add` under a page lock.
+
+    It is `exclusive` if the lock is enough: no atomic that ignores the locks, in this process or
+    another, can touch the same memory.
+    """
 
     def __init__(self, codegen: Codegen, nest: LoopNest, lock: _PageLock) -> None:
         self.codegen, self.dtype, self.lock = codegen, nest.node.dtype, lock
         aliasing = codegen.plan.aliasing
-        self.alone = not (
+        self.exclusive = not (
             aliasing.meets_unlocked_atomic(nest.node) or aliasing.reaches_other_processes(nest.node)
         )
         self.sum = addition(self.dtype, codegen.cpu)
 
     def add_one(self, pointer: Value, value: Value) -> Value:
         f, alu = self.codegen.f, self.codegen.alu
-        if self.alone:
+        if self.exclusive:
             old = pointer.load(value.element)
             pointer.store(self._plus(old, value))
             return old
         word = dtypes.integer(self.dtype.bits, signed=False)
         with f.infinite_loop() as break_if:
-            seen = alu.atomic(_PEEK, word, [pointer, alu.constant(0, word)])
+            seen = alu.atomic(_RELAXED_LOAD, word, [pointer, alu.constant(0, word)])
             old = seen.convert("bitcast", value.element)
             new = self._plus(old, value).convert("bitcast", seen.element)
             break_if(alu.atomic(Atomic("cas"), word, [pointer, new, seen]).compare("eq", seen))
@@ -148,7 +152,7 @@ class _FloatAdder:
         value: Value,
         each_lane: Callable[[], Value],
     ) -> Value:
-        """Add at once if the lanes are adjacent and on one page."""
+        """Add a whole vector if its lanes are adjacent and on one page, and else lane by lane."""
         f, count = self.codegen.f, vectorizer.count
         if isinstance(where, StridedAddress) and where.offsets() == list(range(count)):
             first, adjacent = where.first(), f.integer(1, "i1")
@@ -175,7 +179,7 @@ class _FloatAdder:
 
 
 class _PageLock:
-    """The one lock that a nest may hold. Nothing may leave the program before `release`."""
+    """The one lock that a loop nest may hold. The program must not return before `release`."""
 
     def __init__(self, codegen: Codegen) -> None:
         self.codegen = codegen
@@ -186,7 +190,7 @@ class _PageLock:
         return locks.gep((page & (abi.LOCK_COUNT - 1)) * abi.CACHE_LINE)
 
     def hold(self, page: Value) -> None:
-        """Have this page's lock, and no other."""
+        """Take this page's lock, after releasing that of any other page."""
         f, alu = self.codegen.f, self.codegen.alu
         with f.if_then(self.held.get().compare("ne", page)):
             self.release()
@@ -195,7 +199,7 @@ class _PageLock:
             with f.infinite_loop() as break_if:
                 break_if(alu.atomic(_LOCK, dtypes.i64, [lock, f.integer(1)]).compare("eq", 0))
                 with f.infinite_loop() as stop_waiting_if:
-                    taken = alu.atomic(_PEEK, dtypes.i64, [lock, f.integer(0)])
+                    taken = alu.atomic(_RELAXED_LOAD, dtypes.i64, [lock, f.integer(0)])
                     stop_waiting_if(taken.compare("eq", 0))
                     spins.set(spins.get() + 1)
                     with self.codegen.every(_SPINS, spins.get()):

@@ -11,7 +11,7 @@ from blockdsl.ir.uop import UOp
 
 
 def can_elide(f: Function, scalars: Mapping[UOp, Value], load: UOp, stores: Sequence[UOp]) -> Value:
-    """The test at run time: that nothing is masked off, and none of `stores` comes near."""
+    """Emit the test that no element of `load` is masked off, and none of `stores` overlaps it."""
     mask = load.src[1]
     allowed = f.integer(mask.op is CpuOp.BOX or mask.arg, "i1")
     for lower, upper, size in zip(mask.src[::2], mask.src[1::2], mask.shape):
@@ -19,7 +19,7 @@ def can_elide(f: Function, scalars: Mapping[UOp, Value], load: UOp, stores: Sequ
         allowed &= scalars[upper].compare("eq", size)
 
     def span(pointer: UOp) -> tuple[Value, Value, Value]:
-        """The lowest address, the one past the highest, and whether those are free of overflow."""
+        """Return the lowest address, the one past the highest, and whether neither overflowed."""
         size, exact = pointee(pointer.dtype).itemsize, f.integer(1, "i1")
         low = scalars[pointer.src[0]].convert("ptrtoint", "i64")
         high = low + size

@@ -1,4 +1,4 @@
-"""The nests that leave a mark outside the program: stores, faults and prints."""
+"""Emits the loop nests that have side effects: stores, faults and prints."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from blockdsl.backends.llvm.builder import Value
 # An array of this size does not stay in any cache, so a store need not read its lines first.
 _STREAMED_ARRAY_BYTES = 32 << 20
 _STREAMED_ROW_BYTES = 1024  # A line that is written in part is slow, so rows must be long.
-_SHORTEST_ROW = 4  # elements that are worth a store of their own; shorter rows share a vector
+# A row of this many elements gets a store of its own. Shorter rows share a vector.
+_SHORTEST_ROW = 4
 
 
 def store(codegen: Codegen, nest: LoopNest) -> None:
@@ -47,7 +48,7 @@ def store(codegen: Codegen, nest: LoopNest) -> None:
 
 
 def _streams(codegen: Codegen, nest: LoopNest) -> Value | None:
-    """Whether a store goes past the caches; None if it never does."""
+    """Emit the test of whether a store is non-temporal. Return None if it never is."""
     pointer, _, value = nest.node.src
     roots = list(base_pointers(pointer) or ())
     if (
@@ -66,7 +67,7 @@ def _streams(codegen: Codegen, nest: LoopNest) -> Value | None:
 
 
 def fault(codegen: Codegen, nest: LoopNest) -> None:
-    """Leave the program at the first element that has failed a check."""
+    """Return from the program with a fault, at the first element that has failed a check."""
     f, site, (failed, detail) = codegen.f, nest.node.arg, nest.node.src
     codegen.sites.append(site._replace(location=nest.node.loc))
 
@@ -88,7 +89,7 @@ def fault(codegen: Codegen, nest: LoopNest) -> None:
 
 
 def print_values(codegen: Codegen, nest: LoopNest) -> None:
-    """Blocks are in scratch memory already. Each scalar goes into a word of the nest's own."""
+    """Call the printer. Blocks are in their buffers already, and scalars go into the nest's own."""
     f, printed = codegen.f, []
     for position, value in enumerate(nest.node.src):
         offset = codegen.scratch[value] if value.shape else codegen.scratch[nest] + 8 * position

@@ -1,4 +1,4 @@
-"""Where the CPU renders an elementwise op otherwise than backends/llvm/alu.py does."""
+"""The elementwise ops that the CPU renders differently from backends/llvm/alu.py."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _instructions = Rules[Value]()
 
 
 @_instructions.rule(Pat(CpuOp.LDEXP))
-def _scale(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
-    """The intrinsic has 16 lanes, so a shorter vector is repeated."""
+def _ldexp(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
+    """Render LDEXP as `vscalefps`. The intrinsic has 16 lanes, so a shorter vector is repeated."""
     f, lanes = alu.function, max(x.lanes for x in operands)
     a, b = (
         x.splat(16) if x.lanes == 1 else x.shuffle([*range(lanes)] * (16 // lanes))
@@ -29,9 +29,10 @@ def _scale(alu: Alu, operands: Sequence[Value], node: UOp) -> Value:
 
 @_instructions.rule(Pat((Op.IDIV, Op.MOD), dtype=(i32, u32)))
 def _divide_as_doubles(alu: Alu, operands: Sequence[Value], node: UOp) -> Value | None:
-    """There is no vector division of integers, and a quotient of doubles truncates to the same.
+    """Divide vectors of 32-bit integers as doubles, whose quotient truncates to the same value.
 
-    Division by 0 gives what it does on scalars: one nest may check an address that another uses.
+    The processor has no vector division of integers. Division by 0 must give the same result as on
+    scalars, since one loop nest may check an address that another uses.
     """
     a, b = operands
     if b.known is not None or max(a.lanes, b.lanes) == 1:

@@ -1,7 +1,8 @@
-"""The loops of one nest.
+"""Emits the loops of one loop nest, vectorised and unrolled.
 
-Each bit of the nest's domain becomes a lane bit, an unrolled bit or a bit of a loop counter. The
-lanes and the unrolled copies make a chunk, whose code is written up to three times:
+Each bit of an element's position in the iteration space becomes a lane bit, an unrolled bit or a
+bit of a loop counter. The lanes and the unrolled copies make a *chunk*. Its code is written in up
+to three versions, by where it lies against the masks' boxes:
 
     for each chunk:
         if it lies inside every box:    the copies one after another, with no masks
@@ -37,19 +38,23 @@ from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.uop import UOp
 
-_UNROLLED_COST = 160  # A chunk of ordinary copies is at most this long,
-_TRANSPOSED_COST = 512  # and one that transposes, this long.
-_LONG_ROW = 512  # Up to half of a row is past the edge, since its length is a power of two.
+_UNROLLED_COST = 160  # the highest cost of an unrolled chunk
+_TRANSPOSED_COST = 512  # the highest cost of a chunk that transposes
+# A row this long gets the version outside the boxes. Its length is a power of two, so up to half of
+# it is past the edge.
+_LONG_ROW = 512
 _MAX_LOOPS = 4  # in one nest; the outermost takes all the bits that are left
 
-# Writes the code for one vector, given the variables of its copy.
+# A function that writes the code for one vector, given the variables of its unrolled copy.
 Body = Callable[[Vectorizer, Index, list[Variable]], None]
 
 
 class NestEmitter:
-    """`order` lists the domain's bits from the innermost out. `unroll` limits a chunk's copies.
+    """Maps the iteration space of a loop nest to lanes, unrolled copies and loops, and emits them.
 
-    `lane_bits`, `unrolled` and `looped` share those bits out, and `index` says what each now is.
+    `order` lists the bits of the iteration space from the innermost out, and `unroll` limits the
+    copies in a chunk. Each bit goes into one of `lane_bits`, `unrolled` and `looped`. `index` holds
+    the source of each bit at the point where code is being written.
     """
 
     def __init__(
@@ -80,7 +85,7 @@ class NestEmitter:
             self.index[bit] = Bit(LANE, position)
 
     def _transposed_bits(self) -> list[int]:
-        """The bits to unroll so that what is read down a column can be read along its rows."""
+        """Return the bits to unroll so that an input read down its columns can be read by rows."""
         nest, width = self.nest, len(self.lane_bits)
         found: dict[int, None] = {}
         for node, index in nest.inputs + nest.fused:
@@ -95,7 +100,7 @@ class NestEmitter:
 
     @contextlib.contextmanager
     def loops(self, bits: Sequence[int] | None = None) -> Iterator[None]:
-        """Loops over some of the `looped` bits: one for each run of them along an axis."""
+        """Open loops over some `looped` bits: one for each run of adjacent bits within an axis."""
         shape = self.nest.domain.shape
         starts = {axis_bits(shape, axis).start for axis in range(len(shape))}
         runs: list[list[int]] = []
@@ -117,13 +122,13 @@ class NestEmitter:
         return tuple(self.index)
 
     def copy(self, number: int) -> Index:
-        """The index of one of a chunk's copies."""
+        """Return the index of one of a chunk's unrolled copies."""
         return self._bind(self.unrolled, constant(number, len(self.unrolled)))
 
     def chunk(self, body: Body, state: Sequence[list[Variable]] = (), split: bool = True) -> None:
-        """Write a chunk. `state` has variables for each copy, or is empty.
+        """Emit a chunk. `state` has a list of variables for each unrolled copy, or is empty.
 
-        Without `split`, only the version with masks is written.
+        If `split` is false, only the version with masks is written.
         """
         codegen, copies = self.codegen, 1 << len(self.unrolled)
 
@@ -157,13 +162,15 @@ class NestEmitter:
             codegen.f.if_else(self._inside(), lambda: unrolled(True), not_inside, likely=True)
 
     def run(self, body: Callable[[Vectorizer, Index], None], split: bool = True) -> None:
-        """The whole nest, for a nest that carries nothing from one vector to the next."""
+        """Emit the whole loop nest, for a body that carries nothing from one vector to the next."""
         with self.loops():
             self.chunk(lambda vectorizer, index, _: body(vectorizer, index), split=split)
 
     def _limits(self, box: UOp, index: Index) -> Iterator[tuple[Value, int, Value, bool]]:
-        """For each limit of a box: the chunk's least coordinate on that axis, how far the chunk
-        reaches from there whatever its constant bits, the limit, and whether it is an upper one.
+        """Yield `(start, reach, limit, is_upper)` for each limit of a box that cuts its block.
+
+        `start` is the chunk's least coordinate on that axis. `reach` is how far the chunk extends
+        from there, whatever its constant bits are.
         """
         f = self.codegen.f
         for axis, part in enumerate(split(bind(index, self.copy(0)), box.shape)):
@@ -177,7 +184,7 @@ class NestEmitter:
                     yield start, reach, wide, upper
 
     def _inside(self) -> Value:
-        """Whether every box and scalar guard holds throughout the chunk."""
+        """Emit the test that every box and every scalar guard holds throughout the chunk."""
         inside = self.codegen.f.integer(1, "i1")
         for node, index in self.nest.fused:
             if node.op is CpuOp.GUARDED and not node.src[0].shape:
@@ -189,7 +196,7 @@ class NestEmitter:
         return inside
 
     def _outside(self) -> Value:
-        """Whether the chunk is clear of every box. What it computes then is mostly a constant."""
+        """Emit the test that the chunk is outside every box, where it mostly computes constants."""
         f = self.codegen.f
         outside = f.integer(1, "i1")
         for node, index in self.nest.fused:
@@ -203,7 +210,7 @@ class NestEmitter:
 
 
 def _rotate(state: Sequence[list[Variable]]) -> None:
-    """Pass each copy's values to the copy before, so that a loop meets each as the first."""
+    """Pass each copy's values to the copy before it, so that a loop finds each in `state[0]`."""
     values = [[variable.get() for variable in copy] for copy in state]
     for copy, successors in zip(state, values[1:] + values[:1]):
         for variable, value in zip(copy, successors):
@@ -211,7 +218,7 @@ def _rotate(state: Sequence[list[Variable]]) -> None:
 
 
 def memory_order(nest: LoopNest, lanes: int = 1) -> list[int]:
-    """The bits of `lanes` lanes, then the others in the order of the nest's largest input."""
+    """Return the loop order: the lane bits, then the rest in the order of the largest input."""
     count = log2(nest.domain.numel)
     loads = [use for use in nest.fused if use[0].op is Op.LOAD]
     _, index = max(loads + nest.inputs, key=lambda use: len(use[1]), default=(None, ()))

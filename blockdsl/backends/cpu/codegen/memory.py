@@ -1,9 +1,10 @@
-"""Vector loads and stores: some elements of a block in memory, by the cheapest instructions.
+"""Vector loads and stores: picks the cheapest instructions to access some elements of a block.
 
-A `StridedAddress` gives each bit of an index a stride, so the lanes' offsets are often known at compile
-time. Adjacent ones are a plain access and nearby ones add a shuffle. Lanes that run down a column
-take two reads with one lane bit exchanged for a constant bit of the row, and a shuffle; over an
-unrolled square of vectors those reads are shared, and add up to a transpose in registers.
+A `StridedAddress` gives each bit of an index a stride, so the lanes' offsets are often known at
+compile time. Adjacent lanes take a plain access, and nearby ones add a shuffle. Lanes that run down
+a column take two reads, with one lane bit exchanged for a constant bit of the row, and a shuffle.
+Over an unrolled square of vectors those reads are shared, and add up to a transpose in registers.
+Other accesses are gathers and scatters.
 """
 
 from __future__ import annotations
@@ -18,12 +19,13 @@ from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.builder import Function, Value, splat_together
 from blockdsl.ir.shapes import log2, next_power_of_2
 
-_WIDEST_RUN = 4  # vectors that are accessed whole for the sake of some of their elements
+# At most this many vectors are accessed whole for the sake of some of their elements.
+_WIDEST_RUN = 4
 _STREAM_ALIGNMENT = 16  # bytes; the least that x86's non-temporal vector stores need
 
 
 class Stride(NamedTuple):
-    """`factor` elements, times `scale` if there is one: a number known only at run time."""
+    """A stride of `factor` elements, times `scale` if part of it is known only at run time."""
 
     factor: int
     scale: Value | None = None
@@ -34,7 +36,7 @@ def row_major(count: int) -> tuple[Stride, ...]:
 
 
 def shared_offsets(f: Function, index: Index, strides: Sequence[Stride]) -> list[Value]:
-    """The terms of the offset that come from counters, outermost first, then from constants."""
+    """Return the offset terms that all lanes share: counters, outermost first, then constants."""
     terms = []
     fixed: dict[Value | None, int] = {}  # for each scale, what the constant bits add
     start = 0
@@ -63,7 +65,7 @@ def shared_offsets(f: Function, index: Index, strides: Sequence[Stride]) -> list
 def lane_offsets(
     index: Index, strides: Sequence[Stride], lanes: int
 ) -> dict[Value | None, list[int]]:
-    """For each scale, the multiple of it that each lane adds to the offset."""
+    """Return, for each scale, the multiple of it that each lane adds to the offset."""
     offsets: dict[Value | None, list[int]] = {}
     for bit, (factor, scale) in zip(index, strides):
         if bit.source is LANE and factor:
@@ -75,7 +77,7 @@ def lane_offsets(
 
 
 def coordinate(f: Function, index: Index, lanes: int) -> Value:
-    """The int32 that `index` spells in each lane."""
+    """Return the value of the bits of `index` in each lane, as an int32."""
     strides = row_major(len(index))
     first = sum(shared_offsets(f, index, strides), f.integer(0)).convert("trunc", "i32")
     offsets = lane_offsets(index, strides, lanes)
@@ -103,14 +105,14 @@ class StridedAddress:
     lanes: int
 
     def first(self) -> Value:
-        """The address with every lane bit at 0."""
+        """Return the address at which every lane bit is 0."""
         pointer = self.origin
         for term in shared_offsets(pointer.function, self.index, self.strides):
             pointer = pointer.gep(term, self.element)
         return pointer
 
     def offsets(self) -> list[int] | None:
-        """Each lane's distance from `first`, if they are known."""
+        """Return each lane's distance from `first`, or None if only the run can tell."""
         offsets = lane_offsets(self.index, self.strides, self.lanes)
         known = self.origin.lanes == 1 and set(offsets) <= {None}
         return offsets.get(None, [0] * self.lanes) if known else None
@@ -128,7 +130,7 @@ class StridedAddress:
 
 
 class GuardedAddress(NamedTuple):
-    """A `StridedAddress` if the scalar `guard` is true, else the pointers that `general` writes code for."""
+    """Addresses that are `strided` if the scalar `guard` is true. Else `general` emits them."""
 
     guard: Value
     strided: StridedAddress
@@ -141,7 +143,7 @@ Address = (
 
 
 def pointers(where: Address) -> Value:
-    """Forget the spacing. A plain value, of any type, is left as it is."""
+    """Return an address as plain pointers. A plain value, of any type, is returned as it is."""
     if isinstance(where, GuardedAddress):
         guard, address, general = where
         return guard.function.if_else_value(
@@ -153,7 +155,7 @@ def pointers(where: Address) -> Value:
 
 
 class _Run(NamedTuple):
-    """Adjacent elements that cover those of an access."""
+    """A range of adjacent elements that covers those of an access."""
 
     start: Value
     mask: Value
@@ -162,7 +164,7 @@ class _Run(NamedTuple):
 
 
 class Memory:
-    """Accesses within one stretch of code. A true constant is no mask at all."""
+    """Emits the accesses of one stretch of code. A mask that is the constant true is left out."""
 
     def __init__(self, function: Function, cpu: Cpu) -> None:
         self.f, self.cpu = function, cpu
@@ -204,7 +206,7 @@ class Memory:
             self._scatter(where.pointers(), mask, value)
 
     def _as_run(self, address: StridedAddress, mask: Value) -> _Run | None:
-        """The access as one to adjacent elements, if that is cheap. Gaps are masked off."""
+        """Return the access as one to adjacent elements with gaps masked off, if that is cheap."""
         if (offsets := address.offsets()) is None:
             return None
         positions = [offset - min(offsets) for offset in offsets]
@@ -224,7 +226,7 @@ class Memory:
         return _Run(start, on, [lane_at.get(position, 0) for position in range(span)], positions)
 
     def stream(self, address: StridedAddress, value: Value, wanted: Value) -> None:
-        """Store adjacent lanes; past the caches, if that is `wanted` and they are aligned."""
+        """Store adjacent lanes. The store is non-temporal if `wanted` and if it is aligned."""
         start, value = address.first(), value.splat(address.lanes)
         aligned = (start.convert("ptrtoint", "i64") & (_STREAM_ALIGNMENT - 1)).compare("eq", 0)
         streamed = f"store {value}, {start}, align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}"
@@ -233,7 +235,7 @@ class Memory:
         )
 
     def read(self, address: StridedAddress) -> Value:
-        """An unmasked load. It may also read the elements that differ in a constant bit."""
+        """Emit an unmasked load. It may also read the elements that differ in a constant bit."""
         if address not in self._reads:
             self._reads[address] = self._read(address)
         return self._reads[address]
@@ -242,8 +244,9 @@ class Memory:
         offsets = address.offsets()
         span = max(offsets) - min(offsets) + 1 if offsets else None
         if address.origin.lanes == 1 and (span is None or span > address.lanes):
-            # Index bits: those that step within a vector, the lane bits that step further, and
-            # the constant bits that one of those could change places with.
+            # These are positions in the index. `near` bits have strides within a vector, `far` ones
+            # are the other lane bits, and `spare` ones are the constant bits that a far one could
+            # change places with.
             near = [n for n, s in enumerate(address.strides) if s in row_major(log2(address.lanes))]
             far = [n for n, bit in enumerate(address.index) if bit.source is LANE and n not in near]
             spare = [n for n in near if address.index[n].source is CONSTANT]
@@ -261,7 +264,7 @@ class Memory:
         return self._gather(address.pointers(), address.element, true, self.f.zero(address.element))
 
     def _merge(self, address: StridedAddress, far: int, partner: int | None) -> Value:
-        """Read both values of the lane bit at `far`, which moves to `partner`, and pick lanes."""
+        """Read both values of the lane bit at `far`, which moves to `partner`, and shuffle them."""
         bit, lanes = address.index[far], address.lanes
         moved = {} if partner is None else {partner: Bit(LANE, bit.position)}
         low, high = (
@@ -278,7 +281,7 @@ class Memory:
         return low.shuffle(picks, high)
 
     def adjacent(self, addresses: Value, element: str) -> Value:
-        """Whether a vector of pointers turns out to be one run of elements."""
+        """Emit the test that a vector of pointers points at adjacent elements."""
         run = addresses.extract(0).gep(self.f.integers(range(addresses.lanes)), element)
         return every_lane(addresses.compare("eq", run))
 
@@ -320,7 +323,7 @@ class Memory:
         self.f.if_else(self._plain(mask), lambda: start.store(value), partly)
 
     def _plain(self, mask: Value) -> Value:
-        """Whether to use an instruction without a mask."""
+        """Emit the test of whether to use an instruction without a mask."""
         if mask.known is not None:
             return self.f.integer(mask.known, "i1")
         if mask.lanes == 1:

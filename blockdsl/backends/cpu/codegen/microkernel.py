@@ -1,12 +1,14 @@
-"""The nest of a MATMUL, whose operands dot.py has laid out: a tile of sums stays in registers.
+"""The GEMM microkernel: emits a MATMUL with a tile of accumulators in registers.
 
-for each strip of a few rows of a, which stay in the first-level cache:
-    for each panel of b:
-        tile = acc[strip, panel]
-        for each k:  tile += a[strip, k] * b[panel, k]
+passes/dot.py has packed the operands.
 
-The bf16 instruction takes subnormal operands and sums for zero. So it is used only once a look at
-the operands has shown that none can arise, and `acc` is then added last.
+    for each strip of a few rows of a, which stay in the first-level cache:
+        for each panel of b:
+            tile = acc[strip, panel]
+            for each k:  tile += a[strip, k] * b[panel, k]
+
+The bf16 instruction flushes subnormal operands and sums to zero. So the code first inspects the
+operands, and uses the instruction only if no subnormal can arise. It then adds `acc` last.
 """
 
 from __future__ import annotations
@@ -27,13 +29,13 @@ from blockdsl.ir.uop import UOp
 
 _RUN = 8  # values of k between prefetches, which stall the FMAs if they come all at once
 _NARROW_TILE_ROWS = 8  # A panel that is narrower than the processor's tile leaves room for more.
-_SMALL_TILE = 16  # vectors; fewer cannot hide the loop over k,
-_SMALL_TILE_UNROLL = 4  # so it is unrolled
+_SMALL_TILE = 16  # A tile of fewer vectors cannot hide the overhead of the loop over k.
+_SMALL_TILE_UNROLL = 4  # how far that loop is then unrolled
 
 _WIDENED_TILE_ROWS = (
-    2  # for bf16 operands that are too small; it is rare, so its code is materialized short
+    2  # The path for very small bf16 operands is rare, so a small tile keeps its code short.
 )
-_SCANNED_LANES, _SCANNED_ROWS = 128, 4  # at a time
+_SCANNED_LANES, _SCANNED_ROWS = 128, 4  # that the test for subnormals reads at a time
 # From this sum of two bf16 exponent fields up, a product is a multiple of the least normal fp32.
 _LEAST_EXPONENT_SUM = 2 * (127 + 7) - 126
 
@@ -87,7 +89,7 @@ def _tiles(
         return codegen.alu.constant(-0.0, node.dtype) if acc_last else reader.value(acc, at)
 
     def strip(batch: Index, top: Value, height: int, progress: Index | None) -> None:
-        """`height` rows from `top` on. `progress` tells the strips apart, for prefetching."""
+        """Emit `height` rows from `top` on. `progress` numbers the strips, for prefetching."""
         rows = [counted(top + row, m) + batch for row in range(height)]
         start = constant(0, log2(a.shape[-1]))
         lefts = [

@@ -1,12 +1,13 @@
-"""Address a program calls the pool: to let Ctrl-C in, and to say that it may be waiting.
+"""Emits polls: the calls by which a program lets the pool handle Ctrl-C, or reports a spin wait.
 
 Polls are spaced by estimated work. A loop polls every so many iterations, by the cost of its own
-nests. One that is inside another also adds what it has done to a running total as it ends, since
-it may never get as far as its own poll. Long stretches of nests have polls between them.
+loop nests. An inner loop may end before it reaches its own poll, so it also adds its work to a
+running total as it ends. A long stretch of loop nests has polls between them.
 
-A `while` may be waiting if its condition depends on memory that another program can write. It is
-idle from one of its polls to the next if it carries the same values, and has changed nothing that
-such a loop reads. Left alone it would then never end. stalls.py acts on that.
+A `while` may be a spin wait if its condition depends on memory that another program can write. It
+is idle from one of its polls to the next if it carries the same values, and has changed nothing
+that such a loop reads. Left alone, it would then never end. runtime/stalls.py acts on those
+reports.
 """
 
 from __future__ import annotations
@@ -26,9 +27,10 @@ from blockdsl.ir.traverse import all_effects, outside_combiners, toposort
 from blockdsl.ir.uop import Region, UOp
 from blockdsl.passes.control import carried
 
-# Estimated cycles from one poll to the next. Cache misses may make that 500 times too low.
+# The estimated cycles from one poll to the next. Cache misses may make the estimate 500 times too
+# low.
 _POLL_CYCLES = 1 << 17
-_IN_LINE_CYCLES = 1 << 22  # the same within one iteration, where each poll makes the code longer
+_IN_LINE_CYCLES = 1 << 22  # The same for straight-line code, where each poll makes the code longer.
 _ATOMIC_CYCLES = 16  # for each element
 # Iterations from one report of a waiting loop to the next, without and with loops inside it.
 _WAIT_PERIOD, _OUTER_WAIT_PERIOD = 256, 32
@@ -50,7 +52,7 @@ class Polls:
         self._depth = 0
 
     def after_nest(self, nest: LoopNest) -> None:
-        if nest.node.op is not CpuOp.FAULT:  # which is mostly under a branch that is not taken
+        if nest.node.op is not CpuOp.FAULT:  # A FAULT is mostly under a branch that is not taken.
             self._in_line += self._nest_cycles(nest)
         if self._in_line > _IN_LINE_CYCLES:
             self._in_line = 0
@@ -60,9 +62,10 @@ class Polls:
     def loop(
         self, loop: UOp, scalars: Mapping[int, Variable], trip_count: Callable[[], Value]
     ) -> Iterator[Callable[[Value], None]]:
-        """Surround a loop, and give what to call with the counter at the end of its body.
+        """Enclose a loop, and yield a function to call with the counter at the end of its body.
 
-        `scalars` are those that it carries. `trip_count` gives the trip count once it is over.
+        `scalars` are the variables that the loop carries. `trip_count` is called after the loop has
+        ended.
         """
         codegen, f, cost = self.codegen, self.codegen.f, self._cycles(loop.body)
         is_short = self._short_cycles(loop) is not None
@@ -117,7 +120,7 @@ class Polls:
 
 
 class _Spin:
-    """A loop that may be waiting. It is made just before the loop begins."""
+    """Emits the reports of a loop that may be a spin wait. Make it just before the loop."""
 
     def __init__(
         self, codegen: Codegen, loop: UOp, scalars: Mapping[int, Variable], watched: list[UOp]
@@ -151,7 +154,7 @@ class _Spin:
             f.ret(outcome)
 
     def _hash(self) -> Value:
-        """Hash the carried values that steer the loop or its effects: not a count of spins."""
+        """Hash the carried values that decide the condition or effects, but not a spin count."""
         f, needed = self.codegen.f, _backward_slice(self.codegen.plan, self.loop, self.effects)
         state = f.variable(f.integer(0))
 

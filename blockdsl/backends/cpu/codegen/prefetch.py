@@ -14,7 +14,7 @@ _MOST_AT_ONCE = 16  # cache lines of one block in one iteration
 
 
 def prefetch(codegen: Codegen, nest: LoopNest, progress: Index) -> None:
-    """Ask for one share of each of the nest's blocks. `progress` counts the shares."""
+    """Prefetch one share of each of the nest's blocks. `progress` is the number of the share."""
     f = codegen.f
     for block in nest.prefetches:
         within = log2(min(block.shape[-1], CACHE_LINE // pointee(block.dtype).itemsize))

@@ -1,8 +1,9 @@
-"""Reductions and scans, along any axis and with any combiner.
+"""Emits reductions and scans, along any axis and with any combiner.
 
 Lanes follow memory, whichever axis that is, so some lane bits may be reduced and others not. A
-reduction keeps an accumulator for each unrolled copy, and folds copies and lanes together last. A
-scan doubles its reach within a vector, and carries the total so far from one vector to the next.
+reduction has an accumulator for each unrolled copy, and combines the copies and then the lanes at
+the end. A scan takes log2(lanes) shuffles within a vector (Hillis-Steele), and carries the running
+total from one vector to the next.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _COLUMN_VECTORS = 4  # the widest row whose totals stay in registers
 
 
 def _identity(codegen: Codegen, node: UOp) -> Value | None:
-    """The value that the combiner ignores, if it is known."""
+    """Return the identity element of the combiner, if it is known."""
     op, dtype = combining_op(node), node.src[0].dtype
     known: dict[OpKind | None, Scalar]
     if dtype.is_floating():
@@ -38,7 +39,11 @@ def _identity(codegen: Codegen, node: UOp) -> Value | None:
 
 
 class _Accumulator:
-    """What has been reduced so far. With no identity, a last variable says if anything has."""
+    """The running totals of a reduce or scan, in variables.
+
+    If the combiner has no known identity, one more variable says whether the totals hold anything
+    yet.
+    """
 
     def __init__(self, codegen: Codegen, node: UOp, lanes: int) -> None:
         self.codegen, self.node, self.lanes = codegen, node, lanes
@@ -55,17 +60,17 @@ class _Accumulator:
     def get(self, state: list[Variable]) -> list[Value]:
         return [variable.get() for variable in state[: len(self.node.src) - 1]]
 
-    def then(self, state: list[Variable], values: list[Value]) -> list[Value]:
-        """The totals, followed by `values`."""
-        combined = self.codegen.combine(self.node.body, self.get(state), values)
+    def combined(self, state: list[Variable], values: list[Value]) -> list[Value]:
+        """Return the totals combined with `values`, which come after them."""
+        merged = self.codegen.combine(self.node.body, self.get(state), values)
         if self.identity is not None:
-            return combined
+            return merged
         begun = state[-1].get()
-        return [begun.select(both, alone) for both, alone in zip(combined, values)]
+        return [begun.select(both, alone) for both, alone in zip(merged, values)]
 
     def add(self, state: list[Variable], values: list[Value]) -> None:
         begun = self.codegen.f.integer(1, "i1")
-        for variable, value in zip(state, [*self.then(state, values), begun]):
+        for variable, value in zip(state, [*self.combined(state, values), begun]):
             variable.set(value)
 
 
@@ -74,7 +79,7 @@ def _inputs(vectorizer: Vectorizer, node: UOp, index: Index) -> list[Value]:
 
 
 def reduce(codegen: Codegen, nest: LoopNest) -> None:
-    """A reduction. It also keeps the blocks that the plan has made its by-products."""
+    """Emit a reduction, which also writes any other blocks that the plan has made its outputs."""
     node, results = nest.node, results_of(nest.node)
     reduced = axis_bits(nest.domain.shape, node.arg.axis)
     order = memory_order(nest)
@@ -118,7 +123,7 @@ def reduce(codegen: Codegen, nest: LoopNest) -> None:
 def _reduce_chunk(
     emitter: NestEmitter, reduced: range, totals: list[list[Value]]
 ) -> dict[int, list[Value]]:
-    """Fold a chunk's copies together, and then its lanes, as far as their bits are `reduced`."""
+    """Combine a chunk's unrolled copies, and then its lanes, along the bits that are `reduced`."""
     combine = functools.partial(emitter.codegen.combine, emitter.nest.node.body)
     copies = dict(enumerate(totals))
     for position, bit in enumerate(emitter.unrolled):
@@ -137,7 +142,11 @@ def _reduce_chunk(
 
 
 def scan(codegen: Codegen, nest: LoopNest) -> None:
-    """A forward scan. Its lanes are the lowest bits, so any that it scans are the axis's lowest."""
+    """Emit a forward scan.
+
+    Its lanes are the lowest bits of the iteration space, so any lane bits that it scans are the
+    lowest of the scanned axis.
+    """
     node = nest.node
     scanned = axis_bits(nest.domain.shape, node.arg.axis)
     emitter = NestEmitter(codegen, nest, may_unroll=scanned, unroll=2, may_transpose=False)
@@ -158,7 +167,7 @@ def scan(codegen: Codegen, nest: LoopNest) -> None:
                 both = codegen.combine(node.body, [x.shuffle(picks, x) for x in values], values)
                 picks = [lane if reaches[lane] else lane + emitter.lanes for lane in every]
                 values = [new.shuffle(picks, old) for new, old in zip(both, values)]
-        for result, value in zip(results_of(node), accumulator.then(state, values)):
+        for result, value in zip(results_of(node), accumulator.combined(state, values)):
             vectorizer.write_buffer(result, result.dtype, index, value)
         accumulator.add(
             state, [value.shuffle([lane | field for lane in every]) for value in values]

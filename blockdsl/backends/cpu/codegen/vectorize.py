@@ -1,7 +1,8 @@
-"""The value of a block at some of its elements, one in each lane, as LLVM instructions.
+"""Vectorisation: emits the LLVM instructions that compute elements of a block, one in each lane.
 
-Materialized blocks are read from scratch memory, and the others are computed from their sources. A value
-that is the same in every lane stays a scalar.
+The `Vectorizer` reads a materialized block from its buffer in scratch memory, and computes any
+other block from its sources. A value that is the same in every lane stays a scalar. loop_nest.py
+chooses which elements share a vector.
 """
 
 from __future__ import annotations
@@ -45,18 +46,20 @@ from blockdsl.libm.unlikely_branch import UNLIKELY
 
 @dataclasses.dataclass
 class Codegen:
-    """The program's function while it is being written."""
+    """The state that all emitters share while the LLVM function of a program is being written."""
 
     cpu: Cpu
     alu: Alu
     plan: FusionPlan
     scratch: Scratch
-    words: dict[int, int]  # where each PARAM starts in the arguments, by its position
+    words: dict[int, int]  # the first argument word of each PARAM, by its position
     scalars: dict[UOp, Value] = dataclasses.field(default_factory=dict)
-    elided: dict[UOp, Value] = dataclasses.field(default_factory=dict)  # whether each load does
+    # For each elidable load, whether its copy is elided at run time.
+    elided: dict[UOp, Value] = dataclasses.field(default_factory=dict)
     sites: list[Site] = dataclasses.field(default_factory=list)
     prints: list[PrintSite] = dataclasses.field(default_factory=list)
-    # From polling.py: a flag for each waiting loop around this point, and the writes that set them.
+    # Set by polling.py: a flag for each waiting loop around this point, and the writes that set
+    # those flags.
     change_flags: list[Variable] = dataclasses.field(default_factory=list)
     observed: set[UOp] = dataclasses.field(default_factory=set)
 
@@ -90,14 +93,14 @@ class Codegen:
         return abi.get(self.arguments, word)
 
     def stored(self, value: Value, dtype: DType) -> Value:
-        """A value as memory holds it. `loaded` is the opposite."""
+        """Return a value as memory holds it, with a bool as a byte. `loaded` is the inverse."""
         return value.convert("zext", "i8") if dtype is dtypes.u1 else value
 
     def loaded(self, value: Value, dtype: DType) -> Value:
         return value.compare("ne", 0) if dtype is dtypes.u1 else value
 
     def combine(self, combiner: Region, left: list[Value], right: list[Value]) -> list[Value]:
-        """A region of scalars, applied to vectors."""
+        """Apply a combiner, which is a region of scalars, to vectors."""
         values = dict(zip(combiner.args, left + right))
         for node in toposort(combiner.results):
             if node not in values:
@@ -106,7 +109,7 @@ class Codegen:
         return [values[result].splat(lanes) for result in combiner.results]
 
     def every(self, period: int, counter: Value) -> AbstractContextManager[None]:
-        """Write code that runs once in `period` values of a counter. That is a power of two."""
+        """Enclose code that runs once in `period` (a power of two) values of a counter."""
         return self.f.if_then((counter & (period - 1)).compare("eq", period - 1), likely=False)
 
     def poll(self, waiting: bool) -> None:
@@ -117,16 +120,14 @@ class Codegen:
             f.ret(f.integer(abi.Outcome.STOPPED, "i32"))
 
     def note_change(self, write: UOp, lanes: Callable[[], Value]) -> None:
-        """Tell the waiting loops around a write, if any, which of its lanes have changed memory."""
+        """Tell any waiting loops around a write whether any of its lanes has changed memory."""
         if write in self.observed:
             for flag in self.change_flags:
                 flag.set(flag.get() | any_lane(lanes()))
 
 
 class Vectorizer:
-    """Evaluates blocks in one stretch of a nest's code.
-
-    A vector has `count` lanes.
+    """Evaluates blocks as vectors of `count` lanes, within one stretch of a loop nest's code.
 
     If `inside` is True, every BOX and scalar guard that the nest meets is known to be true. If it
     is False, every BOX is known to be false.
@@ -141,15 +142,16 @@ class Vectorizer:
         self._values: dict[Use, Address] = {}
 
     def value(self, node: UOp, index: Index) -> Value:
+        """Return the elements `index` of `node`, as a vector or a scalar."""
         return pointers(self.address(node, index))
 
     def address(self, node: UOp, index: Index) -> Address:
-        """Like `value`, except that pointers keep what is known of their spacing."""
+        """Return the same as `value`, except that pointers keep what is known of their strides."""
         self.prepare([(node, index)])
         return self._values[node, index]
 
     def prepare(self, uses: Iterable[Use]) -> None:
-        """Evaluate several things in step. A core overlaps only instructions that are close."""
+        """Evaluate `uses` interleaved, since a core overlaps only instructions that are close."""
         for _ in itertools.zip_longest(*map(self._evaluate, uses)):
             pass
 
@@ -177,20 +179,20 @@ class Vectorizer:
                 pending += [(use, inputs), *[(each, None) for each in reversed(inputs)]]
 
     def _in_branch(self, node: UOp, index: Index) -> Value:
-        """A value, from code that does not always run."""
+        """Evaluate a node under a branch, so that the code after it reuses none of the values."""
         inner = Vectorizer(self.codegen, self.nest, self.count, self.inside)
         inner._values = dict(self._values)
         return inner.value(node, index)
 
     def scratch_address(self, owner: BufferOwner, dtype: DType, index: Index) -> StridedAddress:
-        """Elements in scratch memory."""
+        """Return the addresses of the elements `index` of a buffer in scratch memory."""
         element = self.codegen.alu.dialect.stored_type(dtype)
         return StridedAddress(
             self.codegen.address(owner), element, row_major(len(index)), index, self.count
         )
 
     def buffer_address(self, block: UOp, index: Index) -> StridedAddress:
-        """Where elements of a materialized block are: in scratch memory, unless it is borrowed."""
+        """Return where a materialized block is: in its buffer or, if elided, in the array."""
         if (elided := self.codegen.elided.get(block)) is None:
             return self.scratch_address(block, block.dtype, index)
         theirs = [self.value(*use) for use in operands(block.src[0], index)]
@@ -200,11 +202,11 @@ class Vectorizer:
         return self._strided(block.src[0], index, origin, axis_strides)
 
     def read_buffer(self, block: UOp, index: Index) -> Value:
-        """Read a materialized block."""
+        """Load elements of a materialized block."""
         return self.codegen.loaded(self.memory.read(self.buffer_address(block, index)), block.dtype)
 
     def write_buffer(self, owner: BufferOwner, dtype: DType, index: Index, value: Value) -> None:
-        """Write to scratch memory. Lanes that `index` does not tell apart must be equal."""
+        """Store to a buffer in scratch memory. Lanes that have the same `index` must be equal."""
         true = self.f.integer(1, "i1")
         self.memory.store(
             self.scratch_address(owner, dtype, index), true, self.codegen.stored(value, dtype)
@@ -219,7 +221,7 @@ class Vectorizer:
             return self._load(node, inputs[0], pointers(inputs[1]), pointers(inputs[2]))
         values = [pointers(each) for each in inputs]
         if node.arg is UNLIKELY:
-            return self._rarely(node, index, *values)
+            return self._unlikely_branch(node, index, *values)
         if node.op is Op.IOTA:
             return coordinate(self.f, index, self.count)
         if node.op is CpuOp.BOX:
@@ -251,7 +253,7 @@ class Vectorizer:
             else general()
         )
 
-    def _rarely(self, node: UOp, index: Index, condition: Value, usual: Value) -> Value:
+    def _unlikely_branch(self, node: UOp, index: Index, condition: Value, usual: Value) -> Value:
         def unlikely() -> Value:
             return condition.select(self._in_branch(node.src[1], index), usual).splat(self.count)
 

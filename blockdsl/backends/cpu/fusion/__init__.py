@@ -1,1 +1,1 @@
-"""The fusion plan: which blocks are materialized in scratch memory, and where."""
+"""Loop fusion: which loop nests compute a program's blocks, and which blocks need a buffer."""

@@ -1,16 +1,16 @@
-"""Fusion: which blocks are materialized in scratch memory, and which are computed where they are used.
+"""The fusion plan: which blocks are materialized in scratch memory, and which are fused into users.
 
-Block UOps in, a `FusionPlan` out. Each `LoopNest` becomes one loop nest, and computes all that it needs from
-materialized blocks. In a softmax:
+Block UOps come in, and a `FusionPlan` goes out. Each of its `LoopNest`s computes one node, and
+recomputes whatever that needs from the materialized blocks. In a softmax:
 
-    v = load(x + i, i < n)      cheap, and nothing writes x: loaded again by each nest that uses it
-    peak = max(v)               nest 1
-    e = exp(v - peak)           dear, and used twice: materialized, as a by-product of its first user
-    total = sum(e)              nest 2
-    store(out + i, e / total)   nest 3
+    v = load(x + i, i < n)      cheap, and nothing writes x: each nest that uses it loads it again
+    peak = max(v)               nest 0
+    e = exp(v - peak)           expensive and used twice: materialized, by its first user's nest
+    total = sum(e)              nest 1
+    store(out + i, e / total)   nest 2
 
-Nodes are visited from last to first, so all the uses of one are known when its turn comes. Only
-cheap expressions are ever computed twice, which bounds the growth of the code.
+Nodes are visited from last to first, so all the uses of a node are known when its turn comes. Only
+cheap expressions are ever rematerialized, which bounds the growth of the code.
 """
 
 from __future__ import annotations
@@ -27,16 +27,19 @@ from blockdsl.ir.traverse import Schedule, toposort
 from blockdsl.ir.uop import VOID, Program, Region, UOp, results_of
 from blockdsl.passes.control import carried
 
-# Costs are in vector instructions. These are the most that is computed again:
+# Costs count vector instructions. An expression is recomputed only if it costs at most:
 CHEAP = 6.0  # for a second use
-_BRANCHED = 256.0  # under a branch that is seldom taken
-_TRIVIAL = 2.5  # for each row of a broadcast, or each trip of a loop
+_CHEAP_IF_UNLIKELY = 256.0  # for a second use under an unlikely branch
+_TRIVIAL = 2.5  # for each row of a broadcast, or each iteration of a loop
 
-_UNLIKELY_SHARE = 1 / 8  # of its cost, for work under such a branch: it still makes the code longer
+# Work under an unlikely branch counts for this share of its cost, since it still makes the code
+# longer.
+_UNLIKELY_SHARE = 1 / 8
 _COST_CEILING = 1e6  # A shared source counts once for each use, so a sum can grow without end.
-_WORTH_OVERLAPPING = 12.0  # the cost of a nest that hides the fetching of a block of its size
+_WORTH_OVERLAPPING = 12.0  # A nest of this cost hides the prefetching of a block of its own size.
 
-# A load is tested against at most so many stores, and only if its rows are so long.
+# Copy elision tests a load against at most this many stores, and only if its rows are at least this
+# long.
 _MOST_STORES, _SHORTEST_ELIDED_ROW = 4, 16
 
 _COSTS: dict[OpKind, float] = {
@@ -46,45 +49,49 @@ _COSTS: dict[OpKind, float] = {
     Op.GATHER: 16,
 }
 _ALWAYS_MATERIALIZED = (Op.ARG, Op.RESULT, Op.ATOMIC, CpuOp.MATMUL)
-_DECIDE_THE_LOOPS = (Op.LOAD, CpuOp.WORDS, CpuOp.BOX, CpuOp.GUARDED)
+_SHAPE_THE_LOOPS = (Op.LOAD, CpuOp.WORDS, CpuOp.BOX, CpuOp.GUARDED)
 
 
 @dataclasses.dataclass(eq=False)
 class LoopNest:
-    """A loop nest that does `node`, or copies it `into` a value that a loop or IF gives."""
+    """The loops that compute `node`, or that copy it `into` a value yielded by a loop or an IF.
+
+    `outputs` are the materialized blocks that the nest writes, and `inputs` are those that it
+    reads. `fused` lists the loads, boxes and guards among the nodes that it computes, since they
+    decide the order and the versions of its loops.
+    """
 
     node: UOp
     region: Region
     into: UOp | None = None
     time: int = 0
-    outputs: list[UOp] = dataclasses.field(
-        default_factory=list
-    )  # materialized blocks that it computes
-    inputs: list[Use] = dataclasses.field(default_factory=list)  # materialized blocks that it reads
-    fused: list[Use] = dataclasses.field(default_factory=list)  # its loads, boxes and guards
+    outputs: list[UOp] = dataclasses.field(default_factory=list)
+    inputs: list[Use] = dataclasses.field(default_factory=list)
+    fused: list[Use] = dataclasses.field(default_factory=list)
     prefetches: list[UOp] = dataclasses.field(default_factory=list)
-    cost: float = 1  # for each vector
+    cost: float = 1  # of computing one vector
 
     @property
     def blocks(self) -> list[UOp]:
-        """What is evaluated at each element: the operands of an effect or fold, else the node."""
+        """Return what to evaluate: the operands of an effect, reduce or scan, else the node."""
         if self.into is None and (self.node.type == VOID or self.node.op is Op.ATOMIC):
             return [source for source in self.node.src if not isinstance(source, Region)]
         return [self.node]
 
     @property
     def domain(self) -> UOp:
-        """A block of the shape that the loops run over."""
+        """Return a block whose shape is the iteration space of the loops."""
         return (self.blocks or [self.node])[0]
 
     @property
     def work(self) -> float:
-        """The cost, summed over the elements."""
+        """Return the cost, summed over all the elements."""
         depth = self.node.src[0].shape[-1] if self.node.op is CpuOp.MATMUL else 0
         return (self.cost + depth) * self.domain.numel
 
 
-Uses = dict[tuple[LoopNest, Index], bool]  # of one block; True where it is seldom needed
+# The uses of one block. A use maps to True if it is under an unlikely branch.
+Uses = dict[tuple[LoopNest, Index], bool]
 
 
 def _own_cost(node: UOp) -> float:
@@ -94,7 +101,7 @@ def _own_cost(node: UOp) -> float:
 
 
 def yield_targets(control: UOp) -> tuple[UOp, ...]:
-    """The nodes that hold what the regions of a loop or IF give."""
+    """Return the nodes that receive what the regions of a loop or an IF yield."""
     if control.op is Op.IF:
         return results_of(control)
     return tuple(arg for _, arg, _ in carried(control))
@@ -105,24 +112,30 @@ def initial_values(loop: UOp) -> list[UOp]:
 
 
 class FusionPlan:
-    """The nests of a program. A *time* is a place in one list of all its nodes and copies."""
+    """The loop nests of a program, and the blocks that they materialize.
+
+    The timeline lists all the program's nodes and copies in order. A *time* is a position in it.
+    """
 
     def __init__(self, program: Program) -> None:
         self.schedule = Schedule(program.body)
         self.aliasing = Aliasing(program)
         self.nests: dict[UOp, LoopNest] = {}
-        self.entry_copies: dict[UOp, list[LoopNest]] = {}  # a loop's copies of its initial blocks
-        self.exit_copies: dict[Region, list[LoopNest]] = {}  # a region's copies of its results
+        # Each loop's copies of its initial blocks.
+        self.entry_copies: dict[UOp, list[LoopNest]] = {}
+        self.exit_copies: dict[Region, list[LoopNest]] = {}  # each region's copies of its results
         self.materialized: set[UOp] = set()
-        self.elidable: dict[UOp, list[UOp]] = {}  # loads, and the stores that each must be clear of
-        self.prefetching: set[Region] = set()  # those in which a nest prefetches
-        self.ends: dict[UOp, int] = {}  # when each loop or IF is over
+        # The loads whose copy may be elided, each with the stores that it must not overlap.
+        self.elidable: dict[UOp, list[UOp]] = {}
+        self.prefetching: set[Region] = set()  # the regions in which a nest prefetches
+        self.ends: dict[UOp, int] = {}  # the time at which each loop or IF ends
         self._timeline: list[UOp | LoopNest] = []
         self._lay_out(program.body)
         self.times = {event: time for time, event in enumerate(self._timeline)}
         self._cost = self._expression_costs()
         self._uses: dict[UOp, Uses] = {}
-        self._whole_reads: dict[UOp, list[LoopNest]] = {}  # by a dot, gather or print
+        # The dots, gathers and prints that read each block.
+        self._whole_reads: dict[UOp, list[LoopNest]] = {}
         self._hosts: dict[Region, list[LoopNest]] = {}  # the nests that can prefetch
         for event in reversed(self._timeline):
             if isinstance(event, LoopNest):
@@ -132,11 +145,12 @@ class FusionPlan:
                 self._decide(event)
 
     def all_nests(self) -> list[LoopNest]:
+        """Return the loop nests, copies included, in the order in which they run."""
         copies = [event for event in self._timeline if isinstance(event, LoopNest)]
         return sorted([*self.nests.values(), *copies], key=lambda nest: nest.time)
 
     def loops_between(self, outer: Region, inner: Region) -> Iterator[UOp]:
-        """The loops around `inner` that are not around `outer`, innermost first."""
+        """Yield the loops around `inner` that are not around `outer`, innermost first."""
         while not self.schedule.encloses(inner, outer):
             if self.schedule.owner[inner].op in Group.LOOP:
                 yield self.schedule.owner[inner]
@@ -166,7 +180,7 @@ class FusionPlan:
         return nests
 
     def _expression_costs(self) -> dict[UOp, float]:
-        """What each block would cost if nothing were materialized that need not be."""
+        """Return the cost of each block, if every source that can be fused into it were."""
         costs: dict[UOp, float] = {}
         for node in self._timeline:
             if isinstance(node, UOp) and node.shape and node.op not in _ALWAYS_MATERIALIZED:
@@ -178,7 +192,7 @@ class FusionPlan:
         return costs
 
     def _use(self, nest: LoopNest, uses: Iterable[Use], unlikely: bool = False) -> None:
-        """Note that `nest` needs these elements, for when each block's turn comes."""
+        """Record that `nest` needs these elements. Each block is decided when its turn comes."""
         for node, index in uses:
             if node.op in _ALWAYS_MATERIALIZED and node.shape:
                 self.materialized.add(node)
@@ -188,7 +202,7 @@ class FusionPlan:
                 known[nest, index] = known.get((nest, index), True) and unlikely
 
     def _read_whole(self, nest: LoopNest, blocks: Iterable[UOp]) -> None:
-        """Note that `nest` reads these blocks from scratch memory, in an order of its own."""
+        """Materialize `blocks` for a nest that reads their buffers in an order of its own."""
         for block in blocks:
             self.materialized.add(block)
             nest.inputs.append((block, ()))
@@ -201,7 +215,7 @@ class FusionPlan:
         return nest
 
     def _decide(self, node: UOp) -> None:
-        """Give a node a nest, or fuse it into its users' nests, or leave it to be a scalar."""
+        """Give a node its own loop nest, fuse it into its users' nests, or leave it a scalar."""
         if node.op in Group.CONTROL or node.op in (Op.RESULT, Op.BARRIER):
             return
         if node.op is CpuOp.PREFETCH:
@@ -226,9 +240,10 @@ class FusionPlan:
             self._compute(node, self._new_nest(node), ())
 
     def _find_host(self, prefetch: UOp) -> None:
-        """Hand a block to the longest nest, unless the processor's own prefetcher does better.
+        """Give a prefetch to the region's longest nest, unless the hardware prefetcher does better.
 
-        It does on one unbroken stream: a dense block that a single, light nest walks through.
+        The hardware does better on one unbroken stream: a dense block that a single, cheap nest
+        walks through.
         """
         (block,), region = prefetch.src, self.schedule.home[prefetch]
         host = max(self._hosts.get(region, ()), key=lambda nest: nest.work, default=None)
@@ -261,9 +276,9 @@ class FusionPlan:
                 nest.inputs.append((node, index))
 
     def _compute(self, node: UOp, nest: LoopNest, index: Index, unlikely: bool = False) -> None:
-        """Let `nest` compute these elements of `node`."""
+        """Fuse the elements `index` of `node` into `nest`."""
         nest.cost += _own_cost(node) * (_UNLIKELY_SHARE if unlikely else 1)
-        if node.op in _DECIDE_THE_LOOPS:
+        if node.op in _SHAPE_THE_LOOPS:
             nest.fused.append((node, index))
         if node.op in (Op.GATHER, CpuOp.WORDS):
             self._read_whole(nest, node.src[:1])
@@ -271,7 +286,7 @@ class FusionPlan:
             self._use(nest, [use], unlikely or position == unlikely_operand(node))
 
     def _try_copy_elision(self, load: UOp, users: list[LoopNest]) -> None:
-        """Let a materialized load be read in place, if a test at its own time can tell when it may."""
+        """Make a materialized load elidable, if a test at the load can show that this is safe."""
         whole_readers, origin = self._whole_reads.get(load, []), load.src[0].src[0]
         readers, time = users + whole_readers, self.times[load]
         if not readers or any(nest.region is not self.schedule.home[load] for nest in readers):
@@ -291,7 +306,7 @@ class FusionPlan:
             self._read_whole(readers[0], [origin] if origin.shape else [])
 
     def _can_test(self, load: UOp, store: UOp) -> bool:
-        """Whether the two may well lie apart, and both addresses are known in time for `load`."""
+        """Return whether the two may well be disjoint, and both addresses are known at `load`."""
         if store.op is not Op.STORE or self.schedule.home[store] is not self.schedule.home[load]:
             return False
         if not all(map(copy_elision.is_evenly_spaced, (load, store))) or same_origin(load, store):
@@ -300,7 +315,7 @@ class FusionPlan:
         return all(n.op.nature is PURE and n.dtype.bits and not n.shape for n in waited_for)
 
     def not_yet_known(self, roots: Iterable[UOp], load: UOp) -> list[UOp]:
-        """`roots` and what they need, as far as those come no earlier than `load`."""
+        """Return the nodes among `roots` and their sources that come no earlier than `load`."""
 
         def is_late(node: UOp) -> bool:
             return self.times.get(node, -1) >= self.times[load]
@@ -308,7 +323,10 @@ class FusionPlan:
         return toposort(filter(is_late, roots), lambda node: filter(is_late, node.src))
 
     def _can_produce(self, nest: LoopNest, node: UOp, uses: Uses) -> bool:
-        """Whether `nest`, the first of `uses`, is a reduction that meets each element just once."""
+        """Return whether `nest`, the first of `uses`, can also write the buffer of `node`.
+
+        It can if it is a reduction that meets each element of `node` exactly once.
+        """
         return (
             nest.node.op is Op.REDUCE
             and not node.is_effect
@@ -319,14 +337,14 @@ class FusionPlan:
         )
 
     def _must_materialize(self, node: UOp, uses: Uses) -> bool:
-        """Whether it would be wrong, or too dear, for each of `uses` to compute a block itself."""
+        """Return whether it would be wrong, or too expensive, to recompute a block for each use."""
         if node.op in (CpuOp.STRIDED, CpuOp.GUARDED, CpuOp.BOX):
             return False
         if node.op is Op.LOAD and not self._may_defer(node, uses):
             return True
         cost = self._cost[node]
         usual = len(uses) - sum(uses.values())
-        if (usual > 1 and cost > CHEAP) or (len(uses) > 1 and cost > _BRANCHED):
+        if (usual > 1 and cost > CHEAP) or (len(uses) > 1 and cost > _CHEAP_IF_UNLIKELY):
             return True
         if node.op is Op.PERMUTE and node.arg[-1] != len(node.arg) - 1:
             # A transpose unrolls its nest many times, so that nest must be short.
@@ -337,7 +355,7 @@ class FusionPlan:
         return any(cost > self._budget(node, nest, index) for nest, index in uses)
 
     def _budget(self, node: UOp, nest: LoopNest, index: Index) -> float:
-        """The most that `node` may cost, to be fused into `nest`."""
+        """Return the highest cost at which `node` is still fused into `nest`."""
         varying = sum(bit.source is not CONSTANT for bit in index)
         in_loop = any(self.loops_between(self.schedule.home[node], nest.region))
         if in_loop or 1 << varying < nest.domain.numel:
@@ -346,7 +364,7 @@ class FusionPlan:
         return CHEAP if nest.node.op in (CpuOp.MATMUL, Op.ATOMIC) else float("inf")
 
     def _may_defer(self, load: UOp, uses: Uses) -> bool:
-        """Whether `load` gives the same values, as quickly, if each of `uses` does it itself."""
+        """Return whether a load can sink into each of its uses, with the same values and speed."""
         pointer = load.src[0]
         if load.arg.fetches_anew:
             return False

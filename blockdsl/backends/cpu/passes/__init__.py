@@ -1,1 +1,1 @@
-"""The rewrites that prepare block UOps for the CPU."""
+"""The passes that rewrite block UOps into the ones that the CPU's code generator accepts."""

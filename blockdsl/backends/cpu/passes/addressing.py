@@ -1,4 +1,8 @@
-"""Puts what the address analysis knows into the graph, and adds the bounds checks.
+"""Lowers memory accesses: pointers become an origin and strides, and masks become boxes.
+
+A box is a rectangle of indices, outside which a mask is false. The pass writes what the affine
+analysis knows into the graph, so that code generation can use vector loads and stores, and it adds
+the bounds checks.
 
     load(x + pid * 64 + arange(64), pid * 64 + arange(64) < n)
 
@@ -62,6 +66,7 @@ class _Lowering:
         return None
 
     def _mask(self, mask: UOp) -> BoxedMask:
+        """Return `mask` as a box and a remainder, under the guard that makes the box valid."""
         bounds, guard = self.addresses.guarded_bounds(mask)
         if not guard.is_const(True) and _divides(mask):
             # Such a test is a box only in a block that stays within one row, which is not likely.
@@ -82,12 +87,13 @@ class _Lowering:
         return BoxedMask(_guarded(guard, box, mask), bounds, guard)
 
     def _spacing(self, pointer: UOp) -> Affine | None:
-        """The whole block's strides, or else those of its contiguous axis alone."""
+        """Return the strides of the whole block, or else those of its contiguous axis alone."""
         whole = self.addresses.affine(pointer)
         if whole is not None and whole.guard.is_const(True):
             return whole
         rank = len(pointer.shape)
-        # A guarded answer for the whole block gives way only to a sure one for its last axis.
+        # Strides for the whole block that need a guard are replaced only by unguarded strides for
+        # its last axis.
         axes = reversed(range(rank)) if whole is None else [rank - 1]
         for axis in axes:
             rows = self.addresses.along(pointer, axis) if pointer.shape[axis] > 1 else None
@@ -97,8 +103,10 @@ class _Lowering:
         return whole
 
     def _pieces(self, pointer: UOp) -> tuple[UOp, Affine] | None:
-        """A flat index that is taken apart by `//` and `%` is still evenly spaced within nearly
-        every vector. This gives the pointers with a last axis of one vector, and that spacing.
+        """Split the last axis into vectors. Return the reshaped pointers and each vector's strides.
+
+        This serves a flat index that is taken apart by `//` and `%`, which is still evenly spaced
+        within nearly every vector.
         """
         *rows, length = pointer.shape
         if length < 2 * _PIECE:
@@ -147,14 +155,14 @@ class _Lowering:
 
 
 def _unboxed(mask: UOp) -> BoxedMask:
-    """A mask of which nothing is known: its box is the whole block."""
+    """Return a mask of which nothing is known, so that its box is the whole block."""
     lower = tuple(const(0, i32) for _ in mask.shape)
     upper = tuple(const(size, i32) for size in mask.shape)
     return BoxedMask(mask, Bounds(lower, upper, mask), const(True, u1))
 
 
 def _divides(block: UOp) -> bool:
-    """Whether a block is computed with `//` or `%` of blocks."""
+    """Return whether a block is computed with `//` or `%` of blocks."""
     blocks = toposort([block], lambda node: node.src if node.shape and not node.is_effect else ())
     return any(node.shape and node.op in (Op.IDIV, Op.MOD) for node in blocks)
 

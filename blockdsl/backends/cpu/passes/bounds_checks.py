@@ -1,8 +1,8 @@
-"""The effect that stands before an access, and faults if a lane of it would leave its allocation.
+"""Bounds checks: the effect before an access that faults if any lane would leave its allocation.
 
 A gather tests each lane. An evenly spaced block tests only its two extreme addresses, and looks at
 its lanes if that test fails or does not apply. So the quick test may be too strict, but never too
-lax: only a lane that is on and out of bounds makes a fault.
+lax: a fault always comes from a lane that is unmasked and out of bounds.
 """
 
 from __future__ import annotations
@@ -32,13 +32,14 @@ class BoxedMask(NamedTuple):
 
 
 def site_of(access: UOp, roots: Iterable[UOp]) -> Site:
-    """`roots` are the PARAMs that the access may go through."""
+    """Return the fault site of an access. `roots` are the PARAMs that it may go through."""
     positions = tuple(sorted(root.arg.position for root in roots))
     itemsize = pointee(access.src[0].dtype).itemsize
     return Site(access.op.name.lower(), positions, itemsize)
 
 
 def check_each_lane(site: Site, pointer: UOp, mask: UOp) -> UOp:
+    """Return a FAULT that tests the address of every unmasked lane."""
     address = pointer.bitcast(u64)
     stray = mask & ~_within(site, address, const(site.itemsize, u64))
     return UOp(CpuOp.FAULT, VOID, (stray, address), site)
@@ -47,7 +48,7 @@ def check_each_lane(site: Site, pointer: UOp, mask: UOp) -> UOp:
 def check_box(
     site: Site, pointer: UOp, spacing: Affine, mask: BoxedMask, simplify: Callable[[UOp], UOp]
 ) -> UOp:
-    """One test for each origin of `spacing`, which is a scalar or has one for each row."""
+    """Return a check that makes one test for each origin: a scalar, or one for each row."""
     stray, address = check_each_lane(site, pointer, mask.node).src
     suspect = simplify(~(_box_within(site, spacing, mask.bounds) & spacing.guard & mask.guard))
     if suspect.shape:
@@ -59,7 +60,7 @@ def check_box(
 
 
 def _within(site: Site, address: UOp, length: UOp) -> UOp:
-    """Whether the `length` bytes from each `address` lie in one of the site's allocations."""
+    """Return whether the `length` bytes at each `address` are in one of the site's allocations."""
     tests = []
     for position in site.positions:
         low, high = (UOp(CpuOp.EXTENT, Type(u64), (), Extent(position, e)) for e in ("low", "high"))
@@ -69,7 +70,7 @@ def _within(site: Site, address: UOp, length: UOp) -> UOp:
 
 
 def _box_within(site: Site, spacing: Affine, bounds: Bounds) -> UOp:
-    """For each origin, whether the box is empty or its two extreme addresses are in bounds."""
+    """Return, for each origin, whether the box is empty or its extreme addresses are in bounds."""
     first = reach = const(0, i64)  # the lowest element's offset, and the highest one's from there
     empty = const(False, u1)
     modest = const(True, u1)  # the strides are too small for those sums to overflow

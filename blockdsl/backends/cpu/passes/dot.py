@@ -1,9 +1,9 @@
-"""Lays out the operands of each `dot` for microkernel.py.
+"""Lowers each `dot` to a MATMUL, with its operands packed for codegen/microkernel.py.
 
-A rule turns each DOT into a MATMUL, whose right operand is a view of b as panels of a few vectors'
-width. The plan keeps both operands in scratch memory, so the step that fills each one is the
-packing, fused with the load, mask, cast and transpose that the operand came from. An operand that
-is a plain load may be read where it lies instead: see borrowing.py.
+The right operand of a MATMUL is a view of b as panels that are a few vectors wide. The fusion plan
+materializes both operands, so the loop nest that fills each buffer does the packing, fused with the
+load, mask, cast and transpose that the operand came from. An operand that is a plain load may be
+read in place instead: see fusion/copy_elision.py.
 """
 
 from __future__ import annotations
@@ -23,8 +23,11 @@ dot_rules = Rules[UOp]()
 
 
 @dot_rules.rule(Pat(Op.DOT, "a", "b", "acc", dtype=(fp32, fp64)))
-def _vector_product(cpu: Cpu, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
-    """With one row or column no element of the matrix is used twice, so packing it cannot pay."""
+def _matrix_vector_dot(cpu: Cpu, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
+    """Turn a dot with one row or one column into a multiplication and a reduction.
+
+    Such a dot uses no element of the matrix twice, so packing the matrix cannot pay.
+    """
     *batch, m, n = dot.shape
     if m > 1 and n > 1:
         return None
@@ -46,15 +49,19 @@ def _pack_operands(cpu: Cpu, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp:
     if instruction is None or k < instruction.group or width < cpu.lanes():
         a, b, instruction = a.cast(dot.dtype), b.cast(dot.dtype), None
     else:
-        a, b, acc = _signed_as_wanted(a, b, acc, instruction)
+        a, b, acc = _match_signedness(a, b, acc, instruction)
         b, k = _in_words(b, instruction.group), k // instruction.group
     if width < n:
         b = b.reshape((*(batch or [1]), k, n // width, width)).permute((0, 2, 1, 3))
     return UOp(CpuOp.MATMUL, dot.type, (a, b, acc), instruction)
 
 
-def _signed_as_wanted(a: UOp, b: UOp, acc: UOp, instruction: DotInstruction) -> tuple[UOp, ...]:
-    """Bytes change sign by adding 128, or taking it away, which the sums then make up for."""
+def _match_signedness(a: UOp, b: UOp, acc: UOp, instruction: DotInstruction) -> tuple[UOp, ...]:
+    """Return `a`, `b` and `acc`, with the operands cast to the instruction's types.
+
+    A byte changes signedness by adding or subtracting 128, and `acc` is corrected to make up for
+    that.
+    """
     if instruction.a.bits > 8:
         return a.cast(instruction.a), b.cast(instruction.b), acc
     operands, rank = [a, b], len(acc.shape)
@@ -70,7 +77,7 @@ def _signed_as_wanted(a: UOp, b: UOp, acc: UOp, instruction: DotInstruction) -> 
 
 
 def _in_words(b: UOp, group: int) -> UOp:
-    """b with each `group` of successive rows in one row of int32."""
+    """Return `b` with each `group` of successive rows packed into one row of int32."""
     *batch, k, n = b.shape
     swap = (*range(len(batch)), len(batch) + 1, len(batch))
     if any(node.op is Op.PERMUTE for node in toposort([b], _same_shape_sources)):

@@ -1,4 +1,4 @@
-"""Which axis of the grid a thread walks along, from one program to the next.
+"""Chooses the axis of the grid that varies fastest as a thread goes from one program to the next.
 
 Kernels for GPUs often give the row to axis 0 and a piece of it to axis 1. In grid order each
 program would then start a new stream, which no prefetcher follows. Where programs cannot tell in
@@ -16,6 +16,7 @@ Slope = int | None  # how much a scalar grows from one program to the next; None
 
 
 def fastest_axis(program: Program) -> int:
+    """Return 1 if more of the data is contiguous from program to program along axis 1, else 0."""
     effects = list(all_effects(program.body))
     if any(effect.op in (*Group.LOOP, Op.ATOMIC, Op.PRINT) for effect in effects):
         return 0

@@ -1,4 +1,4 @@
-"""Rules that leave only ops that the code generator has, and pick a processor's faster forms."""
+"""Legalization: rules that leave only ops that the code generator has, in their fastest forms."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def legal_rules(cpu: Cpu) -> Rules[UOp]:
 
 
 def addition(dtype: DType, cpu: Cpu) -> Region:
-    """A legal combiner that adds two floats."""
+    """Return a legalized combiner that adds two floats."""
     a, b = UOp(Op.ARG, Type(dtype)), UOp(Op.ARG, Type(dtype))
     total = rewrite(a.alu(Op.ADD, b, arg=Rounding.NEAREST), legal_rules(cpu))
     return region([a, b], [], [total])

@@ -1,8 +1,9 @@
-"""Prefetching: while a program computes, the cache fetches what it or the next one will touch.
+"""Software prefetching: while a program computes, the cache fetches the blocks that come next.
 
-An access is expected again one trip of its loop later or, outside loops, one program later. The
-pass puts a PREFETCH of that block at the start of the region. The plan hands it to the
-region's longest nest, which asks for a few cache lines each time round.
+The pass expects each access to recur in the next iteration of its loop or, outside loops, in the
+next program. It puts a PREFETCH of that next block at the start of the region. The fusion plan
+gives it to the region's longest loop nest, which prefetches a few cache lines in each iteration
+(codegen/prefetch.py).
 """
 
 from __future__ import annotations
@@ -18,12 +19,13 @@ from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Program, Region, Type, UOp, region
 
 _LARGEST_BLOCK = 256 << 10  # bytes; more would push out of the cache what is in use
-_MOST_BLOCKS = 8  # of one region
+_MOST_BLOCKS = 8  # that one region prefetches
 _SHORTEST_STORED_ROW = 1024  # bytes; shorter ones run slower if they are fetched ahead
 
 
 def add_prefetches(program: Program, context: object) -> Program:
-    # For each region, the scalar that is one higher when it next runs. A WHILE has none.
+    # `advancing` maps each region to the scalar that is one higher when the region next runs. A
+    # WHILE has none.
     advancing = {program.body: UOp(Op.PROGRAM_ID, Type(i32), (), fastest_axis(program))}
     pending = [program.body]
     while pending:
@@ -37,7 +39,7 @@ def add_prefetches(program: Program, context: object) -> Program:
         if not isinstance(new, Region) or old not in advancing:
             return None
         own = set(new.effects)
-        accesses = [effect for effect in new.effects if _gains(effect)]
+        accesses = [effect for effect in new.effects if _worth_prefetching(effect)]
         blocks = dict.fromkeys(
             _next_block(a.src[0], advancing[old], own) for a in accesses[:_MOST_BLOCKS]
         )
@@ -47,7 +49,8 @@ def add_prefetches(program: Program, context: object) -> Program:
     return program.with_body(transform(program.body, change))
 
 
-def _gains(effect: UOp) -> bool:
+def _worth_prefetching(effect: UOp) -> bool:
+    """Return whether an effect is an access that runs faster if its block is prefetched."""
     if effect.op is not Op.STORE:
         return effect.op is Op.LOAD
     value = effect.src[2]

@@ -1,1 +1,1 @@
-"""What runs compiled CPU code: the loader, the thread pool and their ABI."""
+"""The runtime of compiled CPU kernels: the loader, the thread pool and their ABI."""

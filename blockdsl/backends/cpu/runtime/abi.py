@@ -1,17 +1,18 @@
-"""How a compiled kernel is called. Every record here is an array of 8-byte words.
+"""The ABI: how a compiled kernel is called. Every record here is an array of 8-byte words.
 
 A launch is one C function, at `CpuBinary.pool.address`:
 
     int32 launch(word *descriptor, word *arguments, int64 x, int64 y, int64 z, word *fault)
 
-Call it with the GIL held. It releases the GIL itself unless the work is tiny, and gives a `Status`.
+Call it with the GIL held. It releases the GIL unless the work is tiny, and returns a `Status`.
 
-`descriptor` is a `Descriptor`: `CpuBinary.descriptor` is its address, valid while the binary lives.
-`arguments` has, for each PARAM in order: three words for a pointer (its address, then the low and
-the high address of its allocation), an integer or bool as an int64 or uint64, or a float of any
-dtype as a C double. `fault` is room for a `Fault`, which `CpuBinary.fault` makes an exception of.
+`descriptor` is a `Descriptor`. `CpuBinary.descriptor` is its address, which is valid while the
+binary lives. `arguments` holds each PARAM in order. A pointer takes three words: its address, then
+the low and the high address of its allocation. An integer or bool is an int64 or uint64, and a
+float of any dtype is a C double. `fault` is room for a `Fault`, which `CpuBinary.fault` turns into
+an exception.
 
-The pool calls the kernel once for each program. It gives an `Outcome`:
+The pool calls the kernel once for each program, and the kernel returns an `Outcome`:
 
     int32 program(word *arguments, word *thread, void *scratch, int32 x, int32 y, int32 z)
 """
@@ -55,7 +56,7 @@ class Activity(enum.IntEnum):
     """What a loop that may be waiting has done since its last report, from busy to idle."""
 
     BUSY = 0  # It has changed what such loops read, or the values that it carries.
-    LISTENING = 1  # Nothing, but the host or another process may be about to end it.
+    LISTENING = 1  # It has changed nothing, but the host or another process may end it.
     IDLE = 2
 
 
@@ -70,14 +71,14 @@ class Fault(enum.IntEnum):
 class Descriptor(enum.IntEnum):
     """What the pool knows of a kernel."""
 
-    PROGRAM = 0  # its function
+    PROGRAM = 0  # the address of the kernel's function
     SCRATCH_BYTES = 1
-    CYCLES = 2  # a guess at one program's time, at least 1
-    UNBOUNDED = 3  # 1 if the guess may be far too low, or a program may wait for another
+    CYCLES = 2  # an estimate of one program's time, at least 1
+    UNBOUNDED = 3  # 1 if the estimate may be far too low, or a program may wait for another
     PRINTER = 4  # the Python function that printing.py makes
     FASTEST_AXIS = 5  # 0 for grid order, or 1 to run programs with y fastest
-    MOST_THREADS = 6  # up to which stalls.py may start more; 0 if no program can wait
-    PATIENCE = 7  # nanoseconds before it starts them for programs that are not idle
+    MOST_THREADS = 6  # the limit on the threads that stalls.py starts; 0 if no program can wait
+    PATIENCE = 7  # nanoseconds before it starts threads while some programs are busy
     GRACE = 8  # nanoseconds for which all programs must be idle, to count as a deadlock
 
 
@@ -96,45 +97,45 @@ class Thread(enum.IntEnum):
 
 
 class Pool(enum.IntEnum):
-    """The words of the pool's own record. Zeros, but for THREADS, mean that it has no workers."""
+    """The words of the pool's own record. A pool with no workers has zeros in all but THREADS."""
 
-    THREADS = 0  # the most that a launch uses, its own included
+    THREADS = 0  # the most threads that a launch uses, the launching one included
     STARTED = 1  # how many workers there are
-    OWNED = 2  # whether a launch has the gate
-    SPARE_SCRATCH = 3  # the last launcher's memory, for the next one
-    FINISHED = 4  # the lock that a waiting launcher sleeps on,
-    WAITING = 5  # and whether it does
+    OWNED = 2  # whether a launch has the gate, by which workers join a job (see pool.py)
+    SPARE_SCRATCH = 3  # the scratch memory of the last launching thread, kept for the next one
+    FINISHED = 4  # the lock that a launching thread sleeps on while it waits for the workers
+    WAITING = 5  # whether a launching thread sleeps on that lock
     GATE = 8  # the job's number, whether it is open, and how many workers are inside
     JOB = 9
-    WORKERS = 16  # for each, a cache line: its lock, and whether it sleeps on it
+    WORKERS = 16  # a cache line for each worker: its lock, and whether it sleeps on it
     LOCKS = WORKERS + 8 * MAX_THREADS
     WORDS = LOCKS + 8 * LOCK_COUNT
 
 
 class Site(NamedTuple):
-    """What can fault: an assertion, a wait, or an access through the PARAMs at `positions`."""
+    """A fault site: an assertion, a wait, or an access through the PARAMs at `positions`."""
 
     kind: str  # "assert", "wait", "load", "store" or "atomic"
     positions: tuple[int, ...] = ()
-    itemsize: int = 0  # of what is accessed, which a cast may have made differ from the PARAM's
+    itemsize: int = 0  # of the accessed type, which a pointer cast may make differ from the PARAM's
     message: str = ""
     certain: bool = False  # only a program that is going to fault gets this far
-    location: Location | None = None  # only in a binary's table: a FAULT has its own
+    location: Location | None = None  # set only in a binary's table, since a FAULT node has its own
 
 
 def first_words(params: Iterable[DType]) -> list[int]:
-    """Where each PARAM starts in `arguments`, and then their total length."""
+    """Return the word at which each PARAM starts in `arguments`, and then their total length."""
     return [0, *itertools.accumulate(3 if dtype.is_ptr() else 1 for dtype in params)]
 
 
 def argument_format(params: Iterable[DType]) -> str:
-    """The layout of `arguments`, in the codes of `struct`."""
+    """Return the layout of `arguments`, as a format of the `struct` module."""
     codes = {"pointer": "QQQ", "float": "d", "signed": "q", "unsigned": "Q", "bool": "?7x"}
     return "".join(codes[dtype.kind] for dtype in params)
 
 
 def field(record: Value, word: int) -> Value:
-    """In generated code, the address of a record's word. `get` and `put` read and write it."""
+    """Emit the address of a record's word. `get` and `put` read and write that word."""
     return record.gep(int(word), "i64")
 
 

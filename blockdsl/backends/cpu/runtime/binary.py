@@ -24,7 +24,7 @@ from blockdsl.errors import (
 from blockdsl.forks import cached_property
 from blockdsl.ir.dtypes import DType
 
-# Loops are already vectorised, unrolled and split, so the code generator does the rest.
+# The loops are already vectorised, unrolled and versioned, so LLVM's middle end has little to do.
 LLVM_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
 
 _MOST_SCRATCH_BYTES = 1 << 30  # of all the threads that are started for programs which wait
@@ -35,7 +35,7 @@ _Fault = ctypes.c_uint64 * len(abi.Fault)
 
 
 class Loaded(NamedTuple):
-    """A kernel in this process. The last two own what the descriptor points at."""
+    """A kernel in this process. `library` and `printer` own what the descriptor points at."""
 
     descriptor: ctypes.Array[ctypes.c_uint64]
     library: Any
@@ -44,7 +44,10 @@ class Loaded(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class CpuBinary(Binary):
-    """`abi.Descriptor` explains the figures. A fault or print is known by its place in a table."""
+    """A kernel's LLVM IR and object code. `abi.Descriptor` explains the numeric fields.
+
+    The code identifies a fault or a print by its position in `sites` or `prints`.
+    """
 
     machine: Machine
     params: tuple[tuple[str, DType], ...]  # each one's name and type
@@ -64,9 +67,8 @@ class CpuBinary(Binary):
 
     @cached_property
     def pool_code(self) -> bytes:
-        from blockdsl.backends.cpu.runtime.pool import (
-            pool_code,  # only a binary that is new needs it
-        )
+        # A binary from the disk cache brings this code, and never imports the module.
+        from blockdsl.backends.cpu.runtime.pool import pool_code
 
         return pool_code(self.machine.triple)
 
@@ -98,7 +100,7 @@ class CpuBinary(Binary):
 
     @property
     def descriptor(self) -> int:
-        """The address of this kernel's `abi.Descriptor`."""
+        """Return the address of this kernel's `abi.Descriptor`."""
         return ctypes.addressof(self.loaded.descriptor)
 
     @cached_property
@@ -133,7 +135,7 @@ class CpuBinary(Binary):
             raise self.fault(list(record), grid, words)
 
     def fault(self, record: Sequence[int], grid: Grid, words: Sequence[int]) -> KernelFault:
-        """The exception for an `abi.Fault`, given the launch's grid and argument words."""
+        """Return the exception for an `abi.Fault`, given the launch's grid and argument words."""
         site = self.sites[record[abi.Fault.SITE]]
         rows, x = divmod(record[abi.Fault.PROGRAM], grid[0])
         program = (x, rows % grid[1], rows // grid[1])
@@ -144,7 +146,7 @@ class CpuBinary(Binary):
         starts = abi.first_words(dtype for _, dtype in self.params)
 
         def distance(position: int) -> int:
-            """From an argument to the stray address, in bytes, wrapped to an int64."""
+            """Return the bytes from an argument to the stray address, wrapped to an int64."""
             return (record[abi.Fault.DETAIL] - words[starts[position]] + 2**63) % 2**64 - 2**63
 
         position = min(site.positions, key=lambda position: abs(distance(position)))
@@ -156,7 +158,7 @@ class CpuBinary(Binary):
 
 
 def _deadlock(program: Grid, threads: int, location: Location | None) -> KernelFault:
-    """`threads` is how many were waiting, if some programs could not start, and else 0."""
+    """Return the error for a deadlock. `threads` is 0, unless some programs could not start."""
     if threads:
         advice = (
             f"So do all {threads} programs that are running, and no more can run at once.\n"

@@ -1,4 +1,4 @@
-"""The records of a launch and of its threads, which pool.py and stalls.py share."""
+"""The records of a launch and of its threads, and atomics on them, for pool.py and stalls.py."""
 
 from __future__ import annotations
 
@@ -11,36 +11,36 @@ from blockdsl.backends.llvm.builder import Function, Value
 
 
 class Job(enum.IntEnum):
-    """One launch. The record lies on its launcher's stack."""
+    """The words of one launch. The record lies on the launching thread's stack."""
 
     DESCRIPTOR = 0
     ARGUMENTS = 1
     GRID_X = 2
     GRID_Y = 3
     GRID_Z = 4
-    TOTAL = 5  # of programs
+    TOTAL = 5  # the number of programs
     LIMIT = 6  # no program from this one on is started
     RUN = 7  # the most programs that are claimed at once
-    FAULT = 8  # a pointer to the record
+    FAULT = 8  # a pointer to the `abi.Fault`
     RETURNED = 9  # the first thread in a sorted list of those that have given programs back
     RAISED = 10  # whether a Python exception has ended the launch
-    SHARED = 11  # whether it has the gate, or is past wanting it
+    SHARED = 11  # whether the job has the gate, or no longer wants it
     SHARES = 12  # the remaining programs are claimed in at least this many parts
-    EXCEPTION = 13  # its type, value and traceback, once RAISED is set
+    EXCEPTION = 13  # the exception's type, value and traceback, once RAISED is set
     NEXT = 16  # the first program that is not claimed, in a cache line of its own
-    LOCK = 24  # a spin lock on the fault, the list and the ballot
+    LOCK = 24  # a spin lock on the fault, the RETURNED list and the ballot
     BALLOT = 25  # the words of stalls.py
     WORDS = 40
 
 
 class Runner(enum.IntEnum):
-    """A thread at work on a job: the words after those of `abi.Thread`."""
+    """The words of a thread that works on a job. They follow those of `abi.Thread`."""
 
     JOB = len(Thread)
     STATE = JOB + 1  # the launcher's Python thread state while it has released the GIL, else 0
     DEADLINE = JOB + 2  # when it next looks for signals
-    PROGRAM = JOB + 3  # the number of the one that it is running
-    END = JOB + 4  # of the run that it has claimed
+    PROGRAM = JOB + 3  # the number of the program that it is running
+    END = JOB + 4  # the end of the run of programs that it has claimed
     VOTER = JOB + 5  # the words of stalls.py
     WORDS = VOTER + 7
 
@@ -65,7 +65,10 @@ def pool_word(f: Function, word: Pool) -> Value:
 
 @contextlib.contextmanager
 def locked(job: Value) -> Iterator[None]:
-    """Write code that holds the job's lock. A job may have many more threads than cores."""
+    """Enclose code that holds the job's lock.
+
+    A thread yields while it waits, since a job may have many more threads than there are cores.
+    """
     f, lock = job.function, field(job, Job.LOCK)
     with f.infinite_loop() as break_if:
         break_if(~is_set(atomic_rmw(lock, "xchg", 1)))
@@ -87,6 +90,7 @@ def free(block: Value) -> None:
 
 
 def runner_record(f: Function, job: Value) -> Value:
+    """Allocate and fill the `abi.Thread` and `Runner` words of the calling thread."""
     thread = f.alloca(f"[{Runner.WORDS:d} x i64]")
     for axis in range(3):
         put(thread, Thread.GRID_X + axis, get(job, Job.GRID_X + axis))

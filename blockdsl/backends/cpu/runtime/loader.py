@@ -1,4 +1,4 @@
-"""Puts object code into this process: the one thread pool, and each kernel."""
+"""The JIT linker, which loads object code into this process: the thread pool, and each kernel."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _pool: NativePool | None = None
 
 
 def thread_count() -> int:
-    """BLOCKDSL_NUM_THREADS, or else the number of cores that this process may run on."""
+    """Return BLOCKDSL_NUM_THREADS, or else the number of cores that this process may run on."""
     if not (text := os.environ.get("BLOCKDSL_NUM_THREADS")):
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
         return min(cores or 1, MAX_THREADS)
@@ -48,7 +48,7 @@ def load(code: bytes, *exports: str, **imports: Any) -> Any:
 
 
 class NativePool:
-    """`address` is that of the C function that abi.py describes, and `launch` calls it."""
+    """The loaded thread pool. `launch` calls the C function of abi.py, which is at `address`."""
 
     def __init__(self, code: bytes) -> None:
         if sys.platform == "win32":
@@ -69,13 +69,17 @@ class NativePool:
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        """A forked child has none of its parent's workers, and must not wait for their locks."""
+        """Clear the pool. A forked child must not wait for its parent's workers or locks."""
         ctypes.memset(self.words, 0, ctypes.sizeof(self.words))
         self.words[Pool.THREADS] = thread_count()
 
 
 def native_pool(code: bytes) -> NativePool:
-    """The process's pool. `code` is `pool_code`, which each binary brings to save compiling it."""
+    """Return the process's pool, loading it from `code` the first time.
+
+    Each binary brings that code (`pool_code`), so that a process with a warm cache need not compile
+    it.
+    """
     global _pool
     if _pool is None:
         with _starting:

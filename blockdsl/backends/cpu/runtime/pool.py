@@ -1,13 +1,15 @@
-"""The thread pool: native code, written here as LLVM IR, that runs a grid's programs.
+"""The thread pool that runs a grid's programs. It is native code, written here as LLVM IR.
 
-The launching thread is a worker too. It opens a *gate* on its job and starts on the programs; idle
-workers see the gate, join, and claim runs of programs in grid order until none is left. It then
-closes the gate and waits for those that joined. So a worker that wakes late costs nothing, and the
+The launching thread is a worker too. It publishes its job by opening the *gate*, a word that
+workers watch, and starts on the programs. Idle workers see the gate open, join, and claim runs of
+programs in grid order until none is left (guided self-scheduling). The launching thread then closes
+the gate, and waits for the workers that joined. So a worker that wakes late costs nothing, and the
 lowest unfinished program is always running, which lets a program wait for an earlier one.
-(grid_order.py says when the order is another, and stalls.py lets one wait for a later one.)
+passes/grid_order.py may choose another order, and stalls.py lets a program wait for a later one.
 
 There is one gate. A launch that finds it in use runs alone, and takes it when it comes free.
-Workers spin for a moment between jobs, then sleep. Threads, locks and memory are CPython's.
+Workers spin for a moment between jobs, then sleep. Threads, locks and memory come from CPython's C
+API.
 """
 
 from __future__ import annotations
@@ -58,9 +60,10 @@ def pool_code(triple: str) -> bytes:
 
 
 def _source(triple: str) -> str:
-    """The pool's LLVM IR. It imports CPython's functions, `yield_core` and `read_clock`.
+    """Return the pool's LLVM IR. It imports CPython's functions, `yield_core` and `read_clock`.
 
-    The Python function `_name` writes the native function `name`.
+    The Python function `_name` writes the native function `name`, and its docstring describes that
+    native function.
     """
     module = Module()
     module.lines.append(f"@pool = global [{Pool.WORDS:d} x i64] zeroinitializer, align 64")
@@ -90,16 +93,17 @@ def _source(triple: str) -> str:
 
 
 def _now(f: Function) -> None:
-    """Nanoseconds. CPython's clock returns them before 3.13, and since then stores them."""
+    """Return the time in nanoseconds. CPython's clock returns it, or from 3.13 on stores it."""
     stored = f.variable(f.integer(0))
     returned = f.call("read_clock", "i64", [stored.slot])
     f.ret(is_set(stored.get()).select(stored.get(), returned))
 
 
 def _reserve(f: Function) -> None:
-    """A block of memory with room for a kernel's scratch: `old` if it has, and null if none has.
+    """Return a block of memory with room for a kernel's scratch, or null if memory has run out.
 
-    A block starts with its size, and a few words that are free.
+    The block is `old` if that is large enough. It starts with its size, and a few words that are
+    free.
     """
     old, descriptor = f.params
     size = get(descriptor, Descriptor.SCRATCH_BYTES) + 2 * abi.CACHE_LINE
@@ -113,7 +117,7 @@ def _reserve(f: Function) -> None:
 
 
 def _launch(f: Function) -> None:
-    """The function that abi.py describes."""
+    """Run a grid, and return a `Status`. This is the C function that abi.py describes."""
     descriptor, arguments, *grid, fault = f.params
     null = f.zero("ptr")
     spare = atomic_rmw(pool_word(f, Pool.SPARE_SCRATCH), "xchg", null)
@@ -223,7 +227,8 @@ def _work(f: Function) -> None:
             x, y = swapped.select(slow, fast), swapped.select(fast, slow)
             limit, plane = atomic_load(field(job, Job.LIMIT), "monotonic"), z * height * width
             number = plane + y * width + x
-            lowest_left = swapped.select(plane + x, number)  # of the numbers still to come
+            # The least program number still to come.
+            lowest_left = swapped.select(plane + x, number)
             with f.if_then(lowest_left.compare("uge", limit), likely=False):
                 break_if(
                     is_set(atomic_load(field(job, Job.RETURNED)))
@@ -268,7 +273,7 @@ def _stop_at(f: Function) -> None:
 
 
 def _watch(f: Function) -> None:
-    """The launcher's chores: now and then it runs signal handlers, and tries for the gate."""
+    """Do the launching thread's periodic work: run signal handlers, and try to take the gate."""
     (thread,) = f.params
     job, now = get(thread, Runner.JOB, "ptr"), f.call("now", "i64", [])
     with f.if_then(now.compare("slt", get(thread, Runner.DEADLINE)) | is_set(get(job, Job.RAISED))):
@@ -286,7 +291,7 @@ def _abandon(f: Function) -> None:
     """Stop a launch, and hand this thread's Python exception to it. The GIL is held."""
     (job,) = f.params
     with f.if_then(is_set(atomic_rmw(field(job, Job.RAISED), "xchg", 1))):
-        f.call("PyErr_Clear", "void", [])  # the first one stands
+        f.call("PyErr_Clear", "void", [])  # the first exception is the one reported
         f.ret()
     f.call("PyErr_Fetch", "void", [field(job, Job.EXCEPTION + n) for n in range(3)])
     atomic_rmw(field(job, Job.LIMIT), "xchg", 0)
@@ -294,7 +299,7 @@ def _abandon(f: Function) -> None:
 
 
 def _print(f: Function) -> None:
-    """Call the kernel's printer. A ctypes callback would swallow what it raises, Ctrl-C too."""
+    """Call the kernel's printer. A ctypes callback would swallow its exceptions, and Ctrl-C."""
     thread, site, scratch, *program = f.params
     job = get(thread, Runner.JOB, "ptr")
     with f.if_then(is_set(atomic_load(field(job, Job.RAISED)))):
@@ -316,9 +321,10 @@ def _print(f: Function) -> None:
 
 
 def _poll(f: Function) -> None:
-    """A program that comes before a fault goes on, for it may have an earlier one to report.
+    """Return whether the calling program must stop. This is `abi.Thread.POLL`.
 
-    One that is waiting stops, since it may wait for a lock that the faulted program holds.
+    A program that comes before a fault goes on, since it may have an earlier fault to report. A
+    waiting program stops, since it may wait for a lock that the faulted program holds.
     """
     thread, waiting = f.params
     with f.if_then(is_set(get(thread, Runner.STATE))):
@@ -331,7 +337,7 @@ def _poll(f: Function) -> None:
 
 
 def _held_lock(f: Function, word: Value) -> Value:
-    """The lock at `word`, made and taken if there is none yet. Null if it cannot be made."""
+    """Return the lock at `word`, first making and taking it if need be, or null on failure."""
     with f.if_then(~is_set(get(word, 0))):
         lock = f.call("PyThread_allocate_lock", "ptr", [])
         with f.if_then(is_set(lock)):
@@ -341,7 +347,7 @@ def _held_lock(f: Function, word: Value) -> Value:
 
 
 def _wake(f: Function, lock: Value) -> None:
-    """`lock` is a word with a lock, followed by one that says whether a thread sleeps on it."""
+    """Wake the thread that sleeps on a lock, if the word after `lock` says that one does."""
     sleeps = field(lock, 1)
     with f.if_then(is_set(atomic_load(sleeps))), f.if_then(is_set(atomic_rmw(sleeps, "xchg", 0))):
         f.call("PyThread_release_lock", "void", [get(lock, 0, "ptr")])
@@ -405,7 +411,10 @@ def _finish(f: Function) -> None:
 
 
 def _sleep(f: Function, lock: Value, ready: Callable[[], Value], microseconds: int) -> None:
-    """Sleep until a `_wake`, unless `ready`. Whoever clears the flag decides if one is coming."""
+    """Sleep until a `_wake`, unless `ready`.
+
+    Whichever thread clears the sleeping flag decides whether a release of the lock is coming.
+    """
     held, sleeps, no = get(lock, 0, "ptr"), field(lock, 1), f.integer(0, "i32")
     atomic_rmw(sleeps, "xchg", 1)
     woken = f.variable(no)
@@ -416,7 +425,7 @@ def _sleep(f: Function, lock: Value, ready: Callable[[], Value], microseconds: i
 
 
 def _worker(f: Function) -> None:
-    """A worker's life: wait for a job that it has not served, join it, work, and leave."""
+    """Run a worker thread for ever: wait for a job that it has not served, join, work and leave."""
     (record,) = f.params
     gate, null = pool_word(f, Pool.GATE), f.zero("ptr")
     block, served, seen = f.variable(null), f.variable(f.integer(-1)), f.variable(f.integer(0))

@@ -1,4 +1,4 @@
-"""PRINT: the kernel leaves the values in scratch memory, and calls back into Python."""
+"""`device_print` on the CPU: the kernel leaves the values in scratch memory, and calls Python."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class PrintSite(NamedTuple):
 
 
 def printer(sites: Sequence[PrintSite]) -> Callable[[bytes], None]:
-    """The function that the pool calls with a print's words. What it raises ends the launch."""
+    """Return the function that the pool calls for a print. An exception in it ends the launch."""
 
     def write(words: bytes) -> None:
         site, scratch, *program = struct.unpack("5Q", words)

@@ -1,15 +1,17 @@
-"""The part of the pool that lets a program wait for any other, or else reports a deadlock.
+"""Forward progress and deadlock detection: the part of the pool that lets programs wait.
 
-A program in a loop that may be waiting calls `wait` now and then (polling.py). The job's threads
-vote in rounds: each once, with the busiest `abi.Activity` that it has reported since its last vote.
-A round ends when all have voted, so a thread that does other work holds it open. Then:
+A program in a loop that may be a spin wait calls `wait` now and then (codegen/polling.py). The
+job's threads vote in rounds. Each votes once, with the busiest `abi.Activity` that it has reported
+since its last vote. A round ends when all have voted, so a thread that does other work holds it
+open. Then:
 
     all were idle                         each thread starts a helper, if a program is left to run
     some were busy                        the same, once no program has begun or ended for a while
     all were idle for rounds and seconds  no helper could start, so it is a deadlock
 
-Before it starts a helper, a thread gives back the rest of the run that it has claimed. From then on
-programs are claimed singly, lowest first. A helper ends when it finds none to claim.
+A helper is an extra thread for this job. Before a thread starts one, it gives back the rest of the
+run that it has claimed. From then on programs are claimed singly, lowest first. A helper ends when
+it finds none to claim.
 """
 
 from __future__ import annotations
@@ -44,34 +46,35 @@ _JOB_IN_BLOCK = 1  # the word, ahead of the scratch memory, in which a helper fi
 
 
 class _Ballot(enum.IntEnum):
-    """The job's words. Only `HELPERS` changes outside its lock."""
+    """The job's words for the voting. Only `HELPERS` changes outside the job's lock."""
 
     VOTERS = Job.BALLOT  # the threads at work
-    HELPERS = VOTERS + 1  # those that were started for this job, and may still touch it
+    HELPERS = VOTERS + 1  # the helpers of this job that may still touch it
     ROUND = VOTERS + 2
     VOTES = VOTERS + 3
     ACTIVITY = VOTERS + 4  # the busiest of this round's votes
     PROGRESS_TIME = VOTERS + 5  # when a program was last seen to begin or end
-    IDLE_ROUNDS = VOTERS + 6  # in a row,
-    IDLE_TIME = VOTERS + 7  # and when the first ended
+    IDLE_ROUNDS = VOTERS + 6  # how many rounds in a row were idle
+    IDLE_TIME = VOTERS + 7  # when the first of those ended
     STALLS = VOTERS + 8  # how many rounds have called for helpers
     DEADLOCKED = VOTERS + 9
 
 
 class _Voter(enum.IntEnum):
-    """A thread's words."""
+    """A thread's words for the voting."""
 
-    ROUND = Runner.VOTER  # in which it last voted,
-    PROGRAM = ROUND + 1  # and what it was running then
-    ACTIVITY = ROUND + 2  # the busiest since
-    STALLS = ROUND + 3  # those that it has answered
-    FIRST = ROUND + 4  # While it is in `Job.RETURNED`: the programs that it gave back,
+    ROUND = Runner.VOTER  # the round in which it last voted
+    PROGRAM = ROUND + 1  # the program that it was running then
+    ACTIVITY = ROUND + 2  # its busiest activity since then
+    STALLS = ROUND + 3  # the value of `_Ballot.STALLS` that it has last acted on
+    # While it is in the list `Job.RETURNED`, it has given back the programs from FIRST to END.
+    FIRST = ROUND + 4
     END = ROUND + 5
-    LINK = ROUND + 6  # and the next thread there
+    LINK = ROUND + 6  # the next thread in that list
 
 
 def may_stall(job: Value) -> Value:
-    return is_set(_figure(job, Descriptor.MOST_THREADS))
+    return is_set(_descriptor_word(job, Descriptor.MOST_THREADS))
 
 
 def open_ballot(job: Value) -> None:
@@ -86,7 +89,7 @@ def await_helpers(job: Value, thread: Value) -> None:
         f.call("poll", "i32", [thread, f.integer(1, "i32")])
 
 
-def _figure(job: Value, word: Descriptor) -> Value:
+def _descriptor_word(job: Value, word: Descriptor) -> Value:
     return get(get(job, Job.DESCRIPTOR, "ptr"), word)
 
 
@@ -130,7 +133,7 @@ def _attend(f: Function) -> None:
 
 
 def _help(f: Function) -> None:
-    """The life of a helper. It owns its block of memory."""
+    """Run a helper thread, which owns its block of memory and frees it at the end."""
     (block,) = f.params
     job = get(block, _JOB_IN_BLOCK, "ptr")
     f.call("attend", "void", [job, runner_record(f, job), block, f.integer(0)])
@@ -140,7 +143,10 @@ def _help(f: Function) -> None:
 
 
 def _wait(f: Function) -> None:
-    """`abi.Thread.WAIT`. Every waiting program reports a deadlock, so the first is named."""
+    """Vote, and return an `Outcome`. This is `abi.Thread.WAIT`.
+
+    In a deadlock every waiting program faults, so the first one is reported.
+    """
     thread, activity = f.params
     job = get(thread, Runner.JOB, "ptr")
     put(thread, _Voter.ACTIVITY, activity.intrinsic("umin", get(thread, _Voter.ACTIVITY)))
@@ -177,23 +183,27 @@ def _conclude(job: Value, activity: Value, now: Value) -> None:
     """Act on a round in which every thread has voted."""
     f, idle = job.function, activity.compare("ne", Activity.BUSY)
     waited = now - get(job, _Ballot.PROGRESS_TIME)
-    with f.if_then(idle | waited.compare("sge", _figure(job, Descriptor.PATIENCE))):
+    with f.if_then(idle | waited.compare("sge", _descriptor_word(job, Descriptor.PATIENCE))):
         _add(job, _Ballot.STALLS, 1)
     rounds = idle.select(get(job, _Ballot.IDLE_ROUNDS) + 1, 0)
     put(job, _Ballot.IDLE_ROUNDS, rounds)
     with f.if_then(rounds.compare("ule", 1)):
         put(job, _Ballot.IDLE_TIME, now)
-    lasted = (now - get(job, _Ballot.IDLE_TIME)).compare("sge", _figure(job, Descriptor.GRACE))
+    lasted = (now - get(job, _Ballot.IDLE_TIME)).compare(
+        "sge", _descriptor_word(job, Descriptor.GRACE)
+    )
     unclaimed = _has_unclaimed(job)
     hopeless = unclaimed | activity.compare("eq", Activity.IDLE)
     with f.if_then(rounds.compare("uge", _CONCLUSIVE_ROUNDS) & lasted & hopeless):
-        # Once it is read, less 1, it is the fault's detail.
+        # This word, less 1, becomes the fault's detail.
         put(job, _Ballot.DEADLOCKED, unclaimed.select(get(job, _Ballot.VOTERS), 0) + 1)
 
 
 def _start_helper(job: Value) -> None:
     f = job.function
-    has_room = get(job, _Ballot.VOTERS).compare("ult", _figure(job, Descriptor.MOST_THREADS))
+    has_room = get(job, _Ballot.VOTERS).compare(
+        "ult", _descriptor_word(job, Descriptor.MOST_THREADS)
+    )
     with f.if_then(has_room & _has_unclaimed(job)):
         block = f.call("reserve", "ptr", [f.zero("ptr"), get(job, Job.DESCRIPTOR, "ptr")])
 
