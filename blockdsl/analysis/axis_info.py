@@ -16,7 +16,7 @@ from collections.abc import Container, Generator, Sequence
 from typing import NamedTuple
 
 from blockdsl.analysis.conjuncts import conjuncts
-from blockdsl.analysis.index_bits import all_bits, set_bits, source_bits
+from blockdsl.analysis.index_bits import all_bits, inverted_bits, source_bits
 from blockdsl.analysis.memo import Memo
 from blockdsl.analysis.no_wrap import is_sign_extension, is_trusted_sum
 from blockdsl.analysis.ranges import ANY_DIVISOR, choices, loop_facts_of, power_dividing, range_of
@@ -182,7 +182,7 @@ def _divisor(node: UOp) -> int:
 def _view(view: UOp, source: Steps) -> Steps:
     steps = list(source.steps)
     divisor = source.divisor
-    for bit in set_bits(view):
+    for bit in inverted_bits(view):
         if step := steps[bit]:
             divisor, steps[bit] = min(divisor, power_dividing(step)), -step
     return Steps(tuple(0 if bit is None else steps[bit] for bit in source_bits(view)), divisor)

@@ -50,7 +50,7 @@ class Invariant(NamedTuple):
     values: Range | None = None
     steps: Any = None  # an `address.steps.Steps`
     hinted_steps: Any = None  # the same if hints are believed
-    roots: frozenset[UOp] | None = None
+    bases: frozenset[UOp] | None = None
 
 
 def loop_facts_of(node: UOp) -> Invariant:

@@ -69,5 +69,5 @@ def _weakened(arg: UOp, old: Invariant, new: Invariant) -> Invariant:
         low = old.values.low if new.values.low >= old.values.low else arg.dtype.min
         high = old.values.high if new.values.high <= old.values.high else arg.dtype.max
         values = Range(low, high, min(old.values.divisor, new.values.divisor))
-    roots = old.roots and new.roots and old.roots | new.roots
-    return Invariant(values, old.steps | new.steps, old.hinted_steps | new.hinted_steps, roots)
+    bases = old.bases and new.bases and old.bases | new.bases
+    return Invariant(values, old.steps | new.steps, old.hinted_steps | new.hinted_steps, bases)

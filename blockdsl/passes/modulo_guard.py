@@ -17,6 +17,7 @@ import operator
 from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.analysis.conjuncts import conjuncts
 from blockdsl.analysis.ranges import range_of
+from blockdsl.analysis.signs import is_nonnegative, sign_sources
 from blockdsl.ir.cloning import clone_slice
 from blockdsl.ir.dtypes import SIGNED
 from blockdsl.ir.ops import Group, Op
@@ -28,6 +29,7 @@ from blockdsl.passes.simplify import Simplifier
 
 _MESSAGE = "a tile's first index is negative, or has overflowed, before `%` makes it an offset"
 _FEEDS = Group.VIEW | {Op.INDEX, Op.ADD, Op.MUL, Op.CAST, Op.HINT}
+_TILE_ARITHMETIC = (Op.ADD, Op.IDIV, Op.MOD, Op.CAST, Op.HINT)  # and products with a constant
 
 
 def insert_modulo_guards(program: Program, context: object = None) -> Program:
@@ -100,16 +102,14 @@ def _first_indices(pointer: UOp, counters: set[UOp]) -> list[UOp]:
 
 
 def _is_tile_number(tile: UOp, counters: set[UOp]) -> bool:
-    """Whether only an overflow or a negative divisor could make it negative."""
+    """Return whether only an overflow or a negative divisor could make `tile` negative."""
 
-    def signed_by(node: UOp) -> tuple[UOp, ...]:
-        if node.op in (Op.IDIV, Op.MOD, Op.CAST, Op.HINT):
-            return node.src[:1] if node.src[0].dtype in SIGNED else ()
-        scales = node.op is Op.MUL and node.src[1].op is Op.CONST and node.src[1].arg < 1 << 16
-        return node.src if node.op is Op.ADD or scales else ()
+    def is_other_arithmetic(node: UOp) -> bool:
+        scales = node.op is Op.MUL and node.src[1].op is Op.CONST
+        return not (scales or node.op in _TILE_ARITHMETIC) or node.src[0].dtype not in SIGNED
 
-    leaves = [node for node in toposort([tile], signed_by) if not signed_by(node)]
-    return all(leaf in counters or range_of(leaf).low >= 0 for leaf in leaves)
+    sources = sign_sources([tile], stop=is_other_arithmetic)
+    return all(source in counters or is_nonnegative(source) for source in sources)
 
 
 def _clamped(pointer: UOp, firsts: list[UOp]) -> UOp:

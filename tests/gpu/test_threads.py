@@ -33,7 +33,7 @@ def run_threads(make, dtype, target):
         count = value.numel
         out = UOp(Op.PARAM, Type(dtypes.PointerType(value.dtype)), (), Param(0, "out"))
         pointers = out.index(thread_id() * count + const_vector(range(count)))
-        how = GlobalAccess((0,) * count, Access(), AliasInfo(0, Layout((), ()), False))
+        how = GlobalAccess((0,) * count, Access(), AliasInfo(frozenset([0]), Layout((), ()), False))
         store = UOp(
             ThreadOp.STORE, VOID, (pointers, const(True, dtypes.u1, value.shape), value), how
         )

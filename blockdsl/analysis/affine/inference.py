@@ -19,7 +19,7 @@ from typing import NamedTuple
 from blockdsl.analysis.affine.forms import Linear, Step, without_wrapping
 from blockdsl.analysis.affine.piecewise import always_before, clamp, convert, divide
 from blockdsl.analysis.conjuncts import conjuncts
-from blockdsl.analysis.index_bits import all_bits, set_bits, source_bits, without_bits
+from blockdsl.analysis.index_bits import all_bits, inverted_bits, source_bits, without_bits
 from blockdsl.analysis.memo import Memo
 from blockdsl.analysis.no_wrap import is_sign_extension, is_trusted_sum, whole_offset
 from blockdsl.analysis.splats import as_scalar
@@ -165,7 +165,7 @@ def _view(question: Question) -> Answer:
         return None
     origin, shape = found.origin, without_bits(view.shape, bits)
     steps, shift = dict(found.steps), Step(0)
-    for bit in asked.intersection(set_bits(view)):
+    for bit in asked.intersection(inverted_bits(view)):
         shift, steps[bit] = shift.plus(steps[bit]), steps[bit].times(-1)
     if shift.factor:
         moved = shift.node(i64 if origin.dtype.is_ptr() else origin.dtype)

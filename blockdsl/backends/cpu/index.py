@@ -16,6 +16,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from blockdsl.analysis.index_bits import BitMap, broadcast_bits, inverted_bits, source_bits
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.llvm.builder import Value
 from blockdsl.ir.ops import Op
@@ -90,11 +91,6 @@ def split(index: Index, shape: Shape) -> list[Index]:
     return parts
 
 
-def join(parts: Sequence[Index]) -> Index:
-    """The opposite of `split`."""
-    return tuple(bit for part in reversed(parts) for bit in part)
-
-
 def operands(node: UOp, index: Index) -> list[Use]:
     """The elements of its sources that the elements `index` of a pure node or LOAD are made of."""
     if node.op is Op.RESHAPE:
@@ -106,20 +102,21 @@ def operands(node: UOp, index: Index) -> list[Use]:
     if node.op is CpuOp.WORDS:  # It reads its source's bytes from scratch memory.
         return []
     if node.op in (Op.PERMUTE, Op.FLIP, Op.SHRINK):
-        block, parts = node.src[0], split(index, node.shape)
-        if node.op is Op.PERMUTE:
-            parts = [parts[node.arg.index(axis)] for axis in range(len(parts))]
-        elif node.op is Op.FLIP:
-            parts[node.arg] = tuple(bit.xor(True) for bit in parts[node.arg])
-        else:
-            parts[node.arg.axis] = constant(node.arg.at, log2(block.shape[node.arg.axis]))
-        return [(block, join(parts))]
-    return [(source, _broadcast(index, node.shape, source.shape)) for source in node.src]
+        block = node.src[0]
+        return [(block, _moved(index, block, source_bits(node), inverted_bits(node)))]
+    shape = node.shape
+    return [
+        (x, index if x.shape == shape else _moved(index, x, broadcast_bits(shape, x.shape)))
+        for x in node.src
+    ]
 
 
-def _broadcast(index: Index, shape: Shape, source: Shape) -> Index:
-    if source == shape:
-        return index
-    if not source:
-        return ()
-    return join([part for part, size in zip(split(index, shape), source) if size > 1])
+def _moved(index: Index, block: UOp, places: BitMap, inverted: Sequence[int] = ()) -> Index:
+    """Return the index into `block` that has the bits of `index` at `places`, and 0 elsewhere."""
+    found = [Bit(CONSTANT)] * log2(block.numel)
+    for bit, place in zip(index, places):
+        if place is not None:
+            found[place] = bit
+    for place in inverted:
+        found[place] = found[place].xor(True)
+    return tuple(found)

@@ -13,7 +13,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from blockdsl.analysis.aliasing import params_behind, written_through
+from blockdsl.analysis.aliasing import (
+    Allocations,
+    allocations,
+    may_overlap,
+    params_behind,
+    written_through,
+)
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects, incoming_values, toposort
@@ -41,15 +47,14 @@ def find_steering(body: Region) -> dict[UOp, Steering]:
         return {}
     needs, incoming = needs_of(body), incoming_values(body)
 
-    def allocations(access: UOp) -> set[int]:
-        return {param.arg.overlap for param in params_behind(access.src[:1], incoming)}
+    def touched(access: UOp) -> Allocations:
+        return allocations(params_behind(access.src[:1], incoming))
 
-    writes = {effect: allocations(effect) for effect in effects if written_through(effect)}
+    writes = {effect: touched(effect) for effect in effects if written_through(effect)}
 
     def writers(reads: Iterable[UOp]) -> set[UOp]:
-        """A pointer of unknown origin may be to anything."""
-        places = list(map(allocations, reads))
-        return {x for x, own in writes.items() for at in places if not (own and at) or own & at}
+        read = set(map(touched, reads))
+        return {x for x, written in writes.items() for each in read if may_overlap(written, each)}
 
     deciding = {effect for effect in effects if effect.op in (Op.WHILE, Op.ASSERT)}
     while True:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from blockdsl.analysis.aliasing import Allocations
 from blockdsl.gpu.chip import MatrixInstruction
 from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.ir.dtypes import DType
@@ -149,7 +150,7 @@ class TmaBoxes(NamedTuple):
 class AliasInfo(NamedTuple):
     """What barrier insertion needs to know of a global access. Renderers ignore it."""
 
-    overlap: int | None  # as in Param; None if the pointer could lead anywhere
+    allocations: Allocations
     layout: Layout
     replicated: bool  # whether several threads access one element
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from blockdsl.analysis.aliasing import base_pointer
+from blockdsl.analysis.aliasing import allocations_of, base_pointer
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.registers import Fragment, concatenate
 from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess
@@ -125,9 +125,10 @@ def plan_access(
         elif distance is not None:
             strides[base] = distance
         offsets += [offset + step for offset in offsets]
-    root = base_pointer(pointer)
     replicated = node.op is Op.LOAD and bool(layout.replicas)
-    reach = AliasInfo(None if root is None else root.arg.overlap, layout, replicated)
+    reach = AliasInfo(
+        allocations_of(pointer) if base_pointer(pointer) else None, layout, replicated
+    )
     return Plan(
         layout.with_registers(vector + masks.registers),
         masks,

@@ -2,41 +2,33 @@
 
 from __future__ import annotations
 
-from blockdsl.gpu.layouts.linear import Bases, Layout, apply, axis_bases, selecting
+from blockdsl.analysis.index_bits import inverted_bits, source_bits
+from blockdsl.gpu.layouts.linear import Bases, Layout, apply, selecting
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 
 VIEWS = frozenset((Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SHRINK, Op.FLIP, Op.HINT))
 
 
-def _source_bits(view: UOp) -> Bases | None:
-    """The source's index bit for each of the result's, or None if they are the same."""
-    source = view.src[0].shape
+def _source_bases(view: UOp) -> Bases | None:
+    """Return the view's `source_bits` as the bases of a linear map, or None if no bit moves."""
     if view.op not in (Op.PERMUTE, Op.EXPAND, Op.SHRINK):
         return None
-    found: list[int] = []
-    for axis in reversed(range(len(view.shape))):
-        source_axis = view.arg[axis] if view.op is Op.PERMUTE else axis
-        own = axis_bases(source, source_axis) if source else ()
-        count = len(axis_bases(view.shape, axis))
-        found += own[:count] or [0] * count
-    return tuple(found)
+    return tuple([0 if bit is None else 1 << bit for bit in source_bits(view)])
 
 
 def pulled_back(view: UOp, layout: Layout) -> Layout:
     """The layout of the source whose registers are the view's in `layout`."""
-    if (sources := _source_bits(view)) is not None:
+    if (sources := _source_bases(view)) is not None:
         layout = layout.map(lambda index: apply(sources, index))
-    if view.op is Op.FLIP:
-        return layout.shifted(sum(axis_bases(view.shape, view.arg)))
-    if view.op is Op.SHRINK:
-        return layout.shifted(apply(axis_bases(view.src[0].shape, view.arg.axis), view.arg.at))
+    if inverted := inverted_bits(view):
+        return layout.shifted(sum(1 << bit for bit in inverted))
     return layout
 
 
 def pushed_forward(view: UOp, layout: Layout) -> Layout:
     """The layout of a view, other than EXPAND, that is nearest to `layout` of its source."""
-    sources = _source_bits(view)
+    sources = _source_bases(view)
     return layout if sources is None else layout.map(selecting(sources)).compact()
 
 

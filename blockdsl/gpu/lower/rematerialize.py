@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Generator, Iterable
 
+from blockdsl.analysis.memo import Memo
 from blockdsl.gpu.ir.registers import (
     Fragment,
     array_type,
@@ -62,7 +63,7 @@ class Values:
         self.resident: dict[UOp, MemoryDescriptor] = {}  # the blocks that lie in shared memory
         self.loads: dict[UOp, list[UOp]] = collections.defaultdict(list)  # made for each LOAD
         self._defined: dict[UOp, Fragment] = {}
-        self._made: dict[tuple[UOp, Layout], UOp] = {}
+        self._made = Memo(self._make)  # a chain of ops may be too long for Python's stack
         self._converted: dict[tuple[UOp, Layout], Fragment] = {}
         self._layouts: collections.Counter[UOp] = collections.Counter()
         self._for_operand = False
@@ -81,33 +82,20 @@ class Values:
         return plan.addresses(*(self.get(*need) for need in plan.needs(pointer)))
 
     def get(self, node: UOp, layout: Layout, *, operand: bool = False) -> UOp:
-        """The registers of `node` in `layout`. `operand` says that they are for a dot.
-
-        It runs recipes on a stack of its own, since a chain of ops may be long.
-        """
+        """The registers of `node` in `layout`. `operand` says that they are for a dot."""
         self._for_operand = operand
-        graph, made = current_graph(), self._made
-        outer = graph.location
-        stack: list[tuple[UOp, Layout, Layout, Recipe]] = []
-        while True:
-            key = _key(layout)
-            if (known := made.get((node, key))) is None:
-                stack.append((node, key, layout, self._recipe(node, key)))
-            answer = known and Fragment(known, key).renamed(layout)
-            while stack:
-                top, key, wanted, recipe = stack[-1]
-                graph.location = top.loc
-                try:
-                    node, layout = next(recipe) if answer is None else recipe.send(answer)
-                    break
-                except StopIteration as done:
-                    made[top, key] = done.value
-                    answer = Fragment(done.value, key).renamed(wanted)
-                    stack.pop()
-            else:
-                graph.location = outer
-                assert answer is not None
-                return answer
+        return self._made[node, layout]
+
+    def _make(self, need: tuple[UOp, Layout]) -> Recipe:
+        """Make a block's registers once for all the layouts that only rename them."""
+        node, layout = need
+        if (key := _key(layout)) != layout:
+            return Fragment((yield node, key), key).renamed(layout)
+        graph = current_graph()
+        outer, graph.location = graph.location, node.loc
+        registers = yield from self._recipe(node, layout)
+        graph.location = outer
+        return registers
 
     def _anchor(self, node: UOp) -> Layout | None:
         """The one layout that `node` is computed in, if it has one."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from blockdsl.analysis.aliasing import may_overlap
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.registers import do
 from blockdsl.gpu.ir.thread_ops import AliasInfo, ThreadOp
@@ -54,7 +55,7 @@ class _GlobalUse(NamedTuple):
         if self.releases or earlier.acquires:
             return False
         own, other = self.reach, earlier.reach
-        apart = None not in (own.overlap, other.overlap) and own.overlap != other.overlap
+        apart = not may_overlap(own.allocations, other.allocations)
         one_thread = own.layout == other.layout and not (own.replicated or other.replicated)
         return apart or one_thread or not (self.writes or earlier.writes)
 

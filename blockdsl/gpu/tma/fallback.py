@@ -23,7 +23,7 @@ from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.uop import Type, UOp, const, region
 
 # This aliases nothing, since TMA takes only accesses that conflict with no other.
-_APART = AliasInfo(-1, Layout((), ()), replicated=False)
+_APART = AliasInfo(frozenset([-1]), Layout((), ()), replicated=False)
 
 
 class Fallback(NamedTuple):

@@ -26,16 +26,13 @@ from typing import NamedTuple
 from blockdsl.analysis.axis_info import hinted_divisor
 from blockdsl.analysis.conjuncts import conjuncts
 from blockdsl.analysis.masks import Limit
-from blockdsl.analysis.ranges import choices, range_of
+from blockdsl.analysis.ranges import range_of
+from blockdsl.analysis.signs import is_nonnegative, params_proving_sign, sign_sources
 from blockdsl.gpu.tma.polynomials import Polynomial, Term, expand_polynomial
 from blockdsl.gpu.tma.tensor_map import LARGEST_SIZE
 from blockdsl.ir.dtypes import i32, i64, u1, u32
 from blockdsl.ir.ops import Op
-from blockdsl.ir.rewrite import substitute
-from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp, const
-
-HASH_FACTOR = 1 << 16  # a product with so large a constant may be meant to wrap
 
 
 class Axis(NamedTuple):
@@ -121,17 +118,6 @@ def alignments(axis: Axis, unit: int) -> list[Polynomial] | None:
     return [term.coefficient for term in uncertain] if all(t.arguments for t in uncertain) else None
 
 
-def _sign_sources(node: UOp) -> tuple[UOp, ...]:
-    """The values of which one is negative if `node` is, but for an overflow or a divisor."""
-    if not node.dtype.is_int() or range_of(node).low >= 0:
-        return ()
-    if node.op is Op.MUL and node.src[1].op is Op.CONST and node.src[1].arg >= HASH_FACTOR:
-        return ()
-    if node.op in (Op.IDIV, Op.MOD, Op.SHR, Op.AND, Op.CAST, Op.HINT):
-        return node.src[:1]
-    return node.src if node.op in (Op.ADD, Op.MUL, Op.MIN, Op.MAX) else choices(node)
-
-
 def signs(starts: Sequence[Polynomial], wanted: UOp, counters: Collection[UOp]) -> Signs | None:
     """Return the checks that no start is negative. They matter only if `wanted` is true."""
     terms = [term for start in starts for term in start.terms]
@@ -142,34 +128,23 @@ def signs(starts: Sequence[Polynomial], wanted: UOp, counters: Collection[UOp]) 
     def is_certain(node: UOp) -> bool:
         if not node.dtype.is_int():
             return False
-        return node in counters or range_of(node).low >= 0 or node.ge(0) in tests
+        return node in counters or is_nonnegative(node) or node.ge(0) in tests
 
     variables = dict.fromkeys(variable for term in terms for variable in term.variables)
     uncertain = [variable for variable in variables if not is_certain(variable)]
     at_launch = [term.coefficient for term in terms if term.arguments]
-    for node in toposort(uncertain, _sign_sources):
-        if _sign_sources(node) or is_certain(node):
+    for node in sign_sources(uncertain):
+        if is_certain(node):
             continue
         if node.op is not Op.PARAM or not node.dtype.is_int():
             return None
         at_launch.append(Term(1, (node,)).coefficient)
     unproved = []
     for variable in uncertain:
-        if (arguments := _arguments_that_prove(variable)) is None:
+        if (arguments := params_proving_sign(variable, LARGEST_SIZE)) is None:
             unproved.append(variable)
         for argument in arguments or ():
             value = Term(1, (argument,)).coefficient
             at_launch += [value, Polynomial.constant(LARGEST_SIZE) - value]
     holds = functools.reduce(operator.and_, (x.ge(0) for x in unproved), const(True, u1))
     return Signs(list(dict.fromkeys(at_launch)), holds | ~wanted)
-
-
-def _arguments_that_prove(variable: UOp) -> list[UOp] | None:
-    """Return arguments that, if they are from 0 to LARGEST_SIZE, keep `variable` from below 0."""
-
-    def deciding(node: UOp) -> tuple[UOp, ...]:
-        return node.src if node.op is Op.IDIV else _sign_sources(node)
-
-    arguments = [x for x in toposort([variable], deciding) if x.op is Op.PARAM and x.dtype is i32]
-    [bounded] = substitute([variable], {x: x.maximum(0).minimum(LARGEST_SIZE) for x in arguments})
-    return arguments if range_of(bounded).low >= 0 else None

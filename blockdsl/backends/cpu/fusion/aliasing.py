@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from blockdsl.analysis.aliasing import base_pointers
+from blockdsl.analysis.aliasing import (
+    address_key,
+    allocations_of,
+    base_pointers,
+    may_alias,
+    may_overlap,
+    must_alias,
+)
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, UOp
-
-_Groups = frozenset[int] | None  # `overlap` numbers; None may be anywhere
-
-
-def _groups(access: UOp) -> _Groups:
-    roots = base_pointers(access.src[0])
-    return None if roots is None else frozenset(root.arg.overlap for root in roots)
-
-
-def _meet(a: _Groups, b: _Groups) -> bool:
-    return a is None or b is None or bool(a & b)
 
 
 class Aliasing:
@@ -26,41 +22,47 @@ class Aliasing:
         writes = [e for e in all_effects(program.body) if e.op in (Op.STORE, Op.ATOMIC)]
         loads = (effect for effect in all_effects(program.body) if effect.op is Op.LOAD)
         self._read = {
-            _identity(root) for load in loads for root in base_pointers(load.src[0]) or ()
+            address_key(base) for load in loads for base in base_pointers(load.src[0]) or ()
         }
         self._has_atomics = any(write.op is Op.ATOMIC for write in writes)
-        self._written = {_groups(write) for write in writes}
+        self._written = {allocations_of(write.src[0]) for write in writes}
         self._unlocked_atomics = {
-            _groups(w) for w in writes if w.op is Op.ATOMIC and not self.changes_floats(w)
+            allocations_of(w.src[0])
+            for w in writes
+            if w.op is Op.ATOMIC and not self.changes_floats(w)
         }
 
     def is_constant(self, load: UOp) -> bool:
         """Whether nothing in the kernel writes what `load` reads."""
-        return not any(_meet(_groups(load), written) for written in self._written)
+        return not any(
+            may_overlap(allocations_of(load.src[0]), written) for written in self._written
+        )
 
     def is_write_only(self, param: UOp) -> bool:
         """Whether no program loads through an argument, or can tell another what it has stored."""
-        return not self._has_atomics and _identity(param) not in self._read
+        return not self._has_atomics and address_key(param) not in self._read
 
     def changes_floats(self, atomic: UOp) -> bool:
         """Whether an atomic is a float add, or writes the bits of an argument's floats."""
-        roots = () if atomic.arg.kind == "load" else base_pointers(atomic.src[0]) or ()
-        return any(x.is_floating() for x in (atomic.dtype, *(pointee(r.dtype) for r in roots)))
+        bases = () if atomic.arg.kind == "load" else base_pointers(atomic.src[0]) or ()
+        return any(x.is_floating() for x in (atomic.dtype, *(pointee(r.dtype) for r in bases)))
 
     def meets_unlocked_atomic(self, access: UOp) -> bool:
-        return any(_meet(_groups(access), groups) for groups in self._unlocked_atomics)
+        return any(
+            may_overlap(allocations_of(access.src[0]), each) for each in self._unlocked_atomics
+        )
 
     def reaches_other_processes(self, access: UOp) -> bool:
         """Whether an access may be to shared memory, or says by its scope that it is."""
-        roots = base_pointers(access.src[0])
-        if roots is None or (access.op is Op.ATOMIC and access.arg.scope == "sys"):
+        bases = base_pointers(access.src[0])
+        if bases is None or (access.op is Op.ATOMIC and access.arg.scope == "sys"):
             return True
-        return any(root.arg.shared for root in roots)
+        return any(base.arg.shared for base in bases)
 
     def conflict(self, load: UOp, later: UOp) -> bool:
         """Whether `load` must come before `later`. Any atomic may let another program write."""
         if later.op is Op.STORE:
-            return _meet(_groups(load), _groups(later))
+            return may_alias(load.src[0], later.src[0])
         return later.op is Op.ATOMIC
 
     def same_distinct_elements(self, a: UOp, b: UOp) -> bool:
@@ -83,19 +85,4 @@ class Aliasing:
 
 def same_origin(a: UOp, b: UOp) -> bool:
     """Whether two accesses through a STRIDED are known to start at one address."""
-    return _spelling(a.src[0].src[0]) == _spelling(b.src[0].src[0])
-
-
-def _spelling(pointer: UOp) -> list[object]:
-    """A scalar pointer's offsets and base, in which twins are equal."""
-    parts: list[object] = []
-    while pointer.op is Op.INDEX:
-        pointer, offset = pointer.src
-        parts.append(offset)
-    return [*parts, _identity(pointer)]
-
-
-def _identity(pointer: UOp) -> object:
-    """Equal for twins."""
-    has_twin = pointer.op is Op.PARAM and pointer.arg.twin is not None
-    return pointer.arg.twin if has_twin else pointer
+    return must_alias(a.src[0].src[0], b.src[0].src[0])
