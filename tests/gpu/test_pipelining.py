@@ -1,4 +1,4 @@
-"""Pipelined loops: every count of trips, each way that a tile can arrive, and the switches."""
+"""Pipelined loops: every trip count, each way that a tile can arrive, and the switches."""
 
 import re
 
@@ -14,16 +14,16 @@ from tests.gpu.products import matmul, multiply, small_integers
 TILE = (64, 32, 32)
 ROUTES = {
     "registers": ("sm_75", {}, "ld.global.v4"),
-    "copies": ("sm_80", {}, "cp.async.cg"),
-    "copies for groups": ("sm_90a", {"tma": False}, "fence.proxy.async"),
-    "bulk": ("sm_90a", {}, "cp.async.bulk.tensor"),
-    "bulk for warps": ("sm_90a", {"wgmma": False}, "cp.async.bulk.tensor"),
+    "cp.async": ("sm_80", {}, "cp.async.cg"),
+    "cp.async for wgmma": ("sm_90a", {"tma": False}, "fence.proxy.async"),
+    "tma": ("sm_90a", {}, "cp.async.bulk.tensor"),
+    "tma for mma.sync": ("sm_90a", {"wgmma": False}, "cp.async.bulk.tensor"),
 }
 
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("stages", [2, 4])
-def test_none_one_and_few_trips(route, stages):
+def test_none_one_and_few_iterations(route, stages):
     target, options, sign = ROUTES[route]
     for depth in (0, 16, 32, 64, 112, 288):
         built = multiply(target, "fp16", TILE, sizes=(80, 32, depth), num_stages=stages, **options)
@@ -60,14 +60,14 @@ def test_one_stage_or_no_copies_is_not_pipelined():
     assert "cp.async" not in multiply("sm_80", "fp16", TILE, async_copy=False).asm["ptx"]
 
 
-def test_a_product_stays_in_flight_into_the_next_trip():
+def test_a_wgmma_stays_in_flight_into_the_next_iteration():
     ptx = multiply("sm_90a", "fp16", TILE).asm["ptx"]
     assert ptx.index("wgmma.wait_group.sync.aligned 1") < ptx.index("wait_group.sync.aligned 0")
 
 
 @pytest.mark.parametrize("length", [16, 64, 208])
 @pytest.mark.parametrize("options", [{}, {"tma": False}, {"overlap": False}, {"num_stages": 2}])
-def test_two_products_overlap(length, options):
+def test_two_dots_overlap(length, options):
     case = cases.attention(2, length, 32, np.float16, 64, 32, causal=True, **options)
     with blockdsl.use_backend("sim:sm_90a"):
         built = case.kernel[case.grid](*case.args, **case.meta)
@@ -78,15 +78,17 @@ def test_two_products_overlap(length, options):
 
 @pytest.mark.parametrize("turned", ["", "ab"])
 @pytest.mark.parametrize(
-    "sizes, bulk", [((72, 40, 200), True), ((72, 40, 8), True), ((70, 44, 201), False)]
+    "sizes, uses_tma", [((72, 40, 200), True), ((72, 40, 8), True), ((70, 44, 201), False)]
 )
-def test_the_launch_checks_the_alignment_that_compiling_cannot(sizes, bulk, turned, monkeypatch):
+def test_the_launch_checks_the_alignment_that_compiling_cannot(
+    sizes, uses_tma, turned, monkeypatch
+):
     chosen, variant = [], PtxBinary.variant
     monkeypatch.setattr(
         PtxBinary, "variant", lambda *args: chosen.append(variant(*args)) or chosen[-1]
     )
     multiply("sm_90a", "fp16", TILE, sizes=sizes, turned=turned)
-    assert ["cp.async.bulk" in binary.ptx for binary, _ in chosen] == [bulk]
+    assert ["cp.async.bulk" in binary.ptx for binary, _ in chosen] == [uses_tma]
 
 
 @blockdsl.kernel
@@ -99,7 +101,7 @@ def prefix_product(a, b, out, K, stride, SIZE: bl.constexpr):
 
 
 @pytest.mark.parametrize("K", [-5, 3, 64, 67, 127, 190, 500])
-def test_a_bulk_copy_is_clipped_at_any_column(K):
+def test_a_tma_load_is_clipped_at_any_column(K):
     a, b = (small_integers((64, 192), np.float16, seed) for seed in range(2))
     out, kept = np.zeros((64, 64), np.float32), slice(max(K, 0))
     with blockdsl.use_backend("sim:sm_90a"):
@@ -107,7 +109,7 @@ def test_a_bulk_copy_is_clipped_at_any_column(K):
     np.testing.assert_array_equal(out, a[:, kept].astype(float) @ b[:, kept].T.astype(float))
 
 
-def test_a_stride_that_no_tensor_map_takes_falls_back_to_copies():
+def test_a_stride_that_no_tensor_map_takes_falls_back_to_cp_async():
     a, b = small_integers((64, 96), np.float16)[::-1], small_integers((96, 32), np.float16)
     out = np.zeros((64, 32), np.float32)
     with blockdsl.use_backend("sim:sm_90a"):
@@ -130,7 +132,7 @@ def described(a, b, out, M, N, K, shift, SIZE: bl.constexpr):
 
 @pytest.mark.parametrize("sizes", [(80, 48, 144), (70, 44, 136), (5, 12, 8)])
 @pytest.mark.parametrize("shift", [0, -3, 7])
-def test_descriptors_are_bulk_copies(sizes, shift):
+def test_descriptors_use_tma(sizes, shift):
     M, N, K = sizes
     a, b = small_integers((M, K), np.float16), small_integers((N, K), np.float16, 1)
     out = np.zeros((M, N), np.float32)
@@ -192,7 +194,7 @@ def recurrence(x, count, SIZE: bl.constexpr):
         bl.store(x + (step + 1) * SIZE * SIZE + at, bl.dot(tile, tile))
 
 
-def test_a_load_of_what_the_loop_writes_stays_in_its_trip():
+def test_a_load_of_what_the_loop_writes_stays_in_its_iteration():
     x = np.zeros((4, 16, 16), np.float32)
     x[0] = np.roll(np.eye(16), 1, 0)
     with blockdsl.use_backend("sim:sm_80"):
@@ -209,7 +211,7 @@ def guarded(x, out, limit):
 
 
 @pytest.mark.parametrize("debug", [False, True])
-def test_an_assertion_beside_a_product_makes_no_call_unless_debugging(debug):
+def test_an_assertion_beside_a_dot_makes_no_call_unless_debugging(debug):
     x, out = np.ones((64, 64), np.float16), np.zeros((64, 64), np.float32)
     with blockdsl.use_backend("sim:sm_90a"):
         assert ("call" in guarded[1](x, out, 5, debug=debug).asm["ptx"].split()) == debug
@@ -230,7 +232,7 @@ def test_what_fits_in_triton_fits_and_more_is_refused():
 
 @blockdsl.kernel
 def two_phases(a, b, out, count):
-    """The second phase's rings take the bytes through which the first stored its result."""
+    """The second phase's buffers take the bytes through which the first stored its result."""
     at = bl.arange(0, 64)[:, None] * 64 + bl.arange(0, 64)[None, :]
     for phase in range(2):
         acc = bl.load(a + at).T.to(bl.float32)
@@ -245,5 +247,5 @@ def test_tma_reuses_the_bytes_of_other_buffers_after_a_fence():
     with blockdsl.use_backend("sim:sm_90a"):
         built = two_phases[1](a, b, out, 4)
     np.testing.assert_array_equal(out, [a[0].T + (a.astype(float) @ b).sum(0)] * 2)
-    rings, result = 48 << 10, 16 << 10
-    assert built.binary.tensor_maps and built.binary.shared_bytes < rings + result
+    buffers, result = 48 << 10, 16 << 10
+    assert built.binary.tensor_maps and built.binary.shared_bytes < buffers + result

@@ -1,4 +1,4 @@
-"""The tensors that bulk copies find behind pointers and masks, and launches that refuse them."""
+"""The tensor maps that are inferred from pointers and masks, and launches that refuse them."""
 
 import numpy as np
 import pytest
@@ -75,7 +75,7 @@ def check_gram(form, firsts, shift=0, divisor=2):
 
 
 @pytest.mark.parametrize(
-    "form, firsts, shift, bulk",
+    "form, firsts, shift, uses_tma",
     [
         ("shifted", (0, 32, 64), 0, True),
         ("shifted", (-64, -32, 0), -2, True),
@@ -86,9 +86,9 @@ def check_gram(form, firsts, shift=0, divisor=2):
         ("subtracted", (32, 0, -32), 0, False),
     ],
 )
-def test_rows_before_the_argument_are_not_clipped(maps, form, firsts, shift, bulk):
+def test_rows_before_the_argument_are_not_clipped(maps, form, firsts, shift, uses_tma):
     check_gram(form, firsts, shift)
-    assert any(tensor.itemsize == 2 for tensor in maps[-1]) == bulk
+    assert any(tensor.itemsize == 2 for tensor in maps[-1]) == uses_tma
 
 
 def test_a_negative_divisor_gives_the_rows_before_the_argument(maps):
@@ -166,7 +166,7 @@ def banded(a, b, out, M, N, K, WRAPS: bl.constexpr):
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
-@pytest.mark.parametrize("wraps", ["", "no trips", "masked"])
+@pytest.mark.parametrize("wraps", ["", "no iterations", "masked"])
 def test_spare_programs_that_access_nothing_do_not_fault(target, wraps):
     a, b = small_integers((192, 128), np.float16), small_integers((128, 128), np.float16)
     out = np.zeros((192, 128), np.float32)

@@ -1,7 +1,7 @@
 """Software pipelining: a loop loads the tiles of later iterations while it multiplies this one's.
 
 Block UOps come in. They go out with each pipelined load replaced by an async copy (cp.async or
-TMA) into a multibuffer of `num_stages` slots in shared memory, and a local load from there:
+TMA) into a multibuffer in shared memory, with one slot per stage, and a local load from there:
 
     for i in range(stages - 1): async_copy(i)       # the prologue
     for i in range(trip_count):

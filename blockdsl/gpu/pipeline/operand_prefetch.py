@@ -1,7 +1,7 @@
 """Operand prefetch: keeps the tensor cores busy across the barrier of a pipelined `mma.sync` loop.
 
 Thread UOps come in and go out. An iteration begins with a head: a cp.async wait, a barrier, the
-copies that refill a slot, and the loads of the first operand fragments from shared memory. No MMA
+copies that refill a slot, and the first loads of operand fragments from shared memory. No MMA
 can start until the head is done. So the loop is rotated, and the head moves into the previous
 iteration, ahead of its last MMAs:
 
@@ -29,7 +29,7 @@ CARRIED_BYTES = 128  # the most prefetched fragments that a thread holds
 
 
 def prefetch_operands(program: Program, context: Context) -> Program:
-    """Rotate each loop of cp.async and MMAs, so that it loads its first operands early."""
+    """Rotate each loop of cp.async and MMAs, so that it loads some operands early."""
     if not any(map(_is_pipelined, all_effects(program.body))):
         return program
     body = transform(program.body, lambda old, new: _rotated(new) if _is_pipelined(new) else None)
