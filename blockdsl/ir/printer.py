@@ -10,6 +10,7 @@ Constants stand where they are used, and a scalar stands for its own broadcast.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import struct
 from collections.abc import Iterable
@@ -18,6 +19,8 @@ from blockdsl.errors import Location
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import Schedule, toposort
 from blockdsl.ir.uop import VOID, Program, Region, UOp
+
+Lines = list[tuple[str, Location | None]]
 
 
 def _format_arg(arg: object) -> str:
@@ -29,12 +32,22 @@ def _format_arg(arg: object) -> str:
     return f"[{', '.join(shown)}]" if shown else ""
 
 
-class _Printer:
+class Printer:
+    """Names a program's values and collects its lines. A level may print more in a subclass."""
+
     def __init__(self, program: Program) -> None:
-        self.schedule = Schedule(program.body)
+        self.program, self.schedule = program, Schedule(program.body)
         self.names: dict[UOp, str] = {param: param.arg.name for param in program.params}
         self.count = 0
-        self.lines: list[tuple[str, Location | None]] = []
+        self.lines: Lines = []
+
+    def print(self) -> Lines:
+        self.region(self.program.body, self.schedule[self.program.body], "  ")
+        params = ", ".join(
+            f"{p.arg.name}: {p.type}" + (f" /{p.arg.divisor}" if p.arg.divisor > 1 else "")
+            for p in self.program.params
+        )
+        return [(f"kernel {self.program.name}({params}) {{", None), *self.lines, ("}", None)]
 
     def define(self, node: UOp) -> str:
         self.names[node] = f"%{self.count}"
@@ -57,7 +70,7 @@ class _Printer:
             self.names[node] = self.names[node.src[0]]
         elif node.op is Op.RESULT:
             self.names[node] = f"{self.names[node.src[0]]}.{node.arg}"
-        elif node.op is not Op.ARG and (node.op is not Op.PARAM or node not in self.names):
+        elif node.op is not Op.ARG and node not in self.program.params:
             text = f"{node.op.name.lower()}{_format_arg(node.arg)} {self.list(node.src)}".rstrip()
             name = self.define(node)
             if node.type != VOID:
@@ -77,15 +90,13 @@ class _Printer:
                 self.lines.append((indent + "}", None))
 
 
-def program_lines(program: Program) -> list[tuple[str, Location | None]]:
-    """Each line of a program's text, and the source that it comes from."""
-    printer = _Printer(program)
-    printer.region(program.body, printer.schedule[program.body], "  ")
-    params = ", ".join(
-        f"{p.arg.name}: {p.type}" + (f" /{p.arg.divisor}" if p.arg.divisor > 1 else "")
-        for p in program.params
-    )
-    return [(f"kernel {program.name}({params}) {{", None), *printer.lines, ("}", None)]
+@functools.singledispatch
+def program_lines(program: Program) -> Lines:
+    """Return each line of a program's text, with the source that it comes from.
+
+    A subclass of `Program` that holds more than UOps registers a printer of its own.
+    """
+    return Printer(program).print()
 
 
 def format_program(program: Program) -> str:

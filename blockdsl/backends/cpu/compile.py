@@ -1,4 +1,8 @@
-"""The CPU's pass table: block UOps in, a binary for some processor out."""
+"""The CPU's pass table: block UOps come in, and a binary for some processor goes out.
+
+The passes rewrite the UOps, `plan_fusion` groups them into loop nests, and `generate` emits the
+LLVM IR.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import dataclasses
 from typing import NamedTuple
 
 from blockdsl.backends.cpu.codegen.program import generate
+from blockdsl.backends.cpu.fusion.fused_program import FusedProgram, plan_fusion
 from blockdsl.backends.cpu.passes import addressing
 from blockdsl.backends.cpu.passes.dot import dot_rules
 from blockdsl.backends.cpu.passes.legalize import legal_rules
@@ -27,7 +32,7 @@ class Context(NamedTuple):
 
     @property
     def contracts(self) -> bool:
-        """Whether a product and a sum may become one instruction."""
+        """Return whether a multiply and an add may be contracted into an FMA."""
         return self.options.enable_fp_fusion and self.cpu.has_fma
 
 
@@ -55,18 +60,21 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(lower_dots),
     Pass(legalize),  # after the dots: packing their operands adds casts
     Pass(guard_divisions),
-    Pass(fuse_multiply_adds),  # last: it must see every sum
+    Pass(fuse_multiply_adds),  # the last rewrite: it must see every add
+    Pass(plan_fusion),
 )
 
 
 def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> CpuBinary:
     context = Context(cpu, options)
-    lowered = run_passes(program, CPU_PASSES, context, trace)
-    binary = generate(lowered, cpu, context.contracts)
+    fused = run_passes(program, CPU_PASSES, context, trace)
+    assert isinstance(fused, FusedProgram)
+    binary = generate(fused, cpu, context.contracts)
     return dataclasses.replace(binary, cooperative=options.launch_cooperative_grid)
 
 
 def with_line_table(binary: CpuBinary, options: Options, trace: Trace) -> CpuBinary:
-    """The same code again, from the trace of its passes, with source lines on its instructions."""
-    cpu = describe(binary.machine)
-    return generate(trace.stages[-1].program, cpu, Context(cpu, options).contracts, line_table=True)
+    """Emit the same code again from the trace of its passes, with source lines attached."""
+    cpu, fused = describe(binary.machine), trace.after("plan_fusion")
+    assert isinstance(fused, FusedProgram)
+    return generate(fused, cpu, Context(cpu, options).contracts, line_table=True)

@@ -1,8 +1,8 @@
-"""Which elements of a block a piece of code is about, and how views change that.
+"""Symbolic indices: which elements of a block some code works on, and how views change that.
 
 Sizes are powers of two, so an element's row-major position is a string of bits, and a view only
-moves, drops, fixes or inverts bits. An `Index` says where each bit comes from, lowest first.
-With 4 lanes, a loop counter `i` over the rows of a (4, 8) block, and the right half of each row:
+moves, drops, fixes or inverts bits. An `Index` says where each bit comes from, lowest first. With 4
+lanes, a loop counter `i` over the rows of a (4, 8) block, and the right half of each row:
 
     x                     lane0 lane1 1 i0 i1
     x = trans(y), so y    i0 i1 lane0 lane1 1
@@ -26,7 +26,7 @@ from blockdsl.ir.uop import UOp
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Source:
-    """A number that supplies bits. A loop's has its int64 `counter`, which is `width` bits long."""
+    """A number that supplies bits. For a loop, it is an int64 `counter` of `width` bits."""
 
     counter: Value | None = None
     width: int = 0
@@ -34,7 +34,7 @@ class Source:
 
 CONSTANT = Source()  # zero
 LANE = Source()  # the lane's number
-DOMAIN = Source()  # the position in the block that a nest runs over, until it has loops
+DOMAIN = Source()  # the position in a loop nest's iteration space, before loops are chosen
 
 
 class Bit(NamedTuple):
@@ -48,7 +48,7 @@ class Bit(NamedTuple):
         return Bit(self.source, self.position, not self.inverted) if invert else self
 
     def in_lane(self, lane: int) -> int:
-        """The value of a LANE bit."""
+        """Return the value of a LANE bit in the given lane."""
         return ((lane >> self.position) & 1) ^ self.inverted
 
 
@@ -65,7 +65,7 @@ def constant(value: int, count: int) -> Index:
 
 
 def counted(counter: Value, size: int) -> Index:
-    """The bits of a counter that stays below `size`."""
+    """Return the index that is given by a counter which stays below `size`."""
     if counter.known is not None:
         return constant(counter.known, log2(size))
     return bits(Source(counter, log2(size)), log2(size))
@@ -73,17 +73,17 @@ def counted(counter: Value, size: int) -> Index:
 
 @functools.cache
 def whole(size: int) -> Index:
-    """Every element of a block, in its own order."""
+    """Return the identity index: every element of a block, in its own order."""
     return bits(DOMAIN, log2(size))
 
 
 def bind(index: Index, domain: Sequence[Bit]) -> Index:
-    """`index`, with each DOMAIN bit replaced by what `domain` has at its position."""
+    """Return `index`, with each DOMAIN bit replaced by what `domain` has at its position."""
     return tuple(domain[b.position].xor(b.inverted) if b.source is DOMAIN else b for b in index)
 
 
 def split(index: Index, shape: Shape) -> list[Index]:
-    """The index along each axis."""
+    """Return the part of `index` that belongs to each axis."""
     parts, high = [], len(index)
     for size in shape:
         parts.append(index[high - log2(size) : high])
@@ -92,7 +92,7 @@ def split(index: Index, shape: Shape) -> list[Index]:
 
 
 def operands(node: UOp, index: Index) -> list[Use]:
-    """The elements of its sources that the elements `index` of a pure node or LOAD are made of."""
+    """Return the elements of its sources that the elements `index` of a pure node or LOAD need."""
     if node.op is Op.RESHAPE:
         return [(node.src[0], index)]
     if node.op is Op.STACK:

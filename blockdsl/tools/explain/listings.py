@@ -13,11 +13,9 @@ from blockdsl.backends.cpu.compile import with_line_table
 from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.llvm.line_table import unquoted
 from blockdsl.errors import Location
-from blockdsl.ir.printer import program_lines
+from blockdsl.ir.printer import Lines, program_lines
 from blockdsl.passes.driver import Trace
 from blockdsl.runtime.compiled import CompiledKernel
-
-Lines = list[tuple[str, Location | None]]
 
 # In assembly, PTX included: `.file 1 "folder" "name"` or `.file 1 "path"`, and `.loc 1 <line>`.
 _FILE = re.compile(r"^\s*\.file\s+(\d+)\s(.*)", re.M)
@@ -70,9 +68,9 @@ def listings(compiled: CompiledKernel, trace: Trace) -> Iterator[tuple[str, Line
     """Each pass that changed the UOps, then each kind of code that is text."""
     previous = None
     for stage in trace.stages:
-        if stage.program.body is not previous:
+        if (current := (type(stage.program), stage.program.body)) != previous:
             yield stage.name, program_lines(stage.program)
-        previous = stage.program.body
+        previous = current
     binary = compiled.binary
     if isinstance(binary, CpuBinary):  # A GPU's code always has its line table.
         binary = with_line_table(binary, compiled.options, trace)

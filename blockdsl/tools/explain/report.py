@@ -17,6 +17,7 @@ from blockdsl.backends.target import Target, gpu_driver, target_named
 from blockdsl.errors import KernelFault, Location
 from blockdsl.frontend.source import Source
 from blockdsl.gpu.context import Context
+from blockdsl.ir.printer import Lines
 from blockdsl.passes.driver import Trace
 from blockdsl.runtime.compiled import CompiledKernel, compile_function
 from blockdsl.runtime.specialize import Call
@@ -53,13 +54,13 @@ class _Page:
             return ""
         return f' data-line="{self.files.index(location.file)}-{location.line}"'
 
-    def code(self, lines: listings.Lines) -> str:
+    def code(self, lines: Lines) -> str:
         return "".join(f"<div{self.link(at)}>{escape(text)} </div>" for text, at in lines)
 
     def source(self) -> Iterator[str]:
         for source in self.sources:
             numbered = enumerate(source.lines, source.first)
-            lines: listings.Lines = [
+            lines: Lines = [
                 (f"{n:4}  {text.rstrip()}", Location(source.file, n)) for n, text in numbered
             ]
             yield f"<h3>{escape(os.path.basename(source.file))}</h3>{self.code(lines)}"

@@ -88,7 +88,7 @@ class NestEmitter:
         """Return the bits to unroll so that an input read down its columns can be read by rows."""
         nest, width = self.nest, len(self.lane_bits)
         found: dict[int, None] = {}
-        for node, index in nest.inputs + nest.fused:
+        for node, index in nest.inputs + nest.masks_and_loads:
             if node.op in (CpuOp.BOX, CpuOp.GUARDED):
                 continue
             far = [b for b in index[width:] if b.source is DOMAIN and b.position in self.lane_bits]
@@ -186,7 +186,7 @@ class NestEmitter:
     def _inside(self) -> Value:
         """Emit the test that every box and every scalar guard holds throughout the chunk."""
         inside = self.codegen.f.integer(1, "i1")
-        for node, index in self.nest.fused:
+        for node, index in self.nest.masks_and_loads:
             if node.op is CpuOp.GUARDED and not node.src[0].shape:
                 inside &= self.codegen.scalars[node.src[0]]
             elif node.op is CpuOp.BOX:
@@ -199,7 +199,7 @@ class NestEmitter:
         """Emit the test that the chunk is outside every box, where it mostly computes constants."""
         f = self.codegen.f
         outside = f.integer(1, "i1")
-        for node, index in self.nest.fused:
+        for node, index in self.nest.masks_and_loads:
             if node.op is CpuOp.BOX:
                 clear = f.integer(0, "i1")
                 for start, reach, limit, upper in self._limits(node, index):
@@ -220,7 +220,7 @@ def _rotate(state: Sequence[list[Variable]]) -> None:
 def memory_order(nest: LoopNest, lanes: int = 1) -> list[int]:
     """Return the loop order: the lane bits, then the rest in the order of the largest input."""
     count = log2(nest.domain.numel)
-    loads = [use for use in nest.fused if use[0].op is Op.LOAD]
+    loads = [use for use in nest.masks_and_loads if use[0].op is Op.LOAD]
     _, index = max(loads + nest.inputs, key=lambda use: len(use[1]), default=(None, ()))
     order = [bit.position for bit in index if bit.source is DOMAIN]
     if len(order) < count:

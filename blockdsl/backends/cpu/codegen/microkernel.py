@@ -32,9 +32,8 @@ _NARROW_TILE_ROWS = 8  # A panel that is narrower than the processor's tile leav
 _SMALL_TILE = 16  # A tile of fewer vectors cannot hide the overhead of the loop over k.
 _SMALL_TILE_UNROLL = 4  # how far that loop is then unrolled
 
-_WIDENED_TILE_ROWS = (
-    2  # The path for very small bf16 operands is rare, so a small tile keeps its code short.
-)
+# The path for very small bf16 operands is rare, so a small tile keeps its code short.
+_WIDENED_TILE_ROWS = 2
 _SCANNED_LANES, _SCANNED_ROWS = 128, 4  # that the test for subnormals reads at a time
 # From this sum of two bf16 exponent fields up, a product is a multiple of the least normal fp32.
 _LEAST_EXPONENT_SUM = 2 * (127 + 7) - 126

@@ -1,4 +1,7 @@
-"""Legal block UOps in; the LLVM IR of one program out. Here are its scalars and control flow."""
+"""Emits the LLVM function of one program: its scalars, its control flow and each loop nest.
+
+A `FusedProgram` comes in, and a `CpuBinary` with its LLVM IR goes out.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,9 @@ from blockdsl.backends.cpu.codegen.instructions import instruction_rules
 from blockdsl.backends.cpu.codegen.loop_nest import NestEmitter, memory_order
 from blockdsl.backends.cpu.codegen.polling import Polls
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
-from blockdsl.backends.cpu.fusion.allocation import BufferOwner, Scratch
-from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest, initial_values, yield_targets
+from blockdsl.backends.cpu.fusion.allocation import BufferOwner
+from blockdsl.backends.cpu.fusion.fused_program import FusedProgram
+from blockdsl.backends.cpu.fusion.plan import LoopNest, initial_values, yield_targets
 from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.passes.grid_order import fastest_axis
@@ -24,18 +28,19 @@ from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
 from blockdsl.backends.llvm.line_table import DebugFunction
 from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.traverse import all_effects
-from blockdsl.ir.uop import Program, Region, UOp, results_of
+from blockdsl.ir.uop import Region, UOp, results_of
 
-# For the guess at a program's time, by which the pool shares out the grid.
+# These go into the estimate of a program's time, by which the pool shares out the grid.
 _CALL_CYCLES = 16
-_ASSUMED_TRIP_COUNT = 16  # of each loop,
-_DEEPEST_NEST = 8  # up to this depth
-_MOST_CYCLES = 1 << 40  # The pool multiplies them by a number of programs.
+_ASSUMED_TRIP_COUNT = 16  # for every loop
+_DEEPEST_NEST = 8  # Loops that are nested deeper than this are not counted.
+_MOST_CYCLES = 1 << 40  # The pool multiplies the estimate by a number of programs.
 
-# The scalars among the values that a loop or IF hands on, by position. Blocks are copied.
+# The variables for the scalars that a loop or an IF yields, by position. Blocks are copied between
+# buffers.
 _Variables = dict[int, Variable]
 
-# Any other nest just computes its node.
+# The loop nest of any other op computes its node into a buffer.
 _EMITTERS: dict[OpKind, Callable[[Codegen, LoopNest], None]] = {
     Op.STORE: effects.store,
     Op.PRINT: effects.print_values,
@@ -47,22 +52,23 @@ _EMITTERS: dict[OpKind, Callable[[Codegen, LoopNest], None]] = {
 }
 
 
-def generate(program: Program, cpu: Cpu, contract: bool, line_table: bool = False) -> CpuBinary:
-    """`contract` lets LLVM fuse the sums that contraction.py has left open.
+def generate(
+    program: FusedProgram, cpu: Cpu, contract: bool, line_table: bool = False
+) -> CpuBinary:
+    """Emit a program. `contract` lets LLVM fuse the adds that FMA contraction has left open.
 
-    A `line_table` marks each instruction with its source line. Only the report wants one.
+    With `line_table`, each instruction carries its source line. Only `explain` wants that.
     """
     with program.graph.active():
         writer = _Writer(program, cpu, contract, line_table)
         writer.region(program.body)
         writer.f.ret(writer.f.integer(abi.Outcome.DONE, "i32"))
-    plan = writer.codegen.plan
-    cycles = _CALL_CYCLES + sum(_cycles(nest, plan, program, cpu) for nest in plan.all_nests())
+    cycles = _CALL_CYCLES + sum(_cycles(nest, program, cpu) for nest in program.plan.all_nests())
     return CpuBinary(
         machine=cpu.machine,
         params=tuple((param.arg.name, param.dtype) for param in program.params),
         llir=str(writer.f.module),
-        scratch_bytes=writer.codegen.scratch.size,
+        scratch_bytes=program.scratch.size,
         cycles=int(min(cycles, _MOST_CYCLES)),
         unbounded=any(e.op in Group.LOOP or e.op is Op.PRINT for e in all_effects(program.body)),
         may_wait=bool(writer.polls.waits),
@@ -72,16 +78,17 @@ def generate(program: Program, cpu: Cpu, contract: bool, line_table: bool = Fals
     )
 
 
-def _cycles(nest: LoopNest, plan: FusionPlan, program: Program, cpu: Cpu) -> float:
+def _cycles(nest: LoopNest, program: FusedProgram, cpu: Cpu) -> float:
+    """Estimate the cycles that a loop nest takes in one run of the program."""
     if nest.node.op is CpuOp.FAULT and nest.node.arg.certain:
         return 0
-    loops = sum(1 for _ in plan.loops_between(program.body, nest.region))
+    loops = sum(1 for _ in program.plan.loops_between(program.body, nest.region))
     trip_count = math.pow(_ASSUMED_TRIP_COUNT, min(loops, _DEEPEST_NEST))
     return max(nest.cost, nest.work / cpu.lanes()) * trip_count
 
 
 class _Writer:
-    def __init__(self, program: Program, cpu: Cpu, contract: bool, line_table: bool) -> None:
+    def __init__(self, program: FusedProgram, cpu: Cpu, contract: bool, line_table: bool) -> None:
         params = ["ptr, noalias", "ptr", "ptr, noalias align 64", "i32", "i32", "i32"]
         attributes = f'nounwind "min-legal-vector-width"="{8 * cpu.vector_bytes}"'
         self.f: Function
@@ -89,11 +96,10 @@ class _Writer:
             self.f = DebugFunction(program.location, abi.ENTRY, "i32", params, "", attributes)
         else:
             self.f = Module().define(abi.ENTRY, "i32", params, "", attributes)
-        plan = FusionPlan(program)
         alu = Alu(self.f, Dialect(contract=contract), instruction_rules)
         positions = (param.arg.position for param in program.params)
         words = dict(zip(positions, abi.first_words(param.dtype for param in program.params)))
-        self.codegen = Codegen(cpu, alu, plan, Scratch(plan, program.location), words)
+        self.codegen = Codegen(cpu, alu, program.plan, program.scratch, words)
         self.polls = Polls(self.codegen)
 
     def region(self, region: Region) -> None:
@@ -113,7 +119,7 @@ class _Writer:
                 codegen.scalars[node] = self.scalar(node)
 
     def copy_unless_elided(self, load: UOp) -> None:
-        """Copy a load into scratch memory, unless it turns out that it can be read in place."""
+        """Copy a load into its buffer, unless the run-time test lets it be read in place."""
         codegen, stores = self.codegen, self.codegen.plan.elidable[load]
         for node in codegen.plan.not_yet_known([x for s in stores for x in s.src[0].src], load):
             codegen.scalars[node] = self.scalar(node)
@@ -151,7 +157,7 @@ class _Writer:
             self.codegen.scalars[nodes[position]] = variable.get()
 
     def run(self, region: Region, variables: _Variables) -> None:
-        """A region, and the handing on of its results."""
+        """Emit a region, and pass what it yields to the buffers and `variables` of its owner."""
         self.region(region)
         self.copy(self.codegen.plan.exit_copies[region])
         self.f.locate(self.codegen.plan.schedule.owner[region].loc)
@@ -195,7 +201,7 @@ class _Writer:
         self.define(results_of(node), variables)
 
     def copy(self, copies: Sequence[LoopNest]) -> None:
-        """Copy blocks as if all at once."""
+        """Emit a parallel copy: every source is read before its buffer is overwritten."""
         codegen, staged = self.codegen, self.codegen.scratch.staged
         for nest in copies:
             if nest.into is not None and not codegen.scratch.in_place(nest):
@@ -215,7 +221,7 @@ def _compute(codegen: Codegen, nest: LoopNest) -> None:
 
 
 def _fill(codegen: Codegen, nest: LoopNest, owner: BufferOwner) -> None:
-    """Compute a nest's block into scratch memory."""
+    """Emit a loop nest that computes its block into the buffer of `owner`."""
 
     def vector(vectorizer: Vectorizer, index: Index) -> None:
         vectorizer.write_buffer(owner, nest.node.dtype, index, vectorizer.value(nest.node, index))

@@ -1,4 +1,4 @@
-"""Which of a program's accesses can meet in memory, going by the launch's specialisation."""
+"""Alias queries about a whole program, for the fusion plan. They build on analysis/aliasing.py."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from blockdsl.ir.uop import Program, UOp
 
 
 class Aliasing:
+    """What a program reads and writes, going by which arguments the launch saw overlap."""
+
     def __init__(self, program: Program) -> None:
         writes = [e for e in all_effects(program.body) if e.op in (Op.STORE, Op.ATOMIC)]
         loads = (effect for effect in all_effects(program.body) if effect.op is Op.LOAD)
@@ -33,40 +35,41 @@ class Aliasing:
         }
 
     def is_constant(self, load: UOp) -> bool:
-        """Whether nothing in the kernel writes what `load` reads."""
+        """Return whether nothing in the kernel writes what `load` reads."""
         return not any(
             may_overlap(allocations_of(load.src[0]), written) for written in self._written
         )
 
     def is_write_only(self, param: UOp) -> bool:
-        """Whether no program loads through an argument, or can tell another what it has stored."""
+        """Return whether no program loads through `param`, or can signal that it has stored."""
         return not self._has_atomics and address_key(param) not in self._read
 
     def changes_floats(self, atomic: UOp) -> bool:
-        """Whether an atomic is a float add, or writes the bits of an argument's floats."""
+        """Return whether an atomic is a float add, or writes the bits of an argument's floats."""
         bases = () if atomic.arg.kind == "load" else base_pointers(atomic.src[0]) or ()
         return any(x.is_floating() for x in (atomic.dtype, *(pointee(r.dtype) for r in bases)))
 
     def meets_unlocked_atomic(self, access: UOp) -> bool:
+        """Return whether an access may alias an atomic that does not take the page locks."""
         return any(
             may_overlap(allocations_of(access.src[0]), each) for each in self._unlocked_atomics
         )
 
     def reaches_other_processes(self, access: UOp) -> bool:
-        """Whether an access may be to shared memory, or says by its scope that it is."""
+        """Return whether an access may be to a shared mapping, or has the scope "sys"."""
         bases = base_pointers(access.src[0])
         if bases is None or (access.op is Op.ATOMIC and access.arg.scope == "sys"):
             return True
         return any(base.arg.shared for base in bases)
 
     def conflict(self, load: UOp, later: UOp) -> bool:
-        """Whether `load` must come before `later`. Any atomic may let another program write."""
+        """Return whether `load` must precede `later`. Any atomic may let another program write."""
         if later.op is Op.STORE:
             return may_alias(load.src[0], later.src[0])
         return later.op is Op.ATOMIC
 
     def same_distinct_elements(self, a: UOp, b: UOp) -> bool:
-        """Whether each lane of `a` has the address of that lane of `b`, and of no other."""
+        """Return whether each lane of `a` has the address of that lane of `b`, and of no other."""
         first, second = a.src[0], b.src[0]
         if first.op is not CpuOp.STRIDED or (second.op, second.type) != (first.op, first.type):
             return False
@@ -84,5 +87,5 @@ class Aliasing:
 
 
 def same_origin(a: UOp, b: UOp) -> bool:
-    """Whether two accesses through a STRIDED are known to start at one address."""
+    """Return whether two accesses through a STRIDED are known to start at one address."""
     return must_alias(a.src[0].src[0], b.src[0].src[0])

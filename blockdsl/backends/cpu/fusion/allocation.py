@@ -1,7 +1,7 @@
-"""Gives each materialized block of a plan its bytes in the thread's scratch memory.
+"""Buffer allocation: gives each materialized block an offset in the thread's scratch memory.
 
-Blocks share bytes when their lifetimes do not meet. A block that a loop carries has one place for
-all trips, and its next value is computed straight into that place where nothing needs the old one.
+Buffers whose live ranges do not overlap share memory. A loop-carried block has one buffer for all
+iterations. Its next value is computed straight into that buffer if nothing still needs the old one.
 """
 
 from __future__ import annotations
@@ -29,14 +29,18 @@ class _Life(NamedTuple):
 
 
 class Scratch:
-    """`staged` copies are those that must finish reading before any of their region's writes."""
+    """The layout of scratch memory: `scratch[block]` is the offset of a block's buffer.
+
+    A copy at the end of a loop's body is `staged` if a later copy still reads the buffer that it
+    writes. It goes to a temporary buffer first, and on to its target when all the copies have
+    finished reading.
+    """
 
     def __init__(self, plan: FusionPlan, location: Location | None) -> None:
         self._plan = plan
         self._nests = plan.all_nests()
-        self._shares: dict[
-            BufferOwner, BufferOwner
-        ] = {}  # from a block to the one whose bytes it uses
+        # This maps a block to the block whose buffer it uses.
+        self._shares: dict[BufferOwner, BufferOwner] = {}
         # The nests that read each block, and whether only at the element that they are writing.
         self._readers: dict[UOp, list[tuple[LoopNest, bool]]] = {}
         for nest in self._nests:
@@ -58,13 +62,17 @@ class Scratch:
             )
 
     def __getitem__(self, holder: BufferOwner) -> int:
-        return self._offsets[self._owner(holder)]
+        return self._offsets[self.owner(holder)]
+
+    def __contains__(self, holder: BufferOwner) -> bool:
+        return self.owner(holder) in self._offsets
 
     def in_place(self, copy: LoopNest) -> bool:
-        """Whether a copy has nothing to do."""
-        return self._owner(copy.node) is copy.into
+        """Return whether a copy has nothing to do, since its source is in the target's buffer."""
+        return self.owner(copy.node) is copy.into
 
-    def _owner(self, holder: BufferOwner) -> BufferOwner:
+    def owner(self, holder: BufferOwner) -> BufferOwner:
+        """Return the owner of the buffer that `holder` uses, which is mostly `holder` itself."""
         return self._shares.get(holder, holder)
 
     def _carry(self, loop: UOp) -> None:
@@ -79,10 +87,10 @@ class Scratch:
 
         for copy in self._plan.exit_copies[loop.body]:
             assert copy.into is not None
-            maker = self._plan.nests.get(copy.node)
-            fresh = maker is not None and maker.region is loop.body and maker.node.shape
+            producer = self._plan.nests.get(copy.node)
+            fresh = producer is not None and producer.region is loop.body and producer.node.shape
             taken = copy.node in self._shares or copy.node in self._plan.elidable
-            if maker and fresh and not taken and free_after(copy.into, maker):
+            if producer and fresh and not taken and free_after(copy.into, producer):
                 self._shares[copy.node] = copy.into
             elif copy.node is not copy.into and not free_after(copy.into, copy):
                 self.staged.add(copy)
@@ -93,8 +101,8 @@ class Scratch:
         lives: dict[BufferOwner, _Life] = {}
 
         def touch(holder: BufferOwner, time: int, size: int) -> None:
-            first, last, _ = lives.get(self._owner(holder), _Life(time, time, 0))
-            lives[self._owner(holder)] = _Life(min(first, time), max(last, time), size)
+            first, last, _ = lives.get(self.owner(holder), _Life(time, time, 0))
+            lives[self.owner(holder)] = _Life(min(first, time), max(last, time), size)
 
         for nest in self._nests:
             for block in nest.outputs + ([] if nest.into is None else [nest.into]):

@@ -4,10 +4,10 @@ Block UOps come in, and a `FusionPlan` goes out. Each of its `LoopNest`s compute
 recomputes whatever that needs from the materialized blocks. In a softmax:
 
     v = load(x + i, i < n)      cheap, and nothing writes x: each nest that uses it loads it again
-    peak = max(v)               nest 0
+    peak = max(v)               nest 1
     e = exp(v - peak)           expensive and used twice: materialized, by its first user's nest
-    total = sum(e)              nest 1
-    store(out + i, e / total)   nest 2
+    total = sum(e)              nest 2
+    store(out + i, e / total)   nest 3
 
 Nodes are visited from last to first, so all the uses of a node are known when its turn comes. Only
 cheap expressions are ever rematerialized, which bounds the growth of the code.
@@ -57,8 +57,8 @@ class LoopNest:
     """The loops that compute `node`, or that copy it `into` a value yielded by a loop or an IF.
 
     `outputs` are the materialized blocks that the nest writes, and `inputs` are those that it
-    reads. `fused` lists the loads, boxes and guards among the nodes that it computes, since they
-    decide the order and the versions of its loops.
+    reads. `computed` holds the nodes that are fused into it. `masks_and_loads` lists the loads,
+    boxes and guards among those, since they decide the order and the versions of its loops.
     """
 
     node: UOp
@@ -67,7 +67,8 @@ class LoopNest:
     time: int = 0
     outputs: list[UOp] = dataclasses.field(default_factory=list)
     inputs: list[Use] = dataclasses.field(default_factory=list)
-    fused: list[Use] = dataclasses.field(default_factory=list)
+    computed: set[UOp] = dataclasses.field(default_factory=set)
+    masks_and_loads: list[Use] = dataclasses.field(default_factory=list)
     prefetches: list[UOp] = dataclasses.field(default_factory=list)
     cost: float = 1  # of computing one vector
 
@@ -277,9 +278,10 @@ class FusionPlan:
 
     def _compute(self, node: UOp, nest: LoopNest, index: Index, unlikely: bool = False) -> None:
         """Fuse the elements `index` of `node` into `nest`."""
+        nest.computed.add(node)
         nest.cost += _own_cost(node) * (_UNLIKELY_SHARE if unlikely else 1)
         if node.op in _SHAPE_THE_LOOPS:
-            nest.fused.append((node, index))
+            nest.masks_and_loads.append((node, index))
         if node.op in (Op.GATHER, CpuOp.WORDS):
             self._read_whole(nest, node.src[:1])
         for position, use in enumerate(operands(node, index)):

@@ -23,6 +23,8 @@ from blockdsl.errors import (
 )
 from blockdsl.forks import cached_property
 from blockdsl.ir.dtypes import DType
+from blockdsl.ir.printer import format_program
+from blockdsl.passes.driver import Trace
 
 # The loops are already vectorised, unrolled and versioned, so LLVM's middle end has little to do.
 LLVM_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
@@ -78,6 +80,9 @@ class CpuBinary(Binary):
     def __getstate__(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return fields | {"code": self.code, "pool_code": self.pool_code}
+
+    def dumps(self) -> dict[str, Callable[[Trace], str]]:
+        return {"uops_fusion": lambda trace: format_program(trace.after("plan_fusion"))}
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         return {
