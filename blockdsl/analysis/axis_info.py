@@ -1,11 +1,15 @@
-"""What is known at compile time of how a block changes with each bit of its index.
+"""Axis info: the contiguity, divisibility and constancy of a block, known at compile time.
+
+Coalescing and vectorisation take the width of an access from it. The analysis tracks a stride for
+each bit of the index, which lets it see through reshapes, and derives the figures for each axis
+last.
 
     x + row[:, None] * stride + arange(0, 8)[None, :]      # x: *fp32 and stride, multiples of 16
 
-has steps 4, 8, 16 bytes for the column's bits and unknown ones for the row's, and wherever the
-column's bits are 0 it is a multiple of 16. So a row is contiguous, and starts on 16 bytes.
+has strides of 4, 8 and 16 bytes for the column's bits, and unknown ones for the row's. Wherever the
+column's bits are 0, it is a multiple of 16. So a row is contiguous, and is aligned to 16 bytes.
 
-A hint may be false. It is believed only on the way to a pointer, and never under a comparison or a
+A hint may be false. It is used only on the way to a pointer, and never under a comparison or a
 block's division, where it could make unequal elements look equal. So a false `multiple_of` can
 misalign an access, but cannot make an aligned one take other elements.
 """
@@ -18,8 +22,9 @@ from typing import NamedTuple
 from blockdsl.analysis.conjuncts import conjuncts
 from blockdsl.analysis.index_bits import all_bits, inverted_bits, source_bits
 from blockdsl.analysis.memo import Memo
-from blockdsl.analysis.no_wrap import is_sign_extension, is_trusted_sum
+from blockdsl.analysis.no_wrap import is_no_wrap, is_sign_extension
 from blockdsl.analysis.ranges import ANY_DIVISOR, choices, loop_facts_of, power_dividing, range_of
+from blockdsl.analysis.signs import is_nonnegative
 from blockdsl.ir.dtypes import INTS, DType, pointee, u1
 from blockdsl.ir.ops import Group, Hint, Op, OpKind
 from blockdsl.ir.shapes import axis_bits, log2
@@ -30,7 +35,7 @@ MAX_DIVISIBILITY = 1 << 30
 
 
 class AxisInfo(NamedTuple):
-    """Powers of two, one for each axis; a scalar has one of each.
+    """Three powers of two for each axis. A scalar counts as having one axis.
 
     Cut an axis into runs of `contiguity` elements: each run counts up by one element, from a
     multiple of `divisibility` (bytes, for a pointer). Runs of `constancy` elements are equal.
@@ -41,62 +46,76 @@ class AxisInfo(NamedTuple):
     constancy: tuple[int, ...]
 
 
-class Steps(NamedTuple):
-    """Setting bit k of the index adds `steps[k]` (bytes, to a pointer), or something unknown.
+class BitInfo(NamedTuple):
+    """Says how a block changes with each bit of its index.
 
-    `divisor` divides every element whose index has 0 in all the bits with a known step.
+    Setting bit k adds `strides[k]`, which counts bytes for a pointer and is None if it is unknown.
+    `divisor` divides every element whose index has 0 in all the bits with a known stride.
     """
 
-    steps: tuple[int | None, ...]
+    strides: tuple[int | None, ...]
     divisor: int = 1
 
-    def keeping(self, steps: Sequence[int | None]) -> Steps:
-        """With `steps` in place of these, where None forgets one."""
-        lost = [power_dividing(old) for old, new in zip(self.steps, steps) if old and new is None]
-        return Steps(tuple(steps), min([self.divisor, *lost]))
+    def keeping(self, strides: Sequence[int | None]) -> BitInfo:
+        """Return this with new `strides`. Forgetting a stride (None) may lower the divisor."""
+        lost = [
+            power_dividing(old) for old, new in zip(self.strides, strides) if old and new is None
+        ]
+        return BitInfo(tuple(strides), min([self.divisor, *lost]))
 
     @property
     def common_divisor(self) -> int:
-        """What divides every element."""
-        return self.keeping([None] * len(self.steps)).divisor
+        """The power of two that divides every element."""
+        return self.keeping([None] * len(self.strides)).divisor
 
-    def __or__(self, other: Steps) -> Steps:
-        steps = [a if a == b else None for a, b in zip(self.steps, other.steps)]
-        return Steps(tuple(steps), min(self.keeping(steps).divisor, other.keeping(steps).divisor))
+    def __or__(self, other: BitInfo) -> BitInfo:
+        """Return what holds of both blocks."""
+        strides = [a if a == b else None for a, b in zip(self.strides, other.strides)]
+        return BitInfo(
+            tuple(strides), min(self.keeping(strides).divisor, other.keeping(strides).divisor)
+        )
 
     def within(self, limit: int) -> tuple[list[int], int]:
-        """Bits that only move an element inside an aligned run, and its length (up to `limit`)."""
+        """Return the bits that only move an element inside an aligned run, and the run's length.
+
+        The length is at most `limit`.
+        """
         run = min(limit, self.divisor, ANY_DIVISOR >> 2)
         while run > 1:
-            small = {bit: step for bit, step in enumerate(self.steps) if step and step % run}
-            if all(step > 0 for step in small.values()) and sum(small.values()) < run:
+            small = {
+                bit: stride for bit, stride in enumerate(self.strides) if stride and stride % run
+            }
+            if all(stride > 0 for stride in small.values()) and sum(small.values()) < run:
                 return list(small), run
             run = min(run // 2, MAX_DIVISIBILITY)
         return [], 1
 
 
-class Key(NamedTuple):
+class AxisQuery(NamedTuple):
+    """Asks for the `BitInfo` of a node."""
+
     node: UOp
-    trusted: bool = False  # it feeds a pointer, so its signed sums and products do not overflow
-    hinted: bool = False  # hints are believed
+    no_wrap: bool = False  # The node feeds a pointer, so its signed sums do not overflow.
+    hinted: bool = False  # The user's hints are taken to be true.
 
 
-# Through these, a false divisor leads to no false step.
+# Hints are used behind these ops, since a false divisor leads to no false stride through them.
 _KEEP_HINTS = Group.SUM | {Op.INDEX, Op.CAST, Op.BITCAST, Op.SHL, Op.MIN, Op.MAX, Op.WHERE}
 _TERMS = Group.VIEW | {Op.INDEX, Op.ADD, Op.CAST, Op.HINT}
 
 
-def find_steps() -> Memo[Key, Steps]:
+def infer_bit_info() -> Memo[AxisQuery, BitInfo]:
+    """Return a table that computes the answer to each query when it is first read."""
     return Memo(_solve)
 
 
 def hinted_divisor(scalar: UOp) -> int:
     """Return the power of two that divides a scalar if the hints are true. It is for alignment."""
-    return max(find_steps()[Key(scalar, hinted=True)].divisor, range_of(scalar).divisor)
+    return max(infer_bit_info()[AxisQuery(scalar, hinted=True)].divisor, range_of(scalar).divisor)
 
 
-def mask_steps(mask: UOp, pointer: UOp, known: Memo[Key, Steps]) -> Steps:
-    """Return the steps of an access's mask, believing the hints that its pointer has as terms.
+def mask_bit_info(mask: UOp, pointer: UOp, known: Memo[AxisQuery, BitInfo]) -> BitInfo:
+    """Return the `BitInfo` of an access's mask, using the hints on its pointer's terms.
 
     In `load(x + i, i < n)`, a false hint on `i` misaligns every vector whose mask it misjudges.
     """
@@ -104,111 +123,117 @@ def mask_steps(mask: UOp, pointer: UOp, known: Memo[Key, Steps]) -> Steps:
     def hints(node: UOp, through: Container[OpKind]) -> set[UOp]:
         behind = toposort([node], lambda n: n.src if n.op in through else ())
         phis = (n for n in behind if n.op in (Op.ARG, Op.RESULT))
-        hinted_phis = {n for n in phis if known[Key(n)] != known[Key(n, hinted=True)]}
+        hinted_phis = {n for n in phis if known[AxisQuery(n)] != known[AxisQuery(n, hinted=True)]}
         return hinted_phis.union(n for n in behind if n.op is Op.HINT)
 
     shared = hints(pointer, _TERMS)
 
-    def side(x: UOp) -> Steps:
+    def side(x: UOp) -> BitInfo:
         own = hints(x, Group.ELEMENTWISE | _TERMS)
-        return known[Key(x, hinted=bool(own) and own <= shared)]
+        return known[AxisQuery(x, hinted=bool(own) and own <= shared)]
 
     if not shared:
-        return known[Key(mask)]
+        return known[AxisQuery(mask)]
     parts = [
-        _elementwise(x, list(map(side, x.src))) if x.op in Group.COMPARISON else known[Key(x)]
+        _elementwise(x, list(map(side, x.src))) if x.op in Group.COMPARISON else known[AxisQuery(x)]
         for x in conjuncts(mask)
     ]
-    return Steps(_unmoved(parts))
+    return BitInfo(_constant_bits(parts))
 
 
 def _unit(dtype: DType) -> int:
+    """Return the stride of contiguous elements: their size for a pointer, and otherwise 1."""
     return max(pointee(dtype).itemsize, 1) if dtype.is_ptr() else 1
 
 
-def _signed(steps: Sequence[int | None], bits: int) -> tuple[int | None, ...]:
-    """Wrapped, as signed numbers of that width."""
+def _signed(strides: Sequence[int | None], bits: int) -> tuple[int | None, ...]:
+    """Return `strides` wrapped to signed integers of that width."""
     half = 1 << bits - 1
-    return tuple(step and (step + half) % (2 * half) - half for step in steps)
+    return tuple(stride and (stride + half) % (2 * half) - half for stride in strides)
 
 
-def _solve(key: Key) -> Generator[Key, Steps, Steps]:
-    node, trusted, hinted = key
+def _solve(query: AxisQuery) -> Generator[AxisQuery, BitInfo, BitInfo]:
+    node, no_wrap, hinted = query
     op, dtype = node.op, node.dtype
     if op in Group.VIEW:
-        return _view(node, (yield key._replace(node=node.src[0])))
+        return _view(node, (yield query._replace(node=node.src[0])))
     if op is Op.HINT:
-        *marked, node = under_hints(node)
-        hints = [each.arg for each in marked] if hinted else []
-        found = yield key._replace(node=node)
-        for hint in sorted(hints, key=lambda hint: hint.kind == "multiple_of"):  # it needs the runs
+        *chain, node = under_hints(node)
+        hints = [each.arg for each in chain] if hinted else []
+        found = yield query._replace(node=node)
+        # `multiple_of` is about runs, so it goes after the hints that make them.
+        for hint in sorted(hints, key=lambda hint: hint.kind == "multiple_of"):
             found = _hinted(node, found, hint)
         return found
-    if trusted and is_sign_extension(node):
-        return (yield key._replace(node=node.src[0]))
-    if trusted and not is_trusted_sum(node):
-        found = yield Key(node, False, hinted)
+    if no_wrap and is_sign_extension(node):
+        return (yield query._replace(node=node.src[0]))
+    if no_wrap and not is_no_wrap(node):
+        found = yield AxisQuery(node, False, hinted)
         return found if dtype.bits == 64 else _widened(node, found)
     if op is Op.RESULT and (options := choices(node)):
-        return (yield Key(options[0], False, hinted)) | (yield Key(options[1], False, hinted))
+        a, b = (AxisQuery(option, False, hinted) for option in options)
+        return (yield a) | (yield b)
     if op is Op.LOAD or op in Group.ELEMENTWISE:
         operands = []
-        believes = hinted and (op in _KEEP_HINTS or not node.shape)
+        use_hints = hinted and (op in _KEEP_HINTS or not node.shape)
         for source in node.src:
-            counts = op is Op.INDEX and not source.dtype.is_ptr()
-            operands.append(
-                (yield Key(source, trusted or counts, believes and source.dtype is not u1))
-            )
+            is_offset = op is Op.INDEX and not source.dtype.is_ptr()
+            with_hints = use_hints and source.dtype is not u1
+            operands.append((yield AxisQuery(source, no_wrap or is_offset, with_hints)))
         found = _elementwise(node, operands)
         if dtype in INTS or dtype.is_ptr():
-            return found._replace(steps=_signed(found.steps, 64 if trusted else dtype.bits))
+            return found._replace(strides=_signed(found.strides, 64 if no_wrap else dtype.bits))
         return found
     bits = all_bits(node.shape)
     if op is Op.IOTA:
-        return Steps(tuple(1 << bit for bit in bits), ANY_DIVISOR)
+        return BitInfo(tuple(1 << bit for bit in bits), ANY_DIVISOR)
     facts = loop_facts_of(node)
-    if (invariant := facts.hinted_steps if hinted else facts.steps) is not None:
-        return Steps(*invariant)
-    return Steps((0 if op is Op.CONST else None,) * len(bits), _divisor(node))
+    if (info := facts.hinted_bit_info if hinted else facts.bit_info) is not None:
+        return BitInfo(*info)
+    return BitInfo((0 if op is Op.CONST else None,) * len(bits), _divisor(node))
 
 
 def _divisor(node: UOp) -> int:
-    """A pointer is taken to be aligned to its element."""
+    """Return what divides a node by its type or range. A pointer is aligned to its element."""
     if node.dtype.is_ptr():
         return max(_unit(node.dtype), node.arg.divisor if node.op is Op.PARAM else 1)
     return range_of(node).divisor if node.dtype in INTS else 1
 
 
-def _view(view: UOp, source: Steps) -> Steps:
-    steps = list(source.steps)
+def _view(view: UOp, source: BitInfo) -> BitInfo:
+    strides = list(source.strides)
     divisor = source.divisor
     for bit in inverted_bits(view):
-        if step := steps[bit]:
-            divisor, steps[bit] = min(divisor, power_dividing(step)), -step
-    return Steps(tuple(0 if bit is None else steps[bit] for bit in source_bits(view)), divisor)
+        if stride := strides[bit]:
+            divisor, strides[bit] = min(divisor, power_dividing(stride)), -stride
+    return BitInfo(tuple(0 if bit is None else strides[bit] for bit in source_bits(view)), divisor)
 
 
-def _widened(node: UOp, found: Steps) -> Steps:
-    """The steps that hold in whole numbers too: those that cannot cross a wrap."""
+def _widened(node: UOp, found: BitInfo) -> BitInfo:
+    """Keep only the strides that cannot cross a wrap, and so hold in a wider type too."""
     values = range_of(node)
     if values.high - values.low < 1 << node.dtype.bits - 1:
         return found
     safe, _ = found.within(1 << node.dtype.bits - 1)
-    return found.keeping([s if not s or bit in safe else None for bit, s in enumerate(found.steps)])
+    return found.keeping(
+        [s if not s or bit in safe else None for bit, s in enumerate(found.strides)]
+    )
 
 
-def _elementwise(node: UOp, operands: list[Steps]) -> Steps:
+def _elementwise(node: UOp, operands: list[BitInfo]) -> BitInfo:
     op, dtype, a, b = node.op, node.dtype, operands[0], operands[-1]
     if op is Op.WHERE and (dtype in INTS or dtype.is_ptr()):
         both = operands[1] | b
-        return both.keeping([step if t == 0 else None for t, step in zip(a.steps, both.steps)])
+        return both.keeping(
+            [stride if t == 0 else None for t, stride in zip(a.strides, both.strides)]
+        )
     if op is Op.INDEX:
         return _add(a, _scale(b, _unit(dtype)))
     source = node.src[0].dtype
     if op is Op.BITCAST and all(side in INTS or side.is_ptr() for side in (source, dtype)):
         return a
     if op is Op.LOAD or source not in INTS:
-        return Steps(_unmoved(operands), _divisor(node))
+        return BitInfo(_constant_bits(operands), _divisor(node))
     if op is Op.CAST and dtype in INTS:
         return _widened(node.src[0], a) if dtype.bits > source.bits else a
     if op in (Op.ADD, Op.SUB):
@@ -221,109 +246,113 @@ def _elementwise(node: UOp, operands: list[Steps]) -> Steps:
     if op is Op.MUL and constant is not None:
         return _scale(a, constant)
     if op is Op.MUL:
-        return Steps(_unmoved(operands), min(a.common_divisor * b.common_divisor, ANY_DIVISOR))
+        return BitInfo(
+            _constant_bits(operands), min(a.common_divisor * b.common_divisor, ANY_DIVISOR)
+        )
     if op in (Op.MIN, Op.MAX):
-        return Steps(_unmoved(operands), min(a.common_divisor, b.common_divisor))
+        return BitInfo(_constant_bits(operands), min(a.common_divisor, b.common_divisor))
     if op in (Op.IDIV, Op.SHR) and not node.shape and constant is not None and constant > 0:
         by = constant if op is Op.IDIV else 1 << min(constant, dtype.bits)
-        return Steps((), max(1 if a.divisor % by else a.divisor // by, _divisor(node)))
-    return _in_runs(node, operands, constant)
+        return BitInfo((), max(1 if a.divisor % by else a.divisor // by, _divisor(node)))
+    return _piecewise(node, operands, constant)
 
 
-def _unmoved(operands: list[Steps]) -> tuple[int | None, ...]:
-    """The steps of any elementwise op: 0 for a bit that changes no operand, and else unknown."""
-    columns = zip(*(operand.steps for operand in operands))
-    return tuple(0 if all(step == 0 for step in column) else None for column in columns)
+def _constant_bits(operands: list[BitInfo]) -> tuple[int | None, ...]:
+    """Return the strides of any elementwise op: 0 where no operand changes, else None."""
+    columns = zip(*(operand.strides for operand in operands))
+    return tuple(0 if all(stride == 0 for stride in column) else None for column in columns)
 
 
-def _in_runs(node: UOp, operands: list[Steps], constant: int | None) -> Steps:
-    """An integer op that may treat each aligned run of its first operand as one piece.
+def _piecewise(node: UOp, operands: list[BitInfo], constant: int | None) -> BitInfo:
+    """Handle an integer op that may treat each aligned run of its first operand alike.
 
-    A quotient, a right shift or a comparison is the same over a run; a remainder counts through it.
+    A quotient, a right shift or a comparison is constant in a run. A remainder counts through it.
     """
-    op, source, flat = node.op, node.src[0].dtype, list(_unmoved(operands))
+    op, source, strides = node.op, node.src[0].dtype, list(_constant_bits(operands))
     a, b = operands[0], operands[-1]
     if op is Op.CMPLE:  # a <= b is the opposite of b < a
         a, b = b, a
     if op is Op.AND and constant is not None and constant > 0 and not constant & (constant + 1):
-        low = Steps(tuple(step and step % (constant + 1) for step in a.steps), a.divisor)
+        low = BitInfo(tuple(stride and stride % (constant + 1) for stride in a.strides), a.divisor)
         return _remainder(low, b, constant + 1)
     if op is Op.SHR and constant is not None and 0 <= constant < node.dtype.bits - 1:
         run = 1 << constant
-    elif op in (Op.CMPLT, Op.CMPLE, Op.AND) or (op in (Op.IDIV, Op.MOD) and _natural(node.src[0])):
+    elif op in (Op.CMPLT, Op.CMPLE, Op.AND) or (
+        # Truncating division treats the runs below 0 differently.
+        op in (Op.IDIV, Op.MOD) and is_nonnegative(node.src[0])
+    ):
         run = min(b.common_divisor, 1 << source.bits - 1)
     else:
         run = 1
     if op is Op.MOD:
         found = _remainder(a, b, run)
-        return found if run > 1 else Steps(tuple(flat), min(a.common_divisor, b.common_divisor))
+        return (
+            found if run > 1 else BitInfo(tuple(strides), min(a.common_divisor, b.common_divisor))
+        )
     # The low bits of `a` do not reach the result.
     for bit in a.within(run)[0]:
-        flat[bit] = 0 if b.steps[bit] == 0 else None
-    return Steps(tuple(flat), _divisor(node))
+        strides[bit] = 0 if b.strides[bit] == 0 else None
+    return BitInfo(tuple(strides), _divisor(node))
 
 
-def _natural(node: UOp) -> bool:
-    """Truncating division treats the runs below 0 differently."""
-    return range_of(node).low >= 0
-
-
-def _remainder(x: Steps, modulus: Steps, run: int) -> Steps:
-    """`x` modulo a multiple of `run`."""
+def _remainder(x: BitInfo, modulus: BitInfo, run: int) -> BitInfo:
+    """Return the `BitInfo` of `x` modulo a multiple of `run`."""
     inside, _ = x.within(run)
-    steps = [
-        step if other == 0 and (step == 0 or bit in inside) else None
-        for bit, (step, other) in enumerate(zip(x.steps, modulus.steps))
+    strides = [
+        stride if other == 0 and (stride == 0 or bit in inside) else None
+        for bit, (stride, other) in enumerate(zip(x.strides, modulus.strides))
     ]
-    return Steps(tuple(steps), min(x.keeping(steps).divisor, run))
+    return BitInfo(tuple(strides), min(x.keeping(strides).divisor, run))
 
 
-def _add(a: Steps, b: Steps) -> Steps:
-    steps = [None if x is None or y is None else x + y for x, y in zip(a.steps, b.steps)]
-    return Steps(tuple(steps), min(a.keeping(steps).divisor, b.keeping(steps).divisor))
+def _add(a: BitInfo, b: BitInfo) -> BitInfo:
+    strides = [None if x is None or y is None else x + y for x, y in zip(a.strides, b.strides)]
+    return BitInfo(tuple(strides), min(a.keeping(strides).divisor, b.keeping(strides).divisor))
 
 
-def _scale(a: Steps, factor: int) -> Steps:
+def _scale(a: BitInfo, factor: int) -> BitInfo:
     divisor = min(a.divisor * power_dividing(factor), ANY_DIVISOR)
-    return Steps(tuple(step and step * factor for step in a.steps), divisor)
+    return BitInfo(tuple(stride and stride * factor for stride in a.strides), divisor)
 
 
 def _bits_along(node: UOp, axis: int) -> range:
-    """Hints and alignments give a scalar one axis."""
+    """Return the index bits of an axis. In hints and axis info, a scalar has one axis."""
     return axis_bits(node.shape or (1,), axis)
 
 
-def _run(node: UOp, found: Steps, axis: int, unit: int) -> range:
-    """The low bits of an axis along which a block goes up by `unit`."""
+def _run(node: UOp, found: BitInfo, axis: int, unit: int) -> range:
+    """Return the low bits of an axis along which the block counts up by `unit`."""
     bits = _bits_along(node, axis)
     for place, bit in enumerate(bits):
-        if found.steps[bit] != unit << place:
+        if found.strides[bit] != unit << place:
             return bits[:place]
     return bits
 
 
-def _hinted(node: UOp, found: Steps, hint: Hint) -> Steps:
+def _hinted(node: UOp, found: BitInfo, hint: Hint) -> BitInfo:
+    """Return `found`, strengthened by what a hint claims."""
     (kind, values), unit = hint, _unit(node.dtype)
     for axis, value in enumerate(map(power_dividing, values)):
-        steps = list(found.steps)
+        strides = list(found.strides)
         if kind != "multiple_of":
             for place, bit in enumerate(_bits_along(node, axis)[: log2(value)]):
-                steps[bit] = unit << place if kind == "max_contiguous" else 0
-            found = Steps(tuple(steps), found.divisor)
+                strides[bit] = unit << place if kind == "max_contiguous" else 0
+            found = BitInfo(tuple(strides), found.divisor)
             continue
         run = _run(node, found, axis, unit)
         # The hint is about the first element of each run, so it says nothing if a run was missed.
-        missed = not run and node.shape and (node.op is Op.MOD or any(steps))
+        missed = not run and node.shape and (node.op is Op.MOD or any(strides))
         if not missed:
             found = found._replace(divisor=max(found.divisor, value))
     return found
 
 
-def axis_info_of(node: UOp, found: Steps) -> AxisInfo:
-    figures = []
+def axis_info_of(node: UOp, found: BitInfo) -> AxisInfo:
+    """Summarise the strides of a block's index bits for each of its axes."""
+    per_axis = []
     for axis in range(max(len(node.shape), 1)):
         run = _run(node, found, axis, _unit(node.dtype))
-        starts = found.keeping([s if bit in run else None for bit, s in enumerate(found.steps)])
+        starts = found.keeping([s if bit in run else None for bit, s in enumerate(found.strides)])
         constancy = 1 << len(_run(node, found, axis, 0))
-        figures.append((1 << len(run), min(starts.divisor, MAX_DIVISIBILITY), constancy))
-    return AxisInfo(*zip(*figures))
+        per_axis.append((1 << len(run), min(starts.divisor, MAX_DIVISIBILITY), constancy))
+    return AxisInfo(*zip(*per_axis))

@@ -9,7 +9,7 @@ from blockdsl.ir.uop import Type, UOp
 
 
 def conjuncts(mask: UOp) -> list[UOp]:
-    """Blocks whose AND is `mask`. Views of a comparison are moved onto its operands."""
+    """Return blocks whose AND is `mask`. Views of a comparison are moved onto its operands."""
     found: dict[UOp, None] = {}
     pending: list[tuple[UOp, tuple[UOp, ...]]] = [(mask, ())]
     seen = set()

@@ -1,4 +1,4 @@
-"""Memoised recursion that leaves Python's stack alone, however long the chain of operations.
+"""A memoising trampoline: recursion over a chain of ops of any length, off Python's stack.
 
     def depth(node):
         return 1 + (yield node.src[0]) if node.src else 0
@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 
 
 class Memo(dict[Key, Answer]):
+    """A table that runs the generator `solve` to compute each entry when it is first read."""
+
     def __init__(self, solve: Callable[[Key], Generator[Key, Answer, Answer]]) -> None:
         self._solve = solve
 
@@ -40,7 +42,7 @@ class Memo(dict[Key, Answer]):
         return self[key]
 
     def run(self, work: Generator[Key, Answer, Result]) -> Result:
-        """What another such generator returns, given the answers that it asks for."""
+        """Run another generator on this table's answers, and return its result."""
         try:
             needed = next(work)
             while True:
@@ -51,7 +53,7 @@ class Memo(dict[Key, Answer]):
 
 
 def per_graph(solve: Callable[[Key], Generator[Key, Answer, Answer]]) -> Callable[[Key], Answer]:
-    """Make such a generator a plain function, whose answers last as long as the current graph."""
+    """Turn such a generator into a plain function, which is memoised for the current graph."""
 
     @functools.wraps(solve)
     def answer(key: Key) -> Answer:

@@ -1,14 +1,16 @@
-"""The licence to overflow, and how passes stay inside it.
+"""No-wrap arithmetic (LLVM's nsw): the sums that are assumed not to overflow.
 
-The address analysis reads the signed sums and products that feed a pointer as whole numbers, which
-is wrong only if they overflow. widening/offsets.py keeps the user's from that, and no pass may add
-one that does. There are two ways to do so, and an ADD with the arg WRAPS prevents both:
+The address analysis reads the signed sums and products that feed a pointer as unbounded integers,
+which is wrong only if they overflow. passes/widening/offsets.py keeps the user's sums from
+overflowing, and no pass may add one that does. No-wrap is the default here, so the flag is the
+opposite of LLVM's: an ADD with the arg WRAPS may overflow. A pass needs that flag in two cases:
 
     (i * 40503) // 1        # without its division, the product would feed the pointer
     i + counter * step      # for `i += step`: the product may wrap although no `i` does
 
-The first is `sealed`: it adds a 0 that the analysis does not trust. The second is `advanced`: its
-offset is an int64 that is narrowed last, so the analysis can still add the whole number.
+In the first, `keep_wrapping` adds a 0 with the flag, which ends the assumption. In the second,
+`add_offset` computes the offset in int64 and narrows it last, so that the analysis can still add
+its exact value.
 """
 
 from __future__ import annotations
@@ -26,14 +28,15 @@ from blockdsl.ir.uop import UOp
 _SEEN_THROUGH = Group.VIEW | {Op.HINT, Op.WHERE, Op.STACK}  # by the analysis, or by a later rule
 
 
-def is_trusted_sum(node: UOp) -> bool:
-    """Whether a sum or product that feeds a pointer may be read in whole numbers."""
+def is_no_wrap(node: UOp) -> bool:
+    """Return whether `node` is a sum or product that is nsw if it feeds a pointer."""
     if node.op not in Group.SUM or node.dtype not in SIGNED:
         return False
-    return node.arg is not WRAPS or whole_offset(node) is not None
+    return node.arg is not WRAPS or int64_offset(node) is not None
 
 
 def is_sign_extension(node: UOp) -> bool:
+    """Return whether `node` casts a signed integer to a wider one."""
     if node.op is not Op.CAST or node.dtype not in SIGNED:
         return False
     return node.src[0].dtype in SIGNED and node.src[0].dtype.bits < node.dtype.bits
@@ -41,12 +44,12 @@ def is_sign_extension(node: UOp) -> bool:
 
 @per_graph
 def may_break_no_wrap(node: UOp) -> Generator[UOp, bool, bool]:
-    """Whether the analysis would trust a sum in `node` that ranges do not keep from wrapping."""
+    """Return whether `node` holds a sum that may wrap, but would be taken for nsw."""
     if not node.shape or node.dtype not in SIGNED:  # a scalar is computed as it is written
         return False
     if node.op is Op.ARG or node.op is Op.RESULT:  # a sum may yet take its place
         return True
-    if is_trusted_sum(node):
+    if is_no_wrap(node):
         if may_overflow(node):
             return True
     elif node.op not in _SEEN_THROUGH and not is_sign_extension(node):
@@ -57,18 +60,21 @@ def may_break_no_wrap(node: UOp) -> Generator[UOp, bool, bool]:
     return False
 
 
-def sealed(x: UOp) -> UOp:
-    """`x`, for a rule that removes the mask, shift or division which stood around it."""
+def keep_wrapping(x: UOp) -> UOp:
+    """Return `x` in a form that may still wrap if it comes to feed a pointer.
+
+    A rule calls this when it removes the mask, shift or division that stood around `x`.
+    """
     return x.alu(Op.ADD, 0, arg=WRAPS) if may_break_no_wrap(x) else x
 
 
 def offset_dtype(dtype: DType) -> DType:
-    """The type in which to add up the steps of a pointer or an integer block."""
+    """Return the type in which to add up the offsets of a pointer or an integer block."""
     return i64 if dtype.is_ptr() or dtype in SIGNED else dtype
 
 
-def advanced(base: UOp, offset: UOp) -> UOp:
-    """A pointer or an integer, moved by a scalar of its `offset_dtype`."""
+def add_offset(base: UOp, offset: UOp) -> UOp:
+    """Return a pointer or an integer plus `offset`, a scalar of its `offset_dtype`."""
     if base.dtype.is_ptr():
         return base.index(offset)
     if offset.dtype is base.dtype:
@@ -78,8 +84,8 @@ def advanced(base: UOp, offset: UOp) -> UOp:
     return base.alu(Op.ADD, offset.cast(base.dtype), arg=WRAPS)
 
 
-def whole_offset(node: UOp) -> UOp | None:
-    """The int64 scalar that an `advanced` block has moved by."""
+def int64_offset(node: UOp) -> UOp | None:
+    """Return the int64 scalar that `add_offset` added to make `node`, or None."""
     narrow = as_scalar(node.src[1]) if node.arg is WRAPS else None
     if narrow is None or narrow.op is not Op.CAST or narrow.src[0].dtype is not i64:
         return None
@@ -87,7 +93,7 @@ def whole_offset(node: UOp) -> UOp | None:
 
 
 def _narrowed(offset: UOp, dtype: DType) -> UOp:
-    """An int64 scalar as `dtype`, with its arithmetic in that type too, which is cheaper."""
+    """Return an int64 scalar as `dtype`, with its arithmetic in that cheaper type too."""
 
     def operands(node: UOp) -> tuple[UOp, ...]:
         return node.src if node.op in Group.SUM else node.src[1:] if node.op is Op.WHERE else ()

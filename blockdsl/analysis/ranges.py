@@ -1,9 +1,10 @@
-"""The values that an integer or bool node can hold: an interval, and a power of two that divides.
+"""Value range analysis: an interval and a power-of-two divisor for each integer or bool node.
 
-Both are true under wrap-around. `program_id * 1024` may wrap, so its interval is all of int32; but
-it is still a multiple of 1024, so adding `arange(0, 1024)` to it cannot wrap again.
+Both hold under wrap-around. `program_id * 1024` may wrap, so its interval is all of int32. But it
+is still a multiple of 1024, so adding `arange(0, 1024)` to it cannot wrap again.
 
-Ranges fold comparisons and divisions, so they take nothing from the user's hints.
+Constant folding removes comparisons and divisions by these ranges, so they take nothing from the
+user's hints.
 """
 
 from __future__ import annotations
@@ -17,10 +18,12 @@ from blockdsl.ir.ops import Group, Op, OpKind
 from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.ir.uop import UOp
 
-ANY_DIVISOR = 1 << 64  # of 0
+ANY_DIVISOR = 1 << 64  # stands for the divisor of 0, which every power of two divides
 
 
 class Range(NamedTuple):
+    """The integers from `low` to `high`, inclusive, that are multiples of `divisor`."""
+
     low: int
     high: int
     divisor: int = 1
@@ -33,7 +36,7 @@ class Range(NamedTuple):
         return dtype.min <= self.low and self.high <= dtype.max
 
     def wrapped(self, dtype: DType) -> Range:
-        """What these whole numbers become in `dtype`."""
+        """Return the range that these integers have once they wrap to `dtype`."""
         low, high = (self.low, self.high) if self.fits(dtype) else (dtype.min, dtype.max)
         divisor = min(self.divisor, ANY_DIVISOR)
         if low + -low % divisor > high:  # no multiple is left in code that cannot run
@@ -41,45 +44,46 @@ class Range(NamedTuple):
         return Range(low + -low % divisor, high - high % divisor, divisor)
 
 
-class Invariant(NamedTuple):
-    """The `arg` of a loop's ARG: what holds on every trip, and after the last. None is unknown.
+class LoopFacts(NamedTuple):
+    """Holds of a loop's argument in every iteration and after the last. None is unknown.
 
-    With these in the graph, every analysis sees through loops without being shown the program.
+    passes/loop_facts.py stores these as the `arg` of each ARG. With them in the graph, every
+    analysis sees through loops without being shown the program.
     """
 
     values: Range | None = None
-    steps: Any = None  # an `address.steps.Steps`
-    hinted_steps: Any = None  # the same if hints are believed
-    bases: frozenset[UOp] | None = None
+    bit_info: Any = None  # an `axis_info.BitInfo`
+    hinted_bit_info: Any = None  # the same, if the hints are true
+    bases: frozenset[UOp] | None = None  # a pointer's `aliasing.base_pointers`
 
 
-def loop_facts_of(node: UOp) -> Invariant:
-    """What is known of a loop's argument or result."""
+def loop_facts_of(node: UOp) -> LoopFacts:
+    """Return what is known about a loop's argument or result."""
     if node.op is Op.RESULT and (loop := node.src[0]).op in Group.LOOP:
         node = loop.body.args[node.arg + (loop.op is Op.FOR)]
-    return node.arg if isinstance(node.arg, Invariant) else Invariant()
+    return node.arg if isinstance(node.arg, LoopFacts) else LoopFacts()
 
 
 def choices(node: UOp) -> tuple[UOp, ...]:
-    """The values that a WHERE, or a result of an IF, picks among."""
+    """Return the values that a WHERE, or a result of an IF, selects among."""
     if node.op is Op.RESULT and node.src[0].op is Op.IF:
         return tuple(branch.results[node.arg] for branch in node.src[0].regions)
     return node.src[1:] if node.op is Op.WHERE else ()
 
 
 def power_dividing(value: int) -> int:
-    """The highest power of two that divides `value`."""
+    """Return the highest power of two that divides `value`."""
     return value & -value or ANY_DIVISOR
 
 
 def may_overflow(node: UOp) -> bool:
-    """Whether the ranges of its operands let an integer op leave its dtype."""
+    """Return whether the ranges of its operands let an integer op leave its dtype."""
     return not _TRANSFER[node.op](*map(range_of, node.src)).fits(node.dtype)
 
 
 @per_graph
 def range_of(node: UOp) -> Generator[UOp, Range, Range]:
-    """Covers every element of an integer or bool node."""
+    """Return a range that covers every element of an integer or bool node."""
     op, dtype = node.op, node.dtype
     found = Range(dtype.min, dtype.max)
     if op is Op.CONST:
@@ -133,7 +137,7 @@ def _truncated_quotient(a: int, b: int) -> int:
 
 
 def _divide(a: Range, b: Range) -> Range:
-    """Division by 0 gives 0."""
+    """Return the range of a truncated quotient. Division by 0 gives 0."""
     divisors = [d for d in (b.low, b.high, -1, 1) if d and b.low <= d <= b.high]
     quotients = [_truncated_quotient(x, d) for x in a[:2] for d in divisors]
     exact = b.low == b.high and b.low > 0 and a.divisor % b.low == 0
@@ -158,7 +162,7 @@ def _shift_right(a: Range, count: Range) -> Range:
 
 
 def _either_bits(a: Range, b: Range) -> Range:
-    """Any bitwise op: no more bits than the longer operand has."""
+    """Return a range for any bitwise op: it has no more bits than the longer operand."""
     top = 1 << max((x if x >= 0 else ~x).bit_length() for x in (*a[:2], *b[:2]))
     return Range(0 if min(a.low, b.low) >= 0 else -top, top - 1, min(a.divisor, b.divisor))
 
@@ -181,7 +185,7 @@ def _not(a: Range) -> Range:
     return Range(1 - a.high, 1 - a.low)
 
 
-# The result of each op on whole numbers, before it wraps.
+# Transfer functions: the range of each op's result in unbounded integers, before it wraps.
 _TRANSFER: dict[OpKind, Callable[..., Range]] = {
     Op.CAST: lambda a: a,
     Op.BITCAST: lambda a: a,

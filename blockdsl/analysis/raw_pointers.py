@@ -1,4 +1,4 @@
-"""Whether a program can reach memory that is no argument's."""
+"""Finds raw pointers: those that derive from no argument, and so may reach any memory."""
 
 from __future__ import annotations
 
@@ -15,5 +15,8 @@ def _is_raw(node: UOp) -> bool:
 
 
 def makes_raw_pointers(program: Program) -> bool:
-    """Whether it casts an integer to a pointer, or loads one. Such a pointer has no bounds."""
+    """Return whether a program loads a pointer or casts an integer to one.
+
+    Such a pointer has no known bounds.
+    """
     return any(node.dtype.is_ptr() and _is_raw(node) for node in toposort([program.body]))

@@ -7,7 +7,7 @@ from blockdsl.ir.uop import Type, UOp
 
 
 def as_scalar(x: UOp) -> UOp | None:
-    """The scalar that every element of a simplified block is."""
+    """Return the scalar that every element of a simplified block equals, if there is one."""
     if not x.shape:
         return x
     if x.op is Op.CONST:

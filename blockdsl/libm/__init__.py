@@ -1,7 +1,7 @@
-"""Math functions, written once: rules that turn MATH nodes and float MOD into ALU ops.
+"""The math library (libm), written once: rules that expand MATH nodes and float MOD to ALU ops.
 
 An expansion has no branch and reads no table, so it works on blocks of any shape and on any level's
-registers. Rules that a back end puts before these win, which is how it uses its own instructions.
+registers. A back end uses its own instructions by putting its rules before these.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def expand_remainder(mod: UOp, x: UOp, y: UOp) -> UOp:
 
 @through_exp2.rule(Pat(Op.MATH, "x", arg="exp", dtype=fp32))
 def exp_through_exp2(call: UOp, x: UOp) -> UOp:
-    """By way of the function `exp2`, which unlike the op keeps a subnormal result on a GPU."""
+    """Call the function `exp2`, which unlike the op keeps a subnormal result on a GPU."""
     return (x * exponential.LOG2_E).alu(Op.MATH, arg="exp2")
 
 
@@ -58,7 +58,10 @@ def tanh_through_exp2(call: UOp, x: UOp) -> UOp:
 
 
 def software_rules(ops_by_dtype: Mapping[DType, Collection[OpKind]]) -> Rules[UOp]:
-    """Rules that expand those of EXP2, LOG2 and RSQRT that a target lacks for fp32 or fp64."""
+    """Return rules that expand those of EXP2, LOG2 and RSQRT that a target lacks.
+
+    `ops_by_dtype` names the missing ops for fp32 and for fp64.
+    """
     rules = Rules[UOp]()
 
     @rules.rule(*(Pat(ops, "x", dtype=dtype) for dtype, ops in ops_by_dtype.items()))

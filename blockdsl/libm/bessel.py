@@ -18,25 +18,27 @@ from blockdsl.libm.registry import EXPANSIONS, in_fp64
 from blockdsl.libm.trigonometric import of_angle
 
 
-def _series(kind: str, order: int, size: UOp) -> UOp:
-    """The power series of J or of I, for the `kind` "j" or "i"."""
-    square = size * size
+def _series(kind: str, order: int, magnitude: UOp) -> UOp:
+    """Return the power series of J or of I, for the `kind` "j" or "i"."""
+    square = magnitude * magnitude
     rest = polynomial(f"{kind}{order}", square)
-    return (square * rest).mulacc(size, size * 0.5) if order else square.mulacc(rest, 1)
+    return (square * rest).mulacc(magnitude, magnitude * 0.5) if order else square.mulacc(rest, 1)
 
 
-def _wave(order: int, size: UOp, *, imaginary: bool) -> UOp:
-    """J, or with `imaginary` Y, from 2 up. t maps [2, inf) to [-1, 1)."""
-    t = divide(size - 6, size + 2)
+def _wave(order: int, magnitude: UOp, *, imaginary: bool) -> UOp:
+    """Return J, or Y if `imaginary`, for an argument from 2 up. t maps [2, inf) to [-1, 1)."""
+    t = divide(magnitude - 6, magnitude + 2)
     real, imag = (polynomial(f"hankel{order}_{part}", t) for part in ("real", "imag"))
     of_cos, of_sin = (imag, real) if imaginary else (real, -imag)
-    wave = of_angle(size, lambda angle: angle.cos().mulacc(of_cos, angle.sin() * of_sin))
-    return size.eq(inf).where(0.0, divide(wave, square_root(size)))
+    wave = of_angle(magnitude, lambda angle: angle.cos().mulacc(of_cos, angle.sin() * of_sin))
+    return magnitude.eq(inf).where(0.0, divide(wave, square_root(magnitude)))
 
 
 def first_kind(order: int, x: UOp) -> UOp:
-    size = abs(x)
-    value = size.lt(2).where(_series("j", order, size), _wave(order, size, imaginary=False))
+    magnitude = abs(x)
+    value = magnitude.lt(2).where(
+        _series("j", order, magnitude), _wave(order, magnitude, imaginary=False)
+    )
     return flip_sign(value, x) if order else value
 
 
@@ -49,11 +51,15 @@ def second_kind(order: int, x: UOp) -> UOp:
 
 
 def modified(order: int, x: UOp) -> UOp:
-    size = abs(x)
-    finite = size.minimum(1000)  # the result is infinite there, but `root` is not
-    root = exp(finite * 0.5)  # exp(size) itself overflows a little before the result does
-    far = divide(polynomial(f"i{order}_far", reciprocal(size)), square_root(finite)) * root * root
-    value = size.lt(8).where(_series("i", order, size), far)
+    magnitude = abs(x)
+    finite = magnitude.minimum(1000)  # the result is infinite there, but `root` is not
+    root = exp(finite * 0.5)  # exp(magnitude) itself overflows a little before the result does
+    far = (
+        divide(polynomial(f"i{order}_far", reciprocal(magnitude)), square_root(finite))
+        * root
+        * root
+    )
+    value = magnitude.lt(8).where(_series("i", order, magnitude), far)
     return flip_sign(value, x) if order else value
 
 

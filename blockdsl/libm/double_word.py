@@ -1,6 +1,6 @@
-"""Numbers of twice a float's precision, held as the sum of two floats.
+"""Double-word (double-double) arithmetic: twice a float's precision, as the sum of two floats.
 
-In fp32, `exact_sum(1.0, 1e-10)` is `Pair(1.0, 1e-10)`: the rounded result, and what rounding lost.
+In fp32, `two_sum(1.0, 1e-10)` is `DoubleWord(1.0, 1e-10)`: the rounded result, and its error.
 """
 
 from __future__ import annotations
@@ -9,41 +9,41 @@ import dataclasses
 from fractions import Fraction
 
 from blockdsl.ir.uop import Operand, UOp
-from blockdsl.libm.floats import add, multiply, parts, subtract
+from blockdsl.libm.floats import add, multiply, split_constant, subtract
 
 
 @dataclasses.dataclass(frozen=True)
-class Pair:
-    """high + low, where low is within a few ulp of high. If high is not finite, low is junk."""
+class DoubleWord:
+    """The number high + low. low is within a few ulp of high, or junk if high is not finite."""
 
     high: UOp
     low: UOp
 
     @classmethod
-    def of(cls, x: UOp) -> Pair:
+    def of(cls, x: UOp) -> DoubleWord:
         return cls(x, x.const_like(0))
 
     @classmethod
-    def constant(cls, value: Fraction, like: UOp) -> Pair:
-        return cls(*map(like.const_like, parts(value, like.dtype)))
+    def constant(cls, value: Fraction, like: UOp) -> DoubleWord:
+        return cls(*map(like.const_like, split_constant(value, like.dtype)))
 
-    def __neg__(self) -> Pair:
-        return Pair(-self.high, -self.low)
+    def __neg__(self) -> DoubleWord:
+        return DoubleWord(-self.high, -self.low)
 
-    def __add__(self, other: Pair) -> Pair:
-        total = exact_sum(self.high, other.high)
-        return ordered_sum(total.high, total.low + (self.low + other.low))
+    def __add__(self, other: DoubleWord) -> DoubleWord:
+        total = two_sum(self.high, other.high)
+        return fast_two_sum(total.high, total.low + (self.low + other.low))
 
-    def __mul__(self, other: Pair | UOp) -> Pair:
-        high = other.high if isinstance(other, Pair) else other
-        product = exact_product(self.high, high)
+    def __mul__(self, other: DoubleWord | UOp) -> DoubleWord:
+        high = other.high if isinstance(other, DoubleWord) else other
+        product = two_product(self.high, high)
         low = self.low.mulacc(high, product.low)
-        if isinstance(other, Pair):
+        if isinstance(other, DoubleWord):
             low = self.high.mulacc(other.low, low)
-        return Pair(product.high, low)
+        return DoubleWord(product.high, low)
 
-    def where(self, condition: UOp, otherwise: Pair) -> Pair:
-        return Pair(
+    def where(self, condition: UOp, otherwise: DoubleWord) -> DoubleWord:
+        return DoubleWord(
             condition.where(self.high, otherwise.high), condition.where(self.low, otherwise.low)
         )
 
@@ -51,18 +51,20 @@ class Pair:
         return add(self.high, self.low)
 
 
-def exact_sum(a: UOp, b: Operand) -> Pair:
+def two_sum(a: UOp, b: Operand) -> DoubleWord:
+    """Return the rounded sum and its exact error (the 2Sum algorithm)."""
     total = add(a, b)
     from_b = subtract(total, a)
-    return Pair(total, add(subtract(a, subtract(total, from_b)), add(-from_b, b)))
+    return DoubleWord(total, add(subtract(a, subtract(total, from_b)), add(-from_b, b)))
 
 
-def ordered_sum(larger: UOp, smaller: UOp) -> Pair:
-    """`exact_sum` in half the ops, if `larger` is zero or has at least the other's exponent."""
+def fast_two_sum(larger: UOp, smaller: UOp) -> DoubleWord:
+    """Return `two_sum` in half the ops, if `larger` is 0 or has at least the other's exponent."""
     total = add(larger, smaller)
-    return Pair(total, subtract(smaller, subtract(total, larger)))
+    return DoubleWord(total, subtract(smaller, subtract(total, larger)))
 
 
-def exact_product(a: UOp, b: Operand) -> Pair:
+def two_product(a: UOp, b: Operand) -> DoubleWord:
+    """Return the rounded product and its exact error, which an FMA gives."""
     product = multiply(a, b)
-    return Pair(product, a.mulacc(b, -product))
+    return DoubleWord(product, a.mulacc(b, -product))

@@ -15,7 +15,7 @@ from blockdsl.ir.dtypes import DType
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 from blockdsl.libm.coefficients import LN2, LN10
-from blockdsl.libm.double_word import Pair, ordered_sum
+from blockdsl.libm.double_word import DoubleWord, fast_two_sum
 from blockdsl.libm.floats import (
     add,
     at_least,
@@ -23,11 +23,11 @@ from blockdsl.libm.floats import (
     copysign,
     flip_sign,
     odd_series,
-    parts,
     polynomial,
     reciprocal,
-    rounder,
+    rounding_constant,
     scale_biased,
+    split_constant,
     subtract,
     unsigned_bits,
 )
@@ -37,7 +37,7 @@ LOG2_E = float(1 / LN2)
 
 
 class Factors(NamedTuple):
-    """mantissa * 2**power, where `power` is a float that holds an integer.
+    """The number mantissa * 2**power, where `power` is a float that holds an integer.
 
     `biased` is a float whose low bits are power + 2 * bias.
     """
@@ -51,12 +51,12 @@ class Factors(NamedTuple):
 
 
 def _offset(dtype: DType) -> float:
-    """Adding this rounds a number to an integer, and gives `Factors.biased` for that power."""
-    return rounder(dtype) + 2 * dtype.format.bias
+    """Return the constant whose addition rounds to an integer, and gives `Factors.biased`."""
+    return rounding_constant(dtype) + 2 * dtype.format.bias
 
 
 def limited(x: UOp, log_of_two: float = float(LN2)) -> UOp:
-    """x, kept where `Factors` can hold its exponential; past that, it is 0 or infinite anyway.
+    """Clamp x so that `Factors` can hold its exponential, which is 0 or infinite beyond.
 
     At the low end both of the scales are exactly 0, so exp(-inf) meets no slow subnormal.
     """
@@ -65,22 +65,25 @@ def limited(x: UOp, log_of_two: float = float(LN2)) -> UOp:
 
 
 def _reduce(x: UOp, offset: float, terms: int = 2) -> Factors:
-    """As `exp_factors`, but with the logarithm of the mantissa."""
+    """Return `exp_factors`, but with the logarithm of the mantissa. This is range reduction."""
     biased = x.mulacc(LOG2_E, offset)
     power = subtract(biased, offset)
-    for part in parts(LN2, x.dtype, terms):
+    for part in split_constant(LN2, x.dtype, terms):
         x = power.mulacc(-part, x)
     return Factors(x, power, biased)
 
 
 def exp_factors(x: UOp) -> Factors:
-    """exp of a `limited` x. A target that scales by a power of two in one instruction ends here."""
+    """Return exp of a `limited` x, as a mantissa and a power of two.
+
+    A target that scales by a power of two in one instruction multiplies them itself.
+    """
     r, power, biased = _reduce(x, _offset(x.dtype))
     return Factors(polynomial("expm1", r).mulacc(r, 1).mulacc(r, 1), power, biased)
 
 
 def exp2_factors(x: UOp) -> Factors:
-    """As `exp_factors`, for 2**x."""
+    """Return 2**x in the form of `exp_factors`."""
     biased = add(x, _offset(x.dtype))
     power = subtract(biased, _offset(x.dtype))
     r = subtract(x, power)
@@ -96,21 +99,24 @@ def exp2(x: UOp) -> UOp:
     return exp2_factors(limited(x, 1)).product()
 
 
-def exp_of_pair(x: Pair) -> UOp:
-    """Off by under half an ulp before the last rounding: a result that a float holds is exact."""
+def exp_double_word(x: DoubleWord) -> UOp:
+    """Return exp(x), off by under half an ulp before the last rounding.
+
+    So a result that a float can hold is exact.
+    """
     high = limited(x.high)
     low = high.eq(x.high).where(x.low, 0.0)
     r, power, biased = _reduce(high, _offset(high.dtype), terms=1)
-    rest = ordered_sum(r, power.mulacc(-parts(LN2, r.dtype)[1], low))
+    rest = fast_two_sum(r, power.mulacc(-split_constant(LN2, r.dtype)[1], low))
     r = rest.high
-    head = ordered_sum(r.const_like(1), r)
+    head = fast_two_sum(r.const_like(1), r)
     tail = (r * r).mulacc(polynomial("expm1", r), rest.low.mulacc(head.high, head.low))
     return Factors(head.high + tail, power, biased).product()
 
 
 @expansion
 def exp10(x: UOp) -> UOp:
-    return exp_of_pair(Pair.constant(LN10, x) * x)
+    return exp_double_word(DoubleWord.constant(LN10, x) * x)
 
 
 def _expm1_near_zero(r: UOp) -> UOp:
@@ -118,9 +124,9 @@ def _expm1_near_zero(r: UOp) -> UOp:
 
 
 def bounded_expm1(x: UOp) -> UOp:
-    """expm1 for |x| < 80. Its error grows with |x|, so it is for functions that level off."""
+    """Return expm1 for |x| < 80. The error grows with |x|, which suits callers that level off."""
     form = x.dtype.format
-    r, _, biased = _reduce(x, rounder(x.dtype) + form.bias, terms=1)
+    r, _, biased = _reduce(x, rounding_constant(x.dtype) + form.bias, terms=1)
     step = (unsigned_bits(biased) << form.mantissa).bitcast(x.dtype)
     return step.mulacc(_expm1_near_zero(r), step - 1)
 
@@ -131,14 +137,14 @@ def expm1(x: UOp) -> UOp:
     # Below -40 the result rounds to -1, and at the upper limit it has overflowed.
     inside = at_most(at_least(x, -40), (form.bias + 1.25) * float(LN2))
     # Half of 2**n is finite even where 2**n is not.
-    r, _, biased = _reduce(inside, rounder(x.dtype) + form.bias - 1)
+    r, _, biased = _reduce(inside, rounding_constant(x.dtype) + form.bias - 1)
     half = (unsigned_bits(biased) << form.mantissa).bitcast(x.dtype)
     return abs(x).lt(2.0**-60).where(x, half.mulacc(_expm1_near_zero(r), half - 0.5) * 2)
 
 
-def _half_exp(size: UOp) -> UOp:
-    """exp(size) / 2, which is finite for a little longer than exp(size)."""
-    r, power, biased = exp_factors(at_most(size, 2 * size.dtype.format.bias * float(LN2)))
+def _half_exp(magnitude: UOp) -> UOp:
+    """Return exp(magnitude) / 2, which is finite for a little longer than exp itself."""
+    r, power, biased = exp_factors(at_most(magnitude, 2 * magnitude.dtype.format.bias * float(LN2)))
     return Factors(r, power, subtract(biased, 1)).product()
 
 
@@ -157,7 +163,7 @@ def sinh(x: UOp) -> UOp:
 
 @expansion
 def tanh(x: UOp) -> UOp:
-    """e / (e + 2) for e = expm1(2x). One correction takes out the rounding of that sum."""
+    """Return e / (e + 2) for e = expm1(2x). One correction removes the rounding of that sum."""
     grown = bounded_expm1(at_most(abs(x), 20) * 2)  # from 20 up, tanh rounds to 1
     inverse = reciprocal(grown + 2)
     quotient = grown * inverse
@@ -166,7 +172,7 @@ def tanh(x: UOp) -> UOp:
 
 
 def tanh_through_exp2(x: UOp) -> UOp:
-    """For fp32, where EXP2 and an approximate FDIV are single instructions."""
-    size = abs(x)
-    far = (1 / ((size * (2 * LOG2_E)).alu(Op.EXP2) + 1)).mulacc(-2, 1)
-    return copysign(size.lt(0.61).where(odd_series("tanh", x), far), x)
+    """Return tanh in fp32, for a target where EXP2 and an approximate FDIV are instructions."""
+    magnitude = abs(x)
+    far = (1 / ((magnitude * (2 * LOG2_E)).alu(Op.EXP2) + 1)).mulacc(-2, 1)
+    return copysign(magnitude.lt(0.61).where(odd_series("tanh", x), far), x)

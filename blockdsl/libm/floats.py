@@ -1,6 +1,7 @@
-"""The parts of an fp32 or fp64 value (sign, exponent, mantissa), and the exact functions of them.
+"""Takes an fp32 or fp64 value apart into sign, exponent and mantissa, for the exact functions.
 
-Also what every approximation is made of: polynomials, and constants in several parts.
+It also has what every approximation is made of: polynomials, and constants split into several
+floats.
 """
 
 from __future__ import annotations
@@ -19,7 +20,10 @@ from blockdsl.libm.registry import expansion
 
 
 def add(a: UOp, b: Operand) -> UOp:
-    """A sum that fuses with no product. Like the next four, it is the same on every target."""
+    """Return a sum that is never contracted to an FMA.
+
+    This and the next four functions round to nearest, and so give the same on every target.
+    """
     return a.alu(Op.ADD, b, arg=Rounding.NEAREST)
 
 
@@ -51,19 +55,19 @@ def horner(x: UOp, terms: Sequence[float]) -> UOp:
 
 
 def polynomial(name: str, x: UOp) -> UOp:
-    """The fit of that name in coefficients.py."""
+    """Evaluate the polynomial of that name in coefficients.py."""
     center, terms = POLYNOMIALS[name, x.dtype.bits]
     return horner(x - center if center else x, terms)
 
 
 def odd_series(name: str, x: UOp) -> UOp:
-    """x + x**3 * P(x**2)."""
+    """Return x + x**3 * P(x**2), where P is the polynomial of that name."""
     square = x * x
     return (square * polynomial(name, square)).mulacc(x, x)
 
 
-def parts(value: Fraction, dtype: DType, count: int = 2) -> list[float]:
-    """Floats whose sum is nearest to `value`, largest first."""
+def split_constant(value: Fraction, dtype: DType, count: int = 2) -> list[float]:
+    """Return `count` floats whose sum is nearest to `value`, largest first."""
     found: list[float] = []
     for _ in range(count):
         found.append(fit(float(value), dtype))
@@ -72,13 +76,13 @@ def parts(value: Fraction, dtype: DType, count: int = 2) -> list[float]:
 
 
 def times(x: UOp, factor: Fraction) -> UOp:
-    """x * factor, without the error of rounding the factor."""
-    high, low = parts(factor, x.dtype)
+    """Return x * factor, without the error of rounding the factor."""
+    high, low = split_constant(factor, x.dtype)
     return x.mulacc(high, x * low)
 
 
-def rounder(dtype: DType) -> float:
-    """Adding this rounds a number to an integer, and leaves that in the mantissa's low bits."""
+def rounding_constant(dtype: DType) -> float:
+    """Return the constant whose addition rounds to an integer, left in the mantissa's low bits."""
     return 1.5 * 2.0**dtype.format.mantissa
 
 
@@ -95,7 +99,7 @@ def unsigned_bits(x: UOp) -> UOp:
 
 
 def at_most(x: UOp, limit: float) -> UOp:
-    """Unlike MIN, this keeps a NaN."""
+    """Clamp x from above. Unlike MIN, this keeps a NaN."""
     return x.gt(limit).where(limit, x)
 
 
@@ -104,7 +108,7 @@ def at_least(x: UOp, limit: float) -> UOp:
 
 
 def is_negative(x: UOp) -> UOp:
-    """Whether the sign bit is set."""
+    """Return whether the sign bit is set."""
     return bits(x).lt(0)
 
 
@@ -112,13 +116,13 @@ def is_finite(x: UOp) -> UOp:
     return abs(x).lt(inf)
 
 
-def is_regular(x: UOp) -> UOp:
-    """Whether x is finite and not zero."""
+def is_finite_nonzero(x: UOp) -> UOp:
+    """Return whether x is finite and not zero."""
     return is_finite(x) & x.ne(0)
 
 
 def flip_sign(x: UOp, source: UOp) -> UOp:
-    """x, negated where the top bit of `source` (a float or an integer of x's width) is set."""
+    """Negate x where the top bit of `source`, a float or an integer of x's width, is set."""
     return (bits(x) ^ (bits(source) & (1 << x.dtype.bits - 1))).bitcast(x.dtype)
 
 
@@ -127,19 +131,22 @@ def copysign(x: UOp, source: UOp) -> UOp:
     return flip_sign(abs(x), source)
 
 
-def normalize(size: UOp, low: float = 1.0) -> tuple[UOp, UOp]:
-    """m in [low, 2 * low) and the int32 e with m * 2**e == size, which is positive and finite."""
-    width = size.dtype.format.mantissa
-    subnormal = size.lt(smallest_normal(size.dtype))
-    word = bits(subnormal.where(size * 2.0**width, size))
-    exponent = (word - bits_of(low, size.dtype)) >> width
-    mantissa = (word - (exponent << width)).bitcast(size.dtype)
+def normalize(magnitude: UOp, low: float = 1.0) -> tuple[UOp, UOp]:
+    """Return m in [low, 2 * low) and the int32 e such that m * 2**e is `magnitude`.
+
+    `magnitude` is positive and finite.
+    """
+    width = magnitude.dtype.format.mantissa
+    subnormal = magnitude.lt(smallest_normal(magnitude.dtype))
+    word = bits(subnormal.where(magnitude * 2.0**width, magnitude))
+    exponent = (word - bits_of(low, magnitude.dtype)) >> width
+    mantissa = (word - (exponent << width)).bitcast(magnitude.dtype)
     exponent = exponent.cast(i32)
     return mantissa, subnormal.where(exponent - width, exponent)
 
 
 def scale_biased(x: UOp, field: UOp) -> UOp:
-    """x * 2**(field - 2 * bias), for x near 1: in two steps, so that only the second can round.
+    """Return x * 2**(field - 2 * bias) for x near 1, in two steps of which only one rounds.
 
     `field` is unsigned and of x's width. Only its low bits, up to 4 * bias, are read.
     """
@@ -148,7 +155,7 @@ def scale_biased(x: UOp, field: UOp) -> UOp:
 
 
 def scale(x: UOp, exponent: UOp) -> UOp:
-    """x * 2**exponent, for x near 1 and any int32 exponent."""
+    """Return x * 2**exponent, for x near 1 and any int32 exponent."""
     limit = 2 * x.dtype.format.bias
     field = exponent.maximum(-limit).minimum(limit) + limit
     return scale_biased(x, field.cast(unsigned_bits(x).dtype))
@@ -157,13 +164,13 @@ def scale(x: UOp, exponent: UOp) -> UOp:
 @expansion
 def ldexp(x: UOp, n: UOp) -> UOp:
     mantissa, exponent = normalize(abs(x))
-    size = scale(mantissa, exponent + n.maximum(-(2**16)).minimum(2**16))
-    return is_regular(x).where(flip_sign(size, x), x)
+    magnitude = scale(mantissa, exponent + n.maximum(-(2**16)).minimum(2**16))
+    return is_finite_nonzero(x).where(flip_sign(magnitude, x), x)
 
 
 @expansion
 def ilogb(x: UOp) -> UOp:
-    exponent = is_regular(x).where(normalize(abs(x))[1], i32.min)
+    exponent = is_finite_nonzero(x).where(normalize(abs(x))[1], i32.min)
     return isinf(x).where(i32.max, exponent)
 
 
@@ -224,6 +231,6 @@ def hiloint2double(high: UOp, low: UOp) -> UOp:
 
 @expansion
 def rcp64h(x: UOp) -> UOp:
-    """A reciprocal that reads and gives only the high 32 bits."""
+    """Return a reciprocal that reads and gives only the high 32 bits."""
     high = -1 << 32
     return (bits(reciprocal((bits(x) & high).bitcast(fp64))) & high).bitcast(fp64)

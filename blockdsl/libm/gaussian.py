@@ -7,8 +7,8 @@ from math import inf
 from blockdsl.ir.dtypes import fp32, fp64
 from blockdsl.ir.uop import UOp
 from blockdsl.libm.coefficients import SQRT2
-from blockdsl.libm.double_word import exact_product
-from blockdsl.libm.exponential import bounded_expm1, exp_of_pair
+from blockdsl.libm.double_word import two_product
+from blockdsl.libm.exponential import bounded_expm1, exp_double_word
 from blockdsl.libm.floats import (
     at_most,
     copysign,
@@ -28,39 +28,42 @@ _ERF_LIMIT = {fp32: 4.0, fp64: 6.0}
 
 @expansion
 def erf(x: UOp) -> UOp:
-    """1 - exp(-a - a * P(a)): through expm1, the one formula is accurate near 0 too."""
-    size = at_most(abs(x), _ERF_LIMIT[x.dtype])
-    return copysign(bounded_expm1(-size.mulacc(polynomial("erf", size), size)), x)
+    """Return 1 - exp(-a - a * P(a)) for a = |x|. expm1 keeps that accurate near 0 too."""
+    magnitude = at_most(abs(x), _ERF_LIMIT[x.dtype])
+    return copysign(bounded_expm1(-magnitude.mulacc(polynomial("erf", magnitude), magnitude)), x)
 
 
-def _scaled_tail(size: UOp) -> UOp:
-    """erfcx for size >= 0. Times size + 1/2 it is nearly constant; t maps [0, inf) to [-1, 1)."""
-    finite = size.minimum(2.0**60)
+def _scaled_tail(magnitude: UOp) -> UOp:
+    """Return erfcx of a number that is not negative.
+
+    Times magnitude + 1/2, erfcx is nearly constant. t maps [0, inf) to [-1, 1).
+    """
+    finite = magnitude.minimum(2.0**60)
     t = divide(finite - 3, finite + 3)
-    return divide(polynomial("erfcx", t) + 0.5, size + 0.5)
+    return divide(polynomial("erfcx", t) + 0.5, magnitude + 0.5)
 
 
 @expansion
 def erfcx(x: UOp) -> UOp:
     tail = _scaled_tail(abs(x))
-    return x.lt(0).where(exp_of_pair(exact_product(x, x)).mulacc(2, -tail), tail)
+    return x.lt(0).where(exp_double_word(two_product(x, x)).mulacc(2, -tail), tail)
 
 
 @expansion
 def erfc(x: UOp) -> UOp:
-    tail = exp_of_pair(exact_product(x, -x)) * _scaled_tail(abs(x))
+    tail = exp_double_word(two_product(x, -x)) * _scaled_tail(abs(x))
     return x.lt(0).where(2 - tail, tail)
 
 
 @expansion
 def normcdf(x: UOp) -> UOp:
     scaled = _scaled_tail(abs(x) * float(SQRT2 / 2)) * 0.5
-    tail = exp_of_pair(exact_product(x, x * -0.5)) * scaled
+    tail = exp_double_word(two_product(x, x * -0.5)) * scaled
     return x.gt(0).where(1 - tail, tail)
 
 
 def _inverse(x: UOp, complement: UOp, *, far: bool) -> UOp:
-    """erfinv(x), given 1 - x*x to full precision. It is smooth in w = -log(1 - x*x).
+    """Return erfinv(x), given 1 - x*x to full precision. It is smooth in w = -log(1 - x*x).
 
     `far` adds the range in which x itself has rounded to 1.
     """

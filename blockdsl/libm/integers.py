@@ -10,12 +10,12 @@ from blockdsl.libm.registry import expansion
 
 
 def _spans(width: int) -> list[int]:
-    """1, 2, 4 ... up to half of `width`."""
+    """Return 1, 2, 4 and so on, up to half of `width`."""
     return [1 << level for level in range(width.bit_length() - 1)]
 
 
 def _stripes(span: int, width: int) -> int:
-    """Alternate runs of `span` ones and zeros, with ones lowest: 0x5555..., 0x3333... and so on."""
+    """Return alternating runs of `span` ones and zeros, ones lowest: 0x5555..., 0x3333..."""
     return ((1 << width) - 1) // ((1 << span) + 1)
 
 

@@ -19,7 +19,7 @@ from blockdsl.ir.numerics import bits_of
 from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
-from blockdsl.libm.double_word import exact_sum
+from blockdsl.libm.double_word import two_sum
 from blockdsl.libm.floats import (
     add,
     at_most,
@@ -39,12 +39,12 @@ _ROUNDED_OPS = (Op.ADD, Op.SUB, Op.MUL, Op.FDIV, Op.SQRT)
 
 
 def compute_in_fp32(dtypes: Collection[DType]) -> Rules[UOp]:
-    """Arithmetic and comparisons on `dtypes` become fp32 ops between casts."""
+    """Return rules that make arithmetic and comparisons on `dtypes` fp32 ops between casts."""
     rules = Rules[UOp]()
 
     @rules.rule(Pat(Group.UNARY | Group.BINARY))
     def widen(node: UOp) -> UOp | None:
-        """fp32 has over twice the bits, so rounding its nearest result again is still nearest."""
+        """Compute in fp32, which has over twice the bits, so that rounding twice does no harm."""
         if node.src[0].dtype not in dtypes:
             return None
         first, *others = (source.cast(fp32) for source in node.src)
@@ -53,9 +53,12 @@ def compute_in_fp32(dtypes: Collection[DType]) -> Rules[UOp]:
 
     @rules.rule(Pat(Op.MULACC, dtype=dtypes))
     def widen_mulacc(node: UOp) -> UOp:
-        """The product is exact. The sum is not, and rounds to odd so that it can round again."""
+        """Compute an FMA in fp32: the product is exact, and the sum is rounded to odd.
+
+        That lets it be rounded again.
+        """
         a, b, c = (source.cast(fp32) for source in node.src)
-        error = exact_sum(multiply(a, b), c).low
+        error = two_sum(multiply(a, b), c).low
         return Rounded(a.mulacc(b, c), error.lt(0), error.gt(0)).to_odd().cast(node.dtype)
 
     return rules
@@ -81,7 +84,7 @@ def round_once(cast: UOp, x: UOp) -> UOp | None:
 
 
 def _truncate(x: UOp, dtype: DType) -> UOp:
-    """The fp32 nearest to x, on the side of zero, that `dtype` holds."""
+    """Round the fp32 x toward zero, to a value that `dtype` holds."""
     form = dtype.format
     kept = (bits(x) & -1 << _MANTISSA - form.mantissa).bitcast(fp32)
     if dtype is not bf16:
@@ -93,7 +96,7 @@ def _truncate(x: UOp, dtype: DType) -> UOp:
 
 
 def software_casts(dtypes: Collection[DType]) -> Rules[UOp]:
-    """Casts to and from `dtypes` become integer and fp32 ops on their bits."""
+    """Return rules that make casts to and from `dtypes` integer and fp32 ops on their bits."""
     rules = Rules[UOp]()
 
     @rules.rule(Pat(Op.CAST, Pat(name="x", dtype=dtypes)))
@@ -108,7 +111,7 @@ def software_casts(dtypes: Collection[DType]) -> Rules[UOp]:
 
 
 def _decode(x: UOp) -> UOp:
-    """A narrow float as fp32."""
+    """Return a narrow float as fp32."""
     dtype, form = x.dtype, x.dtype.format
     code = x.bitcast(integer(dtype.bits, signed=False)).cast(i32)
     on_top = code << (32 - dtype.bits)
@@ -129,25 +132,25 @@ def _decode(x: UOp) -> UOp:
 
 
 def _encode(x: UOp, dtype: DType) -> UOp:
-    """An fp32 as the nearest narrow float."""
+    """Round an fp32 to the nearest narrow float."""
     word = x.bitcast(u32)
     if dtype is bf16:
         code = (word + (word >> 16 & 1) + 0x7FFF) >> 16  # a tie carries only from an odd code
     else:
-        code = _encode_size(abs(x), dtype)
+        code = _encode_magnitude(abs(x), dtype)
         signed = code | word >> (32 - dtype.bits) & 1 << dtype.bits - 1
         code = code.eq(0).where(code, signed) if dtype.format.specials == "fnuz" else signed
     code = isnan(x).where(bits_of(math.nan, dtype), code)
     return code.cast(integer(dtype.bits, signed=False)).bitcast(dtype)
 
 
-def _encode_size(size: UOp, dtype: DType) -> UOp:
-    """The code without its sign, as the example at the top finds it."""
+def _encode_magnitude(magnitude: UOp, dtype: DType) -> UOp:
+    """Return the code without its sign, as in the module's example."""
     form = dtype.format
-    size = at_most(size, form.largest if dtype.is_fp8() else 2.0 ** (form.bias + 1))
+    magnitude = at_most(magnitude, form.largest if dtype.is_fp8() else 2.0 ** (form.bias + 1))
     floor = bits_of(smallest_normal(dtype), fp32)
-    exponent = (size.bitcast(u32) & _EXPONENT_BITS).maximum(floor)
+    exponent = (magnitude.bitcast(u32) & _EXPONENT_BITS).maximum(floor)
     dropped = _MANTISSA - form.mantissa
     anchor = exponent + (dropped << _MANTISSA)
-    mantissa = add(size, anchor.bitcast(fp32)).bitcast(u32) - anchor
+    mantissa = add(magnitude, anchor.bitcast(fp32)).bitcast(u32) - anchor
     return mantissa + ((exponent - floor) >> dropped)

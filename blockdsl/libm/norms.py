@@ -11,7 +11,7 @@ from blockdsl.libm.registry import EXPANSIONS
 
 
 def _scaled_length(sides: tuple[UOp, ...]) -> tuple[UOp, UOp]:
-    """length * factor, and that factor: a power of two. An infinite side outweighs a NaN."""
+    """Return length * factor, and the factor, a power of two. An infinite side outweighs a NaN."""
     longest = functools.reduce(UOp.maximum, map(abs, sides))
     bias = longest.dtype.format.bias
     limit, jump = 2.0 ** (bias * 2 // 5), 2.0 ** (bias * 3 // 4)

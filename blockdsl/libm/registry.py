@@ -21,7 +21,7 @@ def expansion(function: Expansion) -> Expansion:
 
 
 def in_fp64(function: Callable[[UOp], UOp]) -> Callable[[UOp], UOp]:
-    """Compute in fp64 whatever the operand's type."""
+    """Make `function` compute in fp64, whatever the operand's type."""
 
     @functools.wraps(function)
     def widened(x: UOp) -> UOp:

@@ -10,7 +10,7 @@ from math import nan
 
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
-from blockdsl.libm.double_word import exact_product
+from blockdsl.libm.double_word import two_product
 from blockdsl.libm.floats import (
     add,
     copysign,
@@ -19,7 +19,7 @@ from blockdsl.libm.floats import (
     is_finite,
     normalize,
     reciprocal,
-    rounder,
+    rounding_constant,
     scale,
     subtract,
 )
@@ -27,8 +27,8 @@ from blockdsl.libm.registry import expansion
 from blockdsl.libm.unlikely_branch import where_unlikely
 
 
-def _far_apart(dividend: UOp, divisor: UOp) -> UOp:
-    """The remainder of two positive floats, the first no smaller than the second."""
+def _remainder_by_squaring(dividend: UOp, divisor: UOp) -> UOp:
+    """Return the remainder of two positive floats, the first no smaller than the second."""
     dtype = dividend.dtype
     one = 2.0**dtype.format.mantissa
     mantissa, dividend_exponent = normalize(dividend, one)
@@ -36,12 +36,14 @@ def _far_apart(dividend: UOp, divisor: UOp) -> UOp:
     inverse = reciprocal(modulus)
 
     def balanced(value: UOp) -> UOp:
-        """The residue nearest to zero, which leaves a product of two the room to be exact."""
-        quotient = subtract(value.mulacc(inverse, rounder(dtype)), rounder(dtype))
+        """Return the residue nearest to zero, so that a product of two residues can be exact."""
+        quotient = subtract(
+            value.mulacc(inverse, rounding_constant(dtype)), rounding_constant(dtype)
+        )
         return (-quotient).mulacc(modulus, value)
 
     def product(a: UOp, b: UOp) -> UOp:
-        whole = exact_product(a, b)
+        whole = two_product(a, b)
         return add(balanced(whole.high), whole.low)
 
     gap = dividend_exponent - exponent
@@ -62,7 +64,7 @@ def fmod(x: UOp, y: UOp) -> UOp:
     rest = (-quotient).mulacc(divisor, dividend)
     rest = dividend.lt(divisor).where(dividend, rest.lt(0).where(rest + divisor, rest))
     far = quotient.ge(2.0**x.dtype.format.mantissa)
-    return copysign(where_unlikely(far, _far_apart(dividend, divisor), rest), x)
+    return copysign(where_unlikely(far, _remainder_by_squaring(dividend, divisor), rest), x)
 
 
 @expansion

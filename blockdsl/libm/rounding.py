@@ -1,4 +1,4 @@
-"""Arithmetic and conversions that round in a chosen direction, from ones that round to nearest.
+"""Directed rounding: builds arithmetic and conversions for each mode from round-to-nearest ones.
 
 Each finds the nearest result and which side of it the exact one lies on, then steps if need be:
 
@@ -16,15 +16,15 @@ from blockdsl.ir.dtypes import DType, fp32, fp64, i64
 from blockdsl.ir.functions import CONVERSIONS, MODES
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
-from blockdsl.libm.double_word import exact_product, exact_sum, ordered_sum
+from blockdsl.libm.double_word import fast_two_sum, two_product, two_sum
 from blockdsl.libm.floats import (
     add,
     bits,
     divide,
     flip_sign,
     is_finite,
+    is_finite_nonzero,
     is_negative,
-    is_regular,
     ldexp,
     multiply,
     normalize,
@@ -39,7 +39,7 @@ _TO_INTEGER = {"rn": Op.RINT, "rz": Op.TRUNC, "rd": Op.FLOOR, "ru": Op.CEIL}
 
 
 class Rounded(NamedTuple):
-    """The nearest float, and whether the exact value is below it or above it."""
+    """Holds the nearest float, and whether the exact value is below it or above it."""
 
     nearest: UOp
     below: UOp
@@ -47,10 +47,14 @@ class Rounded(NamedTuple):
 
     @classmethod
     def off_by(cls, nearest: UOp, error: UOp, where: UOp) -> Rounded:
-        """`error` has the sign of exact - nearest, where that is not known to be zero."""
+        """Build one from `error`, which has the sign of exact - nearest wherever `where` holds.
+
+        Elsewhere the error is known to be zero.
+        """
         return cls(nearest, where & error.lt(0), where & error.gt(0))
 
     def toward(self, mode: str) -> UOp:
+        """Return the value rounded by `mode`, which is "rn", "rz", "rd" or "ru"."""
         if mode == "rn":
             return self.nearest
         word, negative = bits(self.nearest), is_negative(self.nearest)
@@ -62,13 +66,16 @@ class Rounded(NamedTuple):
         return word.bitcast(self.nearest.dtype)
 
     def to_odd(self) -> UOp:
-        """The neighbour with an odd mantissa, if inexact. Rounding that again is rounding once."""
+        """Round to odd: if inexact, return the neighbour with an odd mantissa.
+
+        Rounding that again to a narrower type is the same as rounding once.
+        """
         word = bits(self.toward("rz"))
         return (word | (self.below | self.above).cast(word.dtype)).bitcast(self.nearest.dtype)
 
 
 def converted(x: UOp, dtype: DType) -> Rounded:
-    """An integer or a wider float, as a float."""
+    """Convert an integer or a wider float to the float `dtype`."""
     nearest = x.cast(dtype)
     back = nearest.cast(x.dtype)
     below = x.lt(back)
@@ -79,12 +86,15 @@ def converted(x: UOp, dtype: DType) -> Rounded:
 
 def _sum(a: UOp, b: UOp) -> Rounded:
     first = abs(a).ge(abs(b))
-    total = ordered_sum(first.where(a, b), first.where(b, a))
+    total = fast_two_sum(first.where(a, b), first.where(b, a))
     return Rounded.off_by(add(a, b), total.low, is_finite(a) & is_finite(b))
 
 
 def _signed_parts(x: UOp) -> tuple[UOp, UOp]:
-    """Errors are found between mantissas, where nothing overflows or underflows."""
+    """Return a signed mantissa and an exponent.
+
+    Errors are found between mantissas, where nothing overflows or underflows.
+    """
     mantissa, exponent = normalize(abs(x))
     return flip_sign(mantissa, x), exponent
 
@@ -93,34 +103,37 @@ def _product(a: UOp, b: UOp) -> Rounded:
     (a_mantissa, a_exponent), (b_mantissa, b_exponent) = _signed_parts(a), _signed_parts(b)
     nearest = multiply(a, b)
     error = a_mantissa.mulacc(b_mantissa, -ldexp(nearest, -(a_exponent + b_exponent)))
-    return Rounded.off_by(nearest, error, is_regular(a) & is_regular(b))
+    return Rounded.off_by(nearest, error, is_finite_nonzero(a) & is_finite_nonzero(b))
 
 
 def _quotient(a: UOp, b: UOp) -> Rounded:
     (a_mantissa, a_exponent), (b_mantissa, b_exponent) = _signed_parts(a), _signed_parts(b)
     nearest = divide(a, b)
     error = (-ldexp(nearest, b_exponent - a_exponent)).mulacc(b_mantissa, a_mantissa)
-    return Rounded.off_by(nearest, flip_sign(error, b), is_regular(a) & is_regular(b))
+    return Rounded.off_by(nearest, flip_sign(error, b), is_finite_nonzero(a) & is_finite_nonzero(b))
 
 
 def _root(x: UOp) -> Rounded:
     nearest = square_root(x)
     mantissa, exponent = normalize(nearest)
     error = (-mantissa).mulacc(mantissa, ldexp(x, exponent * -2))
-    return Rounded.off_by(nearest, error, is_regular(nearest))
+    return Rounded.off_by(nearest, error, is_finite_nonzero(nearest))
 
 
 def _fused(a: UOp, b: UOp, c: UOp) -> Rounded:
-    """Boldo and Muller's error of a MULACC. Of a term far below the other, only the sign counts."""
-    nearest, regular = a.mulacc(b, c), is_regular(a) & is_regular(b) & is_finite(c)
+    """Return a MULACC with the sign of its error, by Boldo and Muller's method.
+
+    If one term is far below the other, only its sign counts.
+    """
+    nearest, regular = a.mulacc(b, c), is_finite_nonzero(a) & is_finite_nonzero(b) & is_finite(c)
     (a, a_exponent), (b, b_exponent), (c_mantissa, c_exponent) = map(_signed_parts, (a, b, c))
     reach = 3 * a.dtype.format.mantissa
     exponent = a_exponent + b_exponent
     exponent = c.eq(0).where(exponent, exponent.maximum(c_exponent - reach))
     c = c.eq(0).where(c, scale(c_mantissa, (c_exponent - exponent).maximum(-reach)))
-    scaled, product = a.mulacc(b, c), exact_product(a, b)
-    small = exact_sum(c, product.low)
-    large = exact_sum(product.high, small.high)
+    scaled, product = a.mulacc(b, c), two_product(a, b)
+    small = two_sum(c, product.low)
+    large = two_sum(product.high, small.high)
     error = add(add(subtract(large.high, scaled), large.low), small.low)
     lost = subtract(scaled, ldexp(nearest, -exponent))  # to overflow or underflow
     return Rounded.off_by(nearest, lost.eq(0).where(error, lost), regular)
@@ -166,7 +179,7 @@ def rsqrt_rn(x: UOp) -> UOp:
 
 @expansion
 def round(x: UOp) -> UOp:
-    """Halves go away from zero. Adding 0.5 itself would also carry up the float below 0.5."""
+    """Round halves away from zero. Adding 0.5 itself would also round up the float below 0.5."""
     nearly_half = 0.5 - 2.0 ** -(x.dtype.format.mantissa + 2)
     return flip_sign((abs(x) + nearly_half).alu(Op.TRUNC), x)
 

@@ -17,7 +17,7 @@ from blockdsl.ir.dtypes import fp32, fp64
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 from blockdsl.libm.coefficients import PI, TWO_OVER_PI
-from blockdsl.libm.double_word import Pair
+from blockdsl.libm.double_word import DoubleWord
 from blockdsl.libm.floats import (
     add,
     bits,
@@ -26,10 +26,10 @@ from blockdsl.libm.floats import (
     is_negative,
     isnan,
     odd_series,
-    parts,
     polynomial,
     reciprocal,
-    rounder,
+    rounding_constant,
+    split_constant,
     square_root,
     subtract,
     times,
@@ -43,7 +43,10 @@ _HUGE = {fp32: 16, fp64: 30}
 
 
 class Angle(NamedTuple):
-    """quarters * pi / 2 + rest, with |rest| <= pi / 4. Only the low two bits of quarters count."""
+    """The angle quarters * pi / 2 + rest, with |rest| <= pi / 4.
+
+    Only the low two bits of `quarters` count.
+    """
 
     quarters: UOp
     rest: UOp
@@ -61,24 +64,27 @@ class Angle(NamedTuple):
         return divide(even.where(sine, -cosine), even.where(cosine, sine))
 
     def _near_zero(self) -> tuple[UOp, UOp]:
-        """The sine and cosine of `rest`."""
+        """Return the sine and cosine of `rest`."""
         square = self.rest * self.rest
         return odd_series("sin", self.rest), polynomial("cos", square).mulacc(square, 1)
 
 
-def _reduce(size: UOp) -> Angle:
-    """For an angle that is not huge."""
-    biased = size.mulacc(float(TWO_OVER_PI), rounder(size.dtype))
-    quarters = subtract(biased, rounder(size.dtype))
-    for part in parts(PI / 2, size.dtype, 3):
-        size = quarters.mulacc(-part, size)
-    return Angle(unsigned_bits(biased), size)
+def _reduce(magnitude: UOp) -> Angle:
+    """Reduce an angle that is not huge, with pi / 2 in three parts."""
+    biased = magnitude.mulacc(float(TWO_OVER_PI), rounding_constant(magnitude.dtype))
+    quarters = subtract(biased, rounding_constant(magnitude.dtype))
+    for part in split_constant(PI / 2, magnitude.dtype, 3):
+        magnitude = quarters.mulacc(-part, magnitude)
+    return Angle(unsigned_bits(biased), magnitude)
 
 
-def _window(size: UOp) -> list[UOp]:
-    """Three words of 2 / pi, from the bit that counts 2 when multiplied by the last of `size`."""
-    form, width, lowest = size.dtype.format, size.dtype.bits, _HUGE[size.dtype]
-    start = (unsigned_bits(size) >> form.mantissa) - (form.bias + lowest)
+def _window(magnitude: UOp) -> list[UOp]:
+    """Return three words of 2 / pi.
+
+    They start at the bit whose product with the last bit of `magnitude` is 2.
+    """
+    form, width, lowest = magnitude.dtype.format, magnitude.dtype.bits, _HUGE[magnitude.dtype]
+    start = (unsigned_bits(magnitude) >> form.mantissa) - (form.bias + lowest)
     step = (form.bias + 1) // width
     first = lowest - form.mantissa - 2
     words = [
@@ -92,11 +98,12 @@ def _window(size: UOp) -> list[UOp]:
     return [high << shift | low >> 1 >> (shift ^ width - 1) for high, low in zip(words, words[1:])]
 
 
-def _reduce_huge(size: UOp) -> Angle:
-    dtype, width = size.dtype, size.dtype.bits
+def _reduce_huge(magnitude: UOp) -> Angle:
+    """Reduce an angle of any size, by Payne and Hanek's method."""
+    dtype, width = magnitude.dtype, magnitude.dtype.bits
     one = 1 << dtype.format.mantissa
-    mantissa = unsigned_bits(size) & one - 1 | one
-    first, second, third = _window(size)
+    mantissa = unsigned_bits(magnitude) & one - 1 | one
+    first, second, third = _window(magnitude)
     low = mantissa * second + mantissa.alu(Op.MULHI, third)
     carry = low.lt(mantissa * second).cast(low.dtype)
     high = mantissa * first + mantissa.alu(Op.MULHI, second) + carry
@@ -107,14 +114,16 @@ def _reduce_huge(size: UOp) -> Angle:
     whole, low = fraction ^ sign, low ^ unsigned_bits(sign)
     head = whole.cast(dtype)
     tail = low.cast(dtype).mulacc(2.0**-width, (whole - head.cast(whole.dtype)).cast(dtype))
-    rest = (Pair(head, tail) * Pair.constant(PI / 2 ** (width - 1), size)).rounded()
-    return Angle(quarters, size.lt(inf).where(flip_sign(rest, sign), nan))
+    rest = (
+        DoubleWord(head, tail) * DoubleWord.constant(PI / 2 ** (width - 1), magnitude)
+    ).rounded()
+    return Angle(quarters, magnitude.lt(inf).where(flip_sign(rest, sign), nan))
 
 
-def of_angle(size: UOp, function: Callable[[Angle], UOp]) -> UOp:
-    """`function` of an angle in radians that is not negative."""
-    huge = size.ge(2.0 ** _HUGE[size.dtype])
-    return where_unlikely(huge, function(_reduce_huge(size)), function(_reduce(size)))
+def of_angle(magnitude: UOp, function: Callable[[Angle], UOp]) -> UOp:
+    """Return `function` of an angle in radians that is not negative."""
+    huge = magnitude.ge(2.0 ** _HUGE[magnitude.dtype])
+    return where_unlikely(huge, function(_reduce_huge(magnitude)), function(_reduce(magnitude)))
 
 
 @expansion
@@ -132,11 +141,11 @@ def tan(x: UOp) -> UOp:
     return flip_sign(of_angle(abs(x), Angle.tan), x)
 
 
-def _half_turns(size: UOp) -> Angle:
-    """The angle size * pi. Whole turns and then quarters come off exactly."""
-    size = (size * 0.5).alu(Op.RINT).mulacc(-2, size)
-    biased = size.mulacc(2, rounder(size.dtype))
-    rest = subtract(biased, rounder(size.dtype)).mulacc(-0.5, size)
+def _half_turns(magnitude: UOp) -> Angle:
+    """Return the angle magnitude * pi. Whole turns and then quarters are subtracted exactly."""
+    magnitude = (magnitude * 0.5).alu(Op.RINT).mulacc(-2, magnitude)
+    biased = magnitude.mulacc(2, rounding_constant(magnitude.dtype))
+    rest = subtract(biased, rounding_constant(magnitude.dtype)).mulacc(-0.5, magnitude)
     return Angle(unsigned_bits(biased), times(rest, PI))
 
 
@@ -150,30 +159,33 @@ def cospi(x: UOp) -> UOp:
     return add(_half_turns(abs(x)).cos(), 0.0)
 
 
-def _less(constant: Fraction, x: UOp) -> UOp:
-    """constant - x."""
-    high, low = parts(constant, x.dtype)
+def _constant_minus(constant: Fraction, x: UOp) -> UOp:
+    """Return constant - x, without the error of rounding the constant."""
+    high, low = split_constant(constant, x.dtype)
     return (low - x) + high
 
 
-def _arcsine(size: UOp) -> tuple[UOp, UOp]:
-    """Whether size <= 1/2; and asin(size) if so, else acos(size), which is 2 * asin(sqrt(...))."""
-    near = size.le(0.5)
-    square = near.where(size * size, size.mulacc(-0.5, 0.5))
-    root = near.where(size, square_root(square) * 2)
+def _arcsine(magnitude: UOp) -> tuple[UOp, UOp]:
+    """Return whether magnitude <= 1/2, and then its asin if so, and otherwise its acos.
+
+    The acos is 2 * asin(sqrt((1 - magnitude) / 2)).
+    """
+    near = magnitude.le(0.5)
+    square = near.where(magnitude * magnitude, magnitude.mulacc(-0.5, 0.5))
+    root = near.where(magnitude, square_root(square) * 2)
     return near, (square * polynomial("asin", square)).mulacc(root, root)
 
 
 @expansion
 def asin(x: UOp) -> UOp:
     near, angle = _arcsine(abs(x))
-    return flip_sign(near.where(angle, _less(PI / 2, angle)), x)
+    return flip_sign(near.where(angle, _constant_minus(PI / 2, angle)), x)
 
 
 def _from_x_axis(angle: UOp, x: UOp, steep: UOp) -> UOp:
-    """The direction of (x, y >= 0), from its angle to the y axis if `steep`, else to the x axis."""
-    flat = is_negative(x).where(_less(PI, angle), angle)
-    return steep.where(_less(PI / 2, flip_sign(angle, x)), flat)
+    """Return the direction of (x, y >= 0), given its angle to an axis: the y axis if `steep`."""
+    flat = is_negative(x).where(_constant_minus(PI, angle), angle)
+    return steep.where(_constant_minus(PI / 2, flip_sign(angle, x)), flat)
 
 
 @expansion
@@ -184,10 +196,10 @@ def acos(x: UOp) -> UOp:
 
 @expansion
 def atan(x: UOp) -> UOp:
-    size = abs(x)
-    steep = size.gt(1)
-    angle = odd_series("atan", steep.where(reciprocal(size), size))
-    return flip_sign(steep.where(_less(PI / 2, angle), angle), x)
+    magnitude = abs(x)
+    steep = magnitude.gt(1)
+    angle = odd_series("atan", steep.where(reciprocal(magnitude), magnitude))
+    return flip_sign(steep.where(_constant_minus(PI / 2, angle), angle), x)
 
 
 @expansion

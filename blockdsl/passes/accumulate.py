@@ -1,4 +1,4 @@
-"""`acc + dot(a, b)` becomes `dot(a, b, acc)`, so that the sum stays in the matrix unit."""
+"""Rewrites `acc + dot(a, b)` as `dot(a, b, acc)`, so that the sum stays in the matrix unit."""
 
 from __future__ import annotations
 
@@ -17,17 +17,18 @@ class _Options(Protocol):
 
 
 class LaunchContext(Protocol):
-    """What the common passes need of a back end's context."""
+    """The part of a back end's context that the common passes read."""
 
     @property
     def options(self) -> _Options: ...
 
 
 def accumulate_in_dot(program: Program, context: LaunchContext) -> Program:
-    """Only for a dot with no other user, in the same region: none is computed more often.
+    """Fuse each dot with the addition that is its only user, if they share a region.
 
-    On floats this changes the order of the sum, so it counts as fusion. A dot that may keep its
-    whole sum in few bits is left alone, since `acc += dot(a, b)` asks for an fp32 addition.
+    So no dot is computed more often than before. On floats this changes the order of the sum, and
+    needs `enable_fp_fusion`. A dot that may keep its whole sum in few bits is left alone, since
+    `acc += dot(a, b)` asks for an fp32 addition.
     """
     nodes = toposort([program.body])
     uses = Counter(source for node in nodes for source in node.src if source.op is Op.DOT)

@@ -1,7 +1,9 @@
-"""Algebra on elementwise ops. Every rule keeps every value: wrap-around, signed zeros and NaN.
+"""Constant folding and algebraic simplification of elementwise ops.
 
-No rule makes a sum or product overflow that did not before, because it may feed a pointer. Nor does
-one bare a sum that may wrap: what stood under a mask, a shift or a division is `sealed`.
+Every rule keeps every value, including wrap-around, signed zeros and NaN. A sum or product may feed
+a pointer, where it is assumed not to overflow (analysis/no_wrap.py). So no rule makes one overflow
+that did not before, and a rule that removes a mask, a shift or a division passes its operand
+through `keep_wrapping`.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from blockdsl.analysis.no_wrap import advanced, may_break_no_wrap, sealed, whole_offset
+from blockdsl.analysis.no_wrap import add_offset, int64_offset, keep_wrapping, may_break_no_wrap
 from blockdsl.analysis.ranges import may_overflow, range_of
 from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import INTS, SIGNED, bf16, fp16, fp32, fp64, u1
@@ -41,7 +43,7 @@ _ON_INTEGERS: dict[OpKind, Callable[[int, int], int]] = {
 
 
 def log2_of(node: UOp) -> int | None:
-    """The exponent of an integer constant that is a power of two."""
+    """Return the exponent of an integer constant that is a power of two, and otherwise None."""
     if node.op is Op.CONST and node.arg > 0 and node.arg & (node.arg - 1) == 0:
         return log2(int(node.arg))
     return None
@@ -49,7 +51,10 @@ def log2_of(node: UOp) -> int | None:
 
 @arithmetic.rule(Pat(Group.ALU))
 def fold_constants(node: UOp) -> UOp | None:
-    """A NaN is left to be computed, since a constant would not keep its bits."""
+    """Fold an op whose operands are constants, or whose range is one value.
+
+    A NaN is left to be computed, since a constant would not keep its bits.
+    """
     if node.dtype in _BITS and (values := range_of(node)).low == values.high:
         return node.const_like(values.low)
     if node.dtype.is_ptr() or any(source.op is not Op.CONST for source in node.src):
@@ -88,7 +93,7 @@ def integer_identity(node: UOp, x: UOp, c: UOp) -> UOp | None:
         return c
     if c.arg != numerics.fit(_IDENTITY[node.op], c.dtype):
         return None
-    return x if node.op in Group.SUM else sealed(x)
+    return x if node.op in Group.SUM else keep_wrapping(x)
 
 
 @arithmetic.rule(Pat(Op.INDEX, "pointer", Pat(Op.CONST, arg=0)))
@@ -98,7 +103,7 @@ def index_by_zero(index: UOp, pointer: UOp) -> UOp:
 
 @arithmetic.rule(Pat((Op.ADD, Op.SUB, Op.MUL, Op.FDIV), "x", _C, dtype=_IEEE, arg=None))
 def float_identity(node: UOp, x: UOp, c: UOp) -> UOp | None:
-    """x + 0.0 is not x, as -0.0 + 0.0 is 0.0."""
+    """Remove an identity operand. x + 0.0 is not x, since -0.0 + 0.0 is 0.0."""
     identity = -0.0 if node.op is Op.ADD else 0.0 if node.op is Op.SUB else 1.0
     return x if c.arg == identity and c is c.const_like(identity) else None
 
@@ -122,7 +127,7 @@ def same_operands(node: UOp) -> UOp | None:
     if a is not b or a.dtype not in _BITS:
         return None
     if node.op in Group.IDEMPOTENT:
-        return sealed(a)
+        return keep_wrapping(a)
     return node.const_like(node.op in (Op.CMPEQ, Op.CMPLE))
 
 
@@ -133,7 +138,7 @@ def subtract_constant(node: UOp, x: UOp, c: UOp) -> UOp | None:
 
 @arithmetic.rule(Pat(Group.ASSOCIATIVE, dtype=_BITS, arg=None))
 def merge_constants(node: UOp) -> UOp | None:
-    """(x + 1) + 2 is x + 3."""
+    """Rewrite (x + 1) + 2 as x + 3."""
     inner, c = node.src
     if inner.op is not node.op or inner.arg is not None:
         return None
@@ -156,24 +161,27 @@ def cancel_term(node: UOp, x: UOp, y: UOp) -> UOp:
 def ordered_operands(node: UOp, a: UOp, b: UOp) -> UOp | None:
     for small, large in ((a, b), (b, a)):
         if range_of(small).high <= range_of(large).low:
-            return sealed(large if node.op is Op.MAX else small)
+            return keep_wrapping(large if node.op is Op.MAX else small)
     return None
 
 
 @arithmetic.rule(Pat(Op.ABS, "x", dtype=INTS))
-def absolute_of_natural(node: UOp, x: UOp) -> UOp | None:
-    return sealed(x) if range_of(x).low >= 0 else None
+def absolute_of_nonnegative(node: UOp, x: UOp) -> UOp | None:
+    return keep_wrapping(x) if range_of(x).low >= 0 else None
 
 
 @arithmetic.rule(Pat(Op.MOD, "x", "modulus", dtype=INTS))
 def remainder_of_smaller(node: UOp, x: UOp, modulus: UOp) -> UOp | None:
     values = range_of(x)
-    return sealed(x) if values.low >= 0 and values.high < range_of(modulus).low else None
+    return keep_wrapping(x) if values.low >= 0 and values.high < range_of(modulus).low else None
 
 
 @arithmetic.rule(Pat((Op.IDIV, Op.MOD), "x", _C, dtype=INTS))
 def divide_by_power_of_two(node: UOp, x: UOp, c: UOp) -> UOp | None:
-    """A shift floors, which is truncating too if x is not negative or nothing is left over."""
+    """Use a shift or a mask if x is not negative, or the division is exact.
+
+    Only then does a shift, which floors, give the truncated quotient.
+    """
     shift, values = log2_of(c), range_of(x)
     if shift is None or (values.low < 0 and values.divisor < c.arg):
         return None
@@ -184,7 +192,7 @@ def divide_by_power_of_two(node: UOp, x: UOp, c: UOp) -> UOp | None:
 def mask_that_keeps_all(node: UOp, x: UOp, c: UOp) -> UOp | None:
     values = range_of(x)
     may_be_set = ((1 << values.high.bit_length()) - 1) & -values.divisor
-    return sealed(x) if values.low >= 0 and may_be_set & ~c.arg == 0 else None
+    return keep_wrapping(x) if values.low >= 0 and may_be_set & ~c.arg == 0 else None
 
 
 @arithmetic.rule(Pat(Op.XOR, Pat(Group.COMPARISON, "a", "b", name="test"), Pat(Op.CONST, arg=True)))
@@ -207,13 +215,13 @@ def bool_through_a_number(node: UOp, x: UOp) -> UOp:
 
 
 def same_but_for_hints(a: UOp, b: UOp) -> UOp | None:
-    """The one value that two choices are, with the hints that both have."""
+    """Return the value that `a` and `b` both are, with the hints that both have."""
     behind_b = under_hints(b)
     return next((node for node in under_hints(a) if node in behind_b), None)
 
 
 @arithmetic.rule(Pat(Op.WHERE, "test", "a", "b"))
-def known_choice(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
+def fold_select(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
     if test.op is Op.CONST:
         return b if test.is_const(False) else a
     if (same := same_but_for_hints(a, b)) is not None:
@@ -240,7 +248,7 @@ def choose_bool_constant(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
 
 @arithmetic.rule(Pat(Op.CAST, Pat(Op.CAST, Pat(name="x", dtype=_BITS), name="middle", dtype=INTS)))
 def cast_integer_twice(node: UOp, middle: UOp, x: UOp) -> UOp | None:
-    """The first cast can go if it keeps the value, or all the bits that the second looks at."""
+    """Drop the first cast if it keeps the value, or all the bits that the second reads."""
     narrows = node.dtype in INTS and node.dtype.bits <= middle.dtype.bits
     if narrows or (node.dtype in _BITS and range_of(x).fits(middle.dtype)):
         return x.cast(node.dtype)
@@ -258,9 +266,12 @@ def bitcast_twice(node: UOp, x: UOp) -> UOp:
 
 
 @arithmetic.rule(Pat(Op.ADD, arg=WRAPS))
-def sum_that_cannot_wrap(node: UOp) -> UOp | None:
-    """Once a loop is in closed form and its counter has a range, most marks are needless."""
+def drop_needless_wraps_flag(node: UOp) -> UOp | None:
+    """Make an ADD with the WRAPS flag a plain one, if ranges show that it cannot wrap.
+
+    Most flags go once a loop is in closed form and its counter has a range.
+    """
     base, term = node.src
-    if (offset := whole_offset(node)) is not None:
-        return moved if (moved := advanced(base, offset)) is not node else None
+    if (offset := int64_offset(node)) is not None:
+        return plain if (plain := add_offset(base, offset)) is not node else None
     return None if node.shape and (may_overflow(node) or may_break_no_wrap(base)) else base + term

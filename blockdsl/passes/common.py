@@ -16,7 +16,7 @@ _with_induction = Rules(simplifications, induction)
 
 
 def simplify_loops(program: Program, context: object = None) -> Program:
-    """Simplify, and put what loops advance in closed form."""
+    """Simplify the program, and put its induction variables in closed form."""
     return program.with_body(rewrite(program.body, _with_induction))
 
 

@@ -1,4 +1,7 @@
-"""Rules that remove branches, loops and accesses, or the values that pass through them."""
+"""Simplifies control flow: removes branches, loops and accesses, and values that they carry.
+
+It includes if-conversion, which turns a cheap branch into a select.
+"""
 
 from __future__ import annotations
 
@@ -19,52 +22,52 @@ _CHEAP = Group.ALU | Group.VIEW | {Op.INDEX, Op.HINT}
 
 
 def carried(loop: UOp) -> list[tuple[UOp, UOp, UOp]]:
-    """The initial value, argument and next value of all that a loop carries."""
+    """Return the initial value, the argument and the next value of each loop-carried value."""
     first = loop.op is Op.FOR
     return list(zip(loop.src[first:-1], loop.body.args[first:], loop.body.results))
 
 
 def remake_loop(loop: UOp, kept: Sequence[tuple[UOp, UOp, UOp]], values: Mapping[UOp, UOp]) -> UOp:
-    """A copy of `loop` that carries `kept`, with `values` for the arguments that they name."""
+    """Return a copy of `loop` that carries only `kept`, with arguments replaced by `values`."""
     body = loop.body
     again = body.results[-1:] if loop.op is Op.WHILE else ()
     following = region(body.args, body.effects, [*(last for _, _, last in kept), *again])
     effects, results = inline(following, [values.get(arg, arg) for arg in body.args])
-    trips, counters = (loop.src[:1], body.args[:1]) if loop.op is Op.FOR else ((), ())
+    trip_count, counters = (loop.src[:1], body.args[:1]) if loop.op is Op.FOR else ((), ())
     body = region([*counters, *(arg for _, arg, _ in kept)], effects, results)
-    return loop.with_src([*trips, *(initial for initial, _, _ in kept), body])
+    return loop.with_src([*trip_count, *(initial for initial, _, _ in kept), body])
 
 
 @control.rule(Pat(Group.MEMORY))
-def access_nothing(access: UOp) -> UOp | None:
-    """An atomic stays, because it orders other accesses."""
+def remove_masked_off_access(access: UOp) -> UOp | None:
+    """Remove an access whose mask is false. An atomic stays, since it orders others."""
     if access.op is Op.ATOMIC or not access.src[1].is_const(False):
         return None
     return sequence([], access.src[2] if access.op is Op.LOAD else ())
 
 
 @control.rule(Pat(Op.LOAD, "pointer", Pat(Op.CONST, arg=True, name="mask"), "other"))
-def load_everything(load: UOp, pointer: UOp, mask: UOp, other: UOp) -> UOp | None:
+def drop_unused_other(load: UOp, pointer: UOp, mask: UOp, other: UOp) -> UOp | None:
     return None if other.op is Op.CONST else load.with_src([pointer, mask, other.const_like(0)])
 
 
 @control.rule(Pat(Op.ASSERT, Pat(Op.CONST, arg=True)), Pat(Op.ASSUME))
-def nothing_to_check(node: UOp) -> UOp:
+def remove_true_assertion(node: UOp) -> UOp:
     return sequence([])
 
 
 @control.rule(Pat(Op.FOR))
-def at_most_one_trip(loop: UOp) -> UOp | None:
-    trips, *initial = loop.src[:-1]
-    if trips.is_const(0):
+def inline_short_loop(loop: UOp) -> UOp | None:
+    trip_count, *initial = loop.src[:-1]
+    if trip_count.is_const(0):
         return sequence([], initial)
-    if trips.is_const(1):
-        return sequence(*inline(loop.body, [trips.const_like(0), *initial]))
+    if trip_count.is_const(1):
+        return sequence(*inline(loop.body, [trip_count.const_like(0), *initial]))
     return None
 
 
 @control.rule(Pat(Op.WHILE))
-def never_again(loop: UOp) -> UOp | None:
+def inline_single_iteration(loop: UOp) -> UOp | None:
     if not loop.body.results[-1].is_const(False):
         return None
     effects, results = inline(loop.body, loop.src[:-1])
@@ -72,7 +75,7 @@ def never_again(loop: UOp) -> UOp | None:
 
 
 @control.rule(Pat(Group.LOOP))
-def carry_only_what_changes(loop: UOp) -> UOp | None:
+def remove_invariant_carried_values(loop: UOp) -> UOp | None:
     values = carried(loop)
     fixed = {arg: first for first, arg, last in values if last is arg or last is first}
     if not fixed:
@@ -83,7 +86,7 @@ def carry_only_what_changes(loop: UOp) -> UOp | None:
 
 
 @control.rule(Pat(Op.IF))
-def known_branch(branch: UOp) -> UOp | None:
+def fold_constant_branch(branch: UOp) -> UOp | None:
     if branch.src[0].op is not Op.CONST:
         return None
     taken = branch.regions[not branch.src[0].arg]
@@ -91,7 +94,7 @@ def known_branch(branch: UOp) -> UOp | None:
 
 
 @control.rule(Pat(Op.RESULT, Pat(Op.IF, name="branch")))
-def same_either_way(result: UOp, branch: UOp) -> UOp | None:
+def fold_branch_result(result: UOp, branch: UOp) -> UOp | None:
     a, b = (side.results[result.arg] for side in branch.regions)
     if a.op is Op.CONST and b.op is Op.CONST:
         return branch.src[0].where(a, b)
@@ -99,7 +102,8 @@ def same_either_way(result: UOp, branch: UOp) -> UOp | None:
 
 
 @control.rule(Pat(Op.IF))
-def select_instead_of_branching(branch: UOp) -> UOp | None:
+def if_convert(branch: UOp) -> UOp | None:
+    """Compute both sides of a cheap branch that has no effects, and select between them."""
     then, otherwise = branch.regions
     if then.effects or otherwise.effects:
         return None
@@ -114,7 +118,7 @@ def select_instead_of_branching(branch: UOp) -> UOp | None:
 
 
 def _nearest(roots: Iterable[UOp], known: set[UOp]) -> list[UOp]:
-    """The pure operations behind `roots`, breadth first, until there are too many to speculate."""
+    """Return the pure ops behind `roots`, breadth first, up to the speculation budget."""
     found: list[UOp] = []
     pending, seen = list(roots), set(known)
     for node in pending:

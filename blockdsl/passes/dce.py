@@ -1,4 +1,7 @@
-"""Removes the loads, carried values, branches and loops whose results nothing needs."""
+"""Dead code elimination (DCE): removes unused loads, loop-carried values, branches and loops.
+
+An unused pure node needs no pass, since it is in the program only while something refers to it.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,20 @@ from blockdsl.passes.control import carried
 
 
 def _is_observable(effect: UOp) -> bool:
-    """A WHILE counts: it may wait for another program, or never end."""
+    """Return whether an effect must stay even if its result is unused.
+
+    A WHILE must, since it may wait for another program, or never end.
+    """
     if effect.op is Op.LOAD:
         return bool(effect.arg.volatile)
     return effect.op is not Op.FOR and effect.op is not Op.IF
 
 
-def needs_of(body: Region) -> dict[UOp, list[UOp]]:
-    """Return what control flow makes a node depend on, in place of its sources."""
+def dependences(body: Region) -> dict[UOp, list[UOp]]:
+    """Return the data and control dependences of each node that control flow affects.
+
+    For such a node they stand in place of its sources.
+    """
     effects = list(all_effects(body))
     needs: dict[UOp, list[UOp]] = {}
     for effect in effects:
@@ -38,7 +47,8 @@ def needs_of(body: Region) -> dict[UOp, list[UOp]]:
 
 
 def remove_dead_code(program: Program, context: object = None) -> Program:
-    roots, needs = filter(_is_observable, all_effects(program.body)), needs_of(program.body)
+    """Return the program with only what its observable effects depend on."""
+    roots, needs = filter(_is_observable, all_effects(program.body)), dependences(program.body)
     live = set(toposort(roots, lambda node: needs.get(node, node.src)))
     if live.issuperset(needs) and live.issuperset(program.body.effects):
         return program
@@ -53,7 +63,7 @@ def remove_dead_code(program: Program, context: object = None) -> Program:
 
 
 class _Trimmed:
-    """The sources and `arg` that are left to regions, loops and their results."""
+    """Holds the sources and `arg` of each region, loop and result once dead ones are gone."""
 
     def __init__(self, body: Region, live: set[UOp]) -> None:
         self.live = live
@@ -81,5 +91,5 @@ class _Trimmed:
 
 
 def _without(nodes: tuple[UOp, ...], dead: set[int], ahead: int = 0) -> list[UOp]:
-    """`nodes`, less those at the `dead` positions, which count from `ahead`."""
+    """Return `nodes` without those at the `dead` positions, which count from `ahead`."""
     return [node for position, node in enumerate(nodes, -ahead) if position not in dead]

@@ -1,7 +1,7 @@
 """Makes integer division by zero give what the IR defines: a quotient of 0, and the dividend left.
 
-Ranges and steps count on those values, while an instruction gives whatever its chip does. This pass
-runs after every analysis, because they cannot see through its selects.
+Ranges and axis info rely on those values, while an instruction gives whatever its chip does. This
+pass runs after every analysis, because they cannot see through its selects.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ def _may_divide_by_zero(node: UOp) -> bool:
 
 
 def guard_divisions(program: Program, context: object = None) -> Program:
+    """Add a select to each integer division or remainder whose divisor may be 0."""
     unsafe = set(filter(_may_divide_by_zero, toposort([program.body])))
 
     def guarded(old: UOp, new: UOp) -> UOp | None:

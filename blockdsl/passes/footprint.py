@@ -22,7 +22,7 @@ from blockdsl.passes.widening.offsets import widen_offsets
 
 
 class Watched(NamedTuple):
-    """An allocation, in aligned chunks of `2 ** shift` bytes."""
+    """An allocation whose accesses the probe records, in aligned chunks of `2 ** shift` bytes."""
 
     positions: Collection[int]  # of the PARAMs that point into it
     shift: int
@@ -32,10 +32,10 @@ class Watched(NamedTuple):
 def footprint_probe(
     program: Program, watched: Sequence[Watched], written: Collection[int]
 ) -> Program | None:
-    """Return None if an address may depend on what the kernel writes, or on inline assembly.
+    """Return the probe, or None if an address may depend on the kernel's writes or assembly.
 
-    For each of `watched`, the probe takes two more arguments: its marks, and the number of its
-    first chunk. The mark after the last chunk's stands for any address outside the allocation.
+    For each of `watched`, the probe takes two more arguments: an array of marks, and the number of
+    the first chunk. The mark after the last chunk's stands for any address outside the allocation.
     """
     with program.graph.active():
         if any(map(_is_opaque, toposort([program.body]))):

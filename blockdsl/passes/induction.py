@@ -1,10 +1,10 @@
-"""Takes pointers and integers that advance by a step out of what a loop carries.
+"""Induction variable substitution: stops a loop from carrying what only advances by a step.
 
     for k in range(n):                 for k in range(n):
         load(tile)            ->           load(tile + k * step)
         tile += step
 
-If the step changes from trip to trip, or the loop has no counter, only a scalar offset is carried.
+If the step changes between iterations, or the loop has no counter, only a scalar offset is carried.
 Either way the address analysis sees the original block inside the loop.
 """
 
@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from blockdsl.analysis.no_wrap import advanced, offset_dtype, whole_offset
+from blockdsl.analysis.no_wrap import add_offset, int64_offset, offset_dtype
 from blockdsl.analysis.splats import as_scalar
 from blockdsl.ir.dtypes import INTS, integer
 from blockdsl.ir.ops import PURE, WRAPS, Group, Op
@@ -26,13 +26,13 @@ induction = Rules[UOp]()
 
 
 def _split(value: UOp) -> tuple[UOp, UOp]:
-    """A pointer or an integer block, as a base and a scalar of its `offset_dtype`."""
+    """Split a pointer or an integer block into a base and a scalar of its `offset_dtype`."""
     offset = const(0, offset_dtype(value.dtype))
     while value.op in (Op.INDEX, Op.ADD, Op.SUB):
         base, term = value.src
         if value.op is Op.ADD and as_scalar(term) is None:
             term, base = base, term
-        if (step := whole_offset(value) if value.arg is WRAPS else as_scalar(term)) is None:
+        if (step := int64_offset(value) if value.arg is WRAPS else as_scalar(term)) is None:
             break
         offset = offset.alu(Op.SUB if value.op is Op.SUB else Op.ADD, step.cast(offset.dtype))
         value = base
@@ -40,10 +40,10 @@ def _split(value: UOp) -> tuple[UOp, UOp]:
 
 
 def _step(arg: UOp, following: UOp) -> UOp | None:
-    """The scalar that a trip adds to `arg`."""
+    """Return the scalar that one iteration adds to `arg`, or None if it does anything else."""
     if _has_base(arg):
         base, offset = _split(following)
-        while base.op is Op.HINT:  # it stays where the trip uses it
+        while base.op is Op.HINT:  # The hint stays where the loop's body uses it.
             base, more = _split(base.src[0])
             offset += more
         return offset if base is arg else None
@@ -63,33 +63,33 @@ def _step(arg: UOp, following: UOp) -> UOp | None:
 
 
 def _has_base(value: UOp) -> bool:
-    """Whether it is worth keeping as a fixed base and a scalar offset."""
+    """Return whether `value` is worth keeping as a fixed base and a scalar offset."""
     return value.dtype.is_ptr() or (value.dtype in INTS and bool(value.shape))
 
 
-def _varies(value: UOp, inside: set[UOp]) -> bool:
+def _is_loop_variant(value: UOp, inside: set[UOp]) -> bool:
     return not inside.isdisjoint(toposort([value], lambda n: n.src if n.op.nature is PURE else ()))
 
 
 def _times(count: UOp, step: UOp) -> UOp:
-    """`step`, times a trip count that is read as unsigned."""
+    """Return `step` times an iteration count that is read as unsigned."""
     return count.cast(integer(count.dtype.bits, signed=False)).cast(step.dtype) * step
 
 
 @induction.rule(Pat(Group.LOOP))
-def carry_less(loop: UOp) -> UOp | None:
+def substitute_induction_variables(loop: UOp) -> UOp | None:
     inside = {*loop.body.args, *loop.body.effects}
     kept = []  # what the new loop carries
-    values = {}  # what stands for an argument during a trip
-    closed = {}  # and after the last trip, if that needs nothing from the loop
+    values = {}  # what stands for an argument during an iteration
+    closed = {}  # its value after the last iteration, if that needs nothing from the loop
     for initial, arg, following in carried(loop):
         step = _step(arg, following)
-        if step is not None and loop.op is Op.FOR and not _varies(step, inside):
-            values[arg] = advanced(initial, _times(loop.body.args[0], step))
-            closed[arg] = advanced(initial, _times(loop.src[0], step))
+        if step is not None and loop.op is Op.FOR and not _is_loop_variant(step, inside):
+            values[arg] = add_offset(initial, _times(loop.body.args[0], step))
+            closed[arg] = add_offset(initial, _times(loop.src[0], step))
         elif step is not None and _has_base(arg):
             offset = UOp(Op.ARG, step.type)
-            values[arg] = advanced(initial, offset)
+            values[arg] = add_offset(initial, offset)
             kept.append((step.const_like(0), offset, offset + step))
         else:
             kept.append((initial, arg, following))
@@ -99,7 +99,7 @@ def carry_less(loop: UOp) -> UOp | None:
     results, finals = iter(results_of(new)), []
     for initial, arg, _ in carried(loop):
         final = closed.get(arg) or next(results)
-        finals.append(advanced(initial, final) if arg in values and arg not in closed else final)
+        finals.append(add_offset(initial, final) if arg in values and arg not in closed else final)
     return sequence([new], finals)
 
 
@@ -112,16 +112,16 @@ def _common_base(a: UOp, b: UOp) -> tuple[UOp, UOp, UOp] | None:
 
 @induction.rule(Pat(Op.WHERE, "test", "a", "b"))
 def select_offset(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
-    """`where(test, tile + 8, tile)` is `tile + where(test, 8, 0)`, which a loop can advance."""
+    """Rewrite `where(t, tile + 8, tile)` as `tile + where(t, 8, 0)`, which a loop can advance."""
     scalar = as_scalar(test)
     if scalar is None or (common := _common_base(a, b)) is None:
         return None
-    return advanced(common[0], scalar.where(*common[1:]))
+    return add_offset(common[0], scalar.where(*common[1:]))
 
 
 @induction.rule(Pat(Op.IF))
 def branch_on_offset(branch: UOp) -> UOp | None:
-    """The same for the results of a branch."""
+    """Make a branch give only an offset, where both its sides move the same base."""
     pairs = list(zip(*(side.results for side in branch.regions)))
     commons = [_common_base(a, b) for a, b in pairs]
     if not any(commons):
@@ -129,5 +129,5 @@ def branch_on_offset(branch: UOp) -> UOp | None:
     given = zip(*(common[1:] if common else pair for common, pair in zip(commons, pairs)))
     sides = [region((), side.effects, results) for side, results in zip(branch.regions, given)]
     new = branch.with_src([branch.src[0], *sides])
-    finals = [advanced(c[0], r) if c else r for c, r in zip(commons, results_of(new))]
+    finals = [add_offset(c[0], r) if c else r for c, r in zip(commons, results_of(new))]
     return sequence([new], finals)

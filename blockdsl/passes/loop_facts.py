@@ -1,13 +1,14 @@
-"""Writes on each loop argument what holds of it on every trip: its range, steps and roots.
+"""Records loop facts: the range, axis info and base pointers of each loop argument.
 
-The facts start as those of the initial value, and are weakened until a trip keeps them.
+This is a dataflow analysis to a fixed point. The facts start as those of the initial value, and are
+widened until an iteration keeps them. The analyses then read them from the ARG nodes.
 """
 
 from __future__ import annotations
 
 from blockdsl.analysis.aliasing import base_pointers
-from blockdsl.analysis.axis_info import Key, find_steps
-from blockdsl.analysis.ranges import Invariant, Range, range_of
+from blockdsl.analysis.axis_info import AxisQuery, infer_bit_info
+from blockdsl.analysis.ranges import LoopFacts, Range, range_of
 from blockdsl.ir.dtypes import INTS
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import transform
@@ -17,57 +18,61 @@ from blockdsl.passes.control import carried
 
 
 def infer_loop_facts(program: Program, context: object = None) -> Program:
+    """Return the program with `LoopFacts` on every loop argument that is not a float."""
     loops = [effect for effect in all_effects(program.body) if effect.op in Group.LOOP]
     if not loops:
         return program
-    trips = {loop.body.args[0]: loop.src[0] for loop in loops if loop.op is Op.FOR}
+    trip_counts = {loop.body.args[0]: loop.src[0] for loop in loops if loop.op is Op.FOR}
     values = [
         value for loop in loops for value in carried(loop) if not value[1].dtype.is_floating()
     ]
     initials = {arg: initial for initial, arg, _ in values}
-    steps = find_steps()
-    facts: dict[UOp, Invariant] = {}
+    bit_info = infer_bit_info()
+    facts: dict[UOp, LoopFacts] = {}
     now: dict[UOp, UOp] = {}
 
-    def admitting(arg: UOp, value: UOp) -> Invariant:
-        found = Invariant(
+    def joined(arg: UOp, value: UOp) -> LoopFacts:
+        """Return the facts that hold both of `arg` so far and of `value`."""
+        found = LoopFacts(
             range_of(value) if value.dtype in INTS else None,
-            steps[Key(value)],
-            steps[Key(value, hinted=True)],
+            bit_info[AxisQuery(value)],
+            bit_info[AxisQuery(value, hinted=True)],
             base_pointers(value) if value.dtype.is_ptr() else None,
         )
-        return _weakened(arg, facts[arg], found) if arg in facts else found
+        return _widened(arg, facts[arg], found) if arg in facts else found
 
-    def mark(old: UOp, new: UOp) -> UOp:
-        """A loop's other sources come before its region, so they are marked by now."""
-        if old in trips:
-            new = UOp(Op.ARG, old.type, (), _counter_facts(now[trips[old]]))
+    def annotate(old: UOp, new: UOp) -> UOp:
+        """Put the facts on an ARG. Its loop's other sources come first, so they have theirs."""
+        if old in trip_counts:
+            new = UOp(Op.ARG, old.type, (), _counter_facts(now[trip_counts[old]]))
         elif old in initials:
-            facts[old] = admitting(old, now[initials[old]])
+            facts[old] = joined(old, now[initials[old]])
             new = UOp(Op.ARG, old.type, (), facts[old])
         now[old] = new
         return new
 
     while True:
-        body = transform(program.body, mark)
-        after_a_trip = {arg: admitting(arg, now[following]) for _, arg, following in values}
-        if after_a_trip == facts:
+        body = transform(program.body, annotate)
+        after_iteration = {arg: joined(arg, now[following]) for _, arg, following in values}
+        if after_iteration == facts:
             return program.with_body(body)
-        facts = after_a_trip
+        facts = after_iteration
 
 
-def _counter_facts(trips: UOp) -> Invariant:
-    """Trips are read as unsigned, so a counter may pass the sign bit."""
-    counts = range_of(trips)
-    return Invariant(Range(0, max(counts.high - 1, 0)) if counts.low >= 0 else None)
+def _counter_facts(trip_count: UOp) -> LoopFacts:
+    """Return a counter's range. The trip count is unsigned, so it may pass the sign bit."""
+    counts = range_of(trip_count)
+    return LoopFacts(Range(0, max(counts.high - 1, 0)) if counts.low >= 0 else None)
 
 
-def _weakened(arg: UOp, old: Invariant, new: Invariant) -> Invariant:
-    """What both say. A limit that moves goes all the way, so that the search ends soon."""
+def _widened(arg: UOp, old: LoopFacts, new: LoopFacts) -> LoopFacts:
+    """Return what holds under both. A bound that moves goes to its type's limit, to end soon."""
     values = None
     if old.values and new.values:
         low = old.values.low if new.values.low >= old.values.low else arg.dtype.min
         high = old.values.high if new.values.high <= old.values.high else arg.dtype.max
         values = Range(low, high, min(old.values.divisor, new.values.divisor))
     bases = old.bases and new.bases and old.bases | new.bases
-    return Invariant(values, old.steps | new.steps, old.hinted_steps | new.hinted_steps, bases)
+    return LoopFacts(
+        values, old.bit_info | new.bit_info, old.hinted_bit_info | new.hinted_bit_info, bases
+    )

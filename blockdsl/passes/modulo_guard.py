@@ -1,12 +1,13 @@
-"""Lets a GPU use wide accesses for `(tile * BLOCK + arange(0, BLOCK)) % n`.
+"""The modulo guard: lets a GPU use wide accesses for `(tile * BLOCK + arange(0, BLOCK)) % n`.
 
-That is contiguous in runs only while `tile * BLOCK` is not negative, since `%` truncates. No range
-proves it: a tile number comes from dividing a program id by run-time values, and the product may
-wrap. So where nothing else could make it negative, and the remainder is an address (a negative one
-points before the array), this pass checks the sign at run time, once, and relies on it. An index
-with a subtraction, an argument or loaded data in it may be meant to be negative, and is left alone.
+That index is contiguous in runs only while `tile * BLOCK` is not negative, since `%` truncates. No
+range proves the sign: a tile number comes from dividing a program id by run-time values, and the
+product may wrap. So this pass asserts the sign once, at run time, and then relies on it. It does so
+only if nothing else could make the index negative (analysis/signs.py), and the remainder is an
+address, where a negative one would point before the array. An index with a subtraction, an argument
+or loaded data in it may be meant to be negative, and is left alone.
 
-The check spares a program whose loop has no trips, or whose mask is false throughout.
+The assertion passes in a program whose loop runs no iteration, or whose mask is false throughout.
 """
 
 from __future__ import annotations
@@ -33,10 +34,11 @@ _TILE_ARITHMETIC = (Op.ADD, Op.IDIV, Op.MOD, Op.CAST, Op.HINT)  # and products w
 
 
 def insert_modulo_guards(program: Program, context: object = None) -> Program:
+    """Assert the sign of each tile's first index, where that makes an access wider."""
     effects = list(all_effects(program.body))
     counters = {loop.body.args[0] for loop in effects if loop.op is Op.FOR}
     addresses, schedule = AddressAnalysis(Simplifier()), None
-    trusting: dict[UOp, list[UOp]] = {}  # for an access, the tiles' first indices
+    assumed: dict[UOp, list[UOp]] = {}  # for an access, the tiles' first indices
     checked: dict[UOp, dict[UOp, None]] = {}  # for an effect, the conditions to check before it
     for access in (effect for effect in effects if effect.op in Group.MEMORY):
         pointer = access.src[0]
@@ -46,13 +48,13 @@ def insert_modulo_guards(program: Program, context: object = None) -> Program:
                 continue
             schedule = schedule or Schedule(program.body)
             place, condition = _check(access, first, schedule)
-            trusting.setdefault(access, []).append(first)
+            assumed.setdefault(access, []).append(first)
             checked.setdefault(place, {})[addresses.simplify(condition)] = None
     now: dict[UOp, UOp] = {}
 
     def change(old: UOp, new: UOp) -> UOp:
-        if old in trusting:
-            pointer = _clamped(new.src[0], [now[first] for first in trusting[old]])
+        if old in assumed:
+            pointer = _clamped(new.src[0], [now[first] for first in assumed[old]])
             new = new.with_src([pointer, *new.src[1:]])
         now[old] = new
         if old not in checked:
@@ -60,7 +62,7 @@ def insert_modulo_guards(program: Program, context: object = None) -> Program:
         conditions = substitute(list(checked[old]), now)
         return sequence([*(UOp(Op.ASSERT, VOID, (x,), _MESSAGE) for x in conditions), new], new)
 
-    return program.with_body(transform(program.body, change)) if trusting else program
+    return program.with_body(transform(program.body, change)) if assumed else program
 
 
 def _check(access: UOp, first: UOp, schedule: Schedule) -> tuple[UOp, UOp]:
@@ -84,7 +86,7 @@ def _check(access: UOp, first: UOp, schedule: Schedule) -> tuple[UOp, UOp]:
 
 
 def _behind(pointer: UOp) -> list[UOp]:
-    """The blocks that feed a pointer directly, or through a remainder."""
+    """Return the blocks that feed a pointer directly, or through a remainder."""
 
     def follow(node: UOp) -> tuple[UOp, ...]:
         return node.src if node.shape and (node.op in _FEEDS or node.op is Op.MOD) else ()
@@ -93,7 +95,7 @@ def _behind(pointer: UOp) -> list[UOp]:
 
 
 def _first_indices(pointer: UOp, counters: set[UOp]) -> list[UOp]:
-    """The scalars `tile * BLOCK` of unknown sign in the dividends that feed `pointer`."""
+    """Return the scalars `tile * BLOCK` of unknown sign in the dividends that feed `pointer`."""
     direct = toposort([pointer], lambda node: node.src if node.op in _FEEDS else ())
     dividends = [node.src[0] for node in direct if node.op is Op.MOD and node.dtype in SIGNED]
     terms = dict.fromkeys(term for x in dividends for term in _behind(x) if not term.shape)
@@ -113,6 +115,6 @@ def _is_tile_number(tile: UOp, counters: set[UOp]) -> bool:
 
 
 def _clamped(pointer: UOp, firsts: list[UOp]) -> UOp:
-    """`pointer`, in a form from which ranges show that `firsts` are not negative."""
+    """Return `pointer` in a form whose ranges show that `firsts` are not negative."""
     blocks = [node for node in _behind(pointer) if node.shape and not node.is_effect]
     return clone_slice(blocks, {first: first.maximum(0) for first in firsts})[pointer]

@@ -1,4 +1,4 @@
-"""Algebra on views. Chains fold, and broadcasts move outwards, so that less is computed.
+"""Simplifies views: merges chains of them, and sinks broadcasts so that less is computed.
 
     (m.expand(64, 32) < M.expand(64, 32))   becomes   (m < M.expand(64, 1)).expand(64, 32)
 
@@ -22,7 +22,7 @@ def _long_axes(shape: Shape) -> list[int]:
 
 
 @movement.rule(Pat(Op.IOTA))
-def count_to_one(node: UOp) -> UOp | None:
+def iota_of_one_element(node: UOp) -> UOp | None:
     return node.const_like(0) if node.numel == 1 else None
 
 
@@ -84,10 +84,10 @@ def pick_before_expanding(view: UOp, x: UOp) -> UOp:
     return x.expand(view.shape)
 
 
-@movement.rule(Pat(Op.RESULT, Pat(Group.REDUCE_SCAN, name="fold")))
-def fold_one_element(result: UOp, fold: UOp) -> UOp | None:
-    block: UOp = fold.src[result.arg]
-    return block.reshape(result.shape) if block.shape[fold.arg.axis] == 1 else None
+@movement.rule(Pat(Op.RESULT, Pat(Group.REDUCE_SCAN, name="combined")))
+def reduce_or_scan_one_element(result: UOp, combined: UOp) -> UOp | None:
+    block: UOp = combined.src[result.arg]
+    return block.reshape(result.shape) if block.shape[combined.arg.axis] == 1 else None
 
 
 @movement.rule(Pat(Group.ELEMENTWISE))

@@ -1,4 +1,4 @@
-"""The simplifier: block UOps in, fewer block UOps with the same results out."""
+"""The simplifier: applies constant folding and the other rules to block UOps until none matches."""
 
 from __future__ import annotations
 

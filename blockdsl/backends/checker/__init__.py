@@ -1,6 +1,7 @@
-"""The interpreter, watching for what is wrong in a kernel even when its result looks right.
+"""The checker: the interpreter, with tests for bugs that may leave a kernel's result right.
 
-`races` looks between programs, `lanes` within one, and `doubts` at overflow, division and hints.
+races.py finds data races between programs, and lanes.py those within one. poison.py finds
+overflowing offsets, division by zero and false hints.
 """
 
 from __future__ import annotations
@@ -16,13 +17,13 @@ from blockdsl.analysis.aliasing import written_params
 from blockdsl.backends import interpreter
 from blockdsl.backends.base import HOST, Argument, Device, Grid
 from blockdsl.backends.checker.lanes import LaneRaces
-from blockdsl.backends.checker.poison import Doubts
+from blockdsl.backends.checker.poison import PoisonTracker
 from blockdsl.backends.checker.races import Races
 from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.device.driver import Driver
 from blockdsl.backends.device.host_copies import HostCopies, can_run_on_copies
 from blockdsl.backends.interpreter.machine import Machine
-from blockdsl.backends.interpreter.plan import Plan
+from blockdsl.backends.interpreter.plan import ExecutionPlan
 from blockdsl.backends.interpreter.values import Values
 from blockdsl.backends.options import Options
 from blockdsl.errors import CompilationError, KernelFault
@@ -33,9 +34,11 @@ from blockdsl.passes.driver import Trace
 
 
 class CheckingMachine(Machine):
-    def __init__(self, program: Program, plan: Plan, grid: Grid, args: Sequence[Argument]) -> None:
+    def __init__(
+        self, program: Program, plan: ExecutionPlan, grid: Grid, args: Sequence[Argument]
+    ) -> None:
         super().__init__(program, plan, grid, args)
-        self.doubts = Doubts(self.memory)
+        self.poison = PoisonTracker(self.memory)
         self.races = Races(program, self.memory)
         self.lane_races = LaneRaces(self.memory)
         # Only memory that may be written can have a race. The last entry is for position -1.
@@ -49,9 +52,9 @@ class CheckingMachine(Machine):
         self.races.end_program(program_id)
 
     def step(self, node: UOp, operands: Values) -> Any:
-        if node.op is Op.RESULT:  # a tuple's member has its doubts already
+        if node.op is Op.RESULT:  # A tuple's member has its poison already.
             return super().step(node, operands)
-        self.doubts.use(node, operands)
+        self.poison.use(node, operands)
         plain = [np.asarray(operand) for operand in operands]
         if node.op is Op.ASSUME and not plain[0].all():
             cause = f"the condition of `assume` is false in program {self.memory.program_id}"
@@ -61,16 +64,16 @@ class CheckingMachine(Machine):
         elif node.op in Group.MEMORY:
             pointers, mask, values = plain[:3]
             self._look_for_races(node, pointers[mask], values[mask])
-        return self.doubts.attach(node, operands, super().step(node, plain))
+        return self.poison.attach(node, operands, super().step(node, plain))
 
     def decide(self, scalar: Array) -> int:
-        self.doubts.decide(scalar)
+        self.poison.decide(scalar)
         return super().decide(scalar)
 
     def _look_for_races(self, access: UOp, pointers: Array, values: Array) -> None:
         if not self.watched[pointers["position"]].any():
             return
-        self.memory.addresses(access, pointers)  # a stray access is reported as that
+        self.memory.addresses(access, pointers)  # An access out of bounds is reported first.
         matters = np.ones(len(pointers), bool)
         if access.op is Op.LOAD:
             self.lane_races.load(access, pointers)
@@ -82,7 +85,7 @@ class CheckingMachine(Machine):
 
 
 def _bits(values: Array) -> Array:
-    """Flat values of any type, pointers too, as unsigned integers."""
+    """Return flat values of any type, pointers too, as unsigned integers."""
     numbers = values["address"] if values.dtype.names else values
     return np.ascontiguousarray(numbers).view(f"u{numbers.itemsize}")
 
@@ -99,7 +102,11 @@ def compile_program(program: Program, target: str, options: Options, trace: Trac
 def run_beside_simulator(
     binary: Checked, on_chip: GpuBinary, grid: Grid, args: Sequence[Argument]
 ) -> None:
-    """Check a launch, then simulate it on copies: only a chip's code says which thread has what."""
+    """Check a launch, and then simulate it on copies of its arrays.
+
+    Only a chip's code says which thread holds which element, so races between threads show only
+    there.
+    """
     copies = HostCopies(args, HOST, None) if can_run_on_copies(binary.program, args) else None
     binary.launch(grid, args, HOST)
     if copies is not None:

@@ -1,4 +1,4 @@
-"""Races among the lanes of one program, which a GPU spreads over warps that drift apart.
+"""Finds data races among the lanes of one program, which a GPU spreads over independent warps.
 
 Lanes that store to one address must agree on the value. Even then they may lose an update:
 
@@ -25,7 +25,7 @@ _ACCUMULATING = Group.LOOP | {Op.ADD, Op.SUB, Op.MUL, Op.FDIV, Op.MULACC, Op.XOR
 
 
 class LaneRaces:
-    """Each method takes an access's node and its live lanes, before the access happens."""
+    """Each method takes an access's node and its active lanes, before the access happens."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -33,7 +33,7 @@ class LaneRaces:
         self._updated_loads = functools.cache(_updated_loads)
 
     def forget_loads(self) -> None:
-        """At a barrier, or a program's start: no earlier load can see a later store."""
+        """Start afresh at a barrier or a program's start: no earlier load can see a later store."""
         self.repeated.clear()
 
     def load(self, node: UOp, pointers: Array) -> None:
@@ -41,7 +41,7 @@ class LaneRaces:
         self.repeated[node] = addresses[1:][addresses[1:] == addresses[:-1]]
 
     def store(self, node: UOp, pointers: Array, bits: Array, changes: Array) -> None:
-        """`changes` says which lanes store something other than memory holds."""
+        """Check a store. `changes` says which lanes store something other than memory holds."""
         addresses = pointers["address"]
         order = np.argsort(addresses, kind="stable")
         repeats = addresses[order[1:]] == addresses[order[:-1]]
@@ -71,9 +71,10 @@ class LaneRaces:
 
 
 def _updated_loads(store: UOp) -> list[UOp]:
-    """The loads whose values a store accumulates on, lane by lane.
+    """Return the loads whose values a store accumulates on, lane by lane.
 
-    There are none if the lanes pool their values first: that is how right code merges updates.
+    There are none if the lanes first combine their values, which is how correct code merges
+    updates.
     """
 
     def inputs(node: UOp) -> tuple[UOp, ...]:

@@ -1,4 +1,7 @@
-"""The oracle: runs the front end's UOps with NumPy, unoptimised, one program after another."""
+"""The interpreter: runs the front end's UOps with NumPy, unoptimised, one program after another.
+
+It is the reference that every other back end is tested against.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from blockdsl.backends.base import Argument, Binary, Device, Grid
 from blockdsl.backends.interpreter.machine import Machine
-from blockdsl.backends.interpreter.plan import Plan
+from blockdsl.backends.interpreter.plan import ExecutionPlan
 from blockdsl.backends.interpreter.values import REFERENCE_FUNCTIONS
 from blockdsl.backends.options import Options
 from blockdsl.errors import CompilationError
@@ -16,10 +19,10 @@ from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Program, UOp
 from blockdsl.passes.driver import Pass, Trace, run_passes
 
-_lacking = Rules[UOp]()
+_unsupported = Rules[UOp]()
 
 
-@_lacking.rule(Pat(Op.MATH))
+@_unsupported.rule(Pat(Op.MATH))
 def _expand(call: UOp) -> UOp | None:
     if call.arg in REFERENCE_FUNCTIONS:
         return None
@@ -28,7 +31,7 @@ def _expand(call: UOp) -> UOp | None:
     return math_rules.apply(call)
 
 
-@_lacking.rule(Pat((Op.CUSTOM, Op.CUSTOM_EFFECT)))
+@_unsupported.rule(Pat((Op.CUSTOM, Op.CUSTOM_EFFECT)))
 def _refuse(assembly: UOp) -> None:
     raise CompilationError(
         "`inline_asm_elementwise` is PTX, which the interpreter cannot run",
@@ -37,16 +40,19 @@ def _refuse(assembly: UOp) -> None:
     )
 
 
-def expand_rare_functions(program: Program, options: Options) -> Program:
-    """NumPy evaluates the common functions, independently of what the other back ends run."""
-    return program.with_body(rewrite(program.body, _lacking))
+def expand_math_functions(program: Program, options: Options) -> Program:
+    """Expand the math functions that NumPy does not evaluate, and refuse inline assembly.
+
+    The common functions stay, so that their reference is independent of what other back ends run.
+    """
+    return program.with_body(rewrite(program.body, _unsupported))
 
 
 class Interpreted(Binary):
-    """Unlike any other binary, it is UOps, and is never kept on disk."""
+    """The interpreter's binary. It holds UOps, and is never written to the disk cache."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.plan = program, Plan(program)
+        self.program, self.plan = program, ExecutionPlan(program)
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         return {}
@@ -56,4 +62,4 @@ class Interpreted(Binary):
 
 
 def compile_program(program: Program, target: str, options: Options, trace: Trace) -> Interpreted:
-    return Interpreted(run_passes(program, [Pass(expand_rare_functions)], options, trace))
+    return Interpreted(run_passes(program, [Pass(expand_math_functions)], options, trace))

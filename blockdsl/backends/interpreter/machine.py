@@ -1,7 +1,8 @@
-"""Runs a program's regions and effects, for each program of a grid in turn.
+"""Runs a kernel's regions and effects, for each program of a grid in turn.
 
-A program runs to its end unless it gives way in a `while` that may wait for another (waits.py). The
-later programs then start, and those that wait take turns. That is why regions run as generators.
+A program runs to its end, unless it yields in a `while` loop that may wait for another program
+(waits.py). The later programs then start, and those that wait are resumed round-robin. That is why
+regions run as generators. If all of them only wait, the launch fails with a deadlock.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import numpy as np
 
 from blockdsl.backends.base import Argument, Buffer, Grid
 from blockdsl.backends.interpreter.memory import Memory, pointers_to
-from blockdsl.backends.interpreter.plan import Plan
+from blockdsl.backends.interpreter.plan import ExecutionPlan
 from blockdsl.backends.interpreter.values import Values, pure_values
 from blockdsl.backends.interpreter.waits import Wait
 from blockdsl.backends.print_lines import print_line
@@ -24,8 +25,8 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import Program, Region, UOp
 
-Known = dict[UOp, Any]  # one program's values
-Running = Generator[None, None, Values]  # yields to give way, and returns its results
+Environment = dict[UOp, Any]  # one program's values
+Running = Generator[None, None, Values]  # yields to let other programs run, and returns its results
 
 # A rule is called with the machine and the values of the node's sources.
 _launch_rules = Rules[Any]()
@@ -33,19 +34,21 @@ _launch_rules = Rules[Any]()
 
 class _Started(NamedTuple):
     program_id: Grid
-    turns: Iterator[None]
+    coroutine: Iterator[None]
     waits: list[Wait]  # the `while` loops that it is in, outermost first
 
 
 class Machine:
-    """One launch. The checker overrides `run_program`, `step` and `decide`."""
+    """Runs one launch. The checker overrides `run_program`, `step` and `decide`."""
 
-    def __init__(self, program: Program, plan: Plan, grid: Grid, args: Sequence[Argument]) -> None:
+    def __init__(
+        self, program: Program, plan: ExecutionPlan, grid: Grid, args: Sequence[Argument]
+    ) -> None:
         self.program, self.plan, self.grid = program, plan, grid
         self.memory = Memory(program.params, args)
         self._waits: list[Wait] = []  # of the program that is running
-        self._has_progressed = False  # in this round of turns
-        self._given: Known = dict(plan.constants)
+        self._has_progressed = False  # in this round of the scheduler
+        self._given: Environment = dict(plan.constants)
         for position, (param, arg) in enumerate(zip(program.params, args, strict=True)):
             if isinstance(arg, Buffer):
                 self._given[param] = pointers_to(arg.address, position)
@@ -56,7 +59,7 @@ class Machine:
         width, height, depth = self.grid
         ids = ((x, y, z) for z in range(depth) for y in range(height) for x in range(width))
         with np.errstate(all="ignore"):
-            waiting = self._take_turns(_Started(each, self.run_program(each), []) for each in ids)
+            waiting = self._run_round(_Started(each, self.run_program(each), []) for each in ids)
             while waiting:
                 if self._has_progressed:
                     for wait in (wait for started in waiting for wait in started.waits):
@@ -68,14 +71,14 @@ class Machine:
                         next(wait.loop.loc for wait in waiting[0].waits if wait.is_stuck),
                     )
                 self._has_progressed = False
-                waiting = self._take_turns(waiting)
+                waiting = self._run_round(waiting)
 
-    def _take_turns(self, programs: Iterable[_Started]) -> list[_Started]:
-        """Run each program until it ends or gives way, and return those that have not ended."""
+    def _run_round(self, programs: Iterable[_Started]) -> list[_Started]:
+        """Run each program until it ends or yields, and return those that have not ended."""
         waiting = []
         for started in programs:
             self.memory.program_id, self._waits = started.program_id, started.waits
-            for _ in started.turns:
+            for _ in started.coroutine:
                 waiting.append(started)
                 break
         return waiting
@@ -84,53 +87,53 @@ class Machine:
         yield from self._run_region(self.program.body, (), dict(self._given))
 
     def step(self, node: UOp, operands: Values) -> Any:
-        """The value of any node but a loop or a branch."""
+        """Return the value of any node but a loop or a branch."""
         value = None if node.is_effect else pure_values.apply(node, operands)
         return _launch_rules.apply(node, self, operands) if value is None else value
 
     def decide(self, scalar: Array) -> int:
-        """A condition or a count of trips, as it steers the program."""
+        """Return the value of a condition or a trip count, which control flow is about to use."""
         return int(scalar)
 
-    def _run_region(self, region: Region, args: Values, known: Known) -> Running:
-        known.update(zip(region.args, args))
-        for node, sources, drops in self.plan.steps[region]:
-            operands = [known[source] for source in sources]
+    def _run_region(self, region: Region, args: Values, env: Environment) -> Running:
+        env.update(zip(region.args, args))
+        for node, sources, last_uses in self.plan.instructions[region]:
+            operands = [env[source] for source in sources]
             if node.op is Op.IF:
                 taken = node.regions[0 if self.decide(operands[0]) else 1]
-                known[node] = yield from self._run_region(taken, (), known)
+                env[node] = yield from self._run_region(taken, (), env)
             elif node.op is Op.FOR:
-                known[node] = yield from self._run_for(node, operands, known)
+                env[node] = yield from self._run_for(node, operands, env)
             elif node.op is Op.WHILE:
-                known[node] = yield from self._run_while(node, operands, known)
+                env[node] = yield from self._run_while(node, operands, env)
             else:
-                known[node] = self.step(node, operands)
+                env[node] = self.step(node, operands)
                 for wait in self._waits:
-                    wait.observe(node, known[node])
-            for dead in drops:
-                del known[dead]
-        return [known[result] for result in region.results]
+                    wait.observe(node, env[node])
+            for dead in last_uses:
+                del env[dead]
+        return [env[result] for result in region.results]
 
-    def _run_for(self, loop: UOp, operands: Values, known: Known) -> Running:
-        trips, carried = operands[0], operands[1:]
-        for counter in range(self.decide(trips) % (1 << loop.src[0].dtype.bits)):
-            args = [np.asarray(counter).astype(trips.dtype), *carried]
-            carried = yield from self._run_region(loop.body, args, known)
+    def _run_for(self, loop: UOp, operands: Values, env: Environment) -> Running:
+        trip_count, carried = operands[0], operands[1:]
+        for counter in range(self.decide(trip_count) % (1 << loop.src[0].dtype.bits)):
+            args = [np.asarray(counter).astype(trip_count.dtype), *carried]
+            carried = yield from self._run_region(loop.body, args, env)
         return carried
 
-    def _run_while(self, loop: UOp, carried: Values, known: Known) -> Running:
-        """An iteration is progress unless it repeats, or is part of one that repeats."""
-        waits, wait = self._waits, Wait(loop, self.plan.steering[loop])
+    def _run_while(self, loop: UOp, carried: Values, env: Environment) -> Running:
+        """Run a WHILE. An iteration is progress unless it, or one around it, repeats."""
+        waits, wait = self._waits, Wait(loop, self.plan.control_inputs[loop])
         waits.append(wait)
         while True:
-            *carried, again = yield from self._run_region(loop.body, carried, known)
+            *carried, again = yield from self._run_region(loop.body, carried, env)
             if not self.decide(again):
                 waits.pop()
                 self._has_progressed |= not any(outer.period for outer in waits)
                 return carried
-            gives_way = wait.end_iteration(carried)
+            yields = wait.end_iteration(carried)
             self._has_progressed |= not any(each.period for each in waits)
-            if gives_way:
+            if yields:
                 yield
 
 

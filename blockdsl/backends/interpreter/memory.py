@@ -36,7 +36,10 @@ def element_size(access: UOp) -> int:
 
 
 class Memory:
-    """Each method takes an access's node and its live lanes, as flat arrays."""
+    """Gives access to the arguments' memory, with bounds checks.
+
+    Each method takes an access's node and its active lanes, as flat arrays.
+    """
 
     def __init__(self, params: Sequence[UOp], args: Sequence[Argument]) -> None:
         self.params, self.args = params, args
@@ -46,7 +49,7 @@ class Memory:
         self.low, self.high = np.array([*limits, (-(2**63), 2**63 - 1)], np.int64).T
 
     def addresses(self, node: UOp, pointers: Array) -> Array:
-        """The int64 addresses of `pointers`, all inside their allocations."""
+        """Return the int64 addresses of `pointers`, or raise if one is out of bounds."""
         size = element_size(node)
         addresses, positions = pointers["address"], pointers["position"]
         stray = (addresses < self.low[positions]) | (addresses > self.high[positions] - size)
@@ -62,7 +65,7 @@ class Memory:
         return addresses
 
     def describe(self, node: UOp, pointer: Array) -> str:
-        """Where one lane points, in the user's terms."""
+        """Say where one lane points, in the user's terms."""
         address, position = int(pointer["address"]), int(pointer["position"])
         if position < 0:
             return f"address {address:#x}"
@@ -72,7 +75,7 @@ class Memory:
         return f"offset {offset} of `{self.params[position].arg.name}`"
 
     def _window(self, node: UOp, pointers: Array) -> tuple[Array, Array]:
-        """An array with an element starting at each byte that is in reach, and the lanes in it."""
+        """Return an array with an element at each byte in reach, and each lane's index in it."""
         dtype, addresses = pointee(node.src[0].dtype), self.addresses(node, pointers)
         first = int(addresses.min())
         count = int(addresses.max()) - first + 1
@@ -90,7 +93,7 @@ class Memory:
         window[lanes] = values["address"] if node.src[2].dtype.is_ptr() else values
 
     def atomic(self, node: UOp, pointers: Array, *operands: Array) -> Array:
-        """In rounds, each of which takes the first waiting lane of every address."""
+        """Apply an atomic in rounds. Each round takes the first waiting lane of every address."""
         window, lanes = self._window(node, pointers)
         old, order = np.empty_like(operands[0]), np.argsort(lanes, kind="stable")
         _, starts, counts = np.unique(lanes[order], return_index=True, return_counts=True)

@@ -1,4 +1,4 @@
-"""The value of each pure block op, from the values of its sources, as arrays of `storage` types."""
+"""Evaluates each pure block op on its sources' values, which are arrays of `storage` types."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def _result(values: Sequence[Values], node: UOp) -> Array:
 
 @pure_values.rule(Pat(Op.DOT))
 def _dot(values: Values, node: UOp) -> Array:
-    """In float64, which is exact for the integers, and rounded once."""
+    """Multiply in float64, which is exact for the integers, and round once."""
     if node.dtype.is_int():
         product = values[0].astype(np.float64) @ values[1].astype(np.float64)
         return np.asarray(values[2] + product.astype(np.int64).astype(np.int32))
@@ -112,7 +112,7 @@ def _dot(values: Values, node: UOp) -> Array:
 
 
 def _combine(combiner: Region, left: Values, right: Values) -> list[Array]:
-    """The combiner, on whole arrays of operands at once."""
+    """Apply the combiner of a reduction or a scan to whole arrays of operands at once."""
     known: dict[UOp, Any] = dict(zip(combiner.args, [*left, *right]))
     for node in toposort(combiner.results):
         if node not in known:

@@ -1,11 +1,11 @@
-"""Tells a `while` loop that waits for another program from one that works.
+"""Detects spin-waits: tells a `while` loop that waits for another program from one that works.
 
-    while atomic_add(flag, 0) == 0:     # what the atomic gives steers the loop
-        spins += 1                      # this does not
+    while atomic_add(flag, 0) == 0:     # the atomic's result is a control input of the loop
+        spins += 1                      # this is not
 
-An iteration *repeats* if all that steers it is as in an earlier one: the values that the loop
-carries, and what it reads from memory. A value steers if it may change the loop's condition, an
-assertion, or memory that some loop's condition depends on.
+A *control input* is a value that the loop carries or reads from memory, and that may change its
+condition, an assertion, or memory that some loop's condition depends on. An iteration *repeats* if
+all its control inputs are the same as in an earlier one.
 """
 
 from __future__ import annotations
@@ -24,28 +24,28 @@ from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects, incoming_values, toposort
 from blockdsl.ir.uop import Region, UOp
-from blockdsl.passes.dce import needs_of
+from blockdsl.passes.dce import dependences
 
 _READS = (Op.LOAD, Op.ATOMIC)
-TIME_SLICE = 32  # iterations: a loop that polls gives way so often, even if none repeats
+TIME_SLICE = 32  # iterations: a loop that polls yields this often, even if none repeats
 LONGEST_PERIOD = 4096  # the iterations that a loop remembers
 
 
-class Steering(NamedTuple):
-    """What steers one loop."""
+class ControlInputs(NamedTuple):
+    """Lists the control inputs of one loop."""
 
     carried: list[int]  # positions among its arguments
     reads: frozenset[UOp]
     polls: bool  # whether another program may write what it reads
 
 
-def find_steering(body: Region) -> dict[UOp, Steering]:
-    """Return the `Steering` of each WHILE. The graph must be active."""
+def find_control_inputs(body: Region) -> dict[UOp, ControlInputs]:
+    """Return the `ControlInputs` of each WHILE. The graph must be active."""
     effects = list(all_effects(body))
     loops = [effect for effect in effects if effect.op is Op.WHILE]
     if not loops:
         return {}
-    needs, incoming = needs_of(body), incoming_values(body)
+    needs, incoming = dependences(body), incoming_values(body)
 
     def touched(access: UOp) -> Allocations:
         return allocations(params_behind(access.src[:1], incoming))
@@ -63,13 +63,13 @@ def find_steering(body: Region) -> dict[UOp, Steering]:
         if (found := writers(node for node in behind if node.op in _READS)) <= deciding:
             break
         deciding |= found
-    steering = {}
+    control_inputs = {}
     for loop in loops:
         nodes = _slice(loop, deciding, needs)
         reads = frozenset(node for node in nodes if node.op in _READS)
         carried = [position for position, arg in enumerate(loop.body.args) if arg in nodes]
-        steering[loop] = Steering(carried, reads, bool(writers(reads)))
-    return steering
+        control_inputs[loop] = ControlInputs(carried, reads, bool(writers(reads)))
+    return control_inputs
 
 
 def _slice(loop: UOp, deciding: set[UOp], needs: Mapping[UOp, Sequence[UOp]]) -> set[UOp]:
@@ -87,11 +87,11 @@ def _slice(loop: UOp, deciding: set[UOp], needs: Mapping[UOp, Sequence[UOp]]) ->
 
 
 class Wait:
-    """One program's run of one WHILE."""
+    """Tracks one program's run of one WHILE."""
 
-    def __init__(self, loop: UOp, steering: Steering) -> None:
-        self.loop, self.steering = loop, steering
-        self.period = 0  # how far back the iteration is that the latest repeated; 0 if none
+    def __init__(self, loop: UOp, control_inputs: ControlInputs) -> None:
+        self.loop, self.control_inputs = loop, control_inputs
+        self.period = 0  # how many iterations ago the latest state was last seen; 0 if never
         self.repeats = 0  # since anything in the launch last made progress
         self._iterations = self._seen = 0
         self._history: dict[int, int] = {}
@@ -101,16 +101,16 @@ class Wait:
         return 0 < self.period < self.repeats
 
     def observe(self, read: UOp, value: Array) -> None:
-        if read in self.steering.reads:
+        if read in self.control_inputs.reads:
             self._seen = hash((self._seen, value.tobytes()))
 
     def end_iteration(self, carried: Sequence[Array]) -> bool:
-        """Note what the next iteration starts from, and return whether to give way before it."""
-        state = hash((self._seen, *(carried[at].tobytes() for at in self.steering.carried)))
+        """Record what the next iteration starts from, and return whether to yield before it."""
+        state = hash((self._seen, *(carried[at].tobytes() for at in self.control_inputs.carried)))
         self._seen, self._iterations = 0, self._iterations + 1
         self.period = self._iterations - self._history.get(state, self._iterations)
         self.repeats = self.repeats + 1 if self.period else 0
         if len(self._history) > LONGEST_PERIOD:
             self._history.clear()
         self._history[state] = self._iterations
-        return self.period > 0 or (self.steering.polls and self._iterations % TIME_SLICE == 0)
+        return self.period > 0 or (self.control_inputs.polls and self._iterations % TIME_SLICE == 0)

@@ -7,7 +7,7 @@ The pointer and the mask get an int64 copy of `i`, and the hash keeps the `i` th
 of nodes decide that:
 
 - the *offsets* feed a pointer along the graph of sums.py;
-- the *tests* are the comparisons and trip counts that speak of the offsets;
+- the *tests* are the comparisons and trip counts that depend on the same sums;
 - a node is *inexact* if an overflow in it, or behind it, may make it differ from its true value.
 
 Whatever is inexact in an offset, or in either side of a test, is promoted.
@@ -93,7 +93,7 @@ def _cut_clamps(sums: Sums, inexact: Set[UOp]) -> list[tuple[UOp, UOp]]:
 
 
 class _Offsets:
-    """The sums behind `counts`, which feed pointers, and what must agree with their true values."""
+    """Holds the sums behind `counts`, which feed pointers, and finds the tests on them."""
 
     def __init__(self, sums: Sums, counts: Sequence[UOp]) -> None:
         self.sums, self.counts = sums, counts
@@ -125,7 +125,7 @@ class _Offsets:
         for each in reversed(self.sums.ranges):  # outer loops first
             if not self.inexact.isdisjoint(each.bounds):
                 operands.update((x, x.src) for x in each.formula if x.op in (Op.CAST, Op.IDIV))
-                operands.setdefault(each.counter, (each.trips,))
+                operands.setdefault(each.counter, (each.trip_count,))
                 self.inexact = dependents(self.inexact, operands)
 
     def _is_moved_offset(self, node: UOp) -> bool:
@@ -163,13 +163,15 @@ class _Offsets:
         comparisons = {x for x in sums.order if x.op in Group.COMPARISON and x.src[0].dtype in INTS}
         for test in comparisons.intersection(self._conditions()):
             roots.update(test.src if any(map(self._is_moved_offset, test.src)) else ())
-        roots.update(x.trips for x in sums.ranges if any(map(self._is_moved_offset, x.bounds)))
+        roots.update(x.trip_count for x in sums.ranges if any(map(self._is_moved_offset, x.bounds)))
         while True:
             chosen = self.inexact.intersection(sums.behind(roots))
             promoted = {self.terms[node] for node in chosen}
             tests = {x for x in comparisons if any(self.terms[side] in promoted for side in x.src)}
             if roots.issuperset(sides := [side for test in tests for side in test.src]):
-                loops = {x.loop for x in sums.ranges if x.loop.op is Op.FOR and x.trips in chosen}
+                loops = {
+                    x.loop for x in sums.ranges if x.loop.op is Op.FOR and x.trip_count in chosen
+                }
                 return chosen, loops | {test for test in tests if not chosen.isdisjoint(test.src)}
             roots.update(sides)
 
@@ -183,13 +185,16 @@ class _OffsetPromotion(Promotion):
         return i64 if dtype in INTS and dtype.bits < 64 else dtype
 
     def wide(self, node: UOp) -> UOp:
-        """Trip counts and counters are read as unsigned."""
+        """Return the wide copy of `node`. Trip counts and counters are read as unsigned."""
         if node in self.counts and node.dtype is i32 and node not in self.copies:
             return self.new[node].cast(u32).cast(i64)
         return super().wide(node)
 
     def operands(self, user: UOp) -> list[UOp]:
-        """A uint32 whose true value is negative has wrapped on purpose, and stays wrapped."""
+        """Return a user's wide sources. A uint32 whose true value is negative stays wrapped.
+
+        It has wrapped on purpose.
+        """
         src = super().operands(user)
         if user.op is Op.GATHER:
             src[1] = self.new[user.src[1]]

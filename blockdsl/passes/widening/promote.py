@@ -20,9 +20,10 @@ from blockdsl.ir.uop import Program, Region, Type, UOp, current_graph, region, r
 
 
 class Promotion(abc.ABC):
-    """`readers` keep their own type, but take the wide copies of their operands.
+    """Gives each node in `chosen` a wide copy, which the nodes in `readers` then use.
 
-    A chosen parameter changes its type, and so does the counter of a FOR that is a reader.
+    A reader keeps its own type. A chosen parameter changes its type, and so does the counter of a
+    FOR that is a reader.
     """
 
     def __init__(self, chosen: Set[UOp], readers: Set[UOp]) -> None:

@@ -1,7 +1,8 @@
-"""How a program's integers follow from each other: through sums, choices, loops and branches.
+"""Builds the graph of how a program's integers follow from each other.
 
-This is the graph along which offsets.py widens. It ends at anything that may be a step of a hash,
-such as a mask, a right shift, a remainder or a narrowing cast, and at loads and reductions.
+Its edges are sums, selects, loops and branches, and offsets.py widens along them. The graph ends at
+anything that may be a step of a hash, such as a mask, a right shift, a remainder or a narrowing
+cast, and at loads and reductions.
 """
 
 from __future__ import annotations
@@ -21,11 +22,11 @@ _MAY_WRAP = Group.SUM | {Op.SHL, Op.CAST}
 
 
 class RangeLoop(NamedTuple):
-    """A loop over a range. The nodes of `formula` compute `trips` from `bounds`."""
+    """A loop over a range. The nodes of `formula` compute `trip_count` from `bounds`."""
 
     loop: UOp
     counter: UOp
-    trips: UOp
+    trip_count: UOp
     formula: list[UOp]
     bounds: list[UOp]
 
@@ -41,7 +42,10 @@ def _counting(loop: UOp) -> tuple[UOp, UOp] | None:
 
 
 def _range_loops(order: Iterable[UOp]) -> Iterator[RangeLoop]:
-    """Find the trip counts that language/ranges.py makes: each divides a `maximum` less a bound."""
+    """Yield the loops whose trip count language/ranges.py made from a `range`.
+
+    Such a count is a `maximum` minus a bound, divided by the step.
+    """
 
     def dividends(node: UOp) -> tuple[UOp, ...]:
         if node.op is Op.WHERE:
@@ -51,12 +55,12 @@ def _range_loops(order: Iterable[UOp]) -> Iterator[RangeLoop]:
     for loop in order:
         if loop.op not in Group.LOOP or (found := _counting(loop)) is None:
             continue
-        counter, trips = found
-        formula = [node for node in toposort([trips], dividends) if node.op is not Op.CONST]
-        if trips.op is Op.CAST and all(dividends(x) or x.op is Op.MAX for x in formula):
+        counter, trip_count = found
+        formula = [node for node in toposort([trip_count], dividends) if node.op is not Op.CONST]
+        if trip_count.op is Op.CAST and all(dividends(x) or x.op is Op.MAX for x in formula):
             ends = [end for node in formula if node.op is Op.MAX for end in node.src]
             steps = [node.src[1] for node in formula if node.op is Op.IDIV]
-            yield RangeLoop(loop, counter, trips, formula, ends + steps)
+            yield RangeLoop(loop, counter, trip_count, formula, ends + steps)
 
 
 class Sums:
@@ -65,7 +69,7 @@ class Sums:
     def __init__(self, program: Program) -> None:
         self.order, self.incoming = toposort([program.body]), incoming_values(program.body)
         self.ranges = list(_range_loops(self.order))
-        self.counts = {count for each in self.ranges for count in (each.counter, each.trips)}
+        self.counts = {count for each in self.ranges for count in (each.counter, each.trip_count)}
         integers = (node for node in self.order if node.dtype in WIDENED)
         self.operands = {node: found for node in integers if (found := self._operands(node))}
 

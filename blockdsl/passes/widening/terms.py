@@ -1,4 +1,4 @@
-"""An integer's terms, by which a sum is recognised however the kernel orders or broadcasts it.
+"""Expands an integer into terms, to recognise a sum however the kernel orders or broadcasts it.
 
     (pid + 1) * 1024 + lane[:, None]    has the terms    1024 * pid,  1024  and  lane
 
