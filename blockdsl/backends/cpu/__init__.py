@@ -1,8 +1,8 @@
-"""The CPU back end: block UOps come in, and vectorised native code goes out. See docs/cpu.md.
+"""The CPU back end: block UOps come in, and vectorised native code goes out.
 
 compile.py runs passes/, then fusion/, then codegen/. Each of them imports only the earlier ones and
 runtime/. A kernel from the disk cache needs only runtime/, so the compiler is imported on first
-use.
+use. docs/internals/cpu.md describes each file.
 """
 
 from __future__ import annotations

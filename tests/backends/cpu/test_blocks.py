@@ -1,4 +1,4 @@
-"""Views, folds, dots and loops, at shapes on each side of the vector width."""
+"""Views, reductions, scans, dots and loops, at shapes on each side of the vector width."""
 
 import ml_dtypes
 import numpy as np
@@ -55,12 +55,12 @@ def compose(a1, b1, a2, b2):
 
 
 @blockdsl.kernel
-def folds(x, out, rows, cols, M: bl.constexpr, N: bl.constexpr, AXIS: bl.constexpr):
+def reduce_and_scan(x, out, rows, cols, M: bl.constexpr, N: bl.constexpr, AXIS: bl.constexpr):
     at = offsets(M, N)
     inside = (bl.arange(0, M)[:, None] < rows) & (bl.arange(0, N)[None, :] < cols)
     v = bl.load(x + at, mask=inside, other=-3)
-    kept = bl.arange(0, N if AXIS == 0 else M)
-    bl.store(out + kept, bl.sum(v, AXIS) + 100 * bl.argmax(v, AXIS) + bl.min(v))
+    remaining = bl.arange(0, N if AXIS == 0 else M)
+    bl.store(out + remaining, bl.sum(v, AXIS) + 100 * bl.argmax(v, AXIS) + bl.min(v))
     bl.store(out + M * N + at, bl.cumsum(v, AXIS))
     _, chained = bl.associative_scan((v | 1, v), AXIS, compose, reverse=True)
     bl.store(out + 2 * M * N + at, chained)
@@ -68,9 +68,18 @@ def folds(x, out, rows, cols, M: bl.constexpr, N: bl.constexpr, AXIS: bl.constex
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_folds(agree, shape, axis):
+def test_reductions_and_scans(agree, shape, axis):
     out, (rows, cols) = np.zeros((3, *shape), "int32"), shape
-    agree(folds, (1,), whole_numbers(shape, "int32"), out, rows - 3, cols * 3 // 4, *shape, axis)
+    agree(
+        reduce_and_scan,
+        (1,),
+        whole_numbers(shape, "int32"),
+        out,
+        rows - 3,
+        cols * 3 // 4,
+        *shape,
+        axis,
+    )
 
 
 @blockdsl.kernel
@@ -140,25 +149,25 @@ def test_a_bf16_dot_finds_one_subnormal_wherever_it_is(side):
 
 
 @blockdsl.kernel
-def carried(x, out, trips):
+def carried(x, out, iterations):
     at = offsets(16, 16)
     start = bl.load(x + at)
     a, b, c, d = start, start + 1, start * 2, start % 2
-    for trip in range(trips):
+    for iteration in range(iterations):
         a, b = b, a + c
         c = bl.trans(c) + start
         before = d
         d = bl.dot(d, start % 2, d) % 5
-        if trip % 2 == 0:
+        if iteration % 2 == 0:
             c = c - before
-        for _ in range(trip):
+        for _ in range(iteration):
             a = bl.flip(a, 0) + b
     bl.store(out + at, a + 3 * b + 5 * c + 7 * d)
 
 
-@pytest.mark.parametrize("trips", [0, 5])
-def test_carried_blocks_that_read_each_other(agree, trips):
-    agree(carried, (1,), whole_numbers(256), np.zeros(256, "float32"), trips)
+@pytest.mark.parametrize("iterations", [0, 5])
+def test_carried_blocks_that_read_each_other(agree, iterations):
+    agree(carried, (1,), whole_numbers(256), np.zeros(256, "float32"), iterations)
 
 
 @blockdsl.kernel
@@ -225,7 +234,7 @@ def test_a_value_that_is_computed_twice_rounds_alike(processor):
 
 
 @blockdsl.kernel
-def sums_of_products(x, out):
+def multiply_adds(x, out):
     a, b, c, d, e = bl.load(x), bl.load(x + 1), bl.load(x + 2), bl.load(x + 3), bl.load(x + 4)
     bl.store(out, a * b + -e)
     bl.store(out + 1, a * c - e)
@@ -233,8 +242,8 @@ def sums_of_products(x, out):
 
 
 @pytest.mark.parametrize("fusion", [False, True])
-def test_a_product_with_one_user_fuses_if_it_may(processor, fusion):
+def test_a_multiply_with_one_user_is_contracted_if_it_may_be(processor, fusion):
     x, out = np.array([1 + 2**-12] * 4 + [1 + 2**-11], "float32"), np.zeros(3, "float32")
-    blockdsl.kernel(sums_of_products.fn)[(1,)](x, out, enable_fp_fusion=fusion)
+    blockdsl.kernel(multiply_adds.fn)[(1,)](x, out, enable_fp_fusion=fusion)
     error = 2**-24 * (fusion and processor.has_fma)
     assert out.tolist() == [error, error, -error]

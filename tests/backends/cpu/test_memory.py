@@ -68,9 +68,11 @@ def smooth(u, source, target, pitch, rows):
     at = bl.arange(0, 8)[:, None] * pitch + bl.arange(0, 32)[None, :]
     inside = bl.arange(0, 8)[:, None] < rows
     total = bl.zeros((8, 32), bl.int32)
-    for trip in range(2):
+    for iteration in range(2):
         here = bl.load(u + source + at, mask=inside, other=3)
-        bl.store(u + target + at + trip, here + bl.load(u + source + at + 1, mask=inside) + total)
+        bl.store(
+            u + target + at + iteration, here + bl.load(u + source + at + 1, mask=inside) + total
+        )
         total = here
 
 
@@ -214,9 +216,9 @@ def test_float_adds_each_take_effect_once(dtype, spread, mixed):
 
 
 @blockdsl.kernel
-def add_often(x, trips, HOW: bl.constexpr):
+def add_often(x, iterations, HOW: bl.constexpr):
     at = (bl.load(x).to(bl.pointer_type(bl.float32)) if HOW == "table" else x) + bl.arange(0, 16)
-    for _ in range(trips):
+    for _ in range(iterations):
         if HOW == "swap":
             bl.atomic_add(at, bl.atomic_xchg(at, 0.0) + 1)
         else:

@@ -20,9 +20,9 @@ from blockdsl.backends.llvm.machine import Machine
 
 
 @blockdsl.kernel
-def count_visits(visits, trips):
+def count_visits(visits, iterations):
     x, y, z = bl.program_id(0), bl.program_id(1), bl.program_id(2)
-    for _ in range(trips):
+    for _ in range(iterations):
         bl.atomic_add(visits + (z * bl.num_programs(1) + y) * bl.num_programs(0) + x, 1)
 
 
@@ -71,9 +71,9 @@ def test_the_first_faulting_program_is_the_one_reported():
 
 
 @blockdsl.kernel
-def slowest_first(x, trips):
+def slowest_first(x, iterations):
     total = 0.0
-    for _ in range(trips * (1 - bl.program_id(0))):
+    for _ in range(iterations * (1 - bl.program_id(0))):
         total = total * 0.5 + 1
     bl.store(x + 1, total)
 
@@ -113,7 +113,7 @@ def test_workers_print_to_sys_stdout(capsys):
 def test_what_a_print_raises_ends_the_launch(monkeypatch, error):
     stdout = mock.Mock(**{"write.side_effect": error})
     monkeypatch.setattr(sys, "stdout", stdout)
-    for _ in range(3):  # the last takes the shortcut
+    for _ in range(3):  # the last is a fast launch
         with pytest.raises(error):
             shout[(50_000,)](np.zeros(100_000, "float16"))
     assert stdout.write.call_count <= 3 * thread_count()
@@ -147,11 +147,11 @@ import blockdsl
 import blockdsl.language as bl
 
 @blockdsl.kernel
-def spin(flag, out, trips, nested=1):
+def spin(flag, out, iterations, nested=1):
     total = 0.0
     for _ in range(nested):
         for _ in range(nested):
-            for _ in range(trips):
+            for _ in range(iterations):
                 total = total * 0.5 + 1
     while bl.load(flag, volatile=True) != 0:
         pass
@@ -169,8 +169,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 before = threads()
 assert works() and threads() == before + 2
 
-for grid, flag, *trips in [(2**31 - 1, 0, 1000), (3, 0, 2**40), (3, 1, 1000), (3, 0, 4000, 4000)]:
-    args = np.full(1, flag, "i"), np.zeros(64, "f"), *trips
+for grid, flag, *counts in [(2**31 - 1, 0, 1000), (3, 0, 2**40), (3, 1, 1000), (3, 0, 4000, 4000)]:
+    args = np.full(1, flag, "i"), np.zeros(64, "f"), *counts
     spin.compile(*args)
     threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:

@@ -31,9 +31,8 @@ class _Life(NamedTuple):
 class Scratch:
     """The layout of scratch memory: `scratch[block]` is the offset of a block's buffer.
 
-    A copy at the end of a loop's body is `staged` if a later copy still reads the buffer that it
-    writes. It goes to a temporary buffer first, and on to its target when all the copies have
-    finished reading.
+    A copy at the end of a loop's body is `staged` if it or a later copy needs the old value of its
+    target. It writes to a temporary buffer, which goes to the target when all the copies are done.
     """
 
     def __init__(self, plan: FusionPlan, location: Location | None) -> None:
