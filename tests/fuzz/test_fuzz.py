@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import blockdsl
-from blockdsl.analysis import axis_info as steps
+from blockdsl.analysis import axis_info
 from blockdsl.backends.cpu.fusion.aliasing import Aliasing
 from blockdsl.gpu.lower import convert_layout as convert
 from blockdsl.gpu.memory import membar as barriers
 from blockdsl.gpu.pipeline.backward_slice import LoopBody
-from blockdsl.libm import narrow_floats as narrow
+from blockdsl.libm import narrow_floats
 from tests.fuzz.compare import BACKENDS, CPU_BACKENDS, OPTIMISED, Rejected, compare, expected_of
 from tests.fuzz.draw import FULL_SIZE, drafts
 from tests.fuzz.shrink import shrink
@@ -56,7 +56,7 @@ PLANTED = {
         lambda right: lambda body, trip, distance: right(body, trip, distance + 1),
     ),
     "addresses: any number is even": (
-        "sim:sm_80", "load", steps, "_divisor",
+        "sim:sm_80", "load", axis_info, "_divisor",
         lambda right: lambda node: max(right(node), 2),
     ),
     "CPU fusion: a store never meets a load": (
@@ -64,7 +64,7 @@ PLANTED = {
         lambda right: lambda *_: False,
     ),
     "legalising: rounding to zero rounds to nearest": (
-        "cpu", "rtz", narrow, "_truncate",
+        "cpu", "rtz", narrow_floats, "_truncate",
         lambda right: lambda x, dtype: x,
     ),
 }  # fmt: skip

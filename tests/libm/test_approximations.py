@@ -32,7 +32,7 @@ each_float = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
 def documented_error(name, dtype):
-    page = (Path(__file__).parents[3] / "docs" / "math.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "math.md").read_text()
     row = re.search(rf"^\| `{name}` +\| +([\d.]+) \| +([\d.]+) \|$", page, re.MULTILINE)
     return float(row[1 if dtype is np.float32 else 2])
 
@@ -186,7 +186,7 @@ def test_the_hot_functions_stay_short(name, most):
 
 @pytest.mark.parametrize("dtype", [fp32, fp64], ids=str)
 @pytest.mark.parametrize("name", ["sin", "cos", "tan", "fmod"])
-def test_the_rare_side_costs_what_the_docs_say(name, dtype):
+def test_the_unlikely_side_costs_what_the_docs_say(name, dtype):
     arity, least, most = (2, 9, 13) if name == "fmod" else (1, 4, 5)
     _, order = lowered(function(name), [dtype] * arity, SOFTWARE)
     assert least <= cost(order) / cost(toposort(order[-1:], likely_sources)) <= most

@@ -118,7 +118,7 @@ class Expressions(random.Random):
         a, b = self.sample([sub(), operand()], 2) if roll < 0.75 else (sub(), operand())
         return a.alu(self.choice(FLOAT_OPS if dtype.is_floating() else INTEGER_OPS + BIT_OPS), b)
 
-    def rare(self, shape):
+    def unusual(self, shape):
         """Shapes of expression that `any` seldom hits on."""
         dtype = self.choice(INTS)
         x, y = self.any(dtype, shape, 1), self.any(dtype, shape, 1)

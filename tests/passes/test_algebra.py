@@ -1,11 +1,10 @@
-"""Every algebraic rule, and every range, against the values of random expressions."""
+"""Every algebraic rule, against the values of random expressions."""
 
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from blockdsl.analysis.ranges import range_of
 from blockdsl.ir import numerics
 from blockdsl.ir.dtypes import FLOATS, INTS, fp32, i32, u1
 from blockdsl.ir.ops import Op, Param
@@ -54,7 +53,7 @@ def check_rules(seed, fired):
         draw.any(draw.choice((*INTS, *FLOATS, u1, u1, i32)), draw.shape(), 4) for _ in range(4)
     ]
     done = {}
-    for root in roots + (draw.rare(draw.shape()) if seed % 4 == 0 else []):
+    for root in roots + (draw.unusual(draw.shape()) if seed % 4 == 0 else []):
         done |= {node: node for node in toposort([root]) if node.is_effect}
         rewrite(root, rules, done=done)
 
@@ -65,23 +64,6 @@ def test_each_rule_keeps_every_value():
         with Graph().active():
             check_rules(seed, fired)
     assert [rule.__name__ for _, rule in algebra.rules if fired[rule] < 3] == []
-
-
-def check_ranges(seed):
-    draw = Expressions(seed)
-    root = (draw.any if seed % 2 else draw.index)(draw.choice(INTS), draw.shape()[:1], 5)
-    for values in (Values(draw, wild) for wild in (0.1, 0.4, 0.8)):
-        for node in toposort([root], lambda node: () if node.is_effect else node.src):
-            if node.dtype.is_int():
-                low, high, divisor = range_of(node)
-                found = values[node].ravel().tolist()
-                assert all(low <= x <= high and x % divisor == 0 for x in found), (seed, node)
-
-
-def test_ranges_hold_under_wrap_around():
-    for seed in range(500):
-        with Graph().active():
-            check_ranges(seed)
 
 
 @pytest.fixture

@@ -194,7 +194,7 @@ FINDINGS = {
         "v = at % zero  #!\nbl.store(out + pid, bl.sum(v.to(bl.float32)))",
         "division by zero",
     ),
-    "quotient counts trips": (
+    "quotient is a trip count": (
         "v = n // zero  #!\nfor _ in range(v):\n    bl.store(out + pid, 1)",
         "division by zero",
     ),

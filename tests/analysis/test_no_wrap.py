@@ -10,7 +10,7 @@ import blockdsl
 import blockdsl.language as bl
 from blockdsl.ir.ops import WRAPS, Op
 from blockdsl.ir.traverse import toposort
-from tests.passes.test_kernels import floats, optimised
+from tests.passes.optimised import floats, optimised
 
 START, STEP = -(2**30) - 3, 2**30 + 5
 
@@ -20,17 +20,17 @@ def travel(x, out, start, step, trips, FORM: bl.constexpr):
     lane = bl.arange(0, 16)
     i, back = start + lane, -start.to(bl.int64)
     if FORM == "for":
-        for trip in range(trips):
-            bl.store(out + trip * 16 + lane, bl.load(x + back + i))
+        for iteration in range(trips):
+            bl.store(out + iteration * 16 + lane, bl.load(x + back + i))
             i, back = i + step, back - step
     if FORM == "while":
-        trip = 0
-        while trip < trips:
-            bl.store(out + trip * 16 + lane, bl.load(x + back + i))
-            i, back, trip = i + step, back - step, trip + 1
+        iteration = 0
+        while iteration < trips:
+            bl.store(out + iteration * 16 + lane, bl.load(x + back + i))
+            i, back, iteration = i + step, back - step, iteration + 1
     if FORM == "nested":
-        for trip in range(trips // 2):
-            bl.store(out + trip * 16 + lane, bl.load(x + back + i))
+        for iteration in range(trips // 2):
+            bl.store(out + iteration * 16 + lane, bl.load(x + back + i))
             for _ in range(2):
                 i, back = i + step, back - step
     if FORM == "branch" and trips == 2:
@@ -77,7 +77,7 @@ def test_a_sum_that_wraps_stays_exact_when_the_operation_around_it_goes(backend,
     np.testing.assert_array_equal(out, (lane + 248) % 256 if form == "masked" else lane + 6)
 
 
-def test_an_advancing_offset_is_affine_with_no_guard_unless_it_is_sealed():
+def test_an_advancing_offset_is_affine_with_no_guard_unless_it_may_wrap():
     @blockdsl.kernel
     def strided(x, n, stride):
         i = bl.arange(0, 16)[:, None] * stride + bl.arange(0, 16)[None, :]
@@ -87,8 +87,8 @@ def test_an_advancing_offset_is_affine_with_no_guard_unless_it_is_sealed():
             i += 16 * stride
 
     with optimised(strided, floats(), 3, 32) as k:
-        sealed, plain = (k.addresses.affine(e.src[0]) for e in k.effects(Op.STORE))
-        assert plain.guard.is_const(True) and not sealed.guard.is_const(True)
+        wrapping, plain = (k.addresses.affine(e.src[0]) for e in k.effects(Op.STORE))
+        assert plain.guard.is_const(True) and not wrapping.guard.is_const(True)
 
 
 def test_an_offset_that_cannot_wrap_is_a_plain_sum():

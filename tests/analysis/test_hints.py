@@ -6,7 +6,7 @@ import pytest
 import blockdsl
 import blockdsl.language as bl
 from blockdsl.ir.ops import Op
-from tests.passes.test_kernels import floats, optimised
+from tests.passes.optimised import floats, optimised
 
 
 @blockdsl.kernel

@@ -39,8 +39,8 @@ def check_bounds(mask, bounds, values):
     assert np.array_equal(inside, values[mask])
 
 
-def check_alignment(x, alignment, values, seen):
-    for axis, (contiguity, divisibility, constancy) in enumerate(zip(*alignment)):
+def check_axis_info(x, info, values, seen):
+    for axis, (contiguity, divisibility, constancy) in enumerate(zip(*info)):
         lines = np.moveaxis(np.atleast_1d(values.whole(x)), axis, -1) + 0
         runs = lines.reshape(-1, contiguity)
         assert not np.any(np.diff(runs) % (1 << x.dtype.bits) != unit_of(x))
@@ -62,7 +62,7 @@ def check(kind, seed, seen):
     for values in (Values(draw, wild) for wild in (0, 0, 0.3, 0.7)):
         if values.overflows_an_address(x):
             continue
-        check_alignment(x, addresses.axis_info(x), values, seen)
+        check_axis_info(x, addresses.axis_info(x), values, seen)
         if kind == "mask":
             bounds, guard = addresses.guarded_bounds(x)
             answers = [*bounds.lower, *bounds.upper, bounds.rest, guard]

@@ -1,0 +1,58 @@
+"""The modulo guard makes a wrapped tile contiguous, and asserts the sign that it relies on."""
+
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+from blockdsl.backends import interpreter
+from blockdsl.ir.ops import Op
+from blockdsl.passes.common import COMMON_PASSES
+from blockdsl.passes.driver import Pass, Trace, run_passes
+from blockdsl.passes.modulo_guard import insert_modulo_guards
+from tests.passes.optimised import LAUNCH, TILE_ARGS, floats, optimised, tile_loop
+
+GUARDED = (*COMMON_PASSES, Pass(insert_modulo_guards))
+
+
+def test_a_remainder_is_contiguous_once_its_tile_is_checked():
+    for passes, contiguity, checks in ((COMMON_PASSES, 1, 0), (GUARDED, 16, 1)):
+        with optimised(tile_loop, *TILE_ARGS, passes=passes) as k:
+            assert k.addresses.axis_info(k.effects(Op.LOAD)[1].src[0]).contiguity[1] == contiguity
+            assert (
+                [e.op for e in k.program.body.effects].count(Op.ASSERT)
+                == k.ops[Op.ASSERT]
+                == checks
+            )
+
+
+def test_a_negative_tile_is_a_fault_and_never_a_wrong_address(monkeypatch):
+    @blockdsl.kernel
+    def rotate(x, out, n, d):
+        i = bl.arange(0, 16)
+        bl.store(out + i, bl.load(x + 64 + (bl.program_id(0) // d * 32 + i) % n))
+
+    plain = interpreter.compile_program
+    monkeypatch.setattr(
+        interpreter,
+        "compile_program",
+        lambda program, *rest: plain(run_passes(program, GUARDED, LAUNCH, Trace(True)), *rest),
+    )
+    out = np.zeros(16, np.float32)
+    with blockdsl.use_backend("interpreter"):
+        rotate[3](floats(), out, 48, 2)
+        np.testing.assert_array_equal(out, np.arange(96, 112))
+        with pytest.raises(blockdsl.KernelFault, match="first index is negative"):
+            rotate[3](floats(), out, 32, -2)
+
+
+def test_an_index_that_may_be_meant_to_be_negative_is_not_checked():
+    @blockdsl.kernel
+    def rotate(x, n, tile):
+        i = bl.arange(0, 16)
+        for first in ((bl.program_id(0) - 1) * 16, tile * 16, bl.program_id(0) * 1103515245 * 16):
+            bl.store(x + n + (first + i) % n, 0.0)
+
+    with optimised(rotate, floats(), 32, 3, passes=GUARDED) as k:
+        assert k.ops[Op.ASSERT] == 0
+        assert {k.addresses.axis_info(s.src[0]).contiguity for s in k.effects(Op.STORE)} == {(1,)}
