@@ -25,8 +25,9 @@ from blockdsl.analysis.memo import Memo
 from blockdsl.analysis.no_wrap import is_no_wrap, is_sign_extension
 from blockdsl.analysis.ranges import ANY_DIVISOR, choices, loop_facts_of, power_dividing, range_of
 from blockdsl.analysis.signs import is_nonnegative
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import INTS, DType, pointee, u1
-from blockdsl.ir.ops import Group, Hint, Op, OpKind
+from blockdsl.ir.ops import Group, Hint, Op
 from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp, under_hints

@@ -13,8 +13,9 @@ from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from blockdsl.analysis.memo import per_graph
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import DType
-from blockdsl.ir.ops import Group, Op, OpKind
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.ir.uop import UOp
 

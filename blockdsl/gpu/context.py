@@ -9,7 +9,7 @@ from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.errors import Location, OutOfResources
 from blockdsl.gpu.chip import Chip
 from blockdsl.gpu.tma.tensor_map import TensorMapSpec
-from blockdsl.ir.ops import OpKind
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 from blockdsl.passes.simplify import Simplifier

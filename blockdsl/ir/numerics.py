@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockdsl.ir import dtypes
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import DType
-from blockdsl.ir.ops import Group, Op, OpKind, Rounding
+from blockdsl.ir.ops import Group, Op, Rounding
 
 Array = NDArray[Any]
 Scalar = bool | int | float

@@ -1,10 +1,12 @@
-"""The op set of block UOps: each op's sources, `arg` and exact meaning. Every back end obeys this.
+"""The op set of block UOps: each op's declaration and exact meaning. Every back end obeys this.
 
-Elementwise ops take sources of the result's shape and, unless noted, its dtype: broadcasts and
+The classes of the ops' arguments come first, then the ops in `Op`, then groups of ops.
+
+Elementwise ops take operands of the result's shape and, unless noted, its dtype: broadcasts and
 casts are explicit. Integers wrap, and signedness comes from the dtype. A float op of any width
 rounds its exact result to its dtype, to nearest even. No pure op traps, so any may be speculated.
 
-A back end adds its lower-level ops in an enum of its own, derived from `OpKind`.
+A back end declares its lower-level ops in an enum of its own: see declaration.py.
 """
 
 from __future__ import annotations
@@ -12,173 +14,9 @@ from __future__ import annotations
 import enum
 from typing import Literal, NamedTuple
 
-
-class Nature(enum.Enum):
-    """What the graph may do with a node."""
-
-    PURE = "interned, and placed wherever its inputs allow"
-    UNIQUE = "has identity, but no place of its own"
-    EFFECT = "has identity, and stands once in one region's ordered effects"
-
-
-class OpKind(enum.Enum):
-    """The base of every level's ops. A member's value is its `Nature`."""
-
-    nature: Nature
-    __hash__ = object.__hash__  # Enum's own is Python code, and every node hashes its op
-
-    def __new__(cls, nature: Nature) -> OpKind:
-        member = object.__new__(cls)
-        member._value_ = len(cls.__members__)
-        member.nature = nature
-        return member
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-PURE, UNIQUE, EFFECT = Nature
-
-
-class Op(OpKind):
-    # Definitions.
-    PARAM = PURE  # arg: Param. A scalar or pointer argument of the kernel.
-    CONST = PURE  # arg: the bool, int or float that every element holds, exact in the dtype.
-    IOTA = PURE  # The int32 block 0, 1, ... n - 1, of shape (n,).
-    PROGRAM_ID = PURE  # arg: the axis. An int32 scalar.
-    NUM_PROGRAMS = PURE  # arg: the axis. An int32 scalar.
-    ARG = UNIQUE  # An argument of a region.
-
-    # Conversions.
-    # CAST to bool is `!= 0`. Integer to integer truncates, or extends by the source's signedness.
-    # Float to integer truncates and saturates, and NaN gives 0. To a float it rounds once: to
-    # nearest even, or as arg (Rounding) says. To fp8 it saturates, infinities too; NaN stays NaN.
-    CAST = PURE
-    BITCAST = PURE  # Between types of one width, so also between pointers and 64-bit integers.
-
-    # Arithmetic. On floats, arg None lets ADD, SUB and MUL fuse into a MULACC or a DOT (if the
-    # launch option `enable_fp_fusion` is on), and lets fp32 FDIV and SQRT be off by 2 ulp.
-    # Arg Rounding.NEAREST asks for the correctly rounded result of that op alone.
-    # On integers, arg WRAPS marks an ADD that a pass made, and that may overflow: see INDEX.
-    NEG = PURE  # Floats and integers. Flips the sign of a zero.
-    ABS = PURE  # Floats and signed integers.
-    ADD = PURE  # ADD, SUB and MUL never have bool operands: those are XOR, XOR and AND.
-    SUB = PURE
-    MUL = PURE
-    MULHI = PURE  # The high half of the product of uint32 or uint64.
-    MULACC = PURE  # a * b + c of floats, rounded once.
-    FDIV = PURE
-    IDIV = PURE  # Truncates. The lowest value / -1 wraps. x / 0 is 0 (passes/division.py).
-    MOD = PURE  # Has the dividend's sign; on floats, C's fmod. An integer x % 0 is x.
-    MAX = PURE  # MAX and MIN drop a NaN operand; of 0.0 and -0.0 they give either. Never on bool.
-    MIN = PURE
-    SHL = PURE  # A count is read as unsigned; from the width up, all bits are shifted out.
-    SHR = PURE  # Arithmetic for signed dtypes.
-    AND = PURE
-    OR = PURE
-    XOR = PURE
-    CMPLT = PURE  # Comparisons give bool. Only CMPNE is true of NaN. No operand is a pointer,
-    CMPLE = PURE  # and only CMPEQ and CMPNE take bools.
-    CMPEQ = PURE
-    CMPNE = PURE
-    WHERE = PURE  # (bool, a, b), of any dtype, pointers too.
-
-    # Math, on fp32 and fp64. The first four are exact; the others are as accurate as docs say.
-    FLOOR = PURE
-    CEIL = PURE
-    TRUNC = PURE
-    RINT = PURE
-    SQRT = PURE
-    RSQRT = PURE
-    EXP2 = PURE
-    LOG2 = PURE
-    MATH = PURE  # arg: a name in ir/functions.py. Expanded into the other ops by a pass.
-
-    HINT = PURE  # arg: Hint. Its source unchanged, with the user's promise about it.
-    CUSTOM = PURE  # arg: Assembly. Sources of one shape; gives a tuple of blocks of that shape.
-
-    # Movement.
-    RESHAPE = PURE  # Keeps the row-major order.
-    PERMUTE = PURE  # arg: for each axis of the result, its axis in the source.
-    EXPAND = PURE  # Repeats a scalar, or the size-1 axes of a block of the same rank.
-    SHRINK = PURE  # arg: Pick. Keeps one index of one axis, which gets size 1.
-    FLIP = PURE  # arg: the axis to reverse.
-    STACK = PURE  # Two blocks of one type, side by side on a new last axis of size 2.
-    # (block, int32 indices), arg: the axis. Gives the indices' shape, which is the block's on
-    # every other axis. Indices wrap: only their low log2(size) bits count.
-    GATHER = PURE
-
-    # (blocks of one shape..., combiner), arg: Combine. Give a tuple with one result for each block.
-    # The combiner is a region of scalars with no effects and no outside inputs but constants:
-    # its arguments are all the left operands, then all the right ones.
-    REDUCE = PURE  # Drops the axis; combines in any order.
-    SCAN = PURE  # Inclusive. The left operands are the part already scanned.
-    # (a, b, acc), arg: Accuracy. acc + a @ b, for rank 2, or 3 with a batch axis. a and b have one
-    # dtype, except that fp8 kinds mix, as do int8 and uint8. acc is int32 for those integers, fp64
-    # for fp64, else fp32. The order of the sum is free.
-    DOT = PURE
-
-    # Memory. Pointers, masks and values have one shape, and a masked-off lane touches nothing.
-    # All lanes of one access finish before the next access starts, as far as any one lane can
-    # tell; across lanes only BARRIER orders a store before a load. A bool in memory is one byte:
-    # stored as 0 or 1, loaded as `!= 0`.
-    # (pointer, int32 or int64 count of elements). Signed overflow in the ADD, SUB, MUL, NEG and
-    # widening CAST nodes that feed the count directly gives an unspecified address, except in an
-    # ADD that WRAPS. passes/widening removes such overflow for large arrays, and
-    # analysis/no_wrap.py keeps the passes from adding any.
-    INDEX = PURE
-    LOAD = EFFECT  # (pointer, mask, other), arg: Access.
-    STORE = EFFECT  # (pointer, mask, value), arg: Access.
-    # (pointer, mask, value), and the value to compare with for "cas"; arg: Atomic.
-    # Gives the old value, or 0 in a masked-off lane. Each lane takes effect exactly once.
-    ATOMIC = EFFECT
-    BARRIER = EFFECT
-
-    PRINT = EFFECT  # (values of one shape...), arg: Print. One line for each element.
-    ASSERT = EFFECT  # (bool block), arg: the message. Faults if any element is false.
-    ASSUME = EFFECT  # (bool block). The user's promise; only the checker need look at it.
-    CUSTOM_EFFECT = EFFECT  # A CUSTOM that is not pure.
-
-    # Control. Conditions are scalars, so all lanes take one path. Each gives a tuple.
-    REGION = UNIQUE  # See `Region`.
-    # (trips, initial values..., body), arg: Loop. The body's arguments are a counter, 0 up to
-    # trips - 1, then the carried values; its results are their next values. `trips` is an int32
-    # or int64 scalar read as unsigned, and may be 0.
-    FOR = EFFECT
-    # (initial values..., body). The body runs at least once. Its arguments are the carried values;
-    # its results are their next values, then a bool that says whether to run again.
-    WHILE = EFFECT
-    IF = EFFECT  # (bool, region, region). The regions have no arguments, and results of one type.
-    RESULT = PURE  # (a node that gives a tuple), arg: the position.
-
-    # What rules return in place of an effect. `rewrite` dissolves both.
-    TUPLE = PURE
-    SEQUENCE = UNIQUE  # (effects..., value).
-
-
-def group(*ops: OpKind) -> frozenset[OpKind]:
-    return frozenset(ops)
-
-
-class Group:
-    """Ops by their algebra. ASSOCIATIVE is exact on integers only."""
-
-    ROUNDING = group(Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT)
-    UNARY = ROUNDING | group(Op.NEG, Op.ABS, Op.SQRT, Op.RSQRT, Op.EXP2, Op.LOG2)
-    SUM = group(Op.ADD, Op.SUB, Op.NEG, Op.MUL)  # whose low bits depend only on low bits
-    COMPARISON = group(Op.CMPLT, Op.CMPLE, Op.CMPEQ, Op.CMPNE)
-    IDEMPOTENT = group(Op.MAX, Op.MIN, Op.AND, Op.OR)
-    ASSOCIATIVE = IDEMPOTENT | group(Op.ADD, Op.MUL, Op.XOR)
-    COMMUTATIVE = ASSOCIATIVE | group(Op.MULHI, Op.CMPEQ, Op.CMPNE)
-    BINARY = COMMUTATIVE | COMPARISON | group(Op.SUB, Op.FDIV, Op.IDIV, Op.MOD, Op.SHL, Op.SHR)
-    ALU = UNARY | BINARY | group(Op.MULACC, Op.WHERE, Op.CAST, Op.BITCAST)
-    ELEMENTWISE = ALU | group(Op.MATH, Op.INDEX)
-    VIEW = group(Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SHRINK, Op.FLIP)
-    MOVEMENT = VIEW | group(Op.STACK, Op.GATHER)
-    REDUCE_SCAN = group(Op.REDUCE, Op.SCAN)
-    MEMORY = group(Op.LOAD, Op.STORE, Op.ATOMIC)
-    LOOP = group(Op.FOR, Op.WHILE)
-    CONTROL = LOOP | group(Op.IF)
+from blockdsl.ir import type_rules as rules
+from blockdsl.ir.declaration import GLOBAL, OpKind, effect, pure, unique
+from blockdsl.ir.dtypes import FLOATS, INTS, u1
 
 
 class Rounding(enum.Enum):
@@ -197,6 +35,13 @@ class Overflow(enum.Enum):
 
 
 WRAPS = Overflow.WRAPS
+
+
+class Likelihood(enum.Enum):
+    UNLIKELY = "unlikely"  # The condition of a WHERE is almost never true.
+
+    def __repr__(self) -> str:
+        return self.value
 
 
 class Param(NamedTuple):
@@ -305,3 +150,165 @@ class Print(NamedTuple):
 
 class Loop(NamedTuple):
     num_stages: int | None = None  # None: the launch's
+
+
+class RegionSizes(NamedTuple):
+    """How many of a region's members are arguments, and how many are effects."""
+
+    args: int
+    effects: int
+
+
+_NUMBER = rules.arithmetic({*INTS, *FLOATS})
+_FLOAT = rules.arithmetic({*FLOATS})
+_INTEGER = rules.arithmetic({*INTS})
+_BITS = rules.arithmetic({*INTS, u1})
+_ORDER = rules.comparison({*INTS, *FLOATS})
+_EQUALITY = rules.comparison({*INTS, *FLOATS, u1})
+
+
+class Op(OpKind):
+    # Definitions.
+    PARAM = pure("", rules.param, Param)  # A scalar or pointer argument of the kernel.
+    CONST = pure("", rules.const, int | float)  # Every element is `arg`, exact in the dtype.
+    IOTA = pure("", rules.iota)  # The int32 block 0, 1, ... n - 1, of shape (n,).
+    PROGRAM_ID = pure("", rules.grid_axis, int)  # An int32 scalar. The arg is the grid's axis.
+    NUM_PROGRAMS = pure("", rules.grid_axis, int)
+    # An argument of a region. A pass may record in the arg what holds in every iteration.
+    ARG = unique("", rules.region_argument, tuple | None)
+
+    # Conversions.
+    # CAST to bool is `!= 0`. Integer to integer truncates, or extends by the source's signedness.
+    # Float to integer truncates and saturates, and NaN gives 0. To a float it rounds once: to
+    # nearest even, or as the arg says. To fp8 it saturates, infinities too; NaN stays NaN.
+    CAST = pure("x", rules.cast, Rounding | None)
+    BITCAST = pure("x", rules.bitcast)  # Between types of one width, pointers included.
+
+    # Arithmetic. On floats, arg None lets ADD, SUB and MUL fuse into a MULACC or a DOT (if the
+    # launch option `enable_fp_fusion` is on), and lets fp32 FDIV and SQRT be off by 2 ulp.
+    # Arg Rounding.NEAREST asks for the correctly rounded result of that op alone.
+    # On integers, arg WRAPS marks an ADD that a pass made, and that may overflow: see INDEX.
+    NEG = pure("x", _NUMBER)  # Flips the sign of a zero.
+    ABS = pure("x", _NUMBER)  # Of floats and signed integers.
+    ADD = pure("a b", _NUMBER, Rounding | Overflow | None)  # Bools use XOR for ADD and SUB,
+    SUB = pure("a b", _NUMBER, Rounding | None)
+    MUL = pure("a b", _NUMBER, Rounding | None)  # and AND for MUL.
+    MULHI = pure("a b", _INTEGER)  # The high half of the product of uint32 or uint64.
+    MULACC = pure("a b c", _FLOAT)  # The fused multiply-add a * b + c, rounded once.
+    FDIV = pure("a b", _FLOAT, Rounding | None)
+    IDIV = pure("a b", _INTEGER)  # Truncates. The lowest value / -1 wraps, and x / 0 is 0.
+    MOD = pure("a b", _NUMBER)  # Has a's sign; on floats it is C's fmod. An integer x % 0 is x.
+    MAX = pure("a b", _NUMBER)  # MAX and MIN drop a NaN operand. Of 0.0 and -0.0 they give either.
+    MIN = pure("a b", _NUMBER)
+    # The count is read as unsigned. From the dtype's width up, all bits are shifted out.
+    SHL = pure("x count", _INTEGER)
+    SHR = pure("x count", _INTEGER)  # Arithmetic for signed dtypes.
+    AND = pure("a b", _BITS)
+    OR = pure("a b", _BITS)
+    XOR = pure("a b", _BITS)
+    CMPLT = pure("a b", _ORDER)  # Comparisons give bool. Only CMPNE is true of NaN.
+    CMPLE = pure("a b", _ORDER)
+    CMPEQ = pure("a b", _EQUALITY)
+    CMPNE = pure("a b", _EQUALITY)
+    WHERE = pure("condition if_true if_false", rules.where, Likelihood | None)  # Of any dtype.
+
+    # Math, on fp32 and fp64. The first four are exact; the others are as accurate as docs say.
+    FLOOR = pure("x", _FLOAT)
+    CEIL = pure("x", _FLOAT)
+    TRUNC = pure("x", _FLOAT)
+    RINT = pure("x", _FLOAT)
+    SQRT = pure("x", _FLOAT, Rounding | None)
+    RSQRT = pure("x", _FLOAT)
+    EXP2 = pure("x", _FLOAT)
+    LOG2 = pure("x", _FLOAT)
+    MATH = pure("*operands", rules.math, str)  # A function in functions.py, which libm/ expands.
+
+    HINT = pure("x", rules.hint, Hint)  # Returns x, with the user's promise about it.
+    CUSTOM = pure("*operands", rules.one_shape, Assembly)  # Returns a tuple of their shape.
+
+    # Movement.
+    RESHAPE = pure("x", rules.reshape)  # Keeps the row-major order.
+    PERMUTE = pure("x", rules.permute, tuple)  # The arg has the axis of x for each new axis.
+    EXPAND = pure("x", rules.expand)  # Broadcasts a scalar, or the size-1 axes of a block.
+    SHRINK = pure("x", rules.shrink, Pick)  # Keeps one index of one axis, which gets size 1.
+    FLIP = pure("x", rules.flip, int)  # Reverses the axis `arg`.
+    STACK = pure("a b", rules.stack)  # Puts a and b side by side on a new last axis of size 2.
+    # Gathers along the axis `arg`. The result has the shape of the int32 indices, which is that of
+    # x on every other axis. Indices wrap: only their low log2(size) bits count.
+    GATHER = pure("x indices", rules.gather, int)
+
+    # These return a tuple with one result for each block. The combiner is a region of scalars with
+    # no effects and no outside inputs but constants. Its arguments are all the left operands, then
+    # all the right ones. REDUCE drops the axis, and combines in any order. SCAN is inclusive, and
+    # its left operands are the part already scanned.
+    REDUCE = pure("*blocks combiner", rules.reduce_scan, Combine)
+    SCAN = pure("*blocks combiner", rules.reduce_scan, Combine)
+    # acc + a @ b, for rank 2, or 3 with a batch axis. a and b have one dtype, except that fp8 kinds
+    # mix, as do int8 and uint8. acc is int32 for those integers, fp64 for fp64, and otherwise fp32.
+    # The order of the sum is free.
+    DOT = pure("a b acc", rules.dot, Accuracy)
+
+    # Memory. Pointers, masks and values have one shape, and a masked-off lane touches nothing.
+    # All lanes of one access finish before the next access starts, as far as any one lane can
+    # tell; across lanes only BARRIER orders a store before a load. A bool in memory is one byte:
+    # stored as 0 or 1, loaded as `!= 0`.
+    # INDEX moves a pointer by an int32 or int64 count of elements. Signed overflow in the ADD, SUB,
+    # MUL, NEG and widening CAST nodes that feed the offset directly gives an unspecified address,
+    # except in an ADD that WRAPS. passes/widening removes such overflow for large arrays, and
+    # analysis/no_wrap.py keeps the passes from adding any.
+    INDEX = pure("pointer offset", rules.index)
+    LOAD = effect("pointer mask other", rules.load, Access, reads=[GLOBAL])
+    STORE = effect("pointer mask value", rules.store, Access, writes=[GLOBAL])
+    # Returns the old value, or 0 in a masked-off lane. Each lane takes effect exactly once. Only
+    # "cas" has an expected value.
+    ATOMIC = effect(
+        "pointer mask value *expected", rules.atomic, Atomic, reads=[GLOBAL], writes=[GLOBAL]
+    )
+    BARRIER = effect("", rules.is_void, str | None)  # Only thread UOps give it an arg.
+
+    PRINT = effect("*values", rules.one_shape, Print)  # Prints one line for each element.
+    ASSERT = effect("condition", rules.condition, str)  # Faults if any element is false.
+    ASSUME = effect("condition", rules.condition)  # The user's promise, which the checker tests.
+    # A CUSTOM that is not pure. It may access memory through any operand that is a pointer.
+    CUSTOM_EFFECT = effect("*operands", rules.one_shape, Assembly, reads=[GLOBAL], writes=[GLOBAL])
+
+    # Control. Conditions are scalars, so all lanes take one path. Each op returns a tuple.
+    REGION = unique("*members", rules.region, RegionSizes)  # See `Region`.
+    # The body's arguments are a counter, from 0 up to trip_count - 1, and then the carried values.
+    # Its results are their next values. The trip count is an int32 or int64 scalar that is read as
+    # unsigned, and may be 0.
+    FOR = effect("trip_count *initial body", rules.for_loop, Loop)
+    # The body runs at least once. Its arguments are the carried values. Its results are their next
+    # values, and then a bool that says whether to run again.
+    WHILE = effect("*initial body", rules.while_loop)
+    IF = effect("condition then otherwise", rules.branch)  # The regions have no arguments.
+    RESULT = pure("whole", rules.result, int)  # The member of a tuple at the position `arg`.
+
+    # A rewrite rule may return these in place of an effect. `rewrite` dissolves both.
+    TUPLE = pure("*members", rules.never)
+    SEQUENCE = unique("*effects value", rules.never)
+
+
+def group(*ops: OpKind) -> frozenset[OpKind]:
+    return frozenset(ops)
+
+
+class Group:
+    """Ops by their algebra. ASSOCIATIVE is exact on integers only."""
+
+    ROUNDING = group(Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT)
+    UNARY = ROUNDING | group(Op.NEG, Op.ABS, Op.SQRT, Op.RSQRT, Op.EXP2, Op.LOG2)
+    SUM = group(Op.ADD, Op.SUB, Op.NEG, Op.MUL)  # whose low bits depend only on low bits
+    COMPARISON = group(Op.CMPLT, Op.CMPLE, Op.CMPEQ, Op.CMPNE)
+    IDEMPOTENT = group(Op.MAX, Op.MIN, Op.AND, Op.OR)
+    ASSOCIATIVE = IDEMPOTENT | group(Op.ADD, Op.MUL, Op.XOR)
+    COMMUTATIVE = ASSOCIATIVE | group(Op.MULHI, Op.CMPEQ, Op.CMPNE)
+    BINARY = COMMUTATIVE | COMPARISON | group(Op.SUB, Op.FDIV, Op.IDIV, Op.MOD, Op.SHL, Op.SHR)
+    ALU = UNARY | BINARY | group(Op.MULACC, Op.WHERE, Op.CAST, Op.BITCAST)
+    ELEMENTWISE = ALU | group(Op.MATH, Op.INDEX)
+    VIEW = group(Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SHRINK, Op.FLIP)
+    MOVEMENT = VIEW | group(Op.STACK, Op.GATHER)
+    REDUCE_SCAN = group(Op.REDUCE, Op.SCAN)
+    MEMORY = group(*(op for op in Op if "pointer" in op.positions and (op.reads or op.writes)))
+    LOOP = group(Op.FOR, Op.WHILE)
+    CONTROL = LOOP | group(Op.IF)

@@ -15,8 +15,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any, Generic, TypeVar
 
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import DType
-from blockdsl.ir.ops import Group, OpKind
+from blockdsl.ir.ops import Group
 from blockdsl.ir.uop import UOp
 
 Result = TypeVar("Result")

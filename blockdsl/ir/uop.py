@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 
 from blockdsl.errors import Location
 from blockdsl.ir import dtypes
+from blockdsl.ir.declaration import EFFECT, PURE, OpKind
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.numerics import Scalar, fit
-from blockdsl.ir.ops import EFFECT, PURE, Group, Op, OpKind, Rounding
+from blockdsl.ir.ops import Group, Op, RegionSizes, Rounding
 from blockdsl.ir.shapes import Shape, without_axis
 
 
@@ -65,7 +66,11 @@ current_graph = _graph.get
 
 
 class UOp:
-    """An immutable operation. `loc` is where it first came from, and no part of its identity."""
+    """An immutable operation.
+
+    `loc` is the source line that it first came from, and is no part of its identity. A new node
+    takes the graph's current location, and a changed copy of a node keeps that node's.
+    """
 
     __slots__ = ("op", "type", "src", "arg", "loc", "dtype", "shape")
     op: OpKind
@@ -76,7 +81,14 @@ class UOp:
     dtype: DType
     shape: Shape
 
-    def __new__(cls, op: OpKind, type: Type, src: tuple[UOp, ...] = (), arg: Any = None) -> UOp:
+    def __new__(
+        cls,
+        op: OpKind,
+        type: Type,
+        src: tuple[UOp, ...] = (),
+        arg: Any = None,
+        loc: Location | None = None,
+    ) -> UOp:
         graph = current_graph()
         if op.nature is PURE:
             key = (op, type, src, struct.pack("d", arg) if arg.__class__ is float else arg)
@@ -85,7 +97,8 @@ class UOp:
             self = graph.nodes[key] = object.__new__(UOp)
         else:
             self = object.__new__(Region if op is Op.REGION else UOp)
-        self.op, self.type, self.src, self.arg, self.loc = op, type, src, arg, graph.location
+        self.op, self.type, self.src, self.arg = op, type, src, arg
+        self.loc = loc or graph.location
         self.dtype, self.shape, _ = type
         return self
 
@@ -111,8 +124,41 @@ class UOp:
         assert isinstance(region, Region)
         return region
 
+    def operand(self, name: str) -> UOp:
+        """Return the source that the op's declaration calls `name`."""
+        position = self.op.positions[name]
+        assert isinstance(position, int), f"`{name}` of {self.op} is a list: use `operands`"
+        return self.src[position]
+
+    def operands(self, *names: str) -> tuple[UOp, ...]:
+        """Return the sources of those names, in order. A starred name may stand for several."""
+        found: tuple[UOp, ...] = ()
+        for name in names:
+            position = self.op.positions[name]
+            found += (self.src[position],) if isinstance(position, int) else self.src[position]
+        return found
+
+    def with_operands(self, **operands: Any) -> UOp:
+        """Return a copy in which the named operands are replaced."""
+        src = list(self.src)
+        for name, new in operands.items():
+            src[self.op.positions[name]] = new
+        return self.with_src(src)
+
     def with_src(self, src: Iterable[UOp]) -> UOp:
-        return UOp(self.op, self.type, tuple(src), self.arg)
+        return UOp(self.op, self.type, tuple(src), self.arg, self.loc)
+
+    def replace(
+        self,
+        *,
+        op: OpKind | None = None,
+        type: Type | None = None,
+        src: Iterable[UOp] | None = None,
+        arg: Any = ...,
+    ) -> UOp:
+        """Return a copy in which the given fields are replaced."""
+        src, arg = self.src if src is None else tuple(src), self.arg if arg is ... else arg
+        return UOp(op or self.op, type or self.type, src, arg, self.loc)
 
     def is_const(self, value: Scalar) -> bool:
         """Whether every element is known to equal `value` (so 0.0 matches -0.0)."""
@@ -257,6 +303,29 @@ class UOp:
 Operand = UOp | Scalar
 
 
+@contextlib.contextmanager
+def location_of(node: UOp) -> Iterator[None]:
+    """Give the source line of `node` to the nodes that are made in a `with` block."""
+    graph = current_graph()
+    outer, graph.location = graph.location, node.loc
+    try:
+        yield
+    finally:
+        graph.location = outer
+
+
+def located(nodes: Iterable[UOp]) -> Iterator[UOp]:
+    """Yield each of `nodes`, and give its source line to the nodes that the loop's body makes."""
+    graph = current_graph()
+    outer = graph.location
+    try:
+        for node in nodes:
+            graph.location = node.loc
+            yield node
+    finally:
+        graph.location = outer
+
+
 def _aligned(dtype: DType, operands: Sequence[Operand]) -> tuple[UOp, ...]:
     """Operands as nodes of one shape, with numbers as constants of `dtype`."""
     shape = next((x.shape for x in operands if isinstance(x, UOp) and x.shape), ())
@@ -273,11 +342,6 @@ def const(value: Scalar, dtype: DType, shape: Shape = ()) -> UOp:
 
 def iota(size: int) -> UOp:
     return UOp(Op.IOTA, Type(dtypes.i32, (size,)))
-
-
-class RegionSizes(NamedTuple):
-    args: int
-    effects: int
 
 
 class Region(UOp):

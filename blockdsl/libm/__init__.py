@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import DType, fp32, fp64
-from blockdsl.ir.ops import Op, OpKind
+from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
 from blockdsl.libm import (  # noqa: F401 (each module registers its expansions)

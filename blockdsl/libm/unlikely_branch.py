@@ -10,19 +10,10 @@ that only its true operand needs under a branch, which is taken if the condition
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterable
 
-from blockdsl.ir.ops import Op
+from blockdsl.ir.ops import Likelihood, Op
 from blockdsl.ir.uop import UOp
-
-
-class Likelihood(enum.Enum):
-    UNLIKELY = "unlikely"
-
-    def __repr__(self) -> str:
-        return self.value
-
 
 UNLIKELY = Likelihood.UNLIKELY
 

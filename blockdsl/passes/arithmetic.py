@@ -17,8 +17,9 @@ import numpy as np
 from blockdsl.analysis.no_wrap import add_offset, int64_offset, keep_wrapping, may_break_no_wrap
 from blockdsl.analysis.ranges import may_overflow, range_of
 from blockdsl.ir import numerics
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import INTS, SIGNED, bf16, fp16, fp32, fp64, u1
-from blockdsl.ir.ops import WRAPS, Group, Op, OpKind
+from blockdsl.ir.ops import WRAPS, Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp, under_hints

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from blockdsl.ir.ops import PURE, Group, Op
+from blockdsl.ir.declaration import PURE
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import inline, sequence
 from blockdsl.ir.uop import UOp, region, results_of

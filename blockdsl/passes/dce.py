@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.ops import Group, Op, RegionSizes
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import Program, Region, RegionSizes, UOp, current_graph, results_of
+from blockdsl.ir.uop import Program, Region, UOp, current_graph, results_of
 from blockdsl.passes.control import carried
 
 

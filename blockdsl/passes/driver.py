@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from blockdsl.errors import KernelError
-from blockdsl.ir.pattern import Rules
 from blockdsl.ir.printer import format_program
 from blockdsl.ir.uop import Program
-from blockdsl.ir.verify import block_types, verify
+from blockdsl.ir.verify import BLOCK, Level, verify
 
 Context = TypeVar("Context", contravariant=True)
 
@@ -22,11 +21,12 @@ Context = TypeVar("Context", contravariant=True)
 class Pass(Generic[Context]):
     """A function of a program and the back end's context (its chip, the launch options).
 
-    `types` are the verifier's rules for the level that the pass leaves the program at.
+    A pass that takes the program to another level names it. The verifier checks the output of that
+    pass, and of those after it, against that level.
     """
 
     run: Callable[[Program, Context], Program]
-    types: Rules[bool] = block_types
+    level: Level | None = None
 
     @property
     def name(self) -> str:
@@ -57,10 +57,10 @@ class Trace:
         """Return the program as the last pass of this name left it."""
         return {stage.name: stage.program for stage in self.stages}[name]
 
-    def record(self, stage: Stage, types: Rules[bool] = block_types) -> None:
+    def record(self, stage: Stage, level: Level = BLOCK) -> None:
         self.stages.append(stage)
         if self.verify:
-            verify(stage.program, types)
+            verify(stage.program, level)
         if self.dump:
             heading = f"# after {stage.name} ({stage.seconds * 1e3:.2f} ms)"
             print(heading, format_program(stage.program), sep="\n", file=sys.stderr)
@@ -70,12 +70,13 @@ def run_passes(
     program: Program, passes: Iterable[Pass[Context]], context: Context, trace: Trace
 ) -> Program:
     """Run `passes` in order. An exception that is not about the user's code names its pass."""
+    level = BLOCK
     with program.graph.active():
         for step in passes:
             try:
                 start = time.perf_counter()
-                program = step.run(program, context)
-                trace.record(Stage(step.name, time.perf_counter() - start, program), step.types)
+                program, level = step.run(program, context), step.level or level
+                trace.record(Stage(step.name, time.perf_counter() - start, program), level)
             except KernelError:
                 raise
             except Exception as error:

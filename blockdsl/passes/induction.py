@@ -14,8 +14,9 @@ from collections import Counter
 
 from blockdsl.analysis.no_wrap import add_offset, int64_offset, offset_dtype
 from blockdsl.analysis.splats import as_scalar
+from blockdsl.ir.declaration import PURE
 from blockdsl.ir.dtypes import INTS, integer
-from blockdsl.ir.ops import PURE, WRAPS, Group, Op
+from blockdsl.ir.ops import WRAPS, Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import sequence
 from blockdsl.ir.traverse import toposort

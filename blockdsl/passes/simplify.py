@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from blockdsl.ir.ops import PURE, Op
+from blockdsl.ir.declaration import PURE
+from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.traverse import toposort

@@ -10,8 +10,9 @@ none.
 from __future__ import annotations
 
 from blockdsl.analysis.affine.forms import AffineForm, Stride, without_wrapping
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import INTS, SIGNED, DType, pointee
-from blockdsl.ir.ops import Op, OpKind
+from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp, const
 
 

@@ -10,9 +10,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.levels import THREAD
 from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.ir.declaration import OpKind, pure
 from blockdsl.ir.dtypes import i32, i64, pointee
-from blockdsl.ir.ops import PURE, Access, Atomic, Op, OpKind
+from blockdsl.ir.ops import Access, Atomic, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.traverse import toposort
@@ -21,10 +23,18 @@ from blockdsl.ir.uop import Program, Type, UOp, const
 _PLAIN_ATOMICS = ("cas", "load", "store")  # these always take a 64-bit address
 
 
+def _window_rule(node: UOp, root: UOp, offsets: UOp) -> bool:
+    counts = offsets.dtype in (i32, i64) and offsets.shape == node.shape
+    return counts and node.dtype.is_ptr() and root.op is Op.PARAM and root.arg.window is not None
+
+
 class AmdOp(OpKind):
-    # (a PARAM, integer counts), arg: the size in bytes of the counts' unit. Gives pointers into the
-    # argument's window. Only a global access takes it as a source.
-    WINDOW = PURE
+    # Pointers into the window of the PARAM `root`. The offsets count units of `arg` bytes. Only a
+    # global access has this operand.
+    WINDOW = pure("root offsets", _window_rule, int)
+
+
+AMD_THREAD = THREAD.extended("AMD thread", AmdOp)
 
 
 class _Offset(NamedTuple):

@@ -7,14 +7,14 @@ import re
 
 from blockdsl.analysis.raw_pointers import makes_raw_pointers
 from blockdsl.backends.amd.binary import AmdgpuBinary
-from blockdsl.backends.amd.buffers import use_buffers
+from blockdsl.backends.amd.buffers import AMD_THREAD, use_buffers
 from blockdsl.backends.amd.chips import AmdChip
 from blockdsl.backends.amd.legalize import legalize
 from blockdsl.backends.amd.prefetch import delay_prefetches
 from blockdsl.backends.amd.render import render
 from blockdsl.backends.amd.reports import Reports
 from blockdsl.backends.options import Options
-from blockdsl.gpu.compile import BLOCK_PASSES, GPU_PASSES, thread_types
+from blockdsl.gpu.compile import BLOCK_PASSES, GPU_PASSES
 from blockdsl.gpu.context import Context
 from blockdsl.ir.dtypes import PointerType, u32
 from blockdsl.ir.traverse import all_effects
@@ -24,9 +24,9 @@ from blockdsl.passes.driver import Pass, Trace, run_passes
 AMD_PASSES: tuple[Pass[Context], ...] = (
     *BLOCK_PASSES,
     *GPU_PASSES,
-    Pass(delay_prefetches, thread_types),
-    Pass(legalize, thread_types),
-    Pass(use_buffers, thread_types),
+    Pass(delay_prefetches),
+    Pass(legalize),
+    Pass(use_buffers, AMD_THREAD),
 )
 
 

@@ -14,7 +14,8 @@ from collections.abc import Iterable
 
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
-from blockdsl.ir.ops import PURE, Op
+from blockdsl.ir.declaration import PURE
+from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Program, UOp, region

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from blockdsl.backends.cpu.codegen.program import generate
 from blockdsl.backends.cpu.fusion.fused_program import FusedProgram, plan_fusion
+from blockdsl.backends.cpu.ops import CPU
 from blockdsl.backends.cpu.passes import addressing
 from blockdsl.backends.cpu.passes.dot import dot_rules
 from blockdsl.backends.cpu.passes.legalize import legal_rules
@@ -55,7 +56,7 @@ def fuse_multiply_adds(program: Program, context: Context) -> Program:
 
 CPU_PASSES: tuple[Pass[Context], ...] = (
     *COMMON_PASSES,
-    Pass(lower_accesses),
+    Pass(lower_accesses, CPU),
     Pass(add_prefetches),
     Pass(lower_dots),
     Pass(legalize),  # after the dots: packing their operands adds casts

@@ -17,8 +17,9 @@ from blockdsl.backends.nvidia.writer import (
     kind_of,
 )
 from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import FP8S, INTS, bf16, fp16, fp32, fp64, i8, i32, pointee, u1, u8
-from blockdsl.ir.ops import Group, Op, OpKind, Rounding
+from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
 

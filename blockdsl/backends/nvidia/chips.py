@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from blockdsl.gpu.chip import Chip, MatrixInstruction
 from blockdsl.gpu.layouts.linear import Layout, bits
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp8e5, fp16, fp32, fp64, i8, i32, u8
-from blockdsl.ir.ops import Op, OpKind
+from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import log2
 
 # The name of each operand type in `mma` and `wgmma` instructions.

@@ -12,7 +12,7 @@ from blockdsl.backends.nvidia.legalize import legalize_for
 from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
 from blockdsl.backends.options import Options
 from blockdsl.errors import OutOfResources
-from blockdsl.gpu.compile import BLOCK_PASSES, GPU_PASSES, thread_types
+from blockdsl.gpu.compile import BLOCK_PASSES, GPU_PASSES
 from blockdsl.gpu.context import Context
 from blockdsl.ir.uop import Program
 from blockdsl.passes.contraction import ContractionPolicy, contract_fmas
@@ -36,8 +36,8 @@ def fuse_multiply_adds(program: Program, context: NvidiaContext) -> Program:
 
 NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
     *GPU_PASSES,
-    Pass(legalize, thread_types),
-    Pass(fuse_multiply_adds, thread_types),  # after legalize: math functions multiply too
+    Pass(legalize),
+    Pass(fuse_multiply_adds),  # after legalize: math functions multiply too
 )
 
 

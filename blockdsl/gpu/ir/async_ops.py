@@ -1,41 +1,31 @@
-"""Block ops that say when data moves. The first GPU passes bring them in, and lowering ends them.
+"""The asynchronous block ops, which say when data moves and when a dot runs.
 
-Beside them a block program may hold thread ops whose sources are all scalars, such as waits.
+The pipelining and TMA passes bring them in, and lowering turns them into thread ops. Beside them a
+block program may hold thread ops whose operands are all scalars, such as waits.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from blockdsl.ir.ops import EFFECT, Op, OpKind
+from blockdsl.gpu.ir import type_rules as rules
+from blockdsl.gpu.layouts.coalescing import AccessPattern
+from blockdsl.ir import type_rules as block_rules
+from blockdsl.ir.declaration import GLOBAL, SHARED, OpKind, effect
+from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import Type
 
 
-class AsyncOp(OpKind):
-    MULTIBUFFER = EFFECT  # arg: Multibuffer. The address of shared memory with a slot for each block in flight.
-    ASYNC_COPY = (
-        EFFECT  # (ring, slot, pointer, mask), arg: AccessPattern. Starts to copy a block to a slot.
-    )
-    ASYNC_TMA_LOAD = EFFECT  # (ring, slot, signal, coordinates...), arg: TmaTile. Likewise.
-    LOCAL_LOAD = EFFECT  # (ring, slot). The block in that slot, until the slot is filled again.
-    # (block), arg: the axis that rows run along. The address of a standard tile that holds it.
-    LOCAL_STORE = EFFECT
-    # (a, b, acc), arg: AsyncDot. A DOT that groups of warps start in the background. Only an DOT_WAIT,
-    # or another ASYNC_DOT as its acc, may take the result.
-    ASYNC_DOT = EFFECT
-    DOT_WAIT = EFFECT  # (product), arg: how many of the newest products may still be in flight.
-
-
-DOTS = (Op.DOT, AsyncOp.ASYNC_DOT)
-
-
 class AsyncDot(NamedTuple):
-    promotion_depth: int | None  # see `tiling.promotion_depth`
-    in_place: bool = False  # acc has no other use
+    promotion_depth: int | None  # see `promotion_depth` in layouts/mma.py
+    in_place: bool = False  # acc has no other use, and may be in flight
 
 
 class Multibuffer(NamedTuple):
-    """With an `inner` axis, a slot is a standard tile whose rows run along it."""
+    """Slots for blocks of one type.
+
+    With an `inner` axis, a slot has the swizzle that TMA and wgmma know, with rows along that axis.
+    """
 
     block: Type
     slots: int
@@ -43,7 +33,35 @@ class Multibuffer(NamedTuple):
 
 
 class TmaTile(NamedTuple):
-    """The tensor map that a bulk copy goes through, and the block's axis that is contiguous."""
+    """The tensor map that a TMA load or store goes through, and the block's contiguous axis."""
 
     tensor_map: int
     inner: int
+
+
+class AsyncOp(OpKind):
+    # Returns the address of shared memory that has a slot for each block in flight.
+    MULTIBUFFER = effect("", rules.multibuffer, Multibuffer)
+    # These two start to copy a block into a slot: with cp.async, and with TMA.
+    ASYNC_COPY = effect(
+        "buffer slot pointer mask", rules.async_copy, AccessPattern, reads=[GLOBAL], writes=[SHARED]
+    )
+    ASYNC_TMA_LOAD = effect(
+        "buffer slot mbarrier *coordinates",
+        rules.async_tma_load,
+        TmaTile,
+        reads=[GLOBAL],
+        writes=[SHARED],
+    )
+    # Returns the block in a slot. It is valid until the slot is filled again.
+    LOCAL_LOAD = effect("buffer slot", rules.local_load, reads=[SHARED])
+    # Stores a block to new shared memory in TMA's swizzle, with rows along the axis `arg`, and
+    # returns the address.
+    LOCAL_STORE = effect("block", rules.local_store, int, writes=[SHARED])
+    # A DOT that warpgroups start in the background.
+    ASYNC_DOT = effect("a b acc", block_rules.dot, AsyncDot, reads=[SHARED], asynchronous=True)
+    # Waits until only the `arg` newest ASYNC_DOTs may be in flight, and returns acc.
+    DOT_WAIT = effect("acc", rules.dot_wait, int, reads=[SHARED], waits=True)
+
+
+DOTS = (Op.DOT, AsyncOp.ASYNC_DOT)

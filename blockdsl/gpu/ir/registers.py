@@ -11,8 +11,9 @@ from typing import NamedTuple
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.layouts.linear import Layout, selecting, span
 from blockdsl.ir import dtypes
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import DType
-from blockdsl.ir.ops import Op, OpKind
+from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.uop import VOID, Type, UOp, const
 

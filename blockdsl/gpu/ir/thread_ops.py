@@ -1,13 +1,16 @@
 """The op set of thread UOps: what one thread of a program does. Every GPU renderer obeys this.
 
-A value is an array of one thread's registers: it has the shape (n,), or () if n is 1. These block
-ops remain, and mean what they did: PARAM, CONST, PROGRAM_ID, NUM_PROGRAMS, the ELEMENTWISE group,
-EXPAND (of a scalar), CUSTOM and CUSTOM_EFFECT (n is a multiple of `pack`), BARRIER, and control.
-All threads of a program take one path through the control ops, so lanes can always exchange values.
+The classes of the ops' arguments come first, and then the ops in `ThreadOp`.
+
+A value is an array of one thread's registers: it has the shape (n,), or () if n is 1. The block ops
+that remain are listed in levels.py, and mean what they did. For CUSTOM and CUSTOM_EFFECT, n is a
+multiple of `pack`. All threads of a program take one path through the control ops, so lanes can
+always exchange values.
 
 Where an op has n values and m addresses, masks or lanes, each of those serves n / m consecutive
 values: a vector, which lies at consecutive addresses and is aligned to its size. A vector has at
-most `Chip.vector_bytes`. No bool is in memory or is shuffled: they travel as uint8.
+most `Chip.vector_bytes`. No bool is in memory or is shuffled: they travel as uint8. A `predicate`
+is one bool that says whether this thread does the op.
 """
 
 from __future__ import annotations
@@ -16,89 +19,12 @@ from typing import Literal, NamedTuple
 
 from blockdsl.analysis.aliasing import Allocations
 from blockdsl.gpu.chip import MatrixInstruction
+from blockdsl.gpu.ir import type_rules as rules
 from blockdsl.gpu.layouts.linear import Layout
+from blockdsl.ir.declaration import GLOBAL, SHARED, OpKind, Proxy, effect, pure
 from blockdsl.ir.dtypes import DType
-from blockdsl.ir.ops import EFFECT, PURE, Access, Atomic, OpKind
-
-
-class ThreadOp(OpKind):
-    THREAD_ID = PURE  # The int32 scalar `warp * wave_size + lane`.
-    CONST_VECTOR = PURE  # arg: a tuple with the integer in each register.
-    # (arrays of one dtype...), arg: for each register of the result, a position in the sources
-    # laid end to end. It is a renaming, and should cost no instruction.
-    SHUFFLE_VECTOR = PURE
-
-    SHFL_IDX = PURE  # (values, int32 lanes). The values that those lanes of this warp have.
-    SHFL_BFLY = PURE  # (values), arg: a mask. The values that the lane `lane ^ mask` has.
-    # (a, b, acc), arg: MmaSteps. Gives the new acc. It has a place only so that it stays among the
-    # loads of its operands, which keeps few of them in registers at once.
-    MMA = EFFECT
-
-    # Global memory; arg: GlobalAccess. Vector i is at `pointers[i]` plus `offsets[i]` bytes.
-    LOAD = EFFECT  # (pointers, masks, others)
-    STORE = EFFECT  # (pointers, masks, values)
-    # (pointers, masks, values), and the values to compare with for "cas". Gives the old values,
-    # or 0 where masked off; its type is void if nothing uses them. Only "add" has vectors, of up
-    # to `Chip.atomic_bytes`. The ordering is this thread's alone: barriers extend it to the rest.
-    ATOMIC = EFFECT
-
-    # Shared memory; arg: SharedAccess. Addresses are int32 scalars or arrays that count bytes. Vector i
-    # is at `buffer + addresses[i] + offsets[i]`. A BARRIER orders shared and global accesses,
-    # but with the arg "shared" it need not order the global ones.
-    SHARED_ADDRESS = (
-        PURE  # arg: a count of bytes. The address that far into the program's shared memory.
-    )
-    SHARED_LOAD = EFFECT  # (buffer, addresses)
-    SHARED_STORE = EFFECT  # (buffer, addresses, one bool, values)
-
-    # (one bool, an int32 index for each axis..., values...), arg: PrintLines. Where the bool is true,
-    # prints one line for each register.
-    PRINT = EFFECT
-    # (one bool that must be true, one that is false in replicas), arg: the message. A replica
-    # fails when its original does, and need not report it again.
-    ASSERT = EFFECT
-
-    # With `Chip.async_copy`.
-    # (buffer, addresses, pointers, masks, one bool), arg: CpAsync. If the bool is true, starts to copy
-    # vectors from global to shared memory; a masked-off one becomes zeros.
-    CP_ASYNC = EFFECT
-    CP_ASYNC_COMMIT = EFFECT  # Makes one group of this thread's copies since the last commit.
-    # (the buffers...), arg: how many of this thread's newest groups may still be in flight.
-    CP_ASYNC_WAIT = EFFECT
-
-    # With `Chip.wgmma_dtypes`. Four warps multiply together, in the background.
-    # (acc, a, b), arg: WgmmaSteps. b, and a unless it is in registers, is the address of a tile.
-    # Gives the new acc, which only a WGMMA_WAIT or another WGMMA may take.
-    WGMMA = EFFECT
-    # (acc, the buffers being read...), arg: how many of the newest GROUP_MMAs may still be in
-    # flight. Gives acc.
-    WGMMA_WAIT = EFFECT
-    # Orders this thread's accesses to shared memory before a WGMMA or a bulk copy that comes
-    # after a barrier.
-    PROXY_FENCE = EFFECT
-
-    # With `Chip.tma`. A signal is 8 bytes of shared memory that count a phase's bytes in.
-    # The first source of each is a bool that says whether this thread does it.
-    MBARRIER_INIT = EFFECT  # (bool, signal)
-    MBARRIER_INVAL = EFFECT  # (bool, signal). Its bytes may be reused.
-    MBARRIER_WAIT = EFFECT  # (bool, signal, parity). Waits for the end of a phase of that parity.
-    # One lane of a warp does these. They may stand in an IF that only some warps enter.
-    MBARRIER_EXPECT_TX = EFFECT  # (signal), arg: the count of bytes that ends this phase.
-    TMA_LOAD = EFFECT  # (buffer, signal, int32 coordinates...), arg: TmaBoxes.
-    TMA_STORE = EFFECT  # (buffer, int32 coordinates...), arg: TmaBoxes.
-    TMA_STORE_WAIT = EFFECT  # (buffer). Waits until this warp's bulk stores have read it.
-
-    # No renderer sees these: shared memory before it has an order and addresses.
-    SHARED_ALLOC = (
-        EFFECT  # arg: Allocation. The address of new shared memory, which lives to its last use.
-    )
-    # (scalar). The same value, computed before this point. If it is a buffer's address, what is
-    # read through it is read after this point.
-    SEQUENCE_POINT = EFFECT
-    # (addresses, one bool, values), arg: PureStore. A new buffer that these values were stored to.
-    PURE_SHARED_STORE = PURE
-    PURE_MMA = PURE  # An MMA.
-    PURE_SHARED_LOAD = PURE  # A SHARED_LOAD from a buffer that does not change.
+from blockdsl.ir.ops import Access, Atomic
+from blockdsl.ir.type_rules import is_void
 
 
 class MmaSteps(NamedTuple):
@@ -184,9 +110,7 @@ class Allocation(NamedTuple):
 class PureStore(NamedTuple):
     space: Allocation
     access: SharedAccess
-    eager: (
-        bool  # whether to store early, so as to share a barrier with an earlier PURE_SHARED_STORE
-    )
+    eager: bool  # whether to store early, so as to share a barrier with an earlier store
 
 
 class PrintLines(NamedTuple):
@@ -195,3 +119,156 @@ class PrintLines(NamedTuple):
     prefix: str
     hex: bool
     rank: int
+
+
+class ThreadOp(OpKind):
+    THREAD_ID = pure("", rules.int_scalar)  # The int32 `warp * wave_size + lane`.
+    CONST_VECTOR = pure("", rules.const_vector, tuple)  # The arg has each register's integer.
+    # LLVM's shufflevector. For each register of the result, the arg has a position in the arrays
+    # laid end to end. It should cost no instruction.
+    SHUFFLE_VECTOR = pure("*arrays", rules.shuffle_vector, tuple, renames=True)
+
+    # Warp shuffles return the values that other lanes of this warp have: the given lanes for
+    # `shfl.idx`, and the lane `lane ^ arg` for `shfl.bfly`.
+    SHFL_IDX = pure("values lanes", rules.shfl_idx)
+    SHFL_BFLY = pure("values", rules.shfl_bfly, int)
+    # Returns the new acc. It is an effect only so that it stays among the loads of its operands,
+    # which keeps few of them in registers at once.
+    MMA = effect("a b acc", rules.mma, MmaSteps)
+
+    # Global memory. Vector i is at `pointer[i]` plus `arg.offsets[i]` bytes.
+    LOAD = effect("pointer mask other", rules.load, GlobalAccess, reads=[GLOBAL])
+    STORE = effect("pointer mask value", rules.store, GlobalAccess, writes=[GLOBAL])
+    # Returns the old values, or 0 where masked off; its type is void if nothing uses them. Only
+    # "cas" has expected values, and only "add" has vectors, of up to `Chip.atomic_bytes`. The
+    # ordering is this thread's alone: barriers extend it to the rest.
+    ATOMIC = effect(
+        "pointer mask value *expected", rules.atomic, GlobalAccess, reads=[GLOBAL], writes=[GLOBAL]
+    )
+
+    # Shared memory. Addresses and offsets are int32 and count bytes. Vector i is at
+    # `buffer + offsets[i] + arg.offsets[i]`. A BARRIER orders shared and global accesses, but with
+    # the arg "shared" it need not order the global ones.
+    SHARED_ADDRESS = pure("", rules.int_scalar, int)  # `arg` bytes into the program's memory.
+    SHARED_LOAD = effect(
+        "buffer offsets",
+        rules.shared_load,
+        SharedAccess,
+        reads=[SHARED],
+        proxy=Proxy.GENERIC,
+        addresses="buffer",
+    )
+    SHARED_STORE = effect(
+        "buffer offsets predicate value",
+        rules.shared_store,
+        SharedAccess,
+        writes=[SHARED],
+        proxy=Proxy.GENERIC,
+        addresses="buffer",
+    )
+
+    # Prints one line for each register. The columns are an int32 index for each axis, and then the
+    # values. A back end may turn the arg into a format string.
+    PRINT = effect("predicate *columns", rules.print_lines, PrintLines | str)
+    # Faults with the message `arg` if the condition is false. The predicate is false in replicas:
+    # they fail when their original does, and need not report it again.
+    ASSERT = effect("condition predicate", rules.assertion, str)
+
+    # cp.async, with `Chip.async_copy`.
+    # Starts to copy vectors from global to shared memory. A masked-off vector becomes zeros.
+    CP_ASYNC = effect(
+        "buffer offsets pointer mask predicate",
+        rules.cp_async,
+        CpAsync,
+        reads=[GLOBAL],
+        writes=[SHARED],
+        addresses="buffer",
+    )
+    CP_ASYNC_COMMIT = effect("", is_void)  # Makes a group of the copies since the last commit.
+    # Waits until only this thread's `arg` newest groups may be in flight. For proxy fences, this is
+    # where the copies write.
+    CP_ASYNC_WAIT = effect(
+        "*buffers",
+        rules.cp_async_wait,
+        int,
+        writes=[SHARED],
+        proxy=Proxy.GENERIC,
+        addresses="buffers",
+    )
+
+    # wgmma, with `Chip.wgmma_dtypes`. The four warps of a warpgroup multiply in the background.
+    # Returns the new acc. b is the address of a tile, and so is a unless it is in registers.
+    WGMMA = effect(
+        "acc a b",
+        rules.wgmma,
+        WgmmaSteps,
+        reads=[SHARED],
+        proxy=Proxy.ASYNC,
+        addresses="a b",
+        asynchronous=True,
+    )
+    # Waits until only the `arg` newest WGMMAs may be in flight, and returns acc. The buffers are
+    # those that the WGMMAs read until then.
+    WGMMA_WAIT = effect(
+        "acc *buffers", rules.wgmma_wait, int, reads=[SHARED], addresses="buffers", waits=True
+    )
+    # Orders this thread's accesses to shared memory before a WGMMA or TMA op after a barrier.
+    PROXY_FENCE = effect("", is_void)
+
+    # TMA, with `Chip.tma`. An mbarrier is 8 bytes of shared memory that count the bytes of a phase
+    # as they arrive. After MBARRIER_INVAL, its memory may be reused.
+    MBARRIER_INIT = effect(
+        "predicate mbarrier",
+        rules.mbarrier,
+        writes=[SHARED],
+        proxy=Proxy.GENERIC,
+        addresses="mbarrier",
+    )
+    MBARRIER_INVAL = effect(
+        "predicate mbarrier",
+        rules.mbarrier,
+        writes=[SHARED],
+        proxy=Proxy.GENERIC,
+        addresses="mbarrier",
+    )
+    # Waits for the end of a phase of that parity. It counts as a write, since the mbarrier changes
+    # until it returns.
+    MBARRIER_WAIT = effect(
+        "predicate mbarrier parity", rules.mbarrier, writes=[SHARED], addresses="mbarrier"
+    )
+    # One lane of a warp does each of the next ops. They may stand in an IF that only some warps
+    # enter. MBARRIER_EXPECT_TX says that this phase ends once `arg` bytes have arrived.
+    MBARRIER_EXPECT_TX = effect(
+        "mbarrier", rules.on_address, int, writes=[SHARED], addresses="mbarrier"
+    )
+    TMA_LOAD = effect(
+        "buffer mbarrier *coordinates",
+        rules.tma_load,
+        TmaBoxes,
+        reads=[GLOBAL],
+        writes=[SHARED],
+        proxy=Proxy.ASYNC,
+        addresses="buffer mbarrier",
+    )
+    TMA_STORE = effect(
+        "buffer *coordinates",
+        rules.tma_store,
+        TmaBoxes,
+        reads=[SHARED],
+        writes=[GLOBAL],
+        proxy=Proxy.ASYNC,
+        addresses="buffer",
+    )
+    # Waits until this warp's TMA stores have read the buffer.
+    TMA_STORE_WAIT = effect("buffer", rules.on_address, reads=[SHARED], addresses="buffer")
+
+    # No renderer sees the rest. They describe shared memory before it has an order and addresses.
+    # Returns the address of a new buffer, which is live until its last use.
+    SHARED_ALLOC = effect("", rules.int_scalar, Allocation)
+    # Returns the scalar x, which is computed before this point. If x is a buffer's address, what is
+    # read through the result is read after this point.
+    SEQUENCE_POINT = effect("x", rules.sequence_point)
+    # Returns the address of a new buffer that the values have been stored to.
+    PURE_SHARED_STORE = pure("offsets predicate value", rules.pure_shared_store, PureStore)
+    PURE_SHARED_LOAD = pure("buffer offsets", rules.shared_load, SharedAccess)  # of constant bytes
+    PURE_MMA = pure("a b acc", rules.mma, MmaSteps)

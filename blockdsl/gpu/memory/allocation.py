@@ -15,7 +15,8 @@ from blockdsl.errors import OutOfResources
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
-from blockdsl.ir.ops import Group, Op, OpKind
+from blockdsl.ir.declaration import OpKind
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.uop import VOID, Program, Region, UOp
 
 PRIVATE_BYTES = 1024  # small buffers share no bytes, up to this total: sharing costs barriers

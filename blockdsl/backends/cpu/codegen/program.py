@@ -26,7 +26,8 @@ from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu, Dialect
 from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
 from blockdsl.backends.llvm.line_table import DebugFunction
-from blockdsl.ir.ops import Group, Op, OpKind
+from blockdsl.ir.declaration import OpKind
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Region, UOp, results_of
 

@@ -18,8 +18,9 @@ from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import LoopNest
 from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.llvm.builder import Value, Variable
+from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.numerics import Scalar, fit
-from blockdsl.ir.ops import Op, OpKind
+from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import axis_bits
 from blockdsl.ir.uop import UOp, combining_op, results_of
 

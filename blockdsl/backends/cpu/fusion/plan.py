@@ -22,7 +22,8 @@ from blockdsl.backends.cpu.fusion import copy_elision
 from blockdsl.backends.cpu.fusion.aliasing import Aliasing, same_origin
 from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, whole
 from blockdsl.backends.cpu.ops import CpuOp, unlikely_operand
-from blockdsl.ir.ops import PURE, Group, Op, OpKind
+from blockdsl.ir.declaration import PURE, OpKind
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import Schedule, toposort
 from blockdsl.ir.uop import VOID, Program, Region, UOp, results_of
 from blockdsl.passes.control import carried

@@ -8,7 +8,8 @@ which order they run, the pool takes the axis on which one program's data contin
 from __future__ import annotations
 
 from blockdsl.backends.cpu.ops import CpuOp
-from blockdsl.ir.ops import PURE, Group, Op
+from blockdsl.ir.declaration import PURE
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, toposort
 from blockdsl.ir.uop import Program, UOp
 

@@ -12,8 +12,9 @@ from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.passes.grid_order import fastest_axis
 from blockdsl.backends.cpu.runtime.abi import CACHE_LINE
 from blockdsl.ir.cloning import clone_slice
+from blockdsl.ir.declaration import PURE
 from blockdsl.ir.dtypes import i32, pointee
-from blockdsl.ir.ops import PURE, Group, Op
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Program, Region, Type, UOp, region

@@ -1,0 +1,59 @@
+"""The type rules of the CPU's ops, which ops.py declares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from blockdsl.ir.dtypes import i32, i64, u1, u64
+from blockdsl.ir.type_rules import broadcasts, has_type, is_void, same_type
+from blockdsl.ir.uop import UOp
+
+
+def box(node: UOp, limits: Sequence[UOp]) -> bool:
+    counted = len(limits) == 2 * len(node.shape)
+    return node.dtype is u1 and counted and all(has_type(limit, i32) for limit in limits)
+
+
+def strided(node: UOp, origin: UOp, strides: Sequence[UOp]) -> bool:
+    return (
+        node.dtype.is_ptr()
+        and origin.dtype is node.dtype
+        and broadcasts(origin, node.shape)
+        and len(strides) == len(node.shape)
+        and all(has_type(stride, i64) for stride in strides)
+    )
+
+
+def guarded(node: UOp, guard: UOp, usual: UOp, general: UOp) -> bool:
+    return guard.dtype is u1 and broadcasts(guard, node.shape) and same_type(node, usual, general)
+
+
+def extent(node: UOp) -> bool:
+    return has_type(node, u64)
+
+
+def words(node: UOp, x: UOp) -> bool:
+    same_bytes = node.numel * i32.itemsize == x.numel * x.dtype.itemsize
+    return node.dtype is i32 and node.shape[:-1] == x.shape[:-1] and same_bytes
+
+
+def matmul(node: UOp, a: UOp, b: UOp, acc: UOp) -> bool:
+    instruction = node.arg
+    dtypes, group = (
+        ((instruction.a, i32), instruction.group) if instruction else ((acc.dtype,) * 2, 1)
+    )
+    return (
+        same_type(node, acc)
+        and (a.dtype, b.dtype) == dtypes
+        and a.shape[:-1] == acc.shape[:-1]
+        and a.shape[-1] == b.shape[-2] * group
+        and b.numel * acc.shape[-2] == b.shape[-2] * acc.numel
+    )
+
+
+def prefetch(node: UOp, pointer: UOp) -> bool:
+    return is_void(node) and pointer.dtype.is_ptr()
+
+
+def fault(node: UOp, condition: UOp, address: UOp) -> bool:
+    return is_void(node) and condition.dtype is u1 and has_type(address, u64, condition.shape)

@@ -1,0 +1,51 @@
+"""The levels that a program passes through on a GPU, which the verifier checks it against."""
+
+from __future__ import annotations
+
+from blockdsl.gpu.ir.async_ops import AsyncOp
+from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.uop import UOp
+from blockdsl.ir.verify import BLOCK, Level
+
+_PURE_FORMS = (ThreadOp.PURE_SHARED_STORE, ThreadOp.PURE_SHARED_LOAD, ThreadOp.PURE_MMA)
+# The thread ops that pipelining and TMA put into a block program.
+_AMONG_BLOCK_OPS = (
+    *(ThreadOp.THREAD_ID, ThreadOp.SHFL_IDX, ThreadOp.SEQUENCE_POINT, ThreadOp.SHARED_ALLOC),
+    *(ThreadOp.LOAD, ThreadOp.STORE, ThreadOp.SHARED_LOAD, ThreadOp.SHARED_STORE),
+    *(ThreadOp.CP_ASYNC_COMMIT, ThreadOp.CP_ASYNC_WAIT, ThreadOp.TMA_STORE),
+    *(ThreadOp.MBARRIER_INIT, ThreadOp.MBARRIER_INVAL, ThreadOp.MBARRIER_WAIT),
+    *(ThreadOp.MBARRIER_EXPECT_TX, ThreadOp.TMA_STORE_WAIT),
+)
+# The block ops that mean the same for one thread.
+_AMONG_THREAD_OPS = (
+    *(Op.PARAM, Op.CONST, Op.PROGRAM_ID, Op.NUM_PROGRAMS, *Group.ELEMENTWISE, Op.EXPAND),
+    *(Op.CUSTOM, Op.CUSTOM_EFFECT, Op.BARRIER, *Group.CONTROL, Op.REGION, Op.ARG, Op.RESULT),
+)
+
+
+def thread_ops_take_scalars(node: UOp) -> bool:
+    return not isinstance(node.op, ThreadOp) or not any(x.shape for x in (node, *node.src))
+
+
+def values_are_register_arrays(node: UOp) -> bool:
+    """Return whether `node` is a scalar or a flat array. Only a scalar may be expanded."""
+    return len(node.shape) <= 1 and not (node.op is Op.EXPAND and node.src[0].shape)
+
+
+# Block UOps, with asynchronous copies and dots.
+ASYNC = BLOCK.extended("async", [*AsyncOp, *_AMONG_BLOCK_OPS], check=thread_ops_take_scalars)
+# Thread UOps as lowering leaves them: shared memory has neither an order nor addresses.
+UNORDERED_THREAD = Level(
+    "unordered thread",
+    frozenset([*ThreadOp, *_AMONG_THREAD_OPS]) - {ThreadOp.SHARED_ADDRESS, ThreadOp.PROXY_FENCE},
+    (values_are_register_arrays,),
+)
+# Every access to shared memory is an effect.
+ORDERED_THREAD = UNORDERED_THREAD.extended(
+    "ordered thread", without=[*_PURE_FORMS, ThreadOp.SEQUENCE_POINT]
+)
+# What a renderer takes: buffers have become numbers, and barriers and fences are in place.
+THREAD = ORDERED_THREAD.extended(
+    "thread", [ThreadOp.SHARED_ADDRESS, ThreadOp.PROXY_FENCE], without=[ThreadOp.SHARED_ALLOC]
+)

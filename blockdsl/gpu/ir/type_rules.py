@@ -1,0 +1,200 @@
+"""The type rules of the asynchronous block ops and of the thread ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from blockdsl.ir import type_rules
+from blockdsl.ir.dtypes import fp32, i32, pointee, u1, void
+from blockdsl.ir.type_rules import has_type, is_void, same_shape, same_type
+from blockdsl.ir.uop import UOp
+
+Nodes = Sequence[UOp]
+
+_WGMMA_A_BYTES = 16  # of one fragment of a left operand that is in registers
+
+
+def _ints(*nodes: UOp) -> bool:
+    """Return whether all are int32 scalars, as addresses in shared memory are."""
+    return all(has_type(node, i32) for node in nodes)
+
+
+def _holds(buffer: UOp, block: UOp) -> bool:
+    """Return whether `buffer` is a MULTIBUFFER of blocks that have the shape of `block`."""
+    held = getattr(buffer.arg, "block", None)
+    return held is not None and held.shape == block.shape
+
+
+def multibuffer(node: UOp) -> bool:
+    return _ints(node) and node.arg.slots > 0
+
+
+def async_copy(node: UOp, buffer: UOp, slot: UOp, pointer: UOp, mask: UOp) -> bool:
+    placed = _holds(buffer, pointer) and _ints(slot)
+    return is_void(node) and placed and type_rules.accesses(pointer, mask)
+
+
+def async_tma_load(node: UOp, buffer: UOp, slot: UOp, mbarrier: UOp, coordinates: Nodes) -> bool:
+    return (
+        hasattr(buffer.arg, "block")
+        and _ints(slot)
+        and tma_load(node, buffer, mbarrier, coordinates)
+    )
+
+
+def local_load(node: UOp, buffer: UOp, slot: UOp) -> bool:
+    return _holds(buffer, node) and buffer.arg.block.dtype is node.dtype and _ints(slot)
+
+
+def local_store(node: UOp, block: UOp) -> bool:
+    return _ints(node) and node.arg in range(len(block.shape))
+
+
+def dot_wait(node: UOp, acc: UOp) -> bool:
+    return same_type(node, acc) and len(acc.shape) == 2 and node.arg >= 0
+
+
+def int_scalar(node: UOp) -> bool:
+    return _ints(node)
+
+
+def const_vector(node: UOp) -> bool:
+    return node.dtype.is_int() and len(node.arg) == node.numel
+
+
+def shuffle_vector(node: UOp, arrays: Nodes) -> bool:
+    total = sum(array.numel for array in arrays)
+    one_dtype = all(array.dtype is node.dtype for array in arrays)
+    return one_dtype and len(node.arg) == node.numel and 0 <= min(node.arg) <= max(node.arg) < total
+
+
+def _serves(few: UOp, values: UOp) -> bool:
+    """Return whether each address, mask or lane in `few` serves a whole vector of `values`."""
+    return values.dtype not in (u1, void) and values.numel % few.numel == 0
+
+
+def shfl_idx(node: UOp, values: UOp, lanes: UOp) -> bool:
+    return same_type(node, values) and lanes.dtype is i32 and _serves(lanes, values)
+
+
+def shfl_bfly(node: UOp, values: UOp) -> bool:
+    return same_type(node, values) and values.dtype is not u1 and node.arg > 0
+
+
+def mma(node: UOp, a: UOp, b: UOp, acc: UOp) -> bool:
+    instruction = node.arg.instruction
+    layouts = (instruction.a, instruction.b, instruction.c)
+    return (
+        same_type(node, acc)
+        and (a.dtype, b.dtype, acc.dtype) == (*instruction.operands, instruction.accumulator)
+        and all(
+            (max(fragments) + 1) * layout.length <= operand.numel
+            for operand, layout, fragments in zip((a, b, acc), layouts, zip(*node.arg.steps))
+        )
+    )
+
+
+def _global_vectors(pointer: UOp, mask: UOp, offsets: Sequence[int]) -> bool:
+    counted = pointer.numel == len(offsets)
+    return counted and pointer.dtype.is_ptr() and has_type(mask, u1, pointer.shape)
+
+
+def _global_access(node: UOp, pointer: UOp, mask: UOp, values: UOp) -> bool:
+    return (
+        _global_vectors(pointer, mask, node.arg.offsets)
+        and _serves(pointer, values)
+        and pointee(pointer.dtype).itemsize == values.dtype.itemsize
+    )
+
+
+def load(node: UOp, pointer: UOp, mask: UOp, other: UOp) -> bool:
+    return same_type(node, other) and _global_access(node, pointer, mask, other)
+
+
+def store(node: UOp, pointer: UOp, mask: UOp, value: UOp) -> bool:
+    return is_void(node) and _global_access(node, pointer, mask, value)
+
+
+def atomic(node: UOp, pointer: UOp, mask: UOp, value: UOp, expected: Nodes) -> bool:
+    return (
+        (is_void(node) or same_type(node, value))
+        and len(expected) == (node.arg.how.kind == "cas")
+        and same_type(value, *expected)
+        and _global_access(node, pointer, mask, value)
+    )
+
+
+def _shared_vectors(buffer: UOp, offsets: UOp, constants: Sequence[int]) -> bool:
+    return _ints(buffer) and offsets.dtype is i32 and offsets.numel == len(constants)
+
+
+def shared_load(node: UOp, buffer: UOp, offsets: UOp) -> bool:
+    return _shared_vectors(buffer, offsets, node.arg.offsets) and _serves(offsets, node)
+
+
+def shared_store(node: UOp, buffer: UOp, offsets: UOp, predicate: UOp, value: UOp) -> bool:
+    placed = _shared_vectors(buffer, offsets, node.arg.offsets) and _serves(offsets, value)
+    return is_void(node) and placed and has_type(predicate, u1)
+
+
+def pure_shared_store(node: UOp, offsets: UOp, predicate: UOp, value: UOp) -> bool:
+    placed = _shared_vectors(node, offsets, node.arg.access.offsets) and _serves(offsets, value)
+    return placed and has_type(predicate, u1)
+
+
+def print_lines(node: UOp, predicate: UOp, columns: Nodes) -> bool:
+    return is_void(node) and has_type(predicate, u1) and same_shape(columns)
+
+
+def assertion(node: UOp, condition: UOp, predicate: UOp) -> bool:
+    return is_void(node) and has_type(condition, u1) and has_type(predicate, u1)
+
+
+def cp_async(node: UOp, buffer: UOp, offsets: UOp, pointer: UOp, mask: UOp, predicate: UOp) -> bool:
+    return (
+        is_void(node)
+        and node.arg.size in (4, 8, 16)
+        and offsets.numel == pointer.numel
+        and _shared_vectors(buffer, offsets, node.arg.shared_offsets)
+        and _global_vectors(pointer, mask, node.arg.source.offsets)
+        and has_type(predicate, u1)
+    )
+
+
+def cp_async_wait(node: UOp, buffers: Nodes) -> bool:
+    return is_void(node) and _ints(*buffers) and node.arg >= 0
+
+
+def wgmma(node: UOp, acc: UOp, a: UOp, b: UOp) -> bool:
+    left, (a_fragments, _, sums) = node.arg.operands[0], zip(*node.arg.steps)
+    a_bytes = (max(a_fragments) + 1) * _WGMMA_A_BYTES
+    return (
+        has_type(acc, i32 if left.is_int() else fp32, ((max(sums) + 1) * node.arg.n // 2,))
+        and same_type(node, acc)
+        and (_ints(a) if node.arg.a else has_type(a, left, (a_bytes // left.itemsize,)))
+        and _ints(b)
+    )
+
+
+def wgmma_wait(node: UOp, acc: UOp, buffers: Nodes) -> bool:
+    return same_type(node, acc) and len(acc.shape) == 1 and _ints(*buffers) and node.arg >= 0
+
+
+def mbarrier(node: UOp, predicate: UOp, *operands: UOp) -> bool:
+    return is_void(node) and has_type(predicate, u1) and _ints(*operands)
+
+
+def on_address(node: UOp, address: UOp) -> bool:
+    return is_void(node) and _ints(address)
+
+
+def tma_load(node: UOp, buffer: UOp, mbarrier: UOp, coordinates: Nodes) -> bool:
+    return _ints(mbarrier) and tma_store(node, buffer, coordinates)
+
+
+def tma_store(node: UOp, buffer: UOp, coordinates: Nodes) -> bool:
+    return is_void(node) and 1 <= len(coordinates) <= 5 and _ints(buffer, *coordinates)
+
+
+def sequence_point(node: UOp, x: UOp) -> bool:
+    return has_type(node, x.dtype) and not x.shape
