@@ -53,7 +53,7 @@ def verify(program: Program, level: Level = BLOCK) -> None:
     """Check every node, that it is used only where it exists, and that results are awaited."""
     order = toposort([program.body])
     for node in order:
-        if problem := _problem(node, level):
+        if problem := node_problem(node, level):
             raise InvalidProgram(node, problem)
     placed: set[UOp] = set()
     for effect in all_effects(program.body):
@@ -67,7 +67,7 @@ def verify(program: Program, level: Level = BLOCK) -> None:
         raise InvalidProgram(read.reader, f"reads {read.value}, which has not been awaited")
 
 
-def _problem(node: UOp, level: Level) -> str | None:
+def node_problem(node: UOp, level: Level = BLOCK) -> str | None:
     """Return what is wrong with one node, if anything is."""
     op, declaration = node.op, node.op.declaration
     if op not in level.ops:

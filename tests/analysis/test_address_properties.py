@@ -9,7 +9,7 @@ from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.ir.dtypes import INTS, SIGNED, i32, pointee
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Graph
-from blockdsl.ir.verify import block_types
+from blockdsl.ir.verify import node_problem
 from blockdsl.passes.simplify import Simplifier
 from tests.passes.expressions import Expressions, Values
 
@@ -79,7 +79,7 @@ def check(kind, seed, seen):
             for axes, form in forms.items():
                 if form is not None:
                     check_affine(x, form, axes, values, seen)
-        assert all(block_types.apply(node) is not False for node in toposort(answers))
+        assert all(node_problem(node) is None for node in toposort(answers))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 import pytest
 
 from blockdsl.errors import Location
-from blockdsl.ir.dtypes import fp32, i32, i64, u1
-from blockdsl.ir.ops import Op, Pick
+from blockdsl.ir.dtypes import fp32, i32, i64
+from blockdsl.ir.ops import Accuracy, Op, Pick, Print
 from blockdsl.ir.printer import format_program
-from blockdsl.ir.uop import Type, UOp, const, iota, results_of
+from blockdsl.ir.uop import VOID, Type, UOp, const, iota, results_of
 from blockdsl.ir.verify import InvalidProgram, verify
 from tests.ir.programs import array, branch, load, loop, param, program, store
 
@@ -21,14 +21,17 @@ ILL_TYPED = {
     "an expand of a long axis": lambda a: a.expand((8,)),
     "a pick outside": lambda a: UOp(Op.SHRINK, Type(i32, (1,)), (a,), Pick(0, 4)),
     "a dot of the wrong depth": lambda a: UOp(
-        Op.DOT, Type(i32, (2, 2)), (a.reshape((2, 2)), a.reshape((4, 1)), a.reshape((2, 2)))
+        Op.DOT,
+        Type(i32, (2, 2)),
+        (a.reshape((2, 2)), a.reshape((4, 1)), a.reshape((2, 2))),
+        Accuracy(),
     ),
 }
 
 
 def keep(value):
     """An effect that takes a value of any type."""
-    return UOp(Op.PRINT, Type(u1), (value,))
+    return UOp(Op.PRINT, VOID, (value,), Print(""))
 
 
 @pytest.mark.parametrize("what", ILL_TYPED)

@@ -10,7 +10,7 @@ from blockdsl.ir.pattern import Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Graph, Type, UOp
-from blockdsl.ir.verify import block_types
+from blockdsl.ir.verify import node_problem
 from blockdsl.libm import math_rules, software_rules
 
 SOFTWARE = Rules(
@@ -23,7 +23,7 @@ def lowered(build, dtypes, rules):
     with Graph().active():
         args = [UOp(Op.ARG, Type(dtype)) for dtype in dtypes]
         order = toposort([rewrite(build(*args), rules)])
-        assert all(block_types.apply(node) is not False for node in order)
+        assert all(node_problem(node) is None for node in order)
     return args, order
 
 

@@ -12,7 +12,7 @@ from blockdsl.ir.pattern import Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Graph, Type, UOp, iota
-from blockdsl.ir.verify import block_types
+from blockdsl.ir.verify import node_problem
 from blockdsl.passes.simplify import algebra
 from tests.passes.expressions import Expressions, Values
 
@@ -40,7 +40,7 @@ def check_rules(seed, fired):
             result = function(node, **captures)
             if result is not None:
                 fired[function] += 1
-                assert block_types.apply(result) is not False
+                assert node_problem(result) is None
                 for values in samples:
                     assert_same(node, result, values, f"seed {seed}, {function.__name__}")
             return result
