@@ -8,7 +8,8 @@ import pytest
 import blockdsl
 import blockdsl.language as bl
 from blockdsl import sim
-from blockdsl.backends.nvidia import CHIPS, NVIDIA_PASSES, NvidiaContext
+from blockdsl.backends.nvidia import CHIPS
+from blockdsl.backends.nvidia.compile import NVIDIA_PASSES, NvidiaContext
 from blockdsl.backends.nvidia.render import render
 from blockdsl.backends.options import Options
 from blockdsl.gpu.ir.registers import Fragment, const_vector, indices, thread_id
