@@ -23,13 +23,13 @@ class Location(NamedTuple):
     caller: Location | None = None
 
     def __str__(self) -> str:
-        ipython = sys.modules.get("IPython")  # it names a notebook's cells, as in "Cell In[3]"
+        ipython = sys.modules.get("IPython")  # IPython names a notebook's cells, as in "Cell In[3]"
         shell = ipython and ipython.get_ipython()
         cell = shell and shell.compile.format_code_name(self.file)
         return f"{' '.join(cell) if cell else os.path.basename(self.file)}:{self.line}"
 
     def quote(self) -> list[str]:
-        """The line's text, with carets under the expression."""
+        """Return the source line, and a line of carets under the expression."""
         text = linecache.getline(self.file, self.line).rstrip()
         shown = text.lstrip()
         if not shown:
@@ -80,7 +80,7 @@ class OutOfResources(CompilationError):
 
 
 class KernelFault(KernelError):
-    """The kernel went wrong while it ran."""
+    """The kernel failed while it ran, as by an access out of bounds or a false assertion."""
 
 
 class DeviceError(RuntimeError):
@@ -88,7 +88,7 @@ class DeviceError(RuntimeError):
 
 
 def valid_offsets(address: int, low: int, high: int, itemsize: int) -> range:
-    """The elements, counted from `address`, that lie wholly in the bytes from `low` to `high`."""
+    """Return the element offsets from `address` that lie wholly in bytes `low` to `high`."""
     return range(-((address - low) // itemsize), (high - address) // itemsize)
 
 
@@ -100,7 +100,7 @@ def out_of_bounds(
     program_id: tuple[int, int, int],
     location: Location | None,
 ) -> KernelFault:
-    """The fault for a "load", "store" or "atomic" outside its argument, on any back end.
+    """Build the fault for a "load", "store" or "atomic" outside its argument, on any back end.
 
     `offset` and `extent` count elements from the argument's first element.
     """
@@ -116,6 +116,6 @@ def out_of_bounds(
 def failed_assertion(
     message: str, program_id: tuple[int, int, int], location: Location | None
 ) -> KernelFault:
-    """The fault for a false `device_assert`, on any back end."""
+    """Build the fault for a false `device_assert`, on any back end."""
     detail = f": {message}" if message else ""
     return KernelFault(f"assertion failed in program {program_id}{detail}", "", location)

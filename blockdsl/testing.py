@@ -34,11 +34,12 @@ def do_bench(
     quantiles: Sequence[float] | None = None,
     return_mode: str = "mean",
 ) -> Any:
-    """The milliseconds that `fn` takes, over `rep` ms of calls after `warmup` ms of them.
+    """Return the time that a call of `fn` takes, in milliseconds.
 
-    Work on a GPU is timed there, each call starting with an empty cache. The result is the given
-    `quantiles`, or else the "min", "max", "mean", "median" or "all" of the times. The gradients of
-    the tensors in `grad_to_none` are dropped before each call.
+    `fn` is called for `warmup` ms, and then timed for `rep` ms. Work on a GPU is timed on the GPU,
+    and each call starts with an empty cache. The result is the given `quantiles` of the times, or
+    else as `return_mode` says: their "min", "max", "mean", "median" or "all". The gradients of the
+    tensors in `grad_to_none` are dropped before each call.
     """
     if return_mode not in _SUMMARIES:
         raise ValueError(f"return_mode is one of {', '.join(_SUMMARIES)}, not {return_mode!r}")
@@ -60,7 +61,7 @@ def do_bench(
 def assert_close(x: Any, y: Any, atol: Any = None, rtol: Any = None, err_msg: str = "") -> None:
     """Raise `AssertionError` unless `|x - y| <= atol + rtol * |y|` everywhere; NaN equals NaN.
 
-    The defaults are 1e-2 and 0. A tolerance may be a function of `x`'s dtype.
+    `atol` defaults to 1e-2, and `rtol` to 0. A tolerance may be a function of `x`'s dtype.
     """
     dtype = x.dtype if hasattr(x, "dtype") else np.asarray(x).dtype
     absolute, relative = (
@@ -71,7 +72,7 @@ def assert_close(x: Any, y: Any, atol: Any = None, rtol: Any = None, err_msg: st
 
 
 def _on_host(value: Any) -> np.ndarray[Any, Any]:
-    """NumPy cannot compare the narrow floats, so they are widened."""
+    """Return `value` as a NumPy array. Floats are widened, as NumPy cannot compare narrow ones."""
     if hasattr(value, "detach"):  # PyTorch
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
@@ -83,10 +84,11 @@ def _on_host(value: Any) -> np.ndarray[Any, Any]:
 
 @dataclasses.dataclass
 class Benchmark:
-    """One plot: a line for each of `line_vals`, over `x_vals`.
+    """Describes one plot, which has a line for each of `line_vals`, over `x_vals`.
 
     An x value is a sequence with an item for each of `x_names`, or one value for them all. The
-    measured function gets those, `line_arg` and `args` by name. A style is (colour, line style).
+    measured function gets those, the line's value as `line_arg`, and `args`, all by keyword. Each
+    of `styles` is (colour, line style).
     """
 
     x_names: Sequence[str]
@@ -125,10 +127,11 @@ class Mark:
         save_precision: int = 6,
         **kwargs: Any,
     ) -> Any:
-        """Measure every point; `kwargs` go to the function. Plots need matplotlib, frames pandas.
+        """Measure every point, passing `kwargs` to the function, and report the results.
 
         The folder `save_path` gets a CSV file and a picture of each benchmark, and results.html.
-        `diff_col` adds the second line less the first.
+        `diff_col` adds a column of the second line minus the first. Plots need matplotlib, and
+        `return_df` needs pandas.
         """
         from tabulate import tabulate
 
@@ -170,9 +173,9 @@ class Mark:
 def perf_report(
     benchmarks: Benchmark | Sequence[Benchmark],
 ) -> Callable[[Callable[..., Any]], Mark]:
-    """Decorates a function that measures one point; call `.run(...)` on the result.
+    """Decorate a function that measures one point. Call `.run(...)` on the result.
 
-    The function returns a value, or a value and its two bounds.
+    The function returns a value, or a value and its lower and upper bounds.
     """
     return lambda fn: Mark(fn, benchmarks)
 

@@ -1,4 +1,4 @@
-"""The drop-in: after `install()`, `import triton` gives blockdsl, with or without Triton there."""
+"""A drop-in for Triton: after `install()`, `import triton` gives blockdsl, installed or not."""
 
 from __future__ import annotations
 

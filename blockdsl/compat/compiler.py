@@ -23,8 +23,8 @@ from blockdsl.runtime.signature import Signature, Slot, declared_slot
 class ASTSource:
     """A kernel, the type of each parameter by name, and the values of its constexprs.
 
-    `constexprs` and `attrs` are keyed by a parameter's name or by `(position,)`. The one attribute
-    that counts is `["tt.divisibility", 16]`.
+    `constexprs` and `attrs` are keyed by a parameter's name or by `(position,)`. The only attribute
+    that has an effect is `["tt.divisibility", 16]`.
     """
 
     fn: Kernel
@@ -82,7 +82,7 @@ def compile(
 
 @dataclasses.dataclass
 class Backend:
-    """What PyTorch asks of Triton's back end for its own cache keys."""
+    """The part of Triton's back end interface that PyTorch uses for its own cache keys."""
 
     target: GPUTarget
 

@@ -26,7 +26,7 @@ _HIP_ONLY = ("arch", "max_threads_per_sm", "cooperativeLaunch")
 
 
 def target_for(described: GPUTarget) -> Target:
-    """Return the target whose code runs on a device that Triton describes so."""
+    """Return the target whose code runs on the device that Triton's `GPUTarget` describes."""
     if described.backend == CPU.kind:
         return CPU
     if described.backend in VENDORS and (
@@ -39,8 +39,8 @@ def target_for(described: GPUTarget) -> Target:
 class GpuProperties(Mapping[str, Any]):
     """A GPU's properties under Triton's keys.
 
-    Libraries read the limits at each launch, so those are at hand. The driver is asked for the
-    others when they are read, since a query of a clock rate can take a millisecond.
+    Libraries read the limits at each launch, so those are stored. The driver is asked for the
+    others only when they are read, since a query of a clock rate can take a millisecond.
     """
 
     def __init__(self, limits: dict[str, int], device: Device) -> None:
@@ -74,13 +74,13 @@ def _target_of(properties: Any) -> GPUTarget:
 
 
 def _gpus() -> Any:
-    """`torch.cuda`, if the program uses PyTorch and that sees a GPU."""
+    """Return `torch.cuda` if the program uses PyTorch and PyTorch sees a GPU, or else None."""
     torch = sys.modules.get("torch")
     return torch.cuda if torch is not None and torch.cuda.is_available() else None
 
 
 class Driver:
-    """The GPU that PyTorch is using, else the CPU (on which the simulator runs too)."""
+    """Triton's driver, for PyTorch's current GPU or else the CPU (where the simulator runs too)."""
 
     @property
     def utils(self) -> Driver:
@@ -113,7 +113,7 @@ class Driver:
         return do_bench
 
     def get_device_properties(self, device: Any = None) -> Mapping[str, Any]:
-        """`max_shared_mem` is what blockdsl's code for that GPU may use."""
+        """Return a device's properties. `max_shared_mem` is what blockdsl's code may use there."""
         if (gpus := _gpus()) is None:
             return {**_CPU_PROPERTIES, "multiprocessor_count": os.cpu_count() or 1}
         ordinal = device if isinstance(device, int) else getattr(device, "index", None)

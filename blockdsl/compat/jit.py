@@ -1,4 +1,4 @@
-"""Kernels and compiled kernels, with the attributes that code written for Triton reaches for."""
+"""Kernels and compiled kernels, with the attributes that code written for Triton expects."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class KernelInterface(abc.ABC):  # noqa: B024 (it is one so that wrappers can be
 class JITFunction(Kernel, KernelInterface):
     """A kernel whose source can be read and replaced.
 
-    Of the options, only `debug` and the two `do_not_specialize` ones change anything.
+    Of the options, only `debug` and the two `do_not_specialize` ones have any effect.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class JITFunction(Kernel, KernelInterface):
         self.constexprs = [param.num for param in self.params if param.is_constexpr]
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        """The test is that of `runs_as_defined`, spelt out since it is part of every launch."""
+        """Return the launcher. The test is `runs_as_defined`, inlined as every launch runs it."""
         if type(self).run is not _RUN or "run" in self.__dict__ or self.pre_run_hooks:
             return KernelInterface.__getitem__(self, grid)
         return types.MethodType(self._fast.entry, () if grid is None else grid)
@@ -95,18 +95,18 @@ class JITFunction(Kernel, KernelInterface):
         return super().run(*args, grid=grid, warmup=warmup, **kwargs)
 
     def _returned(self, built: compiled.CompiledKernel, args: Any, kwargs: dict[str, Any]) -> Any:
-        # The wrapper is kept on what it wraps, whose constexprs and options never change.
+        # Cache the wrapper on the compiled kernel, whose constexprs and options never change.
         notes = vars(built)
         if "launchable" not in notes:
             notes["launchable"] = CompiledKernel(built, self, args, kwargs)
         return notes["launchable"]
 
 
-_RUN = JITFunction.run  # libraries override or patch it, and then every launch goes through it
+_RUN = JITFunction.run  # if a library overrides or patches `run`, every launch must call it
 
 
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """`blockdsl.kernel`, with Triton's options."""
+    """Decorate a kernel, as `blockdsl.kernel` does, but with Triton's options."""
     return functools.partial(JITFunction, **options) if fn is None else JITFunction(fn, **options)
 
 
@@ -122,7 +122,7 @@ class Config(autotune.Config):
 
 
 class CompiledKernel:
-    """What a launch or `warmup` gives: a `blockdsl.CompiledKernel` that launches by `[grid]`.
+    """The result of a launch or `warmup`: a `blockdsl.CompiledKernel` that launches by `[grid]`.
 
     Such a launch takes either every argument, or only those that are not constexprs. It is
     specialised afresh, so arguments that overlap or align differently are safe.
@@ -169,7 +169,7 @@ class CompiledKernel:
         return run
 
     def _init_handles(self) -> None:
-        """Code is loaded at its first launch."""
+        """Do nothing: blockdsl loads code at its first launch."""
 
     @property
     def metadata(self) -> types.SimpleNamespace:
@@ -179,7 +179,7 @@ class CompiledKernel:
 
     @cached_property
     def _usage(self) -> tuple[int, int]:
-        """The registers and the spilt 32-bit words of each thread."""
+        """The registers and the spilled 32-bit words of each thread."""
         if "cubin" not in self._built.asm:
             return 1, 0
         from blockdsl.backends.nvidia.cubin import assemble
@@ -200,7 +200,7 @@ class CompiledKernel:
 class MockTensor:
     """Stands for an array of `dtype` where a kernel is only compiled."""
 
-    _addresses = itertools.count(256, 256)  # distinct, so that none is taken for another's twin
+    _addresses = itertools.count(256, 256)  # distinct, so that no two seem to alias
 
     def __init__(self, dtype: Any, shape: Iterable[int] = (1,)) -> None:
         self.dtype, self.shape = dtype, list(shape)
@@ -226,7 +226,7 @@ class TensorWrapper:
 
 
 def reinterpret(tensor: Any, dtype: Any) -> Any:
-    """`tensor`, with its memory read as `dtype`."""
+    """Return a view of `tensor` whose memory kernels read as `dtype`."""
     base = tensor.base if isinstance(tensor, TensorWrapper) else tensor
     if not hasattr(base, "data_ptr"):
         raise TypeError(f"`reinterpret` takes a PyTorch tensor, not a {type(base).__name__}")

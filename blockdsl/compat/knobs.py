@@ -1,4 +1,4 @@
-"""`triton.knobs`. Those that blockdsl obeys or refuses stand for environment variables."""
+"""`triton.knobs`. The knobs that blockdsl obeys or refuses are backed by environment variables."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from blockdsl.runtime.options import parse_flag
 
 
 class _Variable:
-    """A knob that is kept in the environment, where launches look. It has its default's type."""
+    """A knob stored in an environment variable, which launches read. Its type is its default's."""
 
     def __init__(self, name: str, default: bool | str | None) -> None:
         self.name, self.default = name, default
@@ -36,7 +36,7 @@ class _Variable:
 class _Group(types.SimpleNamespace):
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Undo what is set inside."""
+        """Restore the group's knobs when the `with` block ends."""
         variables = [knob for knob in vars(type(self)).values() if isinstance(knob, _Variable)]
         before, texts = dict(vars(self)), [os.environ.get(knob.name) for knob in variables]
         try:
@@ -69,7 +69,8 @@ class _Runtime(_Group):
 
 
 def groups() -> dict[str, Any]:
-    """Return the module's names. The plain attributes are for libraries to read, and do nothing."""
+    """Return the module's names. The plain attributes exist for libraries to read, and do nothing.
+    """
     hooks = dict.fromkeys(("launch_enter_hook", "launch_exit_hook", "jit_post_compile_hook"))
     return {
         "autotuning": _Group(cache=False, print=False),

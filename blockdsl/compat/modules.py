@@ -21,7 +21,7 @@ from blockdsl.runtime.heuristics import Heuristics, heuristics
 
 VERSION = "3.9.0"  # of the Triton whose behaviour blockdsl follows
 
-# Why a module or a name, and everything under it, is not there.
+# The reason why each module or name, with everything under it, is missing.
 _REASONS = {
     "triton._C": "it is Triton's C++ compiler, and blockdsl has its own",
     "triton.backends.amd": "blockdsl has its own AMD back end",
@@ -49,7 +49,7 @@ def set_allocator(allocator: Callable[..., Any]) -> None:
 
 
 def _public(module: types.ModuleType) -> dict[str, Any]:
-    """The names that a module exports, or that it and its submodules define."""
+    """Return the names that a module exports, or that it and its submodules define."""
     names = vars(module)
     own = [k for k, v in names.items() if getattr(v, "__module__", "").startswith(module.__name__)]
     return {name: names[name] for name in names.get("__all__", own)}
@@ -62,7 +62,7 @@ def _all(module: types.ModuleType) -> dict[str, Any]:
 
 
 def _contents() -> dict[str, dict[str, Any]]:
-    """Each module's names, a package before its submodules."""
+    """Return each module's names, with a package before its submodules."""
     tuning = {"Config": jit.Config, "autotune": autotune, "heuristics": heuristics}
     tuners = {"Autotuner": Autotuner, "Heuristics": Heuristics}
     kernels = {
@@ -146,7 +146,7 @@ class _Module(types.ModuleType):
 
 
 def build() -> dict[str, types.ModuleType]:
-    """The modules, linked to their packages."""
+    """Build the `triton` modules, each set as an attribute of its package."""
     for wrapper in (Autotuner, Heuristics):
         jit.KernelInterface.register(wrapper)
     made: dict[str, types.ModuleType] = {}

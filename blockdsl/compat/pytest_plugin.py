@@ -13,6 +13,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """This early, since a conftest.py may import Triton."""
+    """Install the drop-in before any conftest.py is loaded, since one may import Triton."""
     if early_config.known_args_namespace.blockdsl:
         install()

@@ -1,4 +1,4 @@
-"""Finding the text that a function was compiled from, by compiling it again and comparing.
+"""Finds the source text of a function, by recompiling candidates and comparing their bytecode.
 
 A function remembers only a file's name and a line, and the file may have changed since.
 """
@@ -21,7 +21,7 @@ _NOT_PYTHON = (SyntaxError, ValueError, tokenize.TokenError)
 
 
 class Definition(NamedTuple):
-    """The lines of one `def` and its decorators, and the number of the first in its file."""
+    """The lines of one `def` with its decorators, and the line number of the first in its file."""
 
     lines: list[str]
     first: int
@@ -43,7 +43,7 @@ def find_definition(
     code: types.CodeType, variables: Mapping[str, Any], file: Sequence[str]
 ) -> Definition | None:
     """Return the `def` in `file` that compiles to `code`, whose globals are `variables`."""
-    with warnings.catch_warnings(action="ignore"):  # Python gave them when it compiled the file
+    with warnings.catch_warnings(action="ignore"):  # Python warned when it first compiled it
         with contextlib.suppress(*_NOT_PYTHON):
             found = definition_at(file, code.co_firstlineno)
             if found.lines and _compiles_alone_to(code, variables, found.lines):
@@ -59,14 +59,15 @@ def find_definition(
 
 def _places_of(code: types.CodeType, module: types.CodeType) -> list[int]:
     """Return the first line of each function in `module` that has the instructions of `code`."""
-    columns = any(place[2] is not None for place in code.co_positions())  # -X no_debug_ranges
+    # With `-X no_debug_ranges`, code objects have no columns.
+    columns = any(place[2] is not None for place in code.co_positions())
     wanted = _instructions(code, columns)
     named = (other for other in nested_code(module) if other.co_name == code.co_name)
     return [other.co_firstlineno for other in named if _instructions(other, columns) == wanted]
 
 
 def _instructions(code: types.CodeType, columns: bool) -> Hashable:
-    """Return what `code` does. Its columns tell `n: constexpr = 1` from `n = 1`."""
+    """Return a key for what `code` does. Only columns tell `n: constexpr = 1` from `n = 1`."""
     constants = (_constant(value, columns) for value in code.co_consts)
     names = code.co_names, code.co_varnames, code.co_freevars
     return code.co_code, columns and code.co_linetable, *names, *constants
@@ -82,10 +83,11 @@ def _constant(value: Any, columns: bool) -> Hashable:
 def _compiles_alone_to(
     code: types.CodeType, variables: Mapping[str, Any], lines: list[str]
 ) -> bool:
-    """Try the `def` without the rest of its file, which is enough for most and far quicker."""
+    """Return whether the `def` alone compiles to `code`, which is usual and far quicker to try."""
     names = {name for inner in nested_code(code) for name in inner.co_names}
     modules = (name for name in names if isinstance(variables.get(name), types.ModuleType))
-    above = [f"import {name}\n" for name in modules]  # Python calls their functions another way
+    # Python compiles a call of an imported module's function to different bytecode.
+    above = [f"import {name}\n" for name in modules]
     if re.match(r"[ \t]", lines[0]):
         above.append(f"def _({', '.join(code.co_freevars)}):\n")
     flags = code.co_flags & __future__.annotations.compiler_flag

@@ -1,12 +1,11 @@
-"""The values from outside that a compilation read, and whether they are still the same.
+"""Captured values: what a compilation read from outside the kernel, and whether it has changed.
 
-A launch reads each `Capture` again, and compiles anew if one differs. There are three kinds, from
-the cheapest to check to the most general:
-
+A launch reads each `Capture` again, and recompiles if one differs. There are three kinds, from the
+cheapest to check to the most general:
 1. A variable or an attribute. For `settings.size` these are the global `settings` and the attribute
-   `size` of that object. Plain Python that purity.py can follow leaves one for all that it names.
-2. An operation that purity.py cannot follow, such as `float(tensor)` or a call that reads the
-   environment. It is done again with the same operands.
+   `size` of that object. Plain Python that purity.py can analyse gives one for each name it uses.
+2. An operation that purity.py cannot analyse, such as `float(tensor)` or a call that reads the
+   environment. It is repeated with the same operands.
 3. The whole front end, which runs again if such an operation works on run-time values, or makes a
    new object each time.
 """
@@ -25,18 +24,19 @@ from blockdsl.frontend.purity import MISSING, find_variable, reads_of
 from blockdsl.ir.uop import current_graph
 from blockdsl.language.constants import unwrap
 
-_OWN_NAMES = ("bl", "tl", "blockdsl", "triton")  # no launch checks that these are still the modules
+_OWN_NAMES = ("bl", "tl", "blockdsl", "triton")  # a launch assumes these stay the same modules
 
 
 class Capture(NamedTuple):
-    """`holder[name]` for a dict, else the attribute of that name, and what it was."""
+    """One value that was read: `holder[name]` of a dict, else an attribute, with its fingerprint.
+    """
 
     holder: Any
     name: Any
     fingerprint: Hashable
 
     def read(self) -> Any:
-        """Return the value, or MISSING if reading fails: compiling again will tell why."""
+        """Return the value, or MISSING if reading fails. Recompiling will then report why."""
         if type(self.holder) is dict:
             return self.holder.get(self.name, MISSING)
         try:
@@ -48,7 +48,7 @@ class Capture(NamedTuple):
         return fingerprint(self.read()) == self.fingerprint
 
     def holds_by_identity(self) -> bool:
-        """Return whether it will hold for as long as it reads the object that it does now."""
+        """Return whether the capture stays valid as long as it reads the same object as now."""
         value = self.read()
         if value is MISSING and type(self.holder) is not dict:
             return False
@@ -57,7 +57,7 @@ class Capture(NamedTuple):
 
 
 class _Repeated:
-    """The holder of a capture that is computed and not stored."""
+    """The holder of a capture whose value is recomputed at each check, not stored anywhere."""
 
     def __init__(self, compute: Callable[[], Any], location: Location | None) -> None:
         self._compute, self.location = compute, location
@@ -76,12 +76,12 @@ def _has_fixed_attributes(holder: Any, name: str) -> bool:
 
 
 class Captures:
-    """All that one compilation depends on, besides its arguments and its source."""
+    """Everything that one compilation depends on, besides its arguments and its source."""
 
     def __init__(self) -> None:
         self.found: dict[Hashable, Capture] = {}
-        self._seen: dict[Hashable, Any] = {}  # what the kernel's own code read, as it sees it
-        self._unrepeatable: list[Location | None] = []  # operations that no capture stands for
+        self._seen: dict[Hashable, Any] = {}  # what the kernel itself read, raw and unwrapped
+        self._unrepeatable: list[Location | None] = []  # operations that no capture can check
 
     def hold(self) -> bool:
         """Return whether everything is still as the compilation read it."""
@@ -90,7 +90,8 @@ class Captures:
     def note(self, holder: Any, name: Any, value: Any) -> Any:
         """Record that the kernel read `value`, and return it as kernels see it.
 
-        A long table that is read in every iteration of a loop is walked only in the first.
+        If an unrolled loop reads a long table in every iteration, only the first read fingerprints
+        it.
         """
         key = id(holder), name
         if key not in self._seen or self._seen[key][0] is not value:
@@ -101,7 +102,7 @@ class Captures:
         return self._seen[key][1]
 
     def attribute(self, holder: Any, name: str, value: Any) -> Any:
-        """Return an attribute's value as kernels see it. It is noted if the user can change it."""
+        """Return an attribute's value as kernels see it, recording it if the user can change it."""
         if _has_fixed_attributes(holder, name):
             return unwrap(value)
         return self.note(holder, name, value)
@@ -116,7 +117,7 @@ class Captures:
         return value
 
     def note_reads(self, operands: Iterable[Any], names: Iterable[str] = ()) -> bool:
-        """Record what an operation has just been able to read. Return False if it is impure."""
+        """Record all that an operation on `operands` can read. Return False if it is impure."""
         reads = reads_of(operands, names)
         for holder, name, value in reads or ():
             if (key := (id(holder), name)) not in self._seen:
@@ -124,7 +125,7 @@ class Captures:
         return reads is not None
 
     def note_repeated(self, operation: Hashable, compute: Callable[[], Any], result: Any) -> None:
-        """Record that `compute` must go on giving `result`. Equal operations share one capture."""
+        """Record that `compute` must keep returning `result`. Equal operations share a capture."""
         capture = Capture(
             _Repeated(compute, current_graph().location), "result", fingerprint(result)
         )
@@ -135,13 +136,14 @@ class Captures:
         self._unrepeatable.append(current_graph().location)
 
     def settle(self, digest: Callable[[], str], rebuild_digest: Callable[[], str]) -> None:
-        """After the compilation, fall back to the front end if the captures cannot stand for it."""
+        """End the compilation. If the captures cannot check it, launches rerun the front end."""
         self._seen.clear()
         failing = [capture for capture in self.found.values() if not capture.holds()]
         if not failing and not self._unrepeatable:
             return
         whole = Capture(_Repeated(rebuild_digest, None), "result", fingerprint(digest()))
-        if not whole.holds() and whole.read() != whole.read():  # another thread may make one change
+        # Read twice more, since another thread may have changed a value just once.
+        if not whole.holds() and whole.read() != whole.read():
             places = [x.holder.location for x in failing if isinstance(x.holder, _Repeated)]
             raise CompilationError(
                 "the kernel reads a compile-time value that is different each time",

@@ -1,4 +1,4 @@
-"""Refusing a write through a parameter that is annotated `bl.const`."""
+"""The check that a kernel does not write through a parameter annotated `bl.const`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _is_const(annotation: object) -> bool:
 
 
 def check_const_pointers(program: Program, signature: inspect.Signature, arguments: Scope) -> None:
-    """Raise at the first such write. As in Triton, a pointer made from an integer is not const."""
+    """Raise at the first such write. As in Triton, a pointer cast from an integer is not const."""
     names = [name for name, x in signature.parameters.items() if _is_const(x.annotation)]
     found = leaves(tuple(arguments[name] for name in names))
     if not (protected := {leaf.uop for leaf in found if isinstance(leaf, tensor)}):

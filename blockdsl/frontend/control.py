@@ -1,13 +1,13 @@
-"""Run-time branches and loops, and the exits from them.
+"""Lowers Python's control flow to structured IF, FOR and WHILE ops.
 
 The IR has no jumps. `continue`, `break` and `return` clear flags in the scope (see frame.py), and
-the statements after them go under a branch on those flags. So
+the statements after them are predicated on those flags. So the loop on the left becomes:
 
     for i in range(n):              while counter < n and looping:
         if done(i): break               looping = not done(i)
         work(i)                         if looping: work(i)
 
-A loop whose flags turn out constant stays a FOR.
+A loop whose flags turn out to be constant stays a FOR.
 """
 
 from __future__ import annotations
@@ -46,12 +46,12 @@ Step = Callable[[], None]
 
 
 def _nodes(values: Sequence[Any]) -> list[UOp]:
-    """The node of each tensor in `values`."""
+    """Return the node of each tensor in `values`."""
     return [leaf.uop for leaf in leaves(tuple(values)) if isinstance(leaf, tensor)]
 
 
 def _refill(values: Sequence[Any], nodes: Iterator[UOp]) -> tuple[Any, ...]:
-    """`values`, with each tensor in them replaced by the next of `nodes`."""
+    """Return `values`, with each tensor in them replaced by the next of `nodes`."""
     filled: tuple[Any, ...] = map_leaves(
         lambda leaf: tensor(next(nodes)) if isinstance(leaf, tensor) else leaf, tuple(values)
     )
@@ -59,7 +59,7 @@ def _refill(values: Sequence[Any], nodes: Iterator[UOp]) -> tuple[Any, ...]:
 
 
 def _carries(old: Any, new: Any) -> bool:
-    """Whether a loop can hand `new` to its next trip in the place of `old`."""
+    """Return whether a loop can carry `new` into its next iteration in place of `old`."""
     if all(isinstance(x, tensor | int | float) for x in (old, new)):
         return same_value(old, new) or node_of(old).type == node_of(new).type
     return same_value(old, new)
@@ -75,28 +75,29 @@ def _scalar_condition(test: Any) -> UOp:
 
 
 def _only_returns(node: ast.For | ast.While) -> bool:
-    """Whether this is a `while True` that nothing but a `return` can leave."""
+    """Return whether this is a `while True` that only a `return` can leave."""
     endless = isinstance(node, ast.While) and isinstance(node.test, ast.Constant)
     return endless and not any(isinstance(inner, ast.Break) for inner in ast.walk(node))
 
 
 class _Body(NamedTuple):
-    """One trip of a run-time loop."""
+    """The compiled body of a run-time loop, with its loop-carried values."""
 
-    names: list[str]  # of the carried variables
-    initial: list[UOp]  # for each tensor in those: its node before the loop,
-    args: list[UOp]  # as a trip begins,
-    results: list[UOp]  # and as it ends
+    names: list[str]  # the loop-carried variables
+    initial: list[UOp]  # for each tensor in those variables: its node before the loop,
+    args: list[UOp]  # at the start of an iteration,
+    results: list[UOp]  # and at the end of one
     effects: list[UOp]
     end: Scope
 
 
 class ControlFlow(Frame):
-    """Branches and loops. Their bodies come as functions, which work on `self.scope`."""
+    """Compiles branches and loops. Their bodies are passed as functions that update `self.scope`.
+    """
 
     @contextlib.contextmanager
     def _region(self, scope: Scope) -> Iterator[list[UOp]]:
-        """Compile code that may not run, starting from `scope`, and gather its effects."""
+        """Compile a region that may not run, starting from `scope`, and collect its effects."""
         self.scope = scope
         self.compilation.spend(STEPS_PER_REGION)
         self.compilation.uncertain += 1
@@ -111,7 +112,7 @@ class ControlFlow(Frame):
         self.compilation.uncertain -= 1
 
     def branch(self, node: ast.expr | ast.stmt, test: Any, then: Step, otherwise: Step) -> None:
-        """Run one of two steps, as `test` says at compile time or at run time."""
+        """Compile an `if`. A constant `test` picks one step, and a run-time one compiles both."""
         if not isinstance(test, tensor):
             return then() if test else otherwise()
         where = current_graph().location = self.locate(node)
@@ -125,7 +126,7 @@ class ControlFlow(Frame):
         self.scope = merge.scope(where, self.assigned_at)
 
     def if_live(self, node: ast.stmt, step: Step) -> None:
-        """Run `step` unless control has left."""
+        """Compile `step` so that it runs only if no `continue`, `break` or `return` has run."""
 
         def resume() -> None:
             self.scope.update(dict.fromkeys(FLAGS, True))
@@ -133,17 +134,17 @@ class ControlFlow(Frame):
             step()
 
         def skip() -> None:
-            live = self.scope[LIVE]  # it is false on this side, and so is any flag that equals it
+            live = self.scope[LIVE]  # false on this side, as is any flag that equals it
             self.scope.update({flag: False for flag in FLAGS if same_value(self.scope[flag], live)})
 
         self.branch(node, self.scope[LIVE], resume, skip)
 
     def leave(self, flag: str) -> None:
-        """Clear a flag, and those that it implies."""
+        """Clear a control flag, and the flags before it in FLAGS."""
         self.scope.update(dict.fromkeys(FLAGS[: FLAGS.index(flag) + 1], False))
 
     def unroll(self, node: ast.For, values: Iterator[Any], trip: Callable[[Any], None]) -> None:
-        """A loop over compile-time values."""
+        """Unroll a loop over compile-time values."""
         outer_locals, self.trip_locals = self.trip_locals, ()
         for value in values:
             self.if_live(node, lambda: trip(value))  # noqa: B023 (it runs at once)
@@ -154,12 +155,13 @@ class ControlFlow(Frame):
         self.scope[LIVE] = self.scope[LOOPING] = self.scope[RUNNING]
 
     def count(self, node: ast.For, over: ranges.range, trip: Callable[[Any], None]) -> None:
-        """A run-time loop over a range."""
+        """Compile a run-time loop over a range: a FOR, or a WHILE if it can exit early."""
         current_graph().location = self.locate(node.iter)
         trips, start, step = over.progression()
         counter = UOp(Op.ARG, trips.type)
         index = tensor(start + counter.cast(start.dtype) * step)
-        # The index outlives the loop only if its name held that type before, in case no trip runs.
+        # The loop may run zero times. So the index is defined after it only if its name held a
+        # value of that type before.
         for name in assigned_names(node.target):
             old = self.scope.get(name)
             if not isinstance(old, tensor) or old.uop.type != index.uop.type:
@@ -174,7 +176,7 @@ class ControlFlow(Frame):
             self._emit_while(node, body, trips.ne(0), again, counter)
 
     def repeat(self, node: ast.While, test: Callable[[], Any], trip: Step) -> None:
-        """A `while` loop: the test is compiled once for the entry, and once for later trips."""
+        """Compile a `while` loop. Its test is compiled for the entry, and again after the body."""
         enter = test()
         if not isinstance(enter, tensor) and not enter:
             return
@@ -199,9 +201,10 @@ class ControlFlow(Frame):
         self._emit_while(node, body, entry, node_of(body.end[AGAIN]), None)
 
     def _trace(self, node: ast.For | ast.While, trip: Step) -> _Body:
-        """Compile one trip, with an argument for each tensor that the body may assign.
+        """Compile the loop's body, with a region argument for each tensor that it may assign.
 
-        A constant stays one unless the trip changes it. If so, the trip is compiled again.
+        A constant stays a constant unless the body changes it. If it does, the constant becomes a
+        loop-carried tensor and the body is compiled again, up to a fixed point.
         """
         outer, outer_locals = self.scope, self.trip_locals
         assigned = assigned_names(node)
@@ -218,7 +221,7 @@ class ControlFlow(Frame):
             with self._region({**outer, **start}) as effects:
                 trip()
             end = self.scope
-            if end[RUNNING] is False:  # every trip returns, so nothing is carried on
+            if end[RUNNING] is False:  # every iteration returns, so nothing is carried
                 end.update(start)
             settled = {name: self._settle(name, outer[name], end[name]) for name in names}
             if all(settled[name] is outer[name] for name in names):
@@ -234,9 +237,9 @@ class ControlFlow(Frame):
         return _Body(names, _nodes(values), args, results, effects, end)
 
     def _settle(self, name: str, before: Any, after: Any) -> Any:
-        """What a variable must be before the loop for the trip that made `after` to be right.
+        """Return the value that a variable must have before a loop whose body makes it `after`.
 
-        One that changes its type has no one value, which is an error only if something reads it.
+        A variable that changes its type becomes `Undefined`, which is an error only if it is read.
         """
         if isinstance(after, Undefined):
             return after
@@ -257,8 +260,8 @@ class ControlFlow(Frame):
     ) -> None:
         """Emit a WHILE that runs if `enter`, and repeats while `again`.
 
-        It carries the variables; then, if the body may return, RUNNING and the returned tensors;
-        then the `counter` of a `for`.
+        Its loop-carried values are the variables; then, if the body may return, RUNNING and the
+        returned tensors; then the `counter` of a `for`.
         """
         exits = {name: body.end[name] for name in (RUNNING, RESULT) if name in body.end}
         if exits[RUNNING] is not True:
@@ -285,7 +288,7 @@ class ControlFlow(Frame):
         self.scope[LIVE] = self.scope[LOOPING] = self.scope[RUNNING]
 
     def _finish(self, node: ast.stmt, body: _Body, results: Sequence[UOp]) -> Iterator[UOp]:
-        """Bind the variables after a loop, and give the results that are left."""
+        """Bind the variables to the loop's results, and return the results that are left over."""
         rest = iter(results)
         for name in body.end.keys() - self.scope.keys():
             if is_variable(name):

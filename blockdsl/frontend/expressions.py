@@ -1,4 +1,4 @@
-"""Evaluating expressions: each gives a compile-time Python value, or builds UOps for a tensor."""
+"""Evaluates expressions. Each gives a compile-time Python value, or builds UOps for a tensor."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ from blockdsl.language.tensors import tensor, to_tensor
 from blockdsl.language.types import type_of
 
 _READS = (ast.Name, ast.Attribute, ast.Subscript)  # these make no new value
-_EDITS = ("clear", "pop", "popitem", "setdefault", "update")  # no run-time branch could undo these
+# a run-time branch could not undo these
+_EDITS = ("clear", "pop", "popitem", "setdefault", "update")
 
 
 def unsupported(node: ast.AST) -> CompilationError:
@@ -39,7 +40,7 @@ def unsupported(node: ast.AST) -> CompilationError:
 
 
 def unpacked(targets: Sequence[ast.expr], whole: Iterable[Any]) -> list[tuple[ast.expr, Any]]:
-    """Each target of `a, *b, c = whole`, with its value."""
+    """Return each target of `a, *b, c = whole`, paired with its value."""
     values = list(whole)
     star = next((i for i, t in enumerate(targets) if isinstance(t, ast.Starred)), None)
     if star is not None and len(values) >= len(targets) - 1:
@@ -64,7 +65,7 @@ def _is_library(function: types.FunctionType) -> bool:
 
 
 def _watches_itself(function: Any) -> bool:
-    """Return whether the front end sees all that a call reads, whatever the arguments are."""
+    """Return whether a call of `function` records its own reads, whatever the arguments are."""
     if isinstance(function, functools.partial):
         return _watches_itself(function.func)
     function = function.__func__ if isinstance(function, types.MethodType) else function
@@ -78,10 +79,10 @@ def _call(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
 
 
 class Expressions(ControlFlow):
-    """There is a method `_Kind` for each `ast.Kind` of expression that kernels may hold."""
+    """Evaluates each supported `ast.Kind` of expression in a method named `_Kind`."""
 
     def evaluate(self, node: ast.expr, *, used: bool = True) -> Any:
-        """The value of `node`. Unless it is `used`, it may be `Undefined` or `MaybeReturned`."""
+        """Return the value of `node`. If not `used`, it may be `Undefined` or `MaybeReturned`."""
         try:
             self.compilation.spend(1)
             handler = getattr(self, f"_{type(node).__name__}", None)
@@ -101,7 +102,7 @@ class Expressions(ControlFlow):
             raise self.explain(error, node) from None
 
     def apply(self, node: ast.expr | ast.stmt, function: Callable[..., Any], *args: Any) -> Any:
-        """Call `function`, giving the UOps that it makes the location of `node`."""
+        """Call `function`, giving the UOps that it makes the source location of `node`."""
         current_graph().location = self.locate(node)
         return self.compilation.compute(function, *args)
 
@@ -123,7 +124,7 @@ class Expressions(ControlFlow):
         return whole if type(whole) is dict else self.compilation.compute(dict, whole)
 
     def bind(self, target: ast.expr, value: Any) -> None:
-        """Make `target` hold `value`."""
+        """Assign `value` to `target`: a name, a tuple of targets, an item or an attribute."""
         if isinstance(target, ast.Name):
             self.scope[target.id] = value
             self.assigned_at[target.id] = self.locate(target)
@@ -184,7 +185,7 @@ class Expressions(ControlFlow):
             return self.compilation.attribute(holder, name)
         except AttributeError as error:
             if name == "value" and not isinstance(holder, tensor):
-                return holder  # as of a constexpr, which is unwrapped here
+                return holder  # `.value` of a constexpr, which is already unwrapped here
             if name == "type" and not isinstance(holder, types.ModuleType):
                 return type_of(holder)
             if isinstance(holder, int | float) and hasattr(tensor, name):
@@ -203,7 +204,7 @@ class Expressions(ControlFlow):
                 f"the index of a {type(whole).__name__} must be a compile-time constant",
                 "Loop with `bl.static_range`, or use a constexpr.",
             )
-        if type(whole) in (tuple, dict) and is_inert(key):  # no member's code runs
+        if type(whole) in (tuple, dict) and is_inert(key):  # this runs none of the members' code
             return unwrap(whole[key])
         whole = to_tensor(whole) if isinstance(whole, int | float) else whole
         return unwrap(self.apply(node, operator.getitem, whole, key))
@@ -250,7 +251,8 @@ class Expressions(ControlFlow):
     def arithmetic(self, node: ast.BinOp | ast.AugAssign, a: Any, b: Any) -> Any:
         function = OPERATORS[type(node.op)]
         result = unwrap(self.apply(node, operate, function, a, b))
-        if not str(self.function.__module__).startswith("blockdsl.ops."):  # its offsets are widened
+        # The library's own offsets are widened to 64 bits where needed, so they are not checked.
+        if not str(self.function.__module__).startswith("blockdsl.ops."):
             check_overflow(function, a, b, result)
         return result
 
@@ -294,7 +296,7 @@ class Expressions(ControlFlow):
             right = self.evaluate(comparator)
             left, right = self._like(before, left, right), self._like(comparator, right, left)
             if isinstance(op, ast.Is | ast.IsNot):
-                link = compare(type(op), left, right)  # which reads nothing of an object
+                link = compare(type(op), left, right)  # `is` reads nothing of an object
             else:
                 link = unwrap(self.apply(node, compare, type(op), left, right))
             is_settled = not isinstance(result, tensor)
@@ -303,7 +305,10 @@ class Expressions(ControlFlow):
         return result
 
     def _like(self, node: ast.expr, value: Any, other: Any) -> Any:
-        """In `MODE.value == member`, Triton's `.value` unwraps a constexpr and leaves the enum."""
+        """Return the enum for `MODE.value` in `MODE.value == member`, and otherwise `value`.
+
+        In Triton, that `.value` unwraps a constexpr, and does not take the enum's own value.
+        """
         member = other[0] if isinstance(other, tuple) and other else other
         if (
             isinstance(member, enum.Enum)
@@ -347,7 +352,7 @@ class Expressions(ControlFlow):
                 yield from self._comprehend(element, loops[1:])
 
     def unrolled(self, values: Any) -> Iterator[Any]:
-        """The members of a compile-time sequence, counted against the limit on unrolling."""
+        """Yield the members of a compile-time sequence, counted against the limit on unrolling."""
         for value in self.members(values):
             self.compilation.spend(1)
             yield unwrap(value)
@@ -358,7 +363,7 @@ class Expressions(ControlFlow):
         for arg in node.args:
             if function is static_assert and args and self.truth(args[0]) is True:
                 return None  # its message may make sense only if it fails
-            # The tensors in an f-string are printed, not described.
+            # A tensor in an f-string prints its run-time values, not its type.
             if function is print and isinstance(arg, ast.JoinedStr):
                 args += self._text_parts(arg)
             else:
@@ -374,7 +379,7 @@ class Expressions(ControlFlow):
         return _call(function, args, keywords)
 
     def _callee(self, function: Any, node: ast.expr) -> Any:
-        """What to run for a call. Plain Python of the user's must say that it is for constants."""
+        """Return what to run for a call. A user's plain function must be a `constexpr_function`."""
         if not callable(function):
             raise CompilationError(f"`{ast.unparse(node)}` is {function!r}, which is no function")
         owner = getattr(function, "__self__", None)

@@ -1,4 +1,7 @@
-"""When two compile-time values compile alike: stricter than `==`, and hashable for any value."""
+"""Fingerprints: keys that are equal only for compile-time values that compile to the same code.
+
+They are stricter than `==`, and hashable for any value.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ _IMMUTABLE = (tuple, frozenset, slice, constexpr_function, types.MethodType, *_B
 
 
 def fingerprint(value: Any) -> Hashable:
-    """Equal only for values that compile alike: 1, 1.0 and True all differ."""
+    """Return the fingerprint of `value`. Those of 1, 1.0 and True all differ."""
     kind: Any = type(value)
     if value is None or isinstance(value, int | str | DType):
         return kind, value
@@ -34,18 +37,18 @@ def fingerprint(value: Any) -> Hashable:
         return kind, str(value.dtype), value.shape, value.tobytes()
     if (parts := contents(value)) is not None:
         return kind, *map(fingerprint, parts)
-    # An object that compares by value but does not hash, or the reverse, is known by identity.
+    # An object that compares by value but does not hash, or the reverse, is keyed by identity.
     if kind.__hash__ is None or hasattr(kind, "shape"):
         return kind, _Identity(value)
     if kind.__eq__ is object.__eq__:
         return kind, value
-    # Its `==` may pass over an attribute, or take 1 for 1.0.
+    # Its `==` may ignore an attribute, or treat 1 as 1.0, so its scalar attributes count too.
     own = getattr(value, "__dict__", {}).values()
     return kind, value, *(fingerprint(x) for x in own if isinstance(x, int | float | str | DType))
 
 
 def contents(value: Any) -> Iterable[Any] | None:
-    """The parts of a container, or of a record that stands for its fields; else None."""
+    """Return the parts of a container, or of a record that its fields define; otherwise None."""
     if isinstance(value, tuple | MutableSequence | Set):
         return value
     if isinstance(value, Mapping) and value is not os.environ:
@@ -68,7 +71,7 @@ def contents(value: Any) -> Iterable[Any] | None:
 
 
 def can_change(value: Any) -> bool:
-    """Whether this very object may have another fingerprint later."""
+    """Return whether this same object may have another fingerprint later."""
     if isinstance(value, constexpr | np.ndarray):
         return True
     if (parts := contents(value)) is None:

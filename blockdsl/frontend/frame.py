@@ -24,28 +24,29 @@ from blockdsl.private_apis import environ
 
 Scope = dict[str, Any]
 
-# Entries of a scope that say how far control has come. Each flag is a bool or a bool tensor, and
-# merges across a run-time `if` as any variable does. A false one makes those above it false.
-LIVE = "<live>"  # no `continue`, `break` or `return` yet in this trip of the innermost loop
+# The control flags: entries of a scope that say whether execution has reached this point. Each is a
+# bool or a bool tensor, and merges across a run-time `if` like any variable. When one is false, so
+# are those listed above it.
+LIVE = "<live>"  # no `continue`, `break` or `return` yet in this iteration of the innermost loop
 LOOPING = "<looping>"  # no `break` or `return` yet in that loop
 RUNNING = "<running>"  # no `return` yet
-RESULT = "<result>"  # what was returned, once anything has been
+RESULT = "<result>"  # the returned value, once there is one
 FLAGS = (LIVE, LOOPING, RUNNING)
 # Two more entries pass through a merge, and are gone when their statement ends.
 CHOICE = "<choice>"  # the value of a conditional expression
-AGAIN = "<again>"  # whether a `while` loop runs another trip
+AGAIN = "<again>"  # whether a `while` loop runs another iteration
 
 
 def is_variable(name: str) -> bool:
-    """Whether an entry of a scope is the user's, and none of those above."""
+    """Return whether an entry of a scope is a user's variable, and not one of those above."""
     return not name.startswith("<")
 
 
 @dataclasses.dataclass(frozen=True)
 class Undefined:
-    """What a variable holds when it has no one value: using it is an error.
+    """The value of a variable that is not defined on every path. Using it is an error.
 
-    The error is placed at `location` if there is one, and else at the use.
+    The error is reported at `location` if there is one, and otherwise at the use.
     """
 
     cause: str
@@ -58,7 +59,7 @@ class Undefined:
 
 @dataclasses.dataclass(frozen=True)
 class MaybeReturned:
-    """The result of a call that may end without a `return`. Using it then is a fault."""
+    """The result of a call that may end without a `return`. Using it on that path is a fault."""
 
     value: Any
     returned: tensor
@@ -69,7 +70,7 @@ class MaybeReturned:
 
 
 class InlinedCall(NamedTuple):
-    """All that decides how a call compiles. One that is equal to its caller would never end."""
+    """All that decides how a call compiles. A call equal to a caller is an infinite recursion."""
 
     definition: ast.FunctionDef | ast.Lambda
     parent: Frame | None
@@ -77,29 +78,30 @@ class InlinedCall(NamedTuple):
 
 
 class Compilation(Builder):
-    """A builder that also keeps what the front end has read and how much it has done."""
+    """A builder that also tracks the values that the front end captured, and the work it has done.
+    """
 
     def __init__(self, target: TargetInfo, num_warps: int, modes: Modes = DEFAULT_MODES) -> None:
         super().__init__(target, num_warps, modes)
         self.captures = Captures()
-        self.nodes = BoundedNodes()  # of its graph
-        self.calls: list[InlinedCall] = []  # those in progress, the outermost first
-        self.uncertain = 0  # how many run-time loops and branches enclose the current statement
+        self.nodes = BoundedNodes()  # the node table of its graph
+        self.calls: list[InlinedCall] = []  # the calls in progress, the outermost first
+        self.uncertain = 0  # how many run-time loops and branches enclose this statement
         self.steps = 0
         self.has_closures = False
 
     def getenv(self, name: str) -> str | None:
-        """Watch the dict behind `os.environ`, which a native launch can read."""
+        """Read a variable, and capture it in the dict behind `os.environ` for the fast launch."""
         stored, (key,) = environ.storage(), environ.keys((name,))
         self.captures.note(vars(os), "environ", os.environ)
         self.captures.note(stored, key, stored.get(key, MISSING))
         return os.environ.get(name)
 
     def compute(self, function: Callable[..., Any], *args: Any, names: Collection[str] = ()) -> Any:
-        """Call `function`, and watch what the user's code behind it or its arguments reads.
+        """Call `function`, and capture whatever the user's code in it or in its arguments reads.
 
-        Every operation on a value that may be the user's object goes through here. `names` are
-        the attributes that `function` takes.
+        Every operation on a value that may be a user's object goes through here. `names` are the
+        attributes that `function` itself reads.
         """
         operands = (function, *args)
         if is_inert(operands):
@@ -121,7 +123,7 @@ class Compilation(Builder):
         return result
 
     def attribute(self, holder: Any, name: str) -> Any:
-        """Return an attribute as kernels see it, and watch it, even if it is missing."""
+        """Return an attribute as kernels see it, and capture it, even if it is missing."""
         if isinstance(holder, tensor):
             return getattr(holder, name)
         if isinstance(holder, tuple | Composite):
@@ -133,7 +135,7 @@ class Compilation(Builder):
             raise
 
     def _member(self, record: Any, name: str) -> Any:
-        """Return an attribute of an immutable record. Only what its class gives can change."""
+        """Return an attribute of an immutable record. Only those from its class are captured."""
         kind = type(record)
         fields = getattr(kind, "_fields", ()) if isinstance(record, tuple) else vars(record)
         if name not in fields and not hasattr(kind, name):  # Triton's records have these
@@ -153,7 +155,7 @@ class Compilation(Builder):
         return unwrap(getattr(record, name))
 
     def spend(self, steps: int) -> None:
-        """Count steps against the limit."""
+        """Count `steps` of work against MAX_STEPS."""
         self.steps += steps
         if self.steps > MAX_STEPS:
             raise CompilationError(
@@ -167,7 +169,7 @@ class Compilation(Builder):
 
 
 def _attribute_of(holder: Any, name: str) -> Any:
-    """`getattr`, which purity.py trusts here since it is told the name."""
+    """Do `getattr`. purity.py can analyse this call, because the caller tells it the name."""
     return getattr(holder, name)
 
 
@@ -178,7 +180,10 @@ def current_compilation() -> Compilation:
 
 
 class Frame:
-    """The variables of one call. `function` has the globals; `parent` encloses a lambda."""
+    """The variables of one inlined call.
+
+    `function` supplies the globals, and `parent` is the frame that encloses a nested function.
+    """
 
     def __init__(
         self,
@@ -192,8 +197,8 @@ class Frame:
         self.compilation = current_compilation()
         self.scope: Scope = {**variables, **dict.fromkeys(FLAGS, True)}
         self.assigned_at: dict[str, Location] = {}
-        self.declared: set[str] = set()  # as constexpr, for their next assignment
-        # The variables that no later trip of the innermost loop sees, nor anything after it.
+        self.declared: set[str] = set()  # names annotated constexpr, until their next assignment
+        # The variables that are dead at the end of each iteration of the innermost loop.
         self.trip_locals: Collection[str] = ()
         self.uncertain_at_entry = self.compilation.uncertain
 
@@ -201,7 +206,7 @@ class Frame:
         return self.source.locate(node, self.caller)
 
     def explain(self, error: Exception, node: ast.expr | ast.stmt) -> CompilationError:
-        """Any exception met while compiling `node`, as a refusal at the user's line."""
+        """Turn any exception from compiling `node` into a `CompilationError` at the user's line."""
         if isinstance(error, RecursionError):
             error = CompilationError("expressions, calls or branches are nested too deeply here")
         elif not isinstance(error, CompilationError):
@@ -214,7 +219,7 @@ class Frame:
         return error
 
     def _constants_in(self, node: ast.expr) -> list[str]:
-        """The sentence "BLOCK = 1000." for the numbers that `node` names, if it names any."""
+        """Return a sentence such as "BLOCK = 1000." for the numbers that `node` names, if any."""
         names = dict.fromkeys(n.id for n in ast.walk(node) if isinstance(n, ast.Name))
         values = {name: self.scope.get(name) for name in names}
         shown = [f"{name} = {v}" for name, v in values.items() if isinstance(v, int | float)]

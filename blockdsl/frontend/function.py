@@ -1,4 +1,4 @@
-"""A Python function as kernel code: inlined when another kernel calls it, or built as a program."""
+"""A Python function as kernel code: built as a program, or inlined when another kernel calls it."""
 
 from __future__ import annotations
 
@@ -49,12 +49,12 @@ class Function(Inlined):
         return f"<kernel {self.__name__}>"
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """In an aggregate, a kernel is a method. In any other class it is static."""
+        """Bind the kernel as a method in an aggregate. In any other class it is static."""
         return types.MethodType(self, instance) if isinstance(instance, Composite) else self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         captures = current_compilation().captures
-        captures.note(self, "_source", self.source)  # which a launch reads without running Python
+        captures.note(self, "_source", self.source)  # the fast launch can read this attribute
         for parameter in self._with_mutable_defaults:
             captures.note(parameter, "default", parameter.default)
         arguments = bind_arguments(self.__name__, self.signature, args, kwargs)
@@ -91,7 +91,7 @@ class _Build:
                 "Return the value itself, and pass it as an argument.",
                 stray.loc,
             )
-        graph.nodes = dict(graph.nodes)  # the limit is on what the user wrote
+        graph.nodes = dict(graph.nodes)  # lift the limit, which is on the user's code only
         return Program(
             function.__name__, self.params, body, graph, source.locate(source.tree, None)
         )
@@ -117,10 +117,11 @@ def _copied(arguments: Scope) -> Scope:
 def _accepted(
     new_build: Callable[[], _Build], make_arguments: Callable[[], Scope]
 ) -> tuple[_Build, Program]:
-    """Build a kernel, or raise the error that it has with run-time arguments.
+    """Build a kernel, retrying with its arguments of value 1 as constants if it is refused.
 
     Triton makes a constant of an integer argument that is 1, and kernels rely on that, as in
-    `static_assert(stride == 1)`. Here it becomes one only if the kernel is refused otherwise.
+    `static_assert(stride == 1)`. Here it becomes one only if the kernel is refused otherwise. If
+    the retry fails too, the first error is raised.
     """
 
     def attempt(ones: Collection[int]) -> tuple[_Build, Program] | None:
@@ -137,7 +138,7 @@ def _accepted(
         if (found := attempt(ones)) is None:
             first.show_prints()
             raise
-    for position in sorted(ones):  # the others stay tensors, as they are for any other value
+    for position in sorted(ones):  # keep only the constants that the kernel needs
         if fewer := attempt(ones - {position}):
             found, ones = fewer, ones - {position}
     return found
@@ -150,7 +151,7 @@ def build_program(
     num_warps: int,
     modes: Modes,
 ) -> tuple[Program, Captures]:
-    """Compile `function` to block UOps, and say what it read from outside.
+    """Compile `function` to block UOps. Return the program, and the values that it captured.
 
     `make_arguments` is called in the new graph. The PARAMs in its values become the program's.
     """
@@ -158,7 +159,8 @@ def build_program(
     build, program = _accepted(new_build, make_arguments)
     build.show_prints()
     check_const_pointers(program, function.signature, build.arguments)
-    same_arguments = functools.partial(_copied, build.arguments)  # `make_arguments` holds arrays
+    # `make_arguments` refers to the launch's arrays, which the captures must not keep alive.
+    same_arguments = functools.partial(_copied, build.arguments)
     captures = build.compilation.captures
     captures.settle(
         lambda: program_digest(program),

@@ -1,7 +1,7 @@
-"""Which compile-time values are inert: using them runs none of the user's code, and reads no state.
+"""Finds the inert compile-time values: those whose use runs no user code and reads no state.
 
 Numbers, dtypes, tensors, the language's functions and tuples of those are inert, so most operations
-in a kernel need no watching. The rest go to purity.py.
+in a kernel capture nothing. purity.py analyses the rest.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _SCALARS = frozenset(
     {tensor, DType, PointerType, bool, int, float, complex, str, bytes, range, object}
     | {type(None), type(...), type(NotImplemented)}
 )
-# What `contents` opens, and that runs no code but that of its parts.
+# The containers that `contents` opens, and that run no code but that of their parts.
 _TRANSPARENT = frozenset(
     {tuple, list, set, frozenset, dict, slice, functools.partial, types.MethodType}
 )
@@ -56,7 +56,8 @@ _inert_routines: set[Any] = set()
 
 
 class Inlined:
-    """The base of what the front end itself runs when it is called, and so sees the reads of."""
+    """The base of functions that the front end inlines, and whose reads it therefore sees itself.
+    """
 
 
 def is_own_module(value: Any) -> bool:
@@ -74,7 +75,7 @@ def is_stateless(definition: Any) -> bool:
     elif isinstance(definition, type):
         if issubclass(definition, BaseException):
             return True
-        # A class that is made by a call, as `make_dataclass` does, bears the maker's module.
+        # A class made by a call, as by `make_dataclass`, has the maker's module as its own.
         if definition.__module__ in ("types", "abc", "enum"):
             return hasattr(sys.modules[definition.__module__], definition.__name__)
     return _is_stateless_name(f"{definition.__module__}.{definition.__qualname__}.")
@@ -124,7 +125,8 @@ def _is_library_value(value: Any) -> bool:
     kind = type(value)
     package = str(kind.__module__).partition(".")[0]
     if package == "numpy" and callable(value) and not isinstance(value, np.ufunc):
-        return hasattr(value, "__qualname__") and is_stateless(value)  # a function that dispatches
+        # one of NumPy's dispatching functions
+        return hasattr(value, "__qualname__") and is_stateless(value)
     if package == "blockdsl":
         is_frozen = isinstance(value, enum.Enum | str) or contents(value) is not None
         return is_frozen and is_stateless(kind)
@@ -135,7 +137,7 @@ def _is_library_value(value: Any) -> bool:
 
 
 def is_inert(value: Any) -> bool:
-    """Return whether `value` has no active part. Every operation asks, so common cases go first."""
+    """Return whether `value` is inert. Every operation asks this, so common cases come first."""
     kind = type(value)
     if kind in _SCALARS:
         return True
@@ -154,5 +156,5 @@ def is_inert(value: Any) -> bool:
 
 
 def _is_global(routine: Any) -> bool:
-    """Return whether a function is a module's, and so holds no object of the user's."""
+    """Return whether a function is defined at module level, and so holds no user's object."""
     return getattr(sys.modules.get(routine.__module__), routine.__name__, None) is routine

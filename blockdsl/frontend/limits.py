@@ -1,4 +1,4 @@
-"""How much a kernel may ask of the compiler. Past a limit it is refused before memory runs out."""
+"""Limits on the size of a kernel, so that a huge one is refused before memory runs out."""
 
 from __future__ import annotations
 
@@ -14,19 +14,20 @@ from blockdsl.language.ranges import MAX_UNROLL
 
 MAX_CALL_DEPTH = 32
 MAX_NESTING = 128  # run-time loops and branches around a statement; back ends recurse on these
-MAX_STEPS = 400_000  # statements, expressions and unrolled trips, after unrolling and inlining
-MAX_OPERATIONS = 250_000  # nodes asked for, whether or not the graph has them already
+MAX_STEPS = 400_000  # statements, expressions and iterations, after unrolling and inlining
+MAX_OPERATIONS = 250_000  # nodes requested, whether or not the graph has them already
 MAX_INTEGER_BITS = 4096
-MAX_MEMBERS = MAX_UNROLL  # of a tuple, with those inside it; a character counts as one
+MAX_MEMBERS = MAX_UNROLL  # in a tuple, nested ones included; a character counts as one
 
-# What other work counts as, so that steps follow time.
+# The cost of other work in steps, so that the count of steps tracks compile time.
 STEPS_PER_CALL = 10
 STEPS_PER_REGION = 10  # a run-time loop's body, or one side of a run-time branch
-MEMBERS_PER_STEP = 8  # made or passed
+MEMBERS_PER_STEP = 8  # tuple members that are made or passed
 
 
 class BoundedNodes(dict[tuple[Any, ...], UOp]):
-    """A graph's table of nodes. One call of the library can make any number of them."""
+    """A graph's table of nodes, with a limit: one call of the library can make any number of them.
+    """
 
     lookups = 0
 
@@ -51,7 +52,7 @@ def _check_members(count: int) -> None:
 
 
 def checked_size(value: Any) -> int:
-    """How many members a compile-time value has. One that is shared counts at each place."""
+    """Count the members of a compile-time value, within the limit. Shared ones count each time."""
     count, pending = 0, [value]
     while pending:
         value = pending.pop()
@@ -76,7 +77,8 @@ def listed(values: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def operate(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """A binary operator. Those that can make a huge constant of small ones are checked first."""
+    """Apply a binary operator, first checking those that can turn small constants into huge ones.
+    """
     if function is operator.mul:
         sequence, times = (b, a) if isinstance(a, int) else (a, b)
         if isinstance(sequence, tuple | str | bytes) and isinstance(times, int):

@@ -1,6 +1,6 @@
-"""Joining the two sides of a run-time branch into one IF and one scope.
+"""Merges the two sides of a run-time branch into one IF and one scope, as SSA's phi nodes do.
 
-Only the variables that the sides leave different need joining:
+Only the variables that differ between the sides need merging:
 
     if c:                       x = IF(c, {LOAD p}, {0.0})      needs its side's effects
         x, n = load(p), 1       n = WHERE(c, 1, 2)              scalar constants
@@ -30,7 +30,7 @@ _ABSENT = object()
 
 
 class Side(NamedTuple):
-    """How one side of a branch ended."""
+    """The scope and the effects at the end of one side of a branch."""
 
     scope: Scope
     effects: list[UOp]
@@ -38,33 +38,33 @@ class Side(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Pair:
-    """A leaf with a node on each side, until the IF exists."""
+    """A leaf with a different node on each side. It stands in until the IF is emitted."""
 
     then: UOp
     otherwise: UOp
 
 
 def zero_like(value: UOp) -> UOp:
-    """Stands for a value on a path that never uses it."""
+    """Return a placeholder for `value`, for a path that never uses it."""
     if value.dtype.is_ptr():
         return semantic.cast(semantic.typed(0), value.dtype).expand(value.shape)
     return value.const_like(0)
 
 
 def describe(value: Any) -> str:
-    """A value's type, as an error names it."""
+    """Return a value's type, as an error message names it."""
     return repr(map_leaves(lambda x: to_tensor(x) if isinstance(x, int | float) else x, value))
 
 
 def same_value(a: Any, b: Any) -> bool:
-    """Whether two leaves are one node, or constants that compile alike."""
+    """Return whether two leaves are the same node, or constants with the same fingerprint."""
     if isinstance(a, tensor) or isinstance(b, tensor):
         return isinstance(a, tensor) and isinstance(b, tensor) and a.uop is b.uop
     return a is b or fingerprint(a) == fingerprint(b)
 
 
 def _pair(a: Any, b: Any, *, weak: bool) -> Any:
-    """One leaf of both sides, or _ABSENT if they cannot be one variable.
+    """Merge one leaf of both sides, or return _ABSENT if the two cannot be one variable.
 
     With `weak`, a number takes the other side's type if it can.
     """
@@ -80,7 +80,7 @@ def _pair(a: Any, b: Any, *, weak: bool) -> Any:
 
 
 def _holds_tensors(value: Any) -> bool:
-    """Whether there are tensors inside a container, such as a dict."""
+    """Return whether there are tensors inside a container, such as a dict."""
     return any(isinstance(part, tensor) or _holds_tensors(part) for part in contents(value) or ())
 
 
@@ -93,7 +93,7 @@ def _select(condition: UOp, a: UOp, b: UOp) -> UOp:
 
 
 class Merge:
-    """`scope()` emits the branch and gives the variables after it."""
+    """The merge of one branch. `scope()` emits the IF, and returns the variables after it."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class Merge:
         return joined
 
     def _variable(self, name: str, where: Location, assigned: Location) -> Any:
-        """An entry that the sides leave different, with a `_Pair` for each leaf to be joined."""
+        """Merge an entry that differs between the sides, with a `_Pair` for each such leaf."""
         a, b = (side.scope.get(name, _ABSENT) for side in (self.then, self.otherwise))
         if b is not _ABSENT and self._ignores(self.then, name, a):
             return self._from_one_side(self.otherwise, name, where)
@@ -163,7 +163,7 @@ class Merge:
         )
 
     def _ignores(self, side: Side, name: str, value: Any) -> bool:
-        """Whether nothing after the branch can see this side's value of a variable."""
+        """Return whether this side's value of a variable is dead after the branch."""
         if name == RESULT:
             return value is _ABSENT
         if not is_variable(name):
@@ -173,7 +173,8 @@ class Merge:
         return side.scope[LIVE] is False and (value is _ABSENT or name in self.trip_locals)
 
     def _from_one_side(self, side: Side, name: str, where: Location) -> Any:
-        """An entry as `side` leaves it. What its effects may have made must leave by the IF."""
+        """Return an entry as `side` leaves it. What its effects may define is a result of the IF.
+        """
         value = side.scope[name]
         if value is self.before.get(name) or not side.effects:
             return value

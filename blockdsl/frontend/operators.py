@@ -50,18 +50,19 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def logical(is_and: bool, a: Any, b: Any) -> Any:
-    """`a and b` or `a or b`, per element, once `a` has not settled it at compile time."""
+    """Return `a and b` or `a or b` elementwise, where `a` did not short-circuit at compile time."""
     if not isinstance(a, tensor):
         return b
     if a.dtype is u1 and not isinstance(b, tensor):
-        return a if bool(b) is is_and else bool(b)  # a constant that settles it stays one
+        # a constant that decides the result stays constant
+        return a if bool(b) is is_and else bool(b)
     if a.dtype is u1 and b.dtype is u1:
         return a & b if is_and else a | b
     return where(a, b, a) if is_and else where(a, a, b)
 
 
 def _is_member(value: Any, members: Any) -> Any:
-    """`value in members`, per element."""
+    """Return `value in members`, elementwise."""
     if isinstance(members, str):
         return value in members
     found: Any = False
@@ -73,7 +74,7 @@ def _is_member(value: Any, members: Any) -> Any:
 
 
 def compare(op: type[ast.cmpop], a: Any, b: Any) -> Any:
-    """One comparison. Only None equals None, and a dtype equals each string that spells it."""
+    """Apply a comparison. Only None equals None, and a dtype equals each string that names it."""
     if op in (ast.In, ast.NotIn):
         found = _is_member(a, b)
         return found if op is ast.In else OPERATORS[ast.Not](found)

@@ -1,9 +1,9 @@
-"""What an operation on compile-time values can read, if that can be told from its code.
+"""Purity analysis: finds from its bytecode what an operation on compile-time values can read.
 
-Operations on constants run as plain Python, out of the front end's sight. Where an operand is not
-inert, `reads_of` follows all the code that could run. If that code is pure, its result depends only
-on the variables and attributes that it names. When in doubt the answer is "impure", which is always
-safe: captures.py then repeats the operation at each launch.
+Operations on constants run as plain Python, which the front end cannot observe. Where an operand is
+not inert, `reads_of` follows all the code that could run. If that code is pure, its result depends
+only on the variables and attributes that it names. When in doubt the answer is "impure", which is
+always safe: captures.py then repeats the operation at each launch.
 """
 
 from __future__ import annotations
@@ -29,11 +29,13 @@ _MAX_OBJECTS = 200  # past this, repeating an operation is quicker than checking
 
 _LAZY_PACKAGES = ("blockdsl", "triton", "numpy", "torch")  # their `__getattr__` only imports
 
-# These import, or read names and attributes that may be missing, or that the code does not spell.
+# These instructions import, or read names and attributes that may be missing or that the code does
+# not spell out.
 _IMPURE_INSTRUCTIONS = frozenset({"IMPORT_NAME", "LOAD_NAME", "PUSH_EXC_INFO", "MATCH_CLASS"})
 _REFLECTIVE = frozenset({"__dict__", "__globals__", "__closure__", "__getattribute__"})
 _DESCRIPTIVE = frozenset({"__class__", "__name__", "__qualname__", "__module__", "__doc__"})
-# All but those for annotating, copying and pickling, which no pure code runs without naming them.
+# The special methods that Python may call implicitly. Those for annotating, copying and pickling
+# are left out, because pure code runs them only by naming them.
 _SPECIAL_METHOD = re.compile(r"__(?!annotate|replace|reduce|copy|deepcopy|[gs]etstate)\w+__")
 _PLAIN_BASES = (object, tuple, int, float, str, types.SimpleNamespace)
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # a `class` statement sets only the second flag
@@ -60,14 +62,14 @@ def find_variable(function: Any, name: str) -> Read:
 
 
 def class_reads(kind: type, name: str) -> list[Read]:
-    """Return the places that Python looks in for an attribute of a class, up to the one with it.
+    """Return the lookups that Python makes for a class attribute, up to the one that finds it.
 
     Only the user's classes count. The list is empty if none of them has the attribute.
     """
     reads = []
     for base in kind.__mro__:
         if not is_stateless(base):
-            (namespace,) = gc.get_referents(vars(base))  # the dict itself, which a launch can read
+            (namespace,) = gc.get_referents(vars(base))  # the real dict, which a launch can read
             reads.append(Read(namespace, name, namespace.get(name, MISSING)))
             if name in namespace:
                 return reads
@@ -77,7 +79,7 @@ def class_reads(kind: type, name: str) -> list[Read]:
 def reads_of(values: Iterable[Any], names: Iterable[str] = ()) -> list[Read] | None:
     """Return all that an operation on `values` can read, or None if it may be impure.
 
-    `names` are the attributes that the operation itself takes.
+    `names` are the attributes that the operation itself reads.
     """
     try:
         return _Analysis(names).run(values)
@@ -130,7 +132,7 @@ class _Analysis:
     def _read(self, holder: Any, name: str, value: Any) -> None:
         self._reads.append(Read(holder, name, value))
         self._follow(value)
-        if isinstance(value, Inlined) and id(value) not in self._seen:  # it may bear attributes
+        if isinstance(value, Inlined) and id(value) not in self._seen:  # it may have attributes
             self._seen[id(value)] = value
             self._holders.append((value, set()))
 
@@ -194,14 +196,15 @@ class _Analysis:
                 self._attribute(kind, name)
 
     def _instance(self, value: Any) -> None:
-        """Follow an object whose state is all in its attributes, or in the tuple that it is."""
+        """Follow an object whose state is all in its attributes, or in its items if it is a tuple.
+        """
         for base in type(value).__mro__:
             is_mixin = base.__module__ in ("abc", "collections.abc", "enum", "typing")
             if base not in _PLAIN_BASES and not is_mixin and is_stateless(base):
                 raise _Impure
         self._follow(type(value), *(value if isinstance(value, tuple) else ()))
         self._holders.append((value, set()))
-        if isinstance(value, types.SimpleNamespace):  # it compares and prints them all
+        if isinstance(value, types.SimpleNamespace):  # its `==` and `repr` read every attribute
             self._names.update(vars(value))
 
     def _attribute(self, holder: Any, name: str) -> None:
@@ -225,5 +228,6 @@ class _Analysis:
             self._read(own, f"_{name}_", getattr(holder, name))
         elif own is not None and name in own:
             self._read(holder, name, own[name])
-        elif own is not None and inherited:  # its class is followed, but it may come to hide that
+        # A class attribute is followed already, but the instance may later shadow it.
+        elif own is not None and inherited:
             self._read(own, name, MISSING)

@@ -18,7 +18,7 @@ from blockdsl.language.tensors import block_type, tensor
 
 
 def _extreme(on_constants: Callable[..., Any], on_tensors: Callable[..., Any]) -> Any:
-    """`min` or `max`."""
+    """Build the kernel's version of `min` or `max`."""
 
     def extreme(*args: Any, **options: Any) -> Any:
         values = args if len(args) > 1 or isinstance(args[0], tensor) else tuple(args[0])
@@ -33,7 +33,10 @@ def _extreme(on_constants: Callable[..., Any], on_tensors: Callable[..., Any]) -
 
 
 def _conversion(on_constants: type, dtype: dtypes.DType) -> Any:
-    """`bool`, `int` or `float`. The last two leave a tensor of their kind that is wide enough."""
+    """Build the kernel's `bool`, `int` or `float`.
+
+    The last two return a tensor unchanged if it is of their kind and has at least 32 bits.
+    """
 
     def convert(*args: Any) -> Any:
         if not args or not isinstance(args[0], tensor):
@@ -70,7 +73,7 @@ def _hasattr(holder: Any, name: str) -> bool:
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    """In Triton the type of a block is a dtype too."""
+    """Do `isinstance`, where a block's type counts as a dtype, as it does in Triton."""
     is_type = isinstance(value, block_type) and issubclass(dtypes.DType, kinds)
     return is_type or isinstance(value, kinds)
 
@@ -79,7 +82,7 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
     return operate(operator.pow, base, exp) if mod is None else pow(base, exp, mod)
 
 
-# What a call of one of Python's own runs instead.
+# The function that runs in place of each of these built-ins.
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     min: _extreme(min, math.minimum),
     max: _extreme(max, math.maximum),
@@ -95,7 +98,7 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     range: ranges.range,
     reversed: _reversed,
 }
-# These watch what they read, or read nothing that can change.
+# These record their own reads, or read nothing that can change.
 SELF_WATCHING = (_getattr, _hasattr, _isinstance, callable, type)
 
 _UNCHANGED = (

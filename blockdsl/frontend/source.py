@@ -1,4 +1,4 @@
-"""A function's text and syntax tree, and where each node stands in the user's file."""
+"""A function's source text and syntax tree, and the location of each node in the user's file."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from blockdsl.errors import CompilationError, Location
 from blockdsl.forks import cached_property
 from blockdsl.frontend.bytecode import Definition, definition_at, find_definition
 
-# The lines of each file, as they were whenever a kernel in it was decorated. A factory may
+# Each version of each file's lines that was seen when a kernel in it was decorated. A factory may
 # decorate its kernel long after Python read the file.
 _versions: dict[str, list[list[str]]] = {}
 
@@ -27,11 +27,11 @@ class Source:
 
     def __init__(self, file: str, find: Callable[[], Definition]) -> None:
         self.file, self._find = file, find
-        self._shift = 0  # from a line number in `tree` to one in the file; parsing sets it
+        self._shift = 0  # added to a line number in `tree` to get the file's; parsing sets it
 
     @classmethod
     def of(cls, function: types.FunctionType) -> Source:
-        """Read the file now, so that editing it later changes nothing."""
+        """Return the source of `function`. The file is read now, so later edits change nothing."""
         code, variables = function.__code__, function.__globals__
         where = Location(code.co_filename, code.co_firstlineno)
         if code.co_name == "<lambda>":
@@ -49,7 +49,7 @@ class Source:
 
     @classmethod
     def from_text(cls, text: str) -> Source:
-        """For generated code. Errors quote it under a made-up file name."""
+        """Return a source for generated code. Errors quote it under a made-up file name."""
         file = f"<kernel {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
         lines = [f"{line}\n" for line in text.split("\n")]
         linecache.cache[file] = (len(text), None, lines, file)
@@ -57,7 +57,7 @@ class Source:
 
     @cached_property
     def _definition(self) -> Definition:
-        """Found late: a library defines hundreds of kernels, and a program compiles few of them."""
+        """The definition, found lazily: a library has hundreds of kernels, and few are compiled."""
         return self._find()
 
     @cached_property
@@ -66,7 +66,7 @@ class Source:
 
     @cached_property
     def first(self) -> int:
-        """The number that the first of `lines` has in the file."""
+        """The line number in the file of the first of `lines`."""
         return self._definition.first
 
     @property
@@ -75,7 +75,7 @@ class Source:
 
     @cached_property
     def tree(self) -> ast.FunctionDef:
-        """The definition, with the columns that it has in the file."""
+        """The parsed definition, with the columns that it has in the file."""
         # An indented definition goes under an `if`: dedenting would move columns, and would fail
         # on a comment or a string that is indented less.
         indented = next((line for line in self.lines if line.strip()), "")[:1].isspace()
@@ -91,7 +91,7 @@ class Source:
         return found
 
     def locate(self, node: ast.expr | ast.stmt, caller: Location | None) -> Location:
-        """Where a node of `tree` starts. An expression gets carets; a statement does not."""
+        """Return the location of a node of `tree`. Only an expression gets columns for carets."""
         line = node.lineno + self._shift
         if isinstance(node, ast.stmt):
             return Location(self.file, line, 0, 0, caller)
@@ -110,7 +110,7 @@ def _keep(file: str, lines: list[str]) -> None:
 
 
 class _Search:
-    """What is known of a function's file when it is decorated. A call finds its text there."""
+    """Records the state of a function's file when it is decorated. Calling it finds the text."""
 
     def __init__(self, function: types.FunctionType) -> None:
         self.code, self.variables = function.__code__, function.__globals__
@@ -141,7 +141,7 @@ class _Search:
         )
 
     def _is_cell(self) -> bool:
-        """Return whether a notebook gave the text. It cannot change, but its code may differ."""
+        """Return whether the text is a notebook's cell: it is fixed, but its code may differ."""
         return self.stamp[1:] == (None,) and self.variables.get("__file__") != self.file
 
     def _has_stale_pyc(self) -> bool:
@@ -158,7 +158,7 @@ class _Search:
 
 
 def assigned_names(code: ast.AST) -> list[str]:
-    """The variables that a statement or a target may bind, in a fixed order."""
+    """Return the variables that a statement or a target may bind, in a fixed order."""
     names: dict[str, None] = {}
     for node in ast.walk(code):
         if isinstance(node, ast.FunctionDef):

@@ -1,4 +1,4 @@
-"""Running statements, and inlining calls."""
+"""Compiles statements, and inlines calls."""
 
 from __future__ import annotations
 
@@ -36,19 +36,19 @@ Definition = ast.FunctionDef | ast.Lambda
 
 
 def _assigned(value: Any) -> Any:
-    """What a plain assignment makes of a value: numbers become run-time scalars."""
+    """Return a value as a plain assignment stores it: numbers become run-time scalars."""
     if isinstance(value, tuple):
         return like_tuple(value, map(_assigned, value))
     return to_tensor(value) if isinstance(value, int | float) else value
 
 
 def _kind(value: Any) -> Any:
-    """What compiling can tell of a leaf: a tensor's type, or a constant itself."""
+    """Return what is known of a leaf at compile time: a tensor's type, or the constant itself."""
     return value.uop.type if isinstance(value, tensor) else value
 
 
 def bind_arguments(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> Scope:
-    """The variables that a call of `name` starts with."""
+    """Return the variables that a call of `name` starts with."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -64,7 +64,7 @@ def inline(
     arguments: Scope,
     parent: Frame | None = None,
 ) -> Any:
-    """Compile a call where the builder stands, and give what it returns."""
+    """Inline a call at the builder's current position, and return its result."""
     compilation, graph = current_compilation(), current_graph()
     name = getattr(definition, "name", "lambda")
     values = tuple(arguments.values())
@@ -110,10 +110,10 @@ class _Nested(Inlined):
 
 
 class Statements(Expressions):
-    """There is a method `_Kind` for each `ast.Kind` of statement that kernels may hold."""
+    """Compiles each supported `ast.Kind` of statement in a method named `_Kind`."""
 
     def run(self, statements: Sequence[ast.stmt]) -> None:
-        """Compile a block of statements. Those after a possible exit go under a branch."""
+        """Compile a list of statements. Those after a possible exit are predicated on LIVE."""
         for position, node in enumerate(statements):
             if self.scope[LIVE] is not True:
                 return self.if_live(node, lambda: self.run(statements[position:]))  # noqa: B023
@@ -130,7 +130,7 @@ class Statements(Expressions):
         pass
 
     def _Expr(self, node: ast.Expr) -> None:
-        """A hint that is not assigned marks its variable, as in `bl.multiple_of(x, 16)`."""
+        """Evaluate a statement. A bare hint, as in `bl.multiple_of(x, 16)`, rebinds `x`."""
         value = self.evaluate(node.value, used=False)
         if isinstance(value, tensor) and value.uop.op is Op.HINT:
             marked = under_hints(value.uop)
@@ -139,7 +139,7 @@ class Statements(Expressions):
                     self.scope[name] = value
 
     def _assign(self, target: ast.expr, value: Any) -> None:
-        """`bind`, as `=` does it: numbers stay constants only in a constexpr or an attribute."""
+        """Assign as `=` does: numbers stay constants only in a constexpr or an attribute."""
         if isinstance(target, ast.Tuple | ast.List):
             for part in unpacked(target.elts, self.members(value)):
                 self._assign(*part)
@@ -226,7 +226,7 @@ class Statements(Expressions):
         self.leave(RUNNING)
 
     def _fail(self, node: ast.stmt, unless: tensor | bool, message: str) -> None:
-        """Refuse the kernel if it is sure to fail here; else make it fault when it does."""
+        """Refuse the kernel if it is sure to fail here. Otherwise emit a run-time assertion."""
         if unless is False and not self.compilation.uncertain:
             verb = "assertion failed" if isinstance(node, ast.Assert) else "the kernel raises"
             raise CompilationError(f"{verb}: {message}")

@@ -1,4 +1,15 @@
-"""What a kernel calls: `import blockdsl.language as bl`."""
+"""The functions and types that a kernel uses: `import blockdsl.language as bl`.
+
+A kernel runs once for each program of a grid. Its run-time values are `tensor`s: scalars, or blocks
+whose sizes are compile-time powers of two. The names follow `triton.language`.
+
+    @blockdsl.kernel
+    def double(x, n, BLOCK: bl.constexpr):
+        i = bl.program_id(0) * BLOCK + bl.arange(0, BLOCK)
+        bl.store(x + i, 2 * bl.load(x + i, mask=i < n), mask=i < n)
+
+docs/language.md is the manual.
+"""
 
 from builtins import slice
 

@@ -1,4 +1,4 @@
-"""Records of kernel values, with methods: classes that a kernel can make, pass and carry."""
+"""Aggregates: immutable records with methods, which a kernel can build, pass and loop over."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Record = TypeVar("Record")
 
 
 class Aggregate(Composite):
-    """The base that `aggregate` gives a class."""
+    """The base class that `aggregate` adds to a user's class."""
 
     _annotations: ClassVar[dict[str, Any]]
     _signature: ClassVar[inspect.Signature]
@@ -27,7 +27,7 @@ class Aggregate(Composite):
         return f"{type(self).__name__}({fields})"
 
     def _settle(self) -> None:
-        """Put the fields in their declared order, with defaults, and numbers as tensors."""
+        """Put the fields in declared order, fill in defaults, and turn numbers into tensors."""
         for name in vars(self).keys() - self._annotations.keys():
             raise TypeError(f"{type(self).__name__} has no field {name!r}")
         fields = {}
@@ -38,7 +38,7 @@ class Aggregate(Composite):
             kind = getattr(annotation, "__name__", str(annotation)).rpartition(".")[2]
             if is_compiling():
                 fields[name] = to_tensor(value) if kind == "tensor" else value
-            else:  # a launch makes tensors of its arrays and numbers, unless they are wrapped
+            else:  # on the host: a launch turns arrays and numbers into tensors, unless wrapped
                 fields[name] = constexpr(value) if kind == "constexpr" else value
         vars(self).clear()
         vars(self).update(fields)
@@ -69,7 +69,7 @@ def aggregate(cls: type[Record]) -> type[Record]:
 
 
 def aggregate_replace(instance: Record, **changes: Any) -> Record:
-    """A copy of an aggregate, with new values for some of its fields."""
+    """Return a copy of an aggregate, with new values for the fields named in `changes`."""
     if not isinstance(instance, Aggregate):
         raise TypeError(f"`aggregate_replace` takes an aggregate, not {instance!r}")
     changed = object.__new__(type(instance))

@@ -20,17 +20,21 @@ from blockdsl.language.tensors import Value, node, tensor
 
 
 def _registers(types: Sequence[dtypes.DType], pack: int) -> int:
-    """How many registers hold `pack` elements of each type. Narrow ones share 32 bits."""
+    """Return how many registers hold `pack` elements of each type. Narrow types share 32 bits."""
     return sum(math.ceil(pack * min(dtype.bits, 32) / 32) for dtype in types)
 
 
 def inline_asm_elementwise(
     asm: str, constraints: str, args: Sequence[Value], dtype: Any, is_pure: bool, pack: int
 ) -> Any:
-    """Run PTX on `pack` elements of `args` at a time. Gives a block for each of `dtype`.
+    """Run the inline PTX `asm` on the elements of `args`, `pack` elements at a time.
 
-    `$0`, `$1`, ... name the result registers and then the operands', each with one LLVM constraint
-    such as "=r" or "f". Elements under 32 bits are packed into registers.
+    `$0`, `$1`, ... name the result registers and then the operand registers. `constraints` has one
+    LLVM constraint for each, such as "=r" or "f". Elements under 32 bits are packed into registers.
+    The result is a block of `dtype`, or a tuple of blocks if `dtype` is a sequence. Pass
+    `is_pure=False` if the code has side effects. It compiles only for NVIDIA GPUs.
+
+        y = bl.inline_asm_elementwise("ex2.approx.f32 $0, $1;", "=f,f", [x], bl.float32, True, 1)
     """
     if not is_cuda():
         raise CompilationError(

@@ -1,7 +1,7 @@
-"""Atomic accesses. Each read-modify-write gives the old value, and 0 where its mask is false.
+"""Atomic memory operations. A read-modify-write returns the old value, or 0 where masked off.
 
-`sem` is "acq_rel" (the default), "acquire", "release" or "relaxed". `scope` is "gpu" (the default),
-"cta" or "sys".
+`sem` is the memory ordering: "acq_rel" (the default), "acquire", "release" or "relaxed". `scope`
+says which threads observe it: "gpu" (the default), "cta" or "sys".
 """
 
 from __future__ import annotations
@@ -35,13 +35,16 @@ _GPU_POLL_NS = 50  # less than any round trip to a GPU's L2 cache
 
 
 def _emit(atomic: Atomic, dtype: DType, at: UOp, lanes: UOp, *values: UOp) -> UOp:
-    """The atomic, on the bits of its operands read as `dtype`."""
+    """Emit the atomic with its operands bitcast to `dtype`, and bitcast the old value back."""
     src = (at.bitcast(PointerType(dtype)), lanes, *(value.bitcast(dtype) for value in values))
     return emit(UOp(Op.ATOMIC, src[2].type, src, atomic)).bitcast(values[0].dtype)
 
 
 def _float_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
-    """Positive floats order as signed integers do, and negative ones as unsigned ones reversed."""
+    """Emit a float max or min as two integer atomics, one for each sign of `value`.
+
+    Positive floats order as signed integers do, and negative ones as unsigned integers reversed.
+    """
     signed, unsigned = (dtypes.integer(value.dtype.bits, signed=s) for s in (True, False))
     negative = value.bitcast(signed).lt(0)
     reverse = atomic._replace(kind="min" if atomic.kind == "max" else "max")
@@ -50,7 +53,7 @@ def _float_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
 
 
 def _half_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
-    """No target has these on 16 bits, so each lane compares and swaps until it succeeds."""
+    """Emit a 16-bit float max or min, which no target has, as a compare-and-swap loop."""
     bits = value.bitcast(dtypes.i16)
 
     def rank(x: UOp) -> UOp:
@@ -75,7 +78,7 @@ def _atomic(
     sem: str | None,
     scope: str | None,
 ) -> tensor:
-    """Check an atomic, and emit it on the types that the IR has."""
+    """Check an atomic's arguments, and emit it on the types that the IR supports."""
     at = pointer_node(pointer)
     dtype = pointee(at.dtype)
     if dtype not in _TYPES[kind]:
@@ -88,7 +91,7 @@ def _atomic(
         one_of(scope or "gpu", "scope", "gpu", "cta", "sys"),
     )
     src = semantic.broadcast(at, mask_node(mask), *(element_node(value, at) for value in values))
-    if dtype is dtypes.u1:  # one byte in memory
+    if dtype is dtypes.u1:  # a bool is one byte in memory
         return tensor(_emit(atomic, dtypes.u8, *src[:2], src[2].cast(dtypes.u8)).cast(dtype))
     if dtype.is_floating() and kind in ("max", "min"):
         return tensor((_half_extreme if dtype in _HALVES else _float_extreme)(atomic, *src))
@@ -104,7 +107,12 @@ def atomic_add(
     sem: str | None = None,
     scope: str | None = None,
 ) -> tensor:
-    """Add `val` to memory. Gives the old value."""
+    """Atomically add `val` to the elements at `pointer`, and return their old values.
+
+    `pointer`, `val` and `mask` broadcast together. Where `mask` is false, memory is not touched and
+    the result is 0. `sem` is the memory ordering: "acq_rel" (the default), "acquire", "release" or
+    "relaxed". `scope` says which threads observe it: "gpu" (the default), "cta" or "sys".
+    """
     return _atomic("add", pointer, (val,), mask, sem, scope)
 
 
@@ -115,7 +123,10 @@ def atomic_max(
     sem: str | None = None,
     scope: str | None = None,
 ) -> tensor:
-    """Keep the greater of memory and `val`. Floats order by sign and bits. Gives the old value."""
+    """Atomically store the maximum of memory and `val`, and return the old values.
+
+    Floats are ordered by their sign and bits. See `atomic_add` for the other arguments.
+    """
     return _atomic("max", pointer, (val,), mask, sem, scope)
 
 
@@ -126,7 +137,10 @@ def atomic_min(
     sem: str | None = None,
     scope: str | None = None,
 ) -> tensor:
-    """Keep the lesser of memory and `val`. Floats order by sign and bits. Gives the old value."""
+    """Atomically store the minimum of memory and `val`, and return the old values.
+
+    Floats are ordered by their sign and bits. See `atomic_add` for the other arguments.
+    """
     return _atomic("min", pointer, (val,), mask, sem, scope)
 
 
@@ -137,7 +151,7 @@ def atomic_and(
     sem: str | None = None,
     scope: str | None = None,
 ) -> tensor:
-    """Bitwise-and `val` into memory. Gives the old value."""
+    """Atomically AND `val` into memory, and return the old values. See `atomic_add`."""
     return _atomic("and", pointer, (val,), mask, sem, scope)
 
 
@@ -148,7 +162,7 @@ def atomic_or(
     sem: str | None = None,
     scope: str | None = None,
 ) -> tensor:
-    """Bitwise-or `val` into memory. Gives the old value."""
+    """Atomically OR `val` into memory, and return the old values. See `atomic_add`."""
     return _atomic("or", pointer, (val,), mask, sem, scope)
 
 
@@ -159,7 +173,7 @@ def atomic_xor(
     sem: str | None = None,
     scope: str | None = None,
 ) -> tensor:
-    """Bitwise-xor `val` into memory. Gives the old value."""
+    """Atomically XOR `val` into memory, and return the old values. See `atomic_add`."""
     return _atomic("xor", pointer, (val,), mask, sem, scope)
 
 
@@ -170,21 +184,24 @@ def atomic_xchg(
     sem: str | None = None,
     scope: str | None = None,
 ) -> tensor:
-    """Write `val`. Gives the old value."""
+    """Atomically replace memory with `val`, and return the old values. See `atomic_add`."""
     return _atomic("xchg", pointer, (val,), mask, sem, scope)
 
 
 def atomic_cas(
     pointer: tensor, cmp: Value, val: Value, sem: str | None = None, scope: str | None = None
 ) -> tensor:
-    """Write `val` where memory has the bits of `cmp`. Gives the old value."""
+    """Compare and swap: store `val` where memory has the bits of `cmp`. Return the old values.
+
+    See `atomic_add` for `sem` and `scope`.
+    """
     return _atomic("cas", pointer, (val, cmp), None, sem, scope)
 
 
 def atomic_load(
     pointer: tensor, mask: Value | None = None, sem: str | None = None, scope: str | None = None
 ) -> tensor:
-    """Read atomically. `sem` is "acquire" (the default) or "relaxed"."""
+    """Load the elements at `pointer` atomically. `sem` is "acquire" (the default) or "relaxed"."""
     return _atomic("load", pointer, (0,), mask, sem, scope)
 
 
@@ -195,7 +212,7 @@ def atomic_store(
     sem: str | None = None,
     scope: str | None = None,
 ) -> None:
-    """Write atomically. `sem` is "release" (the default) or "relaxed"."""
+    """Store `val` at `pointer` atomically. `sem` is "release" (the default) or "relaxed"."""
     _atomic("store", pointer, (val,), mask, sem, scope)
 
 
@@ -206,10 +223,11 @@ def atomic_poll(
     scope: str | None = None,
     timeout_ns: Value | None = None,
 ) -> tensor:
-    """Wait until each integer in memory has been seen to equal `expected_value`. Says which were.
+    """Spin until each integer at `pointer` has been seen to equal `expected_value`.
 
-    There is no clock: `timeout_ns` allows as many polls as would fit in that time at the fastest,
-    so the wait may be much longer.
+    The result is a bool for each element, which is false if it timed out. No clock is read:
+    `timeout_ns` allows as many polls as would fit in that time at the fastest, so the wait may be
+    much longer.
     """
     at = pointer_node(pointer)
     if pointee(at.dtype) not in dtypes.INTS:

@@ -1,4 +1,4 @@
-"""Block pointers: a block's place in a strided array, which `load` and `store` take."""
+"""Block pointers: the position of a block in a strided array, which `load` and `store` accept."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from blockdsl.language.tensors import Value, block_type, tensor
 
 
 class BlockPointer(memory.Window):
-    """A block's place in an array. `make_block_ptr` makes one, and `load` and `store` take it."""
+    """A block's position in an array. `make_block_ptr` makes one; `load` and `store` accept it."""
 
     def __init__(self, base: tensor, shape: Any, strides: Any, offsets: Any, block: Any) -> None:
         self.base = base
@@ -40,7 +40,7 @@ class BlockPointer(memory.Window):
         return strided_lanes(self.base, self.shape, self.strides, indices, checked)
 
     def advance(self, offsets: Sequence[Value]) -> BlockPointer:
-        """A new block pointer, moved by a number of elements along each axis."""
+        """Return a new block pointer, moved by `offsets` elements along each axis."""
         steps = axis_scalars(offsets, len(self.offsets), "offsets")
         moved = copy.copy(self)
         moved.offsets = tuple(at + step.to(at.dtype) for at, step in zip(self.offsets, steps))
@@ -58,13 +58,18 @@ def make_block_ptr(
     block_shape: Sequence[int],
     order: Sequence[int],
 ) -> BlockPointer:
-    """A pointer to the block at `offsets` of a strided array. `order` changes nothing."""
+    """Return a pointer to the block of `block_shape` at `offsets` in a strided array.
+
+    The array starts at `base`, and has the given `shape` and `strides`, in elements. Pass the
+    result to `load` or `store`, with `boundary_check` naming the axes on which the block may run
+    outside the array. `order` is accepted for compatibility with Triton, and has no effect.
+    """
     sizes = block_shape if isinstance(block_shape, Sequence) else (block_shape,)
     return BlockPointer(scalar_pointer(base), shape, strides, offsets, sizes)
 
 
 def advance(base: BlockPointer, offsets: Sequence[Value]) -> BlockPointer:
-    """A new block pointer, moved by a number of elements along each axis."""
+    """Return the block pointer `base`, moved by `offsets` elements along each axis."""
     if not isinstance(base, BlockPointer):
         raise CompilationError(f"`advance` takes a block pointer, not {base!r}")
     return base.advance(offsets)

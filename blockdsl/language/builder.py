@@ -1,4 +1,4 @@
-"""Where the language's functions put their effects while a kernel is being compiled."""
+"""The IR builder: it collects the effects (loads, stores, loops) of the kernel being compiled."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ DEFAULT_MODES = Modes()
 
 @dataclasses.dataclass(frozen=True)
 class GPUTarget:
-    """`backend` is "cuda", "hip" or "cpu"; `arch` is like 90 for "cuda" and "gfx942" for "hip"."""
+    """The target as a kernel sees it, in the form that Triton uses.
+
+    `backend` is "cuda", "hip" or "cpu". `arch` is like 90 for "cuda", and like "gfx942" for "hip".
+    """
 
     backend: str
     arch: int | str
@@ -43,12 +46,13 @@ class TargetInfo(Protocol):
 
 
 class Builder:
-    """The effects of the region being built, for a kernel bound for `target`."""
+    """Holds the effects of the region being built, and the kernel's target and options."""
 
     def __init__(self, target: TargetInfo, num_warps: int, modes: Modes = DEFAULT_MODES) -> None:
         self.target, self.num_warps, self.modes = target, num_warps, modes
         self.effects: list[UOp] = []
-        self.prints: list[Callable[[], None]] = []  # they run if this is the build that counts
+        # The pending `static_print`s. They run only if this compilation's result is used.
+        self.prints: list[Callable[[], None]] = []
 
     def getenv(self, name: str) -> str | None:
         """Read an environment variable that the kernel's code depends on."""
@@ -88,7 +92,7 @@ def emit(effect: UOp) -> UOp:
 
 @contextlib.contextmanager
 def collect_effects() -> Iterator[list[UOp]]:
-    """Gather what is emitted inside, for a new region."""
+    """Collect the effects emitted inside the `with` block in a list, to make a new region."""
     builder = current_builder()
     outer, builder.effects = builder.effects, []
     try:

@@ -1,4 +1,4 @@
-"""Values made of several tensors, which loops and branches carry leaf by leaf."""
+"""Composite values (tuples and records), which loops and branches carry one leaf at a time."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ class Composite:
 
 
 def members(value: Any) -> list[Any] | None:
-    """The direct parts of a tuple or a `Composite`; None for anything else."""
+    """Return the direct members of a tuple or a `Composite`, or None for any other value."""
     if isinstance(value, tuple):
         return list(value)
     return list(vars(value).values()) if isinstance(value, Composite) else None
 
 
 def with_members(model: Any, parts: Iterable[Any]) -> Any:
-    """A value like `model`, made of `parts`."""
+    """Return a value of the same type as `model`, with `parts` as its members."""
     if isinstance(model, tuple):
         return like_tuple(model, parts)
     made = copy.copy(model)
@@ -30,13 +30,13 @@ def with_members(model: Any, parts: Iterable[Any]) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    """The tensors and compile-time values in `value`, in order."""
+    """Return the tensors and compile-time values nested in `value`, in order."""
     parts = members(value)
     return [value] if parts is None else [leaf for part in parts for leaf in leaves(part)]
 
 
 def map_leaves(function: Callable[..., Any], value: Any, *others: Any) -> Any:
-    """`value` with `function` applied to each leaf, and to the same leaf of each of `others`."""
+    """Rebuild `value` with `function` applied to each leaf and the matching leaves of `others`."""
     parts = members(value)
     if parts is None:
         return function(value, *others)
@@ -45,7 +45,7 @@ def map_leaves(function: Callable[..., Any], value: Any, *others: Any) -> Any:
 
 
 def same_structure(a: Any, b: Any) -> bool:
-    """Whether two values have leaves in the same places."""
+    """Return whether two values have their leaves in the same places."""
     left, right = members(a), members(b)
     if left is None or right is None:
         return left is right

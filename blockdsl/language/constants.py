@@ -30,8 +30,11 @@ class constexpr_type:
 
 
 class constexpr:
-    """As an annotation, makes a parameter or variable a compile-time value; called, wraps one.
+    """Marks a value as known at compile time.
 
+    As an annotation (`BLOCK: bl.constexpr`), it makes a parameter or variable a compile-time
+    constant, which can be a block size or decide an `if`. The kernel is compiled again for each
+    value of such a parameter. Called (`bl.constexpr(4)`), it wraps a constant outside a kernel.
     Wrapping a plain Python function makes it a `constexpr_function`.
     """
 
@@ -76,7 +79,7 @@ class constexpr:
 
 
 def _forward_operators() -> None:
-    """Host code computes with module-level constexprs too."""
+    """Give `constexpr` its value's operators, since host code computes with constexprs too."""
 
     def forward(function: Callable[..., Any], order: int = 1) -> Callable[..., constexpr]:
         return lambda *operands: constexpr(function(*map(unwrap, operands[::order])))
@@ -94,7 +97,7 @@ _forward_operators()
 
 
 class constexpr_function:
-    """Decorates plain Python that kernels may call with compile-time arguments."""
+    """Decorates a plain Python function so that kernels may call it on compile-time arguments."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
@@ -114,12 +117,12 @@ class constexpr_function:
 
 
 def like_tuple(model: Any, members: Iterable[Any]) -> tuple[Any, ...]:
-    """`members` as a tuple; a named one if `model` is."""
+    """Return `members` as a tuple, which is a named tuple if `model` is one."""
     return model._make(members) if hasattr(model, "_make") else tuple(members)
 
 
 def unwrap(value: Any) -> Any:
-    """A compile-time value in the form that kernels see."""
+    """Return a compile-time value as kernels see it: no `constexpr`, list or NumPy scalar."""
     if isinstance(value, constexpr):
         return value.value
     if isinstance(value, tuple | list):
@@ -128,11 +131,11 @@ def unwrap(value: Any) -> Any:
 
 
 def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "uop")  # tensors.py imports this module
+    return hasattr(value, "uop")  # not `isinstance`, because tensors.py imports this module
 
 
 def constant_int(value: Any, what: str) -> int:
-    """`value`, which must be an integer known at compile time. `what` names it in the error."""
+    """Return `value`, checking that it is a compile-time integer. `what` names it in the error."""
     if _is_tensor(value):
         raise CompilationError(
             f"{what} must be a compile-time constant, but this is a run-time {value.type} value",
@@ -149,12 +152,12 @@ def is_power_of_2(n: int) -> bool:
 
 
 def constant_dtype(value: Any) -> DType:
-    """The dtype that `value` names. A block's type stands for its elements' type."""
+    """Return the dtype that `value` names. A block type stands for its element type."""
     return to_dtype(getattr(unwrap(value), "scalar", unwrap(value)))
 
 
 def one_of(value: Any, what: str, *choices: Any) -> Any:
-    """`value`, which must be among `choices`."""
+    """Return `value`, checking that it is among `choices`. `what` names it in the error."""
     if _is_tensor(value) or value not in choices:
         allowed = ", ".join(map(repr, choices))
         raise CompilationError(f"{what} cannot be {value!r}", f"It is one of {allowed}.")

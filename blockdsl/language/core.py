@@ -27,7 +27,8 @@ def get_int_dtype(bitwidth: int, signed: bool) -> DType:
 
 
 def builtin(fn: Callable[..., Any]) -> constexpr_function:
-    """Plain Python that a kernel calls on its tensors. There is no `_semantic` to give it."""
+    """Decorate plain Python that a kernel calls on its tensors. Any `_semantic` it takes is None.
+    """
     hidden = {"_semantic", "_builder", "_generator"} & inspect.signature(fn).parameters.keys()
 
     @functools.wraps(fn)
@@ -45,7 +46,7 @@ def extern_elementwise(
     is_pure: bool,
     _semantic: None = None,
 ) -> tensor:
-    """Call the symbol that takes these types, if it is one of CUDA's libdevice."""
+    """Call the external symbol that takes these types. Only CUDA's libdevice is supported."""
     operands = [language.to_tensor(x) for x in args]
     given = tuple(x.dtype for x in operands)
     if given not in arg_type_symbol_dict:
@@ -62,7 +63,7 @@ def extern_elementwise(
 
 
 def must_use_result(x: Any, s: Any = True) -> Any:
-    """A decorator, bare or with a message. Nothing is checked."""
+    """Decorate a function, with or without a message. Unlike Triton's, this checks nothing."""
     return (lambda fn: fn) if isinstance(x, str) else x
 
 
@@ -87,7 +88,7 @@ _wrap_axis = axis_of
 
 
 def __getattr__(name: str) -> Any:
-    """Every public name of the language is here too."""
+    """Make every public name of the language available in this module too."""
     if name not in language.__all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(language, name)

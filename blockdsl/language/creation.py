@@ -1,4 +1,4 @@
-"""Making values: program indices, ranges, filled blocks, casts."""
+"""Functions that create values: program ids, ranges, filled blocks and casts."""
 
 from __future__ import annotations
 
@@ -22,21 +22,22 @@ def _grid_value(op: Op, axis: int) -> tensor:
 
 
 def program_id(axis: int) -> tensor:
-    """This program's index along axis 0, 1 or 2 of the grid, as an int32."""
+    """Return this program's index along `axis` (0, 1 or 2) of the launch grid, as an int32."""
     return _grid_value(Op.PROGRAM_ID, axis)
 
 
 def num_programs(axis: int) -> tensor:
-    """The size of the grid along axis 0, 1 or 2, as an int32."""
+    """Return the number of programs along `axis` (0, 1 or 2) of the launch grid, as an int32."""
     return _grid_value(Op.NUM_PROGRAMS, axis)
 
 
 def swizzle2d(
     i: Value, j: Value, size_i: Value, size_j: Value, size_g: Value
 ) -> tuple[tensor, tensor]:
-    """Reorder the cells of a `size_i` by `size_j` grid, so that neighbours share rows and columns.
+    """Map cell (i, j) of a `size_i` by `size_j` grid from row-major order to grouped order.
 
-    Cells taken in row-major order are mapped to bands of `size_g` rows, each walked by columns.
+    The grouped order takes `size_g` rows at a time, and walks them column by column. In a GEMM,
+    programs with neighbouring ids then share rows and columns of the operands in the cache.
     """
     cell, band = to_tensor(i) * size_j + j, size_g * size_j
     top = cell // band * size_g
@@ -45,7 +46,11 @@ def swizzle2d(
 
 
 def arange(start: int, end: int) -> tensor:
-    """The int32 block `start`, ... `end - 1`. Both are constants, a power of two apart."""
+    """Return the 1-D int32 block `start, start + 1, ..., end - 1`.
+
+    Both bounds are compile-time constants, and `end - start` is a power of two. For any other
+    length, round up with `blockdsl.next_power_of_2` and mask off the rest.
+    """
     current_builder()
     start, end = (constant_int(value, "each end of `arange`") for value in (start, end))
     (size,) = semantic.block_shape([end - start])
@@ -55,7 +60,7 @@ def arange(start: int, end: int) -> tensor:
 
 
 def full(shape: Sequence[int], value: Value, dtype: Any) -> tensor:
-    """A block of `shape` in which every element is the scalar `value`, as `dtype`."""
+    """Return a block of `shape` and `dtype` in which every element is the scalar `value`."""
     current_builder()
     sizes = semantic.block_shape(shape if isinstance(shape, Sequence) else [shape])
     fill, dtype = operand(value), constant_dtype(dtype)
@@ -68,22 +73,24 @@ def full(shape: Sequence[int], value: Value, dtype: Any) -> tensor:
 
 
 def zeros(shape: Sequence[int], dtype: Any) -> tensor:
-    """A block of zeros."""
+    """Return a block of zeros. The sizes in `shape` are compile-time powers of two."""
     return full(shape, 0, dtype)
 
 
 def zeros_like(input: Value) -> tensor:
-    """Zeros of the shape and dtype of `input`."""
+    """Return a block of zeros with the shape and dtype of `input`."""
     return zeros(node(input).shape, node(input).dtype)
 
 
 def cast(
     input: Value, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False
 ) -> tensor:
-    """`input` as `dtype`: by value, or with `bitcast` by its bits.
+    """Convert `input` to `dtype`, or with `bitcast`, reinterpret its bits. `x.to(...)` does too.
 
-    A float narrows to nearest even ("rtne") or towards zero ("rtz"), and saturates only in fp8.
-    A float becomes an integer by truncating, and saturates; NaN gives 0. To bool is `!= 0`.
+    - A float is narrowed as `fp_downcast_rounding` says: to nearest even ("rtne", the default) or
+      towards zero ("rtz"). Only fp8 saturates.
+    - A float becomes an integer by truncation. It saturates, and NaN gives 0.
+    - A value becomes a bool as `input != 0`.
     """
     x, dtype = node(input), constant_dtype(dtype)
     if bitcast:
@@ -95,10 +102,11 @@ def cast(
 
 
 def canonicalize_dtype(x: Any) -> str:
-    """The one name, such as "fp32" or "i8", of a string or a NumPy, PyTorch or blockdsl dtype."""
+    """Return the canonical name, such as "fp32", of a NumPy, PyTorch or blockdsl dtype or a name.
+    """
     return to_dtype(unwrap(x)).canonical
 
 
 def get_primitive_bitwidth(x: Any) -> int:
-    """The bits of a dtype in any spelling; a bool has 1."""
+    """Return the width in bits of a dtype, in any spelling. A bool has 1."""
     return to_dtype(unwrap(x)).bits

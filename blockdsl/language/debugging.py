@@ -18,7 +18,7 @@ from blockdsl.language.tensors import Value, node, operand
 def static_print(
     *values: Any, sep: str = " ", end: str = "\n", file: TextIO | None = None, flush: bool = False
 ) -> None:
-    """Print while the kernel compiles. A tensor shows its type."""
+    """Print `values` while the kernel compiles. A tensor prints as its type."""
     show = functools.partial(print, *map(str, values), sep=sep, end=end, file=file, flush=flush)
     if is_compiling():
         current_builder().prints.append(show)
@@ -27,7 +27,7 @@ def static_print(
 
 
 def static_assert(cond: Any, msg: str = "") -> None:
-    """Refuse to compile unless the compile-time `cond` is true."""
+    """Raise `CompilationError` with `msg` unless the compile-time condition `cond` is true."""
     if not cond:
         raise CompilationError(
             f"static assertion failed: {msg}" if msg else "static assertion failed"
@@ -35,7 +35,10 @@ def static_assert(cond: Any, msg: str = "") -> None:
 
 
 def device_print(prefix: str, *args: Value, hex: bool = False) -> None:
-    """Print a line for each element when the kernel runs, with the program id and the index."""
+    """Print `prefix` and `args` when the kernel runs.
+
+    Each element gets a line, with the program id and its index. `hex` prints in hexadecimal.
+    """
     if not isinstance(prefix, str):
         raise CompilationError(f"the first argument of `device_print` is a string, not {prefix!r}")
     values = [x.bitcast(u64) if x.dtype.is_ptr() else x for x in map(node, args)]
@@ -45,7 +48,10 @@ def device_print(prefix: str, *args: Value, hex: bool = False) -> None:
 
 
 def device_assert(cond: Value, msg: str = "", mask: Value | None = None) -> None:
-    """Fault when the kernel runs if `cond` is false anywhere that `mask` is true."""
+    """Check `cond` when the kernel runs, wherever `mask` is true.
+
+    If an element is false, the kernel faults with `msg`.
+    """
     holds = semantic.truth(operand(cond))
     if mask is not None:
         holds = semantic.binary(Op.OR, holds, ~mask_node(mask))

@@ -1,4 +1,7 @@
-"""Tensor descriptors in a kernel: strided arrays that are read and written a block at a time."""
+"""Tensor descriptors in a kernel: strided arrays that are read and written a block at a time.
+
+They expand to plain masked loads and stores, which the compiler turns into TMA where it can.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from blockdsl.language.math import where
 from blockdsl.language.strided import axis_scalars, block_indices, scalar_pointer, strided_lanes
 from blockdsl.language.tensors import Value, block_type, tensor, to_tensor
 
-ALIGNMENT = 16  # bytes, of a descriptor's base and of each stride but the last
+ALIGNMENT = 16  # in bytes, of a descriptor's base and of each stride but the last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +34,7 @@ class tensor_descriptor_type:
 
 
 def _to_tf32(block: tensor) -> tensor:
-    """fp32 values, rounded to nearest even at tf32's 10 mantissa bits."""
+    """Round fp32 values to tf32's 10 mantissa bits, to nearest even."""
     dropped = dtypes.fp32.format.mantissa - 10
     bits = block.to(dtypes.u32, bitcast=True)
     under_half, odd = (1 << (dropped - 1)) - 1, (bits >> dropped) & 1
@@ -40,7 +43,7 @@ def _to_tf32(block: tensor) -> tensor:
 
 
 def _reduction(atomic: Callable[..., tensor]) -> Callable[..., None]:
-    """The method of descriptors that does `atomic`."""
+    """Build the descriptor method that applies `atomic` to a block."""
 
     def reduce(self: tensor_descriptor, offsets: Sequence[Value], value: Value) -> None:
         """Combine `value` into the block at `offsets`, each element atomically."""
@@ -51,7 +54,10 @@ def _reduction(atomic: Callable[..., tensor]) -> Callable[..., None]:
 
 
 class tensor_descriptor(Composite):
-    """An array that is read and written by blocks. Outside it, loads pad and stores do nothing."""
+    """A strided array that is read and written by blocks. `make_tensor_descriptor` makes one.
+
+    Outside the array's bounds, a load returns padding and a store does nothing.
+    """
 
     def __init__(self, base: Any, shape: Any, strides: Any, type: Any) -> None:
         self.base: tensor = base
@@ -103,19 +109,22 @@ class tensor_descriptor(Composite):
         memory.store(pointers, value, inside)
 
     def load(self, offsets: Sequence[Value]) -> tensor:
-        """The block whose first element is at `offsets`."""
+        """Load the block whose first element is at `offsets`, which has an index for each axis."""
         return self._read(block_indices(offsets, self.block_shape))
 
     def store(self, offsets: Sequence[Value], value: Value) -> None:
-        """Write the block whose first element is at `offsets`."""
+        """Store `value` to the block whose first element is at `offsets`."""
         self._write(block_indices(offsets, self.block_shape), value)
 
     def gather(self, x_offsets: tensor, y_offset: Value) -> tensor:
-        """The rows `x_offsets` of a matrix, from column `y_offset` on."""
+        """Load the rows `x_offsets` of a matrix, starting at column `y_offset`.
+
+        The descriptor's block shape must be (1, columns).
+        """
         return self._read(self._rows(x_offsets, y_offset))
 
     def scatter(self, value: Value, x_offsets: tensor, y_offset: Value) -> None:
-        """Write the rows that `gather` reads."""
+        """Store `value` to the rows `x_offsets` of a matrix, starting at column `y_offset`."""
         self._write(self._rows(x_offsets, y_offset), value)
 
     atomic_add = _reduction(atomics.atomic_add)
@@ -127,7 +136,7 @@ class tensor_descriptor(Composite):
 
 
 def check_layout(dtype: DType, strides: Sequence[Any], padding: str) -> None:
-    """The rules of hardware descriptors, on what is known of the strides."""
+    """Check TMA's rules for a descriptor, as far as the strides are known at compile time."""
     if not 1 <= len(strides) <= 5:
         raise ValueError(f"a descriptor has 1 to 5 axes, not {len(strides)}")
     *outer, last = strides
@@ -152,9 +161,14 @@ def make_tensor_descriptor(
     block_shape: Sequence[int],
     padding_option: str = "zero",
 ) -> tensor_descriptor:
-    """A descriptor of the array at `base`, which pads with "zero" or "nan".
+    """Return a descriptor for loading and storing blocks of `block_shape` in the array at `base`.
 
-    The last stride is 1. The caller promises that `base` and the others are multiples of 16 bytes.
+    `shape` and `strides` count elements, and the last stride must be 1. The caller promises that
+    `base` and the other strides are multiples of 16 bytes. Outside `shape`, stores do nothing and
+    loads return padding: "zero" or "nan", as `padding_option` says.
+
+        desc = bl.make_tensor_descriptor(a, [M, K], [K, 1], [64, 32])
+        tile = desc.load([row, column])
     """
     base = scalar_pointer(base)
     block = block_type(pointee(base.dtype), tuple(block_shape))
@@ -172,12 +186,12 @@ def _descriptor(desc: Any) -> tensor_descriptor:
 
 
 def load_tensor_descriptor(desc: tensor_descriptor, offsets: Sequence[Value]) -> tensor:
-    """`desc.load(offsets)`."""
+    """Load the block of `desc` at `offsets`, as `desc.load(offsets)` does."""
     return _descriptor(desc).load(offsets)
 
 
 def store_tensor_descriptor(
     desc: tensor_descriptor, offsets: Sequence[Value], value: Value
 ) -> None:
-    """`desc.store(offsets, value)`."""
+    """Store `value` to the block of `desc` at `offsets`, as `desc.store(offsets, value)` does."""
     _descriptor(desc).store(offsets, value)

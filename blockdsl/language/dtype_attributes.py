@@ -1,4 +1,7 @@
-"""The attributes that Triton's dtypes have and the compiler does not need. Importing adds them."""
+"""The attributes that Triton's dtypes have and the compiler does not need.
+
+Importing this module adds them to `DType` and `PointerType`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ class Kind(enum.Enum):
 
 
 class _KindName(str):
-    """`DType.kind`, which the compiler reads as a word, and code written for Triton calls."""
+    """`DType.kind`: the compiler reads it as a string, and code written for Triton calls it."""
 
     def __call__(self) -> Kind:
         return {"bool": Kind.BOOLEAN, "float": Kind.FLOATING}.get(self, Kind.INTEGRAL)
@@ -31,7 +34,7 @@ def _names(*types: DType) -> list[str]:
 
 
 def _attribute_name(dtype: DType) -> str:
-    """A dtype's name in `triton.language`, such as "bfloat16"."""
+    """Return a dtype's name in `triton.language`, such as "bfloat16"."""
     return dtype.name.replace("fp", "float").replace("bf1", "bfloat1")
 
 

@@ -1,7 +1,8 @@
 """Reductions and scans whose combiner asserts, loops, touches memory or uses outside values.
 
-The IR's own take only pure combiners. These apply one to whole blocks in log2(n) steps, and only
-ever to the results of adjacent runs of elements, so an assertion sees no value that is made up.
+The IR's REDUCE and SCAN take only pure combiners. The trees here apply any combiner to whole blocks
+in log2(n) steps. They only ever combine the results of adjacent runs of elements, so an assertion
+in the combiner never sees a padding value.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ def _halves(blocks: Sequence[UOp], axis: int, run: int) -> tuple[list[UOp], list
 
 
 def reduce_by_tree(blocks: Sequence[UOp], fold: Combine, combiner: Region) -> list[UOp]:
-    """Combine neighbours until one element is left along the axis."""
+    """Reduce along the axis by combining neighbours until one element is left."""
     shape = blocks[0].shape
     while blocks[0].shape[fold.axis] > 1:
         even, odd = _halves(blocks, fold.axis, 1)
@@ -34,7 +35,7 @@ def reduce_by_tree(blocks: Sequence[UOp], fold: Combine, combiner: Region) -> li
 
 
 def scan_by_tree(blocks: Sequence[UOp], fold: Combine, combiner: Region) -> list[UOp]:
-    """Sklansky's scan: each odd run takes in the total of the run before it, and runs double."""
+    """Scan by Sklansky's method: each odd run adds the total of the run before, and runs double."""
     axis, shape = fold.axis, blocks[0].shape
     blocks = [flip(x, axis) if fold.reverse else x for x in blocks]
     for run in (1 << level for level in range(shape[axis].bit_length() - 1)):

@@ -1,4 +1,7 @@
-"""Promises that let the compiler widen accesses. None enters a comparison or any arithmetic."""
+"""Hints: promises that let the compiler vectorise accesses.
+
+A hint never changes the result of a comparison or of any arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -29,17 +32,27 @@ def _hint(kind: Any, input: Value, values: int | Sequence[int]) -> Any:
 
 
 def multiple_of(input: Value, values: int | Sequence[int]) -> Any:
-    """`input`, with the promise that each run of consecutive values starts at such a multiple."""
+    """Return `input`, promising that each run of consecutive values starts at such a multiple.
+
+    `values` has one number for each axis. For a scalar, `multiple_of(n, 16)` says that 16 divides
+    `n`. The promise lets the compiler use wider loads and stores; a false one may misalign them.
+    """
     return _hint("multiple_of", input, values)
 
 
 def max_contiguous(input: Value, values: int | Sequence[int]) -> Any:
-    """`input`, with the promise that it comes in runs of this many consecutive values."""
+    """Return `input`, promising that it consists of runs of `values` consecutive integers.
+
+    `values` has one number for each axis. Like `multiple_of`, this only widens memory accesses.
+    """
     return _hint("max_contiguous", input, values)
 
 
 def max_constancy(input: Value, values: int | Sequence[int]) -> Any:
-    """`input`, with the promise that it comes in runs of this many equal values."""
+    """Return `input`, promising that it consists of runs of `values` equal elements.
+
+    `values` has one number for each axis. Like `multiple_of`, this only widens memory accesses.
+    """
     return _hint("max_constancy", input, values)
 
 
@@ -49,7 +62,7 @@ def assume(cond: Value) -> None:
 
 
 def expect_zero(x: Value, mask: Value) -> Value:
-    """`x` unchanged. With the launch option `debug`, it must be zero where `mask` is true."""
+    """Return `x`. With the launch option `debug`, assert that it is zero where `mask` is true."""
     if current_builder().modes.debug:
         device_assert(
             to_tensor(x) == 0, "`expect_zero` was given another value", to_tensor(mask) != 0

@@ -25,9 +25,9 @@ from blockdsl.language.tensors import block_type
 
 @dataclasses.dataclass
 class TensorDescriptor:
-    """A descriptor made on the host: as a launch argument, it is a `tensor_descriptor` inside.
+    """A descriptor made on the host. A kernel that is passed one receives a `tensor_descriptor`.
 
-    Strides count elements. Its fields may change between launches, as in a `Config`'s `pre_hook`.
+    Strides count elements. The fields may change between launches, as in a `Config`'s `pre_hook`.
     """
 
     base: Any
@@ -39,7 +39,7 @@ class TensorDescriptor:
 
     def __post_init__(self) -> None:
         self._key: Any = None  # the fields that `_argument` was made from
-        _ = self.kernel_argument  # a bad one is refused now
+        _ = self.kernel_argument  # check the fields now, not at the first launch
 
     @staticmethod
     def from_tensor(
@@ -48,7 +48,7 @@ class TensorDescriptor:
         padding: str = "zero",
         round_f32_to_tf32: bool = False,
     ) -> TensorDescriptor:
-        """The descriptor of a whole array."""
+        """Return a descriptor of the whole of `tensor`, with its shape and strides."""
         strides = _layout(tensor)[1]
         return TensorDescriptor(
             tensor, tensor.shape, strides, block_shape, padding, round_f32_to_tf32
@@ -56,7 +56,7 @@ class TensorDescriptor:
 
     @property
     def kernel_argument(self) -> tensor_descriptor:
-        """What the kernel gets. It is one object, kept here, for as long as no field changes."""
+        """The `tensor_descriptor` for the kernel. It is the same object until a field changes."""
         shape, strides, block = tuple(self.shape), tuple(self.strides), tuple(self.block_shape)
         fields = self.base.dtype, shape, strides, block, self.padding, self.round_f32_to_tf32
         key = id(self.base), fields
@@ -73,7 +73,7 @@ class TensorDescriptor:
 def _host_type(
     element: Any, shape: Shape, strides: Shape, block: Shape, padding: str, to_tf32: bool
 ) -> constexpr:
-    """The checked type of a descriptor, wrapped so that a launch keeps it a constant."""
+    """Check a descriptor's fields and return its type, wrapped so a launch keeps it constant."""
     dtype = to_dtype(element)
     validate_block_shape(block)
     if not len(shape) == len(strides) == len(block):
@@ -88,7 +88,7 @@ def _host_type(
 
 
 def _layout(array: Any) -> tuple[int, Sequence[int]]:
-    """The address of a PyTorch, NumPy or CuPy array, and its strides in elements."""
+    """Return the address of a PyTorch, NumPy or CuPy array, and its strides in elements."""
     if hasattr(array, "data_ptr"):
         return array.data_ptr(), array.stride() if hasattr(array, "stride") else ()
     address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr

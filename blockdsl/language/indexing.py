@@ -1,4 +1,4 @@
-"""`x[...]` on a block, as movement ops. A subscript is made of ints, slices, None, ... and UOps."""
+"""Lowers `x[...]` on a block to movement ops. Items are ints, slices, None, `...` and UOps."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from blockdsl.language.semantic import block_shape
 
 
 def pick(x: UOp, axis: int, at: int) -> UOp:
-    """One index of `axis`, which is dropped."""
+    """Return the slice of `x` at the constant index `at` of `axis`, without that axis."""
     kept = UOp(Op.SHRINK, Type(x.dtype, with_size(x.shape, axis, 1)), (x,), Pick(axis, at))
     return kept.reshape(without_axis(x.shape, axis))
 
@@ -24,18 +24,18 @@ def flip(x: UOp, axis: int) -> UOp:
 
 
 def along(line: UOp, axis: int, shape: tuple[int, ...]) -> UOp:
-    """A scalar or a 1-D block laid along `axis`, and repeated over the other axes of `shape`."""
+    """Lay a scalar or 1-D block along `axis`, and broadcast it over the other axes of `shape`."""
     shape = block_shape(with_size(shape, axis, line.numel))
     return line.reshape(with_size((1,) * len(shape), axis, line.numel)).expand(shape)
 
 
 def gather(x: UOp, index: UOp, axis: int) -> UOp:
-    """The elements at `index` along `axis`. On the other axes the two have one size."""
+    """Return the elements at `index` along `axis`. The other axes of both have equal sizes."""
     return UOp(Op.GATHER, Type(x.dtype, index.shape), (x, index.cast(i32)), axis)
 
 
 def _slice(x: UOp, axis: int, cut: slice) -> UOp:
-    """An aligned run, or every n-th element of the whole axis, is a view; the rest are gathers."""
+    """Slice one axis. An aligned run, or every n-th element, is a view; the rest are gathers."""
     size = x.shape[axis]
     given = (cut.start, cut.stop, cut.step)
     ends = [None if end is None else constant_int(end, "a slice bound") for end in given]
@@ -59,7 +59,7 @@ def _slice(x: UOp, axis: int, cut: slice) -> UOp:
 
 
 def _select(x: UOp, axis: int, index: UOp) -> UOp:
-    """A run-time index: a scalar drops the axis, and a 1-D block replaces it."""
+    """Index one axis at run time. A scalar index drops the axis, and a 1-D block replaces it."""
     if not index.dtype.is_int() or index.dtype is u1 or len(index.shape) > 1:
         raise CompilationError(
             f"a block cannot be indexed by a value of type {index.type}",
@@ -70,9 +70,9 @@ def _select(x: UOp, axis: int, index: UOp) -> UOp:
 
 
 def subscript(x: UOp, items: tuple[Any, ...]) -> UOp:
-    """`x[items]`."""
+    """Return `x[items]`."""
     if all(item is None or item == slice(None) for item in items):
-        shape = list(x.shape)  # a `:` with no axis left is passed over, as older Triton did
+        shape = list(x.shape)  # a `:` with no axis left is ignored, as in older Triton
         for position, item in enumerate(items):
             if item is None:
                 shape.insert(position, 1)
@@ -99,6 +99,6 @@ def subscript(x: UOp, items: tuple[Any, ...]) -> UOp:
             if not -size <= at < size:
                 raise CompilationError(f"index {at} is out of range for an axis of size {size}")
             x = pick(x, axis, at % size)
-        if len(x.shape) >= rank:  # else the axis is gone, and the next one has its place
+        if len(x.shape) >= rank:  # otherwise the axis was dropped, and the next one took its place
             axis += 1
     return x

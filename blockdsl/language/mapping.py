@@ -1,7 +1,8 @@
-"""A kernel function of scalars, applied to each element of a block.
+"""`map_elementwise`: applies a kernel function of scalars to each element of a block.
 
-`map_elementwise` traces its function on scalars, and then rebuilds the trace on whole blocks. Each
-branch runs under a mask of the lanes that take it, and a loop runs until its last lane is done.
+The function is traced on scalars, and the trace is then vectorised over whole blocks by
+predication. Each branch runs under a mask of the elements that take it, and a loop runs until its
+last element is done.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _SUBJECT = "a combiner, or a function for `map_elementwise`,"
 
 
 def any_lane(lanes: UOp) -> UOp:
-    """Whether any element of a bool block is true, as a scalar."""
+    """Return, as a scalar, whether any element of a bool block is true."""
     if not lanes.shape:
         return lanes
     a, b = (UOp(Op.ARG, Type(dtypes.u1)) for _ in range(2))
@@ -34,7 +35,7 @@ def any_lane(lanes: UOp) -> UOp:
 
 
 def repeat(step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]) -> tuple[UOp, ...]:
-    """Emit a WHILE. `step` gives the next carried values, then whether to run again."""
+    """Emit a WHILE loop. `step` returns the next loop-carried values, then whether to go on."""
     args = [UOp(Op.ARG, value.type) for value in initial]
     with collect_effects() as effects:
         results = step(*args)
@@ -42,15 +43,15 @@ def repeat(step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]) -> tuple[
 
 
 class _Lanes:
-    """Rebuilds regions of scalars on blocks of one shape."""
+    """Vectorises regions of scalar code over blocks of one shape."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        self.blocks: dict[UOp, Any] = {}  # a scalar's block, or the blocks of a tuple
-        self.uniform: set[UOp] = set()  # what is the same for every element
+        self.blocks: dict[UOp, Any] = {}  # each scalar's block, or the blocks of a tuple
+        self.uniform: set[UOp] = set()  # the scalars that are the same for every element
 
     def run(self, body: Region, args: Sequence[UOp], active: UOp) -> list[UOp]:
-        """Emit `body` for the `active` lanes, and give its results."""
+        """Emit `body` under the mask `active`, and return its results."""
         self.blocks.update(zip(body.args, args))
         for effect in body.effects:
             current_graph().location = effect.loc
@@ -109,7 +110,8 @@ class _Lanes:
         return emit(UOp(effect.op, type, tuple(src), effect.arg))
 
     def _loop(self, loop: UOp, src: list[UOp], active: UOp) -> tuple[UOp, ...]:
-        """A WHILE that carries which lanes still run, then a FOR's counter, then the values."""
+        """Emit a WHILE that carries the mask of running elements, a FOR's counter, and the values.
+        """
         counted = loop.op is Op.FOR
         if counted:
             trips, src = src[0], [src[0].const_like(0), *src[1:]]
@@ -134,7 +136,7 @@ def on_blocks(scalar_code: Region, blocks: Sequence[UOp]) -> list[UOp]:
 
 
 def _interleaved(parts: Sequence[UOp]) -> UOp:
-    """The first element of each part, then the second of each, and so on."""
+    """Return the first element of each part, then the second of each, and so on."""
     if len(parts) == 1:
         return parts[0]
     pairs = join(tensor(_interleaved(parts[::2])), tensor(_interleaved(parts[1::2])))
@@ -142,7 +144,7 @@ def _interleaved(parts: Sequence[UOp]) -> UOp:
 
 
 def pack_size(pack: int) -> int:
-    """How many elements to take at a time, checked."""
+    """Check and return `pack`, the number of elements to take at a time."""
     size = constant_int(pack, "`pack`")
     if not is_power_of_2(size):
         raise CompilationError(f"`pack` must be a power of two, not {size}")
@@ -150,10 +152,11 @@ def pack_size(pack: int) -> int:
 
 
 def map_elementwise(scalar_fn: Callable[..., Any], *args: Value, pack: int = 1) -> Any:
-    """Apply a function of scalars, which may branch and loop, to each element of `args`.
+    """Apply `scalar_fn`, a kernel function of scalars, to each element of `args`.
 
-    With `pack`, it takes that many elements of each argument in turn, and returns as many of each
-    result.
+    Unlike code on blocks, the function may branch and loop differently for each element. `args`
+    broadcast together. With `pack`, the function takes that many elements of the first argument,
+    then of the second, and so on, and returns as many elements of each result.
     """
     blocks, pack = semantic.broadcast(*map(node, args)), pack_size(pack)
     if not blocks or blocks[0].numel < pack:

@@ -21,14 +21,14 @@ _OPERATORS = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul}
 
 
 class PropagateNan(enum.Enum):
-    """Whether `minimum`, `maximum` and `clamp` drop a NaN operand (NONE) or give NaN (ALL)."""
+    """Whether `minimum`, `maximum` and `clamp` ignore a NaN operand (NONE) or return NaN (ALL)."""
 
     NONE = 0
     ALL = 0xFFFF
 
 
 def _takes(types: tuple[DType, ...], operands: list[Operand]) -> bool:
-    """Whether tensors have just these types, and numbers adapt to them."""
+    """Return whether the tensors have exactly these types, and the numbers adapt to them."""
     return len(types) == len(operands) and all(
         x.dtype is dtype if isinstance(x, UOp) else semantic.adapts(x, dtype)
         for x, dtype in zip(operands, types)
@@ -36,7 +36,7 @@ def _takes(types: tuple[DType, ...], operands: list[Operand]) -> bool:
 
 
 def call_function(name: str, *arguments: Value) -> tensor:
-    """Call the function of ir/functions.py, in the overload that takes these types.
+    """Call the function `name` of ir/functions.py, in the overload that takes these types.
 
     Failing an exact match, Python numbers adapt, and operands of mixed types are promoted.
     """
@@ -57,7 +57,7 @@ def call_function(name: str, *arguments: Value) -> tensor:
 
 
 def _floats(name: str, *arguments: Value) -> list[UOp]:
-    """Operands of a function that exists for fp32 and fp64 only."""
+    """Return the promoted operands of a function that exists only for fp32 and fp64."""
     operands = [operand(x) for x in arguments]
     if not any(isinstance(x, UOp) for x in operands):
         operands = [semantic.typed(float(x)) for x in operands if not isinstance(x, UOp)]
@@ -82,22 +82,28 @@ def _binary(op: Op, x: Value, y: Value, sanitize_overflow: bool) -> tensor:
 
 
 def add(x: Value, y: Value, sanitize_overflow: bool = True) -> tensor:
-    """`x + y`. Integers wrap; with `sanitize_overflow=False`, even in a launch that checks."""
+    """Return `x + y`. Integers wrap on overflow.
+
+    A launch with the option `sanitize_overflow` faults instead, unless it is turned off here.
+    """
     return _binary(Op.ADD, x, y, sanitize_overflow)
 
 
 def sub(x: Value, y: Value, sanitize_overflow: bool = True) -> tensor:
-    """`x - y`; see `add`."""
+    """Return `x - y`. See `add` for `sanitize_overflow`."""
     return _binary(Op.SUB, x, y, sanitize_overflow)
 
 
 def mul(x: Value, y: Value, sanitize_overflow: bool = True) -> tensor:
-    """`x * y`; see `add`."""
+    """Return `x * y`. See `add` for `sanitize_overflow`."""
     return _binary(Op.MUL, x, y, sanitize_overflow)
 
 
 def where(condition: Value, x: Value, y: Value) -> tensor:
-    """`x` where `condition` is true, else `y`. Both are computed, loads included."""
+    """Return `x` where `condition` is true, and `y` elsewhere. The three broadcast together.
+
+    Both sides are always computed, loads included. To skip a load, give it a mask.
+    """
     return tensor(semantic.where(operand(condition), operand(x), operand(y)))
 
 
@@ -111,41 +117,41 @@ def _extreme(op: Op, x: Value, y: Value, propagate_nan: PropagateNan) -> tensor:
 
 
 def minimum(x: Value, y: Value, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
-    """The lesser of each pair. A NaN loses, unless `propagate_nan` is ALL."""
+    """Return the elementwise minimum. A NaN operand is ignored, unless `propagate_nan` is ALL."""
     return _extreme(Op.MIN, x, y, propagate_nan)
 
 
 def maximum(x: Value, y: Value, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
-    """The greater of each pair. A NaN loses, unless `propagate_nan` is ALL."""
+    """Return the elementwise maximum. A NaN operand is ignored, unless `propagate_nan` is ALL."""
     return _extreme(Op.MAX, x, y, propagate_nan)
 
 
 def clamp(
     x: Value, min: Value, max: Value, propagate_nan: PropagateNan = PropagateNan.NONE
 ) -> tensor:
-    """`x` limited to [`min`, `max`]. A NaN gives `min`, unless `propagate_nan` is ALL."""
+    """Return `x` limited to [`min`, `max`]. A NaN gives `min`, unless `propagate_nan` is ALL."""
     value, low, high = map(tensor, semantic.unify(operand(x), operand(min), operand(max)))
     return minimum(maximum(value, low, propagate_nan), high, propagate_nan)
 
 
 def cdiv(x: Any, div: Any) -> Any:
-    """`x / div` rounded up, for `x >= 0`. It is a constant if both are."""
+    """Return `x / div` rounded up, for integers `x >= 0`. It is a constant if both are."""
     return (x + (div - 1)) // div
 
 
 def abs(x: Value) -> tensor:
-    """The absolute value."""
+    """Return the absolute value of each element."""
     return tensor(semantic.absolute(node(x)))
 
 
 def fma(x: Value, y: Value, z: Value) -> tensor:
-    """`x * y + z`, rounded once."""
+    """Return `x * y + z` as a fused multiply-add, which rounds once."""
     a, b, c = semantic.unify(operand(x), operand(y), operand(z))
     return tensor(a.mulacc(b, c)) if a.dtype.is_floating() else tensor(a) * tensor(b) + tensor(c)
 
 
 def fdiv(x: Value, y: Value, ieee_rounding: bool = False, approx: bool = False) -> tensor:
-    """`x / y` of floats: within 2 ulp, or correctly rounded with `ieee_rounding`."""
+    """Return `x / y` for floats: within 2 ulp, or correctly rounded with `ieee_rounding`."""
     a, b = semantic.unify(operand(x), operand(y), division=True)
     if not a.dtype.is_floating():
         raise CompilationError(f"`fdiv` takes floats, not {a.dtype}")
@@ -153,13 +159,13 @@ def fdiv(x: Value, y: Value, ieee_rounding: bool = False, approx: bool = False) 
 
 
 def div_rn(x: Value, y: Value) -> tensor:
-    """`x / y`, correctly rounded."""
+    """Return `x / y`, correctly rounded."""
     a, b = _floats("div_rn", x, y)
     return tensor(a.alu(Op.FDIV, b, arg=Rounding.NEAREST))
 
 
 def umulhi(x: Value, y: Value) -> tensor:
-    """The high half of the product of 32- or 64-bit integers, read as unsigned."""
+    """Return the high half of the product of 32- or 64-bit integers, read as unsigned."""
     a, b = semantic.unify(operand(x), operand(y))
     if not a.dtype.is_int() or a.dtype.bits < 32:
         raise CompilationError(f"`umulhi` takes 32- or 64-bit integers, not {a.dtype}")
@@ -168,65 +174,65 @@ def umulhi(x: Value, y: Value) -> tensor:
 
 
 def floor(x: Value) -> tensor:
-    """The greatest whole number that is at most `x`."""
+    """Round each element down to a whole number, which stays a float."""
     return _unary("floor", Op.FLOOR, x)
 
 
 def ceil(x: Value) -> tensor:
-    """The least whole number that is at least `x`."""
+    """Round each element up to a whole number, which stays a float."""
     return _unary("ceil", Op.CEIL, x)
 
 
 def sqrt(x: Value) -> tensor:
-    """The square root, within 2 ulp."""
+    """Return the square root, within 2 ulp."""
     return _unary("sqrt", Op.SQRT, x)
 
 
 def sqrt_rn(x: Value) -> tensor:
-    """The square root, correctly rounded."""
+    """Return the square root, correctly rounded."""
     return _unary("sqrt_rn", Op.SQRT, x, Rounding.NEAREST)
 
 
 def rsqrt(x: Value) -> tensor:
-    """`1 / sqrt(x)`."""
+    """Return `1 / sqrt(x)`."""
     return _unary("rsqrt", Op.RSQRT, x)
 
 
 def exp2(x: Value) -> tensor:
-    """2 to the power `x`."""
+    """Return 2 to the power `x`."""
     return _unary("exp2", Op.EXP2, x)
 
 
 def log2(x: Value) -> tensor:
-    """The logarithm to base 2."""
+    """Return the logarithm to base 2."""
     return _unary("log2", Op.LOG2, x)
 
 
 def exp(x: Value) -> tensor:
-    """e to the power `x`."""
+    """Return e to the power `x`."""
     return _unary("exp", Op.MATH, x, "exp")
 
 
 def log(x: Value) -> tensor:
-    """The natural logarithm."""
+    """Return the natural logarithm."""
     return _unary("log", Op.MATH, x, "log")
 
 
 def sin(x: Value) -> tensor:
-    """The sine of `x` radians."""
+    """Return the sine of `x` radians."""
     return _unary("sin", Op.MATH, x, "sin")
 
 
 def cos(x: Value) -> tensor:
-    """The cosine of `x` radians."""
+    """Return the cosine of `x` radians."""
     return _unary("cos", Op.MATH, x, "cos")
 
 
 def erf(x: Value) -> tensor:
-    """The error function."""
+    """Return the error function."""
     return _unary("erf", Op.MATH, x, "erf")
 
 
 def sigmoid(x: Value) -> tensor:
-    """`1 / (1 + exp(-x))`."""
+    """Return `1 / (1 + exp(-x))`."""
     return 1 / (1 + exp(-tensor(_floats("sigmoid", x)[0])))

@@ -20,15 +20,15 @@ _CACHE_MODIFIERS = {"load": (".ca", ".cg", ".cs", ".cv"), "store": (".wb", ".cg"
 
 
 class Window(Composite, abc.ABC):
-    """What `load` and `store` take in place of pointers and a mask: a block pointer."""
+    """The interface of a block pointer, which `load` and `store` take for pointers and a mask."""
 
     @abc.abstractmethod
     def lanes(self, boundary_check: Sequence[int]) -> tuple[tensor, tensor | None]:
-        """The pointer to each element, and whether it is inside on the axes to be checked."""
+        """Return each element's pointer, and a mask of those in bounds on the checked axes."""
 
 
 def pointer_node(pointer: Any) -> UOp:
-    """The node of `pointer`, which must be a tensor of pointers."""
+    """Return the node of `pointer`, checking that it is a tensor of pointers."""
     if not isinstance(pointer, tensor) or not pointer.dtype.is_ptr():
         raise CompilationError(
             f"a pointer is needed here, not {pointer!r}",
@@ -38,7 +38,7 @@ def pointer_node(pointer: Any) -> UOp:
 
 
 def mask_node(mask: Value | None) -> UOp:
-    """The node of `mask`, which must be bool. None is all true."""
+    """Return the node of `mask`, checking that it is bool. None means all true."""
     lanes = node(True if mask is None else mask)
     if lanes.dtype is not u1:
         raise CompilationError(
@@ -49,7 +49,7 @@ def mask_node(mask: Value | None) -> UOp:
 
 
 def element_node(value: Value, pointer: UOp) -> UOp:
-    """`value`, cast to what `pointer` points at."""
+    """Return the node of `value`, cast to the element type of `pointer`."""
     return semantic.cast(node(value), pointee(pointer.dtype))
 
 
@@ -64,7 +64,8 @@ def _resolve(pointer: Any, mask: Value | None, boundary_check: Sequence[int]) ->
 
 
 def _access(kind: str, cache: str, evict: str, volatile: bool = False) -> Access:
-    """Advice on caching. A modifier's dot is optional, and each default has a name too."""
+    """Check and return the cache hints. A modifier's dot is optional, and defaults have names too.
+    """
     cache = "" if not cache or cache == "none" else "." + str(cache).removeprefix(".")
     evict = "" if not evict or evict == "evict_normal" else evict
     return Access(
@@ -85,10 +86,18 @@ def load(
     boundary_check: Sequence[int] = (),
     padding_option: str = "",
 ) -> tensor:
-    """The elements at `pointer`. Where `mask` is false nothing is read, and `other` (or 0) stands.
+    """Load the elements at `pointer`, which is one pointer or a block of them.
 
-    The three broadcast together. A block pointer is masked on the axes in `boundary_check`,
-    and padded as `padding_option` says: "zero" or "nan".
+    Where `mask` is false, nothing is read, and the result is `other`, or 0 without it. `pointer`,
+    `mask` and `other` broadcast together.
+
+        x = bl.load(x_ptr + offsets, mask=offsets < n, other=0.0)
+
+    A block pointer takes no mask. It is checked on the axes in `boundary_check`, and padded as
+    `padding_option` says: "zero" or "nan".
+
+    `cache_modifier` (".ca", ".cg", ".cs" or ".cv") and `eviction_policy` ("evict_first" or
+    "evict_last") are PTX's cache hints. `volatile` makes every execution read memory again.
     """
     if other is not None and mask is None:
         raise CompilationError("`other` has no meaning without `mask`")
@@ -111,9 +120,13 @@ def store(
     eviction_policy: str = "",
     boundary_check: Sequence[int] = (),
 ) -> None:
-    """Write `value`, cast to the pointer's element type, wherever `mask` is true.
+    """Store `value` at `pointer` wherever `mask` is true, cast to the pointer's element type.
 
-    `value` and `mask` broadcast to the pointer's shape.
+    `value` and `mask` broadcast to the shape of `pointer`. A block pointer takes no mask, and is
+    checked on the axes in `boundary_check`.
+
+    `cache_modifier` (".wb", ".cg", ".cs" or ".wt") and `eviction_policy` ("evict_first" or
+    "evict_last") are PTX's cache hints.
     """
     at, lanes = _resolve(pointer, mask, boundary_check)
     access = _access("store", cache_modifier, eviction_policy)
@@ -123,5 +136,5 @@ def store(
 
 
 def debug_barrier() -> None:
-    """Order this program's accesses: all of those before it finish before any after it starts."""
+    """Make all of this program's earlier memory accesses finish before any later one starts."""
     emit(UOp(Op.BARRIER, VOID))

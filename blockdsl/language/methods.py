@@ -1,7 +1,7 @@
-"""Which functions of the language are also methods of `tensor`: `x.sum(0)` is `sum(x, 0)`.
+"""The functions of the language that are also methods of `tensor`: `x.sum(0)` is `sum(x, 0)`.
 
-The functions need `tensor`, so it cannot name them itself. Editors and type checkers read `Methods`
-as its base class; at run time, importing this module copies them onto it.
+Those functions import `tensor`, so `tensor` cannot import them. Editors and type checkers see
+`Methods` as its base class. At run time, importing this module copies the methods onto it.
 """
 
 from blockdsl.language import (
@@ -18,7 +18,7 @@ from blockdsl.language.tensors import tensor
 
 
 class Methods:
-    """Each takes the tensor as its first argument."""
+    """Each of these functions takes the tensor as its first argument."""
 
     to = creation.cast
     cast = creation.cast

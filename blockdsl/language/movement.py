@@ -1,4 +1,4 @@
-"""Changing a block's shape and the order of its elements."""
+"""Functions that change a block's shape or the order of its elements."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from blockdsl.language.tensors import Value, node, operand, tensor
 
 
 def _spread(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Sizes or axes, given one by one or as one sequence."""
+    """Return sizes or axes as a tuple, whether given one by one or as one sequence."""
     return tuple(values[0]) if len(values) == 1 and isinstance(values[0], Sequence) else values
 
 
 def reshape(input: Value, *shape: int | Sequence[int], can_reorder: bool = False) -> tensor:
-    """The same elements, in row-major order, in a new shape. One size may be -1."""
+    """Return the elements of `input`, in row-major order, in a new shape. One size may be -1.
+
+    The order is always kept, so `can_reorder` has no effect.
+    """
     x = node(input)
     sizes = [constant_int(size, "a block size") for size in _spread(shape)]
     if sizes.count(-1) == 1 and all(sizes):
@@ -33,17 +36,17 @@ def reshape(input: Value, *shape: int | Sequence[int], can_reorder: bool = False
 
 
 def view(input: Value, *shape: int | Sequence[int]) -> tensor:
-    """The same as `reshape`."""
+    """Return `input` in a new shape, as `reshape` does."""
     return reshape(input, _spread(shape))
 
 
 def ravel(x: Value, can_reorder: bool = False) -> tensor:
-    """All the elements on one axis."""
+    """Return `x` flattened to one axis, in row-major order."""
     return reshape(x, node(x).numel)
 
 
 def expand_dims(input: Value, axis: int | Sequence[int]) -> tensor:
-    """Add axes of size 1, at these positions of the result."""
+    """Insert axes of size 1. `axis` gives their positions in the result."""
     x, axes = node(input), _spread((axis,))
     positions = {axis_of(one, len(x.shape) + len(axes)) for one in axes}
     if len(positions) < len(axes):
@@ -55,12 +58,12 @@ def expand_dims(input: Value, axis: int | Sequence[int]) -> tensor:
 
 
 def unsqueeze(x: Value, dim: int) -> tensor:
-    """Add one axis of size 1."""
+    """Insert one axis of size 1 at position `dim`."""
     return expand_dims(x, dim)
 
 
 def squeeze(x: Value, dim: int) -> tensor:
-    """Remove an axis of size 1."""
+    """Remove axis `dim`, which must have size 1."""
     shape = node(x).shape
     axis = axis_of(dim, len(shape))
     if shape[axis] != 1:
@@ -69,13 +72,13 @@ def squeeze(x: Value, dim: int) -> tensor:
 
 
 def broadcast(input: Value, other: Value) -> tuple[tensor, tensor]:
-    """Both values, broadcast to one shape."""
+    """Return both values, broadcast to their common shape."""
     a, b = semantic.broadcast(node(input), node(other))
     return tensor(a), tensor(b)
 
 
 def broadcast_to(input: Value, *shape: int | Sequence[int]) -> tensor:
-    """`input`, repeated along its size-1 and missing leading axes."""
+    """Return `input` broadcast to `shape`: repeated along its size-1 and missing leading axes."""
     return tensor(semantic.broadcast_to(node(input), block_shape(_spread(shape))))
 
 
@@ -89,7 +92,7 @@ def permute(input: Value, *dims: int | Sequence[int]) -> tensor:
 
 
 def trans(input: Value, *dims: int | Sequence[int]) -> tensor:
-    """Swap the last two axes, or with `dims`, `permute`."""
+    """Transpose the last two axes. With `dims`, reorder the axes as `permute` does."""
     if _spread(dims):
         return permute(input, _spread(dims))
     shape = node(input).shape
@@ -99,19 +102,19 @@ def trans(input: Value, *dims: int | Sequence[int]) -> tensor:
 
 
 def flip(x: Value, dim: int | None = None) -> tensor:
-    """Reverse one axis; the last by default."""
+    """Reverse the order of the elements along `dim`, which is the last axis by default."""
     block = node(x)
     return tensor(indexing.flip(block, axis_of(-1 if dim is None else dim, len(block.shape))))
 
 
 def join(a: Value, b: Value) -> tensor:
-    """Two blocks side by side on a new last axis of size 2. `split` undoes it."""
+    """Stack `a` and `b` along a new last axis of size 2. `split` is the inverse."""
     left, right = semantic.unify(operand(a), operand(b))
     return tensor(UOp(Op.STACK, Type(left.dtype, block_shape((*left.shape, 2))), (left, right)))
 
 
 def split(a: tensor) -> tuple[tensor, tensor]:
-    """The two halves of a last axis of size 2, which is dropped."""
+    """Return `a[..., 0]` and `a[..., 1]`, for a last axis of size 2. `join` is the inverse."""
     x = node(a)
     if x.shape[-1:] != (2,):
         raise CompilationError(f"`split` needs a last axis of size 2, but the shape is {x.shape}")
@@ -120,13 +123,13 @@ def split(a: tensor) -> tuple[tensor, tensor]:
 
 
 def interleave(a: Value, b: Value) -> tensor:
-    """The elements of `a` and `b` in turn, along the last axis."""
+    """Interleave `a` and `b` along the last axis: `a[0], b[0], a[1], b[1], ...`."""
     pairs = join(a, b)
     return reshape(pairs, *pairs.shape[:-2], -1)
 
 
 def cat(input: tensor, other: tensor, can_reorder: bool = False, dim: int = 0) -> tensor:
-    """`input`, then `other` of the same shape, along `dim`."""
+    """Concatenate `input` and `other`, which have the same shape, along `dim`."""
     shape = node(input).shape
     if node(other).shape != shape:
         raise CompilationError(f"`cat` needs equal shapes, not {shape} and {node(other).shape}")
@@ -137,9 +140,9 @@ def cat(input: tensor, other: tensor, can_reorder: bool = False, dim: int = 0) -
 
 
 def gather(src: tensor, index: tensor, axis: int) -> tensor:
-    """The elements of `src` at `index` along `axis`; the other axes of both are equal.
+    """Return the elements of `src` at `index` along `axis`, like `numpy.take_along_axis`.
 
-    An index outside the axis wraps around.
+    `src` and `index` have the same sizes on the other axes. An index outside the axis wraps around.
     """
     x, at = node(src), node(index)
     if not at.dtype.is_int():
@@ -153,7 +156,7 @@ def gather(src: tensor, index: tensor, axis: int) -> tensor:
 
 
 def pad(input: tensor, pad_width: Any, value: Value = 0) -> tensor:
-    """Add elements equal to `value` around a block. The new sizes must be powers of two.
+    """Pad a block with elements equal to `value`. The new sizes must be powers of two.
 
     As in NumPy, `pad_width` is a (before, after) pair for each axis, or one pair or number for all.
     """

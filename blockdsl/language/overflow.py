@@ -17,7 +17,7 @@ _SYMBOLS = {operator.add: "+", operator.sub: "-", operator.mul: "*"}
 
 
 def check_overflow(function: Callable[[Any, Any], Any], a: Any, b: Any, result: Any) -> None:
-    """Make the kernel fault if `result`, which is `function(a, b)`, is not the true value.
+    """Make the kernel fault if `result`, which is `function(a, b)`, has overflowed.
 
     Only what the user writes is checked: the library's own hashes wrap on purpose.
     """

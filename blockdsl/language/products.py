@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""`dot`, the matrix multiplication of blocks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from blockdsl.language.semantic import block_shape
 from blockdsl.language.target_info import is_cuda
 from blockdsl.language.tensors import node, tensor
 
-# Each name that users may give, and the precision that is at least as exact.
+# Each precision that users may name, mapped to a supported one that is at least as exact.
 _PRECISIONS: dict[str, Precision] = {
     "ieee": "ieee",
     "tf32": "tf32",
@@ -25,7 +25,7 @@ _PRECISIONS: dict[str, Precision] = {
     "bf16x6": "ieee",
 }
 _PRECISION_VARIABLE = "TRITON_F32_DEFAULT"
-_IMPRECISE_TERMS = 128  # by default: four instructions, so that the additions cost little
+_IMPRECISE_TERMS = 128  # the default: four instructions' worth, so that the additions cost little
 _UNLIMITED_TERMS = 1 << 30
 
 
@@ -72,14 +72,20 @@ def dot(
     max_num_imprecise_acc: int | None = None,
     out_dtype: Any = None,
 ) -> tensor:
-    """`acc + input @ other`, for blocks of any size, with any equal leading batch axes.
+    """Return the matrix product `acc + input @ other`, on tensor cores where they apply.
 
-    8-bit integers give int32, fp64 gives fp64, and other floats fp32; fp16 and fp8 give fp16 if
-    `out_dtype` or `acc` is that. On NVIDIA GPUs fp32 operands are cut to tf32 unless
-    `input_precision`, or else the variable TRITON_F32_DEFAULT, is "ieee" or "tf32x3".
+    `input` is (..., M, K) and `other` is (..., K, N), with equal batch axes. Any block sizes work.
+    `acc` has the shape and dtype of the result, and is zero by default.
 
-    Ada and Hopper sum fp8 products in about 14 bits. After each `max_num_imprecise_acc` of them
-    (128 by default) the sum is added to `acc` in fp32. 2**30 leaves all of it in those 14 bits.
+    8-bit integers give int32, fp64 gives fp64, and other floats give fp32. fp16 and fp8 operands
+    give fp16 if `out_dtype` or `acc` is fp16.
+
+    On NVIDIA GPUs, fp32 operands are reduced to tf32 unless `input_precision` is "ieee" or
+    "tf32x3". The environment variable TRITON_F32_DEFAULT sets its default.
+
+    Ada and Hopper sum fp8 products in about 14 bits. After every `max_num_imprecise_acc` products
+    (128 by default), that partial sum is added to `acc` in fp32. With 2**30, the whole sum stays in
+    those 14 bits.
     """
     a, b = node(input), node(other)
     if len(a.shape) < 2 or a.shape[:-2] != b.shape[:-2] or a.shape[-1:] != b.shape[-2:-1]:

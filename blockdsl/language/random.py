@@ -44,7 +44,7 @@ def _integer(value: Value, what: str) -> tensor:
 
 
 def _word(value: Value) -> tensor:
-    """The bits of a 32- or 64-bit integer, as an unsigned one."""
+    """Return the bits of a 32- or 64-bit integer as an unsigned integer."""
     x = to_tensor(value)
     if not x.dtype.is_int() or x.dtype.bits < 32:
         raise CompilationError(f"a 32- or 64-bit integer is needed here, not {x.dtype}")
@@ -58,7 +58,7 @@ def _halves(wide: tensor) -> Pair:
 def philox_impl(
     c0: Value, c1: Value, c2: Value, c3: Value, k0: Value, k1: Value, n_rounds: int = 10
 ) -> Quad:
-    """Philox on a counter of four words and a key of two, all as wide as `c0`: 32 or 64 bits."""
+    """Run Philox on a counter of four words and a key of two, all as wide as `c0` (32 or 64)."""
     dtype = _word(c0).dtype
     a, b, c, d, low, high = (_word(x).to(dtype) for x in (c0, c1, c2, c3, k0, k1))
     (first, second), (low_step, high_step) = _PHILOX[dtype]
@@ -69,14 +69,14 @@ def philox_impl(
 
 
 def philox(seed: Value, c0: Value, c1: Value, c2: Value, c3: Value, n_rounds: int = 10) -> Quad:
-    """Four random words for a counter of four 32-bit or four 64-bit words."""
+    """Return four random words for `seed` and a counter of four 32-bit or four 64-bit words."""
     wide = _integer(seed, "a seed").to(u64)
     low, high = _halves(wide) if _word(c0).dtype is u32 else (wide, 0)
     return philox_impl(c0, c1, c2, c3, low, high, n_rounds)
 
 
 def threefry(seed: Value, c0: Value, c1: Value = 0, n_rounds: int = 20) -> Pair:
-    """Two random uint32 for a counter of two 32-bit words, by Threefry 2x32.
+    """Return two random uint32 for a counter of two 32-bit words, by Threefry 2x32.
 
     The key is the low word of `seed`, then its high word.
     """
@@ -94,7 +94,7 @@ def threefry(seed: Value, c0: Value, c1: Value = 0, n_rounds: int = 20) -> Pair:
 
 
 def randint4x(seed: Value, offset: Value, n_rounds: int = 10) -> Quad:
-    """Four random uint32 for each offset, at the cost of one."""
+    """Return four blocks of random uint32 for `seed` and `offset`, at the cost of one `randint`."""
     at = _integer(offset, "an offset")
     low, high = _halves(at) if at.dtype.bits == 64 else (at.to(u32), 0)
     zero = tensor(low.uop.const_like(0))
@@ -102,12 +102,12 @@ def randint4x(seed: Value, offset: Value, n_rounds: int = 10) -> Quad:
 
 
 def randint(seed: Value, offset: Value, n_rounds: int = 10) -> tensor:
-    """A random uint32 for each offset."""
+    """Return a random uint32 for each element of `offset`. See `rand` for the arguments."""
     return randint4x(seed, offset, n_rounds)[0]
 
 
 def uint_to_uniform_float(x: Value) -> tensor:
-    """Random 32- or 64-bit integers as float32 in [0, 1)."""
+    """Convert random 32- or 64-bit integers to uniform float32 in [0, 1)."""
     bits = _word(x).dtype.bits
     signed = _word(x).to(dtypes.integer(bits, signed=True))
     # The greatest magnitudes round up to 2 ** (bits - 1), so the scale is just under its inverse.
@@ -116,28 +116,32 @@ def uint_to_uniform_float(x: Value) -> tensor:
 
 
 def rand(seed: Value, offset: Value, n_rounds: int = 10) -> tensor:
-    """A uniform float32 in [0, 1) for each offset."""
+    """Return a uniform random float32 in [0, 1) for each element of `offset`.
+
+    There is no state: the result depends only on the integers `seed` and `offset`, on every back
+    end. Give each element its own offset, such as its index in the array.
+    """
     return uint_to_uniform_float(randint(seed, offset, n_rounds))
 
 
 def rand4x(seed: Value, offsets: Value, n_rounds: int = 10) -> Quad:
-    """Four uniform float32 for each offset."""
+    """Return four blocks of uniform float32 in [0, 1), at the cost of one `rand`."""
     a, b, c, d = map(uint_to_uniform_float, randint4x(seed, offsets, n_rounds))
     return a, b, c, d
 
 
 def pair_uniform_to_normal(u1: Value, u2: Value) -> Pair:
-    """Two standard normal numbers from two uniform ones, by the Box-Muller transform."""
+    """Turn two uniform numbers into two standard normal ones, by the Box-Muller transform."""
     radius, angle = sqrt(-2.0 * log(maximum(u1, 1e-7))), to_tensor(u2) * math.tau
     return radius * cos(angle), radius * sin(angle)
 
 
 def randn(seed: Value, offset: Value, n_rounds: int = 10) -> tensor:
-    """A standard normal float32 for each offset."""
+    """Return a standard normal float32 for each element of `offset`. See `rand`."""
     return randn4x(seed, offset, n_rounds)[0]
 
 
 def randn4x(seed: Value, offset: Value, n_rounds: int = 10) -> Quad:
-    """Four standard normal float32 for each offset."""
+    """Return four blocks of standard normal float32, at the cost of one `randn`."""
     a, b, c, d = rand4x(seed, offset, n_rounds)
     return *pair_uniform_to_normal(a, b), *pair_uniform_to_normal(c, d)

@@ -1,4 +1,4 @@
-"""What `for` and `while` loop over."""
+"""The iterables of a kernel's loops: `range`, `static_range`, and `condition` for `while`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ MAX_UNROLL = 100_000
 
 
 class static_range(Composite):
-    """A range of constants. A loop over it is unrolled, and its index is a constant."""
+    """A range of compile-time constants. A loop over it is unrolled, and its index is a constant.
+
+    The arguments are those of Python's `range`.
+    """
 
     def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
         self.start: Any = 0 if arg2 is None else arg1
@@ -29,7 +32,7 @@ class static_range(Composite):
             raise CompilationError("the step of a range cannot be 0")
 
     def constants(self) -> builtins.range:
-        """The indices, for unrolling."""
+        """Return the indices as a Python range, for unrolling."""
         ends = (self.start, self.end, self.step)
         return builtins.range(*(constant_int(end, "each bound of this range") for end in ends))
 
@@ -47,10 +50,11 @@ class static_range(Composite):
 
 
 class range(static_range):
-    """A run-time loop, as Python's `range` is in a kernel. Its index is a tensor.
+    """The range of a run-time loop, like Python's `range` in a kernel. The index is a tensor.
 
-    `num_stages` replaces the launch's for this loop. The other options are accepted for
-    Triton's sake, and change nothing. Anything but a `for` statement unrolls it.
+    `num_stages` is the depth of software pipelining for this loop, in place of the launch's. The
+    other options are accepted for compatibility with Triton, and have no effect. Used anywhere but
+    in a `for` statement, the range is unrolled.
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class range(static_range):
         self.num_stages = None if num_stages is None else constant_int(num_stages, "num_stages")
 
     def progression(self) -> tuple[UOp, UOp, UOp]:
-        """The number of trips, the first index and the step.
+        """Return the trip count, the first index and the step.
 
         No sum here can overflow: the distance between the bounds is taken as an unsigned number,
         and so is the count. The two commonest loops get a shorter formula.
@@ -110,7 +114,7 @@ def _may_be_negative(x: UOp) -> bool:
 
 
 class reversed_range(range):
-    """`reversed(range(...))`."""
+    """What `reversed(range(...))` gives in a kernel."""
 
     def __init__(self, forwards: range) -> None:
         self.forwards, self.num_stages = forwards, forwards.num_stages
@@ -124,7 +128,10 @@ class reversed_range(range):
 
 
 class condition:
-    """`while condition(x):` is `while x:`. `disable_licm` changes nothing."""
+    """Wraps a loop's condition: `while condition(x):` is `while x:`.
+
+    `disable_licm` is accepted for compatibility with Triton, and has no effect.
+    """
 
     def __init__(self, arg1: Value, disable_licm: bool = False) -> None:
         self.condition = arg1

@@ -24,7 +24,7 @@ Combiner = Callable[..., Any]
 
 
 def _combiner(combine: Combiner, types: Sequence[DType]) -> Region:
-    """`combine`, traced on two scalars of each type."""
+    """Trace `combine` on two scalars of each type, and return it as a region."""
     args = [UOp(Op.ARG, Type(dtype)) for dtype in (*types, *types)]
     with collect_effects() as effects:
         returned = combine(*map(tensor, args))
@@ -68,10 +68,11 @@ def _like(input: Any, results: Sequence[UOp]) -> Any:
 
 
 def reduce(input: Any, axis: int | None, combine_fn: Combiner, keep_dims: bool = False) -> Any:
-    """Combine the elements along `axis`, or all of them, in any order.
+    """Reduce `input` along `axis` with `combine_fn`. With `axis=None`, reduce all the elements.
 
-    `input` is a block or a tuple of blocks. `combine_fn` takes one scalar for each, then a second
-    set, and returns one set. It must be associative and commutative.
+    `input` is a block, or a tuple of blocks of one shape. `combine_fn` takes a scalar of each
+    block, then a second such set, and returns one set. It must be associative and commutative,
+    because elements are combined in any order. `keep_dims` keeps the reduced axes, with size 1.
     """
     blocks = _operands(input)
     shape = blocks[0].shape
@@ -85,10 +86,10 @@ def reduce(input: Any, axis: int | None, combine_fn: Combiner, keep_dims: bool =
 
 
 def associative_scan(input: Any, axis: int, combine_fn: Combiner, reverse: bool = False) -> Any:
-    """The running combination along `axis`, each element included.
+    """Return the inclusive scan (the running combination) of `input` along `axis`.
 
-    As in `reduce`, but `combine_fn` need not commute: its first operands are the part already
-    scanned, in either direction.
+    `input` and `combine_fn` are as in `reduce`, but `combine_fn` need not be commutative. Its first
+    operands are the part already scanned, also when `reverse` scans from the end.
     """
     blocks = _operands(input)
     fold = Combine(semantic.axis_of(axis, len(blocks[0].shape)), bool(reverse))
@@ -96,12 +97,12 @@ def associative_scan(input: Any, axis: int, combine_fn: Combiner, reverse: bool 
 
 
 def widened(x: tensor) -> tensor:
-    """Types under 32 bits as fp32 or int32, which hold them exactly."""
+    """Convert types under 32 bits to fp32 or int32, which hold them exactly."""
     return x if x.dtype.bits >= 32 else x.to(fp32 if x.dtype.is_floating() else i32)
 
 
 def _accumulate(input: Value, dtype: Any, fold: Callable[[tensor], tensor]) -> tensor:
-    """Sums and products: narrow floats are rounded once, at the end."""
+    """Run a sum or a product. Narrow floats accumulate in fp32, and are rounded once at the end."""
     x = to_tensor(input)
     if dtype is not None:
         x = x.to(constant_dtype(dtype))
@@ -113,37 +114,38 @@ def _accumulate(input: Value, dtype: Any, fold: Callable[[tensor], tensor]) -> t
 def sum(
     input: Value, axis: int | None = None, keep_dims: bool = False, dtype: Any = None
 ) -> tensor:
-    """The sum along `axis`, or of everything. Narrow integers give 32 bits; floats keep their type.
+    """Return the sum along `axis`, or of all elements if `axis` is None.
 
-    With `dtype`, the input is cast to that first.
+    Integers under 32 bits give a 32-bit result, and floats keep their type. With `dtype`, the input
+    is cast to that first. `keep_dims` keeps the reduced axes, with size 1.
     """
     return _accumulate(input, dtype, lambda x: reduce(x, axis, operator.add, keep_dims))
 
 
 def cumsum(input: Value, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
-    """The running sum along `axis`, in the types of `sum`."""
+    """Return the inclusive running sum along `axis`. The result's type is as in `sum`."""
     return _accumulate(input, dtype, lambda x: associative_scan(x, axis, operator.add, reverse))
 
 
 def cumprod(input: Value, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
-    """The running product along `axis`, in the types of `sum`."""
+    """Return the inclusive running product along `axis`. The result's type is as in `sum`."""
     return _accumulate(input, dtype, lambda x: associative_scan(x, axis, operator.mul, reverse))
 
 
 def xor_sum(input: Value, axis: int | None = None, keep_dims: bool = False) -> tensor:
-    """The bitwise xor of integers along `axis`, or of everything."""
+    """Return the bitwise XOR of integers along `axis`, or of all elements if `axis` is None."""
     return to_tensor(reduce(input, axis, operator.xor, keep_dims))
 
 
 def reduce_or(input: Value, axis: int | None, keep_dims: bool = False) -> tensor:
-    """The bitwise or of integers along `axis`."""
+    """Return the bitwise OR of integers along `axis`, or of all elements if `axis` is None."""
     return to_tensor(reduce(input, axis, operator.or_, keep_dims))
 
 
 def _extreme(
     better: Combiner, input: Value, axis: int | None, indices: bool, keep_dims: bool
 ) -> Any:
-    """`max` or `min`, as `better` says."""
+    """Implement `max` or `min`, according to the combiner `better`."""
     x = widened(to_tensor(input))
     best = reduce(x, axis, better, keep_dims)
     if not indices:
@@ -157,7 +159,8 @@ def _extreme(
         size, positions = x.shape[axis], indexing.along(iota(x.shape[axis]), axis, x.shape)
         spread = best.reshape(with_size(x.shape, axis, 1))
     first = reduce(where(x == spread, tensor(positions), size), axis, minimum, keep_dims)
-    return best.to(node(input).dtype), first & (size - 1)  # where all are NaN, `size` becomes 0
+    # if all elements are NaN, `size` becomes 0
+    return best.to(node(input).dtype), first & (size - 1)
 
 
 def max(
@@ -167,9 +170,10 @@ def max(
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
 ) -> Any:
-    """The greatest along `axis`, or of all, skipping NaN. Narrow types give fp32 or int32.
+    """Return the maximum along `axis`, or of all elements if `axis` is None. NaN is ignored.
 
-    With `return_indices` it gives the value in its own type, and the first index that holds it.
+    Types under 32 bits give fp32 or int32. With `return_indices`, the result is a pair: the maximum
+    in the input's own type, and the first index that holds it.
     """
     return _extreme(maximum, input, axis, return_indices, keep_dims)
 
@@ -181,28 +185,31 @@ def min(
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
 ) -> Any:
-    """The least along `axis`, or of all; see `max`."""
+    """Return the minimum along `axis`, or of all elements. See `max` for NaN, types and indices."""
     return _extreme(minimum, input, axis, return_indices, keep_dims)
 
 
 def argmax(
     input: Value, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False
 ) -> tensor:
-    """The first index of the greatest along `axis`, as int32. NaN is skipped; all NaN gives 0."""
+    """Return the first index of the maximum along `axis`, as an int32.
+
+    NaN is ignored. If all elements are NaN, the result is 0.
+    """
     return to_tensor(max(input, axis, True, keep_dims=keep_dims)[1])
 
 
 def argmin(
     input: Value, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False
 ) -> tensor:
-    """The first index of the least along `axis`; see `argmax`."""
+    """Return the first index of the minimum along `axis`, as an int32. See `argmax` for NaN."""
     return to_tensor(min(input, axis, True, keep_dims=keep_dims)[1])
 
 
 def softmax(
     x: tensor, dim: int | None = None, *, keep_dims: bool | None = None, ieee_rounding: bool = False
 ) -> tensor:
-    """The softmax along `dim`, which is 0 by default. `keep_dims` has no effect."""
+    """Return the softmax along `dim`, which is axis 0 by default. `keep_dims` has no effect."""
     axis = 0 if dim is None else dim
     weights = exp(x - max(x, axis, keep_dims=True))
     return fdiv(weights, sum(weights, axis, keep_dims=True), ieee_rounding)

@@ -1,4 +1,4 @@
-"""`dot_scaled`: the product of blocks in the OCP microscaling formats.
+"""`dot_scaled`: matrix multiplication of blocks in the OCP microscaling (MX) formats.
 
 Operands are decoded, scaled, and multiplied by a plain `dot` in a type that holds them exactly.
 """
@@ -16,7 +16,7 @@ from blockdsl.language.movement import interleave, trans
 from blockdsl.language.products import dot
 from blockdsl.language.tensors import tensor, to_tensor
 
-# The type that holds each format. e2m1 comes two to a byte, the first in the low bits.
+# The type that holds each format. e2m1 is packed two to a byte, the first in the low bits.
 _FORMATS = {
     "e2m1": dtypes.u8,
     "e4m3": dtypes.fp8e4nv,
@@ -28,7 +28,7 @@ _HALF_BITS = 126 << 23  # 0.5 as an fp32
 
 
 def _from_e2m1(code: tensor) -> tensor:
-    """Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6; bit 3 is the sign."""
+    """Decode e2m1. Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign."""
     size = code & 7
     # From code 2 up, the exponent and the one mantissa bit sit as they do in an fp32.
     bits = where(size < 2, size * _HALF_BITS, (size << 22) + _HALF_BITS)
@@ -36,13 +36,13 @@ def _from_e2m1(code: tensor) -> tensor:
 
 
 def _from_e8m0(code: tensor) -> tensor:
-    """2 ** (code - 127), with 255 as NaN. Code 0 is subnormal in fp32."""
+    """Decode e8m0 as 2 ** (code - 127), with 255 as NaN. Code 0 is subnormal in fp32."""
     power = maximum(code << 23, 1 << 22).to(fp32, bitcast=True)
     return where(code == 255, float("nan"), power)
 
 
 def _decode(x: tensor, format: str, k_pack: bool) -> tensor:
-    """The fp32 values of a block whose last axis is K."""
+    """Decode a block whose last axis is K to fp32."""
     holder = _FORMATS[one_of(format, "a format of `dot_scaled`", *_FORMATS)]
     if x.dtype is not holder and not (x.dtype.is_int() and x.dtype.bits == holder.bits):
         raise CompilationError(f"a block of {x.dtype} cannot hold the format {format!r}")
@@ -85,10 +85,11 @@ def dot_scaled(
     rhs_k_pack: bool = True,
     out_dtype: Any = fp32,
 ) -> tensor:
-    """`acc + lhs @ rhs` in fp32, for operands in "e2m1", "e4m3", "e5m2", "bf16" or "fp16".
+    """Return `acc + lhs @ rhs` in fp32, for operands in microscaling formats.
 
-    `lhs` is (M, K) and `rhs` (K, N); their scales are (M, K / 32) and (N, K / 32), or None. e2m1
-    is packed in uint8 along K, or along the other axis if its `k_pack` is false.
+    A format is "e2m1", "e4m3", "e5m2", "bf16" or "fp16". `lhs` is (M, K) and `rhs` is (K, N). Their
+    scales are (M, K / 32) and (N, K / 32), or None. e2m1 is packed two to a uint8 along K, or along
+    the other axis if the operand's `k_pack` is false.
     """
     one_of(constant_dtype(out_dtype), "`out_dtype` of `dot_scaled`", fp32)
     a = _scale(_decode(to_tensor(lhs), lhs_format, lhs_k_pack), lhs_scale, "lhs_scale")

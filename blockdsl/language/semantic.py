@@ -1,7 +1,7 @@
-"""Promotion, broadcasting and casts: the one place where operands meet.
+"""The language's rules for type promotion, broadcasting and casts, all in one place.
 
-An operand is a UOp or a Python number. A number is weak: it takes the other operand's type when
-its kind (bool < int < float) is no higher, so `x * 0.5` keeps a float16 `x` in float16.
+An operand is a UOp or a Python number. A number is weakly typed: it takes the other operand's type
+when its kind (bool < int < float) is no higher, so `x * 0.5` keeps a float16 `x` in float16.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Operand, UOp, const
 from blockdsl.language.constants import constant_int, is_power_of_2
 
-# The operators that refuse floats, and what arithmetic on one-bit integers comes to.
+# The operators that refuse floats, and the logical op to which each op reduces on bools.
 _INTEGER_ONLY = {Op.IDIV: "//", Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
 _ON_BOOL = {Op.ADD: Op.XOR, Op.SUB: Op.XOR, Op.MUL: Op.AND, Op.MAX: Op.OR, Op.MIN: Op.AND}
 
 
 def block_shape(sizes: Iterable[Any]) -> Shape:
-    """A shape that the user gave or that an operation makes, checked."""
+    """Check that `sizes` are valid block sizes, and return them as a shape."""
     shape = tuple(constant_int(size, "a block size") for size in sizes)
     try:
         shapes.validate_block_shape(shape)
@@ -42,7 +42,7 @@ def block_shape(sizes: Iterable[Any]) -> Shape:
 
 
 def axis_of(axis: Any, rank: int) -> int:
-    """An axis that may count from the end, as a plain index."""
+    """Check `axis`, which may count from the end, and return it as a non-negative index."""
     index = constant_int(axis, "an axis")
     if not -rank <= index < rank:
         raise CompilationError(f"there is no axis {index} in a block with {rank} axes")
@@ -50,7 +50,7 @@ def axis_of(axis: Any, rank: int) -> int:
 
 
 def literal_dtype(value: Scalar) -> DType:
-    """The type of a number that stands alone."""
+    """Return the type of a Python number that has no other operand to adapt to."""
     if isinstance(value, bool):
         return u1
     if isinstance(value, float):
@@ -67,19 +67,19 @@ def dtype_of(x: Operand) -> DType:
 
 
 def typed(x: Operand) -> UOp:
-    """A node as it is, or a number as a constant of its own type."""
+    """Return a node unchanged, and a number as a constant of its literal type."""
     return x if isinstance(x, UOp) else const(x, literal_dtype(x))
 
 
 def adapts(number: Scalar, dtype: DType) -> bool:
-    """Whether a number takes the type of an operand of `dtype`."""
+    """Return whether a Python number takes the type of an operand of `dtype`."""
     if isinstance(number, bool) or dtype.is_floating():
         return not dtype.is_ptr()
     return isinstance(number, int) and dtype in dtypes.INTS
 
 
 def _promote(left: DType, right: DType, division: bool) -> DType:
-    """The type that an operation on tensors of these types computes in."""
+    """Return the type in which an operation on tensors of these two types computes."""
     both = (left, right)
     if left.is_ptr() or right.is_ptr():
         if left is not right:
@@ -106,7 +106,7 @@ def _promote(left: DType, right: DType, division: bool) -> DType:
 
 
 def convert(x: Operand, dtype: DType) -> UOp:
-    """An operand as `dtype`. A number goes there directly, and an integer must fit."""
+    """Convert an operand to `dtype`. A number is converted directly, and an integer must fit."""
     if isinstance(x, UOp):
         return cast(x, dtype)
     if dtype in dtypes.INTS and not dtype.min <= x <= dtype.max:
@@ -118,7 +118,7 @@ def convert(x: Operand, dtype: DType) -> UOp:
 
 
 def broadcast(*values: UOp) -> list[UOp]:
-    """`values`, all expanded to one shape."""
+    """Broadcast `values` to their common shape."""
     distinct = {value.shape: None for value in values if value.shape}
     if len(distinct) > 1:
         shape = block_shape(shapes.broadcast_shapes(*distinct))
@@ -128,7 +128,7 @@ def broadcast(*values: UOp) -> list[UOp]:
 
 
 def broadcast_to(x: UOp, shape: Shape, what: str = "a block") -> UOp:
-    """`x` expanded to `shape`. `what` names it in the error."""
+    """Broadcast `x` to `shape`. `what` names it in the error."""
     if len(x.shape) > len(shape) or any(
         size not in (1, wanted) for size, wanted in zip(reversed(x.shape), reversed(shape))
     ):
@@ -137,9 +137,9 @@ def broadcast_to(x: UOp, shape: Shape, what: str = "a block") -> UOp:
 
 
 def unify(*operands: Operand, division: bool = False) -> list[UOp]:
-    """Operands promoted to one dtype and broadcast to one shape.
+    """Promote the operands to one dtype, and broadcast them to one shape.
 
-    The tensors decide first, and a number counts only if it does not adapt to their type.
+    The tensors decide the type. A number counts only if it does not adapt to that type.
     """
     strong = [x for x in operands if isinstance(x, UOp)] or operands
     dtype = dtype_of(strong[0])
@@ -152,7 +152,7 @@ def unify(*operands: Operand, division: bool = False) -> list[UOp]:
 
 
 def cast(x: UOp, dtype: DType, rounding: Rounding | None = None) -> UOp:
-    """`x` converted by value. Pointers convert to each other, and to and from integers."""
+    """Convert `x` by value. Pointers convert to each other, and to and from integers."""
     source = x.dtype
     if source is dtype:
         return x
@@ -165,9 +165,10 @@ def cast(x: UOp, dtype: DType, rounding: Rounding | None = None) -> UOp:
 
 
 def explicit_cast(x: UOp, dtype: DType, rounding: Rounding | None = None) -> UOp:
-    """`cast`, where the kernel names the type. A float argument that is cast to fp32 stays rounded.
+    """Do a `cast` that the kernel wrote itself, so a float argument cast to fp32 stays rounded.
 
-    Its bits go through an integer, which costs nothing and hides its fp64 value from later casts.
+    A float argument keeps its fp64 value for casts to fp64. Passing its bits through an integer
+    costs nothing, and hides that value from later casts.
     """
 
     def floats(node: UOp) -> list[UOp]:
@@ -189,12 +190,12 @@ def bitcast(x: UOp, dtype: DType) -> UOp:
 
 
 def truth(x: Operand) -> UOp:
-    """Whether each element is not zero."""
+    """Return whether each element is nonzero."""
     return cast(typed(x), u1)
 
 
 def _offset(pointer: UOp, count: Operand, op: Op) -> UOp:
-    """A pointer plus or minus a count, which becomes the signed type that holds it."""
+    """Return `pointer` plus or minus `count`, which is cast to a signed type that holds it."""
     offset = typed(count)
     if not offset.dtype.is_int():
         raise CompilationError(
@@ -206,7 +207,7 @@ def _offset(pointer: UOp, count: Operand, op: Op) -> UOp:
 
 
 def binary(op: Op, a: Operand, b: Operand) -> UOp:
-    """An operator of the language."""
+    """Apply a binary operator, with promotion, broadcasting and pointer arithmetic."""
     if isinstance(a, UOp) and a.dtype.is_ptr() and op in (Op.ADD, Op.SUB):
         return _offset(a, b, op)
     if isinstance(b, UOp) and b.dtype.is_ptr() and op is Op.ADD:
@@ -226,7 +227,8 @@ def binary(op: Op, a: Operand, b: Operand) -> UOp:
         if op not in (Op.AND, Op.OR, Op.XOR, Op.CMPEQ, Op.CMPNE):
             wide = x.cast(i32).alu(op, y.cast(i32))
             return wide if op in Group.COMPARISON else (wide & 1).cast(u1)
-    if op is Op.SHR and isinstance(a, UOp):  # the left operand's own type says which shift it is
+    # the left operand's own type picks an arithmetic or a logical shift
+    if op is Op.SHR and isinstance(a, UOp):
         shifted = dtypes.integer(dtype.bits, signed=a.dtype.is_int_signed())
         return (x.bitcast(shifted) >> y.bitcast(shifted)).bitcast(dtype)
     return x.alu(op, y)
@@ -256,7 +258,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> UOp:
 
 
 def power(base: Operand, exponent: Operand) -> UOp:
-    """`**`: repeated multiplication for a constant integer exponent, else `pow` on floats."""
+    """Implement `**`: by multiplications for a constant integer exponent, else by float `pow`."""
     if isinstance(base, UOp) and isinstance(exponent, int):
         if exponent < 0 and not base.dtype.is_floating():
             raise CompilationError("an integer cannot be raised to a negative power")

@@ -26,7 +26,7 @@ _PAIRS_TO_COMPARE = 1 << 15
 
 
 def _merge(keys: UOp, axis: int, run: int) -> UOp:
-    """Sort each bitonic run of `run` keys: the first upwards, the next downwards, and so on."""
+    """Sort each bitonic run of `run` keys: the first ascending, the next descending, and so on."""
     position = indexing.along(iota(keys.shape[axis]), axis, keys.shape)
     upwards = (position & run).eq(0)
     distance = run // 2
@@ -41,10 +41,11 @@ def _merge(keys: UOp, axis: int, run: int) -> UOp:
 
 
 def _least(keys: UOp, axis: int, count: int) -> UOp:
-    """The `count` least keys along `axis`, in rising order."""
+    """Return the `count` smallest keys along `axis`, in ascending order."""
     for stage in range(1, log2(count) + 1):
         keys = _merge(keys, axis, 1 << stage)
-    # Of a rising run and a falling one, the pairwise minimum is the lesser half, and is bitonic.
+    # The pairwise minimum of an ascending and a descending run is their smaller half, and is
+    # bitonic.
     while (size := keys.shape[axis]) > count:
         span = count * math.prod(keys.shape[axis + 1 :])
         runs = keys.reshape((keys.numel // (2 * span), 2, span))
@@ -54,14 +55,14 @@ def _least(keys: UOp, axis: int, count: int) -> UOp:
 
 
 def _mirror_negatives(bits: UOp) -> UOp:
-    """Sign-and-magnitude bits as integers of the same order. It is its own inverse."""
+    """Map sign-and-magnitude bits to integers in the same order. This is its own inverse."""
     return bits ^ ((bits >> (bits.dtype.bits - 1)) & bits.dtype.max)
 
 
 def _rearrange(
     x: Value, dim: int | None, descending: bool, network: Callable[[UOp, int], UOp]
 ) -> tensor:
-    """Run a network that orders keys upwards on the keys of `x`."""
+    """Turn `x` into integer keys, run the ascending `network` on them, and turn them back."""
     block = node(x)
     axis = semantic.axis_of(-1 if dim is None else dim, len(block.shape))
     if block.dtype.is_ptr():
@@ -69,7 +70,7 @@ def _rearrange(
     keys = wide = reductions.widened(tensor(block)).uop
     if wide.dtype.is_floating():
         bits = wide.bitcast(dtypes.integer(wide.dtype.bits, signed=True))
-        is_nan = wide.ne(wide)  # without its sign, a NaN is above infinity
+        is_nan = wide.ne(wide)  # with its sign cleared, a NaN sorts above infinity
         keys = _mirror_negatives(is_nan.where(bits & bits.dtype.max, bits))
     keys = ~network(~keys, axis) if descending else network(keys, axis)
     if wide.dtype.is_floating():
@@ -78,14 +79,15 @@ def _rearrange(
 
 
 def sort(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
-    """Sort along `dim`, the last axis by default. NaN counts as the greatest value."""
+    """Return `x` sorted along `dim`, the last axis by default. NaN counts as the largest value."""
     return _rearrange(x, dim, descending, lambda keys, axis: _least(keys, axis, keys.shape[axis]))
 
 
 def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> tensor:
-    """The first `k` elements of `sort`: by default the greatest. `k` is a power of two.
+    """Return the `k` largest elements along `dim`, sorted; the smallest if not `descending`.
 
-    Where that drops elements, narrow types give fp32 or int32, as in `max`.
+    `k` is a power of two, and `dim` is the last axis by default. If `k` is less than the axis's
+    size, types under 32 bits give fp32 or int32, as in `max`.
     """
     count = constant_int(k, "`k`")
 
@@ -101,12 +103,12 @@ def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> 
 
 
 def bitonic_merge(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
-    """Sort a sequence that rises and then falls along `dim`, or a rotation of one."""
+    """Sort a bitonic sequence: one that rises and then falls along `dim`, or a rotation of one."""
     return _rearrange(x, dim, descending, lambda keys, axis: _merge(keys, axis, keys.shape[axis]))
 
 
 def _count_below(ordered: UOp, limits: UOp) -> UOp:
-    """How many of the rising keys are less than each limit, by binary search."""
+    """Return how many of the sorted keys are less than each limit, by binary search."""
     count = limits.const_like(0)
     steps = [1 << bit for bit in reversed(range(log2(ordered.numel)))]
     for step in (*steps, 1):
@@ -116,9 +118,9 @@ def _count_below(ordered: UOp, limits: UOp) -> UOp:
 
 
 def histogram(input: tensor, num_bins: int, mask: Value | None = None) -> tensor:
-    """How often each of 0, ... `num_bins - 1` occurs where `mask` is true, as int32.
+    """Count how often each of `0, ..., num_bins - 1` occurs in `input`, as an int32 block.
 
-    Other values are not counted.
+    Other values are not counted, nor are elements where `mask` is false.
     """
     x = node(input)
     (bins,) = semantic.block_shape([num_bins])

@@ -1,7 +1,8 @@
-"""The addresses of a block in a strided array: what descriptors and block pointers share.
+"""The addresses of a block in a strided array, for tensor descriptors and block pointers.
 
-Neither reaches the IR. An access is `base + sum(index * stride)` under one pair of bounds for each
-axis, the form in which every back end finds bulk copies and mask-free interiors.
+Neither of those reaches the IR. An access becomes `base + sum(index * stride)`, masked by a lower
+and an upper bound on each axis. In that form the back ends recognise TMA copies, and interior
+blocks that need no mask.
 """
 
 from __future__ import annotations
@@ -20,14 +21,14 @@ from blockdsl.language.tensors import tensor, to_tensor
 
 
 def scalar_pointer(base: tensor) -> tensor:
-    """`base`, which must be one pointer, as a scalar."""
+    """Check that `base` is a single pointer, and return it as a scalar."""
     if memory.pointer_node(base).numel != 1:
         raise CompilationError(f"`base` must be one pointer, not {base!r}")
     return base.item()
 
 
 def axis_scalars(values: Any, rank: int, what: str) -> tuple[tensor, ...]:
-    """One int32 or int64 scalar for each axis."""
+    """Check that `values` has one integer for each axis, and return them as int32 or int64."""
     given = [to_tensor(x) for x in (values if isinstance(values, Sequence) else [values])]
     if len(given) != rank or any(x.numel != 1 or not x.dtype.is_int() for x in given):
         raise CompilationError(
@@ -37,7 +38,7 @@ def axis_scalars(values: Any, rank: int, what: str) -> tuple[tensor, ...]:
 
 
 def block_indices(offsets: Any, block_shape: Shape) -> list[tensor]:
-    """For each axis, the indices that the block at `offsets` covers."""
+    """Return, for each axis, the indices that the block at `offsets` covers."""
     starts = axis_scalars(offsets, len(block_shape), "offsets")
     return [start + arange(0, size) for start, size in zip(starts, block_shape)]
 
@@ -49,7 +50,7 @@ def strided_lanes(
     indices: Sequence[tensor],
     checked: Collection[int],
 ) -> tuple[tensor, tensor | None]:
-    """Pointers to the product of a 1-D block of indices for each axis, and which are inside."""
+    """Return the pointers of the grid of 1-D `indices`, and a mask for the `checked` axes."""
     bounds = []
     for axis, line in enumerate(indices):
         index = line.reshape(with_size((1,) * len(indices), axis, line.numel))

@@ -7,22 +7,22 @@ from blockdsl.language.builder import current_builder
 
 
 def current_target() -> GPUTarget:
-    """The target of the kernel being compiled."""
+    """Return the target of the kernel being compiled."""
     return current_builder().target.description
 
 
 def is_cuda() -> bool:
-    """Whether the target is an NVIDIA GPU."""
+    """Return whether the target is an NVIDIA GPU."""
     return current_target().backend == "cuda"
 
 
 def cuda_capability_geq(major: int, minor: int = 0) -> bool:
-    """Whether the target is an NVIDIA GPU of at least this compute capability."""
+    """Return whether the target is an NVIDIA GPU of at least this compute capability."""
     return is_cuda() and int(current_target().arch) >= major * 10 + minor
 
 
 def is_hip() -> bool:
-    """Whether the target is an AMD GPU."""
+    """Return whether the target is an AMD GPU."""
     return current_target().backend == "hip"
 
 

@@ -1,6 +1,6 @@
 """`tensor`, a kernel's run-time value, with its operators.
 
-Most of its methods are the language's functions: methods.py lists them.
+Most of its methods are functions of the language, which methods.py lists.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ else:
 
 @dataclasses.dataclass(frozen=True)
 class block_type:
-    """The type of a block: `x.type` of anything but a scalar, whose type is its dtype."""
+    """The type of a block, as `x.type` gives it. The type of a scalar is its dtype."""
 
     element_ty: DType
     shape: Shape
@@ -62,7 +62,7 @@ class block_type:
         return block_type(scalar_ty, self.shape)
 
     def __getattr__(self, name: str) -> Callable[[], bool]:
-        """A block is no integer, float or pointer: each other predicate of a dtype is false."""
+        """Answer a dtype's other predicates with False: a block is no integer, float or pointer."""
         if name.startswith("is_") and hasattr(DType, name):
             return bool
         raise AttributeError(f"the type of a block has no attribute {name!r}")
@@ -70,7 +70,8 @@ class block_type:
 
 def _operator(op: Op, *, swap: bool = False) -> Callable[[tensor, Any], tensor]:
     def apply(self: tensor, other: Any) -> Any:
-        # An aggregate may have the reflected operator. Python would answer `==` by identity.
+        # Let an aggregate supply the reflected operator, but not for `==` and `!=`, which Python
+        # would then answer by identity.
         if isinstance(other, Composite) and op not in (Op.CMPEQ, Op.CMPNE):
             return NotImplemented
         a, b = (operand(other), self.uop) if swap else (self.uop, operand(other))
@@ -80,7 +81,11 @@ def _operator(op: Op, *, swap: bool = False) -> Callable[[tensor, Any], tensor]:
 
 
 class tensor(Methods):
-    """A scalar or a block of numbers or pointers, known when the kernel runs."""
+    """A run-time value in a kernel: a scalar or a block, of numbers or pointers.
+
+    Its `shape` and `dtype` are known at compile time. Operators work elementwise, and broadcast as
+    in NumPy. Most functions of the language are also methods: `x.sum(0)` is `bl.sum(x, 0)`.
+    """
 
     __slots__ = ("uop",)
     __hash__ = object.__hash__
@@ -113,17 +118,17 @@ class tensor(Methods):
         return self.trans()
 
     def item(self) -> tensor:
-        """The only element, as a scalar."""
+        """Return the only element as a scalar."""
         if self.numel != 1:
             raise CompilationError(f"`item` needs one element, but the shape is {self.shape}")
         return tensor(self.uop.reshape(()))
 
     def logical_and(self, other: Any) -> tensor:
-        """Whether both elements of each pair are not zero."""
+        """Return, for each element, whether both operands are nonzero."""
         return tensor(semantic.binary(Op.AND, *map(semantic.truth, (self.uop, operand(other)))))
 
     def logical_or(self, other: Any) -> tensor:
-        """Whether either element of each pair is not zero."""
+        """Return, for each element, whether either operand is nonzero."""
         return tensor(semantic.binary(Op.OR, *map(semantic.truth, (self.uop, operand(other)))))
 
     def __bool__(self) -> bool:
@@ -132,7 +137,7 @@ class tensor(Methods):
         )
 
     def __index__(self) -> int:
-        """It also lets a type checker take `range(n)` for a tensor `n`."""
+        """Raise an error. Defining this also lets a type checker accept `range(n)` of a tensor."""
         raise CompilationError(
             f"a compile-time number is needed, but this is a run-time {self.type} value"
         )
@@ -191,7 +196,7 @@ Value = tensor | Scalar
 
 
 def operand(value: Any) -> Operand:
-    """A tensor's node, or a number as it is."""
+    """Return a tensor's node, or a Python number unchanged."""
     if isinstance(value, tensor):
         return value.uop
     value = unwrap(value)
@@ -201,10 +206,10 @@ def operand(value: Any) -> Operand:
 
 
 def node(value: Any) -> UOp:
-    """A tensor's node, or a constant of a number's own type."""
+    """Return a tensor's node, or a Python number as a constant of its literal type."""
     return semantic.typed(operand(value))
 
 
 def to_tensor(x: Value) -> tensor:
-    """A number as a scalar of its own type: int32 if it fits, or float32. A tensor stays."""
+    """Convert a number to a scalar tensor (int32 or float32 if it fits). A tensor is unchanged."""
     return x if isinstance(x, tensor) else tensor(node(x))

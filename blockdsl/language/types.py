@@ -1,4 +1,4 @@
-"""The types of values that are not tensors, and types by the names that signatures give them."""
+"""The types of values that are not tensors, and the parser of type names in signatures."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class aggregate_type:
 
 
 def type_of(value: Any) -> Any:
-    """Return `value.type` as Triton has it. Here constants and tuples are Python's, with none."""
+    """Return what `value.type` is in Triton. Here constants and tuples are Python's, with none."""
     if isinstance(value, tensor | tensor_descriptor):
         return value.type
     if isinstance(value, builtins.tuple):
@@ -65,7 +65,7 @@ class _AnyTuple(type):
 
 
 class tuple(metaclass=_AnyTuple):
-    """A kernel's tuples are Python's: calling this makes one, and each is an instance of it."""
+    """Triton's `tuple`. A kernel's tuples are Python's: this makes one, and matches any."""
 
     def __new__(cls, args: Iterable[Any], type: tuple_type | None = None) -> Any:
         members = unwrap(list(args))
@@ -75,7 +75,7 @@ class tuple(metaclass=_AnyTuple):
 
 
 def str_to_ty(name: Any, c: Any) -> Any:
-    """The type that a name such as "i32", "*fp16" or "tensordesc<fp16[64, 32]>" stands for.
+    """Return the type that a name such as "i32", "*fp16" or "tensordesc<fp16[64, 32]>" means.
 
     "constexpr" gives the type of the value `c`, and a tuple of names a `tuple_type`.
     """

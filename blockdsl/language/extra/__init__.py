@@ -1,4 +1,4 @@
-"""Functions beyond the core language: `libdevice`, and what Triton keeps under each GPU's name."""
+"""Functions beyond the core language: `libdevice`, and Triton's `cuda` and `hip` extras."""
 
 from blockdsl.language.extra import cuda, hip, libdevice
 

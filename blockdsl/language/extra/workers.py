@@ -7,10 +7,10 @@ from blockdsl.language.target_info import current_target
 
 
 def num_warps() -> int:
-    """The launch's `num_warps`."""
+    """Return the launch's `num_warps`."""
     return current_builder().num_warps
 
 
 def num_threads() -> int:
-    """`num_warps()` times the target's warp size, which is 1 on the CPU."""
+    """Return `num_warps()` times the target's warp size, which is 1 on the CPU."""
     return num_warps() * current_target().warp_size

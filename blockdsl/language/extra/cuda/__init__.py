@@ -25,23 +25,23 @@ __all__ = [
 
 
 def globaltimer() -> tensor:
-    """An NVIDIA GPU's clock, as an int64 count of nanoseconds."""
+    """Return an NVIDIA GPU's clock, as an int64 count of nanoseconds."""
     time: tensor = inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], i64, False, 1)
     return time
 
 
 def smid() -> tensor:
-    """The number of the NVIDIA multiprocessor that runs this program."""
+    """Return the number of the NVIDIA streaming multiprocessor (SM) that runs this program."""
     number: tensor = inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], i32, True, 1)
     return number
 
 
 def gdc_wait() -> None:
-    """Wait for the launch before this one. That has always finished: launches do not overlap."""
+    """Wait for the previous launch. This does nothing, because launches never overlap."""
 
 
 def gdc_launch_dependents() -> None:
-    """Allow the next launch to start early. It is a hint, and no launch takes it."""
+    """Allow the next launch to start early. This is only a hint, and blockdsl ignores it."""
 
 
 def convert_custom_float8_sm80(

@@ -16,7 +16,7 @@ __all__ = ["libdevice", "memrealtime", "num_threads", "num_warps", "smid"]
 
 
 def _counter(name: str, dtype: DType) -> UOp:
-    """The AMD back end has an instruction for each name."""
+    """Emit a read of a hardware counter. The AMD back end has an instruction for each `name`."""
     if not is_hip():
         raise CompilationError(
             f"`hip.{name}` needs an AMD GPU, and cannot run on {current_builder().target.name}",

@@ -7,295 +7,295 @@ from blockdsl.language.tensors import Value, tensor
 
 
 def abs(arg0: Value) -> tensor:
-    """The absolute value."""
+    """Return the absolute value."""
     return call_function("abs", arg0)
 
 
 def floor(arg0: Value) -> tensor:
-    """The greatest whole number that is at most `arg0`."""
+    """Return the greatest whole number that is at most `arg0`."""
     return call_function("floor", arg0)
 
 
 def ceil(arg0: Value) -> tensor:
-    """The least whole number that is at least `arg0`."""
+    """Return the least whole number that is at least `arg0`."""
     return call_function("ceil", arg0)
 
 
 def trunc(arg0: Value) -> tensor:
-    """`arg0` without its fraction."""
+    """Return `arg0` without its fraction."""
     return call_function("trunc", arg0)
 
 
 def rint(arg0: Value) -> tensor:
-    """The nearest whole number; a half goes to the even one."""
+    """Round to the nearest whole number, with ties to even."""
     return call_function("rint", arg0)
 
 
 def nearbyint(arg0: Value) -> tensor:
-    """The same as `rint`."""
+    """Round as `rint` does."""
     return call_function("nearbyint", arg0)
 
 
 def round(arg0: Value) -> tensor:
-    """The nearest whole number; a half goes away from zero."""
+    """Round to the nearest whole number, with ties away from zero."""
     return call_function("round", arg0)
 
 
 def llrint(arg0: Value) -> tensor:
-    """`rint`, as an int64."""
+    """Round as `rint` does, and return an int64."""
     return call_function("llrint", arg0)
 
 
 def llround(arg0: Value) -> tensor:
-    """`round`, as an int64."""
+    """Round as `round` does, and return an int64."""
     return call_function("llround", arg0)
 
 
 def saturatef(arg0: Value) -> tensor:
-    """An fp32 limited to [0, 1]. NaN gives 0."""
+    """Clamp an fp32 to [0, 1]. NaN gives 0."""
     return call_function("saturatef", arg0)
 
 
 def fma(arg0: Value, arg1: Value, arg2: Value) -> tensor:
-    """`arg0 * arg1 + arg2`, rounded once."""
+    """Return `arg0 * arg1 + arg2`, rounded once."""
     return call_function("fma", arg0, arg1, arg2)
 
 
 def fdim(arg0: Value, arg1: Value) -> tensor:
-    """`arg0 - arg1` if that is positive, else 0."""
+    """Return `arg0 - arg1` if that is positive, else 0."""
     return call_function("fdim", arg0, arg1)
 
 
 def fmod(arg0: Value, arg1: Value) -> tensor:
-    """The exact remainder of `arg0 / arg1` that has the sign of `arg0`."""
+    """Return the exact remainder of `arg0 / arg1` that has the sign of `arg0`."""
     return call_function("fmod", arg0, arg1)
 
 
 def remainder(arg0: Value, arg1: Value) -> tensor:
-    """The exact remainder of `arg0 / arg1` that is nearest to zero."""
+    """Return the exact remainder of `arg0 / arg1` that is nearest to zero."""
     return call_function("remainder", arg0, arg1)
 
 
 def isnan(arg0: Value) -> tensor:
-    """Whether `arg0` is NaN, as a bool."""
+    """Return whether `arg0` is NaN, as a bool."""
     return call_function("isnan", arg0)
 
 
 def isinf(arg0: Value) -> tensor:
-    """Whether `arg0` is infinite, as a bool."""
+    """Return whether `arg0` is infinite, as a bool."""
     return call_function("isinf", arg0)
 
 
 def finitef(arg0: Value) -> tensor:
-    """Whether `arg0` is neither infinite nor NaN, as a bool."""
+    """Return whether `arg0` is neither infinite nor NaN, as a bool."""
     return call_function("finitef", arg0)
 
 
 def isfinited(arg0: Value) -> tensor:
-    """The same as `finitef`."""
+    """Return whether `arg0` is finite, as `finitef` does."""
     return call_function("isfinited", arg0)
 
 
 def signbit(arg0: Value) -> tensor:
-    """The sign bit, as the int32 0 or 1."""
+    """Return the sign bit, as the int32 0 or 1."""
     return call_function("signbit", arg0)
 
 
 def copysign(arg0: Value, arg1: Value) -> tensor:
-    """`arg0` with the sign of `arg1`."""
+    """Return `arg0` with the sign of `arg1`."""
     return call_function("copysign", arg0, arg1)
 
 
 def nextafter(arg0: Value, arg1: Value) -> tensor:
-    """The float next to `arg0` in the direction of `arg1`."""
+    """Return the float next to `arg0` in the direction of `arg1`."""
     return call_function("nextafter", arg0, arg1)
 
 
 def ldexp(arg0: Value, arg1: Value) -> tensor:
-    """`arg0 * 2**arg1`, for an int32 `arg1`, rounded once."""
+    """Return `arg0 * 2**arg1`, for an int32 `arg1`, rounded once."""
     return call_function("ldexp", arg0, arg1)
 
 
 def scalbn(arg0: Value, arg1: Value) -> tensor:
-    """The same as `ldexp`."""
+    """Return `arg0 * 2**arg1`, as `ldexp` does."""
     return call_function("scalbn", arg0, arg1)
 
 
 def ilogb(arg0: Value) -> tensor:
-    """The exponent, as an int32: the lowest for 0 and NaN, and the highest for an infinity."""
+    """Return the exponent as an int32: the lowest for 0 and NaN, the highest for an infinity."""
     return call_function("ilogb", arg0)
 
 
 def logb(arg0: Value) -> tensor:
-    """The exponent, as a float."""
+    """Return the exponent, as a float."""
     return call_function("logb", arg0)
 
 
 def sqrt(arg0: Value) -> tensor:
-    """The square root."""
+    """Return the square root."""
     return call_function("sqrt", arg0)
 
 
 def rsqrt(arg0: Value) -> tensor:
-    """`1 / sqrt(arg0)`."""
+    """Return `1 / sqrt(arg0)`."""
     return call_function("rsqrt", arg0)
 
 
 def cbrt(arg0: Value) -> tensor:
-    """The real cube root."""
+    """Return the real cube root."""
     return call_function("cbrt", arg0)
 
 
 def rcbrt(arg0: Value) -> tensor:
-    """`1 / cbrt(arg0)`."""
+    """Return `1 / cbrt(arg0)`."""
     return call_function("rcbrt", arg0)
 
 
 def hypot(arg0: Value, arg1: Value) -> tensor:
-    """The length of a vector of two elements, with no overflow or underflow on the way."""
+    """Return `sqrt(arg0**2 + arg1**2)`, with no overflow or underflow on the way."""
     return call_function("hypot", arg0, arg1)
 
 
 def rhypot(arg0: Value, arg1: Value) -> tensor:
-    """`1 / hypot(arg0, arg1)`."""
+    """Return `1 / hypot(arg0, arg1)`."""
     return call_function("rhypot", arg0, arg1)
 
 
 def norm3d(arg0: Value, arg1: Value, arg2: Value) -> tensor:
-    """The length of a vector of three elements."""
+    """Return the length of a vector of three elements."""
     return call_function("norm3d", arg0, arg1, arg2)
 
 
 def rnorm3d(arg0: Value, arg1: Value, arg2: Value) -> tensor:
-    """`1 / norm3d(arg0, arg1, arg2)`."""
+    """Return `1 / norm3d(arg0, arg1, arg2)`."""
     return call_function("rnorm3d", arg0, arg1, arg2)
 
 
 def norm4d(arg0: Value, arg1: Value, arg2: Value, arg3: Value) -> tensor:
-    """The length of a vector of four elements."""
+    """Return the length of a vector of four elements."""
     return call_function("norm4d", arg0, arg1, arg2, arg3)
 
 
 def rnorm4d(arg0: Value, arg1: Value, arg2: Value, arg3: Value) -> tensor:
-    """`1 / norm4d(arg0, arg1, arg2, arg3)`."""
+    """Return `1 / norm4d(arg0, arg1, arg2, arg3)`."""
     return call_function("rnorm4d", arg0, arg1, arg2, arg3)
 
 
 def exp(arg0: Value) -> tensor:
-    """e to the power `arg0`."""
+    """Return e to the power `arg0`."""
     return call_function("exp", arg0)
 
 
 def exp2(arg0: Value) -> tensor:
-    """2 to the power `arg0`."""
+    """Return 2 to the power `arg0`."""
     return call_function("exp2", arg0)
 
 
 def exp10(arg0: Value) -> tensor:
-    """10 to the power `arg0`."""
+    """Return 10 to the power `arg0`."""
     return call_function("exp10", arg0)
 
 
 def expm1(arg0: Value) -> tensor:
-    """`exp(arg0) - 1`, accurate near 0."""
+    """Return `exp(arg0) - 1`, accurate near 0."""
     return call_function("expm1", arg0)
 
 
 def pow(arg0: Value, arg1: Value) -> tensor:
-    """`arg0` to the power `arg1`, which is a float or an int32."""
+    """Return `arg0` to the power `arg1`, which is a float or an int32."""
     return call_function("pow", arg0, arg1)
 
 
 def log(arg0: Value) -> tensor:
-    """The natural logarithm."""
+    """Return the natural logarithm."""
     return call_function("log", arg0)
 
 
 def log2(arg0: Value) -> tensor:
-    """The logarithm to base 2."""
+    """Return the logarithm to base 2."""
     return call_function("log2", arg0)
 
 
 def log10(arg0: Value) -> tensor:
-    """The logarithm to base 10."""
+    """Return the logarithm to base 10."""
     return call_function("log10", arg0)
 
 
 def log1p(arg0: Value) -> tensor:
-    """`log(1 + arg0)`, accurate near 0."""
+    """Return `log(1 + arg0)`, accurate near 0."""
     return call_function("log1p", arg0)
 
 
 def sin(arg0: Value) -> tensor:
-    """The sine of `arg0` radians."""
+    """Return the sine of `arg0` radians."""
     return call_function("sin", arg0)
 
 
 def cos(arg0: Value) -> tensor:
-    """The cosine of `arg0` radians."""
+    """Return the cosine of `arg0` radians."""
     return call_function("cos", arg0)
 
 
 def tan(arg0: Value) -> tensor:
-    """The tangent of `arg0` radians."""
+    """Return the tangent of `arg0` radians."""
     return call_function("tan", arg0)
 
 
 def sinpi(arg0: Value) -> tensor:
-    """`sin(pi * arg0)`."""
+    """Return `sin(pi * arg0)`."""
     return call_function("sinpi", arg0)
 
 
 def cospi(arg0: Value) -> tensor:
-    """`cos(pi * arg0)`."""
+    """Return `cos(pi * arg0)`."""
     return call_function("cospi", arg0)
 
 
 def asin(arg0: Value) -> tensor:
-    """The inverse sine, in [-pi/2, pi/2]."""
+    """Return the inverse sine, in [-pi/2, pi/2]."""
     return call_function("asin", arg0)
 
 
 def acos(arg0: Value) -> tensor:
-    """The inverse cosine, in [0, pi]."""
+    """Return the inverse cosine, in [0, pi]."""
     return call_function("acos", arg0)
 
 
 def atan(arg0: Value) -> tensor:
-    """The inverse tangent, in [-pi/2, pi/2]."""
+    """Return the inverse tangent, in [-pi/2, pi/2]."""
     return call_function("atan", arg0)
 
 
 def atan2(arg0: Value, arg1: Value) -> tensor:
-    """The angle of the point with y = `arg0` and x = `arg1`, in [-pi, pi]."""
+    """Return the angle of the point with y = `arg0` and x = `arg1`, in [-pi, pi]."""
     return call_function("atan2", arg0, arg1)
 
 
 def sinh(arg0: Value) -> tensor:
-    """The hyperbolic sine."""
+    """Return the hyperbolic sine."""
     return call_function("sinh", arg0)
 
 
 def cosh(arg0: Value) -> tensor:
-    """The hyperbolic cosine."""
+    """Return the hyperbolic cosine."""
     return call_function("cosh", arg0)
 
 
 def tanh(arg0: Value) -> tensor:
-    """The hyperbolic tangent."""
+    """Return the hyperbolic tangent."""
     return call_function("tanh", arg0)
 
 
 def asinh(arg0: Value) -> tensor:
-    """The inverse hyperbolic sine."""
+    """Return the inverse hyperbolic sine."""
     return call_function("asinh", arg0)
 
 
 def acosh(arg0: Value) -> tensor:
-    """The inverse hyperbolic cosine."""
+    """Return the inverse hyperbolic cosine."""
     return call_function("acosh", arg0)
 
 
 def atanh(arg0: Value) -> tensor:
-    """The inverse hyperbolic tangent."""
+    """Return the inverse hyperbolic tangent."""
     return call_function("atanh", arg0)

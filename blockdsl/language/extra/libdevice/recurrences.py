@@ -1,7 +1,8 @@
-"""Bessel functions of any order. They take a step for each order, so they are loops.
+"""Bessel functions of any integer order, computed by recurrences that loop over the order.
 
-Both kinds obey f(k + 1) = 2k / x * f(k) - f(k - 1). Going up is stable for Y, and for J while
-k <= x. Beyond that, J goes on by the ratios J(k) / J(k - 1), which are stable going down.
+Both kinds obey f(k + 1) = 2k / x * f(k) - f(k - 1). The upward recurrence is stable for Y, and for
+J while k <= x. Beyond that, J continues with the ratios J(k) / J(k - 1), which are stable
+downwards.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from blockdsl.language.tensors import Value, node, tensor
 def _repeat(
     trips: UOp, step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]
 ) -> tuple[UOp, ...]:
-    """Apply `step(counter, *values)` to each element as many times as its own `trips` says."""
+    """Apply `step(counter, *values)` to each element, as often as its `trip_count` says."""
     most = node(reductions.max(tensor(trips))) if trips.shape else trips
     counter, *values = (UOp(Op.ARG, type) for type in (Type(i32), *(x.type for x in initial)))
     stepped = step(counter.expand(trips.shape), *values)
@@ -50,10 +51,10 @@ def _operands(name: str, order: Value, x: Value) -> tuple[UOp, UOp, DType]:
 
 
 def jn(arg0: Value, arg1: Value) -> tensor:
-    """The Bessel function of the first kind, of the int32 order `arg0`. NaN if `arg0 < 0`."""
+    """Return the Bessel function of the first kind, of int32 order `arg0`; NaN if `arg0 < 0`."""
     order, x, dtype = _operands("jn", arg0, arg1)
     turn = abs(x).cast(i32).minimum(order)
-    margin = order // 8 + 32  # steps that it takes the ratio to forget its start
+    margin = order // 8 + 32  # extra steps, so that the ratio's starting value no longer matters
 
     def step(counter: UOp, ratio: UOp, product: UOp) -> tuple[UOp, UOp]:
         k = (order - counter).cast(fp64) + margin.cast(fp64)
@@ -66,6 +67,6 @@ def jn(arg0: Value, arg1: Value) -> tensor:
 
 
 def yn(arg0: Value, arg1: Value) -> tensor:
-    """The Bessel function of the second kind, of the int32 order `arg0`. NaN if `arg0 < 0`."""
+    """Return the Bessel function of the second kind, of int32 order `arg0`; NaN if `arg0 < 0`."""
     order, x, dtype = _operands("yn", arg0, arg1)
     return tensor(order.lt(0).where(nan, _upward("y", order, x)).cast(dtype))
