@@ -1,4 +1,4 @@
-"""Executes rendered GPU code on the CPU, strictly. See docs/simulator.md."""
+"""A strict simulator for PTX and AMDGPU LLVM IR, which runs on the CPU. See docs/simulator.md."""
 
 from blockdsl.sim.amdgpu.run import run_amdgpu
 from blockdsl.sim.arguments import Pointer

@@ -1,7 +1,7 @@
-"""Loads, stores and atomics in each kind of memory, for every instruction set.
+"""Loads, stores and atomics in global, shared and local memory, for every instruction set.
 
-An instruction works out a `Request`. Data moves as bytes, a row for each thread, along with their
-undefined bits, or None if there are none.
+An instruction builds a `Request`. Data moves as bytes, with a row for each thread. Beside it goes a
+mask of its undefined bits, or None if there are none.
 """
 
 from __future__ import annotations
@@ -15,20 +15,21 @@ from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Array, some, some_along
 
-# From the rows that memory holds, and the operands' rows, to the rows that replace them.
+# An atomic's operation: it takes the old rows of memory and the operands, and returns the new rows.
 Update = Callable[..., Array]
 
 
 class Request(NamedTuple):
-    """`size` bytes at an int64 address for each of `threads`."""
+    """An access of `size` bytes, at an int64 address for each of `threads`."""
 
     memory: str  # "global", "shared" or "local"
     addresses: Array
     size: int
     threads: Array
-    slot: int  # the register that knows which argument the addresses came from
-    # None for an ordinary access. Any other is no race with others of its kind, and has this
-    # ordering between blocks: "relaxed" if it is only volatile, or if its scope is one block.
+    slot: int  # the address register, whose origin is the argument that it points into
+    # None for an ordinary access. Otherwise the access is atomic or volatile, does not race with
+    # others like it, and has this memory ordering between blocks. That is "relaxed" if it is only
+    # volatile, or if its scope is one block.
     ordering: str | None = None
 
 
@@ -62,7 +63,10 @@ def atomic(
     operands: Sequence[tuple[Array, Array | None]],
     overwrites: bool = False,
 ) -> tuple[Array, Array | None]:
-    """Give what each thread saw. `overwrites` says that `update` ignores what memory holds."""
+    """Run an atomic, and return the old value that each thread saw, with its undefined bits.
+
+    `overwrites` says that `update` ignores the old value.
+    """
     memory, addresses, size, threads, slot, ordering = request
     for _rows, undefined in operands:
         batch.registers.refuse_undefined(undefined, threads, "an atomic's operand")
@@ -73,30 +77,30 @@ def atomic(
         window = batch.global_access("atomic", addresses, size, threads, slot, ordering)
         current = window.read()
         seen, final = apply_in_order(update, addresses, current, values)
-        if some(final != current):  # a failed attempt at a lock is no progress
+        if some(final != current):  # a failed attempt at a lock must not count as progress
             window.write(final)
         return seen, None
     access = batch.shared_access("atomic", addresses, size, threads)
     current, undefined = batch.shared.load(access, atomic=True)
     seen, final = apply_in_order(update, access.chunks, current, values)
-    if undefined is not None:  # one undefined bit spoils its whole row
+    if undefined is not None:  # one undefined bit makes its whole row undefined
         undefined = some_along(undefined)[:, None] * np.full(size, 0xFF, np.uint8)
     batch.shared.store(access, final, None if overwrites else undefined, atomic=True)
     return seen, undefined
 
 
 def on_bytes(function: Callable[..., Array], dtype: np.dtype[Any]) -> Update:
-    """`function` of arrays of `dtype`, as one of rows of bytes."""
+    """Adapt `function`, which works on arrays of `dtype`, to work on rows of bytes."""
     return lambda *rows: function(*[row.view(dtype) for row in rows]).view(np.uint8)
 
 
 def apply_in_order(
     update: Update, addresses: Array, current: Array, operands: Sequence[Array]
 ) -> tuple[Array, Array]:
-    """Run atomics in the order of their rows; give what each saw, and what its address ends as.
+    """Run atomics in row order. Return each row's old value, and its address's final value.
 
-    `current` is what memory held at each row's address. Rows go in turns, each of which takes the
-    next row of every address.
+    `current` is what memory held at each row's address. The rows run in rounds, each of which takes
+    the next row of every address.
     """
     order = addresses.argsort(kind="stable")
     starts = np.ones(len(order), bool)

@@ -1,4 +1,4 @@
-"""From what a caller passes for a launch to pointers, parameter bytes and three-axis shapes."""
+"""Converts a launch's arguments to pointers, parameter bytes and three-axis shapes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Pointer:
 
 
 def pointer_to(array: Array) -> Pointer:
-    """The first element of `array`, valid over the array that it is a view of."""
+    """Return a pointer to the first element of `array`, valid over the array that it views."""
     owner = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
@@ -41,13 +41,13 @@ def pointer_to(array: Array) -> Pointer:
 
 
 def named_pointer(arg: object, name: str) -> Pointer | None:
-    """An array or a `Pointer`, under its parameter's name if it has none. Else None."""
+    """Return `arg` as a `Pointer`, called `name` if it has no name, or None if it is no pointer."""
     pointer = pointer_to(arg) if isinstance(arg, np.ndarray) else arg
     return replace(pointer, name=pointer.name or name) if isinstance(pointer, Pointer) else None
 
 
 def three_axes(sizes: int | Sequence[int], what: str) -> Triple:
-    """A size, or up to three, filled up with ones."""
+    """Return one to three sizes as (x, y, z), padded with ones."""
     listed = list(sizes) if isinstance(sizes, Sequence) else [sizes]
     if not 1 <= len(listed) <= 3 or any(operator.index(size) < 0 for size in listed):
         raise ValueError(f"{what} must be one to three sizes, none negative, not {sizes!r}")
@@ -56,7 +56,7 @@ def three_axes(sizes: int | Sequence[int], what: str) -> Triple:
 
 
 def parameter_bytes(value: object, size: int, is_float: bool, what: str) -> bytes:
-    """`value` as a parameter of `size` bytes. A float keeps its bits in an integer parameter."""
+    """Encode `value` as a parameter of `size` bytes. A float keeps its bits in an integer one."""
     if isinstance(value, np.generic) and not isinstance(value, np.integer | np.bool_):
         exact = value.itemsize == size or not isinstance(value, np.floating)
         value = value.tobytes() if exact else float(value)

@@ -1,4 +1,4 @@
-"""The numbered barriers of a batch's blocks: who has arrived, who waits, and who may go on."""
+"""Block barriers (`bar.sync`, `s_barrier`): which threads have arrived, wait or may continue."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ SAME_BARRIER = "Every thread of a block must come to the same barrier."
 
 @dataclass
 class Barrier:
-    """`count` threads complete it; with None, all of a block's that have not exited."""
+    """One numbered barrier, in every block of a batch.
+
+    It completes when `count` threads arrive or, if that is None, all that have not exited.
+    """
 
     geometry: Geometry
     count: int | None
     arrived: Array
-    aligned: bool  # whether a block's threads must all come to the same instruction
-    waiting: dict[int, Array] = field(default_factory=dict)  # by the step that they wait at
+    aligned: bool  # whether all threads of a block must arrive at the same instruction
+    waiting: dict[int, Array] = field(default_factory=dict)  # lanes, by the step they wait at
     released: dict[int, Knowledge] = field(default_factory=dict)  # by block
 
     def arrive(self, mask: Array, clocks: Clocks) -> None:
@@ -44,7 +47,7 @@ class Barrier:
         self.waiting[pc] = self.waiting.get(pc, False) | mask
 
     def complete(self, alive: Array, clocks: Clocks) -> dict[int, Array]:
-        """Reset the barrier in the blocks where it is complete; give the lanes that go on."""
+        """Reset the barrier in the blocks where it is complete, and return the freed lanes."""
         geometry = self.geometry
         absent = alive & ~self.arrived
         if self.count is None:

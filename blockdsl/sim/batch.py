@@ -1,6 +1,6 @@
-"""Runs a program on a batch of blocks: divergence, reconvergence, barriers and spinning.
+"""The scheduler, which runs a batch of blocks: divergence, reconvergence, barriers and spin loops.
 
-Threads that are at the same step run it together, whichever blocks they are in. After a branch the
+Threads that are at the same step run it together, whichever blocks they are in. After a branch, the
 group of lowest rank runs first, so the others wait for it where the paths join. A group that has
 polled memory and loops, or that lacks the rest of its warp, sleeps until no other group can run.
 When all sleep and nothing has changed since they last did, the batch is stuck.
@@ -28,7 +28,7 @@ from blockdsl.sim.shared import SharedMemory
 
 LOOPS_BETWEEN_SLEEPS = 256  # even a loop that polls nothing lets others run
 SLEEPS_BETWEEN_PAUSES = 64
-LONGEST_CYCLE = 4  # of sleeps, for a repeated state to be noticed
+LONGEST_CYCLE = 4  # the longest cycle of states, in sleeps, that is detected
 
 
 class Kernel(NamedTuple):
@@ -48,20 +48,23 @@ class Pause(Enum):
 
 
 class Unit:
-    """State that a family of instructions keeps for a batch, made on first use."""
+    """The state that one family of instructions, such as `wgmma`, keeps for a batch.
+
+    `Batch.unit` creates it on first use.
+    """
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
 
     def finish(self) -> None:
-        """Called when every thread has exited."""
+        """Check or complete outstanding work, once every thread has exited."""
 
 
 SomeUnit = TypeVar("SomeUnit", bound=Unit)
 
 
 class Batch:
-    """Some blocks of a launch: their threads' state, and which threads wait at which step."""
+    """Several blocks of a launch: their threads' state, and which threads wait at which step."""
 
     def __init__(
         self, kernel: Kernel, geometry: Geometry, memory: GlobalMemory, counters: Counters
@@ -75,7 +78,7 @@ class Batch:
         self.alive = Lanes(geometry.thread < geometry.threads, alone=True)
         self.pc = 0
         self.polled = False  # a step sets this when it reads what another thread may be changing
-        self.events = 0  # a step adds to this when it changes state that is kept elsewhere
+        self.events = 0  # a step increments this when it changes a unit's state
         self._ready = {0: self.alive}
         self._sleeping: dict[int, Lanes] = {}
         self._barriers: dict[int, Barrier] = {}
@@ -115,7 +118,7 @@ class Batch:
     ) -> Window:
         """Check and count a "load", "store" or "atomic" at addresses made from register `slot`.
 
-        `ordering` is as in `accesses.Request`, and `stored` has a store's bytes.
+        `ordering` is as in `accesses.Request`, and `stored` holds a store's bytes.
         """
         origin = None if slot is None else self.registers.origins.get(slot)
         window = self.memory.window(access, addresses, size, origin, threads, self.geometry)
@@ -145,7 +148,7 @@ class Batch:
         self.counters.note_access(self.pc, f"shared {access}", addresses, size, threads)
         return located
 
-    # What steps call to hand their lanes over. Each returns True when it has taken them.
+    # A step calls these to hand its lanes to the scheduler. Each returns True if it took them.
 
     def jump(self, target: int, lanes: Lanes) -> bool:
         if target <= self.pc:
@@ -164,7 +167,7 @@ class Batch:
         return True
 
     def repeat(self, lanes: Lanes) -> bool:
-        """These lanes will run the present step later, by themselves."""
+        """Queue these lanes to run the current step later, by themselves."""
         return self._queue(self._ready, self.pc, lanes)
 
     def exit(self, lanes: Lanes) -> bool:
@@ -174,9 +177,9 @@ class Batch:
         return True
 
     def gather(self, lanes: Lanes, size: int, members: Array | None = None) -> bool:
-        """Hold back the lanes whose group of `size` threads is not all here.
+        """Put to sleep the lanes whose group of `size` threads has not yet converged at this step.
 
-        `members` has a bit for each lane of the warp that a thread must wait for; by default, all.
+        `members` is a mask of the warp's lanes that a thread must wait for; by default, all.
         """
         if lanes.alone:
             return False
@@ -200,7 +203,7 @@ class Batch:
         wait: bool = True,
         aligned: bool = True,
     ) -> bool:
-        """Arrive at a barrier for `count` threads, or the whole block, and maybe wait for it."""
+        """Arrive at a barrier for `count` threads, or the whole block, and optionally wait."""
         if count is None and wait and lanes.alone and number not in self._barriers:
             self.shared.clocks.sync_blocks(slice(None))
             return False
@@ -241,7 +244,8 @@ class Batch:
             if not self._sleeping:
                 raise self.deadlock()
             sleeps += 1
-            # A state is remembered at each power of two, and compared with the next few.
+            # Cycle detection: the state is saved at each power of two, and compared with the next
+            # few.
             age = sleeps - (1 << sleeps.bit_length() - 1)
             if sleeps >= 2 * LONGEST_CYCLE and age == 0:
                 remembered = self._state()
@@ -267,7 +271,7 @@ class Batch:
                 self.pc += 1
         except KernelFault as fault:
             raise self.site().blame(fault) from None
-        # A group that was held back runs its last step again.
+        # A group that was put to sleep will run its last step again, so that is not counted.
         stop = self.pc + (self.pc in self.program.jumps or not self._holds(self.pc, lanes))
         warps = self.geometry.size // self.geometry.warp_size
         if not lanes.everyone:
@@ -278,7 +282,7 @@ class Batch:
         return pc in self._sleeping and some(self._sleeping[pc].mask & lanes.mask)
 
     def _check_not_past_barrier(self, lanes: Lanes) -> None:
-        """A thread may exit instead of coming to a block's barrier, but not go round it."""
+        """Fault if `lanes` have skipped a barrier that others wait at. Exiting is allowed."""
         program, geometry, here = self.program, self.geometry, self.pc
         blocks = geometry.blocks_of(lanes.mask)
         for barrier in self._barriers.values():
@@ -292,7 +296,7 @@ class Batch:
                     raise KernelFault(cause, SAME_BARRIER)
 
     def _state(self) -> list[object]:
-        """All that decides what the batch does next."""
+        """Return all the state that decides what the batch does next."""
         state: list[object] = [self.memory.version, self.events, self.alive.count]
         for pc, lanes in sorted(self._sleeping.items()):
             state += [pc, lanes.mask]
@@ -300,7 +304,7 @@ class Batch:
         return [*state, self.shared.data.copy(), self.private.data.copy(), *self.registers.values]
 
     def deadlock(self) -> KernelFault:
-        """The fault for a batch in which no thread can get further."""
+        """Build the fault for a batch in which no thread can make progress."""
         waits = [(pc, lanes.mask, "waits for ever") for pc, lanes in self._sleeping.items()]
         for barrier in self._barriers.values():
             how = "waits at a divergent barrier"

@@ -1,7 +1,7 @@
-"""What a launch did: instructions, memory requests, bank conflicts and sectors.
+"""Performance counters of a launch: instructions, memory requests, bank conflicts and sectors.
 
-The unit is one instruction of one warp, as in NVIDIA's profiler. Addresses are kept and analysed
-only when a figure is asked for, or when many have piled up.
+The unit is one instruction of one warp, as in NVIDIA's profiler. Addresses are stored, and are
+analysed only when a figure is asked for, or when many have piled up.
 """
 
 from __future__ import annotations
@@ -24,9 +24,11 @@ BANKS = 32
 
 @dataclass
 class Tally:
-    """`bank_conflicts` counts passes beyond the fewest possible at the access's width.
+    """The counts for one instruction, one source line or a whole launch.
 
-    `widths` counts requests by kind and bytes for each thread: `("global load", 16)`.
+    `bank_conflicts` counts passes beyond the fewest possible at the access's width. `widths` counts
+    requests by kind and by bytes for each thread, as in `("global load", 16)`. `bulk_sectors`
+    counts the sectors that TMA moves.
     """
 
     instructions: int = 0
@@ -59,7 +61,7 @@ class Counters:
     """The figures of a launch: `total`, `by_instruction` and `by_line`."""
 
     MOST_ADDRESSES_KEPT = 1 << 21
-    REQUEST_OVERHEAD = 64  # the memory that a kept request takes for itself, in addresses
+    REQUEST_OVERHEAD = 64  # the memory overhead of a stored request, in addresses
 
     def __init__(self, program: Program, warp_size: int) -> None:
         self._program = program
@@ -73,14 +75,14 @@ class Counters:
         self._runs[start, stop] += warps
 
     def note_access(self, pc: int, kind: str, addresses: Array, size: int, threads: Array) -> None:
-        """`kind` starts with "global" or "shared"."""
+        """Record a memory request. `kind` starts with "global" or "shared"."""
         self._requests.append(_Request(pc, kind, addresses, size, threads))
         self._kept += len(addresses) + self.REQUEST_OVERHEAD
         if self._kept > self.MOST_ADDRESSES_KEPT:
             self._analyse()
 
     def note_bulk(self, pc: int, access: str, size: int, addresses: Array) -> None:
-        """A copy of `size` bytes by the copy engine, which is no request of a warp's."""
+        """Record a TMA copy of `size` bytes, which does not count as a warp's request."""
         self._tallies[pc].widths[f"bulk {access}", size] += 1
         sectors = addresses // SECTOR_BYTES
         self._tallies[pc].bulk_sectors += int(np.count_nonzero(np.diff(sectors, prepend=-1)))
@@ -102,7 +104,7 @@ class Counters:
 
     @cached_property
     def by_instruction(self) -> dict[Site, Tally]:
-        """Every instruction that ran, in the order of the text."""
+        """The tally of every instruction that ran, in the order of the text."""
         self._analyse()
         for (start, stop), warps in self._runs.items():
             for pc in range(start, stop):
@@ -115,7 +117,7 @@ class Counters:
 
     @cached_property
     def by_line(self) -> dict[Location, Tally]:
-        """By `Location(file, line)` of the user's source, where the code names one."""
+        """The tally of each `Location(file, line)` of the user's source that the code names."""
         found: defaultdict[Location, Tally] = defaultdict(Tally)
         for site, tally in self.by_instruction.items():
             found[Location(site.location.file, site.location.line)].add(tally)
@@ -130,14 +132,17 @@ class Counters:
 
 
 def _distinct(keys: Array) -> Array:
-    """`np.unique`, without its overhead on short arrays."""
+    """Do `np.unique`, without its overhead on short arrays."""
     keys = np.sort(keys)
     distinct: Array = keys[np.concatenate([[True], keys[1:] != keys[:-1]])]
     return distinct
 
 
 def _bank_conflicts(addresses: Array, size: int, threads: Array) -> int:
-    """One pass serves as many neighbouring lanes as fill the banks, and one word of each bank."""
+    """Count the extra passes that an access to shared memory needs.
+
+    One pass serves as many neighbouring lanes as fill the banks, and one word of each bank.
+    """
     unit = max(size, BANK_BYTES)
     units = BANKS * BANK_BYTES // unit
     wanted = _distinct((threads // units << 32) + addresses // unit)

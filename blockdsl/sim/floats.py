@@ -1,7 +1,8 @@
-"""Floating-point formats as bits, and arithmetic that rounds once, in any direction.
+"""Floating-point formats as bits, and arithmetic that rounds once, in any rounding mode.
 
-A value on its way to a format is a float64 `nearest` and a `rest` whose sign says on which side
-of it the exact value lies. That is enough to round correctly to float64 or anything narrower.
+A value that has yet to be rounded is a pair: the `nearest` float64, and a `rest` whose sign says on
+which side of it the exact value lies. That is enough to round correctly to float64 or anything
+narrower.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """A format is the top `size` bytes of NumPy's float of `carrier` bytes, or is tabulated."""
+    """A float format: the top `size` bytes of NumPy's float of `carrier` bytes, or else a table."""
 
     size: int
     fraction_bits: int
@@ -61,7 +62,7 @@ class Format:
         return np.concatenate([values, -values])
 
     def decode(self, bits: Array) -> Array:
-        """The float64 values of some bits."""
+        """Return the float64 values that `bits` encode."""
         if self.carrier is None:
             return self._table.take(bits)
         if self.carrier > self.size:
@@ -69,12 +70,12 @@ class Format:
         return bits.view(f"f{self.carrier}").astype(np.float64, copy=False)
 
     def flush(self, bits: Array) -> Array:
-        """Subnormals become zeros of their sign."""
+        """Flush subnormals to zeros of the same sign."""
         smallest_normal = self.bits.type(1 << self.fraction_bits)
         return np.where(bits & ~self.sign < smallest_normal, bits & self.sign, bits)
 
     def canonical(self, values: Array) -> Array:
-        """The bits of NumPy floats of this format. Below float64 there is one NaN: 0x7F...F."""
+        """Return the bits of NumPy floats of this format. Below float64, each NaN is 0x7F...F."""
         return self._with_one_nan(values.view(self.bits), values)
 
     def _with_one_nan(self, bits: Array, values: Array) -> Array:
@@ -84,7 +85,7 @@ class Format:
     def encode(
         self, nearest: Array, rest: Array | None = None, mode: str = "rn", saturate: bool = False
     ) -> Array:
-        """Round to this format. With `saturate`, the largest finite value stands for infinity."""
+        """Round to this format. With `saturate`, infinity becomes the largest finite value."""
         bits: Array
         if self.size == 8:
             bits = (nearest if rest is None else _direct(nearest, rest, mode)).view(self.bits)
@@ -125,13 +126,13 @@ E4M3 = Format(1, 3, -6, 448.0, None, has_infinity=False)
 
 
 def decode_tf32(bits: Array) -> Array:
-    """A float32 as a matrix unit reads it, which is to ignore the bits that tf32 lacks."""
+    """Decode a float32 as a tensor core does, ignoring the bits that tf32 lacks."""
     dropped = F32.fraction_bits - TF32.fraction_bits
     return F32.decode(bits >> dropped << dropped)
 
 
 def _round_to_odd(nearest: Array, rest: Array) -> Array:
-    """An inexact value gets an odd last bit, so that rounding it again is as good as once."""
+    """Give an inexact value an odd last bit, so that a second rounding is still correct."""
     inexact = np.abs(rest) > 0  # false for the NaN that comes with an infinity
     if not some(inexact):
         return nearest
@@ -141,21 +142,21 @@ def _round_to_odd(nearest: Array, rest: Array) -> Array:
 
 
 def _direct(nearest: Array, rest: Array, mode: str) -> Array:
-    """Round to float64 in a direction."""
+    """Round to float64 in a directed mode: towards zero, down or up."""
     down = (rest < 0) & ((mode == "rm") | (mode == "rz") & (nearest > 0))
     up = (rest > 0) & ((mode == "rp") | (mode == "rz") & (nearest < 0))
     return np.where(down | up, np.nextafter(nearest, np.where(up, np.inf, -np.inf)), nearest)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """a + b as `nearest` and `rest`, exactly (Knuth)."""
+    """Return a + b exactly, as `nearest` and `rest` (Knuth's TwoSum)."""
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
 
 
 def from_integer(values: Array) -> tuple[Array, Array | None]:
-    """Integers as `nearest` and `rest`."""
+    """Return integers as `nearest` and `rest`."""
     if values.itemsize < 8:
         return values.astype(np.float64), None
     low = values & values.dtype.type(0xFFFFFFFF)
@@ -163,7 +164,10 @@ def from_integer(values: Array) -> tuple[Array, Array | None]:
 
 
 def to_integer(whole: Array, bits: int, is_signed: bool) -> tuple[Array, Array]:
-    """Whole float64s in 64 bits, saturated at `bits`, with 0 for NaN; and which did not fit."""
+    """Convert whole float64s to integers that saturate at `bits`, with 0 for NaN.
+
+    Return them in 64 bits, with a mask of those that did not fit.
+    """
     low = -(1 << bits - 1) if is_signed else 0
     wide, beyond = np.int64 if is_signed else np.uint64, low + (1 << bits)
     fits = (whole >= float(low)) & (whole < float(beyond))
@@ -174,7 +178,7 @@ def to_integer(whole: Array, bits: int, is_signed: bool) -> tuple[Array, Array]:
 def exactly(
     function: Callable[..., Fraction], estimate: Array, *operands: Array
 ) -> tuple[Array, Array]:
-    """`nearest` and `rest` of a rational function of float64s, a lane at a time.
+    """Return `nearest` and `rest` of a rational function of float64s, a lane at a time.
 
     `estimate` is the result where an operand is not finite, and gives an exact zero its sign.
     """
@@ -197,7 +201,7 @@ def exactly(
 
 
 def fused(a: Array, b: Array, c: Array) -> Array:
-    """a * b + c in float64, rounded once to the nearest (Boldo and Melquiond's emulation)."""
+    """Return a * b + c in float64, rounded once to nearest (Boldo and Melquiond's FMA)."""
     a, b, c = np.broadcast_arrays(a, b, c)
     product = a * b
     (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
@@ -218,7 +222,7 @@ def fused(a: Array, b: Array, c: Array) -> Array:
 
 
 def _split(x: Array) -> tuple[Array, Array]:
-    """Two halves of 26 bits, whose products are exact (Veltkamp)."""
+    """Split `x` into two halves of 26 bits, whose products are exact (Veltkamp)."""
     scaled = x * (2.0**27 + 1)
     high = scaled - (scaled - x)
     return high, x - high

@@ -1,4 +1,4 @@
-"""Asynchronous work that threads commit in groups and wait for, oldest group first."""
+"""Async groups: the `commit_group` and `wait_group` of `cp.async`, TMA stores and `wgmma`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from blockdsl.sim.program import Site
 
 
 class Work(NamedTuple):
-    """One instruction's work, in rows. `finish` takes a mask over the rows still unfinished."""
+    """One instruction's asynchronous work, in rows. `finish` takes a mask of unfinished rows."""
 
     site: Site
     serial: int
@@ -22,7 +22,7 @@ class Work(NamedTuple):
 
 
 class Groups:
-    """Nothing finishes before a wait demands it."""
+    """Each thread's committed groups. They finish oldest first, and only when a wait demands it."""
 
     def __init__(self, lanes: int) -> None:
         self.committed = np.zeros(lanes, np.int64)
@@ -42,7 +42,7 @@ class Groups:
         self._finish(lambda work: work.groups < limits[work.owners])
 
     def finisher(self, threads: Array) -> Callable[[], None]:
-        """What will finish all that `threads` have begun so far, committed or not."""
+        """Return a function that finishes all that `threads` have begun, committed or not."""
         added = self._added
         return lambda: self._finish(lambda w: np.isin(w.owners, threads) & (w.serial < added))
 

@@ -1,12 +1,13 @@
-"""Happens-before between blocks, for launches that ask for races to be found.
+"""Races in global memory between blocks: release and acquire, for launches with `races=True`.
 
 Global memory is sequentially consistent here, so a lock with a missing fence or barrier would still
-work. This checks the chain that a GPU needs between one block's store and another's load:
+work. This checks the happens-before chain that a GPU needs between one block's store and another's
+load:
 
     store; barrier; release, atomic        ...        atomic, acquire; barrier; load
 
-A warp stands for its threads. Volatile accesses and those that bypass the caches are exempt, and so
-is a launch that has made no atomic or volatile access, since it hands nothing over.
+A warp stands for its threads. Volatile accesses and those that bypass the caches are exempt. So is
+a launch that has made no atomic or volatile access, since its blocks do not synchronise.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class _Store(NamedTuple):
     time: int
     site: Site
     size: int
-    addresses: Array  # in order
+    addresses: Array  # sorted
     programs: Array
     warps: Array
 
@@ -52,7 +53,7 @@ def _programs(clocks: Clocks, threads: Array) -> Array:
 
 
 def _warps(clocks: Clocks, threads: Array) -> Iterator[tuple[_Warp, Array]]:
-    """Each warp that has some of `threads`, with a mask of those."""
+    """Yield each warp that has some of `threads`, with a mask of those threads."""
     geometry = clocks.geometry
     numbers = threads // geometry.warp_size
     for number in np.unique(numbers).tolist():
@@ -61,13 +62,13 @@ def _warps(clocks: Clocks, threads: Array) -> Iterator[tuple[_Warp, Array]]:
 
 
 def _known_times(clocks: Clocks, threads: Array) -> tuple[int, ...]:
-    """For each warp of the block, the time up to which these threads know what it has done."""
+    """Return, for each warp of the block, the time up to which it happens before `threads`."""
     known, floor = clocks.release(threads), int(clocks.floors[clocks.geometry.block[threads[0]]])
     return tuple(max(floor, known[number]) for number in range(clocks.geometry.warps))
 
 
 class Handovers:
-    """Releases pass from a warp to the addresses that it writes, and on to those who read them."""
+    """Tracks each release from a warp to the addresses that it writes, and on to their readers."""
 
     def __init__(self) -> None:
         self._stores: list[_Store] = []
@@ -95,7 +96,7 @@ class Handovers:
     def synchronise(
         self, clocks: Clocks, access: str, addresses: Array, threads: Array, ordering: str
     ) -> None:
-        """Note an atomic or volatile "load", "store" or "atomic"."""
+        """Record an atomic or volatile "load", "store" or "atomic"."""
         if ordering in RELEASING:
             self.fence(clocks, threads, "release")
         for warp, rows in _warps(clocks, threads):
@@ -115,7 +116,7 @@ class Handovers:
         self._stores.append(_Store(clocks.now, site, size, addresses[order], *owners))
 
     def check_load(self, clocks: Clocks, addresses: Array, size: int, threads: Array) -> None:
-        """Each thread's load is checked against the last store that overlaps it."""
+        """Check each thread's load against the last store that overlaps it."""
         low, high = addresses.min(), addresses.max() + size
         for store in reversed(self._stores if self._at else ()):
             if store.addresses[0] >= high or store.addresses[-1] + store.size <= low:
@@ -130,7 +131,7 @@ class Handovers:
                 return
 
     def _check(self, clocks: Clocks, store: _Store, sources: Array, threads: Array) -> None:
-        """Each of `threads` loads what that row of another program's `store` wrote."""
+        """Check `threads`, each of which loads from one row of another program's `store`."""
         for warp, rows in _warps(clocks, threads):
             known = self._known(warp, _known_times(clocks, threads[rows]))
             own = sources[rows]

@@ -1,7 +1,7 @@
-"""How threads are numbered when several blocks run at once, and sets of such threads.
+"""The numbering of threads when several blocks run at once, and sets of such threads.
 
 A batch of blocks is one flat row of lanes: block after block, each padded to whole warps. Every
-per-thread value in the simulator is a NumPy array over that row, or of length 1 if all agree.
+per-thread value in the simulator is a NumPy array over that row, or of length 1 if it is uniform.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ Array = npt.NDArray[Any]
 Triple = tuple[int, int, int]
 
 UNSIGNED: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
-# One element for each access size, so that an access is a single gather or scatter.
+# A dtype for each access size, so that an access is a single NumPy gather or scatter.
 CHUNK: dict[int, np.dtype[Any]] = {**UNSIGNED, 16: np.dtype("V16"), 32: np.dtype("V32")}
 
 
 def some(mask: Array) -> bool:
-    """`mask.any()`, at a third of its cost on short arrays."""
+    """Return `mask.any()`, at a third of its cost on short arrays."""
     return bool(np.count_nonzero(mask))
 
 
@@ -32,17 +32,17 @@ def some_along(mask: Array, axis: int = 1) -> Array:
 
 
 def first(mask: Array) -> int:
-    """The first row that holds anything but zeros."""
+    """Return the index of the first row that is not all zeros."""
     return int(np.nonzero(mask)[0][0])
 
 
 def coordinates(index: Array, shape: Triple) -> tuple[Array, Array, Array]:
-    """The x, y and z of flat indices, x fastest."""
+    """Return the x, y and z of flat indices, in which x varies fastest."""
     return index % shape[0], index // shape[0] % shape[1], index // (shape[0] * shape[1])
 
 
 class Geometry:
-    """Which block, warp and thread each lane of a batch is."""
+    """Maps each lane of a batch to its block, warp and thread."""
 
     def __init__(self, grid: Triple, shape: Triple, warp_size: int, programs: range) -> None:
         self.grid = grid
@@ -60,7 +60,7 @@ class Geometry:
 
     @property
     def program(self) -> Array:
-        """Each lane's block, counted through the grid."""
+        """The flat index in the grid of each lane's block."""
         start = self.programs.start
         return np.array([start]) if self.blocks == 1 else start + self.block
 
@@ -75,17 +75,17 @@ class Geometry:
         return values.reshape(self.blocks, self.width)
 
     def blocks_of(self, mask: Array) -> Array:
-        """All the lanes of the blocks that `mask` has lanes in."""
+        """Return a mask of the whole of each block in which `mask` has a lane."""
         return some_along(self.by_block(mask)).repeat(self.width)
 
     def by_warp(self, values: Array) -> Array:
-        """A row for each warp of the batch."""
+        """Reshape `values` to a row for each warp of the batch."""
         full = values if len(values) == self.size else values.repeat(self.size)
         return full.reshape(-1, self.warp_size)
 
 
 class Lanes:
-    """The threads that execute an instruction together.
+    """The threads that execute an instruction together: an execution mask over the batch.
 
     `alone` says that no other thread is alive, so that a register may be overwritten whole.
     """
@@ -101,7 +101,7 @@ class Lanes:
         return self.mask.nonzero()[0]
 
     def where(self, condition: Array) -> Lanes | None:
-        """Those of these lanes for which `condition` holds, if any."""
+        """Return those of these lanes for which `condition` holds, or None if there are none."""
         true = np.count_nonzero(condition)
         if true == len(condition):
             return self
@@ -113,13 +113,13 @@ class Lanes:
         return chosen if chosen.count else None
 
     def pick(self, values: Array) -> Array:
-        """From a value for the batch, one for each of these lanes."""
+        """Select these lanes' entries from an array that covers the whole batch."""
         if len(values) == 1:
             return values.repeat(self.count)
         return values if self.everyone else values[self.index]
 
     def spread(self, values: Array) -> Array:
-        """The inverse of `pick`, on the first axis, with zeros in the other lanes."""
+        """Undo `pick` along the first axis, with zeros in the other lanes."""
         if self.everyone:
             return values
         full = np.zeros((len(self.mask), *values.shape[1:]), values.dtype)

@@ -1,7 +1,7 @@
 """Runs a grid as batches of blocks, in grid order.
 
 A batch normally runs to its end before the next starts. When all that have started are waiting,
-another joins them, so blocks can wait for later blocks as far as a large GPU would allow.
+another joins them. So a block can wait for a later block, as far as a large GPU would allow.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from blockdsl.sim.counters import Counters
 from blockdsl.sim.lanes import Geometry, Triple
 from blockdsl.sim.memory import GlobalMemory
 
-MOST_LANES = 1 << 13  # in a batch: NumPy's cost for a call is spread thin, and values stay in cache
+# in a batch: enough to amortise NumPy's calls, and few enough to stay in cache
+MOST_LANES = 1 << 13
 MOST_BYTES = 1 << 27  # of a batch's state, roughly
 MOST_RESIDENT_THREADS = 132 * 2048  # an H100's
 SHADOW_BYTES = 16  # of race-checking state for each byte of shared memory, typically
@@ -53,7 +54,7 @@ def launch(
 
 
 def _take_turns(resident: dict[Batch, Iterator[Pause]], memory: GlobalMemory) -> bool:
-    """Run each batch until it pauses, for as long as they write memory; False if all are stuck."""
+    """Run the batches in turn for as long as they write memory. Return False if all are stuck."""
     while resident:
         version, pauses = memory.version, set()
         for batch, running in list(resident.items()):

@@ -1,7 +1,7 @@
-"""Global memory, which is the host's own, and the private memory of each thread.
+"""Global memory, which is the host's own, and each thread's local (private) memory.
 
-Data moves as arrays of bytes with a row for each access. `threads` gives each row's lane.
-Nothing here grows with the size of an argument.
+Data moves as arrays of bytes with a row for each access. `threads` gives each row's lane. No state
+here grows with the size of an argument.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some
 
 # No host maps anything outside these addresses, so they fault even in an unchecked launch.
 MAPPABLE = range(1 << 12, 1 << 56)
-NEAR_NULL = 1 << 22  # an address below this is taken for a null pointer, not a stray one
+NEAR_NULL = 1 << 22  # an address below this is reported as a null pointer, not as a stray one
 
 
 def round_up(offset: int, alignment: int) -> int:
@@ -26,12 +26,12 @@ def round_up(offset: int, alignment: int) -> int:
 
 
 def rows_of(chunks: Array) -> Array:
-    """Gathered chunks, as a row of bytes each."""
+    """View gathered chunks as one row of bytes each."""
     return chunks.view(np.uint8).reshape(len(chunks), chunks.itemsize)
 
 
 def chunks_of(rows: Array) -> Array:
-    """The inverse of `rows_of`."""
+    """View rows of bytes as chunks, undoing `rows_of`."""
     return rows.view(CHUNK[rows.shape[1] * rows.itemsize])[:, 0]
 
 
@@ -48,7 +48,7 @@ def check_alignment(
 
 
 class Window:
-    """Accesses to global memory that have passed their checks."""
+    """A checked access to global memory, which can now be read or written."""
 
     def __init__(self, memory: GlobalMemory, addresses: Array, low: int, high: int, size: int):
         interface = {"data": (low, False), "shape": (high - low,), "typestr": "|u1", "version": 3}
@@ -65,9 +65,10 @@ class Window:
 
 
 class GlobalMemory:
-    """`version` changes with every write, so that a thread that spins in vain can be told.
+    """The allocations that a launch may access, and the bounds checks on them.
 
-    `races` asks for races to be found, within a block and in what blocks hand over.
+    `version` changes with every write, so that a spin loop that can never end is detected. `races`
+    turns on race detection, within a block and between blocks.
     """
 
     def __init__(self, pointers: Sequence[Pointer], checked: bool, races: bool = False) -> None:
@@ -77,7 +78,7 @@ class GlobalMemory:
         self.version = 0
 
     def holder(self, address: int) -> Pointer | None:
-        """The widest allocation that holds `address`."""
+        """Return the widest allocation that contains `address`, if any."""
         holders = [pointer for pointer in self.pointers if pointer.low <= address < pointer.high]
         return max(holders, key=lambda p: (p.writable, p.high - p.low), default=None)
 
@@ -129,13 +130,13 @@ def _refusal(
     item = nearest.itemsize
     extent = valid_offsets(nearest.address, nearest.low, nearest.high, item)
     offset = (address - nearest.address) // item
-    if offset in extent:  # a vector access that only ends outside
+    if offset in extent:  # a vector access that starts inside and ends outside
         offset = extent.stop
     return out_of_bounds(access, nearest.name, offset, extent, geometry.program_id(lane), None)
 
 
 class PrivateMemory:
-    """`size` bytes for each thread, undefined at first."""
+    """Local memory: `size` bytes for each thread, undefined at first."""
 
     def __init__(self, geometry: Geometry, size: int) -> None:
         self.geometry = geometry

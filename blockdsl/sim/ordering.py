@@ -1,7 +1,8 @@
-"""Happens-before within a block: which accesses to shared memory each thread may rely on.
+"""Happens-before within a block, by vector clocks: the basis of shared-memory race detection.
 
-Every access takes the next tick of one clock, and is made by an *agent*: a warp, or a unit that
-works asynchronously. A thread knows an agent's accesses up to some time. For example:
+Every access takes the next tick of one clock, and is made by an *agent*: a warp, or an asynchronous
+unit such as TMA. A thread *knows* an agent's accesses up to some time: those happen before its own.
+A block's *floor* is the time of its last barrier. For example:
 
     time 1   warp 0 writes x
     time 2   warp 1 reads x      a race: its threads know warp 0 up to time 0
@@ -30,7 +31,7 @@ def merge(into: Knowledge, more: Knowledge) -> None:
 
 
 class Clocks:
-    """What each thread of a batch knows: its block's floor, or else its entry in `known`."""
+    """Each thread's vector clock: the later of its block's floor and its entry in `known`."""
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
@@ -41,26 +42,29 @@ class Clocks:
         self._agents: dict[Hashable, int] = {}
 
     def agent(self, name: Hashable) -> int:
-        """The number of an asynchronous unit. The warps of a block have the first numbers."""
+        """Return the agent number of an asynchronous unit. A block's warps are numbered first."""
         if name not in self._agents:
             self._agents[name] = len(self.known)
             self.known = np.vstack([self.known, np.zeros_like(self.known[:1])])
         return self._agents[name]
 
     def sync_blocks(self, blocks: Array | slice) -> None:
-        """A barrier. A unit's access is recorded only once some thread knows of it."""
+        """Run a barrier in `blocks`, which orders every access that has been recorded.
+
+        That is safe for a unit's access, which is recorded only once some thread has waited for it.
+        """
         self.floors[blocks] = self.now
         self.lowest_floor = int(self.floors.min())
 
     def sync_warps(self, threads: Array) -> None:
-        """Those of `threads` that share a warp learn all that any thread of that warp knows."""
+        """Synchronise `threads` with their warps: each learns all that any lane of it knows."""
         size = self.geometry.warp_size
         pooled = self.known.reshape(len(self.known), -1, size).max(axis=2)
         self.known[:, threads] = pooled[:, threads // size]
         self.known[self.geometry.warp[threads], threads] = self.now
 
     def release(self, threads: Array) -> Knowledge:
-        """What some threads of one block know, with all that their warps have done."""
+        """Return the joint vector clock of threads of one block, with their warps' own work."""
         times = self.known[:, threads].max(axis=1)
         times[self.geometry.warp[threads]] = self.now
         return dict(enumerate(times.tolist()))
@@ -77,19 +81,19 @@ class Access(NamedTuple):
     chunks: Array
     size: int
     threads: Array
-    agents: Array | None = None  # by default, each thread's warp
-    collective: bool = False  # made by the warp as a whole, so that no lane of it is unaware
+    agents: Array | None = None  # None means each thread's warp
+    collective: bool = False  # made by the warp as a whole, so every lane knows of it
 
     def select(self, rows: Array) -> Access:
         agents = None if self.agents is None else self.agents[rows]
         return Access(self.chunks[rows], self.size, self.threads[rows], agents, self.collective)
 
     def entries(self, table: Array, granule: int) -> Array:
-        """From a table with an entry for each `granule` bytes, a row for each chunk."""
+        """Return a row for each chunk, from a table with an entry for each `granule` bytes."""
         return table.reshape(-1, self.size // granule).take(self.chunks, axis=0)
 
     def cells(self, granule: int) -> Access:
-        """The same bytes, as chunks of `granule` bytes."""
+        """Return the same access, split into chunks of `granule` bytes."""
         split = self.size // granule
         if split == 1:
             return self
@@ -102,15 +106,15 @@ class Conflicts(NamedTuple):
     """For each cell of an access, the times of two earlier accesses to it, or 0."""
 
     cells: Access
-    unordered: Array  # the latest that the cell's thread does not know of
-    ordered: Array  # the latest that it does know of
+    unordered: Array  # the latest that does not happen before this access
+    ordered: Array  # the latest that does
 
 
 class History:
     """The last access of one kind, by each agent, to each cell of shared memory.
 
-    An access is only logged at first. Mostly a barrier follows and the log is dropped; the tables
-    are filled in when a later access may conflict.
+    An access is only logged at first. Usually a barrier follows and the log is dropped. The tables
+    are filled in only when a later access may conflict.
     """
 
     LONGEST_LOG = 256
@@ -126,7 +130,7 @@ class History:
         self.lanes = np.zeros((0, size // granule), np.uint64)  # a bit for each lane of the warp
 
     def refine(self, granule: int) -> None:
-        """Go over to smaller cells."""
+        """Switch to smaller cells, of `granule` bytes."""
         split, self.granule = self.granule // granule, granule
         self.latest = self.latest.repeat(split)
         self.times, self.lanes = self.times.repeat(split, 1), self.lanes.repeat(split, 1)
@@ -140,7 +144,7 @@ class History:
         self.log.append((self.newest, access))
 
     def _mark(self) -> None:
-        """Bring `latest` up to date, which is enough to clear most accesses."""
+        """Bring `latest` up to date, which is enough to show that most accesses do not race."""
         for time, access in reversed(self.log):
             if time <= self.marked:
                 break
@@ -172,7 +176,7 @@ class History:
         return np.left_shift(np.uint64(1), self.clocks.geometry.lane[threads].astype(np.uint64))
 
     def conflicts(self, access: Access) -> Conflicts | None:
-        """None if `access` is ordered after all that is recorded here."""
+        """Return the conflicts of `access`, or None if it is ordered after all recorded ones."""
         clocks, geometry = self.clocks, self.clocks.geometry
         if self.newest <= clocks.lowest_floor:
             return None

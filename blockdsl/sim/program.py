@@ -11,8 +11,9 @@ from blockdsl.errors import KernelFault, Location
 from blockdsl.forks import cached_property
 from blockdsl.sim.lanes import Lanes
 
-# A step takes the batch and the lanes that execute it. It returns True when it has handed those
-# lanes to the scheduler (a branch, an exit, a wait); otherwise they go on to the next step.
+# A step is one decoded instruction. It takes the batch and the lanes that execute it. It returns
+# True when it has handed those lanes to the scheduler (a branch, an exit, a wait); otherwise they
+# go on to the next step.
 Step = Callable[[Any, Lanes], bool | None]
 Node = TypeVar("Node")
 
@@ -35,17 +36,17 @@ class Site(NamedTuple):
         return f"{self.language} line {self.line}: {short}"
 
     def blame(self, fault: KernelFault) -> KernelFault:
-        """`fault`, placed at this instruction."""
+        """Return `fault` with this instruction as its location."""
         advice = f"{fault.advice}\n{self}".strip()
         return KernelFault(fault.cause, advice, fault.location or self.location)
 
 
 @dataclass
 class Program:
-    """`jumps` maps the last step of each basic block to the steps that may follow it.
+    """The steps of a kernel. `jumps` maps each basic block's last step to its successors.
 
-    A step that only joins two blocks, or does part of another's work, is listed in `unseen`, and
-    is not counted as an instruction.
+    A step that only joins two blocks, or does part of another's work, is listed in `unseen`, and is
+    not counted as an instruction.
     """
 
     steps: list[Step] = field(default_factory=list)
@@ -54,7 +55,7 @@ class Program:
     unseen: set[int] = field(default_factory=set)
 
     def add(self, step: Step, site: Site, seen: bool = True) -> int:
-        """Append a step, and give its number."""
+        """Append a step, and return its number."""
         pc = len(self.steps)
         if not seen:
             self.unseen.add(pc)
@@ -67,7 +68,7 @@ class Program:
         return sorted(self.jumps)
 
     def _block(self, pc: int) -> int:
-        """A basic block goes by its last step."""
+        """Return the basic block that holds step `pc`, named by its last step."""
         return self._ends[bisect_right(self._ends, pc - 1)]
 
     @cached_property
@@ -75,7 +76,7 @@ class Program:
         return {end: [self._block(pc) for pc in after] for end, after in self.jumps.items()}
 
     def reaches(self, start: int, goal: int) -> bool:
-        """Whether a thread at step `start` can come to step `goal`."""
+        """Return whether a thread at step `start` can reach step `goal`."""
         if start <= goal <= self._block(start):
             return True
         return self._block(goal) in closure(self._successors[self._block(start)], self._successors)
@@ -84,7 +85,7 @@ class Program:
         return self.jumps.get(pc) == ()
 
     def rank(self, pc: int) -> tuple[int, int]:
-        """Running the lowest rank first makes threads that diverged meet again at once."""
+        """Return a step's priority. Running the lowest first makes threads reconverge early."""
         return self._ranks[self._block(pc)], pc
 
     @cached_property
@@ -106,7 +107,7 @@ class Program:
 
 
 def closure(starts: list[int], edges: dict[int, list[int]]) -> set[int]:
-    """`starts` and all that they lead to."""
+    """Return `starts` and all the nodes reachable from them."""
     found, stack = set(starts), list(starts)
     while stack:
         fresh = set(edges[stack.pop()]) - found
@@ -116,7 +117,7 @@ def closure(starts: list[int], edges: dict[int, list[int]]) -> set[int]:
 
 
 def postorder(entry: Node, edges: dict[Node, list[Node]]) -> list[Node]:
-    """What `entry` leads to, in the order that a depth-first search leaves it."""
+    """Return the nodes reachable from `entry`, in depth-first postorder."""
     order, seen, stack = [], {entry}, [(entry, iter(edges[entry]))]
     while stack:
         after = next((node for node in stack[-1][1] if node not in seen), None)

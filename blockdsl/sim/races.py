@@ -1,4 +1,4 @@
-"""Races in global memory between the threads of one block, for launches that ask for the check.
+"""Races in global memory between the threads of one block, for launches with `races=True`.
 
 Threads run in lockstep here, which hides such a race; a GPU's warps drift apart. Only the accesses
 since a block's last barrier are kept, and only those whose ranges overlap are compared.
@@ -25,11 +25,11 @@ class _Entry(NamedTuple):
     low: int
     high: int
     size: int
-    keys: Array  # the block, then the address
+    keys: Array  # the block in the high bits, and the address in the low ones
     threads: Array
 
     def cells(self, size: int) -> tuple[Array, Array]:
-        """Keys and threads, with each access cut into pieces of `size` bytes."""
+        """Return the keys and threads, with each access cut into pieces of `size` bytes."""
         pieces = np.arange(0, self.size, size)
         return (self.keys[:, None] + pieces).ravel(), self.threads.repeat(len(pieces))
 
@@ -50,7 +50,10 @@ class GlobalRaces:
         site: Site,
         changes: Array | None = None,
     ) -> None:
-        """`changes` marks the rows of a store that give a new value: stores of one are no race."""
+        """Check an access against earlier ones, and log it.
+
+        `changes` marks the rows of a store that change memory. Stores of one value do not race.
+        """
         clocks = self.clocks
         clocks.now += 1
         keys = (clocks.geometry.block[threads] << _ADDRESS_BITS) + addresses
@@ -69,7 +72,7 @@ class GlobalRaces:
         self.log[access].append(entry)
 
     def _compare(self, earlier: _Entry, later: _Entry) -> None:
-        """Where several threads made the earlier access, the first and the last stand for all."""
+        """Fault if two accesses race. Of the earlier threads at an address, check the outer two."""
         clocks, geometry = self.clocks, self.clocks.geometry
         size = min(earlier.size, later.size)
         (keys, others), (wanted, threads) = earlier.cells(size), later.cells(size)

@@ -1,7 +1,8 @@
 """The register file of a batch: values, which of their bits are undefined, and pointer origins.
 
 A value is an unsigned (or bool) array that is never changed in place, so registers can share one.
-Its undefined bits are an array of the same type, or None when there are none.
+Its undefined bits are an array of the same type, or None when there are none. A pointer's origin is
+the argument that it derives from, against which its accesses are checked.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def no_bits(dtype: np.dtype[Any]) -> Array:
 
 
 def smear(masks: Iterable[Array | None], dtype: np.dtype[Any]) -> Array | None:
-    """The undefined bits of a result to which every bit of every operand matters."""
+    """Return a result's undefined bits: all of them, wherever any bit of an operand is."""
     lanes = None
     for mask in masks:
         if mask is not None:
@@ -42,12 +43,13 @@ def smear(masks: Iterable[Array | None], dtype: np.dtype[Any]) -> Array | None:
 
 @dataclass
 class RegisterPlan:
-    """The registers that a decoder asks for, by slot, as they are when a thread starts."""
+    """The registers that a decoder has allocated, by slot, with their values at a thread's start.
+    """
 
     values: list[Array] = field(default_factory=list)
     undefined: list[Array | None] = field(default_factory=list)
-    # Slots that no thread reads after it next meets the scheduler. Writing one need not keep
-    # the values of the threads that wait elsewhere.
+    # Slots that are dead whenever a thread returns to the scheduler. A write to one need not
+    # preserve the values of the threads that wait elsewhere.
     transient: set[int] = field(default_factory=set)
 
     def add(self, dtype: np.dtype[Any], constant: int | None = None) -> int:
@@ -81,7 +83,7 @@ class Registers:
         self.undefined[slot] = undefined if undefined is None or some(undefined) else None
 
     def set_origin(self, slot: int, origin: Pointer | None, lanes: Lanes) -> None:
-        """Before a `write`: note which argument, if any, the new value points into."""
+        """Record which argument, if any, a register will point into. Call it before `write`."""
         if not lanes.alone and slot not in self.transient and self.origins.get(slot) is not origin:
             before = self.undefined[slot]
             if before is None or some(~lanes.mask & (before == 0)):
@@ -92,7 +94,7 @@ class Registers:
             self.origins[slot] = origin
 
     def defined(self, slot: int, lanes: Lanes, use: str) -> Array:
-        """A register's value for the batch, for a `use` that must not see undefined bits."""
+        """Return a register's value, and fault if `use` would see undefined bits in `lanes`."""
         undefined = self.undefined[slot]
         if undefined is not None:
             self.refuse_undefined(lanes.pick(undefined), lanes.index, use)
@@ -106,7 +108,7 @@ class Registers:
             )
 
     def read_columns(self, slots: Sequence[int]) -> tuple[Array, Array | None]:
-        """Registers of one width side by side, a row for each lane, and their undefined bits."""
+        """Return registers of one width as columns, a row for each lane, with undefined bits."""
         shape, dtype = (self.geometry.size, len(slots)), self.values[slots[0]].dtype
         values, undefined = np.empty(shape, dtype), None
         for column, slot in enumerate(slots):
@@ -119,7 +121,7 @@ class Registers:
     def write_columns(
         self, slots: Sequence[int], values: Array, undefined: Array | None, lanes: Lanes
     ) -> None:
-        """The inverse of `read_columns`."""
+        """Write columns to registers, undoing `read_columns`."""
         for column, (slot, value) in enumerate(zip(slots, values.T.copy())):
             mask = None if undefined is None else undefined[:, column].copy()
             self.write(slot, value, mask, lanes)

@@ -1,7 +1,7 @@
 """The shared memory of a batch's blocks: bounds, undefined bytes, races and asynchronous access.
 
-An asynchronous access lasts from its `begin_` call to its `finish_` call, and anything that
-conflicts with it in between is a fault, so its bytes can move at once.
+An asynchronous access (`cp.async`, TMA, `wgmma`) lasts from its `begin_` call to its `finish_`
+call. Any conflicting access in between is a fault, so its bytes can safely move at once.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from blockdsl.sim.memory import check_alignment, chunks_of, round_up, rows_of
 from blockdsl.sim.ordering import Access, Clocks, History
 from blockdsl.sim.program import Site
 
-WIDEST = 16  # bytes that a thread accesses at once, and the unit of all asynchronous work
+WIDEST = 16  # the widest access of a thread in bytes, and the unit of all asynchronous work
 
 
 class Hazard(NamedTuple):
-    """The state that an earlier instruction left some bytes in, and what to do about it."""
+    """The words for one kind of race: what an earlier instruction did, and how to fix it."""
 
     state: str
     advice: str
@@ -41,7 +41,7 @@ _RESERVED = Hazard("part of the barrier object made", "Invalidate that object fi
 class SharedMemory:
     """`size` bytes for each block, at addresses from `base`. `site()` is the running instruction.
 
-    Races are tracked in cells of `granule` bytes: the narrowest access so far.
+    Races are tracked in cells of `granule` bytes, which is the narrowest access so far.
     """
 
     def __init__(self, geometry: Geometry, base: int, size: int, site: Callable[[], Site]) -> None:
@@ -58,17 +58,17 @@ class SharedMemory:
         self.reads = History(self.clocks, total, WIDEST)
         self.writes = History(self.clocks, total, WIDEST)
         self.atomics = History(self.clocks, total, WIDEST)
-        self.on_write: Callable[[Access], None] | None = None  # hears of threads' own writes
-        self.on_read: Callable[[Access], None] | None = None  # and of their loads
+        self.on_write: Callable[[Access], None] | None = None  # called on each ordinary write
+        self.on_read: Callable[[Access], None] | None = None  # called on each load
         self._starts = geometry.block * self.stride
-        self._sites: dict[int, Site] = {}  # by time
-        self._changed = np.zeros(total // WIDEST, np.int32)  # when each cell got its present value
-        self._claimed = np.zeros(total // WIDEST, np.int32)  # since when it is being written
-        self._reserved: set[int] = set()  # times of claims that are not copies
+        self._sites: dict[int, Site] = {}  # the instruction at each time
+        self._changed = np.zeros(total // WIDEST, np.int32)  # when each cell last changed
+        self._claimed = np.zeros(total // WIDEST, np.int32)  # when an async write began
+        self._reserved: set[int] = set()  # the times in `_claimed` that are mbarriers, not copies
         self._reading: dict[int, Access] = {}  # asynchronous reads, by the time they began
 
     def locate(self, addresses: Array, size: int, threads: Array) -> Access:
-        """Check int64 addresses, each in the block of its thread."""
+        """Check the bounds and alignment of int64 addresses, each in its thread's block."""
         check_alignment(addresses, size, threads, self.geometry, "shared-memory access")
         offsets = addresses - self.base
         if int(offsets.view(np.uint64).max()) + size > self.size:
@@ -86,7 +86,7 @@ class SharedMemory:
         return Access((offsets + self._starts[threads]) >> (size.bit_length() - 1), size, threads)
 
     def peek(self, access: Access) -> tuple[Array, Array | None]:
-        """Bytes and their undefined bits, with no checks."""
+        """Return the bytes and their undefined bits, with no checks."""
         chunk = CHUNK[access.size]
         undefined = rows_of(self.undefined.view(chunk).take(access.chunks))
         data = rows_of(self.data.view(chunk).take(access.chunks))
@@ -99,7 +99,7 @@ class SharedMemory:
         self.undefined.view(chunk)[access.chunks] = bits
 
     def load(self, access: Access, atomic: bool = False) -> tuple[Array, Array | None]:
-        """An `atomic` access races with ordinary ones only."""
+        """Check, record and do a load. An `atomic` one races only with ordinary accesses."""
         self._check_claims(access, "reads")
         if atomic:
             self._check_written(access)
@@ -111,7 +111,7 @@ class SharedMemory:
         return self.peek(access)
 
     def note_read(self, access: Access) -> None:
-        """Check and record a read, even of reserved bytes."""
+        """Check and record a read, which may be of an mbarrier's reserved bytes."""
         self._check_read(access)
         self._record(self.reads, access)
 
@@ -128,14 +128,14 @@ class SharedMemory:
         self._record_write(access, self.site(), self.atomics if atomic else self.writes)
 
     def begin_read(self, access: Access) -> int:
-        """Give a ticket for `finish_read`."""
+        """Begin an asynchronous read, and return a ticket for `finish_read`."""
         self._check_claims(access, "reads")
         self._check_read(access)
         self._reading[self._tick(self.site())] = access
         return self.clocks.now
 
     def finish_read(self, ticket: int, rows: Array | None = None) -> None:
-        """The read is over, or those of its rows that a mask over the unfinished ones picks."""
+        """End an asynchronous read, or only those of its unfinished rows that `rows` selects."""
         access = self._reading.pop(ticket)
         if rows is not None and not rows.all():
             self._reading[ticket], access = access.select(~rows), access.select(rows)
@@ -143,8 +143,9 @@ class SharedMemory:
         self.reads.record(access)
 
     def begin_write(self, access: Access, rows: Array) -> int:
-        """Give a ticket for `finish_write`."""
-        if some(access.entries(self._claimed, self.granule)):  # two copies of one value are no race
+        """Begin an asynchronous write, and return a ticket for `finish_write`."""
+        # Two copies of the same value do not race.
+        if some(access.entries(self._claimed, self.granule)):
             changing = some_along(self._differs(access, rows, None))
             self._check_claims(access.select(changing), "writes")
         self._write(access, rows, None)
@@ -156,7 +157,7 @@ class SharedMemory:
         self._record_write(access, self._sites[ticket], self.writes)
 
     def reserve(self, access: Access) -> None:
-        """Write an opaque object, whose bytes are out of bounds until `unreserve`."""
+        """Write an opaque object (an mbarrier). Accessing its bytes faults until `unreserve`."""
         junk = np.full((len(access.chunks), access.size), 0xFF, np.uint8)
         self.store(access, junk, junk)
         self._fill(self._claimed, access, self.clocks.now)
@@ -169,7 +170,7 @@ class SharedMemory:
         self._record(self.writes, access)
 
     def race(self, access: Access, row: int, does: str, time: int, hazard: Hazard) -> KernelFault:
-        """The fault for a row of `access`, given what the instruction at `time` did to it."""
+        """Build the fault for a row of `access` that races with the instruction at `time`."""
         offset, other = access.chunks[row] * access.size % self.stride, self._sites[time]
         thread = self.geometry.describe(access.threads[row])
         return KernelFault(
@@ -197,7 +198,7 @@ class SharedMemory:
         table.reshape(-1, access.size // self.granule)[access.chunks] = time
 
     def _differs(self, access: Access, rows: Array, undefined: Array | None) -> Array:
-        """The bits in which `rows` differ from memory; any two undefined bits are alike."""
+        """Return the bits in which `rows` differ from memory. Two undefined bits are equal."""
         old, old_undefined = self.peek(access)
         differs: Array = old ^ rows
         if undefined is None:
@@ -208,7 +209,7 @@ class SharedMemory:
         return differs
 
     def _write(self, access: Access, rows: Array, undefined: Array | None) -> None:
-        """Writes of one value are no race, so only the bytes that change are checked."""
+        """Check and do a write. Writes of one value do not race, so only changes are checked."""
         self._check_readers(access)
         self._check(self.atomics, access, "writes", _ATOMIC)
         if found := self.writes.conflicts(access):
@@ -227,7 +228,7 @@ class SharedMemory:
 
     def _check_written(self, access: Access) -> None:
         if found := self.writes.conflicts(access):
-            # Of several writes of one value, the reader need know only one.
+            # Of several writes of one value, only one needs to happen before the read.
             unaware = found.ordered < self._changed[found.cells.chunks]
             self._refuse(found.cells, found.unordered * unaware, "reads", _WRITTEN)
 
@@ -249,7 +250,7 @@ class SharedMemory:
             raise self.race(access, row, does, time, hazard)
 
     def _check_readers(self, access: Access) -> None:
-        """Before a write."""
+        """Fault if the write `access` races with an earlier read, or with one in flight."""
         self._check(self.reads, access, "writes", _READ)
         if self._reading:
             since = np.zeros(len(self.data) // WIDEST, np.int32)

@@ -1,4 +1,4 @@
-"""A tiled tensor map: the arguments of `cuTensorMapEncodeTiled`, checked as the driver checks them.
+"""TMA's tensor map: the arguments of `cuTensorMapEncodeTiled`, checked as the driver checks them.
 
 On a GPU a map is 128 opaque bytes. Here it is too, laid out as `RECORD`, so that a kernel can take
 it as a parameter, find it in global memory or edit it.
@@ -48,7 +48,7 @@ RECORD = np.dtype(
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
-    """Sizes go innermost first. `strides` leaves out the innermost dimension.
+    """A tiled tensor map for TMA. Sizes go innermost first; `strides` omits the innermost.
 
     `strides`, `swizzle`, `interleave` and `l2_promotion` count bytes; 0 means none. `dtype` is a
     key of `DATA_TYPES`.
@@ -126,7 +126,7 @@ class TensorMap:
 
     @staticmethod
     def decode(encoded: bytes) -> TensorMap:
-        """The bytes do not say how far the memory at the base reaches."""
+        """Decode a map's 128 bytes. They do not say how large the memory at its base is."""
         record = np.frombuffer(encoded, RECORD)[0]
         rank, address = int(record["rank"]), int(record["address"])
         return TensorMap(

@@ -1,4 +1,4 @@
-"""AMDGPU LLVM IR on the simulator's core. Importing a module adds its instructions to a table."""
+"""The AMDGPU LLVM IR instruction set. Importing a module adds its instructions to the decoder."""
 
 from blockdsl.sim.amdgpu import (
     accesses,

@@ -1,9 +1,9 @@
-"""Addresses, loads, stores and atomics in global memory and LDS.
+"""Addresses, loads, stores and atomics in global memory and LDS (AMD's shared memory).
 
-A buffer instruction adds a 32-bit offset to a resource's address, and does nothing in the lanes
-whose offset is past the resource's size. That is how compilers mask: they give every resource a
-size of 2 GiB, and masked-off lanes an offset just beyond. Any other offset out of such a range is
-an access that the program did mean, so a checked launch reports it.
+A buffer instruction adds a 32-bit offset to a buffer resource's address, and does nothing in the
+lanes whose offset is past the resource's size. Compilers use that for masking: they give every
+resource a size of 2 GiB, and masked-off lanes an offset just beyond it. Any other offset outside
+such a resource is an access that the program did intend, so a checked launch reports it.
 """
 
 from __future__ import annotations
@@ -25,27 +25,31 @@ from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Array, Lanes, first, some
 from blockdsl.sim.shared import WIDEST
 
-NO_REAL_LIMIT = (1 << 31) - 2  # a resource of this size or more is there only to mask
+NO_REAL_LIMIT = (1 << 31) - 2  # a resource this large is used only for masking
 MASKED_OFF = range(1 << 31, (1 << 31) + (1 << 16))  # an instruction may add a constant
 BYPASSING = 0b11100  # the cache bits of a buffer store that take it past the caches, on any chip
 _MEMORIES = {GLOBAL: "global", LDS: "shared"}
 
 
 class Place(NamedTuple):
-    """`find` gives the lanes that take part, if any, and their int64 addresses."""
+    """An address operand. `find` returns the lanes that take part, if any, and their addresses."""
 
     memory: str
-    slot: int  # has the pointer's origin
+    slot: int  # the register that has the pointer's origin
     align: int
     find: Callable[[Batch, Lanes], tuple[Lanes, Array] | None]
 
     def pieces(
         self, type: Type, lanes: Lanes, addresses: Array, ordering: str | None
     ) -> Iterator[tuple[slice, accesses.Request]]:
-        """An access, split into the widest that its promised alignment allows: each one's bytes."""
+        """Split an access into the widest pieces that its alignment allows.
+
+        Yield each piece's range of bytes, with its request.
+        """
         total = byte_size(type)
         size = min(self.align, total & -total, WIDEST)
-        ordering = ordering if self.memory == "global" else None  # in LDS it excuses no race
+        # in LDS it does not prevent a race
+        ordering = ordering if self.memory == "global" else None
         for start in range(0, total, size):
             at = addresses + start
             request = accesses.Request(self.memory, at, size, lanes.index, self.slot, ordering)
@@ -124,7 +128,7 @@ def make_resource(decoder: Decoder, call: Call) -> Value:
 
 
 def read(decoder: Decoder, place: Place, type: Type, polls: bool = False) -> Value:
-    """Lanes that take no part get zeros."""
+    """Emit a load. The lanes that take no part get zeros."""
     result, dtype = decoder.fresh(type), type[0].dtype
     ordering = ordering_between_groups(decoder.site.text) if polls else None
 
@@ -149,7 +153,7 @@ def read(decoder: Decoder, place: Place, type: Type, polls: bool = False) -> Val
 
 
 def _bytes_of(batch: Batch, lanes: Lanes, value: Value) -> tuple[Array, Array | None]:
-    """A row for each of `lanes`, and its undefined bits."""
+    """Return the bytes of `value`, in a row for each of `lanes`, and their undefined bits."""
     rows, undefined = batch.registers.read_columns(value.slots)
     bad = None if undefined is None else lanes.pick(undefined).view(np.uint8)
     return lanes.pick(rows).view(np.uint8), bad
@@ -205,7 +209,7 @@ def buffer_store(decoder: Decoder, call: Call) -> None:
 
 
 def _update(decoder: Decoder, place: Place, kind: str, *operands: Value) -> Value:
-    """An atomic, which gives what memory held. "cmpswap" takes the new value, then the expected."""
+    """Emit an atomic, and return the old value. "cmpswap" takes the new, then the expected."""
     type = operands[0].type
     result, dtype, size = decoder.fresh(type), type[0].dtype, byte_size(type)
     function: Callable[..., Array]

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 
 class Chip(NamedTuple):
-    """`generation` picks the instructions that exist: see the `chips` of each intrinsic."""
+    """An AMD chip. `generation` decides which intrinsics exist: see the `chips` of each."""
 
     name: str
     generation: Literal["cdna2", "cdna3", "cdna4", "rdna3", "rdna4"]

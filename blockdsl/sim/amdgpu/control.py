@@ -1,6 +1,6 @@
-"""Decodes a whole kernel: its parameters, its blocks in order, and the branches between them.
+"""Decodes a whole kernel: its parameters, its basic blocks, and the branches between them.
 
-A phi is a copy on each edge that leads to it, made by a step of the edge's own.
+A phi becomes a copy on each incoming edge, and each edge is a step that makes its copies.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class _Edge:
     def __call__(self, batch: Batch, lanes: Lanes) -> bool:
         registers = batch.registers
         values, undefined, origins = registers.values, registers.undefined, registers.origins
-        # All are read before any is written: one phi may feed another.
+        # Read all before writing any, because one phi may feed another.
         read = [(to, values[of], undefined[of], origins.get(of)) for to, of in self.copies]
         for slot, value, bad, origin in read:
             if origin is not None or slot in origins:
@@ -150,7 +150,7 @@ class KernelDecoder(Decoder):
             self._edge(label, target)
 
     def _branch(self, condition: Value) -> None:
-        """Go to the next step where `condition` holds, else to the one after."""
+        """Emit a branch to the next step where `condition` holds, and else to the one after."""
         slot, pc = condition.slots[0], len(self.program.steps)
 
         def step(batch: Batch, lanes: Lanes) -> bool:
@@ -166,7 +166,7 @@ class KernelDecoder(Decoder):
 
 @intrinsic("trap", "debugtrap")
 def trap(decoder: Decoder, call: Call) -> None:
-    """The call may have an "assertion" attribute with a message."""
+    """Decode a trap, whose call may have an "assertion" attribute with a message."""
     found = re.search(r'"assertion"=("[^"]*")', decoder.site.text)
     message = unquote(found[1]) if found else "the kernel trapped"
 
@@ -185,6 +185,6 @@ def _unreachable(batch: Batch, lanes: Lanes) -> bool:
 
 
 def _dominators_first(blocks: dict[str, list[Site]]) -> list[str]:
-    """The reachable blocks in reverse postorder, which puts definitions before their uses."""
+    """Return the reachable blocks in reverse postorder, which puts definitions before uses."""
     successors = {label: _TARGET.findall(sites[-1].text)[::-1] for label, sites in blocks.items()}
     return postorder(next(iter(blocks)), successors)[::-1]

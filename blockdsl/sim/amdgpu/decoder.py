@@ -5,7 +5,7 @@ Each element of a vector has a register of its own, so moving elements about cos
     %v = load <2 x half>, ptr addrspace(3) %p       a step, which writes registers 7 and 8
     %x = extractelement <2 x half> %v, i32 1        no step: %x is register 8
 
-Poison and `undef` are both the register file's undefined bits.
+Poison and `undef` are both represented by the register file's undefined bits.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def instruction(*opcodes: str) -> Callable[[Function], Function]:
 
 
 def intrinsic(*names: str, chips: str = EVERY) -> Callable[[Function], Function]:
-    """A name stands for all that add suffixes to it. `chips` lists the generations that have it."""
+    """Register a decoder for `names`, with any suffixes, on the generations in `chips`."""
 
     def register(function: Function) -> Function:
         INTRINSICS.update(dict.fromkeys(names, (function, chips)))
@@ -65,7 +65,7 @@ def intrinsic(*names: str, chips: str = EVERY) -> Callable[[Function], Function]
 
 
 class Decoder:
-    """The registers and steps of the instructions so far."""
+    """Holds the registers and steps of the instructions decoded so far."""
 
     def __init__(self, module: Module, chip: Chip) -> None:
         self.chip = chip
@@ -75,11 +75,11 @@ class Decoder:
         self.values: dict[str, Value] = {}
         self.known: dict[int, int] = {}  # the bits of each register that holds a constant
         self.inputs: dict[int, Callable[[Geometry], Array]] = {}  # set as a batch starts
-        self.released = False  # no memory access has come since a release fence in this block
+        self.released = False  # whether a release fence has come since the last memory access
         self.clamps_overflow = False  # in conversions to 8-bit floats
         self.following: Sequence[str] = ()  # the next few instructions of the block
         self._constants: dict[tuple[int, int | None], int] = {}
-        self._recent: set[int] = set()  # registers written since threads could last be parted
+        self._recent: set[int] = set()  # registers written since the last `may_part`
 
     def fresh(self, type: Type) -> Value:
         slots = tuple([self.plan.add(scalar.dtype) for scalar in type])
@@ -88,7 +88,7 @@ class Decoder:
         return Value(type, slots)
 
     def constant(self, scalar: Scalar, bits: int | None) -> int:
-        """The register that holds `bits`; for None, poison."""
+        """Return the register that holds the constant `bits`, or poison for None."""
         key = scalar.bits, bits
         if key not in self._constants:
             slot = self._constants[key] = self.plan.add(scalar.dtype, bits)
@@ -102,13 +102,13 @@ class Decoder:
         return self.known[value.slots[0]]
 
     def may_part(self, *operands: Value) -> None:
-        """Other threads may run before the next step, which reads `operands`."""
+        """Mark that other threads may run before the next step, which reads `operands`."""
         self._recent.clear()
         for operand in operands:
             self.plan.transient.difference_update(operand.slots)
 
     def emit(self, step: Step) -> int:
-        """Add a step and give its number. Only an instruction's first step counts as one."""
+        """Add a step and return its number. Only an instruction's first step is counted."""
         sites = self.program.sites
         return self.program.add(step, self.site, seen=not sites or sites[-1] is not self.site)
 
@@ -116,7 +116,7 @@ class Decoder:
         return self.operand(cursor, cursor.type())
 
     def operands(self, cursor: Cursor) -> list[Value]:
-        """Typed operands, with commas between."""
+        """Read a list of typed operands, separated by commas."""
         values = [self.typed(cursor)]
         while cursor.accept(","):
             values.append(self.typed(cursor))
@@ -162,10 +162,10 @@ class Decoder:
         poison: Callable[..., Array] | None = None,
         origin: Value | None = None,
     ) -> Value:
-        """`function` of each element's operands; `poison` of the same says where it has no value.
+        """Emit `function` on each element's operands. `poison` of them says where it is poison.
 
-        An operand of one element serves all the elements. The result points into the argument that
-        `origin` does.
+        An operand of one element is broadcast. The result points into the same argument as
+        `origin`.
         """
         result, dtype = self.fresh(type), type[0].dtype
         columns = [x.slots * (len(type) // len(x.slots)) for x in operands]
@@ -188,7 +188,7 @@ class Decoder:
         return result
 
     def input(self, type: Type, compute: Callable[[Geometry], Array]) -> Value:
-        """A scalar that is known for each thread as its batch starts."""
+        """Return a scalar that `compute` sets for each thread when its batch starts."""
         slot = self.plan.add(type[0].dtype, 0)
         self.inputs[slot] = compute
         return Value(type, (slot,))

@@ -15,7 +15,7 @@ _NARROW_SCOPE = re.compile(r'syncscope\("(workgroup|wavefront|singlethread)')
 
 @instruction("fence")
 def fence(decoder: Decoder, opcode: str, cursor: Cursor) -> None:
-    """A wave runs in lockstep, so any fence orders the accesses of its own lanes."""
+    """Decode a fence. A wave runs in lockstep, so any fence orders its own lanes' accesses."""
     decoder.released |= _orders_block(decoder.site.text, "release")
     ordering = ordering_between_groups(decoder.site.text)
 
@@ -46,7 +46,7 @@ def _orders_block(text: str, half: str) -> bool:
 
 @intrinsic("amdgcn.s.barrier")
 def barrier(decoder: Decoder, call: Call) -> None:
-    """It orders memory only between a release fence and an acquire fence; bare, it orders nothing.
+    """Decode `s_barrier`, which orders memory only between a release and an acquire fence.
 
     RDNA 4 may split it into `signal` and `wait`.
     """
@@ -60,4 +60,4 @@ def barrier(decoder: Decoder, call: Call) -> None:
 @intrinsic("amdgcn.iglp.opt", "amdgcn.s.setprio", "amdgcn.s.sleep", "amdgcn.s.waitcnt")
 @intrinsic("experimental.noalias.scope.decl")
 def advice(decoder: Decoder, call: Call) -> None:
-    """These steer the optimiser or the scheduler, and change no result."""
+    """Ignore a hint to the optimiser or the scheduler, which changes no result."""

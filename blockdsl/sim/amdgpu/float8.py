@@ -26,7 +26,7 @@ class Float8(NamedTuple):
         return np.where(bits == 0x80, np.nan, values) if self.fnuz else values
 
     def encode(self, values: Array) -> Array:
-        """As the hardware does by default: too large a value becomes NaN, or infinity."""
+        """Round as the hardware does by default: an overflow becomes NaN or infinity."""
         bits = self.format.encode(values, saturate=self.fnuz)
         if not self.fnuz:
             return bits
@@ -41,17 +41,18 @@ _FNUZ = {
     "bf8": Float8(Format(1, 2, -15, 57344.0, None, has_infinity=False), fnuz=True),
 }
 HAVE_FLOAT8 = "cdna3 cdna4 rdna4"
-_FP16_OVERFLOW_BIT = 23 << 6 | 1  # as `s_setreg` names it: one bit at offset 23 of register 1, MODE
+# The bit as `s_setreg` names it: one bit at offset 23 of register 1, MODE.
+_FP16_OVERFLOW_BIT = 23 << 6 | 1
 
 
 def float8(name: str, chip: Chip) -> Float8:
-    """What "fp8" or "bf8" in an instruction's name means on a chip."""
+    """Return the format that "fp8" or "bf8" in an instruction's name means on `chip`."""
     return (_FNUZ if chip.generation == "cdna3" else _OCP)[name]
 
 
 @intrinsic("amdgcn.s.setreg")
 def set_mode(decoder: Decoder, call: Call) -> None:
-    """Only the mode's FP16_OVFL bit, which is taken to hold for the rest of the text."""
+    """Decode a write of MODE's FP16_OVFL bit, taken to hold for the rest of the text."""
     if decoder.immediate(call.args[0]) != _FP16_OVERFLOW_BIT:
         raise ValueError("the simulator does not have this hardware register")
     decoder.clamps_overflow = bool(decoder.immediate(call.args[1]))
@@ -59,7 +60,7 @@ def set_mode(decoder: Decoder, call: Call) -> None:
 
 @intrinsic("amdgcn.cvt.pk.fp8.f32", "amdgcn.cvt.pk.bf8.f32", chips=HAVE_FLOAT8)
 def pack_float8(decoder: Decoder, call: Call) -> Value:
-    """Two floats replace the low or the high half of a word."""
+    """Convert two floats to fp8, and put them in the low or the high half of a word."""
     a, b, old, high = call.args
     kind, at = float8(call.name.split(".")[3], decoder.chip), 2 * decoder.immediate(high)
     pair = Value(a.type * 2, a.slots + b.slots)
@@ -77,7 +78,7 @@ def pack_float8(decoder: Decoder, call: Call) -> Value:
 @intrinsic("amdgcn.cvt.f32.fp8", "amdgcn.cvt.f32.bf8", chips=HAVE_FLOAT8)
 @intrinsic("amdgcn.cvt.pk.f32.fp8", "amdgcn.cvt.pk.f32.bf8", chips=HAVE_FLOAT8)
 def unpack_float8(decoder: Decoder, call: Call) -> Value:
-    """One byte of a word, or one half."""
+    """Convert one fp8 byte of a word, or the two in one half of it, to fp32."""
     kind, count = float8(call.name[-3:], decoder.chip), len(call.type)
     at = count * decoder.immediate(call.args[1])
     codes = reinterpret(decoder, call.args[0], (I8,) * 4).slots[at : at + count]

@@ -1,4 +1,4 @@
-"""What a thread can learn of its launch: its numbers, its group's and grid's sizes, the time."""
+"""Work-item and work-group ids, the sizes in the dispatch packet, and the clock."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from blockdsl.sim.amdgpu.syntax import Type, byte_size
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Array, Geometry, Lanes, coordinates
 
-HIDDEN_ARGUMENTS, DISPATCH_PACKET = 1 << 8, 1 << 9  # their addresses here
+HIDDEN_ARGUMENTS, DISPATCH_PACKET = 1 << 8, 1 << 9  # their made-up addresses
 GET_REALTIME = 131
 
 
@@ -31,13 +31,13 @@ def identity(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("amdgcn.s.getreg")
 def hardware_register(decoder: Decoder, call: Call) -> Value:
-    """Every field is 0: all work-groups run on the first compute unit."""
+    """Decode `s_getreg`. Every field is 0, as if all ran on the first compute unit."""
     return Value(call.type, (decoder.constant(call.type[0], 0),))
 
 
 @intrinsic("amdgcn.s.memrealtime", "amdgcn.s.sendmsg.rtn")
 def clock(decoder: Decoder, call: Call) -> Value:
-    """The host's clock, at 100 MHz. Of the messages, only the one that asks for it is known."""
+    """Read the host's clock, at 100 MHz. Of `s_sendmsg`'s messages, only this one is known."""
     if call.args and decoder.immediate(call.args[0]) != GET_REALTIME:
         raise KernelFault("unknown instruction: the simulator does not know this message")
     result = decoder.fresh(call.type)
@@ -58,7 +58,7 @@ def launch_table(decoder: Decoder, call: Call) -> Value:
 
 
 def launch_field(decoder: Decoder, address: int, type: Type) -> Value:
-    """The sizes that the runtime writes for a launch, as of code object version 5."""
+    """Read a size that the runtime writes for a launch, as laid out in code object version 5."""
 
     def compute(geometry: Geometry) -> Array:
         fields = {}

@@ -1,6 +1,6 @@
 """Integer arithmetic, comparisons, selection, and the instructions that only move bits.
 
-A promise in a flag (`nsw`, `disjoint`, ...) is checked: where it is broken, the result is poison.
+Flags such as `nsw` and `disjoint` are checked: where one does not hold, the result is poison.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def signed(x: Array, bits: int) -> Array:
 
 
 def wrapped(x: Array, scalar: Scalar) -> Array:
-    """The low bits of any integers."""
+    """Truncate any integers to the width of `scalar`."""
     if scalar.bits > 64 or x.dtype == object:
         x = x.astype(object) % (1 << scalar.bits)
     elif scalar.bits < 8 * scalar.dtype.itemsize:
@@ -129,7 +129,7 @@ def binary(decoder: Decoder, opcode: str, cursor: Cursor) -> Value:
 
 
 def _check_division(decoder: Decoder, a: Value, b: Value, is_signed: bool) -> None:
-    """These two cases are not poison but undefined behaviour, whatever becomes of the result."""
+    """Fault on division by zero and on signed overflow: undefined behaviour, not just poison."""
     bits = a.type[0].bits
 
     def step(batch: Batch, lanes: Lanes) -> None:
@@ -204,7 +204,7 @@ def reverse(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("amdgcn.perm")
 def permute_bytes(decoder: Decoder, call: Call) -> Value:
-    """A selector picks one of eight bytes, a sign (8 to 11), zeros (12), or else ones."""
+    """Decode `v_perm`. A selector picks one of 8 bytes, a sign (8 to 11), zeros (12) or ones."""
 
     def permute(high: Array, low: Array, selectors: Array) -> Array:
         both = np.stack(np.broadcast_arrays(low, high, selectors), axis=1).view(np.uint8)
@@ -260,7 +260,7 @@ def resize(decoder: Decoder, opcode: str, cursor: Cursor) -> Value:
 
 @instruction("select")
 def select(decoder: Decoder, opcode: str, cursor: Cursor) -> Value:
-    """Only the chosen operand's poison counts."""
+    """Decode `select`, whose result is poison only if the condition or the chosen value is."""
     cursor.flags()
     condition, a, b = decoder.operands(cursor)
     result = decoder.fresh(a.type)

@@ -1,13 +1,13 @@
 """The matrix cores: MFMA on CDNA and WMMA on RDNA, each `d = a @ b + c` for a whole wave.
 
-Every shape is size x size x K. A lane holds part of row `lane % size` of `a`, and of that column
-of `b`, `c` and `d`. Call `lane // size` its group. Then, for E values in a lane:
+Every shape is size x size x K. A lane holds part of row `lane % size` of `a`, and of that column of
+`b`, `c` and `d`. Call `lane // size` its group. Then, for E values in a lane:
 
     a, b    value j has k = E * group + j; on RDNA 3 both groups hold all of k, and must agree
     c, d    value i is in the row that `_rows` gives
 
-(RDNA 4 orders k otherwise, but alike in both operands, so the product is the same.) The sum is
-taken in float64 and rounded once; the hardware's order of summation is not published.
+(RDNA 4 orders k differently, but in the same way in both operands, so the product is the same.) The
+sum is taken in float64 and rounded once; the hardware's order of summation is not published.
 """
 
 from __future__ import annotations
@@ -56,13 +56,13 @@ def _operand(value: Value, kind: str, chip: Chip) -> _Operand:
     if kind == "xf32":
         return _Operand(value, 4, floats.decode_tf32)
     format = _FORMATS[kind]
-    if chip.generation == "cdna2" and format.size == 2:  # its matrix cores have no subnormals
+    if chip.generation == "cdna2" and format.size == 2:  # its matrix cores flush subnormals
         return _Operand(value, 2, lambda bits: format.decode(format.flush(bits)))
     return _Operand(value, format.size, format.decode)
 
 
 def _rows(chip: Chip, size: int, count: int, is_double: bool) -> Array:
-    """The row of each accumulator value of each lane."""
+    """Return the row of each accumulator value of each lane."""
     group, i = np.arange(chip.wave_size)[:, None] // size, np.arange(count)
     if chip.generation == "rdna3" or is_double:
         return chip.wave_size // size * i + group
@@ -106,7 +106,7 @@ def _multiply(decoder: Decoder, a: _Operand, b: _Operand, c: Value, size: int, d
     decoder.may_part(a.value, b.value, c, result)
 
     def matrix(batch: Batch, lanes: Lanes, operand: _Operand) -> tuple[Array, Array | None]:
-        """Each wave's (size, depth) values, and which of those rows have undefined bits."""
+        """Return each wave's (size, depth) values, and which rows have undefined bits."""
         bits, undefined = batch.registers.read_columns(operand.value.slots)
         parts = bits.view(UNSIGNED[operand.size]).reshape(len(bits) // wave, groups, size, -1)
         bad = None

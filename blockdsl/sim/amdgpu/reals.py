@@ -1,7 +1,7 @@
 """Floating-point arithmetic and conversions, from 16 bits up.
 
-Results are correctly rounded, also where the hardware may be off by an ulp. What the bare
-instructions (`llvm.amdgcn.exp2`, `rcp`, ...) do to subnormals is kept: they flush them.
+Results are correctly rounded, even where the hardware may be off by an ulp. The raw hardware
+instructions (`llvm.amdgcn.exp2`, `rcp`, ...) flush subnormals, here as on a GPU.
 """
 
 from __future__ import annotations
@@ -24,12 +24,13 @@ Function = Callable[..., Any]
 
 
 def _median(a: Array, b: Array, c: Array) -> Array:
-    """With a NaN among its operands, `v_med3` gives the least of the others."""
+    """Return the median as `v_med3` does: with a NaN operand, the least of the others."""
     middle = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
     return np.where(middle != middle, np.fmin(np.fmin(a, b), c), middle)
 
 
-# Of NumPy floats of any width. Going through float64 and rounding again is exact for all of these.
+# These work on NumPy floats of any width. For all of them, computing in float64 and rounding again
+# gives the correctly rounded result.
 _EXACT: dict[str, Function] = {
     "fadd": operator.add,
     "fsub": operator.sub,
@@ -76,14 +77,14 @@ def _format(scalar: Scalar) -> Format:
 
 
 def _reader(scalar: Scalar) -> Callable[[Array], Array]:
-    """From bits to NumPy floats of the same values."""
+    """Return a function from bits to NumPy floats of the same values."""
     format = _format(scalar)
     native = np.dtype(f"f{format.size}")
     return (lambda bits: bits.view(native)) if format.size > 2 else format.decode
 
 
 def float_function(name: str, scalar: Scalar) -> Function:
-    """An op of the table, from bits to bits."""
+    """Return an op of `_EXACT` as a function from bits to bits."""
     format, function, read = _format(scalar), _EXACT[name], _reader(scalar)
     if format.size == 2:
         return lambda *bits: format.encode(function(*map(read, bits)))
@@ -99,7 +100,7 @@ def arithmetic(decoder: Decoder, opcode: str, cursor: Cursor) -> Value:
 
 @intrinsic("vector.reduce.fadd")
 def sum_of_elements(decoder: Decoder, call: Call) -> Value:
-    """The elements are added to the first operand in their order."""
+    """Decode a sum that adds a vector's elements to the first operand, in their order."""
     (total, vector), add = call.args, float_function("fadd", call.type[0])
     for slot in vector.slots:
         total = decoder.elementwise(call.type, add, total, Value(call.type, (slot,)))
@@ -176,7 +177,10 @@ def compare(decoder: Decoder, opcode: str, cursor: Cursor) -> Value:
 
 @intrinsic("is.fpclass", "amdgcn.class")
 def classify(decoder: Decoder, call: Call) -> Value:
-    """The mask's bits: two NaNs, then -inf, -normal, -subnormal, -0, and the same mirrored."""
+    """Test floats against a mask of classes.
+
+    Its bits are: two kinds of NaN, then -inf, -normal, -subnormal and -0, then those mirrored.
+    """
     format, mask = _format(call.args[0].type[0]), decoder.immediate(call.args[1])
 
     def belongs(bits: Array) -> Any:
@@ -210,7 +214,7 @@ def convert_integer(decoder: Decoder, opcode: str, cursor: Cursor) -> Value:
 def _to_integer(
     bits: Array, source: Format, target: Scalar, is_signed: bool
 ) -> tuple[Array, Array]:
-    """The saturated result, and where the value did not fit."""
+    """Return the saturated result, and a mask of the values that did not fit."""
     wide, misfits = floats.to_integer(np.trunc(source.decode(bits)), target.bits, is_signed)
     return wrapped(wide, target), misfits
 

@@ -1,4 +1,4 @@
-"""`run_amdgpu`: from the LLVM IR of a kernel for an AMD GPU, and its arguments, to a launch."""
+"""`run_amdgpu`: decodes a kernel's LLVM IR, binds a launch's arguments, and runs the grid."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def run_amdgpu(
     `target` is a chip, such as "gfx942". An argument is a NumPy array, a `Pointer`, None (a null
     pointer), a number, or the parameter's bytes. `shared_bytes` is the dynamic LDS. With
     `checked=False`, an address outside every argument is used as it is. `races=True` also faults on
-    a race in global memory: within a work-group, or in what one hands over to another.
+    a race in global memory, within a work-group or between two.
     """
     if target not in CHIPS:
         raise ValueError(f"{target!r} is no AMD chip; the simulator has {', '.join(CHIPS)}")
@@ -84,7 +84,7 @@ def _check_launch(decoded: KernelDecoder, grid: Triple, shape: Triple, lds_bytes
 def _bind(
     decoded: KernelDecoder, args: Sequence[object]
 ) -> tuple[dict[int, Array], dict[int, Pointer]]:
-    """The value of each parameter's register, and what those that are pointers may reach."""
+    """Return the value of each parameter's register, and the origins of the pointers."""
     if len(args) != len(decoded.params):
         raise TypeError(f"the kernel takes {len(decoded.params)} arguments, not {len(args)}")
     values, origins = {}, {}

@@ -1,4 +1,4 @@
-"""Reads the text of an LLVM module: its kernel's blocks, its LDS variables, its line table.
+"""Parses the text of an LLVM module: its kernel's basic blocks, LDS variables and line table.
 
 LLVM's own parser is not used, because each release refuses the next one's spellings. A type is
 flattened to its scalar elements, so `<2 x half>` is `(HALF, HALF)` and `void` is `()`.
@@ -29,7 +29,7 @@ class Scalar(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of the arrays that hold it. Bits above its width are zero."""
+        """The dtype of the arrays that hold this scalar. Bits above its width are zero."""
         return _holder(self.bits)
 
 
@@ -97,11 +97,11 @@ class Cursor:
             )
 
     def after(self, keyword: str) -> str | None:
-        """The token that follows `keyword`, anywhere in the statement."""
+        """Return the token that follows `keyword`, anywhere in the statement."""
         return self.tokens[self.tokens.index(keyword) + 1] if keyword in self.tokens else None
 
     def skip_word(self) -> str:
-        """Pass a keyword, with its number or its arguments in brackets."""
+        """Skip a keyword, with its number or its arguments in brackets, and return it."""
         word = self.take()
         if word == "align":
             self.take()
@@ -111,7 +111,7 @@ class Cursor:
         return word
 
     def flags(self) -> list[str]:
-        """The keywords up to the next type."""
+        """Read the keywords up to the next type."""
         words = []
         while self.tokens[self.at] not in _TYPE_STARTS:
             words.append(self.skip_word())
@@ -127,7 +127,7 @@ class Cursor:
                 self.expect("(")
                 space = int(self.take())
                 self.expect(")")
-            if space == RESOURCE:  # as far as raw buffers go, an address and a size
+            if space == RESOURCE:  # for raw buffers, a resource is an address and a size
                 return Scalar("pointer", 64, GLOBAL), I64
             return (Scalar("pointer", 32 if space == LDS else 64, space),)
         if token == "{":
@@ -144,7 +144,7 @@ class Cursor:
         return elements
 
     def strides(self) -> list[int]:
-        """The bytes in a type, in an element of it, in an element of that, and so on."""
+        """Read a type. Return its size, its element's size, that one's element's, and so on."""
         if self.peek() not in ("<", "["):
             return [byte_size(self.type())]
         count = int(self.tokens[self.at + 1])
@@ -155,7 +155,7 @@ class Cursor:
 
 
 def literal_bits(token: str, scalar: Scalar) -> int:
-    """The bits of a number, in any of the spellings that LLVM has had."""
+    """Return the bits of a number, in any of the spellings that LLVM has had."""
     if scalar.format is None:
         named = {"true": 1, "false": 0, "null": 0}
         return (named[token] if token in named else int(token)) % (1 << scalar.bits)
@@ -175,7 +175,7 @@ def literal_bits(token: str, scalar: Scalar) -> int:
 
 
 class Module:
-    """`blocks` starts with the entry. `variables` holds the definitions of those in LDS."""
+    """A parsed module. `blocks` starts with the entry block, and `variables` are those in LDS."""
 
     def __init__(self, text: str) -> None:
         lines = text.split("\n")

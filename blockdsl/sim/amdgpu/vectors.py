@@ -1,4 +1,4 @@
-"""Vectors and structs: moving their elements, and seeing their bits as another type."""
+"""Vectors and structs: moving their elements, and bitcasts."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def shuffle_vector(decoder: Decoder, opcode: str, cursor: Cursor) -> Value:
 
 @instruction("extractvalue")
 def extract_value(decoder: Decoder, opcode: str, cursor: Cursor) -> Value:
-    """The members of the structs that intrinsics give are scalars."""
+    """Decode `extractvalue`. The structs that intrinsics return have only scalar members."""
     struct = decoder.typed(cursor)
     cursor.expect(",")
     at = int(cursor.take())

@@ -1,6 +1,6 @@
-"""The instructions that move values between the lanes of a wave.
+"""Cross-lane instructions: DPP, `ds_bpermute`, `ds_swizzle`, `readlane`, `permlane` and ballots.
 
-All the wave's threads must come to such an instruction together. What is read from a lane that has
+All the wave's threads must reach such an instruction together. A value read from a lane that has
 exited, or that never existed, is undefined.
 """
 
@@ -31,9 +31,9 @@ def _move(
     *operands: Value,
     picks: Array | None = None,
 ) -> Value:
-    """Each lane gets a value of the lane of its wave that `sources` names.
+    """Emit a shuffle, in which each lane reads from the lane of its wave that `sources` names.
 
-    That is the first of `values`, or the one at the lane's entry in `picks`.
+    It reads the first of `values`, or the one that its entry in `picks` selects.
     """
     result, size = decoder.fresh(values.type[:1]), decoder.chip.wave_size
     decoder.may_part(values, result, *operands)
@@ -99,7 +99,7 @@ def read_first_lane(decoder: Decoder, call: Call) -> Value:
 
 
 def _dpp_sources(control: int, lane: Array, is_cdna: bool) -> Any:
-    """The lane that each reads, or -1 for one that does not exist."""
+    """Return the lane that each lane reads under a DPP control, or -1 if there is none."""
     row, at, count = lane // ROW * ROW, lane % ROW, control % ROW
     shifted = {0x100: at + count, 0x110: at - count}.get(control - count)
     if control < 0x100:  # quad_perm
@@ -121,7 +121,7 @@ def _dpp_sources(control: int, lane: Array, is_cdna: bool) -> Any:
 
 @intrinsic("amdgcn.update.dpp")
 def data_parallel_move(decoder: Decoder, call: Call) -> Value:
-    """A lane outside the masks keeps `old`; so does one with no source, or it gets 0."""
+    """Decode a DPP move. A masked-off lane keeps `old`; one with no source keeps it or gets 0."""
     old, value = call.args[:2]
     control, rows, banks, zero_fill = map(decoder.immediate, call.args[2:])
     lane = np.arange(decoder.chip.wave_size)
@@ -135,7 +135,8 @@ def data_parallel_move(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("amdgcn.ds.swizzle")
 def swizzle(decoder: Decoder, call: Call) -> Value:
-    """Its bit mode: within 32 lanes, AND, OR and XOR the lane's number with 5 bits each."""
+    """Decode `ds_swizzle`'s bit mode: within 32 lanes, AND, OR and XOR the lane with 5 bits each.
+    """
     pattern, lane = decoder.immediate(call.args[1]), np.arange(decoder.chip.wave_size)
     if pattern >> 15:
         raise KernelFault("the simulator has only the bit mode of `ds_swizzle`")
@@ -145,7 +146,7 @@ def swizzle(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("amdgcn.permlane16", "amdgcn.permlanex16", chips=RDNA)
 def permute_row(decoder: Decoder, call: Call) -> Value:
-    """Four bits for each lane of a row pick a lane of the same row, or of the other."""
+    """Decode `permlane16`: four bits for each lane pick a lane of its row, or of the other."""
     lane = np.arange(decoder.chip.wave_size)
     selectors = np.array([decoder.immediate(half) for half in call.args[2:4]])
     row = lane // ROW * ROW ^ (ROW if "x16" in call.name else 0)
@@ -154,7 +155,7 @@ def permute_row(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("amdgcn.permlane16.swap", "amdgcn.permlane32.swap", chips="cdna4")
 def swap_halves(decoder: Decoder, call: Call) -> Value:
-    """The first operand's odd runs of 16 or 32 lanes trade with the second's even ones."""
+    """Swap the first operand's odd runs of 16 or 32 lanes with the second's even runs."""
     lane, run = np.arange(decoder.chip.wave_size), 16 if "16" in call.name else 32
     both, odd = _side_by_side(*call.args[:2]), lane // run % 2
     return _side_by_side(*(_move(decoder, both, s, picks=odd) for s in (lane & ~run, lane | run)))
@@ -179,7 +180,10 @@ def ballot(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("amdgcn.ds.read.tr16.b64", "amdgcn.ds.read.tr8.b64", chips="cdna4")
 def read_transposed(decoder: Decoder, call: Call) -> Value:
-    """What 16 lanes read, laid end to end, is a matrix of 16 columns. Each lane gets a column."""
+    """Decode a transposing LDS load.
+
+    What 16 lanes read, laid end to end, is a matrix of 16 columns. Each lane gets one column.
+    """
     bits, lane = 16 if "tr16" in call.name else 8, np.arange(decoder.chip.wave_size)
     type = (Scalar("int", bits),) * (64 // bits)
     loaded = read(decoder, at_pointer(call.args[0], 8), type)

@@ -1,4 +1,4 @@
-"""PTX on the simulator's core. Importing a family's module adds its instructions to the decoder."""
+"""The PTX instruction set. Importing a module adds its instructions to the decoder."""
 
 from blockdsl.sim.ptx import (
     access,

@@ -1,4 +1,4 @@
-"""`ld` and `st`, of scalars and vectors, in every space."""
+"""`ld` and `st`, of scalars and vectors, in every state space."""
 
 from __future__ import annotations
 
@@ -26,9 +26,10 @@ _CACHING = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "mmio", "weak")
 
 
 class Flags(Unit):
-    """Synchronisation through atomics in shared memory, as if each block had a single flag.
+    """Release and acquire through atomics in shared memory, as if each block had a single flag.
 
-    A release passes on what its threads know, and an acquire takes it. A fence does both.
+    A release adds its threads' vector clock to the flag, and an acquire takes it. A fence does
+    both.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -46,7 +47,7 @@ class Flags(Unit):
 
 
 class Operand(NamedTuple):
-    """What a load, a store or an atomic says of the memory that it reaches."""
+    """The memory operand of a load, a store or an atomic, with its type and ordering."""
 
     memory: str
     address: Address
@@ -60,7 +61,7 @@ class Operand(NamedTuple):
         return self.type.size * self.length
 
     def requests(self, batch: Batch, active: Lanes) -> Iterator[tuple[Lanes, accesses.Request]]:
-        """One for each memory that is reached. Its ordering takes effect once it has been made."""
+        """Yield a request for each memory that is reached, and then apply its ordering."""
         slot, order = self.address.slot, self.between_blocks
         for memory, lanes, addresses in by_memory(batch, active, self.address, self.memory):
             yield lanes, accesses.Request(memory, addresses, self.size, lanes.index, slot, order)
@@ -85,7 +86,7 @@ def memory_operand(instruction: Instruction, text: str) -> Operand:
 
 
 def use_flags(batch: Batch) -> Flags:
-    """Called at the start of each batch of a kernel that could have such flags."""
+    """Create a batch's flags. This runs at the start of each batch, if the kernel may use them."""
     return batch.unit(Flags)
 
 
@@ -109,7 +110,7 @@ def write_rows(
 def read_rows(
     batch: Batch, lanes: Lanes, slots: list[int], type: Type
 ) -> tuple[Array, Array | None]:
-    """The bytes that `lanes` store from registers, and their undefined bits."""
+    """Return the bytes that `lanes` store from registers, and their undefined bits."""
     values, undefined = batch.registers.read_columns(slots)
 
     def narrowed(columns: Array) -> Array:
@@ -137,7 +138,7 @@ def _load(instruction: Instruction) -> Step:
 
 
 def _load_parameter(instruction: Instruction, operand: Operand, slots: list[int]) -> Step:
-    """A kernel's parameter is known at launch, so it is copied from a slot."""
+    """Decode a load of a kernel parameter. It is known at launch, so it is copied from a slot."""
     builder, type, (_, offset, variable) = instruction.builder, operand.type, operand.address
     assert variable is not None
     if not 0 <= offset <= variable.size - operand.size:

@@ -26,7 +26,7 @@ UPDATES: dict[str, Compute] = {
 
 
 def update_function(modifiers: Modifiers, name: str, type: Type, memory: str) -> accesses.Update:
-    """One of `UPDATES`, on elements of `type` in "global" or "shared" memory."""
+    """Return one of `UPDATES`, on elements of `type` in "global" or "shared" memory."""
     function, view, format = UPDATES[name], type.view, type.format
     if format and name == "add":
         function, view = rounded("add", format, "rn"), format.bits
@@ -44,7 +44,7 @@ def _atomic(instruction: Instruction) -> Step:
     name, returns = instruction.need(*UPDATES), instruction.name == "atom"
     instruction.flag("noftz")
     count = 2 + returns + (name == "cas")
-    texts = instruction.operands(count, count + 1)[:count]  # the last is a cache policy
+    texts = instruction.operands(count, count + 1)[:count]  # an extra operand is a cache policy
     result = texts.pop(0) if returns else None
     operand = memory_operand(instruction, texts[0])
     type, length = operand.type, operand.length

@@ -1,4 +1,4 @@
-"""Moves, logic, shifts and bit fields. All but the counts track undefined bits one by one."""
+"""Moves, logic, shifts and bit fields. All but the bit counts track undefined bits one by one."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ def _lookup(instruction: Instruction) -> Step:
         return reduce(np.bitwise_or, terms, np.zeros(1, np.uint32))
 
     def spread(values: list[Array], masks: list[Array]) -> Array:
-        """A bit is undefined if flipping some undefined operand bits changes it."""
+        """Mark a bit as undefined if flipping some undefined operand bits changes it."""
         flipped = (
             compute(*(v ^ m if row >> i & 1 else v for i, (v, m) in enumerate(zip(values, masks))))
             for row in range(1, 8)
@@ -151,7 +151,7 @@ def _lookup(instruction: Instruction) -> Step:
 
 @operation("shl", "shr")
 def _shift(modifiers: Modifiers) -> Operation:
-    """NumPy, like PTX, shifts everything out for a count of the width or more."""
+    """Build a shift. NumPy, like PTX, shifts everything out for a count of the width or more."""
     type = modifiers.type("b16 b32 b64" + " u16 u32 u64 s16 s32 s64" * (modifiers.name == "shr"))
     shift = np.left_shift if modifiers.name == "shl" else np.right_shift
     if type.view == np.uint32:

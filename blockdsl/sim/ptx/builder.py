@@ -1,6 +1,6 @@
-"""From a parsed kernel to a program for the core: registers, variables, labels and guards.
+"""Turns a parsed kernel into a `Program`: it resolves registers, variables, labels and guards.
 
-Calls are inlined. Each copy of a function has a `Frame`, which gives its names their meanings.
+Calls are inlined. Each copy of a function has a `Frame`, in which its names are resolved.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ SHARED_BASE = 1024  # from sm_80, the system keeps the first kilobyte of a block
 
 
 class Input(NamedTuple):
-    """A value known at launch: a variable's address plus `offset`, or its bytes from there."""
+    """A value known at launch: a variable's address plus `offset`, or its bytes at that offset."""
 
     variable: Variable
     offset: int
@@ -32,7 +32,7 @@ class Input(NamedTuple):
 
 
 class Use(NamedTuple):
-    """The registers that the instruction whose first step is `pc` names."""
+    """The registers that one instruction reads and writes. `pc` is its first step."""
 
     pc: int
     opcode: str
@@ -77,7 +77,7 @@ class Frame:
         return found
 
     def is_local(self, variable: Variable) -> bool:
-        """The parameters of calls live in local memory."""
+        """Return whether `variable` is in local memory, as the parameters of calls are."""
         of_kernel = self.caller is None and variable in self.function.parameters
         return variable.space == "local" or (variable.space == "param" and not of_kernel)
 
@@ -89,7 +89,7 @@ class Frame:
         return self.offsets[owner, name]
 
     def address(self, name: str, offset: int, scope: Scope, type: Type) -> int:
-        """The slot that holds a variable's address, in its own space, plus `offset`."""
+        """Return the slot that holds a variable's address, in its own space, plus `offset`."""
         builder, (owner, variable) = self.builder, self.variable(name, scope)
         if self.is_local(variable):
             return builder.constant(self.local_offset(name, scope) + offset, type)
@@ -98,7 +98,8 @@ class Frame:
                 builder.bank_offsets[variable] = round_up(builder.bank_bytes, variable.align)
                 builder.bank_bytes = builder.bank_offsets[variable] + variable.size
             return builder.constant(builder.bank_offsets[variable] + offset, type)
-        if variable.space == "global" or not variable.size:  # dynamic shared follows all the static
+        # Dynamic shared memory follows all the static, so its address is known only at launch.
+        if variable.space == "global" or not variable.size:
             return builder.input(Input(variable, offset, type, True))
         if (owner, name) not in builder.shared_offsets:
             start = round_up(builder.static_bytes, variable.align)
@@ -108,7 +109,7 @@ class Frame:
 
 
 class Builder:
-    """Decodes `entry` when it is made."""
+    """Decodes the kernel `entry` into `program` and `plan`, in its constructor."""
 
     def __init__(self, entry: Function, functions: list[Function]) -> None:
         self.entry = entry
@@ -124,8 +125,8 @@ class Builder:
         self.bank_bytes = 0
         self.static_bytes = 0
         self.local_bytes = 0
-        self.at_start: set[Callable[[Batch], object]] = set()  # for each batch, before it runs
-        self.at_end: set[Callable[[Builder], None]] = set()  # once all is decoded
+        self.at_start: set[Callable[[Batch], object]] = set()  # run before each batch
+        self.at_end: set[Callable[[Builder], None]] = set()  # run once all is decoded
         self._named: dict[Hashable, int] = {}
         self._jumps: dict[int, tuple[Label, ...]] = {}
         self._pauses: set[int] = set()
@@ -147,7 +148,7 @@ class Builder:
         return self.plan.add(type.bits)
 
     def named(self, name: Hashable, type: Type, constant: int | None = None) -> int:
-        """One slot for all who ask by `name`."""
+        """Return the slot called `name`, which is allocated on first use."""
         if name not in self._named:
             self._named[name] = self.plan.add(type.bits, constant)
         return self._named[name]
@@ -177,7 +178,7 @@ class Builder:
         self.add_jump(step, site, true, false, seen=seen)
 
     def place(self, label: Label, site: Site) -> None:
-        """Threads may meet at a label, so those that fall through to it go by the scheduler."""
+        """Put `label` here. Threads may reconverge at it, so falling through becomes a jump."""
         if len(self.program.steps) - 1 not in self._jumps:
             self.add_goto(label, site, seen=False)
         label.pc = len(self.program.steps)
@@ -231,7 +232,7 @@ class Builder:
             self.place(skip, site)
 
     def _find_transient_registers(self) -> None:
-        """Those that live within one stretch of steps that a group runs without a pause."""
+        """Find the registers that are live only within one uninterrupted stretch of steps."""
         breaks = self._pauses | set(self._jumps)
         stretches, count = [], 0
         for pc in range(len(self.program.steps) + 1):
@@ -250,7 +251,7 @@ class Builder:
 
 @lru_cache(maxsize=4096)
 def _decoder(opcode: str) -> tuple[Entry, int]:
-    """The decoder for an opcode, and how many of its words chose it."""
+    """Return the decoder for an opcode, and how many of the opcode's words selected it."""
     words = opcode.split(".")
     for count in range(len(words), 0, -1):
         if entry := DECODERS.get(".".join(words[:count])):
@@ -268,7 +269,10 @@ def _in_turn(earlier: list[Step], last: Step) -> Step:
 
 
 def _guarded(inner: Step, guard: int, negated: bool, instruction: Instruction) -> Step:
-    """Where the guard is undefined, so are the results; an instruction with effects faults."""
+    """Predicate `inner` on a guard. An undefined guard gives undefined results, or a fault.
+
+    It is a fault if the instruction has side effects.
+    """
     has_effects = "[" in instruction.statement.site.text or not instruction.writes
     writes = instruction.writes
 

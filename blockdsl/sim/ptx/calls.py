@@ -1,4 +1,4 @@
-"""`call`: a function of the module is inlined; `vprintf` and `__assertfail` are the simulator's."""
+"""`call`: the module's functions are inlined, and `vprintf` and `__assertfail` are built in."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Thread:
         self.lane = lane
 
     def read(self, address: int, size: int) -> bytes:
-        """From a generic address."""
+        """Read `size` bytes at a generic address."""
         batch, threads = self.batch, np.array([self.lane])
         if address >> 32 != WINDOWS["local"] >> 32:
             window = batch.memory.window(
@@ -52,7 +52,7 @@ class _Thread:
 
 
 def _print(thread: _Thread, parameters: list[int]) -> int:
-    """Each argument lies at the next multiple of its size; small ones have been widened."""
+    """Run `vprintf`. Each argument is aligned to its size, and small ones have been widened."""
     address, count = thread.number(parameters[1], 8), 0
 
     def convert(match: re.Match[str]) -> str:

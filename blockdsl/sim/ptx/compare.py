@@ -54,7 +54,7 @@ _FLOAT: dict[str, Compute] = {
 
 
 def _comparison(modifiers: Modifiers, type: Type) -> Compute:
-    """For a pair of floats, the result has a column for each."""
+    """Return the comparison that the opcode names. For packed floats, each half gets a column."""
     format = type.format
     if format is None:
         tests = _ORDER if type.signed else _UNSIGNED
@@ -75,7 +75,7 @@ def _combination(modifiers: Modifiers) -> Compute | None:
 
 @lru_cache(maxsize=1024)
 def _predicate(opcode: str, second: bool) -> Operation:
-    """The second result is about a pair's upper half, or else is the first's complement."""
+    """Build a result of `setp`. The `second` is the first's complement, or a pair's upper half."""
     modifiers = Modifiers(opcode)
     type = modifiers.type()
     compare, combine = _comparison(modifiers, type), _combination(modifiers)
@@ -106,7 +106,7 @@ def _set_predicate(instruction: Instruction) -> Step:
 
 @operation("set")
 def _set(modifiers: Modifiers) -> Operation:
-    """True is 1.0 in a float, and all ones in an integer."""
+    """Build `set`, for which true is 1.0 in a float, and all ones in an integer."""
     result, type = modifiers.type(), modifiers.type()
     compare, combine = _comparison(modifiers, type), _combination(modifiers)
     ones = ~np.zeros(1, f"u{result.size // type.parts}")

@@ -76,7 +76,7 @@ def _arrival(instruction: Instruction, number: str, count: str, wait: bool, alig
     slots = [instruction.source(text, U32) for text in (number, count) if text]
 
     def step(batch: Batch, lanes: Lanes) -> bool:
-        """Warps may name different barriers: those that agree with the first go now."""
+        """Arrive. Warps may name different barriers; those that match the first go now."""
         chosen, values = lanes, []
         for slot in slots:
             operand = batch.registers.defined(slot, lanes, "a barrier's operand")
@@ -96,7 +96,7 @@ def _arrival(instruction: Instruction, number: str, count: str, wait: bool, alig
 
 
 def _reducing_barrier(instruction: Instruction, aligned: bool) -> Step:
-    """The threads that a barrier releases run its second step together."""
+    """Decode `bar.red`: an arrival, and then a step that the released threads run together."""
     how, type = instruction.need("popc", "and", "or"), instruction.type("u32 pred")
     result, number, *rest = instruction.operands(3, 4)
     count, condition = rest if rest[1] else ("", rest[0])
@@ -115,7 +115,7 @@ def _reducing_barrier(instruction: Instruction, aligned: bool) -> Step:
 
 @decodes("fence", "membar")
 def _fence(instruction: Instruction) -> Step:
-    """Memory is sequentially consistent here, so only the checks for races care."""
+    """Decode a fence. Memory is sequentially consistent here, so only race detection cares."""
     ordering = instruction.take("sc", "acq_rel", "acquire", "release")
     is_wide = instruction.need(*SCOPES, "gl") in ("gpu", "gl", "sys")
     at_start = instruction.builder.at_start

@@ -31,7 +31,7 @@ def _convert(instruction: Instruction) -> Step:
 
 
 def resizing(type: Type, size: int) -> Operation:
-    """From `type` into a register of `size` bytes, extending by the type's sign."""
+    """Return a move of `type` into a register of `size` bytes, extending by the type's sign."""
     register = TYPES[f"b{8 * size}"]
     made = moving(register, (type,), lambda a: a.astype(register.bits, copy=False), 1)
     return made._replace(choices=(0,))
@@ -39,7 +39,7 @@ def resizing(type: Type, size: int) -> Operation:
 
 @lru_cache(maxsize=1024)
 def _conversion(opcode: str, held: int, given: int) -> Operation:
-    """The registers, of `held` and `given` bytes, may be wider than the types."""
+    """Build a `cvt`. Its registers, of `held` and `given` bytes, may be wider than its types."""
     modifiers = Modifiers(opcode)
     result, source = modifiers.type(), modifiers.type()
     only_moves = not (result.format or source.format or modifiers.left)
@@ -92,7 +92,7 @@ def _reading(source: Type, flushes: bool) -> Compute:
 
 
 def _float_to_integer(modifiers: Modifiers, result: Type, source: Type) -> Compute:
-    """Always saturates. NaN gives 0, or only the top bit if either type has 64 bits."""
+    """Build a conversion that saturates. NaN gives 0, or the top bit if a type has 64 bits."""
     mode, width = modifiers.need(*_TO_WHOLE).removesuffix("i"), 8 * result.size
     read = _reading(source, modifiers.flag("ftz"))
     modifiers.flag("sat")

@@ -1,4 +1,4 @@
-"""`cp.async`: each thread's own small copies from global to shared memory, waited for in groups."""
+"""`cp.async`: each thread's asynchronous copies from global to shared memory, and their groups."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from blockdsl.sim.ptx.spaces import SHARED, resolve
 
 
 class Incoming:
-    """A copy into shared memory, in flight. It gets what its source holds when it lands."""
+    """An asynchronous copy into shared memory. It gets what its source holds when it completes."""
 
     def __init__(self, batch: Batch, access: Access, fetch: Callable[[], Array]) -> None:
         self.batch = batch
@@ -30,7 +30,7 @@ class Incoming:
         self.ticket = batch.shared.begin_write(access, fetch())
 
     def land(self, done: Array | None = None, agent: int | None = None) -> None:
-        """Finish the rows that `done` picks of those that remain; by default, all."""
+        """Complete the unfinished rows that `done` selects; by default, all of them."""
         rows = self.unfinished if done is None else self.unfinished[done]
         self.unfinished = rows[:0] if done is None else self.unfinished[~done]
         access = self.access if len(rows) == len(self.access.chunks) else self.access.select(rows)
@@ -49,7 +49,7 @@ class Copies(Unit):
 
 @decodes("cp.async")
 def _copy(instruction: Instruction) -> Step:
-    """An operand after the size gives the bytes to read, or says to read none; the rest are 0."""
+    """Decode `cp.async`. Its src-size or ignore-src operand limits the read; the rest is zeros."""
     sizes = (4, 8, 16) if instruction.need("ca", "cg") == "ca" else (16,)
     instruction.need(*SHARED)
     instruction.need("global")
@@ -82,7 +82,10 @@ def _copy(instruction: Instruction) -> Step:
 def _fetcher(
     batch: Batch, lengths: Array, size: int, threads: Array, slot: int, addresses: Array
 ) -> Callable[[], Array]:
-    """What reads `lengths` bytes for each thread. Only those that read any have an address."""
+    """Return a function that reads `lengths` bytes for each thread.
+
+    `addresses` covers only the threads whose length is not zero.
+    """
     reading = lengths != 0
     if not len(addresses):
         return lambda: np.zeros((len(lengths), size), np.uint8)

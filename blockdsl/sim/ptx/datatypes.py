@@ -15,7 +15,8 @@ from blockdsl.sim.lanes import UNSIGNED
 
 
 class Type(NamedTuple):
-    """`view` is the NumPy type that integer code sees; `parts` counts packed elements."""
+    """A PTX type. `view` is the NumPy type that integer code sees; `parts` counts packed elements.
+    """
 
     name: str
     size: int
@@ -71,7 +72,7 @@ def integer_literal(text: str) -> int:
 
 @lru_cache(maxsize=4096)
 def literal(text: str, type: Type) -> int:
-    """The bits of a constant in an instruction of `type`."""
+    """Return the bits of a constant in an instruction of `type`."""
     if _FLOAT_BITS.fullmatch(text):
         raw = bytes.fromhex(text[2:])
         if len(raw) == type.size:

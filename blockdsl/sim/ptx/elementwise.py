@@ -1,8 +1,8 @@
-"""Instructions that compute one register from others, in every lane alike.
+"""Elementwise instructions, which compute one register from others in every lane alike.
 
-Such an instruction is an `Operation`, made once for each opcode. Its result is undefined wherever
-any bit of an operand is, unless it says more precisely; those that only move bits do, so that a
-register may be half defined.
+Such an instruction is an `Operation`, built once for each opcode. By default, its whole result is
+undefined wherever any bit of an operand is. Operations that only move bits track them one by one,
+so that a register may be half defined.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ from blockdsl.sim.ptx.instruction import Instruction, Modifiers, decodes
 from blockdsl.sim.registers import MIXED, Registers, no_bits, smear
 
 Compute = Callable[..., Array]
-# From the operands' values and undefined bits to the result's undefined bits.
+# Computes the result's undefined bits from the operands' values and undefined bits.
 Spread = Callable[[list[Array], list[Array]], Array]
 
 
 class Operation(NamedTuple):
-    """`compute` sees each operand as its type's `view`.
+    """An elementwise instruction. `compute` sees each operand as its type's `view`.
 
-    The result points into the argument that an operand in `addends` does, if no other is a
-    pointer; or that all the operands in `choices` do.
+    `addends` and `choices` are operand positions that pass on a pointer's origin. The result
+    inherits it from an addend that is the only pointer, or from the choices if they all agree.
     """
 
     result: Type
@@ -40,13 +40,13 @@ class Operation(NamedTuple):
     choices: tuple[int, ...] = ()
 
 
-pick: Compute = np.where  # of three arrays; its own type allows for one
+pick: Compute = np.where  # `np.where` of three arrays, whose own type also allows one
 Maker = Callable[[Modifiers], Operation]
 _MAKERS: dict[tuple[str, bool], Maker] = {}
 
 
 def operation(*names: str, floats: bool | None = None) -> Callable[[Maker], Maker]:
-    """Register what makes the named operations: for float types, for the others, or for all."""
+    """Register the builder of the named operations: for float types, for others, or for all."""
 
     def register(make: Maker) -> Maker:
         for kind in (False, True) if floats is None else (floats,):
@@ -75,14 +75,14 @@ def _decode(instruction: Instruction) -> Step:
 
 
 def apply(instruction: Instruction, made: Operation) -> Step:
-    """The step for an instruction whose operands are the result and then the sources."""
+    """Return the step for an instruction whose operands are the result and then the sources."""
     result, *texts = instruction.operands(1 + len(made.sources))
     slots = [instruction.source(text, type) for text, type in zip(texts, made.sources)]
     return step_for(made, instruction.target(result, made.result), slots)
 
 
 def moving(result: Type, sources: tuple[Type, ...], compute: Compute, data: int) -> Operation:
-    """An operation that rearranges the bits of its first `data` operands, as the others say."""
+    """Build an operation that moves the bits of its first `data` operands, as the rest direct."""
     viewed = _viewing(Operation(result, sources, compute))
 
     def spread(values: list[Array], masks: list[Array]) -> Array:
@@ -93,7 +93,7 @@ def moving(result: Type, sources: tuple[Type, ...], compute: Compute, data: int)
 
 
 def split(packed: Array) -> Array:
-    """A column for each half of a register, the low half first."""
+    """Return a column for each half of a register, the low half first."""
     return packed.view(UNSIGNED[packed.itemsize // 2]).reshape(-1, 2)
 
 
@@ -102,7 +102,7 @@ def join(halves: Array) -> Array:
 
 
 def by_parts(type: Type, operands: int, compute: Compute) -> Operation:
-    """An operation on `type`, or on each half of it if it is a pair."""
+    """Build an operation on `type`, or on each half of it if it is a packed pair."""
     if type.parts == 1:
         return Operation(type, (type,) * operands, compute)
 
@@ -115,7 +115,7 @@ def by_parts(type: Type, operands: int, compute: Compute) -> Operation:
 
 
 def _viewing(made: Operation) -> Compute:
-    """`made.compute`, from bits to bits."""
+    """Return `made.compute` as a function from bits to bits."""
     compute, views, bits = made.compute, [type.view for type in made.sources], made.result.bits
     if not made.result.signed and views == [type.bits for type in made.sources]:
         return compute

@@ -1,4 +1,4 @@
-"""Floating-point arithmetic on every format, singly or in pairs.
+"""Floating-point arithmetic on every format, scalar or in packed pairs.
 
 An approximate instruction stays within the manual's error bound and keeps its special cases. Where
 that bound is a few ulp it gives the nearest value. Where it is looser (`sin`, `cos`, `lg2` near 1,
@@ -27,7 +27,7 @@ MODES = ("rn", "rz", "rm", "rp")
 
 
 def _root(x: Fraction) -> Fraction:
-    """A rational that rounds to any float as the root of `x` does."""
+    """Return a rational that rounds, to any float format, as the square root of `x` does."""
     scaled = int(x * 2**2400)
     root = math.isqrt(max(scaled, 0))
     return Fraction(2 * root + (root * root != scaled and x > 0), 2**1201)
@@ -51,7 +51,10 @@ def _to_multiple(x: Array, unit: Array | float) -> Array:
 
 
 def _wave(function: Compute, x: Array) -> Array:
-    """The error is absolute, and grows with the angle, which is made turns in float32 first."""
+    """Approximate sin or cos. The angle is first rounded to float32 turns.
+
+    So the error is absolute, and grows with the angle.
+    """
     turns = (x / math.tau).astype(np.float32).astype(np.float64)
     return _to_multiple(function(np.fmod(turns, 1) * math.tau), 2.0**-21)
 
@@ -82,12 +85,12 @@ def format_of(type: Type) -> Format:
 
 
 def flushing(format: Format, compute: Compute) -> Compute:
-    """`compute`, with subnormal operands and results taken as zero."""
+    """Return `compute` with its subnormal operands and results flushed to zero (`.ftz`)."""
     return lambda *operands: format.flush(compute(*map(format.flush, operands)))
 
 
 def clamped(format: Format, bits: Array, how: str | None) -> Array:
-    """`.sat` keeps a result in [0, 1] and makes NaN 0; `.relu` makes a negative one 0."""
+    """Apply `.sat` (clamp to [0, 1], with NaN as 0) or `.relu` (negatives become 0)."""
     if how is None:
         return bits
     value = format.decode(bits)
@@ -97,7 +100,7 @@ def clamped(format: Format, bits: Array, how: str | None) -> Array:
 
 
 def rounded(name: str, format: Format, mode: str) -> Compute:
-    """One of `_ARITHMETIC`, from bits to bits, rounded once."""
+    """Return one of `_ARITHMETIC` as a function from bits to bits, which rounds once."""
     _, native, exact = _ARITHMETIC[name]
     if mode == "rn" and (format is F64 or (format is F32 and name != "fma")):
         view = np.dtype(f"f{format.size}")
@@ -106,8 +109,8 @@ def rounded(name: str, format: Format, mode: str) -> Compute:
 
     def compute(*operands: Array) -> Array:
         values = [format.decode(bits) for bits in operands]
-        # Products of narrower floats are exact in float64, and a quotient or root that is not
-        # is too far from any narrower float for a second rounding to matter.
+        # Products of narrower floats are exact in float64. An inexact quotient or root is too far
+        # from any narrower float for a second rounding to matter.
         terms = values[0] * values[1] if name == "fma" else values[0]
         addend = -values[-1] if name == "sub" else values[-1]
         rest = None
@@ -117,7 +120,7 @@ def rounded(name: str, format: Format, mode: str) -> Compute:
             nearest, rest = floats.two_sum(terms, addend)
         else:
             nearest = native(*values)
-        if sums and mode == "rm":  # where terms that cancel give -0
+        if sums and mode == "rm":  # in this mode, terms that cancel give -0
             negative = np.signbit(terms) | np.signbit(addend)
             nearest = np.where((nearest == 0) & (rest == 0) & negative, -0.0, nearest)
         return format.encode(nearest, rest, mode)
@@ -150,13 +153,13 @@ def _arithmetic(modifiers: Modifiers) -> Operation:
 
 
 def _divide_fast(a: Array, b: Array) -> Array:
-    """a * (1 / b), where the reciprocal of a divisor above 2^126 is zero."""
+    """Return a * (1 / b), where the reciprocal of a divisor above 2^126 is zero."""
     x, y = F32.decode(a), F32.decode(b)
     return F32.encode(np.where(np.abs(y) > 2.0**126, x * np.copysign(0.0, y), x / y))
 
 
 def _on_upper_half(compute: Compute) -> Compute:
-    """The quick float64 approximations read and write only a register's upper 32 bits."""
+    """Wrap a fast float64 approximation, which reads and writes only the upper 32 bits."""
 
     def quick(a: Array) -> Array:
         result = compute(a >> 32 << 32)
@@ -181,7 +184,7 @@ def _approximate(modifiers: Modifiers) -> Operation:
 
 @operation("abs", "neg", floats=True)
 def _sign(modifiers: Modifiers) -> Operation:
-    """Neither just changes a NaN's sign: `abs.f64` passes it on, and the others give any NaN."""
+    """Build `abs` or `neg`. In f64 a NaN passes unchanged; in other types it becomes any NaN."""
     type = modifiers.type(FLOATS)
     format, clears = format_of(type), modifiers.name == "abs"
 
@@ -200,7 +203,7 @@ def _copy_sign(modifiers: Modifiers) -> Operation:
 
 
 def extreme(name: str, format: Format, keeps_nan: bool = False) -> Compute:
-    """A "min" or a "max", in which -0 is below +0 and a NaN loses unless `keeps_nan`."""
+    """Return "min" or "max", in which -0 is below +0 and a NaN is ignored unless `keeps_nan`."""
     beats, tie = (np.less, np.bitwise_or) if name == "min" else (np.greater, np.bitwise_and)
 
     def compute(a: Array, b: Array) -> Array:

@@ -1,8 +1,8 @@
 """One instruction while it is decoded: its modifiers, and its operands as register slots.
 
-A decoder takes from an `Instruction` what it understands and gives back a step. A modifier that
-nothing took makes the instruction unknown. Constants, special registers and the addresses of
-variables get slots too, so a step reads every operand in one way.
+A decoder consumes the modifiers of an `Instruction` that it understands, and returns a step. A
+modifier that is left over makes the instruction unknown. Constants, special registers and the
+addresses of variables get slots too, so a step reads every operand in the same way.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _SUM = re.compile(r"\s*([^+\-\s]+)\s*(?:\+?\s*(\S.*?))?\s*")
 
 
 class Modifiers:
-    """The words of an opcode after its name."""
+    """The modifiers of an opcode: the dotted words after its name, consumed as they are decoded."""
 
     def __init__(self, opcode: str) -> None:
         self.opcode = opcode
@@ -52,7 +52,7 @@ class Modifiers:
         self.left = [word for word in self.left if not word.startswith(prefixes)]
 
     def type(self, allowed: str = "") -> Type:
-        """The next type, which must be among the `allowed` names if there are any."""
+        """Consume the next type, which must be among the `allowed` names if there are any."""
         word = next((word for word in self.left if word in TYPES), None)
         if word is None or (allowed and word not in allowed.split()):
             raise self.unknown(f"it does not take .{word}" if word else "it lacks a type")
@@ -73,7 +73,7 @@ class Label:
 
 
 class Address(NamedTuple):
-    """A register plus a constant. `variable` is set if the operand names one."""
+    """An address operand: a register plus a constant. `variable` is set if it names one."""
 
     slot: int
     offset: int
@@ -89,17 +89,17 @@ class Instruction(Modifiers):
         self.texts = statement.operands
         self.reads: list[int] = []
         self.writes: list[int] = []
-        self.earlier: list[Step] = []  # steps that prepare for the one that the decoder gives
+        self.earlier: list[Step] = []  # steps to run before the one that the decoder returns
 
     def operands(self, fewest: int, most: int | None = None) -> list[str]:
-        """The operands' text, with "" for the optional ones that are absent."""
+        """Return the operands' text, with "" for the optional ones that are absent."""
         most = most or fewest
         if not fewest <= len(self.texts) <= most:
             raise KernelFault(f"`{self.opcode}` does not take {len(self.texts)} operands")
         return self.texts + [""] * (most - len(self.texts))
 
     def source(self, text: str, type: Type, wider: bool = False) -> int:
-        """The slot of an operand. With `wider`, a register may have more bits than `type`."""
+        """Return an operand's slot. With `wider`, a register may have more bits than `type`."""
         if text[0] in "0123456789-+":
             return self.builder.constant(literal(text, type), type)
         if text[0] == "{":
@@ -142,7 +142,7 @@ class Instruction(Modifiers):
         return negated
 
     def vector(self, text: str, length: int | None = None) -> list[str]:
-        """The operands inside braces, brackets or parentheses; a bare operand is a list of one."""
+        """Return the operands inside braces or brackets. A bare operand is a list of one."""
         items = split_operands(text[1:-1]) if text[:1] in ("{", "[", "(") else [text]
         if length not in (None, len(items)):
             raise KernelFault(f"`{self.opcode}` takes {length} operands in place of `{text}`")
@@ -177,7 +177,7 @@ def _split_sum(text: str) -> tuple[str, int]:
     return match[1], integer_literal(match[2]) if match[2] else 0
 
 
-# A decoder that gives None has added its steps to the builder itself.
+# A decoder that returns None has added its steps to the builder itself.
 Decoder = Callable[[Instruction], Step | None]
 
 

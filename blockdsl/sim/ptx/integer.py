@@ -11,7 +11,7 @@ from blockdsl.sim.ptx.elementwise import Compute, Operation, operation, step_for
 from blockdsl.sim.ptx.instruction import Instruction, Modifiers, decodes
 
 INTEGERS = "u16 s16 u32 s32 u64 s64"
-# What both an atomic and a warp's reduction can do.
+# The operations that both `atom` and `redux.sync` have.
 REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
     "min": np.minimum,
@@ -55,7 +55,7 @@ def _high_half(a: Array, b: Array) -> Array:
 
 
 def _product(modifiers: Modifiers) -> tuple[Type, Type, Compute]:
-    """The result's type, the operands', and the part of the product that the opcode asks for."""
+    """Return the result's type, the operands' type, and the `.lo`, `.hi` or `.wide` product."""
     part, type = modifiers.need("lo", "hi", "wide"), modifiers.type(INTEGERS)
     if modifiers.name.endswith("24"):
         shift = 16 if part == "hi" else 0
@@ -93,7 +93,7 @@ def _multiply_add(modifiers: Modifiers) -> Operation:
 
 @operation("div", "rem", floats=False)
 def _divide(modifiers: Modifiers) -> Operation:
-    """Truncating. The manual leaves division by zero unspecified; here it gives all ones."""
+    """Build a truncating division. By zero, which the manual leaves open, it gives all ones."""
     type, wants_quotient = modifiers.type(INTEGERS), modifiers.name == "div"
 
     def compute(a: Array, b: Array) -> Array:
@@ -141,7 +141,7 @@ def _dot_product(modifiers: Modifiers) -> Operation:
 
 @decodes("add.cc", "addc", "sub.cc", "subc", "mad.lo.cc", "mad.hi.cc", "madc")
 def _with_carry(instruction: Instruction) -> Step:
-    """Extended precision, through each thread's carry flag. For subtraction it is a borrow."""
+    """Decode extended-precision arithmetic on each thread's carry flag (a borrow in `sub`)."""
     modifiers, builder = Modifiers(instruction.opcode), instruction.builder
     sets_carry, subtracts = modifiers.flag("cc"), modifiers.name.startswith("sub")
     carry = builder.named("carry", PRED)

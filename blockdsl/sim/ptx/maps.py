@@ -1,4 +1,4 @@
-"""Tensor maps in a kernel's hands: read for a copy, edited, published and fenced."""
+"""Tensor maps inside a kernel: read by TMA, edited by `tensormap.replace`, and proxy-fenced."""
 
 from __future__ import annotations
 
@@ -39,12 +39,14 @@ _FIELDS: dict[str, tuple[str, tuple[int, ...]]] = {
 class TensorMaps(Unit):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        self.unacquired: set[tuple[int, int]] = set()  # (block, address) of maps made in the kernel
-        self.acquired: dict[tuple[int, int], tuple[int, int]] = {}  # by which warp, and when
+        # The (block, address) of each map that the kernel has written and not yet fenced.
+        self.unacquired: set[tuple[int, int]] = set()
+        # the warp that fenced it, and when
+        self.acquired: dict[tuple[int, int], tuple[int, int]] = {}
 
 
 def read_map(batch: Batch, address: int, lane: int) -> TensorMap:
-    """The map in global memory that one thread names in a copy."""
+    """Return the tensor map at `address`, checking that it was fenced if the kernel wrote it."""
     maps, clocks, block = batch.unit(TensorMaps), batch.shared.clocks, batch.geometry.block[lane]
     if (block, address) in maps.unacquired:
         raise KernelFault("this tensor map needs a `fence.proxy.tensormap` since it was written")

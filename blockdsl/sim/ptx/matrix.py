@@ -1,13 +1,13 @@
-"""A warp's matrix instructions: `mma.sync`, `ldmatrix`, `stmatrix` and `movmatrix`.
+"""A warp's tensor-core instructions: `mma.sync`, `ldmatrix`, `stmatrix` and `movmatrix`.
 
-One rule places every fragment. A lane is (g, t) = (lane / 4, lane % 4). Its values come in runs of
-e neighbours along a row; the runs go down the matrix in steps of 8 rows, and then to the right in
-steps of 4e columns, from row g and column e * t. For A, and for B transposed, e is the number of
-elements in a register; for the accumulator it is 2.
+One rule gives the layout of every fragment. A lane is (g, t) = (lane / 4, lane % 4). Its values
+come in runs of e neighbours along a row. Starting at row g and column e * t, the runs go down the
+matrix in steps of 8 rows, and then to the right in steps of 4e columns. For A, and for B
+transposed, e is the number of elements in a register; for the accumulator it is 2.
 
 Products are summed in float64 and rounded once. The hardware's order and rounding are unspecified,
-so only results that are exact agree with it bit for bit. On Ada and Hopper, an fp8
-instruction then truncates its sum.
+so only results that are exact agree with it bit for bit. On Ada and Hopper, an fp8 instruction then
+truncates its sum.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ def check_types(instruction: Instruction, a: Type, b: Type, *accumulators: Type)
 
 
 def numbers(bits: Array, type: Type) -> Array:
-    """A matrix's elements as float64."""
+    """Return a matrix's elements as float64."""
     if type.format is None:
         return bits.view(type.view).astype(np.float64)
     return decode_tf32(bits) if type.name == "tf32" else type.format.decode(bits)
@@ -76,13 +76,13 @@ def register_type(type: Type) -> Type:
 
 
 def register_count(type: Type, elements: int) -> int:
-    """For a warp's fragment of so many elements."""
+    """Return how many registers each lane needs for a fragment of `elements` elements."""
     return elements * type.size // (WARP_SIZE * register_type(type).size)
 
 
 @cache
 def _places(rows: int, columns: int, e: int) -> Array:
-    """For each element of a matrix, its place among a warp's values, which go lane by lane."""
+    """Return each matrix element's position among a warp's values, which go lane by lane."""
     by_lane = np.arange(rows * columns).reshape(8, 4, -1, rows // 8, e)  # g, t, right, down, run
     return by_lane.transpose(3, 0, 2, 1, 4).reshape(rows, columns)
 
@@ -95,7 +95,7 @@ def _accumulator_order(rows: int, columns: int) -> Array:
 def read_fragment(
     batch: Batch, lanes: Lanes, slots: list[int], type: Type, rows: int, run: int | None = None
 ) -> Matrix:
-    """A matrix for each warp."""
+    """Assemble a matrix for each warp from the fragment in the registers `slots`."""
     data, undefined = read_rows(batch, lanes, slots, register_type(type))
     elements = WARP_SIZE * data.shape[1] // type.size
     places = _places(rows, elements // rows, run or max(1, 4 // type.size))
@@ -140,7 +140,7 @@ def multiply_add(a: Matrix, b_transposed: Matrix, c: Matrix) -> Matrix:
 
 
 def sum_bits(instruction: Instruction, operand: Type) -> int | None:
-    """The significant bits that the instruction's sum keeps, or None for all of its type's."""
+    """Return how many significant bits the sum keeps, or None for all that its type has."""
     is_fp8 = operand.format is not None and operand.size == 1
     return _FP8_SUM_BITS.get(instruction.builder.entry.target) if is_fp8 else None
 
@@ -184,14 +184,17 @@ def _multiply(instruction: Instruction) -> Step:
 
 @cache
 def _loading_order(count: int, transposes: bool) -> Array:
-    """Register q of a lane has two neighbours from matrix q; the lanes go along its rows."""
+    """Return the elements that `ldmatrix` gives each lane, in order.
+
+    Register q of a lane holds two neighbours from matrix q, and the lanes go along its rows.
+    """
     matrices = np.arange(64 * count).reshape(count, 8, 8)
     pairs = (matrices.transpose(0, 2, 1) if transposes else matrices).reshape(count, WARP_SIZE, 2)
     return pairs.transpose(1, 0, 2).ravel()
 
 
 def _rows_to_lanes(rows: Array, count: int, transposes: bool) -> Array:
-    """From 16 bytes for each row of each warp's `count` 8x8 matrices, to each lane's registers."""
+    """Distribute the 16-byte rows of each warp's `count` 8x8 matrices to its lanes' registers."""
     order = _loading_order(count, transposes)
     by_lane = rows.view(np.uint16).reshape(-1, len(order)).take(order, axis=1)
     return by_lane.reshape(-1, 2 * count).view(np.uint8)
@@ -205,7 +208,7 @@ def _lanes_to_rows(registers: Array, count: int, transposes: bool) -> Array:
 
 @decodes("ldmatrix", "stmatrix", schedules=True)
 def _move_matrices(instruction: Instruction) -> Step:
-    """Lanes 8q to 8q + 7 give the addresses of matrix q's rows."""
+    """Decode `ldmatrix` or `stmatrix`. Lanes 8q to 8q + 7 address the rows of matrix q."""
     instruction.need("m8n8")
     instruction.type("b16")
     count, transposes = int(instruction.need("x1", "x2", "x4")[1]), instruction.flag("trans")

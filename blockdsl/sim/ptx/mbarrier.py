@@ -1,6 +1,7 @@
-"""mbarriers: phases that end when their arrivals and their bytes are both in.
+"""mbarriers. A phase completes when its pending count and its tx-count (of bytes) are both zero.
 
-A copy that signals one lands only when a thread waits for the phase that it would end.
+A copy that an mbarrier tracks completes as late as it can: only when a thread waits for the phase
+that the copy would complete.
 """
 
 from __future__ import annotations
@@ -26,16 +27,16 @@ LARGEST_COUNT = 2**20 - 1
 @dataclass
 class Mbarrier:
     batch: Batch
-    agent: int  # that its copies' writes are recorded under
+    agent: int  # the agent under which its copies' writes are recorded
     expected: int
     pending: int
     bytes: int = 0
     phase: int = 0
-    observed: bool = True  # whether a wait has seen the last phase end
+    observed: bool = True  # whether a wait has seen the last phase complete
     arriving: Knowledge = field(default_factory=dict)
     released: Knowledge = field(default_factory=dict)
     copies: list[tuple[Site, Incoming]] = field(default_factory=list)
-    # Arrivals that threads have left to their `cp.async` copies: the threads, and what lands those.
+    # The arrivals of `cp.async.mbarrier.arrive`: the threads, and what completes their copies.
     deferred: list[tuple[Array, Callable[[], None]]] = field(default_factory=list)
 
     def expect(self, count: int) -> None:
@@ -64,7 +65,7 @@ class Mbarrier:
             merge(self.released, self.arriving)
 
     def hurry(self) -> None:
-        """Land what is in flight, if that is all that the phase still needs."""
+        """Complete the copies in flight, if they are all that the phase still needs."""
         phase, sizes = self.phase, [16 * len(copy.unfinished) for _, copy in self.copies]
         if self.pending > sum(len(threads) for threads, _ in self.deferred):
             return
@@ -86,12 +87,12 @@ class Mbarriers(Unit):
         self.valid: dict[int, Mbarrier] = {}  # by 8-byte chunk
 
     def at(self, addresses: Array, threads: Array) -> Iterator[tuple[Mbarrier, Array]]:
-        """Each mbarrier that `threads` use, with a mask of those that use it."""
+        """Yield each mbarrier that `threads` use, with a mask of those that use it."""
         access = self.batch.shared.locate(addresses, 8, threads)
         chunks = dict.fromkeys(access.chunks.tolist())
         if not chunks.keys() <= self.valid.keys():
             raise KernelFault("there is no initialised mbarrier at this address")
-        self.batch.shared.note_read(access)  # which must come after `init` and before `inval`
+        self.batch.shared.note_read(access)  # ordered after `init` and before `inval`
         for chunk in chunks:
             yield self.valid[chunk], access.chunks == chunk
 
@@ -154,7 +155,7 @@ def _invalidate(instruction: Instruction) -> Step:
 
 @decodes("mbarrier.arrive", "mbarrier.arrive_drop")
 def _arrive(instruction: Instruction) -> Step:
-    """The state that it returns is the phase's number."""
+    """Decode `mbarrier.arrive`. The opaque state that it returns is the phase's number."""
     expects, drops = instruction.flag("expect_tx"), "arrive_drop" in instruction.opcode
     releases = instruction.take("release", "relaxed") != "relaxed"
     instruction.flag("noComplete")
@@ -218,7 +219,7 @@ def _wait(instruction: Instruction) -> Step:
 
 @decodes("cp.async.mbarrier.arrive")
 def _arrive_after_copies(instruction: Instruction) -> Step:
-    """Without `.noinc`, the phase also expects the arrival, so that the two cancel."""
+    """Decode an arrival on completion of `cp.async`s. Without `.noinc`, it is also expected."""
     increments = not instruction.flag("noinc")
     locate = _locator(instruction, instruction.operands(1)[0])
 

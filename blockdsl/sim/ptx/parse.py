@@ -1,4 +1,4 @@
-"""From PTX text to functions: their variables, nested scopes and statements.
+"""Parses PTX text into functions, with their variables, nested scopes and statements.
 
 Operands stay text. What they mean depends on the instruction, so the decoder reads them.
 """
@@ -41,7 +41,7 @@ SPACES = ("reg", "param", "shared", "local", "global", "const")
 
 
 class Variable(NamedTuple):
-    """`span` is the n of a register range, `%r<n>`. An unsized array has size 0."""
+    """A declaration. `span` is the n of a register range, `%r<n>`. An unsized array has size 0."""
 
     name: str
     space: str
@@ -105,7 +105,7 @@ def split_operands(text: str) -> list[str]:
 
 
 def parse(text: str) -> list[Function]:
-    """The functions that `text` defines."""
+    """Return the functions that `text` defines."""
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
     files = {number: _path(first, second) for number, first, second in _FILE.findall(text)}
     target = _TARGET.search(text)
@@ -153,7 +153,7 @@ def parse(text: str) -> list[Function]:
 
 
 def _path(*quoted: str) -> str:
-    """A file's name, which may follow its folder's, from strings with C escapes."""
+    """Return a file's path from its optional folder and its name, which have C escapes."""
     escaped = "/".join(part[1:-1] for part in quoted if part)
     return escaped.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
 

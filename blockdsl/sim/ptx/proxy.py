@@ -1,10 +1,10 @@
-"""The async proxy, through which `wgmma` and bulk copies reach shared memory.
+"""The async proxy, through which `wgmma` and TMA (`cp.async.bulk`) reach shared memory.
 
-They see a thread's write only after `fence.proxy.async`. A bulk copy also needs that fence before
-it overwrites what a thread has read, or else the read may get the new bytes.
+They see a thread's write only after `fence.proxy.async`. A TMA load also needs that fence before it
+overwrites what a thread has read, or else the read may get the new bytes.
 
-The fence may be the accessing thread's, after the access, or that of any thread which knows of the
-access, so it counts on either side of a barrier.
+The fence may be executed by the accessing thread, after the access, or by any thread that the
+access happens before. So it counts on either side of a barrier.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _NEEDS_FENCE = "No `fence.proxy.async` comes between the two."
 
 
 class _LastAccesses:
-    """Each warp's last ordinary access of one kind to each 16 bytes, the proxy's unit."""
+    """Each warp's last generic-proxy access of one kind to each 16 bytes of shared memory."""
 
     def __init__(self, batch: Batch, state: str) -> None:
         self.batch, self.hazard = batch, Hazard(f"{state} outside the async proxy", _NEEDS_FENCE)
@@ -38,7 +38,7 @@ class _LastAccesses:
 
 
 class AsyncProxy(Unit):
-    """The ordinary accesses to shared memory, and the time up to which fences have covered them."""
+    """The generic-proxy accesses to shared memory, and the time up to which they are fenced."""
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
@@ -73,12 +73,12 @@ class AsyncProxy(Unit):
 
 
 def track_writes(batch: Batch) -> None:
-    """An instruction that uses the proxy has this called at the start of each batch."""
+    """Start tracking generic-proxy writes. It runs for each batch of a kernel with async reads."""
     batch.shared.on_write = batch.unit(AsyncProxy).writes.note
 
 
 def track_reads(batch: Batch) -> None:
-    """An instruction that writes through the proxy has this called too."""
+    """Start tracking generic-proxy reads. It runs for each batch of a kernel with TMA loads."""
     batch.shared.on_read = batch.unit(AsyncProxy).reads.note
 
 

@@ -44,7 +44,7 @@ def run_ptx(
     An argument is a NumPy array, a `Pointer`, None (a null pointer), a number, a `TensorMap`, or
     the parameter's bytes. `shared_bytes` is the dynamic shared memory. With `checked=False`, an
     address outside every argument is used as it is. `races=True` also faults on a race in global
-    memory: within a block, or in what one hands over to another. `entry` picks among kernels.
+    memory, within a block or between two. `entry` names the kernel, if the text has several.
     """
     decoded = _decode(ptx, entry)
     blocks, shape = three_axes(grid, "grid"), three_axes(threads, "threads")
@@ -141,7 +141,7 @@ class _Binding:
             self.origins[slot] = origin
 
     def _pass(self, variable: Variable, arg: object) -> Pointer | None:
-        """Encode an argument; give it back as a pointer if it is one."""
+        """Encode an argument. Return it as a `Pointer` if it is one, and otherwise None."""
         pointer = named_pointer(arg.pointer if isinstance(arg, TensorMap) else arg, variable.name)
         if pointer:
             self.pointers.append(pointer)

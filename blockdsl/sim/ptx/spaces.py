@@ -1,4 +1,4 @@
-"""State spaces: from an address operand to int64 addresses, and the generic space that holds all.
+"""State spaces: resolves an address operand to int64 addresses, and maps the generic space.
 
 A global address is a host address, and its own generic address. Constants and a kernel's parameters
 are at offsets in one read-only bank of host memory. Shared and local memory appear in the generic
@@ -33,14 +33,14 @@ def take_space(modifiers: Modifiers) -> str:
 
 
 def space_of(instruction: Instruction, space: str, address: Address) -> str:
-    """A variable is in its own space, even for a generic access."""
+    """Return the state space of an access. A named variable is always in its own space."""
     if variable := address.variable:
         return "local" if instruction.frame.is_local(variable) else variable.space
     return space
 
 
 def locate(instruction: Instruction, address: Address, space: str) -> tuple[Address, str]:
-    """The address, and which of "global", "shared", "local" and "generic" memory it is in."""
+    """Return the address, and its memory: "global", "shared", "local" or "generic"."""
     space = space_of(instruction, space, address)
     if space not in BANKED:
         return address, space
@@ -51,7 +51,7 @@ def locate(instruction: Instruction, address: Address, space: str) -> tuple[Addr
 
 
 def resolve(batch: Batch, lanes: Lanes, address: Address, memory: str) -> Array:
-    """An address for each of `lanes`. Shared and local addresses have 32 bits."""
+    """Return the address of each of `lanes`. Shared and local addresses have 32 bits."""
     base = lanes.pick(batch.registers.defined(address.slot, lanes, "an address"))
     addresses: Array = base.astype(np.int64) + address.offset
     if memory in WINDOWS:
@@ -62,7 +62,8 @@ def resolve(batch: Batch, lanes: Lanes, address: Address, memory: str) -> Array:
 def by_memory(
     batch: Batch, lanes: Lanes, address: Address, memory: str
 ) -> Iterator[tuple[str, Lanes, Array]]:
-    """Each memory that an access reaches, with the lanes that go there and their addresses."""
+    """Yield each memory that an access reaches, with the lanes that go there and their addresses.
+    """
     addresses = resolve(batch, lanes, address, memory)
     if memory != "generic":
         yield memory, lanes, addresses
@@ -75,7 +76,7 @@ def by_memory(
 
 
 def resolve_shared(batch: Batch, lanes: Lanes, address: Address, memory: str) -> Array:
-    """For an instruction that works on shared memory only, but takes generic addresses too."""
+    """Resolve an address that must be in shared memory, but may be given as a generic one."""
     addresses = resolve(batch, lanes, address, memory)
     if memory == "generic":
         addresses -= WINDOWS["shared"]

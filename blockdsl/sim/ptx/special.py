@@ -1,4 +1,4 @@
-"""PTX's read-only special registers, as functions of where a thread is."""
+"""PTX's read-only special registers (`%tid`, `%ctaid`, ...), as functions of the thread."""
 
 from __future__ import annotations
 

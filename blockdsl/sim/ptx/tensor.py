@@ -1,7 +1,8 @@
-"""Bulk copies (TMA) between global and shared memory: boxes of a tensor map, or plain runs.
+"""TMA: `cp.async.bulk` between global and shared memory, of a tensor map's box or of linear bytes.
 
-A load signals an mbarrier. A store or reduction belongs to its thread's bulk groups: it reads
-shared memory until a `wait_group.read`, and reaches global memory at a full wait or at the end.
+A load completes on an mbarrier. A store or reduction belongs to its thread's bulk async-groups: it
+reads shared memory until a `wait_group.read`, and reaches global memory at a full wait or when the
+block exits.
 """
 
 from __future__ import annotations
@@ -39,13 +40,13 @@ def _element_type(map: TensorMap) -> Type:
 
 
 def swizzled(addresses: Array, width: Array | int) -> Array:
-    """Shared addresses under a swizzle of `width` bytes; 16 is none."""
+    """Apply TMA's swizzle of `width` bytes to shared addresses. A width of 16 is no swizzle."""
     moved: Array = addresses ^ (addresses >> 7 & width // 16 - 1) << 4
     return moved
 
 
 class BulkCopies(Unit):
-    """A store is in two sets of groups: its read of shared memory, and its write of global."""
+    """The bulk async-groups. A store is tracked twice: as its shared read and its global write."""
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
@@ -83,7 +84,7 @@ class Region(NamedTuple):
         return batch.shared.locate(addresses, 16, threads)
 
 
-Regions = Callable[[Batch, Lanes], list[Region]]  # gives each lane's region
+Regions = Callable[[Batch, Lanes], list[Region]]  # returns each lane's region
 
 
 def _box(batch: Batch, lane: int, address: int, corner: list[int], loads: bool) -> Region:
@@ -140,7 +141,7 @@ def _bulk_copy(instruction: Instruction) -> Step:
     instruction.builder.at_start.update([track_writes, track_reads] if loads else [track_writes])
     instruction.need(*(("global",) if loads else SHARED))
     instruction.need("mbarrier::complete_tx::bytes" if loads else "bulk_group")
-    # After the destination and the source come the size of a plain run, and a load's mbarrier.
+    # After the destination and the source come a linear copy's size, and a load's mbarrier.
     is_run = "tensor" not in instruction.left
     texts = instruction.operands(2 + is_run + loads + instruction.flag("L2::cache_hint"))
     in_shared, in_global = texts[:2] if loads else (texts[1], texts[0])

@@ -1,6 +1,6 @@
 """Instructions in which the threads of a warp exchange values: shuffles, votes and reductions.
 
-Each waits until the threads in its member mask have all come to it, or have exited. Only
+Each waits until the threads in its member mask have all reached it, or have exited. Only
 `bar.warp.sync` also orders their accesses to memory.
 """
 
@@ -27,7 +27,7 @@ _EVERY_LANE = 0xFFFFFFFF
 def _synchronised(
     instruction: Instruction, mask: str, run: Callable[[Batch, Lanes, Array], None]
 ) -> Step:
-    """The step that calls `run` with the member masks, once the members are there."""
+    """Return a step that calls `run` with the member masks, once the members have converged."""
     instruction.need("sync")
     slot = instruction.source(mask, U32)
 
@@ -52,19 +52,19 @@ def _two_targets(instruction: Instruction, text: str, type: Type) -> tuple[int, 
 
 
 def _ballot(batch: Batch, votes: Array) -> Array:
-    """For each lane, a bit for each true vote in its warp."""
+    """Return, for each lane, a word with a bit for each true vote in its warp."""
     packed = np.packbits(batch.geometry.by_warp(votes), axis=1, bitorder="little")
     return packed.view(np.uint32).repeat(WARP_SIZE)
 
 
 def _partners(batch: Batch, lanes: Lanes, members: Array) -> Array:
-    """A row for each lane, saying which lanes of its warp take part with it."""
+    """Return a row for each lane, saying which lanes of its warp take part with it."""
     partners: Array = (_ballot(batch, lanes.mask) & members)[:, None] & _LANE_BITS != 0
     return partners
 
 
 def _warp_values(batch: Batch, values: Array) -> Array:
-    """A row for each lane, with the values of its whole warp."""
+    """Return a row for each lane, with the values of its whole warp."""
     return batch.geometry.by_warp(values).repeat(WARP_SIZE, axis=0)
 
 
@@ -182,7 +182,7 @@ def _match(instruction: Instruction) -> Step:
 
 @decodes("elect", schedules=True)
 def _elect(instruction: Instruction) -> Step:
-    """The lowest member is the leader."""
+    """Decode `elect.sync`, which here always elects the lowest member."""
     results, mask = instruction.operands(2)
     target, flag = _two_targets(instruction, results, U32)
     if flag is None:
@@ -206,7 +206,7 @@ def _active_mask(instruction: Instruction) -> Step:
 
 
 def aligned(instruction: Instruction, size: int, run: Callable[[Batch, Lanes], None]) -> Step:
-    """The step for a `.sync.aligned` instruction, which whole groups of `size` threads execute."""
+    """Return the step of a `.sync.aligned` instruction, run by whole groups of `size` threads."""
     instruction.need("sync")
     instruction.need("aligned")
 

@@ -1,8 +1,8 @@
-"""`wgmma`: four warps multiply matrices from shared memory, asynchronously.
+"""`wgmma`: a warpgroup of four warps multiplies matrices from shared memory, asynchronously.
 
 The result is computed at once, but the operation holds its registers and its shared operands until
-a `wait_group` ends it, and any use of them before then is a fault. Registers that other
-instructions have touched need a `wgmma.fence` before the next `wgmma` takes them.
+a `wgmma.wait_group` completes it, and any use of them before then is a fault. Registers that other
+instructions have touched need a `wgmma.fence` before the next `wgmma` uses them.
 """
 
 from __future__ import annotations
@@ -41,15 +41,16 @@ from blockdsl.sim.shared import WIDEST
 
 WARPGROUP = 128
 ROWS, WARP_ROWS = 64, 16
-K_BYTES = 32  # of a row of either operand
+K_BYTES = 32  # the bytes in one row of either operand
 _SWIZZLES = np.array([16, 128, 64, 32])  # by a descriptor's top two bits; 16 is none
 _OPCODE = "wgmma.mma_async"
 
 
 class Warpgroups(Unit):
-    """Tables by register slot and warpgroup. A warpgroup's last thread stands for all of it.
+    """The wgmmas in flight, in tables by register slot and warpgroup.
 
-    Operations are numbered as they begin, and each warpgroup's end in that order.
+    A warpgroup's last thread stands for all of it. The wgmmas are numbered as they begin, and those
+    of one warpgroup complete in that order.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -58,8 +59,8 @@ class Warpgroups(Unit):
         self.groups = Groups(batch.geometry.size)
         self.begun = 0
         self.ended = np.zeros(shape[1], np.int32)
-        self.writer = np.zeros(shape, np.int32)  # the last operation to accumulate in a register
-        self.reader = np.zeros(shape, np.int32)  # the last to have it as part of A
+        self.writer = np.zeros(shape, np.int32)  # the last wgmma to accumulate in a register
+        self.reader = np.zeros(shape, np.int32)  # the last to read it as part of A
         self.columns = np.zeros(shape, np.int32)  # the writer's N, if there was no fence since
         self.unfenced = np.ones(shape, bool)
 
@@ -84,7 +85,7 @@ class Warpgroups(Unit):
         self.groups.add(self.batch.site(), groups * WARPGROUP + WARPGROUP - 1, finish)
 
     def touch(self, lanes: Lanes, reads: list[int], writes: list[int], moves: bool) -> None:
-        """Another instruction uses these registers.
+        """Check and record a use of these registers by an instruction that is not a wgmma.
 
         An accumulator may be moved while in flight, as Triton does to pack and unpack halves: the
         assembler turns that into a renaming. Its new registers are then in flight too.
@@ -141,7 +142,10 @@ def _watch_registers(builder: Builder) -> None:
 
 @lru_cache(maxsize=1024)
 def _chunk_addresses(descriptor: int, rows: int, k_major: bool) -> Array:
-    """Where the 16-byte chunks of an operand lie: by row and then along K, or the reverse."""
+    """Return the addresses of the 16-byte chunks of the operand that a matrix descriptor names.
+
+    They go by row and then along K if `k_major`, and the other way round otherwise.
+    """
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     width = int(_SWIZZLES[descriptor >> 62])
     if descriptor >> 49 & 7:
@@ -160,7 +164,7 @@ def _chunk_addresses(descriptor: int, rows: int, k_major: bool) -> Array:
 def _shared_operand(
     batch: Batch, lanes: Lanes, slot: int, type: Type, rows: int, k_major: bool
 ) -> Matrix:
-    """A (rows, K) matrix for each warpgroup, which goes on reading it until it waits."""
+    """Return a (rows, K) matrix for each warpgroup. The read stays in flight until its wait."""
     shared, unit = batch.shared, batch.unit(Warpgroups)
     descriptors = lanes.pick(batch.registers.defined(slot, lanes, "a matrix descriptor"))
     descriptors = descriptors.reshape(-1, WARPGROUP)
@@ -185,7 +189,7 @@ def _shared_operand(
 
 
 def _agents(batch: Batch) -> Array:
-    """For each lane, the agent that its warpgroup's reads are recorded under."""
+    """Return, for each lane, the agent under which its warpgroup's reads are recorded."""
     count = batch.geometry.width // WARPGROUP
     agents = np.array([batch.shared.clocks.agent(("wgmma", group)) for group in range(count)])
     by_lane: Array = agents[batch.geometry.thread // WARPGROUP]
@@ -199,7 +203,7 @@ def _reshaped(matrix: Matrix, rows: int) -> Matrix:
 
 
 class _Form(NamedTuple):
-    """What the constants after a wgmma's operands say."""
+    """The meaning of the immediates that follow a wgmma's operands."""
 
     negates: bool
     a_k_major: bool
@@ -207,7 +211,7 @@ class _Form(NamedTuple):
 
 
 def _constants(instruction: Instruction, type: Type, in_registers: bool) -> _Form:
-    """Floats have a scale for A and for B. 16-bit ones then say which shared operands transpose."""
+    """Decode the immediates: imm-scale-a and -b for floats, then imm-trans for 16-bit ones."""
     scale_count = 2 if type.format else 0
     transpose_count = 0 if type.size != 2 else 1 if in_registers else 2
     texts = instruction.operands(4 + scale_count + transpose_count)[4:]
