@@ -69,8 +69,7 @@ class _Runtime(_Group):
 
 
 def groups() -> dict[str, Any]:
-    """Return the module's names. The plain attributes exist for libraries to read, and do nothing.
-    """
+    """Return the module's names. The plain attributes only exist for libraries to read."""
     hooks = dict.fromkeys(("launch_enter_hook", "launch_exit_hook", "jit_post_compile_hook"))
     return {
         "autotuning": _Group(cache=False, print=False),

@@ -28,8 +28,7 @@ _OWN_NAMES = ("bl", "tl", "blockdsl", "triton")  # a launch assumes these stay t
 
 
 class Capture(NamedTuple):
-    """One value that was read: `holder[name]` of a dict, else an attribute, with its fingerprint.
-    """
+    """A captured value: `holder[name]` of a dict, else an attribute, with its fingerprint."""
 
     holder: Any
     name: Any
@@ -87,7 +86,7 @@ class Captures:
         """Return whether everything is still as the compilation read it."""
         return all(capture.holds() for capture in self.found.values())
 
-    def note(self, holder: Any, name: Any, value: Any) -> Any:
+    def record(self, holder: Any, name: Any, value: Any) -> Any:
         """Record that the kernel read `value`, and return it as kernels see it.
 
         If an unrolled loop reads a long table in every iteration, only the first read fingerprints
@@ -97,7 +96,7 @@ class Captures:
         if key not in self._seen or self._seen[key][0] is not value:
             capture = Capture(holder, name, fingerprint(value))
             if key in self._seen and capture.fingerprint != self.found[key].fingerprint:
-                self.note_front_end()  # it has had two values in one compilation
+                self.require_front_end()  # it has had two values in one compilation
             self.found[key], self._seen[key] = capture, (value, unwrap(value))
         return self._seen[key][1]
 
@@ -105,18 +104,18 @@ class Captures:
         """Return an attribute's value as kernels see it, recording it if the user can change it."""
         if _has_fixed_attributes(holder, name):
             return unwrap(value)
-        return self.note(holder, name, value)
+        return self.record(holder, name, value)
 
     def variable(self, function: Callable[..., Any], name: str) -> Any:
         """Return a closure variable or global of `function`, or raise KeyError."""
         read = find_variable(function, name)
         if name in _OWN_NAMES and is_own_module(read.value):
             return read.value
-        if (value := self.note(*read)) is MISSING:
+        if (value := self.record(*read)) is MISSING:
             raise KeyError(name)
         return value
 
-    def note_reads(self, operands: Iterable[Any], names: Iterable[str] = ()) -> bool:
+    def record_reads(self, operands: Iterable[Any], names: Iterable[str] = ()) -> bool:
         """Record all that an operation on `operands` can read. Return False if it is impure."""
         reads = reads_of(operands, names)
         for holder, name, value in reads or ():
@@ -124,18 +123,18 @@ class Captures:
                 self.found[key] = Capture(holder, name, fingerprint(value))
         return reads is not None
 
-    def note_repeated(self, operation: Hashable, compute: Callable[[], Any], result: Any) -> None:
+    def record_repeated(self, operation: Hashable, compute: Callable[[], Any], result: Any) -> None:
         """Record that `compute` must keep returning `result`. Equal operations share a capture."""
         capture = Capture(
             _Repeated(compute, current_graph().location), "result", fingerprint(result)
         )
         self.found.setdefault((operation, capture.fingerprint), capture)
 
-    def note_front_end(self) -> None:
+    def require_front_end(self) -> None:
         """Record that only running the front end again can tell whether the code is current."""
         self._unrepeatable.append(current_graph().location)
 
-    def settle(self, digest: Callable[[], str], rebuild_digest: Callable[[], str]) -> None:
+    def finalize(self, digest: Callable[[], str], rebuild_digest: Callable[[], str]) -> None:
         """End the compilation. If the captures cannot check it, launches rerun the front end."""
         self._seen.clear()
         failing = [capture for capture in self.found.values() if not capture.holds()]

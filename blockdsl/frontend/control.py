@@ -50,7 +50,7 @@ def _nodes(values: Sequence[Any]) -> list[UOp]:
     return [leaf.uop for leaf in leaves(tuple(values)) if isinstance(leaf, tensor)]
 
 
-def _refill(values: Sequence[Any], nodes: Iterator[UOp]) -> tuple[Any, ...]:
+def _with_nodes(values: Sequence[Any], nodes: Iterator[UOp]) -> tuple[Any, ...]:
     """Return `values`, with each tensor in them replaced by the next of `nodes`."""
     filled: tuple[Any, ...] = map_leaves(
         lambda leaf: tensor(next(nodes)) if isinstance(leaf, tensor) else leaf, tuple(values)
@@ -58,7 +58,7 @@ def _refill(values: Sequence[Any], nodes: Iterator[UOp]) -> tuple[Any, ...]:
     return filled
 
 
-def _carries(old: Any, new: Any) -> bool:
+def _can_carry(old: Any, new: Any) -> bool:
     """Return whether a loop can carry `new` into its next iteration in place of `old`."""
     if all(isinstance(x, tensor | int | float) for x in (old, new)):
         return same_value(old, new) or node_of(old).type == node_of(new).type
@@ -92,16 +92,15 @@ class _Body(NamedTuple):
 
 
 class ControlFlow(Frame):
-    """Compiles branches and loops. Their bodies are passed as functions that update `self.scope`.
-    """
+    """Compiles branches and loops. Their bodies are functions that update `self.scope`."""
 
     @contextlib.contextmanager
     def _region(self, scope: Scope) -> Iterator[list[UOp]]:
         """Compile a region that may not run, starting from `scope`, and collect its effects."""
         self.scope = scope
         self.compilation.spend(STEPS_PER_REGION)
-        self.compilation.uncertain += 1
-        if self.compilation.uncertain > MAX_NESTING:
+        self.compilation.control_depth += 1
+        if self.compilation.control_depth > MAX_NESTING:
             raise CompilationError(
                 f"run-time branches and loops are nested over {MAX_NESTING} deep",
                 "Each `elif` is a level, and so is what follows a `return`, `break` or `continue` "
@@ -109,7 +108,7 @@ class ControlFlow(Frame):
             )
         with collect_effects() as effects:
             yield effects
-        self.compilation.uncertain -= 1
+        self.compilation.control_depth -= 1
 
     def branch(self, node: ast.expr | ast.stmt, test: Any, then: Step, otherwise: Step) -> None:
         """Compile an `if`. A constant `test` picks one step, and a run-time one compiles both."""
@@ -122,7 +121,7 @@ class ControlFlow(Frame):
                 step()
             sides.append(Side(self.scope, effects))
         current_graph().location = where
-        merge = Merge(condition, before, self.trip_locals, *sides)
+        merge = Merge(condition, before, self.iteration_locals, *sides)
         self.scope = merge.scope(where, self.assigned_at)
 
     def if_live(self, node: ast.stmt, step: Step) -> None:
@@ -143,22 +142,24 @@ class ControlFlow(Frame):
         """Clear a control flag, and the flags before it in FLAGS."""
         self.scope.update(dict.fromkeys(FLAGS[: FLAGS.index(flag) + 1], False))
 
-    def unroll(self, node: ast.For, values: Iterator[Any], trip: Callable[[Any], None]) -> None:
+    def unroll(
+        self, node: ast.For, values: Iterator[Any], iteration: Callable[[Any], None]
+    ) -> None:
         """Unroll a loop over compile-time values."""
-        outer_locals, self.trip_locals = self.trip_locals, ()
+        outer_locals, self.iteration_locals = self.iteration_locals, ()
         for value in values:
-            self.if_live(node, lambda: trip(value))  # noqa: B023 (it runs at once)
+            self.if_live(node, lambda: iteration(value))  # noqa: B023 (it runs at once)
             self.scope[LIVE] = self.scope[LOOPING]
             if self.scope[LIVE] is False:
                 break
-        self.trip_locals = outer_locals
+        self.iteration_locals = outer_locals
         self.scope[LIVE] = self.scope[LOOPING] = self.scope[RUNNING]
 
-    def count(self, node: ast.For, over: ranges.range, trip: Callable[[Any], None]) -> None:
+    def for_loop(self, node: ast.For, over: ranges.range, iteration: Callable[[Any], None]) -> None:
         """Compile a run-time loop over a range: a FOR, or a WHILE if it can exit early."""
         current_graph().location = self.locate(node.iter)
-        trips, start, step = over.progression()
-        counter = UOp(Op.ARG, trips.type)
+        trip_count, start, step = over.loop_bounds()
+        counter = UOp(Op.ARG, trip_count.type)
         index = tensor(start + counter.cast(start.dtype) * step)
         # The loop may run zero times. So the index is defined after it only if its name held a
         # value of that type before.
@@ -166,16 +167,16 @@ class ControlFlow(Frame):
             old = self.scope.get(name)
             if not isinstance(old, tensor) or old.uop.type != index.uop.type:
                 self.scope.pop(name, None)
-        body = self._trace(node, lambda: trip(index))
+        body = self._trace(node, lambda: iteration(index))
         if body.end[LOOPING] is True:
             inside = region([counter, *body.args], body.effects, body.results)
-            loop = UOp(Op.FOR, VOID, (trips, *body.initial, inside), Loop(over.num_stages))
+            loop = UOp(Op.FOR, VOID, (trip_count, *body.initial, inside), Loop(over.num_stages))
             self._finish(node, body, results_of(emit(loop)))
         else:
-            again = node_of(body.end[LOOPING]) & (counter + 1).ne(trips)
-            self._emit_while(node, body, trips.ne(0), again, counter)
+            again = node_of(body.end[LOOPING]) & (counter + 1).ne(trip_count)
+            self._emit_while(node, body, trip_count.ne(0), again, counter)
 
-    def repeat(self, node: ast.While, test: Callable[[], Any], trip: Step) -> None:
+    def while_loop(self, node: ast.While, test: Callable[[], Any], iteration: Step) -> None:
         """Compile a `while` loop. Its test is compiled for the entry, and again after the body."""
         enter = test()
         if not isinstance(enter, tensor) and not enter:
@@ -189,24 +190,24 @@ class ControlFlow(Frame):
         def stop() -> None:
             self.scope[AGAIN] = False
 
-        def trip_and_test() -> None:
-            trip()
+        def iteration_and_test() -> None:
+            iteration()
             self.scope[LIVE] = True
             self.branch(node, self.scope[LOOPING], retest, stop)
 
         entry = _scalar_condition(enter if isinstance(enter, tensor) else True)
-        body = self._trace(node, trip_and_test)
+        body = self._trace(node, iteration_and_test)
         if body.end[AGAIN] is True:
             raise CompilationError("this loop never ends")
         self._emit_while(node, body, entry, node_of(body.end[AGAIN]), None)
 
-    def _trace(self, node: ast.For | ast.While, trip: Step) -> _Body:
+    def _trace(self, node: ast.For | ast.While, iteration: Step) -> _Body:
         """Compile the loop's body, with a region argument for each tensor that it may assign.
 
         A constant stays a constant unless the body changes it. If it does, the constant becomes a
         loop-carried tensor and the body is compiled again, up to a fixed point.
         """
-        outer, outer_locals = self.scope, self.trip_locals
+        outer, outer_locals = self.scope, self.iteration_locals
         assigned = assigned_names(node)
         while True:
             names = [
@@ -214,20 +215,22 @@ class ControlFlow(Frame):
                 for name in assigned
                 if name in outer and not isinstance(outer[name], Undefined)
             ]
-            self.trip_locals = set(assigned).difference(names)
+            self.iteration_locals = set(assigned).difference(names)
             values = [outer[name] for name in names]
             args = [UOp(Op.ARG, value.type) for value in _nodes(values)]
-            start = dict(zip(names, _refill(values, iter(args))))
+            start = dict(zip(names, _with_nodes(values, iter(args))))
             with self._region({**outer, **start}) as effects:
-                trip()
+                iteration()
             end = self.scope
             if end[RUNNING] is False:  # every iteration returns, so nothing is carried
                 end.update(start)
-            settled = {name: self._settle(name, outer[name], end[name]) for name in names}
+            settled = {
+                name: self._value_before_loop(name, outer[name], end[name]) for name in names
+            }
             if all(settled[name] is outer[name] for name in names):
                 break
             outer.update(settled)
-        self.scope, self.trip_locals = outer, outer_locals
+        self.scope, self.iteration_locals = outer, outer_locals
         current_graph().location = self.locate(node)
 
         def typed_like(old: Any, new: Any) -> Any:
@@ -236,14 +239,14 @@ class ControlFlow(Frame):
         results = _nodes([map_leaves(typed_like, outer[name], end[name]) for name in names])
         return _Body(names, _nodes(values), args, results, effects, end)
 
-    def _settle(self, name: str, before: Any, after: Any) -> Any:
+    def _value_before_loop(self, name: str, before: Any, after: Any) -> Any:
         """Return the value that a variable must have before a loop whose body makes it `after`.
 
         A variable that changes its type becomes `Undefined`, which is an error only if it is read.
         """
         if isinstance(after, Undefined):
             return after
-        if same_structure(before, after) and all(leaves(map_leaves(_carries, before, after))):
+        if same_structure(before, after) and all(leaves(map_leaves(_can_carry, before, after))):
             settled = map_leaves(
                 lambda old, new: old if same_value(old, new) else to_tensor(old), before, after
             )
@@ -282,7 +285,7 @@ class ControlFlow(Frame):
             sides = region((), [loop], results_of(loop)), region((), (), initial)
             loop = UOp(Op.IF, VOID, (enter, *sides))
         rest = self._finish(node, body, results_of(emit(loop)))
-        self.scope.update(zip(exits, _refill(list(exits.values()), rest)))
+        self.scope.update(zip(exits, _with_nodes(list(exits.values()), rest)))
         if enter.is_const(True) and _only_returns(node):
             self.scope[RUNNING] = False
         self.scope[LIVE] = self.scope[LOOPING] = self.scope[RUNNING]
@@ -294,5 +297,5 @@ class ControlFlow(Frame):
             if is_variable(name):
                 cause = f"`{name}` is bound only inside the run-time loop at {self.locate(node)}"
                 self.scope[name] = Undefined(cause, "Give it a value before the loop.")
-        self.scope.update(zip(body.names, _refill([self.scope[n] for n in body.names], rest)))
+        self.scope.update(zip(body.names, _with_nodes([self.scope[n] for n in body.names], rest)))
         return rest

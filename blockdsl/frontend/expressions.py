@@ -17,9 +17,9 @@ from blockdsl.errors import CompilationError
 from blockdsl.frontend.control import ControlFlow
 from blockdsl.frontend.frame import CHOICE, Frame, MaybeReturned, Undefined, is_variable
 from blockdsl.frontend.inert import Inlined, is_inert
-from blockdsl.frontend.limits import listed, operate
+from blockdsl.frontend.limits import bounded_tuple, checked_binary
 from blockdsl.frontend.operators import OPERATORS, compare, logical
-from blockdsl.frontend.python_builtins import BUILTINS, REPLACEMENTS, SELF_WATCHING
+from blockdsl.frontend.python_builtins import BUILTINS, RECORD_OWN_READS, REPLACEMENTS
 from blockdsl.ir.uop import current_graph
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
@@ -64,18 +64,18 @@ def _is_library(function: types.FunctionType) -> bool:
     return is_pythons or package in ("blockdsl", "triton", "numpy")
 
 
-def _watches_itself(function: Any) -> bool:
+def _records_own_reads(function: Any) -> bool:
     """Return whether a call of `function` records its own reads, whatever the arguments are."""
     if isinstance(function, functools.partial):
-        return _watches_itself(function.func)
+        return _records_own_reads(function.func)
     function = function.__func__ if isinstance(function, types.MethodType) else function
-    return isinstance(function, Inlined) or any(function is own for own in SELF_WATCHING)
+    return isinstance(function, Inlined) or any(function is own for own in RECORD_OWN_READS)
 
 
 def _call(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Call `function`. An iterator becomes a tuple, since a branch or loop may be traced twice."""
     result = function(*args, **keywords)
-    return unwrap(listed(result) if isinstance(result, Iterator) else result)
+    return unwrap(bounded_tuple(result) if isinstance(result, Iterator) else result)
 
 
 class Expressions(ControlFlow):
@@ -99,7 +99,7 @@ class Expressions(ControlFlow):
                 self.compilation.spend_on(value)
             return value
         except Exception as error:
-            raise self.explain(error, node) from None
+            raise self.as_compilation_error(error, node) from None
 
     def apply(self, node: ast.expr | ast.stmt, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function`, giving the UOps that it makes the source location of `node`."""
@@ -118,7 +118,7 @@ class Expressions(ControlFlow):
         """Return `whole` in a form that can be iterated without running the user's code."""
         if getattr(type(whole), "__iter__", None) is tuple.__iter__ or is_inert(whole):
             return whole
-        return self.compilation.compute(listed, whole)
+        return self.compilation.compute(bounded_tuple, whole)
 
     def _mapping(self, whole: Any) -> Any:
         return whole if type(whole) is dict else self.compilation.compute(dict, whole)
@@ -150,7 +150,7 @@ class Expressions(ControlFlow):
             record = self.evaluate(target.value)
             if not isinstance(record, Composite) or self.source.tree.name != "__init__":
                 raise CompilationError("an attribute is only assigned in an aggregate's `__init__`")
-            if self.compilation.uncertain > self.uncertain_at_entry:
+            if self.compilation.control_depth > self.control_depth_at_entry:
                 raise CompilationError(
                     "an attribute cannot be assigned in a run-time branch or loop",
                     "Work on a variable there, and assign the attribute afterwards.",
@@ -250,7 +250,7 @@ class Expressions(ControlFlow):
 
     def arithmetic(self, node: ast.BinOp | ast.AugAssign, a: Any, b: Any) -> Any:
         function = OPERATORS[type(node.op)]
-        result = unwrap(self.apply(node, operate, function, a, b))
+        result = unwrap(self.apply(node, checked_binary, function, a, b))
         # The library's own offsets are widened to 64 bits where needed, so they are not checked.
         if not str(self.function.__module__).startswith("blockdsl.ops."):
             check_overflow(function, a, b, result)
@@ -266,7 +266,7 @@ class Expressions(ControlFlow):
             try:
                 value = self.arithmetic(link, value, right)
             except Exception as error:
-                raise self.explain(error, link) from None
+                raise self.as_compilation_error(error, link) from None
         return value
 
     def _BoolOp(self, node: ast.BoolOp) -> Any:
@@ -294,7 +294,10 @@ class Expressions(ControlFlow):
             if self.truth(result) is False:
                 break
             right = self.evaluate(comparator)
-            left, right = self._like(before, left, right), self._like(comparator, right, left)
+            left, right = (
+                self._enum_operand(before, left, right),
+                self._enum_operand(comparator, right, left),
+            )
             if isinstance(op, ast.Is | ast.IsNot):
                 link = compare(type(op), left, right)  # `is` reads nothing of an object
             else:
@@ -304,7 +307,7 @@ class Expressions(ControlFlow):
             left = right
         return result
 
-    def _like(self, node: ast.expr, value: Any, other: Any) -> Any:
+    def _enum_operand(self, node: ast.expr, value: Any, other: Any) -> Any:
         """Return the enum for `MODE.value` in `MODE.value == member`, and otherwise `value`.
 
         In Triton, that `.value` unwraps a constexpr, and does not take the enum's own value.
@@ -373,7 +376,7 @@ class Expressions(ControlFlow):
             value = self.evaluate(keyword.value)
             keywords.update(self._mapping(value) if keyword.arg is None else {keyword.arg: value})
         function = self._callee(function, node.func)
-        if not _watches_itself(function):
+        if not _records_own_reads(function):
             return self.apply(node, _call, function, args, keywords)
         current_graph().location = self.locate(node)
         return _call(function, args, keywords)

@@ -78,23 +78,22 @@ class InlinedCall(NamedTuple):
 
 
 class Compilation(Builder):
-    """A builder that also tracks the values that the front end captured, and the work it has done.
-    """
+    """A builder that also tracks the captured values, and the work that the front end has done."""
 
     def __init__(self, target: TargetInfo, num_warps: int, modes: Modes = DEFAULT_MODES) -> None:
         super().__init__(target, num_warps, modes)
         self.captures = Captures()
         self.nodes = BoundedNodes()  # the node table of its graph
         self.calls: list[InlinedCall] = []  # the calls in progress, the outermost first
-        self.uncertain = 0  # how many run-time loops and branches enclose this statement
+        self.control_depth = 0  # how many run-time loops and branches enclose this statement
         self.steps = 0
         self.has_closures = False
 
     def getenv(self, name: str) -> str | None:
         """Read a variable, and capture it in the dict behind `os.environ` for the fast launch."""
         stored, (key,) = environ.storage(), environ.keys((name,))
-        self.captures.note(vars(os), "environ", os.environ)
-        self.captures.note(stored, key, stored.get(key, MISSING))
+        self.captures.record(vars(os), "environ", os.environ)
+        self.captures.record(stored, key, stored.get(key, MISSING))
         return os.environ.get(name)
 
     def compute(self, function: Callable[..., Any], *args: Any, names: Collection[str] = ()) -> Any:
@@ -108,10 +107,10 @@ class Compilation(Builder):
             return function(*args)
         before = self.nodes.lookups, len(self.effects)
         result = function(*args)
-        if self.captures.note_reads(operands, names):
+        if self.captures.record_reads(operands, names):
             return result
         if before != (self.nodes.lookups, len(self.effects)):
-            self.captures.note_front_end()
+            self.captures.require_front_end()
             return result
         settings = self.target, self.num_warps, self.modes
 
@@ -119,7 +118,7 @@ class Compilation(Builder):
             with Builder(*settings).active():
                 return function(*args)
 
-        self.captures.note_repeated(fingerprint(operands), again, result)
+        self.captures.record_repeated(fingerprint(operands), again, result)
         return result
 
     def attribute(self, holder: Any, name: str) -> Any:
@@ -151,7 +150,7 @@ class Compilation(Builder):
         if (hasattr(type(part), "__get__") and not is_method) or hasattr(kind, "__getattr__"):
             return unwrap(self.compute(_attribute_of, record, name, names=[name]))
         for read in reads or [Read(kind, name, getattr(kind, name, MISSING))]:
-            self.captures.note(*read)
+            self.captures.record(*read)
         return unwrap(getattr(record, name))
 
     def spend(self, steps: int) -> None:
@@ -199,13 +198,13 @@ class Frame:
         self.assigned_at: dict[str, Location] = {}
         self.declared: set[str] = set()  # names annotated constexpr, until their next assignment
         # The variables that are dead at the end of each iteration of the innermost loop.
-        self.trip_locals: Collection[str] = ()
-        self.uncertain_at_entry = self.compilation.uncertain
+        self.iteration_locals: Collection[str] = ()
+        self.control_depth_at_entry = self.compilation.control_depth
 
     def locate(self, node: ast.expr | ast.stmt) -> Location:
         return self.source.locate(node, self.caller)
 
-    def explain(self, error: Exception, node: ast.expr | ast.stmt) -> CompilationError:
+    def as_compilation_error(self, error: Exception, node: ast.expr | ast.stmt) -> CompilationError:
         """Turn any exception from compiling `node` into a `CompilationError` at the user's line."""
         if isinstance(error, RecursionError):
             error = CompilationError("expressions, calls or branches are nested too deeply here")

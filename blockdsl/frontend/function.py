@@ -54,9 +54,9 @@ class Function(Inlined):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         captures = current_compilation().captures
-        captures.note(self, "_source", self.source)  # the fast launch can read this attribute
+        captures.record(self, "_source", self.source)  # the fast launch can read this attribute
         for parameter in self._with_mutable_defaults:
-            captures.note(parameter, "default", parameter.default)
+            captures.record(parameter, "default", parameter.default)
         arguments = bind_arguments(self.__name__, self.signature, args, kwargs)
         return inline(self.source.tree, self.source, self.fn, arguments)
 
@@ -114,7 +114,7 @@ def _copied(arguments: Scope) -> Scope:
     return _mapped(lambda x: tensor(x.uop.with_src(())) if _is_param(x) else x, arguments)
 
 
-def _accepted(
+def _build_retrying_ones(
     new_build: Callable[[], _Build], make_arguments: Callable[[], Scope]
 ) -> tuple[_Build, Program]:
     """Build a kernel, retrying with its arguments of value 1 as constants if it is refused.
@@ -156,14 +156,14 @@ def build_program(
     `make_arguments` is called in the new graph. The PARAMs in its values become the program's.
     """
     new_build = functools.partial(_Build, function, target, num_warps, modes)
-    build, program = _accepted(new_build, make_arguments)
+    build, program = _build_retrying_ones(new_build, make_arguments)
     build.show_prints()
     check_const_pointers(program, function.signature, build.arguments)
     # `make_arguments` refers to the launch's arrays, which the captures must not keep alive.
     same_arguments = functools.partial(_copied, build.arguments)
     captures = build.compilation.captures
-    captures.settle(
+    captures.finalize(
         lambda: program_digest(program),
-        lambda: program_digest(_accepted(new_build, same_arguments)[1]),
+        lambda: program_digest(_build_retrying_ones(new_build, same_arguments)[1]),
     )
     return program, captures

@@ -56,8 +56,7 @@ _inert_routines: set[Any] = set()
 
 
 class Inlined:
-    """The base of functions that the front end inlines, and whose reads it therefore sees itself.
-    """
+    """The base of functions that the front end inlines, and whose reads it therefore sees."""
 
 
 def is_own_module(value: Any) -> bool:

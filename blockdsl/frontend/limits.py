@@ -26,8 +26,7 @@ MEMBERS_PER_STEP = 8  # tuple members that are made or passed
 
 
 class BoundedNodes(dict[tuple[Any, ...], UOp]):
-    """A graph's table of nodes, with a limit: one call of the library can make any number of them.
-    """
+    """A graph's table of nodes, with a limit: one library call can make any number of them."""
 
     lookups = 0
 
@@ -68,7 +67,7 @@ def checked_size(value: Any) -> int:
     return count
 
 
-def listed(values: Iterable[Any]) -> tuple[Any, ...]:
+def bounded_tuple(values: Iterable[Any]) -> tuple[Any, ...]:
     """Return the members of `values` as a tuple, unless there are too many."""
     found = tuple(itertools.islice(values, MAX_MEMBERS + 1))
     if len(found) > MAX_MEMBERS:
@@ -76,9 +75,8 @@ def listed(values: Iterable[Any]) -> tuple[Any, ...]:
     return found
 
 
-def operate(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """Apply a binary operator, first checking those that can turn small constants into huge ones.
-    """
+def checked_binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """Apply a binary operator, first checking those that can make huge constants of small ones."""
     if function is operator.mul:
         sequence, times = (b, a) if isinstance(a, int) else (a, b)
         if isinstance(sequence, tuple | str | bytes) and isinstance(times, int):

@@ -37,7 +37,7 @@ class Side(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pair:
+class _Phi:
     """A leaf with a different node on each side. It stands in until the IF is emitted."""
 
     then: UOp
@@ -63,7 +63,7 @@ def same_value(a: Any, b: Any) -> bool:
     return a is b or fingerprint(a) == fingerprint(b)
 
 
-def _pair(a: Any, b: Any, *, weak: bool) -> Any:
+def _phi(a: Any, b: Any, *, weak: bool) -> Any:
     """Merge one leaf of both sides, or return _ABSENT if the two cannot be one variable.
 
     With `weak`, a number takes the other side's type if it can.
@@ -74,9 +74,9 @@ def _pair(a: Any, b: Any, *, weak: bool) -> Any:
         return _ABSENT
     x, y = (side.uop if isinstance(side, tensor) else side for side in (a, b))
     if weak and not (isinstance(x, UOp) and isinstance(y, UOp)):
-        return _Pair(*semantic.unify(x, y))
+        return _Phi(*semantic.unify(x, y))
     x, y = semantic.typed(x), semantic.typed(y)
-    return _Pair(x, y) if x.type == y.type else _ABSENT
+    return _Phi(x, y) if x.type == y.type else _ABSENT
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -99,12 +99,12 @@ class Merge:
         self,
         condition: UOp,
         before: Scope,
-        trip_locals: Collection[str],
+        iteration_locals: Collection[str],
         then: Side,
         otherwise: Side,
     ) -> None:
         self.condition, self.then, self.otherwise = condition, then, otherwise
-        self.before, self.trip_locals = before, trip_locals
+        self.before, self.iteration_locals = before, iteration_locals
 
     def scope(self, where: Location, assigned_at: dict[str, Location]) -> Scope:
         then, otherwise = self.then.scope, self.otherwise.scope
@@ -115,34 +115,34 @@ class Merge:
             if then.get(name, _ABSENT) is not otherwise.get(name, _ABSENT)
         }
         found = (leaf for value in changed.values() for leaf in leaves(value))
-        joined = self._join(list(dict.fromkeys(x for x in found if isinstance(x, _Pair))))
+        joined = self._join(list(dict.fromkeys(x for x in found if isinstance(x, _Phi))))
         for name, value in changed.items():
-            merged[name] = map_leaves(lambda x: joined[x] if isinstance(x, _Pair) else x, value)
+            merged[name] = map_leaves(lambda x: joined[x] if isinstance(x, _Phi) else x, value)
         return merged
 
-    def _join(self, pairs: list[_Pair]) -> dict[_Pair, tensor]:
+    def _join(self, phis: list[_Phi]) -> dict[_Phi, tensor]:
         """Emit the IF. Scalars that need no effect become selects, so a combiner may branch."""
         pure = not self.then.effects and not self.otherwise.effects
         selected = [
-            pair
-            for pair in pairs
-            if not pair.then.shape and (pure or pair.then.op is pair.otherwise.op is Op.CONST)
+            phi
+            for phi in phis
+            if not phi.then.shape and (pure or phi.then.op is phi.otherwise.op is Op.CONST)
         ]
         joined = {p: tensor(_select(self.condition, p.then, p.otherwise)) for p in selected}
-        carried = [pair for pair in pairs if pair not in joined]
+        carried = [phi for phi in phis if phi not in joined]
         if carried or not pure:
-            then = region((), self.then.effects, [pair.then for pair in carried])
-            otherwise = region((), self.otherwise.effects, [pair.otherwise for pair in carried])
+            then = region((), self.then.effects, [phi.then for phi in carried])
+            otherwise = region((), self.otherwise.effects, [phi.otherwise for phi in carried])
             branch = emit(UOp(Op.IF, VOID, (self.condition, then, otherwise)))
             joined.update(zip(carried, map(tensor, results_of(branch))))
         return joined
 
     def _variable(self, name: str, where: Location, assigned: Location) -> Any:
-        """Merge an entry that differs between the sides, with a `_Pair` for each such leaf."""
+        """Merge an entry that differs between the sides, with a `_Phi` for each such leaf."""
         a, b = (side.scope.get(name, _ABSENT) for side in (self.then, self.otherwise))
-        if b is not _ABSENT and self._ignores(self.then, name, a):
+        if b is not _ABSENT and self._is_dead(self.then, name, a):
             return self._from_one_side(self.otherwise, name, where)
-        if a is not _ABSENT and self._ignores(self.otherwise, name, b):
+        if a is not _ABSENT and self._is_dead(self.otherwise, name, b):
             return self._from_one_side(self.then, name, where)
         for value in (a, b):
             if isinstance(value, Undefined):
@@ -151,7 +151,7 @@ class Merge:
             cause = f"`{name}` is bound on only one side of the run-time `if` at {where}"
             return Undefined(cause, "Give it a value before the `if`.")
         if same_structure(a, b):
-            paired = map_leaves(lambda x, y: _pair(x, y, weak=name in (RESULT, CHOICE)), a, b)
+            paired = map_leaves(lambda x, y: _phi(x, y, weak=name in (RESULT, CHOICE)), a, b)
             if not any(leaf is _ABSENT for leaf in leaves(paired)):
                 return paired
         subject = {RESULT: "the returned value", CHOICE: "the value"}.get(name, f"`{name}`")
@@ -162,7 +162,7 @@ class Merge:
             assigned,
         )
 
-    def _ignores(self, side: Side, name: str, value: Any) -> bool:
+    def _is_dead(self, side: Side, name: str, value: Any) -> bool:
         """Return whether this side's value of a variable is dead after the branch."""
         if name == RESULT:
             return value is _ABSENT
@@ -170,11 +170,10 @@ class Merge:
             return False
         if side.scope[RUNNING] is False:
             return True
-        return side.scope[LIVE] is False and (value is _ABSENT or name in self.trip_locals)
+        return side.scope[LIVE] is False and (value is _ABSENT or name in self.iteration_locals)
 
     def _from_one_side(self, side: Side, name: str, where: Location) -> Any:
-        """Return an entry as `side` leaves it. What its effects may define is a result of the IF.
-        """
+        """Return an entry as `side` leaves it. What its effects may define becomes an IF result."""
         value = side.scope[name]
         if value is self.before.get(name) or not side.effects:
             return value
@@ -186,6 +185,6 @@ class Merge:
             if not isinstance(leaf, tensor):
                 return leaf
             unused = zero_like(leaf.uop)
-            return _Pair(leaf.uop, unused) if side is self.then else _Pair(unused, leaf.uop)
+            return _Phi(leaf.uop, unused) if side is self.then else _Phi(unused, leaf.uop)
 
         return map_leaves(with_stand_in, value)

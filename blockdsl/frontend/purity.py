@@ -196,8 +196,7 @@ class _Analysis:
                 self._attribute(kind, name)
 
     def _instance(self, value: Any) -> None:
-        """Follow an object whose state is all in its attributes, or in its items if it is a tuple.
-        """
+        """Follow an object whose state is all in its attributes, or in its items as a tuple."""
         for base in type(value).__mro__:
             is_mixin = base.__module__ in ("abc", "collections.abc", "enum", "typing")
             if base not in _PLAIN_BASES and not is_mixin and is_stateless(base):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from blockdsl.frontend.frame import current_compilation
-from blockdsl.frontend.limits import operate
+from blockdsl.frontend.limits import checked_binary
 from blockdsl.frontend.purity import MISSING
 from blockdsl.ir import dtypes
 from blockdsl.language import debugging, math, ranges
@@ -17,7 +17,7 @@ from blockdsl.language.composite import leaves
 from blockdsl.language.tensors import block_type, tensor
 
 
-def _extreme(on_constants: Callable[..., Any], on_tensors: Callable[..., Any]) -> Any:
+def _min_or_max(on_constants: Callable[..., Any], on_tensors: Callable[..., Any]) -> Any:
     """Build the kernel's version of `min` or `max`."""
 
     def extreme(*args: Any, **options: Any) -> Any:
@@ -79,13 +79,13 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 
 def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
-    return operate(operator.pow, base, exp) if mod is None else pow(base, exp, mod)
+    return checked_binary(operator.pow, base, exp) if mod is None else pow(base, exp, mod)
 
 
 # The function that runs in place of each of these built-ins.
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    min: _extreme(min, math.minimum),
-    max: _extreme(max, math.maximum),
+    min: _min_or_max(min, math.minimum),
+    max: _min_or_max(max, math.maximum),
     bool: _conversion(bool, dtypes.u1),
     int: _conversion(int, dtypes.i32),
     float: _conversion(float, dtypes.fp32),
@@ -99,7 +99,7 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     reversed: _reversed,
 }
 # These record their own reads, or read nothing that can change.
-SELF_WATCHING = (_getattr, _hasattr, _isinstance, callable, type)
+RECORD_OWN_READS = (_getattr, _hasattr, _isinstance, callable, type)
 
 _UNCHANGED = (
     "abs all any callable dict enumerate len list map round slice sorted str sum "

@@ -36,16 +36,16 @@ class Source:
         where = Location(code.co_filename, code.co_firstlineno)
         if code.co_name == "<lambda>":
             raise CompilationError("a kernel is defined with `def`, not `lambda`", "", where)
-        _keep(where.file, linecache.getlines(where.file, variables))
+        _remember_version(where.file, linecache.getlines(where.file, variables))
         linecache.checkcache(where.file)
-        _keep(where.file, linecache.getlines(where.file, variables))
+        _remember_version(where.file, linecache.getlines(where.file, variables))
         if where.file not in _versions:
             raise CompilationError(
                 f"the source of `{code.co_name}` cannot be found",
                 "A kernel is compiled from its text: define it in a file, a notebook or IPython.",
                 where,
             )
-        return cls(where.file, _Search(function))
+        return cls(where.file, _DefinitionFinder(function))
 
     @classmethod
     def from_text(cls, text: str) -> Source:
@@ -103,13 +103,13 @@ class Source:
         return Location(self.file, line, start, end if one_line else len(text.rstrip()), caller)
 
 
-def _keep(file: str, lines: list[str]) -> None:
+def _remember_version(file: str, lines: list[str]) -> None:
     kept = _versions.get(file, [])
     if lines and not (kept and kept[-1] is lines):
         _versions[file] = [*(other for other in kept if other != lines), lines]
 
 
-class _Search:
+class _DefinitionFinder:
     """Records the state of a function's file when it is decorated. Calling it finds the text."""
 
     def __init__(self, function: types.FunctionType) -> None:

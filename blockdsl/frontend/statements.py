@@ -124,7 +124,7 @@ class Statements(Expressions):
                     raise unsupported(node)
                 handler(node)
             except Exception as error:
-                raise self.explain(error, node) from None
+                raise self.as_compilation_error(error, node) from None
 
     def _Pass(self, node: ast.Pass) -> None:
         pass
@@ -180,16 +180,16 @@ class Statements(Expressions):
         self.branch(node, test, lambda: self.run(node.body), lambda: self.run(node.orelse))
 
     def _For(self, node: ast.For) -> None:
-        def trip(value: Any) -> None:
+        def iteration(value: Any) -> None:
             self.bind(node.target, value)
             self.run(node.body)
 
         self._refuse_else(node)
         over = self.evaluate(node.iter)
         if isinstance(over, ranges.range):
-            self.count(node, over, trip)
+            self.for_loop(node, over, iteration)
         else:
-            self.unroll(node, self.unrolled(over), trip)
+            self.unroll(node, self.unrolled(over), iteration)
 
     def _While(self, node: ast.While) -> None:
         def test() -> Any:
@@ -197,7 +197,7 @@ class Statements(Expressions):
             return self.truth(value.condition if isinstance(value, ranges.condition) else value)
 
         self._refuse_else(node)
-        self.repeat(node, test, lambda: self.run(node.body))
+        self.while_loop(node, test, lambda: self.run(node.body))
 
     @staticmethod
     def _refuse_else(node: ast.For | ast.While) -> None:
@@ -227,7 +227,7 @@ class Statements(Expressions):
 
     def _fail(self, node: ast.stmt, unless: tensor | bool, message: str) -> None:
         """Refuse the kernel if it is sure to fail here. Otherwise emit a run-time assertion."""
-        if unless is False and not self.compilation.uncertain:
+        if unless is False and not self.compilation.control_depth:
             verb = "assertion failed" if isinstance(node, ast.Assert) else "the kernel raises"
             raise CompilationError(f"{verb}: {message}")
         current_graph().location = self.locate(node)

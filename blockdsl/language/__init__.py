@@ -87,6 +87,7 @@ from blockdsl.language.math import (
     umulhi,
     where,
 )
+from blockdsl.language.matmul import dot
 from blockdsl.language.memory import debug_barrier, load, store
 from blockdsl.language.movement import (
     broadcast,
@@ -107,7 +108,6 @@ from blockdsl.language.movement import (
     unsqueeze,
     view,
 )
-from blockdsl.language.products import dot
 from blockdsl.language.random import (
     pair_uniform_to_normal,
     philox,

@@ -26,7 +26,7 @@ class Aggregate(Composite):
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({fields})"
 
-    def _settle(self) -> None:
+    def _normalize_fields(self) -> None:
         """Put the fields in declared order, fill in defaults, and turn numbers into tensors."""
         for name in vars(self).keys() - self._annotations.keys():
             raise TypeError(f"{type(self).__name__} has no field {name!r}")
@@ -58,7 +58,7 @@ def aggregate(cls: type[Record]) -> type[Record]:
 
     def __init__(self: Aggregate, *args: Any, **kwargs: Any) -> None:
         own(self, *args, **kwargs)
-        self._settle()
+        self._normalize_fields()
 
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -74,5 +74,5 @@ def aggregate_replace(instance: Record, **changes: Any) -> Record:
         raise TypeError(f"`aggregate_replace` takes an aggregate, not {instance!r}")
     changed = object.__new__(type(instance))
     vars(changed).update(vars(instance) | changes)
-    changed._settle()
+    changed._normalize_fields()
     return changed

@@ -14,7 +14,7 @@ from blockdsl.ir.uop import UOp, const
 from blockdsl.language import semantic
 from blockdsl.language.builder import emit
 from blockdsl.language.constants import one_of
-from blockdsl.language.mapping import any_lane, repeat
+from blockdsl.language.mapping import any_true, emit_while
 from blockdsl.language.memory import element_node, mask_node, pointer_node
 from blockdsl.language.target_info import current_target
 from blockdsl.language.tensors import Value, node, tensor
@@ -34,13 +34,13 @@ _ORDERINGS = {"load": ("acquire", "relaxed"), "store": ("release", "relaxed")}
 _GPU_POLL_NS = 50  # less than any round trip to a GPU's L2 cache
 
 
-def _emit(atomic: Atomic, dtype: DType, at: UOp, lanes: UOp, *values: UOp) -> UOp:
+def _emit(atomic: Atomic, dtype: DType, at: UOp, active: UOp, *values: UOp) -> UOp:
     """Emit the atomic with its operands bitcast to `dtype`, and bitcast the old value back."""
-    src = (at.bitcast(PointerType(dtype)), lanes, *(value.bitcast(dtype) for value in values))
+    src = (at.bitcast(PointerType(dtype)), active, *(value.bitcast(dtype) for value in values))
     return emit(UOp(Op.ATOMIC, src[2].type, src, atomic)).bitcast(values[0].dtype)
 
 
-def _float_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
+def _float_min_max(atomic: Atomic, at: UOp, active: UOp, value: UOp) -> UOp:
     """Emit a float max or min as two integer atomics, one for each sign of `value`.
 
     Positive floats order as signed integers do, and negative ones as unsigned integers reversed.
@@ -48,11 +48,11 @@ def _float_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
     signed, unsigned = (dtypes.integer(value.dtype.bits, signed=s) for s in (True, False))
     negative = value.bitcast(signed).lt(0)
     reverse = atomic._replace(kind="min" if atomic.kind == "max" else "max")
-    if_positive = _emit(atomic, signed, at, lanes & ~negative, value)
-    return negative.where(_emit(reverse, unsigned, at, lanes & negative, value), if_positive)
+    if_positive = _emit(atomic, signed, at, active & ~negative, value)
+    return negative.where(_emit(reverse, unsigned, at, active & negative, value), if_positive)
 
 
-def _half_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
+def _half_min_max(atomic: Atomic, at: UOp, active: UOp, value: UOp) -> UOp:
     """Emit a 16-bit float max or min, which no target has, as a compare-and-swap loop."""
     bits = value.bitcast(dtypes.i16)
 
@@ -64,10 +64,10 @@ def _half_extreme(atomic: Atomic, at: UOp, lanes: UOp, value: UOp) -> UOp:
         swap = atomic._replace(kind="cas")
         old = _emit(swap, dtypes.i16, at, waiting, wins.where(bits, seen), seen)
         again = waiting & old.ne(seen)
-        return [again, waiting.where(old, seen), any_lane(again)]
+        return [again, waiting.where(old, seen), any_true(again)]
 
-    first = _emit(Atomic("load", "relaxed", atomic.scope), dtypes.i16, at, lanes, bits)
-    return repeat(attempt, [lanes, first])[1].bitcast(value.dtype)
+    first = _emit(Atomic("load", "relaxed", atomic.scope), dtypes.i16, at, active, bits)
+    return emit_while(attempt, [active, first])[1].bitcast(value.dtype)
 
 
 def _atomic(
@@ -94,7 +94,7 @@ def _atomic(
     if dtype is dtypes.u1:  # a bool is one byte in memory
         return tensor(_emit(atomic, dtypes.u8, *src[:2], src[2].cast(dtypes.u8)).cast(dtype))
     if dtype.is_floating() and kind in ("max", "min"):
-        return tensor((_half_extreme if dtype in _HALVES else _float_extreme)(atomic, *src))
+        return tensor((_half_min_max if dtype in _HALVES else _float_min_max)(atomic, *src))
     if dtype.is_floating() and kind != "add":
         dtype = dtypes.integer(dtype.bits, signed=True)
     return tensor(_emit(atomic, dtype, *src))
@@ -239,10 +239,10 @@ def atomic_poll(
 
     def poll(waiting: UOp, spent: UOp) -> list[UOp]:
         waiting &= atomic_load(tensor(at), tensor(waiting), sem, scope).uop.ne(expected)
-        again = any_lane(waiting)
+        again = any_true(waiting)
         if timeout_ns is not None:
             again &= spent.lt(node(timeout_ns).reshape(()).cast(dtypes.u64))
         return [waiting, spent + poll_ns, again]
 
-    missed, _ = repeat(poll, [const(True, dtypes.u1, at.shape), const(0, dtypes.u64)])
+    missed, _ = emit_while(poll, [const(True, dtypes.u1, at.shape), const(0, dtypes.u64)])
     return tensor(~missed)

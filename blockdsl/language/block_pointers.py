@@ -9,11 +9,11 @@ from typing import Any
 from blockdsl.errors import CompilationError
 from blockdsl.ir.dtypes import DType, pointee
 from blockdsl.language import memory, semantic
-from blockdsl.language.strided import axis_scalars, block_indices, scalar_pointer, strided_lanes
+from blockdsl.language.strided import axis_scalars, block_indices, scalar_pointer, strided_pointers
 from blockdsl.language.tensors import Value, block_type, tensor
 
 
-class BlockPointer(memory.Window):
+class BlockPointer(memory.BlockPointerBase):
     """A block's position in an array. `make_block_ptr` makes one; `load` and `store` accept it."""
 
     def __init__(self, base: tensor, shape: Any, strides: Any, offsets: Any, block: Any) -> None:
@@ -33,11 +33,11 @@ class BlockPointer(memory.Window):
 
     type = dtype
 
-    def lanes(self, boundary_check: Sequence[int]) -> tuple[tensor, tensor | None]:
+    def pointers_and_mask(self, boundary_check: Sequence[int]) -> tuple[tensor, tensor | None]:
         axes = boundary_check if isinstance(boundary_check, Sequence) else [boundary_check]
         checked = {semantic.axis_of(axis, len(self.shape)) for axis in axes if axis is not None}
         indices = block_indices(self.offsets, self.block_type.shape)
-        return strided_lanes(self.base, self.shape, self.strides, indices, checked)
+        return strided_pointers(self.base, self.shape, self.strides, indices, checked)
 
     def advance(self, offsets: Sequence[Value]) -> BlockPointer:
         """Return a new block pointer, moved by `offsets` elements along each axis."""

@@ -27,8 +27,7 @@ def get_int_dtype(bitwidth: int, signed: bool) -> DType:
 
 
 def builtin(fn: Callable[..., Any]) -> constexpr_function:
-    """Decorate plain Python that a kernel calls on its tensors. Any `_semantic` it takes is None.
-    """
+    """Decorate plain Python that a kernel calls on its tensors. Its `_semantic` is None."""
     hidden = {"_semantic", "_builder", "_generator"} & inspect.signature(fn).parameters.keys()
 
     @functools.wraps(fn)

@@ -102,8 +102,7 @@ def cast(
 
 
 def canonicalize_dtype(x: Any) -> str:
-    """Return the canonical name, such as "fp32", of a NumPy, PyTorch or blockdsl dtype or a name.
-    """
+    """Return the canonical name, such as "fp32", of a string or any library's dtype."""
     return to_dtype(unwrap(x)).canonical
 
 

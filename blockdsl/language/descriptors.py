@@ -18,7 +18,7 @@ from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
 from blockdsl.language.hints import multiple_of
 from blockdsl.language.math import where
-from blockdsl.language.strided import axis_scalars, block_indices, scalar_pointer, strided_lanes
+from blockdsl.language.strided import axis_scalars, block_indices, scalar_pointer, strided_pointers
 from blockdsl.language.tensors import Value, block_type, tensor, to_tensor
 
 ALIGNMENT = 16  # in bytes, of a descriptor's base and of each stride but the last
@@ -47,7 +47,7 @@ def _reduction(atomic: Callable[..., tensor]) -> Callable[..., None]:
 
     def reduce(self: tensor_descriptor, offsets: Sequence[Value], value: Value) -> None:
         """Combine `value` into the block at `offsets`, each element atomically."""
-        pointers, inside = self._lanes(block_indices(offsets, self.block_shape))
+        pointers, inside = self._pointers_and_mask(block_indices(offsets, self.block_shape))
         atomic(pointers, to_tensor(value).broadcast_to(pointers.shape), inside, sem="relaxed")
 
     return reduce
@@ -84,11 +84,11 @@ class tensor_descriptor(Composite):
     def dtype(self) -> DType:
         return self.block_type.element_ty
 
-    def _lanes(self, indices: Sequence[tensor]) -> tuple[tensor, tensor | None]:
+    def _pointers_and_mask(self, indices: Sequence[tensor]) -> tuple[tensor, tensor | None]:
         *outer, last = self.strides
         strides = [*(multiple_of(x, ALIGNMENT // self.dtype.itemsize) for x in outer), last]
         base = multiple_of(self.base, ALIGNMENT)
-        return strided_lanes(base, self.shape, strides, indices, range(len(indices)))
+        return strided_pointers(base, self.shape, strides, indices, range(len(indices)))
 
     def _rows(self, x_offsets: tensor, y_offset: Value) -> list[tensor]:
         rows = to_tensor(x_offsets)
@@ -101,11 +101,11 @@ class tensor_descriptor(Composite):
 
     def _read(self, indices: Sequence[tensor]) -> tensor:
         other = float("nan") if self.type.padding == "nan" else 0
-        block = memory.load(*self._lanes(indices), other)
+        block = memory.load(*self._pointers_and_mask(indices), other)
         return _to_tf32(block) if self.type.round_f32_to_tf32 else block
 
     def _write(self, indices: Sequence[tensor], value: Value) -> None:
-        pointers, inside = self._lanes(indices)
+        pointers, inside = self._pointers_and_mask(indices)
         memory.store(pointers, value, inside)
 
     def load(self, offsets: Sequence[Value]) -> tensor:

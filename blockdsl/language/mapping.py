@@ -25,16 +25,16 @@ from blockdsl.language.tensors import Value, node, tensor
 _SUBJECT = "a combiner, or a function for `map_elementwise`,"
 
 
-def any_lane(lanes: UOp) -> UOp:
+def any_true(mask: UOp) -> UOp:
     """Return, as a scalar, whether any element of a bool block is true."""
-    if not lanes.shape:
-        return lanes
+    if not mask.shape:
+        return mask
     a, b = (UOp(Op.ARG, Type(dtypes.u1)) for _ in range(2))
-    src = lanes.reshape((lanes.numel,)), region((a, b), (), [a | b])
+    src = mask.reshape((mask.numel,)), region((a, b), (), [a | b])
     return results_of(UOp(Op.REDUCE, VOID, src, Combine(0)))[0]
 
 
-def repeat(step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]) -> tuple[UOp, ...]:
+def emit_while(step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]) -> tuple[UOp, ...]:
     """Emit a WHILE loop. `step` returns the next loop-carried values, then whether to go on."""
     args = [UOp(Op.ARG, value.type) for value in initial]
     with collect_effects() as effects:
@@ -42,7 +42,7 @@ def repeat(step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]) -> tuple[
     return results_of(emit(UOp(Op.WHILE, VOID, (*initial, region(args, effects, results)))))
 
 
-class _Lanes:
+class _Vectorizer:
     """Vectorises regions of scalar code over blocks of one shape."""
 
     def __init__(self, shape: Shape) -> None:
@@ -110,27 +110,26 @@ class _Lanes:
         return emit(UOp(effect.op, type, tuple(src), effect.arg))
 
     def _loop(self, loop: UOp, src: list[UOp], active: UOp) -> tuple[UOp, ...]:
-        """Emit a WHILE that carries the mask of running elements, a FOR's counter, and the values.
-        """
+        """Emit a WHILE that carries the running elements' mask, a FOR's counter, and the values."""
         counted = loop.op is Op.FOR
         if counted:
-            trips, src = src[0], [src[0].const_like(0), *src[1:]]
-            active &= trips.ne(0)
+            trip_count, src = src[0], [src[0].const_like(0), *src[1:]]
+            active &= trip_count.ne(0)
 
         def step(running: UOp, *carried: UOp) -> list[UOp]:
             results = self.run(loop.body, carried, running)
             if counted:
-                results = [carried[0] + 1, *results, (carried[0] + 1).ne(trips)]
+                results = [carried[0] + 1, *results, (carried[0] + 1).ne(trip_count)]
             still = running & results.pop()
-            return [still, *map(running.where, results, carried), any_lane(still)]
+            return [still, *map(running.where, results, carried), any_true(still)]
 
-        return repeat(step, [active, *src])[1 + counted :]
+        return emit_while(step, [active, *src])[1 + counted :]
 
 
-def on_blocks(scalar_code: Region, blocks: Sequence[UOp]) -> list[UOp]:
+def vectorize_region(scalar_code: Region, blocks: Sequence[UOp]) -> list[UOp]:
     """Emit a region of scalars for each element of `blocks`, and return its results."""
-    lanes, location = _Lanes(blocks[0].shape), current_graph().location
-    results = lanes.run(scalar_code, blocks, const(True, dtypes.u1, lanes.shape))
+    vectorizer, location = _Vectorizer(blocks[0].shape), current_graph().location
+    results = vectorizer.run(scalar_code, blocks, const(True, dtypes.u1, vectorizer.shape))
     current_graph().location = location
     return results
 
@@ -171,7 +170,7 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Value, pack: int = 1) 
     values = [node(x) for x in (returned if isinstance(returned, tuple) else (returned,))]
     if len(values) % pack:
         raise CompilationError(f"with `pack` = {pack}, the function cannot return {returned!r}")
-    parts = on_blocks(region(scalars, effects, values), blocks)
+    parts = vectorize_region(region(scalars, effects, values), blocks)
     results = [
         tensor(_interleaved(parts[first : first + pack]).reshape(shape))
         for first in range(0, len(parts), pack)

@@ -107,7 +107,7 @@ def where(condition: Value, x: Value, y: Value) -> tensor:
     return tensor(semantic.where(operand(condition), operand(x), operand(y)))
 
 
-def _extreme(op: Op, x: Value, y: Value, propagate_nan: PropagateNan) -> tensor:
+def _min_or_max(op: Op, x: Value, y: Value, propagate_nan: PropagateNan) -> tensor:
     a, b = semantic.unify(operand(x), operand(y))
     result = semantic.binary(op, a, b)
     one_of(propagate_nan, "propagate_nan", *PropagateNan)
@@ -118,12 +118,12 @@ def _extreme(op: Op, x: Value, y: Value, propagate_nan: PropagateNan) -> tensor:
 
 def minimum(x: Value, y: Value, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
     """Return the elementwise minimum. A NaN operand is ignored, unless `propagate_nan` is ALL."""
-    return _extreme(Op.MIN, x, y, propagate_nan)
+    return _min_or_max(Op.MIN, x, y, propagate_nan)
 
 
 def maximum(x: Value, y: Value, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
     """Return the elementwise maximum. A NaN operand is ignored, unless `propagate_nan` is ALL."""
-    return _extreme(Op.MAX, x, y, propagate_nan)
+    return _min_or_max(Op.MAX, x, y, propagate_nan)
 
 
 def clamp(

@@ -19,11 +19,11 @@ from blockdsl.language.tensors import Value, node, tensor
 _CACHE_MODIFIERS = {"load": (".ca", ".cg", ".cs", ".cv"), "store": (".wb", ".cg", ".cs", ".wt")}
 
 
-class Window(Composite, abc.ABC):
+class BlockPointerBase(Composite, abc.ABC):
     """The interface of a block pointer, which `load` and `store` take for pointers and a mask."""
 
     @abc.abstractmethod
-    def lanes(self, boundary_check: Sequence[int]) -> tuple[tensor, tensor | None]:
+    def pointers_and_mask(self, boundary_check: Sequence[int]) -> tuple[tensor, tensor | None]:
         """Return each element's pointer, and a mask of those in bounds on the checked axes."""
 
 
@@ -39,13 +39,13 @@ def pointer_node(pointer: Any) -> UOp:
 
 def mask_node(mask: Value | None) -> UOp:
     """Return the node of `mask`, checking that it is bool. None means all true."""
-    lanes = node(True if mask is None else mask)
-    if lanes.dtype is not u1:
+    active = node(True if mask is None else mask)
+    if active.dtype is not u1:
         raise CompilationError(
-            f"a mask must be of type int1 (bool), not {lanes.dtype}",
+            f"a mask must be of type int1 (bool), not {active.dtype}",
             "Make one with a comparison, as in `flags != 0`.",
         )
-    return lanes
+    return active
 
 
 def element_node(value: Value, pointer: UOp) -> UOp:
@@ -54,18 +54,17 @@ def element_node(value: Value, pointer: UOp) -> UOp:
 
 
 def _resolve(pointer: Any, mask: Value | None, boundary_check: Sequence[int]) -> tuple[UOp, UOp]:
-    if isinstance(pointer, Window):
+    if isinstance(pointer, BlockPointerBase):
         if mask is not None:
             raise CompilationError("a block pointer takes `boundary_check`, not `mask`")
-        pointer, mask = pointer.lanes(boundary_check)
+        pointer, mask = pointer.pointers_and_mask(boundary_check)
     elif boundary_check not in ((), None):
         raise CompilationError("`boundary_check` is for block pointers", "Use `mask`.")
     return pointer_node(pointer), mask_node(mask)
 
 
 def _access(kind: str, cache: str, evict: str, volatile: bool = False) -> Access:
-    """Check and return the cache hints. A modifier's dot is optional, and defaults have names too.
-    """
+    """Return the cache hints. A modifier's dot is optional, and the defaults have names too."""
     cache = "" if not cache or cache == "none" else "." + str(cache).removeprefix(".")
     evict = "" if not evict or evict == "evict_normal" else evict
     return Access(
@@ -76,7 +75,7 @@ def _access(kind: str, cache: str, evict: str, volatile: bool = False) -> Access
 
 
 def load(
-    pointer: tensor | Window,
+    pointer: tensor | BlockPointerBase,
     mask: Value | None = None,
     other: Value | None = None,
     *,
@@ -101,18 +100,18 @@ def load(
     """
     if other is not None and mask is None:
         raise CompilationError("`other` has no meaning without `mask`")
-    at, lanes = _resolve(pointer, mask, boundary_check)
+    at, active = _resolve(pointer, mask, boundary_check)
     if one_of(padding_option or "", "padding_option", "", "zero", "nan") == "nan":
         if not pointee(at.dtype).is_floating():
             raise CompilationError(f"{pointee(at.dtype)} has no NaN to pad with")
         other = float("nan")
     access = _access("load", cache_modifier, eviction_policy, volatile)
-    src = semantic.broadcast(at, lanes, element_node(0 if other is None else other, at))
+    src = semantic.broadcast(at, active, element_node(0 if other is None else other, at))
     return tensor(emit(UOp(Op.LOAD, src[2].type, tuple(src), access)))
 
 
 def store(
-    pointer: tensor | Window,
+    pointer: tensor | BlockPointerBase,
     value: Value,
     mask: Value | None = None,
     *,
@@ -128,11 +127,11 @@ def store(
     `cache_modifier` (".wb", ".cg", ".cs" or ".wt") and `eviction_policy` ("evict_first" or
     "evict_last") are PTX's cache hints.
     """
-    at, lanes = _resolve(pointer, mask, boundary_check)
+    at, active = _resolve(pointer, mask, boundary_check)
     access = _access("store", cache_modifier, eviction_policy)
-    lanes = semantic.broadcast_to(lanes, at.shape, "a mask")
+    active = semantic.broadcast_to(active, at.shape, "a mask")
     data = semantic.broadcast_to(element_node(value, at), at.shape, "a value")
-    emit(UOp(Op.STORE, VOID, (at, lanes, data), access))
+    emit(UOp(Op.STORE, VOID, (at, active, data), access))
 
 
 def debug_barrier() -> None:

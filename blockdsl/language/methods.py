@@ -8,9 +8,9 @@ from blockdsl.language import (
     atomics,
     creation,
     math,
+    matmul,
     memory,
     movement,
-    products,
     reductions,
     sorting,
 )
@@ -70,7 +70,7 @@ class Methods:
     topk = sorting.topk
     histogram = sorting.histogram
 
-    dot = products.dot
+    dot = matmul.dot
 
     load = memory.load
     store = memory.store

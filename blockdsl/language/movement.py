@@ -16,7 +16,7 @@ from blockdsl.language.semantic import axis_of, block_shape
 from blockdsl.language.tensors import Value, node, operand, tensor
 
 
-def _spread(values: tuple[Any, ...]) -> tuple[Any, ...]:
+def _as_tuple(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """Return sizes or axes as a tuple, whether given one by one or as one sequence."""
     return tuple(values[0]) if len(values) == 1 and isinstance(values[0], Sequence) else values
 
@@ -27,7 +27,7 @@ def reshape(input: Value, *shape: int | Sequence[int], can_reorder: bool = False
     The order is always kept, so `can_reorder` has no effect.
     """
     x = node(input)
-    sizes = [constant_int(size, "a block size") for size in _spread(shape)]
+    sizes = [constant_int(size, "a block size") for size in _as_tuple(shape)]
     if sizes.count(-1) == 1 and all(sizes):
         sizes[sizes.index(-1)] = max(1, x.numel // -math.prod(sizes))
     if math.prod(block_shape(sizes)) != x.numel:
@@ -37,7 +37,7 @@ def reshape(input: Value, *shape: int | Sequence[int], can_reorder: bool = False
 
 def view(input: Value, *shape: int | Sequence[int]) -> tensor:
     """Return `input` in a new shape, as `reshape` does."""
-    return reshape(input, _spread(shape))
+    return reshape(input, _as_tuple(shape))
 
 
 def ravel(x: Value, can_reorder: bool = False) -> tensor:
@@ -47,7 +47,7 @@ def ravel(x: Value, can_reorder: bool = False) -> tensor:
 
 def expand_dims(input: Value, axis: int | Sequence[int]) -> tensor:
     """Insert axes of size 1. `axis` gives their positions in the result."""
-    x, axes = node(input), _spread((axis,))
+    x, axes = node(input), _as_tuple((axis,))
     positions = {axis_of(one, len(x.shape) + len(axes)) for one in axes}
     if len(positions) < len(axes):
         raise CompilationError(f"the axes {axes} name one position twice")
@@ -79,22 +79,22 @@ def broadcast(input: Value, other: Value) -> tuple[tensor, tensor]:
 
 def broadcast_to(input: Value, *shape: int | Sequence[int]) -> tensor:
     """Return `input` broadcast to `shape`: repeated along its size-1 and missing leading axes."""
-    return tensor(semantic.broadcast_to(node(input), block_shape(_spread(shape))))
+    return tensor(semantic.broadcast_to(node(input), block_shape(_as_tuple(shape))))
 
 
 def permute(input: Value, *dims: int | Sequence[int]) -> tensor:
     """Reorder the axes: axis `i` of the result is axis `dims[i]` of `input`."""
     x = node(input)
-    order = [axis_of(axis, len(x.shape)) for axis in _spread(dims)]
+    order = [axis_of(axis, len(x.shape)) for axis in _as_tuple(dims)]
     if sorted(order) != list(range(len(x.shape))):
-        raise CompilationError(f"{_spread(dims)} is not an order of the axes of shape {x.shape}")
+        raise CompilationError(f"{_as_tuple(dims)} is not an order of the axes of shape {x.shape}")
     return tensor(x.permute(order))
 
 
 def trans(input: Value, *dims: int | Sequence[int]) -> tensor:
     """Transpose the last two axes. With `dims`, reorder the axes as `permute` does."""
-    if _spread(dims):
-        return permute(input, _spread(dims))
+    if _as_tuple(dims):
+        return permute(input, _as_tuple(dims))
     shape = node(input).shape
     if len(shape) < 2:
         raise CompilationError(f"a transpose needs two axes, but the shape is {shape}")

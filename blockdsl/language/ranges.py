@@ -72,7 +72,7 @@ class range(static_range):
         super().__init__(arg1, arg2, step)
         self.num_stages = None if num_stages is None else constant_int(num_stages, "num_stages")
 
-    def progression(self) -> tuple[UOp, UOp, UOp]:
+    def loop_bounds(self) -> tuple[UOp, UOp, UOp]:
         """Return the trip count, the first index and the step.
 
         No sum here can overflow: the distance between the bounds is taken as an unsigned number,
@@ -96,17 +96,17 @@ class range(static_range):
         stride, direction = step.cast(unsigned), given[2]
         if not isinstance(self.step, int):
             backwards = direction.lt(0).where(count(end, start, -stride), 0)
-            trips = direction.gt(0).where(count(start, end, stride), backwards)
+            trip_count = direction.gt(0).where(count(start, end, stride), backwards)
         elif self.step < 0:
-            trips = count(end, start, -stride)
+            trip_count = count(end, start, -stride)
         elif self.step == 1:
-            trips = (end.maximum(start) - start).cast(unsigned)
+            trip_count = (end.maximum(start) - start).cast(unsigned)
         elif start.is_const(0) and start.dtype.is_int_signed():
-            trips = (end.maximum(0).cast(unsigned) + (self.step - 1)) // stride
+            trip_count = (end.maximum(0).cast(unsigned) + (self.step - 1)) // stride
         else:
-            trips = count(start, end, stride)
+            trip_count = count(start, end, stride)
         signed = dtypes.integer(unsigned.bits, signed=True)
-        return trips.cast(signed), given[0].cast(index), given[2].cast(index)
+        return trip_count.cast(signed), given[0].cast(index), given[2].cast(index)
 
 
 def _may_be_negative(x: UOp) -> bool:
@@ -122,9 +122,9 @@ class reversed_range(range):
     def constants(self) -> builtins.range:
         return self.forwards.constants()[::-1]
 
-    def progression(self) -> tuple[UOp, UOp, UOp]:
-        trips, start, step = self.forwards.progression()
-        return trips, start + (trips.cast(start.dtype) - 1) * step, -step
+    def loop_bounds(self) -> tuple[UOp, UOp, UOp]:
+        trip_count, start, step = self.forwards.loop_bounds()
+        return trip_count, start + (trip_count.cast(start.dtype) - 1) * step, -step
 
 
 class condition:

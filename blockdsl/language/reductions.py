@@ -16,8 +16,8 @@ from blockdsl.ir.uop import VOID, Region, Type, UOp, iota, region, results_of
 from blockdsl.language import indexing, semantic
 from blockdsl.language.builder import collect_effects
 from blockdsl.language.constants import constant_dtype
-from blockdsl.language.fold_trees import reduce_by_tree, scan_by_tree
 from blockdsl.language.math import exp, fdiv, maximum, minimum, where
+from blockdsl.language.reduction_trees import reduce_by_tree, scan_by_tree
 from blockdsl.language.tensors import Value, node, operand, tensor, to_tensor
 
 Combiner = Callable[..., Any]
@@ -49,14 +49,14 @@ def _is_pure(combiner: Region) -> bool:
     return not combiner.effects and set(inputs) <= set(combiner.args)
 
 
-def _fold(op: Op, blocks: Sequence[UOp], fold: Combine, combine: Combiner) -> list[UOp]:
+def _reduce_or_scan(op: Op, blocks: Sequence[UOp], spec: Combine, combine: Combiner) -> list[UOp]:
     if any(block.shape != blocks[0].shape for block in blocks):
         shapes = " and ".join(str(block.shape) for block in blocks)
         raise CompilationError(f"the operands must have one shape, not {shapes}")
     combiner = _combiner(combine, [block.dtype for block in blocks])
     if not _is_pure(combiner):
-        return (reduce_by_tree if op is Op.REDUCE else scan_by_tree)(blocks, fold, combiner)
-    return list(results_of(UOp(op, VOID, (*blocks, combiner), fold)))
+        return (reduce_by_tree if op is Op.REDUCE else scan_by_tree)(blocks, spec, combiner)
+    return list(results_of(UOp(op, VOID, (*blocks, combiner), spec)))
 
 
 def _operands(input: Any) -> list[UOp]:
@@ -81,7 +81,7 @@ def reduce(input: Any, axis: int | None, combine_fn: Combiner, keep_dims: bool =
     else:
         axis = semantic.axis_of(axis, len(shape))
         kept = with_size(shape, axis, 1)
-    results = _fold(Op.REDUCE, blocks, Combine(axis), combine_fn)
+    results = _reduce_or_scan(Op.REDUCE, blocks, Combine(axis), combine_fn)
     return _like(input, [x.reshape(kept) for x in results] if keep_dims else results)
 
 
@@ -92,8 +92,8 @@ def associative_scan(input: Any, axis: int, combine_fn: Combiner, reverse: bool 
     operands are the part already scanned, also when `reverse` scans from the end.
     """
     blocks = _operands(input)
-    fold = Combine(semantic.axis_of(axis, len(blocks[0].shape)), bool(reverse))
-    return _like(input, _fold(Op.SCAN, blocks, fold, combine_fn))
+    spec = Combine(semantic.axis_of(axis, len(blocks[0].shape)), bool(reverse))
+    return _like(input, _reduce_or_scan(Op.SCAN, blocks, spec, combine_fn))
 
 
 def widened(x: tensor) -> tensor:
@@ -101,14 +101,14 @@ def widened(x: tensor) -> tensor:
     return x if x.dtype.bits >= 32 else x.to(fp32 if x.dtype.is_floating() else i32)
 
 
-def _accumulate(input: Value, dtype: Any, fold: Callable[[tensor], tensor]) -> tensor:
+def _accumulate(input: Value, dtype: Any, run: Callable[[tensor], tensor]) -> tensor:
     """Run a sum or a product. Narrow floats accumulate in fp32, and are rounded once at the end."""
     x = to_tensor(input)
     if dtype is not None:
         x = x.to(constant_dtype(dtype))
     elif x.dtype.is_int() and x.dtype.bits < 32:
         x = x.to(dtypes.integer(32, signed=x.dtype.is_int_signed()))
-    return fold(widened(x) if x.dtype.is_floating() else x).to(x.dtype)
+    return run(widened(x) if x.dtype.is_floating() else x).to(x.dtype)
 
 
 def sum(
@@ -142,7 +142,7 @@ def reduce_or(input: Value, axis: int | None, keep_dims: bool = False) -> tensor
     return to_tensor(reduce(input, axis, operator.or_, keep_dims))
 
 
-def _extreme(
+def _min_or_max(
     better: Combiner, input: Value, axis: int | None, indices: bool, keep_dims: bool
 ) -> Any:
     """Implement `max` or `min`, according to the combiner `better`."""
@@ -175,7 +175,7 @@ def max(
     Types under 32 bits give fp32 or int32. With `return_indices`, the result is a pair: the maximum
     in the input's own type, and the first index that holds it.
     """
-    return _extreme(maximum, input, axis, return_indices, keep_dims)
+    return _min_or_max(maximum, input, axis, return_indices, keep_dims)
 
 
 def min(
@@ -186,7 +186,7 @@ def min(
     keep_dims: bool = False,
 ) -> Any:
     """Return the minimum along `axis`, or of all elements. See `max` for NaN, types and indices."""
-    return _extreme(minimum, input, axis, return_indices, keep_dims)
+    return _min_or_max(minimum, input, axis, return_indices, keep_dims)
 
 
 def argmax(

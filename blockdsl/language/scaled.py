@@ -12,8 +12,8 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import bf16, fp32, i32
 from blockdsl.language.constants import constant_dtype, one_of
 from blockdsl.language.math import maximum, where
+from blockdsl.language.matmul import dot
 from blockdsl.language.movement import interleave, trans
-from blockdsl.language.products import dot
 from blockdsl.language.tensors import tensor, to_tensor
 
 # The type that holds each format. e2m1 is packed two to a byte, the first in the low bits.

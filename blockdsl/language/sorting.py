@@ -28,19 +28,19 @@ _PAIRS_TO_COMPARE = 1 << 15
 def _merge(keys: UOp, axis: int, run: int) -> UOp:
     """Sort each bitonic run of `run` keys: the first ascending, the next descending, and so on."""
     position = indexing.along(iota(keys.shape[axis]), axis, keys.shape)
-    upwards = (position & run).eq(0)
+    ascending = (position & run).eq(0)
     distance = run // 2
     while distance:
         span = distance * math.prod(keys.shape[axis + 1 :])
         pairs = keys.reshape((keys.numel // (2 * span), 2, span))
         partner = indexing.flip(pairs, 1).reshape(keys.shape)
-        takes_lesser = (position & distance).eq(0).eq(upwards)
+        takes_lesser = (position & distance).eq(0).eq(ascending)
         keys = takes_lesser.where(keys.minimum(partner), keys.maximum(partner))
         distance //= 2
     return keys
 
 
-def _least(keys: UOp, axis: int, count: int) -> UOp:
+def _smallest_keys(keys: UOp, axis: int, count: int) -> UOp:
     """Return the `count` smallest keys along `axis`, in ascending order."""
     for stage in range(1, log2(count) + 1):
         keys = _merge(keys, axis, 1 << stage)
@@ -80,7 +80,9 @@ def _rearrange(
 
 def sort(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
     """Return `x` sorted along `dim`, the last axis by default. NaN counts as the largest value."""
-    return _rearrange(x, dim, descending, lambda keys, axis: _least(keys, axis, keys.shape[axis]))
+    return _rearrange(
+        x, dim, descending, lambda keys, axis: _smallest_keys(keys, axis, keys.shape[axis])
+    )
 
 
 def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> tensor:
@@ -96,7 +98,7 @@ def topk(x: tensor, k: int, dim: int | None = None, descending: bool = True) -> 
             raise CompilationError(
                 f"`topk` needs `k` to be a power of two up to {keys.shape[axis]}, not {count}"
             )
-        return _least(keys, axis, count)
+        return _smallest_keys(keys, axis, count)
 
     best = _rearrange(x, dim, descending, network)
     return best if best.numel == x.numel else reductions.widened(best)
@@ -132,5 +134,5 @@ def histogram(input: tensor, num_bins: int, mask: Value | None = None) -> tensor
     if x.numel * bins <= _PAIRS_TO_COMPARE:
         hits = tensor(iota(bins))[:, None] == tensor(keys)[None, :]
         return reductions.sum(hits, 1, dtype=dtypes.i32)
-    ordered = _least(keys, 0, x.numel)
+    ordered = _smallest_keys(keys, 0, x.numel)
     return tensor(_count_below(ordered, iota(bins) + 1) - _count_below(ordered, iota(bins)))

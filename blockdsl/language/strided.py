@@ -43,7 +43,7 @@ def block_indices(offsets: Any, block_shape: Shape) -> list[tensor]:
     return [start + arange(0, size) for start, size in zip(starts, block_shape)]
 
 
-def strided_lanes(
+def strided_pointers(
     base: tensor,
     shape: Sequence[tensor],
     strides: Sequence[tensor],

@@ -12,11 +12,17 @@ from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, empty
 from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.rows import Rows, as_rows, check_rows, launch_rows
-from blockdsl.ops.softmax import _peak_and_total
 from blockdsl.ops.views import Axes, Block, View, axes, constexpr, view
 from blockdsl.runtime.kernel import kernel
 
 REDUCTIONS = ("mean", "sum", "none")
+
+
+@kernel
+def _peak_and_total(rows: Rows, x: Any) -> tuple[Block, Block]:
+    """Return each row's maximum, and its sum of `exp(x - maximum)`."""
+    row_max = rows.max(x)
+    return row_max, rows.sum(lambda column: bl.exp(x(column) - row_max))
 
 
 @kernel

@@ -77,7 +77,7 @@ class View(Composite):
 
 
 def view(x: Operand | None, shape: Sizes | None = None) -> Any:
-    """Return `x` as a `View` broadcast to `shape`, with int64 offsets if needed. None stays."""
+    """Return `x` as a `View` broadcast to `shape`, or None for None. Large offsets are int64."""
     if x is None:
         return None
     shape = shape or x.shape

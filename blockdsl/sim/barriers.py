@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from blockdsl.errors import KernelFault
+from blockdsl.sim.happens_before import Clocks, VectorClock, merge
 from blockdsl.sim.lanes import Array, Geometry, first, some, some_along
-from blockdsl.sim.ordering import Clocks, Knowledge, merge
 
 SAME_BARRIER = "Every thread of a block must come to the same barrier."
 
@@ -25,7 +25,7 @@ class Barrier:
     arrived: Array
     aligned: bool  # whether all threads of a block must arrive at the same instruction
     waiting: dict[int, Array] = field(default_factory=dict)  # lanes, by the step they wait at
-    released: dict[int, Knowledge] = field(default_factory=dict)  # by block
+    released: dict[int, VectorClock] = field(default_factory=dict)  # by block
 
     def arrive(self, mask: Array, clocks: Clocks) -> None:
         if some(again := self.arrived & mask):
@@ -64,7 +64,7 @@ class Barrier:
         self.arrived = self.arrived & ~lanes
         self.waiting = {pc: m & ~lanes for pc, m in self.waiting.items() if some(m & ~lanes)}
         for block in set(self.released) & set(done.nonzero()[0].tolist()):
-            knowledge = self.released.pop(block)
+            clock = self.released.pop(block)
             for mask in freed.values():
-                clocks.acquire((mask & (geometry.block == block)).nonzero()[0], knowledge)
+                clocks.acquire((mask & (geometry.block == block)).nonzero()[0], clock)
         return freed

@@ -18,17 +18,17 @@ from blockdsl.errors import KernelFault
 from blockdsl.forks import cached_property
 from blockdsl.sim.barriers import SAME_BARRIER, Barrier
 from blockdsl.sim.counters import Counters
+from blockdsl.sim.happens_before import Access
 from blockdsl.sim.lanes import Array, Geometry, Lanes, first, some, some_along
-from blockdsl.sim.memory import GlobalMemory, PrivateMemory, Window
-from blockdsl.sim.ordering import Access
+from blockdsl.sim.memory import GlobalAccess, GlobalMemory, PrivateMemory
 from blockdsl.sim.program import Program, Site
-from blockdsl.sim.races import GlobalRaces
+from blockdsl.sim.races import IntraBlockRaces
 from blockdsl.sim.registers import RegisterPlan, Registers
 from blockdsl.sim.shared import SharedMemory
 
 LOOPS_BETWEEN_SLEEPS = 256  # even a loop that polls nothing lets others run
 SLEEPS_BETWEEN_PAUSES = 64
-LONGEST_CYCLE = 4  # the longest cycle of states, in sleeps, that is detected
+MAX_CYCLE = 4  # the longest cycle of states, in sleeps, that is detected
 
 
 class Kernel(NamedTuple):
@@ -95,8 +95,8 @@ class Batch:
         return PrivateMemory(self.geometry, self.kernel.private_bytes)
 
     @cached_property
-    def _races(self) -> GlobalRaces:
-        return GlobalRaces(self.shared.clocks)
+    def _races(self) -> IntraBlockRaces:
+        return IntraBlockRaces(self.shared.clocks)
 
     def unit(self, kind: type[SomeUnit]) -> SomeUnit:
         if kind not in self._units:
@@ -115,7 +115,7 @@ class Batch:
         slot: int | None,
         ordering: str | None = None,
         stored: Array | None = None,
-    ) -> Window:
+    ) -> GlobalAccess:
         """Check and count a "load", "store" or "atomic" at addresses made from register `slot`.
 
         `ordering` is as in `accesses.Request`, and `stored` holds a store's bytes.
@@ -123,24 +123,24 @@ class Batch:
         origin = None if slot is None else self.registers.origins.get(slot)
         window = self.memory.window(access, addresses, size, origin, threads, self.geometry)
         self.counters.note_access(self.pc, f"global {access}", addresses, size, threads)
-        if (handovers := self.memory.handovers) is None:
+        if (inter_block_races := self.memory.inter_block_races) is None:
             return window
         clocks = self.shared.clocks
         if ordering or access == "atomic":
-            handovers.synchronise(clocks, access, addresses, threads, ordering or "relaxed")
+            inter_block_races.synchronise(clocks, access, addresses, threads, ordering or "relaxed")
             return window
         changes = None if stored is None else some_along(window.read() != stored)
         self._races.note(access, addresses, size, threads, self.site(), changes)
         if access == "store":
-            handovers.note_store(clocks, addresses, size, threads, self.site())
+            inter_block_races.note_store(clocks, addresses, size, threads, self.site())
         else:
-            handovers.check_load(clocks, addresses, size, threads)
+            inter_block_races.check_load(clocks, addresses, size, threads)
         return window
 
     def device_fence(self, lanes: Lanes, ordering: str) -> None:
         """Run a fence whose scope is the device, or wider."""
-        if self.memory.handovers:
-            self.memory.handovers.fence(self.shared.clocks, lanes.index, ordering)
+        if self.memory.inter_block_races:
+            self.memory.inter_block_races.fence(self.shared.clocks, lanes.index, ordering)
 
     def shared_access(self, access: str, addresses: Array, size: int, threads: Array) -> Access:
         """Check the bounds of an access to shared memory, and count it."""
@@ -166,7 +166,7 @@ class Batch:
             self.jump(otherwise, Lanes(lanes.mask & ~condition) if chosen else lanes)
         return True
 
-    def repeat(self, lanes: Lanes) -> bool:
+    def requeue(self, lanes: Lanes) -> bool:
         """Queue these lanes to run the current step later, by themselves."""
         return self._queue(self._ready, self.pc, lanes)
 
@@ -176,7 +176,7 @@ class Batch:
             self._complete(number)
         return True
 
-    def gather(self, lanes: Lanes, size: int, members: Array | None = None) -> bool:
+    def converge(self, lanes: Lanes, size: int, members: Array | None = None) -> bool:
         """Put to sleep the lanes whose group of `size` threads has not yet converged at this step.
 
         `members` is a mask of the warp's lanes that a thread must wait for; by default, all.
@@ -192,7 +192,7 @@ class Batch:
         if held is None:
             return False
         if held is not lanes:
-            self.repeat(Lanes(lanes.mask & ~held.mask))
+            self.requeue(Lanes(lanes.mask & ~held.mask))
         return self._queue(self._sleeping, self.pc, held)
 
     def barrier(
@@ -247,9 +247,9 @@ class Batch:
             # Cycle detection: the state is saved at each power of two, and compared with the next
             # few.
             age = sleeps - (1 << sleeps.bit_length() - 1)
-            if sleeps >= 2 * LONGEST_CYCLE and age == 0:
+            if sleeps >= 2 * MAX_CYCLE and age == 0:
                 remembered = self._state()
-            elif remembered and age <= LONGEST_CYCLE and _same(remembered, self._state()):
+            elif remembered and age <= MAX_CYCLE and _same(remembered, self._state()):
                 sleeps, remembered = 0, []
                 yield Pause.STUCK
             elif sleeps % SLEEPS_BETWEEN_PAUSES == SLEEPS_BETWEEN_PAUSES - 1:

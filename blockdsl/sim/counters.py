@@ -60,7 +60,7 @@ class _Request(NamedTuple):
 class Counters:
     """The figures of a launch: `total`, `by_instruction` and `by_line`."""
 
-    MOST_ADDRESSES_KEPT = 1 << 21
+    MAX_STORED_ADDRESSES = 1 << 21
     REQUEST_OVERHEAD = 64  # the memory overhead of a stored request, in addresses
 
     def __init__(self, program: Program, warp_size: int) -> None:
@@ -78,7 +78,7 @@ class Counters:
         """Record a memory request. `kind` starts with "global" or "shared"."""
         self._requests.append(_Request(pc, kind, addresses, size, threads))
         self._kept += len(addresses) + self.REQUEST_OVERHEAD
-        if self._kept > self.MOST_ADDRESSES_KEPT:
+        if self._kept > self.MAX_STORED_ADDRESSES:
             self._analyse()
 
     def note_bulk(self, pc: int, access: str, size: int, addresses: Array) -> None:
@@ -108,7 +108,7 @@ class Counters:
         self._analyse()
         for (start, stop), warps in self._runs.items():
             for pc in range(start, stop):
-                if pc not in self._program.unseen:
+                if pc not in self._program.uncounted:
                     self._tallies[pc].instructions += warps
         found: defaultdict[Site, Tally] = defaultdict(Tally)
         for pc in sorted(self._tallies):

@@ -17,9 +17,9 @@ from blockdsl.sim.lanes import Geometry, Triple
 from blockdsl.sim.memory import GlobalMemory
 
 # in a batch: enough to amortise NumPy's calls, and few enough to stay in cache
-MOST_LANES = 1 << 13
-MOST_BYTES = 1 << 27  # of a batch's state, roughly
-MOST_RESIDENT_THREADS = 132 * 2048  # an H100's
+MAX_BATCH_LANES = 1 << 13
+MAX_BATCH_BYTES = 1 << 27  # of a batch's state, roughly
+MAX_RESIDENT_THREADS = 132 * 2048  # an H100's
 SHADOW_BYTES = 16  # of race-checking state for each byte of shared memory, typically
 
 
@@ -35,12 +35,14 @@ def launch(
     blocks, threads = math.prod(grid), math.prod(shape)
     thread_bytes = 4 * len(kernel.registers.values) + 2 * kernel.private_bytes
     block_bytes = threads * thread_bytes + SHADOW_BYTES * kernel.shared_bytes + 1
-    step = max(1, min(MOST_LANES // max(threads, kernel.warp_size), MOST_BYTES // block_bytes))
+    step = max(
+        1, min(MAX_BATCH_LANES // max(threads, kernel.warp_size), MAX_BATCH_BYTES // block_bytes)
+    )
     resident: dict[Batch, Iterator[Pause]] = {}
     started = 0
     with np.errstate(all="ignore"):
         while resident or started < blocks:
-            room = len(resident) * step * threads < MOST_RESIDENT_THREADS
+            room = len(resident) * step * threads < MAX_RESIDENT_THREADS
             if admit := started < blocks and room:
                 programs = range(started, min(started + step, blocks))
                 geometry = Geometry(grid, shape, kernel.warp_size, programs)

@@ -13,8 +13,8 @@ import numpy as np
 
 from blockdsl.errors import KernelFault, out_of_bounds, valid_offsets
 from blockdsl.sim.arguments import Pointer
-from blockdsl.sim.handovers import Handovers
 from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some
+from blockdsl.sim.release_acquire import InterBlockRaces
 
 # No host maps anything outside these addresses, so they fault even in an unchecked launch.
 MAPPABLE = range(1 << 12, 1 << 56)
@@ -47,7 +47,7 @@ def check_alignment(
         )
 
 
-class Window:
+class GlobalAccess:
     """A checked access to global memory, which can now be read or written."""
 
     def __init__(self, memory: GlobalMemory, addresses: Array, low: int, high: int, size: int):
@@ -74,7 +74,7 @@ class GlobalMemory:
     def __init__(self, pointers: Sequence[Pointer], checked: bool, races: bool = False) -> None:
         self.pointers = list(pointers)
         self.checked = checked
-        self.handovers = Handovers() if races else None
+        self.inter_block_races = InterBlockRaces() if races else None
         self.version = 0
 
     def holder(self, address: int) -> Pointer | None:
@@ -90,7 +90,7 @@ class GlobalMemory:
         origin: Pointer | None,
         threads: Array,
         geometry: Geometry,
-    ) -> Window:
+    ) -> GlobalAccess:
         """Check a "load", "store" or "atomic" at int64 addresses that derive from `origin`."""
         check_alignment(addresses, size, threads, geometry, f"global {access}")
         low, high = int(addresses.min()), int(addresses.max()) + size
@@ -104,7 +104,7 @@ class GlobalMemory:
             if some(outside):
                 row = first(outside)
                 raise _refusal(access, int(addresses[row]), size, allowed, threads[row], geometry)
-        return Window(self, addresses, low, high, size)
+        return GlobalAccess(self, addresses, low, high, size)
 
 
 def _inside(addresses: Array, size: int, pointers: list[Pointer]) -> Array:

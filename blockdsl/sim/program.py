@@ -45,20 +45,20 @@ class Site(NamedTuple):
 class Program:
     """The steps of a kernel. `jumps` maps each basic block's last step to its successors.
 
-    A step that only joins two blocks, or does part of another's work, is listed in `unseen`, and is
-    not counted as an instruction.
+    A step that only joins two blocks, or does part of another's work, is not counted as an
+    instruction, and is listed in `uncounted`.
     """
 
     steps: list[Step] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     jumps: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    unseen: set[int] = field(default_factory=set)
+    uncounted: set[int] = field(default_factory=set)
 
-    def add(self, step: Step, site: Site, seen: bool = True) -> int:
+    def add(self, step: Step, site: Site, counted: bool = True) -> int:
         """Append a step, and return its number."""
         pc = len(self.steps)
-        if not seen:
-            self.unseen.add(pc)
+        if not counted:
+            self.uncounted.add(pc)
         self.steps.append(step)
         self.sites.append(site)
         return pc

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from blockdsl.errors import KernelFault
+from blockdsl.sim.happens_before import Clocks
 from blockdsl.sim.lanes import Array, first, some
-from blockdsl.sim.ordering import Clocks
 from blockdsl.sim.program import Site
 
 _ADDRESS_BITS = 48
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
         return (self.keys[:, None] + pieces).ravel(), self.threads.repeat(len(pieces))
 
 
-class GlobalRaces:
+class IntraBlockRaces:
     """Finds a store and another access to one address, by two threads, that nothing orders."""
 
     def __init__(self, clocks: Clocks) -> None:

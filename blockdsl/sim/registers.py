@@ -32,7 +32,7 @@ def no_bits(dtype: np.dtype[Any]) -> Array:
     return np.zeros(1, dtype)
 
 
-def smear(masks: Iterable[Array | None], dtype: np.dtype[Any]) -> Array | None:
+def undefined_if_any(masks: Iterable[Array | None], dtype: np.dtype[Any]) -> Array | None:
     """Return a result's undefined bits: all of them, wherever any bit of an operand is."""
     lanes = None
     for mask in masks:
@@ -43,8 +43,7 @@ def smear(masks: Iterable[Array | None], dtype: np.dtype[Any]) -> Array | None:
 
 @dataclass
 class RegisterPlan:
-    """The registers that a decoder has allocated, by slot, with their values at a thread's start.
-    """
+    """The registers that a decoder has allocated, by slot, with their initial values."""
 
     values: list[Array] = field(default_factory=list)
     undefined: list[Array | None] = field(default_factory=list)

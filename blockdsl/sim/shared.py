@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from blockdsl.errors import KernelFault
+from blockdsl.sim.happens_before import Access, Clocks, History
 from blockdsl.sim.lanes import CHUNK, Array, Geometry, first, some, some_along
 from blockdsl.sim.memory import check_alignment, chunks_of, round_up, rows_of
-from blockdsl.sim.ordering import Access, Clocks, History
 from blockdsl.sim.program import Site
 
 WIDEST = 16  # the widest access of a thread in bytes, and the unit of all asynchronous work

@@ -1,4 +1,4 @@
-"""Whatever a compilation reads is watched, and a kernel pays only for what it reads."""
+"""Whatever a compilation reads is captured, and a launch checks only what the kernel reads."""
 
 import gc
 import sys
@@ -201,7 +201,7 @@ def load(tmp_path, monkeypatch):
 
 
 def assert_follows(module, backend):
-    """The kernel compiles once while nothing changes, and again after the change."""
+    """Assert that the kernel compiles once while nothing changes, and again after the change."""
     out = np.zeros(1, np.int32)
     with blockdsl.use_backend(backend):
         for value in (1, 2):
@@ -226,7 +226,7 @@ def test_the_native_launch_asks_again(use, load):
     assert_follows(load(SOURCES["environment"] + USERS.replace("BODY", use)), "cpu")
 
 
-# What stands above the kernel, what it stores, and the change.
+# Each case has the code above the kernel, the expression that it stores, and the change.
 DIRECT = {
     "environment": (
         "",

@@ -263,10 +263,10 @@ def test_blocks_pointers_and_tuples_leave_a_loop_early(backend, negative):
 
 @blockdsl.kernel
 def count_trips(out, start, stop, step):
-    trips, last = 0, start
+    iterations, last = 0, start
     for i in range(start, stop, step):
-        trips, last = trips + 1, i
-    bl.store(out, trips)
+        iterations, last = iterations + 1, i
+    bl.store(out, iterations)
     bl.store(out + 1, last)
 
 

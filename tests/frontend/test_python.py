@@ -102,7 +102,7 @@ def test_a_captured_value_that_changes_is_never_stale(change, tmp_path):
     module, out = load_module(tmp_path, text), np.zeros(1, np.float32)
     apply, wanted = CHANGES[change]
     with blockdsl.use_backend("cpu"):
-        for _ in range(4):  # enough for the launch to take its quickest path
+        for _ in range(4):  # enough launches to reach the fast launch
             module.k[(1,)](out)
             assert out[0] == 21
         apply(module)

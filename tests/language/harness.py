@@ -29,12 +29,12 @@ SHAPES = [(1,), (8,), (512,), (1, 16), (32, 1), (4, 64), (2, 1, 8), (2, 4, 2, 16
 
 
 def name(value):
-    """A test id for a dtype or a shape."""
+    """Return a test id for a dtype or a shape."""
     return "x".join(map(str, value)) if isinstance(value, tuple) else np.dtype(value).name
 
 
 def sample(dtype, shape, seed=0, limit=None):
-    """Random values: over a type's whole range, or whole numbers up to `limit` in size."""
+    """Return random values over a type's whole range, or whole numbers of size up to `limit`."""
     rng, kind = np.random.default_rng(seed), np.dtype(dtype).kind
     if kind == "b":
         return rng.random(shape) < 0.5
@@ -46,7 +46,7 @@ def sample(dtype, shape, seed=0, limit=None):
 
 
 def offsets(shape):
-    """Row-major offsets, made axis by axis as a kernel would."""
+    """Return row-major offsets, made axis by axis as a kernel would."""
     total = 0
     for axis, size in enumerate(shape):
         line = bl.arange(0, size).reshape([size if a == axis else 1 for a in range(len(shape))])
@@ -66,7 +66,7 @@ def assert_same(got, wanted, tolerance=0, label=""):
 
 
 def _dry_run(cases, arrays):
-    """What each case expects, and the type of the block that it gives."""
+    """Return what each case expects, and the type of the block that it gives."""
     with Graph().active(), Compilation("cpu", 4).active(), np.errstate(all="ignore"):
         running = cases(*(bl.zeros(array.shape, array.dtype) for array in arrays))
         for block, wanted, *tolerance in running:

@@ -41,7 +41,7 @@ def convert_bits(x, outputs, count, source: bl.constexpr, casts: bl.constexpr):
 
 
 def convert(x, source, *casts):
-    """The results, as float64 or integers, of each (dtype, rounding) on the bits of `x`."""
+    """Return the results, as float64 or integers, of each (dtype, rounding) on the bits of `x`."""
     outputs = tuple(np.zeros(x.size, f"u{dtype.itemsize}") for dtype, _ in casts)
     words = x.view(f"u{x.itemsize}")
     convert_bits[blockdsl.cdiv(x.size, BLOCK)](words, outputs, x.size, source, casts)
@@ -57,7 +57,7 @@ def codes(dtype):
 
 @functools.cache
 def values(dtype):
-    """What each code stands for."""
+    """Return the value of each code of `dtype`."""
     numbers = codes(dtype).view(REFERENCES[dtype]).astype(np.float64)
     if dtype is bl.float8e4b15:
         numbers[[127, 255]] = 480, -480
@@ -66,7 +66,7 @@ def values(dtype):
 
 
 def nearest(x, dtype):
-    """fp32 values rounded by ml_dtypes, but saturated as a cast to fp8 is."""
+    """Return fp32 values rounded by ml_dtypes, but saturated as a cast to fp8 is."""
     x, scale = x.astype(np.float32), 1
     if dtype is bl.float8e4b15:
         x, scale = np.where(np.isnan(x), np.inf, x), 256
@@ -86,14 +86,14 @@ def toward_zero(x, dtype):
 
 
 def ties(dtype):
-    """The midpoints, with the one past the largest value. Every third is negative."""
+    """Return the midpoints, with the one past the largest value. Every third is negative."""
     points = sizes(dtype)
     points = np.append(points, 2 * points[-1] - points[-2])
     return (points[1:] + points[:-1]) / 2 * np.resize([1, 1, -1], points.size - 1)
 
 
 def around(x):
-    """Each of x, with the next value of its type on the inside and on the outside."""
+    """Return each of x, with its neighbouring values towards and away from zero."""
     if x.dtype.kind == "f":
         return np.concatenate([x, np.nextafter(x, 0), np.nextafter(x, 2 * x)])
     return np.concatenate([x, x - np.sign(x), x + np.sign(x)])

@@ -12,7 +12,7 @@ row_major = bl.constexpr_function(offsets)
 
 
 def window(a, start, shape, fill):
-    """The block of `a` at `start`, padded with `fill`."""
+    """Return the block of `a` at `start`, padded with `fill`."""
     padded = np.pad(a, 32, constant_values=fill)
     return padded[tuple(slice(32 + at, 32 + at + size) for at, size in zip(start, shape))]
 

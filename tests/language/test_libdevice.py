@@ -1,5 +1,7 @@
-"""libdevice in kernels. tests/libm holds the expansions to their references; here each back
-end, with whatever instructions of its own it uses, is held to the expansions."""
+"""libdevice in kernels: each back end, with its own instructions, must match the expansions.
+
+tests/libm checks the expansions against their references.
+"""
 
 import importlib
 import inspect
@@ -32,7 +34,7 @@ def apply_each(functions: bl.constexpr, outputs, inputs):
 
 
 def run_all(calls):
-    """One launch for all (name, operands) pairs. Adds to each its result and the expected one."""
+    """Run all (name, operands) pairs in one launch. Add to each its result and the expected one."""
     expected = [call(name, *arrays) for name, arrays in calls]
     outputs = tuple(map(np.zeros_like, expected))
     functions = tuple(getattr(libdevice, name) for name, _ in calls)
@@ -41,7 +43,7 @@ def run_all(calls):
 
 
 def with_edges(arrays):
-    """The operands, the first ones of a float type replaced by its edges."""
+    """Return the operands, the first ones of a float type replaced by its edges."""
     for position, x in enumerate(arrays):
         if x.dtype.kind == "f":
             ends = np.roll(edges(x.dtype), 7 * position)

@@ -66,7 +66,7 @@ def test_precisions_and_a_product_that_feeds_another(backend):
 
 
 def encode(values, format, axis):
-    """The stored form of values that are exact in e2m1, packed along `axis`."""
+    """Return the stored form of values that are exact in e2m1, packed along `axis`."""
     if format != "e2m1":
         holder = {"e4m3": E4M3, "e5m2": E5M2, "bf16": bfloat16, "fp16": np.float16}[format]
         return values.astype(holder).view(np.uint8 if format == "e5m2" else holder)

@@ -25,7 +25,10 @@ def wide(*arrays):
 
 
 def assert_close(got, want, dtype, roundings=None):
-    """Within some roundings to `dtype` of the largest value: two, or a sum's worth in its type."""
+    """Assert an error of at most `roundings` roundings of the largest value to `dtype`.
+
+    The default is two, or as many as a sum in its own type would make.
+    """
     assert type(got) is np.ndarray
     assert (got.dtype, got.shape) == (np.dtype(dtype), np.shape(want))
     roundings = roundings or (2 if got.itemsize < 4 else 32)
@@ -43,7 +46,7 @@ ACTIVATIONS = {
 
 
 class Convolution:
-    """One geometry. Each of the three products visits the same slices of the padded image."""
+    """One geometry. The convolution and its gradients visit the same slices of the padded image."""
 
     def __init__(self, x_shape, w_shape, stride=1, padding=0, dilation=1):
         stride, self.padding, dilation = (
@@ -91,7 +94,7 @@ def softmax_backward(grad, y, axis=-1):
 
 
 def attention(grad, q, k, v, causal=False, scale=None):
-    """The result, and the gradients of q, k and v."""
+    """Return the result, and the gradients of q, k and v."""
     grad, q, k, v = wide(grad, q, k, v)
     scale, group = scale or q.shape[3] ** -0.5, q.shape[1] // k.shape[1]
     keys, values = k.repeat(group, 1), v.repeat(group, 1)
@@ -108,7 +111,7 @@ def attention(grad, q, k, v, causal=False, scale=None):
 
 
 def norm(grad, x, weight, bias, eps, center):
-    """The result, and the gradients of x, weight and bias."""
+    """Return the result, and the gradients of x, weight and bias."""
     grad, x, weight, bias = wide(grad, x, weight, bias)
 
     def mean(values):
@@ -122,7 +125,7 @@ def norm(grad, x, weight, bias, eps, center):
 
 
 def cross_entropy(grad, logits, labels, ignore_index, reduction):
-    """The loss, and the gradient of the logits."""
+    """Return the loss, and the gradient of the logits."""
     grad, logits = wide(grad, logits)
     counts, weights = labels != ignore_index, softmax(logits)
     chosen = (labels[..., None] == np.arange(logits.shape[-1])) & counts[..., None]

@@ -1,4 +1,4 @@
-"""The tile catalogue, the heuristic and the search."""
+"""The tile catalogue, the heuristic and autotuning."""
 
 import importlib
 import itertools

@@ -32,7 +32,7 @@ def test_forward_and_gradients(chip, make, case):
 
 
 def test_phases_that_no_tap_reaches(chip, make):
-    """Down, stride and dilation share a factor. Across, the stride is wider than the filter."""
+    """Vertically, stride and dilation share a factor. Horizontally, the stride skips pixels."""
     geometry = {"stride": (4, 3), "padding": (3, 0), "dilation": (6, 1)}
     exact = Convolution((1, 15, 7, 4), (25, 3, 1, 4), **geometry)
     dy, w = make(*exact.y_shape), make(25, 3, 1, 4)

@@ -35,7 +35,7 @@ def run(body, *args, grid=1, threads=32, shared=0, module="", **options):
 
 
 def result(body, *args, grid=1, threads=32, **options):
-    """What each thread has in %r0 after `body`."""
+    """Return what each thread has in %r0 after `body`."""
     out = np.zeros(grid * threads, np.uint32)
     store = f"\nmad.wide.u32 %d15, %i, 4, %a{len(args)}; st.global.u32 [%d15], %r0;"
     run(body + store, *args, out, grid=grid, threads=threads, **options)

@@ -1,4 +1,4 @@
-"""`cp.async`, mbarriers and bulk copies: their results, and each way to use them too early."""
+"""`cp.async`, mbarriers and TMA: their results, and each way to use them too early."""
 
 import numpy as np
 import pytest
@@ -167,7 +167,7 @@ def test_misuse(body, cause):
 
 
 def load_box(tensor, x, y, place=0, **fields):
-    """The 8 rows of 128 bytes that a box leaves in shared memory. The map is in global memory."""
+    """Return the 8 rows of 128 bytes that a TMA load leaves, from a map in global memory."""
     fields = {"dims": tensor.shape[::-1], "strides": tensor.strides[:1], "box": (32, 8), **fields}
     encoded = TensorMap(tensor, tensor.dtype.name, **fields).encode()
     copy = f"""mov.s32 %r2, {x}; mov.s32 %r3, {y};

@@ -35,7 +35,7 @@ def rounded(exact, type, mode):
 
 
 def samples(type, seed, count=150):
-    """Finite and not zero: any bits, and numbers near 1 with few bits, which make ties."""
+    """Return finite nonzero floats: any bits, and numbers near 1 with few bits, which make ties."""
     rng, dtype = np.random.default_rng(seed), np.dtype(DTYPES[type])
     wild = np.frombuffer(rng.bytes(count * dtype.itemsize), dtype)
     small = 2.0 ** -rng.integers(0, ml_dtypes.finfo(dtype).nmant + 2, (2, count))
@@ -45,7 +45,7 @@ def samples(type, seed, count=150):
 
 
 def same(got, want):
-    """Equal, with the signs of zeros."""
+    """Compare for equality, including the signs of zeros."""
     assert [repr(float(x)) for x in got] == [repr(float(x)) for x in want]
 
 

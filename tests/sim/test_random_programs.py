@@ -13,7 +13,7 @@ OPERATIONS = {"add.u32": "+", "xor.b32": "^", "mul.lo.u32": "*", "sub.u32": "-"}
 
 
 def statements(rng, names, depth):
-    """Matching PTX and Python for some statements over registers 0 to 3."""
+    """Generate matching PTX and Python for some statements over registers 0 to 3."""
     ptx, python = [], []
     for _ in range(rng.randint(1, 4)):
         (d, a, b), n = rng.choices(range(4), k=3), next(names)
@@ -52,7 +52,7 @@ def test_divergent_threads_compute_what_each_would_alone(seed):
 
 
 def has_race(events, threads):
-    """By a vector clock for each thread, and every earlier access to each byte."""
+    """Find a race by brute force: a vector clock per thread, and every access to each byte."""
     known, history = np.zeros((threads, threads), int), {}
     for time, (kind, *details) in enumerate(events, 1):
         if kind == "sync":

@@ -2,24 +2,24 @@
 
 from blockdsl.sim.amdgpu import (
     accesses,
+    cross_lane,
+    dispatch,
     fences,
     float8,
-    identity,
+    floating,
     integers,
     matrix,
-    reals,
     vectors,
-    waves,
 )
 
 __all__ = [
     "accesses",
+    "cross_lane",
+    "dispatch",
     "fences",
     "float8",
-    "identity",
+    "floating",
     "integers",
     "matrix",
-    "reals",
     "vectors",
-    "waves",
 ]

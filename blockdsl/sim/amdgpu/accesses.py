@@ -16,10 +16,10 @@ import numpy as np
 from blockdsl.errors import KernelFault
 from blockdsl.sim import accesses
 from blockdsl.sim.amdgpu.decoder import Call, Decoder, Value, instruction, intrinsic
+from blockdsl.sim.amdgpu.dispatch import launch_field
 from blockdsl.sim.amdgpu.fences import ordering_between_groups
-from blockdsl.sim.amdgpu.identity import launch_field
+from blockdsl.sim.amdgpu.floating import float_function
 from blockdsl.sim.amdgpu.integers import binary_function, signed, wrapped
-from blockdsl.sim.amdgpu.reals import float_function
 from blockdsl.sim.amdgpu.syntax import BOOL, CONSTANT, GLOBAL, I64, LDS, Cursor, Type, byte_size
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Array, Lanes, first, some

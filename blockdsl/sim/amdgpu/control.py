@@ -94,7 +94,7 @@ class KernelDecoder(Decoder):
         return params
 
     def _decode_block(self, label: str, sites: list[Site]) -> None:
-        self.may_part()
+        self.may_yield()
         self.released = False
         for position, self.site in enumerate(sites):
             self.following = [site.text for site in sites[position + 1 : position + 4]]
@@ -107,7 +107,7 @@ class KernelDecoder(Decoder):
             elif opcode == "phi":
                 cursor.flags()
                 phi = self.values[name] = self.fresh(cursor.type())
-                self.may_part(phi)
+                self.may_yield(phi)
                 self._phis.append((label, self.site, phi, cursor))
             elif opcode not in INSTRUCTIONS:
                 raise KernelFault(f"unknown instruction: `{opcode}`")
@@ -116,7 +116,7 @@ class KernelDecoder(Decoder):
 
     def _connect(self, label: str, phi: Value, cursor: Cursor) -> None:
         """Add a phi's copies to the edges into its block, now that all values are defined."""
-        self.may_part()
+        self.may_yield()
         incoming = {}
         while cursor.accept("["):
             start = cursor.at
@@ -137,7 +137,7 @@ class KernelDecoder(Decoder):
             raise KernelFault(f"a block ends in `{opcode}`, not in a branch")
         if opcode == "switch":
             value = self.typed(cursor)
-            self.may_part(value)
+            self.may_yield(value)
             cursor.at = cursor.tokens.index("[") + 1
             for target in targets[1:]:
                 self._branch(self.elementwise((BOOL,), np.equal, value, self.typed(cursor)))

@@ -19,7 +19,7 @@ from blockdsl.sim.amdgpu.syntax import Cursor, Module, Scalar, Type, literal_bit
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Array, Geometry, Lanes, some
 from blockdsl.sim.program import Program, Step
-from blockdsl.sim.registers import RegisterPlan, smear
+from blockdsl.sim.registers import RegisterPlan, undefined_if_any
 
 
 class Value(NamedTuple):
@@ -79,7 +79,7 @@ class Decoder:
         self.clamps_overflow = False  # in conversions to 8-bit floats
         self.following: Sequence[str] = ()  # the next few instructions of the block
         self._constants: dict[tuple[int, int | None], int] = {}
-        self._recent: set[int] = set()  # registers written since the last `may_part`
+        self._recent: set[int] = set()  # registers written since the last `may_yield`
 
     def fresh(self, type: Type) -> Value:
         slots = tuple([self.plan.add(scalar.dtype) for scalar in type])
@@ -101,7 +101,7 @@ class Decoder:
             raise KernelFault("an operand that must be a constant is not")
         return self.known[value.slots[0]]
 
-    def may_part(self, *operands: Value) -> None:
+    def may_yield(self, *operands: Value) -> None:
         """Mark that other threads may run before the next step, which reads `operands`."""
         self._recent.clear()
         for operand in operands:
@@ -110,7 +110,7 @@ class Decoder:
     def emit(self, step: Step) -> int:
         """Add a step and return its number. Only an instruction's first step is counted."""
         sites = self.program.sites
-        return self.program.add(step, self.site, seen=not sites or sites[-1] is not self.site)
+        return self.program.add(step, self.site, counted=not sites or sites[-1] is not self.site)
 
     def typed(self, cursor: Cursor) -> Value:
         return self.operand(cursor, cursor.type())
@@ -181,7 +181,7 @@ class Decoder:
                 masks = [mask for source in sources if (mask := undefined[source]) is not None]
                 if poison is not None and some(mask := poison(*inputs)):
                     masks.append(mask)
-                bad = smear(masks, dtype) if masks else None
+                bad = undefined_if_any(masks, dtype) if masks else None
                 registers.write(slot, function(*inputs), bad, lanes)
 
         self.emit(step)

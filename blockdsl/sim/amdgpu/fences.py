@@ -52,12 +52,12 @@ def barrier(decoder: Decoder, call: Call) -> None:
     """
     acquired = any(_orders_block(text, "acquire") for text in decoder.following)
     if decoder.released and acquired and not call.name.endswith("signal"):
-        decoder.may_part()
+        decoder.may_yield()
         decoder.emit(lambda batch, lanes: batch.barrier(lanes))
 
 
 @intrinsic("amdgcn.wave.barrier", "amdgcn.sched.barrier", "amdgcn.sched.group.barrier", "assume")
 @intrinsic("amdgcn.iglp.opt", "amdgcn.s.setprio", "amdgcn.s.sleep", "amdgcn.s.waitcnt")
 @intrinsic("experimental.noalias.scope.decl")
-def advice(decoder: Decoder, call: Call) -> None:
+def hint(decoder: Decoder, call: Call) -> None:
     """Ignore a hint to the optimiser or the scheduler, which changes no result."""

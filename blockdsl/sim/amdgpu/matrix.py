@@ -103,7 +103,7 @@ def _multiply(decoder: Decoder, a: _Operand, b: _Operand, c: Value, size: int, d
     is_double = scalar.bits == 64
     places = _rows(chip, size, len(c.type), is_double) * size + np.arange(wave)[:, None] % size
     result = decoder.fresh(c.type)
-    decoder.may_part(a.value, b.value, c, result)
+    decoder.may_yield(a.value, b.value, c, result)
 
     def matrix(batch: Batch, lanes: Lanes, operand: _Operand) -> tuple[Array, Array | None]:
         """Return each wave's (size, depth) values, and which rows have undefined bits."""
@@ -122,7 +122,7 @@ def _multiply(decoder: Decoder, a: _Operand, b: _Operand, c: Value, size: int, d
         return operand.decode(parts.transpose(0, 2, 1, 3).reshape(-1, size, depth)), bad
 
     def step(batch: Batch, lanes: Lanes) -> bool:
-        if batch.gather(lanes, wave):
+        if batch.converge(lanes, wave):
             return True
         present = batch.geometry.by_warp(lanes.mask)
         if not lanes.everyone and some(present != present[:, :1]):
@@ -130,10 +130,10 @@ def _multiply(decoder: Decoder, a: _Operand, b: _Operand, c: Value, size: int, d
         (left, bad_rows), (right, bad_columns) = matrix(batch, lanes, a), matrix(batch, lanes, b)
         old, undefined = batch.registers.read_columns(c.slots)
 
-        def deal(square: Array) -> Array:
+        def to_lanes(square: Array) -> Array:
             return square.reshape(len(square), -1)[:, places].reshape(old.shape)
 
-        product = deal(left @ right.transpose(0, 2, 1))
+        product = to_lanes(left @ right.transpose(0, 2, 1))
         if scalar.format is None:
             new = old + product.astype(np.int64).astype(old.dtype)
         else:
@@ -141,7 +141,7 @@ def _multiply(decoder: Decoder, a: _Operand, b: _Operand, c: Value, size: int, d
         if bad_rows is not None or bad_columns is not None:
             none = np.zeros((len(left), size), bool)
             rows, columns = (none if bad is None else bad for bad in (bad_rows, bad_columns))
-            spoilt = deal(rows[:, :, None] | columns[:, None, :]) * all_bits(old.dtype)
+            spoilt = to_lanes(rows[:, :, None] | columns[:, None, :]) * all_bits(old.dtype)
             undefined = spoilt if undefined is None else undefined | spoilt
         batch.registers.write_columns(result.slots, new, undefined, lanes)
         return False

@@ -19,7 +19,7 @@ from blockdsl.sim.lanes import Array, Triple
 from blockdsl.sim.launch import launch
 from blockdsl.sim.memory import GlobalMemory
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 
 
 def run_amdgpu(
@@ -70,8 +70,8 @@ def _decode(llir: str, chip: Chip) -> KernelDecoder:
 def _check_launch(decoded: KernelDecoder, grid: Triple, shape: Triple, lds_bytes: int) -> None:
     chip, threads = decoded.chip, math.prod(shape)
     stated = re.search(r'"amdgpu-flat-work-group-size"="(\d+),(\d+)"', decoded.attributes)
-    fewest, most = map(int, stated.groups()) if stated else (1, MOST_THREADS)
-    if not fewest <= threads <= min(most, MOST_THREADS):
+    fewest, most = map(int, stated.groups()) if stated else (1, MAX_THREADS)
+    if not fewest <= threads <= min(most, MAX_THREADS):
         raise ValueError(
             f"this kernel's work-groups have {fewest} to {most} threads, not {threads}"
         )

@@ -9,12 +9,12 @@ from blockdsl.sim.batch import Batch
 from blockdsl.sim.floats import F32
 from blockdsl.sim.lanes import Lanes
 from blockdsl.sim.program import Step
-from blockdsl.sim.ptx.access import memory_operand, read_rows, write_rows
 from blockdsl.sim.ptx.datatypes import Type
 from blockdsl.sim.ptx.elementwise import Compute, pick
 from blockdsl.sim.ptx.floating import extreme, flushing, rounded
 from blockdsl.sim.ptx.instruction import Instruction, Modifiers, decodes
 from blockdsl.sim.ptx.integer import REDUCTIONS
+from blockdsl.sim.ptx.load_store import memory_operand, read_rows, write_rows
 
 UPDATES: dict[str, Compute] = {
     **REDUCTIONS,

@@ -17,7 +17,7 @@ from blockdsl.sim.program import Program, Site, Step
 from blockdsl.sim.ptx.datatypes import PRED, U64, Type
 from blockdsl.sim.ptx.instruction import DECODERS, Entry, Instruction, Label, Modifiers
 from blockdsl.sim.ptx.parse import Function, Scope, Statement, Variable
-from blockdsl.sim.registers import RegisterPlan, smear
+from blockdsl.sim.registers import RegisterPlan, undefined_if_any
 
 SHARED_BASE = 1024  # from sm_80, the system keeps the first kilobyte of a block's shared memory
 
@@ -132,7 +132,7 @@ class Builder:
         self._pauses: set[int] = set()
         self.add_body(Frame(self, entry, None))
         self.add_exit(Site("PTX", entry.body[-1].site.line if entry.body else 1, "}", None))
-        self.program.unseen.add(len(self.program.steps) - 1)
+        self.program.uncounted.add(len(self.program.steps) - 1)
         for pc, labels in self._jumps.items():
             self.program.jumps[pc] = tuple(label.pc for label in labels)
         self._find_transient_registers()
@@ -162,25 +162,27 @@ class Builder:
     def special(self, name: str, type: Type) -> int:
         return self.specials.setdefault((name, type), self.named((name, type), type, 0))
 
-    def add_jump(self, step: Step, site: Site, *labels: Label, seen: bool = True) -> None:
-        self._jumps[self.program.add(step, site, seen)] = labels
+    def add_jump(self, step: Step, site: Site, *labels: Label, counted: bool = True) -> None:
+        self._jumps[self.program.add(step, site, counted)] = labels
 
     def add_exit(self, site: Site) -> None:
         self.add_jump(lambda batch, lanes: batch.exit(lanes), site)
 
-    def add_goto(self, label: Label, site: Site, seen: bool = True) -> None:
-        self.add_jump(lambda batch, lanes: batch.jump(label.pc, lanes), site, label, seen=seen)
+    def add_goto(self, label: Label, site: Site, counted: bool = True) -> None:
+        self.add_jump(
+            lambda batch, lanes: batch.jump(label.pc, lanes), site, label, counted=counted
+        )
 
-    def add_branch(self, slot: int, true: Label, false: Label, site: Site, seen: bool) -> None:
+    def add_branch(self, slot: int, true: Label, false: Label, site: Site, counted: bool) -> None:
         def step(batch: Batch, lanes: Lanes) -> bool:
             return batch.branch(slot, true.pc, false.pc, lanes)
 
-        self.add_jump(step, site, true, false, seen=seen)
+        self.add_jump(step, site, true, false, counted=counted)
 
     def place(self, label: Label, site: Site) -> None:
         """Put `label` here. Threads may reconverge at it, so falling through becomes a jump."""
         if len(self.program.steps) - 1 not in self._jumps:
-            self.add_goto(label, site, seen=False)
+            self.add_goto(label, site, counted=False)
         label.pc = len(self.program.steps)
 
     def add_body(self, frame: Frame) -> None:
@@ -213,7 +215,7 @@ class Builder:
             is_branch = instruction.name == "bra"
             run, skip = instruction.label(instruction.texts[0]) if is_branch else Label(), Label()
             labels = (skip, run) if negated else (run, skip)
-            self.add_branch(guard, labels[0], labels[1], site, seen=is_branch)
+            self.add_branch(guard, labels[0], labels[1], site, counted=is_branch)
             if is_branch:
                 return self.place(skip, site)
             self.place(run, site)
@@ -286,6 +288,6 @@ def _guarded(inner: Step, guard: int, negated: bool, instruction: Instruction) -
         if unknown is not None and (unsure := lanes.where(unknown)):
             for slot in writes:
                 value = registers.values[slot]
-                registers.write(slot, value, smear([unknown], value.dtype), unsure)
+                registers.write(slot, value, undefined_if_any([unknown], value.dtype), unsure)
 
     return step

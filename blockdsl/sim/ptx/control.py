@@ -8,9 +8,9 @@ from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch
 from blockdsl.sim.lanes import Lanes, first
 from blockdsl.sim.program import Step
-from blockdsl.sim.ptx.access import use_flags
 from blockdsl.sim.ptx.datatypes import PRED, U32, U64
 from blockdsl.sim.ptx.instruction import Instruction, decodes
+from blockdsl.sim.ptx.load_store import use_flags
 from blockdsl.sim.ptx.spaces import SCOPES
 from blockdsl.sim.ptx.special import WARP_SIZE
 
@@ -87,8 +87,8 @@ def _arrival(instruction: Instruction, number: str, count: str, wait: bool, alig
         if number >= BARRIERS or count == 0 or (count or 0) % WARP_SIZE:
             raise KernelFault(f"there is no barrier {number} for {count or 'all'} threads")
         if chosen is not lanes:
-            batch.repeat(Lanes(lanes.mask & ~chosen.mask))
-        elif aligned and count is not None and batch.gather(lanes, WARP_SIZE):
+            batch.requeue(Lanes(lanes.mask & ~chosen.mask))
+        elif aligned and count is not None and batch.converge(lanes, WARP_SIZE):
             return True
         return batch.barrier(chosen, number, count, wait, aligned)
 
@@ -101,7 +101,7 @@ def _reducing_barrier(instruction: Instruction, aligned: bool) -> Step:
     result, number, *rest = instruction.operands(3, 4)
     count, condition = rest if rest[1] else ("", rest[0])
     arrive = _arrival(instruction, number, count, True, aligned)
-    instruction.builder.program.add(arrive, instruction.statement.site, seen=False)
+    instruction.builder.program.add(arrive, instruction.statement.site, counted=False)
     source, target = instruction.source(condition, PRED), instruction.target(result, type)
 
     def step(batch: Batch, lanes: Lanes) -> None:

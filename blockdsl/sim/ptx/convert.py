@@ -14,7 +14,7 @@ from blockdsl.sim.ptx.datatypes import TYPES, Type
 from blockdsl.sim.ptx.elementwise import Compute, Operation, join, moving, split, step_for
 from blockdsl.sim.ptx.floating import MODES, clamped, format_of
 from blockdsl.sim.ptx.instruction import Instruction, Modifiers, decodes
-from blockdsl.sim.registers import smear
+from blockdsl.sim.registers import undefined_if_any
 
 _TO_WHOLE = tuple(f"{mode}i" for mode in MODES)
 
@@ -62,9 +62,9 @@ def _conversion(opcode: str, held: int, given: int) -> Operation:
     def spread(values: list[Array], masks: list[Array]) -> Any:
         masks = [mask.astype(source.bits) for mask in masks]
         if result.parts == 1:
-            return smear(masks, register.bits)
+            return undefined_if_any(masks, register.bits)
         halves = split(masks[0]) if source.parts > 1 else _pair(*masks)
-        undefined = smear([halves], format_of(result).bits)
+        undefined = undefined_if_any([halves], format_of(result).bits)
         return undefined if undefined is None else join(undefined).astype(register.bits)
 
     return Operation(register, (operand,) * (result.parts // source.parts), compute, spread)

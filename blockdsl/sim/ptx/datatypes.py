@@ -15,8 +15,7 @@ from blockdsl.sim.lanes import UNSIGNED
 
 
 class Type(NamedTuple):
-    """A PTX type. `view` is the NumPy type that integer code sees; `parts` counts packed elements.
-    """
+    """A PTX type. `view` is its NumPy type in integer code; `parts` counts packed elements."""
 
     name: str
     size: int

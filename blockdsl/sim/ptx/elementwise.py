@@ -18,7 +18,7 @@ from blockdsl.sim.lanes import UNSIGNED, Array, Lanes
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.datatypes import TYPES, Type
 from blockdsl.sim.ptx.instruction import Instruction, Modifiers, decodes
-from blockdsl.sim.registers import MIXED, Registers, no_bits, smear
+from blockdsl.sim.registers import MIXED, Registers, no_bits, undefined_if_any
 
 Compute = Callable[..., Array]
 # Computes the result's undefined bits from the operands' values and undefined bits.
@@ -86,7 +86,10 @@ def moving(result: Type, sources: tuple[Type, ...], compute: Compute, data: int)
     viewed = _viewing(Operation(result, sources, compute))
 
     def spread(values: list[Array], masks: list[Array]) -> Array:
-        moved, control = viewed(*masks[:data], *values[data:]), smear(masks[data:], result.bits)
+        moved, control = (
+            viewed(*masks[:data], *values[data:]),
+            undefined_if_any(masks[data:], result.bits),
+        )
         return moved if control is None else moved | control
 
     return Operation(result, sources, compute, spread)
@@ -107,7 +110,7 @@ def by_parts(type: Type, operands: int, compute: Compute) -> Operation:
         return Operation(type, (type,) * operands, compute)
 
     def spread(values: list[Array], masks: list[Array]) -> Array:
-        halves = smear(map(split, masks), UNSIGNED[type.size // 2])
+        halves = undefined_if_any(map(split, masks), UNSIGNED[type.size // 2])
         assert halves is not None
         return join(halves)
 
@@ -147,7 +150,7 @@ def _undefined_bits(
     made: Operation, values: list[Array], masks: list[Array | None]
 ) -> Array | None:
     if made.spread is None:
-        return smear(masks, made.result.bits)
+        return undefined_if_any(masks, made.result.bits)
     return made.spread(
         values, [no_bits(v.dtype) if m is None else m for v, m in zip(values, masks)]
     )

@@ -13,36 +13,36 @@ import numpy as np
 
 from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch, Unit
+from blockdsl.sim.happens_before import VectorClock, merge
 from blockdsl.sim.lanes import Array, Lanes
-from blockdsl.sim.ordering import Knowledge, merge
 from blockdsl.sim.program import Site, Step
-from blockdsl.sim.ptx.copies import Copies, Incoming
+from blockdsl.sim.ptx.cp_async import CpAsyncGroups, InFlightCopy
 from blockdsl.sim.ptx.datatypes import PRED, U32, U64
 from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.spaces import SCOPES, resolve_shared, space_of, take_space
 
-LARGEST_COUNT = 2**20 - 1
+MAX_COUNT = 2**20 - 1
 
 
 @dataclass
 class Mbarrier:
     batch: Batch
     agent: int  # the agent under which its copies' writes are recorded
-    expected: int
-    pending: int
-    bytes: int = 0
+    expected_count: int
+    pending_count: int
+    tx_count: int = 0
     phase: int = 0
     observed: bool = True  # whether a wait has seen the last phase complete
-    arriving: Knowledge = field(default_factory=dict)
-    released: Knowledge = field(default_factory=dict)
-    copies: list[tuple[Site, Incoming]] = field(default_factory=list)
+    arriving: VectorClock = field(default_factory=dict)
+    released: VectorClock = field(default_factory=dict)
+    copies: list[tuple[Site, InFlightCopy]] = field(default_factory=list)
     # The arrivals of `cp.async.mbarrier.arrive`: the threads, and what completes their copies.
     deferred: list[tuple[Array, Callable[[], None]]] = field(default_factory=list)
 
-    def expect(self, count: int) -> None:
-        self.bytes += count
-        if abs(self.bytes) > LARGEST_COUNT:
-            raise KernelFault(f"an mbarrier cannot count {self.bytes} bytes")
+    def expect_tx(self, count: int) -> None:
+        self.tx_count += count
+        if abs(self.tx_count) > MAX_COUNT:
+            raise KernelFault(f"an mbarrier cannot count {self.tx_count} bytes")
         self._advance()
 
     def arrive(self, threads: Array, count: int, releases: bool = True) -> None:
@@ -51,34 +51,40 @@ class Mbarrier:
                 "an arrival at an mbarrier whose last phase no thread has waited for",
                 "A wait must succeed in each phase before anything arrives in the next.",
             )
-        if count > self.pending:
-            raise KernelFault(f"{count} arrivals at an mbarrier that expects {self.pending} more")
-        self.pending -= count
+        if count > self.pending_count:
+            raise KernelFault(
+                f"{count} arrivals at an mbarrier that expects {self.pending_count} more"
+            )
+        self.pending_count -= count
         if releases:
             merge(self.arriving, self.batch.shared.clocks.release(threads))
         self._advance()
 
     def _advance(self) -> None:
         self.batch.events += 1
-        if self.pending == 0 and self.bytes == 0:
-            self.phase, self.pending, self.observed = self.phase + 1, self.expected, False
+        if self.pending_count == 0 and self.tx_count == 0:
+            self.phase, self.pending_count, self.observed = (
+                self.phase + 1,
+                self.expected_count,
+                False,
+            )
             merge(self.released, self.arriving)
 
-    def hurry(self) -> None:
+    def complete_copies(self) -> None:
         """Complete the copies in flight, if they are all that the phase still needs."""
         phase, sizes = self.phase, [16 * len(copy.unfinished) for _, copy in self.copies]
-        if self.pending > sum(len(threads) for threads, _ in self.deferred):
+        if self.pending_count > sum(len(threads) for threads, _ in self.deferred):
             return
-        if self.bytes > sum(sizes):
+        if self.tx_count > sum(sizes):
             return
-        while self.deferred and self.pending and self.phase == phase:
-            threads, land = self.deferred.pop(0)
-            land()
+        while self.deferred and self.pending_count and self.phase == phase:
+            threads, complete = self.deferred.pop(0)
+            complete()
             self.arrive(threads, len(threads))
         while self.copies and self.phase == phase:
-            self.copies.pop(0)[1].land(agent=self.agent)
+            self.copies.pop(0)[1].complete(agent=self.agent)
             self.arriving[self.agent] = self.batch.shared.clocks.now
-            self.expect(-sizes.pop(0))
+            self.expect_tx(-sizes.pop(0))
 
 
 class Mbarriers(Unit):
@@ -129,7 +135,7 @@ def _initialise(instruction: Instruction) -> Step:
         access = batch.shared.locate(addresses, 8, lanes.index)
         batch.shared.reserve(access)
         for chunk, address, count in zip(access.chunks.tolist(), addresses.tolist(), counts):
-            if not 1 <= count <= LARGEST_COUNT:
+            if not 1 <= count <= MAX_COUNT:
                 raise KernelFault(f"an mbarrier cannot expect {count} arrivals")
             agent = batch.shared.clocks.agent(("mbarrier", address))
             batch.unit(Mbarriers).valid[chunk] = Mbarrier(batch, agent, count, count)
@@ -168,9 +174,9 @@ def _arrive(instruction: Instruction) -> Step:
         for barrier, rows in batch.unit(Mbarriers).at(locate(batch, lanes), lanes.index):
             phases[rows], threads, total = barrier.phase, lanes.index[rows], int(counts[rows].sum())
             if expects:
-                barrier.expect(total)
+                barrier.expect_tx(total)
             arrivals = len(threads) if expects else total
-            barrier.expected -= arrivals * drops
+            barrier.expected_count -= arrivals * drops
             barrier.arrive(threads, arrivals, releases)
         batch.registers.write(target, lanes.spread(phases), None, lanes)
 
@@ -178,7 +184,7 @@ def _arrive(instruction: Instruction) -> Step:
 
 
 @decodes("mbarrier.expect_tx", "mbarrier.complete_tx")
-def _count_bytes(instruction: Instruction) -> Step:
+def _change_tx_count(instruction: Instruction) -> Step:
     instruction.flag("relaxed")
     sign, (place, count) = 1 if "expect" in instruction.opcode else -1, instruction.operands(2)
     locate, slot = _locator(instruction, place), instruction.source(count, U32)
@@ -186,7 +192,7 @@ def _count_bytes(instruction: Instruction) -> Step:
     def step(batch: Batch, lanes: Lanes) -> None:
         counts = _counts(batch, lanes, slot)
         for barrier, rows in batch.unit(Mbarriers).at(locate(batch, lanes), lanes.index):
-            barrier.expect(sign * int(counts[rows].sum()))
+            barrier.expect_tx(sign * int(counts[rows].sum()))
 
     return step
 
@@ -204,7 +210,7 @@ def _wait(instruction: Instruction) -> Step:
         for barrier, rows in batch.unit(Mbarriers).at(locate(batch, lanes), lanes.index):
             past = rows & (parities != barrier.phase & 1)
             if not past.any():
-                barrier.hurry()
+                barrier.complete_copies()
                 past = rows & (parities != barrier.phase & 1)
             if past.any():
                 ended |= past
@@ -226,8 +232,10 @@ def _arrive_after_copies(instruction: Instruction) -> Step:
     def step(batch: Batch, lanes: Lanes) -> None:
         for barrier, rows in batch.unit(Mbarriers).at(locate(batch, lanes), lanes.index):
             threads = lanes.index[rows]
-            barrier.pending += len(threads) * increments
-            barrier.deferred.append((threads, batch.unit(Copies).groups.finisher(threads)))
+            barrier.pending_count += len(threads) * increments
+            barrier.deferred.append(
+                (threads, batch.unit(CpAsyncGroups).groups.deferred_finish(threads))
+            )
             batch.events += 1
 
     return step

@@ -22,10 +22,10 @@ from blockdsl.sim.ptx.parse import Function, Variable, parse
 from blockdsl.sim.ptx.special import SPECIAL, WARP_SIZE
 from blockdsl.sim.tensormap import TensorMap
 
-LARGEST_GRID = (2**31 - 1, 65535, 65535)
+MAX_GRID = (2**31 - 1, 65535, 65535)
 ALIGNMENT = 256  # of variables
-MOST_THREADS = 1024
-MOST_SHARED_BYTES = 227 * 1024
+MAX_THREADS = 1024
+MAX_SHARED_BYTES = 227 * 1024
 
 
 def run_ptx(
@@ -81,12 +81,12 @@ def _decode(ptx: str, name: str | None) -> Builder:
 
 
 def _check_launch(entry: Function, grid: Triple, shape: Triple, shared_size: int) -> None:
-    if any(size > limit for size, limit in zip(grid, LARGEST_GRID)):
-        raise ValueError(f"the grid {grid} is larger than a GPU's largest, {LARGEST_GRID}")
-    if not 1 <= math.prod(shape) <= MOST_THREADS:
-        raise ValueError(f"a block has 1 to {MOST_THREADS} threads, not {math.prod(shape)}")
-    if not 0 <= shared_size <= MOST_SHARED_BYTES:
-        raise ValueError(f"a block has up to {MOST_SHARED_BYTES} shared bytes, not {shared_size}")
+    if any(size > limit for size, limit in zip(grid, MAX_GRID)):
+        raise ValueError(f"the grid {grid} is larger than a GPU's largest, {MAX_GRID}")
+    if not 1 <= math.prod(shape) <= MAX_THREADS:
+        raise ValueError(f"a block has 1 to {MAX_THREADS} threads, not {math.prod(shape)}")
+    if not 0 <= shared_size <= MAX_SHARED_BYTES:
+        raise ValueError(f"a block has up to {MAX_SHARED_BYTES} shared bytes, not {shared_size}")
     for sizes in re.findall(r"\.reqnctapercluster\s+([\d,\s]+)", entry.directives):
         if any(int(size) != 1 for size in sizes.split(",")):
             raise KernelFault(f"`{entry.name}` needs clusters, which the simulator does not have")

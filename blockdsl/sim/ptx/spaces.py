@@ -62,8 +62,7 @@ def resolve(batch: Batch, lanes: Lanes, address: Address, memory: str) -> Array:
 def by_memory(
     batch: Batch, lanes: Lanes, address: Address, memory: str
 ) -> Iterator[tuple[str, Lanes, Array]]:
-    """Yield each memory that an access reaches, with the lanes that go there and their addresses.
-    """
+    """Yield each memory that an access reaches, with its lanes and their addresses."""
     addresses = resolve(batch, lanes, address, memory)
     if memory != "generic":
         yield memory, lanes, addresses

@@ -18,7 +18,7 @@ from blockdsl.sim.ptx.datatypes import PRED, U32, Type
 from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.integer import REDUCTIONS
 from blockdsl.sim.ptx.special import WARP_SIZE
-from blockdsl.sim.registers import all_bits, no_bits, smear
+from blockdsl.sim.registers import all_bits, no_bits, undefined_if_any
 
 _LANE_BITS = np.uint32(1) << np.arange(WARP_SIZE, dtype=np.uint32)
 _EVERY_LANE = 0xFFFFFFFF
@@ -38,7 +38,7 @@ def _synchronised(
             if outsiders:
                 who = batch.geometry.describe(first(outsiders.mask))
                 raise KernelFault(f"{who} is not in its own member mask")
-        if batch.gather(lanes, WARP_SIZE, members):
+        if batch.converge(lanes, WARP_SIZE, members):
             return True
         run(batch, lanes, members)
         return False
@@ -75,7 +75,7 @@ def _write_pooled(
     undefined = batch.registers.undefined[source]
     if undefined is not None:
         tainted = _ballot(batch, lanes.mask & (undefined != 0)) & members
-        undefined = smear([tainted], value.dtype)
+        undefined = undefined_if_any([tainted], value.dtype)
     batch.registers.write(target, value, undefined, lanes)
 
 
@@ -107,7 +107,9 @@ def _shuffle(instruction: Instruction) -> Step:
         valid = other >= bound if mode == "up" else other <= bound
         other = np.where(valid, other, lane)
         index = geometry.index - lane + other
-        unsure = smear([registers.undefined[distance], registers.undefined[limits]], type.bits)
+        unsure = undefined_if_any(
+            [registers.undefined[distance], registers.undefined[limits]], type.bits
+        )
         undefined = registers.undefined[source]
         if undefined is not None:
             undefined = geometry.by_warp(undefined).take(index)
@@ -121,7 +123,7 @@ def _shuffle(instruction: Instruction) -> Step:
             target, geometry.by_warp(registers.values[source]).take(index), undefined, lanes
         )
         if flag is not None:
-            registers.write(flag, valid, smear([unsure], PRED.bits), lanes)
+            registers.write(flag, valid, undefined_if_any([unsure], PRED.bits), lanes)
 
     return _synchronised(instruction, mask, run)
 
@@ -214,7 +216,7 @@ def aligned(instruction: Instruction, size: int, run: Callable[[Batch, Lanes], N
         if batch.geometry.width % size:
             raise KernelFault(f"this needs a block whose threads are a multiple of {size}")
         if not lanes.everyone:
-            if batch.gather(lanes, size):
+            if batch.converge(lanes, size):
                 return True
             groups = lanes.mask.reshape(-1, size)
             if partial := lanes.where(~groups.all(axis=1).repeat(size)):

@@ -14,14 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from blockdsl.errors import KernelFault
+from blockdsl.sim.async_groups import AsyncGroups
 from blockdsl.sim.batch import Batch, Unit
-from blockdsl.sim.groups import Groups
 from blockdsl.sim.lanes import Array, Lanes, some, some_along
 from blockdsl.sim.program import Step, closure
+from blockdsl.sim.ptx.async_proxy import AsyncProxy, track_writes
 from blockdsl.sim.ptx.builder import Builder
 from blockdsl.sim.ptx.datatypes import PRED, U32, U64, Type, integer_literal
 from blockdsl.sim.ptx.instruction import Instruction, decodes
-from blockdsl.sim.ptx.matrix import (
+from blockdsl.sim.ptx.mma import (
     OPERANDS,
     Matrix,
     check_types,
@@ -34,8 +35,7 @@ from blockdsl.sim.ptx.matrix import (
     truncated,
     write_accumulator,
 )
-from blockdsl.sim.ptx.proxy import AsyncProxy, track_writes
-from blockdsl.sim.ptx.tensor import swizzled
+from blockdsl.sim.ptx.tma import swizzled
 from blockdsl.sim.ptx.warp import aligned
 from blockdsl.sim.shared import WIDEST
 
@@ -56,7 +56,7 @@ class Warpgroups(Unit):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
         shape = (len(batch.registers.values), batch.geometry.size // WARPGROUP)
-        self.groups = Groups(batch.geometry.size)
+        self.groups = AsyncGroups(batch.geometry.size)
         self.begun = 0
         self.ended = np.zeros(shape[1], np.int32)
         self.writer = np.zeros(shape, np.int32)  # the last wgmma to accumulate in a register
@@ -115,13 +115,13 @@ class Warpgroups(Unit):
 
 def _watch_registers(builder: Builder) -> None:
     """Make every other instruction that names a wgmma's registers report to `Warpgroups`."""
-    products = [use for use in builder.uses if use.opcode.startswith(_OPCODE)]
+    wgmmas = [use for use in builder.uses if use.opcode.startswith(_OPCODE)]
     moves: defaultdict[int, list[int]] = defaultdict(list)
     for use in builder.uses:
         for slot in use.reads if use.opcode.startswith("mov.") else ():
             moves[slot] += use.writes
-    accumulators = closure([slot for use in products for slot in use.writes], moves)
-    words = (slot for use in products for slot in use.reads)
+    accumulators = closure([slot for use in wgmmas for slot in use.writes], moves)
+    words = (slot for use in wgmmas for slot in use.reads)
     held = accumulators | {slot for slot in words if builder.plan.values[slot].dtype == U32.bits}
 
     def watched(inner: Step, reads: list[int], writes: list[int], moves: bool) -> Step:
@@ -202,7 +202,7 @@ def _reshaped(matrix: Matrix, rows: int) -> Matrix:
     return Matrix(values.reshape(shape), None if undefined is None else undefined.reshape(shape))
 
 
-class _Form(NamedTuple):
+class _Immediates(NamedTuple):
     """The meaning of the immediates that follow a wgmma's operands."""
 
     negates: bool
@@ -210,7 +210,7 @@ class _Form(NamedTuple):
     b_k_major: bool
 
 
-def _constants(instruction: Instruction, type: Type, in_registers: bool) -> _Form:
+def _immediates(instruction: Instruction, type: Type, in_registers: bool) -> _Immediates:
     """Decode the immediates: imm-scale-a and -b for floats, then imm-trans for 16-bit ones."""
     scale_count = 2 if type.format else 0
     transpose_count = 0 if type.size != 2 else 1 if in_registers else 2
@@ -220,7 +220,7 @@ def _constants(instruction: Instruction, type: Type, in_registers: bool) -> _For
     if not set(scales) <= {1, -1} or not set(transposes) <= {0, 1}:
         raise instruction.unknown("its scales must be 1 or -1, and its transposes 0 or 1")
     a_transposed, b_transposed = [0] * (2 - transpose_count) + transposes
-    return _Form(scales.count(-1) == 1, not a_transposed, not b_transposed)
+    return _Immediates(scales.count(-1) == 1, not a_transposed, not b_transposed)
 
 
 @decodes(_OPCODE, schedules=True)
@@ -235,7 +235,7 @@ def _multiply(instruction: Instruction) -> Step:
         raise instruction.unknown(f"there is no such shape for .{a.name}")
     result, left, right, scale = instruction.operands(4, 8)[:4]
     in_registers = left.startswith("{")
-    form = _constants(instruction, a, in_registers)
+    immediates = _immediates(instruction, a, in_registers)
     count = register_count(d, WARP_ROWS * n)
     addend = instruction.sources(result, U32, count)
     targets = instruction.targets(result, U32, count)
@@ -249,15 +249,15 @@ def _multiply(instruction: Instruction) -> Step:
         if left_slot is None:
             x = _reshaped(read_fragment(batch, lanes, fragment, a, WARP_ROWS), ROWS)
         else:
-            x = _shared_operand(batch, lanes, left_slot, a, ROWS, form.a_k_major)
-        y = _shared_operand(batch, lanes, right_slot, b, n, form.b_k_major)
+            x = _shared_operand(batch, lanes, left_slot, a, ROWS, immediates.a_k_major)
+        y = _shared_operand(batch, lanes, right_slot, b, n, immediates.b_k_major)
         keeps = lanes.pick(batch.registers.defined(scale_slot, lanes, "a wgmma's scale-d"))
         old = _reshaped(read_fragment(batch, lanes, addend, d, WARP_ROWS, run=2), ROWS)
         if not keeps.all():
             kept = keeps[::WARPGROUP, None, None]
             undefined = None if old.undefined is None else old.undefined & kept
             old = Matrix(np.where(kept, old.values, 0.0), undefined)
-        total = multiply_add(x._replace(values=-x.values) if form.negates else x, y, old)
+        total = multiply_add(x._replace(values=-x.values) if immediates.negates else x, y, old)
         total = _reshaped(truncated(total, bits), WARP_ROWS)
         write_accumulator(batch, lanes, targets, d, total, saturates)
 

@@ -27,7 +27,7 @@ class Model(nn.Module):
 
 
 def train(rank=0, processes=1):
-    """The weights before and after."""
+    """Train the model, and return its weights before and after."""
     torch.manual_seed(0)
     model, images, labels = Model(), torch.randn(8, 6, 6, 3), torch.randint(CLASSES, (8,))
     before = {name: weight.clone() for name, weight in model.state_dict().items()}

@@ -55,7 +55,7 @@ CALLS = {
 
 
 def call(path):
-    """Run one function of `CALLS` forwards and backwards. Give its outputs and gradients."""
+    """Run one function of `CALLS` forwards and backwards. Return its outputs and gradients."""
     torch.manual_seed(0)
     inputs = CALLS[path]()
     outputs = pkgutil.resolve_name(path)(*inputs)

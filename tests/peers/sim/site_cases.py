@@ -13,7 +13,7 @@ from tests.peers.sim import site_kernels
 from tests.peers.sim.launches import Launch
 
 TRITON_KERNELS = triton_build.load_kernels(Path(site_kernels.__file__))
-DEPTH = 192  # twice round a ring of three stages
+DEPTH = 192  # twice through the buffers of a three-stage pipeline
 
 
 class Case(NamedTuple):
@@ -58,7 +58,7 @@ CASES = {
 
 
 def triton_launch(name, target):
-    """Give the launch of a case or a workload, and the function that checks its result."""
+    """Return the launch of a case or a workload, and the function that checks its result."""
     if name in CASES:
         case = CASES[name]()
         kernel = getattr(TRITON_KERNELS, case.kernel)

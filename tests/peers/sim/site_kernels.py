@@ -43,7 +43,7 @@ def sum_under_lock(x, total, lock):
 
 @blockdsl.kernel
 def last_one_sums(x, total, count, parts):
-    """Each program leaves its part, and the last to arrive adds them up."""
+    """Each program stores its partial sum, and the last to arrive adds them up."""
     i = bl.arange(0, 512)
     bl.store(parts + bl.program_id(0) * 512 + i, bl.load(x + bl.program_id(0) * 512 + i))
     bl.debug_barrier()

@@ -63,7 +63,7 @@ def _faults(launch, site):
 
 
 def study(launch):
-    """Give each site, with None if the code faults without it, and else why it is spare.
+    """Remove each site in turn. Pair it with None if the code then faults, else why it is spare.
 
     The arguments are left as the intact code leaves them.
     """

@@ -13,7 +13,7 @@ from tests.peers.sim.traces import GLOBAL
 
 
 class Reason(enum.IntEnum):
-    """In order of subtlety. A site gets the highest that any of its runs needs."""
+    """Why a site is spare, in order of subtlety. It gets the highest that any of its runs needs."""
 
     NEVER_RUNS = enum.auto()  # in this launch
     NO_ACCESSES = enum.auto()  # on one side, up to the next of its kind
@@ -43,7 +43,7 @@ def _accesses(events, *phases):
 
 
 def _cells(events, size):
-    """Give two rows: the addresses that some accesses touch, in steps of `size`, and threads."""
+    """Return two rows: the addresses that `events` touch, in steps of `size`, and the threads."""
     steps = [np.arange(0, x.size, size) for x in events]
     addresses = [(x.addresses[:, None] + at).ravel() for x, at in zip(events, steps)]
     threads = [x.threads.repeat(len(at)) for x, at in zip(events, steps)]
@@ -106,7 +106,9 @@ def _barrier(events, line, warp_size):
 
 
 def _loads_own(earlier, later, warp_size):
-    """Whether a warp loads only what it has stored, and no other instruction stored there too."""
+    """Return whether a warp loads only what it has stored, and no other instruction stored there
+    too.
+    """
     if not all(x.writes for x in earlier) or any(x.writes for x in later):
         return False
     size, writers, stored = min(x.size for x in earlier + later), {}, set()
@@ -132,7 +134,9 @@ def _proxy_fence(events, line):
 
 
 def _uses_registers(events, products):
-    """Whether an instruction other than a wgmma names a register that one of `products` holds."""
+    """Return whether an instruction other than a wgmma names a register that one of `products`
+    holds.
+    """
     lists = [x for product in products for x in re.findall(r"\{[^}]*\}", product.text)]
     held = set(re.findall(r"%r\d+", " ".join(lists)))
     others = (x.text for x in events if not x.text.startswith("wgmma"))
@@ -183,7 +187,7 @@ def _hands_over(blocks):
 
 
 def why_spare(site, launch, blocks):
-    """`blocks` is the launch's trace."""
+    """Return why `site` can be removed with no fault. `blocks` is the launch's trace."""
     line, kind = site.line, site.kind
     if kind == "barrier's fence":  # a barrier orders nothing without it, so the two are one site
         line += 1 if "release" in launch.code.splitlines()[line - 1] else -1

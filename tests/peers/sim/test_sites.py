@@ -9,7 +9,7 @@ import pytest
 
 import blockdsl
 from blockdsl import sim
-from blockdsl.sim.ptx.proxy import AsyncProxy
+from blockdsl.sim.ptx.async_proxy import AsyncProxy
 from blockdsl.sim.shared import SharedMemory
 from tests.peers.sim import site_cases, site_kernels
 from tests.peers.sim.sites import study

@@ -38,7 +38,7 @@ def _spied(method, spy):
 
 
 def trace(launch):
-    """Give the events of each block."""
+    """Run `launch`, and return the events of each block."""
     blocks = collections.defaultdict(list)
 
     def note(geometry, site, addresses, threads, *rest):

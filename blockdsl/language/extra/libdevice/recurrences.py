@@ -20,13 +20,13 @@ from blockdsl.language.tensors import Value, node, tensor
 
 
 def _repeat(
-    trips: UOp, step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]
+    trip_count: UOp, step: Callable[..., Sequence[UOp]], initial: Sequence[UOp]
 ) -> tuple[UOp, ...]:
     """Apply `step(counter, *values)` to each element, as often as its `trip_count` says."""
-    most = node(reductions.max(tensor(trips))) if trips.shape else trips
+    most = node(reductions.max(tensor(trip_count))) if trip_count.shape else trip_count
     counter, *values = (UOp(Op.ARG, type) for type in (Type(i32), *(x.type for x in initial)))
-    stepped = step(counter.expand(trips.shape), *values)
-    results = [counter.lt(trips).where(new, old) for new, old in zip(stepped, values)]
+    stepped = step(counter.expand(trip_count.shape), *values)
+    results = [counter.lt(trip_count).where(new, old) for new, old in zip(stepped, values)]
     body = region([counter, *values], [], results)
     return results_of(emit(UOp(Op.FOR, VOID, (most.maximum(0), *initial, body), Loop())))
 
@@ -61,8 +61,8 @@ def jn(arg0: Value, arg1: Value) -> tensor:
         ratio = x / (-x).mulacc(ratio, k * 2)
         return ratio, counter.lt(margin).where(product, product * ratio)
 
-    trips = turn.lt(order).where(order - turn + margin, 0)
-    value = _repeat(trips, step, [x.const_like(0), _upward("j", turn, x)])[1]
+    trip_count = turn.lt(order).where(order - turn + margin, 0)
+    value = _repeat(trip_count, step, [x.const_like(0), _upward("j", turn, x)])[1]
     return tensor(order.lt(0).where(nan, value).cast(dtype))
 
 

@@ -12,8 +12,8 @@ from __future__ import annotations
 import numpy as np
 
 from blockdsl.sim.batch import Batch, Unit
+from blockdsl.sim.happens_before import Access
 from blockdsl.sim.lanes import Lanes, first, some
-from blockdsl.sim.ordering import Access
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.spaces import SHARED

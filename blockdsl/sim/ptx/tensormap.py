@@ -8,9 +8,9 @@ import numpy as np
 
 from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch, Unit
+from blockdsl.sim.happens_before import Access
 from blockdsl.sim.lanes import Array, Lanes
-from blockdsl.sim.memory import Window, check_alignment
-from blockdsl.sim.ordering import Access
+from blockdsl.sim.memory import GlobalAccess, check_alignment
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.datatypes import integer_literal
 from blockdsl.sim.ptx.instruction import Instruction, decodes
@@ -55,7 +55,7 @@ def read_map(batch: Batch, address: int, lane: int) -> TensorMap:
         clocks.floors[block], clocks.known[warp, lane]
     ):
         raise KernelFault("race: another warp made this tensor map, and no barrier has followed")
-    return _decode_map(_map_window(batch, "load", address, lane).read().tobytes())
+    return _decode_map(_map_access(batch, "load", address, lane).read().tobytes())
 
 
 @lru_cache(maxsize=256)
@@ -72,7 +72,7 @@ def _decode_map(encoded: bytes) -> TensorMap:
     return map
 
 
-def _map_window(batch: Batch, access: str, address: int, lane: int) -> Window:
+def _map_access(batch: Batch, access: str, address: int, lane: int) -> GlobalAccess:
     threads = np.full(len(_MAP_CHUNKS), lane)
     check_alignment(np.array([address]), 64, threads, batch.geometry, "tensor map")
     return batch.memory.window(access, address + _MAP_CHUNKS, 16, None, threads, batch.geometry)
@@ -104,7 +104,7 @@ def _replace_field(instruction: Instruction) -> Step:
         starts = find(batch, lanes, address, memory).tolist()
         for lane, start, value in zip(lanes.index.tolist(), starts, values):
             if memory == "global":
-                window = _map_window(batch, "store", start, lane)
+                window = _map_access(batch, "store", start, lane)
                 window.write(edited(window.read(), value))
                 batch.unit(TensorMaps).unacquired.add((int(batch.geometry.block[lane]), start))
             else:
@@ -127,7 +127,7 @@ def _publish_map(instruction: Instruction) -> Step:
             access = _map_in_shared(batch, start, lane)._replace(collective=True)
             rows, undefined = batch.shared.load(access)
             batch.registers.refuse_undefined(undefined, access.threads, "the tensor map")
-            _map_window(batch, "store", to, lane).write(rows)
+            _map_access(batch, "store", to, lane).write(rows)
             batch.unit(TensorMaps).unacquired.add((int(batch.geometry.block[lane]), to))
 
     return aligned(instruction, WARP_SIZE, run)

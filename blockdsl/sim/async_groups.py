@@ -21,7 +21,7 @@ class Work(NamedTuple):
     finish: Callable[[Array], None]
 
 
-class Groups:
+class AsyncGroups:
     """Each thread's committed groups. They finish oldest first, and only when a wait demands it."""
 
     def __init__(self, lanes: int) -> None:
@@ -41,7 +41,7 @@ class Groups:
         limits = np.where(lanes.mask, self.committed - newest, 0)
         self._finish(lambda work: work.groups < limits[work.owners])
 
-    def finisher(self, threads: Array) -> Callable[[], None]:
+    def deferred_finish(self, threads: Array) -> Callable[[], None]:
         """Return a function that finishes all that `threads` have begun, committed or not."""
         added = self._added
         return lambda: self._finish(lambda w: np.isin(w.owners, threads) & (w.serial < added))

@@ -7,18 +7,18 @@ from collections.abc import Callable
 import numpy as np
 
 from blockdsl.errors import KernelFault
+from blockdsl.sim.async_groups import AsyncGroups
 from blockdsl.sim.batch import Batch, Unit
-from blockdsl.sim.groups import Groups
+from blockdsl.sim.happens_before import Access
 from blockdsl.sim.lanes import Array, Lanes, some
 from blockdsl.sim.memory import check_alignment
-from blockdsl.sim.ordering import Access
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.datatypes import PRED, U32, integer_literal
 from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.spaces import SHARED, resolve
 
 
-class Incoming:
+class InFlightCopy:
     """An asynchronous copy into shared memory. It gets what its source holds when it completes."""
 
     def __init__(self, batch: Batch, access: Access, fetch: Callable[[], Array]) -> None:
@@ -29,7 +29,7 @@ class Incoming:
         self.unfinished = np.arange(len(access.chunks))
         self.ticket = batch.shared.begin_write(access, fetch())
 
-    def land(self, done: Array | None = None, agent: int | None = None) -> None:
+    def complete(self, done: Array | None = None, agent: int | None = None) -> None:
         """Complete the unfinished rows that `done` selects; by default, all of them."""
         rows = self.unfinished if done is None else self.unfinished[done]
         self.unfinished = rows[:0] if done is None else self.unfinished[~done]
@@ -41,10 +41,10 @@ class Incoming:
         self.batch.shared.finish_write(self.ticket, access)
 
 
-class Copies(Unit):
+class CpAsyncGroups(Unit):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        self.groups = Groups(batch.geometry.size)
+        self.groups = AsyncGroups(batch.geometry.size)
 
 
 @decodes("cp.async")
@@ -73,8 +73,8 @@ def _copy(instruction: Instruction) -> Step:
         starts = resolve(batch, reading, source, "global") if reading else np.zeros(0, np.int64)
         fetch = _fetcher(batch, lengths, size, lanes.index, source.slot, starts)
         addresses = resolve(batch, lanes, target, "shared")
-        copy = Incoming(batch, batch.shared_access("copy", addresses, size, lanes.index), fetch)
-        batch.unit(Copies).groups.add(batch.site(), lanes.index, copy.land)
+        copy = InFlightCopy(batch, batch.shared_access("copy", addresses, size, lanes.index), fetch)
+        batch.unit(CpAsyncGroups).groups.add(batch.site(), lanes.index, copy.complete)
 
     return step
 
@@ -110,16 +110,16 @@ def _fetcher(
 
 @decodes("cp.async.commit_group")
 def _commit(instruction: Instruction) -> Step:
-    return lambda batch, lanes: batch.unit(Copies).groups.commit(lanes)
+    return lambda batch, lanes: batch.unit(CpAsyncGroups).groups.commit(lanes)
 
 
 @decodes("cp.async.wait_group")
 def _wait(instruction: Instruction) -> Step:
     newest = integer_literal(instruction.operands(1)[0])
-    return lambda batch, lanes: batch.unit(Copies).groups.wait(lanes, newest)
+    return lambda batch, lanes: batch.unit(CpAsyncGroups).groups.wait(lanes, newest)
 
 
 @decodes("cp.async.wait_all")
 def _wait_for_all(instruction: Instruction) -> Step:
-    instruction.earlier.append(lambda batch, lanes: batch.unit(Copies).groups.commit(lanes))
-    return lambda batch, lanes: batch.unit(Copies).groups.wait(lanes, 0)
+    instruction.earlier.append(lambda batch, lanes: batch.unit(CpAsyncGroups).groups.commit(lanes))
+    return lambda batch, lanes: batch.unit(CpAsyncGroups).groups.wait(lanes, 0)

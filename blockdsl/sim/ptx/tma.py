@@ -14,21 +14,21 @@ import numpy as np
 
 from blockdsl.errors import KernelFault
 from blockdsl.sim.accesses import Update, apply_in_order
+from blockdsl.sim.async_groups import AsyncGroups
 from blockdsl.sim.batch import Batch, Unit
 from blockdsl.sim.floats import F32, TF32
-from blockdsl.sim.groups import Groups
+from blockdsl.sim.happens_before import Access
 from blockdsl.sim.lanes import CHUNK, Array, Lanes
-from blockdsl.sim.memory import Window, check_alignment, chunks_of, rows_of
-from blockdsl.sim.ordering import Access
+from blockdsl.sim.memory import GlobalAccess, check_alignment, chunks_of, rows_of
 from blockdsl.sim.program import Step
+from blockdsl.sim.ptx.async_proxy import AsyncProxy, track_reads, track_writes
 from blockdsl.sim.ptx.atomics import UPDATES, update_function
-from blockdsl.sim.ptx.copies import Incoming
+from blockdsl.sim.ptx.cp_async import InFlightCopy
 from blockdsl.sim.ptx.datatypes import S32, TYPES, U32, Type, integer_literal
 from blockdsl.sim.ptx.instruction import Instruction, decodes
-from blockdsl.sim.ptx.maps import read_map
 from blockdsl.sim.ptx.mbarrier import Mbarriers
-from blockdsl.sim.ptx.proxy import AsyncProxy, track_reads, track_writes
 from blockdsl.sim.ptx.spaces import SHARED, locate, resolve
+from blockdsl.sim.ptx.tensormap import read_map
 from blockdsl.sim.tensormap import TensorMap
 
 
@@ -45,21 +45,21 @@ def swizzled(addresses: Array, width: Array | int) -> Array:
     return moved
 
 
-class BulkCopies(Unit):
+class BulkGroups(Unit):
     """The bulk async-groups. A store is tracked twice: as its shared read and its global write."""
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        self.reads, self.writes = Groups(batch.geometry.size), Groups(batch.geometry.size)
+        self.reads, self.writes = AsyncGroups(batch.geometry.size), AsyncGroups(batch.geometry.size)
 
     def finish(self) -> None:
         for work in self.reads.pending:
             cause = "this copy is still reading shared memory when the block exits"
             raise work.site.blame(KernelFault(cause, "`cp.async.bulk.wait_group` must follow it."))
-        self.writes.finisher(self.batch.geometry.index)()
+        self.writes.deferred_finish(self.batch.geometry.index)()
 
 
-class Region(NamedTuple):
+class GlobalRegion(NamedTuple):
     """The global side of a copy: its elements in the order of shared memory, before any swizzle."""
 
     type: Type
@@ -67,7 +67,7 @@ class Region(NamedTuple):
     inside: Array
     map: TensorMap | None = None
 
-    def window(self, batch: Batch, access: str, lane: int) -> Window | None:
+    def window(self, batch: Batch, access: str, lane: int) -> GlobalAccess | None:
         if not len(self.addresses):
             return None
         threads = np.broadcast_to(lane, self.addresses.shape)
@@ -84,10 +84,10 @@ class Region(NamedTuple):
         return batch.shared.locate(addresses, 16, threads)
 
 
-Regions = Callable[[Batch, Lanes], list[Region]]  # returns each lane's region
+GlobalRegions = Callable[[Batch, Lanes], list[GlobalRegion]]  # returns each lane's region
 
 
-def _box(batch: Batch, lane: int, address: int, corner: list[int], loads: bool) -> Region:
+def _box(batch: Batch, lane: int, address: int, corner: list[int], loads: bool) -> GlobalRegion:
     map = read_map(batch, address, lane)
     if len(corner) != len(map.dims):
         raise KernelFault(f"{len(corner)} coordinates for a tensor map of rank {len(map.dims)}")
@@ -101,24 +101,24 @@ def _box(batch: Batch, lane: int, address: int, corner: list[int], loads: bool) 
         places = np.arange(start, start + side, step)[:, None]
         addresses = (places * stride + addresses).ravel()
         inside = ((places >= 0) & (places < size) & inside).ravel()
-    return Region(_element_type(map), addresses[inside], inside, map)
+    return GlobalRegion(_element_type(map), addresses[inside], inside, map)
 
 
-def _runs(instruction: Instruction, place: str, size: str) -> Regions:
+def _linear_regions(instruction: Instruction, place: str, size: str) -> GlobalRegions:
     address, slot = instruction.address(place), instruction.source(size, U32)
     type = instruction.type() if "reduce" in instruction.opcode else TYPES["b32"]
 
-    def runs(batch: Batch, lanes: Lanes) -> list[Region]:
+    def regions(batch: Batch, lanes: Lanes) -> list[GlobalRegion]:
         starts = resolve(batch, lanes, address, "global")
         sizes = lanes.pick(batch.registers.defined(slot, lanes, "a copy's size"))
         check_alignment(starts | sizes, 16, lanes.index, batch.geometry, "bulk copy or size")
         spans = [start + np.arange(0, size, type.size) for start, size in zip(starts, sizes)]
-        return [Region(type, span, np.ones(len(span), bool)) for span in spans]
+        return [GlobalRegion(type, span, np.ones(len(span), bool)) for span in spans]
 
-    return runs
+    return regions
 
 
-def _boxes(instruction: Instruction, place: str, loads: bool) -> Regions:
+def _box_regions(instruction: Instruction, place: str, loads: bool) -> GlobalRegions:
     instruction.need("tensor")
     instruction.flag("tile")
     rank = int(instruction.need("1d", "2d", "3d", "4d", "5d")[0])
@@ -126,7 +126,7 @@ def _boxes(instruction: Instruction, place: str, loads: bool) -> Regions:
     address, _ = locate(instruction, instruction.address(pointer), "generic")
     slots = instruction.sources(coordinates, S32, rank)
 
-    def boxes(batch: Batch, lanes: Lanes) -> list[Region]:
+    def boxes(batch: Batch, lanes: Lanes) -> list[GlobalRegion]:
         columns = [lanes.pick(batch.registers.defined(s, lanes, "a coordinate")) for s in slots]
         corners = np.stack(columns, axis=1).view(np.int32).tolist()
         maps = resolve(batch, lanes, address, "global").tolist()
@@ -142,27 +142,31 @@ def _bulk_copy(instruction: Instruction) -> Step:
     instruction.need(*(("global",) if loads else SHARED))
     instruction.need("mbarrier::complete_tx::bytes" if loads else "bulk_group")
     # After the destination and the source come a linear copy's size, and a load's mbarrier.
-    is_run = "tensor" not in instruction.left
-    texts = instruction.operands(2 + is_run + loads + instruction.flag("L2::cache_hint"))
+    is_linear = "tensor" not in instruction.left
+    texts = instruction.operands(2 + is_linear + loads + instruction.flag("L2::cache_hint"))
     in_shared, in_global = texts[:2] if loads else (texts[1], texts[0])
     regions = (
-        _runs(instruction, in_global, texts[2]) if is_run else _boxes(instruction, in_global, loads)
+        _linear_regions(instruction, in_global, texts[2])
+        if is_linear
+        else _box_regions(instruction, in_global, loads)
     )
     buffer = instruction.address(in_shared)
-    signal = instruction.address(texts[2 + is_run]) if loads else None
+    mbarrier = instruction.address(texts[2 + is_linear]) if loads else None
     reduction = instruction.need(*UPDATES) if instruction.opcode.startswith("cp.reduce") else None
     instruction.flag("noftz")
 
     def step(batch: Batch, lanes: Lanes) -> None:
         starts = resolve(batch, lanes, buffer, "shared").tolist()
-        signals = resolve(batch, lanes, signal, "shared") if signal else None
+        mbarriers = resolve(batch, lanes, mbarrier, "shared") if mbarrier else None
         for row, (lane, region) in enumerate(zip(lanes.index.tolist(), regions(batch, lanes))):
             access = region.in_shared(batch, starts[row], lane)
             kind, size = "load" if loads else "store", 16 * len(access.chunks)
             batch.counters.note_bulk(batch.pc, kind, size, region.addresses)
-            if signals is not None:
-                copy = Incoming(batch, access, _fetcher(region, region.window(batch, "load", lane)))
-                for barrier, _ in batch.unit(Mbarriers).at(signals[[row]], lanes.index[[row]]):
+            if mbarriers is not None:
+                copy = InFlightCopy(
+                    batch, access, _fetcher(region, region.window(batch, "load", lane))
+                )
+                for barrier, _ in batch.unit(Mbarriers).at(mbarriers[[row]], lanes.index[[row]]):
                     barrier.copies.append((batch.site(), copy))
                     batch.events += 1
                 batch.unit(AsyncProxy).check_write(access)
@@ -176,7 +180,7 @@ def _bulk_copy(instruction: Instruction) -> Step:
     return step
 
 
-def _fetcher(region: Region, window: Window | None) -> Callable[[], Array]:
+def _fetcher(region: GlobalRegion, window: GlobalAccess | None) -> Callable[[], Array]:
     map, chunk = region.map, CHUNK[region.type.size]
 
     def fetch() -> Array:
@@ -192,7 +196,9 @@ def _fetcher(region: Region, window: Window | None) -> Callable[[], Array]:
     return fetch
 
 
-def _store(batch: Batch, lane: int, region: Region, access: Access, update: Update | None) -> None:
+def _store(
+    batch: Batch, lane: int, region: GlobalRegion, access: Access, update: Update | None
+) -> None:
     window = region.window(batch, "atomic" if update else "store", lane)
     ticket, chunk = batch.shared.begin_read(access), CHUNK[region.type.size]
     data, undefined = batch.shared.peek(access)
@@ -208,7 +214,7 @@ def _store(batch: Batch, lane: int, region: Region, access: Access, update: Upda
         elif window:
             window.write(rows)
 
-    copies, owner = batch.unit(BulkCopies), np.array([lane])
+    copies, owner = batch.unit(BulkGroups), np.array([lane])
     copies.reads.add(batch.site(), owner, lambda done: batch.shared.finish_read(ticket))
     copies.writes.add(batch.site(), owner, write)
 
@@ -216,8 +222,8 @@ def _store(batch: Batch, lane: int, region: Region, access: Access, update: Upda
 @decodes("cp.async.bulk.commit_group")
 def _commit(instruction: Instruction) -> Step:
     def step(batch: Batch, lanes: Lanes) -> None:
-        batch.unit(BulkCopies).reads.commit(lanes)
-        batch.unit(BulkCopies).writes.commit(lanes)
+        batch.unit(BulkGroups).reads.commit(lanes)
+        batch.unit(BulkGroups).writes.commit(lanes)
 
     return step
 
@@ -227,8 +233,8 @@ def _wait(instruction: Instruction) -> Step:
     only_reads, newest = instruction.flag("read"), integer_literal(instruction.operands(1)[0])
 
     def step(batch: Batch, lanes: Lanes) -> None:
-        batch.unit(BulkCopies).reads.wait(lanes, newest)
+        batch.unit(BulkGroups).reads.wait(lanes, newest)
         if not only_reads:
-            batch.unit(BulkCopies).writes.wait(lanes, newest)
+            batch.unit(BulkGroups).writes.wait(lanes, newest)
 
     return step

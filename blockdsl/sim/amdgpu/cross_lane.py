@@ -36,11 +36,11 @@ def _move(
     It reads the first of `values`, or the one that its entry in `picks` selects.
     """
     result, size = decoder.fresh(values.type[:1]), decoder.chip.wave_size
-    decoder.may_part(values, result, *operands)
+    decoder.may_yield(values, result, *operands)
     dtype = values.type[0].dtype
 
     def step(batch: Batch, lanes: Lanes) -> bool:
-        if batch.gather(lanes, size):
+        if batch.converge(lanes, size):
             return True
         geometry, registers = batch.geometry, batch.registers
         wanted = sources(batch, lanes) if callable(sources) else sources[geometry.lane]
@@ -135,8 +135,7 @@ def data_parallel_move(decoder: Decoder, call: Call) -> Value:
 
 @intrinsic("amdgcn.ds.swizzle")
 def swizzle(decoder: Decoder, call: Call) -> Value:
-    """Decode `ds_swizzle`'s bit mode: within 32 lanes, AND, OR and XOR the lane with 5 bits each.
-    """
+    """Decode `ds_swizzle`'s bit mode, which ANDs, ORs and XORs the low 5 bits of the lane."""
     pattern, lane = decoder.immediate(call.args[1]), np.arange(decoder.chip.wave_size)
     if pattern >> 15:
         raise KernelFault("the simulator has only the bit mode of `ds_swizzle`")
@@ -164,10 +163,10 @@ def swap_halves(decoder: Decoder, call: Call) -> Value:
 @intrinsic("amdgcn.ballot")
 def ballot(decoder: Decoder, call: Call) -> Value:
     result, size, dtype = decoder.fresh(call.type), decoder.chip.wave_size, call.type[0].dtype
-    decoder.may_part(result, *call.args)
+    decoder.may_yield(result, *call.args)
 
     def step(batch: Batch, lanes: Lanes) -> bool:
-        if batch.gather(lanes, size):
+        if batch.converge(lanes, size):
             return True
         votes = batch.registers.defined(call.args[0].slots[0], lanes, "a vote") & lanes.mask
         bits = batch.geometry.by_warp(votes).astype(dtype) << np.arange(size, dtype=dtype)

@@ -10,8 +10,8 @@ import numpy as np
 from blockdsl.errors import KernelFault
 from blockdsl.sim import accesses
 from blockdsl.sim.batch import Batch, Unit
+from blockdsl.sim.happens_before import VectorClock, merge
 from blockdsl.sim.lanes import Array, Lanes, some
-from blockdsl.sim.ordering import Knowledge, merge
 from blockdsl.sim.program import Step
 from blockdsl.sim.ptx.builder import Input
 from blockdsl.sim.ptx.convert import resizing
@@ -25,7 +25,7 @@ _UNCACHED = {"cv", "wt"}
 _CACHING = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "mmio", "weak")
 
 
-class Flags(Unit):
+class SharedFlags(Unit):
     """Release and acquire through atomics in shared memory, as if each block had a single flag.
 
     A release adds its threads' vector clock to the flag, and an acquire takes it. A fence does
@@ -34,7 +34,7 @@ class Flags(Unit):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        self.released: dict[int, Knowledge] = {}
+        self.released: dict[int, VectorClock] = {}
 
     def synchronise(self, lanes: Lanes, acquires: bool, releases: bool) -> None:
         clocks, blocks = self.batch.shared.clocks, self.batch.geometry.block[lanes.index]
@@ -67,7 +67,7 @@ class Operand(NamedTuple):
             yield lanes, accesses.Request(memory, addresses, self.size, lanes.index, slot, order)
             if memory == "shared" and self.order in ("acquire", "release", "acq_rel"):
                 acquires, releases = self.order != "release", self.order != "acquire"
-                batch.unit(Flags).synchronise(lanes, acquires, releases)
+                batch.unit(SharedFlags).synchronise(lanes, acquires, releases)
 
 
 def memory_operand(instruction: Instruction, text: str) -> Operand:
@@ -85,9 +85,9 @@ def memory_operand(instruction: Instruction, text: str) -> Operand:
     )
 
 
-def use_flags(batch: Batch) -> Flags:
+def use_flags(batch: Batch) -> SharedFlags:
     """Create a batch's flags. This runs at the start of each batch, if the kernel may use them."""
-    return batch.unit(Flags)
+    return batch.unit(SharedFlags)
 
 
 def write_rows(

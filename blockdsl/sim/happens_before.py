@@ -22,10 +22,10 @@ import numpy as np
 
 from blockdsl.sim.lanes import Array, Geometry, some
 
-Knowledge = dict[int, int]  # agent -> time
+VectorClock = dict[int, int]  # agent -> time
 
 
-def merge(into: Knowledge, more: Knowledge) -> None:
+def merge(into: VectorClock, more: VectorClock) -> None:
     for agent, time in more.items():
         into[agent] = max(time, into.get(agent, 0))
 
@@ -63,15 +63,15 @@ class Clocks:
         self.known[:, threads] = pooled[:, threads // size]
         self.known[self.geometry.warp[threads], threads] = self.now
 
-    def release(self, threads: Array) -> Knowledge:
+    def release(self, threads: Array) -> VectorClock:
         """Return the joint vector clock of threads of one block, with their warps' own work."""
         times = self.known[:, threads].max(axis=1)
         times[self.geometry.warp[threads]] = self.now
         return dict(enumerate(times.tolist()))
 
-    def acquire(self, threads: Array, knowledge: Knowledge) -> None:
+    def acquire(self, threads: Array, clock: VectorClock) -> None:
         times = np.zeros((len(self.known), 1), np.int32)
-        times[list(knowledge), 0] = list(knowledge.values())
+        times[list(clock), 0] = list(clock.values())
         self.known[:, threads] = np.maximum(self.known[:, threads], times)
 
 
@@ -117,7 +117,7 @@ class History:
     are filled in only when a later access may conflict.
     """
 
-    LONGEST_LOG = 256
+    MAX_LOG = 256
 
     def __init__(self, clocks: Clocks, size: int, granule: int) -> None:
         self.clocks = clocks
@@ -138,7 +138,7 @@ class History:
     def record(self, access: Access) -> None:
         if self.newest <= self.clocks.lowest_floor:
             self.log.clear()
-        elif len(self.log) >= self.LONGEST_LOG:
+        elif len(self.log) >= self.MAX_LOG:
             self._tabulate()
         self.newest = self.clocks.now
         self.log.append((self.newest, access))

@@ -13,7 +13,7 @@ from blockdsl.ir.ops import Combine, Op
 from blockdsl.ir.shapes import without_axis
 from blockdsl.ir.uop import Region, Type, UOp
 from blockdsl.language.indexing import flip, pick
-from blockdsl.language.mapping import on_blocks
+from blockdsl.language.mapping import vectorize_region
 
 
 def _halves(blocks: Sequence[UOp], axis: int, run: int) -> tuple[list[UOp], list[UOp]]:
@@ -24,20 +24,20 @@ def _halves(blocks: Sequence[UOp], axis: int, run: int) -> tuple[list[UOp], list
     return [pick(x, axis + 1, 0) for x in paired], [pick(x, axis + 1, 1) for x in paired]
 
 
-def reduce_by_tree(blocks: Sequence[UOp], fold: Combine, combiner: Region) -> list[UOp]:
+def reduce_by_tree(blocks: Sequence[UOp], spec: Combine, combiner: Region) -> list[UOp]:
     """Reduce along the axis by combining neighbours until one element is left."""
     shape = blocks[0].shape
-    while blocks[0].shape[fold.axis] > 1:
-        even, odd = _halves(blocks, fold.axis, 1)
-        combined = on_blocks(combiner, [*even, *odd])
-        blocks = [x.reshape(without_axis(x.shape, fold.axis + 1)) for x in combined]
-    return [x.reshape(without_axis(shape, fold.axis)) for x in blocks]
+    while blocks[0].shape[spec.axis] > 1:
+        even, odd = _halves(blocks, spec.axis, 1)
+        combined = vectorize_region(combiner, [*even, *odd])
+        blocks = [x.reshape(without_axis(x.shape, spec.axis + 1)) for x in combined]
+    return [x.reshape(without_axis(shape, spec.axis)) for x in blocks]
 
 
-def scan_by_tree(blocks: Sequence[UOp], fold: Combine, combiner: Region) -> list[UOp]:
+def scan_by_tree(blocks: Sequence[UOp], spec: Combine, combiner: Region) -> list[UOp]:
     """Scan by Sklansky's method: each odd run adds the total of the run before, and runs double."""
-    axis, shape = fold.axis, blocks[0].shape
-    blocks = [flip(x, axis) if fold.reverse else x for x in blocks]
+    axis, shape = spec.axis, blocks[0].shape
+    blocks = [flip(x, axis) if spec.reverse else x for x in blocks]
     for run in (1 << level for level in range(shape[axis].bit_length() - 1)):
         even, odd = _halves(blocks, axis, run)
         split = even[0].shape
@@ -46,6 +46,6 @@ def scan_by_tree(blocks: Sequence[UOp], fold: Combine, combiner: Region) -> list
         order = (*range(axis + 1), len(split), *range(axis + 1, len(split)))
         blocks = [
             UOp(Op.STACK, Type(a.dtype, (*split, 2)), (a, b)).permute(order).reshape(shape)
-            for a, b in zip(even, on_blocks(combiner, [*totals, *odd]))
+            for a, b in zip(even, vectorize_region(combiner, [*totals, *odd]))
         ]
-    return [flip(x, axis) if fold.reverse else x for x in blocks]
+    return [flip(x, axis) if spec.reverse else x for x in blocks]

@@ -22,9 +22,9 @@ from blockdsl.sim.batch import Batch
 from blockdsl.sim.floats import decode_tf32
 from blockdsl.sim.lanes import Array, Lanes, some_along
 from blockdsl.sim.program import Step
-from blockdsl.sim.ptx.access import read_rows, write_rows
 from blockdsl.sim.ptx.datatypes import TYPES, U32, U64, Type
 from blockdsl.sim.ptx.instruction import Instruction, decodes
+from blockdsl.sim.ptx.load_store import read_rows, write_rows
 from blockdsl.sim.ptx.spaces import resolve_shared, space_of, take_space
 from blockdsl.sim.ptx.special import WARP_SIZE
 from blockdsl.sim.ptx.warp import aligned

@@ -19,8 +19,8 @@ from typing import NamedTuple
 import numpy as np
 
 from blockdsl.errors import KernelFault
+from blockdsl.sim.happens_before import Clocks
 from blockdsl.sim.lanes import Array
-from blockdsl.sim.ordering import Clocks
 from blockdsl.sim.program import Site
 
 RELEASING, ACQUIRING = ("release", "acq_rel", "seq_cst"), ("acquire", "acq_rel", "seq_cst")
@@ -67,7 +67,7 @@ def _known_times(clocks: Clocks, threads: Array) -> tuple[int, ...]:
     return tuple(max(floor, known[number]) for number in range(clocks.geometry.warps))
 
 
-class Handovers:
+class InterBlockRaces:
     """Tracks each release from a warp to the addresses that it writes, and on to their readers."""
 
     def __init__(self) -> None:
