@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
 
-from blockdsl.ir.uop import UOp, current_graph
+from blockdsl.ir.uop import UOp, located
 
 
 class Copies(dict[UOp, UOp]):
@@ -34,13 +34,10 @@ def clone_slice(
     `nodes` must be in topological order. `rebuild(node, sources)` makes one clone, which gets the
     source location of its original. The result also holds `replacements`.
     """
-    graph, copies = current_graph(), Copies(replacements)
-    outer = graph.location
-    for node in nodes:
+    copies = Copies(replacements)
+    for node in located(nodes):
         if node not in copies:
             src = tuple([copies.get(source, source) for source in node.src])
             if src != node.src or node in always:
-                graph.location = node.loc
                 copies[node] = rebuild(node, src)
-    graph.location = outer
     return copies

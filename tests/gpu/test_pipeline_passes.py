@@ -10,7 +10,7 @@ from blockdsl.gpu.ir.async_ops import AsyncOp
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import substitute
-from blockdsl.ir.traverse import toposort
+from blockdsl.ir.traverse import all_effects, toposort
 from blockdsl.ir.uop import region
 from tests.gpu.stages import after, effects, last_loop, names
 
@@ -47,7 +47,7 @@ def test_the_prologue_fills_every_slot_but_one(stages, slots):
     buffers = effects(program.body, AsyncOp.MULTIBUFFER)
     prologue, loop = effects(program.body, Op.FOR)
     assert [buffer.arg.slots for buffer in buffers] == [slots, slots]
-    assert prologue.src[0].is_const(slots - 1)
+    assert prologue.operand("trip_count").is_const(slots - 1)
     copies = ["ASYNC_COPY", "ASYNC_COPY", "CP_ASYNC_COMMIT"]
     assert names(prologue.body) == copies
     assert names(loop.body) == ["CP_ASYNC_WAIT", "BARRIER", *copies, "LOCAL_LOAD", "LOCAL_LOAD"]
@@ -58,7 +58,15 @@ def test_a_copy_past_the_last_iteration_is_masked_off():
     program, _ = after("pipeline_loops", gemm, ARGS, "sm_80")
     copies = effects(program.body, AsyncOp.ASYNC_COPY)
     assert len(copies) == 4
-    assert all(last_loop(program).src[0] in toposort([copy.src[3]]) for copy in copies)
+    trip_count = last_loop(program).operand("trip_count")
+    assert all(trip_count in toposort(copy.operands("mask")) for copy in copies)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_the_pipelined_ops_keep_their_source_line(target):
+    program, _ = after("pipeline_loops", gemm, ARGS, target)
+    moved = [effect for effect in all_effects(program.body) if isinstance(effect.op, AsyncOp)]
+    assert {effect.loc.line for effect in moved} == {last_loop(program).loc.line + 1}
 
 
 def test_a_chip_with_no_async_copy_carries_its_tiles_in_registers():

@@ -61,11 +61,11 @@ def _offset(pointer: UOp, sources: list[_Offset]) -> _Offset | None:
         return None
     first, counts = sources[0], tuple(source.steps for source in sources)
     if pointer.op is Op.INDEX:
-        return first.moved(pointer.src[1], pointee(pointer.dtype).itemsize)
+        return first.moved(pointer.operand("offset"), pointee(pointer.dtype).itemsize)
     if pointer.op is Op.EXPAND:
         return first._replace(steps=first.steps.expand(pointer.shape))
     if pointer.op is Op.WHERE:
-        return first._replace(steps=pointer.src[0].where(*counts))
+        return first._replace(steps=pointer.operand("condition").where(*counts))
     if pointer.op is ThreadOp.SHUFFLE_VECTOR:
         type = Type(first.steps.dtype, pointer.shape)
         return first._replace(steps=UOp(pointer.op, type, counts, pointer.arg))
@@ -85,7 +85,7 @@ def _has_buffer_form(access: UOp, root: UOp) -> bool:
         return not how.fetches_anew
     assert isinstance(how, Atomic)
     is_local = how.scope != "sys" and not root.arg.shared
-    return is_local and access.src[2].dtype.bits == 32 and how.kind not in _PLAIN_ATOMICS
+    return is_local and access.operand("value").dtype.bits == 32 and how.kind not in _PLAIN_ATOMICS
 
 
 _windows = Rules[UOp]()
@@ -93,7 +93,7 @@ _windows = Rules[UOp]()
 
 @_windows.rule(Pat((ThreadOp.LOAD, ThreadOp.STORE, ThreadOp.ATOMIC)))
 def _access_window(offsets: dict[UOp, _Offset | None], access: UOp) -> UOp | None:
-    pointers = access.src[0]
+    pointers = access.operand("pointer")
 
     def unknown_pointers(node: UOp) -> list[UOp]:
         return [x for x in node.src if x.dtype.is_ptr() and x not in offsets and not node.is_effect]
@@ -106,7 +106,7 @@ def _access_window(offsets: dict[UOp, _Offset | None], access: UOp) -> UOp | Non
     if offset is None or not _has_buffer_form(access, offset.root):
         return None
     window = UOp(AmdOp.WINDOW, pointers.type, (offset.root, offset.steps), offset.unit)
-    return access.with_src((window, *access.src[1:]))
+    return access.with_operands(pointer=window)
 
 
 def use_buffers(program: Program, context: Context) -> Program:

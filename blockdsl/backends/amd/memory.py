@@ -68,7 +68,7 @@ def _window_offsets(thread: Thread, node: UOp, window: UOp) -> Registers:
 
 def _buffer_operands(thread: Thread, access: UOp, policy: int) -> list[tuple[Value | int, ...]]:
     """Return each vector's resource, lane offset, wave offset and cache policy."""
-    f, root = thread.kernel, access.src[0].src[0]
+    f, root = thread.kernel, access.operand("pointer").operand("root")
     start = thread.scalar(root).gep(-root.arg.window)
     spelling = _spelling()
     layout = f.integer(0, "i16"), f.integer(WINDOW_BYTES, spelling.size), thread.chip.buffer_format
@@ -103,9 +103,10 @@ def _cache_marks(thread: Thread, how: Access) -> tuple[str, str]:
     return " volatile" if bypasses_caches(how) else "", metadata
 
 
-def _vectors(thread: Thread, access: UOp, position: int = 2) -> list[Registers]:
-    """Return the registers of that source of an access, in one list for each address."""
-    values = thread.registers[access.src[position]]
+def _vectors(thread: Thread, access: UOp, operand: str = "value") -> list[Registers]:
+    """Return the registers of that operand of an access, in one list for each address."""
+    [node] = access.operands(operand)
+    values = thread.registers[node]
     return runs(values, len(values) // len(access.arg.offsets))
 
 
@@ -125,7 +126,7 @@ def _buffer_load(thread: Thread, load: UOp, window: UOp, masks: UOp, others: UOp
     name = f"raw.ptr.buffer.load.{Value(thread.kernel, '', element, lanes).suffix}"
     places = _buffer_operands(thread, load, _cache_policy(thread, load.arg.how))
     result: Registers = []
-    for place, mask, other in zip(places, thread.registers[masks], _vectors(thread, load)):
+    for place, mask, other in zip(places, thread.registers[masks], _vectors(thread, load, "other")):
         raw = thread.kernel.amdgcn(name, element, *place, lanes=lanes)
         raw = raw if _is_zero(others) else mask.value.select(raw, to_raw(other))
         result += from_raw(raw, thread.element(load))
@@ -202,7 +203,7 @@ def _under_masks(
 
 @memory_rules.rule(Pat(ThreadOp.LOAD))
 def _load(thread: Thread, load: UOp) -> Registers:
-    size, others = _vector_bytes(load, load), _vectors(thread, load)
+    size, others = _vector_bytes(load, load), _vectors(thread, load, "other")
     (keyword, metadata), raw = _cache_marks(thread, load.arg.how), raw_type(size)
 
     def perform(addresses: dict[int, Value]) -> list[Value]:
@@ -215,7 +216,7 @@ def _load(thread: Thread, load: UOp) -> Registers:
 
 @memory_rules.rule(Pat(ThreadOp.STORE))
 def _store(thread: Thread, store: UOp) -> Registers:
-    size, vectors = _vector_bytes(store, store.src[2]), _vectors(thread, store)
+    size, vectors = _vector_bytes(store, store.operand("value")), _vectors(thread, store)
     keyword, metadata = _cache_marks(thread, store.arg.how)
 
     def perform(addresses: dict[int, Value]) -> list[Value]:
@@ -230,8 +231,9 @@ def _store(thread: Thread, store: UOp) -> Registers:
 
 @memory_rules.rule(Pat(ThreadOp.ATOMIC))
 def _atomic(thread: Thread, atomic: UOp) -> Registers:
-    how, dtype = atomic.arg.how, atomic.src[2].dtype
-    operands = list(zip(*(_vectors(thread, atomic, at) for at in range(2, len(atomic.src)))))
+    how, dtype = atomic.arg.how, atomic.operand("value").dtype
+    names = ("value", "expected") if how.kind == "cas" else ("value",)
+    operands = list(zip(*(_vectors(thread, atomic, name) for name in names)))
     relaxed = how._replace(ordering="relaxed")
 
     def one(number: int, address: Value) -> Value:
@@ -275,11 +277,11 @@ def _shared_load(thread: Thread, load: UOp) -> Registers:
 @memory_rules.rule(Pat(ThreadOp.SHARED_STORE))
 def _shared_store(thread: Thread, store: UOp) -> Registers:
     def perform() -> list[Value]:
-        for address, vector in zip(_lds_addresses(thread, store), _vectors(thread, store, 3)):
-            address.store(to_raw(vector), _vector_bytes(store, store.src[3]))
+        for address, vector in zip(_lds_addresses(thread, store), _vectors(thread, store)):
+            address.store(to_raw(vector), _vector_bytes(store, store.operand("value")))
         return []
 
-    thread.kernel.if_else_values(thread.scalar(store.src[2]), perform, list)
+    thread.kernel.if_else_values(thread.scalar(store.operand("predicate")), perform, list)
     return []
 
 

@@ -41,7 +41,7 @@ def _delayed(old: UOp, loop: UOp) -> UOp | None:
         return None
     body = loop.body
     effects = list(body.effects)
-    stored = {x: _inputs(x.src[3:]) for x in effects if x.op is ThreadOp.SHARED_STORE}
+    stored = {x: _inputs(x.operands("value")) for x in effects if x.op is ThreadOp.SHARED_STORE}
     if not stored:
         return None
     used = {source for node in toposort(effects) for source in node.src}
@@ -55,4 +55,4 @@ def _delayed(old: UOp, loop: UOp) -> UOp | None:
                 if tile in stored.get(effects[position], ()):
                     place = position
             effects.insert(place, effects.pop(start))
-    return loop.with_src((*loop.src[:-1], region(body.args, effects, body.results)))
+    return loop.with_operands(body=region(body.args, effects, body.results))

@@ -136,7 +136,7 @@ class _Walk:
         elif node.op is Op.CUSTOM_EFFECT:
             self.tuples[node] = [unpack(_counter(self.thread, node.arg.text))]
         elif node.op is Op.RESULT:
-            registers = self.tuples[node.src[0]][node.arg]
+            registers = self.tuples[node.operand("whole")][node.arg]
         elif node.arg is UNLIKELY and node in self.common:
             registers = self._unlikely_branch(node)
         elif (registers := _rules.apply(node, self.thread)) is None:
@@ -153,7 +153,7 @@ class _Walk:
         return [from_carried(left, self.thread.element(node), node.numel) for node in nodes]
 
     def _for(self, loop: UOp) -> None:
-        f, trip_count = self.kernel, self.thread.scalar(loop.src[0])
+        f, trip_count = self.kernel, self.thread.scalar(loop.operand("trip_count"))
         counter, *carried = loop.body.args
         multiplies = any(node.op is ThreadOp.MMA for node in self.schedule[loop.body])
 
@@ -170,7 +170,7 @@ class _Walk:
             f.locate(loop.loc)
             return [phis[0].binary("add nuw", 1), *self._flatten(loop.body.results)]
 
-        f.loop([trip_count.like(0), *self._flatten(loop.src[1:-1])], iteration)
+        f.loop([trip_count.like(0), *self._flatten(loop.operands("initial"))], iteration)
 
     def _while(self, loop: UOp) -> None:
         f, body = self.kernel, loop.body
@@ -187,7 +187,7 @@ class _Walk:
                 stop_after_failure(self.thread)
             return self._flatten(results)
 
-        f.loop(self._flatten(loop.src[:-1]), iteration)
+        f.loop(self._flatten(loop.operands("initial")), iteration)
 
     def _if(self, node: UOp) -> None:
         def arm(region: Region) -> list[Value]:
@@ -195,7 +195,8 @@ class _Walk:
             return self._flatten(region.results)
 
         then, otherwise = (functools.partial(arm, region) for region in node.regions)
-        merged = self.kernel.if_else_values(self.thread.scalar(node.src[0]), then, otherwise)
+        condition = self.thread.scalar(node.operand("condition"))
+        merged = self.kernel.if_else_values(condition, then, otherwise)
         self.tuples[node] = self._regroup(merged, node.body.results)
 
     def _unlikely_branch(self, where: UOp) -> Registers:
@@ -211,9 +212,8 @@ class _Walk:
             assert registers is not None
             return to_carried(registers)
 
-        conditions = [register.value for register in self.thread.registers[where.src[0]]]
+        condition, usual = where.operands("condition", "if_false")
+        conditions = [register.value for register in self.thread.registers[condition]]
         wanted = functools.reduce(operator.or_, conditions)
-        merged = self.kernel.if_else_values(
-            wanted, select, lambda: self._flatten(where.src[2:]), False
-        )
+        merged = self.kernel.if_else_values(wanted, select, lambda: self._flatten([usual]), False)
         return self._regroup(merged, [where])[0]

@@ -100,7 +100,8 @@ class Reports:
 
 
 def _statement(node: UOp) -> _Statement:
-    return _Statement(node.arg, tuple(value.dtype for value in node.src[1 + node.arg.rank :]))
+    values = node.operands("columns")[node.arg.rank :]
+    return _Statement(node.arg, tuple(value.dtype for value in values))
 
 
 # A rule here gets the kernel's `Reports` too.

@@ -165,7 +165,7 @@ def rules_for(chip: NvidiaChip) -> Rules[UOp]:
 
     @own.rule(Pat(ThreadOp.ATOMIC))
     def add_bf16(atomic: UOp) -> UOp | None:
-        lacking = atomic.src[2].dtype is bf16 and bf16 not in dict(chip.atomic_bytes)
+        lacking = atomic.operand("value").dtype is bf16 and bf16 not in dict(chip.atomic_bytes)
         return _add_by_swapping(atomic) if lacking else None
 
     return Rules(

@@ -61,13 +61,14 @@ def _descriptor(f: Function, start: str, descriptor: MatrixDescriptor, offset: i
 def _wgmma(f: Function, sources: Sources, node: UOp) -> Operands:
     """Emit the instructions. Every register that they read is written before `wgmma.fence`."""
     (left, right), n, a, b, steps, in_place, promote_every = node.arg
+    acc, a_source, [b_address] = sources
     if a is None:
-        words = f.words(sources[1], left)
+        words = f.words(a_source, left)
         held = chunks(words, len(words) // _FRAGMENT_WORDS)
         lefts = [braces(held[i]) for i, _, _ in steps]
     else:
-        lefts = [_descriptor(f, sources[1][0], a, i) for i, _, _ in steps]
-    rights = [_descriptor(f, sources[2][0], b, j) for _, j, _ in steps]
+        lefts = [_descriptor(f, a_source[0], a, i) for i, _, _ in steps]
+    rights = [_descriptor(f, b_address, b, j) for _, j, _ in steps]
     scales = [] if left.is_int() else ["1", "1"]
     turns = [str(int(each.transposed)) for each in (a, b) if each and left.itemsize == 2]
     types = f"{accumulator_name(left)}.{MATRIX_TYPES[left]}.{MATRIX_TYPES[right]}"
@@ -83,13 +84,13 @@ def _wgmma(f: Function, sources: Sources, node: UOp) -> Operands:
         f.do("wgmma.commit_group.sync.aligned")
 
     if promote_every is None:
-        if from_zero := node.src[0].is_const(0):
-            totals: Operands = [f.register("b32") for _ in sources[0]]
+        if from_zero := node.operand("acc").is_const(0):
+            totals: Operands = [f.register("b32") for _ in acc]
         else:
-            totals = sources[0] if in_place else f.fresh(sources[0], "b32")
+            totals = acc if in_place else f.fresh(acc, "b32")
         start(range(len(steps)), dict(enumerate(chunks(totals, len(totals) // size))), from_zero)
         return totals
-    fragments = chunks(sources[0], len(sources[0]) // size)
+    fragments = chunks(acc, len(acc) // size)
     for k in range(len(fragments)):
         own = [at for at, step in enumerate(steps) if step[2] == k]
         for first in range(0, len(own), promote_every):

@@ -50,7 +50,7 @@ def _load(f: Function, sources: Sources, node: UOp) -> Operands:
 @rules.rule(Pat(ThreadOp.STORE))
 def _store(f: Function, sources: Sources, node: UOp) -> Operands:
     pointers, masks, values = sources
-    vector = Vector(node.src[2].dtype, len(values) // len(masks))
+    vector = Vector(node.operand("value").dtype, len(values) // len(masks))
     places = _global_addresses(f, pointers, node.arg.offsets)
     opcode = f"st{_space(node.arg.how)}{vector.suffix}"
     for place, mask, value in zip(places, masks, chunks(values, len(masks))):
@@ -71,7 +71,7 @@ def _atomic_operation(kind: str, vector: Vector) -> str:
 @rules.rule(Pat(ThreadOp.ATOMIC))
 def _atomic(f: Function, sources: Sources, node: UOp) -> Operands:
     pointers, masks, *operands = sources
-    (kind, ordering, scope), dtype = node.arg.how, node.src[2].dtype
+    (kind, ordering, scope), dtype = node.arg.how, node.operand("value").dtype
     vector, olds = Vector(dtype, len(operands[0]) // len(masks)), []
     zeros, operation = [f.constant(0, dtype)] * vector.width, _atomic_operation(kind, vector)
     if kind in ("load", "store") and ordering != "relaxed":
@@ -131,7 +131,7 @@ def _shared_load(f: Function, sources: Sources, node: UOp) -> Operands:
 @rules.rule(Pat(ThreadOp.SHARED_STORE))
 def _shared_store(f: Function, sources: Sources, node: UOp) -> Operands:
     places, [first], values = _shared_addresses(f, sources, node.arg.offsets), *sources[2:]
-    vector = Vector(node.src[3].dtype, len(values) // len(places))
+    vector = Vector(node.operand("value").dtype, len(values) // len(places))
     for place, value in zip(places, chunks(values, len(places))):
         registers = vector.pack(f, value)
         if node.arg.matrix:

@@ -114,7 +114,8 @@ def _loop(f: Kernel, sources: Sources, loop: UOp) -> Operands:
     variables, counted = Variables(f, body.args), loop.op is Op.FOR
     variables.assign([["0"], *sources[1:]] if counted else sources)
     bits = body.args[0].dtype.bits if counted else 0
-    if counted and (loop.src[0].op is not Op.CONST or loop.src[0].is_const(0)):
+    trip_count = loop.operand("trip_count") if counted else None
+    if trip_count and (trip_count.op is not Op.CONST or trip_count.is_const(0)):
         f.do("bra.uni", end, when=f.pure("pred", f"setp.eq.u{bits}", sources[0][0], "0"))
     f.verbatim(f"{top}:")
     with f.scope():
@@ -151,18 +152,18 @@ def _if(f: Kernel, sources: Sources, branch: UOp) -> Operands:
 @control.rule(Pat(Op.WHERE, arg=UNLIKELY))
 def _unlikely_branch(f: Kernel, sources: Sources, where: UOp) -> Operands:
     """Emit an unlikely branch: a thread computes the costly side only if an element selects it."""
-    tests, _, usual = sources
+    (tests, _, usual), costly = sources, where.operand("if_true")
     variables, after, wanted = Variables(f, [where]), f.label(), f.held(FALSE, "pred")
     for test in dict.fromkeys(tests):
         wanted = f.pure("pred", "or.pred", wanted, f.held(test, "pred"))
     variables.assign([usual])
     f.do("bra", after, when=f"!{wanted}")
     known = f.operands
-    missing = toposort([where.src[1]], lambda node: () if node in known else likely_sources(node))
+    missing = toposort([costly], lambda node: () if node in known else likely_sources(node))
     with f.scope():
         f.operands = dict(known)
         f.write(node for node in missing if node not in known)
-        variables.assign([alu.select(f, [tests, f.operands[where.src[1]], usual], where)])
+        variables.assign([alu.select(f, [tests, f.operands[costly], usual], where)])
         f.operands = known
     f.verbatim(f"{after}:")
     return variables.read()[0]

@@ -16,6 +16,7 @@ from blockdsl.gpu.layouts.views import VIEWS
 from blockdsl.gpu.tma.accesses import orders_memory
 from blockdsl.ir import dtypes
 from blockdsl.ir.cloning import Copies, clone_slice
+from blockdsl.ir.declaration import GLOBAL
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.traverse import all_effects, outside_combiners, toposort
@@ -33,7 +34,7 @@ class LoopBody:
 
     def __init__(self, loop: UOp) -> None:
         self.loop, self.region = loop, loop.body
-        self.trip_count, *initial = loop.src[:-1]
+        self.trip_count, *initial = loop.operands("trip_count", "initial")
         self.counter, *self.carried = self.region.args
         self.initial = dict(zip(self.carried, initial))
         self.next_values = dict(zip(self.carried, self.region.results))
@@ -68,13 +69,17 @@ class LoopBody:
         assert isinstance(region, Region)
         return region
 
+    def carrying(self, initial: Sequence[UOp], body: Region) -> UOp:
+        """Return the loop with a new body, whose added arguments start as `initial`."""
+        return self.loop.with_operands(initial=[*self.initial.values(), *initial], body=body)
+
     def obstacles(self) -> dict[UOp, str]:
         """Return the loads that are worth pipelining, each with the reason why it cannot be.
 
         The reason is empty for a load that can be issued early. A load is worth it if it feeds a
         dot, or if the loop has its own `num_stages`.
         """
-        operands = [source for node in self.varying if node.op in DOTS for source in node.src[:2]]
+        operands = [x for node in self.varying if node.op in DOTS for x in node.operands("a", "b")]
         feeding = set(toposort(operands, lambda node: node.src if node.op in _CHEAP else ()))
         wanted = [
             load
@@ -87,8 +92,7 @@ class LoopBody:
         return {load: reason for load, reason in reasons.items() if load not in indices}
 
     def _obstacle(self, nodes: list[UOp]) -> str:
-        loads = [node for node in nodes if node.op is Op.LOAD]
-        writes = [effect for effect in self.effects if effect.op in (Op.STORE, Op.ATOMIC)]
+        """Return why the load with this backward slice cannot start early, or "" if it can."""
         if any(effect.op in Group.LOOP for effect in self.effects):
             return "its loop contains another loop"
         if any(map(orders_memory, self.effects)):
@@ -97,7 +101,9 @@ class LoopBody:
             )
         if any(node.op not in _CHEAP and node.op not in (Op.ARG, Op.LOAD) for node in nodes):
             return "its address depends on a branch, a reduction or a dot in the loop"
-        if any(may_alias(load.src[0], write.src[0]) for load in loads for write in writes):
+        read = [node.operand("pointer") for node in nodes if node.op is Op.LOAD]
+        written = [each.operand("pointer") for each in self.effects if GLOBAL in each.op.writes]
+        if any(may_alias(a, b) for a in read for b in written):
             return "the loop may write what it reads"
         return ""
 
@@ -135,7 +141,8 @@ class BackwardSlice:
 
         def rebuild(node: UOp, src: tuple[UOp, ...]) -> UOp:
             if node.op is Op.LOAD:
-                src = (src[0], src[1] & exists, src[2])
+                pointer, mask, other = src
+                src = (pointer, mask & exists, other)
             return node.with_src(src)
 
         loads = [node for node in self.nodes if node.op is Op.LOAD]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from blockdsl.ir.ops import Group
 from blockdsl.ir.traverse import Schedule
-from blockdsl.ir.uop import Program, Region, UOp, region
+from blockdsl.ir.uop import Program, Region, UOp, located, region
 
 
 def schedule_as_effects(
@@ -24,18 +24,17 @@ def schedule_as_effects(
     `make` takes the node and its new sources, and returns a list of effects and the node's new
     value. `arrange` may first reorder the nodes of each region.
     """
-    schedule, graph = Schedule(program.body), program.graph
+    schedule = Schedule(program.body)
     if not any(map(chosen, schedule.home)):
         return program
     new: dict[UOp, UOp] = {}
 
     def rebuilt(old: Region) -> Region:
         effects: list[UOp] = []
-        for node in arrange(schedule[old]):
+        for node in located(arrange(schedule[old])):
             if node.op in Group.CONTROL:
                 new.update((inner, rebuilt(inner)) for inner in node.regions)
             src = tuple([new.get(source, source) for source in node.src])
-            graph.location = node.loc
             if chosen(node):
                 made, new[node] = make(node, src)
                 effects += made

@@ -49,7 +49,7 @@ def pipeline_loops(program: Program, context: Context) -> Program:
 
     def pipelined(old: UOp, loop: UOp) -> UOp | None:
         nonlocal changed
-        if loop.op is not Op.FOR or loop.src[0].is_const(1):
+        if loop.op is not Op.FOR or loop.operand("trip_count").is_const(1):
             return None
         asked = context.options.num_stages if loop.arg.num_stages is None else loop.arg.num_stages
         body = LoopBody(loop)
@@ -98,23 +98,23 @@ def _pipelined_loads(body: LoopBody, context: Context) -> dict[UOp, TmaAccess | 
 
 def _prefetch_in_registers(body: LoopBody, loads: list[UOp]) -> UOp:
     """Return a loop that loads each tile one iteration early, and carries it in registers."""
-    address_slice, zero = BackwardSlice(body, loads), body.counter.const_like(0)
-    before, first, state = address_slice.clone(
-        zero, body.has_iteration(zero, 0), address_slice.initial
-    )
-    args, tiles = address_slice.arguments(), [UOp(Op.ARG, load.type) for load in loads]
-    ahead, following, later = address_slice.clone(
-        body.counter + 1, body.has_iteration(body.counter, 1), args
+    ahead, zero, counter = BackwardSlice(body, loads), body.counter.const_like(0), body.counter
+    prologue, first, first_state = ahead.clone(zero, body.has_iteration(zero, 0), ahead.initial)
+    state, tiles = ahead.arguments(), [UOp(Op.ARG, load.type) for load in loads]
+    prefetches, following, next_state = ahead.clone(
+        counter + 1, body.has_iteration(counter, 1), state
     )
     old = body.replaced({load: sequence([], tile) for load, tile in zip(loads, tiles)})
-    results = [*old.results, *later, *(following[load] for load in loads)]
-    new = region([*old.args, *args, *tiles], [*ahead, *old.effects], results)
-    loop = body.loop.with_src((*body.loop.src[:-1], *state, *(first[load] for load in loads), new))
-    return sequence([*before, loop], results_of(loop)[: len(body.carried)])
+    results = [*old.results, *next_state, *(following[load] for load in loads)]
+    loop = body.carrying(
+        [*first_state, *(first[load] for load in loads)],
+        region([*old.args, *state, *tiles], [*prefetches, *old.effects], results),
+    )
+    return sequence([*prologue, loop], results_of(loop)[: len(body.carried)])
 
 
 class _Pipeline:
-    """The parts of a pipelined loop. `build` puts them around the old body in one of 3 orders."""
+    """The parts of a pipelined loop. `build` puts them around the old body in some order."""
 
     def __init__(self, buffers: Multibuffers) -> None:
         self.buffers, self.body, self.stages = buffers, buffers.body, buffers.stages
@@ -151,10 +151,8 @@ class _Pipeline:
         buffers = self.buffers
         copied = [*buffers.wait_cp_async(self.stages - 2), do(Op.BARRIER)]
         if self._only_accumulates():
-            head = [
-                *(copied if buffers.cp_async_loads else ()),
-                *self._wait_tma(0, buffers.fallback_slice.initial),
-            ]
+            arrived = self._wait_tma(0, buffers.fallback_slice.initial)
+            head = [*(copied if buffers.cp_async_loads else ()), *arrived]
             effects, results = _left_in_flight(self.body.replaced(self.replacements))
             tail = [do(Op.BARRIER), *self.refill]
             return self._loop([*head, *self.tiles.values(), *effects, *tail], results)
@@ -168,13 +166,13 @@ class _Pipeline:
 
     def _loop(self, effects: Sequence[UOp], results: Sequence[UOp]) -> UOp:
         """Return the prologue, a loop with this body, and the epilogue, as one sequence."""
-        old, (initial, args, following) = self.body.loop, zip(*self.carried)
-        body = region([*old.body.args, *args], effects, [*results, *following])
-        loop = old.with_src((*old.src[:-1], *initial, body))
-        values = [
-            _dot_wait(value, 0) if _stays_in_flight(last) else value
-            for value, last in zip(results_of(loop), results)
-        ]
+        initial, args, following = zip(*self.carried)
+        body = region([*self.body.region.args, *args], effects, [*results, *following])
+        loop = self.body.carrying(initial, body)
+        values = list(results_of(loop)[: len(results)])
+        for at, last in enumerate(results):
+            if _stays_in_flight(last):
+                values[at] = last.replace(src=[values[at]], arg=0)
         waits = [value for value in values if value.is_effect]
         return sequence([*self.prologue, loop, *waits, *self.buffers.epilogue()], values)
 
@@ -182,10 +180,11 @@ class _Pipeline:
         """Return whether each dot only updates an accumulator, from operands in shared memory."""
         body = self.body
         for dot in body.async_dots:
-            total = body.next_values.get(dot.src[2])
-            if total is None or total.op is not AsyncOp.DOT_WAIT or total.src[0] is not dot:
+            acc = dot.operand("acc")
+            wait = body.next_values.get(acc)
+            if wait is None or wait.op is not AsyncOp.DOT_WAIT or wait.operand("acc") is not dot:
                 return False
-            alone = len(body.users[total]) == len(body.users[dot.src[2]]) == 1
+            alone = len(body.users[wait]) == len(body.users[acc]) == 1
             if not alone or not self.buffers.holds_operands(dot):
                 return False
         return bool(body.async_dots)
@@ -200,7 +199,7 @@ class _Pipeline:
         words = (first.numel * 5 // 2 + second.numel) // context.threads + SPARE_WORDS
         suits = (
             {first, second} <= set(body.region.effects)
-            and first.src[2] not in body.varying
+            and first.operand("acc") not in body.varying
             and self.buffers.holds_operands(first)
             and first in toposort([second], lambda node: node.src if node in body.varying else ())
             and words <= context.registers
@@ -245,19 +244,20 @@ class _Pipeline:
 
 
 def _dot_wait(dot: UOp, pending: int) -> UOp:
-    return UOp(AsyncOp.DOT_WAIT, dot.type, (dot,), pending)
+    """Return a wait for `dot`, which lets the `pending` newest dots stay in flight."""
+    return dot.replace(op=AsyncOp.DOT_WAIT, src=[dot], arg=pending)
 
 
 def _stays_in_flight(result: UOp) -> bool:
     """Return whether this result of the body is a dot that `_left_in_flight` left running."""
-    return result.op is AsyncOp.DOT_WAIT and bool(result.src[0].arg.in_place)
+    return result.op is AsyncOp.DOT_WAIT and bool(result.operand("acc").arg.in_place)
 
 
 def _left_in_flight(body: Region) -> tuple[tuple[UOp, ...], tuple[UOp, ...]]:
     """Return the body's effects and results, waiting only for the previous iteration's dots."""
     waits = [effect for effect in body.effects if effect.op is AsyncOp.DOT_WAIT]
-    dots = [wait.src[0] for wait in waits]
-    new = {x: UOp(x.op, x.type, x.src, x.arg._replace(in_place=True)) for x in dots}
-    late = {wait: _dot_wait(new[wait.src[0]], len(waits)) for wait in waits}
+    dots = [wait.operand("acc") for wait in waits]
+    new = {dot: dot.replace(arg=dot.arg._replace(in_place=True)) for dot in dots}
+    late = {wait: _dot_wait(new[dot], len(waits)) for wait, dot in zip(waits, dots)}
     effects = [new.get(effect, effect) for effect in body.effects if effect not in late]
     return (*effects, *late.values()), tuple(late.get(result, result) for result in body.results)

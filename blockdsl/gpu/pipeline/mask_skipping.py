@@ -23,14 +23,15 @@ def skip_full_masks(program: Program, context: Context) -> Program:
         if node.op is Op.DOT or (not node.is_effect and not from_dot.isdisjoint(node.src)):
             from_dot.add(node)
             large = node.numel >= FEWEST_REGISTERS * context.threads
-            if node.op is Op.WHERE and large and node.src[0] not in from_dot:
+            if node.op is Op.WHERE and large and node.operand("condition") not in from_dot:
                 masked.add(node)
 
     def branched(old: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        where, full = old.with_src(src), context.addresses.all_true(src[0])
+        where, (mask, unmasked, _) = old.with_src(src), src
+        full = context.addresses.all_true(mask)
         if full is None or full.op is Op.CONST:
             return [], where
-        branch = UOp(Op.IF, VOID, (full, region([], [], src[1:2]), region([], [], [where])))
+        branch = UOp(Op.IF, VOID, (full, region([], [], [unmasked]), region([], [], [where])))
         return [branch], branch.result(0, where.type)
 
     return schedule_as_effects(program, masked.__contains__, branched) if masked else program

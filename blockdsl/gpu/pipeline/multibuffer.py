@@ -21,7 +21,7 @@ from blockdsl.gpu.tma.accesses import FEWEST_ROWS, SHORTEST_ROW, TmaAccess
 from blockdsl.gpu.tma.mbarriers import Mbarriers
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Loop, Op
-from blockdsl.ir.uop import UOp, current_graph, region, results_of
+from blockdsl.ir.uop import UOp, located, region, results_of
 
 
 class Multibuffers:
@@ -33,35 +33,30 @@ class Multibuffers:
         self.body, self.stages, self.context = body, stages, context
         self.tma_loads = {load: tma for load, tma in loads.items() if tma}
         self.buffer_of: dict[UOp, UOp] = {}
-        graph = current_graph()
-        for load in loads:
-            graph.location = load.loc
+        for load in located(loads):
             buffer = Multibuffer(load.type, stages, self._inner_axis(load))
             self.buffer_of[load] = UOp(AsyncOp.MULTIBUFFER, INT, (), buffer)
         self.cp_async_loads = [load for load in loads if load not in self.tma_loads]
-        roots = [source for load in self.cp_async_loads for source in load.src[:2]]
+        roots = [x for load in self.cp_async_loads for x in load.operands("pointer", "mask")]
         roots += [x for each in self.tma_loads.values() for x in each.coordinates]
         self.address_slice = BackwardSlice(body, roots)
         fallbacks = {load: each.fallback for load, each in self.tma_loads.items()}
         self._fallbacks = {load: each for load, each in fallbacks.items() if each}
         # The fallback copies run when a tile is awaited, not when it is requested.
-        self.fallback_slice = BackwardSlice(
-            body, [x for each in self._fallbacks.values() for x in each]
-        )
-        graph.location = body.loop.loc
+        scalars = [x for fallback in self._fallbacks.values() for x in fallback]
+        self.fallback_slice = BackwardSlice(body, scalars)
         self._mbarriers = Mbarriers(stages)
 
     def _inner_axis(self, load: UOp) -> int | None:
         """Return the contiguous axis of a slot, if TMA or wgmma dictates its shared layout."""
         if load in self.tma_loads:
             return self.tma_loads[load].tile.inner
-        operands = [
-            WgmmaOperand.of(x, 0).block for each in self.body.async_dots for x in each.src[:2]
-        ]
+        operands = [x for dot in self.body.async_dots for x in dot.operands("a", "b")]
+        blocks = [WgmmaOperand.of(operand, 0).block for operand in operands]
         first = access_pattern(load, self.context).order[0]
         [inner] = (axis for axis in range(len(load.shape)) if first in axis_bases(load.shape, axis))
         row, rows = load.shape[inner] * load.dtype.itemsize, load.numel // load.shape[inner]
-        return inner if load in operands and row >= SHORTEST_ROW and rows >= FEWEST_ROWS else None
+        return inner if load in blocks and row >= SHORTEST_ROW and rows >= FEWEST_ROWS else None
 
     def prologue(self) -> tuple[list[UOp], list[UOp]]:
         """Return effects that fill every slot but the last, and `address_slice`'s next state."""
@@ -77,7 +72,7 @@ class Multibuffers:
 
     def epilogue(self) -> list[UOp]:
         """Return the effects after which the shared memory may be reused."""
-        effects = [self._copy_wait(0)] if self.cp_async_loads else []
+        effects = self.wait_cp_async(0)
         if self.tma_loads:
             effects += self._mbarriers.invalidate()
         return effects
@@ -87,36 +82,24 @@ class Multibuffers:
     ) -> tuple[list[UOp], list[UOp]]:
         """Return effects that copy an iteration's tiles, and `address_slice`'s next state."""
         effects, copies, following = self.address_slice.clone(iteration, exists, state)
-        graph = current_graph()
-        moved = {
-            self.buffer_of[load]: each.replaced(copies) for load, each in self.tma_loads.items()
-        }
-        if moved:
-            effects += self._mbarriers.start_loads(exists, slot, moved)
-        for load in self.cp_async_loads:
-            graph.location = load.loc
-            pointer, mask = (copies[source] for source in load.src[:2])
+        if self.tma_loads:
+            tiles = {self.buffer_of[x]: tma.replaced(copies) for x, tma in self.tma_loads.items()}
+            effects += self._mbarriers.start_loads(exists, slot, tiles)
+        for load in located(self.cp_async_loads):
+            pointer, mask = (copies[x] for x in load.operands("pointer", "mask"))
             src = (self.buffer_of[load], slot, pointer, mask & exists)
             effects.append(do(AsyncOp.ASYNC_COPY, *src, arg=access_pattern(load, self.context)))
-        graph.location = self.body.loop.loc
-        return [
-            *effects,
-            do(ThreadOp.CP_ASYNC_COMMIT),
-        ] if self.cp_async_loads else effects, following
+        if self.cp_async_loads:
+            effects.append(do(ThreadOp.CP_ASYNC_COMMIT))
+        return effects, following
 
     def wait_cp_async(self, newer: int) -> list[UOp]:
         """Return a wait for this thread's copies, except those of the `newer` last iterations.
 
         A barrier after it makes every thread's copies visible to the others.
         """
-        return [self._copy_wait(newer)] if self.cp_async_loads else []
-
-    def _copy_wait(self, newer: int) -> UOp:
-        return do(
-            ThreadOp.CP_ASYNC_WAIT,
-            *(self.buffer_of[load] for load in self.cp_async_loads),
-            arg=newer,
-        )
+        buffers = [self.buffer_of[load] for load in self.cp_async_loads]
+        return [do(ThreadOp.CP_ASYNC_WAIT, *buffers, arg=newer)] if buffers else []
 
     def wait_tma(
         self, iteration: UOp, exists: UOp, slot: UOp, phase: UOp, state: Sequence[UOp]
@@ -126,29 +109,26 @@ class Multibuffers:
             return [], []
         effects, copies, following = self.fallback_slice.clone(iteration, exists, state)
         effects.append(self._mbarriers.wait(exists, slot, phase))
-        graph = current_graph()
-        for load, fallback in self._fallbacks.items():
-            graph.location = load.loc
-            fallback, buffer = fallback.replaced(copies), self.buffer_of[load]
+        for load in located(self._fallbacks):
+            fallback, buffer = self._fallbacks[load].replaced(copies), self.buffer_of[load]
             fallback = fallback._replace(needed=fallback.needed & exists)
             start = buffer + slot * (load.numel * load.dtype.itemsize)
             effects.append(fallback.copy(load, start))
-        graph.location = self.body.loop.loc
         return effects, following
 
     def local_loads(self, slot: UOp) -> dict[UOp, UOp]:
         """Return the local load that replaces each global load, once `slot` has arrived."""
         return {
-            load: UOp(AsyncOp.LOCAL_LOAD, load.type, (buffer, slot))
+            load: load.replace(op=AsyncOp.LOCAL_LOAD, src=(buffer, slot), arg=None)
             for load, buffer in self.buffer_of.items()
         }
 
     def holds_operands(self, dot: UOp) -> bool:
         """Return whether both operands stay unchanged in shared memory after the iteration."""
-        for operand in (WgmmaOperand.of(dot.src[0], 1), WgmmaOperand.of(dot.src[1], 0)):
+        for name, k_axis in (("a", 1), ("b", 0)):
+            operand = WgmmaOperand.of(dot.operand(name), k_axis)
             buffer = self.buffer_of.get(operand.block)
-            if operand.block in self.body.varying and not (
-                buffer and operand.reads(buffer.arg.inner)
-            ):
+            read_in_place = buffer and operand.reads(buffer.arg.inner)
+            if operand.block in self.body.varying and not read_in_place:
                 return False
         return True

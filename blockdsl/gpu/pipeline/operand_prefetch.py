@@ -49,8 +49,8 @@ def _is_pipelined(loop: UOp) -> bool:
 def _busy_bytes(body: Region) -> int:
     """Return a thread's bytes of accumulators, and of operands loaded before the loop."""
     mmas = [effect for effect in body.effects if effect.op is ThreadOp.MMA]
-    accumulators = [mma for mma in mmas if mma.src[2] not in mmas]
-    operands = [x for mma in mmas for x in mma.src[:2]]
+    accumulators = [mma for mma in mmas if mma.operand("acc") not in mmas]
+    operands = [x for mma in mmas for x in mma.operands("a", "b")]
     pieces = {
         piece for x in operands for piece in (x.src if x.op is ThreadOp.SHUFFLE_VECTOR else [x])
     }
@@ -84,7 +84,7 @@ def _rotated(loop: UOp) -> UOp:
     [rest] = substitute([body], {each: sequence([], carried.get(each, ())) for each in head})
     assert isinstance(rest, Region)
     counter = body.args[0]
-    early = copy_of_head([counter.const_like(0), *loop.src[1:-1]])
+    early = copy_of_head([counter.const_like(0), *loop.operands("initial")])
     late = copy_of_head([counter + 1, *rest.results])
     indices = [effect for effect in late.values() if effect.op is ThreadOp.LOAD]
     last = -1 if rest.effects[-1].op is ThreadOp.MMA else len(rest.effects)
@@ -92,5 +92,6 @@ def _rotated(loop: UOp) -> UOp:
     effects += [*(each for each in late.values() if each not in indices), *rest.effects[last:]]
     results = [*rest.results, *(late[each] for each in carried)]
     new = region([*rest.args, *carried.values()], effects, results)
-    rotated = loop.with_src((*loop.src[:-1], *(early[each] for each in carried), new))
+    initial = [*loop.operands("initial"), *(early[each] for each in carried)]
+    rotated = loop.with_operands(initial=initial, body=new)
     return sequence([*early.values(), rotated], rotated)

@@ -33,7 +33,7 @@ _PASSED_BY_WAITS = (AsyncOp.ASYNC_DOT, AsyncOp.DOT_WAIT, Op.LOAD)
 
 
 def _suits_wgmma(dot: UOp, context: Context) -> bool:
-    a, b, _ = dot.src
+    a, b = dot.operands("a", "b")
     return (
         {a.dtype, b.dtype} <= set(context.chip.wgmma_dtypes)
         and (a.dtype is not dtypes.fp32 or dot.arg.precision == "tf32")
@@ -62,6 +62,12 @@ def make_dots_async(program: Program, context: Context) -> Program:
     )
 
 
+def _waits_at_once(node: UOp) -> bool:
+    """Return whether this is a wait that `make_dots_async` made and no pipeline has changed."""
+    is_full_wait = node.op is AsyncOp.DOT_WAIT and not node.arg
+    return is_full_wait and node.operand("acc").op is AsyncOp.ASYNC_DOT
+
+
 def sink_dot_waits(program: Program, context: Context) -> Program:
     """Move each wait down to the first use of its result, so that later dots start before it."""
     effects = all_effects(program.body)
@@ -73,13 +79,13 @@ def sink_dot_waits(program: Program, context: Context) -> Program:
         placed: list[UOp] = []
         waits: dict[UOp, int] = {}  # for each delayed wait, how many dots have started since
         for node in nodes:
-            ends_all = node.is_effect and node.op not in _PASSED_BY_WAITS
-            for wait in [each for each in waits if ends_all or each in node.src]:
+            is_obstacle = node.is_effect and node.op not in _PASSED_BY_WAITS
+            for wait in [each for each in waits if is_obstacle or each in node.src]:
                 counts[wait] = waits.pop(wait)
                 placed.append(wait)
             if node.op is AsyncOp.ASYNC_DOT:
                 waits = {wait: count + 1 for wait, count in waits.items()}
-            if node.op is AsyncOp.DOT_WAIT and not node.arg and node.src[0].op is AsyncOp.ASYNC_DOT:
+            if _waits_at_once(node):
                 waits[node] = 0
             else:
                 placed.append(node)
@@ -87,7 +93,7 @@ def sink_dot_waits(program: Program, context: Context) -> Program:
         return [*placed, *waits]
 
     def recounted(wait: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        new = UOp(AsyncOp.DOT_WAIT, wait.type, src, counts.get(wait, wait.arg))
+        new = wait.replace(src=src, arg=counts.get(wait, wait.arg))
         return [new], new
 
     return schedule_as_effects(
@@ -107,7 +113,7 @@ def _most_columns(dot: UOp, context: Context) -> int:
 
 def wgmma_layouts(dot: UOp, context: Context) -> MmaLayouts:
     """Return the MMA layouts of a wgmma. Warpgroups split the rows first, and then the columns."""
-    axes, itemsize = Axes.of(dot), dot.src[0].dtype.itemsize
+    axes, itemsize = Axes.of(dot), dot.operand("a").dtype.itemsize
     m, k = axes.m, axes.k
     rows, n = list(m[log2(ROWS) :]), list(axes.n)
     warpgroups = []
@@ -178,7 +184,7 @@ def plan_wgmma(
     An operand in shared memory is given as its descriptor and the byte offset of each bit of its
     index. `a` is None if it is in registers.
     """
-    left, right, _ = dot.src
+    left, right = dot.operands("a", "b")
     k_bits, n_bits = log2(left.shape[1]), log2(right.shape[1])
     first_k = log2(K_BYTES // left.dtype.itemsize)
     own_n = len(layouts.b.registers) - k_bits

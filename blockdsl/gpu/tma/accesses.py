@@ -22,6 +22,7 @@ from blockdsl.gpu.tma.fallback import Fallback
 from blockdsl.gpu.tma.polynomials import Polynomial, expand_polynomial
 from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_SIZE, TensorMapSpec
 from blockdsl.ir import dtypes
+from blockdsl.ir.declaration import GLOBAL
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
@@ -68,7 +69,7 @@ class _Tile(NamedTuple):
 
 
 def _as_tile(access: UOp, context: Context) -> _Tile | None:
-    (pointer, mask), addresses = access.src[:2], context.addresses
+    (pointer, mask), addresses = access.operands("pointer", "mask"), context.addresses
     block, root = Type(pointee(pointer.dtype), pointer.shape), base_pointer(pointer)
     if (
         root is None
@@ -98,7 +99,7 @@ def _as_tile(access: UOp, context: Context) -> _Tile | None:
 
 def _is_aligned(store: UOp, tile: _Tile, columns: inference.Axis, context: Context) -> bool:
     """Return whether a store's rows certainly begin, and are clipped, at multiples of 16 bytes."""
-    pointer, mask = map(context.addresses.axis_info, store.src[:2])
+    pointer, mask = map(context.addresses.axis_info, store.operands("pointer", "mask"))
     clips_whole = mask.constancy[tile.inner] * tile.block.dtype.itemsize >= ALIGNMENT
     starts_whole = pointer.divisibility[tile.inner] >= ALIGNMENT
     return starts_whole and (clips_whole or columns.size == tile.stride)
@@ -179,7 +180,7 @@ def tma_boxes(block: Type, tile: TmaTile) -> TmaBoxes:
 
 def fills_with_zeros(load: UOp) -> bool:
     """Return whether the load's masked-off elements are +0, as an async copy makes them."""
-    _, mask, other = load.src
+    mask, other = load.operands("mask", "other")
     return mask.is_const(True) or (other.is_const(0) and math.copysign(1, other.arg) > 0)
 
 
@@ -198,12 +199,10 @@ def find_tma_candidates(program: Program, context: Context) -> Program:
         return program
     context.counters.update(loop.body.args[0] for loop in effects if loop.op is Op.FOR)
     accesses = [effect for effect in effects if effect.op in Group.MEMORY]
-    kinds = {(each.op, base_pointer(each.src[0])): each for each in accesses}
+    kinds = {(each.op, base_pointer(each.operand("pointer"))): each for each in accesses}
     for (op, root), access in kinds.items():
-        rivals = [each for each in accesses if op is not Op.LOAD or each.op is not Op.LOAD]
-        conflicts = (
-            each is not access and may_alias(access.src[0], each.src[0]) for each in rivals
-        )
-        if root is not None and not any(conflicts):
+        rivals = [x for x in accesses if GLOBAL in op.writes or GLOBAL in x.op.writes]
+        pointers = [rival.operand("pointer") for rival in rivals if rival is not access]
+        if root is not None and not any(may_alias(access.operand("pointer"), x) for x in pointers):
             context.tma_candidates.add((op, root))
     return program

@@ -17,7 +17,7 @@ from blockdsl.gpu.ir.registers import INT, do, thread_id, thread_part
 from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess, SharedAccess, ThreadOp
 from blockdsl.gpu.layouts.linear import Layout, axis_bases, selecting
 from blockdsl.gpu.layouts.shared import canonical_layout
-from blockdsl.ir.dtypes import i32, i64, u1
+from blockdsl.ir.dtypes import i32, i64, pointee, u1
 from blockdsl.ir.ops import Loop, Op
 from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.uop import Type, UOp, const, region
@@ -75,7 +75,7 @@ class Fallback(NamedTuple):
         pointer, mask, offset = substitute(
             [self.pointer, self.mask, self.offset], {self.step: step}
         )
-        arg, zero = GlobalAccess((0,), access.arg, _APART), const(0, access.src[2].dtype)
+        arg, zero = GlobalAccess((0,), access.arg, _APART), const(0, pointee(pointer.dtype))
         if access.op is Op.LOAD:
             value = UOp(ThreadOp.LOAD, zero.type, (pointer, mask, zero), arg)
             src = (start, offset, const(True, u1), value)

@@ -14,7 +14,7 @@ from blockdsl.gpu.ir.registers import INT, do, thread_id, warp_start
 from blockdsl.gpu.ir.thread_ops import Allocation, ThreadOp
 from blockdsl.gpu.tma.accesses import TmaAccess
 from blockdsl.ir.ops import Op
-from blockdsl.ir.uop import UOp, current_graph, region
+from blockdsl.ir.uop import UOp, located, region
 
 MBARRIER_BYTES = 8
 
@@ -43,16 +43,15 @@ class Mbarriers:
 
     def start_loads(self, exists: UOp, slot: UOp, loads: dict[UOp, TmaAccess]) -> list[UOp]:
         """Return effects in which the first warp starts a TMA load into `slot` of each buffer."""
-        graph, mbarrier = current_graph(), self._at(slot)
+        mbarrier = self._at(slot)
         blocks = [buffer.arg.block for buffer in loads]
         size = sum(math.prod(block.shape) * block.dtype.itemsize for block in blocks)
         sends = [do(ThreadOp.MBARRIER_EXPECT_TX, mbarrier, arg=size)]
         # A coordinate may come from a reduction, which must not sink into a branch of one warp.
         scalars = [x for tma in loads.values() for x in tma.coordinates if x.src]
         ready = {x: UOp(ThreadOp.SEQUENCE_POINT, x.type, (x,)) for x in scalars}
-        for buffer, tma in loads.items():
-            graph.location = buffer.loc
-            tma = tma.replaced(ready)
+        for buffer in located(loads):
+            tma = loads[buffer].replaced(ready)
             src = (buffer, slot, mbarrier, *tma.coordinates)
             sends.append(do(AsyncOp.ASYNC_TMA_LOAD, *src, arg=tma.tile))
         sending = do(Op.IF, exists & warp_start().eq(0), region([], sends), region([], []))

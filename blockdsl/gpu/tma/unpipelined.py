@@ -45,7 +45,8 @@ def convert_to_tma(program: Program, context: Context) -> Program:
 
 
 def _gains(access: UOp, context: Context) -> bool:
-    block = access.src[2]
+    """Return whether TMA would beat per-thread accesses for this load or store."""
+    block = access.operand("other" if access.op is Op.LOAD else "value")
     if block.numel * block.dtype.itemsize not in TILE_BYTES:
         return False
     if access_pattern(access, context).limit == MASK_VARIES:
@@ -69,7 +70,7 @@ def _loaded(load: UOp, tma: TmaAccess) -> UOp:
 
 def _stored(store: UOp, tma: TmaAccess) -> UOp:
     """Return a store of the block to shared memory, and the first warp's TMA store from there."""
-    block, (tile, wanted, coordinates, fallback) = store.src[2], tma
+    block, (tile, wanted, coordinates, fallback) = store.operand("value"), tma
     staged, instead = UOp(AsyncOp.LOCAL_STORE, INT, (block,), tile.inner), []
     # Neither a store nor a reduction may sink into a branch of one warp.
     ready = [UOp(ThreadOp.SEQUENCE_POINT, x.type, (x,)) for x in (staged, *coordinates)]
