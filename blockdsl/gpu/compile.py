@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.levels import ASYNC, ORDERED_THREAD, THREAD, UNORDERED_THREAD
+from blockdsl.gpu.ir.levels import ALLOCATED_THREAD, ASYNC, ORDERED_THREAD, THREAD, UNORDERED_THREAD
 from blockdsl.gpu.layouts.mma import fit_dots
 from blockdsl.gpu.lower.lowering import lower_to_threads
-from blockdsl.gpu.memory.allocation import order_shared
-from blockdsl.gpu.memory.membar import place_shared
+from blockdsl.gpu.memory.allocation import allocate_shared
+from blockdsl.gpu.memory.membar import insert_barriers
+from blockdsl.gpu.memory.ordering import order_shared
 from blockdsl.gpu.pipeline.loops import pipeline_loops
 from blockdsl.gpu.pipeline.mask_skipping import skip_full_masks
 from blockdsl.gpu.pipeline.operand_prefetch import prefetch_operands
@@ -34,5 +35,6 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(guard_divisions),
     Pass(order_shared, ORDERED_THREAD),
     Pass(prefetch_operands),
-    Pass(place_shared, THREAD),
+    Pass(allocate_shared, ALLOCATED_THREAD),
+    Pass(insert_barriers, THREAD),  # after allocation: buffers that share bytes conflict too
 )

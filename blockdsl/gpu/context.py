@@ -53,7 +53,7 @@ class Context:
         default_factory=lambda: AddressAnalysis(Simplifier())
     )
     fewer_stages: int = 0  # how many to take from a loop's rings, on a second try at fitting
-    shared_bytes: int = 0  # set by `place_shared`
+    shared_bytes: int = 0  # set by `allocate_shared`
     # From `find_tma_candidates`: the loads from an argument, or the one store to it, that may become
     # bulk copies.
     tma_candidates: set[tuple[OpKind, UOp]] = dataclasses.field(default_factory=set)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from blockdsl.gpu.ir.addresses import SharedPointer, address_operands
 from blockdsl.gpu.ir.async_ops import AsyncOp
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.ops import Group, Op
@@ -33,6 +34,10 @@ def values_are_register_arrays(node: UOp) -> bool:
     return len(node.shape) <= 1 and not (node.op is Op.EXPAND and node.src[0].shape)
 
 
+def addresses_name_their_buffers(node: UOp) -> bool:
+    return all(isinstance(x.type.layout, SharedPointer) for x in address_operands(node))
+
+
 # Block UOps, with asynchronous copies and dots.
 ASYNC = BLOCK.extended("async", [*AsyncOp, *_AMONG_BLOCK_OPS], check=thread_ops_take_scalars)
 # Thread UOps as lowering leaves them: shared memory has neither an order nor addresses.
@@ -45,6 +50,8 @@ UNORDERED_THREAD = Level(
 ORDERED_THREAD = UNORDERED_THREAD.extended(
     "ordered thread", without=[*_PURE_FORMS, ThreadOp.SEQUENCE_POINT]
 )
+# Every buffer has its bytes.
+ALLOCATED_THREAD = ORDERED_THREAD.extended("allocated thread", check=addresses_name_their_buffers)
 # What a renderer takes: buffers have become numbers, and barriers and fences are in place.
 THREAD = ORDERED_THREAD.extended(
     "thread", [ThreadOp.SHARED_ADDRESS, ThreadOp.PROXY_FENCE], without=[ThreadOp.SHARED_ALLOC]

@@ -99,6 +99,10 @@ class CpAsync(NamedTuple):
     shared_offsets: tuple[int, ...]
     source: GlobalAccess
 
+    @property
+    def reach(self) -> AliasInfo:
+        return self.source.reach
+
 
 class Allocation(NamedTuple):
     size: int
@@ -263,7 +267,8 @@ class ThreadOp(OpKind):
     TMA_STORE_WAIT = effect("buffer", rules.on_address, reads=[SHARED], addresses="buffer")
 
     # No renderer sees the rest. They describe shared memory before it has an order and addresses.
-    # Returns the address of a new buffer, which is live until its last use.
+    # Returns the address of a new buffer, which is live until its last use. In a loop, it
+    # returns the same memory in every iteration.
     SHARED_ALLOC = effect("", rules.int_scalar, Allocation)
     # Returns the scalar x, which is computed before this point. If x is a buffer's address, what is
     # read through the result is read after this point.

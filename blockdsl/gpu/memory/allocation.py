@@ -1,156 +1,86 @@
-"""Gives shared memory an order and addresses.
+"""Allocation of shared memory: gives each buffer its bytes, and writes them into types.
 
-Lowering leaves staged blocks as pure values, so the schedule has moved them out of loops and
-dropped those that nothing reads. Here they become buffers, stores and loads, and buffers whose
-lives do not meet come to share bytes.
+Buffers whose live ranges do not overlap share memory. Afterwards the type of every address names
+the buffers that it may point into (ir/addresses.py), which is all that barrier insertion needs.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import sys
-from collections.abc import Iterator
+from collections.abc import Mapping
 
+from blockdsl.analysis.liveness import ALWAYS_LIVE, LiveRange, Request, allocate_first_fit
 from blockdsl.errors import OutOfResources
 from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.addresses import Buffer, SharedPointer
 from blockdsl.gpu.ir.thread_ops import ThreadOp
-from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
-from blockdsl.ir.declaration import OpKind
-from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.uop import VOID, Program, Region, UOp
+from blockdsl.gpu.memory.aliasing import SharedAliases
+from blockdsl.ir.ops import Group
+from blockdsl.ir.rewrite import transform
+from blockdsl.ir.uop import Program, Region, UOp
 
-PRIVATE_BYTES = 1024  # small buffers share no bytes, up to this total: sharing costs barriers
-_IN_ORDER: dict[OpKind, OpKind] = {
-    ThreadOp.PURE_SHARED_LOAD: ThreadOp.SHARED_LOAD,
-    ThreadOp.PURE_MMA: ThreadOp.MMA,
-}
-_LOADS = (ThreadOp.PURE_SHARED_LOAD, ThreadOp.LOAD)
+PRIVATE_BYTES = 1024  # Small buffers share no memory, up to this total: sharing costs barriers.
 
 
-def order_shared(program: Program, context: Context) -> Program:
-    """Make effects of the pure nodes that use shared memory or the tensor cores."""
-    return schedule_as_effects(program, _is_staged, _as_effects, _stores_first)
+def allocate_shared(program: Program, context: Context) -> Program:
+    """Place the buffers, the largest first, and raise `OutOfResources` if they do not fit."""
+    aliases = SharedAliases(program.body)
+    live = live_ranges(program.body, aliases)
+    spare = PRIVATE_BYTES
+    for alloc in sorted(live, key=lambda alloc: alloc.arg.size):
+        if (spare := spare - alloc.arg.size) >= 0:
+            live[alloc] = ALWAYS_LIVE
+    by_size = sorted(live, key=lambda alloc: -alloc.arg.size)
+    places = allocate_first_fit({x: Request(x.arg.size, x.arg.alignment, live[x]) for x in by_size})
+    context.shared_bytes = max((place.stop for place in places.values()), default=0)
+    if context.shared_bytes > context.chip.shared_bytes:
+        raise _too_much(program, context, places, live)
+    buffers = {x: Buffer(place.start, place.stop, x.arg.managed) for x, place in places.items()}
+
+    def typed(old: UOp, new: UOp) -> UOp | None:
+        if not (allocs := [old] if old in buffers else aliases.points_to.get(old)):
+            return None
+        pointer = SharedPointer(tuple(sorted({buffers[alloc] for alloc in allocs})))
+        return new.replace(type=new.type._replace(layout=pointer))
+
+    return program.with_body(transform(program.body, typed)) if places else program
 
 
-def _is_staged(node: UOp) -> bool:
-    return node.op in (ThreadOp.PURE_SHARED_STORE, ThreadOp.SEQUENCE_POINT, *_IN_ORDER)
-
-
-def _as_effects(node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-    if node.op is ThreadOp.SEQUENCE_POINT:
-        return [], src[0]
-    if node.op in _IN_ORDER:
-        effect = UOp(_IN_ORDER[node.op], node.type, src, node.arg)
-        return [effect], effect
-    buffer = UOp(ThreadOp.SHARED_ALLOC, node.type, (), node.arg.space)
-    return [buffer, UOp(ThreadOp.SHARED_STORE, VOID, (buffer, *src), node.arg.access)], buffer
-
-
-def _stores_first(nodes: list[UOp]) -> list[UOp]:
-    """Move each eager PURE_SHARED_STORE, with what it needs, above the loads before it that it does not need.
-
-    Then one barrier serves both operands of a dot, or several independent reductions, and a
-    prefetched tile leaves its registers before the next is loaded.
-    """
-    arranged: list[UOp] = []
-    waiting: dict[UOp, None] = {}  # from the first load since the last other effect on
-    for node in nodes:
-        if node.op is ThreadOp.PURE_SHARED_STORE and node.arg.eager and waiting:
-            needed, pending = {node}, [node]
-            while pending:
-                fresh = [s for s in pending.pop().src if s in waiting and s not in needed]
-                needed.update(fresh)
-                pending += fresh
-            if not any(each.op in _LOADS for each in needed):
-                arranged += [*(each for each in waiting if each in needed), node]
-                waiting = {each: None for each in waiting if each not in needed}
-                continue
-        if (node.is_effect and node.op not in _LOADS) or node.op is ThreadOp.PURE_SHARED_STORE:
-            arranged += [*waiting, node]
-            waiting = {}
-        elif waiting or node.op in _LOADS:
-            waiting[node] = None
-        else:
-            arranged.append(node)
-    return [*arranged, *waiting]
-
-
-def buffers_of(effect: UOp) -> Iterator[UOp]:
-    """The buffers that an effect has an address in. Offsets are only ever added to the right."""
-    for source in effect.src if isinstance(effect.op, ThreadOp) else ():
-        while source.op is Op.ADD and not source.shape:
-            source = source.src[0]
-        if source.op is ThreadOp.SHARED_ALLOC:
-            yield source
-
-
-def overlap(first: range, second: range) -> bool:
-    return first.start < second.stop and second.start < first.stop
-
-
-@dataclasses.dataclass
-class _Life:
-    """From one effect to another, counted through the program."""
-
-    first: int
-    last: int
-
-    def meets(self, other: _Life) -> bool:
-        return self.first <= other.last and other.first <= self.last
-
-
-def _lives(body: Region) -> dict[UOp, _Life]:
-    lives: dict[UOp, _Life] = {}
+def live_ranges(body: Region, aliases: SharedAliases) -> dict[UOp, LiveRange]:
+    """Return the live range of each SHARED_ALLOC. The effects are numbered in program order."""
+    live: dict[UOp, LiveRange] = {}
     now = 0
+
+    def use(alloc: UOp, step: int) -> None:
+        live[alloc] = live.get(alloc, LiveRange(step, step)).including(step)
 
     def walk(region: Region) -> None:
         nonlocal now
         for effect in region.effects:
             now = start = now + 1
-            if effect.op is ThreadOp.SHARED_ALLOC:
-                lives[effect] = _Life(now, now)
-            for buffer in buffers_of(effect):
-                lives[buffer].last = now
+            allocs = [effect] if effect.op is ThreadOp.SHARED_ALLOC else aliases.accessed_by(effect)
+            for alloc in allocs:
+                use(alloc, now)
             for inner in effect.regions:
                 walk(inner)
-            if effect.op in Group.LOOP:  # the next trip needs again what this one did
-                for life in lives.values():
-                    if life.first < start <= life.last:
-                        life.last = now
+            if effect.op in Group.LOOP:
+                # The next iteration needs what the loop carries, and what it takes from outside.
+                carried = [x for arg in effect.body.args for x in aliases.points_to.get(arg, ())]
+                outer = [x for x, (first, last) in live.items() if first < start <= last]
+                for alloc in (*carried, *outer):
+                    use(alloc, start)
+                    use(alloc, now)
 
     walk(body)
-    return lives
-
-
-def allocate(program: Program, context: Context) -> dict[UOp, range]:
-    """The bytes of each buffer: the largest first, each at the lowest address that is free."""
-    lives = _lives(program.body)
-    spare = PRIVATE_BYTES
-    for buffer in sorted(lives, key=lambda buffer: buffer.arg.size):
-        if (spare := spare - buffer.arg.size) >= 0:
-            lives[buffer] = _Life(0, sys.maxsize)
-    places: dict[UOp, range] = {}
-    for buffer in sorted(lives, key=lambda buffer: -buffer.arg.size):
-        size, alignment, *_ = buffer.arg
-        taken = [place for other, place in places.items() if lives[other].meets(lives[buffer])]
-        start = 0
-        for place in sorted(taken, key=lambda place: place.start):
-            if start + size > place.start:
-                start = max(start, -(-place.stop // alignment) * alignment)
-        places[buffer] = range(start, start + size)
-    context.shared_bytes = max((place.stop for place in places.values()), default=0)
-    if context.shared_bytes > context.chip.shared_bytes:
-        raise _too_much(program, context, places, lives)
-    return places
+    return live
 
 
 def _too_much(
-    program: Program, context: Context, places: dict[UOp, range], lives: dict[UOp, _Life]
+    program: Program, context: Context, places: Mapping[UOp, range], live: Mapping[UOp, LiveRange]
 ) -> OutOfResources:
-    highest = max(places, key=lambda buffer: places[buffer].stop)
-    together = [buffer for buffer in places if lives[buffer].meets(lives[highest])]
-    lines = [f"{b.arg.size} bytes for {b.arg.purpose} ({b.loc})" for b in together[:4]]
-    staged = any(buffer.arg.managed for buffer in together)
+    highest = max(places, key=lambda alloc: places[alloc].stop)
+    together = [alloc for alloc in places if live[alloc].overlaps(live[highest])]
+    lines = [f"{x.arg.size} bytes for {x.arg.purpose} ({x.loc})" for x in together[:4]]
+    staged = any(alloc.arg.managed for alloc in together)
     return OutOfResources(
         f"`{program.name}` needs {context.shared_bytes} bytes of shared memory in each program, "
         f"and {context.chip.name} has {context.chip.shared_bytes}",

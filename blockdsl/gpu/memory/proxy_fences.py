@@ -12,24 +12,14 @@ the last that is in the fewest loops, so that one fence serves many accesses.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
-from blockdsl.gpu.ir.thread_ops import ThreadOp
-from blockdsl.gpu.memory.allocation import buffers_of, overlap
+from blockdsl.gpu.ir.addresses import Buffer, buffers_of
+from blockdsl.ir.declaration import SHARED, Proxy
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Region, UOp
-
-# For each op, whether it writes. A `cp.async` has written only once it has been waited for.
-_ORDINARY = {
-    ThreadOp.SHARED_LOAD: False,
-    ThreadOp.SHARED_STORE: True,
-    ThreadOp.CP_ASYNC_WAIT: True,
-    ThreadOp.MBARRIER_INIT: True,
-    ThreadOp.MBARRIER_INVAL: True,
-}
-_ASYNC = {ThreadOp.WGMMA: False, ThreadOp.TMA_STORE: False, ThreadOp.TMA_LOAD: True}
 
 
 class Fence(NamedTuple):
@@ -40,7 +30,9 @@ class Fence(NamedTuple):
 
 
 class _Unfenced(NamedTuple):
-    place: range
+    """An access through the generic proxy that no fence has followed yet."""
+
+    buffer: Buffer
     writes: bool
     fence: Fence  # the best place so far
     depth: int  # the count of loops around that place
@@ -52,24 +44,25 @@ class _Unfenced(NamedTuple):
         return moved._replace(published=True)
 
 
-def find_fences(body: Region, places: Mapping[UOp, range], guarded: Collection[UOp]) -> set[Fence]:
-    """`places` has the bytes of each buffer, and `guarded` the effects that will get a barrier."""
+def find_fences(body: Region, guarded: Collection[UOp]) -> set[Fence]:
+    """Return the places for fences. `guarded` has the effects that will get a barrier."""
     fences: set[Fence] = set()
 
     def past(effect: UOp, unfenced: set[_Unfenced], depth: int) -> set[_Unfenced]:
         if effect.op is Op.BARRIER or effect in guarded:
             here = Fence(effect, after=False)
             unfenced = set() if here in fences else {x.past_barrier(here, depth) for x in unfenced}
-        touched = [places[buffer] for buffer in buffers_of(effect)]
-        if effect.op in _ORDINARY:
-            writes, after = _ORDINARY[effect.op], Fence(effect, after=True)
-            return unfenced | {_Unfenced(place, writes, after, depth) for place in touched}
-        if effect.op in _ASYNC:
+        touched = buffers_of(effect)
+        proxy, writes = effect.op.declaration.proxy, SHARED in effect.op.writes
+        if proxy is Proxy.GENERIC:
+            after = Fence(effect, after=True)
+            return unfenced | {_Unfenced(buffer, writes, after, depth) for buffer in touched}
+        if proxy is Proxy.ASYNC:
             fences.update(
                 each.fence
                 for each in unfenced
-                if each.published and (each.writes or _ASYNC[effect.op])
-                if any(overlap(each.place, place) for place in touched)
+                if each.published and (each.writes or writes)
+                if any(map(each.buffer.overlaps, touched))
             )
             return {each for each in unfenced if each.fence not in fences}
         return unfenced
@@ -86,6 +79,6 @@ def find_fences(body: Region, places: Mapping[UOp, range], guarded: Collection[U
                 unfenced = past(effect, unfenced, depth)
         return unfenced
 
-    if any(effect.op in _ASYNC for effect in all_effects(body)):
+    if any(effect.op.declaration.proxy is Proxy.ASYNC for effect in all_effects(body)):
         through(body, set(), 0)
     return fences

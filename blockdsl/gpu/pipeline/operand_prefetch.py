@@ -18,7 +18,7 @@ from collections.abc import Sequence
 
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
-from blockdsl.gpu.memory.allocation import buffers_of
+from blockdsl.gpu.memory.aliasing import SharedAliases
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import inline, sequence, substitute, transform
 from blockdsl.ir.traverse import all_effects
@@ -62,6 +62,7 @@ def _head(body: Region) -> list[UOp]:
     """Return the effects to move. Shared loads would queue behind copies, so they go first."""
     wait, barrier, *effects = body.effects
     end = [effect.op for effect in effects].index(ThreadOp.CP_ASYNC_COMMIT) + 1
+    buffers_of = SharedAliases(body).accessed_by
     loads, room, buffers = [], CARRIED_BYTES, set(buffers_of(wait))
     for effect in effects[end:]:
         if effect.op is ThreadOp.MMA:

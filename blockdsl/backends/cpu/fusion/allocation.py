@@ -6,10 +6,9 @@ iterations. Its next value is computed straight into that buffer if nothing stil
 
 from __future__ import annotations
 
-import heapq
 import math
-from typing import NamedTuple
 
+from blockdsl.analysis.liveness import LiveRange, Request, allocate_first_fit
 from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest, yield_targets
 from blockdsl.backends.cpu.index import whole
 from blockdsl.backends.cpu.runtime.abi import CACHE_LINE
@@ -20,12 +19,6 @@ from blockdsl.ir.uop import UOp, results_of
 MAX_SCRATCH_BYTES = 256 << 20
 
 BufferOwner = UOp | LoopNest  # a materialized block, or a nest that needs room of its own
-
-
-class _Life(NamedTuple):
-    first: int  # times, as the plan counts them
-    last: int
-    size: int  # in bytes
 
 
 class Scratch:
@@ -49,9 +42,9 @@ class Scratch:
         self.staged: set[LoopNest] = set()
         for loop in plan.entry_copies:
             self._carry(loop)
-        self._offsets: dict[BufferOwner, int] = {}
-        self.size = 0
-        self._allocate()
+        by_birth = sorted(self._requests().items(), key=lambda item: item[1].live.first)
+        self._places = allocate_first_fit(dict(by_birth))
+        self.size = max((place.stop for place in self._places.values()), default=0)
         if self.size > MAX_SCRATCH_BYTES:
             raise OutOfResources(
                 f"the kernel keeps {self.size} bytes of blocks alive at once, "
@@ -61,10 +54,10 @@ class Scratch:
             )
 
     def __getitem__(self, holder: BufferOwner) -> int:
-        return self._offsets[self.owner(holder)]
+        return self._places[self.owner(holder)].start
 
     def __contains__(self, holder: BufferOwner) -> bool:
-        return self.owner(holder) in self._offsets
+        return self.owner(holder) in self._places
 
     def in_place(self, copy: LoopNest) -> bool:
         """Return whether a copy has nothing to do, since its source is in the target's buffer."""
@@ -94,14 +87,16 @@ class Scratch:
             elif copy.node is not copy.into and not free_after(copy.into, copy):
                 self.staged.add(copy)
 
-    def _lifetimes(self) -> dict[BufferOwner, _Life]:
-        """Of everything that owns bytes."""
+    def _requests(self) -> dict[BufferOwner, Request]:
+        """Return the size and live range of each buffer, in the plan's times."""
         plan = self._plan
-        lives: dict[BufferOwner, _Life] = {}
+        requests: dict[BufferOwner, Request] = {}
 
-        def touch(holder: BufferOwner, time: int, size: int) -> None:
-            first, last, _ = lives.get(self.owner(holder), _Life(time, time, 0))
-            lives[self.owner(holder)] = _Life(min(first, time), max(last, time), size)
+        def touch(user: BufferOwner, time: int, size: int) -> None:
+            known = requests.get(owner := self.owner(user))
+            live = known.live.including(time) if known else LiveRange(time, time)
+            lines = max(1, math.ceil(size / CACHE_LINE))
+            requests[owner] = Request(lines * CACHE_LINE, CACHE_LINE, live)
 
         for nest in self._nests:
             for block in nest.outputs + ([] if nest.into is None else [nest.into]):
@@ -119,26 +114,7 @@ class Scratch:
             for copy in copies:
                 assert copy.into is not None
                 touch(copy.into, plan.ends[loop], _bytes(copy.into))
-        return lives
-
-    def _allocate(self) -> None:
-        """First fit, in order of birth."""
-        deaths: list[tuple[int, int]] = []  # a heap of (time, offset)
-        taken: dict[int, int] = {}  # from each live offset to its end
-        by_birth = sorted(self._lifetimes().items(), key=lambda item: item[1].first)
-        for holder, (first, last, size) in by_birth:
-            while deaths and deaths[0][0] < first:
-                del taken[heapq.heappop(deaths)[1]]
-            size = max(1, math.ceil(size / CACHE_LINE)) * CACHE_LINE
-            offset = 0
-            for start in sorted(taken):
-                if offset + size <= start:
-                    break
-                offset = taken[start]
-            self._offsets[holder] = offset
-            taken[offset] = offset + size
-            heapq.heappush(deaths, (last, offset))
-            self.size = max(self.size, offset + size)
+        return requests
 
 
 def _bytes(block: UOp) -> int:
