@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from blockdsl.backends.cpu.codegen.program import generate
 from blockdsl.backends.cpu.fusion.fused_program import FusedProgram, plan_fusion
-from blockdsl.backends.cpu.ops import CPU
+from blockdsl.backends.cpu.ops import CPU, LEGAL_CPU
 from blockdsl.backends.cpu.passes import addressing
 from blockdsl.backends.cpu.passes.dot import dot_rules
 from blockdsl.backends.cpu.passes.legalize import legal_rules
@@ -59,7 +59,7 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(lower_accesses, CPU),
     Pass(add_prefetches),
     Pass(lower_dots),
-    Pass(legalize),  # after the dots: packing their operands adds casts
+    Pass(legalize, LEGAL_CPU),  # after the dots: packing their operands adds casts
     Pass(guard_divisions),
     Pass(fuse_multiply_adds),  # the last rewrite: it must see every add
     Pass(plan_fusion),

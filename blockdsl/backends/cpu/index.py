@@ -94,15 +94,15 @@ def split(index: Index, shape: Shape) -> list[Index]:
 def operands(node: UOp, index: Index) -> list[Use]:
     """Return the elements of its sources that the elements `index` of a pure node or LOAD need."""
     if node.op is Op.RESHAPE:
-        return [(node.src[0], index)]
+        return [(node.operand("x"), index)]
     if node.op is Op.STACK:
         return [(source, index[1:]) for source in node.src]
     if node.op is Op.GATHER:  # The block itself is read at positions that only the run knows.
-        return [(node.src[1], index)]
+        return [(node.operand("indices"), index)]
     if node.op is CpuOp.WORDS:  # It reads its source's bytes from scratch memory.
         return []
     if node.op in (Op.PERMUTE, Op.FLIP, Op.SHRINK):
-        block = node.src[0]
+        block = node.operand("x")
         return [(block, _moved(index, block, source_bits(node), inverted_bits(node)))]
     shape = node.shape
     return [

@@ -1,4 +1,4 @@
-"""The ops that the CPU's passes add to block UOps."""
+"""The ops that the CPU's passes add to block UOps, and the levels that the verifier checks."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from blockdsl.backends.cpu import type_rules as rules
 from blockdsl.backends.cpu.runtime.abi import Site
 from blockdsl.backends.cpu.target import DotInstruction
 from blockdsl.ir.declaration import OpKind, effect, pure
-from blockdsl.ir.dtypes import fp32
-from blockdsl.ir.ops import Combine, Op
+from blockdsl.ir.dtypes import FP8S, bf16, fp16, fp32
+from blockdsl.ir.ops import Combine, Group, Op
 from blockdsl.ir.type_rules import arithmetic
 from blockdsl.ir.uop import VOID, Type, UOp, region, results_of
 from blockdsl.ir.verify import BLOCK
 from blockdsl.libm.unlikely_branch import UNLIKELY
 
-STRIDE_LIMIT = 1 << 36  # Up to it, no sum of bytes over a block's axes can overflow.
+STRIDE_LIMIT = 1 << 36  # Up to this stride, no sum of bytes over a block's axes can overflow.
+NARROW_FLOATS = (fp16, bf16, *FP8S)  # The CPU computes on these in fp32.
 
 
 class Extent(NamedTuple):
@@ -44,16 +45,46 @@ class CpuOp(OpKind):
     FAULT = effect("condition address", rules.fault, Site)  # Faults at the first true element.
 
 
-CPU = BLOCK.extended("CPU", CpuOp)
+def is_legal(node: UOp) -> bool:
+    """Return whether the code generator has this form of the node's op."""
+    if node.op is Op.SCAN:
+        return not node.arg.reverse
+    if node.op is Op.MOD:
+        return node.dtype.is_int()
+    computes = node.op in Group.UNARY | Group.BINARY or node.op is Op.MULACC
+    return not (computes and node.src[0].dtype in NARROW_FLOATS)
+
+
+# After `lower_accesses`, which also turns each assertion into a FAULT.
+CPU = BLOCK.extended("CPU", CpuOp, without=[Op.ASSERT, Op.ASSUME, Op.CUSTOM, Op.CUSTOM_EFFECT])
+# After `legalize`: what the fusion plan and the code generator accept.
+LEGAL_CPU = CPU.extended(
+    "legal CPU", without=[Op.DOT, Op.MATH, Op.HINT, Op.EXP2, Op.LOG2, Op.RSQRT], check=is_legal
+)
 
 
 def reduce_with(op: Op, block: UOp, axis: int) -> UOp:
-    """A REDUCE by one plain op."""
+    """Return the REDUCE of `block` along `axis`, with one plain op as the combiner."""
     left, right = UOp(Op.ARG, Type(block.dtype)), UOp(Op.ARG, Type(block.dtype))
     combiner = region([left, right], [], [left.alu(op, right)])
     return results_of(UOp(Op.REDUCE, VOID, (block, combiner), Combine(axis)))[0]
 
 
+def origin_of(access: UOp) -> UOp:
+    """Return the origin of an access whose pointer is a STRIDED."""
+    return access.operand("pointer").operand("origin")
+
+
+def has_contiguous_rows(pointer: UOp) -> bool:
+    """Return whether `pointer` is a STRIDED whose last axis has the stride 1."""
+    return pointer.op is CpuOp.STRIDED and pointer.operands("strides")[-1].is_const(1)
+
+
+def has_scalar_origin(pointer: UOp) -> bool:
+    """Return whether `pointer` is a STRIDED with one origin, and so is evenly spaced."""
+    return pointer.op is CpuOp.STRIDED and not pointer.operand("origin").shape
+
+
 def unlikely_operand(node: UOp) -> int | None:
-    """The position of the source, if any, that is computed only under a branch."""
+    """Return the position of any operand that is computed only under an unlikely branch."""
     return 2 if node.op is CpuOp.GUARDED else 1 if node.arg is UNLIKELY else None

@@ -225,6 +225,11 @@ def test_the_dump_has_every_instruction_under_the_name_that_the_last_pass_gave_i
     assert plain - dropped_hints <= lines
 
 
+def test_explain_shows_the_plan():
+    page = normalize.explain(*arrays(2), True, target="cpu")
+    assert "plan_fusion" in page and "nest 1 over [256]" in page
+
+
 def test_a_kernel_from_the_disk_cache_has_the_dump(monkeypatch, tmp_path):
     monkeypatch.delenv("BLOCKDSL_VERIFY")
     monkeypatch.setenv("BLOCKDSL_CACHE_DIR", str(tmp_path))

@@ -9,12 +9,14 @@ import pytest
 import blockdsl
 import blockdsl.language as bl
 from blockdsl.backends import cpu
-from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.ops import CPU, LEGAL_CPU, CpuOp
 from blockdsl.backends.cpu.passes.grid_order import fastest_axis
 from blockdsl.backends.cpu.target import CPUS, describe
 from blockdsl.ir.dtypes import fp16, fp32, i16, i32, u8
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import const
+from blockdsl.ir.verify import BLOCK, node_problem
 from tests.backends.cpu.stages import after, arrays, nodes
 
 
@@ -158,6 +160,31 @@ def test_a_processor_without_fp16_conversions_gets_them_in_integer_arithmetic():
 
     assert fp16_casts(CPUS["avx2"])
     assert not fp16_casts(dataclasses.replace(CPUS["avx2"], fp16_casts=False))
+
+
+@pytest.mark.parametrize(
+    "kernel, args, before, op",
+    [
+        (matmul, [*arrays(3), 16], "add_prefetches", Op.DOT),
+        (exponential, arrays(1, "float16"), "lower_dots", Op.MATH),
+        (exponential, arrays(1, "float16"), "lower_dots", Op.MUL),  # of fp16
+        (exponential, arrays(1, "float16"), "lower_dots", Op.SCAN),  # in reverse
+    ],
+)
+def test_the_verifier_refuses_what_legalize_must_remove(kernel, args, before, op):
+    (node,) = nodes(after(before, kernel, *args), op)
+    assert node_problem(node, CPU) is None
+    assert "legal CPU level" in node_problem(node, LEGAL_CPU)
+
+
+@pytest.mark.parametrize("op", [CpuOp.STRIDED, CpuOp.BOX, CpuOp.FAULT])
+def test_the_verifier_refuses_a_cpu_op_at_block_level_or_with_a_wrong_operand(op):
+    program = after("lower_accesses", tile, *arrays(2), 100, 5)
+    node = nodes(program, op)[0]
+    assert "no op of the block level" in node_problem(node, BLOCK)
+    with program.graph.active():
+        wrong = node.with_src((*node.src[:-1], const(0, fp32)))
+    assert "does not fit its operands" in node_problem(wrong, CPU)
 
 
 def test_each_folder_imports_only_the_folders_before_it():

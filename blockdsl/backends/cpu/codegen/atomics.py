@@ -44,7 +44,7 @@ def atomic(codegen: Codegen, nest: LoopNest) -> None:
         return codegen.alu.atomic(node.arg, node.dtype, operands)
 
     def vector(vectorizer: Vectorizer, index: Index) -> None:
-        where = vectorizer.address(node.src[0], index)
+        where = vectorizer.address(node.operand("pointer"), index)
         mask, *values = (vectorizer.value(source, index) for source in node.src[1:])
         values = [codegen.stored(value, node.dtype) for value in values]
 

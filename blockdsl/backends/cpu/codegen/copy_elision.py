@@ -12,18 +12,20 @@ from blockdsl.ir.uop import UOp
 
 def can_elide(f: Function, scalars: Mapping[UOp, Value], load: UOp, stores: Sequence[UOp]) -> Value:
     """Emit the test that no element of `load` is masked off, and none of `stores` overlaps it."""
-    mask = load.src[1]
+    mask = load.operand("mask")
     allowed = f.integer(mask.op is CpuOp.BOX or mask.arg, "i1")
     for lower, upper, size in zip(mask.src[::2], mask.src[1::2], mask.shape):
         allowed &= scalars[lower].compare("eq", 0)
         allowed &= scalars[upper].compare("eq", size)
 
-    def span(pointer: UOp) -> tuple[Value, Value, Value]:
+    def span(access: UOp) -> tuple[Value, Value, Value]:
         """Return the lowest address, the one past the highest, and whether neither overflowed."""
+        pointer = access.operand("pointer")
+        origin, *strides = (scalars[x] for x in pointer.operands("origin", "strides"))
         size, exact = pointee(pointer.dtype).itemsize, f.integer(1, "i1")
-        low = scalars[pointer.src[0]].convert("ptrtoint", "i64")
+        low = origin.convert("ptrtoint", "i64")
         high = low + size
-        for stride, count in zip(map(scalars.__getitem__, pointer.src[1:]), pointer.shape):
+        for stride, count in zip(strides, pointer.shape):
             reach = stride * ((count - 1) * size)
             low += reach.intrinsic("smin", reach.like(0))
             high += reach.intrinsic("smax", reach.like(0))
@@ -31,6 +33,6 @@ def can_elide(f: Function, scalars: Mapping[UOp, Value], load: UOp, stores: Sequ
         return low, high, exact
 
     for store in stores:
-        (low, high, exact), (start, end, also) = span(load.src[0]), span(store.src[0])
+        (low, high, exact), (start, end, also) = span(load), span(store)
         allowed &= (high.compare("sle", start) | end.compare("sle", low)) & exact & also
     return allowed

@@ -8,7 +8,7 @@ from blockdsl.backends.cpu.codegen.memory import StridedAddress, any_lane
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import LoopNest
 from blockdsl.backends.cpu.index import Index
-from blockdsl.backends.cpu.ops import CpuOp, Extent
+from blockdsl.backends.cpu.ops import Extent, has_contiguous_rows, has_scalar_origin
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.cpu.runtime.printing import PrintSite
 from blockdsl.backends.llvm.builder import Value
@@ -49,12 +49,10 @@ def store(codegen: Codegen, nest: LoopNest) -> None:
 
 def _streams(codegen: Codegen, nest: LoopNest) -> Value | None:
     """Emit the test of whether a store is non-temporal. Return None if it never is."""
-    pointer, _, value = nest.node.src
+    pointer, value = nest.node.operands("pointer", "value")
     roots = list(base_pointers(pointer) or ())
     if (
-        pointer.op is not CpuOp.STRIDED
-        or pointer.src[0].shape
-        or not pointer.src[-1].is_const(1)
+        not (has_scalar_origin(pointer) and has_contiguous_rows(pointer))
         or pointer.shape[-1] * value.dtype.itemsize < _STREAMED_ROW_BYTES
         or len(roots) != 1
         or nest.region in codegen.plan.prefetching

@@ -187,8 +187,8 @@ class NestEmitter:
         """Emit the test that every box and every scalar guard holds throughout the chunk."""
         inside = self.codegen.f.integer(1, "i1")
         for node, index in self.nest.masks_and_loads:
-            if node.op is CpuOp.GUARDED and not node.src[0].shape:
-                inside &= self.codegen.scalars[node.src[0]]
+            if node.op is CpuOp.GUARDED and not node.operand("guard").shape:
+                inside &= self.codegen.scalars[node.operand("guard")]
             elif node.op is CpuOp.BOX:
                 for start, reach, limit, upper in self._limits(node, index):
                     test = ("slt", limit - reach) if upper else ("sge", limit)

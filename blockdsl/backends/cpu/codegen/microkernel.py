@@ -47,9 +47,10 @@ def matmul(codegen: Codegen, nest: LoopNest) -> None:
     if instruction is None or instruction.a is not bf16:
         _tiles(codegen, nest, multiply_add)
         return
+    acc_last = not nest.node.operand("acc").is_const(0)
     codegen.f.if_else(
         _stays_normal(codegen, nest),
-        lambda: _tiles(codegen, nest, multiply_add, acc_last=not nest.node.src[2].is_const(0)),
+        lambda: _tiles(codegen, nest, multiply_add, acc_last),
         lambda: _tiles(codegen, nest, _multiply_add_widened, most_rows=_WIDENED_TILE_ROWS),
         likely=True,
     )

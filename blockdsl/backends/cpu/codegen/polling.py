@@ -21,6 +21,7 @@ from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest, yield_target
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.llvm.builder import Value, Variable
+from blockdsl.ir.declaration import GLOBAL
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import all_effects, outside_combiners, toposort
@@ -113,9 +114,9 @@ class Polls:
 
     def _short_cycles(self, loop: UOp) -> int | None:
         """Return the time of a loop that is known to be too short to need a poll."""
-        if loop.op is not Op.FOR or loop.src[0].op is not Op.CONST:
+        if loop.op is not Op.FOR or loop.operand("trip_count").op is not Op.CONST:
             return None
-        total: int = loop.src[0].arg * self._cycles(loop.body)
+        total: int = loop.operand("trip_count").arg * self._cycles(loop.body)
         return total if 0 <= total <= _POLL_CYCLES else None
 
 
@@ -190,16 +191,16 @@ def _watched_reads(plan: FusionPlan, loop: UOp) -> list[UOp]:
 
 
 def _writes(effect: UOp) -> bool:
-    return effect.op in (Op.STORE, Op.ATOMIC)
+    return GLOBAL in effect.op.writes
 
 
 def _observed_writes(plan: FusionPlan, loops: Iterable[UOp]) -> set[UOp]:
     """Return the writes in waiting loops that may meet a read whose value such a loop uses."""
     inside = {loop: list(all_effects(loop.body)) for loop in loops}
     used = [x for loop, effects in inside.items() for x in _backward_slice(plan, loop, effects)]
-    read = [node.src[0] for node in used if node.op in Group.MEMORY]
+    read = [node.operand("pointer") for node in used if node.op in Group.MEMORY]
     writes = (effect for effects in inside.values() for effect in effects if _writes(effect))
-    return {write for write in writes if any(may_alias(write.src[0], x) for x in read)}
+    return {write for write in writes if any(may_alias(write.operand("pointer"), x) for x in read)}
 
 
 def _operands(effect: UOp) -> Iterable[UOp]:
@@ -223,7 +224,10 @@ def _backward_slice(plan: FusionPlan, loop: UOp, effects: Iterable[UOp]) -> set[
         if node.op is not Op.RESULT or (control := node.src[0]).op not in Group.CONTROL:
             return outside_combiners(node)
         if control.op is Op.IF:
-            return [control.src[0], *(side.results[node.arg] for side in control.regions)]
+            return [
+                control.operand("condition"),
+                *(side.results[node.arg] for side in control.regions),
+            ]
         return [*_operands(control), yield_targets(control)[node.arg]]
 
     roots = [x for effect in (loop, *effects) for x in _operands(effect)]

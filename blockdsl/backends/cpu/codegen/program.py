@@ -16,7 +16,7 @@ from blockdsl.backends.cpu.codegen.polling import Polls
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.allocation import BufferOwner
 from blockdsl.backends.cpu.fusion.fused_program import FusedProgram
-from blockdsl.backends.cpu.fusion.plan import LoopNest, initial_values, yield_targets
+from blockdsl.backends.cpu.fusion.plan import LoopNest, yield_targets
 from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.passes.grid_order import fastest_axis
@@ -122,7 +122,8 @@ class _Writer:
     def copy_unless_elided(self, load: UOp) -> None:
         """Copy a load into its buffer, unless the run-time test lets it be read in place."""
         codegen, stores = self.codegen, self.codegen.plan.elidable[load]
-        for node in codegen.plan.not_yet_known([x for s in stores for x in s.src[0].src], load):
+        needed = [scalar for store in stores for scalar in store.operand("pointer").src]
+        for node in codegen.plan.not_yet_known(needed, load):
             codegen.scalars[node] = self.scalar(node)
         codegen.elided[load] = elided = can_elide(self.f, codegen.scalars, load, stores)
         self.f.if_else(elided, lambda: None, lambda: _fill(codegen, codegen.plan.nests[load], load))
@@ -169,7 +170,7 @@ class _Writer:
         then, otherwise = node.regions
         is_check = [effect.op for effect in then.effects] == [CpuOp.FAULT]
         self.f.if_else(
-            self.codegen.scalars[node.src[0]],
+            self.codegen.scalars[node.operand("condition")],
             lambda: self.run(then, variables),
             lambda: self.run(otherwise, variables),
             likely=False if is_check else None,
@@ -180,9 +181,9 @@ class _Writer:
         f, codegen, body = self.f, self.codegen, node.body
         variables = self.variables(yield_targets(node))
         self.copy(codegen.plan.entry_copies[node])
-        self.assign(variables, initial_values(node))
+        self.assign(variables, node.operands("initial"))
         if node.op is Op.FOR:
-            trip_count = codegen.scalars[node.src[0]]
+            trip_count = codegen.scalars[node.operand("trip_count")]
             with (
                 self.polls.loop(node, variables, lambda: trip_count) as poll,
                 f.for_range(trip_count) as counter,

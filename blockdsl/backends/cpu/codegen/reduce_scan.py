@@ -54,12 +54,12 @@ class _Accumulator:
         f, alu = self.codegen.f, self.codegen.alu
         if self.identity is not None:
             return [f.variable(self.identity.splat(self.lanes))]
-        types = [alu.dialect.type(block.dtype) for block in self.node.src[:-1]]
+        types = [alu.dialect.type(block.dtype) for block in self.node.operands("blocks")]
         zeros = [f.zero(element, self.lanes) for element in types]
         return [*map(f.variable, zeros), f.variable(f.integer(0, "i1"))]
 
     def get(self, state: list[Variable]) -> list[Value]:
-        return [variable.get() for variable in state[: len(self.node.src) - 1]]
+        return [variable.get() for variable in state[: len(self.node.operands("blocks"))]]
 
     def combined(self, state: list[Variable], values: list[Value]) -> list[Value]:
         """Return the totals combined with `values`, which come after them."""
@@ -76,7 +76,9 @@ class _Accumulator:
 
 
 def _inputs(vectorizer: Vectorizer, node: UOp, index: Index) -> list[Value]:
-    return [vectorizer.value(block, index).splat(vectorizer.count) for block in node.src[:-1]]
+    return [
+        vectorizer.value(block, index).splat(vectorizer.count) for block in node.operands("blocks")
+    ]
 
 
 def reduce(codegen: Codegen, nest: LoopNest) -> None:
@@ -88,9 +90,8 @@ def reduce(codegen: Codegen, nest: LoopNest) -> None:
     row = len(list(itertools.takewhile(lambda bit: bit not in reduced, order)))
     by_rows = bool(reduced) and 1 << row > _COLUMN_VECTORS * codegen.cpu.lanes()
     unroll = 4 if len(results) == 1 else 2
-    emitter = NestEmitter(
-        codegen, nest, order, unroll=unroll, may_unroll=reduced if by_rows else None
-    )
+    may_unroll = reduced if by_rows else None
+    emitter = NestEmitter(codegen, nest, order, unroll=unroll, may_unroll=may_unroll)
     inner = [bit for bit in emitter.looped if bit in reduced and not by_rows]
     accumulator = _Accumulator(codegen, node, emitter.lanes)
 
@@ -103,9 +104,8 @@ def reduce(codegen: Codegen, nest: LoopNest) -> None:
         state = [accumulator.start() for _ in range(1 << len(emitter.unrolled))]
         with emitter.loops(inner):
             emitter.chunk(accumulate, state)
-        for number, values in _reduce_chunk(
-            emitter, reduced, list(map(accumulator.get, state))
-        ).items():
+        totals = list(map(accumulator.get, state))
+        for number, values in _reduce_chunk(emitter, reduced, totals).items():
             vectorizer, whole = Vectorizer(codegen, nest, emitter.lanes), emitter.copy(number)
             index = whole[: reduced.start] + whole[reduced.stop :]
             if by_rows:
@@ -170,9 +170,8 @@ def scan(codegen: Codegen, nest: LoopNest) -> None:
                 values = [new.shuffle(picks, old) for new, old in zip(both, values)]
         for result, value in zip(results_of(node), accumulator.combined(state, values)):
             vectorizer.write_buffer(result, result.dtype, index, value)
-        accumulator.add(
-            state, [value.shuffle([lane | field for lane in every]) for value in values]
-        )
+        last_lanes = [lane | field for lane in every]
+        accumulator.add(state, [value.shuffle(last_lanes) for value in values])
 
     with emitter.loops([bit for bit in emitter.looped if bit not in scanned]):
         state = accumulator.start()

@@ -187,19 +187,19 @@ class Vectorizer:
     def scratch_address(self, owner: BufferOwner, dtype: DType, index: Index) -> StridedAddress:
         """Return the addresses of the elements `index` of a buffer in scratch memory."""
         element = self.codegen.alu.dialect.stored_type(dtype)
-        return StridedAddress(
-            self.codegen.address(owner), element, row_major(len(index)), index, self.count
-        )
+        start = self.codegen.address(owner)
+        return StridedAddress(start, element, row_major(len(index)), index, self.count)
 
     def buffer_address(self, block: UOp, index: Index) -> StridedAddress:
         """Return where a materialized block is: in its buffer or, if elided, in the array."""
         if (elided := self.codegen.elided.get(block)) is None:
             return self.scratch_address(block, block.dtype, index)
-        theirs = [self.value(*use) for use in operands(block.src[0], index)]
+        pointer = block.operand("pointer")
+        in_array = [self.value(*use) for use in operands(pointer, index)]
         strides = (math.prod(block.shape[axis + 1 :]) for axis in range(len(block.shape)))
-        ours = [self.codegen.address(block), *map(self.f.integer, strides)]
-        origin, *axis_strides = map(elided.select, theirs, ours)
-        return self._strided(block.src[0], index, origin, axis_strides)
+        in_buffer = [self.codegen.address(block), *map(self.f.integer, strides)]
+        origin, *axis_strides = map(elided.select, in_array, in_buffer)
+        return self._strided(pointer, index, origin, axis_strides)
 
     def read_buffer(self, block: UOp, index: Index) -> Value:
         """Load elements of a materialized block."""
@@ -207,10 +207,8 @@ class Vectorizer:
 
     def write_buffer(self, owner: BufferOwner, dtype: DType, index: Index, value: Value) -> None:
         """Store to a buffer in scratch memory. Lanes that have the same `index` must be equal."""
-        true = self.f.integer(1, "i1")
-        self.memory.store(
-            self.scratch_address(owner, dtype, index), true, self.codegen.stored(value, dtype)
-        )
+        address = self.scratch_address(owner, dtype, index)
+        self.memory.store(address, self.f.integer(1, "i1"), self.codegen.stored(value, dtype))
 
     def _compute(self, node: UOp, index: Index, inputs: list[Address]) -> Address:
         if node.op in Group.VIEW:
@@ -229,7 +227,7 @@ class Vectorizer:
         if node.op is CpuOp.STRIDED:
             return self._strided(node, index, values[0], values[1:])
         if node.op is CpuOp.WORDS:
-            return self.memory.read(self.scratch_address(node.src[0], node.dtype, index))
+            return self.memory.read(self.scratch_address(node.operand("x"), node.dtype, index))
         if node.op is Op.STACK:
             # A mask must not turn out constant: `Memory.read` would touch the other half too.
             if index[0].source is CONSTANT and node.dtype is not dtypes.u1:
@@ -241,21 +239,20 @@ class Vectorizer:
         return self.codegen.alu.render(node, values)
 
     def _guarded(self, node: UOp, index: Index, guard: Value, usual: Address) -> Address:
-        if self.inside and not node.src[0].shape:
+        if self.inside and not node.operand("guard").shape:
             return usual
 
         def general() -> Value:
-            return guard.select(pointers(usual), self._in_branch(node.src[2], index))
+            return guard.select(pointers(usual), self._in_branch(node.operand("general"), index))
 
-        return (
-            GuardedAddress(every_lane(guard), usual, general)
-            if isinstance(usual, StridedAddress)
-            else general()
-        )
+        if isinstance(usual, StridedAddress):
+            return GuardedAddress(every_lane(guard), usual, general)
+        return general()
 
     def _unlikely_branch(self, node: UOp, index: Index, condition: Value, usual: Value) -> Value:
         def unlikely() -> Value:
-            return condition.select(self._in_branch(node.src[1], index), usual).splat(self.count)
+            if_true = self._in_branch(node.operand("if_true"), index)
+            return condition.select(if_true, usual).splat(self.count)
 
         wanted = any_lane(condition)
         return self.f.if_else_value(wanted, unlikely, lambda: usual.splat(self.count), likely=False)
@@ -293,7 +290,7 @@ class Vectorizer:
         return StridedAddress(origin, element, strides, index, self.count)
 
     def _gather(self, node: UOp, index: Index, picks: Value) -> Value:
-        block, axis = node.src[0], node.arg
+        block, axis = node.operand("x"), node.arg
         ours, theirs = axis_bits(node.shape, axis), axis_bits(block.shape, axis)
         strides = row_major(log2(block.numel))
         address = self.scratch_address(block, node.dtype, index[: ours.start] + index[ours.stop :])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from blockdsl.analysis.aliasing import (
+    Allocations,
     address_key,
     allocations_of,
     base_pointers,
@@ -10,35 +13,38 @@ from blockdsl.analysis.aliasing import (
     may_overlap,
     must_alias,
 )
-from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.ops import CpuOp, origin_of
+from blockdsl.ir.declaration import GLOBAL
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, UOp
 
 
+def _allocations(access: UOp) -> Allocations:
+    return allocations_of(access.operand("pointer"))
+
+
+def _bases(access: UOp) -> Collection[UOp] | None:
+    return base_pointers(access.operand("pointer"))
+
+
 class Aliasing:
     """What a program reads and writes, going by which arguments the launch saw overlap."""
 
     def __init__(self, program: Program) -> None:
-        writes = [e for e in all_effects(program.body) if e.op in (Op.STORE, Op.ATOMIC)]
+        writes = [e for e in all_effects(program.body) if GLOBAL in e.op.writes]
         loads = (effect for effect in all_effects(program.body) if effect.op is Op.LOAD)
-        self._read = {
-            address_key(base) for load in loads for base in base_pointers(load.src[0]) or ()
-        }
+        self._read = {address_key(base) for load in loads for base in _bases(load) or ()}
         self._has_atomics = any(write.op is Op.ATOMIC for write in writes)
-        self._written = {allocations_of(write.src[0]) for write in writes}
+        self._written = {_allocations(write) for write in writes}
         self._unlocked_atomics = {
-            allocations_of(w.src[0])
-            for w in writes
-            if w.op is Op.ATOMIC and not self.changes_floats(w)
+            _allocations(w) for w in writes if w.op is Op.ATOMIC and not self.changes_floats(w)
         }
 
     def is_constant(self, load: UOp) -> bool:
         """Return whether nothing in the kernel writes what `load` reads."""
-        return not any(
-            may_overlap(allocations_of(load.src[0]), written) for written in self._written
-        )
+        return not any(may_overlap(_allocations(load), written) for written in self._written)
 
     def is_write_only(self, param: UOp) -> bool:
         """Return whether no program loads through `param`, or can signal that it has stored."""
@@ -46,18 +52,16 @@ class Aliasing:
 
     def changes_floats(self, atomic: UOp) -> bool:
         """Return whether an atomic is a float add, or writes the bits of an argument's floats."""
-        bases = () if atomic.arg.kind == "load" else base_pointers(atomic.src[0]) or ()
+        bases = () if atomic.arg.kind == "load" else _bases(atomic) or ()
         return any(x.is_floating() for x in (atomic.dtype, *(pointee(r.dtype) for r in bases)))
 
     def meets_unlocked_atomic(self, access: UOp) -> bool:
         """Return whether an access may alias an atomic that does not take the page locks."""
-        return any(
-            may_overlap(allocations_of(access.src[0]), each) for each in self._unlocked_atomics
-        )
+        return any(may_overlap(_allocations(access), each) for each in self._unlocked_atomics)
 
     def reaches_other_processes(self, access: UOp) -> bool:
         """Return whether an access may be to a shared mapping, or has the scope "sys"."""
-        bases = base_pointers(access.src[0])
+        bases = _bases(access)
         if bases is None or (access.op is Op.ATOMIC and access.arg.scope == "sys"):
             return True
         return any(base.arg.shared for base in bases)
@@ -65,16 +69,16 @@ class Aliasing:
     def conflict(self, load: UOp, later: UOp) -> bool:
         """Return whether `load` must precede `later`. Any atomic may let another program write."""
         if later.op is Op.STORE:
-            return may_alias(load.src[0], later.src[0])
+            return may_alias(load.operand("pointer"), later.operand("pointer"))
         return later.op is Op.ATOMIC
 
     def same_distinct_elements(self, a: UOp, b: UOp) -> bool:
         """Return whether each lane of `a` has the address of that lane of `b`, and of no other."""
-        first, second = a.src[0], b.src[0]
+        first, second = a.operand("pointer"), b.operand("pointer")
         if first.op is not CpuOp.STRIDED or (second.op, second.type) != (first.op, first.type):
             return False
-        strides = first.src[1:]
-        if first.src[0].shape or strides != second.src[1:] or not same_origin(a, b):
+        strides = first.operands("strides")
+        if origin_of(a).shape or strides != second.operands("strides") or not same_origin(a, b):
             return False
         if any(stride.op is not Op.CONST for stride in strides):
             return False
@@ -88,4 +92,4 @@ class Aliasing:
 
 def same_origin(a: UOp, b: UOp) -> bool:
     """Return whether two accesses through a STRIDED are known to start at one address."""
-    return must_alias(a.src[0].src[0], b.src[0].src[0])
+    return must_alias(origin_of(a), origin_of(b))

@@ -8,17 +8,16 @@ the test passes, its readers go straight to the array.
 
 from __future__ import annotations
 
-from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.ops import CpuOp, has_contiguous_rows
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 
 
 def has_plain_rows(load: UOp) -> bool:
     """Return whether a load has contiguous rows, and a mask that scalars show to be all true."""
-    pointer, mask, _ = load.src
+    pointer, mask = load.operands("pointer", "mask")
     return (
-        pointer.op is CpuOp.STRIDED
-        and pointer.src[-1].is_const(1)
+        has_contiguous_rows(pointer)
         and mask.op in (CpuOp.BOX, Op.CONST)
         and not load.arg.fetches_anew
     )
@@ -30,12 +29,6 @@ def suits_dot(load: UOp, matmul: UOp) -> bool:
     It reads a left operand by rows. It reads a right one so often that its rows must be adjacent in
     memory.
     """
-    origin, *_, down, _ = load.src[0].src
-    compact = not origin.shape and down.is_const(load.shape[-1])
-    return load is matmul.src[0] or (load is matmul.src[1] and compact)
-
-
-def is_evenly_spaced(access: UOp) -> bool:
-    """Return whether an access's pointers are one scalar origin plus a stride for each axis."""
-    pointer = access.src[0]
-    return pointer.op is CpuOp.STRIDED and not pointer.src[0].shape
+    origin, *_, row_stride, _ = load.operand("pointer").src
+    compact = not origin.shape and row_stride.is_const(load.shape[-1])
+    return load is matmul.operand("a") or (load is matmul.operand("b") and compact)

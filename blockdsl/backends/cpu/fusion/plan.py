@@ -21,7 +21,7 @@ from collections.abc import Iterable, Iterator
 from blockdsl.backends.cpu.fusion import copy_elision
 from blockdsl.backends.cpu.fusion.aliasing import Aliasing, same_origin
 from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, whole
-from blockdsl.backends.cpu.ops import CpuOp, unlikely_operand
+from blockdsl.backends.cpu.ops import CpuOp, has_scalar_origin, origin_of, unlikely_operand
 from blockdsl.ir.declaration import PURE, OpKind
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import Schedule, toposort
@@ -88,7 +88,7 @@ class LoopNest:
     @property
     def work(self) -> float:
         """Return the cost, summed over all the elements."""
-        depth = self.node.src[0].shape[-1] if self.node.op is CpuOp.MATMUL else 0
+        depth = self.node.operand("a").shape[-1] if self.node.op is CpuOp.MATMUL else 0
         return (self.cost + depth) * self.domain.numel
 
 
@@ -98,7 +98,8 @@ Uses = dict[tuple[LoopNest, Index], bool]
 
 def _own_cost(node: UOp) -> float:
     if node.op is Op.LOAD:
-        return 1 if node.src[0].op in (CpuOp.STRIDED, CpuOp.GUARDED) else _COSTS[Op.GATHER]
+        is_strided = node.operand("pointer").op in (CpuOp.STRIDED, CpuOp.GUARDED)
+        return 1 if is_strided else _COSTS[Op.GATHER]
     return _COSTS.get(node.op, 1 if node.dtype.is_floating() else 0.25)
 
 
@@ -107,10 +108,6 @@ def yield_targets(control: UOp) -> tuple[UOp, ...]:
     if control.op is Op.IF:
         return results_of(control)
     return tuple(arg for _, arg, _ in carried(control))
-
-
-def initial_values(loop: UOp) -> list[UOp]:
-    return [initial for initial, _, _ in carried(loop)]
 
 
 class FusionPlan:
@@ -161,23 +158,18 @@ class FusionPlan:
     def _lay_out(self, region: Region) -> None:
         """Put a region on the timeline, with the copies into and out of its loops and IFs."""
         for node in self.schedule[region]:
+            targets = yield_targets(node) if node.op in Group.CONTROL else ()
             if node.op in Group.LOOP:
-                self.entry_copies[node] = self._copies(
-                    region, initial_values(node), yield_targets(node)
-                )
+                self.entry_copies[node] = self._copies(region, node.operands("initial"), targets)
             self._timeline.append(node)
             if node.op in Group.CONTROL:
                 for inner in node.regions:
                     self._lay_out(inner)
-                    self.exit_copies[inner] = self._copies(
-                        inner, inner.results, yield_targets(node)
-                    )
+                    self.exit_copies[inner] = self._copies(inner, inner.results, targets)
                 self.ends[node] = len(self._timeline) - 1
 
     def _copies(self, region: Region, values: Iterable[UOp], into: Iterable[UOp]) -> list[LoopNest]:
-        nests = [
-            LoopNest(value, region, target) for value, target in zip(values, into) if value.shape
-        ]
+        nests = [LoopNest(x, region, target) for x, target in zip(values, into) if x.shape]
         self._timeline += nests
         return nests
 
@@ -225,8 +217,8 @@ class FusionPlan:
         elif node.op is CpuOp.MATMUL:
             nest = self._new_nest(node)
             nest.outputs.append(node)
-            self._read_whole(nest, node.src[:2])
-            self._use(nest, [(node.src[2], whole(node.numel))])
+            self._read_whole(nest, node.operands("a", "b"))
+            self._use(nest, [(node.operand("acc"), whole(node.numel))])
         elif node.op is Op.PRINT:
             self._read_whole(self._new_nest(node), [value for value in node.src if value.shape])
         elif node.op in Group.REDUCE_SCAN or (node.is_effect and node.op is not Op.LOAD):
@@ -247,15 +239,16 @@ class FusionPlan:
         The hardware does better on one unbroken stream: a dense block that a single, cheap nest
         walks through.
         """
-        (block,), region = prefetch.src, self.schedule.home[prefetch]
+        block, region = prefetch.operand("pointer"), self.schedule.home[prefetch]
         host = max(self._hosts.get(region, ()), key=lambda nest: nest.work, default=None)
         if host is None or host.work < 2 * sum(x.numel for x in (*host.prefetches, block)):
             return
         passes = sum(nest.domain.numel >= block.numel for nest in self._hosts[region])
-        has_gaps = block.shape[-1] < block.numel and not block.src[-2].is_const(block.shape[-1])
+        origin, *strides = block.operands("origin", "strides")
+        has_gaps = block.shape[-1] < block.numel and not strides[-2].is_const(block.shape[-1])
         if has_gaps or passes > 1 or host.work >= _WORTH_OVERLAPPING * block.numel:
             host.prefetches.append(block)
-            self._read_whole(host, [block.src[0]] if block.src[0].shape else [])
+            self._read_whole(host, [origin] if origin.shape else [])
             self.prefetching.add(region)
 
     def _fuse_or_materialize(self, node: UOp) -> None:
@@ -284,13 +277,13 @@ class FusionPlan:
         if node.op in _SHAPE_THE_LOOPS:
             nest.masks_and_loads.append((node, index))
         if node.op in (Op.GATHER, CpuOp.WORDS):
-            self._read_whole(nest, node.src[:1])
+            self._read_whole(nest, node.operands("x"))
         for position, use in enumerate(operands(node, index)):
             self._use(nest, [use], unlikely or position == unlikely_operand(node))
 
     def _try_copy_elision(self, load: UOp, users: list[LoopNest]) -> None:
         """Make a materialized load elidable, if a test at the load can show that this is safe."""
-        whole_readers, origin = self._whole_reads.get(load, []), load.src[0].src[0]
+        whole_readers, origin = self._whole_reads.get(load, []), origin_of(load)
         readers, time = users + whole_readers, self.times[load]
         if not readers or any(nest.region is not self.schedule.home[load] for nest in readers):
             return
@@ -298,9 +291,8 @@ class FusionPlan:
         stores = [e for e in later if isinstance(e, UOp) and self.aliasing.conflict(load, e)]
         if whole_readers:
             dot = whole_readers[0].node
-            useful = (
-                len(readers) == 1 and dot.op is CpuOp.MATMUL and copy_elision.suits_dot(load, dot)
-            )
+            only_a_dot = len(readers) == 1 and dot.op is CpuOp.MATMUL
+            useful = only_a_dot and copy_elision.suits_dot(load, dot)
         else:
             long_rows = load.shape[-1] >= _SHORTEST_ELIDED_ROW
             useful = 0 < len(stores) <= _MOST_STORES and long_rows and not origin.shape
@@ -312,9 +304,10 @@ class FusionPlan:
         """Return whether the two may well be disjoint, and both addresses are known at `load`."""
         if store.op is not Op.STORE or self.schedule.home[store] is not self.schedule.home[load]:
             return False
-        if not all(map(copy_elision.is_evenly_spaced, (load, store))) or same_origin(load, store):
+        evenly_spaced = all(has_scalar_origin(x.operand("pointer")) for x in (load, store))
+        if not evenly_spaced or same_origin(load, store):
             return False
-        waited_for = self.not_yet_known(store.src[0].src, load)
+        waited_for = self.not_yet_known(store.operand("pointer").src, load)
         return all(n.op.nature is PURE and n.dtype.bits and not n.shape for n in waited_for)
 
     def not_yet_known(self, roots: Iterable[UOp], load: UOp) -> list[UOp]:
@@ -352,7 +345,7 @@ class FusionPlan:
         if node.op is Op.PERMUTE and node.arg[-1] != len(node.arg) - 1:
             # A transpose unrolls its nest many times, so that nest must be short.
             if cost > 2 * CHEAP:
-                self.materialized.add(node.src[0])
+                self.materialized.add(node.operand("x"))
             if any(nest.cost > 2 * CHEAP for nest, _ in uses):
                 return True
         return any(cost > self._budget(node, nest, index) for nest, index in uses)
@@ -368,10 +361,9 @@ class FusionPlan:
 
     def _may_defer(self, load: UOp, uses: Uses) -> bool:
         """Return whether a load can sink into each of its uses, with the same values and speed."""
-        pointer = load.src[0]
         if load.arg.fetches_anew:
             return False
-        if pointer.op is not CpuOp.STRIDED or pointer.src[0].shape:
+        if not has_scalar_origin(load.operand("pointer")):
             row = whole(load.shape[-1])[:2]  # Only evenly spaced rows can be transposed on the way.
             if any(index[: len(row)] != row for _, index in uses):
                 return False

@@ -57,12 +57,13 @@ class _Lowering:
             return self._access(node)
         if node.op is Op.ASSERT:
             site = Site("assert", message=node.arg)
-            return UOp(CpuOp.FAULT, VOID, (~node.src[0], const(0, u64, node.src[0].shape)), site)
+            failed = ~node.operand("condition")
+            return UOp(CpuOp.FAULT, VOID, (failed, const(0, u64, failed.shape)), site)
         if node.op is Op.WHERE and node.shape and node.dtype.is_floating():
             # A limit that is not constant is most likely the edge of the data, and far away.
-            mask = self._mask(node.src[0])
+            mask = self._mask(node.operand("condition"))
             if any(limit.op is not Op.CONST for limit in mask.bounds.upper):
-                return node.with_src((mask.node, *node.src[1:]))
+                return node.with_operands(condition=mask.node)
         return None
 
     def _mask(self, mask: UOp) -> BoxedMask:
@@ -150,7 +151,7 @@ class _Lowering:
         sources = (lowered, *(block.permute(order) for block in (mask, *values)))
         if access.op is Op.STORE:
             return sequence([*checks, access.with_src(sources)])
-        made = UOp(access.op, Type(access.dtype, lowered.shape), sources, access.arg)
+        made = access.replace(type=Type(access.dtype, lowered.shape), src=sources)
         return sequence([*checks, made], made.permute(back).reshape(access.shape))
 
 

@@ -34,7 +34,7 @@ class BoxedMask(NamedTuple):
 def site_of(access: UOp, roots: Iterable[UOp]) -> Site:
     """Return the fault site of an access. `roots` are the PARAMs that it may go through."""
     positions = tuple(sorted(root.arg.position for root in roots))
-    itemsize = pointee(access.src[0].dtype).itemsize
+    itemsize = pointee(access.operand("pointer").dtype).itemsize
     return Site(access.op.name.lower(), positions, itemsize)
 
 

@@ -24,16 +24,16 @@ def fastest_axis(program: Program) -> int:
     blocks = [
         pointer
         for effect in effects
-        if effect.op in Group.MEMORY and (pointer := effect.src[0]).op is CpuOp.STRIDED
+        if effect.op in Group.MEMORY and (pointer := effect.operand("pointer")).op is CpuOp.STRIDED
     ]
-    origins = [block.src[0] for block in blocks]
+    origins = [block.operand("origin") for block in blocks]
     order = toposort(origins, lambda node: node.src if node.op.nature is PURE else ())
 
     def continued(axis: int) -> int:
         slopes: dict[UOp, Slope] = {}
         for node in order:
             slopes[node] = _slope(node, axis, [slopes.get(source) for source in node.src])
-        return sum(block.numel for block in blocks if slopes[block.src[0]] == block.shape[-1])
+        return sum(x.numel for x, origin in zip(blocks, origins) if slopes[origin] == x.shape[-1])
 
     return max((0, 1), key=continued)
 

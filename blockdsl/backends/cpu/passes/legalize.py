@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 
-from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.ops import NARROW_FLOATS, CpuOp
 from blockdsl.backends.cpu.target import Cpu
-from blockdsl.ir.dtypes import FP8S, DType, bf16, fp16, fp32, fp64
+from blockdsl.ir.dtypes import FP8S, DType, bf16, fp32, fp64
 from blockdsl.ir.ops import Combine, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
-from blockdsl.ir.uop import VOID, Region, Type, UOp, region, results_of
+from blockdsl.ir.uop import Region, Type, UOp, region, results_of
 from blockdsl.libm import exponential, math_rules, software_rules
 from blockdsl.libm.narrow_floats import compute_in_fp32, exact_casts, software_casts
 
-_NARROW = (fp16, bf16, *FP8S)
 _everywhere = Rules[UOp]()
 _avx512 = Rules[UOp]()
 
@@ -27,9 +26,9 @@ def legal_rules(cpu: Cpu) -> Rules[UOp]:
         _avx512 if cpu.has("avx512f") else Rules(),
         math_rules,
         software_rules({fp32: lacking, fp64: lacking}),
-        compute_in_fp32(_NARROW),
+        compute_in_fp32(NARROW_FLOATS),
         exact_casts,
-        software_casts((bf16, *FP8S) if cpu.fp16_casts else _NARROW),
+        software_casts((bf16, *FP8S) if cpu.fp16_casts else NARROW_FLOATS),
     )
 
 
@@ -40,9 +39,9 @@ def addition(dtype: DType, cpu: Cpu) -> Region:
     return region([a, b], [], [total])
 
 
-@_everywhere.rule(Pat(Op.PARAM, dtype=(fp32, *_NARROW)))
+@_everywhere.rule(Pat(Op.PARAM, dtype=(fp32, *NARROW_FLOATS)))
 def _pass_as_double(param: UOp) -> UOp:
-    return UOp(Op.PARAM, Type(fp64), (), param.arg).cast(param.dtype)
+    return param.replace(type=Type(fp64)).cast(param.dtype)
 
 
 @_everywhere.rule(Pat(Op.RESULT, Pat(Op.SCAN, name="scan")))
@@ -53,7 +52,8 @@ def _scan_forward(result: UOp, scan: UOp) -> UOp | None:
     def flip(block: UOp) -> UOp:
         return UOp(Op.FLIP, block.type, (block,), scan.arg.axis)
 
-    forward = UOp(Op.SCAN, VOID, (*map(flip, scan.src[:-1]), scan.body), Combine(scan.arg.axis))
+    flipped = map(flip, scan.operands("blocks"))
+    forward = scan.replace(src=(*flipped, scan.body), arg=Combine(scan.arg.axis))
     return flip(results_of(forward)[result.arg])
 
 

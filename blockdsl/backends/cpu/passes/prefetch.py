@@ -8,7 +8,7 @@ gives it to the region's longest loop nest, which prefetches a few cache lines i
 
 from __future__ import annotations
 
-from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.ops import CpuOp, has_contiguous_rows
 from blockdsl.backends.cpu.passes.grid_order import fastest_axis
 from blockdsl.backends.cpu.runtime.abi import CACHE_LINE
 from blockdsl.ir.cloning import clone_slice
@@ -42,7 +42,7 @@ def add_prefetches(program: Program, context: object) -> Program:
         own = set(new.effects)
         accesses = [effect for effect in new.effects if _worth_prefetching(effect)]
         blocks = dict.fromkeys(
-            _next_block(a.src[0], advancing[old], own) for a in accesses[:_MOST_BLOCKS]
+            _next_block(a.operand("pointer"), advancing[old], own) for a in accesses[:_MOST_BLOCKS]
         )
         hints = [UOp(CpuOp.PREFETCH, VOID, (block,)) for block in blocks if block is not None]
         return region(new.args, [*hints, *new.effects], new.results) if hints else None
@@ -54,15 +54,15 @@ def _worth_prefetching(effect: UOp) -> bool:
     """Return whether an effect is an access that runs faster if its block is prefetched."""
     if effect.op is not Op.STORE:
         return effect.op is Op.LOAD
-    value = effect.src[2]
+    value = effect.operand("value")
     row = value.shape[-1] if value.shape else 1
     return row == value.numel or row * value.dtype.itemsize >= _SHORTEST_STORED_ROW
 
 
 def _next_block(pointer: UOp, counter: UOp, own: set[UOp]) -> UOp | None:
-    """`pointer` at the next value of `counter`, if that is known before any effect in `own`."""
-    pointer = pointer.src[1] if pointer.op is CpuOp.GUARDED else pointer
-    if pointer.op is not CpuOp.STRIDED or not pointer.src[-1].is_const(1):
+    """Return `pointer` at the next `counter`, if that is known before any effect in `own`."""
+    pointer = pointer.operand("usual") if pointer.op is CpuOp.GUARDED else pointer
+    if not has_contiguous_rows(pointer):
         return None
     if not CACHE_LINE <= pointer.numel * pointee(pointer.dtype).itemsize <= _LARGEST_BLOCK:
         return None
@@ -70,5 +70,5 @@ def _next_block(pointer: UOp, counter: UOp, own: set[UOp]) -> UOp | None:
     if any(node in own or node.op in Group.REDUCE_SCAN or node.op is Op.DOT for node in nodes):
         return None
     pure = [node for node in nodes if node.op.nature is PURE]
-    origin = clone_slice(pure, {counter: counter + 1}).get(pointer.src[0])
-    return origin and pointer.with_src((origin, *pointer.src[1:]))
+    origin = clone_slice(pure, {counter: counter + 1}).get(pointer.operand("origin"))
+    return origin and pointer.with_operands(origin=origin)
