@@ -15,6 +15,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 
 from blockdsl.analysis.memo import per_graph
 from blockdsl.analysis.ranges import choices, loop_facts_of
+from blockdsl.ir.declaration import GLOBAL
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, incoming_values, toposort
 from blockdsl.ir.uop import Program, UOp
@@ -89,9 +90,9 @@ def written_through(effect: UOp) -> tuple[UOp, ...]:
 
     Impure inline assembly may write through any of its operands, integers too.
     """
-    if effect.op is Op.STORE or (effect.op is Op.ATOMIC and effect.arg.kind != "load"):
-        return effect.src[:1]
-    return effect.src if effect.op is Op.CUSTOM_EFFECT else ()
+    if GLOBAL not in effect.op.writes or (effect.op is Op.ATOMIC and effect.arg.kind == "load"):
+        return ()
+    return effect.operands("pointer") if effect.op in Group.MEMORY else effect.src
 
 
 def params_behind(addresses: Iterable[UOp], incoming: Mapping[UOp, Sequence[UOp]]) -> set[UOp]:
@@ -103,7 +104,7 @@ def params_behind(addresses: Iterable[UOp], incoming: Mapping[UOp, Sequence[UOp]
 
     def follow(node: UOp) -> Sequence[UOp]:
         if node.op is Op.INDEX:
-            return node.src[:1]
+            return node.operands("pointer")
         return () if node.op in Group.MEMORY else incoming.get(node, node.src)
 
     return {n for n in toposort(addresses, follow) if n.op is Op.PARAM and n.dtype.is_ptr()}

@@ -25,7 +25,7 @@ def conjuncts(mask: UOp) -> list[UOp]:
         elif node.op is Op.HINT:
             pending.append((node.src[0], views))
         elif node.op in Group.COMPARISON:
-            found[UOp(node.op, mask.type, tuple(_viewed(x, views) for x in node.src))] = None
+            found[node.replace(type=mask.type, src=[_viewed(x, views) for x in node.src])] = None
         else:
             found[_viewed(node, views)] = None
     return list(found)
@@ -33,5 +33,5 @@ def conjuncts(mask: UOp) -> list[UOp]:
 
 def _viewed(x: UOp, views: Iterable[UOp]) -> UOp:
     for view in views:
-        x = UOp(view.op, Type(x.dtype, view.shape), (x,), view.arg)
+        x = view.replace(type=Type(x.dtype, view.shape), src=[x])
     return x

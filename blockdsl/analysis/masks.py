@@ -20,7 +20,9 @@ from blockdsl.ir.uop import UOp, const
 
 
 class Bounds(NamedTuple):
-    """`mask[i, j] == (lower[0] <= i < upper[0]) & (lower[1] <= j < upper[1]) & rest[i, j]`.
+    """A mask as a box of indices, and the rest of it:
+
+        mask[i, j] == (lower[0] <= i < upper[0]) & (lower[1] <= j < upper[1]) & rest[i, j]
 
     The limits are int32 scalars from 0 to the axis' size; a lower one may exceed its upper one.
     """

@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Generator
 
 from blockdsl.analysis.memo import per_graph
-from blockdsl.analysis.ranges import may_overflow, range_of
+from blockdsl.analysis.ranges import choices, may_overflow, range_of
 from blockdsl.analysis.splats import as_scalar
 from blockdsl.ir.dtypes import SIGNED, DType, i64
 from blockdsl.ir.ops import WRAPS, Group, Op
@@ -96,13 +96,13 @@ def _narrowed(offset: UOp, dtype: DType) -> UOp:
     """Return an int64 scalar as `dtype`, with its arithmetic in that cheaper type too."""
 
     def operands(node: UOp) -> tuple[UOp, ...]:
-        return node.src if node.op in Group.SUM else node.src[1:] if node.op is Op.WHERE else ()
+        return node.src if node.op in Group.SUM else choices(node) if node.op is Op.WHERE else ()
 
     narrow: dict[UOp, UOp] = {}
     for node in toposort([offset], operands):
         parts = [narrow[source] for source in operands(node)]
         if node.op is Op.WHERE:
-            narrow[node] = node.src[0].where(*parts)
+            narrow[node] = node.operand("condition").where(*parts)
         else:
             narrow[node] = parts[0].alu(node.op, *parts[1:]) if parts else node.cast(dtype)
     return narrow[offset]

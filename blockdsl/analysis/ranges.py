@@ -69,7 +69,7 @@ def choices(node: UOp) -> tuple[UOp, ...]:
     """Return the values that a WHERE, or a result of an IF, selects among."""
     if node.op is Op.RESULT and node.src[0].op is Op.IF:
         return tuple(branch.results[node.arg] for branch in node.src[0].regions)
-    return node.src[1:] if node.op is Op.WHERE else ()
+    return node.operands("if_true", "if_false") if node.op is Op.WHERE else ()
 
 
 def power_dividing(value: int) -> int:

@@ -38,7 +38,8 @@ def accumulate_in_dot(program: Program, context: LaunchContext) -> Program:
         if add.op is Op.ADD and add.arg is None
         if context.options.enable_fp_fusion or add.dtype.is_int()
         for dot in add.src
-        if uses[dot] == 1 and dot.src[2].is_const(0) and dot.arg.imprecise_terms is not None
+        if uses[dot] == 1 and dot.operand("acc").is_const(0)
+        if dot.arg.imprecise_terms is not None
     ]
     if not candidates:
         return program
@@ -49,6 +50,6 @@ def accumulate_in_dot(program: Program, context: LaunchContext) -> Program:
         if old not in pairs:
             return None
         position = old.src.index(pairs[old])
-        return new.src[position].with_src([*new.src[position].src[:2], new.src[1 - position]])
+        return new.src[position].with_operands(acc=new.src[1 - position])
 
     return program.with_body(transform(program.body, fuse))

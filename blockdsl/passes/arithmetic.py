@@ -231,10 +231,10 @@ def fold_select(node: UOp, test: UOp, a: UOp, b: UOp) -> UOp | None:
         return None
     if test.op is Op.XOR and test.src[1].is_const(True):
         return test.src[0].where(b, a)
-    if a.op is Op.WHERE and a.src[0] is test:
-        return test.where(a.src[1], b)
-    if b.op is Op.WHERE and b.src[0] is test:
-        return test.where(a, b.src[2])
+    if a.op is Op.WHERE and a.operand("condition") is test:
+        return test.where(a.operand("if_true"), b)
+    if b.op is Op.WHERE and b.operand("condition") is test:
+        return test.where(a, b.operand("if_false"))
     return None
 
 

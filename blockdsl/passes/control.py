@@ -25,7 +25,7 @@ _CHEAP = Group.ALU | Group.VIEW | {Op.INDEX, Op.HINT}
 def carried(loop: UOp) -> list[tuple[UOp, UOp, UOp]]:
     """Return the initial value, the argument and the next value of each loop-carried value."""
     first = loop.op is Op.FOR
-    return list(zip(loop.src[first:-1], loop.body.args[first:], loop.body.results))
+    return list(zip(loop.operands("initial"), loop.body.args[first:], loop.body.results))
 
 
 def remake_loop(loop: UOp, kept: Sequence[tuple[UOp, UOp, UOp]], values: Mapping[UOp, UOp]) -> UOp:
@@ -34,22 +34,22 @@ def remake_loop(loop: UOp, kept: Sequence[tuple[UOp, UOp, UOp]], values: Mapping
     again = body.results[-1:] if loop.op is Op.WHILE else ()
     following = region(body.args, body.effects, [*(last for _, _, last in kept), *again])
     effects, results = inline(following, [values.get(arg, arg) for arg in body.args])
-    trip_count, counters = (loop.src[:1], body.args[:1]) if loop.op is Op.FOR else ((), ())
+    counters = body.args[:1] if loop.op is Op.FOR else ()
     body = region([*counters, *(arg for _, arg, _ in kept)], effects, results)
-    return loop.with_src([*trip_count, *(initial for initial, _, _ in kept), body])
+    return loop.with_operands(body=body, initial=[initial for initial, _, _ in kept])
 
 
 @control.rule(Pat(Group.MEMORY))
 def remove_masked_off_access(access: UOp) -> UOp | None:
     """Remove an access whose mask is false. An atomic stays, since it orders others."""
-    if access.op is Op.ATOMIC or not access.src[1].is_const(False):
+    if access.op is Op.ATOMIC or not access.operand("mask").is_const(False):
         return None
-    return sequence([], access.src[2] if access.op is Op.LOAD else ())
+    return sequence([], access.operand("other") if access.op is Op.LOAD else ())
 
 
-@control.rule(Pat(Op.LOAD, "pointer", Pat(Op.CONST, arg=True, name="mask"), "other"))
-def drop_unused_other(load: UOp, pointer: UOp, mask: UOp, other: UOp) -> UOp | None:
-    return None if other.op is Op.CONST else load.with_src([pointer, mask, other.const_like(0)])
+@control.rule(Pat(Op.LOAD, "pointer", Pat(Op.CONST, arg=True), "other"))
+def drop_unused_other(load: UOp, pointer: UOp, other: UOp) -> UOp | None:
+    return None if other.op is Op.CONST else load.with_operands(other=other.const_like(0))
 
 
 @control.rule(Pat(Op.ASSERT, Pat(Op.CONST, arg=True)), Pat(Op.ASSUME))
@@ -59,7 +59,7 @@ def remove_true_assertion(node: UOp) -> UOp:
 
 @control.rule(Pat(Op.FOR))
 def inline_short_loop(loop: UOp) -> UOp | None:
-    trip_count, *initial = loop.src[:-1]
+    trip_count, *initial = loop.operands("trip_count", "initial")
     if trip_count.is_const(0):
         return sequence([], initial)
     if trip_count.is_const(1):
@@ -71,7 +71,7 @@ def inline_short_loop(loop: UOp) -> UOp | None:
 def inline_single_iteration(loop: UOp) -> UOp | None:
     if not loop.body.results[-1].is_const(False):
         return None
-    effects, results = inline(loop.body, loop.src[:-1])
+    effects, results = inline(loop.body, loop.operands("initial"))
     return sequence(effects, results[:-1])
 
 
@@ -88,9 +88,9 @@ def remove_invariant_carried_values(loop: UOp) -> UOp | None:
 
 @control.rule(Pat(Op.IF))
 def fold_constant_branch(branch: UOp) -> UOp | None:
-    if branch.src[0].op is not Op.CONST:
+    if branch.operand("condition").op is not Op.CONST:
         return None
-    taken = branch.regions[not branch.src[0].arg]
+    taken = branch.regions[not branch.operand("condition").arg]
     return sequence(taken.effects, taken.results)
 
 
@@ -98,7 +98,7 @@ def fold_constant_branch(branch: UOp) -> UOp | None:
 def fold_branch_result(result: UOp, branch: UOp) -> UOp | None:
     a, b = (side.results[result.arg] for side in branch.regions)
     if a.op is Op.CONST and b.op is Op.CONST:
-        return branch.src[0].where(a, b)
+        return branch.operand("condition").where(a, b)
     return same_but_for_hints(a, b)
 
 
@@ -114,7 +114,8 @@ def if_convert(branch: UOp) -> UOp | None:
     if sum(map(_cost, own)) > _SPECULATION_BUDGET:
         return None
     return sequence(
-        [], [branch.src[0].where(a, b) for a, b in zip(then.results, otherwise.results)]
+        [],
+        [branch.operand("condition").where(a, b) for a, b in zip(then.results, otherwise.results)],
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from blockdsl.ir.ops import Group, Op, RegionSizes
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import Program, Region, UOp, current_graph, results_of
+from blockdsl.ir.uop import Program, Region, UOp, located, results_of
 from blockdsl.passes.control import carried
 
 
@@ -32,11 +32,12 @@ def dependences(body: Region) -> dict[UOp, list[UOp]]:
     needs: dict[UOp, list[UOp]] = {}
     for effect in effects:
         if effect.op in Group.LOOP:
-            needs[effect] = [effect.src[0] if effect.op is Op.FOR else effect.body.results[-1]]
+            counted = effect.op is Op.FOR
+            needs[effect] = [effect.operand("trip_count") if counted else effect.body.results[-1]]
             for result, (initial, arg, following) in zip(results_of(effect), carried(effect)):
                 needs[result], needs[arg] = [arg], [effect, result, initial, following]
         elif effect.op is Op.IF:
-            needs[effect] = [effect.src[0]]
+            needs[effect] = [effect.operand("condition")]
             for result in results_of(effect):
                 needs[result] = [effect, *(side.results[result.arg] for side in effect.regions)]
     for effect in effects:
@@ -52,13 +53,12 @@ def remove_dead_code(program: Program, context: object = None) -> Program:
     live = set(toposort(roots, lambda node: needs.get(node, node.src)))
     if live.issuperset(needs) and live.issuperset(program.body.effects):
         return program
-    trimmed, graph = _Trimmed(program.body, live), current_graph()
+    trimmed = _Trimmed(program.body, live)
     new: dict[UOp, UOp] = {}
-    for node in toposort([program.body], trimmed.sources):
-        graph.location = node.loc
+    for node in located(toposort([program.body], trimmed.sources)):
         src = tuple([new[source] for source in trimmed.sources(node)])
         arg = trimmed.args.get(node, node.arg)
-        new[node] = node if src == node.src else UOp(node.op, node.type, src, arg)
+        new[node] = node if src == node.src else node.replace(src=src, arg=arg)
     return program.with_body(new[program.body])
 
 

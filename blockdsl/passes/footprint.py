@@ -54,9 +54,9 @@ def footprint_probe(
                 return sequence([])
             if old.op not in Group.MEMORY:
                 return None
-            roots = params_behind(old.src[:1], incoming)
-            positions = {root.arg.position for root in roots}
-            pointer, mask = new.src[:2]
+            bases = params_behind(old.operands("pointer"), incoming)
+            positions = {base.arg.position for base in bases}
+            pointer, mask = new.operands("pointer", "mask")
             marking = [
                 _mark(pointer, mask, each, marks, first, positions <= set(each.positions))
                 for each, marks, first in zip(watched, extra[::2], extra[1::2])
@@ -64,7 +64,7 @@ def footprint_probe(
             ]
             if old.op is Op.STORE:
                 return sequence(marking)
-            if any(root.arg.overlap in changing for root in roots):
+            if any(base.arg.overlap in changing for base in bases):
                 new = UOp(Op.LOAD, new.type, (pointer, mask, new.const_like(0)), _UNKNOWN)
             return sequence([*marking, new], new)
 

@@ -87,7 +87,7 @@ def substitute_induction_variables(loop: UOp) -> UOp | None:
         step = _step(arg, following)
         if step is not None and loop.op is Op.FOR and not _is_loop_variant(step, inside):
             values[arg] = add_offset(initial, _times(loop.body.args[0], step))
-            closed[arg] = add_offset(initial, _times(loop.src[0], step))
+            closed[arg] = add_offset(initial, _times(loop.operand("trip_count"), step))
         elif step is not None and _has_base(arg):
             offset = UOp(Op.ARG, step.type)
             values[arg] = add_offset(initial, offset)
@@ -129,6 +129,6 @@ def branch_on_offset(branch: UOp) -> UOp | None:
         return None
     given = zip(*(common[1:] if common else pair for common, pair in zip(commons, pairs)))
     sides = [region((), side.effects, results) for side, results in zip(branch.regions, given)]
-    new = branch.with_src([branch.src[0], *sides])
+    new = branch.with_src([branch.operand("condition"), *sides])
     finals = [add_offset(c[0], r) if c else r for c, r in zip(commons, results_of(new))]
     return sequence([new], finals)

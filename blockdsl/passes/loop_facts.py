@@ -22,7 +22,7 @@ def infer_loop_facts(program: Program, context: object = None) -> Program:
     loops = [effect for effect in all_effects(program.body) if effect.op in Group.LOOP]
     if not loops:
         return program
-    trip_counts = {loop.body.args[0]: loop.src[0] for loop in loops if loop.op is Op.FOR}
+    trip_counts = {x.body.args[0]: x.operand("trip_count") for x in loops if x.op is Op.FOR}
     values = [
         value for loop in loops for value in carried(loop) if not value[1].dtype.is_floating()
     ]

@@ -41,7 +41,7 @@ def insert_modulo_guards(program: Program, context: object = None) -> Program:
     assumed: dict[UOp, list[UOp]] = {}  # for an access, the tiles' first indices
     checked: dict[UOp, dict[UOp, None]] = {}  # for an effect, the conditions to check before it
     for access in (effect for effect in effects if effect.op in Group.MEMORY):
-        pointer = access.src[0]
+        pointer = access.operand("pointer")
         for first in _first_indices(pointer, counters):
             better = addresses.axis_info(_clamped(pointer, [first])).contiguity
             if better == addresses.axis_info(pointer).contiguity:
@@ -54,8 +54,8 @@ def insert_modulo_guards(program: Program, context: object = None) -> Program:
 
     def change(old: UOp, new: UOp) -> UOp:
         if old in assumed:
-            pointer = _clamped(new.src[0], [now[first] for first in assumed[old]])
-            new = new.with_src([pointer, *new.src[1:]])
+            pointer = _clamped(new.operand("pointer"), [now[first] for first in assumed[old]])
+            new = new.with_operands(pointer=pointer)
         now[old] = new
         if old not in checked:
             return new
@@ -76,11 +76,11 @@ def _check(access: UOp, first: UOp, schedule: Schedule) -> tuple[UOp, UOp]:
     place, tests = access, [first.lt(0)]
     while (home := schedule.home[place]) is not schedule.home[first]:
         loop = schedule.owner[home]
-        entered = [loop.src[0].ne(0)] if loop.op is Op.FOR else []
+        entered = [loop.operand("trip_count").ne(0)] if loop.op is Op.FOR else []
         if loop.op is Op.IF or not all(is_known(test, loop) for test in tests + entered):
             break
         place, tests = loop, tests + entered
-    tests += [test for test in conjuncts(access.src[1]) if is_known(test, place)]
+    tests += [test for test in conjuncts(access.operand("mask")) if is_known(test, place)]
     shape = max((test.shape for test in tests), key=len)
     return place, ~functools.reduce(operator.and_, (test.expand(shape) for test in tests))
 

@@ -80,7 +80,7 @@ def pick_from_stack(view: UOp, pair: UOp) -> UOp | None:
 @movement.rule(Pat(Op.SHRINK, Pat(Op.EXPAND, "x")))
 def pick_before_expanding(view: UOp, x: UOp) -> UOp:
     if x.shape[view.arg.axis] > 1:
-        x = UOp(Op.SHRINK, Type(x.dtype, with_size(x.shape, view.arg.axis, 1)), (x,), view.arg)
+        x = view.replace(type=Type(x.dtype, with_size(x.shape, view.arg.axis, 1)), src=[x])
     return x.expand(view.shape)
 
 
@@ -99,4 +99,4 @@ def compute_before_expanding(node: UOp) -> UOp | None:
     if shape == node.shape:
         return None
     src = tuple(x.expand(shape) for x in narrow)
-    return UOp(node.op, Type(node.dtype, shape), src, node.arg).expand(node.shape)
+    return node.replace(type=Type(node.dtype, shape), src=src).expand(node.shape)

@@ -20,10 +20,12 @@ _LARGEST_FACTOR = 1 << 24
 
 
 class Affine(NamedTuple):
-    """`x[i, j] == origin + i * strides[0] + j * strides[1]`, wherever `guard` is true.
+    """A block as an origin and a scalar stride for each axis. Wherever `guard` is true,
 
-    Strides are scalars. For an integer they have its dtype, and the sum wraps as it does; for a
-    pointer they count elements, in int64. An axis of size 1 has stride 0.
+        x[i, j] == origin + i * strides[0] + j * strides[1]
+
+    An integer's strides have its dtype, and the sum wraps as it does. A pointer's count elements,
+    in int64. An axis of size 1 has stride 0.
     """
 
     origin: UOp

@@ -193,14 +193,14 @@ def _view(query: AffineQuery) -> Answer:
 def _same_view(view: UOp, x: UOp, shape: Shape) -> UOp:
     if not x.shape or view.op is Op.SHRINK:
         return x
-    return UOp(view.op, Type(x.dtype, shape), (x,), view.arg)
+    return view.replace(type=Type(x.dtype, shape), src=[x])
 
 
 def _on_origins(node: UOp, operands: list[AffineForm]) -> AffineForm:
     """Apply an op to its operands' origins, which is its form if they are all uniform."""
     shape = max(operand.origin.shape for operand in operands)
     src = tuple(operand.origin.expand(shape) for operand in operands)
-    origin = UOp(node.op, Type(node.dtype, shape), src, node.arg)
+    origin = node.replace(type=Type(node.dtype, shape), src=src)
     return AffineForm(origin, operands[0].strides, _all_guards(operands), True)
 
 

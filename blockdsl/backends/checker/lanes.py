@@ -80,7 +80,7 @@ def _updated_loads(store: UOp) -> list[UOp]:
     def inputs(node: UOp) -> tuple[UOp, ...]:
         return () if node.op in Group.MEMORY else node.src
 
-    behind = toposort([store.src[2]], inputs)
+    behind = toposort([store.operand("value")], inputs)
     if any(node.op in Group.REDUCE_SCAN or node.op is Op.DOT for node in behind):
         return []
     updates = [node for node in behind if node.op in _ACCUMULATING]

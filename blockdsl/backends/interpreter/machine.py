@@ -116,7 +116,9 @@ class Machine:
 
     def _run_for(self, loop: UOp, operands: Values, env: Environment) -> Running:
         trip_count, carried = operands[0], operands[1:]
-        for counter in range(self.decide(trip_count) % (1 << loop.src[0].dtype.bits)):
+        for counter in range(
+            self.decide(trip_count) % (1 << loop.operand("trip_count").dtype.bits)
+        ):
             args = [np.asarray(counter).astype(trip_count.dtype), *carried]
             carried = yield from self._run_region(loop.body, args, env)
         return carried

@@ -32,7 +32,7 @@ def pointers_to(addresses: ArrayLike, position: ArrayLike = -1) -> Array:
 
 
 def element_size(access: UOp) -> int:
-    return pointee(access.src[0].dtype).itemsize
+    return pointee(access.operand("pointer").dtype).itemsize
 
 
 class Memory:
@@ -76,7 +76,7 @@ class Memory:
 
     def _window(self, node: UOp, pointers: Array) -> tuple[Array, Array]:
         """Return an array with an element at each byte in reach, and each lane's index in it."""
-        dtype, addresses = pointee(node.src[0].dtype), self.addresses(node, pointers)
+        dtype, addresses = pointee(node.operand("pointer").dtype), self.addresses(node, pointers)
         first = int(addresses.min())
         count = int(addresses.max()) - first + 1
         raw = (ctypes.c_char * (count + dtype.itemsize - 1)).from_address(first)
@@ -85,12 +85,12 @@ class Memory:
 
     def load(self, node: UOp, pointers: Array) -> Array:
         window, lanes = self._window(node, pointers)
-        holds_pointers = pointee(node.src[0].dtype).is_ptr()
+        holds_pointers = pointee(node.operand("pointer").dtype).is_ptr()
         return pointers_to(window[lanes]) if holds_pointers else window[lanes]
 
     def store(self, node: UOp, pointers: Array, values: Array) -> None:
         window, lanes = self._window(node, pointers)
-        window[lanes] = values["address"] if node.src[2].dtype.is_ptr() else values
+        window[lanes] = values["address"] if node.operand("value").dtype.is_ptr() else values
 
     def atomic(self, node: UOp, pointers: Array, *operands: Array) -> Array:
         """Apply an atomic in rounds. Each round takes the first waiting lane of every address."""

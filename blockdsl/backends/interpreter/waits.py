@@ -20,13 +20,13 @@ from blockdsl.analysis.aliasing import (
     params_behind,
     written_through,
 )
+from blockdsl.ir.declaration import GLOBAL
 from blockdsl.ir.numerics import Array
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects, incoming_values, toposort
 from blockdsl.ir.uop import Region, UOp
 from blockdsl.passes.dce import dependences
 
-_READS = (Op.LOAD, Op.ATOMIC)
 TIME_SLICE = 32  # iterations: a loop that polls yields this often, even if none repeats
 LONGEST_PERIOD = 4096  # the iterations that a loop remembers
 
@@ -48,7 +48,7 @@ def find_control_inputs(body: Region) -> dict[UOp, ControlInputs]:
     needs, incoming = dependences(body), incoming_values(body)
 
     def touched(access: UOp) -> Allocations:
-        return allocations(params_behind(access.src[:1], incoming))
+        return allocations(params_behind(access.operands("pointer"), incoming))
 
     writes = {effect: touched(effect) for effect in effects if written_through(effect)}
 
@@ -60,13 +60,13 @@ def find_control_inputs(body: Region) -> dict[UOp, ControlInputs]:
     while True:
         roots = [source for effect in deciding for source in needs.get(effect, effect.src)]
         behind = toposort(roots, lambda node: needs.get(node, node.src))
-        if (found := writers(node for node in behind if node.op in _READS)) <= deciding:
+        if (found := writers(node for node in behind if GLOBAL in node.op.reads)) <= deciding:
             break
         deciding |= found
     control_inputs = {}
     for loop in loops:
         nodes = _slice(loop, deciding, needs)
-        reads = frozenset(node for node in nodes if node.op in _READS)
+        reads = frozenset(node for node in nodes if GLOBAL in node.op.reads)
         carried = [position for position, arg in enumerate(loop.body.args) if arg in nodes]
         control_inputs[loop] = ControlInputs(carried, reads, bool(writers(reads)))
     return control_inputs

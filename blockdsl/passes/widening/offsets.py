@@ -63,7 +63,7 @@ def _overflowing_nearby(indices: Sequence[UOp], sums: Sums) -> list[UOp]:
 
     Those have a sum of under 32 bits, or subtract one product from another.
     """
-    nodes = sums.behind(index.src[1] for index in indices)
+    nodes = sums.behind(index.operand("offset") for index in indices)
     if not any(x.dtype in (i8, i16) or x.op in (Op.SUB, Op.NEG) for x in nodes):
         return []
     products = (x for x in nodes if x.op in (Op.MUL, Op.SHL) and sums.overflows(x))
@@ -71,9 +71,9 @@ def _overflowing_nearby(indices: Sequence[UOp], sums: Sums) -> list[UOp]:
     narrow = [x for x in nodes if x.dtype in (i8, i16) and sums.overflows(x)]
     differences = [x for x in nodes if x.op is Op.SUB and huge.issuperset(x.src)]
     unsafe = dependents(narrow + differences, sums.operands)
-    found = [index for index in indices if index.src[1] in unsafe]
+    found = [index for index in indices if index.operand("offset") in unsafe]
     subtracted = dependents((x for x in huge if x.op is Op.NEG), sums.operands)
-    for last in (index for index in indices if index.src[1] in subtracted):
+    for last in (index for index in indices if index.operand("offset") in subtracted):
         chain = toposort([last], lambda x: x.src[:1] if x.op in _MOVES_POINTER else ())
         moves = [x for x in chain if x.op is Op.INDEX and x.src[1] in huge]
         found += moves if len(moves) > 1 else []
@@ -147,10 +147,10 @@ class _Offsets:
     def _conditions(self) -> list[UOp]:
         """Return the bools behind each mask, branch, loop, assertion and choice of an offset."""
         order, incoming = self.sums.order, self.sums.incoming
-        roots = [x.src[1] for x in order if x.op in Group.MEMORY]
-        roots += [x.src[0] for x in order if x.op in (Op.IF, Op.ASSERT, Op.ASSUME)]
+        roots = [x.operand("mask") for x in order if x.op in Group.MEMORY]
+        roots += [x.operand("condition") for x in order if x.op in (Op.IF, Op.ASSERT, Op.ASSUME)]
         roots += [x.body.results[-1] for x in order if x.op is Op.WHILE]
-        roots += [x.src[0] for x in self.direct if x.op is Op.WHERE]
+        roots += [x.operand("condition") for x in self.direct if x.op is Op.WHERE]
         return toposort(roots, lambda x: [s for s in incoming.get(x, x.src) if s.dtype is u1])
 
     def with_tests(self) -> tuple[set[UOp], set[UOp]]:

@@ -16,7 +16,7 @@ from collections.abc import Set
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import Program, Region, Type, UOp, current_graph, region, results_of
+from blockdsl.ir.uop import Program, Region, Type, UOp, located, region, results_of
 
 
 class Promotion(abc.ABC):
@@ -47,11 +47,9 @@ class Promotion(abc.ABC):
         """Return the promoted program. Its graph must be active."""
         loops = [x for x in all_effects(program.body) if x.op is Op.FOR and x in self.readers]
         retyped = {*(loop.body.args[0] for loop in loops), *(self.chosen & set(program.params))}
-        graph = current_graph()
-        for node in toposort([*program.params, program.body]):
-            graph.location = node.loc
+        for node in located(toposort([*program.params, program.body])):
             if node in retyped:
-                self.copies[node] = UOp(node.op, self._wide_type(node), (), node.arg)
+                self.copies[node] = node.replace(type=self._wide_type(node))
                 self.new[node] = self.copies[node].cast(node.dtype)
                 continue
             self.new[node] = self._original(node)
@@ -67,7 +65,7 @@ class Promotion(abc.ABC):
         src = self.operands(node)
         if node.op is Op.CAST:
             return src[0].cast(type.dtype)
-        return UOp(node.op, type, tuple(src), node.arg)
+        return node.replace(type=type, src=src)
 
     def _original(self, node: UOp) -> UOp:
         if node.op in Group.CONTROL:

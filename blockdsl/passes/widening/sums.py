@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from blockdsl.analysis.ranges import may_overflow
+from blockdsl.analysis.ranges import choices, may_overflow
 from blockdsl.ir.dtypes import INTS, i8, i16, i32, u8, u16, u32
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import incoming_values, toposort
@@ -34,7 +34,7 @@ class RangeLoop(NamedTuple):
 def _counting(loop: UOp) -> tuple[UOp, UOp] | None:
     """Return the counter and the trip count of a FOR, or of a `for` that may `break`."""
     if loop.op is Op.FOR:
-        return loop.body.args[0], loop.src[0]
+        return loop.body.args[0], loop.operand("trip_count")
     *following, again = loop.body.results
     if following and again.op is Op.AND and (test := again.src[1]).op is Op.CMPNE:
         return (loop.body.args[-1], test.src[1]) if test.src[0] is following[-1] else None
@@ -49,7 +49,7 @@ def _range_loops(order: Iterable[UOp]) -> Iterator[RangeLoop]:
 
     def dividends(node: UOp) -> tuple[UOp, ...]:
         if node.op is Op.WHERE:
-            return node.src[1:]
+            return node.operands("if_true", "if_false")
         return node.src[:1] if node.op in (Op.CAST, Op.ADD, Op.SUB, Op.IDIV) else ()
 
     for loop in order:
@@ -83,7 +83,7 @@ class Sums:
             return node.src[:1]
         if node.op in Group.SUM or node.op in Group.MOVEMENT or node.op in (Op.MIN, Op.MAX):
             return node.src
-        return node.src[1:] if node.op is Op.WHERE else self.incoming.get(node, ())
+        return choices(node) if node.op is Op.WHERE else self.incoming.get(node, ())
 
     def behind(self, roots: Iterable[UOp]) -> list[UOp]:
         """Return `roots` and all that their true values follow from."""
