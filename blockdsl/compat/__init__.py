@@ -1,4 +1,7 @@
-"""A drop-in for Triton: after `install()`, `import triton` gives blockdsl, installed or not."""
+"""A drop-in for Triton: after `install()`, `import triton` gives blockdsl.
+
+Triton itself need not be installed.
+"""
 
 from __future__ import annotations
 

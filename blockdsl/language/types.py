@@ -48,7 +48,7 @@ class aggregate_type:
 
 
 def type_of(value: Any) -> Any:
-    """Return what `value.type` is in Triton. Here constants and tuples are Python's, with none."""
+    """Return what `value.type` is in Triton. Plain constants and tuples have no `.type`."""
     if isinstance(value, tensor | tensor_descriptor):
         return value.type
     if isinstance(value, builtins.tuple):
@@ -65,7 +65,10 @@ class _AnyTuple(type):
 
 
 class tuple(metaclass=_AnyTuple):
-    """Triton's `tuple`. A kernel's tuples are Python's: this makes one, and matches any."""
+    """Triton's `tuple` type. In blockdsl, a kernel's tuples are plain Python tuples.
+
+    Calling this class makes one, and `isinstance` accepts any Python tuple.
+    """
 
     def __new__(cls, args: Iterable[Any], type: tuple_type | None = None) -> Any:
         members = unwrap(list(args))

@@ -54,7 +54,7 @@ def _a_gradient(dz: Array, b: Array, shape: list[int], geometry: Any, **options:
 
 
 def _b_gradient(dz: Array, a: Array, shape: list[int], geometry: Any, **options: Any) -> Array:
-    if len(shape) == 2:  # fold the batch into the depth, so that the GEMM sums over it
+    if len(shape) == 2:  # merge the batch into the depth, so that the GEMM sums over it
         a, dz = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (a, dz))
     return gemm(a.mT, dz, **options)
 

@@ -72,7 +72,10 @@ class IntraBlockRaces:
         self.log[access].append(entry)
 
     def _compare(self, earlier: _Entry, later: _Entry) -> None:
-        """Fault if two accesses race. Of the earlier threads at an address, check the outer two."""
+        """Fault if two accesses race.
+
+        Where several threads made the earlier access, only the first and the last are checked.
+        """
         clocks, geometry = self.clocks, self.clocks.geometry
         size = min(earlier.size, later.size)
         (keys, others), (wanted, threads) = earlier.cells(size), later.cells(size)

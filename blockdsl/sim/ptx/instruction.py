@@ -142,7 +142,7 @@ class Instruction(Modifiers):
         return negated
 
     def vector(self, text: str, length: int | None = None) -> list[str]:
-        """Return the operands inside braces or brackets. A bare operand is a list of one."""
+        """Return the operands inside {}, [] or (). A bare operand is a list of one."""
         items = split_operands(text[1:-1]) if text[:1] in ("{", "[", "(") else [text]
         if length not in (None, len(items)):
             raise KernelFault(f"`{self.opcode}` takes {length} operands in place of `{text}`")

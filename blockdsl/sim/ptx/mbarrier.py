@@ -225,7 +225,10 @@ def _wait(instruction: Instruction) -> Step:
 
 @decodes("cp.async.mbarrier.arrive")
 def _arrive_after_copies(instruction: Instruction) -> Step:
-    """Decode an arrival on completion of `cp.async`s. Without `.noinc`, it is also expected."""
+    """Decode an arrival that happens when a thread's earlier `cp.async` copies complete.
+
+    Without `.noinc`, the pending count first rises by one, so that the two cancel.
+    """
     increments = not instruction.flag("noinc")
     locate = _locator(instruction, instruction.operands(1)[0])
 

@@ -106,9 +106,7 @@ def _barrier(events, line, warp_size):
 
 
 def _loads_own(earlier, later, warp_size):
-    """Return whether a warp loads only what it has stored, and no other instruction stored there
-    too.
-    """
+    """Return whether a warp loads only what it stored, where no other instruction stored."""
     if not all(x.writes for x in earlier) or any(x.writes for x in later):
         return False
     size, writers, stored = min(x.size for x in earlier + later), {}, set()
@@ -134,9 +132,7 @@ def _proxy_fence(events, line):
 
 
 def _uses_registers(events, products):
-    """Return whether an instruction other than a wgmma names a register that one of `products`
-    holds.
-    """
+    """Return whether any instruction but a wgmma names a register that `products` hold."""
     lists = [x for product in products for x in re.findall(r"\{[^}]*\}", product.text)]
     held = set(re.findall(r"%r\d+", " ".join(lists)))
     others = (x.text for x in events if not x.text.startswith("wgmma"))
