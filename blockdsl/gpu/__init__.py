@@ -1,1 +1,1 @@
-"""From block UOps to thread UOps, for every GPU. `passes.py` has the steps in order."""
+"""From block UOps to thread UOps, for every GPU. compile.py has the passes in order."""

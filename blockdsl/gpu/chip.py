@@ -1,4 +1,4 @@
-"""What a GPU target tells the shared lowering about itself: limits and matrix instructions."""
+"""What a GPU target tells the shared passes about itself: limits and matrix instructions."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ class MatrixInstruction(NamedTuple):
     imprecise: bool = False  # its sum keeps fewer bits than `accumulator` has
 
     def meets(self, accuracy: Accuracy) -> bool:
+        """Return whether the instruction is accurate enough for a dot that asks for `accuracy`."""
         if self.imprecise and accuracy.imprecise_terms is not None:
             return self.k <= accuracy.imprecise_terms
         return not self.tf32 or accuracy.precision != "ieee"
@@ -57,11 +58,11 @@ class Chip:
     checks_alignment: bool = False  # a misaligned access faults
     bank_bytes: int = 128  # what all the banks of shared memory serve at once
     atomic_bytes: tuple[tuple[DType, int], ...] = ()  # the widest atomic add, if it is a vector
-    ldmatrix: bool = False  # ldmatrix
-    stmatrix: bool = False  # stmatrix
-    async_copy: bool = False  # from global to shared memory; else loads are prefetched in registers
-    wgmma_dtypes: tuple[DType, ...] = ()  # those that a warp group's asynchronous product takes
-    tma: bool = False  # of whole tiles, through tensor maps
+    ldmatrix: bool = False
+    stmatrix: bool = False
+    async_copy: bool = False  # cp.async; without it, a loop prefetches its loads into registers
+    wgmma_dtypes: tuple[DType, ...] = ()  # the operand types of its wgmma, if it has one
+    tma: bool = False
     buffer_bytes: int | None = None  # the reach of its buffer instructions, if it has those
 
     @property
@@ -78,6 +79,6 @@ class Chip:
         return log2(self.wave_size)
 
     def registers(self, threads: int, limit: int | None) -> int:
-        """Return the most that each of a program's threads can have, under the user's limit."""
+        """Return the most registers that each of so many threads can have, under `maxnreg`."""
         most = min(self.thread_registers, self.program_registers // threads)
         return min(most, limit or most)

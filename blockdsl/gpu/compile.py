@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.levels import ALLOCATED_THREAD, ASYNC, ORDERED_THREAD, THREAD, UNORDERED_THREAD
+from blockdsl.gpu.ir.levels import (
+    ALLOCATED_THREAD,
+    ASYNC,
+    LAID_OUT,
+    ORDERED_THREAD,
+    THREAD,
+    UNORDERED_THREAD,
+)
+from blockdsl.gpu.layouts.assignment import assign_layouts
 from blockdsl.gpu.layouts.mma import fit_dots
 from blockdsl.gpu.lower.lowering import lower_to_threads
 from blockdsl.gpu.memory.allocation import allocate_shared
@@ -31,6 +39,7 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(pipeline_loops),  # after products: it moves their waits
     Pass(convert_to_tma),  # what the pipelines have left
     Pass(sink_dot_waits),
+    Pass(assign_layouts, LAID_OUT),
     Pass(lower_to_threads, UNORDERED_THREAD),
     Pass(guard_divisions),
     Pass(order_shared, ORDERED_THREAD),

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.errors import Location, OutOfResources
 from blockdsl.gpu.chip import Chip
+from blockdsl.gpu.layouts.linear import Layout, blocked_layout
 from blockdsl.gpu.tma.tensor_map import TensorMapSpec
 from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.shapes import log2
@@ -52,10 +53,10 @@ class Context:
     addresses: AddressAnalysis = dataclasses.field(
         default_factory=lambda: AddressAnalysis(Simplifier())
     )
-    fewer_stages: int = 0  # how many to take from a loop's rings, on a second try at fitting
+    fewer_stages: int = 0  # how many stages each loop gives up, on a second try at fitting
     shared_bytes: int = 0  # set by `allocate_shared`
-    # From `find_tma_candidates`: the loads from an argument, or the one store to it, that may become
-    # bulk copies.
+    # From `find_tma_candidates`: the loads from an argument, or the one store to it, that may use
+    # TMA.
     tma_candidates: set[tuple[OpKind, UOp]] = dataclasses.field(default_factory=set)
     counters: set[UOp] = dataclasses.field(default_factory=set)  # of every FOR loop
     tensor_maps: list[TensorMapSpec] = dataclasses.field(default_factory=list)
@@ -80,8 +81,13 @@ class Context:
 
     @property
     def registers(self) -> int:
-        """The most that one thread can have."""
+        """The most registers that one thread can have."""
         return self.chip.registers(self.threads, self.options.maxnreg)
+
+    @property
+    def uniform_layout(self) -> Layout:
+        """The layout of one element that every thread has."""
+        return blocked_layout((), 0, self.chip.lane_bits, self.warp_bits)
 
     @property
     def warp_bits(self) -> int:

@@ -12,7 +12,7 @@ A back end declares its lower-level ops in an enum of its own: see declaration.p
 from __future__ import annotations
 
 import enum
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from blockdsl.ir import type_rules as rules
 from blockdsl.ir.declaration import GLOBAL, OpKind, effect, pure, unique
@@ -93,6 +93,7 @@ class Pick(NamedTuple):
 class Combine(NamedTuple):
     axis: int
     reverse: bool = False  # a SCAN from the last element to the first
+    exchange: Any = None  # how warps exchange partial results, once a GPU's layouts are assigned
 
 
 Precision = Literal["ieee", "tf32", "tf32x3"]

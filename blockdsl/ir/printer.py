@@ -18,18 +18,9 @@ from collections.abc import Iterable
 from blockdsl.errors import Location
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import Schedule, toposort
-from blockdsl.ir.uop import VOID, Program, Region, UOp
+from blockdsl.ir.uop import VOID, Program, Region, Type, UOp
 
 Lines = list[tuple[str, Location | None]]
-
-
-def _format_arg(arg: object) -> str:
-    """A NamedTuple shows only the fields that differ from their defaults."""
-    if not hasattr(arg, "_asdict"):
-        return "" if arg is None else f"[{arg!r}]"
-    defaults = getattr(arg, "_field_defaults", {})
-    shown = [f"{k}={v!r}" for k, v in arg._asdict().items() if defaults.get(k, ...) != v]
-    return f"[{', '.join(shown)}]" if shown else ""
 
 
 class Printer:
@@ -39,6 +30,7 @@ class Printer:
         self.program, self.schedule = program, Schedule(program.body)
         self.names: dict[UOp, str] = {param: param.arg.name for param in program.params}
         self.count = 0
+        self.layouts: dict[object, str] = {}  # the short name of each, defined above the kernel
         self.lines: Lines = []
 
     def print(self) -> Lines:
@@ -47,7 +39,27 @@ class Printer:
             f"{p.arg.name}: {p.type}" + (f" /{p.arg.divisor}" if p.arg.divisor > 1 else "")
             for p in self.program.params
         )
-        return [(f"kernel {self.program.name}({params}) {{", None), *self.lines, ("}", None)]
+        head = [f"{name} = {layout}" for layout, name in self.layouts.items()]
+        head.append(f"kernel {self.program.name}({params}) {{")
+        return [*((text, None) for text in head), *self.lines, ("}", None)]
+
+    def type(self, type: Type) -> str:
+        if type.layout is None:
+            return str(type)
+        name = self.layouts.setdefault(type.layout, f"#L{len(self.layouts)}")
+        return f"{Type(type.dtype, type.shape)} {name}"
+
+    def arg(self, arg: object) -> str:
+        """Return an op's argument. A NamedTuple shows the fields that differ from the defaults."""
+        if not hasattr(arg, "_asdict"):
+            return "" if arg is None else f"[{arg!r}]"
+        defaults = getattr(arg, "_field_defaults", {})
+        shown = [
+            f"{name}={self.type(value) if isinstance(value, Type) else repr(value)}"
+            for name, value in arg._asdict().items()
+            if defaults.get(name, ...) != value
+        ]
+        return f"[{', '.join(shown)}]" if shown else ""
 
     def define(self, node: UOp) -> str:
         self.names[node] = f"%{self.count}"
@@ -71,15 +83,15 @@ class Printer:
         elif node.op is Op.RESULT:
             self.names[node] = f"{self.names[node.src[0]]}.{node.arg}"
         elif node.op is not Op.ARG and node not in self.program.params:
-            text = f"{node.op.name.lower()}{_format_arg(node.arg)} {self.list(node.src)}".rstrip()
+            text = f"{node.op.name.lower()}{self.arg(node.arg)} {self.list(node.src)}".rstrip()
             name = self.define(node)
             if node.type != VOID:
-                text = f"{name} = {text} : {node.type}"
+                text = f"{name} = {text} : {self.type(node.type)}"
             elif node.regions or not node.is_effect:
                 text = f"{name} = {text}"
             self.lines.append((indent + text, node.loc))
             for inner in node.regions:
-                args = ", ".join(f"{self.define(arg)}: {arg.type}" for arg in inner.args)
+                args = ", ".join(f"{self.define(arg)}: {self.type(arg.type)}" for arg in inner.args)
                 self.lines.append((f"{indent}({args}) {{" if args else f"{indent}{{", None))
                 nodes = (
                     toposort(inner.results)

@@ -1,4 +1,4 @@
-"""The layout algebra, and the tiles that are derived from it."""
+"""The layout algebra, and the shared layouts that are derived from it."""
 
 import random
 
@@ -10,7 +10,7 @@ from blockdsl.gpu.layouts.shared import SharedLayout, choose_shared_layout
 
 
 def random_layout(rng, index_bits, warp_bits=2):
-    order = rng.sample(bits(index_bits), index_bits)
+    order = tuple(rng.sample(bits(index_bits), index_bits))
     return blocked_layout(order, rng.randrange(max(1, index_bits - 5)), 5, warp_bits)
 
 
@@ -27,7 +27,7 @@ def test_the_example_in_the_module():
 
 
 @pytest.mark.parametrize("index_bits", [0, 1, 4, 7, 10])
-def test_a_dealt_layout_holds_each_element_once_in_its_first_replicas(index_bits):
+def test_a_blocked_layout_holds_each_element_once_in_its_first_replicas(index_bits):
     layout = random_layout(random.Random(index_bits), index_bits)
     firsts = [thread for thread in range(128) if not thread & layout.replicas]
     elements = [element for thread in firsts for element in held(layout, thread)]
@@ -55,23 +55,25 @@ def test_independent_vectors_span_the_same_space_without_repeats():
 
 @pytest.mark.parametrize("itemsize", [1, 2, 4, 8])
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-def test_a_tile_between_any_two_layouts_is_dense_and_nearly_free_of_conflicts(itemsize, target):
+def test_a_shared_layout_between_any_two_layouts_is_dense_and_nearly_free_of_conflicts(
+    itemsize, target
+):
     rng, chip, conflicts = random.Random(itemsize), CHIPS[target], []
     for _ in range(60):
         writer, reader = random_layout(rng, 11), random_layout(rng, 11)
-        tile, *walks = choose_shared_layout(writer, reader, itemsize, chip)
-        assert sorted(span(tile.images)) == list(range(0, itemsize << 11, itemsize))
-        for walk in walks:
-            assert all(tile.offset(base) % walk.size == 0 for base in walk.starts.registers)
-            assert all(tile.offset(base) % walk.size == 0 for base in walk.starts.threads)
-        conflicts.append(min(walk.conflicts(tile, chip) for walk in walks))
+        shared, *plans = choose_shared_layout(writer, reader, itemsize, chip)
+        assert sorted(span(shared.images)) == list(range(0, itemsize << 11, itemsize))
+        for plan in plans:
+            assert all(shared.offset(base) % plan.size == 0 for base in plan.starts.registers)
+            assert all(shared.offset(base) % plan.size == 0 for base in plan.starts.threads)
+        conflicts.append(min(plan.conflicts(shared, chip) for plan in plans))
     assert set(conflicts) == {1}
 
 
 @pytest.mark.parametrize("row", [32, 64, 128])
-def test_a_standard_tile_has_the_swizzle_of_the_ptx_manual(row):
+def test_a_canonical_layout_has_the_swizzle_of_the_ptx_manual(row):
     shape = (16, row // 2)
-    tile = SharedLayout.canonical(axis_bases(shape, 1), axis_bases(shape, 0), 2)
+    shared = SharedLayout.canonical(axis_bases(shape, 1), axis_bases(shape, 0), 2)
     for index in range(8 * row):
         plain = 2 * index
-        assert tile.offset(index) == plain ^ ((plain >> 7) & (row // 16 - 1)) << 4
+        assert shared.offset(index) == plain ^ ((plain >> 7) & (row // 16 - 1)) << 4

@@ -1,4 +1,4 @@
-"""Conversions, folds and barriers, run on layouts that no kernel would reach so easily."""
+"""Conversions, reductions, scans and barriers, on layouts that few kernels would reach."""
 
 import random
 
@@ -14,9 +14,15 @@ from blockdsl.backends.nvidia.render import render
 from blockdsl.backends.options import Options
 from blockdsl.gpu.ir.registers import Fragment, const_vector, indices, thread_id
 from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess, ThreadOp
+from blockdsl.gpu.layouts.conversion import (
+    plan_conversion,
+    plan_reduce_exchange,
+    plan_scan_exchange,
+    reaches,
+)
 from blockdsl.gpu.layouts.linear import Layout, bits
-from blockdsl.gpu.lower.convert_layout import convert
-from blockdsl.gpu.lower.reduce_scan import Folder
+from blockdsl.gpu.lower.convert_layout import convert_layout
+from blockdsl.gpu.lower.reduce_scan import ReduceScan
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Access, Combine, Op, Param
 from blockdsl.ir.uop import VOID, Graph, Program, Type, UOp, const, region
@@ -74,7 +80,9 @@ def test_any_layout_converts_to_any_other(seed):
 
     def converted(chip):
         values = (indices(source) % 251).cast(dtypes.to_dtype(dtype))
-        return convert(Fragment(values, source), wanted, chip)
+        plan = plan_conversion(source, wanted, values.dtype.itemsize, chip)
+        assert reaches(plan, source, wanted)
+        return convert_layout(Fragment(values, source), wanted, plan)
 
     result, ptx = run_threads(converted, dtype, rng.choice(["sm_80", "sm_90a"]))
     np.testing.assert_array_equal(result, (elements(wanted) % 251).astype(dtype))
@@ -83,7 +91,7 @@ def test_any_layout_converts_to_any_other(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_folds_along_any_bits_keep_their_order(seed):
+def test_reductions_and_scans_along_any_bits_keep_their_order(seed):
     """The combiner composes the maps `x -> a * x + b`, so it does not commute."""
     rng = random.Random(seed)
     index_bits, reverse = rng.randint(1, 11), rng.random() < 0.5
@@ -91,25 +99,27 @@ def test_folds_along_any_bits_keep_their_order(seed):
     length = rng.randint(1, index_bits - low)
     layout, axis = scrambled(rng, index_bits), bits(length, 1 << low)
 
-    def folded(op, combine, starts):
+    def combined(op, combine, starts):
         def make(chip):
             args = [UOp(Op.ARG, Type(dtypes.i32)) for _ in range(2 * len(starts))]
-            fold = UOp(op, VOID, (region(args, [], combine(*args)),), Combine(0, reverse))
-            folder, values = Folder(fold, chip), [indices(layout) * 2 + start for start in starts]
+            plan = plan_scan_exchange if op is Op.SCAN else plan_reduce_exchange
+            arg = Combine(0, reverse, plan(layout, axis, [4] * len(starts), chip))
+            emitter = ReduceScan(UOp(op, VOID, (region(args, [], combine(*args)),), arg), chip)
+            values = [indices(layout) * 2 + start for start in starts]
             if op is Op.SCAN:
-                return folder.scan(values, layout, axis)[0][-1]
-            return folder.reduce(values, layout, axis)[0]
+                return emitter.scan(values, layout, axis)[0][-1]
+            return emitter.reduce(values, layout, axis)[0]
 
         return run_threads(make, np.int32, "sm_80")[0]
 
     block = np.arange(1 << index_bits, dtype=np.int32).reshape(-1, 1 << length, 1 << low) * 2
     sums = np.broadcast_to(block.sum(1, keepdims=True), block.shape).ravel()
-    found = folded(Op.REDUCE, lambda a, b: [a + b], [0])
+    found = combined(Op.REDUCE, lambda a, b: [a + b], [0])
     np.testing.assert_array_equal(found, sums[elements(layout.without(axis))])
     scanned, before = block + 5, 0
     for at in range(1 << length)[:: -1 if reverse else 1]:
         before = scanned[:, at] = (block[:, at] + 3) * before + scanned[:, at]
-    found = folded(Op.SCAN, lambda a, b, c, d: [a * c, c * b + d], [3, 5])
+    found = combined(Op.SCAN, lambda a, b, c, d: [a * c, c * b + d], [3, 5])
     np.testing.assert_array_equal(found, scanned.ravel()[elements(layout)])
 
 

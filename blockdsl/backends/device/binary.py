@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from blockdsl.backends.base import Argument, Binary, Buffer, Grid
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.numerics import bits_of
+from blockdsl.ir.printer import format_program
+from blockdsl.passes.driver import Trace
 
 if TYPE_CHECKING:  # a launch on a GPU never imports the simulator, nor one on the CPU `gpu`
     from blockdsl.gpu.context import Note
@@ -46,6 +48,9 @@ class GpuBinary(Binary):
 
         With `races`, it also faults on a race in global memory between one program's threads.
         """
+
+    def dumps(self) -> dict[str, Callable[[Trace], str]]:
+        return {"uops_layouts": lambda trace: format_program(trace.after("assign_layouts"))}
 
     def simulator_arguments(self, args: Sequence[Argument]) -> list[object]:
         """Return a pointer with its bounds for each array, and the bytes of each scalar."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from blockdsl.gpu.ir.addresses import SharedPointer, address_operands
 from blockdsl.gpu.ir.async_ops import AsyncOp
+from blockdsl.gpu.ir.layout_ops import LayoutOp
+from blockdsl.gpu.ir.operand_layouts import layouts_agree
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.uop import UOp
@@ -17,6 +19,11 @@ _AMONG_BLOCK_OPS = (
     *(ThreadOp.CP_ASYNC_COMMIT, ThreadOp.CP_ASYNC_WAIT, ThreadOp.TMA_STORE),
     *(ThreadOp.MBARRIER_INIT, ThreadOp.MBARRIER_INVAL, ThreadOp.MBARRIER_WAIT),
     *(ThreadOp.MBARRIER_EXPECT_TX, ThreadOp.TMA_STORE_WAIT),
+)
+# The ops that `assign_layouts` replaces or drops.
+_WITHOUT_LAYOUTS = (
+    *(*Group.MEMORY, Op.DOT, Op.GATHER, Op.HINT, Op.ASSUME),
+    *(AsyncOp.ASYNC_COPY, AsyncOp.LOCAL_LOAD, AsyncOp.LOCAL_STORE, AsyncOp.ASYNC_DOT),
 )
 # The block ops that mean the same for one thread.
 _AMONG_THREAD_OPS = (
@@ -40,6 +47,8 @@ def addresses_name_their_buffers(node: UOp) -> bool:
 
 # Block UOps, with asynchronous copies and dots.
 ASYNC = BLOCK.extended("async", [*AsyncOp, *_AMONG_BLOCK_OPS], check=thread_ops_take_scalars)
+# Every block has a layout and a memory space.
+LAID_OUT = ASYNC.extended("laid-out", LayoutOp, without=_WITHOUT_LAYOUTS, check=layouts_agree)
 # Thread UOps as lowering leaves them: shared memory has neither an order nor addresses.
 UNORDERED_THREAD = Level(
     "unordered thread",

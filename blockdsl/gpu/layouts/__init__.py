@@ -1,1 +1,1 @@
-"""Layouts in registers and in shared memory, and how each block is assigned one."""
+"""Layout assignment: which thread holds each element of a block, and in which memory space."""

@@ -1,30 +1,36 @@
-"""Loads, stores and atomics: the layouts that suit them, and the vectors that a layout allows."""
+"""Coalescing and vectorization of loads, stores and atomics.
+
+`access_pattern` reads from the address analysis which index bits are contiguous in memory, and
+anchors.py makes a blocked layout of that. `plan_global_access` gives an access's instructions in a
+layout.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
 from blockdsl.analysis.aliasing import allocations_of, base_pointer
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.registers import Fragment, concatenate
 from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess
+from blockdsl.gpu.layouts.conversion import Conversion
 from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Access, Atomic, Op
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 
-COALESCED_BYTES = 64  # in a row, from one instruction of a warp: more gains little
-NEAR_ELEMENTS = 1 << 19  # a constant distance below this fits in an instruction
+COALESCED_BYTES = 64  # A warp gains little from accessing more adjacent bytes at once.
+NEAR_ELEMENTS = 1 << 19  # A constant distance below this fits in an instruction.
 MASK_VARIES = "its mask may change within 16 bytes"
 FEW_ELEMENTS = "each thread has too few adjacent elements"
 
 
 class AccessPattern(NamedTuple):
-    """Index bits, those that are nearest in memory first.
+    """How a block lies in global memory. `order` lists its index bits, the nearest first.
 
-    The first `contiguous` count consecutive elements, and the first `vector` can be one access.
+    The first `contiguous` bits count adjacent elements, and the first `vector` can be one access.
     """
 
     order: Bases
@@ -35,11 +41,11 @@ class AccessPattern(NamedTuple):
     limit: str = ""  # what keeps the vector below the widest
 
     def vector_in(self, layout: Layout) -> Bases:
-        """The index bits of the widest vector that a thread has in `layout`."""
+        """Return the index bits of the widest vector that a thread has in `layout`."""
         return tuple(itertools.takewhile(layout.registers.__contains__, self.order[: self.vector]))
 
     def quality(self, layout: Layout) -> tuple[int, int]:
-        """The bytes of a thread's access, and the consecutive bytes of its warp's."""
+        """Return the bytes of a thread's access, and how many adjacent bytes its warp accesses."""
         vector = self.vector_in(layout)
         together = (*vector, *layout.lanes).__contains__
         run = tuple(itertools.takewhile(together, self.order[: self.contiguous]))
@@ -47,7 +53,7 @@ class AccessPattern(NamedTuple):
 
 
 def access_pattern(node: UOp, context: Context) -> AccessPattern:
-    """What the address analysis shows of a LOAD, STORE or ATOMIC."""
+    """Return what the address analysis shows of a LOAD, STORE or ATOMIC."""
     pointer, mask = node.src[:2]
     itemsize, shape = pointee(pointer.dtype).itemsize, pointer.shape
     if pointer.numel == 1:
@@ -62,7 +68,7 @@ def access_pattern(node: UOp, context: Context) -> AccessPattern:
         widest = vectors.get(pointee(pointer.dtype), itemsize)
     contiguous = min(facts.contiguity[inner], shape[inner])
     aligned = max(1, facts.divisibility[inner] // itemsize)
-    if context.chip.checks_alignment:  # then a false hint faults, and cannot misjudge a mask
+    if context.chip.checks_alignment:  # A false hint then faults, and cannot misjudge a mask.
         constancy = context.addresses.mask_constancy(pointer, mask)
     else:
         constancy = context.addresses.axis_info(mask).constancy
@@ -79,36 +85,34 @@ def access_pattern(node: UOp, context: Context) -> AccessPattern:
     return AccessPattern(order, log2(contiguous), log2(vector), itemsize, node.arg, limit)
 
 
-class Plan(NamedTuple):
-    """The instructions of one access in one layout.
+@dataclasses.dataclass(frozen=True)
+class GlobalPlan:
+    """The instructions of one access to global memory, in one layout.
 
-    `values` has the registers in their order, and `masks` one register for each vector. Few of the
-    vectors' addresses are computed as the kernel wrote them: those in `pointers`. The rest follow
-    by adding `strides`, the run-time distance of some index bits, or a constant in `arg`.
+    `values` has the registers in their order, and `masks` one register for each vector. Only the
+    addresses in `pointers` are computed as the kernel wrote them. The rest follow by adding a
+    constant in `access`, or a run-time stride for each index bit in `strided`.
+
+    If only the first replica gets a result, `broadcast` takes it to the others.
     """
 
     values: Layout
     masks: Layout
     pointers: Layout
-    strides: dict[int, UOp]
-    arg: GlobalAccess
+    strided: Bases
+    access: GlobalAccess
+    broadcast: Conversion | None = None
 
-    def needs(self, pointer: UOp) -> list[tuple[UOp, Layout]]:
-        """The blocks that `addresses` takes, each in its layout."""
-        uniform = self.pointers.map(lambda index: 0).with_registers(())
-        return [(pointer, self.pointers), *((stride, uniform) for stride in self.strides.values())]
-
-    def addresses(self, pointers: UOp, *strides: UOp) -> UOp:
-        """One for each vector, from the registers of `needs`."""
-        for stride in strides:
-            pointers = concatenate([pointers, pointers.index(stride)])
-        layout = self.pointers.with_registers((*self.pointers.registers, *self.strides))
-        return Fragment(pointers, layout).renamed(self.masks)
+    def __repr__(self) -> str:
+        parts = [f"{self.masks.length} x {self.values.length // self.masks.length} elements"]
+        parts += [repr(self.access.how)] * (self.access.how != Access())
+        return ", ".join(parts + [f"broadcast {self.broadcast}"] * bool(self.broadcast))
 
 
-def plan_access(
+def plan_global_access(
     node: UOp, pointer: UOp, pattern: AccessPattern, layout: Layout, context: Context
-) -> Plan:
+) -> tuple[GlobalPlan, list[UOp]]:
+    """Return the plan with the widest vectors that `layout` allows, and its scalar strides."""
     layout = layout.compact()
     vector = pattern.vector_in(layout)
     masks = layout.with_registers(base for base in layout.registers if base not in vector)
@@ -126,20 +130,21 @@ def plan_access(
             strides[base] = distance
         offsets += [offset + step for offset in offsets]
     replicated = node.op is Op.LOAD and bool(layout.replicas)
-    reach = AliasInfo(
-        allocations_of(pointer) if base_pointer(pointer) else None, layout, replicated
+    allocations = allocations_of(pointer) if base_pointer(pointer) else None
+    plan = GlobalPlan(
+        values=layout.with_registers(vector + masks.registers),
+        masks=masks,
+        pointers=masks.with_registers(base for base in masks.registers if base not in distances),
+        strided=tuple(strides),
+        access=GlobalAccess(
+            tuple(offsets), pattern.how, AliasInfo(allocations, layout, replicated)
+        ),
     )
-    return Plan(
-        layout.with_registers(vector + masks.registers),
-        masks,
-        masks.with_registers(base for base in masks.registers if base not in distances),
-        strides,
-        GlobalAccess(tuple(offsets), pattern.how, reach),
-    )
+    return plan, list(strides.values())
 
 
 def _distances(pointer: UOp, bases: Bases, context: Context) -> dict[int, UOp]:
-    """How many elements each of these index bits moves the pointer by, where all threads agree."""
+    """Return the distance in elements of each of these index bits on which all threads agree."""
     distances = {}
     for axis in range(len(pointer.shape)):
         own = [(at, bit) for at, bit in enumerate(axis_bases(pointer.shape, axis)) if bit in bases]

@@ -1,6 +1,6 @@
-"""How a dot is cut into matrix instructions, and so the layouts of its operands and its result.
+"""MMA layouts: how a dot is cut into matrix instructions, which lays out its operands and result.
 
-A product has index bits for its batch, m, n and k. The instruction takes the lowest of m, n and k.
+A dot has index bits for its batch, m, n and k. The instruction takes the lowest of m, n and k.
 The warps take some of the rest, never of k, and what remains counts registers. The layout of each
 operand is that one choice, seen without the axis that the operand lacks.
 
@@ -23,12 +23,14 @@ from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import Program, UOp
 
-FMA_RUN = 2  # the low column bits that a thread keeps without matrix instructions: a wide read
+# Without matrix instructions, a thread keeps so many low column bits, to read them as one vector.
+FMA_VECTOR_BITS = 2
 
 
 class MmaLayouts(NamedTuple):
-    """The last register bases of `a` and `b` count `rounds` of k. In each, `steps` are done.
+    """The layouts of a dot's operands and result, and the instructions that go with them.
 
+    The last register bases of `a` and `b` count `rounds` of k, and each round does all the `steps`.
     With no instruction, a fragment is one register and a step is a multiply-add.
     """
 
@@ -41,7 +43,7 @@ class MmaLayouts(NamedTuple):
 
 
 class Axes(NamedTuple):
-    """The index bits of a product, in one space."""
+    """The index bits of a dot's four axes, in one index space."""
 
     batch: Bases
     m: Bases
@@ -54,7 +56,7 @@ class Axes(NamedTuple):
         return cls(*(axis_bases(shape, axis) for axis in range(4)))
 
     def project(self, a: Layout, b: Layout, c: Layout) -> tuple[Layout, Layout, Layout]:
-        """Layouts of the product's bits, as layouts of each block's own row-major index."""
+        """Return these layouts of the dot's bits as layouts of each block's row-major index."""
         return (
             a.map(selecting(self.k + self.m + self.batch)),
             b.map(selecting(self.n + self.k + self.batch)),
@@ -65,7 +67,7 @@ class Axes(NamedTuple):
 def choose_instruction(
     dot: UOp, operands: tuple[DType, DType], chip: Chip
 ) -> MatrixInstruction | None:
-    """The chip's matrix instruction for `dot`, if its operands had these dtypes."""
+    """Return the chip's matrix instruction for `dot`, if its operands had these dtypes."""
     (*_, m, k), n = dot.src[0].shape, dot.shape[-1]
     usable = [
         each
@@ -77,9 +79,9 @@ def choose_instruction(
 
 
 def promotion_depth(dot: UOp, chip: Chip) -> int | None:
-    """How much of k the matrix unit may sum, from zero, before an fp32 addition takes that over.
+    """Return how much of k the matrix unit may sum from zero before an fp32 addition takes over.
 
-    None if the sum can stay in the unit, and start from the accumulator.
+    The result is None if the sum can start from the accumulator and stay in the unit.
     """
     a, b, acc = dot.src
     instruction, k = choose_instruction(dot, (a.dtype, b.dtype), chip), a.shape[-1]
@@ -90,11 +92,14 @@ def promotion_depth(dot: UOp, chip: Chip) -> int | None:
 
 
 def mma_layouts(dot: UOp, context: Context, *, by_rows: bool, held: Layout | None) -> MmaLayouts:
-    """`by_rows` keeps each row in one warp. `held` is the layout in which a dot has left `a`."""
+    """Return the layouts of a dot that each warp runs by itself.
+
+    `by_rows` keeps each row in one warp. `held` is the layout in which another dot has left `a`.
+    """
     axes = Axes.of(dot)
     instruction = choose_instruction(dot, (dot.src[0].dtype, dot.src[1].dtype), context.chip)
     if instruction is None:
-        return _multiply_add_tiling(axes, context)
+        return _multiply_add_layouts(axes, context)
     m_bits, n_bits, k_bits = log2(instruction.m), log2(instruction.n), log2(instruction.k)
     m, n = (*axes.m, *[0] * m_bits)[:m_bits], (*axes.n, *[0] * n_bits)[:n_bits]
     order = _order_of_k(axes, instruction, context.chip, held)
@@ -118,7 +123,7 @@ def mma_layouts(dot: UOp, context: Context, *, by_rows: bool, held: Layout | Non
 
 
 def _steps(batch_bits: int, row_bits: int, column_bits: int) -> tuple[tuple[int, int, int], ...]:
-    """Each fragment of the result in order, with those of a and b that it takes."""
+    """Return each fragment of the result in order, with the fragments of a and b that it takes."""
     places = itertools.product(
         range(1 << batch_bits), range(1 << row_bits), range(1 << column_bits)
     )
@@ -131,7 +136,7 @@ def _steps(batch_bits: int, row_bits: int, column_bits: int) -> tuple[tuple[int,
 def _order_of_k(
     axes: Axes, instruction: MatrixInstruction, chip: Chip, held: Layout | None
 ) -> Bases:
-    """Which bit of k plays each of the instruction's. Any order is right if a and b share it."""
+    """Return the bits of k in the instruction's order. Any order is right if a and b share it."""
     across = {
         at: log2(base) for at, base in enumerate(instruction.a.lanes) if 0 < base < instruction.k
     }
@@ -139,7 +144,7 @@ def _order_of_k(
         fixed = {place: axes.k[log2(held.lanes[at])] for at, place in across.items()}
     elif chip.ldmatrix:
         return axes.k
-    else:  # a thread's own k come first, so that it reads them as one vector
+    else:  # A thread's own k come first, so that it reads them as one vector.
         wanted = log2(chip.vector_bytes // instruction.operands[0].itemsize)
         own = min(max(wanted, log2(instruction.k) - len(across)), len(axes.k) - len(across))
         fixed = dict(zip(sorted(across.values()), axes.k[own:]))
@@ -147,8 +152,8 @@ def _order_of_k(
     return tuple(fixed.get(place) or next(free) for place in range(len(axes.k)))
 
 
-def _multiply_add_tiling(axes: Axes, context: Context) -> MmaLayouts:
-    """Each thread has as square a piece as can be, since it reads a row and a column of it."""
+def _multiply_add_layouts(axes: Axes, context: Context) -> MmaLayouts:
+    """Give each thread as square a piece as can be, since it reads a row and a column of it."""
     lane_bits = context.chip.lane_bits
     count = lane_bits + context.warp_bits
     m, n = list(axes.m), list(axes.n)
@@ -156,7 +161,7 @@ def _multiply_add_tiling(axes: Axes, context: Context) -> MmaLayouts:
     spread = list(axes.batch)
     while len(m) + len(n) + len(spread) > count:
         if n and (len(columns) <= len(rows) or not m):
-            columns.append(n.pop(0 if len(columns) < FMA_RUN else -1))
+            columns.append(n.pop(0 if len(columns) < FMA_VECTOR_BITS else -1))
         elif m:
             rows.append(m.pop())
         else:
@@ -179,7 +184,7 @@ fitting = Rules[UOp]()
 
 @fitting.rule(Pat(Op.DOT, "a", "b", "acc"))
 def widen_operands(chip: Chip, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
-    """Without an instruction for them, operands become the next type that holds them exactly."""
+    """Cast operands that no instruction takes to the next type that holds them exactly."""
     if choose_instruction(dot, (a.dtype, b.dtype), chip):
         return None
     wider = dtypes.fp16 if a.dtype.is_fp8() else acc.dtype
@@ -200,7 +205,7 @@ def three_passes(chip: Chip, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
         return UOp(Op.DOT, dot.type, (left, right, addend), Accuracy("tf32"))
 
     def nearest_tf32(x: UOp) -> UOp:
-        """Rounds away the low 13 bits, or truncates them where rounding could overflow."""
+        """Round away the low 13 bits, or truncate them where rounding could overflow."""
         bits = x.bitcast(dtypes.u32)
         return (abs(x).lt(2.0**127).where(bits + 0x1000, bits) & 0xFFFFE000).bitcast(dtypes.fp32)
 

@@ -1,4 +1,7 @@
-"""Views move no data: each is a map between the indices of its result and those of its source."""
+"""Takes layouts through views: reshapes, transposes, broadcasts, slices and flips.
+
+A view moves no data. It is a linear map from the indices of its result to those of its source.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ def _source_bases(view: UOp) -> Bases | None:
 
 
 def pulled_back(view: UOp, layout: Layout) -> Layout:
-    """The layout of the source whose registers are the view's in `layout`."""
+    """Return the source's layout whose registers are those of the view in `layout`."""
     if (sources := _source_bases(view)) is not None:
         layout = layout.map(lambda index: apply(sources, index))
     if inverted := inverted_bits(view):
@@ -27,20 +30,25 @@ def pulled_back(view: UOp, layout: Layout) -> Layout:
 
 
 def pushed_forward(view: UOp, layout: Layout) -> Layout:
-    """The layout of a view, other than EXPAND, that is nearest to `layout` of its source."""
+    """Return the layout of a view, other than EXPAND, that is nearest to its source's `layout`."""
     sources = _source_bases(view)
     return layout if sources is None else layout.map(selecting(sources)).compact()
 
 
+def unstacked(layout: Layout) -> Layout:
+    """Return the layout in which a STACK in `layout` needs each of its two operands."""
+    return layout.map(lambda index: index >> 1)
+
+
 def underlying(node: UOp, layout: Layout) -> tuple[UOp, Layout]:
-    """The block that `node` is a view of, and `layout` pulled back to it."""
+    """Return the block that `node` is a view of, and `layout` pulled back to it."""
     while node.op in VIEWS:
         node, layout = node.src[0], pulled_back(node, layout)
     return node, layout
 
 
 def before_casts(node: UOp, layout: Layout) -> tuple[UOp, Layout]:
-    """As `underlying`, but through casts too."""
+    """Return what `underlying` does, but look through casts too."""
     node, layout = underlying(node, layout)
     while node.op is Op.CAST:
         node, layout = underlying(node.src[0], layout)

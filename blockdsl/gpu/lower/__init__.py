@@ -1,1 +1,1 @@
-"""Lowering from laid-out block UOps to thread UOps."""
+"""Lowering from laid-out UOps to thread UOps. It obeys the layouts in the IR, and chooses none."""

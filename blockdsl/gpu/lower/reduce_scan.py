@@ -1,7 +1,7 @@
-"""Reductions and scans, in any layout: in registers, then across lanes, then across warps.
+"""Lowers reduce and scan in any layout: in registers, then across lanes, then across warps.
 
-Each works on the index bits of its axis, wherever the layout keeps them. Bits that warps hold are
-moved into registers or lanes by an ordinary layout conversion of the partial results.
+Each works on the index bits of its axis, wherever the layout keeps them. The op's `WarpExchange`
+moves the bits that warps hold into registers or lanes, by a layout conversion of partial results.
 """
 
 from __future__ import annotations
@@ -23,18 +23,18 @@ from blockdsl.gpu.ir.registers import (
     thread_bits_are,
     thread_id,
 )
+from blockdsl.gpu.layouts.conversion import Conversion
 from blockdsl.gpu.layouts.linear import Bases, Layout, span
-from blockdsl.gpu.lower.convert_layout import convert
+from blockdsl.gpu.lower.convert_layout import convert_layout
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op, Rounding
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Type, UOp, combining_op, const
 
-Arrays = Sequence[UOp]  # one for each operand of the fold, all in one layout
+Arrays = Sequence[UOp]  # one for each operand of the reduce or scan, all in one layout
 
-CHAIN = 8  # registers that are combined one after another; beyond that, a tree
-GATHERED = 8  # the most partial results that one thread reads from other warps
+CHAIN = 8  # So many registers are combined one after another, and any more in a tree.
 
 
 def _where(condition: UOp, if_true: Arrays, if_false: Arrays) -> Arrays:
@@ -45,20 +45,24 @@ def _renamed(values: Arrays, old: Layout, new: Layout) -> Arrays:
     return [Fragment(value, old).renamed(new) for value in values]
 
 
+def _converted(values: Arrays, old: Layout, new: Layout, plans: Sequence[Conversion]) -> Arrays:
+    return [convert_layout(Fragment(value, old), new, plan) for value, plan in zip(values, plans)]
+
+
 @dataclasses.dataclass
-class Folder:
+class ReduceScan:
     """Applies a REDUCE's or SCAN's combiner to arrays of registers."""
 
-    fold: UOp
+    node: UOp
     chip: Chip
 
     @cached_property
     def _steps(self) -> list[UOp]:
-        return [node for node in toposort(self.fold.body.results) if node.op is not Op.ARG]
+        return [node for node in toposort(self.node.body.results) if node.op is not Op.ARG]
 
     def combine(self, left: Arrays, right: Arrays) -> Arrays:
-        """A copy of the combiner, on arrays in place of scalars."""
-        combiner, shape = self.fold.body, left[0].shape
+        """Return the results of a copy of the combiner, on arrays in place of scalars."""
+        combiner, shape = self.node.body, left[0].shape
         made = dict(zip(combiner.args, (*left, *right)))
         for node in self._steps:
             type = node.type if node.dtype is dtypes.void else Type(node.dtype, shape)
@@ -66,25 +70,22 @@ class Folder:
             made[node] = src[0] if node.op is Op.HINT else UOp(node.op, type, src, node.arg)
         return [made[result] for result in combiner.results]
 
-    def _exchanged(self, values: Arrays, mask: int) -> Arrays:
+    def _butterfly(self, values: Arrays, mask: int) -> Arrays:
         """Combine with the lane `lane ^ mask`. Both must get one result, so a sum may not fuse."""
         others = [shfl_bfly(value, mask) for value in values]
-        if combining_op(self.fold) is Op.ADD and values[0].dtype.is_floating():
+        if combining_op(self.node) is Op.ADD and values[0].dtype.is_floating():
             return [values[0].alu(Op.ADD, others[0], arg=Rounding.NEAREST)]
         return self.combine(values, others)
 
-    def _converted(self, values: Arrays, old: Layout, new: Layout) -> Arrays:
-        return [convert(Fragment(value, old), new, self.chip) for value in values]
-
     def _slices(self, values: Arrays, layout: Layout, bits: Bases, count: int) -> list[Arrays]:
-        """`count` slices of the registers, along the highest of `bits`."""
+        """Return `count` slices of the registers, along the highest of `bits`."""
         ordered = layout.with_registers(layout.without(bits).registers + bits)
         return list(zip(*(split(value, count) for value in _renamed(values, layout, ordered))))
 
     def reduce(self, values: Arrays, layout: Layout, axis: Bases) -> Arrays:
-        """The result in `layout.without(axis)`, the same in every replica."""
+        """Return the result in `layout.without(axis)`, the same in every replica."""
         while own := tuple(bit for bit in axis if bit in layout.registers):
-            # A chain, unless there is so little work beside it that its latency would show.
+            # Use a chain, unless there is so little work beside it that its latency would show.
             chained = layout.length > CHAIN or layout.without(own).length > 1
             count = min(1 << len(own), CHAIN) if chained else 2
             values = functools.reduce(self.combine, self._slices(values, layout, own, count))
@@ -92,25 +93,19 @@ class Folder:
             layout = layout.with_registers(layout.without(own).registers + kept)
         lanes = [at for at, base in enumerate(layout.lanes) if base in axis]
         for at in reversed(lanes):
-            values = self._exchanged(values, 1 << at)
+            values = self._butterfly(values, 1 << at)
         layout = layout.without(layout.lanes[at] for at in lanes)
-        across = [base for base in layout.warps if base in axis]
-        if across:
-            result = layout.without(across)
-            spread = list(layout.lanes)  # the lanes that now hold replicas can share the reading
-            for at in lanes:
-                if len(across) > 1 and (layout.length << len(across)) > GATHERED:
-                    spread[at] = across.pop()
-            gathered = Layout((*across, *result.registers), tuple(spread), result.warps)
-            return self.reduce(self._converted(values, layout, gathered), gathered, axis)
-        if lanes and combining_op(self.fold) is None:
+        if any(base in axis for base in layout.warps):
+            gathered, gather, _ = self.node.arg.exchange
+            return self.reduce(_converted(values, layout, gathered, gather), gathered, axis)
+        if lanes and combining_op(self.node) is None:
             # Each lane combined in its own order, and a user's combiner may tell orders apart.
             leader = thread_id() & (self.chip.wave_size - 1 - sum(1 << at for at in lanes))
             values = [shuffle(value, leader) for value in values]
         return values
 
     def scan(self, values: Arrays, layout: Layout, axis: Bases) -> tuple[Arrays, Arrays]:
-        """The inclusive and the exclusive scan. The first element of the latter is arbitrary.
+        """Return the inclusive and the exclusive scan. The latter's first element is arbitrary.
 
         The lowest bits of the axis that lie together are scanned first. The scan of their totals
         over the other bits then gives each run what came before it.
@@ -118,15 +113,10 @@ class Folder:
         if not axis:
             return values, values
         if axis[0] in layout.warps:
-            across = tuple(bit for bit in axis if bit in layout.warps)
-            gathered = layout.without(across).with_registers(across + layout.registers)
-            inclusive, exclusive = self.scan(
-                self._converted(values, layout, gathered), gathered, axis
-            )
-            return (
-                self._converted(inclusive, gathered, layout),
-                self._converted(exclusive, gathered, layout),
-            )
+            gathered, gather, scatter = self.node.arg.exchange
+            scans = self.scan(_converted(values, layout, gathered, gather), gathered, axis)
+            inclusive, exclusive = (_converted(each, gathered, layout, scatter) for each in scans)
+            return inclusive, exclusive
         if axis[0] in layout.registers:
             run = tuple(itertools.takewhile(layout.registers.__contains__, axis))
             inclusive, exclusive, totals = self._scan_registers(values, layout, run)
@@ -146,8 +136,8 @@ class Folder:
         return inclusive, _where(leads, before, exclusive)
 
     def _is_first(self, layout: Layout, bits: Bases) -> UOp:
-        """Whether these index bits are where the scan begins: all 0, or in reverse all 1."""
-        reverse = self.fold.arg.reverse
+        """Return whether these index bits are where the scan begins: all 0, or in reverse all 1."""
+        reverse = self.node.arg.reverse
         mask = sum(1 << at for at, base in enumerate(layout.threads) if base in bits)
         first_thread = thread_bits_are(mask, mask if reverse else 0)
         choices = concatenate([const(False, dtypes.u1), first_thread])
@@ -160,8 +150,8 @@ class Folder:
     def _scan_registers(
         self, values: Arrays, layout: Layout, run: Bases
     ) -> tuple[Arrays, Arrays, Arrays]:
-        """The inclusive and exclusive scans within each run, and the totals of the runs."""
-        direction = -1 if self.fold.arg.reverse else 1
+        """Return the inclusive and exclusive scans within each run, and the totals of the runs."""
+        direction = -1 if self.node.arg.reverse else 1
         slices = self._slices(values, layout, run, 1 << len(run))[::direction]
         scanned = list(itertools.accumulate(slices, self.combine))
         ordered = layout.with_registers(layout.without(run).registers + run)
@@ -175,8 +165,8 @@ class Folder:
     def _scan_lanes(
         self, values: Arrays, layout: Layout, run: Bases
     ) -> tuple[Arrays, Arrays, Arrays]:
-        """The same for a run of adjacent lane bits, by shuffles over doubling distances."""
-        reverse, wave = self.fold.arg.reverse, self.chip.wave_size
+        """Return the same for a run of adjacent lane bits, by shuffles over doubling distances."""
+        reverse, wave = self.node.arg.reverse, self.chip.wave_size
         step = 1 << layout.lanes.index(run[0])
         mask = (step << len(run)) - step
         place = (thread_id() ^ mask if reverse else thread_id()) & mask

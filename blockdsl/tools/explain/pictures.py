@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from blockdsl.errors import Location
-from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
-from blockdsl.gpu.layouts.assignment import Homes
+from blockdsl.gpu.ir.layout_ops import LayoutOp
+from blockdsl.gpu.layouts.coalescing import GlobalPlan
 from blockdsl.gpu.layouts.linear import Layout
-from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import Shape
-from blockdsl.ir.uop import Program
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import Program, UOp
 
 ROWS, COLUMNS = 16, 32  # of a block's corner that is shown
 _CELL_WIDTH, _CELL_HEIGHT = 24, 16
@@ -55,21 +54,22 @@ def draw(layout: Layout, shape: Shape) -> str:
     return f'<svg viewBox="0 0 {width} {height}" width="{width}" role="img">{"".join(boxes)}</svg>'
 
 
-def pictures(program: Program, context: Context) -> Iterator[Picture]:
-    """One for each access and dot of `program`, as it stands just before it is lowered."""
-    with program.graph.active():
-        homes = Homes(program, context)
-        for node in homes.order:
-            if node.op in DOTS:
-                what, shape, layout = "dot", node.shape, homes[node]
-            elif node.op in Group.MEMORY:
-                what, shape, layout = node.op.name.lower(), node.src[0].shape, homes.site(node)
-            elif node.op is AsyncOp.ASYNC_COPY:
-                what, shape, layout = "copy to shared memory", node.src[2].shape, homes.site(node)
-            else:
-                continue
-            if math.prod(shape) > 1 and (node.op is not Op.LOAD or node in homes):
-                copies = 1 << layout.replicas.bit_count()
-                caption = f"{what} of {list(shape)}: {layout.length} elements in each thread"
-                caption += f", each held by {copies} threads" * (copies > 1)
-                yield Picture(node.loc, caption, draw(layout, shape))
+def _shown(node: UOp) -> tuple[str, Shape, Layout] | None:
+    """Return the words, the shape and the layout of a node that gets a picture."""
+    if node.op in (LayoutOp.DOT, LayoutOp.ASYNC_DOT):
+        return "dot", node.shape, node.type.layout
+    if isinstance(node.arg, GlobalPlan):
+        what = "copy to shared memory" if node.op is LayoutOp.ASYNC_COPY else node.op.name.lower()
+        return what, node.operand("pointer").shape, node.arg.values
+    return None
+
+
+def pictures(program: Program) -> Iterator[Picture]:
+    """Yield a picture for each access and dot of a laid-out program."""
+    for node in toposort([program.body]):
+        if (shown := _shown(node)) and math.prod(shown[1]) > 1:
+            what, shape, layout = shown
+            copies = 1 << layout.replicas.bit_count()
+            caption = f"{what} of {list(shape)}: {layout.length} elements in each thread"
+            caption += f", each held by {copies} threads" * (copies > 1)
+            yield Picture(node.loc, caption, draw(layout, shape))

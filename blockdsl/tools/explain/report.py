@@ -13,10 +13,9 @@ from blockdsl.backends.base import HOST, Grid
 from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.device.host_copies import HostCopies, can_run_on_copies
 from blockdsl.backends.options import Options
-from blockdsl.backends.target import Target, gpu_driver, target_named
+from blockdsl.backends.target import Target, gpu_driver
 from blockdsl.errors import KernelFault, Location
 from blockdsl.frontend.source import Source
-from blockdsl.gpu.context import Context
 from blockdsl.ir.printer import Lines
 from blockdsl.passes.driver import Trace
 from blockdsl.runtime.compiled import CompiledKernel, compile_function
@@ -24,6 +23,7 @@ from blockdsl.runtime.specialize import Call
 from blockdsl.sim import Tally
 from blockdsl.sim.counters import SECTOR_BYTES
 from blockdsl.tools.explain import listings, pictures, resources
+from blockdsl.tools.explain.conversions import conversions
 
 
 class Report(str):
@@ -115,16 +115,16 @@ def _gpu_sections(
         yield "<h2>What holds it back</h2>"
         yield _table(("Line", "Reason"), (page.row(*note) for note in notes))
     yield f"<h2>Each line</h2>{_simulation(page, call, compiled, grid)}"
-    lowering = [stage.name for stage in trace.stages].index("lower_to_threads")
-    chip = target_named(compiled.target).chip
-    assert chip is not None
-    context = Context(chip, compiled.options)
+    laid_out = trace.after("assign_layouts")
+    if moves := list(conversions(laid_out)):
+        yield "<h2>Where blocks change layout</h2>"
+        yield _table(("Line", "Block", "How it moves"), (page.row(*move) for move in moves))
     yield (
         "<h2>Which thread holds which element</h2><p>The first "
         f"{pictures.ROWS} rows and {pictures.COLUMNS} columns of each block; a 1-D block is "
         "wrapped. A number is a thread, and a hue is a warp.</p>"
     )
-    for at, caption, svg in pictures.pictures(trace.stages[lowering - 1].program, context):
+    for at, caption, svg in pictures.pictures(laid_out):
         words = escape(f"{at}: {caption}")
         yield f"<figure{page.link(at)}><figcaption>{words}</figcaption>{svg}</figure>"
 
