@@ -55,17 +55,17 @@ class DType:
 
     @property
     def itemsize(self) -> int:
-        """Bytes in memory; a bool takes one."""
+        """Return the bytes that an element takes in memory. A bool takes one."""
         return (self.bits + 7) // 8
 
     @property
     def min(self) -> int:
-        """The lowest value of an integer type."""
+        """Return the lowest value of an integer type."""
         return -(1 << self.bits - 1) if self.kind == "signed" else 0
 
     @property
     def max(self) -> int:
-        """The highest value of an integer type."""
+        """Return the highest value of an integer type."""
         return self.min + (1 << self.bits) - 1
 
     @property
@@ -106,7 +106,7 @@ class DType:
         return self.kind == "float" and self.bits == 8
 
     def is_int(self) -> bool:
-        """True of bool too: it is a one-bit unsigned integer."""
+        """Return whether this is an integer type. A bool is a one-bit unsigned integer."""
         return self.kind in ("bool", "signed", "unsigned")
 
     def is_int_signed(self) -> bool:
@@ -152,7 +152,7 @@ def _pointer_to(element: DType) -> PointerType:
 
 
 def pointee(pointer: DType) -> DType:
-    """The type that `pointer` points at."""
+    """Return the type that `pointer` points at."""
     assert isinstance(pointer, PointerType), f"{pointer} is no pointer"
     return pointer.element_ty
 
@@ -161,7 +161,7 @@ _SPELLINGS: dict[str, DType] = {}
 
 
 def _define(spellings: str, kind: Kind, bits: int, format: FloatFormat | None = None) -> DType:
-    """`spellings` is the canonical name, the name shown to users, then any others."""
+    """Make a type. `spellings` has its canonical name, the name shown to users, and any others."""
     dtype = object.__new__(DType)
     dtype.canonical, dtype.name = spellings.split()[:2]
     dtype.kind, dtype.bits, dtype.float_format = kind, bits, format
@@ -211,12 +211,12 @@ FLOATS = (fp16, bf16, fp32, fp64, *FP8S)
 
 
 def integer(bits: int, *, signed: bool) -> DType:
-    """The integer type of that width; one bit gives bool."""
+    """Return the integer type of that width. One bit gives bool."""
     return to_dtype(f"{'i' if signed else 'u'}{bits}")
 
 
 def to_dtype(spelling: Any) -> DType:
-    """The type that a string, or a NumPy, PyTorch or blockdsl dtype, names."""
+    """Return the type that a string, or a NumPy, PyTorch or blockdsl dtype, names."""
     if isinstance(spelling, DType):
         return spelling
     if isinstance(spelling, type) and issubclass(spelling, np.generic):

@@ -1,6 +1,6 @@
 """The functions that `Op.MATH` can name, with their types. Names and types follow CUDA's libdevice.
 
-passes/math expands each into ALU ops. A back end that has an instruction for one matches it first.
+libm/ expands each into ALU ops. A back end that has an instruction for one matches it first.
 """
 
 from __future__ import annotations

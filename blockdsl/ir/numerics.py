@@ -27,7 +27,7 @@ _SPLITTER = 2.0**27 + 1  # cuts a float64 into two halves whose products are exa
 
 @functools.cache
 def storage(dtype: DType) -> np.dtype[Any]:
-    """The NumPy dtype that holds elements of `dtype`."""
+    """Return the NumPy dtype that holds elements of `dtype`."""
     if dtype is dtypes.u1:
         return np.dtype(bool)
     letter = "f" if dtype in _NUMPY_FLOATS else "i" if dtype.is_int_signed() else "u"
@@ -36,7 +36,7 @@ def storage(dtype: DType) -> np.dtype[Any]:
 
 @functools.cache
 def _fp8_values(dtype: DType) -> Array:
-    """The number that each of the 256 codes stands for."""
+    """Return the number that each of the 256 codes stands for."""
     form, code = dtype.format, np.arange(128)
     exponent, mantissa = code >> form.mantissa, code & ((1 << form.mantissa) - 1)
     significand = np.where(exponent > 0, mantissa + (1 << form.mantissa), mantissa)
@@ -53,7 +53,7 @@ def _fp8_values(dtype: DType) -> Array:
 
 
 def decode(stored: Array, dtype: DType) -> Array:
-    """Stored floats of any type, as float64."""
+    """Convert stored floats of any type to float64."""
     if dtype is dtypes.bf16:
         stored = np.asarray(stored.astype(np.uint32) << np.uint32(16)).view(np.float32)
     elif dtype.is_fp8():
@@ -62,7 +62,7 @@ def decode(stored: Array, dtype: DType) -> Array:
 
 
 def encode(exact: Array, dtype: DType, rounding: Rounding | None = None) -> Array:
-    """float64 values, rounded once to a float type, as stored."""
+    """Round float64 values once to a float type, and return them as they are stored."""
     if dtype in _NUMPY_FLOATS and rounding is not Rounding.ZERO:
         return np.asarray(exact).astype(storage(dtype))
     form = dtype.format
@@ -80,7 +80,7 @@ def encode(exact: Array, dtype: DType, rounding: Rounding | None = None) -> Arra
 
 
 def _fp8_code(value: Array, dtype: DType) -> Array:
-    """The codes of values that `dtype` holds exactly, or NaN."""
+    """Return the code of each value, which must be NaN or exact in `dtype`."""
     form, values = dtype.format, _fp8_values(dtype)[:128]
     finite = values[values <= form.largest]
     code = np.searchsorted(finite, np.fmin(np.abs(value), form.largest))
@@ -100,14 +100,14 @@ def _to_odd(nearest: Array, error: Array) -> Array:
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """The rounded sum, and its error."""
+    """Return the rounded sum, and its error."""
     total = a + b
     part = total - a
     return total, (a - (total - part)) + (b - part)
 
 
 def _mulacc(a: Array, b: Array, c: Array, dtype: DType) -> Array:
-    """a * b + c in float64, such that rounding it to `dtype` rounds once."""
+    """Return a * b + c in float64, such that rounding it to `dtype` rounds once."""
     if dtype is not dtypes.fp64:
         return _to_odd(*_two_sum(a * b, c))  # the product of narrower floats is exact
     # Scaled to near 1, Dekker's product and the sum below neither overflow nor underflow.
@@ -132,7 +132,7 @@ def _mulacc(a: Array, b: Array, c: Array, dtype: DType) -> Array:
 
 
 def cast(x: Array, source: DType, target: DType, rounding: Rounding | None = None) -> Array:
-    """`Op.CAST`."""
+    """Convert values as `Op.CAST` does."""
     if source.is_floating():
         x = decode(x, source)
     if target is dtypes.u1:
@@ -195,7 +195,7 @@ _FUNCTIONS: dict[OpKind, Callable[..., Any]] = {
 
 
 def evaluate(op: OpKind, dtype: DType, operand: DType, values: Sequence[Array], arg: Any) -> Array:
-    """One ALU op, giving `dtype`, whose last source is of type `operand`.
+    """Compute one ALU op, whose result has `dtype` and whose last source has the type `operand`.
 
     Overflow and NaN are ordinary here: call it under `np.errstate(all="ignore")`.
     """
@@ -216,7 +216,7 @@ def evaluate(op: OpKind, dtype: DType, operand: DType, values: Sequence[Array], 
 
 
 def from_scalar(value: Scalar, dtype: DType) -> Array:
-    """A constant as a stored array of no dimensions."""
+    """Return a constant as a stored array of no dimensions."""
     if dtype.is_floating():
         with np.errstate(all="ignore"):
             if dtype.is_fp8():  # a constant may be a value that casts saturate short of
@@ -228,18 +228,18 @@ def from_scalar(value: Scalar, dtype: DType) -> Array:
 
 
 def to_scalar(stored: Array, dtype: DType) -> Scalar:
-    """One stored element as a Python number."""
+    """Return one stored element as a Python number."""
     value: Scalar = (decode(stored, dtype) if dtype.is_floating() else stored).item()
     return value
 
 
 def bits_of(value: Scalar, dtype: DType) -> int:
-    """The bit pattern of a constant, as an unsigned integer."""
+    """Return the bit pattern of a constant, as an unsigned integer."""
     return int(from_scalar(value, dtype).view(f"u{dtype.itemsize}"))
 
 
 def fit(value: Scalar, dtype: DType) -> Scalar:
-    """The value that `dtype` holds for a Python number: floats round and integers wrap."""
+    """Return the value that `dtype` holds for a Python number: floats round and integers wrap."""
     if dtype is dtypes.fp64:
         return float(value)
     if dtype.is_floating():

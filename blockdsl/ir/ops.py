@@ -64,9 +64,9 @@ class Param(NamedTuple):
 
 
 class Hint(NamedTuple):
-    """One figure for each axis (one for a scalar), in the sense of Triton's function of that name.
+    """A promise in the sense of Triton's function of that name, with a figure for each axis.
 
-    For a pointer, `multiple_of` counts bytes.
+    A scalar has one figure. For a pointer, `multiple_of` counts bytes.
     """
 
     kind: Literal["multiple_of", "max_contiguous", "max_constancy"]
@@ -123,15 +123,15 @@ class Access(NamedTuple):
 
     @property
     def fetches_anew(self) -> bool:
-        """Whether a load must see what others have written since the last, so no cache serves."""
+        """Return whether a load must bypass caches, to see what others have written meanwhile."""
         return self.volatile or self.cache == ".cv"
 
 
 class Atomic(NamedTuple):
-    """Floats have "add" (16 bits and up) only; all other kinds reach the IR on integers.
+    """An atomic access. Only "add" takes floats (of 16 bits and up); the rest take integers.
 
-    Those are 32 or 64 bits wide, except that "cas" may be 16, and "load" and "store" 8 or 16.
-    An ordering other than "relaxed" covers the accesses of all the program's lanes.
+    The integers are 32 or 64 bits wide, except that "cas" may have 16, and "load" and "store"
+    8 or 16. An ordering other than "relaxed" covers the accesses of all the program's lanes.
     """
 
     kind: AtomicKind
@@ -140,7 +140,7 @@ class Atomic(NamedTuple):
 
 
 class Print(NamedTuple):
-    """A line reads `pid (0, 0, 0) idx (1, 2) <prefix> <value> <value>`; a scalar has no `idx`.
+    """The format of a line: `pid (0, 0, 0) idx (1, 2) <prefix> <value>`. A scalar has no `idx`.
 
     Integers print in decimal and floats as C's `%f`; with `hex`, as 0x and all their bits.
     """
@@ -150,7 +150,7 @@ class Print(NamedTuple):
 
 
 class Loop(NamedTuple):
-    num_stages: int | None = None  # None: the launch's
+    num_stages: int | None = None  # None leaves it to the launch's option
 
 
 class RegionSizes(NamedTuple):
@@ -188,12 +188,13 @@ class Op(OpKind):
     # Arithmetic. On floats, arg None lets ADD, SUB and MUL fuse into a MULACC or a DOT (if the
     # launch option `enable_fp_fusion` is on), and lets fp32 FDIV and SQRT be off by 2 ulp.
     # Arg Rounding.NEAREST asks for the correctly rounded result of that op alone.
-    # On integers, arg WRAPS marks an ADD that a pass made, and that may overflow: see INDEX.
+    # On integers, arg WRAPS marks an ADD that a pass made, and that lacks LLVM's nsw: see INDEX.
     NEG = pure("x", _NUMBER)  # Flips the sign of a zero.
     ABS = pure("x", _NUMBER)  # Of floats and signed integers.
-    ADD = pure("a b", _NUMBER, Rounding | Overflow | None)  # Bools use XOR for ADD and SUB,
+    # On bools, XOR stands for ADD and SUB, and AND for MUL.
+    ADD = pure("a b", _NUMBER, Rounding | Overflow | None)
     SUB = pure("a b", _NUMBER, Rounding | None)
-    MUL = pure("a b", _NUMBER, Rounding | None)  # and AND for MUL.
+    MUL = pure("a b", _NUMBER, Rounding | None)
     MULHI = pure("a b", _INTEGER)  # The high half of the product of uint32 or uint64.
     MULACC = pure("a b c", _FLOAT)  # The fused multiply-add a * b + c, rounded once.
     FDIV = pure("a b", _FLOAT, Rounding | None)

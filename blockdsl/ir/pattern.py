@@ -1,4 +1,4 @@
-"""The pattern matcher that simplifies, legalises, verifies and renders.
+"""The pattern matcher that simplifies, legalises and renders.
 
     algebra = Rules[UOp]()
 
@@ -48,7 +48,7 @@ class Pat:
         self.name, self.arg = name, arg
 
     def matches(self, node: UOp, captures: Captures) -> list[Captures]:
-        """Each way to match `node`, extending `captures`."""
+        """Return each way to match `node`, extending `captures`."""
         if (
             (self.ops is not None and node.op not in self.ops)
             or (self.dtypes is not None and node.dtype not in self.dtypes)
@@ -99,7 +99,7 @@ class Rules(Generic[Result]):
         return register
 
     def apply(self, node: UOp, *context: Any) -> Result | None:
-        """What the first rule that matches and does not decline returns."""
+        """Return the result of the first rule that matches and does not decline."""
         rules = self._by_op.get(node.op)
         if rules is None:
             rules = [rule for rule in self.rules if rule[0].ops is None or node.op in rule[0].ops]

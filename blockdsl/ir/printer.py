@@ -1,4 +1,4 @@
-"""UOps of any level as text: one line for each node, in schedule order, with its source line.
+"""Prints UOps of any level: one line for each node, in schedule order, with its source line.
 
     kernel double(x: *fp32 /16) {
       %0 = iota : i32[8]                                # double.py:6
@@ -112,7 +112,7 @@ def program_lines(program: Program) -> Lines:
 
 
 def format_program(program: Program) -> str:
-    """A program as text. A comment marks each change of source line."""
+    """Return a program as text. A comment marks each change of source line."""
     lines, last = [], ""
     for text, location in program_lines(program):
         if location is not None and str(location) != last:
@@ -123,7 +123,7 @@ def format_program(program: Program) -> str:
 
 
 def program_digest(program: Program) -> str:
-    """Equal for programs that are the same, source lines included.
+    """Return a hash that is equal for programs that are the same, source lines included.
 
     The front end is quick, and its output reflects the source, the callees, the captured values
     and the specialisation. So the disk cache is keyed on that output, and cannot go stale.

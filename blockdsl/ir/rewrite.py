@@ -1,4 +1,4 @@
-"""Making a new graph from an old one: by rules, by substitution, or by copying a region.
+"""Makes a new graph from an old one: by rules, by substitution, or by copying a region.
 
 A rule may replace an effect with anything. If it returns an expression over new effects, such as
 a CAST of a new LOAD, those take the old effect's place. To say exactly which effects stand there,
@@ -14,11 +14,11 @@ from blockdsl.ir.cloning import clone_slice
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Rules
 from blockdsl.ir.traverse import all_effects, toposort
-from blockdsl.ir.uop import VOID, Region, UOp, current_graph, region
+from blockdsl.ir.uop import VOID, Region, UOp, current_graph, located, region
 
 
 def sequence(effects: Iterable[UOp], value: UOp | Iterable[UOp] = ()) -> UOp:
-    """Stands for an effect: `effects` take its place, and `value` (or a tuple) its value's."""
+    """Return a replacement for an effect: `effects` take its place, and `value` is its result."""
     if not isinstance(value, UOp):
         value = UOp(Op.TUPLE, VOID, tuple(value))
     return UOp(Op.SEQUENCE, VOID, (*effects, value))
@@ -33,7 +33,7 @@ def _spliced(effects: Iterable[UOp]) -> list[UOp]:
 
 
 def _rebuilt(node: UOp, src: tuple[UOp, ...]) -> UOp:
-    """`node` on new sources, with any SEQUENCE and TUPLE among them dissolved."""
+    """Return `node` with new sources, dissolving any SEQUENCE and TUPLE among them."""
     if isinstance(node, Region):
         start, end = node.arg.args, node.arg.args + node.arg.effects
         return region(src[:start], _spliced(src[start:end]), [_value(s) for s in src[end:]])
@@ -43,7 +43,7 @@ def _rebuilt(node: UOp, src: tuple[UOp, ...]) -> UOp:
     if node.op is Op.RESULT and src[0].op is Op.TUPLE:
         member: UOp = src[0].src[node.arg]
         return member
-    return UOp(node.op, node.type, src, node.arg)
+    return node.with_src(src)
 
 
 def rewrite(root: UOp, rules: Rules[UOp], *context: Any, done: dict[UOp, UOp] | None = None) -> UOp:
@@ -88,22 +88,19 @@ def rewrite(root: UOp, rules: Rules[UOp], *context: Any, done: dict[UOp, UOp] | 
 def transform(root: UOp, change: Callable[[UOp, UOp], UOp | None]) -> UOp:
     """Remake the graph once, from the leaves up, for a pass that has analysed the old nodes.
 
-    `change(old, new)` gets each node and its copy on the new sources, and may give a replacement.
+    `change(old, new)` gets each node and its copy on the new sources, and may return a replacement.
+    The nodes that it makes get the source line of `old`.
     """
-    graph = current_graph()
-    outer = graph.location
     done: dict[UOp, UOp] = {}
-    for node in toposort([root]):
-        graph.location = node.loc
+    for node in located(toposort([root])):
         src = tuple([done[source] for source in node.src])
         new = node if src == node.src else _rebuilt(node, src)
         done[node] = change(node, new) or new
-    graph.location = outer
     return done[root]
 
 
 def substitute(roots: Sequence[UOp], replacements: Mapping[UOp, UOp]) -> list[UOp]:
-    """`roots`, with each key of `replacements` replaced by its value as it is.
+    """Return `roots`, with each key of `replacements` replaced by its value as it is.
 
     Effects that depend on a key are remade and all others are shared, so to replace an effect, or
     anything that one uses, pass the region that holds it. An effect's value may be a `sequence`.
@@ -112,7 +109,7 @@ def substitute(roots: Sequence[UOp], replacements: Mapping[UOp, UOp]) -> list[UO
 
 
 def inline(body: Region, values: Sequence[UOp]) -> tuple[list[UOp], list[UOp]]:
-    """A fresh copy of a region's effects and results, with `values` for its arguments."""
+    """Return a fresh copy of a region's effects and results, with `values` for its arguments."""
     own = set(all_effects(body))
     own |= {arg for effect in own for inner in effect.regions for arg in (inner, *inner.args)}
     copies = _copy(body.effects + body.results, dict(zip(body.args, values, strict=True)), own)

@@ -16,13 +16,13 @@ MAX_GRID_SIZE = 2**31 - 1  # along one axis: a program id is an int32
 
 
 def next_power_of_2(n: int) -> int:
-    """The lowest power of two that is at least `n`; 0 for 0."""
+    """Return the lowest power of two that is at least `n`, or 0 for 0."""
     n = operator.index(n)
     return 1 << (n - 1).bit_length() if n > 0 else 0
 
 
 def log2(size: int) -> int:
-    """The exponent of a power of two."""
+    """Return the exponent of a power of two."""
     return size.bit_length() - 1
 
 
@@ -52,7 +52,7 @@ def validate_block_shape(shape: Iterable[Any]) -> int:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """The shape that all of `shapes` broadcast to, aligned at their last axes."""
+    """Return the shape that all of `shapes` broadcast to, aligned at their last axes."""
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         size = max(sizes)
@@ -63,16 +63,16 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
-    """`shape` with one axis resized."""
+    """Return `shape` with one axis resized."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def without_axis(shape: Shape, axis: int) -> Shape:
-    """`shape` with one axis removed."""
+    """Return `shape` with one axis removed."""
     return shape[:axis] + shape[axis + 1 :]
 
 
 def axis_bits(shape: Shape, axis: int) -> range:
-    """The bits of the row-major index that count along one axis: 3 and 4 for axis 0 of (4, 8)."""
+    """Return the bits of the row-major index that count along `axis`: 3 and 4 for 0 of (4, 8)."""
     low = log2(math.prod(shape[axis + 1 :]))
     return range(low, low + log2(shape[axis]))

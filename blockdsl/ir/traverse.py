@@ -1,4 +1,4 @@
-"""Walking a graph, and giving each of its nodes a place. Nothing recurses along a chain of ops."""
+"""Walks a graph, and gives each of its nodes a place. Nothing recurses along a chain of ops."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ def sources(node: UOp) -> Iterable[UOp]:
 
 
 def outside_combiners(node: UOp) -> Iterable[UOp]:
-    """A node's sources, less the combiner of a REDUCE or SCAN."""
+    """Return a node's sources, without the combiner of a REDUCE or SCAN."""
     return node.src[:-1] if node.op in Group.REDUCE_SCAN else node.src
 
 
 def toposort(roots: Iterable[UOp], follow: Callable[[UOp], Iterable[UOp]] = sources) -> list[UOp]:
-    """Every node that `follow` reaches from `roots`, each after those that it leads to.
+    """Return every node that `follow` reaches from `roots`, each after those that it leads to.
 
     From a region, that puts its effects in their order.
     """
@@ -41,7 +41,7 @@ def toposort(roots: Iterable[UOp], follow: Callable[[UOp], Iterable[UOp]] = sour
 
 
 def users(order: Iterable[UOp]) -> dict[UOp, list[UOp]]:
-    """For each node of a topological order, the nodes that have it as a source."""
+    """Return, for each node of a topological order, the nodes that have it as a source."""
     found: dict[UOp, list[UOp]] = {}
     for node in order:
         found[node] = []
@@ -61,7 +61,7 @@ def dependents(roots: Iterable[UOp], operands: Mapping[UOp, Iterable[UOp]]) -> s
 
 
 def all_effects(region: Region) -> Iterator[UOp]:
-    """The effects of a region and of the regions inside it, in program order."""
+    """Yield the effects of a region and of the regions inside it, in program order."""
     pending = list(reversed(region.effects))
     while pending:
         effect = pending.pop()
@@ -90,9 +90,10 @@ def incoming_values(body: Region) -> dict[UOp, tuple[UOp, ...]]:
 class Schedule:
     """A place for every node under `body`; `schedule[region]` lists a region's nodes in order.
 
-    A pure node leaves every loop that its inputs let it leave, and otherwise stays as near its
-    users as it can, so work that one branch needs is done in that branch. Region arguments have a
-    `home` but are not listed. Combiners are left out: evaluate `toposort(combiner.results)`.
+    A pure node leaves every loop that its inputs let it leave, which is loop-invariant code motion
+    (LICM). Otherwise it stays as near its users as it can, so work that one branch needs is done in
+    that branch. Region arguments have a `home` but are not listed. Combiners are left out: evaluate
+    `toposort(combiner.results)`.
     """
 
     def __init__(self, body: Region) -> None:
@@ -113,7 +114,7 @@ class Schedule:
         return self._nodes[region]
 
     def encloses(self, outer: Region, inner: Region) -> bool:
-        """Whether `inner` is `outer` or lies inside it."""
+        """Return whether `inner` is `outer` or lies inside it."""
         while self.depth[inner] > self.depth[outer]:
             inner = self.parent[inner]
         return inner is outer

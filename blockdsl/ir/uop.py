@@ -1,8 +1,10 @@
 """The one node of every level of the compiler, and the program that holds a graph of them.
 
-Pure nodes are interned in the current `Graph`, so equal expressions are one object and `is`
-compares them. Operators and methods build nodes as they are, with no promotion: a Python number
-takes the other operand's type, and a scalar operand is expanded to the other's shape.
+Pure nodes are interned (hash-consed) in the current `Graph`, so equal expressions are one object
+and `is` compares them. That is all the common subexpression elimination (CSE) that there is.
+
+Operators and methods build nodes as they are, with no promotion: a Python number takes the other
+operand's type, and a scalar operand is expanded to the other's shape.
 """
 
 from __future__ import annotations
@@ -40,7 +42,7 @@ class Type(NamedTuple):
         return text if self.layout is None else f"{text} {self.layout}"
 
 
-# Of nodes with no value, and of those that give a tuple: each RESULT has its own type.
+# The type of nodes that have no value, and of those that return a tuple: each RESULT has its own.
 VOID = Type(dtypes.void)
 
 
@@ -119,7 +121,7 @@ class UOp:
 
     @property
     def body(self) -> Region:
-        """The region of a loop, or the combiner of a REDUCE or SCAN."""
+        """Return the region of a loop, or the combiner of a REDUCE or SCAN."""
         region = self.src[-1]
         assert isinstance(region, Region)
         return region
@@ -161,14 +163,14 @@ class UOp:
         return UOp(op or self.op, type or self.type, src, arg, self.loc)
 
     def is_const(self, value: Scalar) -> bool:
-        """Whether every element is known to equal `value` (so 0.0 matches -0.0)."""
+        """Return whether every element is known to equal `value` (so 0.0 matches -0.0)."""
         return self.op is Op.CONST and bool(self.arg == value)
 
     def const_like(self, value: Scalar) -> UOp:
         return const(value, self.dtype, self.shape)
 
     def alu(self, op: OpKind, *others: Operand, arg: Any = None) -> UOp:
-        """An elementwise op on this node and others of its dtype."""
+        """Return an elementwise op on this node and others of its dtype."""
         src = _aligned(self.dtype, (self, *others))
         dtype = dtypes.u1 if op in Group.COMPARISON else self.dtype
         return UOp(op, Type(dtype, src[0].shape), src, arg)
@@ -181,7 +183,7 @@ class UOp:
         return UOp(Op.WHERE, src[1].type, src)
 
     def index(self, offset: Operand) -> UOp:
-        """This pointer, moved by a number of elements."""
+        """Return this pointer, moved by a number of elements."""
         src = _aligned(dtypes.i32, (self, offset))
         return UOp(Op.INDEX, src[0].type, src)
 
@@ -215,7 +217,7 @@ class UOp:
         return UOp(op, Type(self.dtype, shape), (self,))
 
     def result(self, position: int, type: Type) -> UOp:
-        """One member of the tuple that this node gives."""
+        """Return one member of the tuple that this node returns."""
         return UOp(Op.RESULT, type, (self,), position)
 
     def lt(self, other: Operand) -> UOp:
@@ -267,7 +269,7 @@ class UOp:
         return self._lift(other) / self
 
     def __floordiv__(self, other: Operand) -> UOp:
-        """IDIV, which truncates."""
+        """Return an IDIV, which truncates."""
         return self.alu(Op.IDIV, other)
 
     def __mod__(self, other: Operand) -> UOp:
@@ -327,7 +329,7 @@ def located(nodes: Iterable[UOp]) -> Iterator[UOp]:
 
 
 def _aligned(dtype: DType, operands: Sequence[Operand]) -> tuple[UOp, ...]:
-    """Operands as nodes of one shape, with numbers as constants of `dtype`."""
+    """Return the operands as nodes of one shape, with numbers as constants of `dtype`."""
     shape = next((x.shape for x in operands if isinstance(x, UOp) and x.shape), ())
     return tuple(
         const(x, dtype, shape) if not isinstance(x, UOp) else x if x.shape else x.expand(shape)
@@ -336,7 +338,7 @@ def _aligned(dtype: DType, operands: Sequence[Operand]) -> tuple[UOp, ...]:
 
 
 def const(value: Scalar, dtype: DType, shape: Shape = ()) -> UOp:
-    """A constant, rounded or wrapped to `dtype`."""
+    """Return a constant, rounded or wrapped to `dtype`."""
     return UOp(Op.CONST, Type(dtype, shape), (), fit(value, dtype))
 
 
@@ -345,7 +347,7 @@ def iota(size: int) -> UOp:
 
 
 class Region(UOp):
-    """Arguments, then effects in their order, then results: all of them are its sources."""
+    """A body of code. Its sources are its arguments, its effects in order, and its results."""
 
     __slots__ = ()
 
@@ -369,32 +371,32 @@ def region(args: Sequence[UOp], effects: Sequence[UOp], results: Sequence[UOp] =
 
 
 def results_of(node: UOp) -> tuple[UOp, ...]:
-    """The RESULT of each member of the tuple that a loop, IF, fold or CUSTOM gives."""
+    """Return a RESULT for each member of the tuple of a loop, IF, REDUCE, SCAN or CUSTOM."""
     if node.op is Op.IF:
         types = [result.type for result in node.body.results]
     elif node.op in Group.LOOP:
-        types = [value.type for value in node.src[node.op is Op.FOR : -1]]
+        types = [value.type for value in node.operands("initial")]
     elif node.op in Group.REDUCE_SCAN:
         shape, axis = node.src[0].shape, node.arg.axis
         shape = shape if node.op is Op.SCAN else without_axis(shape, axis)
-        types = [Type(block.dtype, shape) for block in node.src[:-1]]
+        types = [Type(block.dtype, shape) for block in node.operands("blocks")]
     else:
         types = [Type(dtype, node.src[0].shape if node.src else ()) for dtype in node.arg.results]
     return tuple(node.result(position, type) for position, type in enumerate(types))
 
 
 def under_hints(node: UOp) -> list[UOp]:
-    """`node`, then what is under each of its HINTs in turn, down to the plain value."""
+    """Return `node`, then what is under each of its HINTs in turn, down to the plain value."""
     chain = [node]
     while chain[-1].op is Op.HINT:
         chain.append(chain[-1].src[0])
     return chain
 
 
-def combining_op(fold: UOp) -> OpKind | None:
-    """The op of a REDUCE or SCAN whose combiner is one plain op, such as ADD or MAX."""
-    result, *others = fold.body.results
-    plain = not others and result.op in Group.ASSOCIATIVE and set(result.src) == set(fold.body.args)
+def combining_op(node: UOp) -> OpKind | None:
+    """Return the combiner's op if a REDUCE or SCAN combines with one plain op, such as ADD."""
+    result, *others = node.body.results
+    plain = not others and result.op in Group.ASSOCIATIVE and set(result.src) == set(node.body.args)
     return result.op if plain else None
 
 

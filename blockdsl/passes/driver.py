@@ -1,4 +1,4 @@
-"""Runs a table of passes, and can dump, time and verify each."""
+"""The pass manager: it runs a table of passes, and can dump, time and verify each."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The ops that the GPU passes add to block UOps, and those of one thread."""
+"""The ops that the GPU passes add to block UOps, those of one thread, and the levels of both."""

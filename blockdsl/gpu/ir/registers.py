@@ -1,4 +1,4 @@
-"""Building thread UOps: arrays of registers, and what a thread computes from its own index."""
+"""Builds thread UOps: arrays of registers, warp shuffles, and arithmetic on the thread id."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.uop import VOID, Type, UOp, const
 
-INT = Type(dtypes.i32)  # of an index, and of an address in shared memory
+INT = Type(dtypes.i32)  # the type of an index, and of an address in shared memory
 
 
 def do(op: OpKind, *src: UOp, arg: object = None) -> UOp:
-    """An effect that has no value."""
+    """Return an effect that has no value."""
     return UOp(op, VOID, src, arg)
 
 
@@ -34,14 +34,14 @@ def array_type(dtype: DType, count: int) -> Type:
 
 
 def const_vector(values: Sequence[int]) -> UOp:
-    """An array of int32 constants."""
+    """Return an array of int32 constants."""
     if len(set(values)) == 1:
         return const(values[0], dtypes.i32, array_shape(len(values)))
     return UOp(ThreadOp.CONST_VECTOR, array_type(dtypes.i32, len(values)), (), tuple(values))
 
 
-def _slots(array: UOp, positions: Iterable[int]) -> list[tuple[UOp, int]]:
-    """Where those registers of `array` come from, past any renaming."""
+def _origins(array: UOp, positions: Iterable[int]) -> list[tuple[UOp, int]]:
+    """Return the array and position that each of those registers comes from, past any shuffle."""
     if array.op is Op.EXPAND:
         return [(array.src[0], 0) for _ in positions]
     if array.op is Op.CONST:
@@ -52,34 +52,34 @@ def _slots(array: UOp, positions: Iterable[int]) -> list[tuple[UOp, int]]:
     return [laid_out[array.arg[position]] for position in positions]
 
 
-def _gathered(slots: list[tuple[UOp, int]]) -> UOp:
-    """The array whose registers are at these positions of these arrays."""
+def _gathered(origins: list[tuple[UOp, int]]) -> UOp:
+    """Return the array whose registers are at these positions of these arrays."""
     starts: dict[UOp, int] = {}
     total = 0
-    for source in dict.fromkeys(source for source, _ in slots):
+    for source in dict.fromkeys(source for source, _ in origins):
         starts[source], total = total, total + source.numel
-    positions = tuple([starts[source] + position for source, position in slots])
-    first = slots[0][0]
+    positions = tuple([starts[source] + position for source, position in origins])
+    first = origins[0][0]
     if total == 1:
-        return first.expand(array_shape(len(slots)))
+        return first.expand(array_shape(len(origins)))
     if len(starts) == 1 and positions == tuple(range(total)):
         return first
     return UOp(
-        ThreadOp.SHUFFLE_VECTOR, array_type(first.dtype, len(slots)), tuple(starts), positions
+        ThreadOp.SHUFFLE_VECTOR, array_type(first.dtype, len(origins)), tuple(starts), positions
     )
 
 
 def shuffle_vector(array: UOp, positions: Iterable[int]) -> UOp:
-    return _gathered(_slots(array, positions))
+    return _gathered(_origins(array, positions))
 
 
 def concatenate(arrays: Iterable[UOp]) -> UOp:
-    return _gathered([slot for array in arrays for slot in _slots(array, range(array.numel))])
+    return _gathered([origin for array in arrays for origin in _origins(array, range(array.numel))])
 
 
 def split(array: UOp, pieces: int) -> list[UOp]:
-    slots, size = _slots(array, range(array.numel)), array.numel // pieces
-    return [_gathered(slots[start : start + size]) for start in range(0, array.numel, size)]
+    origins, size = _origins(array, range(array.numel)), array.numel // pieces
+    return [_gathered(origins[start : start + size]) for start in range(0, array.numel, size)]
 
 
 def thread_id() -> UOp:
@@ -87,12 +87,15 @@ def thread_id() -> UOp:
 
 
 def warp_start() -> UOp:
-    """The index of this warp's first thread. The shuffle shows an assembler that lanes agree."""
+    """Return the id of this warp's first thread. The shuffle shows that it is warp-uniform."""
     return shuffle(thread_id(), const(0, dtypes.i32))
 
 
 def thread_part(bases: Sequence[int], index: UOp | None = None) -> UOp:
-    """The XOR of the bases that this thread's index picks: one mask and shift for each distance."""
+    """Return the XOR of the bases that the bits of the thread id, or of `index`, select.
+
+    Bits that move by the same distance share one mask and one shift.
+    """
     masks: dict[int, int] = collections.defaultdict(int)
     for position, base in enumerate(bases):
         for target in range(base.bit_length()):
@@ -112,15 +115,15 @@ def _shifted(value: UOp, distance: int) -> UOp:
 
 
 def thread_bits_are(mask: int, value: int = 0) -> UOp:
-    """Whether those bits of this thread's index are `value`.
+    """Return whether the bits of the thread id in `mask` are `value`.
 
-    Of a layout's `replicas`, it picks the first replica of each element.
+    With a layout's `replicas` as the mask, this selects the first replica of each element.
     """
     return (thread_id() & mask).eq(value) if mask else const(True, dtypes.u1)
 
 
 def indices(layout: Layout) -> UOp:
-    """The element that each register holds."""
+    """Return the row-major index of the element that each of this thread's registers holds."""
     varying = sum(layout.threads)
     fixed = const_vector(span(layout.registers, layout.origin & ~varying))
     if not varying:
@@ -137,7 +140,7 @@ class Fragment(NamedTuple):
     layout: Layout
 
     def renamed(self, layout: Layout) -> UOp:
-        """The registers in the order of `layout`, whose thread bases are not looked at."""
+        """Return the registers in the order of `layout`. Its lane and warp bases are ignored."""
         if layout == self.layout:
             return self.value
         position = selecting(self.layout.registers)
@@ -149,7 +152,7 @@ class Fragment(NamedTuple):
 
 
 def storable(value: UOp) -> UOp:
-    """A bool as the byte that stands for it in memory or in a shuffle."""
+    """Return a bool as the byte that stands for it in memory or a shuffle, and others as is."""
     return value.cast(dtypes.u8) if value.dtype is dtypes.u1 else value
 
 
@@ -158,7 +161,7 @@ def stored_dtype(dtype: DType) -> DType:
 
 
 def restored(value: UOp, dtype: DType) -> UOp:
-    """The opposite of `storable`, for a value that was of `dtype`."""
+    """Undo `storable`, for a value that was of `dtype`."""
     return value.ne(0) if dtype is dtypes.u1 else value
 
 

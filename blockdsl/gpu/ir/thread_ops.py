@@ -35,14 +35,14 @@ class MmaSteps(NamedTuple):
 
     instruction: MatrixInstruction
     steps: tuple[tuple[int, int, int], ...]
-    promoted: bool = False  # each starts from zero, and an fp32 addition puts its result in acc
+    promoted: bool = False  # each step starts from zero, and an fp32 addition adds it to acc
 
     def __repr__(self) -> str:
         return f"{len(self.steps)} x {self.instruction.name}"
 
 
 class MatrixDescriptor(NamedTuple):
-    """How a group's product finds its way through a tile, in bytes."""
+    """The descriptor by which a wgmma reads an operand in shared memory. It counts bytes."""
 
     swizzle: int  # the length of a row
     transposed: bool  # whether rows run along m or n, and not along k
@@ -61,20 +61,20 @@ class WgmmaSteps(NamedTuple):
     b: MatrixDescriptor
     steps: tuple[tuple[int, int, int], ...]
     in_place: bool  # acc has no other use, and may be in flight
-    # If set, so many steps of a fragment start from zero and are waited for, and an fp32 addition
+    # If set, that many steps of a fragment start from zero and are waited for, and an fp32 addition
     # puts their sum in acc.
     promote_every: int | None = None
 
 
 class TmaBoxes(NamedTuple):
-    """The copies that make up a tile: the offset of each in bytes, and in the first coordinates."""
+    """The TMA boxes of a tile. Each has its offset in bytes, and in the first coordinates."""
 
     tensor_map: int
     places: tuple[tuple[int, tuple[int, ...]], ...]
 
 
 class AliasInfo(NamedTuple):
-    """What barrier insertion needs to know of a global access. Renderers ignore it."""
+    """What barrier insertion needs to know of a global access."""
 
     allocations: Allocations
     layout: Layout
@@ -82,6 +82,8 @@ class AliasInfo(NamedTuple):
 
 
 class GlobalAccess(NamedTuple):
+    """A constant byte offset for each vector, and the argument of the block op."""
+
     offsets: tuple[int, ...]
     how: Access | Atomic
     reach: AliasInfo
@@ -105,9 +107,11 @@ class CpAsync(NamedTuple):
 
 
 class Allocation(NamedTuple):
+    """A request for shared memory, in bytes."""
+
     size: int
     alignment: int
-    purpose: str  # in the user's terms
+    purpose: str  # what an error tells the user that it is for
     managed: bool = False  # its own accesses are already ordered by barriers and waits
 
 

@@ -1,1 +1,1 @@
-"""Shared memory: its allocation, and the barriers and fences that order its accesses."""
+"""Shared memory: its allocation by live ranges, barrier insertion (membar), and proxy fences."""
