@@ -12,7 +12,7 @@ from blockdsl.ir.dtypes import DType, PointerType, pointee
 from blockdsl.ir.ops import Atomic, AtomicKind, Op
 from blockdsl.ir.uop import UOp, const
 from blockdsl.language import semantic
-from blockdsl.language.builder import emit
+from blockdsl.language.builder import current_builder, emit
 from blockdsl.language.constants import one_of
 from blockdsl.language.mapping import any_true, emit_while
 from blockdsl.language.memory import element_node, mask_node, pointer_node
@@ -32,6 +32,7 @@ _TYPES: dict[AtomicKind, tuple[DType, ...]] = {
 }
 _ORDERINGS = {"load": ("acquire", "relaxed"), "store": ("release", "relaxed")}
 _GPU_POLL_NS = 50  # less than any round trip to a GPU's L2 cache
+_INTERPRETED_POLL_NS = 10_000  # less than NumPy takes for one iteration of the loop
 
 
 def _emit(atomic: Atomic, dtype: DType, at: UOp, active: UOp, *values: UOp) -> UOp:
@@ -236,6 +237,8 @@ def atomic_poll(
         raise CompilationError(f"`timeout_ns` cannot be negative, but it is {timeout_ns}")
     at, expected = semantic.broadcast(at, element_node(expected_value, at))
     poll_ns = 1 if current_target().backend == "cpu" else _GPU_POLL_NS
+    if current_builder().target.is_interpreted:
+        poll_ns = _INTERPRETED_POLL_NS
 
     def poll(waiting: UOp, spent: UOp) -> list[UOp]:
         waiting &= atomic_load(tensor(at), tensor(waiting), sem, scope).uop.ne(expected)
