@@ -25,7 +25,7 @@ from blockdsl.backends import interpreter
 from blockdsl.backends.cpu import target
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import run_passes
-from blockdsl.runtime import specialize
+from blockdsl.runtime import signature
 from tests.fuzz.values import POOL_SIZE
 
 BACKENDS = ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942", "sim:gfx1100")
@@ -140,8 +140,8 @@ def run(case, backend, assemble=False):
     """
     (arguments, written), options = _arguments(case), dict(case.options)
     on_gpu, large = backend.startswith("sim:"), options.pop("large", 0) and backend != "interpreter"
-    least_large = 0 if large else specialize.LARGE_ELEMENTS
-    with _using(backend), mock.patch.object(specialize, "LARGE_ELEMENTS", least_large):
+    least_large = 0 if large else signature.LARGE_ELEMENTS
+    with _using(backend), mock.patch.object(signature, "LARGE_ELEMENTS", least_large):
         built = _kernel(case.source)[case.grid](**arguments, ON_GPU=on_gpu, **options)
         if assemble and on_gpu:
             text, binary = ("ptx", "cubin") if backend.startswith("sim:sm") else ("llir", "hsaco")
