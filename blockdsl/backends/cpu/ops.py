@@ -51,7 +51,7 @@ def is_legal(node: UOp) -> bool:
         return not node.arg.reverse
     if node.op is Op.MOD:
         return node.dtype.is_int()
-    computes = node.op in Group.UNARY | Group.BINARY or node.op is Op.MULACC
+    computes = node.op in Group.UNARY or node.op in Group.BINARY or node.op is Op.MULACC
     return not (computes and node.src[0].dtype in NARROW_FLOATS)
 
 

@@ -102,11 +102,8 @@ class FusionPrinter(Printer):
             if shown := [x for x in self._in_order(blocks) if x.shape]:
                 words.append(f"{verb} {self.list(shown)}")
         if (stores := self.plan.elidable.get(nest.node)) is not None:
-            apart = (
-                f" and apart from {self.list(x.operand('pointer') for x in stores)}"
-                if stores
-                else ""
-            )
+            pointers = self.list(store.operand("pointer") for store in stores)
+            apart = f" and apart from {pointers}" if stores else ""
             words.append(f"(elided if unmasked{apart})")
         return " ".join(words)
 
