@@ -53,19 +53,19 @@ class Scratch:
                 location,
             )
 
-    def __getitem__(self, holder: BufferOwner) -> int:
-        return self._places[self.owner(holder)].start
+    def __getitem__(self, user: BufferOwner) -> int:
+        return self._places[self.owner(user)].start
 
-    def __contains__(self, holder: BufferOwner) -> bool:
-        return self.owner(holder) in self._places
+    def __contains__(self, user: BufferOwner) -> bool:
+        return self.owner(user) in self._places
 
     def in_place(self, copy: LoopNest) -> bool:
         """Return whether a copy has nothing to do, since its source is in the target's buffer."""
         return self.owner(copy.node) is copy.into
 
-    def owner(self, holder: BufferOwner) -> BufferOwner:
-        """Return the owner of the buffer that `holder` uses, which is mostly `holder` itself."""
-        return self._shares.get(holder, holder)
+    def owner(self, user: BufferOwner) -> BufferOwner:
+        """Return the owner of the buffer that `user` uses, which is usually `user` itself."""
+        return self._shares.get(user, user)
 
     def _carry(self, loop: UOp) -> None:
         """Choose how each carried block gets its next value: in place, copied, or staged."""
@@ -107,7 +107,9 @@ class Scratch:
             elif nest.node.op is Op.PRINT:
                 touch(nest, nest.time, 8 * len(nest.node.src))  # for scalars
             for block, _ in nest.inputs:
-                home = plan.schedule.home[block.src[0] if block.op is Op.RESULT else block]
+                home = plan.schedule.home[
+                    block.operand("whole") if block.op is Op.RESULT else block
+                ]
                 loops = plan.loops_between(home, nest.region)
                 touch(block, max([nest.time, *map(plan.ends.__getitem__, loops)]), _bytes(block))
         for loop, copies in plan.entry_copies.items():
