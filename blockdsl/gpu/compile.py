@@ -31,19 +31,23 @@ from blockdsl.passes.modulo_guard import insert_modulo_guards
 # These come first. They leave nothing in the context, so a back end may go on from them twice.
 BLOCK_PASSES: tuple[Pass[Context], ...] = (*COMMON_PASSES, Pass(insert_modulo_guards))
 
+# A second argument is the level that the pass brings the program to (gpu/ir/levels.py).
 GPU_PASSES: tuple[Pass[Context], ...] = (
+    # Block UOps: what is computed, and when its data moves.
     Pass(fit_dots),
     Pass(skip_full_masks),
     Pass(find_tma_candidates),  # before any barrier that is not the user's
     Pass(make_dots_async, ASYNC),
-    Pass(pipeline_loops),  # after products: it moves their waits
-    Pass(convert_to_tma),  # what the pipelines have left
+    Pass(pipeline_loops),  # after the dots are asynchronous: it moves their waits
+    Pass(convert_to_tma),  # after pipelining: it takes the accesses that are left
     Pass(sink_dot_waits),
-    Pass(assign_layouts, LAID_OUT),
+    # Laid-out UOps: which thread holds each element, and in which memory space.
+    Pass(assign_layouts, LAID_OUT),  # after pipelining: a multibuffer's swizzle suits its dot
+    # Thread UOps: what one thread does.
     Pass(lower_to_threads, UNORDERED_THREAD),
     Pass(guard_divisions),
     Pass(order_shared, ORDERED_THREAD),
-    Pass(prefetch_operands),
+    Pass(prefetch_operands),  # after ordering: it moves loads from shared memory
     Pass(allocate_shared, ALLOCATED_THREAD),
     Pass(insert_barriers, THREAD),  # after allocation: buffers that share bytes conflict too
 )

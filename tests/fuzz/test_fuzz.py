@@ -9,7 +9,7 @@ import pytest
 import blockdsl
 from blockdsl.analysis import axis_info
 from blockdsl.backends.cpu.fusion.aliasing import Aliasing
-from blockdsl.gpu.lower import convert_layout as convert
+from blockdsl.gpu.layouts import conversion
 from blockdsl.gpu.memory import membar as barriers
 from blockdsl.gpu.pipeline.backward_slice import LoopBody
 from blockdsl.libm import narrow_floats
@@ -44,7 +44,7 @@ def test_a_kernel_that_once_failed(file):
 # (to save time), and a function to make wrong.
 PLANTED = {
     "layouts: a flip moves no data": (
-        "sim:sm_80", "flip", convert, "_stays",
+        "sim:sm_80", "flip", conversion, "_stays",
         lambda right: lambda held, wanted, origin: right(held, wanted, 0),
     ),
     "barriers: a write need not wait for a read": (

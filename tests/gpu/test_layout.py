@@ -21,6 +21,7 @@ def held(layout, thread):
 def test_the_example_in_the_module():
     layout = Layout(registers=(1, 16), lanes=(2, 4), warps=(8, 0))
     assert layout.element(3, 0b0101) == 27
+    assert layout.dimensions == {"register": (1, 16), "lane": (2, 4), "warp": (8, 0)}
     assert layout.replicas == 0b1000
     assert axis_bases((4, 8), 0) == (8, 16)
     assert axis_bases((4, 8), 1) == (1, 2, 4)
@@ -44,6 +45,23 @@ def test_compacting_keeps_what_each_thread_holds():
         assert shuffled.compact() == layout.compact()
         thread = rng.randrange(128)
         assert set(held(shuffled, thread)) == set(held(layout.compact(), thread))
+
+
+def test_a_layout_holds_another_if_each_thread_has_its_elements():
+    rng, answers = random.Random(3), set()
+    for _ in range(100):
+        whole = random_layout(rng, 9)
+        other = random_layout(rng, 9) if rng.random() < 0.2 else whole
+        first, second = (
+            x.with_registers(rng.sample(x.registers, rng.randint(0, len(x.registers)))).shifted(
+                rng.choice([0, rng.choice(bits(9))])
+            )
+            for x in (whole, other)
+        )
+        has_all = all(set(held(second, t)) <= set(held(first, t)) for t in range(128))
+        assert first.holds(second) == has_all
+        answers.add(has_all)
+    assert answers == {False, True}
 
 
 def test_independent_vectors_span_the_same_space_without_repeats():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads import cases, kernels
+from blockdsl.backends.nvidia import CHIPS
 from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.tools.explain.pictures import first_holder
 from blockdsl.tools.explain.resources import nvidia_occupancy
@@ -63,6 +64,25 @@ def test_it_has_the_source_the_passes_and_the_code(target, code):
     assert html.escape(page) in page._repr_html_()
 
 
+TRANSPOSE = """
+@blockdsl.kernel
+def k(x, out):
+    at = bl.arange(0, 64)[:, None] * 64 + bl.arange(0, 64)[None, :]
+    v = bl.load(x + at)
+    bl.store(out + at, bl.trans(v))
+"""
+
+
+def test_it_shows_the_layouts_of_the_warps_that_a_launch_really_has(tmp_path):
+    """An AMD program has at most 16 waves, so `num_warps=32` makes 1,024 threads."""
+    x = np.ones((64, 64), np.float32)
+    page = load_module(tmp_path, TRANSPOSE).k.explain(x, x.copy(), target="gfx942", num_warps=32)
+    assert "load of [64, 64]: 4 elements in each thread<" in page
+    assert ["fp32[64, 64]", "through 16384 bytes of shared memory"] in [
+        row[1:] for row in cells(page, 7)
+    ]
+
+
 CALLER = """
 @blockdsl.kernel
 def k(x, out, n, ROOT: bl.constexpr):
@@ -115,8 +135,8 @@ def test_the_picture_names_a_thread_that_holds_the_element():
 
 
 def test_occupancy():
-    assert nvidia_occupancy("sm_80", 128, 32, 0).startswith("100%: 16 programs")
-    assert nvidia_occupancy("sm_80", 256, 129, 0).endswith(
+    assert nvidia_occupancy(CHIPS["sm_80"], 128, 32, 0).startswith("100%: 16 programs")
+    assert nvidia_occupancy(CHIPS["sm_80"], 256, 129, 0).endswith(
         "1 programs on a multiprocessor, limited by registers"
     )
-    assert nvidia_occupancy("sm_86", 128, 32, 49 << 10).startswith("17%: 2 programs")
+    assert nvidia_occupancy(CHIPS["sm_86"], 128, 32, 49 << 10).startswith("17%: 2 programs")

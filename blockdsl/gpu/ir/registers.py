@@ -147,9 +147,6 @@ class Fragment(NamedTuple):
         first = position(layout.origin ^ self.layout.origin)
         return shuffle_vector(self.value, span(map(position, layout.registers), first))
 
-    def to(self, layout: Layout) -> Fragment:
-        return Fragment(self.renamed(layout), layout)
-
 
 def storable(value: UOp) -> UOp:
     """Return a bool as the byte that stands for it in memory or a shuffle, and others as is."""

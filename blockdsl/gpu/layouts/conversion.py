@@ -8,7 +8,6 @@ through shared memory, and a large block does so in rounds. lower/convert_layout
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -54,7 +53,6 @@ class Conversion:
         return ", ".join(parts + [f"select {list(self.selected)}"] * bool(self.selected))
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_conversion(
     source: Layout, layout: Layout, itemsize: int, chip: Chip, dot_operand: bool = False
 ) -> Conversion:

@@ -30,7 +30,7 @@ _FIELD = re.compile(r'(\w+): ("[^"]*"|[^,]*)')
 
 
 def _assembly_path(strings: str) -> str:
-    """The path in a `.file` directive, whose strings have C's escapes."""
+    """Return the path in a `.file` directive, whose strings have C's escapes."""
     parts = (part.encode().decode("unicode_escape") for part in _STRING.findall(strings))
     return os.path.join(*(os.fsdecode(part.encode("latin-1")) for part in parts))
 
@@ -65,7 +65,7 @@ _READERS = {"llir": _llvm_lines, **dict.fromkeys(("ptx", "amdgcn", "asm"), _asse
 
 
 def listings(compiled: CompiledKernel, trace: Trace) -> Iterator[tuple[str, Lines]]:
-    """Each pass that changed the UOps, then each kind of code that is text."""
+    """Yield the UOps after each pass that changed them, and then each kind of textual code."""
     previous = None
     for stage in trace.stages:
         if (current := (type(stage.program), stage.program.body)) != previous:

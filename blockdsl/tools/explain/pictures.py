@@ -15,7 +15,7 @@ from blockdsl.ir.shapes import Shape
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Program, UOp
 
-ROWS, COLUMNS = 16, 32  # of a block's corner that is shown
+ROWS, COLUMNS = 16, 32  # the size of the corner of a block that is shown
 _CELL_WIDTH, _CELL_HEIGHT = 24, 16
 _HUE_STEP = 67  # degrees from one warp to the next, so that neighbours differ
 
@@ -27,13 +27,13 @@ class Picture(NamedTuple):
 
 
 def first_holder(layout: Layout, element: int) -> int:
-    """The lowest thread that holds an element. Each base is 0 or a bit of its own."""
+    """Return the lowest thread that holds an element. Each base is 0 or a bit of its own."""
     offset = element ^ layout.origin
     return sum(1 << position for position, base in enumerate(layout.threads) if base & offset)
 
 
 def draw(layout: Layout, shape: Shape) -> str:
-    """A 1-D block is wrapped into rows. Adjacent elements of one thread make one box."""
+    """Return an SVG with a box for each thread's adjacent elements. A 1-D block is wrapped."""
     count = math.prod(shape)
     width = shape[-1] if len(shape) > 1 else min(count, COLUMNS)
     rows, columns = min(count // width, ROWS), min(width, COLUMNS)

@@ -1,4 +1,4 @@
-"""Gathers the facts about one compilation, and lays them out. All users' text is escaped here."""
+"""Gathers the facts about one compilation into an HTML page. All users' text is escaped here."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Report(str):
         return f"<kernel report: {len(self)} characters of HTML>"
 
     def _repr_html_(self) -> str:
-        """A frame keeps the page's styles and script apart from the notebook's."""
+        """Return the page in a frame, which keeps its styles and script from the notebook's."""
         frame = 'iframe sandbox="allow-scripts" style="width: 100%; height: 760px; border: 0"'
         return f'<div><{frame} srcdoc="{escape(self)}"></iframe></div>'
 
@@ -49,7 +49,7 @@ class _Page:
         self.files = list(dict.fromkeys(source.file for source in sources))
 
     def link(self, location: Location | None) -> str:
-        """The attribute that ties an element to a source line."""
+        """Return the attribute that ties an element to a source line."""
         if location is None or not location.line or location.file not in self.files:
             return ""
         return f' data-line="{self.files.index(location.file)}-{location.line}"'
@@ -130,12 +130,12 @@ def _gpu_sections(
 
 
 def explain(call: Call, target: Target, options: Options, grid: Grid) -> Report:
-    trace = Trace(verify=True)  # which also makes every pass run, whatever the disk cache holds
+    trace = Trace(verify=True)  # Verifying makes every pass run, whatever the disk cache holds.
     compiled = compile_function(call.function, call.signature(target), target, options, trace)
     captured = (capture.read() for capture in compiled.captures.found.values())
     callees = (value for value in captured if isinstance(value, Source))
     page = _Page(list(dict.fromkeys([call.function.source, *callees])))
-    facts = resources.resources(compiled.binary).items()
+    facts = resources.resources(compiled.binary, target.chip).items()
     summary = [f"<dl>{''.join(f'<dt>{k}</dt><dd>{escape(v)}</dd>' for k, v in facts)}</dl>"]
     if isinstance(compiled.binary, GpuBinary):
         summary += _gpu_sections(page, call, compiled, trace, grid)

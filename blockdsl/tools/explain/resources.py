@@ -1,4 +1,4 @@
-"""What a compiled kernel takes of a chip, and how many of its programs fit at once."""
+"""The registers, spills and shared memory of a compiled kernel, and its occupancy."""
 
 from __future__ import annotations
 
@@ -7,21 +7,22 @@ import re
 
 from blockdsl.backends.amd import link
 from blockdsl.backends.amd.binary import AmdgpuBinary
-from blockdsl.backends.amd.chips import CHIPS as AMD_CHIPS
 from blockdsl.backends.base import Binary
 from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.nvidia import cubin
 from blockdsl.backends.nvidia.binary import PtxBinary
-from blockdsl.backends.nvidia.chips import CHIPS as NVIDIA_CHIPS
+from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.errors import DeviceError
+from blockdsl.gpu.chip import Chip
 
 _WARP = 32  # threads
 _PARTS, _PART_REGISTERS = 4, 16384  # A warp's registers all lie in one part of a multiprocessor.
-_REGISTER_STEP = 8  # a thread's registers are handed out in this many
+_REGISTER_STEP = 8  # A thread's registers are allocated in multiples of this.
 
 
-def nvidia_occupancy(target: str, threads: int, registers: int, shared_bytes: int) -> str:
-    chip = NVIDIA_CHIPS[target].multiprocessor
+def nvidia_occupancy(gpu: NvidiaChip, threads: int, registers: int, shared_bytes: int) -> str:
+    """Return in words how many programs fit on a multiprocessor, and what limits them."""
+    chip = gpu.multiprocessor
     warp_registers = _WARP * math.ceil(registers / _REGISTER_STEP) * _REGISTER_STEP
     limits = {
         "threads": chip.threads // threads,
@@ -34,7 +35,7 @@ def nvidia_occupancy(target: str, threads: int, registers: int, shared_bytes: in
     return f"{share:.0%}: {limits[limit]} programs on a multiprocessor, limited by {limit}"
 
 
-def _nvidia(binary: PtxBinary) -> dict[str, str]:
+def _nvidia(binary: PtxBinary, chip: NvidiaChip) -> dict[str, str]:
     try:
         built = cubin.assemble(binary.ptx, binary.target)
     except DeviceError as error:
@@ -42,13 +43,11 @@ def _nvidia(binary: PtxBinary) -> dict[str, str]:
     return {
         "Registers": f"{built.registers} in each thread",
         "Spills": f"{built.spill_bytes} bytes",
-        "Occupancy": nvidia_occupancy(
-            binary.target, binary.threads, built.registers, binary.shared_bytes
-        ),
+        "Occupancy": nvidia_occupancy(chip, binary.threads, built.registers, binary.shared_bytes),
     }
 
 
-def _amd(binary: AmdgpuBinary) -> dict[str, str]:
+def _amd(binary: AmdgpuBinary, chip: Chip) -> dict[str, str]:
     machine = link.machine_for(binary.target).create()
     machine.set_asm_verbosity(True)  # LLVM then says how many waves the registers allow
     text = machine.emit_assembly(link.optimized(binary.llir, binary.target))
@@ -58,7 +57,7 @@ def _amd(binary: AmdgpuBinary) -> dict[str, str]:
     )
     occupancy = f"registers allow {waves} waves on a SIMD"
     if binary.shared_bytes:
-        programs = AMD_CHIPS[binary.target].shared_bytes // binary.shared_bytes
+        programs = chip.shared_bytes // binary.shared_bytes
         occupancy += f"; shared memory allows {programs} programs on a compute unit"
     return {
         "Registers": f"{registers} in each thread",
@@ -67,15 +66,16 @@ def _amd(binary: AmdgpuBinary) -> dict[str, str]:
     }
 
 
-def resources(binary: Binary) -> dict[str, str]:
-    """Figures by name, in words."""
+def resources(binary: Binary, chip: Chip | None) -> dict[str, str]:
+    """Return the figures of the page's summary, by name and in words."""
     if isinstance(binary, CpuBinary):
         scratch = f"{binary.scratch_bytes} bytes for each thread"
         return {"Processor": binary.machine.cpu, "Scratch memory": scratch}
-    if not isinstance(binary, PtxBinary | AmdgpuBinary):
+    if isinstance(binary, PtxBinary) and isinstance(chip, NvidiaChip):
+        assembled = _nvidia(binary, chip)
+    elif isinstance(binary, AmdgpuBinary) and chip:
+        assembled = _amd(binary, chip)
+    else:
         return {}
-    return {
-        "Threads": f"{binary.threads} in each program",
-        "Shared memory": f"{binary.shared_bytes} bytes",
-        **(_nvidia(binary) if isinstance(binary, PtxBinary) else _amd(binary)),
-    }
+    threads, shared = f"{binary.threads} in each program", f"{binary.shared_bytes} bytes"
+    return {"Threads": threads, "Shared memory": shared, **assembled}
