@@ -1,7 +1,8 @@
 """The type rules of the block ops, and helpers for the rules of other levels.
 
 Each rule returns whether a node agrees with its operands. They compare dtypes and shapes only,
-because a level that has layouts checks those itself.
+because a level that has layouts checks those itself. ops.py imports this module, so a rule that
+must know another node's op goes by its name or its operands.
 """
 
 from __future__ import annotations

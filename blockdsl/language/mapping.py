@@ -15,7 +15,7 @@ from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Combine, Group, Op
 from blockdsl.ir.shapes import Shape
 from blockdsl.ir.traverse import toposort
-from blockdsl.ir.uop import VOID, Region, Type, UOp, const, current_graph, region, results_of
+from blockdsl.ir.uop import VOID, Region, Type, UOp, const, located, region, results_of
 from blockdsl.language import indexing, semantic
 from blockdsl.language.builder import collect_effects, emit
 from blockdsl.language.constants import constant_int, is_power_of_2
@@ -53,8 +53,7 @@ class _Vectorizer:
     def run(self, body: Region, args: Sequence[UOp], active: UOp) -> list[UOp]:
         """Emit `body` under the mask `active`, and return its results."""
         self.blocks.update(zip(body.args, args))
-        for effect in body.effects:
-            current_graph().location = effect.loc
+        for effect in located(body.effects):
             self.blocks[effect] = self._effect(effect, active)
         return self._blocks_of(body.results)
 
@@ -87,7 +86,7 @@ class _Vectorizer:
             return src[0]
         if scalar.op is Op.CUSTOM:
             return results_of(scalar.with_src(src))
-        return UOp(scalar.op, Type(scalar.dtype, self.shape), src, scalar.arg)
+        return scalar.replace(type=Type(scalar.dtype, self.shape), src=src)
 
     def _effect(self, effect: UOp, active: UOp) -> Any:
         src = self._blocks_of([source for source in effect.src if source.op is not Op.REGION])
@@ -128,10 +127,8 @@ class _Vectorizer:
 
 def vectorize_region(scalar_code: Region, blocks: Sequence[UOp]) -> list[UOp]:
     """Emit a region of scalars for each element of `blocks`, and return its results."""
-    vectorizer, location = _Vectorizer(blocks[0].shape), current_graph().location
-    results = vectorizer.run(scalar_code, blocks, const(True, dtypes.u1, vectorizer.shape))
-    current_graph().location = location
-    return results
+    vectorizer = _Vectorizer(blocks[0].shape)
+    return vectorizer.run(scalar_code, blocks, const(True, dtypes.u1, vectorizer.shape))
 
 
 def _interleaved(parts: Sequence[UOp]) -> UOp:

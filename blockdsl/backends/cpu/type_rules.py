@@ -52,7 +52,7 @@ def matmul(node: UOp, a: UOp, b: UOp, acc: UOp) -> bool:
 
 
 def prefetch(node: UOp, pointer: UOp) -> bool:
-    return is_void(node) and pointer.dtype.is_ptr()
+    return is_void(node) and "strides" in pointer.op.positions
 
 
 def fault(node: UOp, condition: UOp, address: UOp) -> bool:

@@ -70,7 +70,8 @@ def shuffle_vector(node: UOp, arrays: Nodes) -> bool:
 
 def _serves(few: UOp, values: UOp) -> bool:
     """Return whether each address, mask or lane in `few` serves a whole vector of `values`."""
-    return values.dtype not in (u1, void) and values.numel % few.numel == 0
+    array = values.dtype not in (u1, void) and len(values.shape) <= 1
+    return array and values.numel % few.numel == 0
 
 
 def shfl_idx(node: UOp, values: UOp, lanes: UOp) -> bool:
