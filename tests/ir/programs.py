@@ -22,10 +22,10 @@ def store(pointer, value):
     return UOp(Op.STORE, VOID, (pointer, const(True, u1, pointer.shape), value), Access())
 
 
-def loop(trips, initial, trip):
-    """`trip(counter, *carried)` gives the body's effects and results."""
-    args = [UOp(Op.ARG, value.type) for value in (trips, *initial)]
-    return UOp(Op.FOR, VOID, (trips, *initial, region(args, *trip(*args))), Loop())
+def loop(trip_count, initial, iteration):
+    """Return a FOR. `iteration(counter, *carried)` returns the body's effects and results."""
+    args = [UOp(Op.ARG, value.type) for value in (trip_count, *initial)]
+    return UOp(Op.FOR, VOID, (trip_count, *initial, region(args, *iteration(*args))), Loop())
 
 
 def branch(test, then, otherwise):

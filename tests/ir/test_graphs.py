@@ -140,12 +140,12 @@ def test_traversals_keep_program_order():
 def test_the_schedule_hoists_from_loops_and_sinks_into_branches():
     a, made = param("a"), {}
 
-    def trip(i):
+    def iteration(i):
         made.update(invariant=a * 3, varying=i * 5, shared=i * 7)
         then = [store(array(), made["invariant"] + made["varying"] + made["shared"])], []
         return [branch(i.lt(a), then, ([store(array(), made["shared"])], []))], []
 
-    body = program(repeated := loop(a, [], trip)).body
+    body = program(repeated := loop(a, [], iteration)).body
     schedule, then = Schedule(body), repeated.body.effects[0].regions[0]
     assert [schedule.home[node] for node in made.values()] == [body, then, repeated.body]
     assert schedule.encloses(body, then) and not schedule.encloses(then, body)

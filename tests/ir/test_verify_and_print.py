@@ -70,11 +70,11 @@ def test_a_program_prints_in_schedule_order(graph):
     x, n = array(), param("n", position=1)
     graph.location = Location("/somewhere/sum.py", 3)
 
-    def trip(i, total):
+    def iteration(i, total):
         value = load(x.index(i))
         return [value], [total + value * (n + 1)]
 
-    summed = loop(n, [const(0, i32)], trip)
+    summed = loop(n, [const(0, i32)], iteration)
     graph.location = Location("/somewhere/sum.py", 4)
     text = format_program(program(summed, store(x, results_of(summed)[0]), params=[x, n]))
     assert [" ".join(line.split()) for line in text.splitlines()] == [
