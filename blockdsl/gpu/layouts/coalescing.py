@@ -1,4 +1,4 @@
-"""Coalescing and vectorization of loads, stores and atomics.
+"""Coalescing and vectorisation (or vectorization) of loads, stores and atomics.
 
 `access_pattern` reads from the address analysis which index bits are contiguous in memory, and
 anchors.py makes a blocked layout of that. `plan_global_access` gives an access's instructions in a

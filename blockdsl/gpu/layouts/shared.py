@@ -1,4 +1,4 @@
-"""Shared layouts and their swizzles: where each element of a block lies in shared memory.
+"""Shared layouts and swizzling: where each element of a block lies in shared memory.
 
 A shared layout is a linear map from index bits to byte offsets. Its lowest offset bits make the
 vectors, the next pick a bank, and the rest pick a row of banks. The lanes that the hardware serves

@@ -1,4 +1,4 @@
-"""Vectorisation: emits the LLVM instructions that compute elements of a block, one in each lane.
+"""Vectorisation (or vectorization): emits LLVM instructions with a block element in each lane.
 
 The `Vectorizer` reads a materialized block from its buffer in scratch memory, and computes any
 other block from its sources. A value that is the same in every lane stays a scalar. loop_nest.py
