@@ -92,12 +92,12 @@ class Schedule:
 
     A pure node leaves every loop that its inputs let it leave, which is loop-invariant code motion
     (LICM). Otherwise it stays as near its users as it can, so work that one branch needs is done in
-    that branch. Region arguments have a `home` but are not listed. Combiners are left out: evaluate
+    that branch. Region arguments are only in `region_of`. Combiners are left out: evaluate
     `toposort(combiner.results)`.
     """
 
     def __init__(self, body: Region) -> None:
-        self.home: dict[UOp, Region] = {}
+        self.region_of: dict[UOp, Region] = {}
         self.parent: dict[Region, Region] = {}
         self.owner: dict[Region, UOp] = {}
         self.depth = {body: 0}
@@ -108,7 +108,7 @@ class Schedule:
         self._nodes: dict[Region, list[UOp]] = {region: [] for region in self.depth}
         for node in order:
             if node.op is not Op.ARG and node.op is not Op.REGION:
-                self._nodes[self.home[node]].append(node)
+                self._nodes[self.region_of[node]].append(node)
 
     def __getitem__(self, region: Region) -> list[UOp]:
         return self._nodes[region]
@@ -123,7 +123,7 @@ class Schedule:
         pending = [body]
         while pending:
             region = pending.pop()
-            self.home.update(dict.fromkeys(region.args + region.effects, region))
+            self.region_of.update(dict.fromkeys(region.args + region.effects, region))
             for effect in region.effects:
                 for inner in effect.regions:
                     self.parent[inner], self.owner[inner] = region, effect
@@ -132,11 +132,11 @@ class Schedule:
                     pending.append(inner)
 
     def _place(self, body: Region, order: list[UOp]) -> None:
-        home, depth = self.home, self.depth
+        region_of, depth = self.region_of, self.depth
         shallowest: dict[UOp, int] = {}
         for node in order:
-            if node in home:
-                shallowest[node] = depth[home[node]]
+            if node in region_of:
+                shallowest[node] = depth[region_of[node]]
             elif node.op is not Op.REGION:
                 shallowest[node] = max(
                     map(shallowest.__getitem__, outside_combiners(node)), default=0
@@ -145,15 +145,15 @@ class Schedule:
         for node in reversed(order):
             if isinstance(node, Region):
                 place = node
-            elif node in home:
-                place = home[node]
+            elif node in region_of:
+                place = region_of[node]
             else:
                 place = outer = needed_in[node]
                 while depth[outer] > shallowest[node]:
                     outer = self.parent[outer]
                     if self._loops[outer] < self._loops[place]:
                         place = outer
-                home[node] = place
+                region_of[node] = place
             for source in node.src:
                 other = needed_in.setdefault(source, place)
                 if other is not place:

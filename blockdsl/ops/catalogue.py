@@ -117,6 +117,8 @@ def tiles(target: str, dtype: Any = None, precision: str = "ieee") -> list[Tile]
     family = target_named(target, "`target`").family
     checked_name(precision, "`precision`", PRECISIONS)
     kind = None if dtype is None else kind_of(to_dtype(dtype), precision)
+    if not any(family in x.chips for x in CATALOGUE):
+        raise ValueError(f"{target} is of the family {family!r}, which has no tiles")
     suitable = [x for x in CATALOGUE if family in x.chips and kind in (None, *x.operands)]
     return [tile._replace(chips=_members(tile.chips)) for tile in suitable]
 

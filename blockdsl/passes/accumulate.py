@@ -43,8 +43,8 @@ def accumulate_in_dot(program: Program, context: LaunchContext) -> Program:
     ]
     if not candidates:
         return program
-    home = Schedule(program.body).home
-    pairs = {add: dot for add, dot in candidates if home[add] is home[dot]}
+    region_of = Schedule(program.body).region_of
+    pairs = {add: dot for add, dot in candidates if region_of[add] is region_of[dot]}
 
     def fuse(old: UOp, new: UOp) -> UOp | None:
         if old not in pairs:

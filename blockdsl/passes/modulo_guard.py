@@ -69,13 +69,13 @@ def _check(access: UOp, first: UOp, schedule: Schedule) -> tuple[UOp, UOp]:
     """Return the outermost effect that the check of `first` can precede, and its condition."""
 
     def is_known(value: UOp, before: UOp) -> bool:
-        inputs = toposort([value], lambda node: () if node in schedule.home else node.src)
-        homes = (schedule.home[node] for node in inputs if node in schedule.home)
-        return all(schedule.encloses(home, schedule.home[before]) for home in homes)
+        inputs = toposort([value], lambda node: () if node in schedule.region_of else node.src)
+        regions = (schedule.region_of[node] for node in inputs if node in schedule.region_of)
+        return all(schedule.encloses(inner, schedule.region_of[before]) for inner in regions)
 
     place, tests = access, [first.lt(0)]
-    while (home := schedule.home[place]) is not schedule.home[first]:
-        loop = schedule.owner[home]
+    while (inner := schedule.region_of[place]) is not schedule.region_of[first]:
+        loop = schedule.owner[inner]
         entered = [loop.operand("trip_count").ne(0)] if loop.op is Op.FOR else []
         if loop.op is Op.IF or not all(is_known(test, loop) for test in tests + entered):
             break

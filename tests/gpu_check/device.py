@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from blockdsl.backends.base import Device
-from blockdsl.backends.target import gpu_driver
 from blockdsl.errors import DeviceError
+from blockdsl.runtime.routes import device_target
 from blockdsl.tools.isolation import cores
 
 PACKAGES = ("torch", "triton", "cuda-bindings", "numpy", "llvmlite", "pytest", "platformdirs")
@@ -27,9 +27,7 @@ def main(kind):
         print(Path("/proc/driver/nvidia/version").read_text().partition("\n")[0])
     device = Device(kind)
     try:
-        print(
-            f"{device} is an {gpu_driver(device).device_target(device)}, with {cores()} CPU cores"
-        )
+        print(f"{device} is an {device_target(device)}, with {cores()} CPU cores")
     except DeviceError as error:
         sys.exit(str(error))
 

@@ -147,7 +147,7 @@ def test_the_schedule_hoists_from_loops_and_sinks_into_branches():
 
     body = program(repeated := loop(a, [], iteration)).body
     schedule, then = Schedule(body), repeated.body.effects[0].regions[0]
-    assert [schedule.home[node] for node in made.values()] == [body, then, repeated.body]
+    assert [schedule.region_of[node] for node in made.values()] == [body, then, repeated.body]
     assert schedule.encloses(body, then) and not schedule.encloses(then, body)
     assert schedule[body].index(made["invariant"]) < schedule[body].index(repeated)
 

@@ -18,6 +18,7 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
+from blockdsl.backends.target import CPU
 from blockdsl.frontend.frame import Compilation
 from blockdsl.ir.uop import Graph
 
@@ -67,7 +68,7 @@ def assert_same(got, wanted, tolerance=0, label=""):
 
 def _dry_run(cases, arrays):
     """Return what each case expects, and the type of the block that it gives."""
-    with Graph().active(), Compilation("cpu", 4).active(), np.errstate(all="ignore"):
+    with Graph().active(), Compilation(CPU, 4).active(), np.errstate(all="ignore"):
         running = cases(*(bl.zeros(array.shape, array.dtype) for array in arrays))
         for block, wanted, *tolerance in running:
             file, line = cases.__code__.co_filename, running.gi_frame.f_lineno

@@ -86,7 +86,7 @@ def test_a_search_runs_once_and_is_remembered_on_disk(make, monkeypatch):
 
 def test_a_tile_can_be_pinned_as_an_object_and_a_search_in_the_simulator_times_nothing(chip, make):
     a, b = make(16, 16, dtype=np.float64), make(16, 16, dtype=np.float64)
-    tile = min(ops.tiles(ops.arrays.target_of(a), a.dtype), key=lambda tile: tile.m * tile.n)
+    tile = min(ops.tiles(ops.arrays.target_of(a).name, a.dtype), key=lambda tile: tile.m * tile.n)
     assert_close(ops.gemm(a, b, tile=tile), a @ b, np.float64)
     if chip != "cpu":
         assert_close(ops.gemm(a, b, tune=True), a @ b, np.float64)

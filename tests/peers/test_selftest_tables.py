@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from blockdsl.backends.target import target_named
 from blockdsl.tools.selftest.features import features
 from tests.tools.planted_faults import failures, selftest
 
@@ -48,7 +49,7 @@ def test_hip(run):
 
 
 def test_the_assembler_takes_every_kernel():
-    for feature in features("cuda", "sm_90a").values():
+    for feature in features("cuda", target_named("sm_90a")).values():
         for check in feature.checks:
             args = [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
             assert check.kernel.compile(*args, target="sm_90a", **check.keywords).asm["cubin"]

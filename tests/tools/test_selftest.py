@@ -54,7 +54,7 @@ def test_the_cpu_gets_many_programs_and_repeats(tmp_path):
 
 
 def test_each_option_takes_its_feature_out_of_the_code():
-    for feature in features("cuda", "sm_90a").values():
+    for feature in features("cuda", target_named("sm_90a")).values():
         if feature.avoided_by:
             check = feature.checks[0]
             args = [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
@@ -65,7 +65,7 @@ def test_each_option_takes_its_feature_out_of_the_code():
 
 @pytest.mark.parametrize("target", target_names()[1:])
 def test_every_matrix_instruction_of_a_chip_has_a_check(target):
-    checks = features(f"sim:{target}", target)["matrix instructions"].checks
+    checks = features(f"sim:{target}", target_named(target))["matrix instructions"].checks
     instructions = target_named(target).chip.matrix
     assert [check.name for check in checks] == [each.name for each in instructions]
 

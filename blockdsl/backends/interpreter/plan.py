@@ -66,6 +66,6 @@ class ExecutionPlan:
     def _note_use(self, used: UOp, user: UOp, region: Region) -> None:
         """Record a use. One in an inner region counts as a use by its loop or branch."""
         schedule = self._schedule
-        while region is not schedule.home[used]:
+        while region is not schedule.region_of[used]:
             user, region = schedule.owner[region], schedule.parent[region]
         self._last_user[used] = user

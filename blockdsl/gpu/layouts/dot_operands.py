@@ -162,11 +162,11 @@ def _shared_operand(
 @operand_rules.rule(Pat(AsyncOp.ASYNC_DOT, "a", "b", "acc"))
 def _async_dot(state: OperandAssignment, dot: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
     """Take `a` from registers, unless it is loop-invariant or wgmma can read its multibuffer."""
-    layouts, home = state.anchors.mma_layouts[dot], state.schedule.home
+    layouts, region_of = state.anchors.mma_layouts[dot], state.schedule.region_of
     operand = WgmmaOperand.of(a, 1)
     block = operand.block
     readable = state.memory_descriptor(block) and operand.reads(block.src[0].arg.inner)
-    if readable or home[block] is not home[dot]:
+    if readable or region_of[block] is not region_of[dot]:
         left, left_plan = _shared_operand(state, a, 1)
     else:
         left, left_plan = state.get(a, layouts.a, dot_operand=True), None

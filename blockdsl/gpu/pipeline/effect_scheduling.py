@@ -25,7 +25,7 @@ def schedule_as_effects(
     value. `arrange` may first reorder the nodes of each region.
     """
     schedule = Schedule(program.body)
-    if not any(map(chosen, schedule.home)):
+    if not any(map(chosen, schedule.region_of)):
         return program
     new: dict[UOp, UOp] = {}
 

@@ -215,11 +215,11 @@ def _backward_slice(plan: FusionPlan, loop: UOp, effects: Iterable[UOp]) -> set[
     schedule = plan.schedule
 
     def inside(nodes: Iterable[UOp]) -> list[UOp]:
-        return [node for node in nodes if schedule.encloses(loop.body, schedule.home[node])]
+        return [node for node in nodes if schedule.encloses(loop.body, schedule.region_of[node])]
 
     def inputs(node: UOp) -> Iterable[UOp]:
         if node.op is Op.ARG:
-            owner = schedule.owner[schedule.home[node]]
+            owner = schedule.owner[schedule.region_of[node]]
             return [x for each in carried(owner) if each[1] is node for x in each]
         if node.op is not Op.RESULT or (control := node.src[0]).op not in Group.CONTROL:
             return outside_combiners(node)

@@ -107,10 +107,10 @@ class Scratch:
             elif nest.node.op is Op.PRINT:
                 touch(nest, nest.time, 8 * len(nest.node.src))  # for scalars
             for block, _ in nest.inputs:
-                home = plan.schedule.home[
+                made_in = plan.schedule.region_of[
                     block.operand("whole") if block.op is Op.RESULT else block
                 ]
-                loops = plan.loops_between(home, nest.region)
+                loops = plan.loops_between(made_in, nest.region)
                 touch(block, max([nest.time, *map(plan.ends.__getitem__, loops)]), _bytes(block))
         for loop, copies in plan.entry_copies.items():
             for copy in copies:

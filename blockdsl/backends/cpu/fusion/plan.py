@@ -203,7 +203,9 @@ class FusionPlan:
             self._whole_reads.setdefault(block, []).append(nest)
 
     def _new_nest(self, node: UOp) -> LoopNest:
-        nest = self.nests[node] = LoopNest(node, self.schedule.home[node], time=self.times[node])
+        nest = self.nests[node] = LoopNest(
+            node, self.schedule.region_of[node], time=self.times[node]
+        )
         if node.op not in (CpuOp.FAULT, Op.PRINT):
             self._hosts.setdefault(nest.region, []).append(nest)
         return nest
@@ -239,7 +241,7 @@ class FusionPlan:
         The hardware does better on one unbroken stream: a dense block that a single, cheap nest
         walks through.
         """
-        block, region = prefetch.operand("pointer"), self.schedule.home[prefetch]
+        block, region = prefetch.operand("pointer"), self.schedule.region_of[prefetch]
         host = max(self._hosts.get(region, ()), key=lambda nest: nest.work, default=None)
         if host is None or host.work < 2 * sum(x.numel for x in (*host.prefetches, block)):
             return
@@ -285,7 +287,7 @@ class FusionPlan:
         """Make a materialized load elidable, if a test at the load can show that this is safe."""
         whole_readers, origin = self._whole_reads.get(load, []), origin_of(load)
         readers, time = users + whole_readers, self.times[load]
-        if not readers or any(nest.region is not self.schedule.home[load] for nest in readers):
+        if not readers or any(nest.region is not self.schedule.region_of[load] for nest in readers):
             return
         later = self._timeline[time + 1 : max(nest.time for nest in readers) + 1]
         stores = [e for e in later if isinstance(e, UOp) and self.aliasing.conflict(load, e)]
@@ -302,7 +304,10 @@ class FusionPlan:
 
     def _can_test(self, load: UOp, store: UOp) -> bool:
         """Return whether the two may well be disjoint, and both addresses are known at `load`."""
-        if store.op is not Op.STORE or self.schedule.home[store] is not self.schedule.home[load]:
+        if (
+            store.op is not Op.STORE
+            or self.schedule.region_of[store] is not self.schedule.region_of[load]
+        ):
             return False
         evenly_spaced = all(has_scalar_origin(x.operand("pointer")) for x in (load, store))
         if not evenly_spaced or same_origin(load, store):
@@ -326,7 +331,7 @@ class FusionPlan:
         return (
             nest.node.op is Op.REDUCE
             and not node.is_effect
-            and nest.region is self.schedule.home[node]
+            and nest.region is self.schedule.region_of[node]
             and [index for user, index in uses if user is nest] == [whole(nest.domain.numel)]
             and nest.domain.numel == node.numel
             and all(reader.time > nest.time for reader in self._whole_reads.get(node, ()))
@@ -353,7 +358,7 @@ class FusionPlan:
     def _budget(self, node: UOp, nest: LoopNest, index: Index) -> float:
         """Return the highest cost at which `node` is still fused into `nest`."""
         varying = sum(bit.source is not CONSTANT for bit in index)
-        in_loop = any(self.loops_between(self.schedule.home[node], nest.region))
+        in_loop = any(self.loops_between(self.schedule.region_of[node], nest.region))
         if in_loop or 1 << varying < nest.domain.numel:
             return _TRIVIAL
         # A dot repeats the code for its whole tile, and an atomic runs it under a lock.
@@ -370,7 +375,7 @@ class FusionPlan:
         if self.aliasing.is_constant(load) or not uses:
             return True
         (nest, index), *others = uses
-        if others or nest.region is not self.schedule.home[load]:
+        if others or nest.region is not self.schedule.region_of[load]:
             return False
         if nest.into is None and self.aliasing.conflict(load, nest.node):
             in_place = nest.node.op is Op.STORE and index == whole(nest.domain.numel)
