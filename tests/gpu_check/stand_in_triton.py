@@ -37,7 +37,7 @@ def install():
         load_binary=lambda *args: ("module", "function", 0, 0, SM_90.max_threads),
     )
     driver = types.SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", SM_90.capability, SM_90.wave_size),
+        get_current_target=lambda: GPUTarget("cuda", SM_90.arch, SM_90.wave_size),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         launcher_cls=launcher,

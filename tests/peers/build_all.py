@@ -7,17 +7,19 @@ BUILD_TARGETS lists the chips. The linker refuses undefined symbols, so a passin
 
 import os
 
-from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.backends.target import target_named
+from blockdsl.runtime.kernel import Kernel
 
 TARGETS = os.environ.get("BUILD_TARGETS", "sm_80,sm_90a,gfx942,gfx1100").split(",")
-build = CompiledKernel.__init__
+build = Kernel._variant
 
 
-def build_for_all(self, call, target, *rest):
-    build(self, call, target, *rest)
-    for chip in TARGETS:
-        build(other := object.__new__(CompiledKernel), call, chip, *rest)
-        assert other.asm["cubin" if chip.startswith("sm_") else "hsaco"].startswith(b"\x7fELF")
+def build_for_all(kernel, call, target, options):
+    compiled = build(kernel, call, target, options)
+    for chip in map(target_named, TARGETS):
+        code = build(kernel, call, chip, options).asm["cubin" if chip.kind == "cuda" else "hsaco"]
+        assert code.startswith(b"\x7fELF")
+    return compiled
 
 
-CompiledKernel.__init__ = build_for_all
+Kernel._variant = build_for_all

@@ -7,7 +7,6 @@ import blockdsl
 import blockdsl.language as bl
 from benchmarks import machine_code
 from benchmarks.workloads import cases
-from blockdsl import DeviceError
 from blockdsl.backends.nvidia import CHIPS, cubin
 from tests.gpu.products import multiply
 
@@ -51,7 +50,7 @@ def test_registers_and_spills_are_reported():
 
 
 def test_bad_ptx_is_refused_with_its_line():
-    with pytest.raises(DeviceError, match=r"line 9.*'fetch"):
+    with pytest.raises(blockdsl.CompilationError, match=r"line 9.*'fetch"):
         cubin.assemble(hoarder(128).replace("ld.param", "fetch.param"), "sm_80")
 
 

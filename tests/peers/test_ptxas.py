@@ -83,10 +83,21 @@ def test_ptxas_leaves_wgmma_asynchronous():
         assert 0 < waits <= kernel.asm["ptx"].count("wgmma.wait_group")
 
 
-def test_an_assertion_leaves_bulk_copies_uniform():
-    """Where ptxas doubts that lanes agree, it wraps each copy in a loop over them."""
-    case = cases.SMALL["matmul-aligned-f16"]()
-    built = case.kernel.compile(*case.args, **case.meta, target="sm_90a")
+@blockdsl.kernel
+def asserting(a, b, out, K):
+    i, first = bl.arange(0, 64), bl.program_id(0) * 64
+    bl.device_assert(first < K)
+    acc = bl.zeros((64, 64), bl.float32)
+    for k in range(0, K, 64):
+        left = bl.load(a + (first + i)[:, None] * K + k + i, mask=k + i < K)
+        acc = bl.dot(left, bl.load(b + (k + i)[:, None] * 64 + i, (k + i)[:, None] < K), acc)
+    bl.store(out + (first + i)[:, None] * 64 + i, acc)
+
+
+def test_an_assertion_leaves_tma_loads_uniform():
+    """Where ptxas doubts that lanes agree, it wraps each load in a loop over them."""
+    x = np.zeros(16, np.float16)
+    built = asserting.compile(x, x, np.zeros(16, "f"), 64, target="sm_90a")
     code = disassemble(built.asm["cubin"])
     assert "trap;" in built.asm["ptx"]
     assert "BRA.U.ANY" not in code[code.index("UTMALDG") :]

@@ -15,16 +15,14 @@ from blockdsl.runtime.kernel import Kernel
 @pytest.fixture(autouse=True)
 def every_launch_also_assembles_for_a_gpu(monkeypatch):
     torch.manual_seed(0)
-    launcher, assembled = Kernel.__getitem__, []
+    launch, assembled = Kernel.launch_chosen, []
 
-    def with_cubin(kernel, grid):
-        def launch(*args, **kwargs):
-            assembled.append(kernel.compile(*args, target="sm_90a", **kwargs).asm["cubin"])
-            return launcher(kernel, grid)(*args, **kwargs)
+    def with_cubin(kernel, grid, args, given, choice):
+        kwargs = given | choice.kwargs if choice else given
+        assembled.append(kernel.compile(*args, target="sm_90a", **kwargs).asm["cubin"])
+        return launch(kernel, grid, args, given, choice)
 
-        return launch
-
-    monkeypatch.setattr(Kernel, "__getitem__", with_cubin)
+    monkeypatch.setattr(Kernel, "launch_chosen", with_cubin)
     yield
     assert assembled and all(cubin.startswith(b"\x7fELF") for cubin in assembled)
 

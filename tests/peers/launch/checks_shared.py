@@ -79,7 +79,7 @@ def test_every_kind_of_scalar_arrives(on_gpu):
     values += (ml_dtypes.bfloat16(3.5), 1e300)
     out = np.zeros(len(values))
     keep[1](np.int8(2), values, out)
-    assert_array_equal(out, [*(float(value) + 2 for value in values[:-1]), np.inf])
+    assert_array_equal(out, [float(value) + 2 for value in values])
 
 
 def test_the_stand_in_notices_parameters_in_the_wrong_order(on_gpu, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import blockdsl
 from blockdsl import ops
 from blockdsl.backends.nvidia import cubin
-from blockdsl.ops.catalogue import CATALOGUE
+from blockdsl.backends.target import target_names
 from blockdsl.runtime import routes
 
 DTYPES = {"fp16": "f2", "bf16": ml_dtypes.bfloat16, "fp64": "f8", "int8": "i1"}
@@ -15,7 +15,8 @@ DTYPES |= {"fp8": ml_dtypes.float8_e4m3fn}
 SPELLINGS = {"wgmma": "wgmma.mma", "mma": "mma.sync", "mfma": "amdgcn.mfma", "wmma": "amdgcn.wmma"}
 
 # The first of each family, which is its largest.
-FAMILIES = {tile[5:]: tile for tile in reversed(CATALOGUE) if "cpu" not in tile.chips}
+TILES = [tile for name in target_names()[1:] for tile in ops.tiles(name)]
+FAMILIES = {tile[5:]: tile for tile in reversed(TILES)}
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def trace(launch):
 
         program = batch.program
         steps = [
-            step if pc in program.unseen else _spied(step, noting(site))
+            step if pc in program.uncounted else _spied(step, noting(site))
             for pc, (step, site) in enumerate(zip(program.steps, program.sites))
         ]
         batch.program = dataclasses.replace(program, steps=steps)
