@@ -34,7 +34,19 @@ class MatrixInstruction(NamedTuple):
         """Return whether the instruction is accurate enough for a dot that asks for `accuracy`."""
         if self.imprecise and accuracy.imprecise_terms is not None:
             return self.k <= accuracy.imprecise_terms
-        return not self.tf32 or accuracy.precision != "ieee"
+        return not self.tf32 or accuracy.precision == "tf32"
+
+
+class Multiprocessor(NamedTuple):
+    """What limits how many programs run at once on a multiprocessor, or on AMD's compute unit."""
+
+    threads: int
+    programs: int
+    shared_kib: int
+    reserved_bytes: int = 1024  # of shared memory, for each program
+    parts: int = 4  # A warp's registers all lie in one part.
+    lane_registers: int = 512  # that each part has for one lane of all its warps
+    register_step: int = 8  # A thread's registers are allocated in multiples of this.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +60,7 @@ class Chip:
     name: str
     family: str  # under which `blockdsl.ops` lists the tiles that suit it
     multiprocessors: int  # or compute units, of its best-known GPU
+    multiprocessor: Multiprocessor
     wave_size: int
     shared_bytes: int  # the most that one program can have
     matrix: tuple[MatrixInstruction, ...]
@@ -82,3 +95,18 @@ class Chip:
         """Return the most registers that each of so many threads can have, under `maxnreg`."""
         most = min(self.thread_registers, self.program_registers // threads)
         return min(most, limit or most)
+
+    def occupancy_limits(self, threads: int, registers: int, shared_bytes: int) -> dict[str, int]:
+        """Return how many such programs each resource of a multiprocessor allows at once."""
+        unit, step = self.multiprocessor, self.multiprocessor.register_step
+        warps = unit.parts * (unit.lane_registers // (-(-registers // step) * step))
+        return {
+            "threads": unit.threads // threads,
+            "the number of programs": unit.programs,
+            "registers": warps // (threads // self.wave_size),
+            "shared memory": (unit.shared_kib << 10) // max(1, shared_bytes + unit.reserved_bytes),
+        }
+
+    def resident(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """Return how many such programs run at once on a multiprocessor."""
+        return min(self.occupancy_limits(threads, registers, shared_bytes).values())

@@ -54,6 +54,7 @@ class Context:
         default_factory=lambda: AddressAnalysis(Simplifier())
     )
     fewer_stages: int = 0  # how many stages each loop gives up, on a second try at fitting
+    frugal: bool = False  # whether to spend registers and barriers to save shared memory
     shared_bytes: int = 0  # set by `allocate_shared`
     # From `find_tma_candidates`: the loads from an argument, or the one store to it, that may use
     # TMA.

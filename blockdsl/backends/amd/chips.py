@@ -12,7 +12,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from blockdsl.gpu.chip import Chip, MatrixInstruction
+from blockdsl.gpu.chip import Chip, MatrixInstruction, Multiprocessor
 from blockdsl.gpu.layouts.linear import Bases, Layout, bits
 from blockdsl.ir.dtypes import (
     DType,
@@ -126,6 +126,7 @@ _CDNA2 = AmdChip(
     name="gfx90a",
     family="cdna",
     multiprocessors=110,
+    multiprocessor=Multiprocessor(2048, 32, 64, reserved_bytes=0),
     wave_size=64,
     shared_bytes=64 << 10,
     matrix=_largest_first(*_MFMA, *_mfma("mfma.i32.{}i8", i8, i8, 4)),
@@ -151,6 +152,7 @@ _CDNA4 = dataclasses.replace(
     _CDNA3,
     name="gfx950",
     multiprocessors=256,
+    multiprocessor=_CDNA2.multiprocessor._replace(shared_kib=160),
     shared_bytes=160 << 10,
     matrix=_largest_first(
         *_MFMA,
@@ -169,6 +171,8 @@ _RDNA3 = AmdChip(
     name="gfx1100",
     family="rdna",
     multiprocessors=96,
+    # A program runs on a workgroup processor, which is two compute units.
+    multiprocessor=Multiprocessor(2048, 32, 128, 0, lane_registers=1536, register_step=24),
     wave_size=32,
     shared_bytes=64 << 10,
     matrix=tuple(itertools.starmap(_rdna3_wmma, _WMMA)),

@@ -1,12 +1,15 @@
-"""NVIDIA's chips, as data. Fragment layouts are those of the PTX manual's `mma` figures."""
+"""NVIDIA's chips, as data.
+
+Fragment layouts are those of the PTX manual's `mma` figures, and the limits of a multiprocessor are
+those of CCCL's arch_traits.h.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import NamedTuple
 
-from blockdsl.gpu.chip import Chip, MatrixInstruction
+from blockdsl.gpu.chip import Chip, MatrixInstruction, Multiprocessor
 from blockdsl.gpu.layouts.linear import Layout, bits
 from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import DType, bf16, fp8e4nv, fp8e5, fp16, fp32, fp64, i8, i32, u8
@@ -26,20 +29,10 @@ MATRIX_TYPES = {
 }
 
 
-class Multiprocessor(NamedTuple):
-    """What limits how many programs run at once. The figures are those of CCCL's arch_traits.h."""
-
-    threads: int
-    programs: int
-    shared_kib: int
-    reserved_bytes: int = 1024  # of shared memory, for each program
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NvidiaChip(Chip):
     wave_size: int = 32
     checks_alignment: bool = True
-    multiprocessor: Multiprocessor
     ptx_version: str  # one that has all of its instructions
     half_ops: tuple[tuple[DType, frozenset[OpKind]], ...]  # the arithmetic that needs no fp32
     conversions: tuple[DType, ...]  # the narrow floats that `cvt` makes from fp32

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 
 from blockdsl.backends.amd import link
@@ -15,23 +14,12 @@ from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.errors import DeviceError
 from blockdsl.gpu.chip import Chip
 
-_WARP = 32  # threads
-_PARTS, _PART_REGISTERS = 4, 16384  # A warp's registers all lie in one part of a multiprocessor.
-_REGISTER_STEP = 8  # A thread's registers are allocated in multiples of this.
-
 
 def nvidia_occupancy(gpu: NvidiaChip, threads: int, registers: int, shared_bytes: int) -> str:
     """Return in words how many programs fit on a multiprocessor, and what limits them."""
-    chip = gpu.multiprocessor
-    warp_registers = _WARP * math.ceil(registers / _REGISTER_STEP) * _REGISTER_STEP
-    limits = {
-        "threads": chip.threads // threads,
-        "the number of programs": chip.programs,
-        "registers": _PARTS * (_PART_REGISTERS // warp_registers) // (threads // _WARP),
-        "shared memory": (chip.shared_kib << 10) // max(1, shared_bytes + chip.reserved_bytes),
-    }
+    limits = gpu.occupancy_limits(threads, registers, shared_bytes)
     limit = min(limits, key=limits.__getitem__)
-    share = limits[limit] * threads / chip.threads
+    share = limits[limit] * threads / gpu.multiprocessor.threads
     return f"{share:.0%}: {limits[limit]} programs on a multiprocessor, limited by {limit}"
 
 
