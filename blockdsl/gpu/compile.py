@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from blockdsl.gpu.context import Context
+from blockdsl.gpu.dots.fitting import fit_dots
 from blockdsl.gpu.ir.levels import (
     ALLOCATED_THREAD,
     ASYNC,
@@ -12,7 +13,6 @@ from blockdsl.gpu.ir.levels import (
     UNORDERED_THREAD,
 )
 from blockdsl.gpu.layouts.assignment import assign_layouts
-from blockdsl.gpu.layouts.mma import fit_dots
 from blockdsl.gpu.lower.lowering import lower_to_threads
 from blockdsl.gpu.memory.allocation import allocate_shared
 from blockdsl.gpu.memory.membar import insert_barriers

@@ -96,7 +96,7 @@ class Combine(NamedTuple):
     exchange: Any = None  # how warps exchange partial results, once a GPU's layouts are assigned
 
 
-Precision = Literal["ieee", "tf32", "tf32x3"]
+Precision = Literal["ieee", "tf32", "tf32x3", "bf16x3", "bf16x6"]
 Ordering = Literal["relaxed", "acquire", "release", "acq_rel"]
 Scope = Literal["cta", "gpu", "sys"]
 AtomicKind = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas", "load", "store"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, get_args
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
@@ -16,14 +16,7 @@ from blockdsl.language.semantic import block_shape
 from blockdsl.language.target_info import is_cuda
 from blockdsl.language.tensors import node, tensor
 
-# Each precision that users may name, mapped to a supported one that is at least as exact.
-_PRECISIONS: dict[str, Precision] = {
-    "ieee": "ieee",
-    "tf32": "tf32",
-    "tf32x3": "tf32x3",
-    "bf16x3": "tf32x3",
-    "bf16x6": "ieee",
-}
+_PRECISIONS: dict[str, Precision] = {name: name for name in get_args(Precision)}
 _PRECISION_VARIABLE = "TRITON_F32_DEFAULT"
 _IMPRECISE_TERMS = 128  # the default: four instructions' worth, so that the additions cost little
 _UNLIMITED_TERMS = 1 << 30
@@ -80,8 +73,9 @@ def dot(
     8-bit integers give int32, fp64 gives fp64, and other floats give fp32. fp16 and fp8 operands
     give fp16 if `out_dtype` or `acc` is fp16.
 
-    On NVIDIA GPUs, fp32 operands are reduced to tf32 unless `input_precision` is "ieee" or
-    "tf32x3". The environment variable TRITON_F32_DEFAULT sets its default.
+    On NVIDIA GPUs, fp32 operands are reduced to tf32 unless `input_precision` is "ieee", or
+    splits them into parts: "tf32x3", "bf16x3" or "bf16x6". The environment variable
+    TRITON_F32_DEFAULT sets its default.
 
     Ada and Hopper sum fp8 products in about 14 bits. After every `max_num_imprecise_acc` products
     (128 by default), that partial sum is added to `acc` in fp32. With 2**30, the whole sum stays in

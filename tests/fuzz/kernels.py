@@ -4,7 +4,7 @@ import math
 
 from tests.fuzz.source import Code, Draft
 from tests.fuzz.statements import Statements
-from tests.fuzz.values import DOT_OPERANDS, accumulator_of, bits_of, spread
+from tests.fuzz.values import DOT_OPERANDS, SPLITS, accumulator_of, bits_of, spread
 
 
 class Kernels(Statements):
@@ -167,7 +167,7 @@ class _Matmul:
 
     def update(self, a, b):
         draw, m, n, k = self.draw, self.m, self.n, self.k
-        precision = f", input_precision='{draw.choice(('ieee', 'tf32x3'))}'" * draw.chance(0.2)
+        precision = f", input_precision='{draw.choice(('ieee', *SPLITS))}'" * draw.chance(0.3)
         acc, product = self.total(self.acc, (m, n)), f"bl.dot({a}, {b}{precision})"
         plain = f"{acc} = bl.dot({a}, {b}, {acc}{precision})"
         kind = draw.pick(plain=6, added=3, attention=5, gated=1.5, watched=1, sometimes=1, turned=1)

@@ -16,6 +16,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 FP8S = ("float8e4nv", "float8e5", "float8e4b8", "float8e5b16")
 COMMON = ("int32", "int32", "float32", "float32", "float16")
 DOT_OPERANDS = ("float16", "float16", "bfloat16", "float32", "int8", "float64", *FP8S[:2])
+SPLITS = ("tf32x3", "bf16x3", "bf16x6")
 POOL_SIZE = 1 << 18
 # An offset's type, and a distance that it can go with room for a pool's size on top.
 FAR = (
@@ -410,7 +411,7 @@ class Values(Dice):
         tame, wide = operand != "int8", accumulator_of(operand)
         a = sub(operand, (*shape[:-1], depth), tame)
         b = sub(operand, (*shape[:-2], depth, shape[-1]), tame)
-        precision = f"input_precision='{self.choice(('ieee', 'tf32', 'tf32', 'tf32x3'))}'"
+        precision = f"input_precision='{self.choice(('ieee', 'tf32', 'tf32', *SPLITS))}'"
         texts = ["bl.dot(@0, @1, {})", "bl.dot(@0, @1, @2, {})", "(@2 + bl.dot(@0, @1, {}))"]
         text = self.settled(self.choice(texts).format(precision), wide)
         return f"{text}.to(bl.{dtype})", a, b, *[sub(wide, shape, tame)] * ("@2" in text)

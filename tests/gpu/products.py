@@ -69,7 +69,7 @@ def sweep(rng):
         tile=tile,
         sizes=(tile[0], tile[1] + min(tile[1], 16), 3 * tile[2] + min(tile[2], 16)),
         turned=rng.choice(["", "a", "b", "ab"]),
-        precision=rng.choice(["tf32", "tf32", "tf32x3", "ieee"]),
+        precision=rng.choice(["tf32", "tf32", "tf32x3", "bf16x3", "bf16x6", "ieee"]),
         num_warps=rng.choice([1, 2, 4, 4, 8, 8, 16]),
         num_stages=rng.randint(1, 4),
         tma=rng.random() < 0.6,

@@ -118,5 +118,6 @@ def test_an_unknown_default_precision_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 1e38, 3.3e38, -3.4028234e38])
-def test_three_passes_keep_extreme_values(value):
-    np.testing.assert_allclose(halved(value, "tf32x3"), value / 2, 1e-6)
+@pytest.mark.parametrize("precision, error", [("tf32x3", 1e-6), ("bf16x3", 2e-5), ("bf16x6", 1e-6)])
+def test_split_operands_keep_extreme_values(value, precision, error):
+    np.testing.assert_allclose(halved(value, precision), value / 2, error)

@@ -1,6 +1,7 @@
 """`dot` is exact on small integers for every dtype, tile, order in memory and launch option."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -78,12 +79,22 @@ def test_one_product_into_the_next(target, dtype, batch, size):
         assert "shfl.sync" not in built.asm["ptx"]
 
 
-def test_three_passes_of_tf32_are_nearly_fp32():
-    a, b = np.random.default_rng(0).standard_normal((2, 32, 32)).astype(np.float32)
-    errors = {}
-    for precision in ("tf32", "tf32x3"):
-        out = np.zeros((32, 32), np.float32)
-        with blockdsl.use_backend("sim:sm_80"):
-            chain[1](np.eye(32, dtype="f"), a, b, out, 0, 32, precision)
-        errors[precision] = np.abs(out - a.astype(float) @ b).max()
-    assert errors["tf32x3"] < 1e-5 < 1e-3 < errors["tf32"]
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
+@pytest.mark.parametrize(
+    "precision, error, instruction",
+    [("tf32x3", 2e-5, "[tx]f32"), ("bf16x3", 4e-4, "bf16"), ("bf16x6", 2e-5, "bf16")],
+)
+def test_split_operands_are_nearly_fp32(target, precision, error, instruction):
+    a, b = np.random.default_rng(0).standard_normal((2, 64, 64)).astype(np.float32)
+    out = np.zeros((64, 64), np.float32)
+    with blockdsl.use_backend(f"sim:{target}"):
+        built = chain[1](np.eye(64, dtype="f"), a, b, out, 0, 64, precision)
+    assert np.abs(out - a.astype(float) @ b).max() < error  # tf32 alone is off by 2e-2
+    used = re.findall(r"(?:mma\.sync|mma_async|mfma)\S*", built.asm.get("ptx") or built.asm["llir"])
+    assert used and all(re.search(instruction, each) for each in used)
+
+
+@pytest.mark.parametrize("precision", ["tf32x3", "bf16x3", "bf16x6"])
+def test_pipelined_operands_are_split_after_they_are_loaded(precision):
+    ptx = multiply("sm_80", "fp32", (32, 32, 16), precision=precision).asm["ptx"]
+    assert "cp.async" in ptx and "st.shared" not in ptx[: ptx.rindex("mma")]

@@ -47,9 +47,10 @@ class MmaPlan:
     promoted: bool  # as in `MmaSteps`
 
     def __repr__(self) -> str:
-        instruction, *_, rounds, steps = self.layouts
+        instruction, *_, rounds, steps, parts = self.layouts
         name = instruction.name if instruction else "multiply-add"
-        return f"{rounds * len(steps)} x {name}{', promoted' * self.promoted}"
+        notes = ", promoted" * self.promoted + f", operands in {parts} parts" * (parts > 1)
+        return f"{rounds * len(steps)} x {name}{notes}"
 
 
 @dataclasses.dataclass(frozen=True)

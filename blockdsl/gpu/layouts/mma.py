@@ -14,24 +14,25 @@ from typing import NamedTuple
 
 from blockdsl.gpu.chip import Chip, MatrixInstruction
 from blockdsl.gpu.context import Context
+from blockdsl.gpu.dots.splitting import SPLITS
 from blockdsl.gpu.layouts.linear import Bases, Layout, apply, axis_bases, selecting
-from blockdsl.ir import dtypes
-from blockdsl.ir.dtypes import DType
-from blockdsl.ir.ops import Accuracy, Op
-from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.rewrite import rewrite
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import log2
-from blockdsl.ir.uop import Program, UOp
+from blockdsl.ir.traverse import toposort
+from blockdsl.ir.uop import UOp
 
 # Without matrix instructions, a thread keeps so many low column bits, to read them as one vector.
 FMA_VECTOR_BITS = 2
+FEWEST_BITS = 4  # of an operand's element in memory. Anything smaller is a scale, and not its data.
+_REARRANGING = Group.ALU | {Op.RESHAPE, Op.PERMUTE, Op.STACK}
 
 
 class MmaLayouts(NamedTuple):
     """The layouts of a dot's operands and result, and the instructions that go with them.
 
     The last register bases of `a` and `b` count `rounds` of k, and each round does all the `steps`.
-    With no instruction, a fragment is one register and a step is a multiply-add.
+    With no instruction, a fragment is one register and a step is a multiply-add. With several
+    `parts`, the fp32 operands are split in these layouts, as in gpu/dots/splitting.py.
     """
 
     instruction: MatrixInstruction | None
@@ -40,6 +41,7 @@ class MmaLayouts(NamedTuple):
     c: Layout
     rounds: int
     steps: tuple[tuple[int, int, int], ...]
+    parts: int = 1
 
 
 class Axes(NamedTuple):
@@ -64,15 +66,16 @@ class Axes(NamedTuple):
         )
 
 
-def choose_instruction(
-    dot: UOp, operands: tuple[DType, DType], chip: Chip
-) -> MatrixInstruction | None:
-    """Return the chip's matrix instruction for `dot`, if its operands had these dtypes."""
+def choose_instruction(dot: UOp, chip: Chip) -> MatrixInstruction | None:
+    """Return the chip's matrix instruction for `dot`, or for the parts that it is split into."""
     (*_, m, k), n = dot.src[0].shape, dot.shape[-1]
+    operands, accuracy = (dot.src[0].dtype, dot.src[1].dtype), dot.arg
+    if split := SPLITS.get(accuracy.precision):
+        operands, accuracy = (split.dtype, split.dtype), split.accuracy
     usable = [
         each
         for each in chip.matrix
-        if each.operands == operands and each.k <= k and each.meets(dot.arg)
+        if each.operands == operands and each.k <= k and each.meets(accuracy)
     ]
     smallest = min(usable, key=lambda each: each.m * each.n, default=None)
     return next((each for each in usable if each.m <= m and each.n <= n), smallest)
@@ -83,8 +86,8 @@ def promotion_depth(dot: UOp, chip: Chip) -> int | None:
 
     The result is None if the sum can start from the accumulator and stay in the unit.
     """
-    a, b, acc = dot.src
-    instruction, k = choose_instruction(dot, (a.dtype, b.dtype), chip), a.shape[-1]
+    a, _, acc = dot.src
+    instruction, k = choose_instruction(dot, chip), a.shape[-1]
     limit: int | None = dot.arg.imprecise_terms
     if instruction is None or not instruction.imprecise or limit is None:
         return None
@@ -96,24 +99,55 @@ def mma_layouts(dot: UOp, context: Context, *, by_rows: bool, held: Layout | Non
 
     `by_rows` keeps each row in one warp. `held` is the layout in which another dot has left `a`.
     """
-    axes = Axes.of(dot)
-    instruction = choose_instruction(dot, (dot.src[0].dtype, dot.src[1].dtype), context.chip)
+    choices = mma_choices(dot, context, held)
+    rows = axis_bases(dot.shape, len(dot.shape) - 2)
+    return max(choices, key=lambda x: by_rows and sum(base in rows for base in x.c.warps))
+
+
+def mma_choices(dot: UOp, context: Context, held: Layout | None = None) -> list[MmaLayouts]:
+    """Return the layouts in which each warp can run its share of a dot by itself.
+
+    They differ in how the warps divide rows and columns, and in the order of k. Those that load the
+    fewest operands come first. `held` is a layout in which `a` is in registers already.
+    """
+    axes, instruction = Axes.of(dot), choose_instruction(dot, context.chip)
     if instruction is None:
-        return _multiply_add_layouts(axes, context)
+        return [_multiply_add_layouts(axes, context)]
+    split = SPLITS.get(dot.arg.precision)
+    return [
+        _tiled(axes, instruction, warps, order)._replace(parts=split.parts if split else 1)
+        for warps in _warp_tilings(axes, instruction, context.warp_bits)
+        for order in _orders_of_k(dot, axes, instruction, context.chip, held)
+    ]
+
+
+def _warp_tilings(axes: Axes, instruction: MatrixInstruction, warp_bits: int) -> list[Bases]:
+    """Return each way to give warps the batch, then some rows, then columns; the squarest first."""
+    rows, columns = axes.m[log2(instruction.m) :], axes.n[log2(instruction.n) :]
+    count = min(max(0, warp_bits - len(axes.batch)), len(rows) + len(columns))
+    splits = range(max(0, count - len(columns)), min(count, len(rows)) + 1)
+
+    def loaded(down: int) -> int:
+        return (1 << len(axes.m) >> down) + (1 << len(axes.n) >> count - down)
+
+    return [
+        (*axes.batch, *rows[:down], *columns[: count - down], *[0] * warp_bits)[:warp_bits]
+        for down in sorted(splits, key=loaded)
+    ]
+
+
+def _tiled(axes: Axes, instruction: MatrixInstruction, warps: Bases, order: Bases) -> MmaLayouts:
     m_bits, n_bits, k_bits = log2(instruction.m), log2(instruction.n), log2(instruction.k)
     m, n = (*axes.m, *[0] * m_bits)[:m_bits], (*axes.n, *[0] * n_bits)[:n_bits]
-    order = _order_of_k(axes, instruction, context.chip, held)
     k = order[:k_bits]
-    batch, rows, columns = list(axes.batch), list(axes.m[m_bits:]), list(axes.n[n_bits:])
-    warps = []
-    for _ in range(context.warp_bits):
-        taller = by_rows or not columns or m_bits + len(rows) > n_bits + len(columns)
-        side = batch or (rows if rows and taller else columns)
-        warps.append(side.pop(0) if side else 0)
+    batch, rows, columns = (
+        [bit for bit in each if bit not in warps]
+        for each in (axes.batch, axes.m[m_bits:], axes.n[n_bits:])
+    )
 
     def placed(fragment: Layout, index: Bases, rest: list[int]) -> Layout:
         own = fragment.map(lambda element: apply(index, element))
-        return Layout((*own.registers, *rest), own.lanes, tuple(warps))
+        return Layout((*own.registers, *rest), own.lanes, warps)
 
     a = placed(instruction.a, k + m, [*rows, *batch, *order[k_bits:]])
     b = placed(instruction.b, n + k, [*columns, *batch, *order[k_bits:]])
@@ -133,23 +167,40 @@ def _steps(batch_bits: int, row_bits: int, column_bits: int) -> tuple[tuple[int,
     )
 
 
-def _order_of_k(
-    axes: Axes, instruction: MatrixInstruction, chip: Chip, held: Layout | None
-) -> Bases:
-    """Return the bits of k in the instruction's order. Any order is right if a and b share it."""
+def _orders_of_k(
+    dot: UOp, axes: Axes, instruction: MatrixInstruction, chip: Chip, held: Layout | None
+) -> list[Bases]:
+    """Return orders in which the instructions may take the bits of k. Any that a and b share do.
+
+    The first keeps `a` where it is `held`. The others give a thread a run of k that one access to
+    shared memory reads: of the operands' dtype, and of any narrower one that they are made from.
+    """
     across = {
         at: log2(base) for at, base in enumerate(instruction.a.lanes) if 0 < base < instruction.k
     }
+    fixings = []  # each says which bit of k is at each place that the lanes tell apart
     if held is not None and all(0 < held.lanes[at] < 1 << len(axes.k) for at in across):
-        fixed = {place: axes.k[log2(held.lanes[at])] for at, place in across.items()}
-    elif chip.ldmatrix:
-        return axes.k
-    else:  # A thread's own k come first, so that it reads them as one vector.
-        wanted = log2(chip.vector_bytes // instruction.operands[0].itemsize)
-        own = min(max(wanted, log2(instruction.k) - len(across)), len(axes.k) - len(across))
-        fixed = dict(zip(sorted(across.values()), axes.k[own:]))
-    free = (bit for bit in axes.k if bit not in fixed.values())
-    return tuple(fixed.get(place) or next(free) for place in range(len(axes.k)))
+        fixings.append({place: axes.k[log2(held.lanes[at])] for at, place in across.items()})
+    for width in dict.fromkeys((dot.src[0].dtype.bits, *map(_stored_bits, dot.src[:2]))):
+        if chip.ldmatrix:
+            run = log2(max(1, 32 // width))
+        else:
+            run = max(log2(8 * chip.vector_bytes // width), log2(instruction.k) - len(across))
+        run = min(run, len(axes.k) - len(across))
+        fixings.append(dict(zip(sorted(across.values()), axes.k[run:])))
+    orders = []
+    for fixed in fixings:
+        free = iter([bit for bit in axes.k if bit not in fixed.values()])
+        orders.append(tuple([fixed.get(place) or next(free) for place in range(len(axes.k))]))
+    return list(dict.fromkeys(orders))
+
+
+def _stored_bits(operand: UOp) -> int:
+    """Return the bits that an element of `operand` takes in the narrowest block that it is from."""
+    behind = toposort([operand], lambda node: node.src if node.op in _REARRANGING else ())
+    loaded = [node for node in behind if node.is_effect or node.op is Op.ARG]
+    widths = [node.dtype.bits * node.numel // operand.numel for node in loaded]
+    return min([operand.dtype.bits, *(width for width in widths if width >= FEWEST_BITS)])
 
 
 def _multiply_add_layouts(axes: Axes, context: Context) -> MmaLayouts:
@@ -177,44 +228,3 @@ def _multiply_add_layouts(axes: Axes, context: Context) -> MmaLayouts:
     )
     steps = _steps(len(batch), len(rows), len(columns))
     return MmaLayouts(None, *axes.project(a, b, c), 1 << len(axes.k), steps)
-
-
-fitting = Rules[UOp]()
-
-
-@fitting.rule(Pat(Op.DOT, "a", "b", "acc"))
-def widen_operands(chip: Chip, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
-    """Cast operands that no instruction takes to the next type that holds them exactly."""
-    if choose_instruction(dot, (a.dtype, b.dtype), chip):
-        return None
-    wider = dtypes.fp16 if a.dtype.is_fp8() else acc.dtype
-    if a.dtype is wider:
-        return None
-    # Every narrow float fits in tf32, so nothing is lost.
-    return UOp(Op.DOT, dot.type, (a.cast(wider), b.cast(wider), acc), Accuracy("tf32"))
-
-
-@fitting.rule(Pat(Op.DOT, "a", "b", "acc", arg=Accuracy("tf32x3")))
-def three_passes(chip: Chip, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
-    """Split each operand into a tf32 and a remainder, and leave out only the smallest product."""
-    instruction = choose_instruction(dot, (a.dtype, b.dtype), chip)
-    if instruction is None or not instruction.tf32:
-        return None
-
-    def product(left: UOp, right: UOp, addend: UOp) -> UOp:
-        return UOp(Op.DOT, dot.type, (left, right, addend), Accuracy("tf32"))
-
-    def nearest_tf32(x: UOp) -> UOp:
-        """Round away the low 13 bits, or truncate them where rounding could overflow."""
-        bits = x.bitcast(dtypes.u32)
-        return (abs(x).lt(2.0**127).where(bits + 0x1000, bits) & 0xFFFFE000).bitcast(dtypes.fp32)
-
-    high_a, high_b = nearest_tf32(a), nearest_tf32(b)
-    small = product(high_a, b - high_b, product(a - high_a, high_b, acc.const_like(0.0)))
-    # An infinite operand has NaN for a remainder. The main product alone says what it gives.
-    return product(high_a, high_b, acc + small.ne(small).where(0.0, small))
-
-
-def fit_dots(program: Program, context: Context) -> Program:
-    """Leave each dot with operands that a matrix instruction takes, or of its result's dtype."""
-    return program.with_body(rewrite(program.body, fitting, context.chip))

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from blockdsl.gpu.dots.splitting import Split, with_small_terms
 from blockdsl.gpu.ir.async_ops import AsyncOp
 from blockdsl.gpu.ir.layout_ops import LayoutOp
 from blockdsl.gpu.ir.layout_rules import in_shared_memory
-from blockdsl.gpu.ir.registers import Fragment, shuffle_vector, split, thread_part, warp_start
+from blockdsl.gpu.ir.registers import (
+    Fragment,
+    concatenate,
+    shuffle_vector,
+    split,
+    thread_part,
+    warp_start,
+)
 from blockdsl.gpu.ir.thread_ops import MmaSteps, ThreadOp
 from blockdsl.gpu.layouts.linear import Bases
+from blockdsl.gpu.layouts.mma import MmaLayouts
 from blockdsl.gpu.lower.state import Lowering, Registers
 from blockdsl.gpu.pipeline.wgmma import WARPGROUP_WARPS
 from blockdsl.ir.pattern import Pat, Rules
@@ -21,7 +30,10 @@ dot_rules = Rules[UOp]()
 def _dot(lowering: Lowering, src: Registers, dot: UOp) -> UOp:
     (a, b, total), layouts = src, dot.arg.layouts
     rows, columns, _ = zip(*layouts.steps)
-    for left, right in zip(split(a, layouts.rounds), split(b, layouts.rounds)):
+    rounds = list(zip(split(a, layouts.rounds), split(b, layouts.rounds)))
+    if layouts.parts > 1:
+        return Fragment(_split_product(rounds, total, layouts), layouts.c).renamed(dot.type.layout)
+    for left, right in rounds:
         if layouts.instruction is not None:
             steps = MmaSteps(layouts.instruction, layouts.steps, dot.arg.promoted)
             total = UOp(ThreadOp.PURE_MMA, total.type, (left, right, total), steps)
@@ -30,6 +42,27 @@ def _dot(lowering: Lowering, src: Registers, dot: UOp) -> UOp:
         else:
             total = shuffle_vector(left, rows) * shuffle_vector(right, columns) + total
     return Fragment(total, layouts.c).renamed(dot.type.layout)
+
+
+def _split_product(rounds: list[tuple[UOp, UOp]], total: UOp, layouts: MmaLayouts) -> UOp:
+    """Split each round's fragments, and multiply their parts while they are in registers.
+
+    One MMA does all of a round. Its accumulator is the main sum, and then that of the small terms.
+    """
+    instruction, count = layouts.instruction, len(layouts.steps)
+    assert instruction is not None
+    how = Split(instruction.operands[0], layouts.parts)
+    rows, columns, _ = (last + 1 for last in layouts.steps[-1])
+    steps = tuple(
+        (i + left * rows, j + right * columns, k + count * (left + right > 0))
+        for left, right in (*how.small_terms, (0, 0))
+        for i, j, k in layouts.steps
+    )
+    sums = concatenate([total, total.const_like(0.0)])
+    for operands in rounds:
+        src = (*(concatenate(how.parts_of(x)) for x in operands), sums)
+        sums = UOp(ThreadOp.PURE_MMA, sums.type, src, MmaSteps(instruction, steps))
+    return with_small_terms(*split(sums, 2))
 
 
 def _buffer(descriptor: UOp) -> UOp:

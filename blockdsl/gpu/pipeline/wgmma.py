@@ -32,10 +32,13 @@ OTHER_REGISTERS = 32  # `ptxas` refuses a wgmma with fewer than about this many 
 _PASSED_BY_WAITS = (AsyncOp.ASYNC_DOT, AsyncOp.DOT_WAIT, Op.LOAD)
 
 
-def _suits_wgmma(dot: UOp, context: Context) -> bool:
+def suits_wgmma(dot: UOp, context: Context) -> bool:
+    """Return whether `make_dots_async` will give this DOT to wgmma."""
     a, b = dot.operands("a", "b")
     return (
-        {a.dtype, b.dtype} <= set(context.chip.wgmma_dtypes)
+        context.options.wgmma
+        and context.options.num_warps >= WARPGROUP_WARPS
+        and {a.dtype, b.dtype} <= set(context.chip.wgmma_dtypes)
         and (a.dtype is not dtypes.fp32 or dot.arg.precision == "tf32")
         and len(dot.shape) == 2
         and dot.shape[0] >= ROWS
@@ -47,8 +50,7 @@ def _suits_wgmma(dot: UOp, context: Context) -> bool:
 
 def make_dots_async(program: Program, context: Context) -> Program:
     """Turn each dot that wgmma can run into an ASYNC_DOT followed by its DOT_WAIT."""
-    options = context.options
-    if not (context.chip.wgmma_dtypes and options.wgmma and options.num_warps >= WARPGROUP_WARPS):
+    if not context.chip.wgmma_dtypes:
         return program
 
     def started(dot: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
@@ -58,7 +60,7 @@ def make_dots_async(program: Program, context: Context) -> Program:
         return [async_dot, wait], wait
 
     return schedule_as_effects(
-        program, lambda node: node.op is Op.DOT and _suits_wgmma(node, context), started
+        program, lambda node: node.op is Op.DOT and suits_wgmma(node, context), started
     )
 
 
