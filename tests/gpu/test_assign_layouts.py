@@ -15,7 +15,7 @@ from blockdsl.gpu.ir.async_ops import AsyncOp
 from blockdsl.gpu.ir.layout_ops import LayoutOp
 from blockdsl.gpu.ir.levels import LAID_OUT
 from blockdsl.gpu.layouts.conversion import Conversion
-from blockdsl.gpu.layouts.linear import Layout, axis_bases
+from blockdsl.gpu.layouts.linear import axis_bases
 from blockdsl.gpu.layouts.shared import SharedLayout, canonical_layout
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import transform
@@ -99,10 +99,9 @@ def test_only_a_reduction_across_warps_has_an_exchange():
     assert set(down.arg.exchange.layout.warps).isdisjoint(axis_bases((64, 64), 0))
 
 
-def test_a_gather_reads_a_memory_descriptor():
-    [gather] = nodes(laid_out("gather"), LayoutOp.LOCAL_GATHER)
-    assert isinstance(gather.operand("x").type.layout, SharedLayout)
-    assert isinstance(gather.operand("indices").type.layout, Layout)
+def test_a_gather_across_warps_goes_through_shared_memory():
+    [gather] = nodes(laid_out("gather"), LayoutOp.GATHER)
+    assert gather.arg.staging.shared.size == X.nbytes
 
 
 def test_a_pipelined_dot_loads_its_operands_with_no_bank_conflict():
@@ -138,8 +137,12 @@ MISTAKES = {
     "operands in two layouts": ("add index", Op.IOTA, swap_lanes),
     "no layout": ("add index", Op.IOTA, lambda node: node.replace(type=Type(*node.type[:2]))),
     "no exchange": (0, Op.REDUCE, lambda node: node.replace(arg=node.arg._replace(exchange=None))),
-    "a gather from registers": ("gather", LayoutOp.LOCAL_ALLOC, lambda node: node.src[0]),
-    "a block op": ("gather", LayoutOp.LOCAL_GATHER, lambda node: node.replace(op=Op.GATHER)),
+    "a gather by shuffles from other warps": (
+        "gather",
+        LayoutOp.GATHER,
+        lambda node: node.replace(arg=dataclasses.replace(node.arg, staging=None)),
+    ),
+    "a block op": ("gather", LayoutOp.GATHER, lambda node: node.replace(op=Op.GATHER)),
 }
 
 

@@ -19,6 +19,7 @@ from blockdsl.gpu.layouts.conversion import (
     plan_reduce_exchange,
     plan_scan_exchange,
     reaches,
+    through_shared_memory,
 )
 from blockdsl.gpu.layouts.linear import Layout, bits
 from blockdsl.gpu.lower.convert_layout import convert_layout
@@ -81,6 +82,10 @@ def test_any_layout_converts_to_any_other(seed):
     def converted(chip):
         values = (indices(source) % 251).cast(dtypes.to_dtype(dtype))
         plan = plan_conversion(source, wanted, values.dtype.itemsize, chip)
+        if plan.staging and seed % 2:
+            size = max(16, plan.staging.shared.size // 4)
+            plan = through_shared_memory(source, wanted, values.dtype.itemsize, chip, False, size)
+            assert plan.staging.shared.size <= size or plan.staging.load.layout.length == 1
         assert reaches(plan, source, wanted)
         return convert_layout(Fragment(values, source), wanted, plan)
 
@@ -88,6 +93,24 @@ def test_any_layout_converts_to_any_other(seed):
     np.testing.assert_array_equal(result, (elements(wanted) % 251).astype(dtype))
     if keep == 7 and not wanted.origin:
         assert "shfl" not in ptx and "bar.sync" not in ptx
+
+
+@pytest.mark.parametrize("origin", [0, 1 | 8, 4 | 16])
+@pytest.mark.parametrize(
+    "lanes, shuffles", [((4, 1, 16, 32, 64), 2), ((1, 4, 16, 32, 64), 4), ((4, 1, 2, 32, 64), 3)]
+)
+def test_a_register_bit_and_a_lane_bit_swap_with_one_shuffle_a_register(lanes, shuffles, origin):
+    source = Layout((1, 2), (4, 8, 16, 32, 64), (128, 256))
+    wanted = Layout(tuple(bit for bit in bits(7) if bit not in lanes), lanes, (128, 256), origin)
+
+    def converted(chip):
+        plan = plan_conversion(source, wanted, 4, chip)
+        assert plan.cost.shuffles == shuffles
+        return convert_layout(Fragment(indices(source), source), wanted, plan)
+
+    result, ptx = run_threads(converted, np.int32, "sm_80")
+    np.testing.assert_array_equal(result, elements(wanted))
+    assert shuffles <= ptx.count("shfl") <= (4 if origin else shuffles)
 
 
 @pytest.mark.parametrize("seed", range(40))

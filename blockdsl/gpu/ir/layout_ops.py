@@ -22,6 +22,7 @@ from blockdsl.gpu.ir import layout_rules as rules
 from blockdsl.gpu.ir.thread_ops import WgmmaSteps
 from blockdsl.gpu.layouts.coalescing import GlobalPlan
 from blockdsl.gpu.layouts.conversion import Conversion
+from blockdsl.gpu.layouts.gather import GatherPlan
 from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.gpu.layouts.mma import MmaLayouts
 from blockdsl.gpu.layouts.shared import SharedLayout, SharedPlan
@@ -71,11 +72,11 @@ class LayoutOp(OpKind):
     CONVERT_LAYOUT = pure("x", rules.convert_layout, Conversion)
     # Returns `x`, which does not change along the register bases in `arg` and so may lack them.
     REPEAT = pure("x", rules.repeat, tuple)
+    GATHER = pure("x indices", rules.gather, GatherPlan)  # The block op, by shuffles or staged.
 
     # Stores `x` to a new buffer in shared memory, and returns its memory descriptor.
     LOCAL_ALLOC = pure("x", rules.local_alloc, LocalAlloc)
     LOCAL_LOAD = pure("x", rules.local_load, SharedPlan)  # Loads a memory descriptor's block.
-    LOCAL_GATHER = pure("x indices", rules.local_gather, int)  # A GATHER from a memory descriptor.
     # Returns the memory descriptor of a MULTIBUFFER's slot, valid until the slot is filled again.
     MEMDESC_INDEX = effect("buffer slot", rules.memdesc_index, reads=[SHARED])
     MEMDESC_VIEW = pure("x", rules.memdesc_view)  # The same bytes, transposed or reshaped.

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from blockdsl.gpu.ir import type_rules as async_rules
-from blockdsl.gpu.layouts.conversion import reaches
-from blockdsl.gpu.layouts.linear import bits
+from blockdsl.gpu.layouts.conversion import reaches, stores
+from blockdsl.gpu.layouts.gather import row_start
+from blockdsl.gpu.layouts.linear import axis_bases
 from blockdsl.gpu.layouts.shared import SharedLayout
 from blockdsl.ir import type_rules
 from blockdsl.ir.dtypes import i32, i64
+from blockdsl.ir.shapes import with_size
 from blockdsl.ir.type_rules import has_type, is_void, same_type
 from blockdsl.ir.uop import UOp
 
@@ -38,9 +40,16 @@ def local_load(node: UOp, x: UOp) -> bool:
     return same_type(node, x) and in_shared_memory(x) and node.arg.layout.holds(node.type.layout)
 
 
-def local_gather(node: UOp, x: UOp, indices: UOp) -> bool:
-    row_major = SharedLayout.plain(bits(x.numel.bit_length() - 1), x.dtype.itemsize)
-    return type_rules.gather(node, x, indices) and x.type.layout == row_major
+def gather(node: UOp, x: UOp, indices: UOp) -> bool:
+    axis, source, staging = node.arg.axis, node.arg.source, node.arg.staging
+    shaped = indices.shape == node.shape == with_size(x.shape, axis, node.shape[axis])
+    if not (shaped and indices.dtype is i32 and node.dtype is x.dtype):
+        return False
+    if staging:
+        return stores(staging, source)
+    rows = node.type.layout.map(row_start(node.shape, x.shape, axis))
+    along = axis_bases(x.shape, axis)
+    return set(along) <= {*source.registers, *source.lanes} and source.without(along).holds(rows)
 
 
 def memdesc_index(node: UOp, buffer: UOp, slot: UOp) -> bool:

@@ -51,8 +51,8 @@ def operand_layouts(node: UOp) -> Sequence[Layout | None]:
         wanted = [layout.with_registers(b for b in layout.registers if b not in node.arg)]
     elif op is LayoutOp.LOCAL_ALLOC:
         wanted = [node.arg.store.layout]
-    elif op is LayoutOp.LOCAL_GATHER:
-        wanted = [None, layout]
+    elif op is LayoutOp.GATHER:
+        wanted = [node.arg.source, layout]
     elif op is LayoutOp.ASYNC_COPY:
         wanted = [None, None, node.arg.pointers, node.arg.masks]
     elif op is LayoutOp.DOT:

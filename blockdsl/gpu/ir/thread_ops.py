@@ -277,7 +277,8 @@ class ThreadOp(OpKind):
     # Returns the scalar x, which is computed before this point. If x is a buffer's address, what is
     # read through the result is read after this point.
     SEQUENCE_POINT = effect("x", rules.sequence_point)
-    # Returns the address of a new buffer that the values have been stored to.
-    PURE_SHARED_STORE = pure("offsets predicate value", rules.pure_shared_store, PureStore)
+    # Returns the address of a new buffer that the values have been stored to. The values in `after`
+    # only have to be computed first.
+    PURE_SHARED_STORE = pure("offsets predicate value *after", rules.pure_shared_store, PureStore)
     PURE_SHARED_LOAD = pure("buffer offsets", rules.shared_load, SharedAccess)  # of constant bytes
     PURE_MMA = pure("a b acc", rules.mma, MmaSteps)

@@ -138,7 +138,7 @@ def shared_store(node: UOp, buffer: UOp, offsets: UOp, predicate: UOp, value: UO
     return is_void(node) and placed and has_type(predicate, u1)
 
 
-def pure_shared_store(node: UOp, offsets: UOp, predicate: UOp, value: UOp) -> bool:
+def pure_shared_store(node: UOp, offsets: UOp, predicate: UOp, value: UOp, after: Nodes) -> bool:
     placed = _shared_vectors(node, offsets, node.arg.access.offsets) and _serves(offsets, value)
     return placed and has_type(predicate, u1)
 

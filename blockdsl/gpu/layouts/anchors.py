@@ -17,9 +17,11 @@ from typing import NamedTuple
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
 from blockdsl.gpu.layouts.coalescing import AccessPattern, access_pattern
+from blockdsl.gpu.layouts.gather import gather_layout
 from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases, bits, blocked_layout
 from blockdsl.gpu.layouts.mma import MmaLayouts, mma_layouts
-from blockdsl.gpu.layouts.views import VIEWS, before_casts, pushed_forward
+from blockdsl.gpu.layouts.splits import Splits
+from blockdsl.gpu.layouts.views import VIEWS, before_casts, pushed_forward, stacked
 from blockdsl.gpu.pipeline.wgmma import wgmma_layouts
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import log2
@@ -47,6 +49,7 @@ class Anchors:
     def __init__(self, program: Program, context: Context) -> None:
         self.context = context
         self.order = toposort([program.body], outside_combiners)
+        self.splits = Splits(self.order)
         self.patterns: dict[UOp, AccessPattern] = {}
         self.mma_layouts: dict[UOp, MmaLayouts] = {}
         self.async_copies: dict[UOp, UOp] = {}  # the copy that fills each multibuffer
@@ -194,7 +197,9 @@ class Anchors:
             return self._strongest(node.src)
         if op in VIEWS or op is Op.STACK:
             anchor = None if op is Op.EXPAND else self._strongest(node.src)
-            return anchor and Anchor(_moved(node, anchor.layout), anchor.priority)
+            if anchor is None and self.splits.is_split_again(node):
+                anchor = self._default_anchor(node.src[0])
+            return anchor and Anchor(self._moved(node, anchor.layout), anchor.priority)
         if op is Op.LOAD and node.numel <= self.context.threads and not node.arg.volatile:
             return self._strongest(node.src)
         if op in Group.MEMORY:
@@ -207,7 +212,10 @@ class Anchors:
             self.mma_layouts[node] = self._mma_layouts_of(node)
             return Anchor(self.mma_layouts[node].c.compact(), Priority.DOT)
         if op is Op.GATHER:
-            return self._strongest(node.src[1:]) or self._default_anchor(node)
+            source = self._anchors.get(node.src[0])
+            beside = source and gather_layout(node, source.layout)
+            own = Anchor(beside, Priority.DEFAULT) if beside else self._default_anchor(node)
+            return self._strongest(node.src[1:]) or own
         if op is Op.ARG:
             return self._strongest(self._carried[node][:1])
         return self._anchor_of_result(node) if op is Op.RESULT else None
@@ -234,10 +242,8 @@ class Anchors:
         held = left.layout if left and left.priority is Priority.DOT else None
         return mma_layouts(dot, self.context, by_rows=dot in self._chained, held=held)
 
-
-def _moved(node: UOp, layout: Layout) -> Layout:
-    """Return the layout in which a view or a STACK holds what its operand holds in `layout`."""
-    if node.op is not Op.STACK:
-        return pushed_forward(node, layout)
-    doubled = layout.map(lambda index: index << 1)
-    return doubled.with_registers((1, *doubled.registers))
+    def _moved(self, node: UOp, layout: Layout) -> Layout:
+        """Return the layout in which a view or a STACK holds what its operand holds in `layout`."""
+        if node.op is Op.SHRINK:
+            layout = self.splits.source_layout(node, layout)
+        return stacked(layout) if node.op is Op.STACK else pushed_forward(node, layout)

@@ -22,11 +22,10 @@ from blockdsl.gpu.layouts.conversion import (
     through_shared_memory,
 )
 from blockdsl.gpu.layouts.dot_operands import Effects, OperandAssignment, operand_rules
-from blockdsl.gpu.layouts.linear import Layout, axis_bases, bits
-from blockdsl.gpu.layouts.shared import SharedLayout
+from blockdsl.gpu.layouts.gather import plan_gather
+from blockdsl.gpu.layouts.linear import Layout, axis_bases
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import VOID, Program, Region, UOp, located, region, results_of
 
@@ -118,13 +117,10 @@ def _reduce_or_scan(state: Assignment, node: UOp) -> Effects:
 
 @rules.rule(Pat(Op.GATHER, "block", "index"))
 def _gather(state: Assignment, gather: UOp, block: UOp, index: UOp) -> Effects:
-    """Put the block in shared memory, in row-major order, where each thread reads its elements."""
-    shared = SharedLayout.plain(bits(log2(block.numel)), block.dtype.itemsize)
-    source = state.local_alloc(block, shared, "the source of a gather", shared.alignment)
-    layout = state.anchors[gather]
-    src = (source, state.get(index, layout))
-    new = UOp(LayoutOp.LOCAL_GATHER, laid_out(gather, layout), src, gather.arg)
-    return state.define(gather, new)
+    anchors, layout = state.anchors, state.anchors[gather]
+    plan = plan_gather(gather, layout, anchors[block], block not in anchors, state.context.chip)
+    src = (state.get(block, plan.source), state.get(index, layout))
+    return state.define(gather, UOp(LayoutOp.GATHER, laid_out(gather, layout), src, plan))
 
 
 @rules.rule(Pat((Op.CUSTOM, Op.CUSTOM_EFFECT)))

@@ -3,17 +3,21 @@
 If each thread already has what it wants, a conversion renames registers, with a select for each
 thread bit that picks among them. If each warp has, it takes shuffles. Otherwise the block goes
 through shared memory, and a large block does so in rounds. lower/convert_layout.py emits the plan.
+
+All lanes of a shuffle send the same register. So where a register bit and a lane bit trade places,
+each lane first swaps its registers if its own bit is 1, and does so again after the shuffles.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from blockdsl.gpu.chip import Chip
 from blockdsl.gpu.layouts.linear import Bases, Layout
-from blockdsl.gpu.layouts.shared import SharedLayout, SharedPlan, choose_shared_layout
+from blockdsl.gpu.layouts.shared import WORD, SharedLayout, SharedPlan, choose_shared_layout
 
 ROUND_BYTES = 32 << 10  # A larger block moves in several rounds.
 EAGER_BYTES = 4 << 10  # So small a buffer may live longer, to share a barrier.
@@ -24,7 +28,11 @@ DOT_OPERAND = "an operand of a dot"
 
 
 class Staging(NamedTuple):
-    """A round trip through shared memory. The register bases `rounds` count its repetitions."""
+    """A round trip through shared memory, which the index bits `rounds` count repetitions of.
+
+    The reader has those bits in registers. Where the writer has one in threads, they take turns,
+    and are replicas in the layout of `store`.
+    """
 
     shared: SharedLayout
     store: SharedPlan
@@ -34,25 +42,38 @@ class Staging(NamedTuple):
     eager: bool  # whether to store early, so as to share a barrier with an earlier store
 
 
+class Cost(NamedTuple):
+    """What a conversion takes in each thread."""
+
+    instructions: int = 0
+    shuffles: int = 0  # and cycles of shared memory, whose banks they go through too
+    barriers: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Conversion:
     """How a block gets to a layout.
 
     It first moves to `widened(layout, selected)`, and each thread then selects its own registers.
+    `swapped` pairs each other base that goes from registers to lanes with one that comes back.
     """
 
     via: Literal["registers", "shuffles", "shared memory"]
     selected: Bases = ()
     staging: Staging | None = None
+    swapped: tuple[tuple[int, int], ...] = ()
+    cost: Cost = dataclasses.field(default=Cost(), compare=False)
 
     def __repr__(self) -> str:
         parts = [f"via {self.via}"]
         if staging := self.staging:
             parts += [str(staging.shared), f"store {staging.store}", f"load {staging.load}"]
             parts += [f"{1 << len(staging.rounds)} rounds"] * bool(staging.rounds)
+        parts += [f"swap {register} with {lane}" for register, lane in self.swapped]
         return ", ".join(parts + [f"select {list(self.selected)}"] * bool(self.selected))
 
 
+@functools.lru_cache(maxsize=4096)
 def plan_conversion(
     source: Layout, layout: Layout, itemsize: int, chip: Chip, dot_operand: bool = False
 ) -> Conversion:
@@ -64,29 +85,53 @@ def plan_conversion(
     selected = tuple(base for base in layout.threads if base and base in source.registers)
     if _stays(source.warps, layout.warps, layout.origin):
         if _stays(source.lanes, layout.lanes, layout.origin):
-            return Conversion("registers", selected)
-        # Each selected base doubles the shuffles, while a dot operand's barrier is there anyway.
-        few = layout.length << len(selected) <= FEW_SHUFFLES
+            selects = (layout.length << len(selected)) - layout.length
+            return Conversion("registers", selected, cost=Cost(selects))
+        shuffles = _by_shuffles(source, layout, selected, itemsize)
+        # Each such base costs selects for every register, while a dot's barrier is there anyway.
+        few = layout.length << len(shuffles.selected) <= FEW_SHUFFLES
         if few or len(selected) <= (0 if dot_operand else 1):
-            return Conversion("shuffles", selected)
+            return shuffles
     return through_shared_memory(source, layout, itemsize, chip, dot_operand)
+
+
+def _by_shuffles(source: Layout, layout: Layout, selected: Bases, itemsize: int) -> Conversion:
+    """Return the conversion within warps. A base swaps with the one in its own lane, if it can."""
+    foreign = [base for base in layout.registers if base and base in source.lanes]
+    places = [(new, old) for new, old in zip(layout.lanes, source.lanes) if new != old]
+    swaps = {new: old for new, old in places if new in selected and old in foreign}
+    in_place = len(swaps) == len(places)
+    unpaired = (base for base in layout.lanes if base in selected and base not in swaps)
+    swaps |= dict(zip(unpaired, [base for base in foreign if base not in swaps.values()]))
+    selected = tuple(base for base in selected if base not in swaps)
+    length = layout.length << len(selected)
+    # If the other lanes keep their bases, a part of the registers stays in its thread.
+    shuffles = max(1, (length >> len(foreign)) * itemsize // WORD) * (2 ** len(foreign) - in_place)
+    cost = Cost(shuffles + length * (1 + 2 * len(swaps)) - layout.length, shuffles)
+    return Conversion("shuffles", selected, None, tuple(swaps.items()), cost)
 
 
 def reaches(conversion: Conversion, source: Layout, layout: Layout) -> bool:
     """Return whether `conversion` takes a block from `source` to `layout`."""
     wide = widened(layout, conversion.selected)
     if staging := conversion.staging:
-        store, load = (
-            plan.layout.with_registers(plan.layout.registers + staging.rounds)
-            for plan in (staging.store, staging.load)
-        )
-        return source.holds(store) and load.holds(wide)
+        load = staging.load.layout.with_registers(staging.load.layout.registers + staging.rounds)
+        return stores(staging, source) and load.holds(wide)
     lanes_stay = _stays(source.lanes, layout.lanes, layout.origin)
     if conversion.via == "registers" and not lanes_stay:
         return False
-    at_hand = source.registers + (source.lanes if conversion.via == "shuffles" else ())
-    needed = (*wide.registers, *wide.lanes) if conversion.via == "shuffles" else wide.registers
-    return _stays(source.warps, layout.warps, layout.origin) and set(needed) <= {0, *at_hand}
+    lanes = source.lanes if conversion.via == "shuffles" else ()
+    return (
+        _stays(source.warps, layout.warps, layout.origin)
+        and set(wide.registers) <= {0, *source.registers, *lanes}
+        and (not lanes or set(wide.lanes) <= {0, *lanes, *dict(conversion.swapped)})
+    )
+
+
+def stores(staging: Staging, source: Layout) -> bool:
+    """Return whether the rounds of `staging` can store a block that is in `source`."""
+    has_rounds = set(staging.rounds) <= {*source.registers, *source.threads}
+    return has_rounds and source.without(staging.rounds).holds(staging.store.layout)
 
 
 def _stays(held: Bases, wanted: Bases, origin: int) -> bool:
@@ -102,32 +147,52 @@ def widened(layout: Layout, selected: Bases) -> Layout:
     return wide.shifted(layout.origin & sum(selected))
 
 
-def through_shared_memory(
-    source: Layout, layout: Layout, itemsize: int, chip: Chip, dot_operand: bool = False
-) -> Conversion:
-    """Return a conversion that reads only the first replica, so the others may hold anything."""
-    reached = (*layout.registers, *layout.threads)
-    needed = [base for base in source.registers if base and base in reached]
-    common = [base for base in layout.registers if base in needed]
-    size = itemsize << (len(needed) + sum(map(bool, source.threads)))
+def choose_rounds(
+    source: Layout, wanted: Bases, size: int, chip: Chip, round_bytes: int | None
+) -> Bases:
+    """Return those of a reader's register bases that cut a block of `size` bytes into rounds.
+
+    A round has at most `round_bytes`, or else what the chip has, if there are enough bases. The
+    writer's register bases cost only barriers, so those also cut it down to `ROUND_BYTES`. With one
+    of its thread bases, every round issues the stores again, for other threads.
+    """
     rounds: list[int] = []
-    while common and not dot_operand and size >> len(rounds) > ROUND_BYTES:
-        rounds.append(common.pop())
-    too_large = size >> len(rounds) > chip.shared_bytes and not dot_operand
-    if too_large and (last := tuple(base for base in layout.threads if base in needed)[-1:]):
-        # Every thread reads in every round, and keeps what is its own.
-        wide = through_shared_memory(source, widened(layout, last), itemsize, chip)
-        return dataclasses.replace(wide, selected=last + wide.selected)
-    writer = source.with_registers(base for base in needed if base not in rounds)
+    most = round_bytes or chip.shared_bytes
+    limits = (source.registers, min(most, ROUND_BYTES)), (source.warps, most), (source.lanes, most)
+    for held, limit in limits:
+        for base in reversed(wanted):
+            if base and base in held and size >> len(rounds) > limit:
+                rounds.append(base)
+    return tuple(rounds)
+
+
+def through_shared_memory(
+    source: Layout,
+    layout: Layout,
+    itemsize: int,
+    chip: Chip,
+    dot_operand: bool = False,
+    round_bytes: int | None = None,
+) -> Conversion:
+    """Return a conversion that reads only the first replica, so the others may hold anything.
+
+    `round_bytes` is as in `choose_rounds`. Without it, a `dot_operand` takes one round.
+    """
+    reached = (*layout.registers, *layout.threads)
+    source = source.with_registers(base for base in source.registers if base and base in reached)
+    size = itemsize << (len(source.registers) + sum(map(bool, source.threads)))
+    is_whole = dot_operand and round_bytes is None
+    rounds = () if is_whole else choose_rounds(source, layout.registers, size, chip, round_bytes)
     reader = layout.with_registers(base for base in layout.registers if base not in rounds)
     reader = reader.shifted(layout.origin & sum(reader.registers))
-    staging = Staging(
-        *choose_shared_layout(writer, reader, itemsize, chip),
-        rounds=tuple(rounds),
-        purpose=DOT_OPERAND if dot_operand else "moving a block between threads",
-        eager=dot_operand or size <= EAGER_BYTES,
-    )
-    return Conversion("shared memory", (), staging)
+    shared, *plans = choose_shared_layout(source.without(rounds), reader, itemsize, chip)
+    purpose = DOT_OPERAND if dot_operand else "moving a block between threads"
+    eager = not rounds and (dot_operand or size <= EAGER_BYTES)
+    instructions = sum(plan.starts.length for plan in plans) << len(rounds)
+    cycles = (sum(plan.cost(shared, chip) for plan in plans) << len(rounds)) - instructions
+    staging = Staging(shared, plans[0], plans[1], rounds, purpose, eager)
+    cost = Cost(instructions, cycles, barriers=(2 << len(rounds)) - 1)
+    return Conversion("shared memory", (), staging, cost=cost)
 
 
 class WarpExchange(NamedTuple):

@@ -91,7 +91,8 @@ class Rematerializer:
         if node in self.defined:
             return self._converted_to(layout, node, self.defined[node])
         if op in VIEWS:
-            source = yield node.src[0], _without_repeats(pulled_back(node, layout))
+            needed = _without_repeats(pulled_back(node, layout))
+            source = yield node.src[0], self._with_other_parts(node, needed)
             return source if op is Op.HINT else node.replace(type=type, src=(source,))
         anchor = self._anchor(node)
         if anchor is not None and layout != anchor:
@@ -107,6 +108,13 @@ class Rematerializer:
             sources.append((yield source, wanted))
         arg = Rounding.NEAREST if self._must_not_fuse(node) else node.arg
         return node.replace(type=type, src=sources, arg=arg)
+
+    def _with_other_parts(self, view: UOp, layout: Layout) -> Layout:
+        """Return the layout that serves every part of a split, if that holds `layout`."""
+        if view.op is not Op.SHRINK or view not in self.anchors:
+            return layout
+        whole = self.anchors.splits.source_layout(view, self.anchors[view.src[0]])
+        return whole if whole.holds(layout) else layout
 
     def _must_not_fuse(self, node: UOp) -> bool:
         """Return whether the node is a rematerialized float sum, whose copies must round alike."""

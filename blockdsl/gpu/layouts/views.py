@@ -35,6 +35,21 @@ def pushed_forward(view: UOp, layout: Layout) -> Layout:
     return layout if sources is None else layout.map(selecting(sources)).compact()
 
 
+def stacked(layout: Layout) -> Layout:
+    """Return the layout of a STACK whose operands are in `layout`.
+
+    The new bit goes to registers. But if there are registers already, and threads that hold only
+    replicas, it goes to those: a chain of slices and joins then does not double at every step.
+    """
+    doubled = layout.map(lambda index: index << 1)
+    if not (layout.registers and layout.replicas):
+        return doubled.with_registers((1, *doubled.registers))
+    threads = list(doubled.threads)
+    threads[threads.index(0)] = 1
+    lanes = len(layout.lanes)
+    return doubled._replace(lanes=tuple(threads[:lanes]), warps=tuple(threads[lanes:]))
+
+
 def unstacked(layout: Layout) -> Layout:
     """Return the layout in which a STACK in `layout` needs each of its two operands."""
     return layout.map(lambda index: index >> 1)

@@ -26,6 +26,7 @@ from blockdsl.gpu.ir.thread_ops import PrintLines, ThreadOp
 from blockdsl.gpu.layouts.linear import axis_bases, selecting, span
 from blockdsl.gpu.lower.convert_layout import convert_layout
 from blockdsl.gpu.lower.dots import dot_rules
+from blockdsl.gpu.lower.gather import lower_gather
 from blockdsl.gpu.lower.memory import memory_rules
 from blockdsl.gpu.lower.reduce_scan import ReduceScan
 from blockdsl.gpu.lower.state import Lowering, Registers
@@ -97,6 +98,11 @@ def _repeat(lowering: Lowering, src: Registers, repeat: UOp) -> UOp:
 def _convert_layout(lowering: Lowering, src: Registers, convert: UOp) -> UOp:
     source = Fragment(src[0], lowering.common_layout(convert))
     return convert_layout(source, convert.type.layout, convert.arg)
+
+
+@rules.rule(Pat(LayoutOp.GATHER))
+def _gather(lowering: Lowering, src: Registers, gather: UOp) -> UOp:
+    return lower_gather(gather, *src)
 
 
 @rules.rule(Pat(Group.REDUCE_SCAN))

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
 from blockdsl.gpu.ir.async_ops import AsyncOp
 from blockdsl.gpu.ir.layout_ops import LayoutOp
 from blockdsl.gpu.ir.registers import (
     Fragment,
-    array_type,
     concatenate,
     do,
-    indices,
     restored,
     storable,
-    stored_dtype,
     thread_bits_are,
 )
-from blockdsl.gpu.ir.thread_ops import Allocation, CpAsync, SharedAccess, ThreadOp
+from blockdsl.gpu.ir.thread_ops import Allocation, CpAsync, ThreadOp
 from blockdsl.gpu.layouts.coalescing import GlobalPlan
-from blockdsl.gpu.layouts.linear import axis_bases
 from blockdsl.gpu.layouts.shared import CANONICAL_ALIGNMENT
 from blockdsl.gpu.lower.convert_layout import convert_layout
 from blockdsl.gpu.lower.shared_memory import byte_offsets, load_shared, store_shared
@@ -108,17 +102,3 @@ def _local_alloc(lowering: Lowering, src: Registers, alloc: UOp) -> UOp:
 def _local_load(lowering: Lowering, src: Registers, load: UOp) -> UOp:
     loaded = load_shared(src[0], load.src[0].type.layout, load.dtype, load.arg)
     return Fragment(loaded, load.arg.layout).renamed(load.type.layout)
-
-
-@memory_rules.rule(Pat(LayoutOp.LOCAL_GATHER))
-def _local_gather(lowering: Lowering, src: Registers, gather: UOp) -> UOp:
-    (start, index), layout = src, gather.type.layout
-    shape, axis = gather.src[0].shape, gather.arg
-    step = math.prod(shape[axis + 1 :])
-    above = step << len(axis_bases(gather.shape, axis))
-    # The index in the source of each element of the result, with 0 along the axis.
-    fixed = layout.map(lambda at: at % step + at // above * step * shape[axis])
-    offsets = (indices(fixed) + (index & (shape[axis] - 1)) * step) * gather.dtype.itemsize
-    type = array_type(stored_dtype(gather.dtype), layout.length)
-    access = SharedAccess((0,) * layout.length)
-    return restored(UOp(ThreadOp.PURE_SHARED_LOAD, type, (start, offsets), access), gather.dtype)

@@ -51,13 +51,19 @@ def load_shared(start: UOp, shared: SharedLayout, dtype: DType, plan: SharedPlan
     return restored(concatenate(pieces), dtype)
 
 
-def store_shared(values: UOp, shared: SharedLayout, how: LocalAlloc) -> UOp:
-    """Return the address of a new buffer, to which the first replica has stored `values`.
+def store_shared(
+    values: UOp,
+    shared: SharedLayout,
+    how: LocalAlloc,
+    replica: int = 0,
+    after: tuple[UOp, ...] = (),
+) -> UOp:
+    """Return the address of a new buffer, to which one replica has stored `values`.
 
-    The registers are in the order of `how.store.layout`.
+    The registers are in the order of `how.store.layout`. The store follows the values in `after`.
     """
     computed, offsets = byte_offsets(shared, how.store.starts)
-    first = thread_bits_are(how.store.layout.replicas)
+    first = thread_bits_are(how.store.layout.replicas, replica)
     allocation = Allocation(shared.size, how.alignment, how.purpose)
     arg = PureStore(allocation, SharedAccess(offsets, how.store.matrix), how.eager)
-    return UOp(ThreadOp.PURE_SHARED_STORE, INT, (computed, first, storable(values)), arg)
+    return UOp(ThreadOp.PURE_SHARED_STORE, INT, (computed, first, storable(values), *after), arg)

@@ -35,7 +35,7 @@ def _as_effects(node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
         effect = node.replace(op=_EFFECT_FORMS[node.op], src=src)
         return [effect], effect
     buffer = UOp(ThreadOp.SHARED_ALLOC, node.type, (), node.arg.space)
-    return [buffer, UOp(ThreadOp.SHARED_STORE, VOID, (buffer, *src), node.arg.access)], buffer
+    return [buffer, UOp(ThreadOp.SHARED_STORE, VOID, (buffer, *src[:3]), node.arg.access)], buffer
 
 
 def _stores_first(nodes: list[UOp]) -> list[UOp]:

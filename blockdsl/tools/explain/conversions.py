@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from blockdsl.errors import Location
 from blockdsl.gpu.ir.layout_ops import LayoutOp
-from blockdsl.gpu.layouts.conversion import Conversion
+from blockdsl.gpu.layouts.conversion import Conversion, Staging
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Program, Type, UOp
@@ -23,6 +23,10 @@ def _described(conversion: Conversion) -> str | None:
     """Return how a conversion moves data, or None if every element stays in its thread."""
     if (staging := conversion.staging) is None:
         return "by shuffles within each warp" if conversion.via == "shuffles" else None
+    return _staged(staging)
+
+
+def _staged(staging: Staging) -> str:
     rounds = f", in {1 << len(staging.rounds)} rounds" * bool(staging.rounds)
     return f"through {staging.shared.size} bytes of shared memory{rounds}"
 
@@ -36,6 +40,9 @@ def conversions(program: Program) -> Iterator[Move]:
     for node in toposort([program.body]):
         if node.op is LayoutOp.CONVERT_LAYOUT and (how := _described(node.arg)):
             yield _move(node, node, how)
+        elif node.op is LayoutOp.GATHER:
+            how = _staged(node.arg.staging) if node.arg.staging else "within each warp"
+            yield _move(node, node.src[0], f"a gather reads it {how}")
         elif node.op is LayoutOp.LOCAL_ALLOC:
             size = node.type.layout.size
             yield _move(node, node, f"to {size} bytes of shared memory, as {node.arg.purpose}")
