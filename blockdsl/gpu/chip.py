@@ -64,6 +64,7 @@ class Chip:
     wave_size: int
     shared_bytes: int  # the most that one program can have
     matrix: tuple[MatrixInstruction, ...]
+    matrix_flushes_subnormals: bool = False  # its matrix instructions read such halves as 0
     max_threads: int = 1024
     program_registers: int = 1 << 16  # of 32 bits, for all the threads of a program
     thread_registers: int = 255

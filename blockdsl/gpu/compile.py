@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.dots.fitting import fit_dots
+from blockdsl.gpu.dots.products import sums_to_dots
 from blockdsl.gpu.ir.levels import (
     ALLOCATED_THREAD,
     ASYNC,
@@ -34,6 +35,7 @@ BLOCK_PASSES: tuple[Pass[Context], ...] = (*COMMON_PASSES, Pass(insert_modulo_gu
 # A second argument is the level that the pass brings the program to (gpu/ir/levels.py).
 GPU_PASSES: tuple[Pass[Context], ...] = (
     # Block UOps: what is computed, and when its data moves.
+    Pass(sums_to_dots),
     Pass(fit_dots),
     Pass(skip_full_masks),
     Pass(find_tma_candidates),  # before any barrier that is not the user's
