@@ -268,6 +268,7 @@ def _piecewise(node: UOp, operands: list[BitInfo], constant: int | None) -> BitI
     """Handle an integer op that may treat each aligned run of its first operand alike.
 
     A quotient, a right shift or a comparison is constant in a run. A remainder counts through it.
+    A quotient by a constant also counts the runs.
     """
     op, source, strides = node.op, node.src[0].dtype, list(_constant_bits(operands))
     a, b = operands[0], operands[-1]
@@ -293,7 +294,21 @@ def _piecewise(node: UOp, operands: list[BitInfo], constant: int | None) -> BitI
     # The low bits of `a` do not reach the result.
     for bit in a.within(run)[0]:
         strides[bit] = 0 if b.strides[bit] == 0 else None
+    if constant is not None and constant > 0 and (op is Op.IDIV or run > 1 and op is Op.SHR):
+        return _quotient(node, a, strides, run if op is Op.SHR else constant)
     return BitInfo(tuple(strides), _divisor(node))
+
+
+def _quotient(node: UOp, x: BitInfo, strides: list[int | None], by: int) -> BitInfo:
+    """Add to the `strides` of a quotient those of its dividend `x` that `by` divides."""
+    if node.op is Op.IDIV and not is_nonnegative(node.src[0]):
+        return BitInfo(tuple(strides), _divisor(node))
+    for bit, stride in enumerate(_widened(node.src[0], x).strides):
+        if stride and stride % by == 0:
+            strides[bit] = stride // by
+    starts = x.keeping([None if new is None else old for old, new in zip(x.strides, strides)])
+    divisor = 1 if starts.divisor % by else starts.divisor // by
+    return BitInfo(tuple(strides), max(divisor, _divisor(node)))
 
 
 def _remainder(x: BitInfo, modulus: BitInfo, run: int) -> BitInfo:

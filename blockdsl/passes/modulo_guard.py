@@ -1,5 +1,6 @@
 """The modulo guard: lets a GPU use wide accesses for `(tile * BLOCK + arange(0, BLOCK)) % n`.
 
+The same goes for a flat index that `//` and `%` take apart into a row and a column.
 That index is contiguous in runs only while `tile * BLOCK` is not negative, since `%` truncates. No
 range proves the sign: a tile number comes from dividing a program id by run-time values, and the
 product may wrap. So this pass asserts the sign once, at run time, and then relies on it. It does so
@@ -28,8 +29,9 @@ from blockdsl.ir.uop import VOID, Program, UOp
 from blockdsl.passes.arithmetic import log2_of
 from blockdsl.passes.simplify import Simplifier
 
-_MESSAGE = "a tile's first index is negative, or has overflowed, before `%` makes it an offset"
-_FEEDS = Group.VIEW | {Op.INDEX, Op.ADD, Op.MUL, Op.CAST, Op.HINT}
+_MESSAGE = "a tile's first index is negative, or has overflowed, before it is divided"
+_FEEDS = Group.VIEW | {Op.INDEX, Op.ADD, Op.SUB, Op.MUL, Op.CAST, Op.HINT}
+_DIVISIONS = (Op.IDIV, Op.MOD)
 _TILE_ARITHMETIC = (Op.ADD, Op.IDIV, Op.MOD, Op.CAST, Op.HINT)  # and products with a constant
 
 
@@ -43,8 +45,8 @@ def insert_modulo_guards(program: Program, context: object = None) -> Program:
     for access in (effect for effect in effects if effect.op in Group.MEMORY):
         pointer = access.operand("pointer")
         for first in _first_indices(pointer, counters):
-            better = addresses.axis_info(_clamped(pointer, [first])).contiguity
-            if better == addresses.axis_info(pointer).contiguity:
+            old, new = (addresses.axis_info(x) for x in (pointer, _clamped(pointer, [first])))
+            if (old.contiguity, old.constancy) == (new.contiguity, new.constancy):
                 continue
             schedule = schedule or Schedule(program.body)
             place, condition = _check(access, first, schedule)
@@ -54,8 +56,9 @@ def insert_modulo_guards(program: Program, context: object = None) -> Program:
 
     def change(old: UOp, new: UOp) -> UOp:
         if old in assumed:
-            pointer = _clamped(new.operand("pointer"), [now[first] for first in assumed[old]])
-            new = new.with_operands(pointer=pointer)
+            (pointer, mask), firsts = new.src[:2], [now[first] for first in assumed[old]]
+            mask = _clamped_mask(mask, firsts)
+            new = new.with_operands(pointer=_clamped(pointer, firsts), mask=mask)
         now[old] = new
         if old not in checked:
             return new
@@ -80,24 +83,30 @@ def _check(access: UOp, first: UOp, schedule: Schedule) -> tuple[UOp, UOp]:
         if loop.op is Op.IF or not all(is_known(test, loop) for test in tests + entered):
             break
         place, tests = loop, tests + entered
-    tests += [test for test in conjuncts(access.operand("mask")) if is_known(test, place)]
+    masks = conjuncts(access.operand("mask"))
+    tests += [test for test in masks if is_known(test, place) and not _divides(test)]
     shape = max((test.shape for test in tests), key=len)
     return place, ~functools.reduce(operator.and_, (test.expand(shape) for test in tests))
 
 
 def _behind(pointer: UOp) -> list[UOp]:
-    """Return the blocks that feed a pointer directly, or through a remainder."""
+    """Return the blocks that feed a pointer or a comparison directly, or through divisions."""
 
     def follow(node: UOp) -> tuple[UOp, ...]:
-        return node.src if node.shape and (node.op in _FEEDS or node.op is Op.MOD) else ()
+        feeds = node.op in _FEEDS or node.op in _DIVISIONS or node.op in Group.COMPARISON
+        return node.src if node.shape and feeds else ()
 
     return toposort([pointer], follow)
+
+
+def _divides(test: UOp) -> bool:
+    return any(node.op in _DIVISIONS and node.shape for node in _behind(test))
 
 
 def _first_indices(pointer: UOp, counters: set[UOp]) -> list[UOp]:
     """Return the scalars `tile * BLOCK` of unknown sign in the dividends that feed `pointer`."""
     direct = toposort([pointer], lambda node: node.src if node.op in _FEEDS else ())
-    dividends = [node.src[0] for node in direct if node.op is Op.MOD and node.dtype in SIGNED]
+    dividends = [node.src[0] for node in direct if node.op in _DIVISIONS and node.dtype in SIGNED]
     terms = dict.fromkeys(term for x in dividends for term in _behind(x) if not term.shape)
     products = [x for x in terms if x.op is Op.MUL and x.dtype in SIGNED and log2_of(x.src[1])]
     return [x for x in products if range_of(x).low < 0 and _is_tile_number(x.src[0], counters)]
@@ -118,3 +127,10 @@ def _clamped(pointer: UOp, firsts: list[UOp]) -> UOp:
     """Return `pointer` in a form whose ranges show that `firsts` are not negative."""
     blocks = [node for node in _behind(pointer) if node.shape and not node.is_effect]
     return clone_slice(blocks, {first: first.maximum(0) for first in firsts})[pointer]
+
+
+def _clamped_mask(mask: UOp, firsts: list[UOp]) -> UOp:
+    """Clamp the parts of a mask that test a quotient or remainder. No check depends on those."""
+    tests = conjuncts(mask)
+    clamped = [_clamped(test, firsts) if _divides(test) else test for test in tests]
+    return mask if clamped == list(tests) else functools.reduce(operator.and_, clamped)

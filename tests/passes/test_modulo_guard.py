@@ -56,3 +56,25 @@ def test_an_index_that_may_be_meant_to_be_negative_is_not_checked():
     with optimised(rotate, floats(), 32, 3, passes=GUARDED) as k:
         assert k.ops[Op.ASSERT] == 0
         assert {k.addresses.axis_info(s.src[0]).contiguity for s in k.effects(Op.STORE)} == {(1,)}
+
+
+@blockdsl.kernel
+def left_columns(x, out, rows, FORM: bl.constexpr):
+    i = bl.program_id(0) * 1024 + bl.arange(0, 1024)
+    row = i // 176
+    if FORM == "remainder":
+        at = row * 528 + i % 176
+    elif FORM == "difference":
+        at = row * 528 + (i - row * 176)
+    else:
+        at = row // 3 * 1584 + i % 528 // 176 * 528 + i % 176
+    bl.store(out + i, bl.load(x + at, row < rows), i < rows * 176)
+
+
+@pytest.mark.parametrize("form", ["remainder", "difference", "nested"])
+def test_a_flat_index_that_is_taken_apart_keeps_wide_loads(form):
+    x, out = np.arange(9 * 528, dtype=np.int16).reshape(9, 528), np.zeros((9, 176), np.int16)
+    with blockdsl.use_backend("sim:sm_80"):
+        ptx = left_columns[2](x, out, 9, form).asm["ptx"]
+    np.testing.assert_array_equal(out, x[:, :176])
+    assert ptx.count("ld.global") == ptx.count("ld.global.v4.b32") == 1
