@@ -8,6 +8,7 @@ import contextlib
 import time
 import timeit
 from collections.abc import Callable, Iterator
+from itertools import cycle
 from typing import Any
 from unittest import mock
 
@@ -15,19 +16,21 @@ import numpy as np
 import torch
 
 import blockdsl
-from benchmarks.workloads import cases, kernels
+from benchmarks.workloads import kernels
 from blockdsl.backends.base import Device
 from blockdsl.backends.cpu.runtime import loader
 from blockdsl.backends.llvm.machine import generic_object_code, llvm
 from blockdsl.backends.nvidia.driver import DRIVER
 
 SECONDS = 1.0  # for each figure and round
+MATMUL = "matmul[(1,)]({}, 128, 128, 128, 128, 1, 128, 1, BM=128, BN=128, BK=64, num_warps=8)"
 STATEMENTS = {
     "a cached GPU launch on three tensors": "add[(1,)](x, y, out, 16, BLOCK=16)",
     "the same with a grid function": "add[lambda args: (1,)](x, y, out, 16, BLOCK=16)",
     "the same through autotune": "tuned[(1,)](x, y, out, 16)",
     "the same through both": "tuned[lambda args: (1,)](x, y, out, 16)",
-    "a 128 x 128 matmul, with any tensor maps": "matmul[grid](*args, **meta)",
+    "a 128 x 128 matmul, with any tensor maps": MATMUL.format("a, b, c"),
+    "the same on other tensors each time": MATMUL.format("a, b, next(outputs)"),
 }
 IDLE_DRIVER = """
 define i32 @succeed() { ret i32 0 }
@@ -83,17 +86,16 @@ def measure(rounds: int) -> list[tuple[str, float, float]]:
         x, y, out = (tensor(np.full(16, value, np.float32)) for value in (1, 2, 0))
         configs = [blockdsl.Config({"BLOCK": size}) for size in (16, 32)]
         tuned = blockdsl.autotune(configs, ["n"], warmup=1, rep=1, cache_results=False)(kernels.add)
-        case = cases.matmul(128, 128, 128, np.float16, 128, 128, 64, num_warps=8)
-        args = [tensor(arg) if isinstance(arg, np.ndarray) else arg for arg in case.args]
+        a, b, c, d = (tensor(np.ones((128, 128), np.float16)) for _ in range(4))
         names = {"add": kernels.add, "tuned": tuned, "x": x, "y": y, "out": out}
-        names |= {"matmul": case.kernel, "grid": case.grid, "args": args, "meta": case.meta}
+        names |= {"matmul": kernels.matmul, "a": a, "b": b, "c": c, "outputs": cycle((c, d))}
         for statement in STATEMENTS.values():
             timeit.timeit(statement, globals=names, number=3)
         wait()
-        assert out.tolist() == [3] * 16
+        assert out.tolist() == [3] * 16 and (c == 128).all() and (d == 128).all()
         if not has_gpu:
             stack.enter_context(idle_driver(hopper))
-            for launcher in kernels.add, tuned, case.kernel:
+            for launcher in kernels.add, tuned, kernels.matmul:
                 launcher._fast.guard_sets.clear()
         found = [
             (f"{what} / np.add", *race(statement, names, wait, rounds))

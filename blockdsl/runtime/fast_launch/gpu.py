@@ -45,7 +45,8 @@ class Descriptor(enum.IntEnum):
     FALLBACK = 16  # the same two for the code without tensor maps
     FALLBACK_SHARED_BYTES = 17
     TENSOR_MAPS = 18  # a table of tensor_maps.py, or 0
-    PARAMETERS = 19
+    TENSOR_MAP_MEMO = 19
+    PARAMETERS = 20
 
 
 def _launch(f: Function) -> None:
@@ -98,7 +99,8 @@ def _launch(f: Function) -> None:
     with f.if_then(~same(table := word(Descriptor.TENSOR_MAPS, "ptr"), None)):
         memory = f.alloca(f"[{tensor_maps.MEMORY_BYTES} x i8]")
         after = parameters.gep(word(Descriptor.PARAMETERS), "ptr")
-        with f.if_then(~f.call("encode_maps", "i1", [table, words, memory, after])):
+        memo = word(Descriptor.TENSOR_MAP_MEMO, "ptr")
+        with f.if_then(~f.call("pass_maps", "i1", [table, memo, words, memory, after])):
             chosen.set(field(descriptor, Descriptor.FALLBACK))
     function, shared_bytes = get(chosen.get(), 0), get(chosen.get(), 1)
     result = f.variable(f.integer(0, "i32"))
@@ -134,6 +136,7 @@ def describe(binary: GpuBinary, device: Device, words: Sequence[int], keeper: Ke
     calls = driver.calls
     launch = calls.launch_cooperative if binary.cooperative else calls.launch
     largest = driver.largest_grid(binary)
+    memo = tensor_maps.empty_memo(binary, words, keeper) if fallback else 0
     fields = {
         Descriptor.GET_CURRENT: driver.entry_point(calls.get_current),
         Descriptor.SET_CURRENT: driver.entry_point(calls.set_current),
@@ -154,6 +157,7 @@ def describe(binary: GpuBinary, device: Device, words: Sequence[int], keeper: Ke
         Descriptor.FALLBACK: driver.loaded(fallback, device) if fallback else 0,
         Descriptor.FALLBACK_SHARED_BYTES: fallback.shared_bytes if fallback else 0,
         Descriptor.TENSOR_MAPS: keeper.table(tensor_maps.table(binary, words)) if fallback else 0,
+        Descriptor.TENSOR_MAP_MEMO: memo,
         Descriptor.PARAMETERS: len(binary.param_types),
     }
     pairs = [(word, dtype is dtypes.fp32) for word, dtype in zip(words, binary.param_types)]

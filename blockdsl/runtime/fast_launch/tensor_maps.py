@@ -8,25 +8,38 @@ The native code reads a table of words from first to last:
     bound     a formula, its lowest and highest value, and the bits that it must not have
     formula   a count, and that many terms
     term      a factor, a count, and the positions of that many of the launch's words
+
+The maps depend only on the launch's words, so a memo keeps the last words and their maps. It is
+read and written while the GIL is held, and the driver gets a copy.
 """
 
 from __future__ import annotations
 
+import ctypes
+import enum
 from collections.abc import Sequence
 from typing import Any
 
-from blockdsl.backends.cpu.runtime.abi import get, put
+from blockdsl.backends.cpu.runtime.abi import field, get, put
 from blockdsl.backends.device.parameters import OPAQUE_BYTES
 from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.backends.nvidia.driver import DRIVER, LARGE_TENSOR_BIT, LARGE_TENSOR_BYTES
 from blockdsl.backends.nvidia.tensor_maps import TensorFormulas
 from blockdsl.gpu.tma.tensor_map import LARGEST_SIZE, Formula
 from blockdsl.runtime.fast_launch.cpython import at, same
-from blockdsl.runtime.fast_launch.layout import INT64, Unrecordable
+from blockdsl.runtime.fast_launch.layout import INT64, Keeper, Unrecordable
 
 MAX_MAPS = 32
 MEMORY_BYTES = (MAX_MAPS + 1) * OPAQUE_BYTES  # one more, for their alignment
 _MAX_RANK = 5
+
+
+class _Memo(enum.IntEnum):
+    """After these words come the maps, and then the words of the launch that they are for."""
+
+    IS_FILLED = 0
+    MAPS = 1
+    WORD_BYTES = 2
 
 
 def _take(cursor: Value) -> Value:
@@ -57,8 +70,8 @@ def _evaluate(f: Function) -> None:
 
 
 def _encode_maps(f: Function) -> None:
-    """Write `i1 encode_maps(table, words, memory, parameters)`: false if a map is not valid."""
-    table, words, memory, parameters = f.params
+    """Write `i1 encode_maps(table, words, first)`: false if a map is not valid."""
+    table, words, first = f.params
     cursor, result = f.variable(table).slot, f.variable(f.integer(0))
 
     def require(condition: Value) -> None:
@@ -76,7 +89,6 @@ def _encode_maps(f: Function) -> None:
     for axis in range(_MAX_RANK):
         for array in box, steps:
             array.gep(axis, "i32").store(f.integer(1, "i32"), align=4)
-    first = memory.gep((f.integer(0) - memory.convert("ptrtoint", "i64")) & (OPAQUE_BYTES - 1))
     encode = _take(cursor).convert("inttoptr", "ptr")
     with f.for_range(_take(cursor)) as number:
         with f.for_range(_take(cursor)):
@@ -100,13 +112,41 @@ def _encode_maps(f: Function) -> None:
         with f.if_then(reach.compare("ult", LARGE_TENSOR_BYTES)):
             word, bit = divmod(LARGE_TENSOR_BIT.bit_length() - 1, 64)
             put(encoded, word, get(encoded, word) & ~(1 << bit))
-        parameters.gep(number, "ptr").store(encoded, align=8)
+    f.ret(f.integer(1, "i1"))
+
+
+def _pass_maps(f: Function) -> None:
+    """Write `i1 pass_maps(table, memo, words, memory, parameters)`: false if a map is not valid."""
+    table, memo, words, memory, parameters = f.params
+    first = memory.gep((f.integer(0) - memory.convert("ptrtoint", "i64")) & (OPAQUE_BYTES - 1))
+    count, word_bytes = get(memo, _Memo.MAPS), get(memo, _Memo.WORD_BYTES)
+    last_maps, map_bytes = field(memo, len(_Memo)), count * OPAQUE_BYTES
+    last_words = last_maps.gep(map_bytes)
+    differs = ~same(f.call("memcmp", "i32", [words, last_words, word_bytes]), 0)
+    with f.if_then(differs | same(get(memo, _Memo.IS_FILLED), 0)):
+        with f.if_then(~f.call("encode_maps", "i1", [table, words, first])):
+            f.ret(f.integer(0, "i1"))
+        f.call("memcpy", "ptr", [last_maps, first, map_bytes])
+        f.call("memcpy", "ptr", [last_words, words, word_bytes])
+        put(memo, _Memo.IS_FILLED, 1)
+    f.call("memcpy", "ptr", [first, last_maps, map_bytes])
+    with f.for_range(count) as number:
+        parameters.gep(number, "ptr").store(first.gep(number * OPAQUE_BYTES), align=8)
     f.ret(f.integer(1, "i1"))
 
 
 def define(module: Module) -> None:
     _evaluate(module.define("evaluate", "i1", ["ptr"] * 3, "internal"))
-    _encode_maps(module.define("encode_maps", "i1", ["ptr"] * 4, "internal"))
+    _encode_maps(module.define("encode_maps", "i1", ["ptr"] * 3, "internal"))
+    _pass_maps(module.define("pass_maps", "i1", ["ptr"] * 5, "internal"))
+
+
+def empty_memo(binary: Any, words: Sequence[int], keeper: Keeper) -> int:
+    """Return the address of a `_Memo`. The last of `words` is where the parameters end."""
+    maps = len(binary.tensor_maps)
+    size = len(_Memo) + maps * OPAQUE_BYTES // 8 + words[-1]
+    keeper.keep(memo := (ctypes.c_int64 * size)(0, maps, words[-1] * 8))
+    return ctypes.addressof(memo)
 
 
 def table(binary: Any, words: Sequence[int]) -> list[int]:

@@ -43,8 +43,13 @@ def test_its_tensor_maps_are_those_of_the_ordinary_launch(tensor, wait, machine,
         assert seen[0] == seen[1]
         native.add((was_native, len(seen[1])))
     assert {(True, 0), (True, 3)} <= native
+    kernels[1][2](wholes[0], b, out, 32, 128, 128)
     machine.refuse["cuTensorMapEncodeTiled"] = INVALID_VALUE
-    machine.maps.clear()
-    assert is_native(lambda: kernels[1][2](wholes[0], b, out, 0, 128, 128))
-    wait()
-    assert not machine.maps and torch.equal(out[0, 0, 0], wholes[0][:128].float().sum())
+    for start, maps in (32, 3), (0, 0):  # a launch like the last one needs no new maps
+        wait()
+        machine.maps.clear()
+        out.zero_()
+        assert is_native(lambda at=start: kernels[1][2](wholes[0], b, out, at, 128, 128))
+        wait()
+        assert len(machine.maps) == maps
+        assert torch.equal(out[0, 0, 0], wholes[0][start : start + 128].float().sum())
