@@ -6,7 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 from blockdsl.gpu.layouts.linear import Layout
-from blockdsl.ir.dtypes import DType
+from blockdsl.ir.dtypes import DType, fp16
 from blockdsl.ir.ops import Accuracy
 from blockdsl.ir.shapes import log2
 
@@ -87,6 +87,10 @@ class Chip:
     def runs_on(self, arch: int | str) -> bool:
         """Return whether its code runs on a GPU of that architecture."""
         return arch == self.arch
+
+    def multiplies(self, dtype: DType) -> bool:
+        """Return whether it multiplies floats of that type without widening them."""
+        return dtype.bits >= 32 or dtype is fp16
 
     @property
     def lane_bits(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.dots.fitting import fit_dots
 from blockdsl.gpu.dots.products import sums_to_dots
+from blockdsl.gpu.dots.scaled import decode_scaled_dots
 from blockdsl.gpu.ir.levels import (
     ALLOCATED_THREAD,
     ASYNC,
@@ -30,7 +31,11 @@ from blockdsl.passes.driver import Pass
 from blockdsl.passes.modulo_guard import insert_modulo_guards
 
 # These come first. They leave nothing in the context, so a back end may go on from them twice.
-BLOCK_PASSES: tuple[Pass[Context], ...] = (*COMMON_PASSES, Pass(insert_modulo_guards))
+BLOCK_PASSES: tuple[Pass[Context], ...] = (
+    Pass(decode_scaled_dots),
+    *COMMON_PASSES,
+    Pass(insert_modulo_guards),
+)
 
 # A second argument is the level that the pass brings the program to (gpu/ir/levels.py).
 GPU_PASSES: tuple[Pass[Context], ...] = (

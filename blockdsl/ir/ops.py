@@ -114,6 +114,16 @@ class Accuracy(NamedTuple):
     imprecise_terms: int | None = 0
 
 
+class Packing(NamedTuple):
+    """Whether each e2m1 operand of a SCALED_DOT is packed along K, and not along its other axis."""
+
+    a: bool = True
+    b: bool = True
+
+
+UNIT_SCALE = 127  # 1 in e8m0
+
+
 class Access(NamedTuple):
     """Advice on caching. A volatile load is never dropped, merged or moved."""
 
@@ -249,6 +259,11 @@ class Op(OpKind):
     # mix, as do int8 and uint8. acc is int32 for those integers, fp64 for fp64, and otherwise fp32.
     # The order of the sum is free.
     DOT = pure("a b acc", rules.dot, Accuracy)
+    # A DOT of microscaled operands: bf16, fp16, fp8, or uint8 that holds two e2m1, the first in its
+    # low bits. The scales are (..., M, groups) and (..., N, groups), each for an equal share of K.
+    # They are fp8, or uint8 that holds e8m0: 2 ** (code - 127), with 255 for NaN. A scaled element
+    # keeps at least the bits that bf16 has room for, or tf32 if either operand is fp16.
+    SCALED_DOT = pure("a b acc a_scale b_scale", rules.scaled_dot, Packing)
 
     # Memory. Pointers, masks and values have one shape, and a masked-off lane touches nothing.
     # All lanes of one access finish before the next access starts, as far as any one lane can
@@ -310,6 +325,7 @@ class Group:
     ELEMENTWISE = ALU | group(Op.MATH, Op.INDEX)
     VIEW = group(Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SHRINK, Op.FLIP)
     MOVEMENT = VIEW | group(Op.STACK, Op.GATHER)
+    DOT = group(Op.DOT, Op.SCALED_DOT)
     REDUCE_SCAN = group(Op.REDUCE, Op.SCAN)
     MEMORY = group(*(op for op in Op if "pointer" in op.positions and (op.reads or op.writes)))
     LOOP = group(Op.FOR, Op.WHILE)

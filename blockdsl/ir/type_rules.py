@@ -11,7 +11,22 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
 from blockdsl.ir.declaration import TypeRule
-from blockdsl.ir.dtypes import FLOATS, FP8S, DType, fp32, fp64, i8, i32, i64, pointee, u1, u8, void
+from blockdsl.ir.dtypes import (
+    FLOATS,
+    FP8S,
+    DType,
+    bf16,
+    fp16,
+    fp32,
+    fp64,
+    i8,
+    i32,
+    i64,
+    pointee,
+    u1,
+    u8,
+    void,
+)
 from blockdsl.ir.functions import FUNCTIONS
 from blockdsl.ir.shapes import Shape, with_size, without_axis
 
@@ -163,6 +178,28 @@ def dot(node: UOp, a: UOp, b: UOp, acc: UOp) -> bool:
         (a.shape, b.shape) == ((*batch, m, k), (*batch, k, n))
         and (a.dtype is b.dtype or mixable)
         and node.dtype is (fp64 if a.dtype is fp64 else fp32 if a.dtype in FLOATS else i32)
+        and same_type(node, acc)
+    )
+
+
+def unpacked_shape(x: UOp, k_axis: int, k_packed: bool) -> Shape:
+    """Return the shape of the elements in an operand of a SCALED_DOT. `k_axis` is -1 or -2."""
+    axis = len(x.shape) + (k_axis if k_packed else -3 - k_axis)
+    return with_size(x.shape, axis, 2 * x.shape[axis]) if x.dtype is u8 else x.shape
+
+
+def scaled_dot(node: UOp, a: UOp, b: UOp, acc: UOp, a_scale: UOp, b_scale: UOp) -> bool:
+    rank = len(node.shape)
+    if rank not in (2, 3) or any(len(x.shape) != rank for x in (a, b, a_scale, b_scale)):
+        return False
+    left, right = unpacked_shape(a, -1, node.arg.a), unpacked_shape(b, -2, node.arg.b)
+    (*batch, m, n), k = node.shape, left[-1]
+    return (
+        (left, right) == ((*batch, m, k), (*batch, k, n))
+        and all(x.dtype in (u8, bf16, fp16, *FP8S) for x in (a, b))
+        and (a_scale.shape[:-1], b_scale.shape[:-1]) == ((*batch, m), (*batch, n))
+        and all(x.dtype in (u8, *FP8S) and x.shape[-1] <= k for x in (a_scale, b_scale))
+        and node.dtype is fp32
         and same_type(node, acc)
     )
 

@@ -9,6 +9,7 @@ from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
 from blockdsl.ir.dtypes import DType, fp16, fp32, fp64, i32
 from blockdsl.ir.ops import Accuracy, Op, Precision
+from blockdsl.ir.shapes import Shape
 from blockdsl.ir.uop import UOp, const
 from blockdsl.language.builder import current_builder
 from blockdsl.language.constants import constant_dtype, constant_int, one_of
@@ -56,6 +57,30 @@ def _imprecise_terms(limit: int | None) -> int | None:
     return count if count < _UNLIMITED_TERMS else None
 
 
+def product_shape(a: Shape, b: Shape, function: str) -> Shape:
+    """Return the shape of the product of blocks of those shapes."""
+    if len(a) < 2 or a[:-2] != b[:-2] or a[-1:] != b[-2:-1]:
+        raise CompilationError(
+            f"`{function}` cannot multiply shapes {a} and {b}",
+            "They must be (..., M, K) and (..., K, N), with equal inner and batch sizes.",
+        )
+    return block_shape((*a[:-1], b[-1]))
+
+
+def accumulator(acc: tensor | None, dtype: DType, shape: Shape, function: str) -> UOp:
+    """Return `acc`, which must be of that type, or zeros in its place."""
+    start = const(0, dtype, shape) if acc is None else node(acc)
+    if (start.dtype, start.shape) != (dtype, shape):
+        raise CompilationError(
+            f"this `{function}` gives {dtype}{list(shape)}, but `acc` is {acc!r}"
+        )
+    return start
+
+
+def with_one_batch_axis(x: UOp) -> UOp:
+    return x.reshape((math.prod(x.shape[:-2]), *x.shape[-2:])) if len(x.shape) > 2 else x
+
+
 def dot(
     input: tensor,
     other: tensor,
@@ -82,30 +107,20 @@ def dot(
     those 14 bits.
     """
     a, b = node(input), node(other)
-    if len(a.shape) < 2 or a.shape[:-2] != b.shape[:-2] or a.shape[-1:] != b.shape[-2:-1]:
-        raise CompilationError(
-            f"`dot` cannot multiply shapes {a.shape} and {b.shape}",
-            "They must be (..., M, K) and (..., K, N), with equal inner and batch sizes.",
-        )
-    shape = block_shape((*a.shape[:-1], b.shape[-1]))
+    shape = product_shape(a.shape, b.shape, "dot")
     wide = result = _accumulator_dtype(a.dtype, b.dtype)
-    start = None if acc is None else node(acc)
     if out_dtype is not None:
         asked = constant_dtype(out_dtype)
     else:
-        asked = wide if start is None else start.dtype
+        asked = wide if acc is None else node(acc).dtype
     if asked is dtypes.bf16:
         raise CompilationError("`dot` cannot give bf16", "Take fp32, and cast the result.")
     if asked is fp16 and (a.dtype is fp16 or a.dtype.is_fp8()):
         result = fp16
-    if start is None:
-        start = const(0, result, shape)
-    if (start.dtype, start.shape) != (result, shape):
-        raise CompilationError(f"this `dot` gives {result}{list(shape)}, but `acc` is {acc!r}")
+    start = accumulator(acc, result, shape, "dot")
     precision = _precision(input_precision, allow_tf32)
     terms = _imprecise_terms(max_num_imprecise_acc)
     accuracy = Accuracy(precision if a.dtype is fp32 else "ieee", terms if a.dtype.is_fp8() else 0)
-    batch = (math.prod(shape[:-2]),) if len(shape) > 2 else ()
-    src = tuple(x.reshape(batch + x.shape[-2:]) for x in (a, b, start.cast(wide)))
+    src = tuple(map(with_one_batch_axis, (a, b, start.cast(wide))))
     product = UOp(Op.DOT, src[2].type, src, accuracy)
     return tensor(product.reshape(shape).cast(result))

@@ -1,7 +1,4 @@
-"""`dot_scaled`: matrix multiplication of blocks in the OCP microscaling (MX) formats.
-
-Operands are decoded, scaled, and multiplied by a plain `dot` in a type that holds them exactly.
-"""
+"""`dot_scaled`: matrix multiplication of blocks in the OCP microscaling (MX) formats."""
 
 from __future__ import annotations
 
@@ -9,67 +6,49 @@ from typing import Any
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
-from blockdsl.ir.dtypes import bf16, fp32, i32
+from blockdsl.ir.dtypes import fp32, u8
+from blockdsl.ir.ops import UNIT_SCALE, Op, Packing
+from blockdsl.ir.shapes import Shape
+from blockdsl.ir.type_rules import unpacked_shape
+from blockdsl.ir.uop import UOp, const
 from blockdsl.language.constants import constant_dtype, one_of
-from blockdsl.language.math import maximum, where
-from blockdsl.language.matmul import dot
-from blockdsl.language.movement import interleave, trans
-from blockdsl.language.tensors import tensor, to_tensor
+from blockdsl.language.matmul import accumulator, product_shape, with_one_batch_axis
+from blockdsl.language.tensors import node, tensor
 
 # The type that holds each format. e2m1 is packed two to a byte, the first in the low bits.
 _FORMATS = {
-    "e2m1": dtypes.u8,
+    "e2m1": u8,
     "e4m3": dtypes.fp8e4nv,
     "e5m2": dtypes.fp8e5,
-    "bf16": bf16,
+    "bf16": dtypes.bf16,
     "fp16": dtypes.fp16,
 }
-_HALF_BITS = 126 << 23  # 0.5 as an fp32
 
 
-def _from_e2m1(code: tensor) -> tensor:
-    """Decode e2m1. Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign."""
-    size = code & 7
-    # From code 2 up, the exponent and the one mantissa bit sit as they do in an fp32.
-    bits = where(size < 2, size * _HALF_BITS, (size << 22) + _HALF_BITS)
-    return (bits | (code >> 3 << 31)).to(fp32, bitcast=True)
-
-
-def _from_e8m0(code: tensor) -> tensor:
-    """Decode e8m0 as 2 ** (code - 127), with 255 as NaN. Code 0 is subnormal in fp32."""
-    power = maximum(code << 23, 1 << 22).to(fp32, bitcast=True)
-    return where(code == 255, float("nan"), power)
-
-
-def _decode(x: tensor, format: str, k_pack: bool) -> tensor:
-    """Decode a block whose last axis is K to fp32."""
-    holder = _FORMATS[one_of(format, "a format of `dot_scaled`", *_FORMATS)]
+def _operand(block: tensor, format: str, k_pack: bool) -> UOp:
+    """Return the block in the type that stands for its format."""
+    x, holder = node(block), _FORMATS[one_of(format, "a format of `dot_scaled`", *_FORMATS)]
     if x.dtype is not holder and not (x.dtype.is_int() and x.dtype.bits == holder.bits):
         raise CompilationError(f"a block of {x.dtype} cannot hold the format {format!r}")
-    x = x.to(holder, bitcast=True)
-    if format != "e2m1":
-        if not k_pack:
-            raise CompilationError(f"{format!r} is not packed, so its `k_pack` must stay true")
-        return x.to(fp32)
-    codes = (x if k_pack else trans(x)).to(i32)
-    values = _from_e2m1(interleave(codes & 15, codes >> 4))
-    return values if k_pack else trans(values)
+    if format != "e2m1" and not k_pack:
+        raise CompilationError(f"{format!r} is not packed, so its `k_pack` must stay true")
+    if len(x.shape) < 2:
+        raise CompilationError(f"an operand of `dot_scaled` needs two axes, but is {block!r}")
+    return x.bitcast(holder)
 
 
-def _scale(x: tensor, scale: tensor | None, name: str) -> tensor:
-    """Multiply each group along the last axis of `x` by its scale."""
+def _scale(scale: tensor | None, rows: Shape, k: int, name: str) -> UOp:
+    """Return the scales of an operand with those rows, as e8m0 in uint8 or as fp8."""
     if scale is None:
-        return x
-    *rows, k = x.shape
-    fitting = [(*rows, k // group) for group in (32, 16) if k >= group]
-    if to_tensor(scale).shape not in fitting or scale.dtype.bits != 8:
+        return const(UNIT_SCALE, u8, (*rows, 1))
+    x, fitting = node(scale), [(*rows, k // group) for group in (32, 16) if k >= group]
+    if x.shape not in fitting or x.dtype.bits != 8:
         raise CompilationError(
             f"`{name}` cannot be {scale!r} for an operand with {rows[-1]} rows and K = {k}",
             "It has one uint8 (e8m0) or fp8 scale for each 32 or 16 elements along K, "
             "and K is its last axis for both operands.",
         )
-    factor = scale.to(fp32) if scale.dtype.is_fp8() else _from_e8m0(scale.to(dtypes.u8).to(i32))
-    return to_tensor((x.reshape(*scale.shape, -1) * factor[..., None]).reshape(x.shape))
+    return x if x.dtype.is_fp8() else x.bitcast(u8)
 
 
 def dot_scaled(
@@ -92,8 +71,15 @@ def dot_scaled(
     the other axis if the operand's `k_pack` is false.
     """
     one_of(constant_dtype(out_dtype), "`out_dtype` of `dot_scaled`", fp32)
-    a = _scale(_decode(to_tensor(lhs), lhs_format, lhs_k_pack), lhs_scale, "lhs_scale")
-    b = trans(_scale(_decode(trans(rhs), rhs_format, rhs_k_pack), rhs_scale, "rhs_scale"))
-    if "fp16" in (lhs_format, rhs_format):  # tf32 has fp16's precision and the scales' range
-        return dot(a, b, acc, input_precision="tf32")
-    return dot(a.to(bf16), b.to(bf16), acc)
+    a, b = _operand(lhs, lhs_format, lhs_k_pack), _operand(rhs, rhs_format, rhs_k_pack)
+    packing = Packing(bool(lhs_k_pack), bool(rhs_k_pack))
+    left, right = unpacked_shape(a, -1, packing.a), unpacked_shape(b, -2, packing.b)
+    shape = product_shape(left, right, "dot_scaled")
+    (*batch, m, n), k = shape, left[-1]
+    scales = (
+        _scale(lhs_scale, (*batch, m), k, "lhs_scale"),
+        _scale(rhs_scale, (*batch, n), k, "rhs_scale"),
+    )
+    start = accumulator(acc, fp32, shape, "dot_scaled")
+    src = tuple(map(with_one_batch_axis, (a, b, start, *scales)))
+    return tensor(UOp(Op.SCALED_DOT, src[2].type, src, packing).reshape(shape))

@@ -4,7 +4,7 @@ import math
 
 from tests.fuzz.source import Code, Draft
 from tests.fuzz.statements import Statements
-from tests.fuzz.values import DOT_OPERANDS, SPLITS, accumulator_of, bits_of, spread
+from tests.fuzz.values import DOT_OPERANDS, MICROSCALED, SPLITS, accumulator_of, bits_of, spread
 
 
 class Kernels(Statements):
@@ -165,11 +165,35 @@ class _Matmul:
         self.totals.append((name, shape))
         return name
 
+    def scaled_product(self, a, b, acc):
+        """Scales of 2 and 4 keep the halves of e2m1 whole."""
+        draw, m, n, k, format = self.draw, self.m, self.n, self.k, MICROSCALED[self.dtype]
+
+        def codes(rows, columns):
+            sizes = (rows * self.trips, columns)
+            load = draw.window(
+                "input", "uint8", (rows, columns), [f"{self.index} * {rows}", "0"], sizes
+            )
+            return load.format("")
+
+        left = f"{a}, {f'{codes(m, k // 32)} & 1 | 128' if draw.chance(0.5) else None}, '{format}'"
+        scale = f"{codes(n, k // 32)} & 1 | 128"
+        right = draw.choice(
+            (
+                f"{b}, {scale}, '{format}'",
+                f"{codes(k // 2, n)}, {scale}, 'e2m1'",
+                f"bl.trans({codes(n, k // 2)}), {scale}, 'e2m1'",
+            )
+        )
+        return f"bl.dot_scaled({left}, {right}, {acc})"
+
     def update(self, a, b):
         draw, m, n, k = self.draw, self.m, self.n, self.k
         precision = f", input_precision='{draw.choice(('ieee', *SPLITS))}'" * draw.chance(0.3)
         acc, product = self.total(self.acc, (m, n)), f"bl.dot({a}, {b}{precision})"
         plain = f"{acc} = bl.dot({a}, {b}, {acc}{precision})"
+        if self.dtype in MICROSCALED and k >= 32 and draw.chance(0.2):
+            return [Code(f"{acc} = {self.scaled_product(a, b, acc)}")]
         kind = draw.pick(plain=6, added=3, attention=5, gated=1.5, watched=1, sometimes=1, turned=1)
         if kind == "added":
             return [Code(f"{acc} {draw.choice('+++-')}= {product}")]

@@ -17,6 +17,7 @@ FP8S = ("float8e4nv", "float8e5", "float8e4b8", "float8e5b16")
 COMMON = ("int32", "int32", "float32", "float32", "float16")
 DOT_OPERANDS = ("float16", "float16", "bfloat16", "float32", "int8", "float64", *FP8S[:2])
 SPLITS = ("tf32x3", "bf16x3", "bf16x6")
+MICROSCALED = {"float16": "fp16", "bfloat16": "bf16", "float8e4nv": "e4m3", "float8e5": "e5m2"}
 POOL_SIZE = 1 << 18
 # An offset's type, and a distance that it can go with room for a pool's size on top.
 FAR = (
@@ -411,6 +412,13 @@ class Values(Dice):
         tame, wide = operand != "int8", accumulator_of(operand)
         a = sub(operand, (*shape[:-1], depth), tame)
         b = sub(operand, (*shape[:-2], depth, shape[-1]), tame)
+        if operand in MICROSCALED and depth >= 16 and self.chance(0.4):
+            packed = self.chance(0.6)
+            b = sub("uint8", (*shape[:-2], depth // 2, shape[-1]), False) if packed else b
+            scales = sub("uint8", (*shape[:-2], shape[-1], depth // 16), False)
+            right = "e2m1" if packed else MICROSCALED[operand]
+            text = f"bl.dot_scaled(@0, None, '{MICROSCALED[operand]}', @1, @2 & 1 | 128, '{right}')"
+            return f"{self.settled(text, wide)}.to(bl.{dtype})", a, b, scales
         precision = f"input_precision='{self.choice(('ieee', 'tf32', 'tf32', *SPLITS))}'"
         texts = ["bl.dot(@0, @1, {})", "bl.dot(@0, @1, @2, {})", "(@2 + bl.dot(@0, @1, {}))"]
         text = self.settled(self.choice(texts).format(precision), wide)

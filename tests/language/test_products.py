@@ -104,6 +104,29 @@ def test_dot_scaled(backend, left, right, k_pack):
     check(cases, encode(a, left, int(k_pack)), a_scale, encode(b, right, 1 - k_pack), b_scale)
 
 
+@pytest.mark.parametrize("format, dtype", [("e2m1", None), ("e4m3", E4M3), ("e5m2", E5M2)])
+def test_dot_scaled_decodes_every_code_under_extreme_scales(backend, format, dtype):
+    """Row i holds code i among zeros, and column 0 picks it out."""
+    codes, b = np.zeros((256, 32 if dtype else 16), np.uint8), np.zeros((32, 8), bfloat16)
+    codes[:, 0], b[:2, 0] = np.arange(256), (1, 16)
+    if dtype:
+        values = codes[:, 0].view(dtype).astype(np.float64)
+    else:
+        low, high = (x.view(ml_dtypes.float4_e2m1fn) for x in (codes[:, 0] & 15, codes[:, 0] >> 4))
+        values = low.astype(np.float64) + 16 * high.astype(np.float64)
+    smallest = {"e2m1": 0, "e4m3": 3, "e5m2": 10}[format]  # under which no subnormal loses a bit
+    scale = np.resize(np.uint8([127, smallest, 200, 255, 130]), (256, 1))
+    wanted = values * scale[:, 0].view(ml_dtypes.float8_e8m0fnu).astype(np.float64)
+
+    def cases(x, x_scale, y):
+        first = bl.arange(0, 8)[None, :] == 0
+        for scales, expected in [(x_scale, wanted), (None, values)]:
+            result = bl.dot_scaled(x, scales, format, y, None, "bf16")
+            yield bl.sum(bl.where(first, result, 0), 1), expected.astype(np.float32)
+
+    check(cases, codes, scale, b)
+
+
 def test_dot_scaled_with_fp8_scales_and_without_scales(backend):
     a, b = sample(np.float32, (2, 4, 32), limit=4), sample(np.float32, (2, 32, 4), 1, limit=4)
     scale = (sample(np.float32, (2, 4, 2), limit=7) / 4).astype(E4M3)

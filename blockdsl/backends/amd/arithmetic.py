@@ -9,13 +9,14 @@ from blockdsl.backends.amd.registers import Register, Registers, pack, runs, to_
 from blockdsl.backends.amd.thread import Thread
 from blockdsl.backends.llvm.alu import Alu, alu_rules
 from blockdsl.backends.llvm.builder import Value
-from blockdsl.ir.dtypes import FP8S, DType, fp16, fp32
+from blockdsl.ir.dtypes import FP8S, DType, fp16, fp32, i16
 from blockdsl.ir.ops import Group, Op, group
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
 
 _PACKED_OPS = group(Op.ADD, Op.SUB, Op.MUL, Op.MULACC, Op.NEG)
 _PACKED_HALF_OPS = group(Op.MAX, Op.MIN, Op.ABS)
+_PACKED_INTEGER_OPS = group(Op.ADD, Op.AND, Op.OR, Op.SHL, Op.SHR, Op.CAST, Op.BITCAST)
 
 _own = Rules[Value]()
 
@@ -79,6 +80,8 @@ def _from_fp8(thread: Thread, cast: UOp, x: UOp) -> Registers:
 
 
 def _has_packed_form(thread: Thread, node: UOp) -> bool:
+    if node.dtype is i16 or (node.op is Op.BITCAST and node.src[0].dtype is i16):
+        return node.op in _PACKED_INTEGER_OPS and node.src[0].dtype.kind in ("signed", "unsigned")
     if node.op is Op.CAST:
         return node.dtype in thread.chip.packed_casts and node.src[0].dtype is fp32
     if node.op in _PACKED_HALF_OPS:

@@ -81,7 +81,7 @@ def _updated_loads(store: UOp) -> list[UOp]:
         return () if node.op in Group.MEMORY else node.src
 
     behind = toposort([store.operand("value")], inputs)
-    if any(node.op in Group.REDUCE_SCAN or node.op is Op.DOT for node in behind):
+    if any(node.op in Group.REDUCE_SCAN or node.op in Group.DOT for node in behind):
         return []
     updates = [node for node in behind if node.op in _ACCUMULATING]
     return [node for node in toposort(updates, inputs) if node.op is Op.LOAD]

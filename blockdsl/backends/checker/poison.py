@@ -104,6 +104,13 @@ def _propagated(node: UOp, operands: Values, poison: list[Array]) -> Array:
     if node.op is Op.DOT:
         rows, columns = poison[0].max(-1, keepdims=True), poison[1].max(-2, keepdims=True)
         return _without_overflow(np.maximum(np.maximum(rows, columns), poison[2]))
+    if node.op is Op.SCALED_DOT:
+        rows, columns = poison[0].max(-1), poison[1].max(-2)
+        rows = rows.repeat(node.shape[-2] // rows.shape[-1], -1)  # if it is packed along them
+        columns = columns.repeat(node.shape[-1] // columns.shape[-1], -1)
+        rows, columns = np.maximum(rows, poison[3].max(-1)), np.maximum(columns, poison[4].max(-1))
+        crossed = np.maximum(rows[..., :, None], columns[..., None, :])
+        return _without_overflow(np.maximum(crossed, poison[2]))
     merged: Array = functools.reduce(np.maximum, poison)
     if node.op is Op.REDUCE:
         return _without_overflow(merged.max(node.arg.axis))

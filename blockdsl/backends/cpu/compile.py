@@ -25,6 +25,7 @@ from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.contraction import ContractionPolicy, contract_fmas
 from blockdsl.passes.division import guard_divisions
 from blockdsl.passes.driver import Pass, Trace, run_passes
+from blockdsl.passes.scaled_dots import expand_scaled_dots
 
 
 class Context(NamedTuple):
@@ -55,6 +56,7 @@ def fuse_multiply_adds(program: Program, context: Context) -> Program:
 
 
 CPU_PASSES: tuple[Pass[Context], ...] = (
+    Pass(expand_scaled_dots),
     *COMMON_PASSES,
     Pass(lower_accesses, CPU),
     Pass(add_prefetches),

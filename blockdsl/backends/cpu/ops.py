@@ -59,7 +59,7 @@ def is_legal(node: UOp) -> bool:
 CPU = BLOCK.extended("CPU", CpuOp, without=[Op.ASSERT, Op.ASSUME, Op.CUSTOM, Op.CUSTOM_EFFECT])
 # After `legalize`: what the fusion plan and the code generator accept.
 LEGAL_CPU = CPU.extended(
-    "legal CPU", without=[Op.DOT, Op.MATH, Op.HINT, Op.EXP2, Op.LOG2, Op.RSQRT], check=is_legal
+    "legal CPU", without=[*Group.DOT, Op.MATH, Op.HINT, Op.EXP2, Op.LOG2, Op.RSQRT], check=is_legal
 )
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from blockdsl.backends.interpreter.memory import pointers_to
 from blockdsl.ir import numerics
-from blockdsl.ir.dtypes import pointee
+from blockdsl.ir.dtypes import DType, bf16, fp16, fp32, pointee, u8
 from blockdsl.ir.numerics import Array, decode, encode
-from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.ops import UNIT_SCALE, Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Region, UOp
@@ -27,6 +27,8 @@ REFERENCE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "pow": np.power,
 }
+
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()  # the value of each code
 
 # A rule is called with the values of the node's sources. One that gives a tuple gives a list.
 pure_values = Rules[Any]()
@@ -109,6 +111,33 @@ def _dot(values: Values, node: UOp) -> Array:
         return np.asarray(values[2] + product.astype(np.int64).astype(np.int32))
     a, b, acc = (decode(value, x.dtype) for value, x in zip(values, node.src))
     return encode(acc + a @ b, node.dtype)
+
+
+def _microscaled(data: Array, dtype: DType, scale: Array, kind: DType, k_packed: bool) -> Array:
+    """Return in float64 an operand of a SCALED_DOT whose last axis is K."""
+    if dtype is u8:
+        along = data if k_packed else data.swapaxes(-1, -2)
+        codes = np.stack([along & 15, along >> 4], -1).reshape(*along.shape[:-1], -1)
+        elements = _E2M1[codes if k_packed else codes.swapaxes(-1, -2)]
+    else:
+        elements = decode(data, dtype)
+    if kind is u8:
+        factors = np.where(scale == 255, np.nan, np.exp2(scale.astype(np.float64) - UNIT_SCALE))
+    else:
+        factors = decode(scale, kind)
+    return np.asarray(elements * factors.repeat(elements.shape[-1] // factors.shape[-1], -1))
+
+
+@pure_values.rule(Pat(Op.SCALED_DOT, "a", "b", "acc", "a_scale", "b_scale"))
+def _scaled_dot(
+    values: Values, node: UOp, a: UOp, b: UOp, acc: UOp, a_scale: UOp, b_scale: UOp
+) -> Array:
+    """Round the scaled elements as a decoding target does, and multiply as a DOT does."""
+    left = _microscaled(values[0], a.dtype, values[3], a_scale.dtype, node.arg.a)
+    right = _microscaled(values[1].swapaxes(-1, -2), b.dtype, values[4], b_scale.dtype, node.arg.b)
+    held = fp32 if fp16 in (a.dtype, b.dtype) else bf16
+    left, right = (decode(encode(x, held), held) for x in (left, right))
+    return encode(values[2] + left @ right.swapaxes(-1, -2), fp32)
 
 
 def _combine(combiner: Region, left: Values, right: Values) -> list[Array]:

@@ -18,7 +18,21 @@ from blockdsl.backends.nvidia.writer import (
 )
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.declaration import OpKind
-from blockdsl.ir.dtypes import FP8S, INTS, bf16, fp16, fp32, fp64, i8, i32, pointee, u1, u8
+from blockdsl.ir.dtypes import (
+    FP8S,
+    INTS,
+    DType,
+    bf16,
+    fp8e5,
+    fp16,
+    fp32,
+    fp64,
+    i8,
+    i32,
+    pointee,
+    u1,
+    u8,
+)
 from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
@@ -145,7 +159,11 @@ def _shift(f: Function, sources: Sources, node: UOp) -> Operands:
         return count if bits == 32 else f.pure("b32", f"cvt.u32.u{bits}", count)
 
     opcode = f"shl.b{bits}" if node.op is Op.SHL else f"shr.{type_name(node.dtype)}"
-    return f.each(node.dtype, opcode, [sources[0], list(map(narrowed, sources[1]))])
+    shifted = f.each(node.dtype, opcode, [sources[0], list(map(narrowed, sources[1]))])
+    if node.op is Op.SHR and bits == 32 and node.src[1].is_const(16):
+        words = [f.held(each, "b32") for each in sources[0]]
+        f.high_halves.update(zip(shifted, f.elements(words, fp16, 2 * len(words))[1::2]))
+    return shifted
 
 
 @rules.rule(Pat(Group.COMPARISON, "a", "b"))
@@ -203,6 +221,8 @@ def _instruction(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
 def _resize(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
     old, new = kind_of(x.dtype), kind_of(node.dtype)
     held = [f.held(operand, old) for operand in sources[0]]
+    if (x.dtype.bits, node.dtype.bits) == (32, 16):  # as halves of words, which pack for free
+        return [f.high_halves.get(each) or f.elements([each], fp16, 1)[0] for each in held]
     if node.dtype.bits <= x.dtype.bits:
         return held if old == new else f.each(node.dtype, f"cvt.u{new[1:]}.u{old[1:]}", [held])
     wide = f.each(node.dtype, f"cvt.{type_name(x.dtype)[0]}{new[1:]}.{type_name(x.dtype)}", [held])
@@ -221,12 +241,33 @@ def _float_to_integer(f: Function, sources: Sources, node: UOp, x: UOp) -> Opera
     return select(f, [numbers, results, ["0"] * node.numel], node)
 
 
+def _fp8_pairs_by_bits(f: Function, word: str, dtype: DType) -> Operands:
+    """Return four fp8 as two pairs of fp16, on a chip that has no `cvt` for them.
+
+    e5m2 is the high byte of an fp16. e4m3, moved down a bit under its sign, is one that is 256
+    times too small. Only in its NaN does adding 1 carry into the exponent's top bit.
+    """
+    if dtype is fp8e5:
+        return [f.pure("b32", "prmt.b32", word, "0", at) for at in ("0x1404", "0x3424")]
+    [factor], pairs = f.words([f.constant(256.0, fp16)] * 2, fp16), []
+    for sign_extending in ("0x9180", "0xb3a2"):
+        raised = f.pure("b32", "shl.b32", f.pure("b32", "prmt.b32", word, "0", sign_extending), "7")
+        small = f.pure("b32", "and.b32", raised, "0xbf80bf80")
+        nan = f.pure("b32", "and.b32", f.pure("b32", "add.s32", small, "0x800080"), "0x40004000")
+        pairs.append(f.pure("b32", "mul.rn.f16x2", f.pure("b32", "or.b32", small, nan), factor))
+    return pairs
+
+
 @rules.rule(Pat(Op.CAST, Pat(name="x", dtype=FP8S)))
 def _from_fp8(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
+    if x.dtype not in f.chip.conversions:
+        words = f.words(sources[0], x.dtype)
+        decoded = [pair for word in words for pair in _fp8_pairs_by_bits(f, word, x.dtype)]
+        return f.elements(decoded, fp16, node.numel)
     pairs = [f.words(sources[0][at : at + 2], x.dtype)[0] for at in range(0, node.numel, 2)]
     halves = f.each(fp16, "cvt.u16.u32", [pairs])
-    words = f.each(fp32, f"cvt.rn.f16x2.{MATRIX_TYPES[x.dtype]}x2", [halves])
-    return f.elements(words, fp16, node.numel)
+    widened = f.each(fp32, f"cvt.rn.f16x2.{MATRIX_TYPES[x.dtype]}x2", [halves])
+    return f.elements(widened, fp16, node.numel)
 
 
 @rules.rule(Pat(Op.CAST, Pat(name="x", dtype=(i8, u8)), dtype=fp16))

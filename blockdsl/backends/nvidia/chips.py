@@ -47,6 +47,9 @@ class NvidiaChip(Chip):
         """Code for an "a" target runs on that chip alone, and any other on every later one too."""
         return arch == self.arch if self.name.endswith("a") else int(arch) >= self.arch
 
+    def multiplies(self, dtype: DType) -> bool:
+        return dtype.bits >= 32 or Op.MUL in dict(self.half_ops).get(dtype, ())
+
 
 def accumulator_name(operand: DType) -> str:
     return "s32" if operand.is_int() else "f64" if operand is fp64 else "f32"

@@ -21,6 +21,9 @@ class Function(Writer):
         self.strings: dict[str, str] = {}  # the symbol of each string constant
         self.local_bytes = 0
         self.extended: dict[str, str] = {}  # the int32 source of each sign-extended register
+        self.high_halves: dict[
+            str, str
+        ] = {}  # each word that was shifted down by 16 bits, as a half
         self.traps = traps  # whether a failed assertion only stops the kernel, with no message
 
     def each(self, dtype: DType, opcode: str, sources: Sources) -> Operands:

@@ -155,7 +155,7 @@ def rules_for(chip: NvidiaChip) -> Rules[UOp]:
             return cast
         if (source, target) in ((fp64, fp32), (fp16, fp32), (dtypes.i16, fp16)):
             return cast
-        if source.is_fp8() and source in chip.conversions:
+        if source in (dtypes.fp8e4nv, dtypes.fp8e5):
             return cast if target is fp16 else x.cast(fp16).cast(target, cast.arg)
         if source is fp16:
             return x.cast(fp32).cast(target, cast.arg)
