@@ -83,6 +83,10 @@ class AddressAnalysis:
         """
         return axis_info_of(x, self._bit_info[AxisQuery(x, hinted=x.dtype.is_ptr())])
 
+    def bit_strides(self, x: UOp, *, hinted: bool) -> tuple[int | None, ...]:
+        """Return what each bit of a block's index adds to it, where that is a known constant."""
+        return self._bit_info[AxisQuery(x, hinted=hinted)].strides
+
     def mask_constancy(self, pointer: UOp, mask: UOp) -> tuple[int, ...]:
         """Return, for each axis, the constancy of the mask of an aligned access."""
         return axis_info_of(mask, mask_bit_info(mask, pointer, self._bit_info)).constancy

@@ -15,6 +15,7 @@ from blockdsl.gpu.ir.levels import (
     UNORDERED_THREAD,
 )
 from blockdsl.gpu.layouts.assignment import assign_layouts
+from blockdsl.gpu.layouts.shrink_loads import shrink_loads
 from blockdsl.gpu.lower.lowering import lower_to_threads
 from blockdsl.gpu.memory.allocation import allocate_shared
 from blockdsl.gpu.memory.membar import insert_barriers
@@ -42,6 +43,7 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     # Block UOps: what is computed, and when its data moves.
     Pass(sums_to_dots),
     Pass(fit_dots),
+    Pass(shrink_loads),
     Pass(skip_full_masks),
     Pass(find_tma_candidates),  # before any barrier that is not the user's
     Pass(make_dots_async, ASYNC),

@@ -13,7 +13,7 @@ from blockdsl.backends.nvidia import CHIPS
 from blockdsl.backends.nvidia.compile import compile_for
 from blockdsl.backends.options import Options
 from blockdsl.gpu.ir.layout_ops import LayoutOp
-from blockdsl.gpu.layouts.linear import Layout
+from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import toposort
 from blockdsl.passes.driver import Trace
 from tests.gpu.stages import after
@@ -57,8 +57,9 @@ def test_butterflies_stay_shared_among_the_threads(log, form, target):
     np.testing.assert_array_equal(x, want.ravel())
     nodes = toposort([after("assign_layouts", hadamard, (x, log, form), target)[0].body])
     share = max(2, x.size // built.metadata.threads)
-    layouts = [node.type.layout for node in nodes if isinstance(node.type.layout, Layout)]
-    assert max(layout.length for layout in layouts) <= share * (2 if form == "half" else 1)
+    sums = [x.type.layout.length for x in nodes if x.op in (Op.ADD, Op.SUB) and x.numel >= 16]
+    # A stage may be done twice where that saves a conversion.
+    assert sum(sums) <= (log + 3) * share * (4 if form == "half" else 1)
     if form != "half":  # A conversion serves as many stages as a thread has register bits.
         conversions = sum(node.op is LayoutOp.CONVERT_LAYOUT for node in nodes)
         assert conversions <= log // (share.bit_length() - 1) + 2

@@ -1,7 +1,7 @@
 """Layout assignment: block UOps in, laid-out UOps out (see gpu/ir/layout_ops.py).
 
-anchors.py first chooses a layout for each access and dot, and propagates it. The regions are then
-walked in order. Each op that needs its operands in a certain layout has a rule here or in
+anchors.py first chooses the layouts in which each block is computed. The regions are then walked
+in order. Each op that needs its operands in a certain layout has a rule here or in
 dot_operands.py, which asks the `Rematerializer` for them and returns the effects that stand in the
 op's place. Elementwise ops, views and plain loads need no rule: they are made when asked for.
 """
@@ -26,7 +26,7 @@ from blockdsl.gpu.layouts.gather import plan_gather
 from blockdsl.gpu.layouts.linear import Layout, axis_bases
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.traverse import Schedule
+from blockdsl.ir.traverse import outside_combiners
 from blockdsl.ir.uop import VOID, Program, Region, UOp, located, region, results_of
 
 rules = Rules[Effects](operand_rules)
@@ -36,7 +36,8 @@ class Assignment(OperandAssignment):
     """The state of one run of `assign_layouts`."""
 
     def __init__(self, program: Program, context: Context) -> None:
-        super().__init__(Anchors(program, context), Schedule(program.body))
+        anchors = Anchors(program, context)
+        super().__init__(anchors, anchors.schedule)
         self.used: set[UOp] = set()  # the nodes whose value something takes
         for node in self.anchors.order:
             self.used.update(node.results if isinstance(node, Region) else node.src)
@@ -59,10 +60,10 @@ class Assignment(OperandAssignment):
             self.defined[result] = new.result(position, laid_out(result, layout))
         return [new] if new.is_effect else []
 
-    def together(self, operands: tuple[UOp, ...]) -> tuple[list[UOp], Layout]:
-        """Return blocks of one shape in one layout, and that layout."""
-        layout = self.anchors.common(operands) if operands else self.uniform
-        return [self.get(operand, layout) for operand in operands], layout
+    def together(self, node: UOp) -> tuple[list[UOp], Layout]:
+        """Return the operands of an op that reads them all in one layout, and that layout."""
+        layout = self.anchors.access_layout(node)
+        return [self.get(operand, layout) for operand in outside_combiners(node)], layout
 
 
 def assign_layouts(program: Program, context: Context) -> Program:
@@ -106,7 +107,7 @@ def _access(state: Assignment, access: UOp) -> Effects:
 
 @rules.rule(Pat(Group.REDUCE_SCAN))
 def _reduce_or_scan(state: Assignment, node: UOp) -> Effects:
-    (blocks, layout), shape, axis = state.together(node.src[:-1]), node.src[0].shape, node.arg.axis
+    (blocks, layout), shape, axis = state.together(node), node.src[0].shape, node.arg.axis
     itemsizes = [block.dtype.itemsize for block in blocks]
     plan = plan_scan_exchange if node.op is Op.SCAN else plan_reduce_exchange
     exchange = plan(layout, axis_bases(shape, axis), itemsizes, state.context.chip)
@@ -125,13 +126,13 @@ def _gather(state: Assignment, gather: UOp, block: UOp, index: UOp) -> Effects:
 
 @rules.rule(Pat((Op.CUSTOM, Op.CUSTOM_EFFECT)))
 def _custom(state: Assignment, custom: UOp) -> Effects:
-    src, layout = state.together(custom.src)
+    src, layout = state.together(custom)
     return state.define_results(custom, custom.with_src(src), [layout] * len(custom.arg.results))
 
 
 @rules.rule(Pat((Op.PRINT, Op.ASSERT)))
 def _print_or_assert(state: Assignment, node: UOp) -> Effects:
-    return [node.with_src(state.together(node.src)[0])]
+    return [node.with_src(state.together(node)[0])]
 
 
 @rules.rule(Pat((Op.BARRIER, AsyncOp.ASYNC_TMA_LOAD, *ThreadOp)))

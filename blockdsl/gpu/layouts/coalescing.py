@@ -1,8 +1,8 @@
 """Coalescing and vectorisation (or vectorization) of loads, stores and atomics.
 
 `access_pattern` reads from the address analysis which index bits are contiguous in memory, and
-anchors.py makes a blocked layout of that. `plan_global_access` gives an access's instructions in a
-layout.
+`coalesced_layout` makes a blocked layout of that. `plan_global_access` gives an access's
+instructions in a layout.
 """
 
 from __future__ import annotations
@@ -11,17 +11,16 @@ import dataclasses
 import itertools
 from typing import NamedTuple
 
-from blockdsl.analysis.aliasing import allocations_of, base_pointer
+from blockdsl.analysis.aliasing import allocations_of
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess
 from blockdsl.gpu.layouts.conversion import Conversion
-from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases
+from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases, blocked_layout
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Access, Atomic, Op
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 
-COALESCED_BYTES = 64  # A warp gains little from accessing more adjacent bytes at once.
 NEAR_ELEMENTS = 1 << 19  # A constant distance below this fits in an instruction.
 MASK_VARIES = "its mask may change within 16 bytes"
 FEW_ELEMENTS = "each thread has too few adjacent elements"
@@ -30,11 +29,10 @@ FEW_ELEMENTS = "each thread has too few adjacent elements"
 class AccessPattern(NamedTuple):
     """How a block lies in global memory. `order` lists its index bits, the nearest first.
 
-    The first `contiguous` bits count adjacent elements, and the first `vector` can be one access.
+    The first `vector` bits can be one access.
     """
 
     order: Bases
-    contiguous: int
     vector: int
     itemsize: int
     how: Access | Atomic
@@ -44,20 +42,13 @@ class AccessPattern(NamedTuple):
         """Return the index bits of the widest vector that a thread has in `layout`."""
         return tuple(itertools.takewhile(layout.registers.__contains__, self.order[: self.vector]))
 
-    def quality(self, layout: Layout) -> tuple[int, int]:
-        """Return the bytes of a thread's access, and how many adjacent bytes its warp accesses."""
-        vector = self.vector_in(layout)
-        together = (*vector, *layout.lanes).__contains__
-        run = tuple(itertools.takewhile(together, self.order[: self.contiguous]))
-        return self.itemsize << len(vector), min(self.itemsize << len(run), COALESCED_BYTES)
-
 
 def access_pattern(node: UOp, context: Context) -> AccessPattern:
     """Return what the address analysis shows of a LOAD, STORE or ATOMIC."""
     pointer, mask = node.src[:2]
     itemsize, shape = pointee(pointer.dtype).itemsize, pointer.shape
     if pointer.numel == 1:
-        return AccessPattern((), 0, 0, itemsize, node.arg)
+        return AccessPattern((), 0, itemsize, node.arg)
     facts = context.addresses.axis_info(pointer)
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     axes.sort(key=lambda axis: -facts.contiguity[axis])
@@ -82,7 +73,41 @@ def access_pattern(node: UOp, context: Context) -> AccessPattern:
     if vector == shape[inner] or vector * itemsize == context.chip.vector_bytes:
         limit = FEW_ELEMENTS
     order = tuple(bit for axis in axes for bit in axis_bases(shape, axis))
-    return AccessPattern(order, log2(contiguous), log2(vector), itemsize, node.arg, limit)
+    return AccessPattern(order, log2(vector), itemsize, node.arg, limit)
+
+
+def byte_strides(pointer: UOp, pattern: AccessPattern, context: Context) -> dict[int, int]:
+    """Return how many bytes each index bit moves the address by, where that is known.
+
+    Along the nearest axis, elements are taken to be adjacent unless they are known not to be.
+    """
+    strides = {}
+    for axis in range(len(pointer.shape)):
+        if pattern.order[0] in (bases := axis_bases(pointer.shape, axis)):
+            strides = {base: pattern.itemsize << at for at, base in enumerate(bases)}
+    known = enumerate(context.addresses.bit_strides(pointer, hinted=True))
+    return strides | {1 << bit: abs(stride) for bit, stride in known if stride is not None}
+
+
+def coalesced_layout(order: Bases, vector: int, context: Context) -> Layout:
+    """Return a blocked layout, with a shorter vector if a thread would otherwise be idle."""
+    spare = max(0, len(order) - log2(context.threads))
+    return blocked_layout(order, min(vector, spare), context.chip.lane_bits, context.warp_bits)
+
+
+def transposing_layout(pattern: AccessPattern, k_bits: Bases, context: Context) -> Layout:
+    """Return the layout for loading a dot's operand whose k is not contiguous in memory.
+
+    With no `ldmatrix` to transpose it, a thread loads adjacent k and stores them as a vector.
+    """
+    chip, spare = context.chip, len(pattern.order) - log2(context.threads)
+    k_bits = k_bits[: log2(chip.vector_bytes // pattern.itemsize)]
+    own = (pattern.order[: pattern.vector] + k_bits)[: max(spare, 0)]
+    # What k is left goes to lanes of the same phase, so that their stores fill whole vectors.
+    rest = [bit for bit in pattern.order if bit not in own + k_bits]
+    phase = rest[: log2(chip.bank_bytes // chip.vector_bytes)]
+    order = tuple(dict.fromkeys((*own, *phase, *k_bits, *rest)))
+    return coalesced_layout(order, len(own), context)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,14 +155,13 @@ def plan_global_access(
             strides[base] = distance
         offsets += [offset + step for offset in offsets]
     replicated = node.op is Op.LOAD and bool(layout.replicas)
-    allocations = allocations_of(pointer) if base_pointer(pointer) else None
     plan = GlobalPlan(
         values=layout.with_registers(vector + masks.registers),
         masks=masks,
         pointers=masks.with_registers(base for base in masks.registers if base not in distances),
         strided=tuple(strides),
         access=GlobalAccess(
-            tuple(offsets), pattern.how, AliasInfo(allocations, layout, replicated)
+            tuple(offsets), pattern.how, AliasInfo(allocations_of(pointer), layout, replicated)
         ),
     )
     return plan, list(strides.values())

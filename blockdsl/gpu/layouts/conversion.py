@@ -81,6 +81,14 @@ def plan_conversion(
 
     A `dot_operand` is staged whole, behind the same barrier as the dot's other operand.
     """
+    near = plan_within_warps(source, layout, itemsize, dot_operand)
+    return near or through_shared_memory(source, layout, itemsize, chip, dot_operand)
+
+
+def plan_within_warps(
+    source: Layout, layout: Layout, itemsize: int, dot_operand: bool
+) -> Conversion | None:
+    """Return the conversion by selects or shuffles, or None if it should take shared memory."""
     # The index bits that threads are to tell apart, and that registers tell apart now.
     selected = tuple(base for base in layout.threads if base and base in source.registers)
     if _stays(source.warps, layout.warps, layout.origin):
@@ -92,7 +100,7 @@ def plan_conversion(
         few = layout.length << len(shuffles.selected) <= FEW_SHUFFLES
         if few or len(selected) <= (0 if dot_operand else 1):
             return shuffles
-    return through_shared_memory(source, layout, itemsize, chip, dot_operand)
+    return None
 
 
 def _by_shuffles(source: Layout, layout: Layout, selected: Bases, itemsize: int) -> Conversion:

@@ -141,6 +141,20 @@ class Layout(NamedTuple):
         registers = tuple(sorted(filter(None, self.registers)))
         return Layout(registers, self.lanes, self.warps, self.origin & ~sum(registers))
 
+    def without_repeats(self) -> Layout:
+        """Return the layout without its repeated registers, which a renaming can bring back."""
+        if not self.origin and 0 not in self.registers:
+            return self
+        registers = tuple(filter(None, self.registers))
+        return Layout(registers, self.lanes, self.warps, self.origin & ~sum(registers))
+
+    def completed(self, numel: int) -> Layout:
+        """Return a layout of all `numel` elements, with registers for the bits that this lacks."""
+        registers = tuple(filter(None, self.registers))
+        if missing := numel - 1 - sum(registers) - sum(self.lanes) - sum(self.warps):
+            registers += tuple(bit for bit in bits(log2(numel)) if bit & missing)
+        return Layout(registers, self.lanes, self.warps)
+
     def holds(self, other: Layout) -> bool:
         """Return whether each thread has, in some register, all that `other` gives it.
 

@@ -94,16 +94,6 @@ def promotion_depth(dot: UOp, chip: Chip) -> int | None:
     return None if acc.is_const(0) and k <= limit else min(k, 1 << limit.bit_length() - 1)
 
 
-def mma_layouts(dot: UOp, context: Context, *, by_rows: bool, held: Layout | None) -> MmaLayouts:
-    """Return the layouts of a dot that each warp runs by itself.
-
-    `by_rows` keeps each row in one warp. `held` is the layout in which another dot has left `a`.
-    """
-    choices = mma_choices(dot, context, held)
-    rows = axis_bases(dot.shape, len(dot.shape) - 2)
-    return max(choices, key=lambda x: by_rows and sum(base in rows for base in x.c.warps))
-
-
 def mma_choices(dot: UOp, context: Context, held: Layout | None = None) -> list[MmaLayouts]:
     """Return the layouts in which each warp can run its share of a dot by itself.
 

@@ -1,6 +1,6 @@
 """Gives any block in any layout: a block UOp and a layout in, a laid-out UOp out.
 
-A block with an anchor is computed there once, and a CONVERT_LAYOUT takes it to any other layout.
+A block with anchors is computed once in each, and a CONVERT_LAYOUT takes it to any other layout.
 A block with none is rematerialized: it is computed again in the layout that is asked for, from its
 operands in that layout. A view asks for the layout pulled back to its operand. A load that is not
 volatile is made when it is first asked for, but keeps its place among the effects.
@@ -32,19 +32,6 @@ Builder = Generator[tuple[UOp, Layout], UOp, UOp]
 MOST_LAYOUTS = 24
 
 
-def _without_repeats(layout: Layout) -> Layout:
-    """Return `layout` without its repeated registers, which a renaming can bring back."""
-    if not layout.origin and 0 not in layout.registers:
-        return layout
-    registers = tuple(filter(None, layout.registers))
-    return Layout(registers, layout.lanes, layout.warps, layout.origin & ~sum(registers))
-
-
-def _widens(node: UOp) -> bool:
-    """Return whether the node is a cast whose operand is cheaper to convert than its result."""
-    return node.op is Op.CAST and node.dtype.bits > node.src[0].dtype.bits
-
-
 class Rematerializer:
     """Makes laid-out UOps on demand, and each only once."""
 
@@ -74,52 +61,46 @@ class Rematerializer:
     def get(self, node: UOp, layout: Layout, *, dot_operand: bool = False) -> UOp:
         """Return `node` in a layout that holds `layout`."""
         self._for_dot = dot_operand
-        return self._made[node, _without_repeats(layout)]
+        return self._made[node, layout.without_repeats()]
 
-    def _anchor(self, node: UOp) -> Layout | None:
-        """Return the one layout that `node` is computed in, or None to rematerialize it."""
-        if not node.shape or not node.src or _widens(node):
-            return None
+    def _anchor(self, node: UOp, layout: Layout) -> Layout:
+        """Return the layout in which to compute `node`, to have it in `layout`."""
+        if node in self.anchors:
+            return self.anchors.nearest(node, layout, self._for_dot)
+        if node.op in VIEWS or not node.shape or not node.src:
+            return layout
         self._copies[node] += 1
-        if node in self.anchors or self._copies[node] > MOST_LAYOUTS:
-            return self.anchors[node]
-        return None
+        return self.anchors[node] if self._copies[node] > MOST_LAYOUTS else layout
 
     def _build(self, need: tuple[UOp, Layout]) -> Builder:
         node, layout = need
         op, type = node.op, laid_out(node, layout)
         if node in self.defined:
             return self._converted_to(layout, node, self.defined[node])
-        if op in VIEWS:
-            needed = _without_repeats(pulled_back(node, layout))
-            source = yield node.src[0], self._with_other_parts(node, needed)
-            return source if op is Op.HINT else node.replace(type=type, src=(source,))
-        anchor = self._anchor(node)
-        if anchor is not None and layout != anchor:
+        if (anchor := self._anchor(node, layout)) != layout:
             return self._converted_to(layout, node, (yield node, anchor))
+        if op in VIEWS:
+            needed = pulled_back(node, layout).without_repeats()
+            if node in self.anchors:  # It is a part of a split, and the parts share a conversion.
+                needed = needed.completed(node.src[0].numel)
+            source = yield node.src[0], needed
+            return source if op is Op.HINT else node.replace(type=type, src=(source,))
         if op in Group.COMPARISON and (repeated := self._constant_bits(node, layout)):
             fewer = layout.with_registers(b for b in layout.registers if b not in repeated)
             return UOp(LayoutOp.REPEAT, type, ((yield node, fewer),), repeated, node.loc)
         if op is Op.LOAD:
             return (yield from self._load(node, layout))
         assert op in Group.ELEMENTWISE or op is Op.STACK or not node.src, f"{node} has no rule"
-        wanted, sources = _without_repeats(unstacked(layout)) if op is Op.STACK else layout, []
+        wanted, sources = unstacked(layout).without_repeats() if op is Op.STACK else layout, []
         for source in node.src:
             sources.append((yield source, wanted))
         arg = Rounding.NEAREST if self._must_not_fuse(node) else node.arg
         return node.replace(type=type, src=sources, arg=arg)
 
-    def _with_other_parts(self, view: UOp, layout: Layout) -> Layout:
-        """Return the layout that serves every part of a split, if that holds `layout`."""
-        if view.op is not Op.SHRINK or view not in self.anchors:
-            return layout
-        whole = self.anchors.splits.source_layout(view, self.anchors[view.src[0]])
-        return whole if whole.holds(layout) else layout
-
     def _must_not_fuse(self, node: UOp) -> bool:
-        """Return whether the node is a rematerialized float sum, whose copies must round alike."""
+        """Return whether the node is a float sum with several copies, which must round alike."""
         is_sum = node.op in (Op.ADD, Op.SUB) and node.dtype.is_floating()
-        return is_sum and node.numel > 1 and node not in self.anchors
+        return is_sum and self.anchors.count(node) > 1
 
     def _constant_bits(self, test: UOp, layout: Layout) -> tuple[int, ...]:
         """Return the register bases along which a comparison is known not to change."""

@@ -1,0 +1,48 @@
+"""Index maps: a whole chain of views as one linear map, to take layouts through it either way."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from blockdsl.gpu.layouts import views
+from blockdsl.gpu.layouts.linear import Bases, Layout, apply, bits, selecting
+from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import log2
+from blockdsl.ir.uop import UOp
+
+
+class IndexMap(NamedTuple):
+    """Takes the index of a view's element to its source's, by the XOR of `bases` and `origin`.
+
+    With no bases the index stays the same.
+    """
+
+    bases: Bases | None = None
+    origin: int = 0
+
+    @property
+    def broadcasts(self) -> bool:
+        return self.bases is not None and 0 in self.bases
+
+    def seen_through(self, view: UOp) -> IndexMap:
+        """Return the map of `view`, if this is the map of its operand."""
+        if view.op is Op.RESHAPE or view.op is Op.HINT:
+            return self
+        seen = self._mapped(views.pulled_back(view, Layout(bits(log2(view.numel)), ())))
+        return IndexMap(seen.registers, seen.origin)
+
+    def _mapped(self, layout: Layout) -> Layout:
+        bases = self.bases
+        return (
+            layout if bases is None else layout.map(lambda x: apply(bases, x)).shifted(self.origin)
+        )
+
+    def pulled_back(self, layout: Layout) -> Layout:
+        """Return the layout in which the source is needed, for the view in `layout`."""
+        return self._mapped(layout).without_repeats()
+
+    def pushed_forward(self, layout: Layout) -> Layout:
+        """Return the view's layout that is nearest to `layout`. Broadcast bits go to registers."""
+        if self.bases is None:
+            return layout
+        return layout.map(selecting(self.bases)).completed(1 << len(self.bases))

@@ -1,0 +1,267 @@
+"""Chooses layouts by cost: computations in, each with its `current` placements out.
+
+The total is the cost of every placement, and of every conversion between them. A greedy pass gives
+a first choice. Each *move* then takes one layout, such as that on either side of a conversion, and
+spreads it forwards and backwards. A minimum cut finds which of the computations that it reaches
+should change to it, or be repeated in it, and so where the conversions go. This is the expansion
+move of Boykov, Veksler and Zabih.
+
+    store(load(x).T + load(y))
+
+The sum first takes the layout of x, so y and the sum are both converted. The move that spreads the
+store's layout reaches the sum and the load of x. The cut takes the sum, and leaves x coalesced.
+
+A move is made only if it lowers the total. Any choice is correct, so the search may stop anywhere.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Iterator, Sequence
+
+from blockdsl.gpu.layouts.computations import Computation, Need, Placement, Read, Value
+from blockdsl.gpu.layouts.costs import LIVE_REGISTERS, words
+from blockdsl.gpu.layouts.dataflow import Dataflow
+from blockdsl.gpu.layouts.linear import Layout
+from blockdsl.gpu.layouts.min_cut import NEVER, MinCut
+
+ROUNDS = 3
+MOVE_SIZE = 200  # the most computations that one move reaches
+EFFORT = 16  # Moves stop once they have reached each computation so often, on average.
+
+Move = dict[Computation, Placement]
+Seed = Placement | tuple[Value, Layout]
+
+
+def choose_placements(flow: Dataflow) -> None:
+    """Give each computation of `flow` its placements."""
+    _place_greedily(flow)
+    search = _Search(flow.computations)
+    for _ in range(ROUNDS):
+        if not search.improve():
+            break
+
+
+def provider(need: Need) -> tuple[Placement, int]:
+    """Return the current placement from which a need is best met, and what that costs."""
+    maker = need.value.maker
+    return min(((x, maker.delivery(x, need)) for x in maker.current), key=lambda pair: pair[1])
+
+
+def _burden(placement: Placement) -> int:
+    """Return the cost of a placement, with that of its operands' conversions."""
+    placed = (need for need in placement.needs if need.value.maker.current)
+    return placement.cost + sum(provider(need)[1] for need in placed)
+
+
+def _following(reader: Computation, read: Read, layout: Layout, spread: bool) -> Placement | None:
+    """Return the reader's placement that suits a value in `layout`.
+
+    It follows a broadcast only with `spread`, and only if the value has enough for every thread.
+    """
+    if read.view.broadcasts and not (spread and layout.registers and not layout.replicas):
+        return None
+    return reader.taking(read.position, read.view.pushed_forward(layout))
+
+
+def _place_greedily(flow: Dataflow) -> None:
+    """Let each computation follow its operands, or failing that its readers, or the default."""
+
+    def forwards(computation: Computation) -> Iterator[Placement | None]:
+        for read in computation.reads:
+            for placement in read.value.maker.current:
+                yield _following(computation, read, placement.result, spread=True)
+        yield from computation.candidates()
+
+    def backwards(computation: Computation) -> Iterator[Placement | None]:
+        for value in computation.values:
+            for reader, _ in value.readers:
+                for placement in reader.current:
+                    for need, layout in placement.needs.items():
+                        if need.value is value:
+                            yield computation.giving(layout.completed(value.node.numel))
+        yield from forwards(computation)
+
+    for computation in flow.computations:
+        if choices := list(dict.fromkeys(filter(None, forwards(computation)))):
+            computation.current = [min(choices, key=_burden) if choices[1:] else choices[0]]
+    for computation in reversed(flow.computations):
+        if not computation.current:
+            first = next(filter(None, backwards(computation)), None)
+            computation.current = [first or computation.at(flow.default(computation.numel))]
+
+
+class _Search:
+    def __init__(self, computations: Sequence[Computation]) -> None:
+        self.computations = computations
+        self.effort = EFFORT * len(computations) + MOVE_SIZE
+        # The seeds that a move has covered since the computation or a neighbour last changed.
+        self.tried: dict[Computation, set[Hashable]] = collections.defaultdict(set)
+
+    def improve(self) -> bool:
+        """Try the moves of each computation, the dearest first. Return whether any was made."""
+        improved = False
+        for computation in sorted(self.computations, key=lambda x: -sum(map(_burden, x.current))):
+            for seed in self._seeds(computation):
+                if self.effort <= 0:
+                    return False
+                move = self._spread(seed)
+                self.effort -= len(move)
+                if changed := _Cut(move).apply():
+                    improved = True
+                    self._forget(changed, move)
+        return improved
+
+    def _seeds(self, computation: Computation) -> Iterator[Seed]:
+        """Yield its own candidates, and the layouts on both sides of its operands' conversions."""
+        for placement in computation.candidates():
+            if placement not in computation.current and placement not in self.tried[computation]:
+                yield placement
+        for placement in computation.current:
+            for need, layout in placement.needs.items():
+                source, cost = provider(need)
+                for each in (layout, source.result) if cost else ():
+                    if (need.value, each.compact()) not in self.tried[need.value.maker]:
+                        yield need.value, each
+
+    def _spread(self, seed: Seed) -> Move:
+        """Return a placement for each computation that the seed reaches, the nearest first.
+
+        It goes no further than a computation that has that placement already.
+        """
+        move: Move = {}
+        reached: list[tuple[Value, Layout]] = []
+
+        def propose(placement: Placement | None) -> None:
+            if placement is None:
+                return
+            computation = placement.computation
+            move[computation] = placement
+            self.tried[computation].add(placement)
+            if placement not in computation.current and len(move) < MOVE_SIZE:
+                reached.extend((value, placement.result) for value in computation.values)
+                reached.extend((need.value, layout) for need, layout in placement.needs.items())
+
+        if isinstance(seed, Placement):
+            propose(seed)
+        else:
+            reached.append(seed)
+        seen: set[Value] = set()
+        for value, wanted in reached:
+            if value in seen:
+                continue
+            self.tried[value.maker].add((value, wanted.compact()))
+            layout = wanted.completed(value.node.numel)
+            if value.maker not in move:
+                propose(value.maker.giving(layout))
+            for reader, read in value.readers:
+                if reader not in move:
+                    propose(_following(reader, read, layout, spread=(value, wanted) == seed))
+            seen.add(value)
+        return move
+
+    def _forget(self, changed: list[Computation], move: Move) -> None:
+        """Let the moves around the changed computations be tried again, and drop unread copies."""
+        makers = [read.value.maker for each in changed for read in each.reads]
+        for computation in (*changed, *makers):
+            self.tried[computation] = {move[computation]} if computation in move else set()
+        pending = [*makers, *changed]
+        while pending:
+            computation = pending.pop()
+            if len(computation.current) > 1:
+                needs = [need for value in computation.values for need in _needs_of(value)]
+                used = {provider(need)[0] for need in needs}
+                if used and len(used) < len(computation.current):
+                    computation.current = [x for x in computation.current if x in used]
+                    pending += [read.value.maker for read in computation.reads]
+
+
+def _needs_of(value: Value) -> Iterator[Need]:
+    for reader, _ in value.readers:
+        for placement in reader.current:
+            yield from (need for need in placement.needs if need.value is value)
+
+
+class _Cut:
+    """The graph of one move. To take a vertex is to add a new placement, or to drop an old one.
+
+    Where a cost cannot be drawn as an edge it is overstated, so no cut raises the true total.
+    """
+
+    def __init__(self, move: Move) -> None:
+        self.move, self.graph = move, MinCut()
+        self.added: dict[Placement, Hashable] = {}
+        self.dropped: dict[Placement, Hashable] = {}
+        for computation, new in move.items():
+            self._add_choices(computation, new)
+        changing = dict.fromkeys(each.computation for each in (*self.added, *self.dropped))
+        values = [value for each in changing for value in each.values]
+        values += [read.value for each in changing for read in each.reads]
+        for value in dict.fromkeys(values):
+            self._add_needs(value)
+
+    def apply(self) -> list[Computation]:
+        """Make the best part of the move, and return the computations that it changes."""
+        taken, changed = self.graph.solve(), []
+        for computation, new in self.move.items() if taken else ():
+            kept = [x for x in computation.current if self.dropped.get(x) not in taken]
+            kept += [new] * (self.added.get(new) in taken)
+            if kept != computation.current:
+                computation.current = kept
+                changed.append(computation)
+        return changed
+
+    def _add_choices(self, computation: Computation, new: Placement) -> None:
+        graph, is_new = self.graph, new not in computation.current
+        if is_new:
+            self.added[new] = new
+            graph.taking(new, new.cost)
+        for old in computation.current:
+            if old is new:
+                continue
+            vertex = self.dropped[old] = old if computation.repeatable else new
+            graph.taking(vertex, -old.cost)
+            if is_new and computation.repeatable:
+                graph.taking_without(old, new, NEVER)
+                copy = words(new.result, computation.node.dtype.itemsize)  # is live beside the old
+                graph.taking_without(new, old, copy * computation.frequency // LIVE_REGISTERS)
+
+    def _add_needs(self, value: Value) -> None:
+        needers: dict[Need, list[Placement]] = collections.defaultdict(list)
+        for reader in dict.fromkeys(reader for reader, _ in value.readers):
+            new = self.move.get(reader)
+            for placement in (*reader.current, new) if new in self.added else reader.current:
+                assert placement is not None
+                for need in placement.needs:
+                    if need.value is value:
+                        needers[need].append(placement)
+        for need, placements in needers.items():
+            self._add_need(need, placements)
+
+    def _add_need(self, need: Need, placements: list[Placement]) -> None:
+        """Charge for a need once if any of these placements is there after the move."""
+        graph, value = self.graph, need.value
+        live = words(need.layout, value.node.dtype.itemsize) * value.live_for // LIVE_REGISTERS
+        old, before = provider(need)
+        new = self.move.get(value.maker, old)
+        after = before if new is old else value.maker.delivery(new, need)
+        staying = [x for x in placements if x not in self.added]
+        if any(x not in self.dropped for x in staying):
+            if after != before:
+                graph.taking(self.dropped[old] if after > before else new, after - before)
+            return
+        if staying:
+            unneeded = object()
+            graph.taking(unneeded, -before - live)
+            for placement in staying:
+                graph.taking_without(unneeded, self.dropped[placement], NEVER)
+            if after > before:
+                graph.taking_without(self.dropped[old], unneeded, after - before)
+        if len(staying) < len(placements):
+            needed = object()
+            graph.taking(needed, after + live)
+            for placement in placements:
+                if placement in self.added:
+                    graph.taking_without(placement, needed, NEVER)
+            if after < before:
+                graph.taking_without(needed, new, before - after)
