@@ -14,7 +14,7 @@ from blockdsl.backends.cpu.fusion.fused_program import FusedProgram, plan_fusion
 from blockdsl.backends.cpu.ops import CPU, LEGAL_CPU
 from blockdsl.backends.cpu.passes import addressing
 from blockdsl.backends.cpu.passes.dot import dot_rules
-from blockdsl.backends.cpu.passes.legalize import legal_rules
+from blockdsl.backends.cpu.passes.legalize import legalized
 from blockdsl.backends.cpu.passes.prefetch import add_prefetches
 from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.cpu.target import Cpu, describe
@@ -47,7 +47,7 @@ def lower_dots(program: Program, context: Context) -> Program:
 
 
 def legalize(program: Program, context: Context) -> Program:
-    return program.with_body(rewrite(program.body, legal_rules(context.cpu)))
+    return program.with_body(legalized(program.body, context.cpu))
 
 
 def fuse_multiply_adds(program: Program, context: Context) -> Program:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from blockdsl.backends.cpu.ops import NARROW_FLOATS, CpuOp
+from blockdsl.backends.cpu.passes.narrow_casts import round_trips, to_bf16
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.ir.dtypes import FP8S, DType, bf16, fp32, fp64
 from blockdsl.ir.ops import Combine, Op, Rounding
@@ -16,10 +17,16 @@ from blockdsl.libm.narrow_floats import compute_in_fp32, exact_casts, software_c
 
 _everywhere = Rules[UOp]()
 _avx512 = Rules[UOp]()
+_widening = Rules(compute_in_fp32(NARROW_FLOATS), round_trips)
+
+
+def legalized(root: UOp, cpu: Cpu) -> UOp:
+    """Return `root` in ops that the code generator has. Narrow floats are widened first."""
+    return rewrite(rewrite(root, _widening), _legal_rules(cpu))
 
 
 @functools.cache
-def legal_rules(cpu: Cpu) -> Rules[UOp]:
+def _legal_rules(cpu: Cpu) -> Rules[UOp]:
     lacking = (Op.EXP2, Op.LOG2, Op.RSQRT)
     return Rules(
         _everywhere,
@@ -27,6 +34,7 @@ def legal_rules(cpu: Cpu) -> Rules[UOp]:
         math_rules,
         software_rules({fp32: lacking, fp64: lacking}),
         compute_in_fp32(NARROW_FLOATS),
+        to_bf16,
         exact_casts,
         software_casts((bf16, *FP8S) if cpu.fp16_casts else NARROW_FLOATS),
     )
@@ -35,7 +43,7 @@ def legal_rules(cpu: Cpu) -> Rules[UOp]:
 def addition(dtype: DType, cpu: Cpu) -> Region:
     """Return a legalized combiner that adds two floats."""
     a, b = UOp(Op.ARG, Type(dtype)), UOp(Op.ARG, Type(dtype))
-    total = rewrite(a.alu(Op.ADD, b, arg=Rounding.NEAREST), legal_rules(cpu))
+    total = legalized(a.alu(Op.ADD, b, arg=Rounding.NEAREST), cpu)
     return region([a, b], [], [total])
 
 

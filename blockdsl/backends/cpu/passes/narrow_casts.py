@@ -1,0 +1,116 @@
+"""Short forms of the casts to narrow floats, for operands of which something is known.
+
+The CPU computes on narrow floats in fp32, so most of their values are rounded only to be widened
+again. In `codes.to(bf16) * scale`, with codes from -8 to 7:
+
+    fp32(bf16(codes))       is fp32(codes), since bf16 holds each of them
+    fp32(bf16(product))     rounds the product's bits in place, and never packs them
+
+`round_trips` must be applied before any cast is expanded, or it cannot see such a pair.
+`to_bf16` goes in front of the general rules of libm/narrow_floats.py.
+"""
+
+from __future__ import annotations
+
+import math
+
+from blockdsl.analysis.ranges import range_of
+from blockdsl.backends.cpu.ops import NARROW_FLOATS
+from blockdsl.ir.dtypes import INTS, DType, bf16, fp16, fp32, i32, u16, u32
+from blockdsl.ir.numerics import bits_of
+from blockdsl.ir.ops import Group, Op, Rounding
+from blockdsl.ir.pattern import Pat, Rules
+from blockdsl.ir.uop import UOp
+from blockdsl.libm.floats import isnan
+
+round_trips = Rules[UOp]()
+to_bf16 = Rules[UOp]()
+
+_NEAREST = (None, Rounding.NEAREST)
+_DROPPED = 1 << 16  # A bf16 is the high half of an fp32.
+# These return an operand's NaN, or the processor's default one.
+_ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Op.FDIV, Op.SQRT, Op.NEG, Op.ABS, Op.MAX, Op.MIN)
+
+
+def _holds(dtype: DType, x: UOp) -> bool:
+    """Return whether `x` is an integer whose every value the float `dtype` holds exactly."""
+    if x.dtype not in INTS:
+        return False
+    values = range_of(x)
+    return max(-values.low, values.high) <= 2 << dtype.format.mantissa
+
+
+def _as_fp32(x: UOp) -> UOp:
+    """Convert an integer that fp32 holds. Only signed 32-bit ones have a vector instruction."""
+    return x.cast(i32).cast(fp32)
+
+
+def _is_widened(x: UOp) -> bool:
+    """Return whether any NaN in the fp32 `x` has 16 low bits of 0, as a widened bf16 has."""
+    while x.op in Group.VIEW:
+        x = x.src[0]
+    if x.op is Op.CAST:
+        return x.src[0].dtype is bf16 or x.src[0].dtype in INTS
+    if x.op is Op.BITCAST:
+        return range_of(x.src[0]).divisor >= _DROPPED
+    return x.op is Op.CONST and not math.isnan(x.arg)
+
+
+def _rounded(x: UOp) -> UOp:
+    """Return a word whose high half is the bf16 nearest to the fp32 `x`."""
+    word = x.bitcast(u32)
+    rounded = word + (word >> 16 & 1) + (_DROPPED // 2 - 1)  # A tie carries only from an odd code.
+    if all(map(_is_widened, x.src if x.op in _ARITHMETIC else [x])):
+        return rounded  # Nothing carries out of the low half of such a NaN.
+    return isnan(x).where(bits_of(math.nan, bf16) * _DROPPED, rounded)
+
+
+def _packed(word: UOp) -> UOp:
+    return (word >> 16).cast(u16).bitcast(bf16)
+
+
+def _rounded_to_odd(x: UOp) -> UOp:
+    """Return a 32-bit integer as an fp32 that rounds to the same bf16.
+
+    If the integer has more than 24 bits, its lowest 8 only set the bit above them.
+    """
+    sticky = (x | (x & 255) + 255) & -256
+    top = 2 << fp32.format.mantissa
+    is_small = (x + top).cast(u32).le(2 * top) if x.dtype is i32 else x.le(top)
+    return is_small.where(x, sticky).cast(fp32)
+
+
+@round_trips.rule(Pat(Op.CAST, Pat((Op.EXPAND, Op.RESHAPE), name="view", dtype=NARROW_FLOATS)))
+def widen_before_broadcasting(cast: UOp, view: UOp) -> UOp | None:
+    if cast.dtype is not fp32:
+        return None
+    return view.replace(type=cast.type, src=[view.operand("x").cast(fp32)])
+
+
+@round_trips.rule(Pat(Op.CAST, Pat(Op.CAST, "x", name="narrow", dtype=(bf16, fp16)), dtype=fp32))
+def round_in_place(cast: UOp, narrow: UOp, x: UOp) -> UOp | None:
+    if _holds(narrow.dtype, x):
+        return _as_fp32(x)
+    if narrow.dtype is not bf16 or narrow.arg not in _NEAREST:
+        return None
+    if _holds(fp32, x):
+        x = _as_fp32(x)
+    return (_rounded(x) & -_DROPPED).bitcast(fp32) if x.dtype is fp32 else None
+
+
+@round_trips.rule(Pat(Op.CAST, Pat(Op.CAST, "x", dtype=fp32), dtype=(bf16, fp16), arg=None))
+def skip_exact_step(cast: UOp, x: UOp) -> UOp | None:
+    return x.cast(cast.dtype) if _holds(cast.dtype, x) else None
+
+
+@to_bf16.rule(Pat(Op.CAST, "x", dtype=bf16))
+def narrow_to_bf16(cast: UOp, x: UOp) -> UOp | None:
+    if cast.arg not in _NEAREST:
+        return None
+    if _holds(bf16, x):
+        return _packed(_as_fp32(x).bitcast(u32))
+    if _holds(fp32, x):
+        x = _as_fp32(x)
+    elif x.dtype in (i32, u32):
+        x = _rounded_to_odd(x)
+    return _packed(_rounded(x)) if x.dtype is fp32 else None

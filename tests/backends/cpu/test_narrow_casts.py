@@ -1,0 +1,70 @@
+"""The short forms of casts to bf16 and fp16: their values, and the work that they leave out."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+from blockdsl.ir.ops import Op
+from tests.backends.cpu.stages import after, arrays, nodes
+
+bf16 = ml_dtypes.bfloat16
+
+
+@blockdsl.kernel
+def converted(x, narrow, wide, MASK: bl.constexpr, LOW: bl.constexpr):
+    i = bl.program_id(0) * 64 + bl.arange(0, 64)
+    value = ((bl.load(x + i) & MASK) + LOW).to(narrow.dtype.element_ty)
+    bl.store(narrow + i, value)
+    bl.store(wide + i, value.to(bl.float32))
+
+
+@pytest.mark.parametrize(
+    "source, target, mask, low",
+    [
+        ("int32", bf16, 511, -256),
+        ("int32", bf16, 511, -254),  # 257 is the first that bf16 lacks
+        ("int64", bf16, 2**25 - 1, -(2**24)),
+        ("int32", bf16, -1, 0),
+        ("uint32", bf16, 2**32 - 1, 0),
+        ("int32", "float16", 4095, -2046),
+    ],
+)
+def test_an_integer_is_rounded_once(agree, source, target, mask, low):
+    ties = [
+        (code << shift) + off
+        for code in (257, 259, 511)
+        for shift in range(24)
+        for off in (-1, 0, 1)
+    ]
+    x = np.resize([*ties, *(-n for n in ties), *range(4096), 2**31 - 1, -(2**31)], 4544).astype(
+        source
+    )
+    agree(converted, (71,), x, np.zeros(4544, target), np.zeros(4544, "float32"), mask, low)
+
+
+def test_a_small_integer_reaches_bf16_with_no_rounding():
+    x, narrow, wide = *arrays(1, "int32"), *arrays(1, bf16), *arrays(1)
+    program = after("legalize", converted, x, narrow, wide, 15, -8, bounds_check=False)
+    assert not nodes(program, Op.WHERE) and len(nodes(program, Op.SHR)) == 1
+
+
+@blockdsl.kernel
+def chained(x, y, z, out):
+    i = bl.program_id(0) * 64 + bl.arange(0, 64)
+    a, b, c = bl.load(x + i), bl.load(y + i), bl.load(z + i).to(bl.bfloat16)
+    bl.store(out + i, (a * b - c).to(bl.float32))
+
+
+def test_bf16_arithmetic_rounds_each_step_and_keeps_every_nan(agree):
+    random = np.random.default_rng(0)
+    x, y = random.integers(1 << 16, size=(2, 4096), dtype="uint16")
+    z = random.integers(1 << 32, size=4096, dtype="uint32")
+    x[:4], y[:4], z[4:7] = (0x7FFF, 0xFFFF, 0x7F81, 0x7F80), 0, (2**31 - 1, 2**32 - 1, 0x7F800001)
+    agree(chained, (64,), x.view(bf16), y.view(bf16), z.view("float32"), np.zeros(4096, "float32"))
+
+
+def test_only_a_cast_of_unknown_bits_tests_for_nan():
+    program = after("legalize", chained, *arrays(2, bf16), *arrays(2), bounds_check=False)
+    assert len(nodes(program, Op.WHERE)) == 1
