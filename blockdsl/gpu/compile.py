@@ -16,10 +16,12 @@ from blockdsl.gpu.ir.levels import (
 )
 from blockdsl.gpu.layouts.assignment import assign_layouts
 from blockdsl.gpu.layouts.shrink_loads import shrink_loads
+from blockdsl.gpu.layouts.staging import share_staging
 from blockdsl.gpu.lower.lowering import lower_to_threads
 from blockdsl.gpu.memory.allocation import allocate_shared
 from blockdsl.gpu.memory.membar import insert_barriers
 from blockdsl.gpu.memory.ordering import order_shared
+from blockdsl.gpu.memory.scheduling import schedule_staging
 from blockdsl.gpu.pipeline.loops import pipeline_loops
 from blockdsl.gpu.pipeline.mask_skipping import skip_full_masks
 from blockdsl.gpu.pipeline.operand_prefetch import prefetch_operands
@@ -52,11 +54,13 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(sink_dot_waits),
     # Laid-out UOps: which thread holds each element, and in which memory space.
     Pass(assign_layouts, LAID_OUT),  # after pipelining: a multibuffer's swizzle suits its dot
+    Pass(share_staging),
     # Thread UOps: what one thread does.
     Pass(lower_to_threads, UNORDERED_THREAD),
     Pass(guard_divisions),
     Pass(order_shared, ORDERED_THREAD),
     Pass(prefetch_operands),  # after ordering: it moves loads from shared memory
+    Pass(schedule_staging),
     Pass(allocate_shared, ALLOCATED_THREAD),
     Pass(insert_barriers, THREAD),  # after allocation: buffers that share bytes conflict too
 )

@@ -46,7 +46,7 @@ class Options(Protocol):
 
 @dataclasses.dataclass
 class Context:
-    """The passes read the first fields, and fill in those from `shared_bytes` on."""
+    """The passes read the first fields, and fill in those from `shared_budget` on."""
 
     chip: Chip
     options: Options
@@ -55,6 +55,7 @@ class Context:
     )
     fewer_stages: int = 0  # how many stages each loop gives up, on a second try at fitting
     frugal: bool = False  # whether to spend registers and barriers to save shared memory
+    shared_budget: int = 0  # the most that costs no occupancy, set by `schedule_staging`
     shared_bytes: int = 0  # set by `allocate_shared`
     # From `find_tma_candidates`: the loads from an argument, or the one store to it, that may use
     # TMA.

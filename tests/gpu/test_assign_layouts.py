@@ -55,7 +55,7 @@ def laid_out(form):
 def matmul(target):
     case = cases.SMALL["matmul-aligned-f16"]()
     constants = [case.meta[name] for name in case.kernel.arg_names[len(case.args) :]]
-    return after("assign_layouts", case.kernel, (*case.args, *constants), target, num_stages=3)
+    return after("share_staging", case.kernel, (*case.args, *constants), target, num_stages=3)
 
 
 def nodes(program, *ops):

@@ -181,4 +181,4 @@ def test_amd_loads_the_next_tile_once_this_one_is_in_shared_memory():
         hoisted = substitute([program.body], {body: region(body.args, loads_first, body.results)})
         loop = last_loop(delay_prefetches(program.with_body(*hoisted), context))
     order = [x for x in names(loop.body) if x in ("LOAD", "SHARED_STORE", "MMA")]
-    assert order[:5] == ["SHARED_STORE", "LOAD", "SHARED_STORE", "LOAD", "MMA"]
+    assert order[: order.index("MMA")][-2:] == ["SHARED_STORE", "LOAD"]

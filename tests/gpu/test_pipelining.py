@@ -245,7 +245,7 @@ def test_tma_reuses_the_bytes_of_other_buffers_after_a_fence():
     a, b = (small_integers((4, 64, 64), np.float16, seed) for seed in range(2))
     out = np.zeros((2, 64, 64), np.float32)
     with blockdsl.use_backend("sim:sm_90a"):
-        built = two_phases[1](a, b, out, 4)
+        built = two_phases[1](a, b, out, 4, num_stages=4)  # Any more memory would cost occupancy.
     np.testing.assert_array_equal(out, [a[0].T + (a.astype(float) @ b).sum(0)] * 2)
-    buffers, result = 48 << 10, 16 << 10
+    buffers, result = 64 << 10, 16 << 10
     assert built.binary.tensor_maps and built.binary.shared_bytes < buffers + result

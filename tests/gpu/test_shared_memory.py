@@ -12,6 +12,7 @@ from blockdsl.gpu.ir.thread_ops import PureStore, SharedAccess, ThreadOp
 from blockdsl.gpu.memory.allocation import allocate_shared
 from blockdsl.gpu.memory.membar import insert_barriers
 from blockdsl.gpu.memory.ordering import order_shared
+from blockdsl.gpu.memory.scheduling import schedule_staging
 from blockdsl.ir.dtypes import u1
 from blockdsl.ir.ops import Op
 from blockdsl.ir.printer import format_program
@@ -24,9 +25,11 @@ from tests.ir.programs import branch, loop, param, program
 
 PASSES = (
     Pass(order_shared, ORDERED_THREAD),
+    Pass(schedule_staging),
     Pass(allocate_shared, ALLOCATED_THREAD),
     Pass(insert_barriers, THREAD),
 )
+HALF = 120 << 10  # Two such buffers do not fit.
 
 
 def run(*effects):
@@ -44,13 +47,31 @@ def test_a_barrier_separates_a_write_from_the_accesses_to_its_bytes():
 
 
 def test_buffers_that_share_memory_conflict():
+    a, b = alloc(HALF), alloc(HALF)
+    assert run(a, read(a), b, write(b))[:2] == ("load barrier store", HALF)
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [(2048, ("load store", 4096)), (12 << 10, ("load barrier store", 12 << 10))],
+    ids=["plentiful", "at the price of occupancy"],
+)
+def test_buffers_stay_apart_while_memory_is_plentiful(size, expected):
+    a, b = alloc(size), alloc(size)
+    assert run(a, read(a), b, write(b))[:2] == expected
+
+
+def test_buffers_share_memory_across_a_barrier_that_is_there_anyway():
     a, b = alloc(), alloc()
-    assert run(a, read(a), b, write(b))[:2] == ("load barrier store", 2048)
+    assert run(a, read(a), do(Op.BARRIER), b, write(b))[:2] == ("load barrier store", 2048)
 
 
-def test_small_buffers_share_no_memory():
-    a, b = alloc(512), alloc(512)
-    assert run(a, read(a), b, write(b))[:2] == ("load store", 1024)
+def test_a_barrier_that_only_the_first_iteration_needs_comes_before_the_loop():
+    a = alloc()
+    assert (
+        run(a, write(a), loop(param("n"), [], lambda _: ([read(a)], [])))[0]
+        == "store barrier for load"
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +98,7 @@ def test_a_loop_that_swaps_two_buffers_may_access_either():
     a, b = alloc(), alloc()
     swap = loop(param("n"), [a, b], lambda _, x, y: ([read(x)], [y, x]))
     names, size, trace = run(a, b, write(b), swap)
-    assert (names, size) == ("store for barrier load", 4096)
+    assert (names, size) == ("store barrier for load", 4096)
     assert "#shared[0:2048, 2048:4096]" in format_program(trace.after("allocate_shared"))
 
 
@@ -100,7 +121,7 @@ def test_a_buffer_that_is_carried_to_the_next_iteration_is_live_throughout_the_l
 
 
 def test_a_managed_buffer_orders_its_own_accesses():
-    a, b = alloc(), alloc(managed=True)
+    a, b = alloc(HALF), alloc(HALF, managed=True)
     assert run(a, read(a), b, write(b), read(b))[0] == "load barrier store load"
 
 
@@ -114,13 +135,16 @@ def test_a_proxy_fence_precedes_the_barrier_between_a_store_and_a_wgmma():
 
 
 @pytest.mark.parametrize(
-    ("eager", "expected"),
-    [(True, "store store barrier load load"), (False, "store barrier load store barrier load")],
+    ("size", "expected"),
+    [
+        (512, "store store barrier load load"),
+        (HALF, "store barrier load barrier store barrier load"),
+    ],
 )
-def test_eager_stores_share_a_barrier(eager, expected):
+def test_stores_share_a_barrier_if_there_is_room(size, expected):
     loads, offsets, access = [], thread_id() * 4, SharedAccess((0,))
     for value in (thread_id(), -thread_id()):
-        src, arg = (offsets, const(True, u1), value), PureStore(alloc(512).arg, access, eager)
+        src, arg = (offsets, const(True, u1), value), PureStore(alloc(size).arg, access)
         buffer = UOp(ThreadOp.PURE_SHARED_STORE, INT, src, arg)
         loads.append(UOp(ThreadOp.PURE_SHARED_LOAD, INT, (buffer, offsets), access))
     use = do(ThreadOp.ASSERT, loads[0].lt(loads[1]), const(True, u1), arg="")

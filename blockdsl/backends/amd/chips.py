@@ -128,6 +128,7 @@ _CDNA2 = AmdChip(
     multiprocessors=110,
     multiprocessor=Multiprocessor(2048, 32, 64, reserved_bytes=0),
     wave_size=64,
+    program_registers=4 * 512 * 64,
     shared_bytes=64 << 10,
     matrix=_largest_first(*_MFMA, *_mfma("mfma.i32.{}i8", i8, i8, 4)),
     matrix_flushes_subnormals=True,
@@ -176,6 +177,7 @@ _RDNA3 = AmdChip(
     # A program runs on a workgroup processor, which is two compute units.
     multiprocessor=Multiprocessor(2048, 32, 128, 0, lane_registers=1536, register_step=24),
     wave_size=32,
+    program_registers=4 * 1536 * 32,
     shared_bytes=64 << 10,
     matrix=tuple(itertools.starmap(_rdna3_wmma, _WMMA)),
     atomic_bytes=_CDNA2.atomic_bytes,

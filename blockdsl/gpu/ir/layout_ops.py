@@ -39,7 +39,6 @@ class LocalAlloc(NamedTuple):
     store: SharedPlan
     purpose: str  # in the user's terms
     alignment: int
-    eager: bool = False  # whether to store early, so as to share a barrier with an earlier store
 
 
 @dataclasses.dataclass(frozen=True)

@@ -118,7 +118,6 @@ class Allocation(NamedTuple):
 class PureStore(NamedTuple):
     space: Allocation
     access: SharedAccess
-    eager: bool  # whether to store early, so as to share a barrier with an earlier store
 
 
 class PrintLines(NamedTuple):
@@ -281,4 +280,5 @@ class ThreadOp(OpKind):
     # only have to be computed first.
     PURE_SHARED_STORE = pure("offsets predicate value *after", rules.pure_shared_store, PureStore)
     PURE_SHARED_LOAD = pure("buffer offsets", rules.shared_load, SharedAccess)  # of constant bytes
-    PURE_MMA = pure("a b acc", rules.mma, MmaSteps)
+    # With acc first, each MMA of a chain is scheduled before the loads of the next one's operands.
+    PURE_MMA = pure("acc a b", lambda node, acc, a, b: rules.mma(node, a, b, acc), MmaSteps)

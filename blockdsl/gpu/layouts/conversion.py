@@ -20,7 +20,6 @@ from blockdsl.gpu.layouts.linear import Bases, Layout
 from blockdsl.gpu.layouts.shared import WORD, SharedLayout, SharedPlan, choose_shared_layout
 
 ROUND_BYTES = 32 << 10  # A larger block moves in several rounds.
-EAGER_BYTES = 4 << 10  # So small a buffer may live longer, to share a barrier.
 FEW_SHUFFLES = 4  # So many shuffles always beat a round trip through shared memory.
 GATHERED = 8  # The most partial results of a reduction that one thread reads from other warps.
 
@@ -39,7 +38,6 @@ class Staging(NamedTuple):
     load: SharedPlan
     rounds: Bases
     purpose: str  # in the user's terms
-    eager: bool  # whether to store early, so as to share a barrier with an earlier store
 
 
 class Cost(NamedTuple):
@@ -195,10 +193,9 @@ def through_shared_memory(
     reader = reader.shifted(layout.origin & sum(reader.registers))
     shared, *plans = choose_shared_layout(source.without(rounds), reader, itemsize, chip)
     purpose = DOT_OPERAND if dot_operand else "moving a block between threads"
-    eager = not rounds and (dot_operand or size <= EAGER_BYTES)
     instructions = sum(plan.starts.length for plan in plans) << len(rounds)
     cycles = (sum(plan.cost(shared, chip) for plan in plans) << len(rounds)) - instructions
-    staging = Staging(shared, plans[0], plans[1], rounds, purpose, eager)
+    staging = Staging(shared, plans[0], plans[1], rounds, purpose)
     cost = Cost(instructions, cycles, barriers=(2 << len(rounds)) - 1)
     return Conversion("shared memory", (), staging, cost=cost)
 

@@ -203,7 +203,7 @@ class Dataflow:
             block, _, across, k = operand
             if block.op is AsyncOp.LOCAL_LOAD and operand.reads(block.src[0].arg.inner):
                 continue
-            if position == 0 and region_of[block] is region_of[dot]:
+            if position == 0 and (region_of[block] is region_of[dot] or self.context.frugal):
                 yield position
                 continue
             itemsize = block.dtype.itemsize

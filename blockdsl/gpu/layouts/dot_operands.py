@@ -18,7 +18,7 @@ from blockdsl.gpu.ir.thread_ops import MatrixDescriptor
 from blockdsl.gpu.layouts.anchors import Anchors
 from blockdsl.gpu.layouts.coalescing import plan_global_access
 from blockdsl.gpu.layouts.conversion import DOT_OPERAND
-from blockdsl.gpu.layouts.linear import Bases, Layout, bits, selecting
+from blockdsl.gpu.layouts.linear import Bases, bits, selecting
 from blockdsl.gpu.layouts.mma import promotion_depth
 from blockdsl.gpu.layouts.rematerialize import Rematerializer
 from blockdsl.gpu.layouts.shared import (
@@ -28,9 +28,8 @@ from blockdsl.gpu.layouts.shared import (
     choose_shared_layout,
     plan_shared_access,
 )
-from blockdsl.gpu.layouts.views import before_casts
 from blockdsl.gpu.pipeline.wgmma import WgmmaOperand, matrix_descriptor, plan_wgmma
-from blockdsl.ir.ops import Op
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.traverse import Schedule
 from blockdsl.ir.uop import VOID, UOp
@@ -45,18 +44,17 @@ class OperandAssignment(Rematerializer):
     def __init__(self, anchors: Anchors, schedule: Schedule) -> None:
         super().__init__(anchors)
         self.schedule = schedule
+        self.staged: dict[UOp, SharedLayout] = {}  # how each operand of a wgmma was last stored
 
     def define(self, old: UOp, new: UOp) -> Effects:
         """Make `new` the value of `old`, and return the effects that stand in its place."""
         self.defined[old] = new
         return [new] if new.is_effect else []
 
-    def local_alloc(
-        self, block: UOp, shared: SharedLayout, purpose: str, alignment: int, *, eager: bool = False
-    ) -> UOp:
+    def local_alloc(self, block: UOp, shared: SharedLayout, purpose: str) -> UOp:
         """Return the memory descriptor of a new buffer that holds `block`."""
         store = plan_shared_access(self.anchors[block], shared, self.context.chip, storing=True)
-        arg = LocalAlloc(store, purpose, alignment, eager)
+        arg = LocalAlloc(store, purpose, CANONICAL_ALIGNMENT)
         return UOp(LayoutOp.LOCAL_ALLOC, laid_out(block, shared), (self.anchored(block),), arg)
 
     def memory_descriptor(self, block: UOp) -> UOp | None:
@@ -78,28 +76,17 @@ def _dot(state: OperandAssignment, dot: UOp, a: UOp, b: UOp, acc: UOp) -> Effect
     return state.define(dot, UOp(LayoutOp.DOT, laid_out(dot, layouts.c.compact()), src, plan))
 
 
-def _reader_layout(anchors: Anchors, buffer: UOp) -> Layout | None:
-    """Return the layout in which a dot will read the blocks of a multibuffer."""
-    for dot, layouts in anchors.mma_layouts.items():
-        for operand, wanted in zip(dot.src, (layouts.a, layouts.b)):
-            block, layout = before_casts(operand, wanted)
-            if dot.op is Op.DOT and block.op is AsyncOp.LOCAL_LOAD and block.src[0] is buffer:
-                return layout.with_registers(filter(None, layout.registers))
-    return None
-
-
 @operand_rules.rule(Pat(AsyncOp.MULTIBUFFER))
 def _multibuffer(state: OperandAssignment, buffer: UOp) -> Effects:
-    """Swizzle the slots for the copy that fills them and the dot that reads them."""
+    """Lay the slots out for what fills them. `share_staging` swizzles them for their readers."""
     anchors, block = state.anchors, buffer.arg.block
     if buffer.arg.inner is not None:
         shared = canonical_layout(block, buffer.arg.inner)
     else:
         copy = anchors.async_copies[buffer]
         writer = anchors.access_layout(copy)
-        reader = _reader_layout(anchors, buffer) or writer
         copied, chip = anchors.patterns[copy].vector_in(writer), state.context.chip
-        shared, _, _ = choose_shared_layout(writer, reader, block.dtype.itemsize, chip, copied)
+        shared, _, _ = choose_shared_layout(writer, writer, block.dtype.itemsize, chip, copied)
     arg = buffer.arg._replace(block=block._replace(layout=shared))
     return state.define(buffer, UOp(buffer.op, buffer.type, (), arg))
 
@@ -126,8 +113,26 @@ def _slot(state: OperandAssignment, load: UOp) -> Effects:
 @operand_rules.rule(Pat(AsyncOp.LOCAL_STORE, "block"))
 def _local_store(state: OperandAssignment, store: UOp, block: UOp) -> Effects:
     shared = canonical_layout(block.type, store.arg)
-    stored = state.local_alloc(block, shared, "a block to store", CANONICAL_ALIGNMENT)
+    stored = state.local_alloc(block, shared, "a block to store")
     return state.define(store, UOp(LayoutOp.MEMDESC_ADDRESS, store.type, (stored,)))
+
+
+def _cheapest_store(state: OperandAssignment, operand: WgmmaOperand) -> tuple[int, SharedLayout]:
+    """Return the least cost of storing an operand for wgmma, and the canonical layout that has it.
+
+    A layout in which another wgmma reads the block costs nothing.
+    """
+    (block, _, across, k), chip = operand, state.context.chip
+
+    def cost(shared: SharedLayout) -> int:
+        store = plan_shared_access(state.anchors[block], shared, chip, storing=True)
+        return 0 if shared == state.staged.get(block) else store.cost(shared, chip)
+
+    both = (
+        SharedLayout.canonical(*axes, block.dtype.itemsize) for axes in ((k, across), (across, k))
+    )
+    readable = (each for each in both if matrix_descriptor(each, across, k))
+    return min(((cost(each), each) for each in readable), key=lambda choice: choice[0])
 
 
 def _shared_operand(
@@ -135,21 +140,13 @@ def _shared_operand(
 ) -> tuple[UOp, tuple[MatrixDescriptor, Bases]]:
     """Return a wgmma operand in shared memory, its matrix descriptor, and each index bit's offset.
 
-    It stays in its multibuffer if wgmma can read it there. Otherwise it is stored in the canonical
-    layout that costs least.
+    It stays in its multibuffer if wgmma can read it there. Otherwise it is stored.
     """
-    block, index, across, k = WgmmaOperand.of(operand, k_axis)
-    stored, chip = state.memory_descriptor(block), state.context.chip
+    block, index, across, k = seen = WgmmaOperand.of(operand, k_axis)
+    stored = state.memory_descriptor(block)
     if stored is None or not matrix_descriptor(stored.type.layout, across, k):
-
-        def cost(shared: SharedLayout) -> int:
-            store = plan_shared_access(state.anchors[block], shared, chip, storing=True)
-            return store.cost(shared, chip)
-
-        itemsize = operand.dtype.itemsize
-        both = [SharedLayout.canonical(*axes, itemsize) for axes in ((k, across), (across, k))]
-        best = min((each for each in both if matrix_descriptor(each, across, k)), key=cost)
-        stored = state.local_alloc(block, best, DOT_OPERAND, CANONICAL_ALIGNMENT, eager=True)
+        _, state.staged[block] = _cheapest_store(state, seen)
+        stored = state.local_alloc(block, state.staged[block], DOT_OPERAND)
     shared = stored.type.layout
     descriptor = matrix_descriptor(shared, across, k)
     assert descriptor is not None
@@ -159,17 +156,38 @@ def _shared_operand(
     return stored, (descriptor, tuple(map(shared.offset, index)))
 
 
-@operand_rules.rule(Pat(AsyncOp.ASYNC_DOT, "a", "b", "acc"))
-def _async_dot(state: OperandAssignment, dot: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
-    """Take `a` from registers, unless it is loop-invariant or wgmma can read its multibuffer."""
-    layouts, region_of = state.anchors.mma_layouts[dot], state.schedule.region_of
+def _left_in_registers(state: OperandAssignment, dot: UOp) -> UOp | None:
+    """Return a wgmma's left operand in registers, or None if it is better read in shared memory.
+
+    It is so if it lies in a multibuffer, is loop-invariant, or would pass through shared memory on
+    its way to those registers. If that memory is short, only the first counts.
+    """
+    a, context, region_of = dot.operand("a"), state.context, state.schedule.region_of
     operand = WgmmaOperand.of(a, 1)
     block = operand.block
-    readable = state.memory_descriptor(block) and operand.reads(block.src[0].arg.inner)
-    if readable or region_of[block] is not region_of[dot]:
-        left, left_plan = _shared_operand(state, a, 1)
-    else:
-        left, left_plan = state.get(a, layouts.a, dot_operand=True), None
+    if state.memory_descriptor(block) and operand.reads(block.src[0].arg.inner):
+        return None
+    if region_of[block] is not region_of[dot] and not context.frugal:
+        return None
+    left = moved = state.get(a, state.anchors.mma_layouts[dot].a, dot_operand=True)
+    while moved.op in Group.VIEW:
+        moved = moved.src[0]
+    is_trip = moved.op is LayoutOp.CONVERT_LAYOUT and moved.arg.staging and not context.frugal
+    if (
+        is_trip
+        and moved.numel == block.numel
+        and moved.src[0].type.layout.holds(state.anchors[block])
+    ):
+        shared, store, load, *_ = moved.arg.staging
+        trip = store.cost(shared, context.chip) + load.cost(shared, context.chip)
+        return None if _cheapest_store(state, operand)[0] <= trip else left
+    return left
+
+
+@operand_rules.rule(Pat(AsyncOp.ASYNC_DOT, "a", "b", "acc"))
+def _async_dot(state: OperandAssignment, dot: UOp, a: UOp, b: UOp, acc: UOp) -> Effects:
+    layouts, held = state.anchors.mma_layouts[dot], _left_in_registers(state, dot)
+    left, left_plan = (held, None) if held else _shared_operand(state, a, 1)
     right, right_plan = _shared_operand(state, b, 0)
     src = (left, right, state.get(acc, layouts.c))
     plan = WgmmaPlan(layouts, plan_wgmma(dot, layouts, state.context, left_plan, right_plan))

@@ -114,5 +114,5 @@ def staged_gather(
     store = plan_shared_access(held.without(rounds), shared, chip, storing=True)
     reader = layout.with_registers(base for base in layout.registers if start(base) not in rounds)
     load = SharedPlan(reader, reader, itemsize)
-    staging = Staging(shared, store, load, rounds, "the source of a gather", eager=False)
+    staging = Staging(shared, store, load, rounds, "the source of a gather")
     return GatherPlan(axis, held, staging)

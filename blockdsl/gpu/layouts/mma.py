@@ -66,8 +66,11 @@ class Axes(NamedTuple):
         )
 
 
-def choose_instruction(dot: UOp, chip: Chip) -> MatrixInstruction | None:
-    """Return the chip's matrix instruction for `dot`, or for the parts that it is split into."""
+def choose_instruction(dot: UOp, chip: Chip, down: int = 1) -> MatrixInstruction | None:
+    """Return the chip's matrix instruction for `dot`, or for the parts that it is split into.
+
+    If it can, it is small enough for `down` warps to have rows of their own.
+    """
     (*_, m, k), n = dot.src[0].shape, dot.shape[-1]
     operands, accuracy = (dot.src[0].dtype, dot.src[1].dtype), dot.arg
     if split := SPLITS.get(accuracy.precision):
@@ -78,7 +81,7 @@ def choose_instruction(dot: UOp, chip: Chip) -> MatrixInstruction | None:
         if each.operands == operands and each.k <= k and each.meets(accuracy)
     ]
     smallest = min(usable, key=lambda each: each.m * each.n, default=None)
-    return next((each for each in usable if each.m <= m and each.n <= n), smallest)
+    return next((each for each in usable if each.m * down <= m and each.n <= n), smallest)
 
 
 def promotion_depth(dot: UOp, chip: Chip) -> int | None:
@@ -103,11 +106,16 @@ def mma_choices(dot: UOp, context: Context, held: Layout | None = None) -> list[
     axes, instruction = Axes.of(dot), choose_instruction(dot, context.chip)
     if instruction is None:
         return [_multiply_add_layouts(axes, context)]
+    forms = [(instruction, warps) for warps in _warp_tilings(axes, instruction, context.warp_bits)]
+    shorter = choose_instruction(dot, context.chip, context.options.num_warps)
+    if shorter and shorter.m < instruction.m:  # so that rows can stay in their warps
+        tilings = _warp_tilings(axes, shorter, context.warp_bits)
+        forms.append((shorter, max(tilings, key=lambda warps: len(set(warps) & set(axes.m)))))
     split = SPLITS.get(dot.arg.precision)
     return [
-        _tiled(axes, instruction, warps, order)._replace(parts=split.parts if split else 1)
-        for warps in _warp_tilings(axes, instruction, context.warp_bits)
-        for order in _orders_of_k(dot, axes, instruction, context.chip, held)
+        _tiled(axes, each, warps, order)._replace(parts=split.parts if split else 1)
+        for each, warps in forms
+        for order in _orders_of_k(dot, axes, each, context.chip, held)
     ]
 
 

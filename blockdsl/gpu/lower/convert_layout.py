@@ -87,8 +87,8 @@ def store_round(source: Fragment, staging: Staging, first: int, after: tuple[UOp
 
     The store follows the values in `after`, so that it can reuse the buffer that they came from.
     """
-    shared, store, _, _, purpose, eager = staging
-    how = LocalAlloc(store, purpose, shared.alignment, eager)
+    shared, store, _, _, purpose = staging
+    how = LocalAlloc(store, purpose, shared.alignment)
     writers = selecting(source.layout.threads)(first)
     return store_shared(source.renamed(store.layout.shifted(first)), shared, how, writers, after)
 

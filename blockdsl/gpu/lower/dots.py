@@ -36,7 +36,7 @@ def _dot(lowering: Lowering, src: Registers, dot: UOp) -> UOp:
     for left, right in rounds:
         if layouts.instruction is not None:
             steps = MmaSteps(layouts.instruction, layouts.steps, dot.arg.promoted)
-            total = UOp(ThreadOp.PURE_MMA, total.type, (left, right, total), steps)
+            total = UOp(ThreadOp.PURE_MMA, total.type, (total, left, right), steps)
         elif dot.dtype.is_floating():
             total = shuffle_vector(left, rows).mulacc(shuffle_vector(right, columns), total)
         else:
@@ -60,7 +60,7 @@ def _split_product(rounds: list[tuple[UOp, UOp]], total: UOp, layouts: MmaLayout
     )
     sums = concatenate([total, total.const_like(0.0)])
     for operands in rounds:
-        src = (*(concatenate(how.parts_of(x)) for x in operands), sums)
+        src = (sums, *(concatenate(how.parts_of(x)) for x in operands))
         sums = UOp(ThreadOp.PURE_MMA, sums.type, src, MmaSteps(instruction, steps))
     return with_small_terms(*split(sums, 2))
 

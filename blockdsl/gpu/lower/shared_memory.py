@@ -65,5 +65,5 @@ def store_shared(
     computed, offsets = byte_offsets(shared, how.store.starts)
     first = thread_bits_are(how.store.layout.replicas, replica)
     allocation = Allocation(shared.size, how.alignment, how.purpose)
-    arg = PureStore(allocation, SharedAccess(offsets, how.store.matrix), how.eager)
+    arg = PureStore(allocation, SharedAccess(offsets, how.store.matrix))
     return UOp(ThreadOp.PURE_SHARED_STORE, INT, (computed, first, storable(values), *after), arg)

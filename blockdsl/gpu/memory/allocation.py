@@ -1,39 +1,42 @@
 """Allocation of shared memory: gives each buffer its bytes, and writes them into types.
 
-Buffers whose live ranges do not overlap share memory. Afterwards the type of every address names
-the buffers that it may point into (ir/addresses.py), which is all that barrier insertion needs.
+Buffers whose live ranges do not overlap may share memory. But a barrier must come between the last
+read of one and the store to the next. Where there would be none otherwise, they are moved apart, as
+far as `context.shared_budget` allows.
+
+Afterwards the type of every address names the buffers that it may point into (ir/addresses.py),
+which is all that barrier insertion needs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from blockdsl.analysis.liveness import ALWAYS_LIVE, LiveRange, Request, allocate_first_fit
+from blockdsl.analysis.liveness import LiveRange
 from blockdsl.errors import OutOfResources
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.addresses import Buffer, SharedPointer
-from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.memory.aliasing import SharedAliases
-from blockdsl.ir.ops import Group
+from blockdsl.gpu.memory.membar import LOOP_WEIGHT, costs_of_sharing
+from blockdsl.gpu.memory.timeline import ONE_BARRIER_BYTES, Timeline, extent
 from blockdsl.ir.rewrite import transform
-from blockdsl.ir.uop import Program, Region, UOp
+from blockdsl.ir.uop import Program, UOp
 
-PRIVATE_BYTES = 1024  # Small buffers share no memory, up to this total: sharing costs barriers.
+SWEEPS = 2  # A buffer that has moved may leave room for one that could not.
 
 
 def allocate_shared(program: Program, context: Context) -> Program:
-    """Place the buffers, the largest first, and raise `OutOfResources` if they do not fit."""
+    """Place the buffers, and raise `OutOfResources` if they do not fit."""
     aliases = SharedAliases(program.body)
-    live = live_ranges(program.body, aliases)
-    spare = PRIVATE_BYTES
-    for alloc in sorted(live, key=lambda alloc: alloc.arg.size):
-        if (spare := spare - alloc.arg.size) >= 0:
-            live[alloc] = ALWAYS_LIVE
-    by_size = sorted(live, key=lambda alloc: -alloc.arg.size)
-    places = allocate_first_fit({x: Request(x.arg.size, x.arg.alignment, live[x]) for x in by_size})
-    context.shared_bytes = max((place.stop for place in places.values()), default=0)
+    timeline = Timeline(program.body, aliases)
+    places = timeline.packed()
+    context.shared_bytes = extent(places)
     if context.shared_bytes > context.chip.shared_bytes:
-        raise _too_much(program, context, places, live)
+        raise _too_much(program, context, places, timeline.live)
+    if sum(map(len, places.values())) > context.shared_bytes:
+        costs = costs_of_sharing(program.body, list(places), aliases)
+        _spread(places, timeline.live, costs, max(context.shared_budget, context.shared_bytes))
+        context.shared_bytes = extent(places)
     buffers = {x: Buffer(place.start, place.stop, x.arg.managed) for x, place in places.items()}
 
     def typed(old: UOp, new: UOp) -> UOp | None:
@@ -45,33 +48,36 @@ def allocate_shared(program: Program, context: Context) -> Program:
     return program.with_body(transform(program.body, typed)) if places else program
 
 
-def live_ranges(body: Region, aliases: SharedAliases) -> dict[UOp, LiveRange]:
-    """Return the live range of each SHARED_ALLOC. The effects are numbered in program order."""
-    live: dict[UOp, LiveRange] = {}
-    now = 0
+def _spread(
+    places: dict[UOp, range],
+    live: Mapping[UOp, LiveRange],
+    costs: Mapping[UOp, Mapping[UOp, int]],
+    room: int,
+) -> None:
+    """Move each buffer, the smallest first, to the lowest place in `room` where it costs least."""
+    modest = min(room, extent(places) + ONE_BARRIER_BYTES)
+    for alloc in sorted(costs, key=lambda alloc: alloc.arg.size) * SWEEPS:
+        size, alignment = alloc.arg.size, alloc.arg.alignment
+        dear = [(places[other], cost) for other, cost in costs[alloc].items()]
+        if not (paid := [cost for place, cost in dear if _overlap(places[alloc], place)]):
+            continue
+        limit = room if max(paid) >= LOOP_WEIGHT else max(modest, extent(places))
+        taken = [places[x] for x in places if x is not alloc and live[x].overlaps(live[alloc])]
+        stops = {0, *(place.stop for place in taken), *(place.stop for place, _ in dear)}
+        starts = sorted(-(-stop // alignment) * alignment for stop in stops)
+        free = [
+            choice
+            for choice in (range(start, start + size) for start in starts)
+            if choice.stop <= limit and not any(_overlap(choice, place) for place in taken)
+        ]
+        places[alloc] = min(
+            (places[alloc], *free),
+            key=lambda choice: sum(cost for place, cost in dear if _overlap(choice, place)),
+        )
 
-    def use(alloc: UOp, step: int) -> None:
-        live[alloc] = live.get(alloc, LiveRange(step, step)).including(step)
 
-    def walk(region: Region) -> None:
-        nonlocal now
-        for effect in region.effects:
-            now = start = now + 1
-            allocs = [effect] if effect.op is ThreadOp.SHARED_ALLOC else aliases.accessed_by(effect)
-            for alloc in allocs:
-                use(alloc, now)
-            for inner in effect.regions:
-                walk(inner)
-            if effect.op in Group.LOOP:
-                # The next iteration needs what the loop carries, and what it takes from outside.
-                carried = [x for arg in effect.body.args for x in aliases.points_to.get(arg, ())]
-                outer = [x for x, (first, last) in live.items() if first < start <= last]
-                for alloc in (*carried, *outer):
-                    use(alloc, start)
-                    use(alloc, now)
-
-    walk(body)
-    return live
+def _overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
 
 
 def _too_much(

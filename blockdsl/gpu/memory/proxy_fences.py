@@ -73,6 +73,7 @@ def find_fences(body: Region, guarded: Collection[UOp]) -> set[Fence]:
                 taken, skipped = (through(branch, unfenced, depth) for branch in effect.regions)
                 unfenced = taken | skipped
             elif effect.op in Group.LOOP:
+                unfenced = past(effect, unfenced, depth)  # A barrier may come before it.
                 while not (end := through(effect.body, unfenced, depth + 1)) <= unfenced:
                     unfenced = unfenced | end
             else:

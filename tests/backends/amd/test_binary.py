@@ -7,7 +7,7 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
-from blockdsl.errors import DeviceError, OutOfResources
+from blockdsl.errors import DeviceError
 from tests.backends.amd import kernels
 
 X = np.zeros(1024, "f4")
@@ -38,11 +38,9 @@ def test_32_warps_are_1024_threads_at_either_wave_size(target):
     np.testing.assert_array_equal(out, x)
 
 
-def test_too_much_lds_is_refused():
+def test_operands_take_turns_where_the_lds_cannot_hold_both():
     args = X, X, X, 32, 32, 512, "ieee"
-    assert kernels.dot.compile(*args, target="gfx950").metadata.shared > 64 << 10
-    with pytest.raises(OutOfResources, match="shared memory"):
-        kernels.dot.compile(*args, target="gfx942")
+    assert kernels.dot.compile(*args, target="gfx942").metadata.shared <= 64 << 10
 
 
 def test_without_a_linker_only_the_code_object_is_missing(monkeypatch, tmp_path):

@@ -1,0 +1,251 @@
+"""Trades shared memory against barriers, by moving the accesses to staging buffers.
+
+Thread UOps come in with each store just before its first load, and go out reordered. First buffers
+take turns, so that they need little memory. That fixes how many programs a multiprocessor holds,
+and so the *budget*: the most memory that costs no occupancy. Within it, stores then move up.
+
+    in turns:  store a; load a; store b; load b        a barrier before every access
+    together:  store a; store b; load a; load b        one barrier, and twice the memory
+
+A loop-invariant operand is in registers, unless they would spill and shared memory has room for it.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+
+from blockdsl.analysis.liveness import LiveRange
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.gpu.memory.aliasing import SharedAliases
+from blockdsl.gpu.memory.timeline import ONE_BARRIER_BYTES, Order, Timeline, extent, words
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.rewrite import transform
+from blockdsl.ir.traverse import all_effects, toposort
+from blockdsl.ir.uop import Program, Region, UOp, region
+
+FEW_WORDS = 32  # A thread loads so many registers early, sooner than a loop gives up a stage.
+SPARE_REGISTERS = 16  # With fewer left by an estimate that errs low, some would spill.
+TRIES = 3  # at an order that still fits once its buffers have places, with gaps between them
+
+
+def schedule_staging(program: Program, context: Context) -> Program:
+    """Reorder the stores and loads of staging buffers, and set `context.shared_budget`."""
+    body, chip = program.body, context.chip
+    if all(effect.op is not ThreadOp.SHARED_ALLOC for effect in all_effects(body)):
+        return program
+    nodes, aliases = toposort([body]), SharedAliases(body)
+
+    def within(room: int, arrange: Callable[[int], Order]) -> Timeline:
+        """Return the order that `arrange` gives for `room`, or for less if that does not fit."""
+        asked = room
+        for _ in range(TRIES):
+            timeline = Timeline(body, aliases, arrange(asked))
+            if extent(timeline.packed()) <= room:
+                break
+            asked = min(asked, max(timeline.bytes_live())) - 1
+        return timeline
+
+    written = Timeline(body, aliases)
+    uses = written.uses(nodes)
+    pipelined = any(alloc.arg.managed for alloc in written.live)
+    most_words = FEW_WORDS if pipelined and not context.frugal else None
+    turns = _Turns(written, written.ready(nodes), uses, most_words)
+    lean = within(chip.shared_bytes, turns.arranged)
+    registers = written.registers(uses)
+    if (excess := registers + SPARE_REGISTERS - context.registers) > 0:
+        reread = within(chip.shared_bytes, _Rereading(lean, nodes, excess).arranged)
+        lean = reread if extent(reread.packed()) <= chip.shared_bytes else lean
+    registers = min(registers, context.registers)
+    budget = context.shared_budget = _budget(lean, registers, context)
+    final = within(budget, _Together(lean, lean.ready(nodes)).arranged)
+    effects = (final if extent(final.packed()) <= budget else lean).effects
+    if all(tuple(order) == old.effects for old, order in effects.items()):
+        return program
+
+    rebuilt: dict[UOp, UOp] = {}
+
+    def reordered(old: UOp, new: UOp) -> UOp | None:
+        rebuilt[old] = new
+        if not isinstance(old, Region) or not isinstance(new, Region):
+            return None
+        return region(new.args, [rebuilt[effect] for effect in effects[old]], new.results)
+
+    return program.with_body(transform(body, reordered))
+
+
+def _budget(timeline: Timeline, registers: int, context: Context) -> int:
+    """Return the most shared memory with which as many programs run at once as do now.
+
+    Half of a multiprocessor's threads are enough to keep its matrix units busy.
+    """
+    chip, unit, threads = context.chip, context.chip.multiprocessor, context.threads
+    resident = chip.resident(threads, registers, extent(timeline.packed()))
+    if any(effect.op in (ThreadOp.MMA, ThreadOp.WGMMA) for effect in timeline.step):
+        resident = min(resident, unit.threads // 2 // threads)
+    resident = max(resident, 1)
+    return min((unit.shared_kib << 10) // resident - unit.reserved_bytes, chip.shared_bytes)
+
+
+class _Turns:
+    """Empties buffers into registers before the next is allocated, if that is free or needed."""
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        ready: Mapping[UOp, int],
+        uses: Mapping[UOp, LiveRange],
+        most_words: int | None,
+    ) -> None:
+        self.timeline, self.ready, self.uses, self.most_words = timeline, ready, uses, most_words
+
+    def arranged(self, room: int) -> Order:
+        used = self.timeline.bytes_live()
+        return {x: self._region(old, used, room) for x, old in self.timeline.effects.items()}
+
+    def _region(self, effects: Sequence[UOp], used: list[int], room: int) -> list[UOp]:
+        timeline = self.timeline
+        loads = collections.defaultdict[UOp, list[UOp]](list)
+        for effect in effects:
+            allocs = timeline.aliases.accessed_by(effect)
+            if effect.op is ThreadOp.SHARED_LOAD and len(allocs) == 1:
+                loads[allocs[0]].append(effect)
+        placed: dict[UOp, None] = {}
+        unread: list[UOp] = []  # the buffers that only loads of this region keep live
+        for effect in effects:
+            if effect.op is ThreadOp.SHARED_ALLOC:
+                now = timeline.step[effect]
+                rests = {x: [load for load in loads[x] if load not in placed] for x in unread}
+                unread = [alloc for alloc in unread if rests[alloc]]
+                for alloc in sorted(unread, key=lambda x: sum(map(words, rests[x]))):
+                    last = timeline.live[alloc].last
+                    if self._may_empty(rests[alloc], now, short=max(used[now : last + 1]) > room):
+                        placed.update(dict.fromkeys(rests[alloc]))
+                        used[now : last + 1] = [x - alloc.arg.size for x in used[now : last + 1]]
+                if timeline.is_staging(effect) and self._ends_in_loads(effect, loads[effect]):
+                    unread.append(effect)
+            placed.setdefault(effect)
+        return list(placed)
+
+    def _ends_in_loads(self, alloc: UOp, loads: list[UOp]) -> bool:
+        """Return whether nothing but its store and these loads accesses the buffer."""
+        return bool(loads) and len(self.timeline.accesses[alloc]) == 1 + len(loads)
+
+    def _may_empty(self, loads: list[UOp], now: int, short: bool) -> bool:
+        """Return whether to do these loads `now`. It is free if all come before any is used."""
+        if any(self.ready[load] >= now for load in loads):
+            return False
+        last = self.timeline.step[loads[-1]]
+        if all(self.uses[load].first > last for load in loads if load in self.uses):
+            return True
+        return short and (self.most_words is None or sum(map(words, loads)) <= self.most_words)
+
+
+class _Rereading:
+    """Leaves loop-invariant operands in shared memory, until `excess` registers are saved.
+
+    Their loads move into the loop, each to its first use. Those that save most per byte go first.
+    """
+
+    def __init__(self, timeline: Timeline, nodes: Sequence[UOp], excess: int) -> None:
+        self.timeline, self.excess = timeline, excess
+        self.uses = timeline.uses(nodes, indirect=True)
+
+    def arranged(self, room: int) -> Order:
+        timeline, excess = self.timeline, self.excess
+        used, order = timeline.bytes_live(), {x: list(old) for x, old in timeline.effects.items()}
+        home = {effect: each for each, effects in order.items() for effect in effects}
+        loops = {x: self._loops(x) for x in timeline.live if timeline.is_staging(x)}
+        saved = {alloc: sum(map(words, loads)) for alloc, loads in loops.items() if loads}
+        for alloc in sorted(saved, key=lambda alloc: alloc.arg.size / saved[alloc]):
+            first = timeline.live[alloc].last + 1
+            stop = max(timeline.end[loop] for loop in loops[alloc].values()) + 1
+            longer = [x + alloc.arg.size for x in used[first:stop]]
+            if excess <= 0 or max(longer, default=0) > room:
+                continue
+            used[first:stop], excess = longer, excess - saved[alloc]
+            for load, loop in loops[alloc].items():
+                user = next(
+                    x
+                    for x in timeline.effects[loop.body]
+                    if timeline.end[x] >= self.uses[load].first
+                )
+                order[home[load]].remove(load)
+                order[loop.body].insert(order[loop.body].index(user), load)
+        return order
+
+    def _loops(self, alloc: UOp) -> dict[UOp, UOp]:
+        """Return the buffer's loads that only a later loop's body uses, each with that loop."""
+        timeline = self.timeline
+        step, end = timeline.step, timeline.end
+        return {
+            load: loop
+            for load in timeline.accesses[alloc]
+            if load.op is ThreadOp.SHARED_LOAD and load in self.uses
+            if timeline.aliases.accessed_by(load) == [alloc]
+            for loop in timeline.loops
+            if step[load] < step[loop] < self.uses[load].first and self.uses[load].last <= end[loop]
+        }
+
+
+class _Together:
+    """Moves stores up to the last barrier, if that saves the one before their first read."""
+
+    def __init__(self, timeline: Timeline, ready: Mapping[UOp, int]) -> None:
+        self.timeline, self.ready = timeline, ready
+
+    def arranged(self, room: int) -> Order:
+        used = self.timeline.bytes_live()
+        (body, top), *inner = self.timeline.effects.items()
+        order = {x: self._region(old, used, room) for x, old in inner}
+        return order | {body: self._region(top, used, min(room, max(used) + ONE_BARRIER_BYTES))}
+
+    def _region(self, effects: Sequence[UOp], used: list[int], room: int) -> list[UOp]:
+        timeline = self.timeline
+        places: dict[UOp, float] = {effect: timeline.step[effect] for effect in effects}
+        barrier = 0  # the step that the last barrier will come before, if that is known
+        unseen: dict[UOp, UOp] = {}  # the buffers that were stored since, each with its store
+        for effect in effects:
+            now, allocs = timeline.step[effect], timeline.aliases.accessed_by(effect)
+            if (
+                effect.op is ThreadOp.SHARED_STORE
+                and len(allocs) == 1
+                and timeline.is_staging(allocs[0])
+            ):
+                unseen[allocs[0]] = effect
+            elif effect.op is Op.BARRIER:
+                barrier, unseen = now, {}
+            elif effect.op in Group.CONTROL and self._synchronises(effect):
+                barrier, unseen = 0, {}
+            elif not unseen.keys().isdisjoint(allocs):
+                if barrier and self._reserve(unseen, barrier, used, room):
+                    places.update(dict.fromkeys((*unseen, *unseen.values()), barrier - 0.5))
+                else:
+                    barrier = now
+                unseen = {}
+        return sorted(effects, key=places.__getitem__)
+
+    def _synchronises(self, control: UOp) -> bool:
+        """Return whether a loop or a branch may hold a barrier."""
+        accessed_by = self.timeline.aliases.accessed_by
+        inside = (effect for inner in control.regions for effect in all_effects(inner))
+        return any(
+            effect.op is Op.BARRIER or any(not x.arg.managed for x in accessed_by(effect))
+            for effect in inside
+        )
+
+    def _reserve(self, stores: Mapping[UOp, UOp], step: int, used: list[int], room: int) -> bool:
+        """Make the buffers live from before `step` on, if they fit and their values are ready."""
+        timeline = self.timeline
+        needs = (x for store in stores.values() for x in store.src[1:])
+        if any(timeline.end.get(x, self.ready[x]) >= step for x in needs):
+            return False
+        longer = used[step - 1 : max(timeline.step[alloc] for alloc in stores)]
+        for alloc in stores:
+            for at in range(timeline.step[alloc] - step + 1):
+                longer[at] += alloc.arg.size
+        if max(longer) > room:
+            return False
+        used[step - 1 : step - 1 + len(longer)] = longer
+        return True
