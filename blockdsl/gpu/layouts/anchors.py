@@ -33,7 +33,7 @@ class Anchors:
         return node in self._flow.values
 
     def __getitem__(self, node: UOp) -> Layout:
-        """Return a compact layout in which the node can be had without a conversion, if any.
+        """Return a layout in which the node can be had without a conversion, if any.
 
         For a block that wgmma or TMA reads, it is the best to store it to shared memory from.
         """
@@ -43,7 +43,7 @@ class Anchors:
             return store.current[0].result
         for value, view in flow.sources.get(node, ()):
             if not view.broadcasts:
-                return view.pushed_forward(value.maker.current[0].result).compact()
+                return view.pushed_forward(value.maker.current[0].result)
         return flow.default(node.numel)
 
     def count(self, node: UOp) -> int:

@@ -118,7 +118,7 @@ def _reduce_or_scan(state: Assignment, node: UOp) -> Effects:
 
 @rules.rule(Pat(Op.GATHER, "block", "index"))
 def _gather(state: Assignment, gather: UOp, block: UOp, index: UOp) -> Effects:
-    anchors, layout = state.anchors, state.anchors[gather]
+    anchors, layout = state.anchors, state.anchors[gather].compact()
     plan = plan_gather(gather, layout, anchors[block], block not in anchors, state.context.chip)
     src = (state.get(block, plan.source), state.get(index, layout))
     return state.define(gather, UOp(LayoutOp.GATHER, laid_out(gather, layout), src, plan))

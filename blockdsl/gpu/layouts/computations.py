@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from blockdsl.gpu.layouts.coalescing import AccessPattern, byte_strides
-from blockdsl.gpu.layouts.costs import LIVE_REGISTERS, Costs, op_cost, words
+from blockdsl.gpu.layouts.costs import Costs, op_cost
 from blockdsl.gpu.layouts.gather import gather_layout, plan_gather
 from blockdsl.gpu.layouts.index_maps import IndexMap
 from blockdsl.gpu.layouts.linear import Layout, axis_bases
@@ -79,6 +79,10 @@ class Computation:
         self.per_element = op_cost([node])
         self._placements: dict[Layout, Placement] = {}
 
+    def in_order(self, layout: Layout) -> Layout:
+        """Return `layout` with its registers in the order that decides which share a word."""
+        return layout
+
     def cost(self, layout: Layout) -> int:
         return self.per_element * layout.length
 
@@ -111,10 +115,9 @@ class Computation:
         """Return its one placement in `layout`, whatever the order of the registers."""
         compact = layout.compact()
         if compact not in self._placements:
-            wanted = self.operand_layouts(layout if self.repeatable else compact)
-            self._placements[compact] = self._placed(
-                layout, self.cost(compact), wanted, self.result(compact)
-            )
+            layout = self.in_order(layout)
+            wanted, result = self.operand_layouts(layout), self.result(layout)
+            self._placements[compact] = self._placed(layout, self.cost(layout), wanted, result)
         return self._placements[compact]
 
     def _placed(
@@ -168,7 +171,7 @@ class Carried(Computation):
     """A block that a loop carries, or that a branch gives. Its operands flow into it."""
 
     def cost(self, layout: Layout) -> int:
-        return words(layout, self.node.dtype.itemsize) // LIVE_REGISTERS
+        return self.costs.live(layout, self.node.dtype.itemsize)
 
 
 class Access(Computation):
@@ -183,6 +186,10 @@ class Access(Computation):
         self.pattern, self.coalesced = pattern, coalesced
         self.repeatable = node.op is Op.LOAD and not node.arg.fetches_anew
         self._strides = byte_strides(node.operand("pointer"), pattern, costs.context)
+
+    def in_order(self, layout: Layout) -> Layout:
+        vector = self.pattern.vector_in(layout)
+        return layout.with_registers(dict.fromkeys((*vector, *layout.compact().registers)))
 
     def cost(self, layout: Layout) -> int:
         storing = bool(self.node.op.writes)
@@ -211,14 +218,18 @@ class Tile(Computation):
         self.shared, self.swizzles = shared, swizzles
         self._loads: dict[Layout, int] = {}
 
+    def in_order(self, layout: Layout) -> Layout:
+        return layout.with_registers(base for base in self.shared.order if base in layout.registers)
+
     def delivery(self, placement: Placement, need: Need) -> int:
-        value, layout, dot_operand = need
+        (value, layout, dot_operand), costs, itemsize = need, self.costs, self.shared.itemsize
         if layout not in self._loads:
-            self._loads[layout] = self.costs.shared_access(
-                layout, self.shared, storing=False, swizzles=self.swizzles
+            self._loads[layout] = costs.shared_access(
+                self.in_order(layout), self.shared, storing=False, swizzles=self.swizzles
             )
-        spills = 0 if dot_operand else self.costs.spills(layout, self.shared.itemsize)
-        return (self._loads[layout] + spills) * value.frequency
+        if dot_operand:
+            return (self._loads[layout] - costs.overlapped(layout, itemsize)) * value.frequency
+        return (self._loads[layout] + costs.spills(layout, itemsize)) * value.frequency
 
 
 class SharedStore(Computation):
@@ -240,6 +251,9 @@ class ReduceScan(Computation):
         super().__init__(node, node.src[:-1], costs, frequency)
         self.axis = axis_bases(node.src[0].shape, node.arg.axis)
         self.combiner = max(1, op_cost(toposort(node.body.results)))
+
+    def in_order(self, layout: Layout) -> Layout:
+        return layout.compact()
 
     def cost(self, layout: Layout) -> int:
         """A scan takes its bits in order, and then goes back down. A reduce starts in registers."""

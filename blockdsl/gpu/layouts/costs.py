@@ -26,7 +26,7 @@ BANK_CYCLE = 2  # for which an access to shared memory, or a shuffle, keeps the 
 BARRIER = 40
 THREAD_INDEX = 6  # to work out which lane or register a conversion within a warp takes
 SPILL = 8  # for each register that a block takes beyond half of a thread's
-LIVE_REGISTERS = 4  # So many registers that stay live through a loop cost an instruction in it.
+LIVE_REGISTERS = 4  # So many registers that stay live cost an instruction.
 
 _OPS: dict[OpKind, int] = {
     Op.BITCAST: 0,
@@ -62,6 +62,14 @@ class Costs:
     def spills(self, layout: Layout, itemsize: int) -> int:
         return SPILL * max(0, words(layout, itemsize) - self._spilled_above)
 
+    def live(self, layout: Layout, itemsize: int) -> int:
+        """Return what a block costs each iteration of a loop through which it stays in registers.
+
+        It grows with the square of the block's share of them, as spills become likely.
+        """
+        count = words(layout, itemsize)
+        return count // LIVE_REGISTERS + LIVE_REGISTERS * count * count // self.context.registers
+
     def global_access(
         self, pattern: AccessPattern, strides: Mapping[int, int], layout: Layout, *, storing: bool
     ) -> int:
@@ -77,14 +85,18 @@ class Costs:
         """Return the cost of a load or store. A buffer that `swizzles` has no bank conflicts."""
         plan = plan_shared_access(layout, shared, self.chip, storing=storing)
         conflicts = 1 if swizzles else plan.conflicts(shared, self.chip)
-        return self._shared(layout, shared.itemsize, plan.starts.length, conflicts)
+        return self._shared(layout, shared.itemsize, plan.starts.length, conflicts) + plan.moves
+
+    def overlapped(self, layout: Layout, itemsize: int) -> int:
+        """Return the part of an operand's load that is hidden under the dot's own instructions."""
+        return BANK_CYCLE * words(layout, itemsize) * self._word_cycles // 2
 
     def _shared(self, layout: Layout, itemsize: int, instructions: int, conflicts: int = 1) -> int:
         cycles = max(instructions, words(layout, itemsize)) * self._word_cycles * conflicts
         return instructions + BANK_CYCLE * cycles
 
     def conversion(self, source: Layout, layout: Layout, itemsize: int, dot_operand: bool) -> int:
-        """Return the cost of a conversion between compact layouts, which is 0 if none is needed.
+        """Return the cost of a conversion from `source` to `layout`, which is 0 if none is needed.
 
         A dot's operands share a barrier, and are read a piece at a time.
         """
@@ -97,7 +109,8 @@ class Costs:
             cycles = self._word_cycles * plan.cost.shuffles
             cost = THREAD_INDEX + plan.cost.instructions + BANK_CYCLE * cycles
         else:
-            cost = self._round_trip(source, layout, itemsize) + (BARRIER >> dot_operand)
+            cost = self._round_trip(source, layout, itemsize) + BARRIER
+            cost -= BARRIER // 2 + self.overlapped(layout, itemsize) if dot_operand else 0
         if cost and not dot_operand:
             cost += self.spills(layout, itemsize)
         self._conversions[key] = cost

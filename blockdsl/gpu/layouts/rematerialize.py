@@ -123,7 +123,7 @@ class Rematerializer:
                 self._converted[key] = UOp(LayoutOp.LOCAL_LOAD, type, (value,), load, node.loc)
             else:
                 itemsize = node.dtype.itemsize
-                plan = plan_conversion(held.compact(), layout, itemsize, chip, self._for_dot)
+                plan = plan_conversion(held, layout, itemsize, chip, self._for_dot)
                 self._converted[key] = UOp(LayoutOp.CONVERT_LAYOUT, type, (value,), plan, node.loc)
         return self._converted[key]
 

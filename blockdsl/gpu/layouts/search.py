@@ -241,7 +241,7 @@ class _Cut:
     def _add_need(self, need: Need, placements: list[Placement]) -> None:
         """Charge for a need once if any of these placements is there after the move."""
         graph, value = self.graph, need.value
-        live = words(need.layout, value.node.dtype.itemsize) * value.live_for // LIVE_REGISTERS
+        live = value.live_for * value.maker.costs.live(need.layout, value.node.dtype.itemsize)
         old, before = provider(need)
         new = self.move.get(value.maker, old)
         after = before if new is old else value.maker.delivery(new, need)

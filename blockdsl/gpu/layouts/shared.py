@@ -14,7 +14,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
@@ -94,13 +96,15 @@ class SharedPlan:
 
     `layout` has the registers in the order of the instructions. `starts` has one register for each
     instruction: the element whose address the thread gives, where `size` bytes begin. `matrix` is
-    the form of `ldmatrix` or `stmatrix`, or None for plain vectors.
+    the form of `ldmatrix` or `stmatrix`, or None for plain vectors. `moves` estimates the
+    instructions that regroup the registers from the order in which the thread has or wants them.
     """
 
     layout: Layout
     starts: Layout
     size: int
     matrix: Literal["plain", "transposed"] | None = None
+    moves: int = dataclasses.field(default=0, compare=False)
 
     def __repr__(self) -> str:
         each = f"{self.matrix} matrices" if self.matrix else f"{self.size} bytes"
@@ -119,7 +123,7 @@ class SharedPlan:
     def cost(self, shared: SharedLayout, chip: Chip) -> int:
         """Return the number of instructions, plus the cycles for which they keep the banks busy."""
         words = max(1, self.layout.length // self.starts.length * shared.itemsize // WORD)
-        return self.starts.length * (1 + words * self.conflicts(shared, chip))
+        return self.starts.length * (1 + words * self.conflicts(shared, chip)) + self.moves
 
 
 def _is_contiguous(vector: Bases, layout: Layout, shared: SharedLayout) -> bool:
@@ -129,10 +133,27 @@ def _is_contiguous(vector: Bases, layout: Layout, shared: SharedLayout) -> bool:
     return aligned and tuple(map(shared.offset, vector)) == bits(len(vector), shared.itemsize)
 
 
-def _vector_plan(layout: Layout, vector: Bases, itemsize: int) -> SharedPlan:
+def _moves(layout: Layout, vector: Bases, itemsize: int, chip: Chip) -> int:
+    """Estimate the instructions that bring these bits together, where `layout` has its first ones.
+
+    To pack a word anew takes a permute for every two bytes. To group whole words anew into an MMA's
+    fragment takes a move each, unless the register allocator is free to.
+    """
+    words, packed = layout.length * itemsize // WORD, log2(max(1, WORD // itemsize))
+    same = len(list(itertools.takewhile(bool, map(operator.eq, vector, layout.registers))))
+    if same < min(packed, len(layout.registers)):
+        return words * packed
+    if same == len(vector):
+        return 0
+    first = chip.matrix[0]
+    return words // 2 if itemsize << same < first.a.length * first.operands[0].itemsize else 1
+
+
+def _vector_plan(layout: Layout, vector: Bases, itemsize: int, chip: Chip) -> SharedPlan:
     rest = tuple(base for base in layout.registers if base not in vector)
-    starts = layout.with_registers(rest)
-    return SharedPlan(layout.with_registers(vector + rest), starts, itemsize << len(vector))
+    ordered, starts = layout.with_registers(vector + rest), layout.with_registers(rest)
+    moves = _moves(layout, vector, itemsize, chip)
+    return SharedPlan(ordered, starts, itemsize << len(vector), moves=moves)
 
 
 def _plans(layout: Layout, shared: SharedLayout, chip: Chip, matrix: bool) -> Iterator[SharedPlan]:
@@ -140,7 +161,7 @@ def _plans(layout: Layout, shared: SharedLayout, chip: Chip, matrix: bool) -> It
     for length in reversed(range(log2(chip.vector_bytes // shared.itemsize) + 1)):
         vector = shared.order[:length]
         if set(vector) <= set(layout.registers) and _is_contiguous(vector, layout, shared):
-            yield _vector_plan(layout, vector, shared.itemsize)
+            yield _vector_plan(layout, vector, shared.itemsize, chip)
             break
     if not matrix or shared.itemsize > WORD or layout.origin & sum(layout.threads):
         return
@@ -149,7 +170,8 @@ def _plans(layout: Layout, shared: SharedLayout, chip: Chip, matrix: bool) -> It
         rest = tuple(base for base in layout.registers if base not in word)
         # Of the five lane bits, three pick a row of a matrix and two pick among four matrices.
         starts = Layout(rest[2:], (*rows, *rest[:2], 0, 0)[:5], layout.warps, layout.origin)
-        return SharedPlan(layout.with_registers(word + rest), starts, MATRIX_ROW, kind)
+        moves = _moves(layout, word, shared.itemsize, chip)
+        return SharedPlan(layout.with_registers(word + rest), starts, MATRIX_ROW, kind, moves)
 
     word, lanes = shared.order[: log2(WORD // shared.itemsize)], layout.lanes
     if set(word) <= set(layout.registers) and _is_contiguous(word + lanes[:2], layout, shared):
@@ -164,7 +186,7 @@ def plan_shared_access(
 ) -> SharedPlan:
     """Return the plan with the fewest instructions. `layout` has no register base of 0."""
     matrix = (chip.stmatrix and all(layout.lanes)) if storing else chip.ldmatrix
-    return min(_plans(layout, shared, chip, matrix), key=lambda plan: plan.starts.length)
+    return min(_plans(layout, shared, chip, matrix), key=lambda x: x.starts.length + x.moves)
 
 
 def _swizzled(plain: SharedLayout, store: SharedPlan, load: SharedPlan, chip: Chip) -> SharedLayout:
@@ -195,11 +217,14 @@ def choose_shared_layout(
     """
     common = tuple(base for base in writer.registers if base in reader.registers)
     # Each candidate is the index bits that come first in shared memory, and so make the vectors.
-    beginnings = [(*common, *writer.registers), (*common, *reader.registers), copied or ()]
+    readers = (base for base in reader.registers if base in common)
+    beginnings = [(*common, *writer.registers), (*readers, *reader.registers), copied or ()]
     for layout, matrix in ((reader, chip.ldmatrix), (writer, chip.stmatrix)):
         if matrix and itemsize <= WORD:
-            word = _distinct((*common, *layout.registers))[: log2(WORD // itemsize)]
-            beginnings += [word + layout.lanes[:2], layout.lanes[2:]]
+            packed = log2(WORD // itemsize)
+            for word in (_distinct((*common, *layout.registers)), layout.registers):
+                beginnings.append(word[:packed] + layout.lanes[:2])
+            beginnings.append(layout.lanes[2:])
     if not chip.ldmatrix:  # A narrow store's phase can fill the reader's vectors.
         beginnings.append((*common, *(base for base in writer.lanes if base in reader.registers)))
     choices = []
@@ -210,6 +235,6 @@ def choose_shared_layout(
         if copied is None:
             store = plan_shared_access(writer, plain, chip, storing=True)
         else:
-            store = _vector_plan(writer, copied, itemsize)
+            store = _vector_plan(writer, copied, itemsize, chip)
         choices.append((_swizzled(plain, store, load, chip), store, load))
     return min(choices, key=lambda choice: sum(plan.cost(choice[0], chip) for plan in choice[1:]))
