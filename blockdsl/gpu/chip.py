@@ -77,6 +77,7 @@ class Chip:
     async_copy: bool = False  # cp.async; without it, a loop prefetches its loads into registers
     wgmma_dtypes: tuple[DType, ...] = ()  # the operand types of its wgmma, if it has one
     tma: bool = False
+    encodes_tensor_maps: bool = False  # whether a kernel can make its own maps for TMA
     buffer_bytes: int | None = None  # the reach of its buffer instructions, if it has those
 
     @property

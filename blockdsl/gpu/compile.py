@@ -26,8 +26,11 @@ from blockdsl.gpu.pipeline.loops import pipeline_loops
 from blockdsl.gpu.pipeline.mask_skipping import skip_full_masks
 from blockdsl.gpu.pipeline.operand_prefetch import prefetch_operands
 from blockdsl.gpu.pipeline.wgmma import make_dots_async, sink_dot_waits
-from blockdsl.gpu.tma.accesses import find_tma_candidates
-from blockdsl.gpu.tma.unpipelined import convert_to_tma
+from blockdsl.gpu.tma.in_kernel import encode_tensor_maps
+from blockdsl.gpu.tma.ordering import fence_tma_loads, find_tma_candidates
+from blockdsl.gpu.tma.stores import store_by_tma
+from blockdsl.gpu.tma.unpipelined import load_by_tma
+from blockdsl.gpu.tma.wrapping import unwrap_tiles
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.division import guard_divisions
 from blockdsl.passes.driver import Pass
@@ -37,6 +40,7 @@ from blockdsl.passes.modulo_guard import insert_modulo_guards
 BLOCK_PASSES: tuple[Pass[Context], ...] = (
     Pass(decode_scaled_dots),
     *COMMON_PASSES,
+    Pass(unwrap_tiles),  # before the guards: it compares a load's index with a store's
     Pass(insert_modulo_guards),
 )
 
@@ -50,7 +54,10 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(find_tma_candidates),  # before any barrier that is not the user's
     Pass(make_dots_async, ASYNC),
     Pass(pipeline_loops),  # after the dots are asynchronous: it moves their waits
-    Pass(convert_to_tma),  # after pipelining: it takes the accesses that are left
+    Pass(load_by_tma),  # after pipelining: it takes the loads that are left
+    Pass(store_by_tma),
+    Pass(fence_tma_loads),
+    Pass(encode_tensor_maps),
     Pass(sink_dot_waits),
     # Laid-out UOps: which thread holds each element, and in which memory space.
     Pass(assign_layouts, LAID_OUT),  # after pipelining: a multibuffer's swizzle suits its dot

@@ -6,11 +6,11 @@ import dataclasses
 from typing import NamedTuple, Protocol
 
 from blockdsl.analysis.addresses import AddressAnalysis
+from blockdsl.analysis.aliasing import Allocations
 from blockdsl.errors import Location, OutOfResources
 from blockdsl.gpu.chip import Chip
 from blockdsl.gpu.layouts.linear import Layout, blocked_layout
 from blockdsl.gpu.tma.tensor_map import TensorMapSpec
-from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 from blockdsl.passes.simplify import Simplifier
@@ -57,9 +57,9 @@ class Context:
     frugal: bool = False  # whether to spend registers and barriers to save shared memory
     shared_budget: int = 0  # the most that costs no occupancy, set by `schedule_staging`
     shared_bytes: int = 0  # set by `allocate_shared`
-    # From `find_tma_candidates`: the loads from an argument, or the one store to it, that may use
-    # TMA.
-    tma_candidates: set[tuple[OpKind, UOp]] = dataclasses.field(default_factory=set)
+    # From `find_tma_candidates`: the arguments whose stores may use TMA.
+    tma_candidates: set[UOp] = dataclasses.field(default_factory=set)
+    tma_reads: set[Allocations] = dataclasses.field(default_factory=set)  # of each TMA load
     counters: set[UOp] = dataclasses.field(default_factory=set)  # of every FOR loop
     tensor_maps: list[TensorMapSpec] = dataclasses.field(default_factory=list)
     notes: list[Note] = dataclasses.field(default_factory=list)
@@ -80,6 +80,10 @@ class Context:
     @property
     def threads(self) -> int:
         return self.options.num_warps * self.chip.wave_size
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.chip.tma and self.options.tma
 
     @property
     def registers(self) -> int:

@@ -66,10 +66,11 @@ class Param(NamedTuple):
 class Hint(NamedTuple):
     """A promise in the sense of Triton's function of that name, with a figure for each axis.
 
-    A scalar has one figure. For a pointer, `multiple_of` counts bytes.
+    A scalar has one figure. For a pointer, `multiple_of` counts bytes. `not_negative` marks the
+    stride of a descriptor that a kernel makes, and ignores its figure.
     """
 
-    kind: Literal["multiple_of", "max_contiguous", "max_constancy"]
+    kind: Literal["multiple_of", "max_contiguous", "max_constancy", "not_negative"]
     values: tuple[int, ...]
 
 

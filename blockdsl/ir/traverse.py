@@ -70,6 +70,19 @@ def all_effects(region: Region) -> Iterator[UOp]:
             pending.extend(reversed(inner.effects))
 
 
+def depends_on_loop(loop: UOp) -> Callable[[UOp], bool]:
+    """Return a test of whether a value may change from one iteration of `loop` to the next."""
+    effects = list(all_effects(loop.body))
+    own = {
+        *loop.body.args,
+        *effects,
+        *(x for each in effects for r in each.regions for x in r.args),
+    }
+    return lambda value: (
+        not own.isdisjoint(toposort([value], lambda n: () if n.is_effect else n.src))
+    )
+
+
 def incoming_values(body: Region) -> dict[UOp, tuple[UOp, ...]]:
     """Return the values that flow into each carried argument and each result of a loop or branch.
 

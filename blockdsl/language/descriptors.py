@@ -16,7 +16,7 @@ from blockdsl.ir.shapes import Shape
 from blockdsl.language import atomics, memory
 from blockdsl.language.composite import Composite
 from blockdsl.language.constants import unwrap
-from blockdsl.language.hints import multiple_of
+from blockdsl.language.hints import multiple_of, promised_stride
 from blockdsl.language.math import where
 from blockdsl.language.strided import axis_scalars, block_indices, scalar_pointer, strided_pointers
 from blockdsl.language.tensors import Value, block_type, tensor, to_tensor
@@ -164,8 +164,8 @@ def make_tensor_descriptor(
     """Return a descriptor for loading and storing blocks of `block_shape` in the array at `base`.
 
     `shape` and `strides` count elements, and the last stride must be 1. The caller promises that
-    `base` and the other strides are multiples of 16 bytes. Outside `shape`, stores do nothing and
-    loads return padding: "zero" or "nan", as `padding_option` says.
+    `base` and the other strides are multiples of 16 bytes, and that no stride is negative. Outside
+    `shape`, stores do nothing and loads return padding: "zero" or "nan", as `padding_option` says.
 
         desc = bl.make_tensor_descriptor(a, [M, K], [K, 1], [64, 32])
         tile = desc.load([row, column])
@@ -174,7 +174,7 @@ def make_tensor_descriptor(
     block = block_type(pointee(base.dtype), tuple(block_shape))
     check_layout(block.element_ty, strides, padding_option)
     rank = len(block.shape)
-    wide = tuple(stride.to(i64) for stride in axis_scalars(strides, rank, "strides"))
+    wide = tuple(promised_stride(x.to(i64)) for x in axis_scalars(strides, rank, "strides"))
     type = tensor_descriptor_type(block, padding_option)
     return tensor_descriptor(base, axis_scalars(shape, rank, "shape"), wide, type)
 

@@ -56,6 +56,12 @@ def max_constancy(input: Value, values: int | Sequence[int]) -> Any:
     return _hint("max_constancy", input, values)
 
 
+def promised_stride(stride: tensor) -> tensor:
+    """Return a descriptor's scalar stride, promising that it is not negative."""
+    promised: tensor = _hint("not_negative", stride, 1)
+    return promised
+
+
 def assume(cond: Value) -> None:
     """Promise that `cond` is true. The checker tests it, and the compiler does not rely on it."""
     emit(UOp(Op.ASSUME, VOID, (semantic.truth(operand(cond)),)))

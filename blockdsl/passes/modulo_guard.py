@@ -15,6 +15,8 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.analysis.conjuncts import conjuncts
@@ -25,7 +27,7 @@ from blockdsl.ir.dtypes import SIGNED
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, substitute, transform
 from blockdsl.ir.traverse import Schedule, all_effects, toposort
-from blockdsl.ir.uop import VOID, Program, UOp
+from blockdsl.ir.uop import VOID, Program, UOp, located
 from blockdsl.passes.arithmetic import log2_of
 from blockdsl.passes.simplify import Simplifier
 
@@ -35,37 +37,55 @@ _DIVISIONS = (Op.IDIV, Op.MOD)
 _TILE_ARITHMETIC = (Op.ADD, Op.IDIV, Op.MOD, Op.CAST, Op.HINT)  # and products with a constant
 
 
+class Guarded(NamedTuple):
+    """The operands that an access may have once none of `firsts` is negative."""
+
+    firsts: list[UOp]
+    pointer: UOp
+    mask: UOp
+
+
 def insert_modulo_guards(program: Program, context: object = None) -> Program:
     """Assert the sign of each tile's first index, where that makes an access wider."""
     effects = list(all_effects(program.body))
     counters = {loop.body.args[0] for loop in effects if loop.op is Op.FOR}
-    addresses, schedule = AddressAnalysis(Simplifier()), None
-    assumed: dict[UOp, list[UOp]] = {}  # for an access, the tiles' first indices
+    addresses, guarded = AddressAnalysis(Simplifier()), {}
+
+    def widens(pointer: UOp, first: UOp) -> bool:
+        old, new = (addresses.axis_info(x) for x in (pointer, clamped(pointer, [first])))
+        return (old.contiguity, old.constancy) != (new.contiguity, new.constancy)
+
+    for access in located(effect for effect in effects if effect.op in Group.MEMORY):
+        pointer, mask = access.operands("pointer", "mask")
+        if firsts := [x for x in first_indices(pointer, counters) if widens(pointer, x)]:
+            guarded[access] = Guarded(firsts, clamped(pointer, firsts), _clamped_mask(mask, firsts))
+    return assume_signs(program, guarded, addresses)
+
+
+def assume_signs(
+    program: Program, guarded: Mapping[UOp, Guarded], addresses: AddressAnalysis
+) -> Program:
+    """Give each of these accesses its new operands, after assertions that make them right."""
+    if not guarded:
+        return program
+    schedule = Schedule(program.body)
     checked: dict[UOp, dict[UOp, None]] = {}  # for an effect, the conditions to check before it
-    for access in (effect for effect in effects if effect.op in Group.MEMORY):
-        pointer = access.operand("pointer")
-        for first in _first_indices(pointer, counters):
-            old, new = (addresses.axis_info(x) for x in (pointer, _clamped(pointer, [first])))
-            if (old.contiguity, old.constancy) == (new.contiguity, new.constancy):
-                continue
-            schedule = schedule or Schedule(program.body)
-            place, condition = _check(access, first, schedule)
-            assumed.setdefault(access, []).append(first)
+    for access, (firsts, _, _) in guarded.items():
+        for place, condition in (_check(access, first, schedule) for first in firsts):
             checked.setdefault(place, {})[addresses.simplify(condition)] = None
     now: dict[UOp, UOp] = {}
 
     def change(old: UOp, new: UOp) -> UOp:
-        if old in assumed:
-            (pointer, mask), firsts = new.src[:2], [now[first] for first in assumed[old]]
-            mask = _clamped_mask(mask, firsts)
-            new = new.with_operands(pointer=_clamped(pointer, firsts), mask=mask)
+        if old in guarded:
+            pointer, mask = substitute(guarded[old][1:], now)
+            new = new.with_operands(pointer=pointer, mask=mask)
         now[old] = new
         if old not in checked:
             return new
         conditions = substitute(list(checked[old]), now)
         return sequence([*(UOp(Op.ASSERT, VOID, (x,), _MESSAGE) for x in conditions), new], new)
 
-    return program.with_body(transform(program.body, change)) if assumed else program
+    return program.with_body(transform(program.body, change))
 
 
 def _check(access: UOp, first: UOp, schedule: Schedule) -> tuple[UOp, UOp]:
@@ -103,7 +123,7 @@ def _divides(test: UOp) -> bool:
     return any(node.op in _DIVISIONS and node.shape for node in _behind(test))
 
 
-def _first_indices(pointer: UOp, counters: set[UOp]) -> list[UOp]:
+def first_indices(pointer: UOp, counters: set[UOp]) -> list[UOp]:
     """Return the scalars `tile * BLOCK` of unknown sign in the dividends that feed `pointer`."""
     direct = toposort([pointer], lambda node: node.src if node.op in _FEEDS else ())
     dividends = [node.src[0] for node in direct if node.op in _DIVISIONS and node.dtype in SIGNED]
@@ -123,7 +143,7 @@ def _is_tile_number(tile: UOp, counters: set[UOp]) -> bool:
     return all(source in counters or is_nonnegative(source) for source in sources)
 
 
-def _clamped(pointer: UOp, firsts: list[UOp]) -> UOp:
+def clamped(pointer: UOp, firsts: list[UOp]) -> UOp:
     """Return `pointer` in a form whose ranges show that `firsts` are not negative."""
     blocks = [node for node in _behind(pointer) if node.shape and not node.is_effect]
     return clone_slice(blocks, {first: first.maximum(0) for first in firsts})[pointer]
@@ -132,5 +152,5 @@ def _clamped(pointer: UOp, firsts: list[UOp]) -> UOp:
 def _clamped_mask(mask: UOp, firsts: list[UOp]) -> UOp:
     """Clamp the parts of a mask that test a quotient or remainder. No check depends on those."""
     tests = conjuncts(mask)
-    clamped = [_clamped(test, firsts) if _divides(test) else test for test in tests]
-    return mask if clamped == list(tests) else functools.reduce(operator.and_, clamped)
+    new = [clamped(test, firsts) if _divides(test) else test for test in tests]
+    return mask if new == list(tests) else functools.reduce(operator.and_, new)

@@ -8,7 +8,7 @@ When all sleep and nothing has changed since they last did, the batch is stuck.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar, cast
 
@@ -79,6 +79,8 @@ class Batch:
         self.pc = 0
         self.polled = False  # a step sets this when it reads what another thread may be changing
         self.events = 0  # a step increments this when it changes a unit's state
+        # Called with the addresses, size and threads of each ordinary write to global memory.
+        self.on_global_write: Callable[[Array, int, Array], None] | None = None
         self._ready = {0: self.alive}
         self._sleeping: dict[int, Lanes] = {}
         self._barriers: dict[int, Barrier] = {}
@@ -123,6 +125,8 @@ class Batch:
         origin = None if slot is None else self.registers.origins.get(slot)
         window = self.memory.window(access, addresses, size, origin, threads, self.geometry)
         self.counters.note_access(self.pc, f"global {access}", addresses, size, threads)
+        if self.on_global_write and access != "load":
+            self.on_global_write(addresses, size, threads)
         if (inter_block_races := self.memory.inter_block_races) is None:
             return window
         clocks = self.shared.clocks

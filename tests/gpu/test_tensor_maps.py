@@ -38,7 +38,7 @@ def test_the_maps_of_the_workloads_are_their_arrays(maps):
         case.run()
         case.check()
         mapped = [(tensor.address, tensor.sizes, tensor.strides) for tensor in maps[-1]]
-        assert mapped == list(map(as_mapped, arrays))
+        assert [each for each in mapped if len(each[1]) < 4] == list(map(as_mapped, arrays))
 
 
 @blockdsl.kernel
@@ -82,8 +82,8 @@ def check_gram(form, firsts, shift=0, divisor=2):
         ("scaled", (0, 0, 0), 0, True),
         ("scaled", (0, -64, -128), -2, False),
         ("divided", (0, 0, 32), 0, True),
-        ("loaded", (-40, 0, 40), 0, False),
-        ("subtracted", (32, 0, -32), 0, False),
+        ("loaded", (-40, 0, 40), 0, True),
+        ("subtracted", (32, 0, -32), 0, True),
     ],
 )
 def test_rows_before_the_argument_are_not_clipped(maps, form, firsts, shift, uses_tma):
@@ -147,7 +147,7 @@ def test_a_lone_tile_at_a_negative_row(maps):
     expected = x.reshape(2, 64, 64)[::-1] * (np.arange(64) < 41)
     expected[0, 50:] = 0
     np.testing.assert_array_equal(out, expected)
-    assert len(maps[-1]) == 1
+    assert [len(tensor.sizes) for tensor in maps[-1]] == [2, 4]
 
 
 @blockdsl.kernel

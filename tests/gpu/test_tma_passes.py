@@ -7,8 +7,8 @@ import blockdsl
 import blockdsl.language as bl
 from blockdsl.gpu.ir.async_ops import AsyncOp, TmaTile
 from blockdsl.gpu.ir.thread_ops import ThreadOp
-from blockdsl.gpu.tma.accesses import tma_boxes
 from blockdsl.gpu.tma.polynomials import Term, expand_polynomial
+from blockdsl.gpu.tma.tiles import tma_boxes
 from blockdsl.ir.dtypes import fp16, i32
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import Graph, Type, UOp
@@ -27,7 +27,7 @@ def test_an_offset_expands_into_what_the_launch_knows_and_what_varies():
 
 
 def test_a_tile_is_copied_in_boxes_of_128_bytes_by_256_rows():
-    boxes = tma_boxes(Type(fp16, (512, 128)), TmaTile(tensor_map=0, inner=1))
+    boxes = tma_boxes(Type(fp16, (512, 128)), TmaTile(inner=1))
     corners = [(0, 0), (0, 256), (64, 0), (64, 256)]
     assert boxes.places == tuple(zip(range(0, 128 << 10, 32 << 10), corners))
 
@@ -45,21 +45,21 @@ def square(x, out, rows, columns, pitch, BARRIER: bl.constexpr = False):
 @pytest.mark.parametrize(
     "out, barrier, options, expected",
     [
-        (OUT, False, {}, {(Op.LOAD, "x"), (Op.STORE, "out")}),
+        (OUT, False, {}, {"out"}),
         (X, False, {}, set()),
         (OUT, True, {}, set()),
         (OUT, False, {"tma": False}, set()),
     ],
 )
-def test_a_candidate_is_ordered_with_no_other_access(out, barrier, options, expected):
+def test_a_candidate_store_is_ordered_with_no_other_access(out, barrier, options, expected):
     args = (X, out, 100, 37, 80, barrier)
     _, context = after("find_tma_candidates", square, args, "sm_90a", **options)
-    assert {(op, root.arg.name) for op, root in context.tma_candidates} == expected
+    assert {root.arg.name for root in context.tma_candidates} == expected
 
 
 def test_the_mask_gives_the_sizes_and_the_address_gives_the_strides():
     args = (X, OUT, 100, 37, 80)
-    loaded, stored = after("convert_to_tma", square, args, "sm_90a")[1].tensor_maps
+    loaded, stored = after("store_by_tma", square, args, "sm_90a")[1].tensor_maps
     for spec, argument, sizes in ((loaded, 0, [37, 100]), (stored, 1, [64, 100])):
         assert (spec.argument, spec.box, spec.offset.at(args)) == (argument, (64, 64), 0)
         assert [size.at(args) for size in spec.sizes] == sizes
@@ -67,7 +67,7 @@ def test_the_mask_gives_the_sizes_and_the_address_gives_the_strides():
 
 
 def test_a_lone_load_is_awaited_on_an_mbarrier_and_a_lone_store_at_once():
-    program, _ = after("convert_to_tma", square, (X, OUT, 100, 37, 80), "sm_90a")
+    program, _ = after("store_by_tma", square, (X, OUT, 100, 37, 80), "sm_90a")
     wanted = [
         ThreadOp.MBARRIER_INIT,
         ThreadOp.MBARRIER_EXPECT_TX,
@@ -77,12 +77,13 @@ def test_a_lone_load_is_awaited_on_an_mbarrier_and_a_lone_store_at_once():
         AsyncOp.LOCAL_LOAD,
         AsyncOp.LOCAL_STORE,
         ThreadOp.TMA_STORE,
+        ThreadOp.TMA_STORE_COMMIT,
         ThreadOp.TMA_STORE_WAIT,
     ]
     assert [effect.op for effect in effects(program.body, *wanted, Op.LOAD, Op.STORE)] == wanted
 
 
 def test_a_lone_load_that_vectorises_stays_a_plain_load():
-    program, context = after("convert_to_tma", square, (X, OUT, 100, 48, 80), "sm_90a")
+    program, context = after("store_by_tma", square, (X, OUT, 100, 48, 80), "sm_90a")
     assert names(program.body)[0] == "LOAD"
     assert [spec.argument for spec in context.tensor_maps] == [1]

@@ -100,7 +100,9 @@ class PtxBinary(GpuBinary):
         return TensorMap(
             self.simulator_pointer(spec.argument, buffer._replace(address=tensor.address)),
             f"uint{8 * tensor.itemsize}",
-            (*tensor.sizes[:2], *[LARGEST_SIZE] * len(tensor.sizes[2:])),
+            tuple(
+                LARGEST_SIZE if at >= len(spec.sizes) else x for at, x in enumerate(tensor.sizes)
+            ),
             tensor.strides,
             tensor.box,
             swizzle=tensor.swizzle,

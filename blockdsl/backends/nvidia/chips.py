@@ -37,6 +37,7 @@ class NvidiaChip(Chip):
     half_ops: tuple[tuple[DType, frozenset[OpKind]], ...]  # the arithmetic that needs no fp32
     conversions: tuple[DType, ...]  # the narrow floats that `cvt` makes from fp32
     paired_conversions: bool = True  # whether it makes two at once
+    tma_space: str = "shared::cta"  # of a TMA load's buffer; before PTX 8.6, only the cluster's
 
     @property
     def arch(self) -> int:
@@ -152,6 +153,8 @@ SM_100 = dataclasses.replace(
     matrix=(*SM_86.matrix, *_FP8_MMA),
     stmatrix=True,
     atomic_bytes=((fp16, 16), (bf16, 16), (fp32, 16)),
+    tma=True,
+    encodes_tensor_maps=True,
 )
 SM_90 = dataclasses.replace(
     SM_100,
@@ -161,7 +164,7 @@ SM_90 = dataclasses.replace(
     ptx_version="8.4",
     matrix=SM_89.matrix,
     wgmma_dtypes=(fp16, bf16, fp32, i8, u8, *_FP8),
-    tma=True,
+    tma_space="shared::cluster",
 )
 SM_120 = dataclasses.replace(
     SM_100,
@@ -171,6 +174,7 @@ SM_120 = dataclasses.replace(
     ptx_version="8.7",
     shared_bytes=99 << 10,
     multiprocessor=SM_89.multiprocessor,
+    encodes_tensor_maps=False,  # only sm_120a does, whose code no later chip runs
 )
 
 CHIPS = {chip.name: chip for chip in (SM_75, SM_80, SM_86, SM_89, SM_90, SM_100, SM_120)}

@@ -20,6 +20,7 @@ class Function(Writer):
         self.module: dict[str, None] = {}  # declarations that precede the function
         self.strings: dict[str, str] = {}  # the symbol of each string constant
         self.local_bytes = 0
+        self.ptx_version = chip.ptx_version  # the lowest that has all the instructions so far
         self.extended: dict[str, str] = {}  # the int32 source of each sign-extended register
         self.high_halves: dict[
             str, str

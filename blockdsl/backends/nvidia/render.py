@@ -213,7 +213,7 @@ def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: in
     parameters = [f".param .b{8 * p.dtype.itemsize} $param{p.arg.position}" for p in program.params]
     for name in map(tma.tensor_map_name, range(tensor_maps)):
         parameters.append(f".param .align 64 .b8 {name}[{OPAQUE_BYTES}]")
-    version = chip.ptx_version
+    version = f.ptx_version
     if 8 * len(program.params) + OPAQUE_BYTES * tensor_maps > OLD_PARAMETER_BYTES:
         version = max(version, LARGE_PARAMETERS_VERSION)
     threads = options.num_warps * chip.wave_size

@@ -7,9 +7,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from blockdsl.backends.base import Argument, Buffer
-from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_SIZE, Formula, TensorMapSpec
+from blockdsl.gpu.tma.tensor_map import (
+    ALIGNMENT,
+    LARGEST_SIZE,
+    LARGEST_STRIDE,
+    SLIDING_BYTES,
+    Formula,
+    TensorMapSpec,
+)
 
-LARGEST_STRIDE = 1 << 40  # bytes
 L2_PROMOTION = 128  # bytes
 
 
@@ -62,14 +68,16 @@ class TensorFormulas(NamedTuple):
         address = _sum((1, base), (size, spec.offset))
         reach = _sum((1, high), (-1, address))
         strides = tuple(_sum((size, stride)) for stride in spec.strides)
+        before = _sum((1, address), (-1, low))
+        slides = [reach, _sum((1, before), (size, spec.overhang))] if spec.overhang else []
         bounds = (
             Bound(address, multiple=ALIGNMENT),
-            Bound(_sum((1, address), (-1, low)), low=0),
+            Bound(before, low=0),
             Bound(reach, low=1),
-            *(Bound(each, 1, LARGEST_SIZE - 1) for each in spec.sizes),
+            *(Bound(each, 1, LARGEST_SIZE - 1) for each in spec.sizes[:2]),
             *(Bound(each, 1, LARGEST_STRIDE - 1, ALIGNMENT) for each in strides),
-            Bound(_sum((1, strides[0]), (-size, spec.sizes[0])), low=0),  # rows do not overlap
-            *(Bound(_sum((size, each)), multiple=ALIGNMENT) for each in spec.aligned),
+            *(Bound(each, high=SLIDING_BYTES - 1) for each in slides),
+            *(Bound(each, multiple=unit) for each, unit in spec.multiples),
             *(Bound(each, low=0) for each in spec.not_negative),
         )
         return TensorFormulas(spec, address, reach, strides, bounds)
@@ -88,9 +96,9 @@ def complete(spec: TensorMapSpec, args: Sequence[Argument]) -> Tensor | None:
             return None
     address, reach = formulas.address.at(values), formulas.reach.at(values)
     strides = tuple(stride.at(values) for stride in formulas.strides)
-    batches = [-(-reach // stride) for stride in strides[1:]]
+    batches = [-(-reach // stride) for stride in strides[len(spec.sizes) - 1 :]]
     if any(count >= LARGEST_SIZE for count in batches):
         return None
     sizes = (*(size.at(values) for size in spec.sizes), *batches)
-    box = (*spec.box, *[1] * len(batches))
+    box = (*spec.box, *[1] * (len(sizes) - 2))
     return Tensor(address, spec.itemsize, sizes, strides, box, reach)

@@ -33,9 +33,8 @@ class Multibuffer(NamedTuple):
 
 
 class TmaTile(NamedTuple):
-    """The tensor map that a TMA load or store goes through, and the block's contiguous axis."""
+    """How a TMA load or store sees a block: as rows along the axis `inner`."""
 
-    tensor_map: int
     inner: int
 
 
@@ -47,7 +46,7 @@ class AsyncOp(OpKind):
         "buffer slot pointer mask", rules.async_copy, AccessPattern, reads=[GLOBAL], writes=[SHARED]
     )
     ASYNC_TMA_LOAD = effect(
-        "buffer slot mbarrier *coordinates",
+        "buffer slot mbarrier map *coordinates",
         rules.async_tma_load,
         TmaTile,
         reads=[GLOBAL],

@@ -15,10 +15,12 @@ _PURE_FORMS = (ThreadOp.PURE_SHARED_STORE, ThreadOp.PURE_SHARED_LOAD, ThreadOp.P
 # The thread ops that pipelining and TMA put into a block program.
 _AMONG_BLOCK_OPS = (
     *(ThreadOp.THREAD_ID, ThreadOp.SHFL_IDX, ThreadOp.SEQUENCE_POINT, ThreadOp.SHARED_ALLOC),
-    *(ThreadOp.LOAD, ThreadOp.STORE, ThreadOp.SHARED_LOAD, ThreadOp.SHARED_STORE),
     *(ThreadOp.CP_ASYNC_COMMIT, ThreadOp.CP_ASYNC_WAIT, ThreadOp.TMA_STORE),
     *(ThreadOp.MBARRIER_INIT, ThreadOp.MBARRIER_INVAL, ThreadOp.MBARRIER_WAIT),
-    *(ThreadOp.MBARRIER_EXPECT_TX, ThreadOp.TMA_STORE_WAIT),
+    *(ThreadOp.MBARRIER_EXPECT_TX, ThreadOp.TMA_STORE_COMMIT, ThreadOp.TMA_STORE_WAIT),
+    *(ThreadOp.GLOBAL_PROXY_FENCE, ThreadOp.TENSOR_MAP_PARAM, ThreadOp.PURE_TENSOR_MAP),
+    *(ThreadOp.MAP_POOL, ThreadOp.CLAIM_MAP_SLOT, ThreadOp.FREE_MAP_SLOT),
+    ThreadOp.ENCODE_TENSOR_MAP,
 )
 # The ops that `assign_layouts` replaces or drops.
 _WITHOUT_LAYOUTS = (
@@ -57,7 +59,7 @@ UNORDERED_THREAD = Level(
 )
 # Every access to shared memory is an effect.
 ORDERED_THREAD = UNORDERED_THREAD.extended(
-    "ordered thread", without=[*_PURE_FORMS, ThreadOp.SEQUENCE_POINT]
+    "ordered thread", without=[*_PURE_FORMS, ThreadOp.PURE_TENSOR_MAP, ThreadOp.SEQUENCE_POINT]
 )
 # Every buffer has its bytes.
 ALLOCATED_THREAD = ORDERED_THREAD.extended("allocated thread", check=addresses_name_their_buffers)

@@ -69,8 +69,26 @@ class WgmmaSteps(NamedTuple):
 class TmaBoxes(NamedTuple):
     """The TMA boxes of a tile. Each has its offset in bytes, and in the first coordinates."""
 
-    tensor_map: int
     places: tuple[tuple[int, tuple[int, ...]], ...]
+
+
+class StoreWait(NamedTuple):
+    pending: int  # how many of the newest groups of TMA stores may stay in flight
+    writes: bool  # whether the others must have reached global memory, not only read their buffers
+
+
+class MapFormat(NamedTuple):
+    """The fields of a tensor map that are constants."""
+
+    itemsize: int
+    box: tuple[int, int]
+
+
+class MapPool(NamedTuple):
+    """Global memory for the tensor maps that programs encode. Each slot holds so many `maps`."""
+
+    slots: int  # a power of two
+    maps: int
 
 
 class AliasInfo(NamedTuple):
@@ -249,7 +267,7 @@ class ThreadOp(OpKind):
         "mbarrier", rules.on_address, int, writes=[SHARED], addresses="mbarrier"
     )
     TMA_LOAD = effect(
-        "buffer mbarrier *coordinates",
+        "buffer mbarrier map *coordinates",
         rules.tma_load,
         TmaBoxes,
         reads=[GLOBAL],
@@ -257,8 +275,9 @@ class ThreadOp(OpKind):
         proxy=Proxy.ASYNC,
         addresses="buffer mbarrier",
     )
+    # One lane of each warp whose predicate is true does this one.
     TMA_STORE = effect(
-        "buffer *coordinates",
+        "predicate buffer map *coordinates",
         rules.tma_store,
         TmaBoxes,
         reads=[SHARED],
@@ -266,8 +285,30 @@ class ThreadOp(OpKind):
         proxy=Proxy.ASYNC,
         addresses="buffer",
     )
-    # Waits until this warp's TMA stores have read the buffer.
-    TMA_STORE_WAIT = effect("buffer", rules.on_address, reads=[SHARED], addresses="buffer")
+    TMA_STORE_COMMIT = effect("", is_void)  # Makes a group of the stores since the last commit.
+    # Waits for this warp's TMA stores. The buffers are those that they read until then.
+    TMA_STORE_WAIT = effect(
+        "*buffers", rules.tma_store_wait, StoreWait, reads=[SHARED], addresses="buffers"
+    )
+    # Orders this thread's writes to global memory, and those it has seen, before a later TMA load.
+    GLOBAL_PROXY_FENCE = effect("", is_void)
+    TENSOR_MAP_PARAM = pure("", rules.map_address, int)  # The int64 address of a launch's map.
+
+    # Tensor maps that the kernel encodes, with `Chip.encodes_tensor_maps`.
+    MAP_POOL = pure("", rules.map_address, MapPool)  # The int64 address of the pool's first slot.
+    # Returns a slot that no other program has. The search starts from `first`.
+    CLAIM_MAP_SLOT = effect("predicate first", rules.claim_map_slot, MapPool)
+    FREE_MAP_SLOT = effect("predicate slot", rules.mbarrier, MapPool)
+    # One warp writes a map to `place` by way of the buffer, and may then use it. The dimensions are
+    # an int32 size for each, and then an int64 stride in bytes for each but the first.
+    ENCODE_TENSOR_MAP = effect(
+        "buffer place base *dimensions",
+        rules.encode_tensor_map,
+        MapFormat,
+        writes=[SHARED],
+        proxy=Proxy.GENERIC,
+        addresses="buffer",
+    )
 
     # No renderer sees the rest. They describe shared memory before it has an order and addresses.
     # Returns the address of a new buffer, which is live until its last use. In a loop, it
@@ -282,3 +323,5 @@ class ThreadOp(OpKind):
     PURE_SHARED_LOAD = pure("buffer offsets", rules.shared_load, SharedAccess)  # of constant bytes
     # With acc first, each MMA of a chain is scheduled before the loads of the next one's operands.
     PURE_MMA = pure("acc a b", lambda node, acc, a, b: rules.mma(node, a, b, acc), MmaSteps)
+    # Returns the address of such a map. The base of an empty tensor need not be valid.
+    PURE_TENSOR_MAP = pure("is_empty base *dimensions", rules.pure_tensor_map, MapFormat)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from blockdsl.ir import type_rules
-from blockdsl.ir.dtypes import fp32, i32, pointee, u1, void
+from blockdsl.ir.dtypes import fp32, i32, i64, pointee, u1, void
 from blockdsl.ir.type_rules import has_type, is_void, same_shape, same_type
 from blockdsl.ir.uop import UOp
 
@@ -34,12 +34,11 @@ def async_copy(node: UOp, buffer: UOp, slot: UOp, pointer: UOp, mask: UOp) -> bo
     return is_void(node) and placed and type_rules.accesses(pointer, mask)
 
 
-def async_tma_load(node: UOp, buffer: UOp, slot: UOp, mbarrier: UOp, coordinates: Nodes) -> bool:
-    return (
-        hasattr(buffer.arg, "block")
-        and _ints(slot)
-        and tma_load(node, buffer, mbarrier, coordinates)
-    )
+def async_tma_load(
+    node: UOp, buffer: UOp, slot: UOp, mbarrier: UOp, map: UOp, coordinates: Nodes
+) -> bool:
+    placed = hasattr(buffer.arg, "block") and _ints(slot)
+    return placed and tma_load(node, buffer, mbarrier, map, coordinates)
 
 
 def local_load(node: UOp, buffer: UOp, slot: UOp) -> bool:
@@ -189,12 +188,42 @@ def on_address(node: UOp, address: UOp) -> bool:
     return is_void(node) and _ints(address)
 
 
-def tma_load(node: UOp, buffer: UOp, mbarrier: UOp, coordinates: Nodes) -> bool:
-    return _ints(mbarrier) and tma_store(node, buffer, coordinates)
+def _names_a_box(map: UOp, coordinates: Nodes) -> bool:
+    return has_type(map, i64) and 1 <= len(coordinates) <= 5 and _ints(*coordinates)
 
 
-def tma_store(node: UOp, buffer: UOp, coordinates: Nodes) -> bool:
-    return is_void(node) and 1 <= len(coordinates) <= 5 and _ints(buffer, *coordinates)
+def tma_load(node: UOp, buffer: UOp, mbarrier: UOp, map: UOp, coordinates: Nodes) -> bool:
+    return is_void(node) and _ints(buffer, mbarrier) and _names_a_box(map, coordinates)
+
+
+def tma_store(node: UOp, predicate: UOp, buffer: UOp, map: UOp, coordinates: Nodes) -> bool:
+    return mbarrier(node, predicate, buffer) and _names_a_box(map, coordinates)
+
+
+def tma_store_wait(node: UOp, buffers: Nodes) -> bool:
+    return is_void(node) and _ints(*buffers) and node.arg.pending >= 0
+
+
+def map_address(node: UOp) -> bool:
+    return has_type(node, i64)
+
+
+def claim_map_slot(node: UOp, predicate: UOp, first: UOp) -> bool:
+    return has_type(predicate, u1) and _ints(node, first)
+
+
+def _are_map_fields(base: UOp, dimensions: Nodes) -> bool:
+    rank = (len(dimensions) + 1) // 2
+    wide = all(has_type(x, i64) for x in (base, *dimensions[rank:]))
+    return len(dimensions) in (3, 5, 7, 9) and wide and _ints(*dimensions[:rank])
+
+
+def encode_tensor_map(node: UOp, buffer: UOp, place: UOp, base: UOp, dimensions: Nodes) -> bool:
+    return on_address(node, buffer) and has_type(place, i64) and _are_map_fields(base, dimensions)
+
+
+def pure_tensor_map(node: UOp, is_empty: UOp, base: UOp, dimensions: Nodes) -> bool:
+    return has_type(node, i64) and has_type(is_empty, u1) and _are_map_fields(base, dimensions)
 
 
 def sequence_point(node: UOp, x: UOp) -> bool:

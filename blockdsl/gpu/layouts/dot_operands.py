@@ -45,6 +45,7 @@ class OperandAssignment(Rematerializer):
         super().__init__(anchors)
         self.schedule = schedule
         self.staged: dict[UOp, SharedLayout] = {}  # how each operand of a wgmma was last stored
+        self.sent: dict[UOp, UOp] = {}  # each block that a TMA store has put in shared memory
 
     def define(self, old: UOp, new: UOp) -> Effects:
         """Make `new` the value of `old`, and return the effects that stand in its place."""
@@ -113,7 +114,7 @@ def _slot(state: OperandAssignment, load: UOp) -> Effects:
 @operand_rules.rule(Pat(AsyncOp.LOCAL_STORE, "block"))
 def _local_store(state: OperandAssignment, store: UOp, block: UOp) -> Effects:
     shared = canonical_layout(block.type, store.arg)
-    stored = state.local_alloc(block, shared, "a block to store")
+    stored = state.sent[block] = state.local_alloc(block, shared, "a block to store")
     return state.define(store, UOp(LayoutOp.MEMDESC_ADDRESS, store.type, (stored,)))
 
 
@@ -140,10 +141,11 @@ def _shared_operand(
 ) -> tuple[UOp, tuple[MatrixDescriptor, Bases]]:
     """Return a wgmma operand in shared memory, its matrix descriptor, and each index bit's offset.
 
-    It stays in its multibuffer if wgmma can read it there. Otherwise it is stored.
+    It stays in its multibuffer, or in the buffer of an earlier TMA store, if wgmma can read it
+    there. Otherwise it is stored.
     """
     block, index, across, k = seen = WgmmaOperand.of(operand, k_axis)
-    stored = state.memory_descriptor(block)
+    stored = state.memory_descriptor(block) or state.sent.get(block)
     if stored is None or not matrix_descriptor(stored.type.layout, across, k):
         _, state.staged[block] = _cheapest_store(state, seen)
         stored = state.local_alloc(block, state.staged[block], DOT_OPERAND)

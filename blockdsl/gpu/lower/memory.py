@@ -18,7 +18,7 @@ from blockdsl.gpu.layouts.shared import CANONICAL_ALIGNMENT
 from blockdsl.gpu.lower.convert_layout import convert_layout
 from blockdsl.gpu.lower.shared_memory import byte_offsets, load_shared, store_shared
 from blockdsl.gpu.lower.state import Lowering, Registers
-from blockdsl.gpu.tma.accesses import tma_boxes
+from blockdsl.gpu.tma.tiles import tma_boxes
 from blockdsl.ir.dtypes import void
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import VOID, Type, UOp
@@ -81,9 +81,9 @@ def _async_copy(lowering: Lowering, src: Registers, copy: UOp) -> UOp:
 
 @memory_rules.rule(Pat(AsyncOp.ASYNC_TMA_LOAD))
 def _tma_load(lowering: Lowering, src: Registers, load: UOp) -> UOp:
-    buffer, slot, mbarrier, *coordinates = src
+    buffer, slot, mbarrier, *box = src
     start, boxes = _slot_address(load, buffer, slot), tma_boxes(load.src[0].arg.block, load.arg)
-    return do(ThreadOp.TMA_LOAD, start, mbarrier, *coordinates, arg=boxes)
+    return do(ThreadOp.TMA_LOAD, start, mbarrier, *box, arg=boxes)
 
 
 @memory_rules.rule(Pat(LayoutOp.MEMDESC_INDEX))

@@ -68,7 +68,7 @@ _Use = _SharedUse | _GlobalUse
 def _global_uses(effect: UOp) -> list[_Use]:
     """Return the effect's access to global memory, if it has one that could conflict.
 
-    TMA is given only accesses that conflict with no other.
+    The TMA passes have already ordered their own accesses.
     """
     op, writes = effect.op, GLOBAL in effect.op.writes
     if not (writes or GLOBAL in op.reads) or op.declaration.proxy is Proxy.ASYNC:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from blockdsl.analysis.aliasing import may_alias
 from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
 from blockdsl.gpu.layouts.views import VIEWS
-from blockdsl.gpu.tma.accesses import orders_memory
+from blockdsl.gpu.tma.ordering import orders_memory
 from blockdsl.ir import dtypes
 from blockdsl.ir.cloning import Copies, clone_slice
 from blockdsl.ir.declaration import GLOBAL

@@ -28,7 +28,8 @@ from blockdsl.gpu.layouts.coalescing import access_pattern
 from blockdsl.gpu.layouts.shared import WORD
 from blockdsl.gpu.pipeline.backward_slice import BackwardSlice, LoopBody
 from blockdsl.gpu.pipeline.multibuffer import Multibuffers
-from blockdsl.gpu.tma.accesses import TmaAccess, fills_with_zeros, match_tma_access
+from blockdsl.gpu.tma.accesses import TmaAccess, match_tma_access
+from blockdsl.gpu.tma.tiles import fills_with_zeros
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, substitute, transform
@@ -77,7 +78,7 @@ def _pipelined_loads(body: LoopBody, context: Context) -> dict[UOp, TmaAccess | 
         size = load.numel * pattern.itemsize
         if size < context.chip.wave_size * WORD or load.dtype is dtypes.u1:
             continue
-        tma = match_tma_access(load, context) if zeros and not obstacle else None
+        tma = match_tma_access(load, context, body.loop) if zeros and not obstacle else None
         width = pattern.itemsize << pattern.vector
         narrow = width < context.chip.vector_bytes
         if width < WORD and not tma:
@@ -135,23 +136,19 @@ class _Pipeline:
         self.tiles = buffers.local_loads(self.slot)
         self.replacements = {load: sequence([], tile) for load, tile in self.tiles.items()}
 
-    def _wait_tma(self, ahead: int, first_state: Sequence[UOp]) -> list[UOp]:
+    def _wait_tma(self, ahead: int) -> list[UOp]:
         """Return effects that wait for this iteration's TMA loads, or the next's if `ahead`."""
-        body, state = self.body, self.buffers.fallback_slice.arguments()
-        iteration, exists, place = body.counter, const(True, dtypes.u1), (self.slot, self.phase)
-        if ahead:
-            iteration, exists = iteration + 1, body.has_iteration(iteration, 1)
-            place = self.next_slot, self.next_phase
-        effects, following = self.buffers.wait_tma(iteration, exists, *place, state)
-        self.carried += zip(first_state, state, following)
-        return effects
+        if not ahead:
+            return self.buffers.wait_tma(const(True, dtypes.u1), self.slot, self.phase)
+        exists = self.body.has_iteration(self.body.counter, 1)
+        return self.buffers.wait_tma(exists, self.next_slot, self.next_phase)
 
     def build(self) -> UOp:
         """Choose a schedule, and return what replaces the old loop."""
         buffers = self.buffers
         copied = [*buffers.wait_cp_async(self.stages - 2), do(Op.BARRIER)]
         if self._only_accumulates():
-            arrived = self._wait_tma(0, buffers.fallback_slice.initial)
+            arrived = self._wait_tma(0)
             head = [*(copied if buffers.cp_async_loads else ()), *arrived]
             effects, results = _left_in_flight(self.body.replaced(self.replacements))
             tail = [do(Op.BARRIER), *self.refill]
@@ -160,7 +157,7 @@ class _Pipeline:
             self.prologue += copied
             return self._overlapped(leading)
         old = self.body.replaced(self.replacements)
-        arrived = self._wait_tma(0, buffers.fallback_slice.initial)
+        arrived = self._wait_tma(0)
         head = [*copied, *self.refill, *arrived, *self.tiles.values()]
         return self._loop([*head, *old.effects], old.results)
 
@@ -225,10 +222,7 @@ class _Pipeline:
             return [*tiles.values(), dot], done, substitute([value], {wait: done})[0]
 
         start, done, first = started(zero, 0)
-        iteration, state = body.counter.const_like(0), buffers.fallback_slice.initial
-        arrived, state = buffers.wait_tma(
-            iteration, body.has_iteration(iteration, 0), zero, zero, state
-        )
+        arrived = buffers.wait_tma(body.has_iteration(body.counter.const_like(0), 0), zero, zero)
         self.prologue += [*arrived, *start, done]
         start, done, following = started(self.next_slot, 1)
         early = UOp(Op.ARG, value.type)
@@ -238,7 +232,7 @@ class _Pipeline:
             self.replacements[value] = early
         old = self.body.replaced(self.replacements)
         second = next(at for at, effect in enumerate(old.effects) if effect.op is AsyncOp.DOT_WAIT)
-        head = [*buffers.wait_cp_async(self.stages - 3), do(Op.BARRIER), *self._wait_tma(1, state)]
+        head = [*buffers.wait_cp_async(self.stages - 3), do(Op.BARRIER), *self._wait_tma(1)]
         head += [*start, *self.refill, *self.tiles.values()]
         return self._loop([*head, *old.effects[:second], done, *old.effects[second:]], old.results)
 

@@ -7,8 +7,6 @@ thread copies a share of the tile, waits for its own copies, and meets the other
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import AsyncOp, Multibuffer
 from blockdsl.gpu.ir.registers import INT, do
@@ -17,8 +15,9 @@ from blockdsl.gpu.layouts.coalescing import access_pattern
 from blockdsl.gpu.layouts.linear import axis_bases
 from blockdsl.gpu.pipeline.backward_slice import BackwardSlice, LoopBody
 from blockdsl.gpu.pipeline.wgmma import WgmmaOperand
-from blockdsl.gpu.tma.accesses import FEWEST_ROWS, SHORTEST_ROW, TmaAccess
+from blockdsl.gpu.tma.accesses import TmaAccess
 from blockdsl.gpu.tma.mbarriers import Mbarriers
+from blockdsl.gpu.tma.tiles import FEWEST_ROWS, SHORTEST_ROW
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Loop, Op
 from blockdsl.ir.uop import UOp, located, region, results_of
@@ -40,11 +39,6 @@ class Multibuffers:
         roots = [x for load in self.cp_async_loads for x in load.operands("pointer", "mask")]
         roots += [x for each in self.tma_loads.values() for x in each.coordinates]
         self.address_slice = BackwardSlice(body, roots)
-        fallbacks = {load: each.fallback for load, each in self.tma_loads.items()}
-        self._fallbacks = {load: each for load, each in fallbacks.items() if each}
-        # The fallback copies run when a tile is awaited, not when it is requested.
-        scalars = [x for fallback in self._fallbacks.values() for x in fallback]
-        self.fallback_slice = BackwardSlice(body, scalars)
         self._mbarriers = Mbarriers(stages)
 
     def _inner_axis(self, load: UOp) -> int | None:
@@ -101,20 +95,9 @@ class Multibuffers:
         buffers = [self.buffer_of[load] for load in self.cp_async_loads]
         return [do(ThreadOp.CP_ASYNC_WAIT, *buffers, arg=newer)] if buffers else []
 
-    def wait_tma(
-        self, iteration: UOp, exists: UOp, slot: UOp, phase: UOp, state: Sequence[UOp]
-    ) -> tuple[list[UOp], list[UOp]]:
-        """Return effects that wait for a slot's TMA loads, and `fallback_slice`'s next state."""
-        if not self.tma_loads:
-            return [], []
-        effects, copies, following = self.fallback_slice.clone(iteration, exists, state)
-        effects.append(self._mbarriers.wait(exists, slot, phase))
-        for load in located(self._fallbacks):
-            fallback, buffer = self._fallbacks[load].replaced(copies), self.buffer_of[load]
-            fallback = fallback._replace(needed=fallback.needed & exists)
-            start = buffer + slot * (load.numel * load.dtype.itemsize)
-            effects.append(fallback.copy(load, start))
-        return effects, following
+    def wait_tma(self, exists: UOp, slot: UOp, phase: UOp) -> list[UOp]:
+        """Return effects that wait for a slot's TMA loads."""
+        return [self._mbarriers.wait(exists, slot, phase)] if self.tma_loads else []
 
     def local_loads(self, slot: UOp) -> dict[UOp, UOp]:
         """Return the local load that replaces each global load, once `slot` has arrived."""

@@ -1,5 +1,6 @@
 """TMA (`cp.async.bulk.tensor`): loads and stores of whole tiles, their tensor maps and mbarriers.
 
-accesses.py decides which accesses TMA can do, and inference.py recovers a tensor map from each
-one's pointers and mask. The pipeliner issues the loads in loops, and unpipelined.py the rest.
+tiles.py recognises a tile in an access's pointers and mask, and accesses.py finds it a tensor map:
+an ordinary or a sliding one that the launch encodes, or one that the kernel encodes itself. The
+pipeliner issues the loads in loops, unpipelined.py the other loads, and stores.py the stores.
 """

@@ -49,11 +49,24 @@ class Mbarriers:
         sends = [do(ThreadOp.MBARRIER_EXPECT_TX, mbarrier, arg=size)]
         # A coordinate may come from a reduction, which must not sink into a branch of one warp.
         scalars = [x for tma in loads.values() for x in tma.coordinates if x.src]
-        ready = {x: UOp(ThreadOp.SEQUENCE_POINT, x.type, (x,)) for x in scalars}
+        ready = {x: UOp(ThreadOp.SEQUENCE_POINT, x.type, (x,)) for x in dict.fromkeys(scalars)}
         for buffer in located(loads):
             tma = loads[buffer].replaced(ready)
-            src = (buffer, slot, mbarrier, *tma.coordinates)
-            sends.append(do(AsyncOp.ASYNC_TMA_LOAD, *src, arg=tma.tile))
+            copies = [
+                do(
+                    AsyncOp.ASYNC_TMA_LOAD,
+                    buffer,
+                    slot,
+                    mbarrier,
+                    x.map,
+                    *x.coordinates,
+                    arg=tma.tile,
+                )
+                for x in tma.boxes
+            ]
+            if len(copies) > 1:
+                copies = [do(Op.IF, tma.boxes[0].chosen, *(region([], [x]) for x in copies))]
+            sends += copies
         sending = do(Op.IF, exists & warp_start().eq(0), region([], sends), region([], []))
         return [*ready.values(), sending]
 

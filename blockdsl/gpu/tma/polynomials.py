@@ -6,7 +6,8 @@ So `q + (head * length + 64 * i) * 128` is
 
     128 * length * head  +  8192 * i
 
-elements from `q`. The arithmetic is exact, which the IR allows for an address.
+elements from `q`. The arithmetic is exact, which the IR allows for an address. For a map that the
+kernel encodes, the variables that it knows by then count as arguments too.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from blockdsl.analysis.ranges import range_of
@@ -29,13 +30,17 @@ from blockdsl.ir.uop import UOp, const
 MOST_FACTORS = 64  # in all terms together; an expression with more stays one variable
 
 
+def _position(argument: UOp) -> int:
+    return int(argument.arg.position) if argument.op is Op.PARAM else -1
+
+
 class Term(NamedTuple):
     factor: int
-    arguments: tuple[UOp, ...] = ()  # PARAMs, by position
+    arguments: tuple[UOp, ...] = ()
     variables: tuple[UOp, ...] = ()
 
     def times(self, other: Term) -> Term:
-        arguments = sorted(self.arguments + other.arguments, key=lambda param: param.arg.position)
+        arguments = sorted(self.arguments + other.arguments, key=_position)
         return Term(self.factor * other.factor, tuple(arguments), self.variables + other.variables)
 
     @property
@@ -56,14 +61,20 @@ class Polynomial:
 
     @classmethod
     def sum_of(cls, terms: Iterable[Term]) -> Polynomial:
-        factors: dict[tuple[tuple[UOp, ...], tuple[UOp, ...]], int] = {}
-        for factor, arguments, variables in terms:
-            factors[arguments, variables] = factors.get((arguments, variables), 0) + factor
-        return cls(tuple(Term(factor, *parts) for parts, factor in factors.items() if factor))
+        merged: dict[tuple[int, ...], Term] = {}
+        for term in terms:
+            parts = tuple(sorted(map(id, term.arguments + term.variables)))
+            like = merged.get(parts)
+            merged[parts] = like._replace(factor=like.factor + term.factor) if like else term
+        return cls(tuple(term for term in merged.values() if term.factor))
 
     @classmethod
     def constant(cls, value: int) -> Polynomial:
         return cls.sum_of([Term(value)])
+
+    @classmethod
+    def variable(cls, node: UOp) -> Polynomial:
+        return cls.constant(node.arg) if node.op is Op.CONST else cls((Term(1, (), (node,)),))
 
     def __add__(self, other: Polynomial) -> Polynomial:
         return self.sum_of(self.terms + other.terms)
@@ -85,6 +96,21 @@ class Polynomial:
     @property
     def varying(self) -> Polynomial:
         return Polynomial(tuple(term for term in self.terms if term.variables))
+
+    @property
+    def parts(self) -> set[UOp]:
+        """The arguments and variables of all its terms."""
+        return {part for term in self.terms for part in term.arguments + term.variables}
+
+    def knowing(self, is_known: Callable[[UOp], bool]) -> Polynomial:
+        """Return this polynomial with the known variables among its arguments."""
+
+        def split(term: Term) -> Term:
+            known = tuple(filter(is_known, term.variables))
+            others = tuple(x for x in term.variables if x not in known)
+            return Term(term.factor, known + term.arguments, others)
+
+        return Polynomial(tuple(map(split, self.terms)))
 
     def formula(self) -> Formula:
         """Return the form that a launch evaluates. No term may have a variable."""
@@ -121,17 +147,29 @@ def _combined(node: UOp, operands: list[Polynomial]) -> Polynomial:
     return -operands[0] if node.op is Op.NEG else operands[0]
 
 
-def expand_polynomial(value: UOp) -> Polynomial | None:
+def pointer_root(pointer: UOp) -> UOp:
+    """Return the scalar pointer that `pointer` adds its offsets to."""
+    while pointer.op is Op.INDEX or pointer.op is Op.HINT:
+        pointer = pointer.src[0]
+    return pointer
+
+
+def expand_polynomial(
+    value: UOp, is_variable: Callable[[UOp], bool] = lambda node: False
+) -> Polynomial | None:
     """Return an int32 or int64 scalar as a polynomial, or None if it cannot be one.
 
-    For a scalar pointer, return its distance in elements from the argument that it points into.
+    For a scalar pointer, return its distance in elements from its `pointer_root`. A node for which
+    `is_variable` is true is not expanded.
     """
+
+    def follow(node: UOp) -> tuple[UOp, ...]:
+        return () if is_variable(node) else _operands(node)
+
     found: dict[UOp, Polynomial] = {}
-    for node in toposort([value], _operands):
-        operands = [found[source] for source in _operands(node)]
+    for node in toposort([value], follow):
+        operands = [found[source] for source in follow(node)]
         if node.dtype.is_ptr():
-            if not operands and node.op is not Op.PARAM:
-                return None
             found[node] = _combined(node, operands) if operands else Polynomial()
         elif node.dtype not in (i32, i64):
             return None
@@ -142,7 +180,7 @@ def expand_polynomial(value: UOp) -> Polynomial | None:
         elif operands and _length(combined := _combined(node, operands)) <= MOST_FACTORS:
             found[node] = combined
         else:
-            found[node] = Polynomial((Term(1, variables=(node,)),))
+            found[node] = Polynomial.variable(node)
     return found[value]
 
 

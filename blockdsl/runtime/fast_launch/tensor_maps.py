@@ -3,8 +3,8 @@
 The native code reads a table of words from first to last:
 
     table     the address of cuTensorMapEncodeTiled, a count, and that many maps
-    map       a count, and that many bounds; the five enums; the box; the rank; then the formulas
-              of the address, the reach, two sizes, and each stride
+    map       a count, and that many bounds; the five enums; the box; the rank; the count of
+              sizes; then the formulas of the address, the reach, each size, and each stride
     bound     a formula, its lowest and highest value, and the bits that it must not have
     formula   a count, and that many terms
     term      a factor, a count, and the positions of that many of the launch's words
@@ -97,15 +97,15 @@ def _encode_maps(f: Function) -> None:
         data_type, *modes = (take32() for _ in range(5))
         for axis in range(2):
             box.gep(axis, "i32").store(take32(), align=4)
-        rank, address, reach = _take(cursor), formula(), formula()
-        for axis in range(2):
-            put(sizes, axis, formula())
-        put(strides, 0, formula())
-        with f.for_range(rank - 2) as batch:
-            put(strides.gep(batch, "i64"), 1, stride := formula())
-            count = (reach + stride - 1).binary("udiv", stride)
-            require(count.compare("ult", LARGEST_SIZE))
-            put(sizes.gep(batch, "i64"), 2, count)
+        rank, sized, address, reach = _take(cursor), _take(cursor), formula(), formula()
+        with f.for_range(sized) as dimension:
+            put(sizes.gep(dimension, "i64"), 0, formula())
+        with f.for_range(rank - 1) as dimension:
+            put(strides.gep(dimension, "i64"), 0, stride := formula())
+            with f.if_then((dimension + 1).compare("uge", sized)):
+                count = (reach + stride - 1).binary("udiv", stride)
+                require(count.compare("ult", LARGEST_SIZE))
+                put(sizes.gep(dimension, "i64"), 1, count)
         encoded = first.gep(number * OPAQUE_BYTES)
         shape = [rank.convert("trunc", "i32"), address, sizes, strides, box, steps]
         require(same(f.call(encode, "i32", [encoded, data_type, *shape, *modes]), 0))
@@ -161,7 +161,7 @@ def table(binary: Any, words: Sequence[int]) -> list[int]:
         for bound in tensor.bounds:
             found += [*_words(bound.value, places), bound.low, bound.high, bound.multiple - 1]
         found += [*DRIVER.map_enums(spec.itemsize, spec.box[0] * spec.itemsize)]
-        found += [*spec.box, rank]
+        found += [*spec.box, rank, len(spec.sizes)]
         for each in tensor.address, tensor.reach, *spec.sizes, *tensor.strides:
             found += _words(each, places)
     if not all(int(word) in INT64 for word in found):

@@ -5,16 +5,21 @@ overwrites what a thread has read, or else the read may get the new bytes.
 
 The fence may be executed by the accessing thread, after the access, or by any thread that the
 access happens before. So it counts on either side of a barrier.
+
+A TMA load needs the same fence, for global memory, before it reads what its block has written.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
+from blockdsl.errors import KernelFault
 from blockdsl.sim.batch import Batch, Unit
 from blockdsl.sim.happens_before import Access
-from blockdsl.sim.lanes import Lanes, first, some
-from blockdsl.sim.program import Step
+from blockdsl.sim.lanes import Array, Lanes, first, some
+from blockdsl.sim.program import Site, Step
 from blockdsl.sim.ptx.instruction import Instruction, decodes
 from blockdsl.sim.ptx.spaces import SHARED
 from blockdsl.sim.shared import WIDEST, Hazard
@@ -72,18 +77,80 @@ class AsyncProxy(Unit):
             raise self.batch.shared.race(access, row, does, int(unfenced[row]), earlier.hazard)
 
 
+class _GlobalWrite(NamedTuple):
+    site: Site
+    time: int
+    addresses: Array
+    size: int
+    threads: Array
+    fenced: Array  # for each row, the time from which a barrier publishes it to TMA; 0 for never
+
+
+class GlobalProxy(Unit):
+    """The ordinary writes to global memory that the block's TMA loads may not read yet."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        self.writes: list[_GlobalWrite] = []
+
+    def note(self, addresses: Array, size: int, threads: Array) -> None:
+        clocks, never = self.batch.shared.clocks, np.zeros(len(threads), np.int64)
+        clocks.now += 1
+        self.writes.append(
+            _GlobalWrite(self.batch.site(), clocks.now, addresses, size, threads, never)
+        )
+
+    def fence(self, lanes: Lanes) -> None:
+        blocks, clocks = self.batch.geometry.block, self.batch.shared.clocks
+        clocks.now += 1
+        for write in self.writes:
+            own = blocks[write.threads]
+            seen = np.isin(own, blocks[lanes.index]) & (clocks.floors[own] >= write.time)
+            write.fenced[seen] = write.time
+            write.fenced[lanes.mask[write.threads] & (write.fenced == 0)] = clocks.now
+
+    def check_load(self, addresses: Array, size: int, lane: int) -> None:
+        """Fault if the elements at `addresses` include a write that is not yet published."""
+        blocks, clocks = self.batch.geometry.block, self.batch.shared.clocks
+        floor, starts = clocks.floors[blocks[lane]], np.sort(addresses)
+        self.writes = [
+            write
+            for write in self.writes
+            if not 0 < write.fenced.min() <= write.fenced.max() <= clocks.lowest_floor
+        ]
+        for write in self.writes:
+            is_hidden = (write.fenced == 0) | ((write.fenced > floor) & (write.threads != lane))
+            hidden = write.addresses[is_hidden & (blocks[write.threads] == blocks[lane])]
+            if some(
+                starts.searchsorted(hidden - size, "right")
+                < starts.searchsorted(hidden + write.size)
+            ):
+                raise KernelFault(
+                    f"global-memory race: this copy reads the write at {write.site.location}",
+                    "A `fence.proxy.async` and a barrier must come between the two.\n"
+                    f"The other instruction is at {write.site}",
+                )
+
+
 def track_writes(batch: Batch) -> None:
     """Start tracking generic-proxy writes. It runs for each batch of a kernel with async reads."""
     batch.shared.on_write = batch.unit(AsyncProxy).writes.note
 
 
 def track_reads(batch: Batch) -> None:
-    """Start tracking generic-proxy reads. It runs for each batch of a kernel with TMA loads."""
+    """Start tracking generic-proxy reads, and global writes, for a kernel with TMA loads."""
     batch.shared.on_read = batch.unit(AsyncProxy).reads.note
+    batch.on_global_write = batch.unit(GlobalProxy).note
 
 
 @decodes("fence.proxy.async")
 def _fence(instruction: Instruction) -> Step:
-    if instruction.take("global", *SHARED) == "global":
-        return lambda batch, lanes: None
-    return lambda batch, lanes: batch.unit(AsyncProxy).fence(lanes)
+    space = instruction.take("global", *SHARED)
+
+    def step(batch: Batch, lanes: Lanes) -> None:
+        if space != "global":
+            batch.unit(AsyncProxy).fence(lanes)
+        if space not in SHARED:
+            batch.unit(GlobalProxy).fence(lanes)
+
+    return step

@@ -2,7 +2,7 @@
 
 A load completes on an mbarrier. A store or reduction belongs to its thread's bulk async-groups: it
 reads shared memory until a `wait_group.read`, and reaches global memory at a full wait or when the
-block exits.
+block exits. Until then, another store of the block to the same place may overtake it.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from blockdsl.sim.floats import F32, TF32
 from blockdsl.sim.happens_before import Access
 from blockdsl.sim.lanes import CHUNK, Array, Lanes
 from blockdsl.sim.memory import GlobalAccess, check_alignment, chunks_of, rows_of
-from blockdsl.sim.program import Step
-from blockdsl.sim.ptx.async_proxy import AsyncProxy, track_reads, track_writes
+from blockdsl.sim.program import Site, Step
+from blockdsl.sim.ptx.async_proxy import AsyncProxy, GlobalProxy, track_reads, track_writes
 from blockdsl.sim.ptx.atomics import UPDATES, update_function
 from blockdsl.sim.ptx.cp_async import InFlightCopy
 from blockdsl.sim.ptx.datatypes import S32, TYPES, U32, Type, integer_literal
@@ -51,6 +51,19 @@ class BulkGroups(Unit):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
         self.reads, self.writes = AsyncGroups(batch.geometry.size), AsyncGroups(batch.geometry.size)
+        self.unwritten: dict[int, tuple[int, Site, Array]] = {}  # each store's block and addresses
+
+    def begin_store(self, ticket: int, lane: int, addresses: Array) -> None:
+        """Fault if an earlier store of the same block to one of `addresses` is still in flight."""
+        own = int(self.batch.geometry.block[lane])
+        for block, site, earlier in self.unwritten.values():
+            if block == own and np.isin(addresses, earlier).any():
+                raise KernelFault(
+                    f"global-memory race: this copy may overtake the one at {site.location}",
+                    "A `cp.async.bulk.wait_group` without `.read` must come between the two.\n"
+                    f"The other instruction is at {site}",
+                )
+        self.unwritten[ticket] = own, self.batch.site(), addresses
 
     def finish(self) -> None:
         for work in self.reads.pending:
@@ -170,6 +183,7 @@ def _bulk_copy(instruction: Instruction) -> Step:
                     barrier.copies.append((batch.site(), copy))
                     batch.events += 1
                 batch.unit(AsyncProxy).check_write(access)
+                batch.unit(GlobalProxy).check_load(region.addresses, region.type.size, lane)
             else:
                 update = None
                 if reduction:
@@ -208,13 +222,17 @@ def _store(
         stored = undefined.view(chunk).ravel()[region.inside]
         batch.registers.refuse_undefined(stored, threads, "the value stored")
 
+    copies, owner = batch.unit(BulkGroups), np.array([lane])
+    if window and not update:
+        copies.begin_store(ticket, lane, region.addresses)
+
     def write(done: Array) -> None:
+        copies.unwritten.pop(ticket, None)
         if window and update:
             window.write(apply_in_order(update, region.addresses, window.read(), [rows])[1])
         elif window:
             window.write(rows)
 
-    copies, owner = batch.unit(BulkGroups), np.array([lane])
     copies.reads.add(batch.site(), owner, lambda done: batch.shared.finish_read(ticket))
     copies.writes.add(batch.site(), owner, write)
 
