@@ -9,7 +9,7 @@ user's hints.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 from blockdsl.analysis.memo import per_graph
@@ -82,9 +82,16 @@ def may_overflow(node: UOp) -> bool:
     return not _TRANSFER[node.op](*map(range_of, node.src)).fits(node.dtype)
 
 
-@per_graph
-def range_of(node: UOp) -> Generator[UOp, Range, Range]:
-    """Return a range that covers every element of an integer or bool node."""
+def range_before_wrapping(node: UOp, ranges: Mapping[UOp, Range]) -> Range:
+    """Return the range of an integer op in unbounded integers, given those of its operands."""
+    return _TRANSFER[node.op](*(ranges[source] for source in node.src))
+
+
+def infer_range(node: UOp) -> Generator[UOp, Range, Range]:
+    """Return a range that covers every element of an integer or bool node.
+
+    `range_of` is its memoised form. A level that knows more of its own ops makes another.
+    """
     op, dtype = node.op, node.dtype
     found = Range(dtype.min, dtype.max)
     if op is Op.CONST:
@@ -111,6 +118,9 @@ def range_of(node: UOp) -> Generator[UOp, Range, Range]:
     if op is Op.CAST and dtype.is_bool() and not found.fits(dtype):
         return Range(int(not found.low <= 0 <= found.high), 1)
     return found.wrapped(dtype)
+
+
+range_of = per_graph(infer_range)
 
 
 def _spanning(values: list[int], divisor: int = 1) -> Range:
@@ -165,7 +175,9 @@ def _shift_right(a: Range, count: Range) -> Range:
 def _either_bits(a: Range, b: Range) -> Range:
     """Return a range for any bitwise op: it has no more bits than the longer operand."""
     top = 1 << max((x if x >= 0 else ~x).bit_length() for x in (*a[:2], *b[:2]))
-    return Range(0 if min(a.low, b.low) >= 0 else -top, top - 1, min(a.divisor, b.divisor))
+    if min(a.low, b.low) < 0:
+        return Range(-top, top - 1, min(a.divisor, b.divisor))
+    return Range(0, min(top - 1, a.high + b.high), min(a.divisor, b.divisor))
 
 
 def _and(a: Range, b: Range) -> Range:

@@ -22,6 +22,7 @@ from blockdsl.gpu.memory.allocation import allocate_shared
 from blockdsl.gpu.memory.membar import insert_barriers
 from blockdsl.gpu.memory.ordering import order_shared
 from blockdsl.gpu.memory.scheduling import schedule_staging
+from blockdsl.gpu.peepholes.simplify import simplify_threads
 from blockdsl.gpu.pipeline.loops import pipeline_loops
 from blockdsl.gpu.pipeline.mask_skipping import skip_full_masks
 from blockdsl.gpu.pipeline.operand_prefetch import prefetch_operands
@@ -64,6 +65,7 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(share_staging),
     # Thread UOps: what one thread does.
     Pass(lower_to_threads, UNORDERED_THREAD),
+    Pass(simplify_threads),
     Pass(guard_divisions),
     Pass(order_shared, ORDERED_THREAD),
     Pass(prefetch_operands),  # after ordering: it moves loads from shared memory

@@ -20,7 +20,6 @@ from blockdsl.libm.floats import (
     add,
     at_least,
     at_most,
-    copysign,
     flip_sign,
     odd_series,
     polynomial,
@@ -174,5 +173,5 @@ def tanh(x: UOp) -> UOp:
 def tanh_through_exp2(x: UOp) -> UOp:
     """Return tanh in fp32, for a target where EXP2 and an approximate FDIV are instructions."""
     magnitude = abs(x)
-    far = (1 / ((magnitude * (2 * LOG2_E)).alu(Op.EXP2) + 1)).mulacc(-2, 1)
-    return copysign(magnitude.lt(0.61).where(odd_series("tanh", x), far), x)
+    far = -2 / ((magnitude * (2 * LOG2_E)).alu(Op.EXP2) + 1) + 1
+    return flip_sign(magnitude.lt(0.61).where(odd_series("tanh", magnitude), far), x)

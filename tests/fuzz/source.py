@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 COMBINERS = {
     "compose": "def compose(a, b, c, d):\n    return a * c, b * c + d\n",
+    "crossed": "def crossed(pairs):\n    a, b = bl.split(pairs)\n    return bl.join(b, a)\n",
     "earlier": "def earlier(a, b):\n    return bl.where(a != 0, a, b)\n",
     "greater": "def greater(a, b):\n    return bl.maximum(a, b)\n",
     "least": (

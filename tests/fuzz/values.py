@@ -124,6 +124,7 @@ class Values(Dice):
             "masked": f"({text} & {self.choice((3, 15, 63, -4))})",
             "shifted": f"({text} >> {self.randint(1, 3)} << 1)",
             "split": f"({text} // 8 * 8 + {text} % 8)",
+            "taken_apart": f"({text} // 48 * 32 + {text} % 48)",
             "widened": f"{text}.to(bl.{wider}).to(bl.int64)",
             "wrapping": f"({text} + {self.number(2**31 - 8)} >> 26 & 63)",
             "hashed": f"({text} * 1103515245 >> 24 & 127)",
@@ -319,7 +320,7 @@ class Values(Dice):
         rank, count = len(shape), math.prod(shape)
         axis = self.below(rank or 1)
         kind = self.pick(
-            reshape=2, permute=3, broadcast=4, flip=1, join=1, split=1, cut=1, gather=1
+            reshape=2, permute=3, broadcast=4, flip=1, join=1, split=1, cut=1, gather=1.5, stages=1
         )
         if kind == "permute" and rank > 1:
             order = tuple(self.shuffled(range(rank)))
@@ -338,6 +339,13 @@ class Values(Dice):
             return text, sub(shape=half), sub(shape=half)
         if kind == "split" and count <= 4096 and rank < 4:
             return f"bl.split(@0)[{self.below(2)}]", sub(shape=(*shape, 2))
+        if kind == "stages" and count > 1:
+            text, half = "@0", count // 2
+            for _ in range(self.randint(1, 4)):
+                low = 1 << self.below(half.bit_length())
+                pairs = f"bl.reshape({text}, {half // low}, 2, {low}).permute(0, 2, 1)"
+                text = f"crossed({pairs})" + ".permute(2, 0, 1)" * self.chance(0.5)
+            return f"bl.reshape({text}, {shape})", sub()
         if kind == "cut" and rank and count <= 4096:
             size = shape[axis]
             cut = self.choice((f":{size}", f"{size}:", "1::2", f"1:{size + 1}"))
@@ -419,6 +427,13 @@ class Values(Dice):
             right = "e2m1" if packed else MICROSCALED[operand]
             text = f"bl.dot_scaled(@0, None, '{MICROSCALED[operand]}', @1, @2 & 1 | 128, '{right}')"
             return f"{self.settled(text, wide)}.to(bl.{dtype})", a, b, scales
+        if operand not in FP8S and math.prod(shape) * depth <= 1 << 15 and self.chance(0.25):
+            lead, axis = ":, " * (len(shape) - 2), len(shape) - 1
+            x, y = f"@0.to(bl.{wide})", f"@1.to(bl.{wide})"
+            texts = [f"bl.sum({x}[{lead}:, :, None] * {y}[{lead}None, :, :], {axis})"]
+            texts += [f"bl.sum(bl.trans({y})[{lead}None, :, :] * {x}[{lead}:, None, :], -1)"]
+            texts += [f"bl.sum(bl.trans({x})[{lead}:, :, None] * {y}[{lead}:, None, :], -3)"]
+            return f"{self.settled(self.choice(texts), wide)}.to(bl.{dtype})", a, b
         precision = f"input_precision='{self.choice(('ieee', 'tf32', 'tf32', *SPLITS))}'"
         texts = ["bl.dot(@0, @1, {})", "bl.dot(@0, @1, @2, {})", "(@2 + bl.dot(@0, @1, {}))"]
         text = self.settled(self.choice(texts).format(precision), wide)

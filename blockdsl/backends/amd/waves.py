@@ -54,6 +54,12 @@ def _shuffle(thread: Thread, node: UOp, values: UOp, lanes: UOp) -> Registers:
     return [register for vector, lane in pairs for register in fetch(vector, lane.value)]
 
 
+@wave_rules.rule(Pat(ThreadOp.SHFL_UP, "values"))
+def _from_below(thread: Thread, node: UOp, values: UOp) -> Registers:
+    f, address = thread.kernel, (thread.index() - node.arg & thread.chip.wave_size - 1) << 2
+    return _by_words(thread.registers[values], lambda x: f.amdgcn("ds.bpermute", "i32", address, x))
+
+
 @wave_rules.rule(Pat(ThreadOp.SHFL_BFLY, "values"))
 def _butterfly(thread: Thread, node: UOp, values: UOp) -> Registers:
     return _by_words(thread.registers[values], lambda word: _exchange(thread, word, node.arg))

@@ -37,7 +37,7 @@ from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
 
-EVERY_LANE, LAST_LANE = "0xffffffff", "31"
+EVERY_LANE, FIRST_LANE, LAST_LANE = "0xffffffff", "0", "31"
 
 _NAMES: dict[OpKind, str] = {
     Op.NEG: "neg",
@@ -62,6 +62,7 @@ _NAMES: dict[OpKind, str] = {
     Op.SQRT: "sqrt.rn",
     Op.RSQRT: "rsqrt.approx",
     Op.EXP2: "ex2.approx.ftz",
+    ThreadOp.RCP: "rcp.approx.ftz",
     Op.CMPLT: "setp.lt",
     Op.CMPLE: "setp.le",
     Op.CMPEQ: "setp.eq",
@@ -133,6 +134,11 @@ def select(f: Function, sources: Sources, node: UOp) -> Operands:
             return a
         return b if test == FALSE else f.pure(kind, opcode, a, b, test)
 
+    tests, *sides = sources
+    if node.dtype.bits == 16 and tests[::2] == tests[1::2] and all(map(f.is_packed, sides)):
+        kind, opcode = "b32", "selp.b32"
+        words = list(map(chosen, tests[::2], *(f.words(side, node.dtype) for side in sides)))
+        return f.elements(words, node.dtype, len(tests))
     return list(map(chosen, *sources))
 
 
@@ -208,7 +214,12 @@ def _halves(f: Function, sources: Sources, node: UOp) -> Operands:
         name, sources = "fma.rn", [a, b, unit] if node.op is Op.MUL else [b, unit, a]
     if node.numel == 1:
         return f.each(dtype, f"{name}.{type_name(dtype)}", sources)
-    pairs = f.each(fp32, f"{name}.{type_name(dtype)}x2", [f.words(each, dtype) for each in sources])
+    words: Sources = [f.words(each, dtype) for each in sources]
+    if node.op is Op.MULACC:
+        words = [[f.negations.get(word, word) for word in each] for each in words]
+    pairs = f.each(fp32, f"{name}.{type_name(dtype)}x2", words)
+    if node.op is Op.NEG and dtype is bf16:
+        f.negations.update(zip(pairs, f.words(f.each(dtype, "neg.bf16", sources), dtype)))
     return f.elements(pairs, dtype, node.numel)
 
 
@@ -283,6 +294,19 @@ def _from_bytes(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
     return f.elements(pairs, fp16, node.numel)
 
 
+@rules.rule(Pat(Op.CAST, Pat(dtype=bf16), dtype=fp32))
+def _from_bf16(f: Function, sources: Sources, node: UOp) -> Operands:
+    """A bf16 is the high half of an fp32, so one instruction takes either half of a word there."""
+
+    def widened(half: str) -> str:
+        word, is_high = f.words_of.get(half) or (f.pure("b32", "cvt.u32.u16", half), False)
+        if is_high:
+            return f.pure("b32", "and.b32", word, "0xffff0000")
+        return f.pure("b32", "shl.b32", word, "16")
+
+    return list(map(widened, sources[0]))
+
+
 @rules.rule(Pat(Op.CAST, dtype=FP8S))
 def _to_fp8(f: Function, sources: Sources, node: UOp) -> Operands:
     values = [*sources[0], sources[0][0]]  # so that a lone value has a partner
@@ -303,13 +327,18 @@ def _to_float(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
     return f.each(node.dtype, f"{opcode}.{type_name(x.dtype)}", [values])
 
 
-@rules.rule(Pat((ThreadOp.SHFL_IDX, ThreadOp.SHFL_BFLY)))
+@rules.rule(Pat((ThreadOp.SHFL_IDX, ThreadOp.SHFL_BFLY, ThreadOp.SHFL_UP)))
 def _shuffle(f: Function, sources: Sources, node: UOp) -> Operands:
-    mode, lanes = ("idx", sources[1]) if node.op is ThreadOp.SHFL_IDX else ("bfly", [str(node.arg)])
+    if node.op is ThreadOp.SHFL_IDX:
+        mode, lanes = "idx", sources[1]
+    else:
+        mode = "bfly" if node.op is ThreadOp.SHFL_BFLY else "up" if node.arg > 0 else "down"
+        lanes = [str(abs(node.arg))]
+    bound = FIRST_LANE if mode == "up" else LAST_LANE
     results: list[str] = []
     for lane, values in zip(lanes, chunks(sources[0], len(lanes))):
         words = [
-            f.pure("b32", f"shfl.sync.{mode}.b32", word, lane, LAST_LANE, EVERY_LANE)
+            f.pure("b32", f"shfl.sync.{mode}.b32", word, lane, bound, EVERY_LANE)
             for word in f.words(values, node.dtype)
         ]
         results += f.elements(words, node.dtype, len(values))

@@ -15,7 +15,7 @@ LOCAL_MEMORY = "$local"
 _VPRINTF = ".extern .func (.param .b32 count) vprintf(.param .b64 format, .param .b64 values);"
 _ASSERTFAIL = (
     ".extern .func __assertfail(.param .b64 message, .param .b64 file, .param .b32 line, "
-    ".param .b64 function, .param .b64 size);"
+    ".param .b64 function, .param .b64 size) .noreturn;"
 )
 
 rules = Rules[Operands]()
@@ -72,11 +72,12 @@ def _assert(f: Function, sources: Sources, node: UOp) -> Operands:
         return ()
     f.module[_ASSERTFAIL] = None
     file, line = (node.loc.file, node.loc.line) if node.loc else ("", 0)
-    after = f.label()
-    f.do("bra", after, when=holds)
-    if original != TRUE:
-        f.do("bra", after, when=f"!{original}")
-    with f.scope():
+    failed, after = f.label(), f.label()
+    f.do("bra", failed, when=f"!{f.held(holds, 'pred')}")
+    with f.out_of_line():
+        f.verbatim(f"{failed}:")
+        if original != TRUE:
+            f.do("bra", after, when=f"!{original}")
         message, path, function = (_string(f, text) for text in (node.arg, file, f.name))
         arguments = [
             ("b64", message),
@@ -86,5 +87,7 @@ def _assert(f: Function, sources: Sources, node: UOp) -> Operands:
             ("b64", "1"),  # the size of a character
         ]
         _call(f, "__assertfail", arguments)
-    f.verbatim(f"{after}:")
+        f.do("trap")
+    if original != TRUE:
+        f.verbatim(f"{after}:")
     return ()

@@ -14,6 +14,7 @@ from blockdsl.backends.options import Options
 from blockdsl.errors import OutOfResources
 from blockdsl.gpu.compile import BLOCK_PASSES, GPU_PASSES
 from blockdsl.gpu.context import Context
+from blockdsl.gpu.peepholes.strength_reduction import reduce_strength
 from blockdsl.ir.uop import Program
 from blockdsl.passes.contraction import ContractionPolicy, contract_fmas
 from blockdsl.passes.driver import Pass, Trace, run_passes
@@ -36,6 +37,7 @@ def fuse_multiply_adds(program: Program, context: NvidiaContext) -> Program:
 
 NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
     *GPU_PASSES,
+    Pass(reduce_strength),
     Pass(legalize),
     Pass(fuse_multiply_adds),  # after legalize: math functions multiply too
 )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.backends.nvidia.writer import TRUE, Operands, Writer, kind_of
 from blockdsl.ir.dtypes import DType, bf16
+from blockdsl.ir.shapes import log2
 
 Sources = list[Operands]  # the operands of each of a node's sources
 
@@ -25,6 +26,8 @@ class Function(Writer):
         self.high_halves: dict[
             str, str
         ] = {}  # each word that was shifted down by 16 bits, as a half
+        # For each negated pair of bf16, the same negated one by one, which an FMA gets for free.
+        self.negations: dict[str, str] = {}
         self.traps = traps  # whether a failed assertion only stops the kernel, with no message
 
     def each(self, dtype: DType, opcode: str, sources: Sources) -> Operands:
@@ -37,6 +40,8 @@ class Function(Writer):
         narrow = [self.extended.get(x, x if x.lstrip("-").isdigit() else "") for x in (a, b)]
         if all(narrow):
             return self.pure("b64", "mul.wide.s32", *narrow)
+        if b.isdigit() and int(b).bit_count() == 1:  # It can then be a part of an addition.
+            return self.pure("b64", "shl.b64", a, str(log2(int(b))))
         return self.pure("b64", "mul.lo.s64", a, b)
 
 

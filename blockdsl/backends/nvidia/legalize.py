@@ -65,6 +65,22 @@ def divide_by_power_of_two(node: UOp, x: UOp, c: UOp) -> UOp | None:
     return raised >> shift if node.op is Op.IDIV else x - (raised & -c.arg)
 
 
+@general.rule(
+    Pat(Op.FDIV, "a", Pat(Op.ADD, Pat(Op.EXP2, name="e"), Pat(Op.CONST, name="c")), arg=None)
+)
+def divide_by_sum_with_exponential(division: UOp, a: UOp, e: UOp, c: UOp) -> UOp | None:
+    """Multiply by the reciprocal, as in a sigmoid, with no test for a divisor that is out of range.
+
+    The divisor is at least 1, so a quarter of it has a reciprocal that is not subnormal.
+    """
+    if division.dtype is not fp32 or c.arg < 1:
+        return None
+    inverse = e.mulacc(0.25, c.arg / 4).alu(ThreadOp.RCP)
+    if a.op is Op.CONST and abs(a.arg) >= 1:
+        return inverse * float(a.arg / 4)
+    return a.alu(Op.MUL, inverse * 0.25, arg=Rounding.NEAREST)
+
+
 @general.rule(Pat(Group.UNARY | Group.BINARY))
 def widen_bytes(node: UOp) -> UOp | None:
     """Extend 8-bit operands, since the high bits of a byte's 32-bit register are arbitrary."""
@@ -146,6 +162,14 @@ def rules_for(chip: NvidiaChip) -> Rules[UOp]:
         compares = dtype is fp16 and node.op in Group.COMPARISON
         return node if compares or node.op in half_ops.get(dtype, ()) else None
 
+    @own.rule(Pat(Op.CAST, Pat((Op.ADD, Op.SUB, Op.MUL), name="x", dtype=fp32), arg=None))
+    def compute_in_halves(cast: UOp, x: UOp) -> UOp | None:
+        """Undo the widening of one op's operands. Rounding to fp32 first would change nothing."""
+        halves = [each.src[0] for each in x.src if each.op is Op.CAST]
+        if [half.dtype for half in halves] != [cast.dtype] * 2 or cast.dtype not in half_ops:
+            return None
+        return halves[0].alu(x.op, halves[1], arg=Rounding.NEAREST)
+
     @own.rule(Pat(Op.CAST, "x"))
     def keep_conversion(cast: UOp, x: UOp) -> UOp | None:
         """Keep the casts from fp32 and from fp8 to fp16, and make the others out of those."""
@@ -153,7 +177,7 @@ def rules_for(chip: NvidiaChip) -> Rules[UOp]:
         exact = cast.arg is not Rounding.ZERO
         if source is fp32 and target in chip.conversions and (exact or not target.is_fp8()):
             return cast
-        if (source, target) in ((fp64, fp32), (fp16, fp32), (dtypes.i16, fp16)):
+        if (source, target) in ((fp64, fp32), (fp16, fp32), (bf16, fp32), (dtypes.i16, fp16)):
             return cast
         if source in (dtypes.fp8e4nv, dtypes.fp8e5):
             return cast if target is fp16 else x.cast(fp16).cast(target, cast.arg)

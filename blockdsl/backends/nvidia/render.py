@@ -210,6 +210,7 @@ def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: in
     """Return the PTX module. Its kernel takes `tensor_maps` tensor maps after its arguments."""
     f, files = Kernel(program, chip, options), dict[str, int]()
     f.region(program.body)
+    f.do("ret")
     parameters = [f".param .b{8 * p.dtype.itemsize} $param{p.arg.position}" for p in program.params]
     for name in map(tma.tensor_map_name, range(tensor_maps)):
         parameters.append(f".param .align 64 .b8 {name}[{OPAQUE_BYTES}]")
@@ -240,7 +241,6 @@ def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: in
         "{",
         *declarations,
         *_with_locations(f.live_lines(), files),
-        "\tret;",
         "}",
         *(f".file {number} {_quoted(path)}" for path, number in files.items()),
         ".section .debug_str { $inlined: .b8 102, 0 }",  # "f": an inlined call must have a name

@@ -51,8 +51,10 @@ class Writer:
         self._labels = 0
         # Each line, the registers that it defines if it is pure, and its source location.
         self._lines: list[tuple[str, Operands, Location | None]] = []
+        self._cold_lines: list[tuple[str, Operands, Location | None]] = []  # after the `ret`
         # The results of each pure instruction, and the word that each tuple of elements came from.
         self._known: dict[object, Operands] = {}
+        self.words_of: dict[str, tuple[str, bool]] = {}  # each unpacked half's, and if it is high
 
     def register(self, kind: str) -> str:
         self._counts[kind] += 1
@@ -104,6 +106,14 @@ class Writer:
         while len(self._known) > count:
             self._known.popitem()
 
+    @contextlib.contextmanager
+    def out_of_line(self) -> Iterator[None]:
+        """Enclose code that almost never runs. It goes after the function's end."""
+        lines, self._lines = self._lines, self._cold_lines
+        with self.scope():
+            yield
+        self._lines = lines
+
     def constant(self, value: Scalar, dtype: DType) -> str:
         if dtype is dtypes.u1:
             return TRUE if value else FALSE
@@ -144,6 +154,10 @@ class Writer:
             self._packed(tuple(held[at : at + size]), dtype) for at in range(0, len(held), size)
         ]
 
+    def is_packed(self, halves: Operands) -> bool:
+        """Return whether each pair of halves is already a word, or is one value twice."""
+        return all(a == b or (a, b) in self._known for a, b in zip(halves[::2], halves[1::2]))
+
     def _packed(self, parts: tuple[str, ...], dtype: DType) -> str:
         if (known := self._known.get(parts)) is not None:
             return known[0]
@@ -164,6 +178,7 @@ class Writer:
         for word in words:
             if dtype.bits == 16:
                 parts = tuple(self.pure_vector("b16", 2, "mov.b32", word))
+                self.words_of.update(zip(parts, ((word, False), (word, True))))
             else:
                 parts = (word, *(self.pure("b32", "shr.u32", word, str(at)) for at in (8, 16, 24)))
                 self._known.setdefault(parts[:2], parts[:1])
@@ -185,7 +200,7 @@ class Writer:
         """
         read: set[str] = set()
         lines: collections.deque[tuple[str, Location | None]] = collections.deque()
-        for line, results, location in reversed(self._lines):
+        for line, results, location in reversed(self._lines + self._cold_lines):
             if not results or not read.isdisjoint(results):
                 read.update(_REGISTER.findall(line))
                 lines.appendleft((line, location))

@@ -33,11 +33,11 @@ def array_type(dtype: DType, count: int) -> Type:
     return Type(dtype, array_shape(count))
 
 
-def const_vector(values: Sequence[int]) -> UOp:
-    """Return an array of int32 constants."""
+def const_vector(values: Sequence[int], dtype: DType = dtypes.i32) -> UOp:
+    """Return an array of integer constants."""
     if len(set(values)) == 1:
-        return const(values[0], dtypes.i32, array_shape(len(values)))
-    return UOp(ThreadOp.CONST_VECTOR, array_type(dtypes.i32, len(values)), (), tuple(values))
+        return const(values[0], dtype, array_shape(len(values)))
+    return UOp(ThreadOp.CONST_VECTOR, array_type(dtype, len(values)), (), tuple(values))
 
 
 def _origins(array: UOp, positions: Iterable[int]) -> list[tuple[UOp, int]]:
@@ -170,3 +170,8 @@ def shuffle(value: UOp, lanes: UOp) -> UOp:
 def shfl_bfly(value: UOp, mask: int) -> UOp:
     moved = storable(value)
     return restored(UOp(ThreadOp.SHFL_BFLY, moved.type, (moved,), mask), value.dtype)
+
+
+def shfl_up(value: UOp, distance: int) -> UOp:
+    moved = storable(value)
+    return restored(UOp(ThreadOp.SHFL_UP, moved.type, (moved,), distance), value.dtype)

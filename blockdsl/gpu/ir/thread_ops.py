@@ -157,6 +157,10 @@ class ThreadOp(OpKind):
     # `shfl.idx`, and the lane `lane ^ arg` for `shfl.bfly`.
     SHFL_IDX = pure("values lanes", rules.shfl_idx)
     SHFL_BFLY = pure("values", rules.shfl_bfly, int)
+    # Returns the values of the lane `lane - arg`, or anything if the warp has no such lane.
+    SHFL_UP = pure("values", rules.shfl_up, int)
+    # Returns 1 / x to within 1 ulp, for an fp32 x. It may flush a subnormal operand or result.
+    RCP = pure("x", rules.rcp)
     # Returns the new acc. It is an effect only so that it stays among the loads of its operands,
     # which keeps few of them in registers at once.
     MMA = effect("a b acc", rules.mma, MmaSteps)

@@ -81,6 +81,14 @@ def shfl_bfly(node: UOp, values: UOp) -> bool:
     return same_type(node, values) and values.dtype is not u1 and node.arg > 0
 
 
+def shfl_up(node: UOp, values: UOp) -> bool:
+    return same_type(node, values) and values.dtype is not u1 and node.arg != 0
+
+
+def rcp(node: UOp, x: UOp) -> bool:
+    return same_type(node, x) and x.dtype is fp32
+
+
 def mma(node: UOp, a: UOp, b: UOp, acc: UOp) -> bool:
     instruction = node.arg.instruction
     layouts = (instruction.a, instruction.b, instruction.c)

@@ -17,6 +17,7 @@ from blockdsl.gpu.ir.registers import (
     Fragment,
     concatenate,
     shfl_bfly,
+    shfl_up,
     shuffle,
     shuffle_vector,
     split,
@@ -172,8 +173,7 @@ class ReduceScan:
         place = (thread_id() ^ mask if reverse else thread_id()) & mask
 
         def behind(arrays: Arrays, distance: int) -> Arrays:
-            lane = (thread_id() + (distance if reverse else -distance)) & (wave - 1)
-            return [shuffle(array, lane) for array in arrays]
+            return [shfl_up(array, -distance if reverse else distance) for array in arrays]
 
         for level in range(len(run)):
             distance = step << level
