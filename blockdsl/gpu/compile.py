@@ -11,6 +11,7 @@ from blockdsl.gpu.ir.levels import (
     ASYNC,
     LAID_OUT,
     ORDERED_THREAD,
+    SCHEDULED,
     THREAD,
     UNORDERED_THREAD,
 )
@@ -23,10 +24,12 @@ from blockdsl.gpu.memory.membar import insert_barriers
 from blockdsl.gpu.memory.ordering import order_shared
 from blockdsl.gpu.memory.scheduling import schedule_staging
 from blockdsl.gpu.peepholes.simplify import simplify_threads
-from blockdsl.gpu.pipeline.loops import pipeline_loops
+from blockdsl.gpu.pipeline.dot_waits import place_dot_waits
+from blockdsl.gpu.pipeline.expander import expand_loops
 from blockdsl.gpu.pipeline.mask_skipping import skip_full_masks
 from blockdsl.gpu.pipeline.operand_prefetch import prefetch_operands
-from blockdsl.gpu.pipeline.wgmma import make_dots_async, sink_dot_waits
+from blockdsl.gpu.pipeline.scheduler import schedule_loops
+from blockdsl.gpu.pipeline.wgmma import make_dots_async
 from blockdsl.gpu.tma.in_kernel import encode_tensor_maps
 from blockdsl.gpu.tma.ordering import fence_tma_loads, find_tma_candidates
 from blockdsl.gpu.tma.stores import store_by_tma
@@ -54,18 +57,19 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(skip_full_masks),
     Pass(find_tma_candidates),  # before any barrier that is not the user's
     Pass(make_dots_async, ASYNC),
-    Pass(pipeline_loops),  # after the dots are asynchronous: it moves their waits
+    Pass(schedule_loops, SCHEDULED),  # after the dots are asynchronous: it may start them early
+    Pass(expand_loops, ASYNC),
     Pass(load_by_tma),  # after pipelining: it takes the loads that are left
     Pass(store_by_tma),
     Pass(fence_tma_loads),
     Pass(encode_tensor_maps),
-    Pass(sink_dot_waits),
     # Laid-out UOps: which thread holds each element, and in which memory space.
     Pass(assign_layouts, LAID_OUT),  # after pipelining: a multibuffer's swizzle suits its dot
     Pass(share_staging),
     # Thread UOps: what one thread does.
     Pass(lower_to_threads, UNORDERED_THREAD),
     Pass(simplify_threads),
+    Pass(place_dot_waits),  # after lowering: it must see the registers that each dot reads
     Pass(guard_divisions),
     Pass(order_shared, ORDERED_THREAD),
     Pass(prefetch_operands),  # after ordering: it moves loads from shared memory

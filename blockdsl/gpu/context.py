@@ -53,13 +53,17 @@ class Context:
     addresses: AddressAnalysis = dataclasses.field(
         default_factory=lambda: AddressAnalysis(Simplifier())
     )
-    fewer_stages: int = 0  # how many stages each loop gives up, on a second try at fitting
+    pipeline_limit: int | None = None  # the most bytes of multibuffers; 0 turns pipelining off
     frugal: bool = False  # whether to spend registers and barriers to save shared memory
     shared_budget: int = 0  # the most that costs no occupancy, set by `schedule_staging`
     shared_bytes: int = 0  # set by `allocate_shared`
     # From `find_tma_candidates`: the arguments whose stores may use TMA.
     tma_candidates: set[UOp] = dataclasses.field(default_factory=set)
     tma_reads: set[Allocations] = dataclasses.field(default_factory=set)  # of each TMA load
+    # From `schedule_loops`: the most bytes of multibuffers at once, and that with two slots each.
+    is_pipelined: bool = False
+    pipeline_bytes: int = 0
+    double_buffer_bytes: int = 0
     counters: set[UOp] = dataclasses.field(default_factory=set)  # of every FOR loop
     tensor_maps: list[TensorMapSpec] = dataclasses.field(default_factory=list)
     notes: list[Note] = dataclasses.field(default_factory=list)

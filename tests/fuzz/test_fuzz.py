@@ -11,7 +11,7 @@ from blockdsl.analysis import axis_info
 from blockdsl.backends.cpu.fusion.aliasing import Aliasing
 from blockdsl.gpu.layouts import conversion
 from blockdsl.gpu.memory import membar as barriers
-from blockdsl.gpu.pipeline.backward_slice import LoopBody
+from blockdsl.gpu.pipeline.loop_body import LoopBody
 from blockdsl.libm import narrow_floats
 from tests.fuzz.compare import BACKENDS, CPU_BACKENDS, OPTIMISED, Rejected, compare, expected_of
 from tests.fuzz.draw import FULL_SIZE, drafts

@@ -14,7 +14,7 @@ from blockdsl.passes.driver import Trace, run_passes
 def after(name, kernel, args, target, **options):
     """Return the verified program and the context, as the pass of that name leaves them."""
     if target in amd.CHIPS:
-        chip, passes = amd.CHIPS[target], AMD_PASSES
+        chip, passes = amd.CHIPS[target], (*BLOCK_PASSES, *AMD_PASSES)
     else:
         chip, passes = nvidia.CHIPS[target], (*BLOCK_PASSES, *NVIDIA_PASSES)
     end = [step.name for step in passes].index(name) + 1

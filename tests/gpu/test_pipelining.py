@@ -73,7 +73,7 @@ def test_two_dots_overlap(length, options):
         built = case.kernel[case.grid](*case.args, **case.meta)
     case.check()
     overlaps = "wgmma.wait_group.sync.aligned 1" in built.asm["ptx"]
-    assert overlaps == (set(options) <= {"tma"})
+    assert overlaps == ("overlap" not in options)
 
 
 @pytest.mark.parametrize("turned", ["", "ab"])
@@ -219,15 +219,13 @@ def test_an_assertion_beside_a_dot_makes_no_call_unless_debugging(debug):
             guarded[1](x, out, -5, debug=debug)
 
 
-def test_what_fits_in_triton_fits_and_more_is_refused():
+@pytest.mark.parametrize("depth, slots", [(64, 2), (128, 1)])
+def test_stages_are_dropped_as_far_as_needed(depth, slots):
     x = np.zeros((16, 16), np.float16)
-    args = (x, x, np.zeros((16, 16), np.float32), *[16] * 3, 16, 1, 16, 1, 128, 256, 64, "tf32")
-    fitted = matmul.compile(*args, target="sm_86", num_warps=8, num_stages=3)
-    assert fitted.binary.shared_bytes == 96 << 10
-    with pytest.raises(blockdsl.OutOfResources) as refusal:
-        matmul.compile(*args, target="sm_86", num_warps=8, num_stages=4)
-    for part in ("147456", "101376", "sm_86", "num_stages", "products.py"):
-        assert part in str(refusal.value)
+    args = (x, x, np.zeros((16, 16), np.float32), *[16] * 3, 16, 1, 16, 1, 128, 256, depth, "tf32")
+    fitted = matmul.compile(*args, target="sm_86", num_warps=8, num_stages=6).binary
+    assert fitted.shared_bytes == 96 << 10 and "cp.async" in fitted.ptx
+    assert any(f"keeps {slots} of" in note.text for note in fitted.notes)
 
 
 @blockdsl.kernel

@@ -16,13 +16,13 @@ from blockdsl.backends.amd.reports import Reports
 from blockdsl.backends.options import Options
 from blockdsl.gpu.compile import BLOCK_PASSES, GPU_PASSES
 from blockdsl.gpu.context import Context
+from blockdsl.gpu.retries import compile_to_fit
 from blockdsl.ir.dtypes import PointerType, u32
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program
 from blockdsl.passes.driver import Pass, Trace, run_passes
 
 AMD_PASSES: tuple[Pass[Context], ...] = (
-    *BLOCK_PASSES,
     *GPU_PASSES,
     Pass(delay_prefetches),
     Pass(legalize),
@@ -33,9 +33,14 @@ AMD_PASSES: tuple[Pass[Context], ...] = (
 def compile_for(program: Program, chip: AmdChip, options: Options, trace: Trace) -> AmdgpuBinary:
     # Kernels that were tuned for waves of 32 ask for up to 32 of them: give those as many threads.
     warps = min(options.num_warps, chip.max_threads // chip.wave_size)
-    context = Context(chip, dataclasses.replace(options, num_warps=warps))
+    options = dataclasses.replace(options, num_warps=warps)
     raw_pointers = makes_raw_pointers(program)
-    program = run_passes(program, AMD_PASSES, context, trace)
+    blocks = run_passes(program, BLOCK_PASSES, Context(chip, options), trace)
+    program, context = compile_to_fit(
+        lambda tma: Context(chip, options),
+        lambda context: (run_passes(blocks, AMD_PASSES, context, trace), context),
+        trace,
+    )
     entry = re.sub(r"^\d|\W", "_", program.name, flags=re.ASCII)
     reports = Reports.of(list(all_effects(program.body)), options.debug)
     param_types = [param.dtype for param in program.params]

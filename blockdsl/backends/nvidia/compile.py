@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 
 from blockdsl.analysis.raw_pointers import makes_raw_pointers
@@ -11,10 +10,10 @@ from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.backends.nvidia.legalize import legalize_for
 from blockdsl.backends.nvidia.render import entry_name, render, silent_assertions
 from blockdsl.backends.options import Options
-from blockdsl.errors import OutOfResources
 from blockdsl.gpu.compile import BLOCK_PASSES, GPU_PASSES
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.peepholes.strength_reduction import reduce_strength
+from blockdsl.gpu.retries import compile_to_fit
 from blockdsl.ir.uop import Program
 from blockdsl.passes.contraction import ContractionPolicy, contract_fmas
 from blockdsl.passes.driver import Pass, Trace, run_passes
@@ -54,20 +53,10 @@ def compile_for(program: Program, chip: NvidiaChip, options: Options, trace: Tra
 
 
 def _fitted(program: Program, chip: NvidiaChip, options: Options, trace: Trace) -> PtxBinary:
-    """Compile, and try again with less shared memory if it runs out: what fits Triton should fit.
+    def new_context(tma: bool) -> NvidiaContext:
+        return NvidiaContext(chip, dataclasses.replace(options, tma=options.tma and tma))
 
-    The second try has one stage fewer, and the third also has no buffers for TMA.
-    """
-    done = len(trace.stages)
-    try:
-        return _compiled(program, NvidiaContext(chip, options), trace)
-    except OutOfResources:
-        for tma in dict.fromkeys((options.tma and chip.tma, False)):
-            del trace.stages[done:]
-            context = NvidiaContext(chip, dataclasses.replace(options, tma=tma), fewer_stages=1)
-            with contextlib.suppress(OutOfResources):
-                return _compiled(program, context, trace)
-        raise
+    return compile_to_fit(new_context, lambda context: _compiled(program, context, trace), trace)
 
 
 def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBinary:

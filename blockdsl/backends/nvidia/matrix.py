@@ -8,12 +8,14 @@ from blockdsl.backends.nvidia.chips import MATRIX_TYPES, accumulator_name
 from blockdsl.backends.nvidia.function import Function, Sources
 from blockdsl.backends.nvidia.writer import Operands, braces, chunks, kind_of
 from blockdsl.gpu.ir.thread_ops import MatrixDescriptor, ThreadOp
+from blockdsl.gpu.pipeline.dot_waits import renamed_from
 from blockdsl.gpu.pipeline.wgmma import K_BYTES
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.uop import UOp
+from blockdsl.ir.uop import Region, UOp
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_WAIT = "wgmma.wait_group.sync.aligned"
 _FRAGMENT_WORDS = 4  # of a wgmma's left operand, if that is in registers
 
 rules = Rules[Operands]()
@@ -96,12 +98,49 @@ def _wgmma(f: Function, sources: Sources, node: UOp) -> Operands:
         for first in range(0, len(own), promote_every):
             partial = [f.register("b32") for _ in range(size)]
             start(own[first : first + promote_every], {k: partial}, from_zero=True)
-            f.do("wgmma.wait_group.sync.aligned", "0")
+            f.do(_WAIT, "0")
             fragments[k] = _sums(f, fragments[k], partial)
     return [register for fragment in fragments for register in fragment]
 
 
 @rules.rule(Pat(ThreadOp.WGMMA_WAIT))
 def _wgmma_wait(f: Function, sources: Sources, node: UOp) -> Operands:
-    f.do("wgmma.wait_group.sync.aligned", str(node.arg))
+    """Emit the wait, unless the one just before it, for another result, was the same."""
+    if not f.last_line().endswith(f"{_WAIT} {node.arg};"):
+        f.do(_WAIT, str(node.arg))
     return sources[0]
+
+
+@rules.rule(Pat(ThreadOp.PIN))
+def _pin(f: Function, sources: Sources, node: UOp) -> Operands:
+    """End the basic block, with a trap for a grid of no programs, which cannot be running.
+
+    Within a block, `ptxas` moves a wgmma's wait above all the work that was meant to overlap it.
+    """
+    programs = f.pure("b32", "mov.u32", "%nctaid.x")
+    f.do("trap", when=f.pure("pred", "setp.eq.u32", programs, "0"))
+    return ()
+
+
+def carry_in_place(
+    f: Function, body: Region, start: int, variables: Sequence[Operands], results: list[Operands]
+) -> None:
+    """Make the wgmmas of a loop's body accumulate in the registers that the loop carries.
+
+    The body begins at the line `start`. `ptxas` would keep the copies at its end, and the second
+    set of registers. Each of `results` that needs no copy any more becomes its variable.
+    """
+    for at, (result, registers) in enumerate(zip(body.results, variables)):
+        last = dot = renamed_from(result)[0][0]
+        if last.op is ThreadOp.WGMMA_WAIT:
+            dot = renamed_from(last.operand("acc"))[0][0]
+        if dot.op is not ThreadOp.WGMMA or list(results[at]) == list(registers):
+            continue
+        others = {x for other, value in enumerate(results) if other != at for x in value}
+        carried = {register for variable in variables for register in variable}
+        alone = others.isdisjoint((*registers, *results[at])) and carried.isdisjoint(results[at])
+        own = dot in body.effects and not dot.arg.promote_every
+        if alone and own and f.merge_registers(start, dict(zip(results[at], registers))):
+            results[at] = registers
+        elif last is dot:  # It is in flight, and cannot be copied.
+            f.do(_WAIT, "0")

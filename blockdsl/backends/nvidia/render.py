@@ -118,10 +118,12 @@ def _loop(f: Kernel, sources: Sources, loop: UOp) -> Operands:
     if trip_count and (trip_count.op is not Op.CONST or trip_count.is_const(0)):
         f.do("bra.uni", end, when=f.pure("pred", f"setp.eq.u{bits}", sources[0][0], "0"))
     f.verbatim(f"{top}:")
+    start = f.position()
     with f.scope():
         f.operands.update(zip(body.args, variables.read()))
         results = f.region(body)
         f.location = loop.loc
+        matrix.carry_in_place(f, body, start, variables.registers[counted:], results)
         if counted:
             counter = f.pure(f"b{bits}", f"add.u{bits}", f.operands[body.args[0]][0], "1")
             again = f.pure("pred", f"setp.lt.u{bits}", counter, sources[0][0])

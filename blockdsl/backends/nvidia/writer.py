@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from blockdsl.errors import Location
 from blockdsl.ir import dtypes
@@ -63,6 +63,9 @@ class Writer:
     def label(self) -> str:
         self._labels += 1
         return f"$L{self._labels}"
+
+    def last_line(self) -> str:
+        return self._lines[-1][0] if self._lines else ""
 
     def verbatim(self, line: str) -> None:
         self._lines.append((line, (), self.location))
@@ -141,6 +144,33 @@ class Writer:
         for target, source in zip(targets, sources):
             self.copy(target, source, kind)
         return targets
+
+    def position(self) -> int:
+        """Return the number of the next line."""
+        return len(self._lines)
+
+    def merge_registers(self, start: int, merged: Mapping[str, str]) -> bool:
+        """Rename each key of `merged` to its value from the line `start` on, if that is safe.
+
+        It is if the value is last used before the key is first, or is copied to it there.
+        """
+        sources, touched = {new: old for old, new in merged.items()}, []
+        seen: set[str] = set()
+        for at in range(start, len(self._lines)):
+            line = self._lines[at][0]
+            found = _REGISTER.findall(line)
+            fresh = [register for register in found if register in merged]
+            readers = [sources[register] for register in found if register in sources]
+            # A wgmma goes on reading its registers after its line.
+            if readers and ("wgmma" in line or not seen.isdisjoint(readers)):
+                return False
+            seen.update(fresh)
+            touched += [at] * bool(fresh)
+        for at in touched:
+            line, results, location = self._lines[at]
+            renamed = _REGISTER.sub(lambda found: merged.get(found[0], found[0]), line)
+            self._lines[at] = (renamed, results, location)
+        return True
 
     def words(self, elements: Operands, dtype: DType) -> list[str]:
         """Return 32-bit registers that hold `elements` as memory would. The last may have room."""

@@ -18,7 +18,6 @@ from blockdsl.ir.uop import Type
 
 class AsyncDot(NamedTuple):
     promotion_depth: int | None  # see `promotion_depth` in layouts/mma.py
-    in_place: bool = False  # acc has no other use, and may be in flight
 
 
 class Multibuffer(NamedTuple):
@@ -36,6 +35,15 @@ class TmaTile(NamedTuple):
     """How a TMA load or store sees a block: as rows along the axis `inner`."""
 
     inner: int
+
+
+class Step(NamedTuple):
+    """When some effects of a loop happen, and in which warps (gpu/pipeline/schedule.py)."""
+
+    stage: int
+    order: int
+    speculative: bool = False  # They may also happen for iterations past the last.
+    role: int = 0  # Which warps do them. There is one role so far, and every warp has it.
 
 
 class AsyncOp(OpKind):
@@ -61,6 +69,9 @@ class AsyncOp(OpKind):
     ASYNC_DOT = effect("a b acc", block_rules.dot, AsyncDot, reads=[SHARED], asynchronous=True)
     # Waits until only the `arg` newest ASYNC_DOTs may be in flight, and returns acc.
     DOT_WAIT = effect("acc", rules.dot_wait, int, reads=[SHARED], waits=True)
+    # In a loop that has a schedule, the effects from here to the next STEP make one step.
+    STEP = effect("", block_rules.is_void, Step)
+    STEP_VALUES = effect("*values", rules.names_values)  # These pure values belong to the step too.
 
 
 DOTS = (Op.DOT, AsyncOp.ASYNC_DOT)

@@ -58,10 +58,6 @@ class WgmmaPlan:
     layouts: MmaLayouts
     steps: WgmmaSteps
 
-    @property
-    def in_place(self) -> bool:
-        return self.steps.in_place
-
     def __repr__(self) -> str:
         return f"{len(self.steps.steps)} x wgmma of {self.steps.n} columns"
 

@@ -7,11 +7,13 @@ from blockdsl.gpu.ir.async_ops import AsyncOp
 from blockdsl.gpu.ir.layout_ops import LayoutOp
 from blockdsl.gpu.ir.operand_layouts import layouts_agree
 from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.gpu.pipeline.schedule import schedule_has_no_race
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.uop import UOp
 from blockdsl.ir.verify import BLOCK, Level
 
 _PURE_FORMS = (ThreadOp.PURE_SHARED_STORE, ThreadOp.PURE_SHARED_LOAD, ThreadOp.PURE_MMA)
+_STEPS = (AsyncOp.STEP, AsyncOp.STEP_VALUES)
 # The thread ops that pipelining and TMA put into a block program.
 _AMONG_BLOCK_OPS = (
     *(ThreadOp.THREAD_ID, ThreadOp.SHFL_IDX, ThreadOp.SEQUENCE_POINT, ThreadOp.SHARED_ALLOC),
@@ -21,6 +23,7 @@ _AMONG_BLOCK_OPS = (
     *(ThreadOp.GLOBAL_PROXY_FENCE, ThreadOp.TENSOR_MAP_PARAM, ThreadOp.PURE_TENSOR_MAP),
     *(ThreadOp.MAP_POOL, ThreadOp.CLAIM_MAP_SLOT, ThreadOp.FREE_MAP_SLOT),
     ThreadOp.ENCODE_TENSOR_MAP,
+    *(ThreadOp.RELEASE, ThreadOp.TILES_READY),
 )
 # The ops that `assign_layouts` replaces or drops.
 _WITHOUT_LAYOUTS = (
@@ -48,7 +51,11 @@ def addresses_name_their_buffers(node: UOp) -> bool:
 
 
 # Block UOps, with asynchronous copies and dots.
-ASYNC = BLOCK.extended("async", [*AsyncOp, *_AMONG_BLOCK_OPS], check=thread_ops_take_scalars)
+ASYNC = BLOCK.extended(
+    "async", [*AsyncOp, *_AMONG_BLOCK_OPS], without=_STEPS, check=thread_ops_take_scalars
+)
+# The same, but a loop may have a schedule that has yet to be expanded.
+SCHEDULED = ASYNC.extended("scheduled", _STEPS, check=schedule_has_no_race)
 # Every block has a layout and a memory space.
 LAID_OUT = ASYNC.extended("laid-out", LayoutOp, without=_WITHOUT_LAYOUTS, check=layouts_agree)
 # Thread UOps as lowering leaves them: shared memory has neither an order nor addresses.
@@ -59,11 +66,14 @@ UNORDERED_THREAD = Level(
 )
 # Every access to shared memory is an effect.
 ORDERED_THREAD = UNORDERED_THREAD.extended(
-    "ordered thread", without=[*_PURE_FORMS, ThreadOp.PURE_TENSOR_MAP, ThreadOp.SEQUENCE_POINT]
+    "ordered thread",
+    without=[*_PURE_FORMS, ThreadOp.PURE_TENSOR_MAP, ThreadOp.SEQUENCE_POINT, ThreadOp.RELEASE],
 )
 # Every buffer has its bytes.
 ALLOCATED_THREAD = ORDERED_THREAD.extended("allocated thread", check=addresses_name_their_buffers)
 # What a renderer takes: buffers have become numbers, and barriers and fences are in place.
 THREAD = ORDERED_THREAD.extended(
-    "thread", [ThreadOp.SHARED_ADDRESS, ThreadOp.PROXY_FENCE], without=[ThreadOp.SHARED_ALLOC]
+    "thread",
+    [ThreadOp.SHARED_ADDRESS, ThreadOp.PROXY_FENCE],
+    without=[ThreadOp.SHARED_ALLOC, ThreadOp.TILES_READY],
 )

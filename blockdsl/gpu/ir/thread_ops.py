@@ -241,6 +241,8 @@ class ThreadOp(OpKind):
     WGMMA_WAIT = effect(
         "acc *buffers", rules.wgmma_wait, int, reads=[SHARED], addresses="buffers", waits=True
     )
+    # The values are computed before this point, and the assembler moves no work across it.
+    PIN = effect("*values", rules.names_values)
     # Orders this thread's accesses to shared memory before a WGMMA or TMA op after a barrier.
     PROXY_FENCE = effect("", is_void)
 
@@ -321,6 +323,10 @@ class ThreadOp(OpKind):
     # Returns the scalar x, which is computed before this point. If x is a buffer's address, what is
     # read through the result is read after this point.
     SEQUENCE_POINT = effect("x", rules.sequence_point)
+    # The WGMMAs of its loop's earlier iterations are complete here, so that their slots are free.
+    RELEASE = effect("", is_void)
+    # Up to here, its loop only awaits and requests tiles, and may do so after the last iteration.
+    TILES_READY = effect("", is_void)
     # Returns the address of a new buffer that the values have been stored to. The values in `after`
     # only have to be computed first.
     PURE_SHARED_STORE = pure("offsets predicate value *after", rules.pure_shared_store, PureStore)

@@ -28,7 +28,7 @@ from blockdsl.gpu.layouts.views import VIEWS, before_casts
 from blockdsl.gpu.pipeline.wgmma import WgmmaOperand, matrix_descriptor, wgmma_layouts
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import log2
-from blockdsl.ir.traverse import Schedule, dependents, incoming_values, outside_combiners, toposort
+from blockdsl.ir.traverse import Schedule, incoming_values, outside_combiners, toposort
 from blockdsl.ir.uop import Program, Region, UOp
 
 ITERATIONS = 16  # of a loop, unless it is known to have fewer
@@ -63,7 +63,6 @@ class Dataflow:
             self._add(node)
         for computation in self.computations:
             self._connect(computation)
-        self._fix_accumulators()
 
     def default(self, numel: int) -> Layout:
         """Return the layout for a block of that size when nothing asks for another."""
@@ -234,13 +233,3 @@ class Dataflow:
             computation.per_element += op_cost(
                 toposort(roots, lambda x: filter(is_repeated, x.src))
             )
-
-    def _fix_accumulators(self) -> None:
-        """Keep in a wgmma's layout each carried block that may be its result, still in flight."""
-        waits = [node for node in self.order if node.op is AsyncOp.DOT_WAIT and node.arg]
-        flows = self._incoming | {wait: wait.src for wait in waits}
-        for dot in self.order:
-            if dot.op is AsyncOp.ASYNC_DOT:
-                [placement] = self.by_node[dot].candidates()
-                for node in dependents([dot], flows) & self._incoming.keys() & self.by_node.keys():
-                    self.by_node[node].fixed = placement.result

@@ -9,7 +9,8 @@ iteration, ahead of its last MMAs:
            mma(a)                   becomes         loop:  mma(a)
            b = load(); mma(b)                              b = load(); a = head(); mma(b)
 
-After the last iteration the head copies nothing, and reads a slot of zeros that nothing uses.
+This is a second schedule for the same expander: the head is a stage of its own. After the last
+iteration it copies nothing, waits for no mbarrier, and reads a slot that nothing uses.
 """
 
 from __future__ import annotations
@@ -19,31 +20,51 @@ from collections.abc import Sequence
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.memory.aliasing import SharedAliases
-from blockdsl.ir.ops import Op
-from blockdsl.ir.rewrite import inline, sequence, substitute, transform
+from blockdsl.gpu.pipeline.expander import expand
+from blockdsl.gpu.pipeline.loop_body import LoopBody
+from blockdsl.gpu.pipeline.schedule import Work, scheduled
+from blockdsl.ir.declaration import SHARED
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import all_effects
-from blockdsl.ir.uop import VOID, Program, Region, UOp, region
+from blockdsl.ir.uop import Program, Region, UOp, region
 
 BUSY_BYTES = 512  # beyond this, a thread has no registers for the prefetched fragments
 CARRIED_BYTES = 128  # the most prefetched fragments that a thread holds
+# The wait for the last iteration's TMA store shares the head's barrier, and cannot move with it.
+_OBSTACLES = Group.LOOP | {ThreadOp.TMA_STORE_WAIT}
 
 
 def prefetch_operands(program: Program, context: Context) -> Program:
-    """Rotate each loop of cp.async and MMAs, so that it loads some operands early."""
-    if not any(map(_is_pipelined, all_effects(program.body))):
+    """Rotate each pipelined loop of MMAs, so that it loads some operands early."""
+    if all(effect.op is not ThreadOp.TILES_READY for effect in all_effects(program.body)):
         return program
-    body = transform(program.body, lambda old, new: _rotated(new) if _is_pipelined(new) else None)
-    return program.with_body(body)
+    return program.with_body(transform(program.body, lambda old, new: _rotated(new)))
 
 
-def _is_pipelined(loop: UOp) -> bool:
-    """Return whether this is a loop of cp.async and MMAs that has registers to spare."""
+def _rotated(loop: UOp) -> UOp | None:
     ops = [effect.op for effect in loop.body.effects] if loop.op is Op.FOR else []
-    only_copies = not {ThreadOp.MBARRIER_WAIT, ThreadOp.WGMMA} & set(ops)
-    pipelined = (
-        only_copies and ThreadOp.MMA in ops and ops[:2] == [ThreadOp.CP_ASYNC_WAIT, Op.BARRIER]
+    if ThreadOp.TILES_READY not in ops:
+        return None
+    old, end = loop.body, ops.index(ThreadOp.TILES_READY)
+    head, rest = list(old.effects[:end]), list(old.effects[end + 1 :])
+    if ThreadOp.MMA not in ops or not _OBSTACLES.isdisjoint(ops) or _busy_bytes(old) > BUSY_BYTES:
+        return loop.with_operands(body=region(old.args, [*head, *rest], old.results))
+    body = LoopBody(loop)
+    loads = _first_loads(body, head, rest)
+    rest = [effect for effect in rest if effect not in loads]
+    # Shared loads would queue behind the copies, so they go as soon as their tiles have arrived.
+    waits = [at for at, x in enumerate(head) if x.op is ThreadOp.MBARRIER_WAIT]
+    arrived = waits[-1] + 1 if waits else ops.index(Op.BARRIER) + 1
+    exists = body.is_iteration(body.counter)
+    for at in waits:
+        head[at] = head[at].with_operands(predicate=head[at].operand("predicate") & exists)
+    head[arrived:arrived] = loads
+    last = len(rest) - (rest[-1].op is ThreadOp.MMA)
+    work = [Work(0, 0, rest[:last]), Work(1, 1, head, speculative=True), Work(0, 2, rest[last:])]
+    return expand(
+        scheduled(loop, work, list(zip(body.initial.values(), body.carried, old.results)))
     )
-    return pipelined and _busy_bytes(loop.body) <= BUSY_BYTES
 
 
 def _busy_bytes(body: Region) -> int:
@@ -58,41 +79,17 @@ def _busy_bytes(body: Region) -> int:
     return sum(x.numel * x.dtype.itemsize for x in (*accumulators, *invariant))
 
 
-def _head(body: Region) -> list[UOp]:
-    """Return the effects to move. Shared loads would queue behind copies, so they go first."""
-    wait, barrier, *effects = body.effects
-    end = [effect.op for effect in effects].index(ThreadOp.CP_ASYNC_COMMIT) + 1
-    buffers_of = SharedAliases(body).accessed_by
-    loads, room, buffers = [], CARRIED_BYTES, set(buffers_of(wait))
-    for effect in effects[end:]:
-        if effect.op is ThreadOp.MMA:
-            break
-        if effect.op is ThreadOp.SHARED_LOAD and buffers.issuperset(buffers_of(effect)):
-            room -= effect.numel * effect.dtype.itemsize
-            if room >= 0:
-                loads.append(effect)
-    return [wait, barrier, *loads, *effects[:end]]
-
-
-def _rotated(loop: UOp) -> UOp:
-    body, head = loop.body, _head(loop.body)
-    carried = {effect: UOp(Op.ARG, effect.type) for effect in head if effect.type != VOID}
-
-    def copy_of_head(args: Sequence[UOp]) -> dict[UOp, UOp]:
-        copies, _ = inline(region(body.args, head), args)
-        return dict(zip(head, copies))
-
-    [rest] = substitute([body], {each: sequence([], carried.get(each, ())) for each in head})
-    assert isinstance(rest, Region)
-    counter = body.args[0]
-    early = copy_of_head([counter.const_like(0), *loop.operands("initial")])
-    late = copy_of_head([counter + 1, *rest.results])
-    indices = [effect for effect in late.values() if effect.op is ThreadOp.LOAD]
-    last = -1 if rest.effects[-1].op is ThreadOp.MMA else len(rest.effects)
-    effects = [*indices, *rest.effects[:last]]  # index loads get an iteration to arrive
-    effects += [*(each for each in late.values() if each not in indices), *rest.effects[last:]]
-    results = [*rest.results, *(late[each] for each in carried)]
-    new = region([*rest.args, *carried.values()], effects, results)
-    initial = [*loop.operands("initial"), *(early[each] for each in carried)]
-    rotated = loop.with_operands(initial=initial, body=new)
-    return sequence([*early.values(), rotated], rotated)
+def _first_loads(body: LoopBody, head: Sequence[UOp], rest: Sequence[UOp]) -> list[UOp]:
+    """Return the loads from multibuffers that give the first MMA its operands."""
+    first = next(effect for effect in rest if effect.op is ThreadOp.MMA)
+    buffers_of = SharedAliases(body.region).accessed_by
+    written = {x for each in rest if SHARED in each.op.writes for x in buffers_of(each)}
+    loads, room = [], CARRIED_BYTES
+    for load in body.slice(first.operands("a", "b"), ends={*body.effects, *body.carried}):
+        if load.op is not ThreadOp.SHARED_LOAD or load not in rest:
+            continue
+        in_slot = all(x.arg.managed and x not in written for x in buffers_of(load))
+        if in_slot and not any(x.is_effect for x in body.slice(load.src)):
+            room -= load.numel * load.dtype.itemsize
+            loads += [load] * (room >= 0)
+    return loads

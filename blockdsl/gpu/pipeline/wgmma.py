@@ -1,4 +1,4 @@
-"""Async dots on Hopper's wgmma: which dots qualify, where they are awaited, and their instructions.
+"""Async dots on Hopper's wgmma: which dots qualify, their layouts, and their instructions.
 
 A warpgroup (four warps) computes 64 rows of the result per instruction, in the background. It reads
 its operands from shared memory through a matrix descriptor, so they must have one of the canonical
@@ -21,7 +21,6 @@ from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import log2
-from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Program, UOp
 
 WARPGROUP_WARPS = 4
@@ -29,7 +28,6 @@ ROWS = 64  # of one instruction
 K_BYTES = 32  # of one instruction
 FEWEST_COLUMNS, MOST_COLUMNS = 16, 256
 OTHER_REGISTERS = 32  # `ptxas` refuses a wgmma with fewer than about this many to spare
-_PASSED_BY_WAITS = (AsyncOp.ASYNC_DOT, AsyncOp.DOT_WAIT, Op.LOAD)
 
 
 def suits_wgmma(dot: UOp, context: Context) -> bool:
@@ -61,45 +59,6 @@ def make_dots_async(program: Program, context: Context) -> Program:
 
     return schedule_as_effects(
         program, lambda node: node.op is Op.DOT and suits_wgmma(node, context), started
-    )
-
-
-def _waits_at_once(node: UOp) -> bool:
-    """Return whether this is a wait that `make_dots_async` made and no pipeline has changed."""
-    is_full_wait = node.op is AsyncOp.DOT_WAIT and not node.arg
-    return is_full_wait and node.operand("acc").op is AsyncOp.ASYNC_DOT
-
-
-def sink_dot_waits(program: Program, context: Context) -> Program:
-    """Move each wait down to the first use of its result, so that later dots start before it."""
-    effects = all_effects(program.body)
-    if not context.options.overlap or all(effect.op is not AsyncOp.DOT_WAIT for effect in effects):
-        return program
-    counts: dict[UOp, int] = {}
-
-    def arranged(nodes: list[UOp]) -> list[UOp]:
-        placed: list[UOp] = []
-        waits: dict[UOp, int] = {}  # for each delayed wait, how many dots have started since
-        for node in nodes:
-            is_obstacle = node.is_effect and node.op not in _PASSED_BY_WAITS
-            for wait in [each for each in waits if is_obstacle or each in node.src]:
-                counts[wait] = waits.pop(wait)
-                placed.append(wait)
-            if node.op is AsyncOp.ASYNC_DOT:
-                waits = {wait: count + 1 for wait, count in waits.items()}
-            if _waits_at_once(node):
-                waits[node] = 0
-            else:
-                placed.append(node)
-        counts.update(waits)
-        return [*placed, *waits]
-
-    def recounted(wait: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        new = wait.replace(src=src, arg=counts.get(wait, wait.arg))
-        return [new], new
-
-    return schedule_as_effects(
-        program, lambda node: node.op is AsyncOp.DOT_WAIT, recounted, arranged
     )
 
 
@@ -204,6 +163,6 @@ def plan_wgmma(
         for at, (a_row, b_column) in enumerate(itertools.product(a_rows, b_columns))
     )
     operands = left.dtype, right.dtype
-    depth, in_place = dot.arg
+    depth = dot.arg.promotion_depth
     chain = depth and depth >> first_k
-    return WgmmaSteps(operands, 1 << width, a and a[0], b[0], steps, in_place, chain)
+    return WgmmaSteps(operands, 1 << width, a and a[0], b[0], steps, False, chain)

@@ -1,0 +1,60 @@
+"""Estimates how many registers a thread needs at each point of a region of thread UOps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.gpu.layouts.shared import WORD
+from blockdsl.ir.ops import Op
+from blockdsl.ir.uop import UOp
+
+SPARE_WORDS = 48  # the registers that a thread needs besides those of its blocks of data
+_DATA = (ThreadOp.WGMMA, ThreadOp.WGMMA_WAIT, ThreadOp.LOAD, ThreadOp.PURE_SHARED_LOAD, Op.ARG)
+
+
+def words_of(node: UOp) -> int:
+    """Return the registers of an array of data. Indices and masks count among the spare ones."""
+    is_data = node.op in _DATA or node.dtype.is_floating()
+    if not node.shape or not is_data or node.op in (Op.CONST, Op.EXPAND):
+        return 0
+    count = len(set(node.arg)) if node.op is ThreadOp.SHUFFLE_VECTOR else node.numel
+    return count * node.dtype.itemsize // WORD
+
+
+class RegisterPressure:
+    """The live words after each of `nodes`, and the most that would cost no resident program."""
+
+    def __init__(
+        self,
+        nodes: Sequence[UOp],
+        sources: Mapping[UOp, Sequence[UOp]],
+        results: Iterable[UOp],
+        args: Sequence[UOp],
+        context: Context,
+    ) -> None:
+        self.position = {node: at for at, node in enumerate(nodes)}
+        outer = {x for node in nodes for x in node.src if x not in self.position and x not in args}
+        live = {*results, *outer}
+        words = sum(map(words_of, live))
+        self.live = [0] * len(nodes)
+        for at in reversed(range(len(nodes))):
+            self.live[at] = words
+            born = {x for x in sources[nodes[at]] if x not in live}
+            words += sum(map(words_of, born)) - words_of(nodes[at]) * (nodes[at] in live)
+            live |= born
+        needed = max(self.live, default=0) + SPARE_WORDS
+        programs = max(1, context.chip.program_registers // (context.threads * needed))
+        most = context.chip.program_registers // (context.threads * programs)
+        self.limit = min(most, context.registers) - SPARE_WORDS
+
+    def hold(self, words: int, first: UOp | None, last: UOp | None) -> bool:
+        """Keep `words` more registers from one node up to another, if they fit. None is an end."""
+        start = self.position[first] if first else 0
+        span = range(start, self.position[last] if last else len(self.live))
+        if any(self.live[at] + words > self.limit for at in span):
+            return False
+        for at in span:
+            self.live[at] += words
+        return True

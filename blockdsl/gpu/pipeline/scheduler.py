@@ -1,0 +1,243 @@
+"""The scheduler of software pipelining: it gives each effect of a loop a stage and an order.
+
+Block UOps come in. They go out with a schedule (schedule.py) on each loop that has a load which can
+start early. Such a load has become an async copy into a multibuffer and a local load from there, or
+has stayed a load and moved to an earlier stage.
+
+prefetches.py and rotation.py decide the stages. The order is the same for every loop, and a loop
+leaves out what it has no need of:
+
+    wait for cp.async; barrier      every thread's copies have arrived
+    wait for TMA
+    the first dots                  those wgmmas that need no other work, so that they start soon
+    release; barrier                no thread still reads the slot that the last iteration read
+    copies into that slot
+    loads into registers
+    the rest of the body
+
+One barrier does both jobs, unless a wgmma of the last iteration is meant to be still in flight at
+the first. Only with a single slot do the copies come first, and the waits after them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from blockdsl.gpu.context import Context
+from blockdsl.gpu.ir.async_ops import AsyncOp
+from blockdsl.gpu.ir.registers import do
+from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.gpu.pipeline.hazards import Hazards
+from blockdsl.gpu.pipeline.loop_body import LoopBody
+from blockdsl.gpu.pipeline.multibuffer import ByLead, Multibuffers
+from blockdsl.gpu.pipeline.prefetches import Prefetches, size_of
+from blockdsl.gpu.pipeline.rotation import Rotation, find_rotation
+from blockdsl.gpu.pipeline.schedule import Work, scheduled
+from blockdsl.gpu.tma.tiles import fills_with_zeros
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.rewrite import sequence, transform
+from blockdsl.ir.traverse import all_effects
+from blockdsl.ir.uop import Program, UOp, results_of
+
+USUAL_REGISTERS = 128  # of a thread, to judge how many programs a multiprocessor holds
+
+
+def schedule_loops(program: Program, context: Context) -> Program:
+    """Schedule each FOR loop that has more than one stage and a load that can start early."""
+    loops = any(effect.op is Op.FOR for effect in all_effects(program.body))
+    if not context.options.async_copy or not loops:
+        return program
+    taken: dict[UOp, int] = {}  # the bytes of each loop's multibuffers, with its inner loops'
+
+    def schedule(old: UOp, loop: UOp) -> UOp | None:
+        if loop.op is not Op.FOR or loop.operand("trip_count").is_const(1):
+            return None
+        stages = context.options.num_stages if loop.arg.num_stages is None else loop.arg.num_stages
+        if stages < 2 or all(effect.op is not Op.LOAD for effect in loop.body.effects):
+            return None
+        if context.pipeline_limit == 0:
+            context.note(loop.loc, "This loop is not pipelined: shared memory is short.")
+            return None
+        inner = [taken.get(x, 0) for x in all_effects(old.body) if x.op in Group.LOOP]
+        loads = Prefetches(LoopBody(loop), Hazards(old, program), context)
+        scheduler = _Scheduler(loads, stages, inner, context)
+        if not any(each.early for each in loads.values()):
+            return None
+        context.is_pipelined = True
+        taken[old] = max(inner, default=0) + scheduler.slots * scheduler.slot_bytes
+        context.pipeline_bytes = max(context.pipeline_bytes, taken[old])
+        least = max(inner) if inner else min(2, scheduler.slots) * scheduler.slot_bytes
+        context.double_buffer_bytes = max(context.double_buffer_bytes, least)
+        return scheduler.build()
+
+    return program.with_body(transform(program.body, schedule))
+
+
+class _Scheduler:
+    """Schedules one loop. `inner` has the bytes of multibuffers of each loop inside it."""
+
+    def __init__(self, loads: Prefetches, stages: int, inner: list[int], context: Context) -> None:
+        self.loads, self.body, self.context = loads, loads.body, context
+        limit, taken = context.pipeline_limit, max(inner, default=0)
+        room = (context.chip.shared_bytes if limit is None else limit) - taken
+        whole = sum(map(size_of, loads.candidates()))
+        small = sum(size_of(load) for load in loads.candidates() if not loads.is_tile(load))
+        tiles = 2 * whole <= room and self._pays_outside(taken, whole) if inner else whole <= room
+        loads.choose(buffer_tiles=tiles, buffer_small=2 * (whole if tiles else small) <= room)
+        self.buffers = Multibuffers(loads)
+        self.slot_bytes = sum(map(size_of, self.buffers.loads))
+        self.slots = asked = 2 if inner else self._slots_for(stages)
+        if self.slot_bytes * asked > room:
+            self.slots = max(1, room // self.slot_bytes)
+            context.note(
+                self.body.loop.loc,
+                f"This loop keeps {self.slots} of its tiles' copies in shared memory, where "
+                f"num_stages={stages} asks for {asked}: more would not fit.",
+            )
+        self.work: list[Work] = []
+
+    def _pays_outside(self, taken: int, tiles: int) -> bool:
+        """Return whether an outer loop should hold a second copy of its tiles.
+
+        It gains less than an inner loop does, so the copy must cost no resident program.
+        """
+        context = self.context
+        registers = min(USUAL_REGISTERS, context.registers)
+        sizes = (taken + tiles, taken + 2 * tiles)
+        one, two = (context.chip.resident(context.threads, registers, size) for size in sizes)
+        return not context.frugal and (one == two or bool(self.body.loop.arg.num_stages))
+
+    def _slots_for(self, stages: int) -> int:
+        """Return the slots of each multibuffer, which are as many as Triton's, and at least 2.
+
+        A chain of indices shares the stages. A tile that is copied to registers frees its slot
+        sooner than one that wgmma reads, so it counts the registers as a stage.
+        """
+        buffers, trip_count = self.buffers, self.body.trip_count
+        in_place = {buffers.read_in_place(x, name) for x in self.body.async_dots for name in "ab"}
+        tiles = [load for load in buffers.loads if self.loads.is_tile(load) or load in in_place]
+        slots = (stages - 1) // self.loads.levels() + (bool(tiles) and in_place.issuperset(tiles))
+        if trip_count.op is Op.CONST and trip_count.arg > 0:
+            slots = min(slots, trip_count.arg)
+        return max(2, slots)
+
+    def build(self) -> UOp:
+        """Return what replaces the loop: its buffers, the loop with its schedule, and their end."""
+        body, buffers, loads = self.body, self.buffers, self.loads
+        has_gather = any(x in buffers.loads for load in loads for x in loads.indices[load])
+        reuses = has_gather or not body.trip_count.is_const(self.slots)
+        rotates = reuses and self.slots > 1
+        rotation = find_rotation(loads, buffers, self.context) if rotates else None
+        if not (rotation and self._time(rotation, reuses)):
+            self._time(rotation := Rotation([], []), reuses)
+        setup = buffers.allocate()
+        if self.slots == 1:
+            self._order_for_one_slot(rotation)
+        else:
+            self._order(rotation, reuses and bool(buffers.loads))
+        carried = zip(body.initial.values(), body.carried, body.region.results)
+        loop = transform(scheduled(body.loop, self.work, [*carried, *buffers.carried]), self._early)
+        return sequence([*setup, loop, *buffers.free()], results_of(loop)[: len(body.carried)])
+
+    def _late_effects(self, rotation: Rotation) -> list[UOp]:
+        moved = {*self.loads, *rotation.effects}
+        return [effect for effect in self.body.region.effects if effect not in moved]
+
+    def _time(self, rotation: Rotation, reuses: bool) -> bool:
+        """Give each load its lead, and return whether the slots allow the rotation."""
+        late = [x for effect in self._late_effects(rotation) for x in effect.src]
+        reads = {0: self.loads.read_by([*late, *self.body.region.results], rotation.values)}
+        if rotation.effects:
+            early = [x for user in (*rotation.effects, *rotation.values) for x in user.src]
+            reads[1] = self.loads.read_by(early, rotation.values)
+        return self.loads.time(self.slots, reads, reuses)
+
+    def _early(self, old: UOp, new: UOp) -> UOp | None:
+        """Return what stands for a pipelined load."""
+        if old not in self.loads:
+            return None
+        mask, other = new.operands("mask", "other")
+        if (tile := self.buffers.tiles.get(old)) is None:
+            return new.with_operands(mask=mask & self.body.is_iteration(self.body.counter))
+        return tile if fills_with_zeros(old) else mask.where(tile, other)
+
+    def _then(self, steps: ByLead, values: Sequence[UOp] = (), speculative: bool = True) -> None:
+        """Give these steps the next place in the order."""
+        order = self.work[-1].order + 1 if self.work else 0
+        for lead, effects in sorted(steps.items()):
+            if effects or values:
+                self.work.append(Work(lead, order, effects, values, speculative and lead > 0))
+
+    def _order(self, rotation: Rotation, reuses: bool) -> None:
+        buffers, rotated = self.buffers, bool(rotation.effects)
+        stages = {1: rotation.effects} if rotated else {}
+        stages[0] = self._late_effects(rotation)
+        heads = {lead: self._first_dots(x, rotated and not lead) for lead, x in stages.items()}
+        starts_dots, waits = any(heads.values()), buffers.cp_async_waits()
+        releases_late = starts_dots and (not waits or (not rotated and self._accumulates()))
+        self._then(waits)
+        barriers = {lead: [do(Op.BARRIER)] for lead in waits}
+        self._then((self._release() if reuses and not releases_late else {}) | barriers)
+        self._then(buffers.cp_async_tiles())
+        self._then(self._register_loads(early=False))
+        for lead in stages if starts_dots else ():
+            self._then({lead: [*buffers.tma_tiles(lead), *heads[lead]]}, speculative=False)
+        self._then(self._release() if reuses and releases_late else {})
+        self._then(buffers.copies())
+        self._then(buffers.commits())
+        for lead in () if starts_dots else stages:
+            self._then({lead: buffers.tma_tiles(lead)}, speculative=False)
+        if buffers.loads and not self.body.async_dots:
+            self._then({0: [do(ThreadOp.TILES_READY)]})
+        self._then(self._register_loads(early=True))
+        for lead, effects in stages.items():
+            values = rotation.values if lead else ()
+            self._then({lead: effects[len(heads[lead]) :]}, values, speculative=False)
+
+    def _order_for_one_slot(self, rotation: Rotation) -> None:
+        buffers = self.buffers
+        self._then(self._release())
+        self._then(self._register_loads(early=False))
+        self._then(buffers.copies())
+        self._then(buffers.commits())
+        self._then(self._register_loads(early=True))
+        self._then(waits := buffers.cp_async_waits())
+        self._then({lead: [do(Op.BARRIER)] for lead in waits})
+        self._then(buffers.cp_async_tiles())
+        self._then({0: [*buffers.tma_tiles(0), *self._late_effects(rotation)]})
+
+    def _release(self) -> ByLead:
+        """Wait for the dots that read old slots, and return the barrier that then frees those."""
+        lead = max([0, *(each.last_read - 1 for each in self.buffers.loads.values())])
+        if self.body.async_dots:
+            self._then({lead: [do(ThreadOp.RELEASE)]})
+        return {lead: [do(Op.BARRIER)]}
+
+    def _register_loads(self, early: bool) -> ByLead:
+        """Return the loads into registers that start early, or else the indices that do not."""
+        loads: ByLead = {}
+        for load, each in self.loads.items():
+            if not each.buffered and each.early == early:
+                loads.setdefault(each.lead, []).append(load)
+        return loads
+
+    def _first_dots(self, effects: list[UOp], is_handed_a: bool) -> list[UOp]:
+        """Return the dots, with their waits, that start a stage and need none of its other work."""
+        body, holds = self.body, self.buffers.holds
+        for at, dot in enumerate(effects):
+            if dot.op is AsyncOp.DOT_WAIT:
+                continue
+            before = effects[:at]
+            if dot.op is not AsyncOp.ASYNC_DOT or dot.arg.promotion_depth is not None:
+                return before
+            acc = dot.operand("acc")
+            waits = acc not in before and any(x in before for x in body.slice([acc], body.initial))
+            if waits or not holds(dot, "b") or not (is_handed_a or holds(dot, "a")):
+                return before
+        return effects
+
+    def _accumulates(self) -> bool:
+        """Return whether a dot can stay in flight into the next iteration."""
+        body, holds = self.body, self.buffers.holds
+        dots = [x.operand("acc") for x in body.region.results if x.op is AsyncOp.DOT_WAIT]
+        return any(holds(x, "b") and (holds(x, "a") or body.follows_a_dot(x)) for x in dots)
