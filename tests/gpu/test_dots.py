@@ -79,6 +79,38 @@ def test_one_product_into_the_next(target, dtype, batch, size):
         assert "shfl.sync" not in built.asm["ptx"]
 
 
+@blockdsl.kernel
+def from_the_left(a, out, count):
+    """Each product is the right operand of the next."""
+    at = bl.arange(0, 64)[:, None] * 64 + bl.arange(0, 64)[None, :]
+    state = bl.load(a + at).to(bl.float32)
+    for i in range(count):
+        state = bl.dot(bl.load(a + i * 4096 + at), (state % 2).to(bl.float16))
+    bl.store(out + at, state)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_a_product_is_transposed_to_stay_in_registers_as_a_right_operand(target):
+    a, out = small_integers((3, 64, 64), np.float16), np.zeros((64, 64), np.float32)
+    with blockdsl.use_backend(f"sim:{target}"):
+        built = from_the_left[1](a, out, 3)
+    state = a[0].astype(float)
+    for each in a:
+        state = each @ np.fmod(state, 2)
+    np.testing.assert_array_equal(out, state)
+    assert re.search(r"dot\[.*transposed", built.asm["uops_layouts"])
+
+
+def test_a_dot_with_few_rows_fills_its_instructions():
+    ptx = multiply("sm_80", "fp16", (8, 64, 16), num_warps=1).asm["ptx"]
+    assert ptx.count("mma.sync") == 64 // 16
+
+
+def test_a_row_major_tf32_operand_is_loaded_as_vectors():
+    ptx = multiply("sm_80", "fp32", (64, 64, 16)).asm["ptx"]
+    assert "ld.shared.v4" in ptx and "ld.shared.b32" not in ptx
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
 @pytest.mark.parametrize(
     "precision, error, instruction",

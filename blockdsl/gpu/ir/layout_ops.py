@@ -47,10 +47,10 @@ class MmaPlan:
     promoted: bool  # as in `MmaSteps`
 
     def __repr__(self) -> str:
-        instruction, *_, rounds, steps, parts = self.layouts
+        instruction, *_, rounds, steps, parts, transposed = self.layouts
         name = instruction.name if instruction else "multiply-add"
         notes = ", promoted" * self.promoted + f", operands in {parts} parts" * (parts > 1)
-        return f"{rounds * len(steps)} x {name}{notes}"
+        return f"{rounds * len(steps)} x {name}{', transposed' * transposed}{notes}"
 
 
 @dataclasses.dataclass(frozen=True)

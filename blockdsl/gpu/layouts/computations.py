@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from blockdsl.gpu.layouts.coalescing import AccessPattern, byte_strides
-from blockdsl.gpu.layouts.costs import Costs, op_cost
+from blockdsl.gpu.layouts.costs import MULTIPLY_ADDS, Costs, op_cost
 from blockdsl.gpu.layouts.gather import gather_layout, plan_gather
 from blockdsl.gpu.layouts.index_maps import IndexMap
 from blockdsl.gpu.layouts.linear import Layout, axis_bases
@@ -321,7 +321,9 @@ class Dot(Computation):
         if key not in self._by_operands:
             wanted = [each if at in self.in_registers else None for at, each in enumerate(key)]
             result = mma.c.compact()
-            self._by_operands[key] = self._placed(result, 0, wanted, result, mma)
+            self._by_operands[key] = self._placed(
+                result, mma.multiply_adds // MULTIPLY_ADDS, wanted, result, mma
+            )
         return self._by_operands[key]
 
     def candidates(self) -> list[Placement]:

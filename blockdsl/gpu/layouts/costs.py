@@ -24,6 +24,7 @@ CACHE_LINE, LINE_BYTES = 2, 128  # for each line that a warp's access touches
 SECTOR, SECTOR_BYTES = 1, 32  # for each sector that a store sends on, however little of it
 BANK_CYCLE = 2  # for which an access to shared memory, or a shuffle, keeps the banks busy
 BARRIER = 40
+MULTIPLY_ADDS = 512  # that a matrix unit does in the time of an instruction
 THREAD_INDEX = 6  # to work out which lane or register a conversion within a warp takes
 SPILL = 8  # for each register that a block takes beyond half of a thread's
 LIVE_REGISTERS = 4  # So many registers that stay live cost an instruction.
@@ -126,6 +127,7 @@ class Costs:
         source = source.with_registers(base for base in source.registers if base in reached)
         widest = log2(chip.vector_bytes // itemsize)
         common = sum(base in layout.registers for base in source.registers)
+        same_words = itemsize >= WORD or min(source.registers, default=0) in layout.registers
 
         def accesses(side: Layout, vector: int) -> int:
             return self._shared(side, itemsize, max(1, side.length >> min(vector, widest)))
@@ -134,7 +136,8 @@ class Costs:
             held = set(leader.registers).issuperset
             plain = itemsize << common >= WORD >= itemsize and held(other.lanes[:2])
             fits = matrix and (plain or (itemsize == 2 and held(other.lanes[2:])))
-            return accesses(leader, widest) + accesses(other, widest if fits else common)
+            moves = 0 if fits or same_words else words(leader, itemsize) + words(other, itemsize)
+            return accesses(leader, widest) + accesses(other, widest if fits else common) + moves
 
         return min(led_by(source, layout, chip.ldmatrix), led_by(layout, source, chip.stmatrix))
 

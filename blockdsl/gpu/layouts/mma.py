@@ -21,8 +21,7 @@ from blockdsl.ir.shapes import log2
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp
 
-# Without matrix instructions, a thread keeps so many low column bits, to read them as one vector.
-FMA_VECTOR_BITS = 2
+VECTOR_BITS = 2  # A thread may keep so many low column bits, to read them as one vector.
 FEWEST_BITS = 4  # of an operand's element in memory. Anything smaller is a scale, and not its data.
 _REARRANGING = Group.ALU | {Op.RESHAPE, Op.PERMUTE, Op.STACK}
 
@@ -32,7 +31,8 @@ class MmaLayouts(NamedTuple):
 
     The last register bases of `a` and `b` count `rounds` of k, and each round does all the `steps`.
     With no instruction, a fragment is one register and a step is a multiply-add. With several
-    `parts`, the fp32 operands are split in these layouts, as in gpu/dots/splitting.py.
+    `parts`, the fp32 operands are split in these layouts, as in gpu/dots/splitting.py. If it is
+    `transposed`, the instructions compute b' @ a', and so take `b` as their first operand.
     """
 
     instruction: MatrixInstruction | None
@@ -42,6 +42,13 @@ class MmaLayouts(NamedTuple):
     rounds: int
     steps: tuple[tuple[int, int, int], ...]
     parts: int = 1
+    transposed: bool = False
+
+    @property
+    def multiply_adds(self) -> int:
+        """Those that a warp's matrix instructions do, wasted ones included."""
+        each = self.instruction
+        return each.m * each.n * each.k * self.rounds * len(self.steps) if each else 0
 
 
 class Axes(NamedTuple):
@@ -57,6 +64,9 @@ class Axes(NamedTuple):
         shape = (1, *dot.shape, dot.src[0].shape[-1])[-4:]
         return cls(*(axis_bases(shape, axis) for axis in range(4)))
 
+    def transposed(self) -> Axes:
+        return self._replace(m=self.n, n=self.m)
+
     def project(self, a: Layout, b: Layout, c: Layout) -> tuple[Layout, Layout, Layout]:
         """Return these layouts of the dot's bits as layouts of each block's row-major index."""
         return (
@@ -66,12 +76,14 @@ class Axes(NamedTuple):
         )
 
 
-def choose_instruction(dot: UOp, chip: Chip, down: int = 1) -> MatrixInstruction | None:
+def choose_instruction(
+    dot: UOp, chip: Chip, down: int = 1, transposed: bool = False
+) -> MatrixInstruction | None:
     """Return the chip's matrix instruction for `dot`, or for the parts that it is split into.
 
     If it can, it is small enough for `down` warps to have rows of their own.
     """
-    (*_, m, k), n = dot.src[0].shape, dot.shape[-1]
+    (m, n), k = dot.shape[-2:][:: -1 if transposed else 1], dot.src[0].shape[-1]
     operands, accuracy = (dot.src[0].dtype, dot.src[1].dtype), dot.arg
     if split := SPLITS.get(accuracy.precision):
         operands, accuracy = (split.dtype, split.dtype), split.accuracy
@@ -102,21 +114,38 @@ def mma_choices(dot: UOp, context: Context, held: Layout | None = None) -> list[
 
     They differ in how the warps divide rows and columns, and in the order of k. Those that load the
     fewest operands come first. `held` is a layout in which `a` is in registers already.
+
+    One choice keeps each row in a warp, so that the result can be the next dot's `a` where it lies.
+    A transposed one does the same for columns and `b`, and wastes less on a dot with few rows.
     """
-    axes, instruction = Axes.of(dot), choose_instruction(dot, context.chip)
-    if instruction is None:
+    chip, axes, warps = context.chip, Axes.of(dot), context.options.num_warps
+    if (instruction := choose_instruction(dot, chip)) is None:
         return [_multiply_add_layouts(axes, context)]
-    forms = [(instruction, warps) for warps in _warp_tilings(axes, instruction, context.warp_bits)]
-    shorter = choose_instruction(dot, context.chip, context.options.num_warps)
-    if shorter and shorter.m < instruction.m:  # so that rows can stay in their warps
-        tilings = _warp_tilings(axes, shorter, context.warp_bits)
-        forms.append((shorter, max(tilings, key=lambda warps: len(set(warps) & set(axes.m)))))
+    forms = [_Form(instruction, x) for x in _warp_tilings(axes, instruction, context.warp_bits)]
+    for transposed in (False, True) if len(set(instruction.operands)) == 1 else (False,):
+        seen = axes.transposed() if transposed else axes
+        short = choose_instruction(dot, chip, warps, transposed) or instruction
+        tilings, rows = _warp_tilings(seen, short, context.warp_bits), set(seen.m)
+        forms.append(_Form(short, max(tilings, key=lambda x: len(rows & set(x))), transposed))
+    if chip.ldmatrix and dot.src[1].dtype.bits != 16:  # which is all that `ldmatrix` transposes
+        forms.append(forms[0]._replace(run=VECTOR_BITS))
     split = SPLITS.get(dot.arg.precision)
     return [
-        _tiled(axes, each, warps, order)._replace(parts=split.parts if split else 1)
-        for each, warps in forms
-        for order in _orders_of_k(dot, axes, each, context.chip, held)
+        _tiled(axes, form, order)._replace(parts=split.parts if split else 1)
+        for form in dict.fromkeys(forms)
+        for order in _orders_of_k(
+            dot, axes, form.instruction, chip, None if form.transposed else held
+        )
     ]
+
+
+class _Form(NamedTuple):
+    """An instruction, and the bits that warps take. Registers take the `run` lowest bits of n."""
+
+    instruction: MatrixInstruction
+    warps: Bases
+    transposed: bool = False
+    run: int = 0
 
 
 def _warp_tilings(axes: Axes, instruction: MatrixInstruction, warp_bits: int) -> list[Bases]:
@@ -134,7 +163,12 @@ def _warp_tilings(axes: Axes, instruction: MatrixInstruction, warp_bits: int) ->
     ]
 
 
-def _tiled(axes: Axes, instruction: MatrixInstruction, warps: Bases, order: Bases) -> MmaLayouts:
+def _tiled(written: Axes, form: _Form, order: Bases) -> MmaLayouts:
+    instruction, warps, transposed, run = form
+    axes = written.transposed() if transposed else written
+    if run := min(run, sum(bit not in warps for bit in axes.n[log2(instruction.n) :])):
+        moved = dict(zip(axes.n, axes.n[run:] + axes.n[:run]))
+        axes, warps = axes._replace(n=tuple(moved.values())), tuple(moved.get(x, x) for x in warps)
     m_bits, n_bits, k_bits = log2(instruction.m), log2(instruction.n), log2(instruction.k)
     m, n = (*axes.m, *[0] * m_bits)[:m_bits], (*axes.n, *[0] * n_bits)[:n_bits]
     k = order[:k_bits]
@@ -151,7 +185,8 @@ def _tiled(axes: Axes, instruction: MatrixInstruction, warps: Bases, order: Base
     b = placed(instruction.b, n + k, [*columns, *batch, *order[k_bits:]])
     c = placed(instruction.c, n + m, [*columns, *rows, *batch])
     steps = _steps(len(batch), len(rows), len(columns))
-    return MmaLayouts(instruction, *axes.project(a, b, c), 1 << (len(order) - k_bits), steps)
+    blocks = written.project(b, a, c) if transposed else written.project(a, b, c)
+    return MmaLayouts(instruction, *blocks, 1 << (len(order) - k_bits), steps, 1, transposed)
 
 
 def _steps(batch_bits: int, row_bits: int, column_bits: int) -> tuple[tuple[int, int, int], ...]:
@@ -210,7 +245,7 @@ def _multiply_add_layouts(axes: Axes, context: Context) -> MmaLayouts:
     spread = list(axes.batch)
     while len(m) + len(n) + len(spread) > count:
         if n and (len(columns) <= len(rows) or not m):
-            columns.append(n.pop(0 if len(columns) < FMA_VECTOR_BITS else -1))
+            columns.append(n.pop(0 if len(columns) < VECTOR_BITS else -1))
         elif m:
             rows.append(m.pop())
         else:

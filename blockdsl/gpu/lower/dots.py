@@ -29,6 +29,7 @@ dot_rules = Rules[UOp]()
 @dot_rules.rule(Pat(LayoutOp.DOT))
 def _dot(lowering: Lowering, src: Registers, dot: UOp) -> UOp:
     (a, b, total), layouts = src, dot.arg.layouts
+    a, b = (b, a) if layouts.transposed else (a, b)
     rows, columns, _ = zip(*layouts.steps)
     rounds = list(zip(split(a, layouts.rounds), split(b, layouts.rounds)))
     if layouts.parts > 1:

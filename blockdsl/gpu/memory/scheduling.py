@@ -13,6 +13,7 @@ A loop-invariant operand is in registers, unless they would spill and shared mem
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from blockdsl.analysis.liveness import LiveRange
@@ -27,6 +28,7 @@ from blockdsl.ir.uop import Program, Region, UOp, region
 
 FEW_WORDS = 32  # A thread loads so many registers early, sooner than a loop gives up a stage.
 SPARE_REGISTERS = 16  # With fewer left by an estimate that errs low, some would spill.
+WAITS_FOR_OCCUPANCY = 3  # To save a loop so many waits for a store is worth running fewer programs.
 TRIES = 3  # at an order that still fits once its buffers have places, with gaps between them
 
 
@@ -58,9 +60,14 @@ def schedule_staging(program: Program, context: Context) -> Program:
         reread = within(chip.shared_bytes, _Rereading(lean, nodes, excess).arranged)
         lean = reread if extent(reread.packed()) <= chip.shared_bytes else lean
     registers = min(registers, context.registers)
-    budget = context.shared_budget = _budget(lean, registers, context)
-    final = within(budget, _Together(lean, lean.ready(nodes)).arranged)
-    effects = (final if extent(final.packed()) <= budget else lean).effects
+    together, effects, waits = _Together(lean, lean.ready(nodes)), lean.effects, sys.maxsize
+    for budget in _budgets(lean, registers, context):
+        tried = within(budget, together.arranged)
+        if waits - together.in_loops >= WAITS_FOR_OCCUPANCY:
+            effects = tried.effects if extent(tried.packed()) <= budget else effects
+            context.shared_budget, waits = budget, together.in_loops
+        if waits <= WAITS_FOR_OCCUPANCY:
+            break
     if all(tuple(order) == old.effects for old, order in effects.items()):
         return program
 
@@ -75,17 +82,22 @@ def schedule_staging(program: Program, context: Context) -> Program:
     return program.with_body(transform(body, reordered))
 
 
-def _budget(timeline: Timeline, registers: int, context: Context) -> int:
-    """Return the most shared memory with which as many programs run at once as do now.
+def _budgets(timeline: Timeline, registers: int, context: Context) -> list[int]:
+    """Return the most shared memory that keeps as many programs running as now, and then fewer.
 
-    Half of a multiprocessor's threads are enough to keep its matrix units busy.
+    Half of a multiprocessor's threads are enough to keep its matrix units busy. The list ends at
+    two programs, so that one can work while the other waits.
     """
     chip, unit, threads = context.chip, context.chip.multiprocessor, context.threads
     resident = chip.resident(threads, registers, extent(timeline.packed()))
     if any(effect.op in (ThreadOp.MMA, ThreadOp.WGMMA) for effect in timeline.step):
         resident = min(resident, unit.threads // 2 // threads)
-    resident = max(resident, 1)
-    return min((unit.shared_kib << 10) // resident - unit.reserved_bytes, chip.shared_bytes)
+    counts = dict.fromkeys(
+        (max(resident, 1), *(x for x in (resident * 3 // 4, resident // 2) if x > 1))
+    )
+    return [
+        min((unit.shared_kib << 10) // x - unit.reserved_bytes, chip.shared_bytes) for x in counts
+    ]
 
 
 class _Turns:
@@ -194,11 +206,15 @@ class _Together:
 
     def __init__(self, timeline: Timeline, ready: Mapping[UOp, int]) -> None:
         self.timeline, self.ready = timeline, ready
+        self.in_loops = 0  # the most barriers that reads wait at in one loop, in the last order
+        self._waits: list[int] = []  # the steps of such reads
 
     def arranged(self, room: int) -> Order:
-        used = self.timeline.bytes_live()
-        (body, top), *inner = self.timeline.effects.items()
+        timeline, used, self._waits = self.timeline, self.timeline.bytes_live(), []
+        (body, top), *inner = timeline.effects.items()
         order = {x: self._region(old, used, room) for x, old in inner}
+        spans = [range(timeline.step[loop], timeline.end[loop] + 1) for loop in timeline.loops]
+        self.in_loops = max((sum(x in span for x in self._waits) for span in spans), default=0)
         return order | {body: self._region(top, used, min(room, max(used) + ONE_BARRIER_BYTES))}
 
     def _region(self, effects: Sequence[UOp], used: list[int], room: int) -> list[UOp]:
@@ -223,6 +239,7 @@ class _Together:
                     places.update(dict.fromkeys((*unseen, *unseen.values()), barrier - 0.5))
                 else:
                     barrier = now
+                    self._waits.append(now)
                 unseen = {}
         return sorted(effects, key=places.__getitem__)
 

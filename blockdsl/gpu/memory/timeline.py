@@ -135,7 +135,12 @@ class Timeline:
         for node, (first, last) in uses.items():
             computed = node.dtype.is_floating() and node.src and node.op not in _RENAMING
             if node.shape and (node in made or computed):
-                first = made.get(node, first)
+                start = made.get(node, first)
+                # The assembler delays a load from shared memory until it is needed, but for a loop.
+                held = node.op is not ThreadOp.SHARED_LOAD or any(
+                    start < x <= first for x, _ in loops
+                )
+                first = start if held else first
                 last = max([last, *(end + 1 for at, end in loops if first < at < last <= end)])
                 changes[first] += words(node)
                 changes[last] -= words(node)
