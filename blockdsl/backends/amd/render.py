@@ -93,6 +93,11 @@ def _pick(thread: Thread, node: UOp) -> Registers:
     return [laid_out[position] for position in node.arg]
 
 
+@_rules.rule(Pat(ThreadOp.EVALUATE))
+def _evaluate(thread: Thread, node: UOp) -> Registers:
+    return []
+
+
 @_rules.rule(Pat(ThreadOp.THREAD_ID))
 def _thread_index(thread: Thread, node: UOp) -> Registers:
     return unpack(thread.index())

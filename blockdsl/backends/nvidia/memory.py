@@ -169,6 +169,11 @@ def _plain(f: Function, sources: Sources, node: UOp) -> Operands:
     return ()
 
 
+@rules.rule(Pat(ThreadOp.EVALUATE))
+def _evaluate(f: Function, sources: Sources, node: UOp) -> Operands:
+    return ()
+
+
 @rules.rule(Pat(ThreadOp.CP_ASYNC_WAIT))
 def _cp_async_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     f.do("cp.async.wait_group", str(node.arg))

@@ -67,6 +67,7 @@ class LayoutOp(OpKind):
     CONVERT_LAYOUT = pure("x", rules.convert_layout, Conversion)
     # Returns `x`, which does not change along the register bases in `arg` and so may lack them.
     REPEAT = pure("x", rules.repeat, tuple)
+    EVALUATE = effect("*values", rules.evaluate)  # They are computed by here, in their order.
     GATHER = pure("x indices", rules.gather, GatherPlan)  # The block op, by shuffles or staged.
 
     # Stores `x` to a new buffer in shared memory, and returns its memory descriptor.

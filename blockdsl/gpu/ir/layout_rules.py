@@ -32,6 +32,10 @@ def repeat(node: UOp, x: UOp) -> bool:
     return same_type(node, x) and set(node.arg) <= set(node.type.layout.registers)
 
 
+def evaluate(node: UOp, values: Nodes) -> bool:
+    return async_rules.evaluate(node, values)
+
+
 def local_alloc(node: UOp, x: UOp) -> bool:
     return same_type(node, x) and in_shared_memory(node)
 

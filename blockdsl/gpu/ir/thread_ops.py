@@ -327,6 +327,7 @@ class ThreadOp(OpKind):
     RELEASE = effect("", is_void)
     # Up to here, its loop only awaits and requests tiles, and may do so after the last iteration.
     TILES_READY = effect("", is_void)
+    EVALUATE = effect("*values", rules.evaluate)  # They are computed by here. It has no instruction.
     # Returns the address of a new buffer that the values have been stored to. The values in `after`
     # only have to be computed first.
     PURE_SHARED_STORE = pure("offsets predicate value *after", rules.pure_shared_store, PureStore)

@@ -238,5 +238,9 @@ def pure_tensor_map(node: UOp, is_empty: UOp, base: UOp, dimensions: Nodes) -> b
     return has_type(node, i64) and has_type(is_empty, u1) and _are_map_fields(base, dimensions)
 
 
+def evaluate(node: UOp, values: Nodes) -> bool:
+    return is_void(node) and not any(map(is_void, values))
+
+
 def sequence_point(node: UOp, x: UOp) -> bool:
     return has_type(node, x.dtype) and not x.shape

@@ -94,6 +94,11 @@ def _repeat(lowering: Lowering, src: Registers, repeat: UOp) -> UOp:
     return Fragment(src[0], fewer).renamed(repeat.type.layout)
 
 
+@rules.rule(Pat(LayoutOp.EVALUATE))
+def _evaluate(lowering: Lowering, src: Registers, node: UOp) -> UOp:
+    return do(ThreadOp.EVALUATE, *src)
+
+
 @rules.rule(Pat(LayoutOp.CONVERT_LAYOUT))
 def _convert_layout(lowering: Lowering, src: Registers, convert: UOp) -> UOp:
     source = Fragment(src[0], lowering.common_layout(convert))
