@@ -17,6 +17,7 @@ from blockdsl.gpu.ir.levels import (
 )
 from blockdsl.gpu.layouts.assignment import assign_layouts
 from blockdsl.gpu.layouts.register_scheduling import schedule_for_registers
+from blockdsl.gpu.layouts.rereading import reread_operands
 from blockdsl.gpu.layouts.shrink_loads import shrink_loads
 from blockdsl.gpu.layouts.staging import share_staging
 from blockdsl.gpu.lower.lowering import lower_to_threads
@@ -67,6 +68,7 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     # Laid-out UOps: which thread holds each element, and in which memory space.
     Pass(assign_layouts, LAID_OUT),  # after pipelining: a multibuffer's swizzle suits its dot
     Pass(share_staging),
+    Pass(reread_operands),
     Pass(schedule_for_registers),
     # Thread UOps: what one thread does.
     Pass(lower_to_threads, UNORDERED_THREAD),

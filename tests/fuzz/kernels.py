@@ -4,7 +4,14 @@ import math
 
 from tests.fuzz.source import Code, Draft
 from tests.fuzz.statements import Statements
-from tests.fuzz.values import DOT_OPERANDS, MICROSCALED, SPLITS, accumulator_of, bits_of, spread
+from tests.fuzz.values import (
+    DOT_OPERANDS,
+    MICROSCALED,
+    SPLITS,
+    accumulator_of,
+    bits_of,
+    spread,
+)
 
 
 class Kernels(Statements):
@@ -25,6 +32,7 @@ class Kernels(Statements):
         }
         switches = ("bounds_check", "async_copy", "wgmma", "tma", "overlap")
         options |= {switch: False for switch in switches if self.chance(0.08)}
+        options |= {"maxnreg": self.choice((48, 64, 128))} if self.chance(0.12) else {}
         options |= {"large": True} if self.chance(0.12) else {}
         return Draft(statements, self.arguments, self.grid, options)
 
@@ -105,6 +113,8 @@ class _Matmul:
         style = draw.pick(
             window=6, transposed=3, advancing=4, fixed=1, computed=0.5, converted=1, rewritten=0.4
         )
+        if draw.chance(0.08):
+            return self.packed(name, shape, along)
         if style == "fixed":
             starts = [start.replace(self.at, "0") for start in starts]
             self.before.append(
@@ -135,6 +145,19 @@ class _Matmul:
         else:
             text = draw.window("tame", dtype, shape, starts, sizes).format("")
         return [Code(f"{name} = {text}")]
+
+    def packed(self, name, shape, along):
+        """Several codes in a byte, and a sign that a group of them shares."""
+        draw, other, count = self.draw, 1 - along, self.draw.choice((2, 4))
+        k = spread(f"({self.at} % 512 + bl.arange(0, {self.k}))", along, 2)
+        outer = spread(f"bl.arange(0, {shape[other]})", other, 2)
+        group = draw.number(draw.choice((8, 16, 48, 128)))
+        places = [f"{outer} * 16 + {k} // {count}", f"{outer} + {k} // {count} * 8"]
+        mask = f", {k} < {draw.number(self.depth)}, 0" * draw.chance(0.4)
+        codes = f"bl.load({draw.array('input', 'uint8', 4096)} + ({draw.choice(places)}){mask})"
+        signs = f"bl.load({draw.array('input', 'uint8', 4096)} + {outer} * 3 + {k} // {group})"
+        value = f"({codes} >> {k} % {count} * {8 // count} & 3) * (({signs} & 2).to(bl.int32) - 1)"
+        return [Code(f"{name} = ({value}).to(bl.float32).to(bl.{self.dtype})")]
 
     def advancing(self, name, shape, starts, sizes, along):
         draw, k, other = self.draw, self.k, 1 - along

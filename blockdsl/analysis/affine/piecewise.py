@@ -40,6 +40,8 @@ def always_before(test: UOp, a: AffineForm, b: AffineForm) -> UOp | None:
     if not (first and second and (below := first.reach()) and (above := second.reach())):
         return None
     ordered = (first.origin + below[1]).alu(test.op, second.origin + above[0])
+    if first.origin is second.origin:  # as in a triangular mask. Under the guards neither wraps.
+        ordered = const(below[1] < above[0] + (test.op is Op.CMPLE), ordered.dtype, ordered.shape)
     return first.guard & second.guard & ordered
 
 

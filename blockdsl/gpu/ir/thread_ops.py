@@ -112,6 +112,7 @@ class SharedAccess(NamedTuple):
 
     offsets: tuple[int, ...]
     matrix: Literal["plain", "transposed"] | None = None
+    turn: int = 0  # Pure loads of different turns are not merged.
 
 
 class CpAsync(NamedTuple):
@@ -327,7 +328,7 @@ class ThreadOp(OpKind):
     RELEASE = effect("", is_void)
     # Up to here, its loop only awaits and requests tiles, and may do so after the last iteration.
     TILES_READY = effect("", is_void)
-    EVALUATE = effect("*values", rules.evaluate)  # They are computed by here. It has no instruction.
+    EVALUATE = effect("*values", rules.evaluate)  # They are computed by here.
     # Returns the address of a new buffer that the values have been stored to. The values in `after`
     # only have to be computed first.
     PURE_SHARED_STORE = pure("offsets predicate value *after", rules.pure_shared_store, PureStore)

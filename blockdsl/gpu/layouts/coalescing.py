@@ -16,6 +16,7 @@ from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import AliasInfo, GlobalAccess
 from blockdsl.gpu.layouts.conversion import Conversion
 from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases, blocked_layout
+from blockdsl.gpu.layouts.shared import LONGEST_ROW, MATRIX_ROW, WORD, SharedLayout
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Access, Atomic, Op
 from blockdsl.ir.shapes import log2
@@ -108,6 +109,25 @@ def transposing_layout(pattern: AccessPattern, k_bits: Bases, context: Context) 
     phase = rest[: log2(chip.bank_bytes // chip.vector_bytes)]
     order = tuple(dict.fromkeys((*own, *phase, *k_bits, *rest)))
     return coalesced_layout(order, len(own), context)
+
+
+def storing_layouts(shared: SharedLayout, context: Context) -> list[Layout]:
+    """Return layouts that store well to a canonical layout, though they were loaded across it.
+
+    Four lanes go along a row and eight take a row each, as `ldmatrix` leaves them. A thread has a
+    word or a vector of the row. Or else it has a square of words, which it transposes by itself.
+    """
+    packed, wide = (log2(max(1, size // shared.itemsize)) for size in (WORD, MATRIX_ROW))
+    length = log2(LONGEST_ROW // shared.itemsize)
+    row, rest = shared.order[:length], shared.order[length:]
+    layouts = []
+    for along, across in dict.fromkeys(((packed, 0), (wide, 0), (packed, packed), (wide, packed))):
+        own = (*row[:along], *rest[:across])
+        lanes = (*row[along : along + 2], *rest[across : across + 3])
+        order = tuple(dict.fromkeys((*own, *lanes, *rest, *row)))
+        layout = coalesced_layout(order, len(own), context)
+        layouts.append(layout.with_registers(base for base in order if base in layout.registers))
+    return layouts
 
 
 @dataclasses.dataclass(frozen=True)

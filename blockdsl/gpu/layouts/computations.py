@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from blockdsl.gpu.layouts.coalescing import AccessPattern, byte_strides
+from blockdsl.gpu.layouts.coalescing import AccessPattern, byte_strides, storing_layouts
 from blockdsl.gpu.layouts.costs import MULTIPLY_ADDS, Costs, op_cost
 from blockdsl.gpu.layouts.gather import gather_layout, plan_gather
 from blockdsl.gpu.layouts.index_maps import IndexMap
@@ -50,6 +50,7 @@ class Need(NamedTuple):
     value: Value
     layout: Layout
     dot_operand: bool
+    only_for: Computation | None = None  # the reader, if it shares with no other
 
 
 @dataclasses.dataclass(eq=False)
@@ -106,7 +107,7 @@ class Computation:
 
     def delivery(self, placement: Placement, need: Need) -> int:
         """Return the cost of meeting a need from one of this computation's placements."""
-        value, layout, dot_operand = need
+        value, layout, dot_operand, _ = need
         itemsize = value.node.dtype.itemsize
         conversion = self.costs.conversion(placement.result, layout, itemsize, dot_operand)
         return conversion * value.frequency
@@ -120,6 +121,9 @@ class Computation:
             self._placements[compact] = self._placed(layout, self.cost(layout), wanted, result)
         return self._placements[compact]
 
+    def _need(self, position: int, value: Value, layout: Layout) -> Need:
+        return Need(value, layout, dot_operand=False)
+
     def _placed(
         self,
         layout: Layout,
@@ -132,7 +136,7 @@ class Computation:
         for position, value, view in self.reads:
             if (own := wanted[position]) is not None:
                 own = view.pulled_back(own)
-                needs[Need(value, own.compact(), mma is not None and position < 2)] = own
+                needs[self._need(position, value, own.compact())] = own
         if self.values:
             cost += self.costs.spills(result, self.values[0].node.dtype.itemsize)
         return Placement(self, layout, cost * self.frequency, needs, result, mma)
@@ -222,7 +226,8 @@ class Tile(Computation):
         return layout.with_registers(base for base in self.shared.order if base in layout.registers)
 
     def delivery(self, placement: Placement, need: Need) -> int:
-        (value, layout, dot_operand), costs, itemsize = need, self.costs, self.shared.itemsize
+        value, layout, dot_operand, _ = need
+        costs, itemsize = self.costs, self.shared.itemsize
         if layout not in self._loads:
             self._loads[layout] = costs.shared_access(
                 self.in_order(layout), self.shared, storing=False, swizzles=self.swizzles
@@ -244,6 +249,18 @@ class SharedStore(Computation):
     def cost(self, layout: Layout) -> int:
         stores = (self.costs.shared_access(layout, x, storing=True) for x in self.choices)
         return min(stores) + self.per_element * layout.length
+
+    def _need(self, position: int, value: Value, layout: Layout) -> Need:
+        """It never stores from another's conversion, since that one can read what this stores."""
+        return Need(value, layout, dot_operand=False, only_for=self)
+
+    def candidates(self) -> list[Placement]:
+        """If it stores slowly, as when it transposes, return layouts that go along the rows."""
+        costs, shared = self.costs, self.choices[0]
+        ideal = costs.shared_access_at_best(self.numel, shared.itemsize) * self.frequency
+        if not self.current or self.current[0].cost <= 2 * ideal:
+            return []
+        return [self.at(each) for each in storing_layouts(shared, costs.context)]
 
 
 class ReduceScan(Computation):
@@ -315,6 +332,11 @@ class Dot(Computation):
         super().__init__(node, node.src, costs, frequency)
         self.choices, self.in_registers = choices, in_registers
         self._by_operands: dict[tuple[Layout, ...], Placement] = {}
+
+    def _need(self, position: int, value: Value, layout: Layout) -> Need:
+        rereads = position < 2 and self.costs.is_reread(layout, value.node.dtype.itemsize)
+        alone = rereads and value.frequency == self.frequency
+        return Need(value, layout, position < 2, self if alone else None)
 
     def _of(self, mma: MmaLayouts) -> Placement:
         key = mma.a, mma.b, mma.c

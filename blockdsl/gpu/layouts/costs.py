@@ -63,6 +63,10 @@ class Costs:
     def spills(self, layout: Layout, itemsize: int) -> int:
         return SPILL * max(0, words(layout, itemsize) - self._spilled_above)
 
+    def is_reread(self, layout: Layout, itemsize: int) -> bool:
+        """Return whether dots that have this operand in common each load it for themselves."""
+        return words(layout, itemsize) > self.context.registers // 8 + 1
+
     def live(self, layout: Layout, itemsize: int) -> int:
         """Return what a block costs each iteration of a loop through which it stays in registers.
 
@@ -87,6 +91,11 @@ class Costs:
         plan = plan_shared_access(layout, shared, self.chip, storing=storing)
         conflicts = 1 if swizzles else plan.conflicts(shared, self.chip)
         return self._shared(layout, shared.itemsize, plan.starts.length, conflicts) + plan.moves
+
+    def shared_access_at_best(self, numel: int, itemsize: int) -> int:
+        """Return the least that it can cost to load or store so many elements."""
+        count = max(1, numel * itemsize // WORD // self.context.threads)
+        return count * (1 + BANK_CYCLE * self._word_cycles)
 
     def overlapped(self, layout: Layout, itemsize: int) -> int:
         """Return the part of an operand's load that is hidden under the dot's own instructions."""

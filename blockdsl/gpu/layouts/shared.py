@@ -105,6 +105,7 @@ class SharedPlan:
     size: int
     matrix: Literal["plain", "transposed"] | None = None
     moves: int = dataclasses.field(default=0, compare=False)
+    turn: int = 0  # Loads of different turns are not merged.
 
     def __repr__(self) -> str:
         each = f"{self.matrix} matrices" if self.matrix else f"{self.size} bytes"

@@ -46,7 +46,7 @@ def load_shared(start: UOp, shared: SharedLayout, dtype: DType, plan: SharedPlan
     size = len(offsets) // count
     pieces = []
     for at, piece in enumerate(split(computed, count)):
-        access = SharedAccess(offsets[at * size : (at + 1) * size], plan.matrix)
+        access = SharedAccess(offsets[at * size : (at + 1) * size], plan.matrix, plan.turn)
         pieces.append(UOp(ThreadOp.PURE_SHARED_LOAD, type, (start, piece), access))
     return restored(concatenate(pieces), dtype)
 
