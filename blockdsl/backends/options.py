@@ -15,6 +15,7 @@ class Options:
     num_stages: int = 3
     enable_fp_fusion: bool = True
     maxnreg: int | None = None
+    waves_per_eu: int = 0  # on AMD, the waves that a SIMD is to hold; 0 leaves it to LLVM
     bounds_check: bool = True  # on the CPU
     async_copy: bool = True  # pipeline the loads that feed a dot
     wgmma: bool = True

@@ -23,7 +23,6 @@ _IGNORED = (
     "clc",
     "enable_reflect_ftz",  # our libdevice always keeps subnormals
     "allow_flush_denorm",
-    "waves_per_eu",
     "matrix_instr_nonkdim",
     "kpack",
     "schedule_hint",
@@ -31,6 +30,16 @@ _IGNORED = (
     "sched4reg",
     "min_shared_mem",
     "wgp_cu_mode",
+    "llvm_fn_attrs",
+    "fpsan_homomorphic_casts",  # of an `instrumentation_mode`, which is refused
+    # These describe the target, and Triton's back ends fill them in.
+    "arch",
+    "backend_name",
+    "warp_size",
+    "supported_fp8_dtypes",
+    "deprecated_fp8_dot_operand_dtypes",
+    "allowed_dot_input_precisions",
+    "max_num_imprecise_acc_default",
     "extern_libs",  # where libdevice is; ours is built in, and other symbols are refused
 )
 _FIELDS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "cpu")
@@ -100,7 +109,7 @@ def _apply_settings(
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _checked(**values: Any) -> Options:
-    for name in ("num_warps", "num_stages", "maxnreg"):
+    for name in ("num_warps", "num_stages", "maxnreg", "waves_per_eu"):
         if name in values:
             if not isinstance(values[name], numbers.Integral) or values[name] < 0:
                 raise ValueError(f"{name} must be a whole number, not {values[name]!r}")

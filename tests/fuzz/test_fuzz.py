@@ -82,7 +82,9 @@ def first_failure(backend, word):
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_is_found(fault, monkeypatch):
     backend, word, owner, name, spoil = PLANTED[fault]
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
+        conversion.plan_conversion.cache_clear()  # No plan may cross from right code to wrong.
+        stack.callback(conversion.plan_conversion.cache_clear)
         patch.setattr(owner, name, spoil(getattr(owner, name)))
         case, finding = first_failure(backend, word)
     assert finding.kind.startswith(("wrong result", "KernelFault")), finding.detail

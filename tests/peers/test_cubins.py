@@ -8,6 +8,7 @@ import blockdsl.language as bl
 from benchmarks import machine_code
 from benchmarks.workloads import cases
 from blockdsl.backends.nvidia import CHIPS, cubin
+from tests.backends.nvidia.test_occupancy import compiled
 from tests.gpu.products import multiply
 
 HOARDER = """
@@ -85,3 +86,8 @@ def last_to_first(arrays):
 
 def test_more_than_4_kib_of_arguments_assemble():
     assert last_to_first.compile((np.zeros(1),) * 600, target="sm_80").asm["cubin"]
+
+
+def test_two_programs_of_a_gated_activation_fit_with_no_spill():
+    built = cubin.assemble(compiled(16384, num_warps=16).asm["ptx"], "sm_80")
+    assert built.registers <= 64 and built.spill_bytes == 0

@@ -135,3 +135,16 @@ def test_the_default_precision_follows_the_launch_and_the_environment(monkeypatc
     assert not is_tf32()
     monkeypatch.delenv("TRITON_F32_DEFAULT")
     assert is_tf32()
+
+
+def test_all_of_tritons_options_for_amd_are_accepted(backend):
+    options = {
+        "waves_per_eu": 2, "matrix_instr_nonkdim": 16, "kpack": 2, "schedule_hint": "attention",
+        "llvm_fn_attrs": "amdgpu-sched-strategy=iterative-ilp", "wgp_cu_mode": "cu", "num_ctas": 1,
+        "arch": "gfx942", "backend_name": "hip", "supported_fp8_dtypes": ("fp8e5",),
+        "deprecated_fp8_dot_operand_dtypes": (), "allowed_dot_input_precisions": ("ieee",),
+        "max_num_imprecise_acc_default": 0, "fpsan_homomorphic_casts": False,
+    }  # fmt: skip
+    assert [run(1, 2, **options) for _ in range(3)] == [3] * 3
+    with pytest.raises(ValueError, match="waves_per_eu must be a whole number"):
+        run(1, 2, waves_per_eu=-1)

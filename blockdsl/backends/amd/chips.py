@@ -34,6 +34,8 @@ from blockdsl.ir.shapes import log2
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AmdChip(Chip):
     buffer_bytes: int | None = 2 << 30
+    thread_registers: int = 256
+    program_registers: int = 1 << 17
     rdna: bool = False  # else CDNA
     fp8: tuple[DType, ...] = ()  # what its instructions mean by "fp8" and by "bf8"
     packed: tuple[DType, ...] = (fp16,)  # one instruction does arithmetic on two of these
@@ -48,6 +50,17 @@ class AmdChip(Chip):
     write_through: int = 1
     streaming: int = 2
     device_atomic: int = 0
+
+    def waves_per_simd(self, threads: int, wanted: int) -> int:
+        """Return the nearest to `wanted` waves that a SIMD can hold, for programs of that size."""
+        unit = self.multiprocessor
+        one_program = -(-threads // (self.wave_size * unit.parts))
+        return min(max(wanted, one_program), unit.threads // self.wave_size // unit.parts)
+
+    def registers_for(self, waves: int) -> int:
+        """Return the most registers with which a SIMD holds so many waves."""
+        step = self.multiprocessor.register_step
+        return self.multiprocessor.lane_registers // waves // step * step
 
 
 def _instruction(

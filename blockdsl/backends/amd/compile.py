@@ -10,6 +10,7 @@ from blockdsl.backends.amd.binary import AmdgpuBinary
 from blockdsl.backends.amd.buffers import AMD_THREAD, use_buffers
 from blockdsl.backends.amd.chips import AmdChip
 from blockdsl.backends.amd.legalize import legalize
+from blockdsl.backends.amd.occupancy import register_limit
 from blockdsl.backends.amd.prefetch import delay_prefetches
 from blockdsl.backends.amd.render import render
 from blockdsl.backends.amd.reports import Reports
@@ -33,7 +34,8 @@ AMD_PASSES: tuple[Pass[Context], ...] = (
 def compile_for(program: Program, chip: AmdChip, options: Options, trace: Trace) -> AmdgpuBinary:
     # Kernels that were tuned for waves of 32 ask for up to 32 of them: give those as many threads.
     warps = min(options.num_warps, chip.max_threads // chip.wave_size)
-    options = dataclasses.replace(options, num_warps=warps)
+    limit = register_limit(chip, warps * chip.wave_size, options)
+    options = dataclasses.replace(options, num_warps=warps, maxnreg=limit)
     raw_pointers = makes_raw_pointers(program)
     blocks = run_passes(program, BLOCK_PASSES, Context(chip, options), trace)
     program, context = compile_to_fit(
@@ -48,7 +50,7 @@ def compile_for(program: Program, chip: AmdChip, options: Options, trace: Trace)
         param_types.append(PointerType(u32))
     return AmdgpuBinary(
         target=chip.name,
-        llir=render(program, entry, chip, context.threads, options.enable_fp_fusion, reports),
+        llir=render(program, entry, chip, context.threads, options, reports),
         entry=entry,
         name=program.name,
         param_names=tuple(param.arg.name for param in program.params),

@@ -14,13 +14,15 @@ CODE_OBJECT_VERSION = 500  # ROCm 6 and later load it
 
 
 class Kernel(DebugFunction):
-    """An `amdgpu_kernel` for programs of exactly `threads` threads."""
+    """An `amdgpu_kernel` for programs of exactly `threads` threads. `limits` are attributes."""
 
-    def __init__(self, entry: str, params: Sequence[str], threads: int, start: Location) -> None:
+    def __init__(
+        self, entry: str, params: Sequence[str], threads: int, start: Location, limits: str
+    ) -> None:
         # Outside IEEE mode, a maximum drops a signalling NaN too, with no instruction to quiet it.
         attributes = (
             f'nounwind "amdgpu-flat-work-group-size"="{threads},{threads}" '
-            '"uniform-work-group-size"="true" "amdgpu-ieee"="false"'
+            f'"uniform-work-group-size"="true" "amdgpu-ieee"="false"{limits}'
         )
         version = f'!{{i32 1, !"amdhsa_code_object_version", i32 {CODE_OBJECT_VERSION}}}'
         super().__init__(start, entry, "void", params, "amdgpu_kernel", attributes, [version])

@@ -15,12 +15,14 @@ from blockdsl.backends.amd.arithmetic import SCALAR_RULES, arithmetic_rules
 from blockdsl.backends.amd.chips import AmdChip
 from blockdsl.backends.amd.kernel import GLOBAL_POINTER, Kernel
 from blockdsl.backends.amd.memory import bypasses_caches, memory_rules
+from blockdsl.backends.amd.occupancy import occupancy_attributes
 from blockdsl.backends.amd.registers import Register, Registers, from_carried, to_carried, unpack
 from blockdsl.backends.amd.reports import Reports, report_rules, stop_after_failure
 from blockdsl.backends.amd.thread import Thread
 from blockdsl.backends.amd.waves import wave_rules
 from blockdsl.backends.llvm.alu import Alu, Dialect
 from blockdsl.backends.llvm.builder import Value
+from blockdsl.backends.options import Options
 from blockdsl.errors import Location
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.dtypes import fp16, fp32, fp64, u1
@@ -38,13 +40,19 @@ _rules = Rules(arithmetic_rules, memory_rules, wave_rules)
 
 
 def render(
-    program: Program, entry: str, chip: AmdChip, threads: int, fuse: bool, reports: Reports | None
+    program: Program,
+    entry: str,
+    chip: AmdChip,
+    threads: int,
+    options: Options,
+    reports: Reports | None,
 ) -> str:
-    dialect = Dialect((fp16, fp32, fp64), GLOBAL_POINTER, fuse)
+    dialect = Dialect((fp16, fp32, fp64), GLOBAL_POINTER, options.enable_fp_fusion)
     types = [dialect.stored_type(param.dtype) for param in program.params]
     if reports is not None:
         types.append(GLOBAL_POINTER)
-    kernel = Kernel(entry, types, threads, program.location or Location("<kernel>", 0))
+    limits = occupancy_attributes(chip, threads, options)
+    kernel = Kernel(entry, types, threads, program.location or Location("<kernel>", 0), limits)
     stores = [effect for effect in all_effects(program.body) if effect.op is ThreadOp.STORE]
     writes_through = any(bypasses_caches(store.arg.how) for store in stores)
     thread = Thread(chip, kernel, Alu(kernel, dialect, SCALAR_RULES), writes_through)

@@ -65,7 +65,9 @@ def _compiled(program: Program, context: NvidiaContext, trace: Trace) -> PtxBina
     return PtxBinary(
         name=program.name,
         target=context.chip.name,
-        ptx=render(lowered, context.chip, context.options, len(context.tensor_maps)),
+        ptx=render(
+            lowered, context.chip, context.options, len(context.tensor_maps), context.shared_bytes
+        ),
         entry=entry_name(program.name),
         threads=context.threads,
         shared_bytes=context.shared_bytes,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from blockdsl.errors import CompilationError, DeviceError
 from blockdsl.forks import cached_property
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
+HARMLESS_SPILL_BYTES = 32  # of each thread. They cost less than a program that no longer fits.
 ENCODINGS_KEPT = 4096
 # CUDA 12.4, or driver R550, is the first to read the PTX 8.4 of sm_89 and sm_90a. The chips with
 # newer PTX need a newer driver anyway. It is also the release whose C signatures are asked for.
@@ -128,8 +130,7 @@ class CudaDriver(Driver):
         relaxed = self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         mode = self.call("cuThreadExchangeStreamCaptureMode", relaxed)
         try:
-            module = self._load_module(binary)
-            function = self.call("cuModuleGetFunction", module, binary.entry.encode())
+            function = self._least_spilling(binary)
             if binary.shared_bytes:  # past about 48 KiB a kernel must ask; below that it may
                 attributes = self.api.CUfunction_attribute
                 limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -138,10 +139,31 @@ class CudaDriver(Driver):
         finally:
             self.call("cuThreadExchangeStreamCaptureMode", mode)
 
-    def _load_module(self, binary: GpuBinary) -> Any:
+    def _least_spilling(self, binary: GpuBinary) -> Any:
+        """Return the kernel's function, without its `.minnctapersm` if that makes it spill.
+
+        The directive rests on an estimate of the registers, and only the driver knows the truth.
+        """
+
+        def loaded(image: bytes) -> tuple[Any, Any, int]:
+            module = self._load_module(binary, image)
+            function = self.call("cuModuleGetFunction", module, binary.entry.encode())
+            local = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+            return module, function, self.call("cuFuncGetAttribute", local, function)
+
+        module, function, spilled = loaded(binary.image())
+        free, bounded = re.subn(rb"(?m)^\.minnctapersm \d+$", b"", binary.image())
+        if not bounded or spilled <= HARMLESS_SPILL_BYTES:
+            return function
+        other_module, other_function, other_spilled = loaded(free)
+        is_better = other_spilled + HARMLESS_SPILL_BYTES < spilled
+        self.call("cuModuleUnload", module if is_better else other_module)
+        return other_function if is_better else function
+
+    def _load_module(self, binary: GpuBinary, image: bytes) -> Any:
         log, option = bytearray(8192), self.api.CUjit_option
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
-        status, module = self.api.cuModuleLoadDataEx(binary.image(), 2, options, [log, len(log)])
+        status, module = self.api.cuModuleLoadDataEx(image, 2, options, [log, len(log)])
         if not status:
             return module
         complaint = log.partition(b"\0")[0].decode(errors="replace")

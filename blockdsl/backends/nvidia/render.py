@@ -10,7 +10,8 @@ from blockdsl.backends.nvidia import alu, assembly, calls, matrix, memory, tma
 from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.backends.nvidia.function import Function, Sources, Vector
 from blockdsl.backends.nvidia.memory import SHARED_MEMORY
-from blockdsl.backends.nvidia.writer import FALSE, Operands, kind_of
+from blockdsl.backends.nvidia.occupancy import resident_programs
+from blockdsl.backends.nvidia.writer import FALSE, Instruction, Operands, kind_of
 from blockdsl.backends.options import Options
 from blockdsl.errors import Location
 from blockdsl.gpu.ir.thread_ops import ThreadOp
@@ -187,9 +188,7 @@ def _quoted(path: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def _with_locations(
-    lines: Iterable[tuple[str, Location | None]], files: dict[str, int]
-) -> list[str]:
+def _with_locations(lines: Iterable[Instruction], files: dict[str, int]) -> list[str]:
     """Return the lines with a `.loc` wherever their source changes. New files go in `files`."""
 
     def directives(location: Location) -> tuple[list[str], str]:
@@ -201,14 +200,16 @@ def _with_locations(
         return [*outer, f"\t.loc {place}, function_name $inlined, inlined_at {call}"], place
 
     text, last = [], None
-    for line, location in lines:
+    for line, _, _, location in lines:
         if location is not last and location is not None:
             text += directives(last := location)[0]
         text.append(line)
     return text
 
 
-def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: int) -> str:
+def render(
+    program: Program, chip: NvidiaChip, options: Options, tensor_maps: int, shared_bytes: int = 0
+) -> str:
     """Return the PTX module. Its kernel takes `tensor_maps` tensor maps after its arguments."""
     f, files = Kernel(program, chip, options), dict[str, int]()
     f.region(program.body)
@@ -220,11 +221,13 @@ def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: in
     if 8 * len(program.params) + OPAQUE_BYTES * tensor_maps > OLD_PARAMETER_BYTES:
         version = max(version, LARGE_PARAMETERS_VERSION)
     threads = options.num_warps * chip.wave_size
-    limits = [f".reqntid {threads}"]
+    code, limits = f.live_lines(), [f".reqntid {threads}"]
     if options.maxnreg:
         # This directive overrides what `.reqntid` implies, so it has to allow for the threads too.
         fewest = MMA_REGISTERS if _multiplies(program) else 0
         limits.append(f".maxnreg {max(chip.registers(threads, options.maxnreg), fewest)}")
+    elif programs := resident_programs(code, chip, threads, shared_bytes, _multiplies(program)):
+        limits.append(f".minnctapersm {programs}")
     declarations = f.declarations()
     if f.local_bytes:
         declarations.append(f"\t.local .align 8 .b8 {calls.LOCAL_MEMORY}[{f.local_bytes}];")
@@ -242,7 +245,7 @@ def render(program: Program, chip: NvidiaChip, options: Options, tensor_maps: in
         *limits,
         "{",
         *declarations,
-        *_with_locations(f.live_lines(), files),
+        *_with_locations(code, files),
         "}",
         *(f".file {number} {_quoted(path)}" for path, number in files.items()),
         ".section .debug_str { $inlined: .b8 102, 0 }",  # "f": an inlined call must have a name

@@ -7,10 +7,10 @@ repeated elements, a shufflevector, and unpacking a word only to pack it again a
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from blockdsl.errors import Location
 from blockdsl.ir import dtypes
@@ -42,6 +42,13 @@ def chunks(operands: Operands, count: int) -> list[Operands]:
     """Cut `operands` into `count` equal parts."""
     size = len(operands) // count
     return [operands[start : start + size] for start in range(0, len(operands), size)]
+
+
+class Instruction(NamedTuple):
+    text: str
+    results: Operands  # if it is pure
+    registers: Operands  # all that it names, in order
+    location: Location | None
 
 
 class Writer:
@@ -223,15 +230,15 @@ class Writer:
             f"\t.reg .{kind} {_PREFIXES[kind]}<{count + 1}>;" for kind, count in counts if count
         ]
 
-    def live_lines(self) -> Sequence[tuple[str, Location | None]]:
+    def live_lines(self) -> list[Instruction]:
         """Return the lines without the dead ones. One backward sweep finds those.
 
         That is enough because a pure instruction comes before all that read it.
         """
         read: set[str] = set()
-        lines: collections.deque[tuple[str, Location | None]] = collections.deque()
+        lines = []
         for line, results, location in reversed(self._lines + self._cold_lines):
             if not results or not read.isdisjoint(results):
-                read.update(_REGISTER.findall(line))
-                lines.appendleft((line, location))
-        return lines
+                read.update(registers := _REGISTER.findall(line))
+                lines.append(Instruction(line, results, registers, location))
+        return lines[::-1]

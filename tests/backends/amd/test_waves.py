@@ -6,6 +6,7 @@ import blockdsl.language as bl
 from blockdsl.backends.amd import CHIPS
 from blockdsl.backends.amd.link import assembly
 from blockdsl.backends.amd.render import render
+from blockdsl.backends.options import Options
 from blockdsl.gpu.ir.registers import shfl_bfly, thread_id
 from blockdsl.gpu.ir.thread_ops import GlobalAccess, ThreadOp
 from blockdsl.ir.dtypes import PointerType, i32, u1
@@ -32,7 +33,7 @@ def test_every_butterfly_mask(target):
         ]
         program = Program("k", (out,), region([], stores), graph)
     llir, got = (
-        render(program, "k", chip, 2 * size, True, None),
+        render(program, "k", chip, 2 * size, Options(), None),
         np.zeros((size - 1, 2 * size), "i4"),
     )
     run_amdgpu(llir, [got], target=target, grid=1, threads=2 * size)

@@ -1,6 +1,8 @@
 """What is particular to launching on CUDA. `test_launch.py` runs these on its stand-in."""
 
+import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -58,6 +60,17 @@ def test_a_driver_that_is_too_old_is_named_as_the_cause(machine, monkeypatch):
     monkeypatch.setattr(machine, "version", 12020)
     with pytest.raises(blockdsl.DeviceError, match=r"(?s)too old: it supports CUDA 12\.2.*R550"):
         driver.CudaDriver().device_count()
+
+
+@pytest.mark.parametrize("bounded, free, kept", [(16, 0, True), (200, 0, False), (200, 900, True)])
+def test_a_bound_on_registers_is_dropped_if_it_makes_a_kernel_spill(
+    bounded, free, kept, machine, monkeypatch
+):
+    binary = add_to.compile(np.ones(100, np.int32), 5, 100, target="sm_80").binary
+    ptx = re.sub(r"\.reqntid \d+", r"\g<0>\n.minnctapersm 2", binary.ptx)
+    monkeypatch.setattr(machine, "spill_bytes", lambda x: bounded if "minncta" in x else free)
+    function = driver.DRIVER._run_on(AMPERE, driver.DRIVER._load, replace(binary, ptx=ptx))
+    assert ("minnctapersm" in machine.handles[int(function)].code) == kept
 
 
 def test_a_launch_runs_on_the_stream_that_the_array_interface_names(machine):

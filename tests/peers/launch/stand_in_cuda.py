@@ -34,7 +34,7 @@ COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR, MAX_SHARED_OPTIN = 75, 76, 9
 # The warp size, registers, clock in kHz, multiprocessors, memory clock in kHz, and bus width.
 FIXED_ATTRIBUTES = {10: 32, 12: 65536, 13: 1_500_000, 16: MULTIPROCESSORS, 36: 2_000_000, 37: 4096}
 JIT_ERROR_LOG_BUFFER = 5
-FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+FUNC_LOCAL_SIZE_BYTES, FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES = 3, 8
 POINTER_DEVICE_POINTER, POINTER_DEVICE_ORDINAL = 3, 9
 CAPTURE_MODE_RELAXED = 2
 SYMBOL_NOT_FOUND = 1
@@ -51,6 +51,7 @@ class Cuda(Gpus):
         super().__init__(targets)
         self.version = int(os.environ.get("STAND_IN_VERSION", "99990"))
         self.maps = []  # each tensor map that a kernel has run with, and its WRONG_BIT
+        self.spill_bytes = lambda ptx: 0
 
     def current(self):
         context = getattr(self.thread, "context", 0)
@@ -123,6 +124,14 @@ class Cuda(Gpus):
             ctypes.memmove(log, complaint, len(complaint))
             raise Refused(INVALID_PTX)
         out[0] = self.handle(ptx)
+
+    def cuModuleUnload(self, module: c_uint64):
+        del self.handles[module]
+
+    def cuFuncGetAttribute(self, out: POINTER(c_int), which: c_int, handle: c_uint64):
+        if which != FUNC_LOCAL_SIZE_BYTES:
+            raise Refused(INVALID_VALUE)
+        out[0] = self.spill_bytes(self.handles[handle].code)
 
     def cuFuncSetAttribute(self, handle: c_uint64, which: c_int, value: c_int):
         most = SHARED_KIB.get(self.gpu.target, 99) << 10

@@ -1,0 +1,42 @@
+"""LLVM keeps to the registers that `waves_per_eu` and `maxnreg` allow."""
+
+import re
+
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+
+
+@blockdsl.kernel
+def hoard(x, SIZE: bl.constexpr):
+    at = x + bl.arange(0, SIZE)
+    block = bl.load(at)
+    bl.debug_barrier()
+    bl.store(at, block)
+
+
+def registers(target, **options):
+    size = 128 * (64 if target == "gfx942" else 32)
+    built = hoard.compile(np.zeros(size, np.float32), size, target=target, num_warps=1, **options)
+    return int(re.search(r"\.vgpr_count:\s+(\d+)", built.asm["amdgcn"])[1])
+
+
+@pytest.mark.parametrize(
+    "target, options, most",
+    [
+        ("gfx942", {"waves_per_eu": 4}, 128),
+        ("gfx942", {"waves_per_eu": 99}, 64),
+        ("gfx942", {"maxnreg": 104}, 104),
+        ("gfx942", {"maxnreg": 8, "waves_per_eu": 2}, 64),
+        ("gfx1100", {"waves_per_eu": 16}, 96),
+        ("gfx1100", {"maxnreg": 104}, 104),
+    ],
+)
+def test_a_limit_is_kept(target, options, most):
+    assert most - 8 < registers(target, **options) <= most
+
+
+def test_no_limit_is_the_default():
+    assert registers("gfx942") > 128
