@@ -223,3 +223,15 @@ def test_large_operands_leave_their_registers_early():
     assert len({mma.operand("b") for mma in mmas}) == len(mmas)
     # Operands go through shared memory as they were loaded, and as the MMAs take them.
     assert "prmt" not in ptx and "ldmatrix" in ptx
+
+
+@blockdsl.kernel
+def centre_rows(x, out):
+    block = bl.load(tile(x, 4, 1024))
+    bl.store(tile(out, 4, 1024), bl.cumsum(block - bl.max(block, 1)[:, None], 1))
+
+
+def test_warps_take_whole_rows_if_that_saves_their_barriers():
+    x, out = small_integers((4, 1024), F32), np.zeros((4, 1024), F32)
+    assert run("sm_80", centre_rows, x, out).binary.shared_bytes == 0
+    np.testing.assert_array_equal(out, (x - x.max(1, keepdims=True)).cumsum(1))

@@ -11,10 +11,10 @@ is correct, because `assign_layouts` converts wherever a layout does not fit.
 from __future__ import annotations
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.layouts.computations import Need, Tile
+from blockdsl.gpu.layouts.computations import Tile
 from blockdsl.gpu.layouts.dataflow import Dataflow
 from blockdsl.gpu.layouts.linear import Layout
-from blockdsl.gpu.layouts.search import choose_placements, provider
+from blockdsl.gpu.layouts.search import choose_placements
 from blockdsl.ir.uop import Program, UOp
 
 
@@ -54,9 +54,7 @@ class Anchors:
     def nearest(self, node: UOp, layout: Layout, dot_operand: bool) -> Layout:
         """Return the anchor of an elementwise op or a load from which `layout` costs least."""
         value = self._flow.values[node]
-        if len(value.maker.current) == 1:
-            return value.maker.current[0].layout
-        return provider(Need(value, layout.compact(), dot_operand))[0].layout
+        return value.need(layout.compact(), dot_operand).provider().layout
 
     def access_layout(self, node: UOp) -> Layout:
         """Return the layout in which an access, a reduce or a like op reads its operands."""

@@ -34,6 +34,14 @@ class Value:
     frequency: int
     readers: list[tuple[Computation, Read]] = dataclasses.field(default_factory=list)
     live_for: int = 0  # the iterations of the loops that read it from outside
+    _needs: dict[object, Need] = dataclasses.field(default_factory=dict)
+
+    def need(self, layout: Layout, dot_operand: bool, only_for: Computation | None = None) -> Need:
+        """Return the one need for it in a compact layout, or one that `only_for` does not share."""
+        if (key := (layout, dot_operand, only_for)) not in self._needs:
+            live = self.live_for and self.maker.costs.live(layout, self.node.dtype.itemsize)
+            self._needs[key] = Need(self, layout, dot_operand, live * self.live_for)
+        return self._needs[key]
 
 
 class Read(NamedTuple):
@@ -44,13 +52,27 @@ class Read(NamedTuple):
     view: IndexMap
 
 
-class Need(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Need:
     """A value in a compact layout. All that have the same need share one conversion."""
 
     value: Value
     layout: Layout
     dot_operand: bool
-    only_for: Computation | None = None  # the reader, if it shares with no other
+    live: int  # the cost of holding it through the loops that read it
+    _deliveries: dict[Placement, int] = dataclasses.field(default_factory=dict)
+
+    def cost_from(self, placement: Placement) -> int:
+        """Return the cost of meeting it from a placement of the value's maker."""
+        if (cost := self._deliveries.get(placement)) is None:
+            each = self.value.maker.delivery(placement, self)
+            cost = self._deliveries[placement] = each * self.value.frequency
+        return cost
+
+    def provider(self) -> Placement:
+        """Return the current placement from which it is best met."""
+        current = self.value.maker.current
+        return min(current, key=self.cost_from) if len(current) > 1 else current[0]
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,7 +100,7 @@ class Computation:
         self.current: list[Placement] = []
         self.fixed: Layout | None = None  # its layout, if it has no choice
         self.per_element = op_cost([node])
-        self._placements: dict[Layout, Placement] = {}
+        self._placements: dict[object, Placement] = {}
 
     def in_order(self, layout: Layout) -> Layout:
         """Return `layout` with its registers in the order that decides which share a word."""
@@ -106,23 +128,21 @@ class Computation:
         return self.at(self.fixed or layout)
 
     def delivery(self, placement: Placement, need: Need) -> int:
-        """Return the cost of meeting a need from one of this computation's placements."""
-        value, layout, dot_operand, _ = need
-        itemsize = value.node.dtype.itemsize
-        conversion = self.costs.conversion(placement.result, layout, itemsize, dot_operand)
-        return conversion * value.frequency
+        """Return the cost of meeting a need once, from one of this computation's placements."""
+        itemsize = need.value.node.dtype.itemsize
+        return self.costs.conversion(placement.result, need.layout, itemsize, need.dot_operand)
 
     def at(self, layout: Layout) -> Placement:
         """Return its one placement in `layout`, whatever the order of the registers."""
-        compact = layout.compact()
-        if compact not in self._placements:
+        key = sum(layout.registers), layout.lanes, layout.warps
+        if key not in self._placements:
             layout = self.in_order(layout)
             wanted, result = self.operand_layouts(layout), self.result(layout)
-            self._placements[compact] = self._placed(layout, self.cost(layout), wanted, result)
-        return self._placements[compact]
+            self._placements[key] = self._placed(layout, self.cost(layout), wanted, result)
+        return self._placements[key]
 
     def _need(self, position: int, value: Value, layout: Layout) -> Need:
-        return Need(value, layout, dot_operand=False)
+        return value.need(layout, dot_operand=False)
 
     def _placed(
         self,
@@ -220,21 +240,16 @@ class Tile(Computation):
     ) -> None:
         super().__init__(node, (), costs, frequency)
         self.shared, self.swizzles = shared, swizzles
-        self._loads: dict[Layout, int] = {}
 
     def in_order(self, layout: Layout) -> Layout:
         return layout.with_registers(base for base in self.shared.order if base in layout.registers)
 
     def delivery(self, placement: Placement, need: Need) -> int:
-        value, layout, dot_operand, _ = need
-        costs, itemsize = self.costs, self.shared.itemsize
-        if layout not in self._loads:
-            self._loads[layout] = costs.shared_access(
-                self.in_order(layout), self.shared, storing=False, swizzles=self.swizzles
-            )
-        if dot_operand:
-            return (self._loads[layout] - costs.overlapped(layout, itemsize)) * value.frequency
-        return (self._loads[layout] + costs.spills(layout, itemsize)) * value.frequency
+        costs, layout, itemsize = self.costs, self.in_order(need.layout), self.shared.itemsize
+        load = costs.shared_access(layout, self.shared, storing=False, swizzles=self.swizzles)
+        if need.dot_operand:
+            return load - costs.overlapped(layout, itemsize)
+        return load + costs.spills(layout, itemsize)
 
 
 class SharedStore(Computation):
@@ -252,7 +267,7 @@ class SharedStore(Computation):
 
     def _need(self, position: int, value: Value, layout: Layout) -> Need:
         """It never stores from another's conversion, since that one can read what this stores."""
-        return Need(value, layout, dot_operand=False, only_for=self)
+        return value.need(layout, dot_operand=False, only_for=self)
 
     def candidates(self) -> list[Placement]:
         """If it stores slowly, as when it transposes, return layouts that go along the rows."""
@@ -288,6 +303,16 @@ class ReduceScan(Computation):
 
     def giving(self, layout: Layout) -> Placement | None:
         return self.at(layout) if self.node.op is Op.SCAN else None
+
+    def candidates(self) -> list[Placement]:
+        """If warps divide the axis, return the layout in which they divide the other axes."""
+        layout = self.current[0].layout if self.current else Layout((), ())
+        across = [bit for bit in layout.warps if bit in self.axis]
+        others = sorted(set(layout.registers + layout.lanes) - {0, *self.axis})[-len(across) :]
+        if not across or len(others) < len(across):
+            return []
+        swaps = dict(zip(across + others, others + across))
+        return [self.at(layout.map(lambda bit: swaps.get(bit, bit)))]
 
 
 class Gather(Computation):
@@ -336,7 +361,7 @@ class Dot(Computation):
     def _need(self, position: int, value: Value, layout: Layout) -> Need:
         rereads = position < 2 and self.costs.is_reread(layout, value.node.dtype.itemsize)
         alone = rereads and value.frequency == self.frequency
-        return Need(value, layout, position < 2, self if alone else None)
+        return value.need(layout, position < 2, self if alone else None)
 
     def _of(self, mma: MmaLayouts) -> Placement:
         key = mma.a, mma.b, mma.c

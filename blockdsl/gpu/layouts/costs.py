@@ -57,15 +57,15 @@ class Costs:
         self.context, self.chip = context, context.chip
         self._word_cycles = max(1, self.chip.wave_size * WORD // self.chip.bank_bytes)
         self.shuffle = 1 + BANK_CYCLE * self._word_cycles
-        self._spilled_above = context.registers // 2
+        self._registers = context.registers
         self._conversions: dict[tuple[Layout, Layout, int, bool], int] = {}
 
     def spills(self, layout: Layout, itemsize: int) -> int:
-        return SPILL * max(0, words(layout, itemsize) - self._spilled_above)
+        return SPILL * max(0, words(layout, itemsize) - self._registers // 2)
 
     def is_reread(self, layout: Layout, itemsize: int) -> bool:
         """Return whether dots that have this operand in common each load it for themselves."""
-        return words(layout, itemsize) > self.context.registers // 8 + 1
+        return words(layout, itemsize) > self._registers // 8 + 1
 
     def live(self, layout: Layout, itemsize: int) -> int:
         """Return what a block costs each iteration of a loop through which it stays in registers.
@@ -73,7 +73,7 @@ class Costs:
         It grows with the square of the block's share of them, as spills become likely.
         """
         count = words(layout, itemsize)
-        return count // LIVE_REGISTERS + LIVE_REGISTERS * count * count // self.context.registers
+        return count // LIVE_REGISTERS + LIVE_REGISTERS * count * count // self._registers
 
     def global_access(
         self, pattern: AccessPattern, strides: Mapping[int, int], layout: Layout, *, storing: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from blockdsl.gpu.layouts import views
@@ -28,21 +29,22 @@ class IndexMap(NamedTuple):
         """Return the map of `view`, if this is the map of its operand."""
         if view.op is Op.RESHAPE or view.op is Op.HINT:
             return self
-        seen = self._mapped(views.pulled_back(view, Layout(bits(log2(view.numel)), ())))
+        seen = _mapped(self, views.pulled_back(view, Layout(bits(log2(view.numel)), ())))
         return IndexMap(seen.registers, seen.origin)
-
-    def _mapped(self, layout: Layout) -> Layout:
-        bases = self.bases
-        return (
-            layout if bases is None else layout.map(lambda x: apply(bases, x)).shifted(self.origin)
-        )
 
     def pulled_back(self, layout: Layout) -> Layout:
         """Return the layout in which the source is needed, for the view in `layout`."""
-        return self._mapped(layout).without_repeats()
+        return (layout if self.bases is None else _mapped(self, layout)).without_repeats()
 
     def pushed_forward(self, layout: Layout) -> Layout:
         """Return the view's layout that is nearest to `layout`. Broadcast bits go to registers."""
         if self.bases is None:
             return layout
         return layout.map(selecting(self.bases)).completed(1 << len(self.bases))
+
+
+@functools.lru_cache(maxsize=4096)
+def _mapped(view: IndexMap, layout: Layout) -> Layout:
+    if (bases := view.bases) is None:
+        return layout
+    return layout.map(lambda index: apply(bases, index)).shifted(view.origin)

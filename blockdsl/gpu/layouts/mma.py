@@ -9,6 +9,7 @@ Where a block is smaller than the instruction, its rows or columns are repeated 
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -163,6 +164,7 @@ def _warp_tilings(axes: Axes, instruction: MatrixInstruction, warp_bits: int) ->
     ]
 
 
+@functools.lru_cache(maxsize=1024)
 def _tiled(written: Axes, form: _Form, order: Bases) -> MmaLayouts:
     instruction, warps, transposed, run = form
     axes = written.transposed() if transposed else written

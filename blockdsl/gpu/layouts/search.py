@@ -42,16 +42,10 @@ def choose_placements(flow: Dataflow) -> None:
             break
 
 
-def provider(need: Need) -> tuple[Placement, int]:
-    """Return the current placement from which a need is best met, and what that costs."""
-    maker = need.value.maker
-    return min(((x, maker.delivery(x, need)) for x in maker.current), key=lambda pair: pair[1])
-
-
 def _burden(placement: Placement) -> int:
     """Return the cost of a placement, with that of its operands' conversions."""
     placed = (need for need in placement.needs if need.value.maker.current)
-    return placement.cost + sum(provider(need)[1] for need in placed)
+    return placement.cost + sum(need.cost_from(need.provider()) for need in placed)
 
 
 def _following(reader: Computation, read: Read, layout: Layout, spread: bool) -> Placement | None:
@@ -119,8 +113,8 @@ class _Search:
                 yield placement
         for placement in computation.current:
             for need, layout in placement.needs.items():
-                source, cost = provider(need)
-                for each in (layout, source.result) if cost else ():
+                source = need.provider()
+                for each in (layout, source.result) if need.cost_from(source) else ():
                     if (need.value, each.compact()) not in self.tried[need.value.maker]:
                         yield need.value, each
 
@@ -170,7 +164,7 @@ class _Search:
             computation = pending.pop()
             if len(computation.current) > 1:
                 needs = [need for value in computation.values for need in _needs_of(value)]
-                used = {provider(need)[0] for need in needs}
+                used = {need.provider() for need in needs}
                 if used and len(used) < len(computation.current):
                     computation.current = [x for x in computation.current if x in used]
                     pending += [read.value.maker for read in computation.reads]
@@ -190,7 +184,7 @@ class _Cut:
 
     def __init__(self, move: Move) -> None:
         self.move, self.graph = move, MinCut()
-        self.added: dict[Placement, Hashable] = {}
+        self.added: dict[Placement, None] = {}
         self.dropped: dict[Placement, Hashable] = {}
         for computation, new in move.items():
             self._add_choices(computation, new)
@@ -205,7 +199,7 @@ class _Cut:
         taken, changed = self.graph.solve(), []
         for computation, new in self.move.items() if taken else ():
             kept = [x for x in computation.current if self.dropped.get(x) not in taken]
-            kept += [new] * (self.added.get(new) in taken)
+            kept += [new] * (new in self.added and new in taken)
             if kept != computation.current:
                 computation.current = kept
                 changed.append(computation)
@@ -214,7 +208,7 @@ class _Cut:
     def _add_choices(self, computation: Computation, new: Placement) -> None:
         graph, is_new = self.graph, new not in computation.current
         if is_new:
-            self.added[new] = new
+            self.added[new] = None
             graph.taking(new, new.cost)
         for old in computation.current:
             if old is new:
@@ -240,28 +234,31 @@ class _Cut:
 
     def _add_need(self, need: Need, placements: list[Placement]) -> None:
         """Charge for a need once if any of these placements is there after the move."""
-        graph, value = self.graph, need.value
-        live = value.live_for * value.maker.costs.live(need.layout, value.node.dtype.itemsize)
-        old, before = provider(need)
-        new = self.move.get(value.maker, old)
-        after = before if new is old else value.maker.delivery(new, need)
+        graph, old = self.graph, need.provider()
+        new = self.move.get(need.value.maker, old)
+        before, after = need.cost_from(old), need.cost_from(new)
         staying = [x for x in placements if x not in self.added]
         if any(x not in self.dropped for x in staying):
             if after != before:
                 graph.taking(self.dropped[old] if after > before else new, after - before)
             return
         if staying:
-            unneeded = object()
-            graph.taking(unneeded, -before - live)
-            for placement in staying:
-                graph.taking_without(unneeded, self.dropped[placement], NEVER)
+            unneeded = self._joined([self.dropped[x] for x in staying], when_all=True)
+            graph.taking(unneeded, -before - need.live)
             if after > before:
                 graph.taking_without(self.dropped[old], unneeded, after - before)
-        if len(staying) < len(placements):
-            needed = object()
-            graph.taking(needed, after + live)
-            for placement in placements:
-                if placement in self.added:
-                    graph.taking_without(placement, needed, NEVER)
+        if coming := [x for x in placements if x in self.added]:
+            needed = self._joined(coming, when_all=False)
+            graph.taking(needed, after + need.live)
             if after < before:
                 graph.taking_without(needed, new, before - after)
+
+    def _joined(self, vertices: Sequence[Hashable], *, when_all: bool) -> Hashable:
+        """Return a vertex that can be taken only if all of these are, or must be if any is."""
+        if len(vertices) == 1:
+            return vertices[0]
+        joined = object()
+        for vertex in vertices:
+            pair = (joined, vertex) if when_all else (vertex, joined)
+            self.graph.taking_without(*pair, NEVER)
+        return joined
