@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from blockdsl.analysis.aliasing import base_pointers
 from blockdsl.backends.cpu.codegen.loop_nest import NestEmitter
 from blockdsl.backends.cpu.codegen.memory import StridedAddress, any_lane
@@ -12,6 +14,7 @@ from blockdsl.backends.cpu.ops import Extent, has_contiguous_rows, has_scalar_or
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.cpu.runtime.printing import PrintSite
 from blockdsl.backends.llvm.builder import Value
+from blockdsl.ir.uop import UOp
 
 # An array of this size does not stay in any cache, so a store need not read its lines first.
 _STREAMED_ARRAY_BYTES = 32 << 20
@@ -66,24 +69,39 @@ def _streams(codegen: Codegen, nest: LoopNest) -> Value | None:
 
 def fault(codegen: Codegen, nest: LoopNest) -> None:
     """Return from the program with a fault, at the first element that has failed a check."""
-    f, site, (failed, detail) = codegen.f, nest.node.arg, nest.node.src
-    codegen.sites.append(site._replace(location=nest.node.loc))
+    lanes = 1 if nest.node.arg.certain else None
+    emitter = NestEmitter(codegen, nest, lanes=lanes, unroll=1, may_transpose=False)
+    emitter.run(_checker(codegen, nest.node), split=False)
+
+
+def checked_gather(codegen: Codegen, nest: LoopNest) -> None:
+    """Load a block into its buffer, and check each vector of addresses just before its load."""
+    assert nest.check is not None
+    load, check = nest.node, _checker(codegen, nest.check)
+
+    def vector(vectorizer: Vectorizer, index: Index) -> None:
+        check(vectorizer, index)
+        vectorizer.write_buffer(load, load.dtype, index, vectorizer.value(load, index))
+
+    NestEmitter(codegen, nest, unroll=1, may_transpose=False).run(vector)
+
+
+def _checker(codegen: Codegen, node: UOp) -> Callable[[Vectorizer, Index], None]:
+    """Return a function that emits the FAULT `node` for one vector."""
+    f, site, (failed, detail) = codegen.f, len(codegen.sites), node.src
+    codegen.sites.append(node.arg._replace(location=node.loc))
 
     def vector(vectorizer: Vectorizer, index: Index) -> None:
         flags = vectorizer.value(failed, index)
         flags = flags.convert("bitcast", f"i{flags.lanes}", 1)
         with f.if_then(flags.compare("ne", 0), likely=False):
             first = f.call(f"llvm.cttz.{flags.type}", flags.type, [flags, f.integer(0, "i1")])
-            abi.put(codegen.thread, abi.Thread.SITE, len(codegen.sites) - 1)
-            abi.put(
-                codegen.thread, abi.Thread.DETAIL, vectorizer.value(detail, index).extract(first)
-            )
+            abi.put(codegen.thread, abi.Thread.SITE, site)
+            address = vectorizer.in_branch(detail, index).extract(first)
+            abi.put(codegen.thread, abi.Thread.DETAIL, address)
             f.ret(f.integer(abi.Outcome.FAULT, "i32"))
 
-    emitter = NestEmitter(
-        codegen, nest, lanes=1 if site.certain else None, unroll=1, may_transpose=False
-    )
-    emitter.run(vector, split=False)
+    return vector
 
 
 def print_values(codegen: Codegen, nest: LoopNest) -> None:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from blockdsl.backends.cpu.codegen.memory import every_lane
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.llvm.alu import Alu, alu_rules, safe_divisor
 from blockdsl.backends.llvm.builder import Value
-from blockdsl.ir.dtypes import fp64, i32, u32
+from blockdsl.ir.dtypes import fp64, i32, i64, u32, u64
 from blockdsl.ir.ops import Op
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
+
+# Integers of up to this many bits divide exactly as doubles, even by a rounded reciprocal.
+_EXACT_BITS = 50
+_UNITS = 2.0**52  # From here to twice as much, the low bits of a double count whole numbers.
 
 _instructions = Rules[Value]()
 
@@ -49,6 +54,41 @@ def _divide_as_doubles(alu: Alu, operands: Sequence[Value], node: UOp) -> Value 
     if node.op is Op.MOD:
         return a - quotient * safe
     return b.compare("eq", -1).select(a.like(0) - a, quotient) if signed else quotient
+
+
+@_instructions.rule(Pat((Op.IDIV, Op.MOD), dtype=(i64, u64)))
+def _divide_wide(alu: Alu, operands: Sequence[Value], node: UOp) -> Value | None:
+    """Divide vectors of 64-bit integers as doubles, if no lane is negative or huge.
+
+    Only AVX-512 converts between the two, so the integers go through a double's low bits.
+    """
+    f, (a, b) = alu.function, operands
+    lanes = max(a.lanes, b.lanes)
+    if lanes == 1 or (b.known is not None and (b.known <= 0 or b.known.bit_count() == 1)):
+        return None
+    units, half, bias = (alu.constant(x, fp64) for x in (_UNITS, 0.5, 1.5 * _UNITS))
+    exponent = units.convert("bitcast", "i64")
+    raised_a, raised_b = ((x | exponent).convert("bitcast", "double") for x in (a, b))
+    divisor = raised_b.binary("fsub", units)
+    # Half a step up keeps the product strictly between the quotient and the next integer.
+    dividend = raised_a.binary("fsub", alu.constant(_UNITS - 0.5, fp64))
+    product = dividend.binary("fmul", alu.constant(1.0, fp64).binary("fdiv", divisor))
+    biased = product.binary("fsub", half).binary("fadd", bias)
+    if node.op is Op.IDIV:
+        quick = biased.convert("bitcast", "i64") ^ bias.convert("bitcast", "i64")
+    else:
+        multiple = biased.binary("fsub", bias).binary("fmul", divisor)
+        quick = raised_a.binary("fsub", multiple).convert("bitcast", "i64") ^ exponent
+
+    def each_lane() -> Value:
+        results = f.variable(quick)
+        with f.for_range(lanes) as lane:
+            result = alu.render(node, [a.extract(lane), b.extract(lane)])
+            results.slot.gep(lane, "i64").store(result)
+        return results.get()
+
+    small = every_lane(((a | (b - 1)) >> _EXACT_BITS).compare("eq", 0))
+    return f.if_else_value(small, lambda: quick, each_lane, likely=True)
 
 
 instruction_rules = Rules(_instructions, alu_rules)

@@ -5,12 +5,30 @@ AVX2 it reads the masked-off half of eight 64-bit lanes, and with AVX-512 a narr
 lane overwrites its neighbours. So each mask passes through an empty `asm` statement, after which
 LLVM knows nothing of any lane. The mask stays in the kind of register that the instruction wants,
 so this seldom adds an instruction.
+
+Where the processor lacks the instruction, LLVM would branch on each lane. memory.py asks first, and
+does without branches.
 """
 
 from __future__ import annotations
 
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.builder import Value, splat_together
+
+_WORDS = ("i32", "float", "i64", "double", "ptr")
+
+
+def has_runs(cpu: Cpu, element: str) -> bool:
+    """Return whether one instruction loads or stores adjacent elements under a mask."""
+    return cpu.cheap_masks or has_gather(cpu, element)
+
+
+def has_gather(cpu: Cpu, element: str) -> bool:
+    return cpu.has("avx2") and element in _WORDS
+
+
+def has_scatter(cpu: Cpu, element: str) -> bool:
+    return cpu.cheap_masks and element in _WORDS
 
 
 def load(cpu: Cpu, start: Value, mask: Value, other: Value) -> Value:
@@ -25,12 +43,44 @@ def store(cpu: Cpu, start: Value, mask: Value, value: Value) -> None:
     f.call(f"llvm.masked.store.{value.suffix}.p0", "void", args)
 
 
-def gather(cpu: Cpu, addresses: Value, mask: Value, other: Value) -> Value:
-    f = addresses.function
-    _, mask, other = splat_together(addresses, mask, other)
+def gather(cpu: Cpu, base: Value, offsets: Value, mask: Value, other: Value) -> Value:
+    """Load the elements at `offsets` from the scalar `base`, or at pointers if `base` is null."""
+    f = base.function
+    offsets, mask, other = splat_together(offsets, mask, other)
+    if not cpu.cheap_masks:
+        return _gather_avx2(base, offsets, mask, other)
+    addresses = offsets if offsets.element == "ptr" else base.gep(offsets, other.element)
     args = [addresses, f.integer(1, "i32"), _opaque(cpu, mask, other), other]
     name = f"llvm.masked.gather.{other.suffix}.{addresses.suffix}"
     return f.call(name, other.element, args, addresses.lanes)
+
+
+def _gather_avx2(base: Value, offsets: Value, mask: Value, other: Value) -> Value:
+    """Name AVX2's instruction, since for many processors LLVM would branch on each lane instead."""
+    f, lanes = base.function, offsets.lanes
+    bits = 32 if other.element in ("i32", "float") else 64
+    most = 8 if bits == 32 and offsets.element == "i32" else 4
+    if lanes > most:
+        halves = (range(lanes // 2), range(lanes // 2, lanes))
+        low, high = (
+            _gather_avx2(base, *(x.shuffle(half) for x in (offsets, mask, other)))
+            for half in halves
+        )
+        return low.shuffle(range(lanes), high)
+    word, cast = f"i{bits}", "ptrtoint" if other.element == "ptr" else "bitcast"
+    scale = f.integer(1 if offsets.element == "ptr" else bits // 8, "i8")
+    offsets = offsets.convert("ptrtoint", "i64") if offsets.element == "ptr" else offsets
+    count = max(lanes, 4)
+    picks = [min(lane, lanes) for lane in range(count)]
+    old, at, on = (
+        x.shuffle(picks, f.zero(x.element, lanes))
+        for x in (other.convert(cast, word), offsets, mask.convert("sext", word))
+    )
+    index, data = ("d" if x.element == "i32" else "q" for x in (at, old))
+    wide = ".256" if count == 8 or "q" in (index, data) else ""
+    loaded = f.call(f"llvm.x86.avx2.gather.{index}.{data}{wide}", word, [old, base, at, on, scale], count)
+    back = "inttoptr" if other.element == "ptr" else "bitcast"
+    return loaded.shuffle(range(lanes)).convert(back, other.element)
 
 
 def scatter(cpu: Cpu, addresses: Value, mask: Value, value: Value) -> None:

@@ -5,6 +5,9 @@ compile time. Adjacent lanes take a plain access, and nearby ones add a shuffle.
 a column take two reads, with one lane bit exchanged for a constant bit of the row, and a shuffle.
 Over an unrolled square of vectors those reads are shared, and add up to a transpose in registers.
 Other accesses are gathers and scatters.
+
+No access branches on single lanes, since a mask may be as unpredictable as the data. Where the
+processor has no masked instruction, the lanes that are masked off go to a slot on the stack.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ from blockdsl.ir.shapes import log2, next_power_of_2
 # At most this many vectors are accessed whole for the sake of some of their elements.
 _WIDEST_RUN = 4
 _STREAM_ALIGNMENT = 16  # bytes; the least that x86's non-temporal vector stores need
+_SMALLEST_PAGE = 4096  # bytes
 
 
 class Stride(NamedTuple):
@@ -137,9 +141,19 @@ class GuardedAddress(NamedTuple):
     general: Callable[[], Value]
 
 
-Address = (
-    Value | StridedAddress | GuardedAddress
-)  # pointers, with as much as is known of their spacing
+class IndexedAddress(NamedTuple):
+    """The addresses at a vector of `offsets` from the scalar `base`, counted in elements."""
+
+    base: Value
+    offsets: Value
+    element: str
+
+    def pointers(self) -> Value:
+        return self.base.gep(self.offsets, self.element)
+
+
+# Pointers, with as much as is known of their spacing.
+Address = Value | StridedAddress | GuardedAddress | IndexedAddress
 
 
 def pointers(where: Address) -> Value:
@@ -151,7 +165,18 @@ def pointers(where: Address) -> Value:
             lambda: address.pointers().splat(address.lanes),
             lambda: general().splat(address.lanes),
         )
-    return where.pointers() if isinstance(where, StridedAddress) else where
+    return where if isinstance(where, Value) else where.pointers()
+
+
+def lane_address(where: Value | IndexedAddress, lane: int) -> Value:
+    """Return one lane's pointer. An offset comes out of a vector more cheaply than a pointer."""
+    if isinstance(where, Value):
+        return where.extract(lane)
+    return where.base.gep(where.offsets.extract(lane), where.element)
+
+
+def _itemsize(element: str) -> int:
+    return {"float": 4, "double": 8, "ptr": 8}.get(element) or int(element[1:]) // 8
 
 
 class _Run(NamedTuple):
@@ -185,6 +210,12 @@ class Memory:
             return self._load_anywhere(where, element, mask, other)
         if mask.known:
             return self.read(where)
+        if mask.lanes == 1 and where.offsets() != [0] * where.lanes:
+            return self.f.if_else_value(
+                mask,
+                lambda: Memory(self.f, self.cpu).read(where).splat(where.lanes),
+                lambda: other.splat(where.lanes),
+            )
         if where.lanes > 1 and (run := self._as_run(where, mask)):
             other = other.splat(where.lanes).shuffle(run.lanes)
             return self.load_run(run.start, run.mask, other).shuffle(run.positions)
@@ -280,47 +311,70 @@ class Memory:
             picks.append(lane + upper * lanes)
         return low.shuffle(picks, high)
 
-    def adjacent(self, addresses: Value, element: str) -> Value:
-        """Emit the test that a vector of pointers points at adjacent elements."""
-        run = addresses.extract(0).gep(self.f.integers(range(addresses.lanes)), element)
-        return every_lane(addresses.compare("eq", run))
-
-    def _load_anywhere(self, addresses: Value, element: str, mask: Value, other: Value) -> Value:
-        if addresses.lanes == 1:
-            return self._gather(addresses, element, mask, other)
-        other = other.splat(addresses.lanes)
+    def adjacent(self, where: Value | IndexedAddress, element: str) -> Value:
+        """Emit the test that the lanes point at adjacent elements."""
+        if isinstance(where, Value):
+            run = where.extract(0).gep(self.f.integers(range(where.lanes)), element)
+            return every_lane(where.compare("eq", run))
+        offsets = where.offsets
+        steps = self.f.integers(range(offsets.lanes), offsets.element)
+        first, highest = offsets.extract(0), (1 << 8 * _itemsize(offsets.element) - 1) - 1
+        follow = every_lane(offsets.compare("eq", first + steps))
         return self.f.if_else_value(
-            self.adjacent(addresses, element),
-            lambda: self.load_run(addresses.extract(0), mask, other),
-            lambda: self._gather(addresses, element, mask, other),
+            follow, lambda: first.compare("sle", highest - offsets.lanes), lambda: follow
         )
 
-    def _store_anywhere(self, addresses: Value, mask: Value, value: Value) -> None:
-        if addresses.lanes == 1:
-            self._scatter(addresses, mask, value)
+    def _load_anywhere(
+        self, where: Value | IndexedAddress, element: str, mask: Value, other: Value
+    ) -> Value:
+        if (lanes := pointers(where).lanes) == 1:
+            return self._gather(where, element, mask, other)
+        other = other.splat(lanes)
+        return self.f.if_else_value(
+            self.adjacent(where, element),
+            lambda: self.load_run(lane_address(where, 0), mask, other),
+            lambda: self._gather(where, element, mask, other),
+        )
+
+    def _store_anywhere(self, where: Value | IndexedAddress, mask: Value, value: Value) -> None:
+        if (lanes := pointers(where).lanes) == 1:
+            self._scatter(where, mask, value)
             return
         self.f.if_else(
-            self.adjacent(addresses, value.element),
-            lambda: self.store_run(addresses.extract(0), mask, value.splat(addresses.lanes)),
-            lambda: self._scatter(addresses, mask, value),
+            self.adjacent(where, value.element),
+            lambda: self.store_run(lane_address(where, 0), mask, value.splat(lanes)),
+            lambda: self._scatter(where, mask, value),
         )
 
     def load_run(self, start: Value, mask: Value, other: Value) -> Value:
         """Load as many adjacent elements as `other` has lanes."""
-
-        def partly() -> Value:
-            return other if mask.lanes == 1 else masked.load(self.cpu, start, mask, other)
-
+        element, lanes = other.element, other.lanes
+        if mask.known is not None or mask.lanes == 1:
+            plain = self._plain(mask)
+            return self.f.if_else_value(plain, lambda: start.load(element, lanes), lambda: other)
+        if masked.has_runs(self.cpu, element):
+            return masked.load(self.cpu, start, mask, other)
+        # The page of a lane that is not masked off can be read anywhere.
+        first = any_lane(mask).select(start, self.f.alloca(other.type))
+        within = first.convert("ptrtoint", "i64") & (_SMALLEST_PAGE - 1)
         return self.f.if_else_value(
-            self._plain(mask), lambda: start.load(other.element, other.lanes), partly
+            within.compare("ule", _SMALLEST_PAGE - lanes * _itemsize(element)),
+            lambda: mask.select(first.load(element, lanes), other),
+            lambda: self._gather(self._run(start, other), element, mask, other),
+            likely=True,
         )
 
     def store_run(self, start: Value, mask: Value, value: Value) -> None:
         def partly() -> None:
-            if mask.lanes > 1:
+            if mask.lanes > 1 and masked.has_runs(self.cpu, value.element):
                 masked.store(self.cpu, start, mask, value)
+            elif mask.lanes > 1:
+                self._scatter(self._run(start, value), mask, value)
 
         self.f.if_else(self._plain(mask), lambda: start.store(value), partly)
+
+    def _run(self, start: Value, data: Value) -> Value:
+        return start.gep(self.f.integers(range(data.lanes)), data.element)
 
     def _plain(self, mask: Value) -> Value:
         """Emit the test of whether to use an instruction without a mask."""
@@ -330,25 +384,36 @@ class Memory:
             return mask
         return self.f.integer(0, "i1") if self.cpu.cheap_masks else every_lane(mask)
 
-    def _gather(self, addresses: Value, element: str, mask: Value, other: Value) -> Value:
-        if addresses.lanes == 1:
-            value = self.load_run(addresses, any_lane(mask), self.f.zero(element))
-            return mask.select(value, other)
-        if mask.known and self.cpu.slow_gathers:
-            value = Value(self.f, "poison", element, addresses.lanes)
-            for lane in range(addresses.lanes):
-                loaded = addresses.extract(lane).load(element)
-                insert = f"insertelement {value}, {loaded}, i32 {lane}"
-                value = self.f.emit(element, value.lanes, insert)
-            return value
-        return masked.gather(self.cpu, addresses, mask, other)
+    def each_lane(self, where: Value | IndexedAddress, mask: Value, lanes: int) -> list[Value]:
+        """Return each lane's pointer, which is to a slot on the stack if the lane is masked off."""
+        if not mask.known:
+            where = mask.select(pointers(where), self.f.alloca("i64"))
+        return [lane_address(where, lane) for lane in range(lanes)]
 
-    def _scatter(self, addresses: Value, mask: Value, value: Value) -> None:
-        addresses, mask, value = splat_together(addresses, mask, value)
+    def _gather(
+        self, where: Value | IndexedAddress, element: str, mask: Value, other: Value
+    ) -> Value:
+        f, addresses = self.f, pointers(where)
+        if addresses.lanes == 1:
+            value = self.load_run(addresses, any_lane(mask), f.zero(element))
+            return mask.select(value, other)
+        if masked.has_gather(self.cpu, element) and not (mask.known and self.cpu.slow_gathers):
+            base, offsets = (f.zero("ptr"), where) if isinstance(where, Value) else where[:2]
+            return masked.gather(self.cpu, base, offsets, mask, other)
+        value = Value(f, "poison", element, addresses.lanes)
+        for lane, pointer in enumerate(self.each_lane(where, mask, addresses.lanes)):
+            insert = f"insertelement {value}, {pointer.load(element)}, i32 {lane}"
+            value = f.emit(element, value.lanes, insert)
+        return mask.select(value, other)
+
+    def _scatter(self, where: Value | IndexedAddress, mask: Value, value: Value) -> None:
+        addresses, mask, value = splat_together(pointers(where), mask, value)
         if addresses.lanes == 1:
             self.store_run(addresses, mask, value)
-        elif mask.known and self.cpu.slow_gathers:
-            for lane in range(addresses.lanes):
-                addresses.extract(lane).store(value.extract(lane))
-        else:
+        elif masked.has_scatter(self.cpu, value.element) and not (
+            mask.known and self.cpu.slow_gathers
+        ):
             masked.scatter(self.cpu, addresses, mask, value)
+        else:
+            for lane, pointer in enumerate(self.each_lane(where, mask, addresses.lanes)):
+                pointer.store(value.extract(lane))

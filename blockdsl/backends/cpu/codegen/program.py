@@ -216,7 +216,9 @@ class _Writer:
 
 
 def _compute(codegen: Codegen, nest: LoopNest) -> None:
-    if nest.node.shape:
+    if nest.check is not None:
+        effects.checked_gather(codegen, nest)
+    elif nest.node.shape:
         _fill(codegen, nest, nest.node)
     else:
         codegen.scalars[nest.node] = Vectorizer(codegen, nest, 1).value(nest.node, ())

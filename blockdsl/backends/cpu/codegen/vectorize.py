@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager
 from blockdsl.backends.cpu.codegen.memory import (
     Address,
     GuardedAddress,
+    IndexedAddress,
     Memory,
     Stride,
     StridedAddress,
@@ -178,7 +179,7 @@ class Vectorizer:
                     del inputs[position]
                 pending += [(use, inputs), *[(each, None) for each in reversed(inputs)]]
 
-    def _in_branch(self, node: UOp, index: Index) -> Value:
+    def in_branch(self, node: UOp, index: Index) -> Value:
         """Evaluate a node under a branch, so that the code after it reuses none of the values."""
         inner = Vectorizer(self.codegen, self.nest, self.count, self.inside)
         inner._values = dict(self._values)
@@ -217,6 +218,8 @@ class Vectorizer:
             return self._guarded(node, index, pointers(inputs[0]), inputs[1])
         if node.op is Op.LOAD:
             return self._load(node, inputs[0], pointers(inputs[1]), pointers(inputs[2]))
+        if node.op is Op.INDEX and (indexed := self._indexed(node, inputs[0], pointers(inputs[1]))):
+            return indexed
         values = [pointers(each) for each in inputs]
         if node.arg is UNLIKELY:
             return self._unlikely_branch(node, index, *values)
@@ -238,20 +241,33 @@ class Vectorizer:
             return self._gather(node, index, values[0])
         return self.codegen.alu.render(node, values)
 
+    def _indexed(self, node: UOp, base: Address, offset: Value) -> IndexedAddress | None:
+        """Return an INDEX as a scalar pointer and a vector of offsets, if it is that."""
+        element = self.codegen.alu.dialect.stored_type(pointee(node.dtype))
+        if isinstance(base, IndexedAddress) and offset.lanes == 1:
+            return base._replace(base=base.base.gep(offset, element))
+        if isinstance(base, Value) and base.lanes == 1 and offset.lanes > 1:
+            return IndexedAddress(base, offset, element)
+        return None
+
     def _guarded(self, node: UOp, index: Index, guard: Value, usual: Address) -> Address:
         if self.inside and not node.operand("guard").shape:
             return usual
 
         def general() -> Value:
-            return guard.select(pointers(usual), self._in_branch(node.operand("general"), index))
+            return self.in_branch(node.operand("general"), index)
 
+        holds = every_lane(guard)
         if isinstance(usual, StridedAddress):
-            return GuardedAddress(every_lane(guard), usual, general)
-        return general()
+            return GuardedAddress(holds, usual, lambda: guard.select(usual.pointers(), general()))
+        value = pointers(usual).splat(self.count)
+        return self.f.if_else_value(
+            holds, lambda: value, lambda: general().splat(self.count), likely=True
+        )
 
     def _unlikely_branch(self, node: UOp, index: Index, condition: Value, usual: Value) -> Value:
         def unlikely() -> Value:
-            if_true = self._in_branch(node.operand("if_true"), index)
+            if_true = self.in_branch(node.operand("if_true"), index)
             return condition.select(if_true, usual).splat(self.count)
 
         wanted = any_lane(condition)

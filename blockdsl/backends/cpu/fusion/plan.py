@@ -16,6 +16,7 @@ cheap expressions are ever rematerialized, which bounds the growth of the code.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 
 from blockdsl.backends.cpu.fusion import copy_elision
@@ -59,7 +60,8 @@ class LoopNest:
 
     `outputs` are the materialized blocks that the nest writes, and `inputs` are those that it
     reads. `computed` holds the nodes that are fused into it. `masks_and_loads` lists the loads,
-    boxes and guards among those, since they decide the order and the versions of its loops.
+    boxes and guards among those, since they decide the order and the versions of its loops. A
+    gather's nest also makes its `check`, the FAULT that stands before it.
     """
 
     node: UOp
@@ -71,11 +73,14 @@ class LoopNest:
     computed: set[UOp] = dataclasses.field(default_factory=set)
     masks_and_loads: list[Use] = dataclasses.field(default_factory=list)
     prefetches: list[UOp] = dataclasses.field(default_factory=list)
+    check: UOp | None = None
     cost: float = 1  # of computing one vector
 
     @property
     def blocks(self) -> list[UOp]:
         """Return what to evaluate: the operands of an effect, reduce or scan, else the node."""
+        if self.check is not None:  # The gather itself must wait for the outcome.
+            return [self.check.operand("condition")]
         if self.into is None and (self.node.type == VOID or self.node.op is Op.ATOMIC):
             return [source for source in self.node.src if not isinstance(source, Region)]
         return [self.node]
@@ -129,7 +134,9 @@ class FusionPlan:
         self.prefetching: set[Region] = set()  # the regions in which a nest prefetches
         self.ends: dict[UOp, int] = {}  # the time at which each loop or IF ends
         self._timeline: list[UOp | LoopNest] = []
+        self.checks: dict[UOp, UOp] = {}  # the FAULT that each gather makes as it goes
         self._lay_out(program.body)
+        self.fused_faults = set(self.checks.values())
         self.times = {event: time for time, event in enumerate(self._timeline)}
         self._cost = self._expression_costs()
         self._uses: dict[UOp, Uses] = {}
@@ -140,6 +147,8 @@ class FusionPlan:
             if isinstance(event, LoopNest):
                 event.time = self.times[event]
                 self._use(event, [(event.node, whole(event.node.numel))])
+                if event in self.exit_copies.get(event.region, ()):
+                    self._hosts.setdefault(event.region, []).append(event)
             else:
                 self._decide(event)
 
@@ -157,6 +166,10 @@ class FusionPlan:
 
     def _lay_out(self, region: Region) -> None:
         """Put a region on the timeline, with the copies into and out of its loops and IFs."""
+        for fault, load in itertools.pairwise(region.effects):
+            is_pair = fault.op is CpuOp.FAULT and load.op is Op.LOAD and load.shape
+            if is_pair and fault.operand("address").src == load.operands("pointer"):
+                self.checks[load] = fault
         for node in self.schedule[region]:
             targets = yield_targets(node) if node.op in Group.CONTROL else ()
             if node.op in Group.LOOP:
@@ -212,7 +225,7 @@ class FusionPlan:
 
     def _decide(self, node: UOp) -> None:
         """Give a node its own loop nest, fuse it into its users' nests, or leave it a scalar."""
-        if node.op in Group.CONTROL or node.op in (Op.RESULT, Op.BARRIER):
+        if node.op in (*Group.CONTROL, Op.RESULT, Op.BARRIER) or node in self.fused_faults:
             return
         if node.op is CpuOp.PREFETCH:
             self._find_host(node)
@@ -242,10 +255,12 @@ class FusionPlan:
         walks through.
         """
         block, region = prefetch.operand("pointer"), self.schedule.region_of[prefetch]
-        host = max(self._hosts.get(region, ()), key=lambda nest: nest.work, default=None)
+        # A copy of a block that is in a buffer already may turn out to have nothing to do.
+        hosts = [x for x in self._hosts.get(region, ()) if x.into is None or x.computed]
+        host = max(hosts, key=lambda nest: nest.work, default=None)
         if host is None or host.work < 2 * sum(x.numel for x in (*host.prefetches, block)):
             return
-        passes = sum(nest.domain.numel >= block.numel for nest in self._hosts[region])
+        passes = sum(nest.domain.numel >= block.numel for nest in hosts)
         origin, *strides = block.operands("origin", "strides")
         has_gaps = block.shape[-1] < block.numel and not strides[-2].is_const(block.shape[-1])
         if has_gaps or passes > 1 or host.work >= _WORTH_OVERLAPPING * block.numel:
@@ -268,6 +283,11 @@ class FusionPlan:
         self.materialized.add(node)
         first.outputs.append(node)
         self._compute(node, first, identity)
+        if (check := self.checks.get(node)) is not None:
+            first.check = check
+            first.computed.add(check)
+            self._use(first, [(check.operand("condition"), identity)])
+            self._use(first, [(check.operand("address"), identity)], unlikely=True)
         for nest, index in uses:
             if nest is not first:
                 nest.inputs.append((node, index))
@@ -341,7 +361,7 @@ class FusionPlan:
         """Return whether it would be wrong, or too expensive, to recompute a block for each use."""
         if node.op in (CpuOp.STRIDED, CpuOp.GUARDED, CpuOp.BOX):
             return False
-        if node.op is Op.LOAD and not self._may_defer(node, uses):
+        if node.op is Op.LOAD and (node in self.checks or not self._may_defer(node, uses)):
             return True
         cost = self._cost[node]
         usual = len(uses) - sum(uses.values())

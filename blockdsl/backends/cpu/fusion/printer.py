@@ -68,7 +68,7 @@ class FusionPrinter(Printer):
         nest = self.plan.nests.get(node)
         if nest is not None and any(x.shape for x in (nest.domain, *node.src)):
             self._nest(nest, indent)
-        elif not node.shape and node.op is not CpuOp.PREFETCH:
+        elif not (node.shape or node.op is CpuOp.PREFETCH or node in self.plan.fused_faults):
             self._copies(self.plan.entry_copies.get(node, ()), indent)
             super().node(node, indent)
 

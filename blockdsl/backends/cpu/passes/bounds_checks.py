@@ -15,10 +15,12 @@ from typing import NamedTuple
 from blockdsl.analysis.affine.forms import Affine
 from blockdsl.analysis.masks import Bounds
 from blockdsl.analysis.ranges import range_of
+from blockdsl.analysis.splats import as_scalar
 from blockdsl.backends.cpu.ops import STRIDE_LIMIT, CpuOp, Extent, reduce_with
 from blockdsl.backends.cpu.runtime.abi import Site
-from blockdsl.ir.dtypes import i64, pointee, u1, u64
+from blockdsl.ir.dtypes import i32, i64, pointee, u1, u64
 from blockdsl.ir.ops import Op
+from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import VOID, Type, UOp, const, region
 from blockdsl.libm.unlikely_branch import where_unlikely
 
@@ -41,8 +43,31 @@ def site_of(access: UOp, roots: Iterable[UOp]) -> Site:
 def check_each_lane(site: Site, pointer: UOp, mask: UOp) -> UOp:
     """Return a FAULT that tests the address of every unmasked lane."""
     address = pointer.bitcast(u64)
-    stray = mask & ~_within(site, address, const(site.itemsize, u64))
-    return UOp(CpuOp.FAULT, VOID, (stray, address), site)
+    outside = _outside_by_offsets(site, pointer) or ~_within(site, address, const(site.itemsize, u64))
+    return UOp(CpuOp.FAULT, VOID, (mask & outside, address), site)
+
+
+def _outside_by_offsets(site: Site, pointer: UOp) -> UOp | None:
+    """Test a scalar pointer plus int32 offsets on the offsets, which fill half as many vectors."""
+    blocks, steps = [], []
+    while pointer.op is Op.INDEX and pointer.shape:
+        pointer, offset = pointer.src
+        blocks += [offset] if (step := as_scalar(offset)) is None else []
+        steps += [step] if step else []
+    base = as_scalar(pointer)
+    if base is None or len(site.positions) > 1 or [x.dtype for x in blocks] != [i32]:
+        return None
+    start = functools.reduce(UOp.index, steps, base).bitcast(u64)
+    low, high = ((end - start).cast(i64) for end in _extent(site.positions[0]))
+    shift = log2(site.itemsize)
+    first, last = (-(-low >> shift)).maximum(i32.min), ((high >> shift) - 1).minimum(i32.max)
+    some = first.le(last) & low.le(high) & low.ne(i64.min)  # The differences may have wrapped.
+    first, last = some.where(first, i32.max).cast(i32), some.where(last, i32.min).cast(i32)
+    return blocks[0].lt(first) | blocks[0].gt(last)
+
+
+def _extent(position: int) -> list[UOp]:
+    return [UOp(CpuOp.EXTENT, Type(u64), (), Extent(position, end)) for end in ("low", "high")]
 
 
 def check_box(
@@ -63,7 +88,7 @@ def _within(site: Site, address: UOp, length: UOp) -> UOp:
     """Return whether the `length` bytes at each `address` are in one of the site's allocations."""
     tests = []
     for position in site.positions:
-        low, high = (UOp(CpuOp.EXTENT, Type(u64), (), Extent(position, e)) for e in ("low", "high"))
+        low, high = _extent(position)
         starts = length.le(high - low).where(high - low - length + 1, 0)
         tests.append((address - low).lt(starts))  # unsigned, so an address below `low` fails too
     return functools.reduce(operator.or_, tests)
