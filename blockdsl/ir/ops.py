@@ -256,6 +256,9 @@ class Op(OpKind):
     # its left operands are the part already scanned.
     REDUCE = pure("*blocks combiner", rules.reduce_scan, Combine)
     SCAN = pure("*blocks combiner", rules.reduce_scan, Combine)
+    # Counts how often each position of the 1-D int32 result occurs among the int32 indices. They
+    # wrap, as a GATHER's do. GPUs lack this op, and the language sorts for them.
+    HISTOGRAM = pure("indices", rules.histogram)
     # acc + a @ b, for rank 2, or 3 with a batch axis. a and b have one dtype, except that fp8 kinds
     # mix, as do int8 and uint8. acc is int32 for those integers, fp64 for fp64, and otherwise fp32.
     # The order of the sum is free.

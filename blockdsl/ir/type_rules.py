@@ -156,6 +156,10 @@ def gather(node: UOp, x: UOp, indices: UOp) -> bool:
     return has_type(indices, i32, shape) and has_type(node, x.dtype, shape)
 
 
+def histogram(node: UOp, indices: UOp) -> bool:
+    return node.dtype is indices.dtype is i32 and len(node.shape) == len(indices.shape) == 1
+
+
 def reduce_scan(node: UOp, blocks: Nodes, combiner: UOp) -> bool:
     return (
         one_shape(node, blocks)

@@ -14,15 +14,18 @@ from collections.abc import Callable
 
 from blockdsl.errors import CompilationError
 from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import log2, with_size
-from blockdsl.ir.uop import UOp, const, iota
+from blockdsl.ir.uop import Type, UOp, const, iota
 from blockdsl.language import indexing, reductions, semantic
 from blockdsl.language.constants import constant_int, is_power_of_2
 from blockdsl.language.memory import mask_node
+from blockdsl.language.target_info import current_target
 from blockdsl.language.tensors import Value, node, tensor
 
 # Up to this many (element, bin) pairs, comparing them all is cheaper than sorting.
 _PAIRS_TO_COMPARE = 1 << 15
+_FEW_BINS = 16  # Up to this many, it is also cheaper than a CPU's increments.
 
 
 def _merge(keys: UOp, axis: int, run: int) -> UOp:
@@ -131,6 +134,12 @@ def histogram(input: tensor, num_bins: int, mask: Value | None = None) -> tensor
     x = reductions.widened(tensor(x)).uop
     counted = semantic.broadcast_to(mask_node(mask), x.shape, "a mask") & x.ge(0) & x.lt(bins)
     keys = counted.where(x.cast(dtypes.i32), const(bins, dtypes.i32)).reshape((x.numel,))
+    if current_target().backend == "cpu" and (
+        bins > _FEW_BINS or x.numel * bins > _PAIRS_TO_COMPARE
+    ):
+        # What is not to be counted lands in the second half.
+        counts = UOp(Op.HISTOGRAM, Type(dtypes.i32, (2 * bins,)), (keys,))
+        return tensor(indexing.pick(counts.reshape((2, bins)), 0, 0))
     if x.numel * bins <= _PAIRS_TO_COMPARE:
         hits = tensor(iota(bins))[:, None] == tensor(keys)[None, :]
         return reductions.sum(hits, 1, dtype=dtypes.i32)

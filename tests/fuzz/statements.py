@@ -13,6 +13,7 @@ from tests.fuzz.values import (
     INTS,
     Values,
     bits_of,
+    resized,
     spread,
 )
 
@@ -49,6 +50,7 @@ class Statements(Values):
             weights["update"] = 6 * bool(self.depth and self.scope)
             weights["swap"] = 1.5 * bool(self.depth and self.scope)
             weights["same_twice"], weights["some_lanes"] = 0.4, 0.8
+            weights["flat"], weights["siblings"], weights["count"] = 1.5, 0.4, 0.2
             weights["leave"] = 0.3 + self.loops
             if self.depth < 2 and self.room >= 0:
                 weights |= {
@@ -190,6 +192,72 @@ class Statements(Values):
             return [Code(text, [self.value(dtype, shape, 2)])]
         text = self.window("input", dtype, shape, starts, sizes).format("")
         return [Code(f"{self.variable(dtype, shape)} = {text}")]
+
+    def flat(self):
+        """A flat index that is taken apart, and reads a window or writes rows of another pitch."""
+        size, wide = self.choice((32, 64, 64, 256)), self.choice(("int32", "int32", "int64"))
+        shape = (self.choice((1, 2, 4)),) * self.chance(0.25) + (size,)
+        shape += (1,) * (len(shape) == 1 and self.chance(0.1))
+        width, height = self.choice((2, 3, 8, 9, 16, 23, 32, 48, 58, 300)), self.choice((2, 3, 5))
+        i, row, col, w, h = *map(self.name, ("i", "row", "col")), *map(self.number, (width, height))
+        stores = not self.loops and self.chance(0.3)
+        start = self.choice((0, 0, 0, 5) if stores else (0, 0, 0, 5, -19))
+        line = f"bl.program_id(0).to(bl.{wide}) * {size} + {start} + bl.arange(0, {size})"
+        line = f"{3 * size + 2} - ({line})" if not stores and self.chance(0.08) else line
+        line = spread(line, shape.index(size), len(shape))
+        lines = [f"{i} = {line}", f"{row}, {col} = {i} // {w}, {i} % {w}"]
+        pitch = self.choice((w, w, self.number(width + 3)))
+        step = 1 if pitch == w else self.choice((1, 1, 1, 1, 2, self.number(2), 0 + stores))
+        rows = self.choice((row, row, f"({row} // {h} * {height + 1} + {row} % {h})"))
+        tests = [f"{col} + {{0}} >= 0", f"{col} + {{0}} < {w} - 1", f"{row} + {{0}} > 0"]
+        tests += [f"{row} - {{0}} <= {h}", f"{row} % {h} != 1", f"{i} < {self.number(size + 7)}"]
+        mask = " & ".join(f"({test})" for test in self.shuffled(tests)[: self.randint(1, 4)])
+        mask += " & @0" * self.chance(0.2)
+        lead = f" + bl.arange(0, {shape[0]})[:, None] * 16384" * (shape[0] != size)
+        dtype, parts = self.dtype(), [self.mask(shape, 1)]
+        if stores:
+            out = self.array("out", dtype, 1 << 16)
+            at = f"{out} + ({rows} * {pitch} + {col}) * {step}{lead}"
+            lines.append(f"bl.store({at}, @1, {mask.format(0)})")
+            return [Code("\n".join(lines), [*parts, self.value(dtype, shape, 1)])]
+        if self.chance(0.15):
+            rows = f"(bl.load({self.array('input', 'int32')} + 400 + {row}) & 15)"
+        cols = self.choice([f"{col} + {{0}}"] * 4 + [f"bl.minimum({col} + {{0}}, {w} - 2)"])
+        at = f"{self.array('input', dtype)} + 8192 + ({rows} * {pitch} + {cols}) * {step}{lead}"
+        load = (
+            f"bl.load({at}, {mask}, {self.literal(dtype)})"
+            if self.chance(0.8)
+            else f"bl.load({at})"
+        )
+        other = self.value(dtype, shape, 1)
+        total, shift = self.variable(dtype, shape), self.name("shift")
+        lines.append(f"{total} = {load.format(0)}")
+        if self.chance(0.3):
+            lines.append(f"for {shift} in range(-1, {self.choice((2, self.number(2)))}):")
+            lines.append(f"    {total} += {load.format(shift)}")
+        if self.chance(0.3):
+            lines.append(f"{total} = bl.where({mask.format(1)}, {total}, @1)")
+        return [Code("\n".join(lines), [*parts, other])]
+
+    def siblings(self):
+        """Several reductions of one block, of which the last may need the first."""
+        dtype, shape = self.choice(("int32", "int64", "float32")), self.shape() or (self.length,)
+        block, axis = self.name("block"), self.below(len(shape))
+        parts = [self.value(dtype, shape, 2, dtype in FLOATS)]
+        folds = [f"bl.{name}({{}}, {axis}, keep_dims=True)" for name in ("sum", "max", "min")]
+        first, *others = (self.variable(dtype, resized(shape, axis, 1)) for _ in range(3))
+        lines = [f"{block} = @0", f"{first} = {self.choice(folds[1:]).format(block)}"]
+        for other in others:
+            operand = self.choice((block, f"{block} + {block}", f"{block} - {first}"))
+            lines.append(f"{other} = {self.choice(folds).format(operand)}")
+        lines.append(f"{others[-1]} += {first} - {others[0]}")
+        return [Code("\n".join(lines), parts)]
+
+    def count(self):
+        bins, shape = self.choice((4, 32, 64)), (self.choice((1, 8, 64, 256)),)
+        parts = [self.value("int32", shape, 2), self.mask(shape, 1)]
+        counts = f"bl.histogram(@0 % {bins + 3}, {bins}{', @1' * self.chance(0.5)})"
+        return [Code(f"{self.variable('int32', (bins,))} = {counts}", parts)]
 
     def some_lanes(self):
         """Move or add a few vectors under constant masks, once for each element width."""

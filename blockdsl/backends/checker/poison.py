@@ -101,6 +101,8 @@ def _propagated(node: UOp, operands: Values, poison: list[Array]) -> Array:
         return np.asarray(np.maximum(taken, _without_overflow(poison[1])))
     if node.op in Group.MOVEMENT:
         return np.asarray(pure_values.apply(node, poison))
+    if node.op is Op.HISTOGRAM:
+        return np.full(node.shape, _without_overflow(poison[0]).max())
     if node.op is Op.WHERE:
         return np.maximum(np.where(operands[0], poison[1], poison[2]), _without_overflow(poison[0]))
     if node.op is Op.DOT:

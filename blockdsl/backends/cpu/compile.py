@@ -16,6 +16,8 @@ from blockdsl.backends.cpu.passes import addressing
 from blockdsl.backends.cpu.passes.dot import dot_rules
 from blockdsl.backends.cpu.passes.legalize import legalized
 from blockdsl.backends.cpu.passes.prefetch import add_prefetches
+from blockdsl.backends.cpu.passes.reductions import merge_reductions
+from blockdsl.backends.cpu.passes.unroll import unroll_short_loops
 from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.cpu.target import Cpu, describe
 from blockdsl.backends.options import Options
@@ -39,7 +41,7 @@ class Context(NamedTuple):
 
 
 def lower_accesses(program: Program, context: Context) -> Program:
-    return addressing.lower_accesses(program, context.options.bounds_check)
+    return addressing.lower_accesses(program, context.options.bounds_check, context.cpu.lanes())
 
 
 def lower_dots(program: Program, context: Context) -> Program:
@@ -58,9 +60,11 @@ def fuse_multiply_adds(program: Program, context: Context) -> Program:
 CPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(expand_scaled_dots),
     *COMMON_PASSES,
+    Pass(unroll_short_loops),
     Pass(lower_accesses, CPU),
     Pass(add_prefetches),
     Pass(lower_dots),
+    Pass(merge_reductions),
     Pass(legalize, LEGAL_CPU),  # after the dots: packing their operands adds casts
     Pass(guard_divisions),
     Pass(fuse_multiply_adds),  # the last rewrite: it must see every add

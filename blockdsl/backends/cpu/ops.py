@@ -35,6 +35,15 @@ class CpuOp(OpKind):
     STRIDED = pure("origin *strides", rules.strided)
     # A WHERE whose condition is broadcast, and is nearly always true.
     GUARDED = pure("guard usual general", rules.guarded)
+    # The next three describe runs along the last axis (passes/runs.py). Their blocks are *sampled*:
+    # they are evaluated only at the element where a run starts, and `length` counts from there.
+    # The pointers `general`, which within a run are an int64 scalar `stride` apart. If the scalar
+    # `long` is false, the runs are too short to be worth following.
+    RUNS = pure("general length stride long", rules.runs)
+    # The mask `general`, which within a run is true from `lower` elements on, up to `upper`.
+    SPAN = pure("general length lower upper", rules.span)
+    # A scalar: whether `condition` holds at the start of any of the runs that tile the block.
+    ANY_RUN = pure("length condition", rules.any_run)
     EXTENT = pure("", rules.extent, Extent)  # A uint64 address.
     WORDS = pure("x", rules.words)  # Reads the bytes of narrow elements as int32, on the last axis.
     # A DOT whose b has the shape (..., panels, k, columns of a panel). With a DotInstruction, b
@@ -43,6 +52,9 @@ class CpuOp(OpKind):
     LDEXP = pure("x exponent", arithmetic([fp32]))  # x * 2**exponent, for a whole exponent.
     PREFETCH = effect("pointer", rules.prefetch)  # Advice on a STRIDED, which need not be valid.
     FAULT = effect("condition address", rules.fault, Site)  # Faults at the first true element.
+
+
+SAMPLING = (CpuOp.RUNS, CpuOp.SPAN)  # the blocks whose operands are sampled
 
 
 def is_legal(node: UOp) -> bool:

@@ -57,3 +57,18 @@ def prefetch(node: UOp, pointer: UOp) -> bool:
 
 def fault(node: UOp, condition: UOp, address: UOp) -> bool:
     return is_void(node) and condition.dtype is u1 and has_type(address, u64, condition.shape)
+
+
+def runs(node: UOp, general: UOp, length: UOp, stride: UOp, long: UOp) -> bool:
+    scalars = has_type(stride, i64) and has_type(long, u1)
+    pointers = node.dtype.is_ptr() and same_type(node, general)
+    return scalars and pointers and has_type(length, i32, node.shape)
+
+
+def span(node: UOp, general: UOp, *counts: UOp) -> bool:
+    counted = all(has_type(count, i32, node.shape) for count in counts)
+    return counted and node.dtype is u1 and same_type(node, general)
+
+
+def any_run(node: UOp, length: UOp, condition: UOp) -> bool:
+    return has_type(node, u1) and length.dtype is i32 and has_type(condition, u1, length.shape)

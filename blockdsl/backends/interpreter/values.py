@@ -97,6 +97,11 @@ def _movement(values: Values, node: UOp) -> Array:
             return np.take_along_axis(x, values[1] & (x.shape[node.arg] - 1), node.arg)
 
 
+@pure_values.rule(Pat(Op.HISTOGRAM))
+def _histogram(values: Values, node: UOp) -> Array:
+    return np.bincount(values[0] & (node.numel - 1), minlength=node.numel).astype(np.int32)
+
+
 @pure_values.rule(Pat(Op.RESULT))
 def _result(values: Sequence[Values], node: UOp) -> Array:
     member: Array = values[0][node.arg]

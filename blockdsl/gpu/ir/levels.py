@@ -27,7 +27,7 @@ _AMONG_BLOCK_OPS = (
 )
 # The ops that `assign_layouts` replaces or drops.
 _WITHOUT_LAYOUTS = (
-    *(*Group.MEMORY, *Group.DOT, Op.GATHER, Op.HINT, Op.ASSUME),
+    *(*Group.MEMORY, *Group.DOT, Op.GATHER, Op.HISTOGRAM, Op.HINT, Op.ASSUME),
     *(AsyncOp.ASYNC_COPY, AsyncOp.LOCAL_LOAD, AsyncOp.LOCAL_STORE, AsyncOp.ASYNC_DOT),
 )
 # The block ops that mean the same for one thread.

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from blockdsl.backends.cpu.codegen.loop_nest import NestEmitter
+from blockdsl.backends.cpu.codegen.loop_nest import EVERY_BIT, NestEmitter
 from blockdsl.backends.cpu.codegen.memory import Address, StridedAddress, any_lane, pointers
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import LoopNest
@@ -62,7 +62,7 @@ def atomic(codegen: Codegen, nest: LoopNest) -> None:
         elif not node.shape:
             codegen.scalars[node] = old
 
-    NestEmitter(codegen, nest, unroll=1, may_transpose=False).run(
+    NestEmitter(codegen, nest, unroll=1, may_transpose=False, may_walk=EVERY_BIT).run(
         vector, split=bool(adder and node.shape)
     )
     if lock:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from blockdsl.analysis.aliasing import base_pointers
-from blockdsl.backends.cpu.codegen.loop_nest import NestEmitter
+from blockdsl.analysis.splats import as_scalar
+from blockdsl.backends.cpu.codegen.loop_nest import EVERY_BIT, NestEmitter
 from blockdsl.backends.cpu.codegen.memory import StridedAddress, any_lane
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import LoopNest
@@ -14,6 +15,7 @@ from blockdsl.backends.cpu.ops import Extent, has_contiguous_rows, has_scalar_or
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.cpu.runtime.printing import PrintSite
 from blockdsl.backends.llvm.builder import Value
+from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 
 # An array of this size does not stay in any cache, so a store need not read its lines first.
@@ -26,23 +28,22 @@ _SHORTEST_ROW = 4
 def store(codegen: Codegen, nest: LoopNest) -> None:
     pointer, mask, value = nest.node.src
     row = pointer.shape[-1] if pointer.shape else 1
-    emitter = NestEmitter(
-        codegen, nest, lanes=min(row, codegen.cpu.lanes()) if row >= _SHORTEST_ROW else None
-    )
+    lanes = min(row, codegen.cpu.lanes()) if row >= _SHORTEST_ROW else None
+    emitter = NestEmitter(codegen, nest, lanes=lanes, may_walk=EVERY_BIT)
     streams = None if emitter.transposes else _streams(codegen, nest)
 
     def vector(vectorizer: Vectorizer, index: Index) -> None:
         def write() -> None:
             stored = codegen.stored(vectorizer.value(value, index), value.dtype)
             where = vectorizer.address(pointer, index)
-            if streams is not None and on.known and isinstance(where, StridedAddress):
+            if streams is not None and on.lanes == 1 and isinstance(where, StridedAddress):
                 vectorizer.memory.stream(where, stored, streams)
             else:
-                vectorizer.memory.store(where, on, stored)
+                vectorizer.memory.store(where, on if on.lanes > 1 else on.like(1), stored)
 
         on = vectorizer.value(mask, index)
         codegen.note_change(nest.node, lambda: on)
-        if vectorizer.inside:
+        if vectorizer.inside and on.lanes > 1:
             write()
         else:  # Past the edge there is nothing to compute.
             codegen.f.if_else(any_lane(on), write)
@@ -71,7 +72,11 @@ def fault(codegen: Codegen, nest: LoopNest) -> None:
     """Return from the program with a fault, at the first element that has failed a check."""
     lanes = 1 if nest.node.arg.certain else None
     emitter = NestEmitter(codegen, nest, lanes=lanes, unroll=1, may_transpose=False)
-    emitter.run(_checker(codegen, nest.node), split=False)
+    failed, possible = nest.node.operand("condition"), codegen.f.integer(1, "i1")
+    if failed.op is Op.AND and (first := as_scalar(failed.src[0])) in codegen.scalars:
+        possible = codegen.scalars[first]
+    check = _checker(codegen, nest.node)
+    codegen.f.if_else(possible, lambda: emitter.run(check, split=False))
 
 
 def checked_gather(codegen: Codegen, nest: LoopNest) -> None:

@@ -9,7 +9,8 @@ to three versions, by where it lies against the masks' boxes:
         elif outside every box:         the same, with what the masks leave: mostly constants
         else:                           a loop over the copies, with masks
 
-So the size of the code does not depend on the size of the block.
+So the size of the code does not depend on the size of the block. In a nest that follows runs, the
+chunk is a whole row of the block, and runs.py writes its loop.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from blockdsl.backends.cpu.codegen.memory import row_major, shared_offsets
 from blockdsl.backends.cpu.codegen.prefetch import prefetch
+from blockdsl.backends.cpu.codegen.runs import Walk, walked_bits
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import CHEAP, LoopNest
 from blockdsl.backends.cpu.index import (
@@ -32,7 +34,7 @@ from blockdsl.backends.cpu.index import (
     counted,
     split,
 )
-from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.ops import SAMPLING, CpuOp
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import axis_bits, log2
@@ -43,6 +45,7 @@ _TRANSPOSED_COST = 512  # the highest cost of a chunk that transposes
 # A row this long gets the version outside the boxes. Its length is a power of two, so up to half of
 # it is past the edge.
 _LONG_ROW = 512
+EVERY_BIT = range(64)
 _MAX_LOOPS = 4  # in one nest; the outermost takes all the bits that are left
 
 # A function that writes the code for one vector, given the variables of its unrolled copy.
@@ -54,7 +57,8 @@ class NestEmitter:
 
     `order` lists the bits of the iteration space from the innermost out, and `unroll` limits the
     copies in a chunk. Each bit goes into one of `lane_bits`, `unrolled` and `looped`. `index` holds
-    the source of each bit at the point where code is being written.
+    the source of each bit at the point where code is being written. The `walked` lowest bits are a
+    `Walk`'s instead, if they are all among `may_walk`: their vectors then share one state.
     """
 
     def __init__(
@@ -66,6 +70,7 @@ class NestEmitter:
         unroll: int = 4,
         may_unroll: Collection[int] | None = None,
         may_transpose: bool = True,
+        may_walk: Collection[int] = (),
     ) -> None:
         self.codegen, self.nest = codegen, nest
         count = log2(nest.domain.numel)
@@ -78,6 +83,11 @@ class NestEmitter:
             unroll //= 2
         transposed = self._transposed_bits() if may_transpose else []
         self.transposes = bool(transposed)
+        self.walked = 0 if transposed else walked_bits(nest, may_walk)
+        if self.walked <= len(self.lane_bits) or order[: self.walked] != list(range(self.walked)):
+            self.walked = 0
+        else:
+            rest, allowed = order[self.walked :], []
         self.unrolled = transposed or allowed[: log2(unroll)]
         self.looped = [bit for bit in rest if bit not in self.unrolled]
         self.index = list(constant(0, count))
@@ -89,7 +99,7 @@ class NestEmitter:
         nest, width = self.nest, len(self.lane_bits)
         found: dict[int, None] = {}
         for node, index in nest.inputs + nest.masks_and_loads:
-            if node.op in (CpuOp.BOX, CpuOp.GUARDED):
+            if node.op in (CpuOp.BOX, CpuOp.GUARDED, *SAMPLING):
                 continue
             far = [b for b in index[width:] if b.source is DOMAIN and b.position in self.lane_bits]
             near = [b.position for b in index[:width] if b.source is DOMAIN]
@@ -131,6 +141,15 @@ class NestEmitter:
         If `split` is false, only the version with masks is written.
         """
         codegen, copies = self.codegen, 1 << len(self.unrolled)
+
+        def walking(vectorizer: Vectorizer, index: Index) -> None:
+            prefetch(codegen, self.nest, index[len(self.lane_bits) :])
+            body(vectorizer, index, state[0] if state else [])
+
+        if self.walked:
+            outer = tuple(self.index[self.walked :])
+            Walk(codegen, self.nest, self.lanes, self.walked, outer).emit(walking)
+            return
 
         def unrolled(inside: bool) -> None:
             vectorizer = Vectorizer(codegen, self.nest, self.lanes, inside)

@@ -78,7 +78,9 @@ def _gather_avx2(base: Value, offsets: Value, mask: Value, other: Value) -> Valu
     )
     index, data = ("d" if x.element == "i32" else "q" for x in (at, old))
     wide = ".256" if count == 8 or "q" in (index, data) else ""
-    loaded = f.call(f"llvm.x86.avx2.gather.{index}.{data}{wide}", word, [old, base, at, on, scale], count)
+    loaded = f.call(
+        f"llvm.x86.avx2.gather.{index}.{data}{wide}", word, [old, base, at, on, scale], count
+    )
     back = "inttoptr" if other.element == "ptr" else "bitcast"
     return loaded.shuffle(range(lanes)).convert(back, other.element)
 

@@ -152,8 +152,25 @@ class IndexedAddress(NamedTuple):
         return self.base.gep(self.offsets, self.element)
 
 
+class SplitAddress(NamedTuple):
+    """The addresses of a vector that meets two runs. The lanes `is_later` are in the second."""
+
+    first: StridedAddress
+    second: StridedAddress
+    is_later: Value
+
+    def pointers(self) -> Value:
+        return self.is_later.select(self.second.pointers(), self.first.pointers())
+
+    @property
+    def is_compact(self) -> bool:
+        """Return whether one access for each run beats one for each lane."""
+        offsets = self.first.offsets()
+        return offsets is not None and max(offsets) - min(offsets) < self.first.lanes
+
+
 # Pointers, with as much as is known of their spacing.
-Address = Value | StridedAddress | GuardedAddress | IndexedAddress
+Address = Value | StridedAddress | GuardedAddress | IndexedAddress | SplitAddress
 
 
 def pointers(where: Address) -> Value:
@@ -206,6 +223,11 @@ class Memory:
                 lambda: self.load(where.general(), element, mask, other).splat(lanes),
                 likely=True,
             )
+        if isinstance(where, SplitAddress):
+            if not where.is_compact:
+                return self._gather(where.pointers(), element, mask, other)
+            other = self.load(where.first, element, mask & ~where.is_later, other)
+            return self.load(where.second, element, mask & where.is_later, other)
         if not isinstance(where, StridedAddress):
             return self._load_anywhere(where, element, mask, other)
         if mask.known:
@@ -229,6 +251,12 @@ class Memory:
                 lambda: self.store(where.general(), mask, value),
                 likely=True,
             )
+        elif isinstance(where, SplitAddress) and where.is_compact:
+            with self.f.if_then(any_lane(earlier := mask & ~where.is_later)):
+                self.store(where.first, earlier, value)
+            self.store(where.second, mask & where.is_later, value)
+        elif isinstance(where, SplitAddress):
+            self._scatter(where.pointers(), mask, value)
         elif not isinstance(where, StridedAddress):
             self._store_anywhere(where, mask, value)
         elif run := self._as_run(where, mask):

@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from blockdsl.backends.cpu.codegen import atomics, effects, microkernel, reduce_scan
+from blockdsl.backends.cpu.codegen import atomics, effects, microkernel, reduce_scan, runs
 from blockdsl.backends.cpu.codegen.copy_elision import can_elide
 from blockdsl.backends.cpu.codegen.instructions import instruction_rules
-from blockdsl.backends.cpu.codegen.loop_nest import NestEmitter, memory_order
+from blockdsl.backends.cpu.codegen.loop_nest import EVERY_BIT, NestEmitter, memory_order
 from blockdsl.backends.cpu.codegen.polling import Polls
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.allocation import BufferOwner
@@ -46,8 +46,10 @@ _EMITTERS: dict[OpKind, Callable[[Codegen, LoopNest], None]] = {
     Op.STORE: effects.store,
     Op.PRINT: effects.print_values,
     CpuOp.FAULT: effects.fault,
+    CpuOp.ANY_RUN: runs.any_run,
     Op.ATOMIC: atomics.atomic,
     Op.REDUCE: reduce_scan.reduce,
+    Op.HISTOGRAM: reduce_scan.histogram,
     Op.SCAN: reduce_scan.scan,
     CpuOp.MATMUL: microkernel.matmul,
 }
@@ -230,4 +232,6 @@ def _fill(codegen: Codegen, nest: LoopNest, owner: BufferOwner) -> None:
     def vector(vectorizer: Vectorizer, index: Index) -> None:
         vectorizer.write_buffer(owner, nest.node.dtype, index, vectorizer.value(nest.node, index))
 
-    NestEmitter(codegen, nest, memory_order(nest, codegen.cpu.lanes())).run(vector)
+    NestEmitter(codegen, nest, memory_order(nest, codegen.cpu.lanes()), may_walk=EVERY_BIT).run(
+        vector
+    )

@@ -1,4 +1,4 @@
-"""Emits reductions and scans, along any axis and with any combiner.
+"""Emits reductions and scans, along any axis and with any combiner, and histograms.
 
 Lanes follow memory, whichever axis that is, so some lane bits may be reduced and others not. A
 reduction has an accumulator for each unrolled copy, and combines the copies and then the lanes at
@@ -12,25 +12,34 @@ import functools
 import itertools
 import math
 
-from blockdsl.backends.cpu.codegen.loop_nest import NestEmitter, memory_order
+from blockdsl.backends.cpu.codegen.loop_nest import EVERY_BIT, NestEmitter, memory_order
 from blockdsl.backends.cpu.codegen.memory import coordinate
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import LoopNest
 from blockdsl.backends.cpu.index import Index
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.declaration import OpKind
+from blockdsl.ir.dtypes import DType
 from blockdsl.ir.numerics import Scalar, fit
 from blockdsl.ir.ops import Op
 from blockdsl.ir.shapes import axis_bits
-from blockdsl.ir.uop import UOp, combining_op, results_of
+from blockdsl.ir.uop import UOp, results_of
 
 _COLUMN_VECTORS = 4  # the widest row whose totals stay in registers
 
 
-def _identity(codegen: Codegen, node: UOp) -> Value | None:
-    """Return the identity element of the combiner, if it is known."""
-    op, dtype = combining_op(node), node.src[0].dtype
-    known: dict[OpKind | None, Scalar]
+def _identities(codegen: Codegen, node: UOp) -> list[Value] | None:
+    """Return an identity element for each block, if the combiner joins each by one plain op."""
+    body, count = node.body, len(node.body.results)
+    found = [
+        _identity(codegen, total.op, total.dtype) if {*total.src} == {left, right} else None
+        for total, left, right in zip(body.results, body.args, body.args[count:])
+    ]
+    return [x for x in found if x] if all(found) else None
+
+
+def _identity(codegen: Codegen, op: OpKind, dtype: DType) -> Value | None:
+    known: dict[OpKind, Scalar]
     if dtype.is_floating():
         known = {Op.ADD: -0.0, Op.MUL: 1.0, Op.MAX: math.nan, Op.MIN: math.nan}
     else:
@@ -48,12 +57,12 @@ class _Accumulator:
 
     def __init__(self, codegen: Codegen, node: UOp, lanes: int) -> None:
         self.codegen, self.node, self.lanes = codegen, node, lanes
-        self.identity = _identity(codegen, node)
+        self.identities = _identities(codegen, node)
 
     def start(self) -> list[Variable]:
         f, alu = self.codegen.f, self.codegen.alu
-        if self.identity is not None:
-            return [f.variable(self.identity.splat(self.lanes))]
+        if self.identities is not None:
+            return [f.variable(identity.splat(self.lanes)) for identity in self.identities]
         types = [alu.dialect.type(block.dtype) for block in self.node.operands("blocks")]
         zeros = [f.zero(element, self.lanes) for element in types]
         return [*map(f.variable, zeros), f.variable(f.integer(0, "i1"))]
@@ -64,7 +73,7 @@ class _Accumulator:
     def combined(self, state: list[Variable], values: list[Value]) -> list[Value]:
         """Return the totals combined with `values`, which come after them."""
         merged = self.codegen.combine(self.node.body, self.get(state), values)
-        if self.identity is not None:
+        if self.identities is not None:
             return merged
         begun = state[-1].get()
         return [begun.select(both, alone) for both, alone in zip(merged, values)]
@@ -89,9 +98,11 @@ def reduce(codegen: Codegen, nest: LoopNest) -> None:
     # Long rows are read whole, a few at a time, into totals that live in the result's memory.
     row = len(list(itertools.takewhile(lambda bit: bit not in reduced, order)))
     by_rows = bool(reduced) and 1 << row > _COLUMN_VECTORS * codegen.cpu.lanes()
-    unroll = 4 if len(results) == 1 else 2
+    unroll = 4 if len(results) <= (2 if _identities(codegen, node) else 1) else 2
     may_unroll = reduced if by_rows else None
-    emitter = NestEmitter(codegen, nest, order, unroll=unroll, may_unroll=may_unroll)
+    emitter = NestEmitter(
+        codegen, nest, order, unroll=unroll, may_unroll=may_unroll, may_walk=reduced
+    )
     inner = [bit for bit in emitter.looped if bit in reduced and not by_rows]
     accumulator = _Accumulator(codegen, node, emitter.lanes)
 
@@ -150,7 +161,9 @@ def scan(codegen: Codegen, nest: LoopNest) -> None:
     """
     node = nest.node
     scanned = axis_bits(nest.domain.shape, node.arg.axis)
-    emitter = NestEmitter(codegen, nest, may_unroll=scanned, unroll=2, may_transpose=False)
+    emitter = NestEmitter(
+        codegen, nest, may_unroll=scanned, unroll=2, may_transpose=False, may_walk=scanned
+    )
     accumulator = _Accumulator(codegen, node, emitter.lanes)
     within = [bit for bit in emitter.lane_bits if bit in scanned]
     field = sum(1 << bit for bit in within)  # the bits of a lane's number that are scanned
@@ -161,8 +174,9 @@ def scan(codegen: Codegen, nest: LoopNest) -> None:
         for bit in within:
             reaches = [(lane & field) >= (1 << bit) for lane in every]
             picks = [lane - (1 << bit) if reaches[lane] else emitter.lanes for lane in every]
-            if accumulator.identity is not None:
-                earlier = [values[0].shuffle(picks, accumulator.identity.splat(emitter.lanes))]
+            if accumulator.identities is not None:
+                pairs = zip(values, accumulator.identities)
+                earlier = [x.shuffle(picks, identity.splat(emitter.lanes)) for x, identity in pairs]
                 values = codegen.combine(node.body, earlier, values)
             else:
                 both = codegen.combine(node.body, [x.shuffle(picks, x) for x in values], values)
@@ -177,3 +191,18 @@ def scan(codegen: Codegen, nest: LoopNest) -> None:
         state = accumulator.start()
         with emitter.loops([bit for bit in emitter.looped if bit in scanned]):
             emitter.chunk(advance)
+
+
+def histogram(codegen: Codegen, nest: LoopNest) -> None:
+    """Emit a HISTOGRAM: its indices are computed as vectors, and counted one at a time."""
+    f, node, counts = codegen.f, nest.node, codegen.address(nest.node)
+    size = f.integer(node.numel * node.dtype.itemsize)
+    f.call("llvm.memset.p0.i64", "void", [counts, f.integer(0, "i8"), size, f.integer(0, "i1")])
+
+    def vector(vectorizer: Vectorizer, index: Index) -> None:
+        bins = vectorizer.value(node.operand("indices"), index) & (node.numel - 1)
+        for lane in range(bins.lanes):
+            cell = counts.gep(bins.extract(lane).convert("zext", "i64"), "i32")
+            cell.store(cell.load("i32") + vectorizer.count // bins.lanes)
+
+    NestEmitter(codegen, nest, unroll=1, may_transpose=False, may_walk=EVERY_BIT).run(vector)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
 from blockdsl.backends.cpu.codegen.memory import (
@@ -29,7 +29,7 @@ from blockdsl.backends.cpu.codegen.memory import (
 from blockdsl.backends.cpu.fusion.allocation import BufferOwner, Scratch
 from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest
 from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, split
-from blockdsl.backends.cpu.ops import CpuOp, Extent, unlikely_operand
+from blockdsl.backends.cpu.ops import SAMPLING, CpuOp, Extent, unlikely_operand
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.cpu.runtime.abi import Site
 from blockdsl.backends.cpu.runtime.printing import PrintSite
@@ -131,16 +131,21 @@ class Vectorizer:
     """Evaluates blocks as vectors of `count` lanes, within one stretch of a loop nest's code.
 
     If `inside` is True, every BOX and scalar guard that the nest meets is known to be true. If it
-    is False, every BOX is known to be false.
+    is False, every BOX is known to be false. `known` has values that need no code.
     """
 
     def __init__(
-        self, codegen: Codegen, nest: LoopNest, count: int, inside: bool | None = None
+        self,
+        codegen: Codegen,
+        nest: LoopNest,
+        count: int,
+        inside: bool | None = None,
+        known: Mapping[Use, Address] | None = None,
     ) -> None:
         self.codegen, self.nest, self.count, self.inside = codegen, nest, count, inside
         self.f = codegen.f
         self.memory = Memory(codegen.f, codegen.cpu)
-        self._values: dict[Use, Address] = {}
+        self._values = dict(known or {})
 
     def value(self, node: UOp, index: Index) -> Value:
         """Return the elements `index` of `node`, as a vector or a scalar."""
@@ -177,12 +182,13 @@ class Vectorizer:
                 inputs = operands(*use)
                 if (position := unlikely_operand(use[0])) is not None:
                     del inputs[position]
+                elif use[0].op in SAMPLING:  # Outside a `Walk`, it stands for its first operand.
+                    del inputs[1:]
                 pending += [(use, inputs), *[(each, None) for each in reversed(inputs)]]
 
     def in_branch(self, node: UOp, index: Index) -> Value:
         """Evaluate a node under a branch, so that the code after it reuses none of the values."""
-        inner = Vectorizer(self.codegen, self.nest, self.count, self.inside)
-        inner._values = dict(self._values)
+        inner = Vectorizer(self.codegen, self.nest, self.count, self.inside, self._values)
         return inner.value(node, index)
 
     def scratch_address(self, owner: BufferOwner, dtype: DType, index: Index) -> StridedAddress:
@@ -212,7 +218,7 @@ class Vectorizer:
         self.memory.store(address, self.f.integer(1, "i1"), self.codegen.stored(value, dtype))
 
     def _compute(self, node: UOp, index: Index, inputs: list[Address]) -> Address:
-        if node.op in Group.VIEW:
+        if node.op in Group.VIEW or node.op in SAMPLING:
             return inputs[0]
         if node.op is CpuOp.GUARDED:
             return self._guarded(node, index, pointers(inputs[0]), inputs[1])
@@ -251,7 +257,7 @@ class Vectorizer:
         return None
 
     def _guarded(self, node: UOp, index: Index, guard: Value, usual: Address) -> Address:
-        if self.inside and not node.operand("guard").shape:
+        if guard.known or (self.inside and not node.operand("guard").shape):
             return usual
 
         def general() -> Value:

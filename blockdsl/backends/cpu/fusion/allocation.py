@@ -82,6 +82,7 @@ class Scratch:
             producer = self._plan.nests.get(copy.node)
             fresh = producer is not None and producer.region is loop.body and producer.node.shape
             taken = copy.node in self._shares or copy.node in self._plan.elidable
+            taken |= copy.node.op is Op.HISTOGRAM  # It writes its elements in no set order.
             if producer and fresh and not taken and free_after(copy.into, producer):
                 self._shares[copy.node] = copy.into
             elif copy.node is not copy.into and not free_after(copy.into, copy):

@@ -16,13 +16,22 @@ cheap expressions are ever rematerialized, which bounds the growth of the code.
 from __future__ import annotations
 
 import dataclasses
+import enum
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 from blockdsl.backends.cpu.fusion import copy_elision
 from blockdsl.backends.cpu.fusion.aliasing import Aliasing, same_origin
 from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, whole
-from blockdsl.backends.cpu.ops import CpuOp, has_scalar_origin, origin_of, unlikely_operand
+from blockdsl.backends.cpu.ops import (
+    SAMPLING,
+    CpuOp,
+    has_scalar_origin,
+    origin_of,
+    unlikely_operand,
+)
+from blockdsl.backends.cpu.passes.runs import axis_length, last_axis
 from blockdsl.ir.declaration import PURE, OpKind
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import Schedule, toposort
@@ -46,12 +55,13 @@ _MOST_STORES, _SHORTEST_ELIDED_ROW = 4, 16
 
 _COSTS: dict[OpKind, float] = {
     **dict.fromkeys(Group.VIEW, 0.125),
-    **dict.fromkeys((Op.CONST, CpuOp.BOX, CpuOp.STRIDED, CpuOp.GUARDED), 0),
+    **dict.fromkeys((Op.CONST, CpuOp.BOX, CpuOp.STRIDED, CpuOp.GUARDED, *SAMPLING), 0),
     **dict.fromkeys((Op.FDIV, Op.SQRT, Op.IDIV, Op.MOD), 8),
     Op.GATHER: 16,
 }
-_ALWAYS_MATERIALIZED = (Op.ARG, Op.RESULT, Op.ATOMIC, CpuOp.MATMUL)
-_SHAPE_THE_LOOPS = (Op.LOAD, CpuOp.WORDS, CpuOp.BOX, CpuOp.GUARDED)
+_ALWAYS_MATERIALIZED = (Op.ARG, Op.RESULT, Op.ATOMIC, Op.HISTOGRAM, CpuOp.MATMUL)
+_USE_OPERANDS = (Op.ATOMIC, Op.HISTOGRAM, CpuOp.ANY_RUN)
+_SHAPE_THE_LOOPS = (Op.LOAD, CpuOp.WORDS, CpuOp.BOX, CpuOp.GUARDED, *SAMPLING)
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,7 +91,7 @@ class LoopNest:
         """Return what to evaluate: the operands of an effect, reduce or scan, else the node."""
         if self.check is not None:  # The gather itself must wait for the outcome.
             return [self.check.operand("condition")]
-        if self.into is None and (self.node.type == VOID or self.node.op is Op.ATOMIC):
+        if self.into is None and (self.node.type == VOID or self.node.op in _USE_OPERANDS):
             return [source for source in self.node.src if not isinstance(source, Region)]
         return [self.node]
 
@@ -97,15 +107,43 @@ class LoopNest:
         return (self.cost + depth) * self.domain.numel
 
 
-# The uses of one block. A use maps to True if it is under an unlikely branch.
-Uses = dict[tuple[LoopNest, Index], bool]
+class Frequency(enum.IntEnum):
+    """How often a nest evaluates the elements that it uses."""
+
+    SAMPLED = 0  # once for each run, as a scalar
+    UNLIKELY = 1  # under an unlikely branch
+    USUAL = 2
+
+
+Uses = dict[tuple[LoopNest, Index], Frequency]  # of one block
+_SHARES = {Frequency.SAMPLED: 1 / 64, Frequency.UNLIKELY: _UNLIKELY_SHARE, Frequency.USUAL: 1}
 
 
 def _own_cost(node: UOp) -> float:
     if node.op is Op.LOAD:
-        is_strided = node.operand("pointer").op in (CpuOp.STRIDED, CpuOp.GUARDED)
+        is_strided = node.operand("pointer").op in (CpuOp.STRIDED, CpuOp.GUARDED, CpuOp.RUNS)
         return 1 if is_strided else _COSTS[Op.GATHER]
     return _COSTS.get(node.op, 1 if node.dtype.is_floating() else 0.25)
+
+
+def _can_walk(nest: LoopNest, index: Index, size: int) -> bool:
+    """Return whether a nest that uses these elements may follow runs along rows of this size."""
+    node, row = nest.node, whole(size)
+    if node.op in Group.REDUCE_SCAN and nest.into is None:
+        along = math.prod(nest.domain.shape[node.arg.axis + 1 :]) == 1
+        return along and nest.domain.shape[node.arg.axis] >= size and index[: len(row)] == row
+    return node.op is not CpuOp.MATMUL and nest.check is None and index[: len(row)] == row
+
+
+def _operand_frequency(node: UOp, position: int, how: Frequency) -> Frequency:
+    """Return how often an operand is evaluated, given how often `node` is."""
+    if node.op in SAMPLING:
+        return Frequency.SAMPLED
+    if how is Frequency.SAMPLED and node.op is Op.EXPAND:
+        source = node.src[0].shape
+        # What is the same along a row may be any expression, so the usual limits must hold for it.
+        return how if source and source[last_axis(node.shape)] > 1 else Frequency.UNLIKELY
+    return min(how, Frequency.UNLIKELY) if position == unlikely_operand(node) else how
 
 
 def yield_targets(control: UOp) -> tuple[UOp, ...]:
@@ -194,11 +232,11 @@ class FusionPlan:
                 usual = (s for n, s in enumerate(node.src) if n != unlikely_operand(node))
                 inputs = sum(costs.get(source, 1) for source in usual if source.shape)
                 # The source of a broadcast is either trivial or materialized.
-                most = 1 if node.op is Op.EXPAND else _COST_CEILING
+                most = 1 if node.op is Op.EXPAND else 0 if node.op in SAMPLING else _COST_CEILING
                 costs[node] = min(_own_cost(node) + inputs, most)
         return costs
 
-    def _use(self, nest: LoopNest, uses: Iterable[Use], unlikely: bool = False) -> None:
+    def _use(self, nest: LoopNest, uses: Iterable[Use], how: Frequency = Frequency.USUAL) -> None:
         """Record that `nest` needs these elements. Each block is decided when its turn comes."""
         for node, index in uses:
             if node.op in _ALWAYS_MATERIALIZED and node.shape:
@@ -206,7 +244,7 @@ class FusionPlan:
                 nest.inputs.append((node, index))
             elif node.shape:
                 known = self._uses.setdefault(node, {})
-                known[nest, index] = known.get((nest, index), True) and unlikely
+                known[nest, index] = max(known.get((nest, index), how), how)
 
     def _read_whole(self, nest: LoopNest, blocks: Iterable[UOp]) -> None:
         """Materialize `blocks` for a nest that reads their buffers in an order of its own."""
@@ -219,7 +257,7 @@ class FusionPlan:
         nest = self.nests[node] = LoopNest(
             node, self.schedule.region_of[node], time=self.times[node]
         )
-        if node.op not in (CpuOp.FAULT, Op.PRINT):
+        if node.op not in (CpuOp.FAULT, CpuOp.ANY_RUN, Op.PRINT):
             self._hosts.setdefault(nest.region, []).append(nest)
         return nest
 
@@ -236,17 +274,29 @@ class FusionPlan:
             self._use(nest, [(node.operand("acc"), whole(node.numel))])
         elif node.op is Op.PRINT:
             self._read_whole(self._new_nest(node), [value for value in node.src if value.shape])
-        elif node.op in Group.REDUCE_SCAN or (node.is_effect and node.op is not Op.LOAD):
+        elif node.op is CpuOp.ANY_RUN:
+            uses = [(block, whole(block.numel)) for block in node.src]
+            self._use(self._new_nest(node), uses, Frequency.SAMPLED)
+        elif node.op in (*Group.REDUCE_SCAN, Op.HISTOGRAM) or (
+            node.is_effect and node.op is not Op.LOAD
+        ):
             nest = self._new_nest(node)
             if node.op in Group.REDUCE_SCAN:
                 nest.outputs += results_of(node)
-            elif node in self.materialized:  # an atomic whose old values are used
+            elif node in self.materialized:  # a histogram, or an atomic whose old values are used
                 nest.outputs.append(node)
-            self._use(nest, [(block, whole(block.numel)) for block in nest.blocks])
+            how = Frequency.UNLIKELY if self._is_cold(nest) else Frequency.USUAL
+            self._use(nest, [(block, whole(block.numel)) for block in nest.blocks], how)
         elif node.shape:
             self._fuse_or_materialize(node)
         elif node.op is Op.LOAD or any(source.shape for source in node.src):
             self._compute(node, self._new_nest(node), ())
+
+    def _is_cold(self, nest: LoopNest) -> bool:
+        """Return whether a nest is a bounds check that runs only if a quick test has failed."""
+        if nest.node.op is not CpuOp.FAULT or nest.node.arg.kind == "assert":
+            return False
+        return nest.region.effects == (nest.node,) and nest.region in self.schedule.owner
 
     def _find_host(self, prefetch: UOp) -> None:
         """Give a prefetch to the region's longest nest, unless the hardware prefetcher does better.
@@ -271,8 +321,8 @@ class FusionPlan:
     def _fuse_or_materialize(self, node: UOp) -> None:
         uses = self._uses.pop(node, {})
         if node not in self.materialized and not self._must_materialize(node, uses):
-            for (nest, index), unlikely in uses.items():
-                self._compute(node, nest, index, unlikely)
+            for (nest, index), how in uses.items():
+                self._compute(node, nest, index, how)
             return
         identity = whole(node.numel)
         first = min((nest for nest, _ in uses), key=lambda nest: nest.time, default=None)
@@ -287,21 +337,23 @@ class FusionPlan:
             first.check = check
             first.computed.add(check)
             self._use(first, [(check.operand("condition"), identity)])
-            self._use(first, [(check.operand("address"), identity)], unlikely=True)
+            self._use(first, [(check.operand("address"), identity)], Frequency.UNLIKELY)
         for nest, index in uses:
             if nest is not first:
                 nest.inputs.append((node, index))
 
-    def _compute(self, node: UOp, nest: LoopNest, index: Index, unlikely: bool = False) -> None:
+    def _compute(
+        self, node: UOp, nest: LoopNest, index: Index, how: Frequency = Frequency.USUAL
+    ) -> None:
         """Fuse the elements `index` of `node` into `nest`."""
         nest.computed.add(node)
-        nest.cost += _own_cost(node) * (_UNLIKELY_SHARE if unlikely else 1)
+        nest.cost += _own_cost(node) * _SHARES[how]
         if node.op in _SHAPE_THE_LOOPS:
             nest.masks_and_loads.append((node, index))
         if node.op in (Op.GATHER, CpuOp.WORDS):
             self._read_whole(nest, node.operands("x"))
         for position, use in enumerate(operands(node, index)):
-            self._use(nest, [use], unlikely or position == unlikely_operand(node))
+            self._use(nest, [use], _operand_frequency(node, position, how))
 
     def _try_copy_elision(self, load: UOp, users: list[LoopNest]) -> None:
         """Make a materialized load elidable, if a test at the load can show that this is safe."""
@@ -359,12 +411,13 @@ class FusionPlan:
 
     def _must_materialize(self, node: UOp, uses: Uses) -> bool:
         """Return whether it would be wrong, or too expensive, to recompute a block for each use."""
-        if node.op in (CpuOp.STRIDED, CpuOp.GUARDED, CpuOp.BOX):
+        if node.op in (CpuOp.STRIDED, CpuOp.GUARDED, CpuOp.BOX, *SAMPLING):
             return False
         if node.op is Op.LOAD and (node in self.checks or not self._may_defer(node, uses)):
             return True
         cost = self._cost[node]
-        usual = len(uses) - sum(uses.values())
+        uses = {use: how for use, how in uses.items() if how is not Frequency.SAMPLED}
+        usual = sum(how is Frequency.USUAL for how in uses.values())
         if (usual > 1 and cost > CHEAP) or (len(uses) > 1 and cost > _CHEAP_IF_UNLIKELY):
             return True
         if node.op is Op.PERMUTE and node.arg[-1] != len(node.arg) - 1:
@@ -377,6 +430,8 @@ class FusionPlan:
 
     def _budget(self, node: UOp, nest: LoopNest, index: Index) -> float:
         """Return the highest cost at which `node` is still fused into `nest`."""
+        if self._is_cold(nest):
+            return _CHEAP_IF_UNLIKELY
         varying = sum(bit.source is not CONSTANT for bit in index)
         in_loop = any(self.loops_between(self.schedule.region_of[node], nest.region))
         if in_loop or 1 << varying < nest.domain.numel:
@@ -388,7 +443,10 @@ class FusionPlan:
         """Return whether a load can sink into each of its uses, with the same values and speed."""
         if load.arg.fetches_anew:
             return False
-        if not has_scalar_origin(load.operand("pointer")):
+        if load.operand("pointer").op is CpuOp.RUNS:
+            if not all(_can_walk(nest, index, axis_length(load.shape)) for nest, index in uses):
+                return False
+        elif not has_scalar_origin(load.operand("pointer")):
             row = whole(load.shape[-1])[:2]  # Only evenly spaced rows can be transposed on the way.
             if any(index[: len(row)] != row for _, index in uses):
                 return False

@@ -15,42 +15,59 @@ becomes
 
 An access is also transposed, if need be, so that its last axis is the one that is contiguous in
 memory. bounds_checks.py writes the `if`.
+
+A flat index that is taken apart by `//` and `%` gets the first of these forms that fits it:
+
+1. The quotients cancel, and the whole block is evenly spaced (quotients.py).
+2. Short rows end at the same places in every block, so the block is reshaped into them.
+3. The rows are found at run time, and the pointers become a RUNS and the mask a SPAN (runs.py).
 """
 
 from __future__ import annotations
+
+import functools
+import operator
 
 from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.analysis.affine.forms import Affine
 from blockdsl.analysis.aliasing import base_pointers
 from blockdsl.analysis.conjuncts import conjuncts
-from blockdsl.analysis.masks import Bounds
+from blockdsl.analysis.ranges import power_dividing, range_of
+from blockdsl.analysis.splats import as_scalar
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.passes.bounds_checks import (
     BoxedMask,
     check_box,
     check_each_lane,
+    check_runs,
     site_of,
+    unbounded,
 )
+from blockdsl.backends.cpu.passes.quotients import Recombiner, compare_dividend, divides
+from blockdsl.backends.cpu.passes.runs import Cut, Run, RunAnalysis, axis_length, last_axis
 from blockdsl.backends.cpu.runtime.abi import Site
-from blockdsl.ir.dtypes import i32, i64, u1, u64
+from blockdsl.ir.dtypes import i64, u1, u64
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, transform
-from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import VOID, Program, Type, UOp, const
 from blockdsl.passes.simplify import Simplifier
 
-_PIECE = 16  # the most lanes that any target has
+_SHORTEST_AXIS = 32  # that is worth splitting into rows
+_SHORT_ROW = 64  # Up to this length, finding a row at run time costs more than reading it.
 
 
-def lower_accesses(program: Program, checked: bool) -> Program:
-    lowering = _Lowering(checked)
+def lower_accesses(program: Program, checked: bool, lanes: int) -> Program:
+    lowering = _Lowering(checked, lanes)
     return program.with_body(transform(program.body, lowering.change))
 
 
 class _Lowering:
-    def __init__(self, checked: bool) -> None:
-        self.checked = checked
-        self.addresses = AddressAnalysis(Simplifier())
+    def __init__(self, checked: bool, lanes: int) -> None:
+        self.checked, self.lanes = checked, lanes
+        self.simplify = Simplifier()
+        self.addresses = AddressAnalysis(self.simplify)
+        self.recombiner, self.runs = Recombiner(self.simplify), RunAnalysis(self.simplify)
+        self.cuts: set[Cut] = set()  # the divisions whose runs some access follows
 
     def change(self, old: UOp, node: UOp) -> UOp | None:
         if node.op in Group.MEMORY:
@@ -62,30 +79,52 @@ class _Lowering:
         if node.op is Op.WHERE and node.shape and node.dtype.is_floating():
             # A limit that is not constant is most likely the edge of the data, and far away.
             mask = self._mask(node.operand("condition"))
-            if any(limit.op is not Op.CONST for limit in mask.bounds.upper):
+            has_span = any(part.op is CpuOp.SPAN for part in conjuncts(mask.bounds.rest))
+            if has_span or any(limit.op is not Op.CONST for limit in mask.bounds.upper):
                 return node.with_operands(condition=mask.node)
         return None
 
     def _mask(self, mask: UOp) -> BoxedMask:
         """Return `mask` as a box and a remainder, under the guard that makes the box valid."""
         bounds, guard = self.addresses.guarded_bounds(mask)
-        if not guard.is_const(True) and _divides(mask):
+        if divides(bounds.rest) or (not guard.is_const(True) and divides(mask)):
             # Such a test is a box only in a block that stays within one row, which is not likely.
-            plain = rest = mask.const_like(True)
+            plain, divided, exact = [], [], const(True, u1)
             for part in conjuncts(mask):
-                if _divides(part):
-                    rest &= part
+                if not divides(part):
+                    plain.append(part)
+                elif (found := compare_dividend(part)) and self._is_box(found[0]):
+                    plain.append(found[0])
+                    exact &= found[1]
                 else:
-                    plain &= part
-            bounds, guard = self.addresses.guarded_bounds(self.addresses.simplify(plain))
-            bounds = bounds._replace(rest=self.addresses.simplify(bounds.rest & rest))
+                    divided.append(part)
+            bounds, guard = self.addresses.guarded_bounds(self._all(plain, mask))
+            rest = self._all([bounds.rest, *self._spanned(divided, mask)], mask)
+            bounds, guard = bounds._replace(rest=rest), self.simplify(guard & exact)
         whole = _unboxed(mask)
         if (bounds.lower, bounds.upper) == (whole.bounds.lower, whole.bounds.upper):
-            return whole
+            return _unboxed(bounds.rest) if guard.is_const(True) else whole
         limits = tuple(limit for pair in zip(bounds.lower, bounds.upper) for limit in pair)
         box = UOp(CpuOp.BOX, mask.type, limits)
         box = box if bounds.rest.is_const(True) else box & bounds.rest
         return BoxedMask(_guarded(guard, box, mask), bounds, guard)
+
+    def _all(self, tests: list[UOp], like: UOp) -> UOp:
+        return self.simplify(functools.reduce(operator.and_, tests, like.const_like(True)))
+
+    def _is_box(self, test: UOp) -> bool:
+        return self.addresses.limits(self.simplify(test)).rest.is_const(True)
+
+    def _spanned(self, tests: list[UOp], mask: UOp) -> list[UOp]:
+        """Return `tests`, with one SPAN for those that follow the same runs as an access does."""
+        if not self.cuts:
+            return tests
+        span, others = self.runs.span(tests, mask.shape)
+        if not span.run.cuts or not self.cuts.issuperset(span.run.cuts):
+            return tests
+        general = self._all([test for test in tests if test not in others], mask)
+        length = self.simplify(span.run.length(mask.shape))
+        return [UOp(CpuOp.SPAN, mask.type, (general, length, span.lower, span.upper)), *others]
 
     def _spacing(self, pointer: UOp) -> Affine | None:
         """Return the strides of the whole block, or else those of its contiguous axis alone."""
@@ -103,31 +142,64 @@ class _Lowering:
                 return Affine(rows.origin, strides, const(True, u1))
         return whole
 
-    def _pieces(self, pointer: UOp) -> tuple[UOp, Affine] | None:
-        """Split the last axis into vectors. Return the reshaped pointers and each vector's strides.
+    def _pieces(self, pointer: UOp, run: Run) -> tuple[UOp, Affine] | None:
+        """Split the last axis into pieces, if constant divisors never end a run within one.
 
-        This serves a flat index that is taken apart by `//` and `%`, which is still evenly spaced
-        within nearly every vector.
+        Return the reshaped pointers and their strides.
         """
-        *rows, length = pointer.shape
-        if length < 2 * _PIECE:
+        axis, size = last_axis(pointer.shape), axis_length(pointer.shape)
+        piece = size
+        for dividend, divisor, step in run.cuts:
+            line = self.addresses.along(dividend, last_axis(dividend.shape))
+            if divisor.op is not Op.CONST or step != 1 or line is None:
+                return None
+            piece = min(piece, power_dividing(divisor.arg), range_of(line.origin).divisor)
+        if piece == 1:
             return None
-        pieces = self.addresses.simplify(pointer.reshape((*rows, length // _PIECE, _PIECE)))
-        found = self.addresses.along(pieces, len(rows) + 1)
-        if found is None or not (_is_unit(found.strides[0]) or found.strides[0].is_const(0)):
+        shape = pointer.shape if piece == size else (*pointer.shape[:axis], size // piece, piece)
+        pieces = self.simplify(pointer.reshape(shape))
+        if (found := self.addresses.affine(pieces)) is not None:
+            return pieces, found
+        if piece < self.lanes or min(cut.divisor.arg for cut in run.cuts) > _SHORT_ROW:
+            return None
+        if (found := self.addresses.along(pieces, len(shape) - 1)) is None:
             return None
         guard = const(True, u1) if found.guard.is_const(True) else found.guard
-        strides = (const(0, i64),) * (len(rows) + 1) + found.strides
+        strides = (const(0, i64),) * (len(shape) - 1) + found.strides
         return pieces, Affine(found.origin, strides, guard)
+
+    def _layout(self, pointer: UOp) -> tuple[UOp, Affine | None]:
+        """Return the pointers, perhaps reshaped, with their strides; or a RUNS; or a gather."""
+        spacing = self._spacing(pointer)
+        if spacing is not None and spacing.guard.is_const(True):
+            return pointer, spacing
+        plain = self.recombiner.pointer(pointer) if divides(pointer) else None
+        if plain is not None and (found := self._spacing(plain)) is not None:
+            return plain, found
+        size = axis_length(pointer.shape)
+        if size < _SHORTEST_AXIS or (run := self.runs[pointer]) is None or not run.cuts:
+            return pointer, spacing
+        is_short = any(by.op is Op.CONST and by.arg < size for _, by, _ in run.cuts)
+        if spacing is not None and not (run.has_quotient or is_short or size == pointer.numel):
+            return pointer, spacing
+        if (pieces := self._pieces(pointer, run)) is not None:
+            return pieces
+        long = const(True, u1)
+        for cut in run.cuts:
+            if (divisor := as_scalar(cut.divisor)) is not None:
+                long &= divisor.ge(self.lanes * abs(cut.step))
+        if (long := self.simplify(long)).is_const(False):
+            return pointer, None
+        self.cuts.update(run.cuts)
+        sources = (pointer, self.simplify(run.length(pointer.shape)), run.stride, long)
+        return UOp(CpuOp.RUNS, pointer.type, sources), None
 
     def _access(self, access: UOp) -> UOp:
         pointer, mask, *values = access.src
         spacing = boxed = None
         if pointer.shape:
-            spacing, boxed = self._spacing(pointer), self._mask(mask)
-            mask, flat = boxed.node, pointer.numel == pointer.shape[-1]
-            if spacing is None or (flat and not spacing.guard.is_const(True) and _divides(pointer)):
-                pointer, spacing = self._pieces(pointer) or (pointer, spacing)
+            pointer, spacing = self._layout(pointer)
+            mask = (boxed := self._mask(mask)).node
         if pointer.shape != mask.shape:  # The pieces have other axes than the box.
             mask, *values = (block.reshape(pointer.shape) for block in (mask, *values))
             boxed = _unboxed(mask)
@@ -144,28 +216,25 @@ class _Lowering:
         checks = []
         if self.checked and (roots := base_pointers(pointer)):
             site, used = site_of(access, roots), lowered.permute(back)
-            if spacing is None or boxed is None:
+            if pointer.op is CpuOp.RUNS:
+                span, _ = self.runs.span(conjuncts(access.operand("mask")), mask.shape)
+                checks = [check_runs(site, pointer, mask, span, self.simplify)]
+            elif spacing is None or boxed is None:
                 checks = [check_each_lane(site, used, mask)]
             else:
-                checks = [check_box(site, used, spacing, boxed, self.addresses.simplify)]
+                checks = [check_box(site, used, spacing, boxed, self.simplify)]
         sources = (lowered, *(block.permute(order) for block in (mask, *values)))
         if access.op is Op.STORE:
             return sequence([*checks, access.with_src(sources)])
         made = access.replace(type=Type(access.dtype, lowered.shape), src=sources)
-        return sequence([*checks, made], made.permute(back).reshape(access.shape))
+        result = made.permute(back).reshape(access.shape)
+        self.runs.loads[result] = access
+        return sequence([*checks, made], result)
 
 
 def _unboxed(mask: UOp) -> BoxedMask:
     """Return a mask of which nothing is known, so that its box is the whole block."""
-    lower = tuple(const(0, i32) for _ in mask.shape)
-    upper = tuple(const(size, i32) for size in mask.shape)
-    return BoxedMask(mask, Bounds(lower, upper, mask), const(True, u1))
-
-
-def _divides(block: UOp) -> bool:
-    """Return whether a block is computed with `//` or `%` of blocks."""
-    blocks = toposort([block], lambda node: node.src if node.shape and not node.is_effect else ())
-    return any(node.shape and node.op in (Op.IDIV, Op.MOD) for node in blocks)
+    return BoxedMask(mask, unbounded(mask), const(True, u1))
 
 
 def _is_unit(stride: UOp) -> bool:

@@ -1,8 +1,8 @@
 """Bounds checks: the effect before an access that faults if any lane would leave its allocation.
 
-A gather tests each lane. An evenly spaced block tests only its two extreme addresses, and looks at
-its lanes if that test fails or does not apply. So the quick test may be too strict, but never too
-lax: a fault always comes from a lane that is unmasked and out of bounds.
+A gather tests each lane. An evenly spaced block, or run, tests only its two extreme addresses, and
+looks at its lanes if that test fails or does not apply. So the quick test may be too strict, but
+never too lax: a fault always comes from a lane that is unmasked and out of bounds.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from blockdsl.analysis.masks import Bounds
 from blockdsl.analysis.ranges import range_of
 from blockdsl.analysis.splats import as_scalar
 from blockdsl.backends.cpu.ops import STRIDE_LIMIT, CpuOp, Extent, reduce_with
+from blockdsl.backends.cpu.passes.runs import Span, axis_length
 from blockdsl.backends.cpu.runtime.abi import Site
 from blockdsl.ir.dtypes import i32, i64, pointee, u1, u64
 from blockdsl.ir.ops import Op
@@ -43,7 +44,9 @@ def site_of(access: UOp, roots: Iterable[UOp]) -> Site:
 def check_each_lane(site: Site, pointer: UOp, mask: UOp) -> UOp:
     """Return a FAULT that tests the address of every unmasked lane."""
     address = pointer.bitcast(u64)
-    outside = _outside_by_offsets(site, pointer) or ~_within(site, address, const(site.itemsize, u64))
+    outside = _outside_by_offsets(site, pointer) or ~_within(
+        site, address, const(site.itemsize, u64)
+    )
     return UOp(CpuOp.FAULT, VOID, (mask & outside, address), site)
 
 
@@ -74,14 +77,48 @@ def check_box(
     site: Site, pointer: UOp, spacing: Affine, mask: BoxedMask, simplify: Callable[[UOp], UOp]
 ) -> UOp:
     """Return a check that makes one test for each origin: a scalar, or one for each row."""
-    stray, address = check_each_lane(site, pointer, mask.node).src
+    lanes = mask.node.operand("general") if mask.node.op is CpuOp.GUARDED else mask.node
+    stray, address = check_each_lane(site, pointer, lanes).src
     suspect = simplify(~(_box_within(site, spacing, mask.bounds) & spacing.guard & mask.guard))
     if suspect.shape:
         stray = where_unlikely(suspect.expand(stray.shape), stray, stray.const_like(False))
-    elif all(x.is_const(True) for x in (spacing.guard, mask.guard, mask.bounds.rest)):
+        return _branch(_any(suspect), UOp(CpuOp.FAULT, VOID, (stray, address), site))
+    if all(x.is_const(True) for x in (spacing.guard, mask.guard, mask.bounds.rest)):
         site = site._replace(certain=True)
-    fault = UOp(CpuOp.FAULT, VOID, (stray, address), site)
-    return UOp(Op.IF, VOID, (_any(suspect), region((), [fault]), region((), [])))
+    # Most blocks are in bounds whatever their mask, and that takes far less to find out.
+    nearly = simplify(~(_box_within(site, spacing, unbounded(lanes)) & spacing.guard))
+    stray = stray if nearly is suspect else suspect & stray
+    return _branch(nearly, UOp(CpuOp.FAULT, VOID, (stray, address), site))
+
+
+def unbounded(mask: UOp) -> Bounds:
+    """Return the bounds of a mask of which nothing is known: the whole block."""
+    lower = tuple(const(0, i32) for _ in mask.shape)
+    return Bounds(lower, tuple(const(size, i32) for size in mask.shape), mask)
+
+
+def _branch(suspect: UOp, fault: UOp) -> UOp:
+    return UOp(Op.IF, VOID, (suspect, region((), [fault]), region((), [])))
+
+
+def check_runs(
+    site: Site, pointer: UOp, mask: UOp, span: Span, simplify: Callable[[UOp], UOp]
+) -> UOp:
+    """Return a check that makes one test for each run of a RUNS. `span` covers all of `mask`."""
+    general, length, stride, long = pointer.src
+    spacing = Affine(general, (stride,), const(True, u1))
+
+    def leaves(lower: UOp, upper: UOp) -> UOp:
+        return ~_box_within(site, spacing, Bounds((lower,), (upper,), mask))
+
+    unmasked = span.run.length(pointer.shape).lt(length)
+    unmasked |= leaves(span.lower, span.upper.minimum(length))
+    nearly = simplify(leaves(length.const_like(0), length))
+    condition = where_unlikely(nearly, simplify(unmasked), unmasked.const_like(False))
+    sources = (simplify(long.where(length, axis_length(pointer.shape))), condition)
+    suspect = UOp(CpuOp.ANY_RUN, Type(u1), sources)
+    suspect = suspect if long.is_const(True) else suspect | ~long
+    return _branch(suspect, check_each_lane(site, general, mask))
 
 
 def _within(site: Site, address: UOp, length: UOp) -> UOp:
