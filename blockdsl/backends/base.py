@@ -78,6 +78,10 @@ class Binary(abc.ABC):
     the process or a device is made at the first launch, and left out of its pickled state.
     """
 
+    # Compiles the same UOps with the options that its keywords change, for code that only some
+    # launches need. The runtime sets it, and it is not pickled.
+    recompile: Callable[..., Binary] | None = None
+
     @abc.abstractmethod
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
         """Return a function for each kind of code that this target has, which makes it."""

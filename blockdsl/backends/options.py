@@ -3,8 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 from blockdsl.language.builder import Modes
+
+MAX_GROUP_SIZE = 1024
+
+
+class Merge(NamedTuple):
+    """Asks the CPU back end for the code of `size` programs that are neighbours along `axis`."""
+
+    axis: int
+    size: int
+    inner_axes: int  # how many of a block's own axes come after the one that counts the programs
+    repeatable: bool  # running a program twice leaves memory as running it once does
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +29,7 @@ class Options:
     maxnreg: int | None = None
     waves_per_eu: int = 0  # on AMD, the waves that a SIMD is to hold; 0 leaves it to LLVM
     bounds_check: bool = True  # on the CPU
+    merge_programs: int | None = None  # how many the CPU runs as one; None lets it choose
     async_copy: bool = True  # pipeline the loads that feed a dot
     wgmma: bool = True
     tma: bool = True
@@ -26,6 +39,7 @@ class Options:
     default_dot_input_precision: str | None = None
     launch_cooperative_grid: bool = False  # all the programs run at once
     cpu: str | None = None  # the processor that BLOCKDSL_CPU names; None is the host
+    merge: Merge | None = None  # set only by a CPU binary that wants its merged code
 
     @property
     def modes(self) -> Modes:

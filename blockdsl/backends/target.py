@@ -81,7 +81,7 @@ class Target:
         """Return how many programs run at once, counting one to a core or a multiprocessor."""
         if self.chip is not None:
             return self.chip.multiprocessors
-        from blockdsl.backends.cpu.runtime.loader import thread_count
+        from blockdsl.backends.cpu.runtime.threads import thread_count
 
         return thread_count()
 

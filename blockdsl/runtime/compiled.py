@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 import types
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from blockdsl.backends.base import Binary, Listings
 from blockdsl.backends.options import Options
@@ -38,6 +40,7 @@ class CompiledKernel:
         """Compile block UOps whose parameters are `signature.params()`. They need no source."""
         self.name, self.target, self.options = program.name, target.name, options
         self.signature, self._target, self.captures = signature, target, Captures()
+        recompile = partial(_recompile, program, signature, target, options)
         self.program = program = widen_float_arguments(signature.with_ones(program))
         trace.record(Stage("frontend", time.perf_counter() - trace.start, program))
         try:
@@ -46,6 +49,8 @@ class CompiledKernel:
             raise CompilationError("branches and loops are nested too deeply here") from None
         self.written = frozenset(signature.names[position] for position in self.written_positions)
         self.launched = False
+        if not target.is_gpu and not target.is_interpreted:
+            self.binary.recompile = recompile
         self.stages = [(stage.name, stage.seconds) for stage in trace.stages]
         dumps = {name: partial(self._dump, show) for name, show in self.binary.dumps().items()}
         self.asm = Listings(uops=lambda: format_program(program), **dumps, **self.binary.listings())
@@ -95,6 +100,13 @@ class CompiledKernel:
     def _save(self) -> None:
         if self._is_cached:
             cache.store(self.identity, (self.binary, self.written_positions))
+
+
+def _recompile(
+    program: Program, signature: Signature, target: Target, options: Options, **changes: Any
+) -> Binary:
+    options = dataclasses.replace(options, **changes)
+    return CompiledKernel(program, signature, target, options, Trace.from_environment()).binary
 
 
 def compile_function(

@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from blockdsl.backends.base import Grid
-from blockdsl.backends.options import Options
+from blockdsl.backends.options import MAX_GROUP_SIZE, Options
 from blockdsl.ir.shapes import MAX_GRID_SIZE
 from blockdsl.language.constants import unwrap
 from blockdsl.private_apis import environ
@@ -42,7 +42,8 @@ _IGNORED = (
     "max_num_imprecise_acc_default",
     "extern_libs",  # where libdevice is; ours is built in, and other symbols are refused
 )
-_FIELDS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "cpu")
+_INTERNAL = ("cpu", "merge")
+_FIELDS = tuple(field.name for field in dataclasses.fields(Options) if field.name not in _INTERNAL)
 OPTION_NAMES = frozenset((*_FIELDS, *_IGNORED, "ptx_options", "instrumentation_mode"))
 
 _USE_CHECKER = "Use BLOCKDSL_CHECK=1, which looks for stray accesses, races and overflow."
@@ -109,7 +110,7 @@ def _apply_settings(
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _checked(**values: Any) -> Options:
-    for name in ("num_warps", "num_stages", "maxnreg", "waves_per_eu"):
+    for name in ("num_warps", "num_stages", "maxnreg", "waves_per_eu", "merge_programs"):
         if name in values:
             if not isinstance(values[name], numbers.Integral) or values[name] < 0:
                 raise ValueError(f"{name} must be a whole number, not {values[name]!r}")
@@ -117,6 +118,11 @@ def _checked(**values: Any) -> Options:
     options = Options(**values)
     if options.num_warps not in (1, 2, 4, 8, 16, 32):
         raise ValueError(f"num_warps must be a power of two up to 32, not {options.num_warps}")
+    size = options.merge_programs
+    if size is not None and (size.bit_count() != 1 or size > MAX_GROUP_SIZE):
+        raise ValueError(
+            f"merge_programs must be a power of two up to {MAX_GROUP_SIZE}, not {size}"
+        )
     return options
 
 

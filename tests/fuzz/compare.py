@@ -22,6 +22,7 @@ import blockdsl
 import blockdsl.language as bl
 from blockdsl import sim
 from blockdsl.backends import interpreter
+from blockdsl.backends.cpu import compile as cpu_compile
 from blockdsl.backends.cpu import target
 from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import run_passes
@@ -133,6 +134,19 @@ def _using(backend):
         yield
 
 
+def _merging(inner_axes, grid):
+    """Merges along the longest axis of the grid, and puts the group's axis where the case says."""
+    plan = cpu_compile.plan_merge
+
+    def replanned(*args):
+        found = plan(*args)
+        if found is None or inner_axes is None:
+            return found
+        return found._replace(axis=grid.index(max(grid)), inner_axes=inner_axes)
+
+    return mock.patch.object(cpu_compile, "plan_merge", replanned)
+
+
 def run(case, backend, assemble=False):
     """The arrays after a launch.
 
@@ -141,7 +155,8 @@ def run(case, backend, assemble=False):
     (arguments, written), options = _arguments(case), dict(case.options)
     on_gpu, large = backend.startswith("sim:"), options.pop("large", 0) and backend != "interpreter"
     least_large = 0 if large else signature.LARGE_ELEMENTS
-    with _using(backend), mock.patch.object(signature, "LARGE_ELEMENTS", least_large):
+    merging = _merging(options.pop("inner_axes", None), case.grid)
+    with _using(backend), mock.patch.object(signature, "LARGE_ELEMENTS", least_large), merging:
         built = _kernel(case.source)[case.grid](**arguments, ON_GPU=on_gpu, **options)
         if assemble and on_gpu:
             text, binary = ("ptx", "cubin") if backend.startswith("sim:sm") else ("llir", "hsaco")

@@ -34,6 +34,9 @@ class Kernels(Statements):
         options |= {switch: False for switch in switches if self.chance(0.08)}
         options |= {"maxnreg": self.choice((48, 64, 128))} if self.chance(0.12) else {}
         options |= {"large": True} if self.chance(0.12) else {}
+        if max(self.grid) > 1 and not around_products and self.chance(0.5):
+            sizes = [size for size in (2, 4, 8) if size <= max(self.grid)]
+            options |= {"merge_programs": self.choice(sizes), "inner_axes": self.randint(0, 3)}
         return Draft(statements, self.arguments, self.grid, options)
 
     def matmul(self):

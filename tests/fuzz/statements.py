@@ -26,6 +26,7 @@ class Statements(Values):
     def __init__(self, roll, size):
         super().__init__(roll)
         self.grid = self.choice(GRIDS) if self.chance(0.25) else (self.randint(1, 3),)
+        self.grid = (self.randint(4, 9),) if self.chance(0.08) else self.grid
         self.programs = math.prod(self.grid)
         self.names = self.depth = self.loops = 0
         self.room, self.nesting = size, min(size + 1, 3)  # for statements, and of expressions

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from blockdsl.backends.cpu.codegen.program import generate
 from blockdsl.backends.cpu.fusion.fused_program import FusedProgram, plan_fusion
 from blockdsl.backends.cpu.ops import CPU, LEGAL_CPU
-from blockdsl.backends.cpu.passes import addressing
+from blockdsl.backends.cpu.passes import addressing, merge
 from blockdsl.backends.cpu.passes.dot import dot_rules
 from blockdsl.backends.cpu.passes.legalize import legalized
+from blockdsl.backends.cpu.passes.merge_plan import plan_merge
 from blockdsl.backends.cpu.passes.prefetch import add_prefetches
 from blockdsl.backends.cpu.passes.reductions import merge_reductions
 from blockdsl.backends.cpu.passes.unroll import unroll_short_loops
@@ -72,11 +73,36 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
 )
 
 
+def merge_programs(program: Program, context: Context) -> Program:
+    assert context.options.merge
+    return merge.merge_programs(program, context.options.merge)
+
+
+def join_axes(program: Program, context: Context) -> Program:
+    assert context.options.merge
+    return merge.join_axes(program, context.options.merge)
+
+
+# The table for the code of a group of programs.
+_SIMPLIFIED = CPU_PASSES.index(COMMON_PASSES[-1]) + 1
+MERGED_PASSES: tuple[Pass[Context], ...] = (
+    Pass(merge_programs),
+    *CPU_PASSES[:_SIMPLIFIED],
+    Pass(join_axes),
+    *CPU_PASSES[_SIMPLIFIED:],
+)
+
+
 def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> CpuBinary:
-    context = Context(cpu, options)
-    fused = run_passes(program, CPU_PASSES, context, trace)
+    context, is_merged = Context(cpu, options), options.merge is not None
+    fused = run_passes(program, MERGED_PASSES if is_merged else CPU_PASSES, context, trace)
     assert isinstance(fused, FusedProgram)
-    binary = generate(fused, cpu, context.contracts)
+    grouping = None
+    if not is_merged:
+        with program.graph.active():
+            simplified = trace.after(COMMON_PASSES[-1].name)
+            grouping = plan_merge(program, simplified, options.merge_programs)
+    binary = generate(fused, cpu, context.contracts, False, grouping, options.merge)
     return dataclasses.replace(binary, cooperative=options.launch_cooperative_grid)
 
 
@@ -84,4 +110,4 @@ def with_line_table(binary: CpuBinary, options: Options, trace: Trace) -> CpuBin
     """Emit the same code again from the trace of its passes, with source lines attached."""
     cpu, fused = describe(binary.machine), trace.after("plan_fusion")
     assert isinstance(fused, FusedProgram)
-    return generate(fused, cpu, Context(cpu, options).contracts, line_table=True)
+    return generate(fused, cpu, Context(cpu, options).contracts, True, binary.grouping)

@@ -15,7 +15,7 @@ import pytest
 import blockdsl
 import blockdsl.language as bl
 from blockdsl.backends.base import HOST, Buffer
-from blockdsl.backends.cpu.runtime.loader import thread_count
+from blockdsl.backends.cpu.runtime.threads import thread_count
 from blockdsl.backends.llvm.machine import Machine
 
 

@@ -9,9 +9,9 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
-from blockdsl.backends.cpu.runtime import abi, binary, loader
+from blockdsl.backends.cpu.runtime import abi, binary, threads
 
-MORE_THAN_THREADS = min(2 * loader.thread_count() + 30, abi.MAX_THREADS)
+MORE_THAN_THREADS = min(2 * threads.thread_count() + 30, abi.MAX_THREADS)
 
 
 @pytest.fixture(autouse=True)
@@ -203,9 +203,9 @@ def run_until_polled(kernel, x, *numbers, **meta):
     arguments = np.array([x.ctypes.data] * 2 + [x.ctypes.data + x.nbytes, *numbers], "uint64")
     scratch = np.zeros(built.scratch_bytes + 64, "uint8")
     aligned = scratch.ctypes.data + -scratch.ctypes.data % 64
-    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int32] * 3)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int32] * 4)
     program = signature(built.loaded.library[abi.ENTRY])
-    outcome = program(arguments.ctypes.data, thread.ctypes.data, aligned, 0, 0, 0)
+    outcome = program(arguments.ctypes.data, thread.ctypes.data, aligned, 0, 0, 0, 1)
     assert outcome == abi.Outcome.STOPPED and not locks.any()
 
 

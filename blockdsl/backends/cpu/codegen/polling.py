@@ -52,6 +52,10 @@ class Polls:
         self._costs: dict[Region, int] = {}
         self._depth = 0
 
+    def enter_program_loop(self) -> None:
+        """Note that the function runs many programs, so that their loops' work adds up."""
+        self._depth += 1
+
     def after_nest(self, nest: LoopNest) -> None:
         if nest.node.op is not CpuOp.FAULT:  # A FAULT is mostly under a branch that is not taken.
             self._in_line += self._nest_cycles(nest)

@@ -5,14 +5,17 @@ A `FusedProgram` comes in, and a `CpuBinary` with its LLVM IR goes out.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from blockdsl.backends.cpu.codegen import atomics, effects, microkernel, reduce_scan, runs
 from blockdsl.backends.cpu.codegen.copy_elision import can_elide
 from blockdsl.backends.cpu.codegen.instructions import instruction_rules
 from blockdsl.backends.cpu.codegen.loop_nest import EVERY_BIT, NestEmitter, memory_order
 from blockdsl.backends.cpu.codegen.polling import Polls
+from blockdsl.backends.cpu.codegen.program_loop import each_program, launch_invariants
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.allocation import BufferOwner
 from blockdsl.backends.cpu.fusion.fused_program import FusedProgram
@@ -26,16 +29,17 @@ from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu, Dialect
 from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
 from blockdsl.backends.llvm.line_table import DebugFunction
-from blockdsl.ir.declaration import OpKind
+from blockdsl.backends.options import Merge
+from blockdsl.ir.declaration import GLOBAL, OpKind
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Region, UOp, results_of
 
 # These go into the estimate of a program's time, by which the pool shares out the grid.
 _CALL_CYCLES = 16
-_ASSUMED_TRIP_COUNT = 16  # for every loop
-_DEEPEST_NEST = 8  # Loops that are nested deeper than this are not counted.
+_ASSUMED_TRIP_COUNT = 16  # for a loop whose count is not a constant
 _MOST_CYCLES = 1 << 40  # The pool multiplies the estimate by a number of programs.
+_SHORT_PROGRAM_CYCLES = 1024  # if each such loop makes one iteration
 
 # The variables for the scalars that a loop or an IF yields, by position. Blocks are copied between
 # buffers.
@@ -56,43 +60,69 @@ _EMITTERS: dict[OpKind, Callable[[Codegen, LoopNest], None]] = {
 
 
 def generate(
-    program: FusedProgram, cpu: Cpu, contract: bool, line_table: bool = False
+    program: FusedProgram,
+    cpu: Cpu,
+    contract: bool,
+    line_table: bool = False,
+    grouping: abi.Grouping | None = None,
+    merge: Merge | None = None,
 ) -> CpuBinary:
     """Emit a program. `contract` lets LLVM fuse the adds that FMA contraction has left open.
 
     With `line_table`, each instruction carries its source line. Only `explain` wants that.
+    A single program has a `grouping` if it may be merged, and a group's program has its `merge`.
     """
+    effects, is_merged = list(all_effects(program.body)), merge is not None
+    axis = 0 if is_merged else fastest_axis(program)
     with program.graph.active():
         writer = _Writer(program, cpu, contract, line_table)
-        writer.region(program.body)
+        is_short = _cycles(program, cpu, assumed_trip_count=1) <= _SHORT_PROGRAM_CYCLES
+        runs_alone = bool(writer.polls.waits) or any(effect.op is Op.PRINT for effect in effects)
+        loops = is_merged or (is_short and not runs_alone)
+        if (plan := grouping or merge) and not plan.repeatable:
+            writer.replay_word = abi.Thread.WROTE if is_merged else abi.Thread.DRY
+        with writer.programs(program.body, axis, not is_merged) if loops else nullcontext():
+            if writer.replay_word is abi.Thread.WROTE:
+                abi.put(writer.codegen.thread, abi.Thread.WROTE, 0)
+            writer.region(program.body)
         writer.f.ret(writer.f.integer(abi.Outcome.DONE, "i32"))
-    cycles = _CALL_CYCLES + sum(_cycles(nest, program, cpu) for nest in program.plan.all_nests())
     return CpuBinary(
         machine=cpu.machine,
         params=tuple((param.arg.name, param.dtype) for param in program.params),
         llir=str(writer.f.module),
         scratch_bytes=program.scratch.size,
-        cycles=int(min(cycles, _MOST_CYCLES)),
-        unbounded=any(e.op in Group.LOOP or e.op is Op.PRINT for e in all_effects(program.body)),
+        cycles=_cycles(program, cpu, _ASSUMED_TRIP_COUNT),
+        unbounded=runs_alone or any(x.op in Group.LOOP and not _trip_count(x) for x in effects),
         may_wait=bool(writer.polls.waits),
-        fastest_axis=fastest_axis(program),
+        fastest_axis=axis,
         sites=tuple(writer.codegen.sites),
         prints=tuple(writer.codegen.prints),
+        loops=loops,
+        grouping=grouping,
     )
 
 
-def _cycles(nest: LoopNest, program: FusedProgram, cpu: Cpu) -> float:
-    """Estimate the cycles that a loop nest takes in one run of the program."""
-    if nest.node.op is CpuOp.FAULT and nest.node.arg.certain:
-        return 0
-    loops = sum(1 for _ in program.plan.loops_between(program.body, nest.region))
-    trip_count = math.pow(_ASSUMED_TRIP_COUNT, min(loops, _DEEPEST_NEST))
-    return max(nest.cost, nest.work / cpu.lanes()) * trip_count
+def _trip_count(loop: UOp) -> int | None:
+    """Return a loop's trip count, if that is a constant."""
+    if loop.op is not Op.FOR or (count := loop.operand("trip_count")).op is not Op.CONST:
+        return None
+    return int(count.arg) % (1 << count.dtype.bits)
+
+
+def _cycles(program: FusedProgram, cpu: Cpu, assumed_trip_count: int) -> int:
+    """Estimate the cycles that one run of the program takes."""
+    total: float = _CALL_CYCLES
+    for nest in program.plan.all_nests():
+        if nest.node.op is not CpuOp.FAULT or not nest.node.arg.certain:
+            loops = program.plan.loops_between(program.body, nest.region)
+            repeats = math.prod(_trip_count(loop) or assumed_trip_count for loop in loops)
+            total += max(nest.cost, nest.work / cpu.lanes()) * min(repeats, _MOST_CYCLES)
+    return int(min(total, _MOST_CYCLES))
 
 
 class _Writer:
     def __init__(self, program: FusedProgram, cpu: Cpu, contract: bool, line_table: bool) -> None:
-        params = ["ptr, noalias", "ptr", "ptr, noalias align 64", "i32", "i32", "i32"]
+        params = ["ptr, noalias", "ptr", "ptr, noalias align 64", *["i32"] * 4]
         attributes = f'nounwind "min-legal-vector-width"="{8 * cpu.vector_bytes}"'
         self.f: Function
         if line_table and program.location is not None:
@@ -102,8 +132,30 @@ class _Writer:
         alu = Alu(self.f, Dialect(contract=contract), instruction_rules)
         positions = (param.arg.position for param in program.params)
         words = dict(zip(positions, abi.first_words(param.dtype for param in program.params)))
-        self.codegen = Codegen(cpu, alu, program.plan, program.scratch, words)
+        self.codegen = Codegen(cpu, alu, program.plan, program.scratch, words, self.f.params[3:6])
         self.polls = Polls(self.codegen)
+        self.replay_word: abi.Thread | None = None  # that each write sets, or obeys
+
+    @contextmanager
+    def programs(self, body: Region, fastest_axis: int, wraps: bool) -> Iterator[None]:
+        """Enclose a program's code in the loop over programs."""
+        for node in launch_invariants(self.codegen.plan, body):
+            self.f.locate(node.loc)
+            self.codegen.scalars[node] = self.scalar(node)
+        self.polls.enter_program_loop()
+        with each_program(self.codegen, fastest_axis, wraps):
+            yield
+
+    def nest(self, nest: LoopNest) -> None:
+        """Emit a loop nest. A write also does its part for the replay of a group that faults."""
+        codegen, word = self.codegen, self.replay_word if GLOBAL in nest.node.op.writes else None
+        emit = functools.partial(_EMITTERS.get(nest.node.op, _compute), codegen, nest)
+        if word is abi.Thread.WROTE:
+            abi.put(codegen.thread, word, 1)
+        if word is abi.Thread.DRY:
+            self.f.if_else(abi.get(codegen.thread, word).compare("eq", 0), emit, likely=True)
+        else:
+            emit()
 
     def region(self, region: Region) -> None:
         codegen = self.codegen
@@ -112,7 +164,7 @@ class _Writer:
             if node in codegen.plan.elidable:
                 self.copy_unless_elided(node)
             elif (nest := codegen.plan.nests.get(node)) is not None:
-                _EMITTERS.get(node.op, _compute)(codegen, nest)
+                self.nest(nest)
                 self.polls.after_nest(nest)
             elif node.op is Op.IF:
                 self.branch(node)

@@ -54,6 +54,7 @@ class Codegen:
     plan: FusionPlan
     scratch: Scratch
     words: dict[int, int]  # the first argument word of each PARAM, by its position
+    program_id: list[Value]
     scalars: dict[UOp, Value] = dataclasses.field(default_factory=dict)
     # For each elidable load, whether its copy is elided at run time.
     elided: dict[UOp, Value] = dataclasses.field(default_factory=dict)
@@ -81,10 +82,6 @@ class Codegen:
     @property
     def scratch_memory(self) -> Value:
         return self.f.params[2]
-
-    @property
-    def program_id(self) -> list[Value]:
-        return self.f.params[3:]
 
     def address(self, owner: BufferOwner) -> Value:
         return self.scratch_memory.gep(self.scratch[owner])

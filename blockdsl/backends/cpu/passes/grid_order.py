@@ -7,13 +7,15 @@ which order they run, the pool takes the axis on which one program's data contin
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.ir.declaration import PURE
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects, toposort
 from blockdsl.ir.uop import Program, UOp
 
-Slope = int | None  # how much a scalar grows from one program to the next; None if not constant
+Slope = int | None  # how much a value grows from one program to the next; None if not constant
 
 
 def fastest_axis(program: Program) -> int:
@@ -27,15 +29,20 @@ def fastest_axis(program: Program) -> int:
         if effect.op in Group.MEMORY and (pointer := effect.operand("pointer")).op is CpuOp.STRIDED
     ]
     origins = [block.operand("origin") for block in blocks]
-    order = toposort(origins, lambda node: node.src if node.op.nature is PURE else ())
 
     def continued(axis: int) -> int:
-        slopes: dict[UOp, Slope] = {}
-        for node in order:
-            slopes[node] = _slope(node, axis, [slopes.get(source) for source in node.src])
+        slopes = slopes_along(origins, axis)
         return sum(x.numel for x, origin in zip(blocks, origins) if slopes[origin] == x.shape[-1])
 
     return max((0, 1), key=continued)
+
+
+def slopes_along(roots: Sequence[UOp], axis: int) -> dict[UOp, Slope]:
+    """Return the slope of each of `roots`, going by the ids alone and not by what is loaded."""
+    slopes: dict[UOp, Slope] = {}
+    for node in toposort(roots, lambda node: node.src if node.op.nature is PURE else ()):
+        slopes[node] = _slope(node, axis, [slopes.get(source) for source in node.src])
+    return slopes
 
 
 def _slope(node: UOp, axis: int, slopes: list[Slope]) -> Slope:
@@ -46,7 +53,11 @@ def _slope(node: UOp, axis: int, slopes: list[Slope]) -> Slope:
     known = [slope for slope in slopes if slope is not None]
     if len(known) < len(slopes):
         return None
-    if node.op in (Op.ADD, Op.INDEX, Op.CAST, Op.HINT):
+    if node.op in (Op.ADD, Op.INDEX, Op.CAST, Op.HINT) or node.op in Group.VIEW:
         return sum(known)
+    if node.op is Op.SUB:
+        return known[0] - known[1]
+    if node.op in (Op.MOD, Op.MIN):  # Nearly every program is short of the bound.
+        return sum(known) if 0 in known else None
     factors = [source.arg for source in node.src if source.op is Op.CONST]
     return sum(known) * factors[0] if node.op is Op.MUL and factors else None

@@ -12,9 +12,13 @@ the low and the high address of its allocation. An integer or bool is an int64 o
 float of any dtype is a C double. `fault` is room for a `Fault`, which `CpuBinary.fault` turns into
 an exception.
 
-The pool calls the kernel once for each program, and the kernel returns an `Outcome`:
+The pool calls the kernel for `count` programs from (x, y, z) on. It returns an `Outcome`, at the
+first program that does not end as DONE. The count is 1 unless `Descriptor.LOOPS` is set.
 
-    int32 program(word *arguments, word *thread, void *scratch, int32 x, int32 y, int32 z)
+    int32 program(word *arguments, word *thread, void *scratch, int32 x, y, z, int32 count)
+
+The code for merged programs (passes/merge.py) is a second such function. For it, x and `count`
+count groups along the merged axis, and y and z are the ids on the other two axes.
 """
 
 from __future__ import annotations
@@ -24,6 +28,7 @@ import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from blockdsl.backends.options import MAX_GROUP_SIZE
 from blockdsl.errors import Location
 from blockdsl.ir.dtypes import DType
 
@@ -33,6 +38,7 @@ if TYPE_CHECKING:
 ENTRY = "program"
 CACHE_LINE = 64
 MAX_THREADS = 1024
+SITE_BITS = 32
 LOCK_COUNT = 1024  # for float atomics, each in a cache line of its own
 
 
@@ -63,7 +69,7 @@ class Activity(enum.IntEnum):
 class Fault(enum.IntEnum):
     """The words in which a launch reports its first fault."""
 
-    SITE = 0  # which of the kernel's checks failed
+    SITE = 0  # which of the kernel's checks failed; above SITE_BITS is any group's size
     DETAIL = 1  # the stray address; in a deadlock, the threads if programs are left to start, or 0
     PROGRAM = 2  # its number in grid order, x fastest
 
@@ -80,6 +86,15 @@ class Descriptor(enum.IntEnum):
     MOST_THREADS = 6  # the limit on the threads that stalls.py starts; 0 if no program can wait
     PATIENCE = 7  # nanoseconds before it starts threads while some programs are busy
     GRACE = 8  # nanoseconds for which all programs must be idle, to count as a deadlock
+    LOOPS = 9  # 1 if the kernel's function takes several programs at once
+    GROUP_SIZES = 10  # the sum of `Grouping.sizes`, which are powers of two
+    GROUP_AXIS = 11
+    GROUP_WORK = 12  # the least estimate of a launch's cycles at which its programs are merged
+    MERGER = 13  # the Python function that compiles the code for a size, and fills in its words
+    # For each size, by its logarithm, the PROGRAM and the CYCLES for each program of the group.
+    # They are 0 until a launch has needed that size.
+    GROUPS = 14
+    WORDS = GROUPS + 2 * MAX_GROUP_SIZE.bit_length()
 
 
 class Thread(enum.IntEnum):
@@ -94,22 +109,52 @@ class Thread(enum.IntEnum):
     LOCKS = 6  # the address of Pool.LOCKS
     POLL = 7  # int32 (word *thread, int32 waiting): whether to stop. `waiting` yields the core.
     WAIT = 8  # int32 (word *thread, int64 activity), with SITE set: an Outcome; DONE to go on
+    INDEX = 9  # how many programs this call has finished
+    KEPT = 10  # the kernel's own. It is 0 whenever scratch memory may not be as the kernel left it.
+    WROTE = 11  # set by merged code: whether this group has made a write that may not be repeated
+    DRY = 12  # whether to make every check, but no write
+
+
+class Seat(enum.IntEnum):
+    """The words that the pool has for each thread of a job, in two cache lines (see workers.py)."""
+
+    MAIL = 0  # the job that is on offer; in seat 0, whether every thread has left the job
+    LOCK = 1  # that the thread sleeps on while it waits for mail
+    SLEEPS = 2
+    STARTED = 3  # whether the seat has a worker
+    BLOCK = 4  # the scratch memory
+    NEXT = 8  # the counter of the seat's slice of the programs (see claims.py)
+    ARRIVED = 9  # how many are done, of the seat's thread and its children
+    WORDS = 16
 
 
 class Pool(enum.IntEnum):
-    """The words of the pool's own record. A pool with no workers has zeros in all but THREADS."""
+    """The words of the pool's record. loader.py sets those before OWNED, and zeroes the rest."""
 
     THREADS = 0  # the most threads that a launch uses, the launching one included
-    STARTED = 1  # how many workers there are
-    OWNED = 2  # whether a launch has the gate, by which workers join a job (see pool.py)
-    SPARE_SCRATCH = 3  # the scratch memory of the last launching thread, kept for the next one
-    FINISHED = 4  # the lock that a launching thread sleeps on while it waits for the workers
-    WAITING = 5  # whether a launching thread sleeps on that lock
-    GATE = 8  # the job's number, whether it is open, and how many workers are inside
-    JOB = 9
-    WORKERS = 16  # a cache line for each worker: its lock, and whether it sleeps on it
-    LOCKS = WORKERS + 8 * MAX_THREADS
+    COUNTER = 1  # `torch.get_num_threads`, once PyTorch is imported
+    FOLLOWS = 2  # whether a launch uses no more threads than that gives
+    SURVEY = 3  # the Python function that sets these words, until PyTorch is imported
+    MODULES = 4  # the size of `sys.modules` when that last ran
+    OPENMP = 5  # the three functions of `linux.OpenMp`, or zeros
+    OWNED = 8  # whether a launch has the seats
+    BASE = 9  # from which the seats' counters will count in the next job
+    SPARE_SCRATCH = 10  # the scratch memory of the last launching thread, kept for the next one
+    TEAM_STRIKES = 11  # how many jobs in a row the OpenMP team has been late for
+    TEAM_TIME = 12  # no job uses the team before this time
+    SEATS = 16
+    LOCKS = SEATS + Seat.WORDS * MAX_THREADS
     WORDS = LOCKS + 8 * LOCK_COUNT
+
+
+class Grouping(NamedTuple):
+    """How a kernel's neighbouring programs may be merged. `options.Merge` explains the rest."""
+
+    axis: int
+    sizes: tuple[int, ...]  # A launch takes the largest that leaves few programs over.
+    inner_axes: int
+    repeatable: bool
+    forced: bool  # even in a small launch
 
 
 class Site(NamedTuple):

@@ -8,11 +8,13 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from blockdsl import forks
 from blockdsl.backends.base import Argument, Binary, Buffer, Device, Grid
 from blockdsl.backends.cpu import target
 from blockdsl.backends.cpu.runtime import abi, loader
 from blockdsl.backends.cpu.runtime.printing import PrintSite, printer
 from blockdsl.backends.llvm.machine import Machine
+from blockdsl.backends.options import Merge
 from blockdsl.errors import (
     DeviceError,
     KernelFault,
@@ -24,6 +26,7 @@ from blockdsl.errors import (
 from blockdsl.forks import cached_property
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.printer import format_program
+from blockdsl.ir.shapes import log2
 from blockdsl.passes.driver import Trace
 
 # The loops are already vectorised, unrolled and versioned, so LLVM's middle end has little to do.
@@ -32,16 +35,19 @@ LLVM_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
 _MOST_SCRATCH_BYTES = 1 << 30  # of all the threads that are started for programs which wait
 _PATIENCE_NANOSECONDS = 100_000_000
 _GRACE_NANOSECONDS = 2_000_000_000  # in case the host is about to end the wait
+_MERGED_CYCLES = 50_000  # A launch with less work is not worth the compiling of merged code.
 
+_filling = forks.lock()
 _Fault = ctypes.c_uint64 * len(abi.Fault)
 
 
 class Loaded(NamedTuple):
-    """A kernel in this process. `library` and `printer` own what the descriptor points at."""
+    """A kernel in this process. The other fields own what the descriptor points at."""
 
     descriptor: ctypes.Array[ctypes.c_uint64]
     library: Any
     printer: Callable[[bytes], None]
+    merger: Callable[[int], None] | None
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,6 +67,8 @@ class CpuBinary(Binary):
     fastest_axis: int
     sites: tuple[abi.Site, ...]
     prints: tuple[PrintSite, ...]
+    loops: bool
+    grouping: abi.Grouping | None
     cooperative: bool = False
 
     @cached_property
@@ -113,7 +121,7 @@ class CpuBinary(Binary):
         self._check_host()
         library = loader.load(self.code, abi.ENTRY)
         write = printer(self.prints)
-        descriptor = (ctypes.c_uint64 * len(abi.Descriptor))()
+        descriptor = (ctypes.c_uint64 * abi.Descriptor.WORDS)()
         descriptor[abi.Descriptor.PROGRAM] = library[abi.ENTRY]
         descriptor[abi.Descriptor.SCRATCH_BYTES] = self.scratch_bytes
         descriptor[abi.Descriptor.CYCLES] = self.cycles
@@ -125,7 +133,39 @@ class CpuBinary(Binary):
             descriptor[abi.Descriptor.MOST_THREADS] = min(affordable, abi.MAX_THREADS)
             descriptor[abi.Descriptor.PATIENCE] = 0 if self.cooperative else _PATIENCE_NANOSECONDS
             descriptor[abi.Descriptor.GRACE] = _GRACE_NANOSECONDS
-        return Loaded(descriptor, library, write)
+        descriptor[abi.Descriptor.LOOPS] = self.loops
+        merger = None
+        if self.grouping and self.recompile:
+            descriptor[abi.Descriptor.GROUP_SIZES] = sum(self.grouping.sizes)
+            descriptor[abi.Descriptor.GROUP_AXIS] = self.grouping.axis
+            descriptor[abi.Descriptor.GROUP_WORK] = 0 if self.grouping.forced else _MERGED_CYCLES
+            descriptor[abi.Descriptor.MERGER] = id(merger := self._load_merged)
+        return Loaded(descriptor, library, write, merger)
+
+    @cached_property
+    def groups(self) -> dict[int, CpuBinary]:
+        """The merged code that launches have needed so far, by the size of its group."""
+        return {}
+
+    def merged(self, size: int) -> CpuBinary:
+        """Return the code for groups of `size` programs, which is compiled on first use."""
+        assert self.grouping and self.recompile
+        if size not in self.groups:
+            axis, _, inner_axes, repeatable, _ = self.grouping
+            made = self.recompile(merge=Merge(axis, size, inner_axes, repeatable))
+            assert isinstance(made, CpuBinary)
+            self.groups.setdefault(size, made)
+        return self.groups[size]
+
+    def _load_merged(self, size: int) -> None:
+        """Fill in the descriptor's words for a size of group. A launch that needs them calls it."""
+        merged, descriptor = self.merged(size), self.loaded.descriptor
+        address, words = merged.loaded.library[abi.ENTRY], abi.Descriptor.GROUPS + 2 * log2(size)
+        with _filling:
+            scratch_bytes = max(descriptor[abi.Descriptor.SCRATCH_BYTES], merged.scratch_bytes)
+            descriptor[abi.Descriptor.SCRATCH_BYTES] = scratch_bytes
+            descriptor[words + 1] = max(merged.cycles // size, 1)
+            descriptor[words] = address  # last, since another thread may launch at any moment
 
     @cached_property
     def _layout(self) -> struct.Struct:
@@ -141,7 +181,8 @@ class CpuBinary(Binary):
 
     def fault(self, record: Sequence[int], grid: Grid, words: Sequence[int]) -> KernelFault:
         """Return the exception for an `abi.Fault`, given the launch's grid and argument words."""
-        site = self.sites[record[abi.Fault.SITE]]
+        group, number = divmod(record[abi.Fault.SITE], 1 << abi.SITE_BITS)
+        site = (self.groups[group] if group else self).sites[number]
         rows, x = divmod(record[abi.Fault.PROGRAM], grid[0])
         program = (x, rows % grid[1], rows // grid[1])
         if site.kind == "assert":

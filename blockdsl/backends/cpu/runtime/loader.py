@@ -10,7 +10,8 @@ import sys
 from typing import Any
 
 from blockdsl import forks
-from blockdsl.backends.cpu.runtime.abi import MAX_THREADS, Pool
+from blockdsl.backends.cpu.runtime import linux, threads
+from blockdsl.backends.cpu.runtime.abi import Pool
 from blockdsl.backends.llvm.machine import llvm
 
 _word = ctypes.c_int64
@@ -18,16 +19,6 @@ _LAUNCH = ctypes.PYFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2, *[_word] * 3
 _numbers = itertools.count()
 _starting = forks.lock()
 _pool: NativePool | None = None
-
-
-def thread_count() -> int:
-    """Return BLOCKDSL_NUM_THREADS, or else the number of cores that this process may run on."""
-    if not (text := os.environ.get("BLOCKDSL_NUM_THREADS")):
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        return min(cores or 1, MAX_THREADS)
-    if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
-        raise ValueError(f"BLOCKDSL_NUM_THREADS is {text!r}, not a number from 1 to {MAX_THREADS}")
-    return int(text)
 
 
 @functools.cache
@@ -64,6 +55,7 @@ class NativePool:
         self.launch = _LAUNCH(self.address)
         self.words = (_word * Pool.WORDS).from_address(library["pool"])
         library.detach()
+        self._surveyor = self._survey  # one object, whose address the pool holds
         self._reset()
         if sys.platform != "win32":
             os.register_at_fork(after_in_child=self._reset)
@@ -71,7 +63,22 @@ class NativePool:
     def _reset(self) -> None:
         """Clear the pool. A forked child must not wait for its parent's workers or locks."""
         ctypes.memset(self.words, 0, ctypes.sizeof(self.words))
-        self.words[Pool.THREADS] = thread_count()
+        self._settings = threads.read_settings()
+        self._survey()
+
+    def _survey(self) -> None:
+        """Tell the pool how many threads it may use, and of PyTorch's if that has been imported.
+
+        Until it has, a launch calls this again whenever the number of modules has changed.
+        """
+        words, modules, counter = self.words, len(sys.modules), threads.pytorch_counter()
+        if counter is not None:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(counter))
+            if openmp := linux.openmp():
+                words[Pool.OPENMP : Pool.OPENMP + len(openmp)] = list(openmp)
+            words[Pool.FOLLOWS], words[Pool.COUNTER] = not self._settings.fixed, id(counter)
+        words[Pool.THREADS], words[Pool.MODULES] = self._settings.most(bool(counter)), modules
+        words[Pool.SURVEY] = 0 if counter else id(self._surveyor)
 
 
 def native_pool(code: bytes) -> NativePool:

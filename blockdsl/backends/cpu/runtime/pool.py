@@ -1,15 +1,8 @@
 """The thread pool that runs a grid's programs. It is native code, written here as LLVM IR.
 
-The launching thread is a worker too. It publishes its job by opening the *gate*, a word that
-workers watch, and starts on the programs. Idle workers see the gate open, join, and claim runs of
-programs in grid order until none is left (guided self-scheduling). The launching thread then closes
-the gate, and waits for the workers that joined. So a worker that wakes late costs nothing, and the
-lowest unfinished program is always running, which lets a program wait for an earlier one.
-passes/grid_order.py may choose another order, and stalls.py lets a program wait for a later one.
-
-There is one gate. A launch that finds it in use runs alone, and takes it when it comes free.
-Workers spin for a moment between jobs, then sleep. Threads, locks and memory come from CPython's C
-API.
+This file has the launch itself, and the calls by which a program reaches the pool. The launching
+thread works too. workers.py brings in the other threads, claims.py shares out the programs, and
+stalls.py lets a program wait for a later one. Threads, locks and memory come from CPython's C API.
 """
 
 from __future__ import annotations
@@ -17,70 +10,54 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from blockdsl.backends.cpu.runtime import abi, stalls
-from blockdsl.backends.cpu.runtime.abi import (
-    Descriptor,
-    Fault,
-    Outcome,
-    Pool,
-    Status,
-    Thread,
-    field,
-    get,
-    put,
-)
+from blockdsl.backends.cpu.runtime import abi, claims, stalls, workers
+from blockdsl.backends.cpu.runtime.abi import Descriptor, Pool, Status, field, get, put
 from blockdsl.backends.cpu.runtime.jobs import (
+    SIGNAL_NANOSECONDS,
     Job,
     Runner,
     atomic_load,
     atomic_rmw,
+    descriptor_word,
     free,
+    group_words,
     is_set,
-    locked,
     pool_word,
     runner_record,
-    start_thread,
 )
-from blockdsl.backends.llvm.builder import Function, Module, Value, Variable
+from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.backends.llvm.machine import generic_object_code
 
 _ALONE_CYCLES = 20_000  # Less work than this is done before another thread could help.
-_RUN_CYCLES = 100_000  # the most work that is claimed at once
-_SHARES_PER_THREAD = 4  # Runs shrink towards the end, so that the threads finish together.
-_SPIN_NANOSECONDS = 100_000
-_SIGNAL_NANOSECONDS = 50_000_000
-
-# The gate's word counts the workers inside in its low bits, and the jobs so far in its high half.
-_OPEN, _EPOCH = 1 << 31, 1 << 32
+_THREAD_CYCLES = 5_000  # the least work for which a worker is woken
+_GROUPS_IN_A_ROW = 32  # at least, for any size but the smallest; what is left over runs singly
+_COUNTED_PROGRAMS = 1 << 22  # More add nothing to an estimate of work, which must not overflow.
 
 
 @functools.cache
 def pool_code(triple: str) -> bytes:
-    return generic_object_code(_source(triple), triple)
+    return generic_object_code(pool_source(triple), triple)
 
 
-def _source(triple: str) -> str:
+def pool_source(triple: str) -> str:
     """Return the pool's LLVM IR. It imports CPython's functions, `yield_core` and `read_clock`.
 
     The Python function `_name` writes the native function `name`, and its docstring describes that
     native function.
     """
     module = Module()
-    module.lines.append(f"@pool = global [{Pool.WORDS:d} x i64] zeroinitializer, align 64")
+    module.lines.append(f"@pool = global [{Pool.WORDS:d} x i64] zeroinitializer, align 128")
     writers: list[tuple[Callable[[Function], None], str, list[str]]] = [
         (_launch, "i32", ["ptr", "ptr", "i64", "i64", "i64", "ptr"]),
         (_serve, "void", ["ptr", "ptr", "ptr"]),
-        (_work, "void", ["ptr", "ptr", "ptr"]),
-        (_stop_at, "void", ["ptr", "i64"]),
         (_watch, "void", ["ptr"]),
         (_poll, "i32", ["ptr", "i32"]),
         (_print, "void", ["ptr", "i64", "ptr", "i32", "i32", "i32"]),
         (_abandon, "void", ["ptr"]),
-        (_share, "void", ["ptr"]),
-        (_finish, "void", ["ptr"]),
-        (_worker, "void", ["ptr"]),
         (_reserve, "ptr", ["ptr", "ptr"]),
         (_now, "i64", []),
+        *claims.FUNCTIONS,
+        *workers.FUNCTIONS,
         *stalls.FUNCTIONS,
     ]
     for write, result, params in writers:
@@ -116,23 +93,87 @@ def _reserve(f: Function) -> None:
     f.ret(block)
 
 
+def _or_raise(result: Value) -> Value:
+    """Return the result of a call into Python. If that has raised, so does the launch."""
+    f = result.function
+    with f.if_then(~is_set(result), likely=False):
+        f.ret(f.integer(Status.RAISED, "i32"))
+    return result
+
+
+def _call_python(function: Value) -> Value:
+    return _or_raise(function.function.call("PyObject_CallNoArgs", "ptr", [function]))
+
+
+def _highest_bit(number: Value) -> Value:
+    f = number.function
+    return f.integer(1 << 63) >> f.call("llvm.ctlz.i64", "i64", [number, f.integer(1, "i1")])
+
+
+def _work_of(job: Value, cycles: Value) -> Value:
+    total = get(job, Job.TOTAL)
+    return total.intrinsic("umin", total.like(_COUNTED_PROGRAMS)) * cycles
+
+
+def _choose_groups(job: Value) -> Value:
+    """Decide whether a job's programs are merged, and return the estimate of one's cycles.
+
+    That depends only on the grid, so that a launch rounds alike whatever has run before it.
+    """
+    f, cycles = job.function, job.function.variable(descriptor_word(job, Descriptor.CYCLES))
+    put(job, Job.AXIS, descriptor_word(job, Descriptor.FASTEST_AXIS))
+    put(job, Job.GROUP, 1)
+    sizes, axis = (descriptor_word(job, x) for x in (Descriptor.GROUP_SIZES, Descriptor.GROUP_AXIS))
+    pays = _work_of(job, cycles.get()).compare("uge", descriptor_word(job, Descriptor.GROUP_WORK))
+    with f.if_then(is_set(sizes) & pays):
+        width = get(job.gep(axis, "i64"), Job.GRID_X)
+        ample = sizes & (_highest_bit(width.binary("udiv", _GROUPS_IN_A_ROW) | 1) * 2 - 1)
+        size = _highest_bit(ample | (sizes & (sizes.like(0) - sizes)))
+        words = group_words(job, size)
+        with f.if_then(size.compare("ule", width)):
+            with f.if_then(~is_set(get(words, 0)), likely=False):
+                merger = get(get(job, Job.DESCRIPTOR, "ptr"), Descriptor.MERGER, "ptr")
+                number = f.call("PyLong_FromSsize_t", "ptr", [size])
+                answer = f.call("PyObject_CallOneArg", "ptr", [merger, _or_raise(number)])
+                f.call("Py_DecRef", "void", [number])
+                f.call("Py_DecRef", "void", [_or_raise(answer)])
+            put(job, Job.AXIS, axis)
+            put(job, Job.GROUP, size)
+            cycles.set(get(words, 1))
+    return cycles.get()
+
+
+def _count_threads(job: Value) -> Value:
+    """Return how many threads a job may have, and note whether they are an OpenMP team."""
+    f = job.function
+    with f.if_then(is_set(survey := get(pool_word(f, Pool.SURVEY), 0, "ptr"))):
+        modules = f.call("PyDict_Size", "i64", [f.call("PyImport_GetModuleDict", "ptr", [])])
+        with f.if_then(modules.compare("ne", get(pool_word(f, Pool.MODULES), 0)), likely=False):
+            f.call("Py_DecRef", "void", [_call_python(survey)])
+    threads = f.variable(most := get(pool_word(f, Pool.THREADS), 0))
+    counter = get(pool_word(f, Pool.COUNTER), 0, "ptr")
+    with f.if_then(is_set(counter) & most.compare("ugt", 1)):
+        theirs = f.call("PyLong_AsSsize_t", "i64", [answer := _call_python(counter)])
+        f.call("Py_DecRef", "void", [answer])
+        with f.if_then(theirs.compare("eq", -1)), f.if_then(is_set(_error(f))):
+            f.ret(f.integer(Status.RAISED, "i32"))
+        with f.if_then(is_set(get(pool_word(f, Pool.FOLLOWS), 0)) & theirs.compare("sgt", 0)):
+            threads.set(most.intrinsic("umin", theirs))
+        # A team of another size would make the runtime end or start threads at every launch.
+        has_team = is_set(get(pool_word(f, Pool.OPENMP), 0)) & theirs.compare("eq", threads.get())
+        put(job, Job.TEAM, has_team.select(theirs, 0))
+    return threads.get()
+
+
+def _error(f: Function) -> Value:
+    return f.call("PyErr_Occurred", "ptr", [])
+
+
 def _launch(f: Function) -> None:
     """Run a grid, and return a `Status`. This is the C function that abi.py describes."""
     descriptor, arguments, *grid, fault = f.params
-    null = f.zero("ptr")
-    spare = atomic_rmw(pool_word(f, Pool.SPARE_SCRATCH), "xchg", null)
-    block = f.call("reserve", "ptr", [spare, descriptor])
-    with f.if_then(~is_set(block), likely=False):
-        f.call("PyErr_NoMemory", "ptr", [])
-        f.ret(f.integer(Status.RAISED, "i32"))
-
     plane, depth = ((grid[0] * grid[1]).convert("zext", "i128"), grid[2].convert("zext", "i128"))
     total = (plane * depth).intrinsic("umin", plane.like(1 << 62)).convert("trunc", "i64")
-    cycles, unbounded = get(descriptor, Descriptor.CYCLES), get(descriptor, Descriptor.UNBOUNDED)
-    modest = total.intrinsic("umin", total.like(_ALONE_CYCLES))
-    tiny = (modest * cycles).compare("ult", _ALONE_CYCLES) & ~is_set(unbounded)
-    run = f.integer(_RUN_CYCLES).binary("udiv", cycles)
-    shares = tiny.select(f.integer(1), get(pool_word(f, Pool.THREADS), 0) * _SHARES_PER_THREAD)
     job = f.alloca(f"[{Job.WORDS:d} x i64], align 64")
     fields: dict[Job, Value | int] = {
         Job.DESCRIPTOR: descriptor,
@@ -140,29 +181,46 @@ def _launch(f: Function) -> None:
         **dict(zip((Job.GRID_X, Job.GRID_Y, Job.GRID_Z), grid)),
         Job.TOTAL: total,
         Job.LIMIT: total,
-        Job.RUN: run,
         Job.FAULT: fault,
-        **dict.fromkeys((Job.LOCK, Job.RETURNED, Job.RAISED, Job.SHARED), 0),
-        Job.SHARES: shares,
-        Job.NEXT: 0,
+        Job.THREADS: 1,
+        **dict.fromkeys((Job.LOCK, Job.RETURNED, Job.RAISED, Job.SHARED, Job.TEAM), 0),
     }
     for word, value in fields.items():
         put(job, word, value)
-    thread = runner_record(f, job)
+    work = _work_of(job, cycles := _choose_groups(job))
+    is_bounded = ~is_set(get(descriptor, Descriptor.UNBOUNDED))
+    looks_tiny = work.compare("ult", _ALONE_CYCLES)
+    tiny = looks_tiny & is_bounded
+    with f.if_then(~tiny & total.compare("ugt", get(job, Job.GROUP))):
+        groups = (total - 1).binary("udiv", get(job, Job.GROUP)) + 1
+        threads = _count_threads(job).intrinsic("umin", groups)
+        worthwhile = threads.intrinsic("umin", work.binary("udiv", _THREAD_CYCLES))
+        are_asleep = is_bounded & ~is_set(get(job, Job.TEAM))
+        put(job, Job.THREADS, are_asleep.select(worthwhile, threads))
+    claims.open_claims(job, cycles, get(job, Job.THREADS))
 
-    with f.if_then(~tiny):
+    spare = atomic_rmw(pool_word(f, Pool.SPARE_SCRATCH), "xchg", f.zero("ptr"))
+    block = f.call("reserve", "ptr", [spare, descriptor])
+    with f.if_then(~is_set(block), likely=False):
+        f.call("PyErr_NoMemory", "ptr", [])
+        f.ret(f.integer(Status.RAISED, "i32"))
+    thread = runner_record(f, job, 0)
+
+    def alone() -> None:
+        f.call("work", "void", [job, thread, block])
+
+    def without_the_gil() -> None:
+        put(thread, Runner.BLOCK, block)
         put(thread, Runner.STATE, f.call("PyEval_SaveThread", "ptr", []))
-        put(thread, Runner.DEADLINE, f.call("now", "i64", []) + _SIGNAL_NANOSECONDS)
+        put(job, Job.MOMENT, now := f.call("now", "i64", []))
+        put(thread, Runner.DEADLINE, now + SIGNAL_NANOSECONDS)
         stalls.open_ballot(job)
-        f.call("share", "void", [job])
-    f.call("serve", "void", [job, thread, block])
-    with f.if_then(~tiny):
-        with f.if_then(is_set(get(job, Job.SHARED))):
-            f.call("finish", "void", [thread])
-        put(job, Job.SHARED, 1)
+        # A team waits for its slowest thread, which a launch that may be tiny cannot afford.
+        workers.work_with_others(job, thread, is_set(get(job, Job.TEAM)) & ~looks_tiny)
         stalls.await_helpers(job, thread)
         f.call("PyEval_RestoreThread", "void", [get(thread, Runner.STATE, "ptr")])
 
+    f.if_else(tiny, alone, without_the_gil)
     free(atomic_rmw(pool_word(f, Pool.SPARE_SCRATCH), "xchg", block))
     with f.if_then(is_set(get(job, Job.RAISED)), likely=False):
         f.call("PyErr_Restore", "void", [get(job, Job.EXCEPTION + n, "ptr") for n in range(3)])
@@ -179,101 +237,8 @@ def _serve(f: Function) -> None:
     f.ret()
 
 
-def _claim(job: Value) -> list[Value]:
-    """Claim a run of programs, and return its start and end. Leave the function if none is left."""
-    f, total = job.function, get(job, Job.TOTAL)
-    taken = f.if_else_value(
-        is_set(atomic_load(field(job, Job.RETURNED))),
-        lambda: f.call("take_back", "i64", [job]),
-        lambda: f.integer(-1),
-        likely=False,
-    )
-
-    def fresh() -> list[Value]:
-        left = total.intrinsic("usub.sat", atomic_load(field(job, Job.NEXT), "monotonic"))
-        with f.if_then(left.compare("eq", 0)):
-            f.ret()
-        run = left.binary("udiv", get(job, Job.SHARES)).intrinsic("umin", get(job, Job.RUN))
-        run = run.intrinsic("umax", run.like(1))
-        first = atomic_rmw(field(job, Job.NEXT), "add", run)
-        return [first, total.intrinsic("umin", first + run)]
-
-    return f.if_else_values(taken.compare("eq", -1), fresh, lambda: [taken, taken + 1], likely=True)
-
-
-def _work(f: Function) -> None:
-    """Claim programs and run them, until none is left or the launch is stopped."""
-    job, thread, block = f.params
-    misalignment = block.convert("ptrtoint", "i64") & (abi.CACHE_LINE - 1)
-    scratch = block.gep(f.integer(2 * abi.CACHE_LINE) - misalignment)
-    descriptor = get(job, Job.DESCRIPTOR, "ptr")
-    width, height = get(job, Job.GRID_X), get(job, Job.GRID_Y)
-    swapped = is_set(get(descriptor, Descriptor.FASTEST_AXIS))
-    sizes = [swapped.select(height, width), swapped.select(width, height)]
-    watchful = is_set(get(thread, Runner.STATE))
-    watches_each = watchful & is_set(get(descriptor, Descriptor.UNBOUNDED))
-    program, arguments = get(descriptor, Descriptor.PROGRAM, "ptr"), get(job, Job.ARGUMENTS, "ptr")
-    with f.infinite_loop():
-        first, end = _claim(job)
-        put(thread, Runner.END, end)
-        position = f.variable(first)
-        rows = first.binary("udiv", sizes[0])
-        start = first.binary("urem", sizes[0]), rows.binary("urem", sizes[1])
-        digits = [f.variable(digit) for digit in (*start, rows.binary("udiv", sizes[1]))]
-        with f.infinite_loop() as break_if:
-            break_if(position.get().compare("uge", get(thread, Runner.END)))
-            position.set(position.get() + 1)
-            fast, slow, z = (digit.get() for digit in digits)
-            x, y = swapped.select(slow, fast), swapped.select(fast, slow)
-            limit, plane = atomic_load(field(job, Job.LIMIT), "monotonic"), z * height * width
-            number = plane + y * width + x
-            # The least program number still to come.
-            lowest_left = swapped.select(plane + x, number)
-            with f.if_then(lowest_left.compare("uge", limit), likely=False):
-                break_if(
-                    is_set(atomic_load(field(job, Job.RETURNED)))
-                )  # This thread may be in that list.
-                f.ret()
-            with f.if_then(number.compare("ult", limit), likely=True):
-                put(thread, Runner.PROGRAM, number)
-                args = [arguments, thread, scratch]
-                args += [each.convert("trunc", "i32") for each in (x, y, z)]
-                outcome = f.call(program, "i32", args)
-                with f.if_then(outcome.compare("eq", Outcome.FAULT), likely=False):
-                    f.call("stop_at", "void", [thread, number])
-            _increment(digits, sizes)
-            with f.if_then(watches_each, likely=False):
-                f.call("watch", "void", [thread])
-        with f.if_then(watchful & ~watches_each):
-            f.call("watch", "void", [thread])
-
-
-def _increment(digits: list[Variable], sizes: list[Value]) -> None:
-    """Add 1 to a number whose digits, lowest first, stay below `sizes`."""
-    digits[0].set(higher := digits[0].get() + 1)
-    if sizes:
-        with higher.function.if_then(higher.compare("eq", sizes[0])):
-            digits[0].set(higher.like(0))
-            _increment(digits[1:], sizes[1:])
-
-
-def _stop_at(f: Function) -> None:
-    """Record a program's fault, unless an earlier one has. Earlier programs still run."""
-    thread, program = f.params
-    job = get(thread, Runner.JOB, "ptr")
-    with (
-        locked(job),
-        f.if_then(program.compare("ult", atomic_rmw(field(job, Job.LIMIT), "umin", program))),
-    ):
-        fault = get(job, Job.FAULT, "ptr")
-        put(fault, Fault.SITE, get(thread, Thread.SITE))
-        put(fault, Fault.DETAIL, get(thread, Thread.DETAIL))
-        put(fault, Fault.PROGRAM, program)
-    f.ret()
-
-
 def _watch(f: Function) -> None:
-    """Do the launching thread's periodic work: run signal handlers, and try to take the gate."""
+    """Do the launching thread's periodic work: run signal handlers, and try to get the workers."""
     (thread,) = f.params
     job, now = get(thread, Runner.JOB, "ptr"), f.call("now", "i64", [])
     with f.if_then(now.compare("slt", get(thread, Runner.DEADLINE)) | is_set(get(job, Job.RAISED))):
@@ -282,7 +247,7 @@ def _watch(f: Function) -> None:
     with f.if_then(is_set(f.call("PyErr_CheckSignals", "i32", []))):
         f.call("abandon", "void", [job])
     put(thread, Runner.STATE, f.call("PyEval_SaveThread", "ptr", []))
-    put(thread, Runner.DEADLINE, f.call("now", "i64", []) + _SIGNAL_NANOSECONDS)
+    put(thread, Runner.DEADLINE, f.call("now", "i64", []) + SIGNAL_NANOSECONDS)
     f.call("share", "void", [job])
     f.ret()
 
@@ -314,7 +279,7 @@ def _print(f: Function) -> None:
     with f.if_then(is_set(packed)):
         f.call("Py_DecRef", "void", [f.call("PyObject_CallOneArg", "ptr", [printer, packed])])
         f.call("Py_DecRef", "void", [packed])
-    with f.if_then(is_set(f.call("PyErr_Occurred", "ptr", []))):
+    with f.if_then(is_set(_error(f))):
         f.call("abandon", "void", [job])
     f.call("PyGILState_Release", "void", [state])
     f.ret()
@@ -332,117 +297,8 @@ def _poll(f: Function) -> None:
     with f.if_then(is_set(waiting)):
         f.call("yield_core", "i32", [])
     job = get(thread, Runner.JOB, "ptr")
-    needed = is_set(waiting).select(get(job, Job.TOTAL), get(thread, Runner.PROGRAM) + 1)
-    f.ret(atomic_load(field(job, Job.LIMIT)).compare("ult", needed).convert("zext", "i32"))
-
-
-def _held_lock(f: Function, word: Value) -> Value:
-    """Return the lock at `word`, first making and taking it if need be, or null on failure."""
-    with f.if_then(~is_set(get(word, 0))):
-        lock = f.call("PyThread_allocate_lock", "ptr", [])
-        with f.if_then(is_set(lock)):
-            f.call("PyThread_acquire_lock", "i32", [lock, f.integer(1, "i32")])
-            put(word, 0, lock)
-    return get(word, 0, "ptr")
-
-
-def _wake(f: Function, lock: Value) -> None:
-    """Wake the thread that sleeps on a lock, if the word after `lock` says that one does."""
-    sleeps = field(lock, 1)
-    with f.if_then(is_set(atomic_load(sleeps))), f.if_then(is_set(atomic_rmw(sleeps, "xchg", 0))):
-        f.call("PyThread_release_lock", "void", [get(lock, 0, "ptr")])
-
-
-def _share(f: Function) -> None:
-    """Open the gate on a job, if it is free, and start or wake as many workers as can help."""
-    (job,) = f.params
-    threads = get(pool_word(f, Pool.THREADS), 0)
-    wanted = threads.intrinsic("umin", get(job, Job.TOTAL)) - 1
-    with f.if_then(wanted.compare("eq", 0) | is_set(get(job, Job.SHARED))):
-        f.ret()
-    with f.if_then(is_set(atomic_rmw(pool_word(f, Pool.OWNED), "xchg", 1))):
-        f.ret()
-    put(job, Job.SHARED, 1)
-    put(pool_word(f, Pool.JOB), 0, job)
-    atomic_rmw(pool_word(f, Pool.GATE), "add", _EPOCH + _OPEN)
-    started = pool_word(f, Pool.STARTED)
-    with (
-        f.if_then(is_set(_held_lock(f, pool_word(f, Pool.FINISHED)))),
-        f.for_range(wanted) as number,
-    ):
-        record = pool_word(f, Pool.WORKERS).gep(number * abi.CACHE_LINE)
-        _wake(f, record)
-        with (
-            f.if_then(number.compare("eq", get(started, 0))),
-            f.if_then(is_set(_held_lock(f, record))),
-        ):
-            # Where no thread can start, fewer do the work.
-            put(started, 0, number + start_thread("worker", record).convert("zext", "i64"))
-    f.ret()
-
-
-def _spin_until(f: Function, ready: Callable[[], Value], sleep: Callable[[], None]) -> None:
-    """Wait until `ready`: at first by spinning, and then by calls of `sleep`."""
-    with f.if_then(~ready()):
-        deadline = f.call("now", "i64", []) + _SPIN_NANOSECONDS
-        with f.infinite_loop() as break_if:
-            f.call("relax", "void", [])
-            break_if(ready())
-            with f.if_then(f.call("now", "i64", []).compare("sgt", deadline)):
-                sleep()
-
-
-def _finish(f: Function) -> None:
-    """Close the gate, and wait for the workers inside."""
-    (thread,) = f.params
-    gate = pool_word(f, Pool.GATE)
-    atomic_rmw(gate, "sub", _OPEN)
-
-    def empty() -> Value:
-        return (atomic_load(gate) & (_OPEN - 1)).compare("eq", 0)
-
-    def sleep() -> None:
-        _sleep(f, pool_word(f, Pool.FINISHED), empty, _SIGNAL_NANOSECONDS // 1000)
-        f.call("watch", "void", [thread])
-
-    _spin_until(f, empty, sleep)
-    atomic_rmw(pool_word(f, Pool.OWNED), "xchg", 0)
-    f.ret()
-
-
-def _sleep(f: Function, lock: Value, ready: Callable[[], Value], microseconds: int) -> None:
-    """Sleep until a `_wake`, unless `ready`.
-
-    Whichever thread clears the sleeping flag decides whether a release of the lock is coming.
-    """
-    held, sleeps, no = get(lock, 0, "ptr"), field(lock, 1), f.integer(0, "i32")
-    atomic_rmw(sleeps, "xchg", 1)
-    woken = f.variable(no)
-    with f.if_then(~ready()):
-        woken.set(f.call("PyThread_acquire_lock_timed", "i32", [held, f.integer(microseconds), no]))
-    with f.if_then(woken.get().compare("ne", 1)), f.if_then(~is_set(atomic_rmw(sleeps, "xchg", 0))):
-        f.call("PyThread_acquire_lock", "i32", [held, f.integer(1, "i32")])
-
-
-def _worker(f: Function) -> None:
-    """Run a worker thread for ever: wait for a job that it has not served, join, work and leave."""
-    (record,) = f.params
-    gate, null = pool_word(f, Pool.GATE), f.zero("ptr")
-    block, served, seen = f.variable(null), f.variable(f.integer(-1)), f.variable(f.integer(0))
-
-    def has_news() -> Value:
-        seen.set(state := atomic_load(gate))
-        return is_set(state & _OPEN) & (state >> 32).compare("ne", served.get())
-
-    with f.infinite_loop():
-        _spin_until(f, has_news, lambda: _sleep(f, record, has_news, -1))
-        state = seen.get()
-        swap = f.emit("{i64, i1}", 1, f"cmpxchg {gate}, {state}, {state + 1} seq_cst seq_cst")
-        with f.if_then(f.emit("i1", 1, f"extractvalue {swap}, 1")):
-            served.set(state >> 32)
-            job = get(pool_word(f, Pool.JOB), 0, "ptr")
-            block.set(f.call("reserve", "ptr", [block.get(), get(job, Job.DESCRIPTOR, "ptr")]))
-            with f.if_then(is_set(block.get())):
-                f.call("serve", "void", [job, runner_record(f, job), block.get()])
-            with f.if_then((atomic_rmw(gate, "sub", 1) & (_EPOCH - 1)).compare("eq", 1)):
-                _wake(f, pool_word(f, Pool.FINISHED))
+    limit = atomic_load(field(job, Job.LIMIT))
+    with f.if_then(limit.compare("eq", get(job, Job.TOTAL)), likely=True):
+        f.ret(f.integer(0, "i32"))
+    is_after = limit.compare("ule", f.call("number", "i64", [thread]))
+    f.ret((is_set(waiting) | is_after).convert("zext", "i32"))

@@ -32,6 +32,7 @@ from blockdsl.backends.cpu.runtime.jobs import (
     Runner,
     atomic_load,
     atomic_rmw,
+    descriptor_word,
     free,
     is_set,
     locked,
@@ -74,7 +75,7 @@ class _Voter(enum.IntEnum):
 
 
 def may_stall(job: Value) -> Value:
-    return is_set(_descriptor_word(job, Descriptor.MOST_THREADS))
+    return is_set(descriptor_word(job, Descriptor.MOST_THREADS))
 
 
 def open_ballot(job: Value) -> None:
@@ -87,10 +88,6 @@ def await_helpers(job: Value, thread: Value) -> None:
     with f.infinite_loop() as break_if:
         break_if(~is_set(atomic_load(field(job, _Ballot.HELPERS))))
         f.call("poll", "i32", [thread, f.integer(1, "i32")])
-
-
-def _descriptor_word(job: Value, word: Descriptor) -> Value:
-    return get(get(job, Job.DESCRIPTOR, "ptr"), word)
 
 
 def _add(record: Value, word: int, change: Value | int) -> Value:
@@ -136,7 +133,7 @@ def _help(f: Function) -> None:
     """Run a helper thread, which owns its block of memory and frees it at the end."""
     (block,) = f.params
     job = get(block, _JOB_IN_BLOCK, "ptr")
-    f.call("attend", "void", [job, runner_record(f, job), block, f.integer(0)])
+    f.call("attend", "void", [job, runner_record(f, job, 0), block, f.integer(0)])
     free(block)
     atomic_rmw(field(job, _Ballot.HELPERS), "sub", 1)
     f.ret()
@@ -165,7 +162,7 @@ def _wait(f: Function) -> None:
 
 
 def _vote(job: Value, thread: Value) -> None:
-    f, program = job.function, get(thread, Runner.PROGRAM)
+    f, program = job.function, get(thread, Runner.POSITION)
     now = f.call("now", "i64", [])
     with f.if_then(program.compare("ne", get(thread, _Voter.PROGRAM))):
         put(job, _Ballot.PROGRESS_TIME, now)
@@ -183,14 +180,14 @@ def _conclude(job: Value, activity: Value, now: Value) -> None:
     """Act on a round in which every thread has voted."""
     f, idle = job.function, activity.compare("ne", Activity.BUSY)
     waited = now - get(job, _Ballot.PROGRESS_TIME)
-    with f.if_then(idle | waited.compare("sge", _descriptor_word(job, Descriptor.PATIENCE))):
+    with f.if_then(idle | waited.compare("sge", descriptor_word(job, Descriptor.PATIENCE))):
         _add(job, _Ballot.STALLS, 1)
     rounds = idle.select(get(job, _Ballot.IDLE_ROUNDS) + 1, 0)
     put(job, _Ballot.IDLE_ROUNDS, rounds)
     with f.if_then(rounds.compare("ule", 1)):
         put(job, _Ballot.IDLE_TIME, now)
     lasted = (now - get(job, _Ballot.IDLE_TIME)).compare(
-        "sge", _descriptor_word(job, Descriptor.GRACE)
+        "sge", descriptor_word(job, Descriptor.GRACE)
     )
     unclaimed = _has_unclaimed(job)
     hopeless = unclaimed | activity.compare("eq", Activity.IDLE)
@@ -202,7 +199,7 @@ def _conclude(job: Value, activity: Value, now: Value) -> None:
 def _start_helper(job: Value) -> None:
     f = job.function
     has_room = get(job, _Ballot.VOTERS).compare(
-        "ult", _descriptor_word(job, Descriptor.MOST_THREADS)
+        "ult", descriptor_word(job, Descriptor.MOST_THREADS)
     )
     with f.if_then(has_room & _has_unclaimed(job)):
         block = f.call("reserve", "ptr", [f.zero("ptr"), get(job, Job.DESCRIPTOR, "ptr")])
@@ -220,7 +217,7 @@ def _start_helper(job: Value) -> None:
 
 def _give_back(job: Value, thread: Value) -> None:
     """Put the rest of a thread's run in the list. Its later runs are single, so it joins once."""
-    f, first, end = job.function, get(thread, Runner.PROGRAM) + 1, get(thread, Runner.END)
+    f, first, end = job.function, get(thread, Runner.POSITION) + 1, get(thread, Runner.END)
     put(job, Job.RUN, 1)
     with f.if_then(first.compare("ult", end)):
         put(thread, _Voter.FIRST, first)

@@ -1,0 +1,146 @@
+"""Decides whether a kernel's neighbouring programs are merged (merge.py), and along which axis.
+
+Merged programs run in lockstep, which is one of the orders that a GPU may take too. So it is
+allowed unless a program may wait for another. But a group that faults is replayed program by
+program, to find the first one at fault. That needs one of two things: the writes may be repeated,
+or nothing that decides a fault depends on them, so that the replay can leave them out.
+
+Merging pays where a program alone cannot fill a vector or a cache line:
+
+    scalars and columns      each program has one lane, so the group's axis goes last
+    short rows that adjoin   it goes before the last axis, and the two make one long row
+    other small blocks       it goes first, and the programs share their checks and scalar work
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from blockdsl.analysis.addresses import AddressAnalysis
+from blockdsl.analysis.aliasing import may_alias
+from blockdsl.backends.cpu.passes.grid_order import slopes_along
+from blockdsl.backends.cpu.passes.merge import MERGEABLE, varying_nodes
+from blockdsl.backends.cpu.runtime.abi import CACHE_LINE, Grouping
+from blockdsl.ir.dtypes import pointee
+from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, MAX_RANK
+from blockdsl.ir.traverse import all_effects, toposort
+from blockdsl.ir.uop import Program, Region, UOp
+from blockdsl.passes.dce import dependences
+from blockdsl.passes.simplify import Simplifier
+
+_SMALL_BLOCK = 16  # elements
+_SHORT_ROW_BYTES = 2 * CACHE_LINE
+_ROW_LENGTHS = (16, 64, 256)  # in elements, of the merged rows that a launch chooses among
+_MOST_ELEMENTS = 1 << 16  # of a merged block, so that it stays in the second-level cache
+_ROWS_TOGETHER = 16
+_MOST_NODES = 2000  # A longer program would take seconds to compile again.
+_LOOP_WEIGHT = 16  # An access in a loop counts for so many outside it.
+
+
+class _Access(NamedTuple):
+    pointer: UOp
+    weight: int
+    row: int | None  # how many adjacent elements its last axis has; None if it is not evenly spaced
+
+
+def plan_merge(source: Program, simplified: Program, size: int | None) -> Grouping | None:
+    """Return how to merge a kernel, given its UOps before and after the common passes.
+
+    `size` is the launch option `merge_programs`.
+    """
+    body, nodes = simplified.body, toposort([simplified.body])
+    axes = sorted({node.arg for node in nodes if node.op is Op.PROGRAM_ID})
+    if size == 1 or not axes or not all(x.op in MERGEABLE for x in toposort([source.body])):
+        return None
+    if size is None and len(nodes) > _MOST_NODES:
+        return None
+    if (repeatable := _may_repeat(body, nodes)) is None:
+        return None
+    accesses = list(_accesses(body, AddressAnalysis(Simplifier()), 1))
+    largest = max((node.numel for node in nodes), default=1)
+    adjoining = {axis: _adjoining(accesses, axis) for axis in axes}
+    axis = max(axes, key=lambda axis: sum(access.weight for access in adjoining[axis][0]))
+    adjoin, others = adjoining[axis]
+    inner_axes, sizes = MAX_RANK, list[int]()
+    if adjoin and sum(x.weight for x in adjoin) >= sum(x.weight for x in others):
+        row = max(adjoin, key=lambda access: access.weight).row or 1
+        inner_axes, sizes = int(row > 1), [length // row for length in _ROW_LENGTHS]
+    elif largest == 1:
+        inner_axes, sizes = 0, [_ROW_LENGTHS[0]]
+    elif largest <= _SMALL_BLOCK and all(access.row for access in others):
+        sizes = [_ROWS_TOGETHER]
+    if size is not None:
+        sizes = [size] if size * largest <= MAX_BLOCK_NUMEL else []
+    else:
+        sizes = [each for each in sizes if each > 1 and each * largest <= _MOST_ELEMENTS]
+        if _diverges(body, axis):  # A group takes as long as its slowest program.
+            sizes = sizes[:1] if _suits_masks(accesses) else []
+    return Grouping(axis, tuple(sizes), inner_axes, repeatable, size is not None) if sizes else None
+
+
+def _may_repeat(body: Region, nodes: Sequence[UOp]) -> bool | None:
+    """Return whether a program's writes may be repeated, or None if it cannot be replayed."""
+    effects = list(all_effects(body))
+    loads = [effect for effect in effects if effect.op is Op.LOAD]
+    writes = [x.operand("pointer") for x in effects if x.op in (Op.STORE, Op.ATOMIC)]
+    values = (x for node in nodes for x in (node.results if isinstance(node, Region) else node.src))
+    if any(load.arg.fetches_anew for load in loads) or any(x.op is Op.ATOMIC for x in values):
+        return None
+    changing = {x for x in loads if any(may_alias(x.operand("pointer"), each) for each in writes)}
+    if not changing:
+        return not any(effect.op is Op.ATOMIC for effect in effects)
+    deciding = [x for x in effects if x.op in Group.CONTROL or x.op is Op.ASSERT]
+    deciding += [x for e in effects if e.op in Group.MEMORY for x in e.operands("pointer", "mask")]
+    needs = dependences(body)
+    behind = toposort(deciding, lambda node: needs.get(node, node.src))
+    return False if changing.isdisjoint(behind) else None
+
+
+def _accesses(body: Region, addresses: AddressAnalysis, repeats: int) -> Iterator[_Access]:
+    for effect in body.effects:
+        for inner in effect.regions:
+            factor = _LOOP_WEIGHT if effect.op in Group.LOOP else 1
+            yield from _accesses(inner, addresses, repeats * factor)
+        if effect.op in Group.MEMORY:
+            pointer = effect.operand("pointer")
+            yield _Access(pointer, pointer.numel * repeats, _row_length(pointer, addresses))
+
+
+def _row_length(pointer: UOp, addresses: AddressAnalysis) -> int | None:
+    if pointer.numel == 1:
+        return 1
+    if (spacing := addresses.affine(pointer)) is None:
+        return None
+    runs = (size for size, stride in zip(pointer.shape, spacing.strides) if stride.is_const(1))
+    return max(runs, default=1)
+
+
+def _adjoining(accesses: Sequence[_Access], axis: int) -> tuple[list[_Access], list[_Access]]:
+    """Return the accesses whose short rows the next program continues, and those that it does not.
+
+    An access that is the same in both programs is in neither list.
+    """
+    slopes = slopes_along([access.pointer for access in accesses], axis)
+    adjoin, others = [], []
+    for access in accesses:
+        itemsize, slope = pointee(access.pointer.dtype).itemsize, slopes[access.pointer]
+        if access.row and access.row == slope and access.row * itemsize <= _SHORT_ROW_BYTES:
+            adjoin.append(access)
+        elif slope != 0:
+            others.append(access)
+    return adjoin, others
+
+
+def _diverges(body: Region, axis: int) -> bool:
+    """Return whether a loop's length may differ much from one program to the next."""
+    varying, needs = varying_nodes(body, axis), dependences(body)
+    loops = [x for x in all_effects(body) if x.op in Group.LOOP and x in varying]
+    behind = toposort(loops, lambda node: needs.get(node, node.src))
+    return any(node.op in (Op.LOAD, Op.WHILE) and node in varying for node in behind)
+
+
+def _suits_masks(accesses: Sequence[_Access]) -> bool:
+    """Return whether no loop accesses memory, which is slow for lanes that go different ways."""
+    return all(access.weight == access.pointer.numel for access in accesses)

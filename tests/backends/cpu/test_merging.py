@@ -1,0 +1,172 @@
+"""Neighbouring programs that run in one loop, or as one merged program."""
+
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+from blockdsl.backends.cpu.compile import MERGED_PASSES, Context, compile_for
+from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.target import CPUS
+from blockdsl.backends.options import Merge, Options
+from blockdsl.ir.ops import Op
+from blockdsl.passes.driver import Trace, run_passes
+from tests.backends.cpu.stages import nodes
+
+random = np.random.default_rng(0)
+
+
+def numbers(*shape):
+    return random.integers(-9, 9, shape).astype("float32")
+
+
+def merged(name, kernel, *args, size):
+    """Return the program of a group as the pass `name` leaves it."""
+    compiled = kernel.compile(*args)
+    axis, _, inner_axes, repeatable, _ = compiled.binary.grouping
+    context = Context(CPUS["avx2"], Options(merge=Merge(axis, size, inner_axes, repeatable)))
+    passes = MERGED_PASSES[: [step.name for step in MERGED_PASSES].index(name) + 1]
+    return run_passes(compiled.program, passes, context, Trace(verify=True))
+
+
+@blockdsl.kernel
+def double(x, y, n, BLOCK: bl.constexpr):
+    for start in range(bl.program_id(0) * BLOCK, n, bl.num_programs(0) * BLOCK):
+        i = start + bl.arange(0, BLOCK)
+        bl.store(y + i, 2 * bl.load(x + i, i < n), i < n)
+
+
+@pytest.mark.parametrize("block", [1, 16])
+def test_small_blocks_are_merged_once_a_launch_is_large(block):
+    kernel, x, y = blockdsl.kernel(double.fn), numbers(40_003), numbers(40_003)
+    for _ in range(3):
+        binary = kernel[3](x, y, 99, block).binary
+    assert binary.loops and not binary.groups
+    assert kernel[1501](x, y, x.size, block).binary is binary  # a fast launch
+    assert binary.groups and (y == 2 * x).all()
+
+
+def test_a_group_of_small_blocks_has_one_run_of_memory_and_one_box():
+    program = merged("lower_accesses", double, numbers(9), numbers(9), 9, 16, size=4)
+    (store,) = nodes(program, Op.STORE)
+    pointer = store.operand("pointer")
+    assert (pointer.op, pointer.shape) == (CpuOp.STRIDED, (64,)) and pointer.src[1].is_const(1)
+    assert {box.shape for box in nodes(program, CpuOp.BOX)} == {(64,)}
+
+
+@blockdsl.kernel
+def running_sums(x, y, n, COLUMNS: bl.constexpr):
+    columns = bl.program_id(1) * COLUMNS + bl.arange(0, COLUMNS)
+    at = (bl.program_id(0) * 32 + bl.arange(0, 32))[:, None] * n + columns[None, :]
+    bl.store(y + at, bl.cumsum(bl.load(x + at), 0))
+
+
+@pytest.mark.parametrize(("columns", "shape"), [(1, (32, 1, 8)), (4, (32, 8, 4))])
+def test_columns_go_across_the_lanes(columns, shape):
+    x, y = numbers(3, 32, 37 * columns), numbers(3, 32, 37 * columns)
+    running_sums[3, 37](x, y, 37 * columns, columns, merge_programs=8)
+    assert (y == x.cumsum(1)).all()
+    (scan,) = nodes(merged("merge_programs", running_sums, x, y, 37, columns, size=8), Op.SCAN)
+    assert scan.src[0].shape == shape
+
+
+@blockdsl.kernel
+def branching(x, y, total, n):
+    p = bl.program_id(0)
+    if p >= n:
+        return
+    value, steps = bl.load(x + p).to(bl.int32) + 10, 0
+    while value != 1:
+        value = 3 * value + 1 if value % 2 else value // 2
+        steps += 1
+    at, last = x, 0.0
+    for _ in range(p % 5):
+        last += bl.load(at + p % 3)
+        at += 2
+    if steps > 9:
+        bl.device_assert(steps > 9)
+        at = x + p
+        bl.atomic_add(total, 1)
+    bl.atomic_add(total + 1, 1)
+    bl.store(y + p, steps + last + bl.load(at))
+
+
+def test_programs_of_a_group_go_their_own_ways(agree, processor):
+    args = numbers(50), numbers(50), np.zeros(2, "int32"), 41
+    assert branching.compile(*args, merge_programs=16).binary.grouping.sizes == (16,)
+    agree(branching, 53, *args, merge_programs=16)
+
+
+@pytest.mark.parametrize("name", ["avx512", "neon"])
+def test_merged_code_compiles_for_other_processors(name):
+    program = running_sums.compile(numbers(9), numbers(9), 9, 1).program
+    options = Options(merge=Merge(1, 16, 0, True))
+    binary = compile_for(program, CPUS[name], options, Trace(verify=True))
+    assert binary.code and f"<{CPUS[name].lanes()} x float>" in binary.llir
+
+
+@blockdsl.kernel
+def two_stores(x, y, z, places, bad):
+    p = bl.program_id(0)
+    bl.store(y + p, bl.load(x + p) + 1)
+    bl.store(z + bl.load(places + p), 1.0)
+    bl.device_assert(p != bad, "this one")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_fault_names_the_first_program_and_its_line(in_place):
+    x, z, places = np.zeros(40, "float32"), np.zeros(40, "float32"), np.arange(40, dtype="int32")
+    y, places[[21, 23, 38]] = x if in_place else x.copy(), [77, 88, 99]
+    for bad, message in (
+        (-1, r"(?s)offset 77 of `z`.* program \(21, 0, 0\).*bl.store\(z"),
+        (18, r"(?s)program \(18, 0, 0\): this one.*device_assert"),  # later in the group's code
+    ):
+        y[:] = 0
+        with pytest.raises(blockdsl.KernelFault, match=message):
+            two_stores[40](x, y, z, places, bad, merge_programs=8)
+        assert (y[:19] == 1).all() and y.max() == 1  # no write is made twice
+    binary = two_stores.compile(x, y, z, places, 18, merge_programs=8).binary
+    assert binary.groups and binary.grouping.repeatable != in_place
+
+
+def test_a_fault_in_a_loop_over_programs_names_its_program():
+    with pytest.raises(blockdsl.KernelFault, match=r"offset 2961 .* program \(2, 16, 0\)"):
+        running_sums[3, 37](numbers(2961), numbers(9999), 31, 1, merge_programs=1)
+
+
+@blockdsl.kernel
+def unmergeable(x, counter, WHY: bl.constexpr):
+    p = bl.program_id(0)
+    if WHY == "waits":
+        while bl.load(counter) != p:
+            pass
+        bl.store(counter, p + 1)
+    elif WHY == "uses an atomic's result":
+        bl.store(x + p, bl.atomic_add(counter, 1))
+    elif WHY == "an address is overwritten":
+        bl.store(x + bl.load(x + p), 0)
+    elif WHY == "prints":
+        bl.device_print("p", p)
+    else:
+        bl.store(x + p, bl.load(counter, volatile=WHY == "volatile"))
+
+
+@pytest.mark.parametrize(
+    "why",
+    ["waits", "uses an atomic's result", "an address is overwritten", "prints", "volatile", ""],
+)
+def test_what_may_not_be_merged(why):
+    arrays = np.zeros((9,), "int32"), np.zeros(1, "int32")
+    assert (unmergeable.compile(*arrays, why, merge_programs=4).binary.grouping is None) == bool(
+        why
+    )
+
+
+def test_long_rows_are_left_alone():
+    assert double.compile(numbers(9), numbers(9), 9, 1024).binary.grouping is None
+
+
+@pytest.mark.parametrize("size", [0, 3, 2048, -1, "4"])
+def test_a_bad_size_is_refused(size):
+    with pytest.raises(ValueError, match="merge_programs must be"):
+        double[1](numbers(9), numbers(9), 9, 1, merge_programs=size)
