@@ -28,6 +28,7 @@ from blockdsl.passes.common import COMMON_PASSES
 from blockdsl.passes.driver import run_passes
 from blockdsl.runtime import signature
 from tests.fuzz.values import POOL_SIZE
+from tests.gpu.small_chips import with_shared_memory
 
 BACKENDS = ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942", "sim:gfx1100")
 # The host's own code, and that of each processor in the table which the host can run.
@@ -151,8 +152,17 @@ def run(case, backend, assemble=False):
     """The arrays after a launch.
 
     The option "large" gets the code for arrays that outgrow int32 offsets. The reference does not.
+    With "shared_kib", a GPU has only so much shared memory, unless the kernel cannot fit in that.
     """
-    (arguments, written), options = _arguments(case), dict(case.options)
+    options = dict(case.options)
+    if (kib := options.pop("shared_kib", 0)) and backend.startswith("sim:"):
+        with contextlib.suppress(blockdsl.OutOfResources), with_shared_memory(backend[4:], kib):
+            return _launched(case, options, backend, assemble)
+    return _launched(case, options, backend, assemble)
+
+
+def _launched(case, options, backend, assemble):
+    (arguments, written), options = _arguments(case), dict(options)
     on_gpu, large = backend.startswith("sim:"), options.pop("large", 0) and backend != "interpreter"
     least_large = 0 if large else signature.LARGE_ELEMENTS
     merging = _merging(options.pop("inner_axes", None), case.grid)

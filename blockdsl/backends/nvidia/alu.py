@@ -275,8 +275,7 @@ def _from_fp8(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
         words = f.words(sources[0], x.dtype)
         decoded = [pair for word in words for pair in _fp8_pairs_by_bits(f, word, x.dtype)]
         return f.elements(decoded, fp16, node.numel)
-    pairs = [f.words(sources[0][at : at + 2], x.dtype)[0] for at in range(0, node.numel, 2)]
-    halves = f.each(fp16, "cvt.u16.u32", [pairs])
+    halves = f.byte_pairs(sources[0], x.dtype)
     widened = f.each(fp32, f"cvt.rn.f16x2.{MATRIX_TYPES[x.dtype]}x2", [halves])
     return f.elements(widened, fp16, node.numel)
 

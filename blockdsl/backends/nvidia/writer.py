@@ -195,6 +195,18 @@ class Writer:
         """Return whether each pair of halves is already a word, or is one value twice."""
         return all(a == b or (a, b) in self._known for a, b in zip(halves[::2], halves[1::2]))
 
+    def byte_pairs(self, elements: Operands, dtype: DType) -> list[str]:
+        """Return 16-bit registers that hold two bytes each: halves of a word, if one has them."""
+        pairs: list[str] = []
+        for at in range(0, len(elements), 4):
+            four = tuple(elements[at : at + 4])
+            if len(four) == 4 and four in self._known:
+                pairs += self.elements(self._known[four], dtypes.u16, 2)
+            else:
+                words = (self.words(two, dtype)[0] for two in (four[:2], four[2:]) if two)
+                pairs += [self.pure("b16", "cvt.u16.u32", word) for word in words]
+        return pairs
+
     def _packed(self, parts: tuple[str, ...], dtype: DType) -> str:
         if (known := self._known.get(parts)) is not None:
             return known[0]

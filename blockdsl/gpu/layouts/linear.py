@@ -152,7 +152,9 @@ class Layout(NamedTuple):
         """Return a layout of all `numel` elements, with registers for the bits that this lacks."""
         registers = tuple(filter(None, self.registers))
         if missing := numel - 1 - sum(registers) - sum(self.lanes) - sum(self.warps):
-            registers += tuple(bit for bit in bits(log2(numel)) if bit & missing)
+            added = tuple(bit for bit in bits(log2(numel)) if bit & missing)
+            # The first registers share words, which are most often adjacent elements.
+            registers = added + registers if added < registers else registers + added
         return Layout(registers, self.lanes, self.warps)
 
     def holds(self, other: Layout) -> bool:

@@ -25,7 +25,8 @@ class SharedAliases:
             inputs[node] = [source for source in sources if source.dtype is i32]
             return inputs[node]
 
-        addresses = [x for effect in all_effects(body) for x in address_operands(effect)]
+        self._addresses = {effect: address_operands(effect) for effect in all_effects(body)}
+        addresses = [x for operands in self._addresses.values() for x in operands]
         nodes = toposort(addresses, follow)
         self.points_to: dict[UOp, list[UOp]] = {}
         for alloc in (node for node in nodes if node.op is ThreadOp.SHARED_ALLOC):
@@ -34,4 +35,6 @@ class SharedAliases:
 
     def accessed_by(self, effect: UOp) -> list[UOp]:
         """Return the SHARED_ALLOCs that `effect` may access."""
-        return [alloc for x in address_operands(effect) for alloc in self.points_to.get(x, ())]
+        return [
+            alloc for x in self._addresses.get(effect, ()) for alloc in self.points_to.get(x, ())
+        ]

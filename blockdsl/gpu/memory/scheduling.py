@@ -14,13 +14,13 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from blockdsl.analysis.liveness import LiveRange
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.memory.aliasing import SharedAliases
-from blockdsl.gpu.memory.timeline import ONE_BARRIER_BYTES, Order, Timeline, extent, words
+from blockdsl.gpu.memory.timeline import ONE_BARRIER_BYTES, Order, Timeline, words
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import all_effects, toposort
@@ -34,52 +34,53 @@ TRIES = 3  # at an order that still fits once its buffers have places, with gaps
 
 def schedule_staging(program: Program, context: Context) -> Program:
     """Reorder the stores and loads of staging buffers, and set `context.shared_budget`."""
-    body, chip = program.body, context.chip
-    if all(effect.op is not ThreadOp.SHARED_ALLOC for effect in all_effects(body)):
+    body, limit = program.body, context.chip.shared_bytes
+    ops = collections.Counter(effect.op for effect in all_effects(body))
+    if ops[ThreadOp.SHARED_ALLOC] < (1 if ops[ThreadOp.MMA] else 2):
         return program
-    nodes, aliases = toposort([body]), SharedAliases(body)
-
-    def within(room: int, arrange: Callable[[int], Order]) -> Timeline:
-        """Return the order that `arrange` gives for `room`, or for less if that does not fit."""
-        asked = room
-        for _ in range(TRIES):
-            timeline = Timeline(body, aliases, arrange(asked))
-            if extent(timeline.packed()) <= room:
-                break
-            asked = min(asked, max(timeline.bytes_live())) - 1
-        return timeline
-
-    written = Timeline(body, aliases)
-    uses = written.uses(nodes)
+    nodes, written = toposort([body]), Timeline(body, SharedAliases(body))
+    uses, ready = written.uses(nodes), written.ready(nodes)
     pipelined = any(alloc.arg.managed for alloc in written.live)
     most_words = FEW_WORDS if pipelined and not context.frugal else None
-    turns = _Turns(written, written.ready(nodes), uses, most_words)
-    lean = within(chip.shared_bytes, turns.arranged)
+    lean = _within(limit, _Turns(written, ready, uses, most_words))
     registers = written.registers(uses)
     if (excess := registers + SPARE_REGISTERS - context.registers) > 0:
-        reread = within(chip.shared_bytes, _Rereading(lean, nodes, excess).arranged)
-        lean = reread if extent(reread.packed()) <= chip.shared_bytes else lean
-    registers = min(registers, context.registers)
-    together, effects, waits = _Together(lean, lean.ready(nodes)), lean.effects, sys.maxsize
-    for budget in _budgets(lean, registers, context):
-        tried = within(budget, together.arranged)
+        reread = _within(limit, _Rereading(lean, nodes, excess))
+        lean = reread if reread.size <= limit else lean
+    together = _Together(lean, ready if lean is written else lean.ready(nodes))
+    final, waits = lean, sys.maxsize
+    for budget in _budgets(lean, min(registers, context.registers), context):
+        tried = _within(budget, together)
         if waits - together.in_loops >= WAITS_FOR_OCCUPANCY:
-            effects = tried.effects if extent(tried.packed()) <= budget else effects
+            final = tried if tried.size <= budget else final
             context.shared_budget, waits = budget, together.in_loops
         if waits <= WAITS_FOR_OCCUPANCY:
             break
-    if all(tuple(order) == old.effects for old, order in effects.items()):
-        return program
+    return program if final is written else program.with_body(_reordered(body, final.effects))
 
+
+def _within(room: int, step: _Turns | _Rereading | _Together) -> Timeline:
+    """Return the order that `step` gives for `room` bytes, or for fewer until its buffers fit."""
+    start, asked = step.timeline, room
+    for _ in range(TRIES):
+        order = step.arranged(asked)
+        timeline = start if order == start.effects else Timeline(start.body, start.aliases, order)
+        if timeline.size <= room:
+            break
+        asked = min(asked, max(timeline.bytes_live())) - 1
+    return timeline
+
+
+def _reordered(body: Region, order: Order) -> UOp:
     rebuilt: dict[UOp, UOp] = {}
 
-    def reordered(old: UOp, new: UOp) -> UOp | None:
+    def arranged(old: UOp, new: UOp) -> UOp | None:
         rebuilt[old] = new
         if not isinstance(old, Region) or not isinstance(new, Region):
             return None
-        return region(new.args, [rebuilt[effect] for effect in effects[old]], new.results)
+        return region(new.args, [rebuilt[effect] for effect in order[old]], new.results)
 
-    return program.with_body(transform(body, reordered))
+    return transform(body, arranged)
 
 
 def _budgets(timeline: Timeline, registers: int, context: Context) -> list[int]:
@@ -89,7 +90,7 @@ def _budgets(timeline: Timeline, registers: int, context: Context) -> list[int]:
     two programs, so that one can work while the other waits.
     """
     chip, unit, threads = context.chip, context.chip.multiprocessor, context.threads
-    resident = chip.resident(threads, registers, extent(timeline.packed()))
+    resident = chip.resident(threads, registers, timeline.size)
     if any(effect.op in (ThreadOp.MMA, ThreadOp.WGMMA) for effect in timeline.step):
         resident = min(resident, unit.threads // 2 // threads)
     counts = dict.fromkeys(

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from blockdsl.analysis.liveness import LiveRange, Request, allocate_first_fit
+from blockdsl.forks import cached_property
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.memory.aliasing import SharedAliases
 from blockdsl.ir.declaration import SHARED
@@ -30,7 +31,7 @@ class Timeline:
     """`step` numbers the effects in program order. A loop or a branch lasts until its `end`."""
 
     def __init__(self, body: Region, aliases: SharedAliases, order: Order | None = None) -> None:
-        self.aliases = aliases
+        self.body, self.aliases = body, aliases
         self.effects: dict[Region, Sequence[UOp]] = {}
         self.step: dict[UOp, int] = {}
         self.end: dict[UOp, int] = {}  # of effects and regions
@@ -40,11 +41,12 @@ class Timeline:
         self.loops = [effect for effect in self.step if effect.op in Group.LOOP]  # outer ones first
 
     def _use(self, alloc: UOp, step: int) -> None:
-        self.live[alloc] = self.live.get(alloc, LiveRange(step, step)).including(step)
+        known = self.live.get(alloc)
+        self.live[alloc] = known.including(step) if known else LiveRange(step, step)
 
     def _walk(self, region: Region, order: Order) -> None:
         aliases = self.aliases
-        self.effects[region] = order.get(region, region.effects)
+        self.effects[region] = list(order.get(region, region.effects))
         for effect in self.effects[region]:
             start = self.step[effect] = len(self.step) + 1
             if effect.op is ThreadOp.SHARED_ALLOC:
@@ -88,6 +90,11 @@ class Timeline:
         return allocate_first_fit(
             {x: Request(x.arg.size, x.arg.alignment, self.live[x]) for x in by_size}
         )
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes that the buffers take when they are `packed`."""
+        return extent(self.packed())
 
     def ready(self, nodes: Sequence[UOp]) -> dict[UOp, int]:
         """Return for each node of a topological order the last step that its operands need."""
