@@ -61,11 +61,11 @@ def test_tiles_as_large_as_all_of_shared_memory_fit(target):
 
 
 @blockdsl.kernel
-def attend(q, k, out, count, D: bl.constexpr):
-    queries, acc = bl.load(q + tile(64, D)), bl.zeros((64, 64), bl.float32)
+def attend(q, k, out, count, D: bl.constexpr, M: bl.constexpr = 64):
+    queries, acc = bl.load(q + tile(M, D)), bl.zeros((M, M), bl.float32)
     for i in range(count):
-        acc = bl.dot(queries, bl.load(k + i * 64 * D + tile(64, D)).T, acc)
-    bl.store(out + tile(64, 64), acc)
+        acc = bl.dot(queries, bl.load(k + i * M * D + tile(M, D)).T, acc)
+    bl.store(out + tile(M, M), acc)
 
 
 def test_wgmma_holds_an_invariant_operand_in_registers_if_memory_is_short():
@@ -80,14 +80,19 @@ def test_wgmma_holds_an_invariant_operand_in_registers_if_memory_is_short():
     assert re.search(from_registers, built.asm["ptx"]) and "cp.async" in built.asm["ptx"]
 
 
-@pytest.mark.parametrize("limit, rereads", [(None, False), (64, True)])
-def test_an_invariant_operand_stays_in_shared_memory_if_registers_are_short(limit, rereads):
-    q, k, out = signs(64, 128), signs(2, 64, 128, seed=1), np.zeros((64, 64), np.float32)
-    program, _ = after("allocate_shared", attend, (q, k, out, 2, 128), "sm_80", maxnreg=limit)
+@pytest.mark.parametrize(
+    "rows, limit, rereads",
+    [(64, None, False), (64, 64, True), (16, None, True)],
+    ids=["plenty", "spills", "occupancy"],
+)
+def test_an_invariant_operand_stays_in_shared_memory_if_registers_are_short(rows, limit, rereads):
+    q, k, out = signs(rows, 128), signs(2, rows, 128, seed=1), np.zeros((rows, rows), np.float32)
+    args = (q, k, out, 2, 128, rows)
+    program, _ = after("allocate_shared", attend, args, "sm_80", maxnreg=limit)
     loads = effects(last_loop(program).body, ThreadOp.SHARED_LOAD)
     assert any(not x.src[0].type.layout.buffers[0].managed for x in loads) == rereads
     with blockdsl.use_backend("sim:sm_80"):
-        attend[1](q, k, out, 2, 128, maxnreg=limit)
+        attend[1](*args, maxnreg=limit)
     np.testing.assert_array_equal(out, q.astype(float) @ k.sum(0).T)
 
 

@@ -7,12 +7,13 @@ and so the *budget*: the most memory that costs no occupancy. Within it, stores 
     in turns:  store a; load a; store b; load b        a barrier before every access
     together:  store a; store b; load a; load b        one barrier, and twice the memory
 
-A loop-invariant operand is in registers, unless they would spill and shared memory has room for it.
+A loop-invariant operand is in registers, unless that costs spills or occupancy.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -29,6 +30,7 @@ from blockdsl.ir.uop import Program, Region, UOp, region
 FEW_WORDS = 32  # A thread loads so many registers early, sooner than a loop gives up a stage.
 SPARE_REGISTERS = 16  # With fewer left by an estimate that errs low, some would spill.
 WAITS_FOR_OCCUPANCY = 3  # To save a loop so many waits for a store is worth running fewer programs.
+LARGE_SHARE = 0.25  # of a thread's registers: more than an estimate of them is off by
 TRIES = 3  # at an order that still fits once its buffers have places, with gaps between them
 
 
@@ -44,9 +46,10 @@ def schedule_staging(program: Program, context: Context) -> Program:
     most_words = FEW_WORDS if pipelined and not context.frugal else None
     lean = _within(limit, _Turns(written, ready, uses, most_words))
     registers = written.registers(uses)
-    if (excess := registers + SPARE_REGISTERS - context.registers) > 0:
+    if excess := _excess_registers(written, uses, registers, lean.size, context):
         reread = _within(limit, _Rereading(lean, nodes, excess))
-        lean = reread if reread.size <= limit else lean
+        if reread is not lean and reread.size <= limit:
+            lean, registers = reread, registers - excess
     together = _Together(lean, ready if lean is written else lean.ready(nodes))
     final, waits = lean, sys.maxsize
     for budget in _budgets(lean, min(registers, context.registers), context):
@@ -57,6 +60,30 @@ def schedule_staging(program: Program, context: Context) -> Program:
         if waits <= WAITS_FOR_OCCUPANCY:
             break
     return program if final is written else program.with_body(_reordered(body, final.effects))
+
+
+def _excess_registers(
+    timeline: Timeline, uses: Mapping[UOp, LiveRange], registers: int, size: int, context: Context
+) -> int:
+    """Return how many registers of loop-invariant operands to save, by loading them in the loop.
+
+    Those are all that would spill. If they are a large share and keep a program out, it is all.
+    """
+    starts, step = [timeline.step[loop] for loop in timeline.loops], timeline.step
+    held = {
+        load: alloc
+        for alloc, accesses in timeline.accesses.items()
+        for load in accesses
+        if load.op is ThreadOp.SHARED_LOAD and load in uses and not alloc.arg.managed
+        if any(step[load] < start < uses[load].first for start in starts)
+    }
+    savable, needed = sum(map(words, held)), registers + SPARE_REGISTERS
+    if needed > context.registers:
+        return min(savable, needed - context.registers)
+    larger = size + sum(alloc.arg.size for alloc in set(held.values()))
+    resident = functools.partial(context.chip.resident, context.threads)
+    fits_more = resident(needed - savable, larger) > resident(needed, size)
+    return savable if fits_more and savable >= LARGE_SHARE * needed else 0
 
 
 def _within(room: int, step: _Turns | _Rereading | _Together) -> Timeline:
