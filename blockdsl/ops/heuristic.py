@@ -25,6 +25,7 @@ class _Costs(NamedTuple):
 
 
 _ON_CPU, _ON_PLAIN_GPU, _ON_MATRIX_CORES = _Costs(12, 4), _Costs(8, 0), _Costs(48, 0)
+_FEW_ROWS = 8  # Up to this many, the CPU streams the other operand.
 _GATHER_FACTOR = 4  # a gathered element costs this many contiguous ones
 _RUN_LATENCY = 512  # the memory latency paid at the start of each contiguous run
 
@@ -83,11 +84,14 @@ def ranked(target: Target, dtype: DType, precision: str, shape: Shape) -> list[T
     suitable = [x for x in tiles(target.name, dtype, precision) if x.alignment <= shape.alignment]
     units = target.workers()
     if not target.is_gpu:
-        # Only a tile of one row or column reorders the sum. So the thread count must not influence
-        # the choice of such a tile.
+        # Only a product of a few rows or of one column reorders the sum. So the thread count must
+        # not influence the choice of a tile for it.
         vector = shape.m == 1, shape.n == 1 < shape.m
         suitable = [tile for tile in suitable if (tile.m == 1, tile.n == 1) == vector]
-        units = 1 if any(vector) else units
+        suitable = [
+            tile for tile in suitable if tile.m > _FEW_ROWS or shape.m <= _FEW_ROWS or vector[1]
+        ]
+        units = 1 if any(vector) or shape.m <= _FEW_ROWS else units
 
     def cost(tile: Tile) -> int:
         waves, steps = cdiv(shape.programs(tile.m, tile.n), units), max(1, cdiv(shape.k, tile.k))

@@ -55,6 +55,10 @@ class _Matmul:
         self.n = min(self.n, 1024 // bits)
         self.trips, self.tiles = draw.choice((1, 2, 3, 4, 6)), draw.programs + 2 * draw.chance(0.2)
         self.rows, self.columns = draw.ragged(self.m, self.tiles), draw.ragged(self.n, 1)
+        self.thin = draw.pick(no=7, rows=2, columns=1)  # as when one token is decoded
+        self.rows = draw.choice((1, 1, 2, 3, 7, 9)) if self.thin == "rows" else self.rows
+        self.columns = draw.choice((1, 1, 3)) if self.thin == "columns" else self.columns
+        self.trips = 11 if self.m * self.n <= 2048 and draw.chance(0.3) else self.trips  # chunks
         self.depth = draw.ragged(self.k, self.trips)
         self.index, self.acc, self.at = (draw.name(prefix) for prefix in ("i", "acc", "at"))
         self.tile = draw.name("tile") if self.tiles > draw.programs else "bl.program_id(0)"
@@ -85,6 +89,7 @@ class _Matmul:
                 continue
             dtype, rank = draw.choice((self.wide, "float16")), len(shape)
             sizes = (draw.ragged(shape[0], self.tiles), draw.ragged(shape[-1], 1))[:rank]
+            sizes = sizes if self.thin == "no" else (self.rows, self.columns)[:rank]
             store = draw.window(
                 "out", dtype, shape, [f"{self.tile} * {shape[0]}", "0"][:rank], sizes
             )
@@ -165,7 +170,7 @@ class _Matmul:
 
     def advancing(self, name, shape, starts, sizes, along):
         draw, k, other = self.draw, self.k, 1 - along
-        depth = k * 8
+        depth = k * max(8, self.trips + 2)
         whole = [depth if axis == along else sizes[other] for axis in range(2)]
         steps = [draw.number(x) for x in draw.choice([(whole[1], 1), (whole[1], 1), (1, whole[0])])]
         inner, limit = spread(f"bl.arange(0, {k})", along, 2), draw.number(sizes[other])

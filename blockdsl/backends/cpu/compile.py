@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from blockdsl.backends.cpu.codegen.program import generate
 from blockdsl.backends.cpu.fusion.fused_program import FusedProgram, plan_fusion
-from blockdsl.backends.cpu.ops import CPU, LEGAL_CPU
+from blockdsl.backends.cpu.ops import CPU, DEMANDED, LEGAL_CPU
 from blockdsl.backends.cpu.passes import addressing, merge
+from blockdsl.backends.cpu.passes.demand import find_demanded_elements
 from blockdsl.backends.cpu.passes.dot import dot_rules
+from blockdsl.backends.cpu.passes.dot_loops import restructure_dot_loops
 from blockdsl.backends.cpu.passes.legalize import legalized
 from blockdsl.backends.cpu.passes.merge_plan import plan_merge
 from blockdsl.backends.cpu.passes.prefetch import add_prefetches
@@ -45,6 +47,10 @@ def lower_accesses(program: Program, context: Context) -> Program:
     return addressing.lower_accesses(program, context.options.bounds_check, context.cpu.lanes())
 
 
+def chunk_dot_loops(program: Program, context: Context) -> Program:
+    return restructure_dot_loops(program, context.cpu)
+
+
 def lower_dots(program: Program, context: Context) -> Program:
     return program.with_body(rewrite(program.body, dot_rules, context.cpu))
 
@@ -62,8 +68,10 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(expand_scaled_dots),
     *COMMON_PASSES,
     Pass(unroll_short_loops),
+    Pass(find_demanded_elements, DEMANDED),
     Pass(lower_accesses, CPU),
     Pass(add_prefetches),
+    Pass(chunk_dot_loops),  # after the prefetches: it replaces those of the operands
     Pass(lower_dots),
     Pass(merge_reductions),
     Pass(legalize, LEGAL_CPU),  # after the dots: packing their operands adds casts

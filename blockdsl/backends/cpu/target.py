@@ -3,11 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 from typing import NamedTuple
 
 from blockdsl.backends.llvm.machine import Machine, llvm
 from blockdsl.ir.dtypes import DType, bf16, i8, i16, u8
+
+
+class Unit(enum.Enum):
+    """What one instruction multiplies. A word is 32 bits of successive values of k."""
+
+    LANES = "in each lane, one word by one word"
+    PAIRS = "two rows by two columns, of two words each"
+    TILES = "16 rows by 16 columns, of up to 16 words each, in tile registers"
+
+    @property
+    def least_words(self) -> int:
+        """Return the least depth for which the instruction works, and is worth using."""
+        return {Unit.LANES: 1, Unit.PAIRS: 2, Unit.TILES: 4}[self]
 
 
 class DotInstruction(NamedTuple):
@@ -22,6 +36,7 @@ class DotInstruction(NamedTuple):
     b: DType
     accumulates: bool = True
     takes_words: bool = False  # its operands are typed as int32, not as their elements
+    unit: Unit = Unit.LANES
 
     @property
     def group(self) -> int:
@@ -35,8 +50,7 @@ class Cpu:
     tile: tuple[int, int]  # the rows and vectors of a dot's result that stay in registers
     fp16_casts: bool = True  # it has vector conversions between fp16 and fp32
     cheap_masks: bool = False  # a masked load or store costs little more than a plain one
-    integer_dot: DotInstruction | None = None
-    bf16_dot: DotInstruction | None = None
+    dots: tuple[DotInstruction, ...] = ()  # for narrow operands, the fastest first
 
     @property
     def slow_gathers(self) -> bool:
@@ -73,7 +87,7 @@ def describe(machine: Machine) -> Cpu:
     features = set(machine.features.split(","))
     if _architecture(machine) == "aarch64":
         sdot = DotInstruction("llvm.aarch64.neon.sdot.v4i32.v16i8", i8, i8)
-        return Cpu(machine, 16, (6, 4), integer_dot=sdot if "+dotprod" in features else None)
+        return Cpu(machine, 16, (6, 4), dots=(sdot,) if "+dotprod" in features else ())
     casts = "+f16c" in features
     bytes_ = DotInstruction("llvm.x86.avx512.vpdpbusd.{bits}", u8, i8, takes_words=True)
     if {"+avx512f", "+avx512bw", "+avx512vl"} <= features:
@@ -81,13 +95,15 @@ def describe(machine: Machine) -> Cpu:
         halves = DotInstruction("llvm.x86.avx512bf16.dpbf16ps.512", bf16, bf16)
         # Intel's is no faster than FMAs.
         doubled = "+avx512bf16" in features and machine.cpu.startswith("znver")
-        integers = bytes_ if "+avx512vnni" in features else pairs
-        return Cpu(machine, 64, (6, 4), casts, True, integers, halves if doubled else None)
+        dots = (halves,) * doubled + (bytes_,) * ("+avx512vnni" in features) + (pairs,)
+        return Cpu(machine, 64, (6, 4), casts, True, dots)
     if "+avx2" in features:
         pairs = DotInstruction("llvm.x86.avx2.pmadd.wd", i16, i16, accumulates=False)
-        return Cpu(machine, 32, (6, 2), casts, False, bytes_ if "+avxvnni" in features else pairs)
+        return Cpu(
+            machine, 32, (6, 2), casts, False, (bytes_,) * ("+avxvnni" in features) + (pairs,)
+        )
     pairs = DotInstruction("llvm.x86.sse2.pmadd.wd", i16, i16, accumulates=False)
-    return Cpu(machine, 16, (4, 2), casts, False, pairs)
+    return Cpu(machine, 16, (4, 2), casts, False, (pairs,))
 
 
 # Each entry lists every feature that it adds to the baseline, so that `missing` can look for them

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from blockdsl.ir.dtypes import i32, i64, u1, u64
-from blockdsl.ir.type_rules import broadcasts, has_type, is_void, same_type
+from blockdsl.ir.dtypes import DType, PointerType, i32, i64, u1, u64
+from blockdsl.ir.type_rules import broadcasts, dot, has_type, is_void, same_type
 from blockdsl.ir.uop import UOp
 
 
@@ -37,18 +37,52 @@ def words(node: UOp, x: UOp) -> bool:
     return node.dtype is i32 and node.shape[:-1] == x.shape[:-1] and same_bytes
 
 
-def matmul(node: UOp, a: UOp, b: UOp, acc: UOp) -> bool:
-    instruction = node.arg
-    dtypes, group = (
-        ((instruction.a, i32), instruction.group) if instruction else ((acc.dtype,) * 2, 1)
-    )
+def _are_counts(*scalars: UOp) -> bool:
+    return all(has_type(scalar, i32) for scalar in scalars)
+
+
+def _is_operand(x: UOp, dtype: DType, numel: int) -> bool:
+    """Return whether `x` is a block of this size, or a pointer to a panel."""
+    return has_type(x, PointerType(dtype)) or (x.dtype is dtype and x.numel == numel)
+
+
+def partial_dot(node: UOp, rows: UOp, columns: UOp, alone: UOp, a: UOp, b: UOp, acc: UOp) -> bool:
+    return _are_counts(rows, columns) and has_type(alone, u1) and dot(node, a, b, acc)
+
+
+def matmul(node: UOp, rows: UOp, columns: UOp, depth: UOp, a: UOp, b: UOp, acc: UOp) -> bool:
+    instruction, words, (m, n) = node.arg.instruction, node.arg.depth, acc.shape[-2:]
+    left, group = (instruction.a, instruction.group) if instruction else (acc.dtype, 1)
     return (
         same_type(node, acc)
-        and (a.dtype, b.dtype) == dtypes
-        and a.shape[:-1] == acc.shape[:-1]
-        and a.shape[-1] == b.shape[-2] * group
-        and b.numel * acc.shape[-2] == b.shape[-2] * acc.numel
+        and _are_counts(rows, columns, depth)
+        and _is_operand(a, left, acc.numel // n * words * group)
+        and _is_operand(b, i32 if instruction else acc.dtype, acc.numel // m * words)
     )
+
+
+def streamed(node: UOp, rows: UOp, columns: UOp, a: UOp, b: UOp, acc: UOp) -> bool:
+    *batch, k, n = b.shape
+    k, n = (n, k) if node.arg.along_k else (k, n)
+    return (
+        same_type(node, acc)
+        and _are_counts(rows, columns)
+        and _is_operand(a, acc.dtype, acc.numel // n * k)
+        and has_type(acc, b.dtype, (*batch, acc.shape[-2], n))
+    )
+
+
+def panels(node: UOp, key: Sequence[UOp]) -> bool:
+    return all(has_type(x, u64) for x in (node, *key)) and bool(key) == bool(node.arg.capacity)
+
+
+def pack(node: UOp, x: UOp, start: UOp, rows: UOp) -> bool:
+    fits = len(x.shape) == 2 and has_type(start, PointerType(x.dtype))
+    return is_void(node) and fits and _are_counts(rows)
+
+
+def packed(node: UOp, start: UOp) -> bool:
+    return node.dtype.is_ptr() and has_type(start, node.dtype)
 
 
 def prefetch(node: UOp, pointer: UOp) -> bool:

@@ -120,7 +120,7 @@ def accumulate(a, b, out, n, PITCH: bl.constexpr):
     at = i[:, None] * PITCH + i[None, :]
     total = bl.zeros((16, 16), bl.float32)
     for k in range(n):
-        total = bl.dot(bl.load(a + k * 16 + at), bl.load(b + k * 256 + at), total)
+        total = bl.dot(bl.load(a + k * 16 + at), bl.load(b + k * 256 + at), total * 2)
     bl.store(out + at, total)
 
 
@@ -128,14 +128,15 @@ def accumulate(a, b, out, n, PITCH: bl.constexpr):
 def test_a_dot_reads_its_right_operand_in_place_only_if_that_is_compact(pitch, elidable):
     fused = fuse(accumulate, *arrays(3), 5, pitch)
     (matmul,) = nodes(fused, CpuOp.MATMUL)
-    assert set(matmul.src[:2]) <= fused.plan.materialized
-    assert set(fused.plan.elidable) == set(matmul.src[:elidable])
+    assert set(matmul.operands("a", "b")) <= fused.plan.materialized
+    assert set(fused.plan.elidable) == set(matmul.operands("a", "b")[:elidable])
 
 
 def test_an_accumulator_is_updated_in_place():
     fused = fuse(accumulate, *arrays(3), 5, 64)
     (matmul,) = nodes(fused, CpuOp.MATMUL)
-    a, b, total = (fused.scratch[block] for block in matmul.src)
+    (loop,) = nodes(fused, Op.FOR)
+    a, b, total = (fused.scratch[x] for x in (*matmul.operands("a", "b"), loop.body.args[1]))
     assert fused.scratch[matmul] == total and len({a, b, total}) == 3
     assert fused.scratch.size == 3 * 16 * 16 * 4
 

@@ -116,7 +116,7 @@ def test_the_right_operand_of_a_dot_is_packed_into_panels_as_wide_as_the_tile(na
     program = after("lower_dots", matmul, *arrays(3, "float16"), 16, cpu=CPUS[name])
     (node,) = nodes(program, CpuOp.MATMUL)
     assert not nodes(program, Op.DOT)
-    assert node.src[1].shape == shape and {x.dtype for x in node.src} == {fp32}
+    assert node.operand("b").shape == shape and {x.dtype for x in node.operands("a", "b")} == {fp32}
 
 
 @pytest.mark.parametrize("feature, left, words", [("+avx2", i16, 16), ("+avxvnni", u8, 8)])
@@ -124,16 +124,11 @@ def test_an_integer_dot_packs_several_values_of_k_into_each_word(feature, left, 
     machine = CPUS["avx2"].machine
     chosen = describe(machine._replace(features=f"{machine.features},{feature}"))
     program = after("lower_dots", matmul, *arrays(2, "int8"), *arrays(1, "int32"), 16, cpu=chosen)
-    (node,) = nodes(program, CpuOp.MATMUL)
-    a, b, _ = node.src
-    assert node.arg is chosen.integer_dot
+    *excess, node = nodes(program, CpuOp.MATMUL)
+    assert len(excess) == (left is u8)  # what making `a` unsigned has added
+    a, b = node.operands("a", "b")
+    assert node.arg.instruction is chosen.dots[0]
     assert (a.dtype, b.dtype, b.shape[-2]) == (left, i32, words)
-
-
-def test_a_dot_with_one_row_is_a_reduction():
-    program = after("lower_dots", matmul, *arrays(3), 1)
-    (reduce,) = nodes(program, Op.REDUCE)
-    assert not nodes(program, CpuOp.MATMUL) and reduce.src[0].numel == 32 * 64
 
 
 @blockdsl.kernel
@@ -165,7 +160,7 @@ def test_a_processor_without_fp16_conversions_gets_them_in_integer_arithmetic():
 @pytest.mark.parametrize(
     "kernel, args, before, op",
     [
-        (matmul, [*arrays(3), 16], "add_prefetches", Op.DOT),
+        (matmul, [*arrays(3), 16], "add_prefetches", CpuOp.PARTIAL_DOT),
         (exponential, arrays(1, "float16"), "lower_dots", Op.MATH),
         (exponential, arrays(1, "float16"), "lower_dots", Op.MUL),  # of fp16
         (exponential, arrays(1, "float16"), "lower_dots", Op.SCAN),  # in reverse

@@ -122,18 +122,26 @@ class NestEmitter:
                 runs.append([bit])
         with contextlib.ExitStack() as stack:
             for run in reversed(runs):
-                counter = stack.enter_context(self.codegen.f.for_range(1 << len(run)))
-                self._bind(run, counted(counter, 1 << len(run)))
+                counter = stack.enter_context(self.codegen.f.for_range(self._trip_count(run)))
+                self.bind(run, counted(counter, 1 << len(run)))
             yield
 
-    def _bind(self, bits: Sequence[int], values: Index) -> Index:
+    def _trip_count(self, run: list[int]) -> Value | int:
+        """Return the iterations of a loop over some bits, as far as the nest's limits need them."""
+        for bits, count in self.nest.limits.items():
+            if run[0] in bits and run == list(range(run[0], bits.stop)):
+                return self.codegen.count(count, 1 << run[0] - bits.start)
+        return 1 << len(run)
+
+    def bind(self, bits: Sequence[int], values: Index) -> Index:
+        """Give some bits of the iteration space their sources, and return the whole index."""
         for bit, value in zip(bits, values):
             self.index[bit] = value
         return tuple(self.index)
 
     def copy(self, number: int) -> Index:
         """Return the index of one of a chunk's unrolled copies."""
-        return self._bind(self.unrolled, constant(number, len(self.unrolled)))
+        return self.bind(self.unrolled, constant(number, len(self.unrolled)))
 
     def chunk(self, body: Body, state: Sequence[list[Variable]] = (), split: bool = True) -> None:
         """Emit a chunk. `state` has a list of variables for each unrolled copy, or is empty.
@@ -161,7 +169,7 @@ class NestEmitter:
 
         def edge() -> None:
             with codegen.f.for_range(copies) as number:
-                index = self._bind(self.unrolled, counted(number, copies))
+                index = self.bind(self.unrolled, counted(number, copies))
                 body(Vectorizer(codegen, self.nest, self.lanes), index, state[0] if state else [])
                 _rotate(state)
 
@@ -178,7 +186,7 @@ class NestEmitter:
         if not split or (one_vector and codegen.cpu.cheap_masks):
             edge()
         else:
-            codegen.f.if_else(self._inside(), lambda: unrolled(True), not_inside, likely=True)
+            codegen.f.if_else(self.inside(), lambda: unrolled(True), not_inside, likely=True)
 
     def run(self, body: Callable[[Vectorizer, Index], None], split: bool = True) -> None:
         """Emit the whole loop nest, for a body that carries nothing from one vector to the next."""
@@ -202,7 +210,7 @@ class NestEmitter:
                     wide = self.codegen.scalars[limit].convert("sext", "i64")
                     yield start, reach, wide, upper
 
-    def _inside(self) -> Value:
+    def inside(self) -> Value:
         """Emit the test that every box and every scalar guard holds throughout the chunk."""
         inside = self.codegen.f.integer(1, "i1")
         for node, index in self.nest.masks_and_loads:

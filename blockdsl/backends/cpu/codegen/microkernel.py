@@ -7,124 +7,190 @@ passes/dot.py has packed the operands.
             tile = acc[strip, panel]
             for each k:  tile += a[strip, k] * b[panel, k]
 
-The bf16 instruction flushes subnormal operands and sums to zero. So the code first inspects the
-operands, and uses the instruction only if no subnormal can arise. It then adds `acc` last.
+Strips have two heights, which together cover just the rows that are needed: 16 rows are 6 + 6 + 4.
+
+The bf16 instructions flush subnormal operands and sums to zero. So the code first inspects the
+operands, and uses such an instruction only if no subnormal can arise. It then adds `acc` last.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable
+import math
 
+from blockdsl.backends.cpu.codegen.packed_operands import PackedOperands
 from blockdsl.backends.cpu.codegen.prefetch import prefetch
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import LoopNest
-from blockdsl.backends.cpu.index import LANE, Index, bits, constant, counted
-from blockdsl.backends.cpu.target import DotInstruction
+from blockdsl.backends.cpu.index import LANE, bits, constant, counted
+from blockdsl.backends.cpu.ops import SHORT_STRIP
+from blockdsl.backends.cpu.target import DotInstruction, Unit
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.dtypes import bf16
 from blockdsl.ir.shapes import log2
-from blockdsl.ir.uop import UOp
 
-_RUN = 8  # values of k between prefetches, which stall the FMAs if they come all at once
+_RUN = 32  # words of k between prefetches, which stall the FMAs if they come all at once
 _NARROW_TILE_ROWS = 8  # A panel that is narrower than the processor's tile leaves room for more.
 _SMALL_TILE = 16  # A tile of fewer vectors cannot hide the overhead of the loop over k.
 _SMALL_TILE_UNROLL = 4  # how far that loop is then unrolled
-
 # The path for very small bf16 operands is rare, so a small tile keeps its code short.
 _WIDENED_TILE_ROWS = 2
-_SCANNED_LANES, _SCANNED_ROWS = 128, 4  # that the test for subnormals reads at a time
-# From this sum of two bf16 exponent fields up, a product is a multiple of the least normal fp32.
-_LEAST_EXPONENT_SUM = 2 * (127 + 7) - 126
 
-_MultiplyAdd = Callable[[Value, Value, Value], Value]
+# Exchanges two rows of four columns with the two squares that hold them, in either direction.
+_SQUARES = ([0, 1, 4, 5], [2, 3, 6, 7])
+
+_Tile = list[list[Value]]  # by row, then by vector
 
 
 def matmul(codegen: Codegen, nest: LoopNest) -> None:
-    instruction: DotInstruction | None = nest.node.arg
-    multiply_add = functools.partial(_multiply_add, nest.node)
-    if instruction is None or instruction.a is not bf16:
-        _tiles(codegen, nest, multiply_add)
-        return
-    acc_last = not nest.node.operand("acc").is_const(0)
-    codegen.f.if_else(
-        _stays_normal(codegen, nest),
-        lambda: _tiles(codegen, nest, multiply_add, acc_last),
-        lambda: _tiles(codegen, nest, _multiply_add_widened, most_rows=_WIDENED_TILE_ROWS),
-        likely=True,
-    )
+    node = nest.node
+    batches = node.numel // (node.shape[-2] * node.shape[-1])
+    with codegen.f.for_range(batches) as number:
+        operands = PackedOperands(codegen, nest, counted(number, batches))
+        instruction = operands.packing.instruction
+        if instruction is None or instruction.a is not bf16:
+            _Microkernel(operands).emit()
+            return
+        acc_last = not node.operand("acc").is_const(0)
+        codegen.f.if_else(
+            operands.stay_normal(),
+            _Microkernel(operands, acc_last).emit,
+            _Microkernel(operands, widens=True).emit,
+            likely=True,
+        )
 
 
-def _tiles(
-    codegen: Codegen,
-    nest: LoopNest,
-    multiply_add: _MultiplyAdd,
-    acc_last: bool = False,
-    most_rows: int = _NARROW_TILE_ROWS,
-) -> None:
-    f, node = codegen.f, nest.node
-    a, b, acc = node.src
-    m, n = node.shape[-2:]
-    depth, width = b.shape[-2:]
-    batches, panels = node.numel // (m * n), n // width
-    lanes = min(width, codegen.cpu.lanes(node.dtype))
-    vectors = width // lanes
-    height = min(m, most_rows, codegen.cpu.tile[0] if vectors >= codegen.cpu.tile[1] else m)
-    element = codegen.alu.dialect.type(b.dtype)
-    run = min(depth, _RUN)
-    unroll = min(run, _SMALL_TILE_UNROLL if height * vectors < _SMALL_TILE else 1)
+def multiply_add(a: Value, b: Value, total: Value) -> Value:
+    return total + a * b if total.element.startswith("i") else a.intrinsic("fmuladd", b, total)
 
-    def accumulate(sums: list[list[Variable]], lefts: list[Value], right: Value, k: Value) -> None:
-        right = right.gep(k * width, element)
-        for ahead in range(unroll):
-            starts = (right.gep(ahead * width + v * lanes, element) for v in range(vectors))
-            columns = [start.load(element, lanes) for start in starts]
-            for left, totals in zip(lefts, sums):
-                factor = left.gep(k, element).gep(ahead, element).load(element)
-                for total, column in zip(totals, columns):
-                    total.set(multiply_add(factor, column, total.get()))
 
-    def initial(reader: Vectorizer, at: Index) -> Value:
-        return codegen.alu.constant(-0.0, node.dtype) if acc_last else reader.value(acc, at)
+class _Microkernel:
+    """Emits one product. If it `widens`, it does the work of a bf16 instruction in fp32."""
 
-    def strip(batch: Index, top: Value, height: int, progress: Index | None) -> None:
-        """Emit `height` rows from `top` on. `progress` numbers the strips, for prefetching."""
-        rows = [counted(top + row, m) + batch for row in range(height)]
-        start = constant(0, log2(a.shape[-1]))
-        lefts = [
-            Vectorizer(codegen, nest, 1).buffer_address(a, start + row).first() for row in rows
+    def __init__(
+        self, operands: PackedOperands, acc_last: bool = False, widens: bool = False
+    ) -> None:
+        self.operands, self.acc_last, self.widens = operands, acc_last, widens
+        self.codegen, self.nest, self.f = operands.codegen, operands.nest, operands.codegen.f
+        self.instruction, self.width = operands.packing.instruction, operands.packing.width
+        self.lanes = min(self.width, self.codegen.cpu.lanes(self.nest.node.dtype))
+        self.vectors = self.width // self.lanes
+        self.paired = self.instruction is not None and self.instruction.unit is Unit.PAIRS
+        self.run = min(operands.packing.step, _RUN)
+
+    def _strips(self) -> list[tuple[int, Value]]:
+        """Return each height of strip, and how many strips have it."""
+        f, rows, (tall, vectors) = self.f, self.operands.rows, self.codegen.cpu.tile
+        tall = tall if self.vectors >= vectors else _NARROW_TILE_ROWS
+        tall = min(self.operands.m, _WIDENED_TILE_ROWS if self.widens else tall)
+        period = math.lcm(tall, SHORT_STRIP) // SHORT_STRIP
+        if rows.known is not None:
+            short = next(n for n in range(period) if (rows.known - n * SHORT_STRIP) % tall == 0)
+            counts = [(tall, (rows.known - short * SHORT_STRIP) // tall), (SHORT_STRIP, short)]
+            return [(height, f.integer(count)) for height, count in counts if count]
+        if period == 1:
+            return [(tall, rows >> log2(tall))]
+        shorts = (rows >> log2(SHORT_STRIP)).binary("urem", period)
+        return [(tall, (rows - shorts * SHORT_STRIP).binary("udiv", tall)), (SHORT_STRIP, shorts)]
+
+    def emit(self) -> None:
+        f, operands = self.f, self.operands
+        top, progress = f.integer(0), f.variable(f.integer(0))
+        for height, count in self._strips():
+            with f.for_range(count) as strip, f.for_range(operands.panels) as panel:
+                self._tile(top + strip * height, height, panel, progress)
+            top += count * height
+
+    def _tile(self, top: Value, height: int, panel: Value, progress: Variable) -> None:
+        """Emit the product of `height` rows from `top` on, and one panel."""
+        f, operands, node, lanes = self.f, self.operands, self.nest.node, self.lanes
+        reader, acc = Vectorizer(self.codegen, self.nest, lanes), node.operand("acc")
+        above = operands.panel_index(panel)
+        columns = [
+            bits(LANE, log2(lanes)) + constant(v, log2(self.vectors)) for v in range(self.vectors)
         ]
-        with f.for_range(panels) as number:
-            panel, reader = counted(number, panels), Vectorizer(codegen, nest, lanes)
-            columns = [bits(LANE, log2(lanes)) + constant(v, log2(vectors)) for v in range(vectors)]
-            cells = [[column + panel + row for column in columns] for row in rows]
-            sums = [[f.variable(initial(reader, at).splat(lanes)) for at in row] for row in cells]
-            corner = constant(0, log2(depth * width)) + panel + batch
-            right = Vectorizer(codegen, nest, 1).buffer_address(b, corner).first()
-            with f.for_range(depth // run) as part:
-                if progress is not None:
-                    prefetch(codegen, nest, counted(part, depth // run) + panel + progress)
-                with f.for_range(run // unroll) as k:
-                    accumulate(sums, lefts, right, part * run + k * unroll)
-            for at, total in zip(itertools.chain(*cells), itertools.chain(*sums)):
-                value = total.get()
-                value = value.binary("fadd", reader.value(acc, at)) if acc_last else value
-                reader.write_buffer(node, node.dtype, at, value)
+        rows = [operands.row_index(top + row) for row in range(height)]
+        cells = [[column + above + row for column in columns] for row in rows]
+        zero = self.codegen.alu.constant(-0.0, node.dtype) if self.acc_last else None
+        initial = [[(zero or reader.value(acc, at)).splat(lanes) for at in row] for row in cells]
+        sums = [[f.variable(value) for value in row] for row in self._arranged(initial)]
+        lefts, right = [operands.row(top, row) for row in range(height)], operands.panel(panel)
+        unroll = (
+            _SMALL_TILE_UNROLL if height * self.vectors < _SMALL_TILE and not self.widens else 1
+        )
+        unroll = min(self.run, max(unroll, 2 if self.paired else 1))
+        with f.for_range(operands.runs(self.run)) as part:
+            if self.nest.prefetches and not self.widens:
+                self._prefetch(progress)
+            with f.for_range(self.run // unroll) as step:
+                k = part * self.run + step * unroll
+                starts = [left.gep(k, operands.word) for left in lefts]
+                self._accumulate(sums, starts, right.gep(k * self.width, operands.word), unroll)
+        totals = self._arranged([[total.get() for total in row] for row in sums])
+        for at, value in zip(itertools.chain(*cells), itertools.chain(*totals)):
+            value = value.binary("fadd", reader.value(acc, at)) if self.acc_last else value
+            reader.write_buffer(node, node.dtype, at, value)
 
-    with f.for_range(batches) as number:
-        batch, strips = counted(number, batches), m // height
-        with f.for_range(strips) as group:
-            shares = 1 << log2(strips)
-            strip(batch, group * height, height, counted(group & (shares - 1), shares) + batch)
-        if m % height:
-            strip(batch, f.integer(strips * height), m % height, None)
+    def _prefetch(self, progress: Variable) -> None:
+        """Prefetch the next share of the nest's blocks. `progress` counts the runs of k so far."""
+        operands, rows = self.operands, self.codegen.cpu.tile[0]
+        tiles = -(-operands.m // rows) * operands.n // self.width
+        shares = 1 << log2(tiles * operands.packing.depth // self.run)
+        progress.set((done := progress.get()) + 1)
+        with self.f.if_then(done.compare("ult", shares)):
+            prefetch(self.codegen, self.nest, counted(done, shares))
+
+    def _arranged(self, tile: _Tile) -> _Tile:
+        """Turn rows of sums into the 2 x 2 squares that a paired instruction adds to, or back."""
+        if not self.paired or self.widens:
+            return tile
+        pairs = zip(tile[::2], tile[1::2])
+        return [
+            [x.shuffle(picks, y) for x, y in zip(*pair)] for pair in pairs for picks in _SQUARES
+        ]
+
+    def _accumulate(
+        self, sums: list[list[Variable]], lefts: list[Value], right: Value, words: int
+    ) -> None:
+        """Add the products of the next few words of k."""
+        word, lanes = self.operands.word, self.lanes
+        for k in range(0, words, 2 if self.paired else 1):
+            count = self.vectors * (2 if self.paired else 1)
+            columns = [
+                right.gep(k * self.width + v * lanes, word).load(word, lanes) for v in range(count)
+            ]
+            if self.paired and not self.widens:
+                for row in range(0, len(lefts), 2):
+                    upper, lower = (
+                        left.gep(k, word).load(word, 2) for left in lefts[row : row + 2]
+                    )
+                    factor = upper.shuffle(range(4), lower)
+                    for v, column in enumerate(columns):
+                        total = sums[row + v % 2][v // 2]
+                        total.set(self._multiply_add(factor, column, total.get()))
+                continue
+            layers = [columns]
+            if self.paired:  # The two words of each column are side by side.
+                pairs = list(zip(columns[::2], columns[1::2]))
+                layers = [[x.shuffle(range(n, 2 * lanes, 2), y) for x, y in pairs] for n in (0, 1)]
+            for ahead, layer in enumerate(layers, k):
+                for left, totals in zip(lefts, sums):
+                    factor = left.gep(ahead, word).load(word)
+                    for total, column in zip(totals, layer):
+                        total.set(self._multiply_add(factor, column, total.get()))
+
+    def _multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        if self.instruction is None:
+            return multiply_add(a, b, total)
+        if not self.widens:
+            return _dot_instruction(self.instruction, a, b, total)
+        for words in ([a << 16, b << 16], [a & -(1 << 16), b & -(1 << 16)]):
+            left, right = (word.convert("bitcast", "float") for word in words)
+            total = multiply_add(left, right, total)
+        return total
 
 
-def _multiply_add(node: UOp, a: Value, b: Value, total: Value) -> Value:
-    instruction: DotInstruction | None = node.arg
-    if instruction is None:
-        return a.intrinsic("fmuladd", b, total) if node.dtype.is_floating() else total + a * b
+def _dot_instruction(instruction: DotInstruction, a: Value, b: Value, total: Value) -> Value:
     narrow = "bfloat" if instruction.a is bf16 else f"i{instruction.a.bits}"
     lanes, name = b.lanes, instruction.name.format(bits=32 * b.lanes)
     args = [a.splat(lanes), b]
@@ -133,40 +199,3 @@ def _multiply_add(node: UOp, a: Value, b: Value, total: Value) -> Value:
     if instruction.accumulates:
         return a.function.call(name, total.element, [total, *args], lanes)
     return total + a.function.call(name, total.element, args, lanes)
-
-
-def _multiply_add_widened(a: Value, b: Value, total: Value) -> Value:
-    """Do the work of the bf16 instruction in fp32. Each word holds two elements."""
-    for words in ([a << 16, b << 16], [a & -(1 << 16), b & -(1 << 16)]):
-        left, right = (word.convert("bitcast", "float") for word in words)
-        total = left.intrinsic("fmuladd", right, total)
-    return total
-
-
-def _stays_normal(codegen: Codegen, nest: LoopNest) -> Value:
-    """Return whether no bf16 operand of a MATMUL is subnormal, and no sum of products can be."""
-    f, (a, b, _) = codegen.f, nest.node.src
-
-    def least_exponent(block: UOp, rows: int) -> Value:
-        """Return at most the least exponent field of the nonzero elements, which lie in `rows`."""
-        length = block.numel * block.dtype.itemsize // (2 * rows)
-        lanes = min(length, _SCANNED_LANES)
-        least = f.variable(f.integer(-1, "i16").splat(lanes))
-        together = min(rows, _SCANNED_ROWS)
-        column = constant(0, log2(block.numel // rows))
-        with f.for_range(rows // together) as group, f.for_range(length // lanes) as part:
-            for row in range(together):
-                index = column + constant(row, log2(together)) + counted(group, rows // together)
-                start = (
-                    Vectorizer(codegen, nest, 1)
-                    .buffer_address(block, index)
-                    .first()
-                    .gep(part * lanes, "i16")
-                )
-                # The shift drops the sign, and then zero wraps round to the greatest number.
-                least.set(least.get().intrinsic("umin", (start.load("i16", lanes) << 1) - 1))
-        return f.call(f"llvm.vector.reduce.umin.v{lanes}i16", "i16", [least.get()]) >> 8
-
-    left, right = least_exponent(a, a.numel // a.shape[-1]), least_exponent(b, 1)
-    normal = left.compare("ne", 0) & right.compare("ne", 0)
-    return normal & (left + right).compare("uge", _LEAST_EXPONENT_SUM)

@@ -10,7 +10,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-from blockdsl.backends.cpu.codegen import atomics, effects, microkernel, reduce_scan, runs
+from blockdsl.backends.cpu.codegen import (
+    atomics,
+    effects,
+    microkernel,
+    panels,
+    reduce_scan,
+    runs,
+    streamed,
+)
 from blockdsl.backends.cpu.codegen.copy_elision import can_elide
 from blockdsl.backends.cpu.codegen.instructions import instruction_rules
 from blockdsl.backends.cpu.codegen.loop_nest import EVERY_BIT, NestEmitter, memory_order
@@ -56,6 +64,10 @@ _EMITTERS: dict[OpKind, Callable[[Codegen, LoopNest], None]] = {
     Op.HISTOGRAM: reduce_scan.histogram,
     Op.SCAN: reduce_scan.scan,
     CpuOp.MATMUL: microkernel.matmul,
+    CpuOp.STREAMED: streamed.streamed,
+    CpuOp.PANELS: panels.panels,
+    CpuOp.PACK: panels.pack,
+    CpuOp.PACKED: panels.packed,
 }
 
 
@@ -158,8 +170,11 @@ class _Writer:
             emit()
 
     def region(self, region: Region) -> None:
+        self.nodes(self.codegen.plan.schedule[region])
+
+    def nodes(self, nodes: Sequence[UOp]) -> None:
         codegen = self.codegen
-        for node in codegen.plan.schedule[region]:
+        for node in nodes:
             self.f.locate(node.loc)
             if node in codegen.plan.elidable:
                 self.copy_unless_elided(node)
@@ -236,7 +251,10 @@ class _Writer:
         variables = self.variables(yield_targets(node))
         self.copy(codegen.plan.entry_copies[node])
         self.assign(variables, node.operands("initial"))
-        if node.op is Op.FOR:
+        if streamed.can_interchange(codegen, node):
+            with self.polls.loop(node, variables, lambda: codegen.scalars[node.src[0]]):
+                streamed.interchanged(codegen, node, self.nodes)
+        elif node.op is Op.FOR:
             trip_count = codegen.scalars[node.operand("trip_count")]
             with (
                 self.polls.loop(node, variables, lambda: trip_count) as poll,

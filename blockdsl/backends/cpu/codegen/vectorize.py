@@ -86,6 +86,12 @@ class Codegen:
     def address(self, owner: BufferOwner) -> Value:
         return self.scratch_memory.gep(self.scratch[owner])
 
+    def count(self, scalar: UOp, unit: int = 1) -> Value:
+        """Return how many of `unit`, a power of two, cover an int32 that is not negative."""
+        if (value := self.scalars[scalar]).known is not None:
+            return self.f.integer(-(-value.known // unit))
+        return (value.convert("zext", "i64") + (unit - 1)) >> log2(unit)
+
     def extent(self, extent: Extent) -> Value:
         word = self.words[extent.position] + (1 if extent.end == "low" else 2)
         return abi.get(self.arguments, word)

@@ -11,12 +11,14 @@ import math
 from blockdsl.analysis.liveness import LiveRange, Request, allocate_first_fit
 from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest, yield_targets
 from blockdsl.backends.cpu.index import whole
+from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.runtime.abi import CACHE_LINE
 from blockdsl.errors import Location, OutOfResources
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp, results_of
 
 MAX_SCRATCH_BYTES = 256 << 20
+REMEMBERED_KEYS = 128  # in the table of an operand's panels: see codegen/panels.py
 
 BufferOwner = UOp | LoopNest  # a materialized block, or a nest that needs room of its own
 
@@ -38,6 +40,11 @@ class Scratch:
         for nest in self._nests:
             for block, index in nest.inputs:
                 same_element = index == whole(nest.domain.numel) and block.numel == 1 << len(index)
+                if (
+                    nest.node.op is CpuOp.STREAMED and nest.into is None
+                ):  # Its domain is not its output.
+                    once = sum(other is block for other, _ in nest.inputs) == 1
+                    same_element = once and block is nest.node.operand("acc")
                 self._readers.setdefault(block, []).append((nest, same_element))
         self.staged: set[LoopNest] = set()
         for loop in plan.entry_copies:
@@ -107,6 +114,9 @@ class Scratch:
                     touch(nest, time, _bytes(nest.node))
             elif nest.node.op is Op.PRINT:
                 touch(nest, nest.time, 8 * len(nest.node.src))  # for scalars
+            elif nest.node.op is CpuOp.PANELS:  # They outlive the program.
+                for time in (0, len(plan.times)):
+                    touch(nest, time, panel_table_bytes(nest.node) + max(nest.node.arg))
             for block, _ in nest.inputs:
                 made_in = plan.schedule.region_of[
                     block.operand("whole") if block.op is Op.RESULT else block
@@ -118,6 +128,11 @@ class Scratch:
                 assert copy.into is not None
                 touch(copy.into, plan.ends[loop], _bytes(copy.into))
         return requests
+
+
+def panel_table_bytes(panels: UOp) -> int:
+    """Return the size of the table that precedes the panels: a line of counts, and the keys."""
+    return CACHE_LINE + 8 * REMEMBERED_KEYS * (len(panels.src) - 1) if panels.src else 0
 
 
 def _bytes(block: UOp) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from blockdsl.backends.cpu.fusion.allocation import Scratch
+from blockdsl.backends.cpu.fusion.limits import limit_nests
 from blockdsl.backends.cpu.fusion.plan import FusionPlan
 from blockdsl.backends.cpu.fusion.printer import FusionPrinter
 from blockdsl.ir.printer import Lines, program_lines
@@ -22,6 +23,7 @@ class FusedProgram(Program):
 def plan_fusion(program: Program, context: object) -> FusedProgram:
     """Choose the loop nests, and allocate a buffer for each block that they materialize."""
     plan = FusionPlan(program)
+    limit_nests(plan)
     return FusedProgram(**vars(program), plan=plan, scratch=Scratch(plan, program.location))
 
 

@@ -25,6 +25,7 @@ from blockdsl.backends.cpu.fusion import copy_elision
 from blockdsl.backends.cpu.fusion.aliasing import Aliasing, same_origin
 from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, whole
 from blockdsl.backends.cpu.ops import (
+    PRODUCTS,
     SAMPLING,
     CpuOp,
     has_scalar_origin,
@@ -59,9 +60,14 @@ _COSTS: dict[OpKind, float] = {
     **dict.fromkeys((Op.FDIV, Op.SQRT, Op.IDIV, Op.MOD), 8),
     Op.GATHER: 16,
 }
-_ALWAYS_MATERIALIZED = (Op.ARG, Op.RESULT, Op.ATOMIC, Op.HISTOGRAM, CpuOp.MATMUL)
+_ALWAYS_MATERIALIZED = (Op.ARG, Op.RESULT, Op.ATOMIC, Op.HISTOGRAM, *PRODUCTS)
 _USE_OPERANDS = (Op.ATOMIC, Op.HISTOGRAM, CpuOp.ANY_RUN)
 _SHAPE_THE_LOOPS = (Op.LOAD, CpuOp.WORDS, CpuOp.BOX, CpuOp.GUARDED, *SAMPLING)
+
+
+# For some runs of a block's index bits, an int32 scalar. The elements in which such a run holds
+# that number, or a higher one, are not needed. limits.py finds these.
+Limits = dict[range, UOp]
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,10 +91,13 @@ class LoopNest:
     prefetches: list[UOp] = dataclasses.field(default_factory=list)
     check: UOp | None = None
     cost: float = 1  # of computing one vector
+    limits: Limits = dataclasses.field(default_factory=dict)  # on the iteration space
 
     @property
     def blocks(self) -> list[UOp]:
         """Return what to evaluate: the operands of an effect, reduce or scan, else the node."""
+        if self.into is None and self.node.op is CpuOp.STREAMED:
+            return [self.node.operand("b")]
         if self.check is not None:  # The gather itself must wait for the outcome.
             return [self.check.operand("condition")]
         if self.into is None and (self.node.type == VOID or self.node.op in _USE_OPERANDS):
@@ -103,7 +112,7 @@ class LoopNest:
     @property
     def work(self) -> float:
         """Return the cost, summed over all the elements."""
-        depth = self.node.operand("a").shape[-1] if self.node.op is CpuOp.MATMUL else 0
+        depth = self.node.arg.depth if self.node.op is CpuOp.MATMUL and self.into is None else 0
         return (self.cost + depth) * self.domain.numel
 
 
@@ -132,7 +141,7 @@ def _can_walk(nest: LoopNest, index: Index, size: int) -> bool:
     if node.op in Group.REDUCE_SCAN and nest.into is None:
         along = math.prod(nest.domain.shape[node.arg.axis + 1 :]) == 1
         return along and nest.domain.shape[node.arg.axis] >= size and index[: len(row)] == row
-    return node.op is not CpuOp.MATMUL and nest.check is None and index[: len(row)] == row
+    return node.op not in PRODUCTS and nest.check is None and index[: len(row)] == row
 
 
 def _operand_frequency(node: UOp, position: int, how: Frequency) -> Frequency:
@@ -267,11 +276,13 @@ class FusionPlan:
             return
         if node.op is CpuOp.PREFETCH:
             self._find_host(node)
-        elif node.op is CpuOp.MATMUL:
+        elif node.op in PRODUCTS:
             nest = self._new_nest(node)
             nest.outputs.append(node)
-            self._read_whole(nest, node.operands("a", "b"))
-            self._use(nest, [(node.operand("acc"), whole(node.numel))])
+            a, b, acc = node.operands("a", "b", "acc")
+            fused, other = (acc, b) if node.op is CpuOp.MATMUL else (b, acc)
+            self._read_whole(nest, [block for block in (a, other) if block.shape])
+            self._use(nest, [(fused, whole(fused.numel))])
         elif node.op is Op.PRINT:
             self._read_whole(self._new_nest(node), [value for value in node.src if value.shape])
         elif node.op is CpuOp.ANY_RUN:
@@ -365,7 +376,7 @@ class FusionPlan:
         stores = [e for e in later if isinstance(e, UOp) and self.aliasing.conflict(load, e)]
         if whole_readers:
             dot = whole_readers[0].node
-            only_a_dot = len(readers) == 1 and dot.op is CpuOp.MATMUL
+            only_a_dot = len(readers) == 1 and dot.op in PRODUCTS
             useful = only_a_dot and copy_elision.suits_dot(load, dot)
         else:
             long_rows = load.shape[-1] >= _SHORTEST_ELIDED_ROW

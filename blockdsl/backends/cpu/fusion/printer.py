@@ -96,6 +96,7 @@ class FusionPrinter(Printer):
     def _heading(self, nest: LoopNest) -> str:
         self._nest_count += 1
         words = [f"nest {self._nest_count} over {list(nest.domain.shape)}"]
+        words += [f"up to {self.list(nest.limits.values())}"] if nest.limits else []
         reads = [block for block, _ in nest.inputs]
         writes = nest.outputs if nest.into is None else [nest.into]
         for verb, blocks in (("reads", reads), ("writes", writes)):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from blockdsl.analysis.affine.forms import Affine
+from blockdsl.analysis.conjuncts import conjuncts
 from blockdsl.analysis.masks import Bounds
 from blockdsl.analysis.ranges import range_of
 from blockdsl.analysis.splats import as_scalar
@@ -80,6 +81,9 @@ def check_box(
     lanes = mask.node.operand("general") if mask.node.op is CpuOp.GUARDED else mask.node
     stray, address = check_each_lane(site, pointer, lanes).src
     suspect = simplify(~(_box_within(site, spacing, mask.bounds) & spacing.guard & mask.guard))
+    for test in map(simplify, conjuncts(mask.bounds.rest)) if suspect.shape else ():
+        if test.op is Op.EXPAND and test.operand("x").shape == suspect.shape:
+            suspect &= test.operand("x") | ~mask.guard  # A row that is masked off may be anywhere.
     if suspect.shape:
         stray = where_unlikely(suspect.expand(stray.shape), stray, stray.const_like(False))
         return _branch(_any(suspect), UOp(CpuOp.FAULT, VOID, (stray, address), site))

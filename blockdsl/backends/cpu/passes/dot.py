@@ -1,97 +1,221 @@
-"""Lowers each `dot` to a MATMUL, with its operands packed for codegen/microkernel.py.
+"""Lowers each PARTIAL_DOT to a product that the code generator has: MATMUL or STREAMED.
 
-The right operand of a MATMUL is a view of b as panels that are a few vectors wide. The fusion plan
-materializes both operands, so the loop nest that fills each buffer does the packing, fused with the
-load, mask, cast and transpose that the operand came from. An operand that is a plain load may be
-read in place instead: see fusion/copy_elision.py.
+A MATMUL (codegen/microkernel.py) uses each element of its operands many times, so they are packed.
+Its right operand is a view of b as panels that are a few vectors wide. The fusion plan materializes
+both operands, so the loop nest that fills each buffer does the packing, fused with the load, mask,
+cast and transpose that the operand came from. An operand that is a plain load may be read in place
+instead: see fusion/copy_elision.py.
+
+A *thin* product, of a few rows or a few columns, uses each element of its large operand so seldom
+that packing cannot pay. It becomes a STREAMED (codegen/streamed.py), which computes that operand in
+registers, in the order of its memory.
+
+dot_loops.py has already dealt with the dots that a loop accumulates.
 """
 
 from __future__ import annotations
 
-from blockdsl.backends.cpu.ops import CpuOp, reduce_with
-from blockdsl.backends.cpu.target import Cpu, DotInstruction
-from blockdsl.ir.dtypes import bf16, fp32, fp64, i32, integer
+from typing import NamedTuple
+
+from blockdsl.backends.cpu.ops import SHORT_STRIP, CpuOp, Packing, Streaming, UsualSize
+from blockdsl.backends.cpu.target import Cpu, DotInstruction, Unit
+from blockdsl.ir.dtypes import i32, integer, u1
 from blockdsl.ir.ops import Group, Op, Pick
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.shapes import with_size
+from blockdsl.ir.shapes import next_power_of_2, with_size
 from blockdsl.ir.traverse import toposort
-from blockdsl.ir.uop import Type, UOp, const
+from blockdsl.ir.uop import Type, UOp, const, located
 
-_WIDEST_TILE = 8  # vectors
+THIN_ROWS, _THIN_COLUMNS = 8, 4  # the most that a thin product has
+_MOST_STREAMS = 8  # rows of memory that a thin product reads at once, and vectors of one row
 
 dot_rules = Rules[UOp]()
 
 
-@dot_rules.rule(Pat(Op.DOT, "a", "b", "acc", dtype=(fp32, fp64)))
-def _matrix_vector_dot(cpu: Cpu, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp | None:
-    """Turn a dot with one row or one column into a multiplication and a reduction.
+@dot_rules.rule(Pat(CpuOp.PARTIAL_DOT))
+def _lower(cpu: Cpu, dot: UOp) -> UOp:
+    if has_few_columns(dot):
+        return transposed(transposed_dot(dot, transposed(dot.operand("acc"))))
+    if (streaming := streaming_of(dot, cpu)) is not None:
+        a, b = streamed_operands(dot, streaming)
+        return streamed(dot, streaming, a, b, dot.operand("acc"))
+    packed = pack(dot, cpu)
+    depth = const(packed.packing.depth, i32)
+    return packed.matmul(packed.a, packed.b, dot.operand("acc"), depth)
 
-    Such a dot uses no element of the matrix twice, so packing the matrix cannot pay.
+
+def has_few_columns(dot: UOp) -> bool:
+    """Return whether a dot is thin only once it is transposed."""
+    usual: UsualSize = dot.arg
+    return usual.columns <= _THIN_COLUMNS and usual.columns < usual.rows
+
+
+def transposed_dot(dot: UOp, acc: UOp) -> UOp:
+    """Return the transpose of a dot, as a dot that adds to `acc`."""
+    rows, columns, _, a, b, _ = dot.src
+    sources = (columns, rows, const(False, u1), transposed(b), transposed(a), acc)
+    return dot.replace(type=acc.type, src=sources, arg=UsualSize(*reversed(dot.arg)))
+
+
+def transposed(block: UOp) -> UOp:
+    """Return `block` with its last two axes swapped, behind any elementwise ops that make it.
+
+    So the transpose of a transposed load is the load itself, with or without casts and scales.
     """
-    *batch, m, n = dot.shape
-    if m > 1 and n > 1:
+    rank = len(block.shape)
+    swap = (*range(rank - 2), rank - 1, rank - 2)
+    shape = tuple(block.shape[axis] for axis in swap)
+    new: dict[UOp, UOp] = {}
+    for node in located(toposort([block], _elementwise_sources)):
+        if node.op in Group.ELEMENTWISE or node.op is Op.CONST:
+            new[node] = node.replace(type=Type(node.dtype, shape), src=[new[x] for x in node.src])
+        elif node.op is Op.EXPAND:
+            source = node.operand("x")
+            new[node] = (_permuted(source, swap) if source.shape else source).expand(shape)
+        else:
+            new[node] = _permuted(node, swap)
+    return new[block]
+
+
+def _permuted(block: UOp, order: tuple[int, ...]) -> UOp:
+    if block.op is Op.PERMUTE:
+        block, order = block.operand("x"), tuple(block.arg[axis] for axis in order)
+    moved = [axis for axis in order if block.shape[axis] > 1]
+    shape = tuple(block.shape[axis] for axis in order)
+    return block.reshape(shape) if moved == sorted(moved) else block.permute(order)
+
+
+def _elementwise_sources(node: UOp) -> tuple[UOp, ...]:
+    return node.src if node.op in Group.ELEMENTWISE else ()
+
+
+def _lies_along_k(b: UOp) -> bool:
+    """Return whether a right operand most likely has its columns along memory."""
+    nodes = toposort([b], _elementwise_sources)
+    return any(node.op is Op.PERMUTE and node.arg[-1] != len(b.shape) - 1 for node in nodes)
+
+
+def _rounded_up(count: UOp, multiple: int) -> UOp:
+    if count.op is Op.CONST:
+        return count.const_like(count.arg + -count.arg % multiple)
+    return count if multiple == 1 else (count + (multiple - 1)) & -multiple
+
+
+# Thin products.
+
+
+def streaming_of(dot: UOp, cpu: Cpu) -> Streaming | None:
+    """Return how to stream the right operand of a dot, or None if the dot has too many rows."""
+    if dot.arg.rows > THIN_ROWS:
         return None
-    k = a.shape[-1]
-    left = a.cast(dot.dtype).reshape((*batch, m, k, 1)).expand((*batch, m, k, n))
-    right = b.cast(dot.dtype).reshape((*batch, 1, k, n)).expand(left.shape)
-    return acc + reduce_with(Op.ADD, left * right, len(batch) + 1)
+    b, height = dot.operand("b"), next_power_of_2(dot.arg.rows)
+    k, n = b.shape[-2:]
+    along_k = n == 1 or (k > 1 and _lies_along_k(b))
+    sums = 1 << (cpu.tile[0] * cpu.tile[1]).bit_length() - 1
+    return Streaming(height, min(sums // height, _MOST_STREAMS), along_k)
 
 
-@dot_rules.rule(Pat(Op.DOT, "a", "b", "acc"))
-def _pack_operands(cpu: Cpu, dot: UOp, a: UOp, b: UOp, acc: UOp) -> UOp:
-    *batch, m, n = dot.shape
-    k = a.shape[-1]
-    rows, vectors = cpu.tile
-    while rows >= 2 * m and vectors < _WIDEST_TILE:  # too few rows to hide an FMA's latency
-        rows, vectors = rows // 2, vectors * 2
-    width = min(n, vectors * cpu.lanes(dot.dtype))
-    instruction = cpu.integer_dot if dot.dtype is i32 else cpu.bf16_dot if a.dtype is bf16 else None
-    if instruction is None or k < instruction.group or width < cpu.lanes():
-        a, b, instruction = a.cast(dot.dtype), b.cast(dot.dtype), None
-    else:
-        a, b, acc = _match_signedness(a, b, acc, instruction)
-        b, k = _in_words(b, instruction.group), k // instruction.group
-    if width < n:
-        b = b.reshape((*(batch or [1]), k, n // width, width)).permute((0, 2, 1, 3))
-    return UOp(CpuOp.MATMUL, dot.type, (a, b, acc), instruction)
+def streamed_operands(dot: UOp, streaming: Streaming) -> tuple[UOp, UOp]:
+    a, b = (operand.cast(dot.dtype) for operand in dot.operands("a", "b"))
+    return a, transposed(b) if streaming.along_k else b
 
 
-def _match_signedness(a: UOp, b: UOp, acc: UOp, instruction: DotInstruction) -> tuple[UOp, ...]:
-    """Return `a`, `b` and `acc`, with the operands cast to the instruction's types.
+def streamed_rows(dot: UOp, streaming: Streaming) -> UOp:
+    return _rounded_up(dot.operand("rows"), streaming.height)
 
-    A byte changes signedness by adding or subtracting 128, and `acc` is corrected to make up for
-    that.
+
+def streamed(dot: UOp, streaming: Streaming, a: UOp, b: UOp, acc: UOp) -> UOp:
+    sources = (streamed_rows(dot, streaming), dot.operand("columns"), a, b, acc)
+    return UOp(CpuOp.STREAMED, dot.type, sources, streaming)
+
+
+# Packed products.
+
+
+class Packed(NamedTuple):
+    """The operands of a dot as the microkernel reads them, and how much of them it reads.
+
+    If `flipped`, 128 has been added to the bytes of `a`, or taken off, to change their signedness.
     """
-    if instruction.a.bits > 8:
-        return a.cast(instruction.a), b.cast(instruction.b), acc
-    operands, rank = [a, b], len(acc.shape)
-    for side, wanted in enumerate((instruction.a, instruction.b)):
-        if operands[side].dtype is not wanted:
-            operands[side] = operands[side].cast(wanted) ^ 128
-            other, axis = operands[1 - side], rank - 2 + side
-            sums = reduce_with(Op.ADD, other.cast(i32), axis).reshape(
-                with_size(other.shape, axis, 1)
-            )
-            acc += (sums * (128 if wanted.is_int_signed() else -128)).expand(acc.shape)
-    return *operands, acc
+
+    rows: UOp
+    columns: UOp
+    a: UOp
+    b: UOp
+    packing: Packing
+    flipped: bool
+
+    def matmul(self, a: UOp, b: UOp, acc: UOp, depth: UOp) -> UOp:
+        """Return `acc + a @ b`, where each operand is the packed block or the panel that has it."""
+        if self.flipped:
+            acc -= self._excess(b, acc, depth)
+        return UOp(
+            CpuOp.MATMUL, acc.type, (self.rows, self.columns, depth, a, b, acc), self.packing
+        )
+
+    def _excess(self, b: UOp, acc: UOp, depth: UOp) -> UOp:
+        """Return what flipping adds to each row: the product of a row of flipped zeros with b."""
+        instruction = self.packing.instruction
+        assert instruction is not None
+        axis, height = len(acc.shape) - 2, 2 if instruction.unit is Unit.PAIRS else 1
+        shape, pitch = with_size(acc.shape, axis, height), self.packing.depth * instruction.group
+        zeros = const(128, instruction.a, (*shape[:-1], pitch))
+        sources = (const(height, i32), self.columns, depth, zeros, b, const(0, i32, shape))
+        product = UOp(CpuOp.MATMUL, Type(i32, shape), sources, self.packing._replace(pitch=pitch))
+        return _picked(product, axis, 0).expand(acc.shape)
+
+
+def pack(dot: UOp, cpu: Cpu) -> Packed:
+    """Return the packed operands of a dot that is not thin."""
+    rows, columns, _, a, b, _ = dot.src
+    *batch, _, n = dot.shape
+    depth = pitch = a.shape[-1]
+    width, flipped = min(n, cpu.tile[1] * cpu.lanes(dot.dtype)), False
+    instruction = next((x for x in cpu.dots if _suits(x, a, b, cpu)), None)
+    if instruction is None:
+        a, b = a.cast(dot.dtype), b.cast(dot.dtype)
+    else:
+        flipped = instruction.a.bits == 8 and a.dtype is not instruction.a
+        a = a.cast(instruction.a) ^ 128 if flipped else a.cast(instruction.a)
+        b, depth = _in_words(b.cast(instruction.b), instruction.group), depth // instruction.group
+        width = min(n, 2 * cpu.lanes()) if instruction.unit is Unit.TILES else width
+    lead, panels = batch or [1], n // width
+    if instruction is not None and instruction.unit is Unit.PAIRS:
+        b = b.reshape((*lead, depth // 2, 2, panels, width)).permute((0, 3, 1, 4, 2))
+    elif panels > 1:
+        b = b.reshape((*lead, depth, panels, width)).permute((0, 2, 1, 3))
+    packing = Packing(instruction, width, depth, depth, pitch, depth * width)
+    rows, columns = _rounded_up(rows, SHORT_STRIP), _rounded_up(columns, width)
+    return Packed(rows, columns, a, b, packing, flipped)
+
+
+def _suits(instruction: DotInstruction, a: UOp, b: UOp, cpu: Cpu) -> bool:
+    """Return whether an instruction can multiply these operands, once they are cast or flipped."""
+    if instruction.a.bits > a.dtype.bits:
+        takes = a.dtype.is_int() and instruction.a.is_int()
+    else:
+        exact = instruction.unit is Unit.TILES
+        takes = b.dtype is instruction.b and (a.dtype is instruction.a or not exact)
+    k, n = b.shape[-2:]
+    return takes and k >= instruction.group * instruction.unit.least_words and n >= cpu.lanes()
 
 
 def _in_words(b: UOp, group: int) -> UOp:
     """Return `b` with each `group` of successive rows packed into one row of int32."""
     *batch, k, n = b.shape
-    swap = (*range(len(batch)), len(batch) + 1, len(batch))
-    if any(node.op is Op.PERMUTE for node in toposort([b], _same_shape_sources)):
-        # Most likely b's columns lie along memory, and so its words are there already.
-        columns = Type(i32, (*batch, n, k // group))
-        return UOp(CpuOp.WORDS, columns, (b.permute(swap),)).permute(swap)
+    if _lies_along_k(b):  # Its words are there already.
+        columns = UOp(CpuOp.WORDS, Type(i32, (*batch, n, k // group)), (transposed(b),))
+        return transposed(columns)
     rows = b.bitcast(integer(b.dtype.bits, signed=False)).reshape((*batch, k // group, group, n))
     words = const(0, i32, (*batch, k // group, n))
     for row in range(group):
-        pick = Pick(len(batch) + 1, row)
-        part = UOp(Op.SHRINK, Type(rows.dtype, with_size(rows.shape, pick.axis, 1)), (rows,), pick)
+        part = _picked(rows, len(batch) + 1, row)
         words |= part.reshape(words.shape).cast(i32) << (row * b.dtype.bits)
     return words
 
 
-def _same_shape_sources(node: UOp) -> tuple[UOp, ...]:
-    return node.src if node.op in Group.ALU else ()
+def _picked(block: UOp, axis: int, at: int) -> UOp:
+    if block.shape[axis] == 1:
+        return block
+    picked = Type(block.dtype, with_size(block.shape, axis, 1))
+    return UOp(Op.SHRINK, picked, (block,), Pick(axis, at))

@@ -67,7 +67,10 @@ def _next_block(pointer: UOp, counter: UOp, own: set[UOp]) -> UOp | None:
     if not CACHE_LINE <= pointer.numel * pointee(pointer.dtype).itemsize <= _LARGEST_BLOCK:
         return None
     nodes = toposort(pointer.src, lambda n: n.src if n.op.nature is PURE else ())
-    if any(node in own or node.op in Group.REDUCE_SCAN or node.op is Op.DOT for node in nodes):
+    if any(
+        node in own or node.op in Group.REDUCE_SCAN or node.op is CpuOp.PARTIAL_DOT
+        for node in nodes
+    ):
         return None
     pure = [node for node in nodes if node.op.nature is PURE]
     origin = clone_slice(pure, {counter: counter + 1}).get(pointer.operand("origin"))

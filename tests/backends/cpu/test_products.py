@@ -1,0 +1,200 @@
+"""Products: what a store masks off, thin ones, chunks of k, and panels that programs share."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import blockdsl
+import blockdsl.language as bl
+from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.passes import dot_loops
+from blockdsl.backends.cpu.target import CPUS
+from blockdsl.ir.ops import Op
+from blockdsl.ir.traverse import toposort
+from tests.backends.cpu.stages import after, arrays, nodes
+
+random = np.random.default_rng(0)
+
+
+def small(*shape, dtype="float32"):
+    return random.integers(-4, 5, shape).astype(dtype)
+
+
+@blockdsl.kernel
+def gemm(a, b, c, M, N, K, b_k, b_n, BM: bl.constexpr, BN: bl.constexpr, BK: bl.constexpr):
+    rows = (bl.program_id(0) * BM + bl.arange(0, BM))[:, None]
+    cols = (bl.program_id(1) * BN + bl.arange(0, BN))[None, :]
+    acc = bl.zeros((BM, BN), c.dtype.element_ty)
+    for start in range(0, K, BK):
+        ks = start + bl.arange(0, BK)
+        left = bl.load(a + rows * K + ks[None, :], (rows < M) & (ks < K)[None, :], 0)
+        right = bl.load(b + ks[:, None] * b_k + cols * b_n, (ks < K)[:, None] & (cols < N), 0)
+        acc += bl.dot(left, right)
+    bl.store(c + rows * N + cols, acc, (rows < M) & (cols < N))
+
+
+def check_gemm(kernel, m, n, k, tile, dtype="float32", along_k=False):
+    a, b = small(m, k, dtype=dtype), small(k, n, dtype=dtype)
+    b = np.asfortranarray(b) if along_k else b
+    c = np.zeros((m, n), {"int8": "int32", "float64": "float64"}.get(dtype, "float32"))
+    strides = (1, k) if along_k else (n, 1)
+    kernel[-(-m // tile[0]), -(-n // tile[1])](a, b, c, m, n, k, *strides, *tile)
+    np.testing.assert_array_equal(c, a.astype("float32") @ b.astype("float32"))
+
+
+@pytest.mark.parametrize("dtype, along_k", [("float32", True), ("int8", False)])
+def test_any_number_of_rows_columns_and_chunks(processor, dtype, along_k):
+    kernel = blockdsl.kernel(gemm.fn)
+    for m in (2, 4, 5, 8, 9, 13, 17, 21, 26, 31, 33, 130):
+        for n, k in ((3, 5), (83, 1100), (47, 257)):
+            check_gemm(kernel, m, n, k, (32, 32, 32), dtype, along_k)
+
+
+@pytest.mark.parametrize(
+    "m, n, tile, dtype, along_k",
+    [
+        (1, 50, (16, 32, 64), ml_dtypes.bfloat16, True),
+        (1, 50, (16, 32, 16), "float64", True),
+        (50, 1, (32, 16, 32), "float32", False),
+        (7, 70, (8, 64, 16), "float16", False),
+        (3, 3, (2, 2, 4), "int8", True),
+    ],
+)
+def test_thin_products(m, n, tile, dtype, along_k):
+    check_gemm(gemm, m, n, 4200, tile, dtype, along_k)
+
+
+def lowered(m, n, strides, tile=(64, 64, 32), name="lower_dots", cpu=CPUS["avx2"]):
+    return after(name, gemm, *arrays(3), m, n, 4096, *strides, *tile, cpu=cpu)
+
+
+def test_one_row_is_streamed_and_only_the_left_operand_is_packed():
+    program = lowered(1, 512, (1, 4096))
+    (product,), (pack,) = nodes(program, CpuOp.STREAMED), nodes(program, CpuOp.PACK)
+    assert product.arg[:3] == (1, 8, True) and pack.operand("x").shape == (64, 32)
+    assert product.operand("b").op is Op.LOAD and not nodes(program, CpuOp.MATMUL)
+
+
+def test_one_column_is_streamed_as_the_transposed_product():
+    (product,) = nodes(lowered(512, 1, (1, 1), (64, 16, 32)), CpuOp.STREAMED)
+    assert product.shape == (16, 64) and product.arg[:3] == (1, 8, True)
+
+
+@pytest.mark.parametrize("m, versions", [(5, 1), (512, 0)])
+def test_a_thin_version_is_made_only_if_the_rows_may_be_few(m, versions):
+    program = lowered(m, 512, (512, 1))
+    assert (len(nodes(program, CpuOp.STREAMED)), len(nodes(program, CpuOp.MATMUL))) == (versions, 1)
+
+
+def test_sums_stay_in_registers_for_a_chunk_and_each_panel_has_its_own_key():
+    program = lowered(512, 512, (512, 1))
+    (product,) = nodes(program, CpuOp.MATMUL)
+    assert (product.arg.depth, product.arg.step) == (256, 32)
+    keys = [toposort(panels.src) for panels in nodes(program, CpuOp.PANELS)]
+    assert [[x.arg for x in key if x.op is Op.PROGRAM_ID] for key in keys] == [[0], [1]]
+
+
+def test_panels_of_an_array_that_the_kernel_writes_are_not_kept():
+    a, b = arrays(2)
+    program = after("lower_dots", gemm, a, b, a, 512, 512, 512, 512, 1, 64, 64, 32)
+    assert [bool(panels.src) for panels in nodes(program, CpuOp.PANELS)] == [False, True]
+
+
+@blockdsl.kernel
+def scheduled(a, b, c, jobs):
+    """Each program multiplies the tiles that it is told to, over a depth of its own."""
+    job, i = jobs + bl.program_id(0) * 3, bl.arange(0, 16)
+    a += (bl.load(job) * 16 + i[:, None]) * 2048 + i[None, :]
+    b += i[:, None] * 256 + bl.load(job + 1) * 16 + i[None, :]
+    acc = bl.zeros((16, 16), bl.float32)
+    for step in range(bl.load(job + 2)):
+        left = bl.load(a + step * 16)
+        acc = bl.dot(left, bl.load(b + step * 4096), acc)
+    bl.store(c + bl.program_id(0) * 256 + i[:, None] * 16 + i[None, :], acc)
+
+
+def test_panels_are_right_in_any_order_of_programs_and_in_a_small_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("BLOCKDSL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(dot_loops, "_KEPT_BYTES", 256 << 10)  # 7 chunks for each operand
+    kernel = blockdsl.kernel(scheduled.fn)
+    for tiles, steps in ((3, [5]), (16, [16]), (2, [0, 1, 17, 33]), (3, [3, 40, 128]), (2, [128])):
+        a, b, c = small(256, 2048), small(2048, 256), np.zeros((300, 16, 16), "float32")
+        jobs = np.c_[random.integers(tiles, size=(300, 2)), random.choice(steps, 300)]
+        kernel[(300,)](a, b, c, jobs.astype("int32"))
+        rows, columns = a.reshape(16, 16, 2048), b.reshape(2048, 16, 16)
+        wanted = [rows[i, :, : 16 * n] @ columns[: 16 * n, j] for i, j, n in jobs]
+        np.testing.assert_array_equal(c, wanted)
+
+
+def test_the_first_fault_in_a_chunk_is_the_one_reported():
+    jobs, c = np.array([[0, 0, 20], [0, 0, 20], [0, 0, 30]], "int32"), np.zeros(768, "float32")
+    a, b = np.ones(15 * 2048 + 16 * 23, "float32"), np.ones(4096 * 22, "float32")
+    with pytest.raises(blockdsl.KernelFault, match=r"(?s)\(2, 0, 0\).*bl.load\(b"):
+        scheduled[(3,)](a, b, c, jobs)
+    assert (c[:512] == 320).all()
+
+
+@blockdsl.kernel
+def attend(q, k, v, out, live, n, BY_DATA: bl.constexpr):
+    i, j = bl.arange(0, 32)[:, None], bl.arange(0, 32)[None, :]
+    wanted = bl.load(live + i) != 0 if BY_DATA else i < bl.load(live)
+    query, acc, peak = (
+        bl.load(q + i * 32 + j),
+        bl.zeros((32, 32), bl.float32),
+        bl.zeros((32,), bl.float32),
+    )
+    for step in range(n):
+        scores = bl.dot(query, bl.trans(bl.load(k + step * 1024 + i * 32 + j)))
+        peak = bl.maximum(peak, bl.max(scores, 1))
+        weights = bl.maximum(scores - peak[:, None], -3)
+        acc = bl.dot(weights, bl.load(v + step * 1024 + i * 32 + j), -acc)
+    bl.store(out + i * 32 + j, acc + peak[:, None], wanted)
+
+
+@pytest.mark.parametrize("by_data", [False, True])
+def test_rows_that_are_masked_off_are_left_out_of_every_nest_between_two_dots(agree, by_data):
+    inputs = small(1024), small(3072), small(3072), np.zeros(1024, "float32")
+    live = np.array([9, 0, 1, *[0] * 10, 1, *[0] * 18], "int32")
+    agree(attend, (1,), *inputs, live, 3, by_data)
+    fused = after("plan_fusion", attend, *inputs, live, 3, by_data)
+    (loop,), products = nodes(fused, Op.FOR), nodes(fused, CpuOp.MATMUL)
+    between = [
+        x
+        for x in fused.plan.all_nests()
+        if x.region is loop.body and products[0] in toposort([x.node])
+    ]
+    assert len(between) >= 5
+    assert all(list(nest.limits.values()) == [products[0].operand("rows")] for nest in between)
+
+
+@blockdsl.kernel
+def also_needed(a, out, counts, HOW: bl.constexpr):
+    i, j = bl.arange(0, 16)[:, None], bl.arange(0, 16)[None, :]
+    x, at = bl.load(a + i * 16 + j), out + i * 16 + j
+    if HOW == "in a later iteration":
+        for step in range(2):
+            count = bl.load(counts + step)
+            x = bl.dot(x, bl.load(a + step + i * 16 + j))
+            bl.store(at + step * 256, x, i < count)
+    else:
+        count = bl.load(counts)
+        x = bl.dot(x, x)
+        if HOW == "by another store":
+            bl.store(at + 256, x, i < count + 9)
+        elif HOW == "as a mask":
+            bl.store(at + 256, 1.0, x > 0)
+        elif HOW == "by a sum":
+            x += bl.sum(x, 0)[None, :]
+        elif HOW == "by a scan":
+            x = bl.cumsum(x, 0, reverse=True)
+        else:
+            x = bl.flip(x, 0) + bl.trans(x)
+        bl.store(at, x, i < count)
+
+
+@pytest.mark.parametrize(
+    "how",
+    ["in a later iteration", "by another store", "as a mask", "by a sum", "by a scan", "by a view"],
+)
+def test_a_row_that_one_store_masks_off_is_computed_if_it_is_needed(agree, how):
+    agree(also_needed, (1,), small(257), np.zeros(512, "float32"), np.array([2, 15], "int32"), how)
