@@ -63,10 +63,10 @@ def _mbarrier_wait(f: Function, sources: Sources, node: UOp) -> Operands:
 
 
 @contextlib.contextmanager
-def _only_if(f: Function, wanted: str, branch: str = "bra.uni") -> Iterator[None]:
+def _only_if(f: Function, wanted: str) -> Iterator[None]:
     """Enclose instructions that are skipped unless the predicate `wanted` is true."""
     done = f.label()
-    f.do(branch, done, when=f"!{f.held(wanted, 'pred')}")
+    f.do("bra.uni", done, when=f"!{f.held(wanted, 'pred')}")
     with f.scope():
         yield
     f.verbatim(f"{done}:")
@@ -132,6 +132,10 @@ def _map_pool(f: Function, sources: Sources, node: UOp) -> Operands:
     return [f.pure("b64", "cvta.global.u64", f.pure("b64", "mov.u64", _POOL))]
 
 
+def _is_first_lane(f: Function) -> str:
+    return f.pure("pred", "setp.eq.u32", f.pure("b32", "mov.u32", "%laneid"), "0")
+
+
 def _slot_lock(f: Function, slot: str, node: UOp) -> str:
     """Return the memory operand of the word that is 1 while a program has `slot`."""
     f.module[f".global .align 4 .b32 {_LOCKS}[{node.arg.slots}];"] = None
@@ -142,24 +146,28 @@ def _slot_lock(f: Function, slot: str, node: UOp) -> str:
 
 @rules.rule(Pat(ThreadOp.CLAIM_MAP_SLOT))
 def _claim_map_slot(f: Function, sources: Sources, node: UOp) -> Operands:
+    """One lane tries each slot, and the whole warp loops. `ptxas` then knows that it converges."""
     [wanted], [first] = sources
     [slot], again = f.fresh([f.pure("b32", "sub.s32", first, "1")], "b32"), f.label()
-    with _only_if(f, wanted, "bra"):
-        old, taken = f.register("b32"), f.register("pred")
+    with _only_if(f, wanted):
+        [old], taken, leader = f.fresh(["0"], "b32"), f.register("pred"), _is_first_lane(f)
         f.verbatim(f"{again}:")
         f.do("add.s32", slot, slot, "1")
         f.do("and.b32", slot, slot, str(node.arg.slots - 1))
-        f.do("atom.acquire.gpu.global.exch.b32", old, _slot_lock(f, slot, node), "1")
+        f.do("atom.acquire.gpu.global.exch.b32", old, _slot_lock(f, slot, node), "1", when=leader)
+        f.do("shfl.sync.idx.b32", old, old, "0", "31", "-1")
         f.do("setp.ne.b32", taken, old, "0")
-        f.do("bra", again, when=taken)
+        f.do("bra.uni", again, when=taken)
     return [slot]
 
 
 @rules.rule(Pat(ThreadOp.FREE_MAP_SLOT))
 def _free_map_slot(f: Function, sources: Sources, node: UOp) -> Operands:
     [wanted], [slot] = sources
-    f.do("bar.warp.sync", "-1")
-    f.do("st.release.gpu.global.b32", _slot_lock(f, slot, node), f.held("0", "b32"), when=wanted)
+    with _only_if(f, wanted):
+        f.do("bar.warp.sync", "-1")
+        lock, zero = _slot_lock(f, slot, node), f.held("0", "b32")
+        f.do("st.release.gpu.global.b32", lock, zero, when=_is_first_lane(f))
     return ()
 
 
@@ -176,19 +184,18 @@ def _encode_tensor_map(f: Function, sources: Sources, node: UOp) -> Operands:
 
     def replace(field: str, kind: str, *operands: object) -> None:
         opcode = f"tensormap.replace.tile.{field}.shared::cta.b1024.{kind}"
-        f.do(opcode, staged, *map(str, operands))
+        f.do(opcode, staged, *map(str, operands), when=_is_first_lane(f))
 
-    with _only_if(f, f.pure("pred", "setp.eq.u32", lane, "0"), "bra"):
-        replace("global_address", "b64", f.held(base, "b64"))
-        replace("rank", "b32", rank - 1)
-        for at, (size, side) in enumerate(zip(dimensions[:rank], (*box, 1, 1, 1))):
-            replace("box_dim", "b32", at, f.held(str(side), "b32"))
-            replace("global_dim", "b32", at, f.held(size, "b32"))
-            replace("element_stride", "b32", at, f.held("1", "b32"))
-        for at, stride in enumerate(dimensions[rank:]):
-            replace("global_stride", "b64", at, f.held(stride, "b64"))
-        replace("elemtype", "b32", _UNSIGNED_TYPES[itemsize])
-        replace("swizzle_mode", "b32", _SWIZZLES[box[0] * itemsize])
+    replace("global_address", "b64", f.held(base, "b64"))
+    replace("rank", "b32", rank - 1)
+    for at, (size, side) in enumerate(zip(dimensions[:rank], (*box, 1, 1, 1))):
+        replace("box_dim", "b32", at, f.held(str(side), "b32"))
+        replace("global_dim", "b32", at, f.held(size, "b32"))
+        replace("element_stride", "b32", at, f.held("1", "b32"))
+    for at, stride in enumerate(dimensions[rank:]):
+        replace("global_stride", "b64", at, f.held(stride, "b64"))
+    replace("elemtype", "b32", _UNSIGNED_TYPES[itemsize])
+    replace("swizzle_mode", "b32", _SWIZZLES[box[0] * itemsize])
     f.do("bar.warp.sync", "-1")
     f.do(_PUBLISH, f"[{f.pure('b64', 'cvta.to.global.u64', place)}]", staged, str(OPAQUE_BYTES))
     f.do("fence.proxy.tensormap::generic.acquire.gpu", f"[{place}]", str(OPAQUE_BYTES))

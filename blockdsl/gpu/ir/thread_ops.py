@@ -303,7 +303,8 @@ class ThreadOp(OpKind):
 
     # Tensor maps that the kernel encodes, with `Chip.encodes_tensor_maps`.
     MAP_POOL = pure("", rules.map_address, MapPool)  # The int64 address of the pool's first slot.
-    # Returns a slot that no other program has. The search starts from `first`.
+    # In the one warp whose predicate is true, returns a slot that no other program has. The search
+    # starts from `first`.
     CLAIM_MAP_SLOT = effect("predicate first", rules.claim_map_slot, MapPool)
     FREE_MAP_SLOT = effect("predicate slot", rules.mbarrier, MapPool)
     # One warp writes a map to `place` by way of the buffer, and may then use it. The dimensions are

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from blockdsl.analysis.signs import is_nonnegative
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import AsyncOp
-from blockdsl.gpu.ir.registers import INT, do, shuffle, thread_id, warp_start
+from blockdsl.gpu.ir.registers import INT, do, warp_start
 from blockdsl.gpu.ir.thread_ops import Allocation, MapFormat, MapPool, ThreadOp
 from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
 from blockdsl.gpu.tma import inference
@@ -122,14 +122,13 @@ def encode_tensor_maps(program: Program, context: Context) -> Program:
     if not maps:
         return program
     pool = MapPool(_pool_slots(program, context), len(maps))
-    first_thread = thread_id().eq(0)
-    claim = UOp(ThreadOp.CLAIM_MAP_SLOT, INT, (first_thread, _program_number()), pool)
+    first_warp = warp_start().eq(0)
+    claim = UOp(ThreadOp.CLAIM_MAP_SLOT, INT, (first_warp, _program_number()), pool)
     space = Allocation(MAP_BYTES, MAP_BYTES, "a tensor map", managed=True)
     buffer = UOp(ThreadOp.SHARED_ALLOC, INT, (), space)
-    slot = shuffle(claim, const(0, i32))
 
     def encoded(node: UOp, src: tuple[UOp, ...]) -> tuple[list[UOp], UOp]:
-        offset = (slot * pool.maps + maps.index(node)) * MAP_BYTES
+        offset = (claim * pool.maps + maps.index(node)) * MAP_BYTES
         place = UOp(ThreadOp.MAP_POOL, Type(i64), (), pool) + offset.cast(i64)
         # TMA reads near the base even of an empty tensor, whose own base may be anything.
         is_empty, base, *dimensions = src
@@ -137,12 +136,12 @@ def encode_tensor_maps(program: Program, context: Context) -> Program:
         # A field may come from a reduction, which must not sink into a branch of one warp.
         ready = [UOp(ThreadOp.SEQUENCE_POINT, x.type, (x,)) for x in fields]
         encode = do(ThreadOp.ENCODE_TENSOR_MAP, buffer, *ready, arg=node.arg)
-        return [*ready, do(Op.IF, warp_start().eq(0), region([], [encode]), region([], []))], place
+        return [*ready, do(Op.IF, first_warp, region([], [encode]), region([], []))], place
 
     body = schedule_as_effects(program, maps.__contains__, encoded).body
     effects = list(body.effects)
     users = [at for at, effect in enumerate(effects) if _needs_slot(effect, claim)]
-    free = do(ThreadOp.FREE_MAP_SLOT, first_thread, claim, arg=pool)
+    free = do(ThreadOp.FREE_MAP_SLOT, first_warp, claim, arg=pool)
     effects.insert(_after_last_wait(effects, users[-1]), free)
     effects[users[0] : users[0]] = [buffer, claim]
     return program.with_body(region(body.args, effects, body.results))
