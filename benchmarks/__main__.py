@@ -35,8 +35,14 @@ def parser() -> argparse.ArgumentParser:
     for command in gpu, ops:
         command.add_argument("--small", action="store_true", help="sizes that can be simulated")
         command.add_argument("--log", type=Path, help="append each result there, as a line of JSON")
-    static = suite("static", "compare our GPU code with Triton's, without a GPU")
+    static = suites.add_parser("static", help="compare our GPU code with Triton's, without a GPU")
+    static.add_argument(
+        "names",
+        nargs="*",
+        help="workloads, or the sets libraries, causes and tuned (default: the first two sets)",
+    )
     static.add_argument("--target", dest="targets", action="append", help="repeatable")
+    static.add_argument("--no-simulate", action="store_true", help="leave out the bank conflicts")
     overhead = suite(
         "overhead",
         "measure threads, launch, cold_compile, block_size, warm_start, scaling, bounds_checks",

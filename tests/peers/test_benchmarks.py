@@ -13,6 +13,7 @@ import torch
 from benchmarks import cpu, gpu, machine_code, overhead, report, static, timing
 from benchmarks.__main__ import main
 from benchmarks.workloads import cases, extra_cases
+from benchmarks.workloads.hollow import hollow_case
 from blockdsl.tools.isolation import CheckFailed
 
 SMALL = {name: cases.SMALL[name] for name in cases.CPU} | extra_cases.SMALL
@@ -34,20 +35,25 @@ def group(setting):
 ops.GROUPS = {"gemm": group}
 main(["ops", "--device", "cpu", "--small", "--rounds", "1"])
 """
-SASS = """
+SASS = (
+    """
         /*0000*/                   LDG.E.128 R4, [R2.64] ;
         /*0010*/                   LDG.E R8, [R2.64] ;
 .L_x_0:
         /*0020*/              @!P0 BRA `(.L_x_2) ;
 .L_x_1:
-        /*0030*/                   HMMA.16816.F32 R4, R8, R12, R4 ;
+"""
+    + "        /*0030*/                   HMMA.16816.F32 R4, R8, R12, R4 ;\n" * 16
+    + """
         /*0040*/                   NOP;
+        /*0040*/                   BAR.SYNC.DEFER_BLOCKING 0x0 ;
         /*0050*/               @P1 BRA `(.L_x_0) ;
         /*0060*/                   STG.E.U16 [R2.64], R4 ;
         /*0070*/                   EXIT ;
 .L_x_2:
         /*0080*/                   BRA `(.L_x_1);
 """
+)
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -101,7 +107,7 @@ def test_a_gpu_case_is_right_and_one_wrong_element_shows(suite, name):
 
 @pytest.mark.parametrize("name", cases.GPU)
 def test_a_small_gpu_case_compiles_to_the_code_of_the_large_one(name):
-    pair = cases.GPU_SMALL[name](), static.hollow_case(cases, name, "sm_90a")
+    pair = cases.GPU_SMALL[name](), hollow_case(cases, name, "sm_90a")
     small, large = (x.kernel.compile(*x.args, target="sm_90a", **x.meta) for x in pair)
     assert small.asm["ptx"] == large.asm["ptx"]
 
@@ -121,19 +127,25 @@ def test_the_ops_suite_goes_on_past_a_wrong_case_and_then_fails():
 
 
 def test_a_listing_is_read_along_its_control_flow():
-    assert machine_code.read(SASS, machine_code.SASS) == (8, 4, 16, 2, "HMMA.16816.F32", "")
+    reading, hot = machine_code.read(SASS, machine_code.SASS)
+    assert reading == (24, (256 + 16 + 4) / 22, "mma", True, 19, 1, 0, 16 * 16 * 8 * 16, 0)
+    assert hot.startswith("@!P0 BRA") and "L_x_1" not in hot
 
 
-@pytest.mark.parametrize("target", ["sm_80", "gfx1100"])
-def test_static_figures_and_losses(target, tmp_path, monkeypatch):
+def test_static_figures_of_a_library_and_of_a_cause(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(static, "FOLDER", tmp_path)
-    we, they = static.ours("add", target), static.tritons("add", target)
-    assert we.load_bytes == they.load_bytes == they.store_bytes == we.sectors == 16
-    assert static.losses(we, they) == []
-    worse = we._replace(load_bytes=8, spill_bytes=4)
-    assert static.losses(worse, they) == ["spills more", "has narrower loads"]
-    monkeypatch.delattr(static, "build_with_triton")
-    assert static.tritons("add", target) == they
+    names = ["liger_swiglu", "operand_order"]
+    ours, theirs = (static.measure(x, "sm_80", names, True) for x in ("blockdsl", "Triton"))
+    assert list(ours) == list(theirs) and len(ours) == 3
+    we, they = ours["operand_order"], theirs["operand_order"]
+    assert we.reading.width == they.reading.width == 16 and we.passes > we.conflicts >= 0
+    assert static.deficits(they, they) == []
+    worse = they._replace(spill_bytes=128, reading=they.reading._replace(width=8))
+    assert static.deficits(worse, they) == ["spills", "narrow"]
+    static.report("sm_80", ours | {"operand_order": worse}, theirs)
+    assert "| spills, narrow" in capsys.readouterr().out
+    monkeypatch.delattr(static, "capture")
+    assert static.measure("Triton", "sm_80", names, True) == theirs
 
 
 def test_overhead_rows():
@@ -144,4 +156,4 @@ def test_overhead_rows():
 def test_an_unknown_name_lists_the_known_ones(capsys):
     with pytest.raises(SystemExit):
         main(["static", "mattmul"])
-    assert "mattmul: choose from add," in capsys.readouterr().err
+    assert "mattmul: choose from libraries," in capsys.readouterr().err

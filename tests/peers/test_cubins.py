@@ -40,8 +40,8 @@ def test_workload(name, target):
     code = case.kernel.compile(*case.args, target=target, **case.meta).asm["cubin"]
     assert code.startswith(b"\x7fELF")
     if name in ("matmul-aligned-f16", "attention-causal-f16"):
-        matrix = machine_code.read(machine_code.disassemble(code), machine_code.SASS).matrix
-        assert matrix.startswith("HGMMA" if target == "sm_90a" else "HMMA")
+        matrix = machine_code.read(machine_code.disassemble(code), machine_code.SASS)[0].matrix
+        assert matrix == ("wgmma" if target == "sm_90a" else "mma")
 
 
 def test_registers_and_spills_are_reported():

@@ -1,7 +1,7 @@
 """`python -m tests.peers.sim TARGET`: remove every site of synchronisation from Triton's code.
 
 It covers the cases of `site_cases`, the workloads, Liger-Kernel and fla-core, prints the counts,
-and fails if a site is spare for no known reason. It needs `pip install fla-core==0.6.0`.
+and fails if a site is spare for no known reason.
 """
 
 import argparse
