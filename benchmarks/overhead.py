@@ -25,12 +25,12 @@ import blockdsl
 from benchmarks import timing
 from benchmarks.report import choose, print_table
 from benchmarks.workloads import cases, kernels
+from benchmarks.workloads.hollow import hollow_case
 
 ROOT = Path(__file__).parents[1]
 GPU_TARGETS = ("sm_80", "sm_90a")
 FIRST_RESULT = """
 import blockdsl, numpy
-from benchmarks.workloads.hollow import hollow_case
 from benchmarks.workloads.kernels import add
 x, out = numpy.ones((2, 16), "float32")
 add[(1,)](x, x, out, 16, BLOCK=16)

@@ -32,6 +32,7 @@ from blockdsl.gpu.pipeline.mask_skipping import skip_full_masks
 from blockdsl.gpu.pipeline.operand_prefetch import prefetch_operands
 from blockdsl.gpu.pipeline.scheduler import schedule_loops
 from blockdsl.gpu.pipeline.wgmma import make_dots_async
+from blockdsl.gpu.ragged_rows import split_ragged_accesses, split_ragged_loops
 from blockdsl.gpu.tma.in_kernel import encode_tensor_maps
 from blockdsl.gpu.tma.ordering import fence_tma_loads, find_tma_candidates
 from blockdsl.gpu.tma.stores import store_by_tma
@@ -58,11 +59,13 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(shrink_loads),
     Pass(skip_full_masks),
     Pass(find_tma_candidates),  # before any barrier that is not the user's
+    Pass(split_ragged_loops),
     Pass(make_dots_async, ASYNC),
     Pass(schedule_loops, SCHEDULED),  # after the dots are asynchronous: it may start them early
     Pass(expand_loops, ASYNC),
     Pass(load_by_tma),  # after pipelining: it takes the loads that are left
     Pass(store_by_tma),
+    Pass(split_ragged_accesses),  # after cp.async and TMA have taken theirs
     Pass(fence_tma_loads),
     Pass(encode_tensor_maps),
     # Laid-out UOps: which thread holds each element, and in which memory space.

@@ -150,8 +150,9 @@ def _cp_async(f: Function, sources: Sources, node: UOp) -> Operands:
     bypasses = node.arg.size == 16 and node.arg.source.how.cache != ".ca"
     opcode = f"cp.async.{'cg' if bypasses else 'ca'}.shared.global"
     places = _global_addresses(f, pointers, node.arg.source.offsets)
-    for target, place, mask in zip(targets, places, masks):
-        read = {TRUE: size, FALSE: "0"}.get(mask) or f.pure("b32", "selp.b32", size, "0", mask)
+    for target, place, read in zip(targets, places, masks):
+        if node.operand("mask").dtype.is_bool():
+            read = {TRUE: size, FALSE: "0"}.get(read) or f.pure("b32", "selp.b32", size, "0", read)
         f.do(opcode, target, place, size, read, when=first)
     return ()
 

@@ -49,7 +49,8 @@ class Step(NamedTuple):
 class AsyncOp(OpKind):
     # Returns the address of shared memory that has a slot for each block in flight.
     MULTIBUFFER = effect("", rules.multibuffer, Multibuffer)
-    # These two start to copy a block into a slot: with cp.async, and with TMA.
+    # These two start to copy a block into a slot: with cp.async, and with TMA. An int32 mask
+    # gives the bytes to read of the vector that starts at each element. The rest become zeros.
     ASYNC_COPY = effect(
         "buffer slot pointer mask", rules.async_copy, AccessPattern, reads=[GLOBAL], writes=[SHARED]
     )

@@ -205,7 +205,8 @@ class ThreadOp(OpKind):
     ASSERT = effect("condition predicate", rules.assertion, str)
 
     # cp.async, with `Chip.async_copy`.
-    # Starts to copy vectors from global to shared memory. A masked-off vector becomes zeros.
+    # Starts to copy vectors from global to shared memory. A masked-off vector becomes zeros. An
+    # int32 mask counts the bytes to read of each.
     CP_ASYNC = effect(
         "buffer offsets pointer mask predicate",
         rules.cp_async,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from blockdsl.ir import type_rules
 from blockdsl.ir.dtypes import fp32, i32, i64, pointee, u1, void
 from blockdsl.ir.type_rules import has_type, is_void, same_shape, same_type
 from blockdsl.ir.uop import UOp
@@ -29,9 +28,14 @@ def multibuffer(node: UOp) -> bool:
     return _ints(node) and node.arg.slots > 0
 
 
+def _masks_copy(pointer: UOp, mask: UOp) -> bool:
+    """Return whether `mask` has a bool or a count of bytes for each of these pointers."""
+    return pointer.dtype.is_ptr() and mask.shape == pointer.shape and mask.dtype in (u1, i32)
+
+
 def async_copy(node: UOp, buffer: UOp, slot: UOp, pointer: UOp, mask: UOp) -> bool:
     placed = _holds(buffer, pointer) and _ints(slot)
-    return is_void(node) and placed and type_rules.accesses(pointer, mask)
+    return is_void(node) and placed and _masks_copy(pointer, mask)
 
 
 def async_tma_load(
@@ -168,7 +172,8 @@ def cp_async(node: UOp, buffer: UOp, offsets: UOp, pointer: UOp, mask: UOp, pred
         and node.arg.size in (4, 8, 16)
         and offsets.numel == pointer.numel
         and _shared_vectors(buffer, offsets, node.arg.shared_offsets)
-        and _global_vectors(pointer, mask, node.arg.source.offsets)
+        and pointer.numel == len(node.arg.source.offsets)
+        and _masks_copy(pointer, mask)
         and has_type(predicate, u1)
     )
 

@@ -119,7 +119,9 @@ class Multibuffers:
             effects.setdefault(self.loads[loads[0]].lead, []).extend(started)
         for load in located(self.by_cp_async):
             each, (pointer, mask) = self.loads[load], load.operands("pointer", "mask")
-            src = (self.buffer_of[load], self._at(load).slot, pointer, mask & self._exists)
+            mask &= self._exists
+            mask = each.ragged.byte_counts(mask) if each.ragged else mask
+            src = (self.buffer_of[load], self._at(load).slot, pointer, mask)
             effects.setdefault(each.lead, []).append(do(AsyncOp.ASYNC_COPY, *src, arg=each.pattern))
         return effects
 

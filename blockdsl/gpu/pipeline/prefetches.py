@@ -19,6 +19,7 @@ from blockdsl.gpu.layouts.coalescing import AccessPattern, access_pattern
 from blockdsl.gpu.layouts.shared import WORD
 from blockdsl.gpu.pipeline.hazards import Hazards
 from blockdsl.gpu.pipeline.loop_body import LoopBody
+from blockdsl.gpu.ragged_rows import RaggedRows, ragged_rows
 from blockdsl.gpu.tma.accesses import TmaAccess, match_tma_access
 from blockdsl.gpu.tma.tiles import fills_with_zeros
 from blockdsl.ir import dtypes
@@ -39,6 +40,7 @@ class Prefetch:
     pattern: AccessPattern
     buffered: bool = False  # whether it goes through a multibuffer, and not to registers
     tma: TmaAccess | None = None
+    ragged: RaggedRows | None = None  # if cp.async reads only a part of some vectors
     early: bool = True  # False for an index that has no registers to wait in
     lead: int = 0
     first_read: int = 0
@@ -138,12 +140,14 @@ class Prefetches(dict[UOp, Prefetch]):
             return "it is a block of bools"
         if fills_with_zeros(load) and not is_index:
             prefetch.tma = match_tma_access(load, self.context, self.body.loop)
-        width = prefetch.pattern.itemsize << prefetch.pattern.vector
+        ragged = None if prefetch.tma else ragged_rows(load, self.context)
+        pattern = ragged.pattern if ragged else prefetch.pattern
+        width = pattern.itemsize << pattern.vector
         if width < WORD and not prefetch.tma:
             return f"it moves less than {WORD} bytes at a time"
         if load.arg.cache == ".cg" and width < self.context.chip.vector_bytes and not prefetch.tma:
             return "cp.async obeys `.cg` only if it moves 16 bytes at a time"
-        prefetch.buffered = True
+        prefetch.buffered, prefetch.pattern, prefetch.ragged = True, pattern, ragged
         return ""
 
     def levels(self) -> int:
