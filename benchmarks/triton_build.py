@@ -65,6 +65,13 @@ class Tensor:
     def dtype(self):
         return self.array.dtype
 
+    @property
+    def shape(self):
+        return self.array.shape
+
+    def stride(self, axis):
+        return self.array.strides[axis] // self.array.itemsize
+
     def data_ptr(self):
         return self.array.ctypes.data
 

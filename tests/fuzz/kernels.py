@@ -77,6 +77,8 @@ class _Matmul:
         if draw.chance(0.08):
             kept = [Code(a, [], self.dtype, (m, k)), Code(self.acc, [], self.wide, (m, n))]
             body += draw.store(draw.choice(kept))
+        if draw.chance(0.15):
+            body = draw.choice((self.history() + body, body + self.history()))
         draw.loops -= 1
         body += draw.nested(1, loop=True) if draw.chance(0.08) else []
         draw.small.pop()
@@ -89,7 +91,9 @@ class _Matmul:
                 continue
             dtype, rank = draw.choice((self.wide, "float16")), len(shape)
             sizes = (draw.ragged(shape[0], self.tiles), draw.ragged(shape[-1], 1))[:rank]
-            sizes = sizes if self.thin == "no" else (self.rows, self.columns)[:rank]
+            # With the operands' own sizes, wrapped rows may go unseen.
+            if self.thin != "no" or (shape == (m, n) and draw.chance(0.5)):
+                sizes = (self.rows, self.columns)[:rank]
             store = draw.window(
                 "out", dtype, shape, [f"{self.tile} * {shape[0]}", "0"][:rank], sizes
             )
@@ -98,6 +102,22 @@ class _Matmul:
             return statements
         heading = f"range(bl.program_id(0), {draw.number(self.tiles)}, bl.num_programs(0))"
         return [Code(f"for {self.tile} in {heading}:", body=statements)]
+
+    def history(self):
+        """One or two stores of the sum so far, in each trip. Later ones may cover earlier ones."""
+        draw, m, n = self.draw, self.m, self.n
+        dtype, slots = draw.choice((self.wide, "float16")), draw.choice((1, 2, 3))
+        sizes = (draw.ragged(m, self.tiles * (slots + 1)), draw.ragged(n, 1))
+        top = draw.name("top")
+        store = draw.window("out", dtype, (m, n), [top, "0"], sizes)
+        first = f"{top} = ({self.tile} * {slots + 1} + {self.index} % {slots}) * {m}"
+        lines = [first, store.format(f"{self.acc}.to(bl.{dtype}), ")]
+        if draw.chance(0.5):
+            lines += [
+                f"{top} += {draw.choice((0, m))}",
+                store.format(f"(-{self.acc}).to(bl.{dtype}), "),
+            ]
+        return [Code("\n".join(lines))]
 
     def heading(self):
         """Binds the trip's number, and `at`, the first index that it sums over."""
@@ -181,7 +201,8 @@ class _Matmul:
             tests.append(f"({spread(outer, other, 2)} < {limit})")
         elif edge == "gathered":
             outer = f"bl.load({draw.array('input', 'uint8')} + {outer}).to(bl.int32)"
-        outer += f" % {limit}" * (edge != "masked")
+        wraps = ["{} % {}", "{} % {}", "bl.minimum({}, {} - 1)", "bl.where({0} < {1}, {0}, 0)"]
+        outer = outer if edge == "masked" else f"({draw.choice(wraps).format(outer, limit)})"
         offsets = f"{spread(outer, other, 2)} * {steps[other]} + {inner} * {steps[along]}"
         self.before.append(
             f"{name} = {draw.array('tame', self.dtype, math.prod(whole))} + ({offsets})"

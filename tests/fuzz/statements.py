@@ -160,6 +160,8 @@ class Statements(Values):
         else:
             array, style = self.array(role, dtype, size), style.replace("descriptor", "masks")
         limits, steps = ([self.number(x) for x in figures] for figures in (sizes, strides))
+        if self.chance(0.25):
+            array, limits, steps = self.loaded_layout(array, dtype, limits, steps, strides, style)
         action, figures = (
             "store" if role == "out" else "load",
             f"[{', '.join(limits)}], [{', '.join(steps)}]",
@@ -175,6 +177,18 @@ class Statements(Values):
         tests += [f"({line} >= 0)" for line, start in zip(lines, starts) if "-" in start]
         offsets = " + ".join(f"{line} * {step}" for line, step in zip(lines, steps))
         return f"bl.{action}({array} + {offsets}, {{}}mask={' & '.join(tests)})"
+
+    def loaded_layout(self, array, dtype, limits, steps, strides, style):
+        """The same base, sizes and strides, some of which now depend on a loaded 0."""
+        zero = f"(bl.load({self.array('tame', 'int32', 16)}) // 8)"
+        scales = [self.choice((0, 1, 16)) for _ in limits]
+        limits = [f"({x} + {zero} * {by})" if by else x for x, by in zip(limits, scales)]
+        if self.chance(0.3):
+            steps = [f"({x} + {zero} * 16)" if by > 1 else x for x, by in zip(steps, strides)]
+        base = self.pick(same=1, offset=2, pointer=style == "descriptor" and dtype != "int1")
+        if base == "pointer":
+            array = f"({array}.to(bl.int64) + {zero}).to(bl.pointer_type(bl.{dtype}))"
+        return f"({array} + {zero} * 16)" if base == "offset" else array, limits, steps
 
     def ragged(self, size, blocks):
         """The length of an axis that `blocks` of `size` cover."""

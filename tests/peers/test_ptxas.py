@@ -9,6 +9,7 @@ import blockdsl.language as bl
 from benchmarks.machine_code import disassemble
 from benchmarks.workloads import cases
 from tests.backends.nvidia.test_ptx import awkward_kernel
+from tests.gpu import test_tma_forms
 from tests.gpu.products import DTYPES, matmul
 
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
@@ -101,3 +102,14 @@ def test_an_assertion_leaves_tma_loads_uniform():
     code = disassemble(built.asm["cubin"])
     assert "trap;" in built.asm["ptx"]
     assert "BRA.U.ANY" not in code[code.index("UTMALDG") :]
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "sm_120"])
+def test_loaded_tiles_take_tma_with_no_call(target):
+    """A copy to `shared::cluster` would be a call on a chip with no clusters."""
+    x, ends = np.zeros(16, np.float16), np.zeros(16, np.int32)
+    launches = [(test_tma_forms.sequences, x, x, np.zeros(16, "f"), ends, 80, "pointers")]
+    launches += [(test_tma_forms.ragged, x, np.zeros(16, "f"), ends)] * (target != "sm_120")
+    for kernel, *args in launches:
+        code = disassemble(kernel.compile(*args, target=target).asm["cubin"])
+        assert "UTMALDG" in code and "CALL" not in code

@@ -149,6 +149,7 @@ def matmul(
     PRECISION: constexpr = "tf32",
     SHORT_SUM: constexpr = None,
     PERSISTENT: constexpr = False,
+    STORE: constexpr = "",
 ) -> None:
     """`a` is cast to the type of `b` if that is wider. A PERSISTENT program has many tiles."""
     a, b, out = slab(a, M * K), slab(b, K * N), slab(out, M * N)
@@ -164,7 +165,7 @@ def matmul(
             if left.dtype.itemsize < right.dtype.itemsize:
                 left = left.to(right.dtype)
             total = bl.dot(left, right, total, PRECISION, max_num_imprecise_acc=SHORT_SUM)
-        bl.store(out + m * N + n, total, mask=(m < M) & (n < N))
+        bl.store(out + m * N + n, total, mask=(m < M) & (n < N), cache_modifier=STORE)
 
 
 @blockdsl.kernel
@@ -213,7 +214,7 @@ def described_product(
 def product_from_behind(
     x: Block, out: Block, divisor: Block, rows: Block, size: Block, PERIOD: constexpr
 ) -> None:
-    """Start at a row that is negative in some programs, which TMA cannot load or store."""
+    """Start at a row that is negative in some programs, and so is outside an ordinary map."""
     i, middle = bl.arange(0, 64), (2 * bl.program_id(0) + 1) * size
     m = i[:, None] + bl.program_id(0) % PERIOD // (divisor - 3) * 16
     total = bl.zeros((64, 64), bl.float32)
@@ -221,3 +222,47 @@ def product_from_behind(
         tile = bl.load(x + middle + m * 256 + start + i[None, :], mask=m < rows, other=0.0)
         total = bl.dot(tile, bl.trans(tile), total)
     bl.store(out + middle + m * 256 + i[None, :], total, mask=m < rows)
+
+
+@blockdsl.kernel
+def product_of_loaded_size(
+    x: Block, sizes: Block, out: Block, ALONG: constexpr, DESCRIBED: constexpr
+) -> None:
+    """Multiply a part of a 256 x 256 slab by its transpose. Its start and one size are loaded."""
+    first, size = bl.load(slab(sizes, 2)) % 64, bl.load(slab(sizes, 2) + 1)
+    x, i = slab(x, 256 * 256) + first * 256, bl.arange(0, 64)
+    shape: list[Any] = [size % 64, 256] if ALONG == "rows" else [64, size]
+    total = bl.zeros((64, 64), bl.float32)
+    for start in range(0, 256, 64):
+        if DESCRIBED:
+            tile = bl.make_tensor_descriptor(x, shape, [256, 1], [64, 64]).load([0, start])
+        else:
+            inside = (i[:, None] < shape[0]) & (start + i[None, :] < shape[1])
+            tile = bl.load(x + i[:, None] * 256 + start + i[None, :], mask=inside, other=0.0)
+        total = bl.dot(tile, bl.trans(tile), total)
+    rows = size % 64 if ALONG == "rows" else 64
+    bl.store(slab(out, 64 * 64) + tile_offsets(64, 64), total, mask=i[:, None] < rows)
+
+
+@blockdsl.kernel
+def recurrence(w: Block, out: Block, steps: Block, SLOTS: constexpr) -> None:
+    """Store the state in each step. With few SLOTS, later stores cover earlier ones."""
+    state, tile = bl.full((64, 64), 1, bl.float32), tile_offsets(64, 64)
+    for step in range(steps):
+        operand = (state % 3).to(bl.float16)
+        bl.store(slab(out, SLOTS * 4096) + step % SLOTS * 4096 + tile, operand)
+        state = bl.dot(bl.load(slab(w, steps * 4096) + step * 4096 + tile), operand)
+
+
+@blockdsl.kernel
+def squared_in_place(x: Block, steps: Block) -> None:
+    """Each round loads, in a pipelined loop, what the round before it has stored."""
+    x, tile = slab(x, steps * 4096), tile_offsets(64, 64)
+    for round in range(steps):
+        total = bl.zeros((64, 64), bl.float32)
+        for step in range(steps):
+            block = bl.load(x + step * 4096 + tile)
+            total = bl.dot(block, block, total)
+        bl.debug_barrier()
+        bl.store(x + round * 4096 + tile, (total % 3).to(bl.float16))
+        bl.debug_barrier()

@@ -29,7 +29,7 @@ TMA_STORE = r"cp\.async\.bulk\.tensor\.\dd\.global"
 
 
 def _title(what: str, options: Options) -> str:
-    hidden = {"PERSISTENT", *NO_HOPPER, *SYNCHRONOUS}
+    hidden = {"PERSISTENT", "STORE", *NO_HOPPER, *SYNCHRONOUS}
     shown = (f"{name}={value!r}" for name, value in options.items() if name not in hidden)
     return ", ".join([what, *shown])
 
@@ -100,9 +100,21 @@ def _wgmma(chip: Chip) -> Iterator[Feature]:
     yield Feature("wgmma overlap", overlapped, [r"wgmma\.wait_group\S* 1"], {"overlap": False})
 
 
-def _tma() -> Iterator[Feature]:
-    """A store in a loop takes no TMA, and neither does a load that is not pipelined."""
-    only_loads: Options = {"PERSISTENT": True, "wgmma": False}
+def _of_loaded_size(along: str, described: bool, **options: Any) -> Check:
+    arrays = [Data(fp16, (256, 256)), Data(i32, (2,), 0, 256), Data(fp32, (64, 64))]
+    keywords = {"ALONG": along, "DESCRIBED": described, "wgmma": False, **options}
+    what = f"loaded {along}, by {'a descriptor' if described else 'pointers'}"
+    return Check(what, kernels.product_of_loaded_size, arrays, keywords)
+
+
+def _recurrence(tiles: Data, slots: int) -> Check:
+    arrays, keywords = [tiles, Data(fp16, (slots, 64, 64))], {"steps": 5, "SLOTS": slots}
+    return Check(f"a state in {slots} slots", kernels.recurrence, arrays, keywords)
+
+
+def _tma(chip: Chip) -> Iterator[Feature]:
+    """A `.cs` store takes no TMA, and neither does a load that is not pipelined."""
+    only_loads: Options = {"PERSISTENT": True, "STORE": ".cs", "wgmma": False}
     loads = [
         *(  # each swizzle
             product(fp16, fp16, (64, side, side), (112, side, 5 * side), **only_loads)
@@ -131,9 +143,25 @@ def _tma() -> Iterator[Feature]:
         product(fp32, fp32, (64, 64, 32), (64, 64, 384)),
         attention(128, 128, num_warps=8),
         Check("clipped descriptors", kernels.described_product, arrays, corner).using(TMA_STORE),
-        Check("negative rows", kernels.product_from_behind, halves, behind).using(TMA_STORE),
     ]
-    yield Feature("TMA with wgmma", together, [TMA_LOAD, WGMMA], NO_TMA)
+    name, uses = ("wgmma", WGMMA) if chip.wgmma_dtypes else ("mma.sync", r"mma\.sync")
+    yield Feature(f"TMA with {name}", together, [TMA_LOAD, uses], NO_TMA)
+    sliding = [
+        Check("negative rows", kernels.product_from_behind, halves, behind | {"wgmma": False}),
+        *(_of_loaded_size("rows", described) for described in (False, True)),
+    ]
+    yield Feature("sliding tensor maps", sliding, [r"4d\.shared", r"4d\.global"], NO_TMA)
+    if chip.encodes_tensor_maps:
+        encoded = [_of_loaded_size("columns", True)]
+        yield Feature("tensor maps in kernels", encoded, [r"tensormap\.replace"], NO_TMA)
+    tiles = Data(fp16, (5, 64, 64), -1, 1)
+    in_loops = [
+        product(fp16, fp16, (64, 64, 32), (240, 48, 64), PERSISTENT=True, **only_stores),
+        *(_recurrence(tiles, slots) for slots in (5, 2)),
+    ]
+    yield Feature("TMA stores in loops", in_loops, [TMA_STORE, r"bulk\.wait_group \d"], NO_TMA)
+    rewritten = [Check("squares", kernels.squared_in_place, [tiles], {"steps": 5, "wgmma": False})]
+    yield Feature("TMA after writes", rewritten, [TMA_LOAD, r"proxy\.async\.global"], NO_TMA)
     captured = [product(fp16, fp16, (64, 64, 64), (64, 64, 192), wgmma=False)]
     yield Feature("TMA in graphs", captured, [TMA_LOAD], NO_TMA, submit="in a graph")
 
@@ -154,8 +182,9 @@ def features(target: Target) -> Iterator[Feature]:
         advice='On NVIDIA and RDNA, fp32 operands with input_precision="ieee" avoid them.',
     )
     name, uses = ("cp.async", [r"cp\.async\.c[ag]"]) if chip.async_copy else ("prefetching", [])
-    yield Feature(name, _pipelined(**NO_HOPPER), uses, {"async_copy": False})
+    pipelined = [*_pipelined(**NO_HOPPER), _of_loaded_size("columns", True, **NO_TMA)]
+    yield Feature(name, pipelined, uses, {"async_copy": False})
     if chip.wgmma_dtypes:
         yield from _wgmma(chip)
     if chip.tma:
-        yield from _tma()
+        yield from _tma(chip)

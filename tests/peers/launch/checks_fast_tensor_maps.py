@@ -8,6 +8,7 @@ import torch
 import blockdsl
 import blockdsl.language as bl
 from benchmarks.workloads import cases
+from tests.gpu.test_tma_forms import sequences
 from tests.peers.launch.gpus import INVALID_VALUE
 from tests.runtime.tracing import is_native
 
@@ -53,3 +54,18 @@ def test_its_tensor_maps_are_those_of_the_ordinary_launch(tensor, wait, machine,
         wait()
         assert len(machine.maps) == maps
         assert torch.equal(out[0, 0, 0], wholes[0][start : start + 128].float().sum())
+
+
+def test_it_encodes_a_sliding_map_as_the_ordinary_launch_does(tensor, wait, machine):
+    rows, weights = (tensor(cases.noise((n, 64), np.float16).round()) for n in (50, 64))
+    out, ends = tensor(np.zeros((50, 64), np.float32)), tensor(np.array([0, 7, 50], np.int32))
+    seen = []
+    for _ in range(4):
+        machine.maps.clear()
+        out.zero_()
+        native = is_native(lambda: sequences[2](rows, weights, out, ends, 64, "pointers"))
+        wait()
+        assert torch.equal(out, rows.float() @ weights.float())
+        seen += [(native, list(machine.maps))] * bool(machine.maps)
+    (first_is_native, first), (last_is_native, last) = seen[0], seen[-1]
+    assert first == last and len(first) == 2 and last_is_native and not first_is_native

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import load_ragged, store_ragged
 
 
 @triton.jit
@@ -28,3 +29,11 @@ def matmul_making_descriptors(
 @triton.jit
 def add_rows(x, out, ROWS: tl.constexpr):
     out.atomic_add([0, 0], x.load([tl.program_id(0) * ROWS, 0]))
+
+
+@triton.jit
+def add_sums(x, out, ends):
+    """Triton's ragged descriptors clip loaded lengths, with addresses that wrap at 2^64."""
+    first, last = tl.load(ends + tl.program_id(0)), tl.load(ends + tl.program_id(0) + 1)
+    rows = load_ragged(x, first, last - first, [0, 0])
+    store_ragged(out, first, last - first, [0, 0], rows + tl.sum(rows, 0)[None, :])

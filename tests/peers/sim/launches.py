@@ -27,8 +27,8 @@ def _descriptor_arguments(described, layout):
     tensor_map = TensorMap(
         array,
         array.dtype.name,
-        dims=array.shape[::-1],
-        strides=array.strides[-2::-1],
+        dims=tuple(described.shape[::-1]),
+        strides=tuple(step * array.itemsize for step in described.strides[-2::-1]),
         box=tuple(layout["block_size"][::-1]),
         swizzle=(0, 32, 64, 128)[layout["swizzle"]],
     )

@@ -6,9 +6,10 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from triton.tools.ragged_tma import create_ragged_descriptor
 
 from benchmarks import machine_code
-from benchmarks.triton_build import build, descriptor, workloads
+from benchmarks.triton_build import Tensor, build, descriptor, workloads
 from blockdsl.errors import KernelFault
 from tests.peers.sim import descriptor_kernels, feature_kernels
 from tests.peers.sim.launches import Launch
@@ -99,6 +100,17 @@ def test_descriptor_reduction():
     args = descriptor(x, (16, 32)), descriptor(out, (16, 32))
     simulate(build(descriptor_kernels.add_rows, args, {"ROWS": 16}, "sm_90a"), (3,))
     np.testing.assert_array_equal(out, 1 + np.pad(x, ((0, 8), (0, 0))).reshape(3, 16, 32).sum(0))
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "sm_120"])
+def test_ragged_descriptors_wrap_their_addresses(target):
+    x, ends = np.arange(40 * 32, dtype=np.float32).reshape(40, 32), np.array([0, 3, 19, 30], "i4")
+    out, expected = np.zeros_like(x), np.zeros_like(x)
+    args = [create_ragged_descriptor(Tensor(each), (16, 32)) for each in (x, out)]
+    simulate(build(descriptor_kernels.add_sums, (*args, ends), {}, target), (3,))
+    for rows in map(slice, ends, ends[1:]):
+        expected[rows] = x[rows] + x[rows].sum(0)
+    np.testing.assert_array_equal(out, expected)
 
 
 def test_a_fault_names_the_line_of_tritons_kernel():

@@ -26,6 +26,7 @@ TENSOR_MAPS = {"barrier", "warp barrier", "tensor map fence"}
     "name, target, needed",
     [
         ("described-thin", "sm_90a", TMA | TENSOR_MAPS),
+        ("described-thin", "sm_120", TMA | TENSOR_MAPS),
         ("pointed-cast", "sm_90a", CP_ASYNC | WGMMA),
         ("pointed-fp32", "sm_80", CP_ASYNC),
         ("pointed-thin", "gfx942", {"barrier", "barrier's fence"}),
