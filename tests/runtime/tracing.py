@@ -1,11 +1,13 @@
 """Which Python functions a launch runs."""
 
+import os
 import sys
 from pathlib import Path
 
 import blockdsl
 
-PACKAGE = Path(blockdsl.__file__).parent
+PACKAGE = f"{Path(blockdsl.__file__).parent}{os.sep}"
+SIMULATOR = f"{PACKAGE}sim{os.sep}"
 
 
 def python_calls(work):
@@ -13,8 +15,8 @@ def python_calls(work):
     calls = []
 
     def note(frame, event, _):
-        path = Path(frame.f_code.co_filename)
-        if event == "call" and PACKAGE in path.parents and PACKAGE / "sim" not in path.parents:
+        path = frame.f_code.co_filename
+        if event == "call" and path.startswith(PACKAGE) and not path.startswith(SIMULATOR):
             calls.append(frame.f_code.co_name)
 
     sys.setprofile(note)
