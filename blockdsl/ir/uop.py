@@ -370,19 +370,33 @@ def region(args: Sequence[UOp], effects: Sequence[UOp], results: Sequence[UOp] =
     return made
 
 
-def results_of(node: UOp) -> tuple[UOp, ...]:
-    """Return a RESULT for each member of the tuple of a loop, IF, REDUCE, SCAN or CUSTOM."""
+def _spread_of(node: UOp) -> Any:
+    """Return the compact layout of the first operand, if a GPU has spread it among threads."""
+    layout = node.src[0].type.layout if node.src else None
+    return layout.compact() if layout and hasattr(layout, "sliced") else None
+
+
+def result_types(node: UOp) -> list[Type]:
+    """Return the type of each member of the tuple of a loop, IF, REDUCE, SCAN or CUSTOM."""
     if node.op is Op.IF:
         types = [result.type for result in node.body.results]
     elif node.op in Group.LOOP:
         types = [value.type for value in node.operands("initial")]
     elif node.op in Group.REDUCE_SCAN:
         shape, axis = node.src[0].shape, node.arg.axis
-        shape = shape if node.op is Op.SCAN else without_axis(shape, axis)
-        types = [Type(block.dtype, shape) for block in node.operands("blocks")]
+        layout = _spread_of(node)
+        if node.op is Op.REDUCE:
+            shape, layout = without_axis(shape, axis), layout and layout.sliced(shape, axis)
+        types = [Type(x.dtype, shape, layout if shape else None) for x in node.operands("blocks")]
     else:
-        types = [Type(dtype, node.src[0].shape if node.src else ()) for dtype in node.arg.results]
-    return tuple(node.result(position, type) for position, type in enumerate(types))
+        shape = node.src[0].shape if node.src else ()
+        types = [Type(dtype, shape, _spread_of(node)) for dtype in node.arg.results]
+    return types
+
+
+def results_of(node: UOp) -> tuple[UOp, ...]:
+    """Return a RESULT for each member of such a tuple."""
+    return tuple(node.result(position, type) for position, type in enumerate(result_types(node)))
 
 
 def under_hints(node: UOp) -> list[UOp]:

@@ -20,7 +20,7 @@ from blockdsl.gpu.layouts.shared import SharedLayout, canonical_layout
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import toposort
-from blockdsl.ir.uop import Type
+from blockdsl.ir.uop import Type, results_of
 from blockdsl.ir.verify import InvalidProgram, verify
 from blockdsl.passes.dce import remove_dead_code
 from blockdsl.passes.driver import Trace, run_passes
@@ -97,6 +97,13 @@ def test_only_a_reduction_across_warps_has_an_exchange():
     assert along.arg.exchange is None
     assert [each.via for each in down.arg.exchange.gather] == ["shared memory"]
     assert set(down.arg.exchange.layout.warps).isdisjoint(axis_bases((64, 64), 0))
+
+
+def test_the_results_of_a_laid_out_reduction_are_the_nodes_that_the_program_uses():
+    program = laid_out(0)
+    [reduce] = nodes(program, Op.REDUCE)
+    with program.graph.active():
+        assert list(results_of(reduce)) == nodes(program, Op.RESULT)
 
 
 def test_a_gather_across_warps_goes_through_shared_memory():

@@ -15,7 +15,7 @@ from blockdsl.gpu.layouts.linear import Layout, axis_bases, bits
 from blockdsl.gpu.layouts.views import pulled_back, unstacked
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import log2
-from blockdsl.ir.uop import UOp
+from blockdsl.ir.uop import UOp, result_types
 
 SCALAR = Layout((), ())  # stands for the layout of a scalar, which has none in its type
 
@@ -82,7 +82,7 @@ def layouts_agree(node: UOp) -> bool:
     if node.op in Group.REDUCE_SCAN:
         axis = axis_bases(node.src[0].shape, node.arg.axis)
         return bool(node.arg.exchange) == any(bit in node.src[0].type.layout.warps for bit in axis)
-    return node.op is not Op.RESULT or not node.shape or node.type.layout == _result_layout(node)
+    return node.op is not Op.RESULT or node.type == result_types(node.src[0])[node.arg]
 
 
 def _layouts(nodes: Sequence[UOp]) -> list[object]:
@@ -98,12 +98,3 @@ def _has_sound_layout(node: UOp) -> bool:
         return node.op in _DESCRIPTORS and in_shared_memory(node)
     bases = [*layout.registers, *filter(None, layout.threads)]
     return len(set(bases)) == len(bases) and set(bases) <= set(bits(log2(node.numel)))
-
-
-def _result_layout(result: UOp) -> object:
-    [whole] = result.src
-    if whole.op in Group.CONTROL:
-        return whole.body.results[result.arg].type.layout
-    first = whole.src[0]
-    layout = first.type.layout.compact()
-    return layout.sliced(first.shape, whole.arg.axis) if whole.op is Op.REDUCE else layout

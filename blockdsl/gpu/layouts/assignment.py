@@ -55,9 +55,8 @@ class Assignment(OperandAssignment):
         values = [self.exactly(value, layout) for value, layout in zip(old.results, results)]
         return region(new_args, [effect for place in places for effect in place], values)
 
-    def define_results(self, old: UOp, new: UOp, layouts: list[Layout]) -> Effects:
-        for position, (result, layout) in enumerate(zip(results_of(old), layouts)):
-            self.defined[result] = new.result(position, laid_out(result, layout))
+    def define_results(self, old: UOp, new: UOp) -> Effects:
+        self.defined.update(zip(results_of(old), results_of(new)))
         return [new] if new.is_effect else []
 
     def together(self, node: UOp) -> tuple[list[UOp], Layout]:
@@ -77,7 +76,7 @@ def _loop(state: Assignment, loop: UOp) -> Effects:
     carried = layouts[loop.op is Op.FOR :]
     first = [state.exactly(source, layout) for source, layout in zip(loop.src, layouts)]
     body = state.region(loop.body, layouts, [*carried, state.uniform])
-    return state.define_results(loop, loop.with_src((*first, body)), carried)
+    return state.define_results(loop, loop.with_src((*first, body)))
 
 
 @rules.rule(Pat(Op.IF))
@@ -85,7 +84,7 @@ def _if(state: Assignment, branch: UOp) -> Effects:
     layouts = [state.anchors[result] for result in results_of(branch)]
     condition = state.scalar(branch.src[0])
     regions = [state.region(inner, [], layouts) for inner in branch.regions]
-    return state.define_results(branch, branch.with_src((condition, *regions)), layouts)
+    return state.define_results(branch, branch.with_src((condition, *regions)))
 
 
 @rules.rule(Pat(Group.MEMORY))
@@ -112,8 +111,7 @@ def _reduce_or_scan(state: Assignment, node: UOp) -> Effects:
     plan = plan_scan_exchange if node.op is Op.SCAN else plan_reduce_exchange
     exchange = plan(layout, axis_bases(shape, axis), itemsizes, state.context.chip)
     new = node.replace(src=(*blocks, node.body), arg=node.arg._replace(exchange=exchange))
-    result = layout if node.op is Op.SCAN else layout.sliced(shape, axis)
-    return state.define_results(node, new, [result] * len(blocks))
+    return state.define_results(node, new)
 
 
 @rules.rule(Pat(Op.GATHER, "block", "index"))
@@ -126,8 +124,7 @@ def _gather(state: Assignment, gather: UOp, block: UOp, index: UOp) -> Effects:
 
 @rules.rule(Pat((Op.CUSTOM, Op.CUSTOM_EFFECT)))
 def _custom(state: Assignment, custom: UOp) -> Effects:
-    src, layout = state.together(custom)
-    return state.define_results(custom, custom.with_src(src), [layout] * len(custom.arg.results))
+    return state.define_results(custom, custom.with_src(state.together(custom)[0]))
 
 
 @rules.rule(Pat((Op.PRINT, Op.ASSERT)))

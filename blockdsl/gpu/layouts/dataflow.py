@@ -17,11 +17,11 @@ from blockdsl.gpu.layouts.coalescing import (
     coalesced_layout,
     transposing_layout,
 )
-from blockdsl.gpu.layouts.computations import Computation, Read, Value
 from blockdsl.gpu.layouts.costs import Costs, op_cost
 from blockdsl.gpu.layouts.index_maps import IndexMap
 from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases, bits, blocked_layout
 from blockdsl.gpu.layouts.mma import mma_choices
+from blockdsl.gpu.layouts.placements import Computation, Read, Value
 from blockdsl.gpu.layouts.shared import SharedLayout, canonical_layout
 from blockdsl.gpu.layouts.splits import Splits
 from blockdsl.gpu.layouts.views import VIEWS, before_casts

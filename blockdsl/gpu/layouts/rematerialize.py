@@ -17,7 +17,7 @@ from blockdsl.gpu.ir.layout_rules import in_shared_memory
 from blockdsl.gpu.layouts.anchors import Anchors
 from blockdsl.gpu.layouts.coalescing import plan_global_access
 from blockdsl.gpu.layouts.conversion import Conversion, plan_conversion
-from blockdsl.gpu.layouts.linear import Layout, axis_bases
+from blockdsl.gpu.layouts.linear import Bases, Layout, axis_bases
 from blockdsl.gpu.layouts.shared import plan_shared_access
 from blockdsl.gpu.layouts.views import VIEWS, pulled_back, unstacked
 from blockdsl.ir.ops import Group, Op, Rounding
@@ -30,6 +30,7 @@ Builder = Generator[tuple[UOp, Layout], UOp, UOp]
 
 # One block is rematerialized in at most so many layouts. Each view of a chain could double them.
 MOST_LAYOUTS = 24
+FRAGMENT_BITS = 3  # So many register bases tell one grouping into MMA fragments from another.
 
 
 class Rematerializer:
@@ -41,7 +42,7 @@ class Rematerializer:
         self.defined: dict[UOp, UOp] = {}  # the values that the rules of `assign_layouts` make
         self.loads: dict[UOp, list[UOp]] = collections.defaultdict(list)  # made for each LOAD
         self._made = Memo(self._build)  # A chain of ops may be too long for Python's stack.
-        self._converted: dict[tuple[UOp, Layout], UOp] = {}
+        self._converted: dict[tuple[UOp, Layout, Bases], UOp] = {}
         self._copies: dict[UOp, int] = collections.defaultdict(int)
         self._for_dot = False
 
@@ -115,7 +116,8 @@ class Rematerializer:
         held, shared = value.type.layout, in_shared_memory(value)
         if held is None or (not shared and held.holds(layout)):
             return value
-        key = node, layout.compact()
+        # Dots that group the same registers into other fragments would have to move them all.
+        key = node, layout.compact(), layout.registers[:FRAGMENT_BITS] if self._for_dot else ()
         if key not in self._converted:
             chip, type = self.context.chip, laid_out(node, layout)
             if shared:

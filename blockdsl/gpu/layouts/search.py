@@ -19,11 +19,11 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Iterator, Sequence
 
-from blockdsl.gpu.layouts.computations import Computation, Need, Placement, Read, Value
 from blockdsl.gpu.layouts.costs import LIVE_REGISTERS, words
 from blockdsl.gpu.layouts.dataflow import Dataflow
 from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.gpu.layouts.min_cut import NEVER, MinCut
+from blockdsl.gpu.layouts.placements import Computation, Need, Placement, Read, Value
 
 ROUNDS = 3
 MOVE_SIZE = 200  # the most computations that one move reaches
