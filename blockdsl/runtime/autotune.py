@@ -12,22 +12,26 @@ import os
 import platform
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from blockdsl import forks
+from blockdsl.backends.target import CPU
 from blockdsl.errors import CompilationError
 from blockdsl.runtime import cache, routes, timing
-from blockdsl.runtime.compiled import CompiledKernel
+from blockdsl.runtime.compiled import CompiledKernel, postponing
 from blockdsl.runtime.fast_launch import Choice
 from blockdsl.runtime.kernel import Kernel
+from blockdsl.runtime.search import NEVER, QUANTILES, Search
 from blockdsl.runtime.trial import Trial
 from blockdsl.runtime.wrapper import Build, Named, Wrapper, parameter_names
 
+if TYPE_CHECKING:
+    from blockdsl.runtime.compilers import Compilers
+
 Key = tuple[Hashable, ...]
 
-QUANTILES = (0.5, 0.2, 0.8)
 WARMUP_MS, MEASURE_MS = 5, 25
 SECONDS_BEFORE_PROGRESS_BAR = 2
 _one_search_at_a_time = forks.lock()  # two would disturb each other's timings
@@ -95,8 +99,10 @@ class Autotuner(Wrapper):
     """What `autotune` returns. `best_config` is the config of the latest launch.
 
     `configs_timings` has the latest search's milliseconds, at the median and the 20th and 80th
-    percentiles; they are infinite for a config that did not fit.
+    percentiles; they are infinite for a config that did not fit, or was dropped untried.
     """
+
+    _hopeless = math.inf  # the milliseconds from which the search in progress cuts trials short
 
     def __init__(
         self,
@@ -286,7 +292,7 @@ class Autotuner(Wrapper):
                 best = self._recall_or_choose(key, configs, args, kwargs)
                 self.pre_hook(self.nargs | self._merged(best, kwargs), reset_only=True)
             finally:
-                self.nargs = None
+                self.nargs, self._hopeless = None, math.inf
             return best
 
     def _recall_or_choose(
@@ -298,7 +304,7 @@ class Autotuner(Wrapper):
         """
         if not self.cache_results:
             return self._choose(key, configs, args, kwargs)
-        machine = platform.node(), os.cpu_count(), os.environ.get("BLOCKDSL_NUM_THREADS")
+        machine = platform.node(), os.cpu_count(), CPU.workers()
         described = [config.all_kwargs() for config in configs]
         entry = repr(("autotune", self.base_kernel.cache_key, key, described, machine))
         if (kept := cache.load(entry)) is not None:
@@ -316,36 +322,49 @@ class Autotuner(Wrapper):
         self, key: Hashable, configs: list[Config], args: Sequence[Any], kwargs: Named
     ) -> Config:
         """Return the fastest config that compiles, or the first where nothing can be timed."""
-        timings: dict[Config, Sequence[float]] = {}
-        seen: dict[Hashable, Sequence[float]] = {}  # by code, and by the arguments passed
-        self.configs_timings, refusals, on_cpu = {}, [], False
-        for config in _with_progress(configs, f"tuning {self.__name__}"):
-            # The CPU ignores launch options, so configs that differ only there are not compiled.
-            passed = repr([config.all_kwargs().get(name) for name in self.arg_names])
-            if on_cpu and (passed, config.pre_hook) in seen:
-                timings[config] = seen[passed, config.pre_hook]
-                continue
-            try:
-                trial = self._trial(config, args, kwargs)
-                if trial.is_postponed():
-                    return config
-                if not self._can_time(trial):
-                    return self.cache.setdefault(key, config)
-                on_cpu, code = not trial.route.target.is_gpu, (trial.fingerprint, config.pre_hook)
-                if code not in seen:
-                    seen[code] = self._bench(*args, config=config, **kwargs)
-                timings[config] = seen[passed, config.pre_hook] = seen[code]
-            except MemoryError as error:
-                self._warn_untuned(f"memory for its trials is short ({error})")
-                fitting = (each for each, times in timings.items() if times[0] < math.inf)
-                return self.cache.setdefault(key, next(fitting, config))
-            except CompilationError as refusal:
-                refusals.append(refusal)
-                timings[config] = [math.inf] * len(QUANTILES)
+        from blockdsl.runtime.compilers import Compilers  # Only a search needs `subprocess`.
+
+        self.configs_timings = {}
+        is_quick = not (self._do_bench or self.num_warmups or self.num_reps)
+        search = Search(configs, self.arg_names, may_drop=is_quick)
+        refusals = []
+        with Compilers(CPU.workers() - 1) as compilers:
+            for config in _with_progress(configs, f"tuning {self.__name__}"):
+                if search.settles(config):
+                    continue
+                try:
+                    self._compile_together(
+                        search.batch(config, compilers.count), compilers, args, kwargs
+                    )
+                    trial = self._trial(config, args, kwargs)
+                    if trial.is_postponed():
+                        return config
+                    if not self._can_time(trial):
+                        return self.cache.setdefault(key, config)
+                    self._hopeless = search.hopeless_ms()
+                    search.time(config, trial, lambda c: self._bench(*args, config=c, **kwargs))
+                except MemoryError as error:
+                    self._warn_untuned(f"memory for its trials is short ({error})")
+                    fitting = (c for c, times in search.timings.items() if times[0] < math.inf)
+                    return self.cache.setdefault(key, next(fitting, config))
+                except CompilationError as refusal:
+                    refusals.append(refusal)
+                    search.timings[config] = NEVER
         if len(refusals) == len(configs):
             raise refusals[0]
-        self.configs_timings = timings
-        return self.cache.setdefault(key, min(timings, key=lambda config: timings[config][0]))
+        self.configs_timings = search.timings
+        return self.cache.setdefault(key, search.best())
+
+    def _compile_together(
+        self, configs: list[Config], compilers: Compilers, args: Sequence[Any], kwargs: Named
+    ) -> None:
+        """Compile some configs side by side. A refusal is raised when its config is next used."""
+        if configs:
+            with postponing() as kernels:
+                for config in configs:
+                    with contextlib.suppress(CompilationError):
+                        self._trial(config, args, kwargs)
+            compilers.compile(kernels)
 
     def _trial(self, config: Config, args: Sequence[Any], kwargs: Named) -> Trial:
         return Trial(self.fn, self.base_kernel, args, self._merged_and_hooked(config, args, kwargs))
@@ -373,7 +392,7 @@ class Autotuner(Wrapper):
             return self._time(trial)
         except CompilationError as refusal:
             failure = refusal
-            return [math.inf] * len(QUANTILES)
+            return NEVER
         finally:
             self.post_hook(named, exception=failure)
 
@@ -383,7 +402,7 @@ class Autotuner(Wrapper):
                 given = self._do_bench(lambda: (reset(), launch()), quantiles=QUANTILES)
                 return list(np.broadcast_to(given, np.shape(given) or len(QUANTILES)).tolist())
             warmup, budget = self.num_warmups or WARMUP_MS, self.num_reps or MEASURE_MS
-            times = timing.measure(launch, reset, place, warmup, budget)
+            times = timing.measure(launch, reset, place, warmup, budget, self._hopeless)
         return list(np.quantile(times, QUANTILES).tolist())
 
 

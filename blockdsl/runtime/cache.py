@@ -33,7 +33,8 @@ def directory() -> Path:
 
 
 @functools.cache
-def _version() -> bytes:
+def version() -> bytes:
+    """Return a hash of blockdsl's own source."""
     digest = hashlib.sha256(repr((sys.version_info[:2], sys.platform)).encode())
     for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
         for name in sorted(name for name in names if name.endswith(".py")):
@@ -43,7 +44,7 @@ def _version() -> bytes:
 
 
 def _path(key: str) -> Path:
-    name = hashlib.sha256(_version() + key.encode(errors="backslashreplace")).hexdigest()
+    name = hashlib.sha256(version() + key.encode(errors="backslashreplace")).hexdigest()
     return directory() / name[:2] / f"{name}.entry"
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from blockdsl.backends.base import Binary, Listings
 from blockdsl.backends.options import Options
@@ -23,6 +25,40 @@ from blockdsl.passes.widening.floats import widen_float_arguments
 from blockdsl.runtime import cache
 from blockdsl.runtime.signature import Signature
 
+# Under `postponing`, the kernels that have been asked for and have no code yet.
+_postponed: ContextVar[list[CompiledKernel] | None] = ContextVar("postponed", default=None)
+
+
+class Built(NamedTuple):
+    """What a back end makes of a program. It pickles."""
+
+    binary: Binary
+    written_positions: frozenset[int]
+    stages: list[tuple[str, float]]  # the seconds of each pass
+
+
+def build(program: Program, target: Target, options: Options, trace: Trace) -> Built:
+    from blockdsl.analysis.aliasing import written_params  # a warm start loads no analysis
+
+    try:
+        binary = target.compile(program, options, trace)
+    except RecursionError:
+        raise CompilationError("branches and loops are nested too deeply here") from None
+    return Built(binary, written_params(program), [(x.name, x.seconds) for x in trace.stages])
+
+
+@contextlib.contextmanager
+def postponing() -> Iterator[list[CompiledKernel]]:
+    """Run only the front end on the kernels that a `with` block asks for, and list them.
+
+    Each is compiled when its code is first used, unless it has been given some by then.
+    """
+    token = _postponed.set(kernels := list[CompiledKernel]())
+    try:
+        yield kernels
+    finally:
+        _postponed.reset(token)
+
 
 class CompiledKernel:
     """What `kernel.compile` and a launch return.
@@ -31,29 +67,85 @@ class CompiledKernel:
     names of the arguments that the kernel may write.
     """
 
-    binary: Binary
-    written_positions: frozenset[int]
-
     def __init__(
         self, program: Program, signature: Signature, target: Target, options: Options, trace: Trace
     ) -> None:
         """Compile block UOps whose parameters are `signature.params()`. They need no source."""
         self.name, self.target, self.options = program.name, target.name, options
         self.signature, self._target, self.captures = signature, target, Captures()
-        recompile = partial(_recompile, program, signature, target, options)
+        self._recompile = partial(_recompile, program, signature, target, options)
         self.program = program = widen_float_arguments(signature.with_ones(program))
         trace.record(Stage("frontend", time.perf_counter() - trace.start, program))
-        try:
-            self._build(trace)
-        except RecursionError:
-            raise CompilationError("branches and loops are nested too deeply here") from None
-        self.written = frozenset(signature.names[position] for position in self.written_positions)
+        self._frontend = [(stage.name, stage.seconds) for stage in trace.stages]
+        self._is_cached = not (target.is_interpreted or trace.verify or trace.dump)
+        self._trace: Trace | None = trace  # until there is an outcome
+        self._outcomes: list[Built | CompilationError] = []  # If threads race, the first counts.
         self.launched = False
-        if not target.is_gpu and not target.is_interpreted:
-            self.binary.recompile = recompile
-        self.stages = [(stage.name, stage.seconds) for stage in trace.stages]
+        self.require()
+
+    def require(self) -> None:
+        """Compile the kernel unless that is done or postponed, and raise what refuses it."""
+        if (waiting := _postponed.get()) is None or self._outcomes:
+            self._built()
+        else:
+            waiting.append(self)
+
+    def load(self) -> bool:
+        """Take the code from the disk cache if need be. Return whether there is an outcome."""
+        if not self._outcomes and self._is_cached and (kept := cache.load(self.identity)):
+            self._settle(Built(kept[0], kept[1], stages=[]))
+        return bool(self._outcomes)
+
+    def attempt(self) -> None:
+        """Get the code in this thread, or the error that refuses the kernel."""
+        if (trace := self._trace) is not None and not self.load():
+            own = dataclasses.replace(trace, stages=[])
+            try:
+                self.adopt(build(self.program, self._target, self.options, own))
+            except CompilationError as refusal:
+                self.adopt(refusal)
+            trace.stages += own.stages
+
+    def adopt(self, outcome: Built | CompilationError) -> None:
+        """Take the outcome of compiling `program`, which another process may have done."""
+        self._settle(outcome)
+        if isinstance(outcome, Built):
+            self._save()
+
+    def _settle(self, outcome: Built | CompilationError) -> None:
+        if isinstance(outcome, Built) and not (self._target.is_gpu or self._target.is_interpreted):
+            outcome.binary.recompile = self._recompile
+        self._outcomes.append(outcome)
+        self._trace = None
+
+    def _built(self) -> Built:
+        self.attempt()
+        if isinstance(outcome := self._outcomes[0], CompilationError):
+            raise outcome
+        return outcome
+
+    @cached_property
+    def binary(self) -> Binary:
+        return self._built().binary
+
+    @cached_property
+    def written_positions(self) -> frozenset[int]:
+        return self._built().written_positions
+
+    @cached_property
+    def written(self) -> frozenset[str]:
+        return frozenset(self.signature.names[position] for position in self.written_positions)
+
+    @property
+    def stages(self) -> list[tuple[str, float]]:
+        """The seconds of the front end and of each pass. Code from the disk cache had no passes."""
+        return self._frontend + self._built().stages
+
+    @cached_property
+    def asm(self) -> Listings:
         dumps = {name: partial(self._dump, show) for name, show in self.binary.dumps().items()}
-        self.asm = Listings(uops=lambda: format_program(program), **dumps, **self.binary.listings())
+        uops = partial(format_program, self.program)
+        return Listings(uops=uops, **dumps, **self.binary.listings())
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} compiled for {self.target}>"
@@ -79,17 +171,6 @@ class CompiledKernel:
         """Do the work that only a launch on a device needs, and save it in the disk cache."""
         if self.binary.finish():
             self._save()
-
-    def _build(self, trace: Trace) -> None:
-        self._is_cached = not (self._target.is_interpreted or trace.verify or trace.dump)
-        if self._is_cached and (kept := cache.load(self.identity)) is not None:
-            self.binary, self.written_positions = kept
-            return
-        from blockdsl.analysis.aliasing import written_params  # a warm start loads no analysis
-
-        self.binary = self._target.compile(self.program, self.options, trace)
-        self.written_positions = written_params(self.program)
-        self._save()
 
     def _dump(self, show: Callable[[Trace], str]) -> str:
         """Compile again to make a dump: neither a binary nor the disk cache keeps any UOps."""

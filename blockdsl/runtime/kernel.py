@@ -162,16 +162,17 @@ class Kernel(Function):
         """Return the code for a signature, compiled anew if a captured value has changed."""
         key = target, options, signature
         compiled = self._variants.get(key)
-        if compiled is None or not compiled.captures.hold():
-            try:
-                trace = Trace.from_environment()
-                compiled = compile_function(self, signature, target, options, trace)
-            except KernelError as error:
-                error.location = error.location or self.source.locate(self.source.tree, None)
-                raise error.with_traceback(None) from None  # the compiler's frames would not help
-            self._variants[key] = compiled
-            if len(self._variants) > _MAX_VARIANTS:
-                self._variants.popitem(last=False)
+        try:
+            if compiled is not None and compiled.captures.hold():
+                compiled.require()
+                return compiled
+            compiled = compile_function(self, signature, target, options, Trace.from_environment())
+        except KernelError as error:
+            error.location = error.location or self.source.locate(self.source.tree, None)
+            raise error.with_traceback(None) from None  # the compiler's frames would not help
+        self._variants[key] = compiled
+        if len(self._variants) > _MAX_VARIANTS:
+            self._variants.popitem(last=False)
         return compiled
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:

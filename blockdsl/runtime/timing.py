@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 FLUSH_BYTES = 256 << 20  # as large as any GPU's last cache
 MOST_REPEATS = 10_000
+_FIRST_CALL_MS = 1000  # the most that the first call may spend on compiling and loading
+_LEAST_EVIDENCE_MS = 10  # of later calls: threads that have slept may take 5 ms to get a core
 
 Work = Callable[[], object]
 
@@ -44,11 +47,19 @@ def run_and_locate(work: Work) -> Place:
     return Place(HOST)
 
 
-def measure(work: Work, prepare: Work, place: Place, warmup: float, budget: float) -> list[float]:
+def measure(
+    work: Work,
+    prepare: Work,
+    place: Place,
+    warmup: float,
+    budget: float,
+    hopeless: float = math.inf,
+) -> list[float]:
     """Return the milliseconds of each call that fits in `budget`, after `warmup` ms of calls.
 
     `prepare` runs untimed before each call. On a GPU each call also starts with an empty cache,
-    if there is memory to spare for emptying it.
+    if there is memory to spare for emptying it. If every call takes over `hopeless` ms, it stops
+    early.
     """
 
     def on_host(repeats: int) -> list[float]:
@@ -62,7 +73,7 @@ def measure(work: Work, prepare: Work, place: Place, warmup: float, budget: floa
 
     device, stream = place.device, place.stream
     if device == HOST:
-        return _fill_budget(on_host, warmup, budget)
+        return _fill_budget(on_host, warmup, budget, hopeless)
     driver, filler = gpu_driver(device), None
     with contextlib.ExitStack() as memory:
         with contextlib.suppress(MemoryError):
@@ -77,16 +88,24 @@ def measure(work: Work, prepare: Work, place: Place, warmup: float, budget: floa
             return driver.time(work, prepare_and_flush, repeats, stream, device)
 
         driver.synchronize(device)
-        return _fill_budget(on_gpu, warmup, budget)
+        return _fill_budget(on_gpu, warmup, budget, hopeless)
 
 
-def _fill_budget(run: Callable[[int], list[float]], warmup: float, budget: float) -> list[float]:
+def _fill_budget(
+    run: Callable[[int], list[float]], warmup: float, budget: float, hopeless: float
+) -> list[float]:
     """Time in batches that double, so that a wrong first estimate cannot overrun by much."""
     times: list[float] = []
+    every: list[float] = []
     for allowed in warmup, budget:
         times, start, spent = [], time.perf_counter(), 0.0
         while not times or (spent < allowed and len(times) < MOST_REPEATS):
             affordable = int(len(times) * (allowed - spent) / spent) if times else 1
-            times += run(max(1, min(len(times), affordable)))
+            times += (latest := run(max(1, min(len(times), affordable))))
             spent = (time.perf_counter() - start) * 1e3
+            every += latest
+            first, *later = every
+            is_telling = not later or sum(later) > _LEAST_EVIDENCE_MS
+            if is_telling and min(later, default=first - _FIRST_CALL_MS) > hopeless:
+                return later or [first]
     return times

@@ -18,6 +18,7 @@ import numpy as np
 
 from blockdsl.analysis.raw_pointers import makes_raw_pointers
 from blockdsl.backends.base import HOST, Argument, Buffer, Device, Grid
+from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.device import staging
 from blockdsl.backends.target import gpu_driver
 from blockdsl.errors import CompilationError, KernelFault
@@ -66,7 +67,9 @@ class Trial:
     @property
     def fingerprint(self) -> Hashable:
         """A value that is equal for trials that run the same code on the same grid."""
-        asm = self.compiled.asm
+        binary, asm = self.compiled.binary, self.compiled.asm
+        if isinstance(binary, CpuBinary):  # whose listing would take LLVM's passes again
+            return binary.llir, binary.grouping, self.grid
         return asm["ptx" if "ptx" in asm else "llir"], self.grid
 
     def is_postponed(self) -> bool:

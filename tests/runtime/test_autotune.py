@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import blockdsl
 import blockdsl.language as bl
 from blockdsl import Config
-from blockdsl.runtime import autotune, timing
+from blockdsl.runtime import autotune, cache, compiled, compilers, search, timing
 from blockdsl.runtime.autotune import Autotuner
 
 WIDTHS = [Config({"W": 16}), Config({"W": 64})]
@@ -327,3 +327,70 @@ def test_a_copy_of_a_tuner_keeps_its_choices_and_goes_its_own_way(clone):
     other.configs = [Config({"W": 32})]
     assert [launch(each) for each in (other, tuned) * 3] == [1000] * 6
     assert other.best_config.kwargs == {"W": 32} != tuned.best_config.kwargs
+
+
+SIZES = [Config({"W": w}) for w in (32, 16, 8, 4, 64)]
+
+
+@pytest.mark.parametrize(("options", "dropped"), [({}, [8, 4]), ({"rep": 1}, [])])
+def test_a_long_search_drops_what_lies_beyond_a_hopeless_config(monkeypatch, options, dropped):
+    monkeypatch.setattr(search, "SECONDS_BEFORE_DROPPING", 0)
+    monkeypatch.setattr(search, "SECONDS_WORTH_HELPERS", math.inf)
+    monkeypatch.setattr(Autotuner, "_time", lambda self, trial: [trial.grid[0]] * 3)
+    tuned = blockdsl.autotune(SIZES, key=[], **options)(kernel := blockdsl.kernel(accumulate.fn))
+    assert launch(tuned) == 1000 and tuned.best_config is SIZES[-1]
+    assert [c.kwargs["W"] for c, x in tuned.configs_timings.items() if x[0] == math.inf] == dropped
+    assert len(kernel._variants) == len(SIZES) - len(dropped)
+
+
+@pytest.mark.parametrize(
+    ("each", "hopeless", "calls"), [(4, 3, 5), (4, 5, 200), (2000, 900, 1), (2000, 1500, 2)]
+)
+def test_a_hopeless_configs_trials_are_cut_short(monkeypatch, each, hopeless, calls):
+    monkeypatch.setattr(timing, "MOST_REPEATS", 100)
+    made = []
+
+    def run(repeats):
+        made.append(repeats := min(repeats, 100 - sum(made) % 100))
+        return [each] * repeats
+
+    assert set(timing._fill_budget(run, 1e9, 1e9, hopeless)) == {each}
+    assert calls - 1 <= sum(made) <= calls
+
+
+def test_helpers_compile_configs_and_end_with_the_search(monkeypatch):
+    """This process is made to take no job, so all that compiles after the first is a helper's."""
+
+    @blockdsl.kernel
+    def roomy(x, total, n, W: bl.constexpr):
+        accumulate(x, total, n, W)
+        if W == 8:  # which only the back end refuses
+            bl.store(
+                x, bl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [n], bl.int32, True, 1)
+            )
+
+    here, build = [], compiled.build
+    monkeypatch.setattr(compiled, "build", lambda *args: here.append(0) or build(*args))
+    monkeypatch.setattr(compilers.Future, "cancel", lambda self: False)
+    monkeypatch.setattr(compilers, "_LEAST_PATIENCE", 100)
+    monkeypatch.setattr(search, "SECONDS_WORTH_HELPERS", 1e-9)
+    monkeypatch.setenv("BLOCKDSL_NUM_THREADS", "2")
+    before = threading.active_count()
+    tuned = blockdsl.autotune(SIZES, key=[], do_bench=Timer(3, 2, 1, 4))(roomy)
+    assert launch(tuned) == 1000 and tuned.best_config.kwargs["W"] == 4
+    assert [times[0] for times in tuned.configs_timings.values()] == [3, 2, math.inf, 1, 4]
+    assert (len(here), threading.active_count()) == (1, before)
+    with pytest.raises(blockdsl.KernelFault, match=r"test_autotune.py:\d+: load out of bounds"):
+        tuned[grid](np.zeros(9, np.int32), np.zeros(1, np.int32), 70)
+
+
+@pytest.mark.parametrize("start", ["pass", "print('x' * 99)", "import time; time.sleep(99)"])
+def test_a_helper_that_fails_only_costs_time(monkeypatch, start):
+    if start == "pass":  # It takes a job, and dies.
+        start = f"import os; os.write(1, {cache.version()!r}); os.read(0, 1)"
+    monkeypatch.setattr(compilers, "_START", start)
+    monkeypatch.setattr(search, "SECONDS_WORTH_HELPERS", 1e-9)
+    monkeypatch.setenv("BLOCKDSL_NUM_THREADS", "2")
+    kernel = blockdsl.kernel(accumulate.fn)
+    tuned = blockdsl.autotune(SIZES[:3], key=[], do_bench=Timer(3, 1, 2))(kernel)
+    assert launch(tuned) == 1000 and tuned.best_config is SIZES[1]

@@ -50,7 +50,7 @@ def test_the_same_kernel_is_loaded_and_any_other_is_compiled(tmp_path):
 
 def test_another_version_of_blockdsl_finds_nothing(tmp_path, monkeypatch):
     run(tmp_path)
-    monkeypatch.setattr(cache, "_version", lambda: b"another")
+    monkeypatch.setattr(cache, "version", lambda: b"another")
     assert run(tmp_path) == (6, True)
 
 
