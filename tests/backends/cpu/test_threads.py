@@ -131,6 +131,26 @@ def test_the_clock_is_not_read_after_each_program(logged_pool, monkeypatch):
     assert x.all() and 0 < sum(what == CLOCK for _, what in log) < (1 << 16) // 32
 
 
+@blockdsl.kernel
+def halve(x, iterations):
+    total = 0.0
+    for _ in range(iterations):
+        total = total * 0.5 + 1
+    bl.store(x + bl.program_id(0), total)
+
+
+def test_a_launch_that_was_short_gets_the_workers_once_it_lasts(logged_pool, monkeypatch):
+    binary = halve.compile(x := np.zeros(9, "float32"), 2).binary
+    monkeypatch.setitem(vars(binary), "pool", logged_pool)
+    binary.loaded.descriptor[abi.Descriptor.LAST_TIME] = 1
+    log = logged(lambda: halve[9](x, 1_000_001))
+    seats = ctypes.addressof(logged_pool.words) + 8 * abi.Pool.SEATS
+    offer = seats + 8 * (abi.Seat.WORDS + abi.Seat.MAIL)
+    events = [what for _, what in log]
+    assert (x == 2).all() and events[: events.index(offer)].count(CLOCK) >= 2
+    assert binary.loaded.descriptor[abi.Descriptor.LAST_TIME] > 1
+
+
 def test_nothing_is_serial_at_64_threads(logged_pool):
     """A barrier in each call of the kernel makes the threads go at one pace, as 64 cores would."""
     barrier, runs = threading.Barrier(64, timeout=60), collections.defaultdict(list)

@@ -91,9 +91,10 @@ class Descriptor(enum.IntEnum):
     GROUP_AXIS = 11
     GROUP_WORK = 12  # the least estimate of a launch's cycles at which its programs are merged
     MERGER = 13  # the Python function that compiles the code for a size, and fills in its words
+    LAST_TIME = 14  # the nanoseconds of its last launch that looked tiny; the pool's own word
     # For each size, by its logarithm, the PROGRAM and the CYCLES for each program of the group.
     # They are 0 until a launch has needed that size.
-    GROUPS = 14
+    GROUPS = 15
     WORDS = GROUPS + 2 * MAX_GROUP_SIZE.bit_length()
 
 

@@ -29,6 +29,8 @@ from blockdsl.backends.llvm.builder import Function, Module, Value
 from blockdsl.backends.llvm.machine import generic_object_code
 
 _ALONE_CYCLES = 20_000  # Less work than this is done before another thread could help.
+_ALONE_NANOSECONDS = 4_000
+_TEAM_NANOSECONDS = 50_000  # A shorter launch cannot afford to wait for a team's slowest thread.
 _THREAD_CYCLES = 5_000  # the least work for which a worker is woken
 _GROUPS_IN_A_ROW = 32  # at least, for any size but the smallest; what is left over runs singly
 _COUNTED_PROGRAMS = 1 << 22  # More add nothing to an estimate of work, which must not overflow.
@@ -215,8 +217,16 @@ def _launch(f: Function) -> None:
         put(job, Job.MOMENT, now := f.call("now", "i64", []))
         put(thread, Runner.DEADLINE, now + SIGNAL_NANOSECONDS)
         stalls.open_ballot(job)
-        # A team waits for its slowest thread, which a launch that may be tiny cannot afford.
-        workers.work_with_others(job, thread, is_set(get(job, Job.TEAM)) & ~looks_tiny)
+        # The estimate says little about a kernel with loops, so its last such launch is the guide.
+        last_time = field(descriptor, Descriptor.LAST_TIME)
+        is_unsure = looks_tiny & get(job, Job.THREADS).compare("ugt", 1) & ~stalls.may_stall(job)
+        last = atomic_load(last_time, "monotonic")
+        at_once = ~is_unsure | (last - 1).compare("uge", _ALONE_NANOSECONDS)
+        is_long = ~looks_tiny | last.compare("ugt", _TEAM_NANOSECONDS)
+        workers.work_with_others(job, thread, at_once, is_set(get(job, Job.TEAM)) & is_long)
+        with f.if_then(is_unsure):
+            taken = f.call("now", "i64", []) - now
+            f.emit_void(f"store atomic {taken}, {last_time} monotonic, align 8")
         stalls.await_helpers(job, thread)
         f.call("PyEval_RestoreThread", "void", [get(thread, Runner.STATE, "ptr")])
 
@@ -238,9 +248,11 @@ def _serve(f: Function) -> None:
 
 
 def _watch(f: Function) -> None:
-    """Do the launching thread's periodic work: run signal handlers, and try to get the workers."""
+    """Do the launching thread's periodic work: try to get the workers, and run signal handlers."""
     (thread,) = f.params
     job, now = get(thread, Runner.JOB, "ptr"), f.call("now", "i64", [])
+    with f.if_then((now - get(job, Job.MOMENT)).compare("sgt", _ALONE_NANOSECONDS)):
+        f.call("share", "void", [job])
     with f.if_then(now.compare("slt", get(thread, Runner.DEADLINE)) | is_set(get(job, Job.RAISED))):
         f.ret()
     f.call("PyEval_RestoreThread", "void", [get(thread, Runner.STATE, "ptr")])
@@ -248,7 +260,6 @@ def _watch(f: Function) -> None:
         f.call("abandon", "void", [job])
     put(thread, Runner.STATE, f.call("PyEval_SaveThread", "ptr", []))
     put(thread, Runner.DEADLINE, f.call("now", "i64", []) + SIGNAL_NANOSECONDS)
-    f.call("share", "void", [job])
     f.ret()
 
 

@@ -46,12 +46,16 @@ _REST_PER_DELAY = 100  # So a busy machine loses about 1% to trying the team aga
 _LONGEST_DELAY_NANOSECONDS = 50_000_000  # that counts towards a rest
 
 
-def work_with_others(job: Value, thread: Value, on_team: Value) -> None:
-    """Do the launching thread's part of a job, and return when the other threads have left it."""
+def work_with_others(job: Value, thread: Value, at_once: Value, on_team: Value) -> None:
+    """Do the launching thread's part of a job, and return when the other threads have left it.
+
+    Unless it is shared `at_once`, a job gets the workers only if it lasts.
+    """
     f = job.function
 
     def with_workers() -> None:
-        f.call("share", "void", [job])
+        with f.if_then(at_once):
+            f.call("share", "void", [job])
         f.call("serve", "void", [job, thread, get(thread, Runner.BLOCK, "ptr")])
         with f.if_then(is_set(get(job, Job.SHARED))):
             f.call("leave", "void", [f.integer(0), get(job, Job.THREADS)])
@@ -94,6 +98,9 @@ def _take_seats(f: Function) -> None:
     (job,) = f.params
     no, owned = f.integer(0, "i1"), pool_word(f, Pool.OWNED)
     with f.if_then(get(job, Job.THREADS).compare("eq", 1) | is_set(get(job, Job.SHARED))):
+        f.ret(no)
+    is_over = atomic_load(field(job, Job.NEXT), "monotonic").compare("uge", get(job, Job.TOTAL))
+    with f.if_then(is_over | is_set(atomic_load(owned, "monotonic"))):
         f.ret(no)
     with f.if_then(is_set(atomic_rmw(owned, "xchg", 1))):
         f.ret(no)
