@@ -91,8 +91,9 @@ class Target:
             return ""
         import llvmlite.binding as llvm
 
-        host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-        return repr((llvm.llvm_version_info, None if self.is_gpu else host))
+        from blockdsl.backends.llvm.host import host_machine
+
+        return repr((llvm.llvm_version_info, None if self.is_gpu else host_machine()))
 
     def compile(self, program: Program, options: Options, trace: Trace) -> Binary:
         """Compile block UOps. Offsets are widened first, since that is part of their meaning."""

@@ -7,8 +7,11 @@ import enum
 import functools
 from typing import NamedTuple
 
-from blockdsl.backends.llvm.machine import Machine, llvm
+from blockdsl.backends.llvm.host import host_machine
+from blockdsl.backends.llvm.machine import Machine
 from blockdsl.ir.dtypes import DType, bf16, i8, i16, u8
+
+TILE_SIDE = 16  # the rows of a tile register, and the words in each
 
 
 class Unit(enum.Enum):
@@ -82,26 +85,54 @@ def _architecture(machine: Machine) -> str:
     return machine.triple.partition("-")[0].replace("arm64", "aarch64")
 
 
+_X86_SIGNS = {"ss": (i8, i8), "su": (i8, u8), "us": (u8, i8), "uu": (u8, u8)}
+_ARM_SIGNS = {"s": (i8, i8), "us": (u8, i8), "u": (u8, u8)}
+
+# The instructions for narrow operands that each feature brings, the fastest first.
+ARM_DOTS = {
+    "i8mm": [
+        DotInstruction(f"llvm.aarch64.neon.{sign}mmla.v4i32.v16i8", *types, unit=Unit.PAIRS)
+        for sign, types in _ARM_SIGNS.items()
+    ],
+    "dotprod": [
+        DotInstruction(f"llvm.aarch64.neon.{sign}dot.v4i32.v16i8", *_ARM_SIGNS[sign])
+        for sign in "su"
+    ],
+    "bf16": [
+        DotInstruction("llvm.aarch64.neon.bfmmla", bf16, bf16, unit=Unit.PAIRS),
+        DotInstruction("llvm.aarch64.neon.bfdot.v4f32.v8bf16", bf16, bf16),
+    ],
+}
+AMX_DOTS = {
+    "amx-int8": [
+        DotInstruction(f"llvm.x86.tdpb{signs}d", *types, unit=Unit.TILES)
+        for signs, types in _X86_SIGNS.items()
+    ],
+    "amx-bf16": [DotInstruction("llvm.x86.tdpbf16ps", bf16, bf16, unit=Unit.TILES)],
+}
+
+
 def describe(machine: Machine) -> Cpu:
     """Return the `Cpu` that has a machine's triple and features."""
     features = set(machine.features.split(","))
+
+    def available(table: dict[str, list[DotInstruction]]) -> tuple[DotInstruction, ...]:
+        return tuple(x for name, dots in table.items() if f"+{name}" in features for x in dots)
+
     if _architecture(machine) == "aarch64":
-        sdot = DotInstruction("llvm.aarch64.neon.sdot.v4i32.v16i8", i8, i8)
-        return Cpu(machine, 16, (6, 4), dots=(sdot,) if "+dotprod" in features else ())
+        return Cpu(machine, 16, (6, 4), dots=available(ARM_DOTS))
     casts = "+f16c" in features
     bytes_ = DotInstruction("llvm.x86.avx512.vpdpbusd.{bits}", u8, i8, takes_words=True)
     if {"+avx512f", "+avx512bw", "+avx512vl"} <= features:
         pairs = DotInstruction("llvm.x86.avx512.pmaddw.d.512", i16, i16, accumulates=False)
         halves = DotInstruction("llvm.x86.avx512bf16.dpbf16ps.512", bf16, bf16)
         # Intel's is no faster than FMAs.
-        doubled = "+avx512bf16" in features and machine.cpu.startswith("znver")
-        dots = (halves,) * doubled + (bytes_,) * ("+avx512vnni" in features) + (pairs,)
-        return Cpu(machine, 64, (6, 4), casts, True, dots)
+        doubled = [halves] if machine.cpu.startswith("znver") else []
+        dots = available(AMX_DOTS | {"avx512bf16": doubled, "avx512vnni": [bytes_]})
+        return Cpu(machine, 64, (6, 4), casts, True, (*dots, pairs))
     if "+avx2" in features:
         pairs = DotInstruction("llvm.x86.avx2.pmadd.wd", i16, i16, accumulates=False)
-        return Cpu(
-            machine, 32, (6, 2), casts, False, (bytes_,) * ("+avxvnni" in features) + (pairs,)
-        )
+        return Cpu(machine, 32, (6, 2), casts, False, (*available({"avxvnni": [bytes_]}), pairs))
     pairs = DotInstruction("llvm.x86.sse2.pmadd.wd", i16, i16, accumulates=False)
     return Cpu(machine, 16, (4, 2), casts, False, (pairs,))
 
@@ -121,9 +152,7 @@ CPUS = {
 
 @functools.cache
 def host() -> Cpu:
-    binding = llvm()
-    features = binding.get_host_cpu_features().flatten()
-    return describe(Machine(binding.get_process_triple(), binding.get_host_cpu_name(), features))
+    return describe(host_machine())
 
 
 def processor(name: str | None) -> Cpu:

@@ -8,6 +8,7 @@ passes/dot.py has packed the operands.
             for each k:  tile += a[strip, k] * b[panel, k]
 
 Strips have two heights, which together cover just the rows that are needed: 16 rows are 6 + 6 + 4.
+An instruction on pairs, such as Arm's `smmla`, keeps a square of 2 x 2 sums in each vector.
 
 The bf16 instructions flush subnormal operands and sums to zero. So the code first inspects the
 operands, and uses such an instruction only if no subnormal can arise. It then adds `acc` last.
@@ -15,11 +16,12 @@ operands, and uses such an instruction only if no subnormal can arise. It then a
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 
 from blockdsl.backends.cpu.codegen.packed_operands import PackedOperands
-from blockdsl.backends.cpu.codegen.prefetch import prefetch
+from blockdsl.backends.cpu.codegen.tiles import multiply_tiles
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import LoopNest
 from blockdsl.backends.cpu.index import LANE, bits, constant, counted
@@ -48,16 +50,15 @@ def matmul(codegen: Codegen, nest: LoopNest) -> None:
     with codegen.f.for_range(batches) as number:
         operands = PackedOperands(codegen, nest, counted(number, batches))
         instruction = operands.packing.instruction
-        if instruction is None or instruction.a is not bf16:
-            _Microkernel(operands).emit()
-            return
-        acc_last = not node.operand("acc").is_const(0)
-        codegen.f.if_else(
-            operands.stay_normal(),
-            _Microkernel(operands, acc_last).emit,
-            _Microkernel(operands, widens=True).emit,
-            likely=True,
-        )
+        flushes = instruction is not None and instruction.a is bf16
+        emit = _Microkernel(operands, flushes and not node.operand("acc").is_const(0)).emit
+        if instruction is not None and instruction.unit is Unit.TILES:
+            emit = functools.partial(multiply_tiles, operands)
+        if flushes:
+            widened = _Microkernel(operands, widens=True).emit
+            codegen.f.if_else(operands.stay_normal(), emit, widened, likely=True)
+        else:
+            emit()
 
 
 def multiply_add(a: Value, b: Value, total: Value) -> Value:
@@ -120,8 +121,8 @@ class _Microkernel:
         )
         unroll = min(self.run, max(unroll, 2 if self.paired else 1))
         with f.for_range(operands.runs(self.run)) as part:
-            if self.nest.prefetches and not self.widens:
-                self._prefetch(progress)
+            if not self.widens:
+                operands.prefetch(progress, self.codegen.cpu.tile[0], self.run)
             with f.for_range(self.run // unroll) as step:
                 k = part * self.run + step * unroll
                 starts = [left.gep(k, operands.word) for left in lefts]
@@ -130,15 +131,6 @@ class _Microkernel:
         for at, value in zip(itertools.chain(*cells), itertools.chain(*totals)):
             value = value.binary("fadd", reader.value(acc, at)) if self.acc_last else value
             reader.write_buffer(node, node.dtype, at, value)
-
-    def _prefetch(self, progress: Variable) -> None:
-        """Prefetch the next share of the nest's blocks. `progress` counts the runs of k so far."""
-        operands, rows = self.operands, self.codegen.cpu.tile[0]
-        tiles = -(-operands.m // rows) * operands.n // self.width
-        shares = 1 << log2(tiles * operands.packing.depth // self.run)
-        progress.set((done := progress.get()) + 1)
-        with self.f.if_then(done.compare("ult", shares)):
-            prefetch(self.codegen, self.nest, counted(done, shares))
 
     def _arranged(self, tile: _Tile) -> _Tile:
         """Turn rows of sums into the 2 x 2 squares that a paired instruction adds to, or back."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from blockdsl.backends.cpu.codegen.prefetch import prefetch
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import LoopNest
 from blockdsl.backends.cpu.index import Index, constant, counted
 from blockdsl.backends.cpu.ops import Packing
-from blockdsl.backends.llvm.builder import Value
+from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
@@ -56,6 +57,19 @@ class PackedOperands:
     def _start(self, block: UOp, high: Index) -> Value:
         index = constant(0, log2(block.numel) - len(high)) + high
         return Vectorizer(self.codegen, self.nest, 1).buffer_address(block, index).first()
+
+    def prefetch(self, progress: Variable, height: int, words: int) -> None:
+        """Prefetch the next share of the nest's blocks, in a loop with tiles of this size.
+
+        `progress` counts the shares so far.
+        """
+        if not self.nest.prefetches:
+            return
+        tiles = -(-self.m // height) * self.n // self.packing.width
+        shares = 1 << log2(tiles * self.packing.depth // words)
+        progress.set((done := progress.get()) + 1)
+        with self.codegen.f.if_then(done.compare("ult", shares)):
+            prefetch(self.codegen, self.nest, counted(done, shares))
 
     def stay_normal(self) -> Value:
         """Return whether no bf16 operand is subnormal, and no sum of products can be."""

@@ -9,6 +9,7 @@ the test passes, its readers go straight to the array.
 from __future__ import annotations
 
 from blockdsl.backends.cpu.ops import CpuOp, has_contiguous_rows
+from blockdsl.backends.cpu.target import Unit
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 
@@ -31,4 +32,7 @@ def suits_dot(load: UOp, matmul: UOp) -> bool:
     """
     origin, *_, row_stride, _ = load.operand("pointer").src
     compact = not origin.shape and row_stride.is_const(load.shape[-1])
+    instruction = matmul.arg.instruction if matmul.op is CpuOp.MATMUL else None
+    if origin.shape and instruction is not None and instruction.unit is Unit.TILES:
+        return False  # A tile register is loaded from evenly spaced rows.
     return load is matmul.operand("a") or (load is matmul.operand("b") and compact)

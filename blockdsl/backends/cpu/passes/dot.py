@@ -18,8 +18,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from blockdsl.backends.cpu.ops import SHORT_STRIP, CpuOp, Packing, Streaming, UsualSize
-from blockdsl.backends.cpu.target import Cpu, DotInstruction, Unit
-from blockdsl.ir.dtypes import i32, integer, u1
+from blockdsl.backends.cpu.target import TILE_SIDE, Cpu, DotInstruction, Unit
+from blockdsl.ir.dtypes import DType, i32, integer, u1
 from blockdsl.ir.ops import Group, Op, Pick
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.shapes import next_power_of_2, with_size
@@ -171,14 +171,14 @@ def pack(dot: UOp, cpu: Cpu) -> Packed:
     *batch, _, n = dot.shape
     depth = pitch = a.shape[-1]
     width, flipped = min(n, cpu.tile[1] * cpu.lanes(dot.dtype)), False
-    instruction = next((x for x in cpu.dots if _suits(x, a, b, cpu)), None)
+    instruction = _instruction_for(a, b, cpu)
     if instruction is None:
         a, b = a.cast(dot.dtype), b.cast(dot.dtype)
     else:
-        flipped = instruction.a.bits == 8 and a.dtype is not instruction.a
+        flipped = not _takes(instruction.a, a.dtype)
         a = a.cast(instruction.a) ^ 128 if flipped else a.cast(instruction.a)
         b, depth = _in_words(b.cast(instruction.b), instruction.group), depth // instruction.group
-        width = min(n, 2 * cpu.lanes()) if instruction.unit is Unit.TILES else width
+        width = min(n, 2 * TILE_SIDE) if instruction.unit is Unit.TILES else width
     lead, panels = batch or [1], n // width
     if instruction is not None and instruction.unit is Unit.PAIRS:
         b = b.reshape((*lead, depth // 2, 2, panels, width)).permute((0, 3, 1, 4, 2))
@@ -189,15 +189,22 @@ def pack(dot: UOp, cpu: Cpu) -> Packed:
     return Packed(rows, columns, a, b, packing, flipped)
 
 
-def _suits(instruction: DotInstruction, a: UOp, b: UOp, cpu: Cpu) -> bool:
-    """Return whether an instruction can multiply these operands, once they are cast or flipped."""
-    if instruction.a.bits > a.dtype.bits:
-        takes = a.dtype.is_int() and instruction.a.is_int()
-    else:
-        exact = instruction.unit is Unit.TILES
-        takes = b.dtype is instruction.b and (a.dtype is instruction.a or not exact)
+def _instruction_for(a: UOp, b: UOp, cpu: Cpu) -> DotInstruction | None:
+    """Return the fastest instruction for these operands, in a form that needs no flip if it can."""
     k, n = b.shape[-2:]
-    return takes and k >= instruction.group * instruction.unit.least_words and n >= cpu.lanes()
+    suitable = [
+        x
+        for x in cpu.dots
+        if _takes(x.b, b.dtype) and k >= x.group * x.unit.least_words
+        if n >= (TILE_SIDE if x.unit is Unit.TILES else cpu.lanes())
+    ]
+    fastest = [x for x in suitable if (x.unit, x.group) == (suitable[0].unit, suitable[0].group)]
+    return min(fastest, key=lambda x: not _takes(x.a, a.dtype), default=None)
+
+
+def _takes(wanted: DType, given: DType) -> bool:
+    """Return whether the type `wanted` holds every value of a `dot` operand's type."""
+    return wanted is given or (wanted.bits > given.bits and wanted.is_int() == given.is_int())
 
 
 def _in_words(b: UOp, group: int) -> UOp:
