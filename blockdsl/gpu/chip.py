@@ -116,3 +116,9 @@ class Chip:
     def resident(self, threads: int, registers: int, shared_bytes: int) -> int:
         """Return how many such programs run at once on a multiprocessor."""
         return min(self.occupancy_limits(threads, registers, shared_bytes).values())
+
+    def shared_share(self, programs: int) -> int:
+        """Return the most shared memory that each of so many resident programs can have."""
+        unit = self.multiprocessor
+        share = (unit.shared_kib << 10) // max(programs, 1) - unit.reserved_bytes
+        return min(share, self.shared_bytes)

@@ -22,6 +22,7 @@ from blockdsl.gpu.layouts.shrink_loads import shrink_loads
 from blockdsl.gpu.layouts.staging import share_staging
 from blockdsl.gpu.lower.lowering import lower_to_threads
 from blockdsl.gpu.memory.allocation import allocate_shared
+from blockdsl.gpu.memory.double_buffering import double_buffer_staging
 from blockdsl.gpu.memory.membar import insert_barriers
 from blockdsl.gpu.memory.ordering import order_shared
 from blockdsl.gpu.memory.scheduling import schedule_staging
@@ -81,6 +82,7 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(order_shared, ORDERED_THREAD),
     Pass(prefetch_operands),  # after ordering: it moves loads from shared memory
     Pass(schedule_staging),
+    Pass(double_buffer_staging),
     Pass(allocate_shared, ALLOCATED_THREAD),
     Pass(insert_barriers, THREAD),  # after allocation: buffers that share bytes conflict too
 )

@@ -55,7 +55,10 @@ class Context:
     )
     pipeline_limit: int | None = None  # the most bytes of multibuffers; 0 turns pipelining off
     frugal: bool = False  # whether to spend registers and barriers to save shared memory
-    shared_budget: int = 0  # the most that costs no occupancy, set by `schedule_staging`
+    # From `schedule_staging`: the shared memory that may go to save barriers, and a low estimate of
+    # a thread's registers.
+    shared_budget: int = 0
+    needed_registers: int = 1
     shared_bytes: int = 0  # set by `allocate_shared`
     # From `find_tma_candidates`: the arguments whose stores may use TMA.
     tma_candidates: set[UOp] = dataclasses.field(default_factory=set)

@@ -141,6 +141,25 @@ def test_a_loop_that_stages_five_blocks_has_few_barriers(target, most):
 
 
 @blockdsl.kernel
+def centre_rows(x, out, count, passes):
+    at = bl.arange(0, 1024)
+    for _ in range(passes):
+        for i in range(count):
+            row = bl.load(x + i * 1024 + at)
+            bl.store(out + i * 1024 + at, row - bl.max(row))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_a_loop_that_stages_once_has_one_barrier(target):
+    x, out = np.arange(3072, dtype=np.float32).reshape(3, 1024), np.zeros((3, 1024), np.float32)
+    program, _ = after("insert_barriers", centre_rows, (x, out, 3, 2), target)
+    assert len(effects(last_loop(program).body, Op.BARRIER)) == 1
+    with blockdsl.use_backend(f"sim:{target}"):
+        centre_rows[1](x, out, 3, 2)  # An odd count ends and starts again in the same slot.
+    np.testing.assert_array_equal(out, x - x.max(1, keepdims=True))
+
+
+@blockdsl.kernel
 def either(x, y, out, n):
     bl.store(bl.where(n > 0, x, y) + bl.arange(0, 128), 1.0)
     bl.store(out + bl.arange(0, 512), 2.0)

@@ -181,6 +181,9 @@ def insert_barriers(program: Program, context: Context) -> Program:
     changed = {*guarded, *(fence.effect for fence in fences)}
 
     def ordered(old: UOp, new: UOp) -> UOp | None:
+        if old.op is Op.BARRIER and old.arg and not independent:
+            new = new.replace(arg=None)  # The analysis counted on it for global memory too.
+            changed.add(old)
         if old not in changed and old.op is not ThreadOp.SHARED_ALLOC:
             return (
                 new.replace(type=Type(old.dtype, old.shape))

@@ -52,7 +52,8 @@ def schedule_staging(program: Program, context: Context) -> Program:
             lean, registers = reread, registers - excess
     together = _Together(lean, ready if lean is written else lean.ready(nodes))
     final, waits = lean, sys.maxsize
-    for budget in _budgets(lean, min(registers, context.registers), context):
+    context.needed_registers = min(registers, context.registers)
+    for budget in _budgets(lean, context):
         tried = _within(budget, together)
         if waits - together.in_loops >= WAITS_FOR_OCCUPANCY:
             final = tried if tried.size <= budget else final
@@ -110,22 +111,18 @@ def _reordered(body: Region, order: Order) -> UOp:
     return transform(body, arranged)
 
 
-def _budgets(timeline: Timeline, registers: int, context: Context) -> list[int]:
+def _budgets(timeline: Timeline, context: Context) -> list[int]:
     """Return the most shared memory that keeps as many programs running as now, and then fewer.
 
     Half of a multiprocessor's threads are enough to keep its matrix units busy. The list ends at
     two programs, so that one can work while the other waits.
     """
     chip, unit, threads = context.chip, context.chip.multiprocessor, context.threads
-    resident = chip.resident(threads, registers, timeline.size)
+    resident = chip.resident(threads, context.needed_registers, timeline.size)
     if any(effect.op in (ThreadOp.MMA, ThreadOp.WGMMA) for effect in timeline.step):
         resident = min(resident, unit.threads // 2 // threads)
-    counts = dict.fromkeys(
-        (max(resident, 1), *(x for x in (resident * 3 // 4, resident // 2) if x > 1))
-    )
-    return [
-        min((unit.shared_kib << 10) // x - unit.reserved_bytes, chip.shared_bytes) for x in counts
-    ]
+    fewer = [count for count in (resident * 3 // 4, resident // 2) if count > 1]
+    return list(dict.fromkeys(map(chip.shared_share, (resident, *fewer))))
 
 
 class _Turns:
