@@ -18,7 +18,7 @@ from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.addresses import Buffer, SharedPointer
 from blockdsl.gpu.memory.aliasing import SharedAliases
 from blockdsl.gpu.memory.membar import LOOP_WEIGHT, costs_of_sharing
-from blockdsl.gpu.memory.timeline import ONE_BARRIER_BYTES, Timeline, extent
+from blockdsl.gpu.memory.timeline import Timeline, extent, room_outside_loops
 from blockdsl.ir.rewrite import transform
 from blockdsl.ir.uop import Program, UOp
 
@@ -35,7 +35,7 @@ def allocate_shared(program: Program, context: Context) -> Program:
         raise _too_much(program, context, places, timeline.live)
     if sum(map(len, places.values())) > context.shared_bytes:
         costs = costs_of_sharing(program.body, list(places), aliases)
-        _spread(places, timeline.live, costs, max(context.shared_budget, context.shared_bytes))
+        _spread(places, timeline.live, costs, context)
         context.shared_bytes = extent(places)
     buffers = {x: Buffer(place.start, place.stop, x.arg.managed) for x, place in places.items()}
 
@@ -52,16 +52,17 @@ def _spread(
     places: dict[UOp, range],
     live: Mapping[UOp, LiveRange],
     costs: Mapping[UOp, Mapping[UOp, int]],
-    room: int,
+    context: Context,
 ) -> None:
-    """Move each buffer, the smallest first, to the lowest place in `room` where it costs least."""
-    modest = min(room, extent(places) + ONE_BARRIER_BYTES)
+    """Move each buffer, the smallest first, to the lowest place where it costs least."""
+    size = extent(places)
+    room, modest = max(context.shared_budget, size), room_outside_loops(size, context)
     for alloc in sorted(costs, key=lambda alloc: alloc.arg.size) * SWEEPS:
         size, alignment = alloc.arg.size, alloc.arg.alignment
         dear = [(places[other], cost) for other, cost in costs[alloc].items()]
         if not (paid := [cost for place, cost in dear if _overlap(places[alloc], place)]):
             continue
-        limit = room if max(paid) >= LOOP_WEIGHT else max(modest, extent(places))
+        limit = max(room if max(paid) >= LOOP_WEIGHT else modest, extent(places))
         taken = [places[x] for x in places if x is not alloc and live[x].overlaps(live[alloc])]
         stops = {0, *(place.stop for place in taken), *(place.stop for place, _ in dear)}
         starts = sorted(-(-stop // alignment) * alignment for stop in stops)

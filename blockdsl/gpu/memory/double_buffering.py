@@ -13,7 +13,7 @@ from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.registers import do
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.memory.aliasing import SharedAliases
-from blockdsl.gpu.memory.timeline import Timeline
+from blockdsl.gpu.memory.timeline import Timeline, free_room
 from blockdsl.ir.dtypes import i32
 from blockdsl.ir.ops import Op
 from blockdsl.ir.rewrite import sequence, transform
@@ -27,8 +27,7 @@ def double_buffer_staging(program: Program, context: Context) -> Program:
     if not loops or context.frugal:
         return program
     timeline = Timeline(program.body, SharedAliases(program.body))
-    resident = context.chip.resident(context.threads, context.needed_registers, timeline.size)
-    room = context.chip.shared_share(resident)
+    room = free_room(timeline.size, context)
     used = timeline.bytes_live()
     doubled: dict[UOp, UOp] = {}  # each buffer, with its loop
     first_reads: set[UOp] = set()

@@ -21,7 +21,7 @@ from blockdsl.analysis.liveness import LiveRange
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.memory.aliasing import SharedAliases
-from blockdsl.gpu.memory.timeline import ONE_BARRIER_BYTES, Order, Timeline, words
+from blockdsl.gpu.memory.timeline import Order, Timeline, room_outside_loops, words
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import transform
 from blockdsl.ir.traverse import all_effects, toposort
@@ -50,7 +50,7 @@ def schedule_staging(program: Program, context: Context) -> Program:
         reread = _within(limit, _Rereading(lean, nodes, excess))
         if reread is not lean and reread.size <= limit:
             lean, registers = reread, registers - excess
-    together = _Together(lean, ready if lean is written else lean.ready(nodes))
+    together = _Together(lean, ready if lean is written else lean.ready(nodes), context)
     final, waits = lean, sys.maxsize
     context.needed_registers = min(registers, context.registers)
     for budget in _budgets(lean, context):
@@ -229,8 +229,8 @@ class _Rereading:
 class _Together:
     """Moves stores up to the last barrier, if that saves the one before their first read."""
 
-    def __init__(self, timeline: Timeline, ready: Mapping[UOp, int]) -> None:
-        self.timeline, self.ready = timeline, ready
+    def __init__(self, timeline: Timeline, ready: Mapping[UOp, int], context: Context) -> None:
+        self.timeline, self.ready, self.context = timeline, ready, context
         self.in_loops = 0  # the most barriers that reads wait at in one loop, in the last order
         self._waits: list[int] = []  # the steps of such reads
 
@@ -240,7 +240,9 @@ class _Together:
         order = {x: self._region(old, used, room) for x, old in inner}
         spans = [range(timeline.step[loop], timeline.end[loop] + 1) for loop in timeline.loops]
         self.in_loops = max((sum(x in span for x in self._waits) for span in spans), default=0)
-        return order | {body: self._region(top, used, min(room, max(used) + ONE_BARRIER_BYTES))}
+        return order | {
+            body: self._region(top, used, min(room, room_outside_loops(max(used), self.context)))
+        }
 
     def _region(self, effects: Sequence[UOp], used: list[int], room: int) -> list[UOp]:
         timeline = self.timeline

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from blockdsl.analysis.liveness import LiveRange, Request, allocate_first_fit
 from blockdsl.forks import cached_property
+from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.memory.aliasing import SharedAliases
 from blockdsl.ir.declaration import SHARED
@@ -21,7 +22,6 @@ from blockdsl.ir.uop import Region, UOp, results_of
 
 Order = Mapping[Region, Sequence[UOp]]  # the effects of each region that has been rearranged
 
-# Shared memory comes out of the L1 cache. So no more than this goes to save barriers outside loops.
 ONE_BARRIER_BYTES = 16 << 10
 OTHER_REGISTERS = 24  # what a thread has besides its data: addresses, counters and temporaries
 _RENAMING = (ThreadOp.SHUFFLE_VECTOR, Op.EXPAND, Op.BITCAST)
@@ -152,6 +152,20 @@ class Timeline:
                 changes[first] += words(node)
                 changes[last] -= words(node)
         return max(itertools.accumulate(changes)) + OTHER_REGISTERS
+
+
+def free_room(size: int, context: Context) -> int:
+    """Return the most shared memory with which as many programs run at once as with `size`."""
+    chip = context.chip
+    return chip.shared_share(chip.resident(context.threads, context.needed_registers, size))
+
+
+def room_outside_loops(size: int, context: Context) -> int:
+    """Return how far `size` may grow to save barriers that are passed only once.
+
+    That is not far, since shared memory comes out of the L1 cache.
+    """
+    return min(free_room(size, context), size + ONE_BARRIER_BYTES)
 
 
 def words(node: UOp) -> int:
