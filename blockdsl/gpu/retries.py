@@ -62,7 +62,7 @@ def _tries() -> Generator[_Savings, Context, None]:
     savings = savings._replace(frugal=True)
     context = yield savings
     savings, context = yield from _dropping_stages(savings, context)
-    if context.tensor_maps:
+    if context.tensor_maps or context.tma_reads or context.tma_candidates:
         savings = _Savings(frugal=True, tma=False)
         context = yield savings
         savings, context = yield from _dropping_stages(savings, context)

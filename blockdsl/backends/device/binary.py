@@ -49,6 +49,10 @@ class GpuBinary(Binary):
         With `races`, it also faults on a race in global memory between one program's threads.
         """
 
+    def for_driver(self) -> GpuBinary:
+        """Return this binary, or an equivalent one if the installed driver cannot load it."""
+        return self
+
     def dumps(self) -> dict[str, Callable[[Trace], str]]:
         return {"uops_layouts": lambda trace: format_program(trace.after("assign_layouts"))}
 

@@ -11,6 +11,7 @@ from blockdsl.backends.device.binary import GpuBinary
 from blockdsl.backends.nvidia import cubin, driver
 from blockdsl.backends.nvidia.tensor_maps import L2_PROMOTION, Tensor, complete
 from blockdsl.errors import KernelFault
+from blockdsl.forks import cached_property
 from blockdsl.gpu.tma.tensor_map import LARGEST_SIZE, TensorMapSpec
 
 if TYPE_CHECKING:
@@ -21,7 +22,10 @@ LAUNCHES_KEPT = 1024  # whose arguments have been checked against the maps
 
 @dataclasses.dataclass
 class PtxBinary(GpuBinary):
-    """With tensor maps comes a `fallback` that has none, for arguments that no map describes."""
+    """With tensor maps comes a `fallback` that has none, for arguments that no map describes.
+
+    That also serves a driver that is too old for a kernel which encodes its own maps.
+    """
 
     ptx: str
     traps: dict[tuple[str, int], str]  # the message of each silent assertion, by file and line
@@ -42,6 +46,14 @@ class PtxBinary(GpuBinary):
             "cubin": lambda: cubin.assemble(self.ptx, self.target).cubin,
         }
 
+    @cached_property
+    def encodes_maps(self) -> bool:
+        return "tensormap.replace" in self.ptx
+
+    def for_driver(self) -> PtxBinary:
+        is_too_new = self.encodes_maps and driver.DRIVER.version < driver.ENCODING_VERSION
+        return self.fallback if self.fallback and is_too_new else self
+
     def variant(self, args: Sequence[Argument]) -> tuple[PtxBinary, tuple[Tensor, ...]]:
         """Return the binary to run with these arguments, and its tensor maps."""
         if self.fallback is None:
@@ -55,7 +67,7 @@ class PtxBinary(GpuBinary):
         return (self, tensors) if len(tensors) == len(self.tensor_maps) else (self.fallback, ())
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
-        chosen, tensors = self.variant(args)
+        chosen, tensors = self.for_driver().variant(args)
         if (maps := driver.DRIVER.encode_tensor_maps(tensors, device)) is None:
             assert self.fallback is not None
             chosen, maps = self.fallback, b""

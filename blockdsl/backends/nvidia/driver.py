@@ -21,6 +21,7 @@ ENCODINGS_KEPT = 4096
 # CUDA 12.4, or driver R550, is the first to read the PTX 8.4 of sm_89 and sm_90a. The chips with
 # newer PTX need a newer driver anyway. It is also the release whose C signatures are asked for.
 OLDEST_VERSION = 12040
+ENCODING_VERSION = 12080  # the first to read the PTX 8.7 of a kernel that encodes tensor maps
 _INVALID_VALUE, _INVALID_PTX = 1, 218
 _PROPERTIES = {
     "max_shared_mem": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
@@ -83,6 +84,11 @@ class CudaDriver(Driver):
         from cuda.bindings import driver
 
         return driver
+
+    @cached_property
+    def version(self) -> int:
+        """The newest CUDA release that the driver supports, as 12040 for 12.4."""
+        return int(self.call("cuDriverGetVersion"))
 
     def _check_version(self, api: Any) -> None:
         _, version = api.cuDriverGetVersion()

@@ -132,7 +132,8 @@ def describe(binary: GpuBinary, device: Device, words: Sequence[int], keeper: Ke
     narrow = (t.is_floating() and t.itemsize < 4 for t in binary.param_types)
     if any(narrow) or len(binary.param_types) > len(words) - 1:  # the last may be for AMD's reports
         raise Unrecordable
-    driver, fallback = gpu_driver(device), getattr(binary, "fallback", None)
+    driver, binary = gpu_driver(device), binary.for_driver()
+    fallback = getattr(binary, "fallback", None)
     calls = driver.calls
     launch = calls.launch_cooperative if binary.cooperative else calls.launch
     largest = driver.largest_grid(binary)

@@ -92,7 +92,9 @@ def test_integer_dots_use_the_processors_instruction(build, cpu, feature, instru
 
 
 def test_a_transpose_is_shuffles_and_fp16_casts_are_vectors(build):
-    inside, _ = compiled(build, CPUS["avx2"], "transpose").binary.llir.split("shufflevector <8 x ptr>", 1)
+    inside, _ = compiled(build, CPUS["avx2"], "transpose").binary.llir.split(
+        "shufflevector <8 x ptr>", 1
+    )
     assert inside.count("shufflevector <8 x float>") == 24
     assert re.search(
         r"vcvtph2ps.*%ymm", compiled(build, CPUS["avx2"], "add-aligned-f16").asm["asm"]

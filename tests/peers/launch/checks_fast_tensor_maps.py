@@ -3,12 +3,14 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 
 import blockdsl
 import blockdsl.language as bl
 from benchmarks.workloads import cases
-from tests.gpu.test_tma_forms import sequences
+from blockdsl.backends.nvidia.driver import DRIVER
+from tests.gpu.test_tma_forms import ragged, sequences
 from tests.peers.launch.gpus import INVALID_VALUE
 from tests.runtime.tracing import is_native
 
@@ -69,3 +71,21 @@ def test_it_encodes_a_sliding_map_as_the_ordinary_launch_does(tensor, wait, mach
         seen += [(native, list(machine.maps))] * bool(machine.maps)
     (first_is_native, first), (last_is_native, last) = seen[0], seen[-1]
     assert first == last and len(first) == 2 and last_is_native and not first_is_native
+
+
+@pytest.mark.parametrize("version, encodes", [(12080, True), (12040, False)])
+def test_a_kernel_encodes_its_own_maps_unless_the_driver_is_too_old(
+    tensor, wait, monkeypatch, version, encodes
+):
+    monkeypatch.setitem(vars(DRIVER), "version", version)
+    loaded, load = [], DRIVER._load_module
+    monkeypatch.setattr(
+        DRIVER, "_load_module", lambda x, *rest: loaded.append(x.encodes_maps) or load(x, *rest)
+    )
+    kernel, x = blockdsl.kernel(ragged.fn), tensor(cases.noise((64, 128), np.float16).round())
+    out, depths = tensor(np.zeros((64, 64), np.float32)), tensor(np.array([37], np.int32))
+    for _ in range(3):
+        native = is_native(lambda: kernel[1](x, out.zero_(), depths))
+        wait()
+        assert torch.equal(out, x[:, :37].float() @ x[:, :37].float().T)
+    assert native and any(loaded) == encodes
