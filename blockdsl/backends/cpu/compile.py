@@ -109,7 +109,7 @@ def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> C
     if not is_merged:
         with program.graph.active():
             simplified = trace.after(COMMON_PASSES[-1].name)
-            grouping = plan_merge(program, simplified, options.merge_programs)
+            grouping = plan_merge(program, simplified, options.merge_programs, cpu.lanes())
     binary = generate(fused, cpu, context.contracts, False, grouping, options.merge)
     return dataclasses.replace(binary, cooperative=options.launch_cooperative_grid)
 

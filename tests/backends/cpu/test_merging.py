@@ -5,8 +5,10 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
+from blockdsl.backends.base import HOST, Buffer
 from blockdsl.backends.cpu.compile import MERGED_PASSES, Context, compile_for
 from blockdsl.backends.cpu.ops import CpuOp
+from blockdsl.backends.cpu.runtime.abi import Pool
 from blockdsl.backends.cpu.target import CPUS
 from blockdsl.backends.options import Merge, Options
 from blockdsl.ir.ops import Op
@@ -36,13 +38,13 @@ def double(x, y, n, BLOCK: bl.constexpr):
         bl.store(y + i, 2 * bl.load(x + i, i < n), i < n)
 
 
-@pytest.mark.parametrize("block", [1, 16])
+@pytest.mark.parametrize("block", [1, 2])
 def test_small_blocks_are_merged_once_a_launch_is_large(block):
     kernel, x, y = blockdsl.kernel(double.fn), numbers(40_003), numbers(40_003)
     for _ in range(3):
         binary = kernel[3](x, y, 99, block).binary
     assert binary.loops and not binary.groups
-    assert kernel[1501](x, y, x.size, block).binary is binary  # a fast launch
+    assert kernel[3001](x, y, x.size, block).binary is binary  # a fast launch
     assert binary.groups and (y == 2 * x).all()
 
 
@@ -160,6 +162,47 @@ def test_what_may_not_be_merged(why):
     assert (unmergeable.compile(*arrays, why, merge_programs=4).binary.grouping is None) == bool(
         why
     )
+
+
+@blockdsl.kernel
+def then(a1, b1, a2, b2):
+    return a1 * a2, b1 * a2 + b2
+
+
+@blockdsl.kernel
+def along_rows(x, y, WHAT: bl.constexpr):
+    i = bl.program_id(0) * 64 + bl.arange(0, 64)
+    row = bl.load(x + i)
+    if WHAT == "recurrence":
+        row = bl.associative_scan((row, row + 1), 0, then)[1]
+    bl.store(y + i, bl.sort(row) if WHAT == "sort" else bl.cumsum(row) if WHAT == "sums" else row)
+
+
+@pytest.mark.parametrize("what", ["sort", "recurrence", "sums"])
+def test_rows_go_across_the_lanes_if_that_saves_shuffles(what, agree):
+    x = numbers(19, 64).astype("int32")
+    grouping = along_rows.compile(x, x.copy(), what).binary.grouping
+    assert grouping is None if what == "sums" else grouping.inner_axes == 0
+    if grouping:
+        agree(along_rows, 19, x, x.copy(), what, merge_programs=8)
+
+
+def test_programs_that_fill_a_vector_are_merged_only_if_every_core_has_work():
+    x = numbers(2, 32, 16 * 600)
+    binary = blockdsl.kernel(running_sums.fn).compile(x, y := x.copy(), x.shape[2], 16).binary
+    words, args = binary.pool.words, [buffer_of(x), buffer_of(y), x.shape[2]]
+    own = words[Pool.CORES]
+    try:
+        for cores, sizes in (128, []), (64, [4]):
+            words[Pool.CORES] = cores
+            binary.launch((2, 600, 1), args, HOST)
+            assert list(binary.groups) == sizes and (y == x.cumsum(1)).all()
+    finally:
+        words[Pool.CORES] = own
+
+
+def buffer_of(x):
+    return Buffer(x.ctypes.data, bl.float32, x.ctypes.data, x.ctypes.data + x.nbytes, HOST, True, x)
 
 
 def test_long_rows_are_left_alone():

@@ -5,10 +5,11 @@ allowed unless a program may wait for another. But a group that faults is replay
 program, to find the first one at fault. That needs one of two things: the writes may be repeated,
 or nothing that decides a fault depends on them, so that the replay can leave them out.
 
-Merging pays where a program alone cannot fill a vector or a cache line:
+Merging pays where a program alone cannot make good use of a vector or a cache line:
 
     scalars and columns      each program has one lane, so the group's axis goes last
     short rows that adjoin   it goes before the last axis, and the two make one long row
+    rows that are shuffled   it goes last, so that a scan or a sort moves nothing between lanes
     other small blocks       it goes first, and the programs share their checks and scalar work
 """
 
@@ -21,10 +22,10 @@ from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.analysis.aliasing import may_alias
 from blockdsl.backends.cpu.passes.grid_order import slopes_along
 from blockdsl.backends.cpu.passes.merge import MERGEABLE, varying_nodes
-from blockdsl.backends.cpu.runtime.abi import CACHE_LINE, Grouping
+from blockdsl.backends.cpu.runtime.abi import CACHE_LINE, Grouping, Need
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, MAX_RANK
+from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, MAX_RANK, axis_bits, log2
 from blockdsl.ir.traverse import all_effects, toposort
 from blockdsl.ir.uop import Program, Region, UOp
 from blockdsl.passes.dce import dependences
@@ -45,7 +46,9 @@ class _Access(NamedTuple):
     row: int | None  # how many adjacent elements its last axis has; None if it is not evenly spaced
 
 
-def plan_merge(source: Program, simplified: Program, size: int | None) -> Grouping | None:
+def plan_merge(
+    source: Program, simplified: Program, size: int | None, lanes: int
+) -> Grouping | None:
     """Return how to merge a kernel, given its UOps before and after the common passes.
 
     `size` is the launch option `merge_programs`.
@@ -63,13 +66,16 @@ def plan_merge(source: Program, simplified: Program, size: int | None) -> Groupi
     adjoining = {axis: _adjoining(accesses, axis) for axis in axes}
     axis = max(axes, key=lambda axis: sum(access.weight for access in adjoining[axis][0]))
     adjoin, others = adjoining[axis]
-    inner_axes, sizes = MAX_RANK, list[int]()
+    inner_axes, sizes, row = MAX_RANK, list[int](), largest
+    is_even = all(access.row for access in others)
     if adjoin and sum(x.weight for x in adjoin) >= sum(x.weight for x in others):
         row = max(adjoin, key=lambda access: access.weight).row or 1
         inner_axes, sizes = int(row > 1), [length // row for length in _ROW_LENGTHS]
     elif largest == 1:
         inner_axes, sizes = 0, [_ROW_LENGTHS[0]]
-    elif largest <= _SMALL_BLOCK and all(access.row for access in others):
+    elif is_even and _shuffles(nodes, lanes) > log2(lanes) * sum(x.pointer.numel for x in others):
+        inner_axes, sizes = 0, [lanes]  # Each access then pays for a transpose.
+    elif is_even and largest <= _SMALL_BLOCK:
         sizes = [_ROWS_TOGETHER]
     if size is not None:
         sizes = [size] if size * largest <= MAX_BLOCK_NUMEL else []
@@ -77,7 +83,8 @@ def plan_merge(source: Program, simplified: Program, size: int | None) -> Groupi
         sizes = [each for each in sizes if each > 1 and each * largest <= _MOST_ELEMENTS]
         if _diverges(body, axis):  # A group takes as long as its slowest program.
             sizes = sizes[:1] if _suits_masks(accesses) else []
-    return Grouping(axis, tuple(sizes), inner_axes, repeatable, size is not None) if sizes else None
+    need = Need.FORCED if size is not None else Need.LANES if row < lanes else Need.OPTIONAL
+    return Grouping(axis, tuple(sizes), inner_axes, repeatable, need) if sizes else None
 
 
 def _may_repeat(body: Region, nodes: Sequence[UOp]) -> bool | None:
@@ -131,6 +138,22 @@ def _adjoining(accesses: Sequence[_Access], axis: int) -> tuple[list[_Access], l
         elif slope != 0:
             others.append(access)
     return adjoin, others
+
+
+def _shuffles(nodes: Sequence[UOp], lanes: int) -> int:
+    """Estimate the work, over all elements, that is only done because a row lies across lanes."""
+
+    def steps(node: UOp, axis: int) -> int:
+        return sum(bit < log2(lanes) for bit in axis_bits(node.src[0].shape, axis))
+
+    total = 0
+    for node in nodes:
+        if node.op is Op.FLIP:
+            total += min(steps(node, node.arg), 1) * node.numel
+        elif node.op is Op.SCAN:  # Each step shuffles every block, and combines once more.
+            each = len(toposort(node.body.results)) - len(node.body.results)
+            total += steps(node, node.arg.axis) * each * node.src[0].numel
+    return total
 
 
 def _diverges(body: Region, axis: int) -> bool:

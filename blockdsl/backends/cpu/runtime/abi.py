@@ -91,10 +91,11 @@ class Descriptor(enum.IntEnum):
     GROUP_AXIS = 11
     GROUP_WORK = 12  # the least estimate of a launch's cycles at which its programs are merged
     MERGER = 13  # the Python function that compiles the code for a size, and fills in its words
-    LAST_TIME = 14  # the nanoseconds of its last launch that looked tiny; the pool's own word
+    GROUP_SPARING = 14  # 1 if even the smallest size must leave groups enough for every core
+    LAST_TIME = 15  # the nanoseconds of its last launch that looked tiny; the pool's own word
     # For each size, by its logarithm, the PROGRAM and the CYCLES for each program of the group.
     # They are 0 until a launch has needed that size.
-    GROUPS = 15
+    GROUPS = 16
     WORDS = GROUPS + 2 * MAX_GROUP_SIZE.bit_length()
 
 
@@ -130,7 +131,7 @@ class Seat(enum.IntEnum):
 
 
 class Pool(enum.IntEnum):
-    """The words of the pool's record. loader.py sets those before OWNED, and zeroes the rest."""
+    """The words of the pool's record. loader.py sets CORES and those before OWNED."""
 
     THREADS = 0  # the most threads that a launch uses, the launching one included
     COUNTER = 1  # `torch.get_num_threads`, once PyTorch is imported
@@ -143,9 +144,18 @@ class Pool(enum.IntEnum):
     SPARE_SCRATCH = 10  # the scratch memory of the last launching thread, kept for the next one
     TEAM_STRIKES = 11  # how many jobs in a row the OpenMP team has been late for
     TEAM_TIME = 12  # no job uses the team before this time
+    CORES = 13  # of the machine, whatever the process may use
     SEATS = 16
     LOCKS = SEATS + Seat.WORDS * MAX_THREADS
     WORDS = LOCKS + 8 * LOCK_COUNT
+
+
+class Need(enum.Enum):
+    """How much a kernel needs merging, which decides the launches that get it."""
+
+    OPTIONAL = "in a large launch, if there are still groups enough for every core"
+    LANES = "in any large launch, since a program alone leaves lanes empty"
+    FORCED = "in any launch"
 
 
 class Grouping(NamedTuple):
@@ -155,7 +165,7 @@ class Grouping(NamedTuple):
     sizes: tuple[int, ...]  # A launch takes the largest that leaves few programs over.
     inner_axes: int
     repeatable: bool
-    forced: bool  # even in a small launch
+    need: Need
 
 
 class Site(NamedTuple):

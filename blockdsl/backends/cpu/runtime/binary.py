@@ -138,7 +138,9 @@ class CpuBinary(Binary):
         if self.grouping and self.recompile:
             descriptor[abi.Descriptor.GROUP_SIZES] = sum(self.grouping.sizes)
             descriptor[abi.Descriptor.GROUP_AXIS] = self.grouping.axis
-            descriptor[abi.Descriptor.GROUP_WORK] = 0 if self.grouping.forced else _MERGED_CYCLES
+            need = self.grouping.need
+            descriptor[abi.Descriptor.GROUP_WORK] = 0 if need is abi.Need.FORCED else _MERGED_CYCLES
+            descriptor[abi.Descriptor.GROUP_SPARING] = need is abi.Need.OPTIONAL
             descriptor[abi.Descriptor.MERGER] = id(merger := self._load_merged)
         return Loaded(descriptor, library, write, merger)
 

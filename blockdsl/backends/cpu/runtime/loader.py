@@ -63,6 +63,7 @@ class NativePool:
     def _reset(self) -> None:
         """Clear the pool. A forked child must not wait for its parent's workers or locks."""
         ctypes.memset(self.words, 0, ctypes.sizeof(self.words))
+        self.words[Pool.CORES] = os.cpu_count() or 1
         self._settings = threads.read_settings()
         self._survey()
 

@@ -33,6 +33,7 @@ _ALONE_NANOSECONDS = 4_000
 _TEAM_NANOSECONDS = 50_000  # A shorter launch cannot afford to wait for a team's slowest thread.
 _THREAD_CYCLES = 5_000  # the least work for which a worker is woken
 _GROUPS_IN_A_ROW = 32  # at least, for any size but the smallest; what is left over runs singly
+_GROUPS_FOR_A_CORE = 4
 _COUNTED_PROGRAMS = 1 << 22  # More add nothing to an estimate of work, which must not overflow.
 
 
@@ -120,7 +121,8 @@ def _work_of(job: Value, cycles: Value) -> Value:
 def _choose_groups(job: Value) -> Value:
     """Decide whether a job's programs are merged, and return the estimate of one's cycles.
 
-    That depends only on the grid, so that a launch rounds alike whatever has run before it.
+    That depends only on the grid and the machine, so that a launch rounds alike on any number of
+    threads, and whatever has run before it.
     """
     f, cycles = job.function, job.function.variable(descriptor_word(job, Descriptor.CYCLES))
     put(job, Job.AXIS, descriptor_word(job, Descriptor.FASTEST_AXIS))
@@ -129,10 +131,16 @@ def _choose_groups(job: Value) -> Value:
     pays = _work_of(job, cycles.get()).compare("uge", descriptor_word(job, Descriptor.GROUP_WORK))
     with f.if_then(is_set(sizes) & pays):
         width = get(job.gep(axis, "i64"), Job.GRID_X)
-        ample = sizes & (_highest_bit(width.binary("udiv", _GROUPS_IN_A_ROW) | 1) * 2 - 1)
-        size = _highest_bit(ample | (sizes & (sizes.like(0) - sizes)))
+        cores = get(pool_word(f, Pool.CORES), 0)
+        affordable = get(job, Job.TOTAL).binary("udiv", cores * _GROUPS_FOR_A_CORE)
+        most = width.binary("udiv", _GROUPS_IN_A_ROW).intrinsic("umin", affordable)
+        smallest = sizes & (sizes.like(0) - sizes)
+        size = _highest_bit(smallest | (sizes & (_highest_bit(most | 1) * 2 - 1)))
+        is_sparing = is_set(descriptor_word(job, Descriptor.GROUP_SPARING))
         words = group_words(job, size)
-        with f.if_then(size.compare("ule", width)):
+        with f.if_then(
+            size.compare("ule", width) & (size.compare("ule", affordable) | ~is_sparing)
+        ):
             with f.if_then(~is_set(get(words, 0)), likely=False):
                 merger = get(get(job, Job.DESCRIPTOR, "ptr"), Descriptor.MERGER, "ptr")
                 number = f.call("PyLong_FromSsize_t", "ptr", [size])
