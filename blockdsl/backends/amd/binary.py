@@ -31,7 +31,7 @@ class AmdgpuBinary(GpuBinary):
         return self.llir
 
     def listings(self) -> dict[str, Callable[[], str | bytes]]:
-        amdgcn = functools.partial(link.assembly, self.llir, self.target)
+        amdgcn = functools.partial(link.assembly, self.llir, self.target, self.shared_bytes)
         return {"llir": lambda: self.llir, "amdgcn": amdgcn, "hsaco": self.image}
 
     def image(self) -> bytes:
@@ -42,7 +42,7 @@ class AmdgpuBinary(GpuBinary):
     def finish(self) -> bool:
         if self.code_object is not None:
             return False
-        self.code_object = link.code_object(self.llir, self.target)
+        self.code_object = link.code_object(self.llir, self.target, self.shared_bytes)
         return True
 
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from blockdsl.backends.amd.chips import CHIPS
+from blockdsl.backends.amd.occupancy import with_one_more_program
 from blockdsl.backends.llvm.machine import Machine
 from blockdsl.errors import DeviceError
+
+Code = TypeVar("Code", str, bytes)
 
 LLD_RELEASES = range(24, 14, -1)  # older ones refuse code object version 5
 
@@ -28,8 +34,30 @@ def optimized(llir: str, target: str) -> Any:
     return machine_for(target).optimize(llir, 3)
 
 
-def assembly(llir: str, target: str) -> str:
-    return machine_for(target).assembly(optimized(llir, target))
+def generated(emit: Callable[[Any], Code], llir: str, target: str, shared_bytes: int) -> Code:
+    """Return what `emit` makes of the optimised module.
+
+    If a few registers fewer let one more program fit, and cause no spill, that version is taken.
+    """
+    code = emit(optimized(llir, target))
+    used = _metadata(code, "vgpr_count")
+    if (bounded := with_one_more_program(llir, CHIPS[target], used, shared_bytes)) is None:
+        return code
+    tighter = emit(optimized(bounded, target))
+    return code if _metadata(tighter, "vgpr_spill_count") else tighter
+
+
+def _metadata(code: str | bytes, key: str) -> int:
+    """Return a count from the kernel's metadata. An object file has that as MessagePack."""
+    if isinstance(code, str):
+        return int(re.findall(rf"\.{key}:\s+(\d+)", code)[0])
+    packed = code.partition(bytes([0xA1 + len(key)]) + f".{key}".encode())[2]
+    size = {0xCC: 1, 0xCD: 2, 0xCE: 4}.get(packed[0])
+    return int.from_bytes(packed[1 : 1 + size], "big") if size else packed[0]
+
+
+def assembly(llir: str, target: str, shared_bytes: int = 0) -> str:
+    return generated(machine_for(target).assembly, llir, target, shared_bytes)
 
 
 def find_linker() -> str:
@@ -44,11 +72,12 @@ def find_linker() -> str:
     )
 
 
-def code_object(llir: str, target: str) -> bytes:
+def code_object(llir: str, target: str, shared_bytes: int) -> bytes:
     linker = find_linker()
+    code = generated(machine_for(target).object_code, llir, target, shared_bytes)
     with tempfile.TemporaryDirectory() as folder:
         relocatable, linked = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
-        relocatable.write_bytes(machine_for(target).object_code(optimized(llir, target)))
+        relocatable.write_bytes(code)
         command = [linker, "-shared", "--no-undefined", str(relocatable), "-o", str(linked)]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:

@@ -1,11 +1,17 @@
-"""`waves_per_eu` and `maxnreg`: launch options in, a limit on registers for LLVM to obey out."""
+"""Occupancy: the limits on registers that LLVM is to obey, as attributes of the kernel.
+
+They come from `waves_per_eu` and `maxnreg`, or else from what LLVM took when it had none.
+"""
 
 from __future__ import annotations
+
+import re
 
 from blockdsl.backends.amd.chips import AmdChip
 from blockdsl.backends.options import Options
 
 MFMA_REGISTERS = 64  # LLVM ends the process if an instruction's operands do not fit.
+FEW_REGISTERS = 12  # Giving up more than so many would cost the scheduler too much.
 
 
 def register_limit(chip: AmdChip, threads: int, options: Options) -> int | None:
@@ -27,3 +33,20 @@ def occupancy_attributes(chip: AmdChip, threads: int, options: Options) -> str:
         # On CDNA, LLVM doubles the number, for the accumulators' half of the registers.
         attributes = f' "amdgpu-num-vgpr"="{min(limit, 256) if chip.rdna else limit // 2}"'
     return attributes
+
+
+def with_one_more_program(llir: str, chip: AmdChip, used: int, shared_bytes: int) -> str | None:
+    """Return the kernel with a limit that fits one more program, if that is a little below `used`.
+
+    The result is None otherwise, and if the launch has set a limit of its own.
+    """
+    size = re.search(r'"amdgpu-flat-work-group-size"="(\d+),\d+"', llir)
+    if size is None or re.search('"amdgpu-(waves-per-eu|num-vgpr)"', llir):
+        return None
+    threads = int(size[1])
+    programs = chip.resident(threads, max(used, 1), shared_bytes) + 1
+    waves = chip.waves_per_simd(programs * threads, 0)
+    limit = chip.registers_for(waves)
+    if used - limit > FEW_REGISTERS or chip.resident(threads, limit, shared_bytes) < programs:
+        return None
+    return llir.replace(size[0], f'{size[0]} "amdgpu-waves-per-eu"="{waves}"')

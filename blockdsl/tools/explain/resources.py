@@ -38,7 +38,7 @@ def _nvidia(binary: PtxBinary, chip: NvidiaChip) -> dict[str, str]:
 def _amd(binary: AmdgpuBinary, chip: Chip) -> dict[str, str]:
     machine = link.machine_for(binary.target).create()
     machine.set_asm_verbosity(True)  # LLVM then says how many waves the registers allow
-    text = machine.emit_assembly(link.optimized(binary.llir, binary.target))
+    text = link.generated(machine.emit_assembly, binary.llir, binary.target, binary.shared_bytes)
     registers, spills, waves = (
         int(re.findall(rf"{label}:\s+(\d+)", text)[0])
         for label in (r"\.vgpr_count", r"\.vgpr_spill_count", "; Occupancy")

@@ -7,6 +7,8 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
+from blockdsl.backends.amd import link
+from tests.backends.nvidia.test_occupancy import compiled
 
 
 @blockdsl.kernel
@@ -40,3 +42,14 @@ def test_a_limit_is_kept(target, options, most):
 
 def test_no_limit_is_the_default():
     assert registers("gfx942") > 128
+
+
+def test_a_few_registers_are_given_up_for_one_more_program():
+    binary = compiled(16384, "gfx942", num_warps=16).binary
+    free = link.machine_for("gfx942").assembly(link.optimized(binary.llir, "gfx942"))
+    text = link.assembly(binary.llir, "gfx942")
+    code = link.generated(link.machine_for("gfx942").object_code, binary.llir, "gfx942", 0)
+    assert link._metadata(free, "vgpr_count") > 64 >= link._metadata(text, "vgpr_count")
+    assert link._metadata(code, "vgpr_count") == link._metadata(text, "vgpr_count")
+    assert link._metadata(text, "vgpr_spill_count") == 0
+    assert link.assembly(binary.llir, "gfx942", shared_bytes=40 << 10) == free
