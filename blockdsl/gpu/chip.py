@@ -72,6 +72,8 @@ class Chip:
     checks_alignment: bool = False  # a misaligned access faults
     bank_bytes: int = 128  # what all the banks of shared memory serve at once
     atomic_bytes: tuple[tuple[DType, int], ...] = ()  # the widest atomic add, if it is a vector
+    dpp_lanes: int = 0  # An instruction can read its operand from among so many adjacent lanes.
+    redux: bool = False  # one instruction reduces a 32-bit integer over a warp
     ldmatrix: bool = False
     stmatrix: bool = False
     async_copy: bool = False  # cp.async; without it, a loop prefetches its loads into registers

@@ -168,3 +168,53 @@ def test_halves_are_added_and_selected_in_pairs_and_widened_by_one_instruction()
     np.testing.assert_array_equal(out, np.where(np.arange(1024) < 512, x + y, x).astype(np.float32))
     assert ptx.count("fma.rn.bf16x2") == ptx.count("selp.b32") == ptx.count("0xffff0000") == 4
     assert "cvt" not in ptx
+
+
+@blockdsl.kernel
+def add_pages(x, pages, out, count, page_stride, row_stride):
+    i, total = bl.arange(0, 512), bl.zeros((512,), bl.int32)
+    for tile in range(count):
+        page = bl.load(pages + tile).to(bl.int64)
+        row = (tile * 512 + i) & 15
+        total += bl.load(x + (page * page_stride + bl.program_id(0) + row * row_stride))
+    bl.store(out + i, total)
+
+
+def test_a_loop_adds_to_an_address_only_what_it_changes():
+    x, out = np.arange(5 * 48, dtype=np.int32).reshape(5, 16, 3), np.zeros(512, np.int32)
+    args = x, np.array([4, 1, 2], np.int32), out, 3, 48, 3
+    run(add_pages, *args)
+    np.testing.assert_array_equal(out, np.tile(x[[4, 1, 2], :, 0].sum(0), 32))
+    program, _ = after("simplify_threads", add_pages, args, "sm_80")
+    inner = Schedule(program.body)[last_loop(program).body]
+    assert [node.op for node in inner if node.dtype is i64] == [Op.CAST, Op.MUL, Op.EXPAND]
+    assert Op.AND not in [node.op for node in inner]
+
+
+@blockdsl.kernel
+def fold(x, out):
+    block = bl.load(x + bl.arange(0, 32))
+    bl.store(out, bl.sum(block))
+    bl.store(out + 1, bl.max(block))
+    bl.store(out + 2, bl.min(block))
+    bl.store(out + 3, bl.xor_sum(block))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+def test_one_instruction_reduces_a_warps_integers(dtype):
+    x, out = np.random.default_rng(0).integers(-99, 99, 32).astype(dtype), np.zeros(4, dtype)
+    ptx = run(fold, x, out).asm["ptx"]
+    assert out.tolist() == [x.sum(dtype=dtype), x.max(), x.min(), np.bitwise_xor.reduce(x)]
+    assert ptx.count("redux.sync") == 4 and "shfl" not in ptx
+
+
+@blockdsl.kernel
+def quantize(x, out):
+    i = bl.arange(0, 4)
+    bl.store(out + i, bl.load(x + i).to(bl.int8))
+
+
+def test_a_saturating_cast_to_a_byte_is_one_instruction():
+    x, out = np.array([-1e9, -3.7, np.nan, 128], np.float32), np.ones(4, np.int8)
+    ptx = run(quantize, x, out).asm["ptx"]
+    assert out.tolist() == [-128, -3, 0, 127] and "min." not in ptx

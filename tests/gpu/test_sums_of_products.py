@@ -84,3 +84,9 @@ def test_a_sum_stays_where_a_dot_would_round_otherwise_or_be_slower():
     assert not dots(arguments("plain", np.int8))  # Its products wrap.
     assert not dots(arguments("plain", np.float32, rows=2))
     assert not dots(arguments("used twice", np.float32))
+
+
+def test_multiply_adds_stand_between_the_loads_of_their_operands():
+    ptx = product.compile(*arguments("plain", np.float32, rows=128), target="sm_80").asm["ptx"]
+    before, _, rest = ptx.partition("fma.rn")
+    assert before.count("ld.shared") < rest.count("ld.shared")

@@ -146,6 +146,22 @@ def test_reductions_and_scans_along_any_bits_keep_their_order(seed):
     np.testing.assert_array_equal(found, scanned.ravel()[elements(layout)])
 
 
+@pytest.mark.parametrize("warps", [(0, 0), (256, 512)])
+def test_lanes_share_the_reduction_of_several_rows(warps):
+    layout, axis = Layout((1, 2, 4), bits(5, 8), warps), bits(5, 8) + tuple(filter(None, warps))
+
+    def make(chip):
+        args = [UOp(Op.ARG, Type(dtypes.i32)) for _ in range(2)]
+        arg = Combine(0, False, plan_reduce_exchange(layout, axis, [4], chip))
+        node = UOp(Op.REDUCE, VOID, (region(args, [], [args[0] + args[1]]),), arg)
+        return ReduceScan(node, chip).reduce([indices(layout)], layout, axis)[0]
+
+    result, ptx = run_threads(make, np.int32, "sm_75")
+    sums = np.arange(8 << len(axis)).reshape(-1, 8).sum(0)
+    np.testing.assert_array_equal(result, np.tile(sums, (THREADS, 1)))
+    assert ptx.count("shfl") == 9 + 8  # A butterfly takes 40 within the warp.
+
+
 @blockdsl.kernel
 def bump(x, SIZE: bl.constexpr):
     at = bl.arange(0, SIZE)

@@ -36,6 +36,7 @@ class AmdChip(Chip):
     buffer_bytes: int | None = 2 << 30
     thread_registers: int = 256
     program_registers: int = 1 << 17
+    dpp_lanes: int = 16
     rdna: bool = False  # else CDNA
     fp8: tuple[DType, ...] = ()  # what its instructions mean by "fp8" and by "bf8"
     packed: tuple[DType, ...] = (fp16,)  # one instruction does arithmetic on two of these

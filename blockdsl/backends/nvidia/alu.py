@@ -73,7 +73,7 @@ _FASTER_FP32: dict[OpKind, str] = {Op.FDIV: "div.full", Op.SQRT: "sqrt.approx"}
 _FIXED_SIGNS: dict[OpKind, str] = {Op.AND: "b", Op.OR: "b", Op.XOR: "b", Op.NEG: "s"}
 # The ops that `ptxas` may contract, each with the constant that turns it into an FMA.
 _FUSIBLE: dict[OpKind, float] = {Op.ADD: 1.0, Op.SUB: -1.0, Op.MUL: -0.0}
-
+_ZERO = Pat(Op.CONST, arg=0)
 
 rules = Rules[Operands]()
 
@@ -170,6 +170,15 @@ def _shift(f: Function, sources: Sources, node: UOp) -> Operands:
         words = [f.held(each, "b32") for each in sources[0]]
         f.high_halves.update(zip(shifted, f.elements(words, fp16, 2 * len(words))[1::2]))
     return shifted
+
+
+@rules.rule(
+    Pat(Op.CMPEQ, Pat(ThreadOp.SHFL_IDX, Pat(ThreadOp.THREAD_ID), _ZERO), _ZERO),
+)
+def _is_first_warp(f: Function, sources: Sources, node: UOp) -> Operands:
+    """A vote shows `ptxas` that the test is uniform, as the shuffle would, and is quicker."""
+    is_first = f.pure("pred", "setp.eq.u32", f.pure("b32", "mov.u32", "%tid.x"), "0")
+    return [f.pure("pred", "vote.sync.any.pred", is_first, EVERY_LANE)]
 
 
 @rules.rule(Pat(Group.COMPARISON, "a", "b"))
@@ -324,6 +333,13 @@ def _to_float(f: Function, sources: Sources, node: UOp, x: UOp) -> Operands:
         pairs = f.each(fp32, f"{opcode}x2.f32", [values[1::2], values[::2]])
         return f.elements(pairs, node.dtype, node.numel)
     return f.each(node.dtype, f"{opcode}.{type_name(x.dtype)}", [values])
+
+
+@rules.rule(Pat(ThreadOp.REDUX))
+def _reduce_warp(f: Function, sources: Sources, node: UOp) -> Operands:
+    sign = _FIXED_SIGNS.get(node.arg, type_name(node.dtype)[0])
+    opcode = f"redux.sync.{_NAMES[node.arg]}.{sign}32"
+    return [f.pure("b32", opcode, f.held(value, "b32"), EVERY_LANE) for value in sources[0]]
 
 
 @rules.rule(Pat((ThreadOp.SHFL_IDX, ThreadOp.SHFL_BFLY, ThreadOp.SHFL_UP)))

@@ -121,6 +121,7 @@ SM_80 = dataclasses.replace(
         *_mixed((i8, u8), 16, 16),
     ),
     async_copy=True,
+    redux=True,
     half_ops=((fp16, _ARITHMETIC_80), (bf16, _ARITHMETIC_80)),
     conversions=(fp16, bf16),
     paired_conversions=True,

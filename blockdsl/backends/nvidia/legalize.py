@@ -91,8 +91,8 @@ def widen_bytes(node: UOp) -> UOp | None:
     return first.alu(node.op, *others).cast(node.dtype)
 
 
-@general.rule(Pat(Op.CAST, Pat(name="x", dtype=(fp32, fp64)), dtype=(i8, u8)))
-def float_to_byte(cast: UOp, x: UOp) -> UOp:
+@general.rule(Pat(Op.CAST, Pat(name="x", dtype=fp64), dtype=(i8, u8)))
+def double_to_byte(cast: UOp, x: UOp) -> UOp:
     return x.cast(i32).maximum(cast.dtype.min).minimum(cast.dtype.max).cast(cast.dtype)
 
 

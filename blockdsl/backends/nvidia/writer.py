@@ -253,4 +253,24 @@ class Writer:
             if not results or not read.isdisjoint(results):
                 read.update(registers := _REGISTER.findall(line))
                 lines.append(Instruction(line, results, registers, location))
-        return lines[::-1]
+        return _with_late_shared_loads(lines[::-1])
+
+
+def _with_late_shared_loads(code: list[Instruction]) -> list[Instruction]:
+    """Move each load from shared memory down to its first reader, but past no other effect.
+
+    A dot of plain multiply-adds would otherwise load all its operands first, and spill them.
+    """
+    placed: list[Instruction] = []
+    waiting: dict[str, Instruction] = {}  # each load, by each register that it gives
+    for each in code:
+        if each.text.startswith("\tld.shared") and each.registers[-1] not in waiting:
+            waiting.update(dict.fromkeys(each.registers[:-1], each))
+            continue
+        for register in each.registers if each.results else list(waiting):
+            if load := waiting.get(register):
+                placed.append(load)
+                for given in load.registers[:-1]:
+                    del waiting[given]
+        placed.append(each)
+    return placed

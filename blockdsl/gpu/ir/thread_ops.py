@@ -160,6 +160,8 @@ class ThreadOp(OpKind):
     SHFL_BFLY = pure("values", rules.shfl_bfly, int)
     # Returns the values of the lane `lane - arg`, or anything if the warp has no such lane.
     SHFL_UP = pure("values", rules.shfl_up, int)
+    # Combines the 32-bit integers of all the warp's lanes by the op `arg`, with `Chip.redux`.
+    REDUX = pure("values", rules.redux, OpKind)
     # Returns 1 / x to within 1 ulp, for an fp32 x. It may flush a subnormal operand or result.
     RCP = pure("x", rules.rcp)
     # Returns the new acc. It is an effect only so that it stays among the loads of its operands,

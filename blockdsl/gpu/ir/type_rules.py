@@ -93,6 +93,10 @@ def shfl_up(node: UOp, values: UOp) -> bool:
     return same_type(node, values) and values.dtype is not u1 and node.arg != 0
 
 
+def redux(node: UOp, values: UOp) -> bool:
+    return same_type(node, values) and values.dtype.is_int() and values.dtype.bits == 32
+
+
 def rcp(node: UOp, x: UOp) -> bool:
     return same_type(node, x) and x.dtype is fp32
 

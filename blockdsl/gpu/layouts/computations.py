@@ -10,6 +10,7 @@ from blockdsl.gpu.layouts.gather import gather_layout, plan_gather
 from blockdsl.gpu.layouts.linear import Layout, axis_bases
 from blockdsl.gpu.layouts.mma import MmaLayouts, mma_choices
 from blockdsl.gpu.layouts.placements import Computation, Need, Placement, Value
+from blockdsl.gpu.layouts.reductions import reduce_scattered
 from blockdsl.gpu.layouts.shared import SharedLayout
 from blockdsl.gpu.layouts.splits import Splits
 from blockdsl.gpu.layouts.views import pulled_back, pushed_forward, stacked, unstacked
@@ -146,9 +147,15 @@ class ReduceScan(Computation):
     def cost(self, layout: Layout) -> int:
         """A scan takes its bits in order, and then goes back down. A reduce starts in registers."""
         scans = self.node.op is Op.SCAN
-        axis = self.axis if scans else sorted(self.axis, key=lambda x: x not in layout.registers)
+        axis, scattered = self.axis, tuple[int, ...]()
+        if not scans:
+            partial = reduce_scattered(layout, axis, self.costs.chip)
+            scattered = tuple(x for x, y in zip(layout.lanes, partial.lanes) if x in axis and y)
+            axis = tuple(
+                sorted(axis, key=lambda x: (x not in layout.registers, x not in scattered))
+            )
         combining = self.costs.combining(
-            layout, tuple(axis), self.combiner << scans, len(self.operands)
+            layout, axis, self.combiner << scans, len(self.operands), scattered
         )
         return combining + self.per_element * layout.length
 

@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 
 from blockdsl.gpu.chip import Chip
 from blockdsl.gpu.layouts.linear import Bases, Layout
+from blockdsl.gpu.layouts.reductions import reduce_scattered
 from blockdsl.gpu.layouts.shared import WORD, SharedLayout, SharedPlan, choose_shared_layout
 
 ROUND_BYTES = 32 << 10  # A larger block moves in several rounds.
@@ -222,11 +223,11 @@ def plan_reduce_exchange(
     across = [base for base in layout.warps if base in axis]
     if not across:
         return None
-    partial, result = layout.without(set(axis) - set(across)), layout.without(axis)
-    lanes = list(partial.lanes)
+    partial, result = reduce_scattered(layout, axis, chip), layout.without(axis)
+    lanes = list(result.lanes)
     for at, base in enumerate(layout.lanes):
         # The lanes that now hold replicas can share the reading.
-        if base in axis and len(across) > 1 and (partial.length << len(across)) > GATHERED:
+        if base in axis and len(across) > 1 and (result.length << len(across)) > GATHERED:
             lanes[at] = across.pop()
     gathered = Layout((*across, *result.registers), tuple(lanes), result.warps)
     return WarpExchange(gathered, _each_conversion(partial, gathered, itemsizes, chip))

@@ -155,10 +155,13 @@ class Costs:
         stores = self._shared(source, itemsize, words(source, itemsize))
         return stores + BARRIER + layout.length + self._shared(layout, itemsize, layout.length, 2)
 
-    def combining(self, layout: Layout, axis: Bases, combiner: int, operands: int) -> int:
+    def combining(
+        self, layout: Layout, axis: Bases, combiner: int, operands: int, scattered: Bases = ()
+    ) -> int:
         """Return the cost of combining along these index bits, in their order.
 
-        A bit in registers halves what is left. Any other moves all of that between threads.
+        A bit in registers halves what is left. Any other moves all of that between threads, or
+        half of it if the bit is among the `scattered` ones.
         """
         count, cost = layout.length, 0
         move = operands * self.shuffle
@@ -166,6 +169,11 @@ class Costs:
             if bit in layout.registers:
                 count //= 2
                 cost += count * combiner
+            elif bit in scattered:
+                count //= 2
+                cost += count * (combiner + move + 2 * operands)
             else:
                 cost += count * (combiner + move * (1 if bit in layout.lanes else 2))
-        return cost + BARRIER * any(bit in layout.warps for bit in axis)
+        if any(bit in layout.warps for bit in axis):
+            return cost + BARRIER + move * ((count << len(scattered)) - count)
+        return cost + move * (count << len(scattered)) * bool(scattered)

@@ -24,8 +24,10 @@ from blockdsl.gpu.ir.registers import (
     thread_bits_are,
     thread_id,
 )
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.layouts.conversion import Conversion
 from blockdsl.gpu.layouts.linear import Bases, Layout, span
+from blockdsl.gpu.layouts.reductions import reduce_scattered
 from blockdsl.gpu.lower.convert_layout import convert_layout
 from blockdsl.ir import dtypes
 from blockdsl.ir.ops import Op, Rounding
@@ -78,6 +80,16 @@ class ReduceScan:
             return [values[0].alu(Op.ADD, others[0], arg=Rounding.NEAREST)]
         return self.combine(values, others)
 
+    def _scatter(self, values: Arrays, mask: int) -> Arrays:
+        """Send half of the registers to the lane `lane ^ mask`, and combine the other half."""
+        (low, high), is_low = zip(*(split(value, 2) for value in values)), thread_bits_are(mask)
+        others = [shfl_bfly(value, mask) for value in _where(is_low, high, low)]
+        return self.combine(_where(is_low, low, high), others)
+
+    def _has_redux(self, value: UOp) -> bool:
+        is_word = value.dtype in (dtypes.i32, dtypes.u32)
+        return self.chip.redux and is_word and combining_op(self.node) not in (None, Op.MUL)
+
     def _slices(self, values: Arrays, layout: Layout, bits: Bases, count: int) -> list[Arrays]:
         """Return `count` slices of the registers, along the highest of `bits`."""
         ordered = layout.with_registers(layout.without(bits).registers + bits)
@@ -93,12 +105,21 @@ class ReduceScan:
             kept = own[: len(own) - log2(count)]
             layout = layout.with_registers(layout.without(own).registers + kept)
         lanes = [at for at, base in enumerate(layout.lanes) if base in axis]
-        for at in reversed(lanes):
-            values = self._butterfly(values, 1 << at)
-        layout = layout.without(layout.lanes[at] for at in lanes)
-        if any(base in axis for base in layout.warps):
+        partial, result = reduce_scattered(layout, axis, self.chip), layout.without(axis)
+        leaves_warp = any(base in axis for base in layout.warps)
+        has_redux = len(lanes) == self.chip.lane_bits and self._has_redux(values[0])
+        if has_redux and (not leaves_warp or partial.lanes == result.lanes):
+            values = [values[0].alu(ThreadOp.REDUX, arg=combining_op(self.node))]
+            if not leaves_warp:
+                return values
+        else:
+            for at in reversed(lanes):
+                values = (self._scatter if partial.lanes[at] else self._butterfly)(values, 1 << at)
+        if leaves_warp:
             gathered, gather, _ = self.node.arg.exchange
-            return self.reduce(_converted(values, layout, gathered, gather), gathered, axis)
+            return self.reduce(_converted(values, partial, gathered, gather), gathered, axis)
+        if partial.lanes != result.lanes:
+            return _converted(values, partial, result, [Conversion("shuffles")] * len(values))
         if lanes and combining_op(self.node) is None:
             # Each lane combined in its own order, and a user's combiner may tell orders apart.
             leader = thread_id() & (self.chip.wave_size - 1 - sum(1 << at for at in lanes))

@@ -15,7 +15,7 @@ from blockdsl.analysis.memo import Memo
 from blockdsl.analysis.ranges import Range, infer_range, power_dividing
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.dtypes import i32, i64
-from blockdsl.ir.ops import Op
+from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import all_effects
 from blockdsl.ir.uop import Region, UOp
 
@@ -43,12 +43,17 @@ class Facts:
     """Answers about the nodes of `body`, in a program of so many threads, and about new ones."""
 
     def __init__(self, body: Region, threads: int) -> None:
-        loops = (effect for effect in all_effects(body) if effect.op is Op.FOR)
-        self._trip_counts = {loop.body.args[0]: loop.operand("trip_count") for loop in loops}
+        loops = [effect for effect in all_effects(body) if effect.op in Group.LOOP]
+        self._trip_counts = {x.body.args[0]: x.src[0] for x in loops if x.op is Op.FOR}
         self._threads = threads
         self.ranges = Memo(self._range)
         self.offsets = Memo(self._offsets)
-        self.is_in_loop = Memo(_reads_argument)
+        self.is_in_loop = Memo(_is_in_loop)
+        self.is_in_loop.update((effect, True) for x in loops for effect in all_effects(x.body))
+
+    def replace(self, old: UOp, new: UOp) -> None:
+        """Record that the effect `new` stands where `old` did."""
+        self.is_in_loop[new] = self.is_in_loop[old]
 
     def _range(self, node: UOp) -> Generator[UOp, Range, Range]:
         if node.op is ThreadOp.THREAD_ID:
@@ -106,8 +111,8 @@ def _sum(node: UOp) -> Generator[UOp, Offsets | None, Offsets | None]:
     return Offsets(a.terms, a.constants * node.numel) if op is Op.EXPAND else a
 
 
-def _reads_argument(node: UOp) -> Generator[UOp, bool, bool]:
-    """Return whether `node` is computed from a loop's argument, with no effect in between."""
+def _is_in_loop(node: UOp) -> Generator[UOp, bool, bool]:
+    """Return whether `node` is computed from a loop's argument. The effects in loops are known."""
     for source in () if node.is_effect else node.src:
         if (yield source):
             return True

@@ -10,8 +10,13 @@ That saves an addition and a register for each index, and most of the work on 64
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from blockdsl.analysis.ranges import Range, range_before_wrapping
+from blockdsl.analysis.splats import as_scalar
 from blockdsl.gpu.ir.registers import concatenate, const_vector, shuffle_vector
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.peepholes.facts import Facts
 from blockdsl.ir.dtypes import i32, i64, integer, u1, u32
 from blockdsl.ir.ops import Group, Op
@@ -21,6 +26,7 @@ from blockdsl.passes.arithmetic import log2_of
 
 # So many indices save work by sharing a distance, and so many by sharing one that is clamped.
 FEWEST_INDICES, FEWEST_TO_CLAMP = 3, 4
+MOST_LEVELS = 4  # An offset is taken apart through so many levels of sums.
 
 integer_rules = Rules[UOp]()
 
@@ -128,3 +134,41 @@ def add_constant_last(
     """Let accesses that are a constant apart share one computed address."""
     wraps = at.dtype is i32 and not range_before_wrapping(at, facts.ranges).fits(i32)
     return None if wraps else pointer.index(x).index(c)
+
+
+@integer_rules.rule(
+    Pat(Op.AND, Pat(Op.ADD, "x", "y"), Pat(Op.CONST, name="mask"), dtype=(i32, i64))
+)
+def drop_high_term(facts: Facts, node: UOp, x: UOp, y: UOp, mask: UOp) -> UOp | None:
+    """Take `(tile * 32 + i) % 16` from `i` alone, which no loop changes."""
+    return x & mask if 0 <= mask.arg < facts.ranges[y].divisor else None
+
+
+def _terms(offset: UOp, depth: int = MOST_LEVELS) -> list[UOp]:
+    """Return arrays whose sum is the int64 `offset`. One that was widened is an int32 again."""
+    if offset.op is Op.CAST and offset.src[0].dtype is i32:
+        return [offset.src[0]]
+    if depth and offset.op is Op.ADD:
+        return [term for source in offset.src for term in _terms(source, depth - 1)]
+    if depth and offset.op is Op.EXPAND:
+        return [term.expand(offset.shape) for term in _terms(offset.src[0], depth)]
+    if depth and offset.op is ThreadOp.SHUFFLE_VECTOR and len(offset.src) == 1:
+        return [shuffle_vector(term, offset.arg) for term in _terms(offset.src[0], depth)]
+    return [offset]
+
+
+@integer_rules.rule(Pat(Op.INDEX, "pointer", Pat(Op.ADD, name="offset", dtype=i64)))
+def add_terms_in_turn(facts: Facts, index: UOp, pointer: UOp, offset: UOp) -> UOp | None:
+    """Add first what a loop does not change, and last each int32, which takes one instruction.
+
+    An array that the loop does not change stays an offset, in half the registers of pointers.
+    """
+    if not facts.is_in_loop[offset] or facts.is_in_loop[pointer]:
+        return None
+    terms = _terms(offset)
+    fixed = [x for x in terms if as_scalar(x) and not facts.is_in_loop[x]]
+    wide, narrow = ([x for x in terms if x not in fixed and x.dtype is t] for t in (i64, i32))
+    summed = [functools.reduce(operator.add, wide)] if wide else []
+    for term in (*fixed, *summed, *narrow):
+        pointer = pointer.index(term)
+    return pointer

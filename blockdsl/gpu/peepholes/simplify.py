@@ -26,6 +26,8 @@ def simplify_threads(program: Program, context: Context) -> Program:
     }
 
     def simplified(old: UOp, new: UOp) -> UOp | None:
+        if old.is_effect:
+            facts.replace(old, new)
         if old in absorbed:
             return fast_expf(new.src[0]) if old.arg == "exp" else new.src[0].alu(Op.EXP2)
         if old.op is Op.MOD and old.src in divisions:  # One division serves both.
