@@ -140,6 +140,8 @@ def _loop(f: Kernel, sources: Sources, loop: UOp) -> Operands:
 
 @control.rule(Pat(Op.IF))
 def _if(f: Kernel, sources: Sources, branch: UOp) -> Operands:
+    if branch.body.results and not all(f.schedule[side] for side in branch.regions):
+        return _conditional_update(f, f.held(sources[0][0], "pred"), branch)
     variables, labels = Variables(f, branch.body.results), (f.label(), f.label())
     f.do("bra.uni", labels[0], when=f"!{f.held(sources[0][0], 'pred')}")
     for region, label in zip(branch.regions, labels):
@@ -148,6 +150,26 @@ def _if(f: Kernel, sources: Sources, branch: UOp) -> Operands:
         if label != labels[1]:
             f.do("bra.uni", labels[1])
         f.verbatim(f"{label}:")
+    f.members[branch] = variables.read()
+    return ()
+
+
+def _conditional_update(f: Kernel, condition: str, branch: UOp) -> Operands:
+    """Emit a branch of which one side only passes values on, as an update that it jumps over.
+
+    The other side works on the same registers. `ptxas` would otherwise put moves on both.
+    """
+    kept, updated = branch.regions
+    if f.schedule[kept]:
+        kept, updated, condition = updated, kept, f"!{condition}"
+    variables, end, known = Variables(f, kept.results), f.label(), f.operands
+    variables.assign([known[result] for result in kept.results])
+    f.do("bra.uni", end, when=condition)
+    with f.scope():
+        f.operands = known | dict(zip(kept.results, variables.read()))
+        variables.assign(f.region(updated))
+        f.operands = known
+    f.verbatim(f"{end}:")
     f.members[branch] = variables.read()
     return ()
 

@@ -238,11 +238,12 @@ class _Order:
         self.buffers |= {arg: self.buffers[wait] for arg, wait in self.carried.items()}
         self.flying = dict.fromkeys(self.carried, 0)  # each with the count of WGMMAs up to its own
         self.started, self.placed, self.computed = 0, set(old.args), set(old.args)
-        first_wait = next(iter(self.dot_of))
+        # The left operand of a carried WGMMA stays in its registers until both of these are past.
+        firsts = [next(iter(self.dot_of)), *(x for x in old.effects if x.op is ThreadOp.RELEASE)]
+        until = max(firsts, key=old.effects.index)
         for wait in self.carried.values():
-            if (words := words_of(self.dot_of[wait].operand("a"))) and not self.pressure.hold(
-                words, None, first_wait
-            ):
+            words = words_of(self.dot_of[wait].operand("a"))
+            if words and not self.pressure.hold(words, None, until):
                 return {wait}
         self.waiting = [x for x in old.effects if x not in self.dot_of]
         while self.waiting:
@@ -314,7 +315,7 @@ class _Order:
         """Wait for `values`, which `roots` need, and before each wait do what can be done."""
         for value in list(values):
             if value in self.flying:
-                if user is not None and self.context.options.overlap:
+                if user is not None:
                     self._start_ready_dots(user)
                 self._pin(roots, last)
                 self._complete([value])
@@ -329,7 +330,7 @@ class _Order:
 
     def _start_ready_dots(self, user: UOp) -> None:
         """Start the WGMMAs after `user` that need no wait, and no effect that is still to come."""
-        for effect in list(self.waiting):
+        for effect in list(self.waiting) if self.context.options.overlap else ():
             if self._is_obstacle(effect):
                 return
             if effect.op is not ThreadOp.WGMMA or (self.context.frugal and self._is_staged(effect)):

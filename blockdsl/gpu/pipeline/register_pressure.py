@@ -10,7 +10,8 @@ from blockdsl.gpu.layouts.shared import WORD
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import UOp
 
-SPARE_WORDS = 48  # the registers that a thread needs besides those of its blocks of data
+# The registers that a thread needs besides those of its blocks of data: at least, and at most.
+FEWEST_SPARE_WORDS, SPARE_WORDS = 24, 48
 _DATA = (ThreadOp.WGMMA, ThreadOp.WGMMA_WAIT, ThreadOp.LOAD, ThreadOp.PURE_SHARED_LOAD, Op.ARG)
 
 
@@ -44,10 +45,10 @@ class RegisterPressure:
             born = {x for x in sources[nodes[at]] if x not in live}
             words += sum(map(words_of, born)) - words_of(nodes[at]) * (nodes[at] in live)
             live |= born
-        needed = max(self.live, default=0) + SPARE_WORDS
-        programs = max(1, context.chip.program_registers // (context.threads * needed))
-        most = context.chip.program_registers // (context.threads * programs)
-        self.limit = min(most, context.registers) - SPARE_WORDS
+        peak, threads = max(self.live, default=0), context.threads
+        programs = max(1, context.chip.program_registers // (threads * (peak + FEWEST_SPARE_WORDS)))
+        most = min(context.chip.program_registers // (threads * programs), context.registers)
+        self.limit = max(peak, most - SPARE_WORDS)
 
     def hold(self, words: int, first: UOp | None, last: UOp | None) -> bool:
         """Keep `words` more registers from one node up to another, if they fit. None is an end."""
