@@ -116,8 +116,9 @@ def test_a_chip_with_no_async_copy_carries_its_tiles_in_registers():
 
 
 def letters(region):
-    """D for a wgmma, I for one in place, the count of a wait, B for a barrier and P for a pin."""
-    names = {ThreadOp.WGMMA: "D", Op.BARRIER: "B", ThreadOp.PIN: "P", ThreadOp.WGMMA_WAIT: ""}
+    """D is a wgmma, I one in place, a digit a wait, B a barrier and P a scheduling barrier."""
+    names = {ThreadOp.WGMMA: "D", Op.BARRIER: "B", ThreadOp.WGMMA_WAIT: ""}
+    names[ThreadOp.SCHEDULING_BARRIER] = "P"
     return "".join(
         "I" if getattr(x.arg, "in_place", False) else names[x.op] or str(x.arg)
         for x in region.effects
@@ -159,7 +160,7 @@ def gradient(a, b, out, count):
     bl.store(out + at, first + second)
 
 
-@pytest.mark.parametrize("stages, order", [(3, "DDDDB3P21P0"), (2, "DD22B1D1D")])
+@pytest.mark.parametrize("stages, order", [(3, "DDDDB3P210"), (2, "DD22B1D1D")])
 def test_any_number_of_dots_overlap_the_work_between_them(stages, order):
     program, _ = after("place_dot_waits", gradient, ARGS, "sm_90a", num_stages=stages)
     assert letters(last_loop(program).body).replace("I", "D") == order

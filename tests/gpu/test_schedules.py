@@ -47,7 +47,7 @@ def looping(a, b, table, scales, out, count, FORM: bl.constexpr, COUNT: bl.const
             higher = bl.maximum(top, bl.max(scores, 1))
             values = keys if FORM == "attention on one tile" else bl.load(a + here)
             fade = bl.where(higher > top, -1, 1)[:, None]
-            acc, top = bl.dot((scores % 4).to(bl.float16), values, acc * fade), higher
+            acc, top = bl.dot((scores.to(bl.int32) & 3).to(bl.float16), values, acc * fade), higher
         elif FORM == "scales":
             product = bl.dot(bl.load(a + here), keys.T)
             acc += product * bl.load(scales + step * 64 + i) + bl.load(scales + step)

@@ -8,7 +8,7 @@ from blockdsl.backends.nvidia.chips import MATRIX_TYPES, accumulator_name
 from blockdsl.backends.nvidia.function import Function, Sources
 from blockdsl.backends.nvidia.writer import Operands, braces, chunks, kind_of
 from blockdsl.gpu.ir.thread_ops import MatrixDescriptor, ThreadOp
-from blockdsl.gpu.pipeline.dot_waits import renamed_from
+from blockdsl.gpu.pipeline.dot_graph import unpermuted
 from blockdsl.gpu.pipeline.wgmma import K_BYTES
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.pattern import Pat, Rules
@@ -111,8 +111,8 @@ def _wgmma_wait(f: Function, sources: Sources, node: UOp) -> Operands:
     return sources[0]
 
 
-@rules.rule(Pat(ThreadOp.PIN))
-def _pin(f: Function, sources: Sources, node: UOp) -> Operands:
+@rules.rule(Pat(ThreadOp.SCHEDULING_BARRIER))
+def _scheduling_barrier(f: Function, sources: Sources, node: UOp) -> Operands:
     """End the basic block, with a trap for a grid of no programs, which cannot be running.
 
     Within a block, `ptxas` moves a wgmma's wait above all the work that was meant to overlap it.
@@ -131,9 +131,9 @@ def carry_in_place(
     set of registers. Each of `results` that needs no copy any more becomes its variable.
     """
     for at, (result, registers) in enumerate(zip(body.results, variables)):
-        last = dot = renamed_from(result)[0][0]
+        last = dot = unpermuted(result)
         if last.op is ThreadOp.WGMMA_WAIT:
-            dot = renamed_from(last.operand("acc"))[0][0]
+            dot = unpermuted(last.operand("acc"))
         if dot.op is not ThreadOp.WGMMA or list(results[at]) == list(registers):
             continue
         others = {x for other, value in enumerate(results) if other != at for x in value}

@@ -72,7 +72,7 @@ class AsyncOp(OpKind):
     DOT_WAIT = effect("acc", rules.dot_wait, int, reads=[SHARED], waits=True)
     # In a loop that has a schedule, the effects from here to the next STEP make one step.
     STEP = effect("", block_rules.is_void, Step)
-    STEP_VALUES = effect("*values", rules.names_values)  # These pure values belong to the step too.
+    STEP_VALUES = effect("*values", rules.evaluate)  # These pure values belong to the step too.
 
 
 DOTS = (Op.DOT, AsyncOp.ASYNC_DOT)

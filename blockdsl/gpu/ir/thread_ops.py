@@ -245,8 +245,7 @@ class ThreadOp(OpKind):
     WGMMA_WAIT = effect(
         "acc *buffers", rules.wgmma_wait, int, reads=[SHARED], addresses="buffers", waits=True
     )
-    # The values are computed before this point, and the assembler moves no work across it.
-    PIN = effect("*values", rules.names_values)
+    SCHEDULING_BARRIER = effect("", is_void)  # The assembler moves no wait above this point.
     # Orders this thread's accesses to shared memory before a WGMMA or TMA op after a barrier.
     PROXY_FENCE = effect("", is_void)
 

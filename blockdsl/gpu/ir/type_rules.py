@@ -57,10 +57,6 @@ def dot_wait(node: UOp, acc: UOp) -> bool:
     return same_type(node, acc) and len(acc.shape) == 2 and node.arg >= 0
 
 
-def names_values(node: UOp, values: Nodes) -> bool:
-    return is_void(node) and all(value.dtype is not void for value in values)
-
-
 def int_scalar(node: UOp) -> bool:
     return _ints(node)
 

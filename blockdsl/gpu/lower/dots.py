@@ -88,7 +88,6 @@ def _wgmma(lowering: Lowering, src: Registers, dot: UOp) -> UOp:
     (*operands, total), layouts = src, dot.arg.layouts
     for at, (operand, layout) in enumerate(zip(dot.src, (layouts.a, layouts.b))):
         if in_shared_memory(operand):
-            lowering.in_flight.append(lowering.lowered[_buffer(operand)])
             operands[at] = _warpgroup_address(lowering, operand, layout.warps)
     new = lowering.effects[dot] = UOp(ThreadOp.WGMMA, total.type, (total, *operands), dot.arg.steps)
     return Fragment(new, layouts.c).renamed(dot.type.layout)
@@ -96,8 +95,7 @@ def _wgmma(lowering: Lowering, src: Registers, dot: UOp) -> UOp:
 
 @dot_rules.rule(Pat(AsyncOp.DOT_WAIT))
 def _wgmma_wait(lowering: Lowering, src: Registers, wait: UOp) -> UOp:
-    """Name the buffers that are being read, so that they stay allocated until the wait."""
-    [total], buffers = src, dict.fromkeys(lowering.in_flight)
-    if not wait.arg:
-        lowering.in_flight.clear()
+    """Name the buffers that the dot reads, so that they stay allocated until the wait."""
+    [total], operands = src, filter(in_shared_memory, wait.operand("acc").operands("a", "b"))
+    buffers = dict.fromkeys(lowering.lowered[_buffer(operand)] for operand in operands)
     return UOp(ThreadOp.WGMMA_WAIT, total.type, (total, *buffers), wait.arg)

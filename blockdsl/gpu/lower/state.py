@@ -15,7 +15,6 @@ class Lowering:
         # The registers of each block, in the order of its layout; a memory descriptor's address.
         self.lowered: dict[UOp, UOp] = {}
         self.effects: dict[UOp, UOp] = {}  # what takes an effect's place, if not its lowered value
-        self.in_flight: list[UOp] = []  # the buffers that a wgmma may still be reading
 
     def common_layout(self, node: UOp) -> Layout:
         """Return the layout of the registers of an op that reads all its operands in one."""

@@ -128,7 +128,7 @@ class _Pipeline:
         """Return whether a step's copies are all in the prologue, since the loop is so short."""
         trip_count = self.body.trip_count
         copies = any(True for effect in work.effects for _ in copies_of(effect))
-        return copies and trip_count.op is Op.CONST and trip_count.arg <= work.lead
+        return copies and trip_count.op is Op.CONST and 0 <= trip_count.arg <= work.lead
 
     def _prologue(self, variables: Sequence[Variable]) -> tuple[list[UOp], State]:
         """Return the iterations before the kernel's first, and the state that they leave.

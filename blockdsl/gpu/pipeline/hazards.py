@@ -17,6 +17,13 @@ def _written(effects: Iterable[UOp]) -> list[UOp]:
     return [pointer for effect in effects for pointer in written_through(effect)]
 
 
+def _used_atomics(loop: UOp, effects: Iterable[UOp]) -> set[UOp]:
+    """Return the atomics among a loop's `effects` whose old values it uses."""
+    atomics = {effect for effect in effects if effect.op is Op.ATOMIC}
+    nodes = toposort([loop.body]) if atomics else []
+    return atomics & {x for n in nodes for x in (n.results if isinstance(n, Region) else n.src)}
+
+
 class Hazards:
     """The writes and the synchronisation in `loop`, a loop of `program` as the user wrote it.
 
@@ -28,15 +35,12 @@ class Hazards:
     def __init__(self, loop: UOp, program: Program) -> None:
         effects = list(all_effects(loop.body))
         self._written = _written(effects)
-        self._published: list[UOp] = []
-        self._polls = False
-        if ordering := list(filter(orders_memory, effects)):
-            nodes = toposort([loop.body])
-            used = {x for n in nodes for x in (n.results if isinstance(n, Region) else n.src)}
-            self._published = _written(all_effects(program.body))
-            self._polls = any(x.op not in (Op.BARRIER, Op.ATOMIC) for x in ordering) or any(
-                x.op is Op.WHILE or (x.op is Op.ATOMIC and x in used) for x in effects
-            )
+        ordering = list(filter(orders_memory, effects))
+        self._published = _written(all_effects(program.body)) if ordering else []
+        seen = _used_atomics(loop, effects)
+        spins = any(effect.op is Op.WHILE for effect in effects)
+        volatile = any(effect.op not in (Op.BARRIER, Op.ATOMIC) for effect in ordering)
+        self._polls = volatile or bool(ordering and (seen or spins)) or bool(seen and spins)
 
     def obstacle(self, load: UOp, body: LoopBody) -> str:
         """Return why `load` cannot start early, or "" if it can."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.layouts.shared import WORD
 from blockdsl.ir.ops import Op
-from blockdsl.ir.uop import UOp
+from blockdsl.ir.uop import Region, UOp
 
 # The registers that a thread needs besides those of its blocks of data: at least, and at most.
 FEWEST_SPARE_WORDS, SPARE_WORDS = 24, 48
@@ -25,19 +25,18 @@ def words_of(node: UOp) -> int:
 
 
 class RegisterPressure:
-    """The live words after each of `nodes`, and the most that would cost no resident program."""
+    """The live words after each of `nodes`, and two limits on them."""
 
     def __init__(
         self,
+        region: Region,
         nodes: Sequence[UOp],
         sources: Mapping[UOp, Sequence[UOp]],
-        results: Iterable[UOp],
-        args: Sequence[UOp],
         context: Context,
     ) -> None:
         self.position = {node: at for at, node in enumerate(nodes)}
-        outer = {x for node in nodes for x in node.src if x not in self.position and x not in args}
-        live = {*results, *outer}
+        outer = {x for node in nodes for x in node.src if x not in self.position}
+        live = {*region.results, *outer.difference(region.args)}
         words = sum(map(words_of, live))
         self.live = [0] * len(nodes)
         for at in reversed(range(len(nodes))):
@@ -48,13 +47,13 @@ class RegisterPressure:
         peak, threads = max(self.live, default=0), context.threads
         programs = max(1, context.chip.program_registers // (threads * (peak + FEWEST_SPARE_WORDS)))
         most = min(context.chip.program_registers // (threads * programs), context.registers)
-        self.limit = max(peak, most - SPARE_WORDS)
+        self.without_spills = max(peak, context.registers - SPARE_WORDS)
+        self.same_occupancy = max(peak, most - SPARE_WORDS)
 
-    def hold(self, words: int, first: UOp | None, last: UOp | None) -> bool:
-        """Keep `words` more registers from one node up to another, if they fit. None is an end."""
-        start = self.position[first] if first else 0
-        span = range(start, self.position[last] if last else len(self.live))
-        if any(self.live[at] + words > self.limit for at in span):
+    def hold(self, words: int, first: UOp | None, last: UOp, limit: int) -> bool:
+        """Keep `words` more registers from `first`, or the start, up to `last`, if they fit."""
+        span = range(self.position[first] if first else 0, self.position[last])
+        if any(self.live[at] + words > limit for at in span):
             return False
         for at in span:
             self.live[at] += words

@@ -192,7 +192,8 @@ class _Scheduler:
         self._then(self._register_loads(early=True))
         for lead, effects in stages.items():
             values = rotation.values if lead else ()
-            self._then({lead: effects[len(heads[lead]) :]}, values, speculative=False)
+            rest = [effect for effect in effects if effect not in heads[lead]]
+            self._then({lead: rest}, values, speculative=False)
 
     def _order_for_one_slot(self, rotation: Rotation) -> None:
         buffers = self.buffers
@@ -222,19 +223,22 @@ class _Scheduler:
         return loads
 
     def _first_dots(self, effects: list[UOp], is_handed_a: bool) -> list[UOp]:
-        """Return the dots, with their waits, that start a stage and need none of its other work."""
-        body, holds = self.body, self.buffers.holds
+        """Return the dots that start a stage and need none of its other work.
+
+        The wait of one is among them only if the next adds to its result.
+        """
+        body, holds, first = self.body, self.buffers.holds, list[UOp]()
         for at, dot in enumerate(effects):
             if dot.op is AsyncOp.DOT_WAIT:
                 continue
-            before = effects[:at]
             if dot.op is not AsyncOp.ASYNC_DOT or dot.arg.promotion_depth is not None:
-                return before
-            acc = dot.operand("acc")
+                break
+            acc, before = dot.operand("acc"), effects[:at]
             waits = acc not in before and any(x in before for x in body.slice([acc], body.initial))
             if waits or not holds(dot, "b") or not (is_handed_a or holds(dot, "a")):
-                return before
-        return effects
+                break
+            first += [acc] * (acc in before and acc not in first) + [dot]
+        return first
 
     def _accumulates(self) -> bool:
         """Return whether a dot can stay in flight into the next iteration."""
