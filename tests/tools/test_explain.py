@@ -11,6 +11,7 @@ from blockdsl.backends.nvidia import CHIPS
 from blockdsl.gpu.layouts.linear import Layout
 from blockdsl.tools.explain.pictures import first_holder
 from blockdsl.tools.explain.resources import nvidia_occupancy
+from tests.gpu.test_pipeline_passes import ARGS, chained
 from tests.kernel_files import load_module
 
 STRIDED = """
@@ -140,3 +141,15 @@ def test_occupancy():
         "1 programs on a multiprocessor, limited by registers"
     )
     assert nvidia_occupancy(CHIPS["sm_86"], 128, 32, 49 << 10).startswith("17%: 2 programs")
+
+
+def test_it_shows_the_schedule_of_a_pipelined_loop():
+    page = chained.explain(*ARGS, target="sm_90a")
+    table = page.partition("The pipeline of the loop")[2].partition("</table>")[0]
+    steps = re.findall(r"<td>(i[^<]*)</td><td>([^<]*)</td>", table)
+    assert steps[:3] == [
+        ("i + 1", "wait for TMA"),
+        ("i + 1", "start a wgmma, for fp32[64, 64]"),
+        ("i", "start a wgmma, for fp32[64, 64]"),
+    ]
+    assert ("i + 2", "start to copy fp16[64, 64] by TMA, into one of 3 slots") in steps

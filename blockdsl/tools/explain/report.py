@@ -24,6 +24,7 @@ from blockdsl.sim import Tally
 from blockdsl.sim.counters import SECTOR_BYTES
 from blockdsl.tools.explain import listings, pictures, resources
 from blockdsl.tools.explain.conversions import conversions
+from blockdsl.tools.explain.schedules import schedules
 
 
 class Report(str):
@@ -115,6 +116,9 @@ def _gpu_sections(
         yield "<h2>What holds it back</h2>"
         yield _table(("Line", "Reason"), (page.row(*note) for note in notes))
     yield f"<h2>Each line</h2>{_simulation(page, call, compiled, grid)}"
+    for at, actions in schedules(trace.after("schedule_loops")):
+        yield f"<h2>The pipeline of the loop at {escape(str(at))}</h2>"
+        yield _table(("Line", "Iteration", "Step"), (page.row(*action) for action in actions))
     laid_out = trace.after("assign_layouts")
     if moves := list(conversions(laid_out)):
         yield "<h2>Where blocks change layout</h2>"

@@ -169,6 +169,17 @@ def matmul(
 
 
 @blockdsl.kernel
+def gathered_product(a: Block, rows: Block, scales: Block, out: Block, steps: Block) -> None:
+    """Each iteration loads an index, the rows that it picks, and a scale for each column."""
+    i, total = bl.arange(0, 64), bl.zeros((64, 64), bl.float32)
+    for step in range(steps):
+        picked = bl.load(slab(rows, steps * 64) + step * 64 + i)
+        tile = bl.load(slab(a, 64 * 32) + picked[:, None] * 32 + bl.arange(0, 32))
+        total += bl.dot(tile, bl.trans(tile)) * bl.load(slab(scales, steps * 64) + step * 64 + i)
+    bl.store(slab(out, 64 * 64) + tile_offsets(64, 64), total)
+
+
+@blockdsl.kernel
 def attention(
     q: Block,
     k: Block,

@@ -74,6 +74,13 @@ def _pipelined(**options: Any) -> list[Check]:
     ]
 
 
+def _gather() -> Check:
+    rows, scales = Data(i32, (7 * 64,), 0, 63), Data(fp32, (7 * 64,))
+    arrays = [Data(fp16, (64, 32)), rows, scales, Data(fp32, (64, 64))]
+    keywords = {"steps": 7, "num_stages": 5, **NO_HOPPER}
+    return Check("a gather and its index", kernels.gathered_product, arrays, keywords)
+
+
 def _wgmma(chip: Chip) -> Iterator[Feature]:
     def typed(a: DType, b: DType) -> Check:
         depth = 128 // a.itemsize
@@ -182,7 +189,7 @@ def features(target: Target) -> Iterator[Feature]:
         advice='On NVIDIA and RDNA, fp32 operands with input_precision="ieee" avoid them.',
     )
     name, uses = ("cp.async", [r"cp\.async\.c[ag]"]) if chip.async_copy else ("prefetching", [])
-    pipelined = [*_pipelined(**NO_HOPPER), _of_loaded_size("columns", True, **NO_TMA)]
+    pipelined = [*_pipelined(**NO_HOPPER), _of_loaded_size("columns", True, **NO_TMA), _gather()]
     yield Feature(name, pipelined, uses, {"async_copy": False})
     if chip.wgmma_dtypes:
         yield from _wgmma(chip)
