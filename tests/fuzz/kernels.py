@@ -125,6 +125,7 @@ class _Matmul:
         trips, depth = draw.number(self.trips * draw.chance(0.95)), draw.number(self.depth)
         by_trip, by_index = f"\n    {at} = {index} * {k}", f"\n    {index} = {at} // {k}"
         table = f"bl.load({draw.array('tame', 'uint8', 16)} + {index}).to(bl.int32)"
+        linked = table.replace(f"+ {index})", f"+ ({at} // {k} + {index}) % 16)")
         headings = {
             f"for {index} in range({trips}):{by_trip}": 6,
             f"for {at} in range(0, {depth}, {k}):{by_index}": 6,
@@ -134,6 +135,7 @@ class _Matmul:
             f"for {index} in bl.range({trips}, num_stages={draw.randint(1, 5)}):{by_trip}": 1,
             f"for {index} in range({trips}):\n    {at} = {table} * {k}": 1.5,
             f"{at} = 0\nfor {index} in range({trips}):\n    {at} += {table} % 2 * {k}": 1,
+            f"{at} = 0\nfor {index} in range({trips}):\n    {at} = {linked} * {k}": 0.5,
         }
         return draw.weighted(list(headings), headings.values()) + "\n    # and then:"
 
@@ -144,6 +146,8 @@ class _Matmul:
         )
         if draw.chance(0.08):
             return self.packed(name, shape, along)
+        if draw.chance(0.1):
+            return self.paged(name, shape)
         if style == "fixed":
             starts = [start.replace(self.at, "0") for start in starts]
             self.before.append(
@@ -187,6 +191,26 @@ class _Matmul:
         signs = f"bl.load({draw.array('input', 'uint8', 4096)} + {outer} * 3 + {k} // {group})"
         value = f"({codes} >> {k} % {count} * {8 // count} & 3) * (({signs} & 2).to(bl.int32) - 1)"
         return [Code(f"{name} = ({value}).to(bl.float32).to(bl.{self.dtype})")]
+
+    def small(self, size):
+        """A small block of integers that each trip loads anew."""
+        draw, dtype = self.draw, self.draw.choice(("int32", "int32", "int64", "int16"))
+        at = f"{draw.array('input', dtype, 16 * (size or 1))} + {self.index} % 16"
+        if not size:
+            return f"bl.load({at})"
+        mask = f", bl.arange(0, {size}) < {draw.number(size - 3)}, {draw.below(2)}"
+        return f"bl.load({at} * {size} + bl.arange(0, {size}){mask * draw.chance(0.3)})"
+
+    def paged(self, name, shape):
+        """Rows that an index picks, which may itself be found through another."""
+        draw, (rows, columns) = self.draw, shape
+        index = f"({self.small(rows)} & 63)"
+        if draw.chance(0.3):
+            index = f"(bl.load({draw.array('input', 'int32', 64)} + {index}) & 63)"
+        at = f"{name}_rows[:, None] * {columns} + bl.arange(0, {columns})"
+        mask = f", {name}_rows[:, None] < 50, {draw.below(2)}" * draw.chance(0.4)
+        load = f"bl.load({draw.array('tame', self.dtype, 64 * columns)} + {at}{mask})"
+        return [Code(f"{name}_rows = {index}\n{name} = {load}")]
 
     def advancing(self, name, shape, starts, sizes, along):
         draw, k, other = self.draw, self.k, 1 - along
@@ -240,6 +264,33 @@ class _Matmul:
         )
         return f"bl.dot_scaled({left}, {right}, {acc})"
 
+    def overlapping(self, a, b, plain):
+        """Dots with small loads, other dots, inner loops or harmless ordering between them."""
+        draw, acc, m, n, k = self.draw, self.acc, self.m, self.n, self.k
+        kind = draw.pick(scaled=3, faded=2, twice=2, gradient=3, inner=2, ordered=1)
+        size, axis = draw.choice(((0, ""), (m, "[:, None]"), (n, "[None, :]")))
+        c, p, q = (draw.name(prefix) for prefix in "cpq")
+        if kind in ("scaled", "faded"):
+            sign = f"(({self.small(size)} & 2) - 1).to(bl.{self.wide}){axis}"
+            lines = {"scaled": f"+= bl.dot({a}, {b}) * {sign}", "faded": f"*= {sign}\n{plain}"}
+            return [Code(f"{acc} {lines[kind]}")]
+        if kind == "ordered":
+            atomic = f"bl.atomic_add({draw.array('sums', 'int32', 64)}, 1)"
+            return draw.shuffled([Code(plain), Code(draw.choice(("bl.debug_barrier()", atomic)))])
+        starts, sizes = [self.at, "0"], (self.depth, self.columns)
+        if kind == "inner":
+            load = draw.window("tame", self.dtype, (k, n), [f"{q} * {k}", "0"], sizes).format("")
+            heading = f"for {q} in range({self.index} % 4):"
+            return [Code(heading, body=[Code(f"{acc} = bl.dot({a}, {load}, {acc})")]), Code(plain)]
+        load = self.operand(c, (k, n), starts, sizes, along=0)
+        if kind == "twice":
+            return [*load, Code(plain), Code(f"{acc} = bl.dot({a}, {c}, {acc})")]
+        lines = [f"{p} = bl.dot({a}, {b}).to(bl.int32) & 3", f"{q} = bl.dot({a}, {c}).to(bl.int32)"]
+        for left, right in ((p, c), (f"({p} * ({q} & 1))", b)):
+            total, left = self.total(draw.name("acc"), (m, k)), f"{left}.to(bl.float32)"
+            lines.append(f"{total} = bl.dot({left}.to(bl.{self.dtype}), {right}.T, {total})")
+        return [*load, *map(Code, lines)]
+
     def update(self, a, b):
         draw, m, n, k = self.draw, self.m, self.n, self.k
         precision = f", input_precision='{draw.choice(('ieee', *SPLITS))}'" * draw.chance(0.3)
@@ -247,6 +298,8 @@ class _Matmul:
         plain = f"{acc} = bl.dot({a}, {b}, {acc}{precision})"
         if self.dtype in MICROSCALED and k >= 32 and draw.chance(0.2):
             return [Code(f"{acc} = {self.scaled_product(a, b, acc)}")]
+        if draw.chance(0.25):
+            return self.overlapping(a, b, plain)
         kind = draw.pick(plain=6, added=3, attention=5, gated=1.5, watched=1, sometimes=1, turned=1)
         if kind == "added":
             return [Code(f"{acc} {draw.choice('+++-')}= {product}")]
