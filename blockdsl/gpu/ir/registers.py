@@ -91,6 +91,11 @@ def warp_start() -> UOp:
     return shuffle(thread_id(), const(0, dtypes.i32))
 
 
+def in_first_warp(wave_size: int = 32) -> UOp:
+    """Return whether this thread is in warp 0. A branch on that is uniform with no shuffle."""
+    return thread_id().lt(wave_size)
+
+
 def thread_part(bases: Sequence[int], index: UOp | None = None) -> UOp:
     """Return the XOR of the bases that the bits of the thread id, or of `index`, select.
 

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from blockdsl.analysis.signs import is_nonnegative
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import AsyncOp
-from blockdsl.gpu.ir.registers import INT, do, warp_start
+from blockdsl.gpu.ir.registers import INT, do, in_first_warp
 from blockdsl.gpu.ir.thread_ops import Allocation, MapFormat, MapPool, ThreadOp
 from blockdsl.gpu.pipeline.effect_scheduling import schedule_as_effects
 from blockdsl.gpu.tma import inference
@@ -122,7 +122,7 @@ def encode_tensor_maps(program: Program, context: Context) -> Program:
     if not maps:
         return program
     pool = MapPool(_pool_slots(program, context), len(maps))
-    first_warp = warp_start().eq(0)
+    first_warp = in_first_warp()
     claim = UOp(ThreadOp.CLAIM_MAP_SLOT, INT, (first_warp, _program_number()), pool)
     space = Allocation(MAP_BYTES, MAP_BYTES, "a tensor map", managed=True)
     buffer = UOp(ThreadOp.SHARED_ALLOC, INT, (), space)

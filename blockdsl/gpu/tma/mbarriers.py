@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from blockdsl.gpu.ir.async_ops import AsyncOp
-from blockdsl.gpu.ir.registers import INT, do, thread_id, warp_start
+from blockdsl.gpu.ir.registers import INT, do, in_first_warp, thread_id
 from blockdsl.gpu.ir.thread_ops import Allocation, ThreadOp
 from blockdsl.gpu.tma.accesses import TmaAccess
 from blockdsl.ir.ops import Op
@@ -67,7 +67,7 @@ class Mbarriers:
             if len(copies) > 1:
                 copies = [do(Op.IF, tma.boxes[0].chosen, *(region([], [x]) for x in copies))]
             sends += copies
-        sending = do(Op.IF, exists & warp_start().eq(0), region([], sends), region([], []))
+        sending = do(Op.IF, exists & in_first_warp(), region([], sends), region([], []))
         return [*ready.values(), sending]
 
     def wait(self, exists: UOp, slot: UOp, phase: UOp) -> UOp:

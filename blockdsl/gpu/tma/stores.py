@@ -24,7 +24,7 @@ from collections.abc import Mapping, Sequence
 from blockdsl.analysis.aliasing import base_pointer
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
-from blockdsl.gpu.ir.registers import INT, do, warp_start
+from blockdsl.gpu.ir.registers import INT, do, in_first_warp
 from blockdsl.gpu.ir.thread_ops import StoreWait, ThreadOp
 from blockdsl.gpu.layouts.coalescing import MASK_VARIES, access_pattern
 from blockdsl.gpu.tma.accesses import TmaAccess, match_tma_access, tile_of
@@ -185,7 +185,7 @@ def _staged(store: UOp, tma: TmaAccess) -> tuple[list[UOp], list[UOp]]:
     block = store.operand("value")
     staged = UOp(AsyncOp.LOCAL_STORE, INT, (block,), tma.tile.inner, store.loc)
     buffer = UOp(ThreadOp.SEQUENCE_POINT, INT, (staged,), loc=store.loc)
-    boxes, first_warp = tma_boxes(block.type, tma.tile), warp_start().eq(0)
+    boxes, first_warp = tma_boxes(block.type, tma.tile), in_first_warp()
     sends = [
         do(ThreadOp.TMA_STORE, x.chosen & first_warp, buffer, x.map, *x.coordinates, arg=boxes)
         for x in tma.boxes
