@@ -96,6 +96,12 @@ def test_an_invariant_operand_stays_in_shared_memory_if_registers_are_short(rows
     np.testing.assert_array_equal(out, q.astype(float) @ k.sum(0).T)
 
 
+def test_an_accumulator_in_flight_counts_once_among_the_registers():
+    args = (HALVES, HALVES.copy(), FLOATS, 5, 64, 128)
+    _, context = after("schedule_staging", attend, args, "sm_90a", num_warps=8)
+    assert 64 < context.needed_registers < 128
+
+
 @blockdsl.kernel
 def gram(x, out):
     block = bl.load(x + tile(64, 64))

@@ -114,6 +114,8 @@ class Timeline:
             sources = node.src
             if isinstance(node, Region):
                 sources, first, last = node.results, self.end[node] + 1, self.end[node] + 1
+            elif node.op.declaration.waits and node not in found:
+                continue  # It only names an accumulator, which a later dot has updated in place.
             elif node in self.step:
                 first = last = self.step[node]
             elif node in found:
