@@ -16,6 +16,7 @@ from blockdsl.backends.cpu.passes import addressing, merge
 from blockdsl.backends.cpu.passes.demand import find_demanded_elements
 from blockdsl.backends.cpu.passes.dot import dot_rules
 from blockdsl.backends.cpu.passes.dot_loops import restructure_dot_loops
+from blockdsl.backends.cpu.passes.index_division import divide_flat_indices
 from blockdsl.backends.cpu.passes.legalize import legalized
 from blockdsl.backends.cpu.passes.merge_plan import plan_merge
 from blockdsl.backends.cpu.passes.prefetch import add_prefetches
@@ -74,6 +75,7 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(chunk_dot_loops),  # after the prefetches: it replaces those of the operands
     Pass(lower_dots),
     Pass(merge_reductions),
+    Pass(divide_flat_indices),
     Pass(legalize, LEGAL_CPU),  # after the dots: packing their operands adds casts
     Pass(guard_divisions),
     Pass(fuse_multiply_adds),  # the last rewrite: it must see every add

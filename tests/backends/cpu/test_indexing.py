@@ -213,6 +213,36 @@ def test_wide_division_is_exact_at_multiples_and_at_its_limit(agree, processor, 
 
 
 @blockdsl.kernel
+def digits(out, first, a, b):
+    lane = bl.arange(0, 256)
+    i = first + lane
+    bl.store(out + lane, i % a)
+    bl.store(out + 256 + lane, i // a % b)
+    bl.store(out + 512 + lane, i // a // b)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_flat_index_divides_exactly_in_fp32(dtype):
+    out, top = np.zeros(768, dtype), int(np.iinfo(dtype).max)
+    kernel = blockdsl.kernel(digits.fn, do_not_specialize=["first", "a", "b"])
+    assert nodes(after("divide_flat_indices", kernel, out, top, 3, 5), Op.FDIV)
+    far = top // 3
+    cases = [(far, a, 3) for a in (1, 2, 3, 7, 49, 255, 256, 257, 10**9)]
+    cases += [
+        (far // 10**8 * 10**8 - 9, 10**8, 1),
+        (top - 255, 41, 2),
+        (top - 9, 41, 2),
+        (-far, 7, 5),
+    ]
+    for first, a, b in cases:
+        kernel[(1,)](out, first, a, b)
+        i = np.array(first, dtype) + np.arange(256, dtype=dtype)
+        rows = (i - np.fmod(i, a)) // a
+        wanted = np.fmod(i, a), np.fmod(rows, b), (rows - np.fmod(rows, b)) // b
+        np.testing.assert_array_equal(out, np.concatenate(wanted))
+
+
+@blockdsl.kernel
 def count(x, counts, n):
     i = bl.arange(0, 256)
     bl.store(counts + bl.arange(0, 64), bl.histogram(bl.load(x + i, i < n, 3), 64, i != 5))

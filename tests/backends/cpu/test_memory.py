@@ -251,3 +251,61 @@ def test_only_an_add_that_the_locks_cover_goes_without_a_compare_and_swap():
     x = np.zeros(16, "float32")
     assert "cmpxchg" not in add_often.compile(x, 2, "plain").asm["llir"]
     assert "cmpxchg" in add_often.compile(x, 2, "sys").asm["llir"]
+
+
+@blockdsl.kernel
+def tally(x, counts, olds, iterations, HOW: bl.constexpr):
+    i = bl.arange(0, 64)
+    for _ in range(iterations):
+        if HOW == "one at a time":
+            bl.atomic_add(counts + 3, 1)
+        else:
+            at = counts + (i if HOW == "rows" else bl.load(x + i))
+            bl.store(olds + bl.program_id(0) * 64 + i, bl.atomic_add(at, 1, i != 9))
+        if HOW == "both":
+            bl.atomic_add(counts + 3, 1)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32", "uint64"])
+def test_a_blocks_atomics_under_one_lock_each_take_effect_once(processor, dtype):
+    x, counts, olds = (
+        np.arange(64, dtype="int32") % 4,
+        np.zeros(64, dtype),
+        np.zeros((200, 64), dtype),
+    )
+    blockdsl.kernel(tally.fn)[(200,)](x, counts, olds, 1, "scattered")
+    assert counts[:5].tolist() == [3200, 3000, 3200, 3200, 0] and not olds[:, 9].any()
+    np.testing.assert_array_equal(np.sort(olds[:, ::4], None), np.arange(3200))
+
+
+@pytest.mark.parametrize("how, each", [("scattered", 16), ("rows", 1)])
+def test_plain_updates_end_when_another_launch_with_atomics_starts(how, each):
+    x, counts, olds = (
+        np.arange(64, dtype="int32") % 4,
+        np.zeros(64, "int32"),
+        np.zeros(128, "int32"),
+    )
+    for kind in (how, "one at a time"):
+        tally.compile(x, counts, olds, 30_000, kind)
+
+    def often():
+        for _ in range(100):
+            tally[(1,)](x, counts, olds, 3_008, "one at a time")
+
+    with ThreadPoolExecutor() as threads:
+        launches = [
+            threads.submit(tally[(2,)], x, counts, olds, 30_000, how),
+            threads.submit(often),
+        ]
+        for launch in launches:
+            launch.result()
+    assert counts[3] == 60_000 * each + 300_800
+
+
+def test_the_lock_is_only_for_an_array_whose_every_atomic_can_take_it():
+    def has_lock(how):
+        args = (np.zeros(64, "int32") for _ in range(3))
+        return "atomicrmw xchg" in tally.compile(*args, 2, how).binary.llir
+
+    assert has_lock("rows") and has_lock("scattered")
+    assert not has_lock("both") and not has_lock("one at a time")

@@ -73,7 +73,7 @@ def add_rows(x, order, out, n, INDIRECT: bl.constexpr):
     bl.store(out + i, total)
 
 
-def test_a_loop_prefetches_the_block_of_its_next_iteration():
+def test_a_loop_prefetches_a_block_some_iterations_ahead():
     x, out = arrays(2)
     (loop,) = nodes(
         after("add_prefetches", add_rows, x, *arrays(1, "int32"), out, 9, False), Op.FOR
@@ -84,13 +84,26 @@ def test_a_loop_prefetches_the_block_of_its_next_iteration():
     assert ahead.type == now.type and ahead.src[1:] == now.src[1:]
     counter = loop.body.args[0]
     users = [node for node in toposort([ahead]) if counter in node.src]
-    assert [(node.op, constants(node.src)) for node in users] == [(Op.ADD, [None, 1])]
+    assert [(node.op, constants(node.src)) for node in users] == [(Op.ADD, [None, 4096 // 256])]
 
 
-def test_a_block_whose_address_is_loaded_in_the_loop_is_not_prefetched():
+def test_an_address_that_the_loop_loads_is_loaded_early_if_it_is_in_bounds():
     x, out = arrays(2)
-    program = after("add_prefetches", add_rows, x, *arrays(1, "int32"), out, 9, True)
-    assert not nodes(program, CpuOp.PREFETCH)
+    (loop,) = nodes(after("add_prefetches", add_rows, x, *arrays(1, "int32"), out, 9, True), Op.FOR)
+    early, hint, *_ = loop.body.effects
+    assert (early.op, hint.op) == (Op.LOAD, CpuOp.PREFETCH) and early in toposort([hint])
+    assert CpuOp.EXTENT in {node.op for node in toposort([early.operand("mask")])}
+
+
+@blockdsl.kernel
+def laplacian(x, out, n):
+    at = bl.arange(0, 16)[:, None] * (n + 2) + bl.program_id(0) * 64 + bl.arange(0, 64)[None, :]
+    near = bl.load(x + at - 1) + bl.load(x + at + n + 2) + bl.load(x + at - n - 2)
+    bl.store(out + at, near + bl.load(x + at + 32 * (n + 2)))
+
+
+def test_blocks_that_mostly_overlap_share_one_prefetch():
+    assert len(nodes(after("add_prefetches", laplacian, *arrays(2), 100), CpuOp.PREFETCH)) == 2
 
 
 @blockdsl.kernel

@@ -1,5 +1,7 @@
 """Emits atomics on blocks.
 
+Where it can, a block takes one lock and is updated plainly (plain_atomics.py). Otherwise:
+
 Integer atomics use the processor's instructions, lane by lane. The processor has no atomic float
 add, and a compare-and-swap for each element is slow. So a float add takes a lock on the page that
 it touches, and then adds whole vectors. A thread holds one lock at a time, for as long as it stays
@@ -13,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from blockdsl.backends.cpu.codegen import plain_atomics
 from blockdsl.backends.cpu.codegen.loop_nest import EVERY_BIT, NestEmitter
 from blockdsl.backends.cpu.codegen.memory import Address, StridedAddress, any_lane, pointers
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
@@ -31,7 +34,27 @@ _LOCK, _UNLOCK = Atomic("xchg", "acquire"), Atomic("store", "release")
 _RELAXED_LOAD = Atomic("load", "relaxed")
 
 
+# Emits the atomic for a vector's addresses, mask and values, and returns the old values.
+_Update = Callable[[Vectorizer, Address, Value, list[Value]], Value]
+
+
 def atomic(codegen: Codegen, nest: LoopNest) -> None:
+    def update(vectorizer: Vectorizer, where: Address, mask: Value, values: list[Value]) -> Value:
+        return plain_atomics.update(vectorizer, nest.node, where, mask, values[0])
+
+    if plain_atomics.can_be_plain(codegen, nest.node):
+        plain_atomics.under_lock(
+            codegen,
+            nest.node,
+            lambda: _each_vector(codegen, nest, update, split=True),
+            lambda: _shared(codegen, nest),
+        )
+    else:
+        _shared(codegen, nest)
+
+
+def _shared(codegen: Codegen, nest: LoopNest) -> None:
+    """Emit an atomic in the form that any number of threads and launches may run at once."""
     node = nest.node
     lock = _PageLock(codegen) if codegen.plan.aliasing.changes_floats(node) else None
     adder = _FloatAdder(codegen, nest, lock) if lock and node.dtype.is_floating() else None
@@ -43,18 +66,27 @@ def atomic(codegen: Codegen, nest: LoopNest) -> None:
             return adder.add_one(*operands)
         return codegen.alu.atomic(node.arg, node.dtype, operands)
 
-    def vector(vectorizer: Vectorizer, index: Index) -> None:
-        where = vectorizer.address(node.operand("pointer"), index)
-        mask, *values = (vectorizer.value(source, index) for source in node.src[1:])
-        values = [codegen.stored(value, node.dtype) for value in values]
-
+    def update(vectorizer: Vectorizer, where: Address, mask: Value, values: list[Value]) -> Value:
         def each_lane() -> Value:
             return _each_lane(codegen, vectorizer.count, mask, [pointers(where), *values], one_lane)
 
         if adder and adder.exclusive and vectorizer.count > 1:
-            old = adder.add_vector(vectorizer, where, mask, values[0], each_lane)
-        else:
-            old = each_lane()
+            return adder.add_vector(vectorizer, where, mask, values[0], each_lane)
+        return each_lane()
+
+    _each_vector(codegen, nest, update, split=bool(adder and node.shape))
+    if lock:
+        lock.release()
+
+
+def _each_vector(codegen: Codegen, nest: LoopNest, update: _Update, split: bool) -> None:
+    node = nest.node
+
+    def vector(vectorizer: Vectorizer, index: Index) -> None:
+        where = vectorizer.address(node.operand("pointer"), index)
+        mask, *values = (vectorizer.value(source, index) for source in node.src[1:])
+        values = [codegen.stored(value, node.dtype) for value in values]
+        old = update(vectorizer, where, mask, values)
         codegen.note_change(node, lambda: mask & _changes(node, old, *values))
         old = codegen.loaded(old, node.dtype)
         if nest.outputs:
@@ -62,11 +94,8 @@ def atomic(codegen: Codegen, nest: LoopNest) -> None:
         elif not node.shape:
             codegen.scalars[node] = old
 
-    NestEmitter(codegen, nest, unroll=1, may_transpose=False, may_walk=EVERY_BIT).run(
-        vector, split=bool(adder and node.shape)
-    )
-    if lock:
-        lock.release()
+    emitter = NestEmitter(codegen, nest, unroll=1, may_transpose=False, may_walk=EVERY_BIT)
+    emitter.run(vector, split)
 
 
 def _page(pointer: Value) -> Value:

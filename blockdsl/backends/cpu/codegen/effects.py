@@ -23,6 +23,8 @@ _STREAMED_ARRAY_BYTES = 32 << 20
 _STREAMED_ROW_BYTES = 1024  # A line that is written in part is slow, so rows must be long.
 # A row of this many elements gets a store of its own. Shorter rows share a vector.
 _SHORTEST_ROW = 4
+# Up to this length, masks cost a gather less than mispredicting which vectors are at the edge.
+_SHORT_GATHER = 64
 
 
 def store(codegen: Codegen, nest: LoopNest) -> None:
@@ -33,20 +35,20 @@ def store(codegen: Codegen, nest: LoopNest) -> None:
     streams = None if emitter.transposes else _streams(codegen, nest)
 
     def vector(vectorizer: Vectorizer, index: Index) -> None:
-        def write() -> None:
+        def write(on: Value) -> None:
             stored = codegen.stored(vectorizer.value(value, index), value.dtype)
             where = vectorizer.address(pointer, index)
-            if streams is not None and on.lanes == 1 and isinstance(where, StridedAddress):
+            if streams is not None and on.known and isinstance(where, StridedAddress):
                 vectorizer.memory.stream(where, stored, streams)
             else:
-                vectorizer.memory.store(where, on if on.lanes > 1 else on.like(1), stored)
+                vectorizer.memory.store(where, on, stored)
 
         on = vectorizer.value(mask, index)
         codegen.note_change(nest.node, lambda: on)
-        if vectorizer.inside and on.lanes > 1:
-            write()
+        if vectorizer.inside:
+            write(on)
         else:  # Past the edge there is nothing to compute.
-            codegen.f.if_else(any_lane(on), write)
+            codegen.f.if_else(any_lane(on), lambda: write(on if on.lanes > 1 else on.like(1)))
 
     emitter.run(vector)
 
@@ -88,7 +90,8 @@ def checked_gather(codegen: Codegen, nest: LoopNest) -> None:
         check(vectorizer, index)
         vectorizer.write_buffer(load, load.dtype, index, vectorizer.value(load, index))
 
-    NestEmitter(codegen, nest, unroll=1, may_transpose=False).run(vector)
+    emitter = NestEmitter(codegen, nest, unroll=1, may_transpose=False)
+    emitter.run(vector, split=load.shape[-1] > _SHORT_GATHER or load.numel > load.shape[-1])
 
 
 def _checker(codegen: Codegen, node: UOp) -> Callable[[Vectorizer, Index], None]:

@@ -7,7 +7,7 @@ to three versions, by where it lies against the masks' boxes:
     for each chunk:
         if it lies inside every box:    the copies one after another, with no masks
         elif outside every box:         the same, with what the masks leave: mostly constants
-        else:                           a loop over the copies, with masks
+        else:                           a loop over the copies, with masks; unrolled for short rows
 
 So the size of the code does not depend on the size of the block. In a nest that follows runs, the
 chunk is a whole row of the block, and runs.py writes its loop.
@@ -41,6 +41,7 @@ from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.uop import UOp
 
 _UNROLLED_COST = 160  # the highest cost of an unrolled chunk
+_UNROLLED_EDGE_COST = 32  # the highest cost of a vector whose masked version is unrolled too
 _TRANSPOSED_COST = 512  # the highest cost of a chunk that transposes
 # A row this long gets the version outside the boxes. Its length is a power of two, so up to half of
 # it is past the edge.
@@ -143,10 +144,17 @@ class NestEmitter:
         """Return the index of one of a chunk's unrolled copies."""
         return self.bind(self.unrolled, constant(number, len(self.unrolled)))
 
-    def chunk(self, body: Body, state: Sequence[list[Variable]] = (), split: bool = True) -> None:
+    def chunk(
+        self,
+        body: Body,
+        state: Sequence[list[Variable]] = (),
+        split: bool = True,
+        pooled: bool = False,
+    ) -> None:
         """Emit a chunk. `state` has a list of variables for each unrolled copy, or is empty.
 
-        If `split` is false, only the version with masks is written.
+        If `split` is false, only the version with masks is written. If the state is `pooled`, any
+        copy may use any other's.
         """
         codegen, copies = self.codegen, 1 << len(self.unrolled)
 
@@ -159,7 +167,7 @@ class NestEmitter:
             Walk(codegen, self.nest, self.lanes, self.walked, outer).emit(walking)
             return
 
-        def unrolled(inside: bool) -> None:
+        def unrolled(inside: bool | None) -> None:
             vectorizer = Vectorizer(codegen, self.nest, self.lanes, inside)
             if not self.transposes:
                 for block in self.nest.blocks:
@@ -171,17 +179,20 @@ class NestEmitter:
             with codegen.f.for_range(copies) as number:
                 index = self.bind(self.unrolled, counted(number, copies))
                 body(Vectorizer(codegen, self.nest, self.lanes), index, state[0] if state else [])
-                _rotate(state)
+                _rotate(() if pooled else state)
 
         def not_inside() -> None:
             nest = self.nest
+            is_short_row = self._cuts_short_rows()
             worth_it = nest.cost > CHEAP or max(nest.domain.shape, default=1) >= _LONG_ROW
-            if self.looped and worth_it and nest.node.op is not Op.STORE and not self.transposes:
+            if is_short_row and nest.cost <= _UNROLLED_EDGE_COST and not self.transposes:
+                unrolled(None)
+            elif self.looped and worth_it and nest.node.op is not Op.STORE and not self.transposes:
                 codegen.f.if_else(self._outside(), lambda: unrolled(False), edge)
             else:
                 edge()
 
-        prefetch(codegen, self.nest, tuple(self.index[bit] for bit in self.looped))
+        prefetch(codegen, self.nest, tuple(self.index[bit] for bit in self.looped), self.copy(0))
         one_vector = self.lanes == self.nest.domain.numel
         if not split or (one_vector and codegen.cpu.cheap_masks):
             edge()
@@ -212,15 +223,31 @@ class NestEmitter:
 
     def inside(self) -> Value:
         """Emit the test that every box and every scalar guard holds throughout the chunk."""
-        inside = self.codegen.f.integer(1, "i1")
+        inside = self._guards()
         for node, index in self.nest.masks_and_loads:
-            if node.op is CpuOp.GUARDED and not node.operand("guard").shape:
-                inside &= self.codegen.scalars[node.operand("guard")]
-            elif node.op is CpuOp.BOX:
+            if node.op is CpuOp.BOX:
                 for start, reach, limit, upper in self._limits(node, index):
                     test = ("slt", limit - reach) if upper else ("sge", limit)
                     inside &= start.compare(*test)
         return inside
+
+    def _cuts_short_rows(self) -> bool:
+        """Return whether a box may cut the rows, and every chunk then has some of the edge."""
+        chunk = self.lanes << len(self.unrolled)
+        return any(
+            node.op is CpuOp.BOX
+            and node.shape[-1] <= chunk
+            and not node.src[-1].is_const(node.shape[-1])
+            for node, _ in self.nest.masks_and_loads
+        )
+
+    def _guards(self) -> Value:
+        """Emit the test that every scalar guard holds."""
+        hold = self.codegen.f.integer(1, "i1")
+        for node, _ in self.nest.masks_and_loads:
+            if node.op is CpuOp.GUARDED and not node.operand("guard").shape:
+                hold &= self.codegen.scalars[node.operand("guard")]
+        return hold
 
     def _outside(self) -> Value:
         """Emit the test that the chunk is outside every box, where it mostly computes constants."""
@@ -233,7 +260,7 @@ class NestEmitter:
                     test = ("sge", limit) if upper else ("slt", limit - reach)
                     clear |= start.compare(*test)
                 outside &= clear
-        return outside if outside.known is None else f.integer(0, "i1")
+        return outside & self._guards() if outside.known is None else f.integer(0, "i1")
 
 
 def _rotate(state: Sequence[list[Variable]]) -> None:

@@ -110,6 +110,7 @@ def generate(
         sites=tuple(writer.codegen.sites),
         prints=tuple(writer.codegen.prints),
         loops=loops,
+        has_atomics=bool(program.plan.aliasing.atomics),
         grouping=grouping,
     )
 

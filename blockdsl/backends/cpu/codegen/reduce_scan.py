@@ -2,7 +2,7 @@
 
 Lanes follow memory, whichever axis that is, so some lane bits may be reduced and others not. A
 reduction has an accumulator for each unrolled copy, and combines the copies and then the lanes at
-the end. A scan takes log2(lanes) shuffles within a vector (Hillis-Steele), and carries the running
+the end. A scan takes log2(lanes) shuffles within a vector (Sklansky), and carries the running
 total from one vector to the next.
 """
 
@@ -15,14 +15,15 @@ import math
 from blockdsl.backends.cpu.codegen.loop_nest import EVERY_BIT, NestEmitter, memory_order
 from blockdsl.backends.cpu.codegen.memory import coordinate
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
-from blockdsl.backends.cpu.fusion.plan import LoopNest
+from blockdsl.backends.cpu.fusion.plan import CHEAP, LoopNest
 from blockdsl.backends.cpu.index import Index
+from blockdsl.backends.cpu.runtime.abi import CACHE_LINE
 from blockdsl.backends.llvm.builder import Value, Variable
 from blockdsl.ir.declaration import OpKind
 from blockdsl.ir.dtypes import DType
 from blockdsl.ir.numerics import Scalar, fit
 from blockdsl.ir.ops import Op
-from blockdsl.ir.shapes import axis_bits
+from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.uop import UOp, results_of
 
 _COLUMN_VECTORS = 4  # the widest row whose totals stay in registers
@@ -98,13 +99,20 @@ def reduce(codegen: Codegen, nest: LoopNest) -> None:
     # Long rows are read whole, a few at a time, into totals that live in the result's memory.
     row = len(list(itertools.takewhile(lambda bit: bit not in reduced, order)))
     by_rows = bool(reduced) and 1 << row > _COLUMN_VECTORS * codegen.cpu.lanes()
-    unroll = 4 if len(results) <= (2 if _identities(codegen, node) else 1) else 2
-    may_unroll = reduced if by_rows else None
+    is_light = len(results) == 2 and nest.cost <= CHEAP and _identities(codegen, node)
+    unroll = 4 if len(results) == 1 or is_light else 2
+    may_unroll = None
+    if by_rows:  # A chunk takes whole cache lines from each of its rows.
+        lanes = log2(codegen.cpu.lanes())
+        line = log2(CACHE_LINE // nest.domain.dtype.itemsize)
+        across = order[lanes:line][: 1 if unroll == 4 else 0]
+        may_unroll, unroll = [*across, *reduced], unroll << len(across)
     emitter = NestEmitter(
         codegen, nest, order, unroll=unroll, may_unroll=may_unroll, may_walk=reduced
     )
     inner = [bit for bit in emitter.looped if bit in reduced and not by_rows]
     accumulator = _Accumulator(codegen, node, emitter.lanes)
+    pooled = accumulator.identities is not None and all(bit in reduced for bit in emitter.unrolled)
 
     def accumulate(vectorizer: Vectorizer, index: Index, state: list[Variable]) -> None:
         accumulator.add(state, _inputs(vectorizer, node, index))
@@ -114,7 +122,7 @@ def reduce(codegen: Codegen, nest: LoopNest) -> None:
     with emitter.loops([bit for bit in emitter.looped if bit not in inner]):
         state = [accumulator.start() for _ in range(1 << len(emitter.unrolled))]
         with emitter.loops(inner):
-            emitter.chunk(accumulate, state)
+            emitter.chunk(accumulate, state, pooled=pooled)
         totals = list(map(accumulator.get, state))
         for number, values in _reduce_chunk(emitter, reduced, totals).items():
             vectorizer, whole = Vectorizer(codegen, nest, emitter.lanes), emitter.copy(number)
@@ -172,18 +180,21 @@ def scan(codegen: Codegen, nest: LoopNest) -> None:
     def advance(vectorizer: Vectorizer, index: Index, _: list[Variable]) -> None:
         values = _inputs(vectorizer, node, index)
         for bit in within:
-            reaches = [(lane & field) >= (1 << bit) for lane in every]
-            picks = [lane - (1 << bit) if reaches[lane] else emitter.lanes for lane in every]
+            # The upper half of each group of lanes takes the total of the lower half.
+            reaches = [lane >> bit & 1 for lane in every]
+            picks = [lane & ~(1 << bit) | field & (1 << bit) - 1 for lane in every]
+            blend = [lane if reaches[lane] else lane + emitter.lanes for lane in every]
+            earlier = [value.shuffle(picks) for value in values]
             if accumulator.identities is not None:
-                pairs = zip(values, accumulator.identities)
-                earlier = [x.shuffle(picks, identity.splat(emitter.lanes)) for x, identity in pairs]
+                pairs = zip(earlier, accumulator.identities)
+                earlier = [x.shuffle(blend, identity.splat(emitter.lanes)) for x, identity in pairs]
                 values = codegen.combine(node.body, earlier, values)
             else:
-                both = codegen.combine(node.body, [x.shuffle(picks, x) for x in values], values)
-                picks = [lane if reaches[lane] else lane + emitter.lanes for lane in every]
-                values = [new.shuffle(picks, old) for new, old in zip(both, values)]
+                both = codegen.combine(node.body, earlier, values)
+                values = [new.shuffle(blend, old) for new, old in zip(both, values)]
         for result, value in zip(results_of(node), accumulator.combined(state, values)):
-            vectorizer.write_buffer(result, result.dtype, index, value)
+            if result in codegen.plan.materialized:
+                vectorizer.write_buffer(result, result.dtype, index, value)
         last_lanes = [lane | field for lane in every]
         accumulator.add(state, [value.shuffle(last_lanes) for value in values])
 

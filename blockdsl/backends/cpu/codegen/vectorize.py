@@ -23,12 +23,13 @@ from blockdsl.backends.cpu.codegen.memory import (
     any_lane,
     coordinate,
     every_lane,
+    lane_offsets,
     pointers,
     row_major,
 )
 from blockdsl.backends.cpu.fusion.allocation import BufferOwner, Scratch
 from blockdsl.backends.cpu.fusion.plan import FusionPlan, LoopNest
-from blockdsl.backends.cpu.index import CONSTANT, Index, Use, operands, split
+from blockdsl.backends.cpu.index import CONSTANT, LANE, Bit, Index, Use, operands, split
 from blockdsl.backends.cpu.ops import SAMPLING, CpuOp, Extent, unlikely_operand
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.cpu.runtime.abi import Site
@@ -37,7 +38,7 @@ from blockdsl.backends.cpu.target import Cpu
 from blockdsl.backends.llvm.alu import Alu
 from blockdsl.backends.llvm.builder import Function, Value, Variable
 from blockdsl.ir import dtypes
-from blockdsl.ir.dtypes import DType, pointee
+from blockdsl.ir.dtypes import DType, i32, pointee
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.traverse import toposort
@@ -133,8 +134,8 @@ class Codegen:
 class Vectorizer:
     """Evaluates blocks as vectors of `count` lanes, within one stretch of a loop nest's code.
 
-    If `inside` is True, every BOX and scalar guard that the nest meets is known to be true. If it
-    is False, every BOX is known to be false. `known` has values that need no code.
+    If `inside` is not None, every scalar guard that the nest meets is known to be true, and every
+    BOX is known to equal `inside`. `known` has values that need no code.
     """
 
     def __init__(
@@ -260,19 +261,18 @@ class Vectorizer:
         return None
 
     def _guarded(self, node: UOp, index: Index, guard: Value, usual: Address) -> Address:
-        if guard.known or (self.inside and not node.operand("guard").shape):
+        if guard.known or (self.inside is not None and not node.operand("guard").shape):
             return usual
 
         def general() -> Value:
             return self.in_branch(node.operand("general"), index)
 
-        holds = every_lane(guard)
         if isinstance(usual, StridedAddress):
-            return GuardedAddress(holds, usual, lambda: guard.select(usual.pointers(), general()))
-        value = pointers(usual).splat(self.count)
-        return self.f.if_else_value(
-            holds, lambda: value, lambda: general().splat(self.count), likely=True
-        )
+            return GuardedAddress(
+                every_lane(guard), usual, lambda: guard.select(usual.pointers(), general())
+            )
+        # A mask is computed in its general form: passing it out of a branch would cost more.
+        return self.value(node.operand("general"), index)
 
     def _unlikely_branch(self, node: UOp, index: Index, condition: Value, usual: Value) -> Value:
         def unlikely() -> Value:
@@ -292,15 +292,24 @@ class Vectorizer:
     def _box(self, node: UOp, index: Index, limits: list[Value]) -> Value:
         if self.inside is not None:
             return self.f.integer(self.inside, "i1")
-        inside, tests = self.f.integer(1, "i1"), []
+        inside, varying = self.f.integer(1, "i1"), []
         for axis, part in enumerate(split(index, node.shape)):
             lower, upper = limits[2 * axis : 2 * axis + 2]
-            if lower.known != 0:
-                tests.append(coordinate(self.f, part, self.count).compare("sge", lower))
-            if upper.known != node.shape[axis]:
-                tests.append(coordinate(self.f, part, self.count).compare("slt", upper))
-        for test in sorted(tests, key=lambda test: test.lanes):
-            inside &= test
+            first = coordinate(
+                self.f, tuple(Bit(CONSTANT) if b.source is LANE else b for b in part), 1
+            )
+            steps = lane_offsets(part, row_major(len(part)), self.count).get(None)
+            for limit, edge, test in ((lower, 0, "sge"), (upper, node.shape[axis], "slt")):
+                if limit.known != edge and steps:
+                    varying.append((self.f.integers(steps, "i32"), test, limit - first))
+                elif limit.known != edge:
+                    inside &= first.compare(test, limit)
+        # The scalar tests go into a limit, since LLVM is clumsy at joining them to a vector mask.
+        for steps_of_lanes, test, limit in varying:
+            if inside.lanes == 1:
+                never = limit.like(0 if test == "slt" else i32.max)
+                limit, inside = inside.select(limit, never), inside.like(1)
+            inside &= steps_of_lanes.compare(test, limit)
         return inside
 
     def _strided(

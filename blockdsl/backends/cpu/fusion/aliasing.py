@@ -36,10 +36,10 @@ class Aliasing:
         writes = [e for e in all_effects(program.body) if GLOBAL in e.op.writes]
         loads = (effect for effect in all_effects(program.body) if effect.op is Op.LOAD)
         self._read = {address_key(base) for load in loads for base in _bases(load) or ()}
-        self._has_atomics = any(write.op is Op.ATOMIC for write in writes)
+        self.atomics = [write for write in writes if write.op is Op.ATOMIC]
         self._written = {_allocations(write) for write in writes}
         self._unlocked_atomics = {
-            _allocations(w) for w in writes if w.op is Op.ATOMIC and not self.changes_floats(w)
+            _allocations(x) for x in self.atomics if not self.changes_floats(x)
         }
 
     def is_constant(self, load: UOp) -> bool:
@@ -48,7 +48,7 @@ class Aliasing:
 
     def is_write_only(self, param: UOp) -> bool:
         """Return whether no program loads through `param`, or can signal that it has stored."""
-        return not self._has_atomics and address_key(param) not in self._read
+        return not self.atomics and address_key(param) not in self._read
 
     def changes_floats(self, atomic: UOp) -> bool:
         """Return whether an atomic is a float add, or writes the bits of an argument's floats."""

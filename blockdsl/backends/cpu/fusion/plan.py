@@ -33,7 +33,7 @@ from blockdsl.backends.cpu.ops import (
     unlikely_operand,
 )
 from blockdsl.backends.cpu.passes.runs import axis_length, last_axis
-from blockdsl.ir.declaration import PURE, OpKind
+from blockdsl.ir.declaration import GLOBAL, PURE, OpKind
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import Schedule, toposort
 from blockdsl.ir.uop import VOID, Program, Region, UOp, results_of
@@ -49,6 +49,7 @@ _TRIVIAL = 2.5  # for each row of a broadcast, or each iteration of a loop
 _UNLIKELY_SHARE = 1 / 8
 _COST_CEILING = 1e6  # A shared source counts once for each use, so a sum can grow without end.
 _WORTH_OVERLAPPING = 12.0  # A nest of this cost hides the prefetching of a block of its own size.
+_SMALL_BLOCK = 2048  # elements
 
 # Copy elision tests a load against at most this many stores, and only if its rows are at least this
 # long.
@@ -324,7 +325,10 @@ class FusionPlan:
         passes = sum(nest.domain.numel >= block.numel for nest in hosts)
         origin, *strides = block.operands("origin", "strides")
         has_gaps = block.shape[-1] < block.numel and not strides[-2].is_const(block.shape[-1])
-        if has_gaps or passes > 1 or host.work >= _WORTH_OVERLAPPING * block.numel:
+        # Small blocks that are only read come from far enough ahead to beat the hardware too.
+        only_reads = not any(GLOBAL in effect.op.writes for effect in region.effects)
+        is_far_ahead = only_reads and block.numel <= _SMALL_BLOCK
+        if has_gaps or is_far_ahead or passes > 1 or host.work >= _WORTH_OVERLAPPING * block.numel:
             host.prefetches.append(block)
             self._read_whole(host, [origin] if origin.shape else [])
             self.prefetching.add(region)
@@ -422,7 +426,9 @@ class FusionPlan:
 
     def _must_materialize(self, node: UOp, uses: Uses) -> bool:
         """Return whether it would be wrong, or too expensive, to recompute a block for each use."""
-        if node.op in (CpuOp.STRIDED, CpuOp.GUARDED, CpuOp.BOX, *SAMPLING):
+        if node.op in (CpuOp.STRIDED, CpuOp.BOX, *SAMPLING):
+            return False
+        if node.op is CpuOp.GUARDED and (node.dtype.is_ptr() or node.dtype.is_bool()):
             return False
         if node.op is Op.LOAD and (node in self.checks or not self._may_defer(node, uses)):
             return True

@@ -43,7 +43,12 @@ from blockdsl.backends.cpu.passes.bounds_checks import (
     site_of,
     unbounded,
 )
-from blockdsl.backends.cpu.passes.quotients import Recombiner, compare_dividend, divides
+from blockdsl.backends.cpu.passes.quotients import (
+    Recombiner,
+    compare_dividend,
+    divides,
+    guard_of_true_test,
+)
 from blockdsl.backends.cpu.passes.runs import Cut, Run, RunAnalysis, axis_length, last_axis
 from blockdsl.backends.cpu.runtime.abi import Site
 from blockdsl.ir.dtypes import i64, u1, u64
@@ -96,6 +101,8 @@ class _Lowering:
                 elif (found := compare_dividend(part)) and self._is_box(found[0]):
                     plain.append(found[0])
                     exact &= found[1]
+                elif not self.cuts and (holds := guard_of_true_test(part, self.addresses.all_true)):
+                    exact &= holds
                 else:
                     divided.append(part)
             bounds, guard = self.addresses.guarded_bounds(self._all(plain, mask))
@@ -103,7 +110,9 @@ class _Lowering:
             bounds, guard = bounds._replace(rest=rest), self.simplify(guard & exact)
         whole = _unboxed(mask)
         if (bounds.lower, bounds.upper) == (whole.bounds.lower, whole.bounds.upper):
-            return _unboxed(bounds.rest) if guard.is_const(True) else whole
+            if guard.is_const(True) or not divides(mask):
+                return _unboxed(bounds.rest) if guard.is_const(True) else whole
+            return _unboxed(_guarded(guard, bounds.rest, mask))
         limits = tuple(limit for pair in zip(bounds.lower, bounds.upper) for limit in pair)
         box = UOp(CpuOp.BOX, mask.type, limits)
         box = box if bounds.rest.is_const(True) else box & bounds.rest

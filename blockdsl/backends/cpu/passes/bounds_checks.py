@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from blockdsl.analysis.affine.forms import Affine
+from blockdsl.analysis.aliasing import base_pointer
 from blockdsl.analysis.conjuncts import conjuncts
 from blockdsl.analysis.masks import Bounds
 from blockdsl.analysis.ranges import range_of
@@ -93,6 +94,15 @@ def check_box(
     nearly = simplify(~(_box_within(site, spacing, unbounded(lanes)) & spacing.guard))
     stray = stray if nearly is suspect else suspect & stray
     return _branch(nearly, UOp(CpuOp.FAULT, VOID, (stray, address), site))
+
+
+def is_in_bounds(pointer: UOp) -> UOp:
+    """Return a scalar: whether a scalar pointer, or all of a STRIDED, is in its allocation."""
+    base = base_pointer(pointer)
+    assert base is not None
+    site = Site("load", (base.arg.position,), pointee(pointer.dtype).itemsize)
+    origin, *strides = pointer.src if pointer.shape else [pointer]
+    return _box_within(site, Affine(origin, tuple(strides), const(True, u1)), unbounded(pointer))
 
 
 def unbounded(mask: UOp) -> Bounds:

@@ -19,6 +19,7 @@ from collections.abc import Callable, Generator
 
 from blockdsl.analysis.memo import Memo
 from blockdsl.analysis.no_wrap import int64_offset, is_no_wrap, is_sign_extension, keep_wrapping
+from blockdsl.analysis.ranges import range_of
 from blockdsl.analysis.splats import as_scalar
 from blockdsl.ir.dtypes import SIGNED, i32, i64
 from blockdsl.ir.ops import Group, Op
@@ -167,19 +168,8 @@ def compare_dividend(test: UOp) -> tuple[UOp, UOp] | None:
     if test.op not in (Op.CMPLT, Op.CMPLE) or test.src[0].dtype not in (i32, i64):
         return None
     below = as_scalar(test.src[0]) is None  # whether the quotient is on the lesser side
-    node, limit = test.src if below else test.src[::-1]
-    views, shift = [], const(0, node.dtype)
-    while node.shape and node.op is not Op.IDIV:
-        if node.op in Group.VIEW:
-            views.append(node)
-            node = node.src[0]
-        elif node.op in (Op.ADD, Op.SUB) and (term := as_scalar(node.src[1])) is not None:
-            node, shift = node.src[0], shift.alu(node.op, term)
-        elif node.op is Op.ADD and (term := as_scalar(node.src[0])) is not None:
-            node, shift = node.src[1], shift + term
-        else:
-            return None
-    if not node.shape or divides(node.src[0]):
+    (node, views, shift), limit = _shifted(test.src[not below]), test.src[below]
+    if node.op is not Op.IDIV or not node.shape or divides(node.src[0]):
         return None
     x, by, bound = node.src[0], as_scalar(node.src[1]), as_scalar(limit)
     if by is None or bound is None:
@@ -193,3 +183,42 @@ def compare_dividend(test: UOp) -> tuple[UOp, UOp] | None:
     for view in reversed(views):
         x = view.replace(src=[x])
     return x.cast(i64).lt(first) if below else x.cast(i64).ge(first), guard
+
+
+def guard_of_true_test(test: UOp, all_true: Callable[[UOp], UOp | None]) -> UOp | None:
+    """Return a scalar under which a test like `0 <= x % n` or `x % n - 1 < n` is true throughout.
+
+    `all_true` is the address analysis's.
+    """
+    if test.op not in (Op.CMPLT, Op.CMPLE) or test.src[0].dtype not in (i32, i64):
+        return None
+    below = as_scalar(test.src[0]) is None
+    (node, _, shift), bound = _shifted(test.src[not below]), as_scalar(test.src[below])
+    if node.op is not Op.MOD or not node.shape or bound is None:
+        return None
+    by, shifts, strict = as_scalar(node.src[1]), range_of(shift), test.op is Op.CMPLT
+    if by is None or max(-shifts.low, shifts.high) >= _MODEST:
+        return None
+    if below:
+        room = 0 if bound is by else range_of(bound).low - range_of(by).high
+        holds = shifts.high + strict <= room + 1
+    else:
+        holds = range_of(bound).high + strict <= shifts.low
+    signs = all_true(node.src[0].ge(0)) if holds and not divides(node.src[0]) else None
+    return signs and signs & by.gt(0) & by.le(_MODEST)
+
+
+def _shifted(node: UOp) -> tuple[UOp, list[UOp], UOp]:
+    """Return the block under the views and scalar terms of `node`, the views and the sum."""
+    views, shift = [], const(0, node.dtype)
+    while node.shape:
+        if node.op in Group.VIEW:
+            views.append(node)
+            node = node.src[0]
+        elif node.op in (Op.ADD, Op.SUB) and (term := as_scalar(node.src[1])) is not None:
+            node, shift = node.src[0], shift.alu(node.op, term)
+        elif node.op is Op.ADD and (term := as_scalar(node.src[0])) is not None:
+            node, shift = node.src[1], shift + term
+        else:
+            break
+    return node, views, shift

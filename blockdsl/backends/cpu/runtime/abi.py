@@ -40,6 +40,7 @@ CACHE_LINE = 64
 MAX_THREADS = 1024
 SITE_BITS = 32
 LOCK_COUNT = 1024  # for float atomics, each in a cache line of its own
+ATOMICS_AFTER_LOCKS = 8 * LOCK_COUNT  # words
 
 
 class Status(enum.IntEnum):
@@ -93,9 +94,10 @@ class Descriptor(enum.IntEnum):
     MERGER = 13  # the Python function that compiles the code for a size, and fills in its words
     GROUP_SPARING = 14  # 1 if even the smallest size must leave groups enough for every core
     LAST_TIME = 15  # the nanoseconds of its last launch that looked tiny; the pool's own word
+    ATOMICS = 16  # 1 if the kernel has any
     # For each size, by its logarithm, the PROGRAM and the CYCLES for each program of the group.
     # They are 0 until a launch has needed that size.
-    GROUPS = 16
+    GROUPS = 17
     WORDS = GROUPS + 2 * MAX_GROUP_SIZE.bit_length()
 
 
@@ -147,7 +149,8 @@ class Pool(enum.IntEnum):
     CORES = 13  # of the machine, whatever the process may use
     SEATS = 16
     LOCKS = SEATS + Seat.WORDS * MAX_THREADS
-    WORDS = LOCKS + 8 * LOCK_COUNT
+    ATOMICS = LOCKS + ATOMICS_AFTER_LOCKS  # the words of atomic_lock.py
+    WORDS = ATOMICS + 8
 
 
 class Need(enum.Enum):

@@ -68,6 +68,7 @@ class CpuBinary(Binary):
     sites: tuple[abi.Site, ...]
     prints: tuple[PrintSite, ...]
     loops: bool
+    has_atomics: bool
     grouping: abi.Grouping | None
     cooperative: bool = False
 
@@ -134,6 +135,7 @@ class CpuBinary(Binary):
             descriptor[abi.Descriptor.PATIENCE] = 0 if self.cooperative else _PATIENCE_NANOSECONDS
             descriptor[abi.Descriptor.GRACE] = _GRACE_NANOSECONDS
         descriptor[abi.Descriptor.LOOPS] = self.loops
+        descriptor[abi.Descriptor.ATOMICS] = self.has_atomics
         merger = None
         if self.grouping and self.recompile:
             descriptor[abi.Descriptor.GROUP_SIZES] = sum(self.grouping.sizes)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from blockdsl.backends.cpu.runtime import abi, claims, stalls, workers
+from blockdsl.backends.cpu.runtime import abi, atomic_lock, claims, stalls, workers
 from blockdsl.backends.cpu.runtime.abi import Descriptor, Pool, Status, field, get, put
 from blockdsl.backends.cpu.runtime.jobs import (
     SIGNAL_NANOSECONDS,
@@ -238,7 +238,8 @@ def _launch(f: Function) -> None:
         stalls.await_helpers(job, thread)
         f.call("PyEval_RestoreThread", "void", [get(thread, Runner.STATE, "ptr")])
 
-    f.if_else(tiny, alone, without_the_gil)
+    with atomic_lock.counted(job):
+        f.if_else(tiny, alone, without_the_gil)
     free(atomic_rmw(pool_word(f, Pool.SPARE_SCRATCH), "xchg", block))
     with f.if_then(is_set(get(job, Job.RAISED)), likely=False):
         f.call("PyErr_Restore", "void", [get(job, Job.EXCEPTION + n, "ptr") for n in range(3)])
