@@ -149,6 +149,9 @@ def test_a_sigmoid_tests_no_range_and_keeps_its_subnormal_results():
     with np.errstate(all="ignore"):
         sigmoid, power = 1 / (1 + np.exp(-x)), np.exp(x)
         np.testing.assert_allclose(out, [sigmoid, x * sigmoid, 1 + power, power], 2e-5, 2e-45)
+    on_amd = np.zeros_like(out)
+    assert "fdiv" not in run(activations, x, on_amd, target="gfx942").asm["llir"]
+    np.testing.assert_allclose(on_amd, out, 1e-6, 2e-45)
     assert 0 < out[0, 2] < 2.0**-126 and "div." not in ptx
     assert ptx.count("ex2.approx.ftz.f32") == ptx.count("ex2.approx.f32") == 8
 
@@ -218,3 +221,23 @@ def test_a_saturating_cast_to_a_byte_is_one_instruction():
     x, out = np.array([-1e9, -3.7, np.nan, 128], np.float32), np.ones(4, np.int8)
     ptx = run(quantize, x, out).asm["ptx"]
     assert out.tolist() == [-128, -3, 0, 127] and "min." not in ptx
+
+
+@blockdsl.kernel
+def add_columns(x, rows, out, count):
+    i, j = bl.arange(0, 64), bl.arange(0, 32)
+    starts, total = x + bl.load(rows + i)[:, None] * 64, bl.zeros((64, 32), bl.int32)
+    for tile in range(count):
+        total += bl.load(starts + tile * 32 + j)
+    bl.store(out + i[:, None] * 32 + j, total)
+
+
+def test_a_loop_moves_each_of_its_pointers_once():
+    x, rows = np.arange(64 * 64, dtype=np.int32).reshape(64, 64), np.arange(64)[::-1].astype("i4")
+    args = x, rows, np.zeros((64, 32), np.int32), 2
+    run(add_columns, *args)
+    np.testing.assert_array_equal(args[2], (x[:, :32] + x[:, 32:])[::-1])
+    program, _ = after("simplify_threads", add_columns, args, "sm_80")
+    assert [node.op for node in Schedule(program.body)[last_loop(program).body]].count(
+        Op.INDEX
+    ) == 1

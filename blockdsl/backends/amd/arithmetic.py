@@ -9,6 +9,7 @@ from blockdsl.backends.amd.registers import Register, Registers, pack, runs, to_
 from blockdsl.backends.amd.thread import Thread
 from blockdsl.backends.llvm.alu import Alu, alu_rules
 from blockdsl.backends.llvm.builder import Value
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.dtypes import FP8S, DType, fp16, fp32, i16
 from blockdsl.ir.ops import Group, Op, group
 from blockdsl.ir.pattern import Pat, Rules
@@ -87,6 +88,11 @@ def _has_packed_form(thread: Thread, node: UOp) -> bool:
     if node.op in _PACKED_HALF_OPS:
         return node.dtype is fp16
     return node.op in _PACKED_OPS and node.dtype in thread.chip.packed
+
+
+@arithmetic_rules.rule(Pat(ThreadOp.RCP, "x"))
+def _reciprocal(thread: Thread, node: UOp, x: UOp) -> Registers:
+    return unpack(*(register.value.intrinsic("amdgcn.rcp") for register in thread.registers[x]))
 
 
 @arithmetic_rules.rule(Pat(Group.ELEMENTWISE))

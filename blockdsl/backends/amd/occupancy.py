@@ -11,7 +11,14 @@ from blockdsl.backends.amd.chips import AmdChip
 from blockdsl.backends.options import Options
 
 MFMA_REGISTERS = 64  # LLVM ends the process if an instruction's operands do not fit.
-FEW_REGISTERS = 12  # Giving up more than so many would cost the scheduler too much.
+FEW_REGISTERS = 16  # Giving up more than so many would cost the scheduler too much.
+
+_VALUE = re.compile(r"%v\d+")
+_COMPUTES = re.compile(
+    r"  (%v\d+) = (\w+element|shufflevector|bitcast|select|f\w+|and|x?or"
+    r"|call [^@]*@llvm\.(fma|fabs|maxnum|minnum|exp2|amdgcn\.exp2|amdgcn\.rcp)\.\w+\()"
+)
+_ENDS_BLOCK = re.compile(r"  (br|ret|switch|unreachable)\b|\S")
 
 
 def register_limit(chip: AmdChip, threads: int, options: Options) -> int | None:
@@ -49,4 +56,32 @@ def with_one_more_program(llir: str, chip: AmdChip, used: int, shared_bytes: int
     limit = chip.registers_for(waves)
     if used - limit > FEW_REGISTERS or chip.resident(threads, limit, shared_bytes) < programs:
         return None
-    return llir.replace(size[0], f'{size[0]} "amdgpu-waves-per-eu"="{waves}"')
+    return _depth_first(llir).replace(size[0], f'{size[0]} "amdgpu-waves-per-eu"="{waves}"')
+
+
+def _depth_first(llir: str) -> str:
+    """Move each instruction that only computes down to its first use in its basic block.
+
+    The renderer applies an op to all of a thread's elements before the next op. LLVM's scheduler
+    stays near that order, and would spill sooner than finish one element first.
+    """
+    lines: list[str] = []
+    waiting: dict[str, str] = {}  # the line that computes each value
+
+    def place(line: str) -> None:
+        stack = [(line, iter(_VALUE.findall(line)))]
+        while stack:
+            if needed := next((name for name in stack[-1][1] if name in waiting), None):
+                text = waiting.pop(needed)
+                stack.append((text, iter(_VALUE.findall(text))))
+            else:
+                lines.append(stack.pop()[0])
+
+    for line in llir.splitlines():
+        if computed := _COMPUTES.match(line):
+            waiting[computed[1]] = line
+            continue
+        while waiting and _ENDS_BLOCK.match(line):
+            place(waiting.popitem()[1])
+        place(line)
+    return "\n".join(lines)

@@ -65,22 +65,6 @@ def divide_by_power_of_two(node: UOp, x: UOp, c: UOp) -> UOp | None:
     return raised >> shift if node.op is Op.IDIV else x - (raised & -c.arg)
 
 
-@general.rule(
-    Pat(Op.FDIV, "a", Pat(Op.ADD, Pat(Op.EXP2, name="e"), Pat(Op.CONST, name="c")), arg=None)
-)
-def divide_by_sum_with_exponential(division: UOp, a: UOp, e: UOp, c: UOp) -> UOp | None:
-    """Multiply by the reciprocal, as in a sigmoid, with no test for a divisor that is out of range.
-
-    The divisor is at least 1, so a quarter of it has a reciprocal that is not subnormal.
-    """
-    if division.dtype is not fp32 or c.arg < 1:
-        return None
-    inverse = e.mulacc(0.25, c.arg / 4).alu(ThreadOp.RCP)
-    if a.op is Op.CONST and abs(a.arg) >= 1:
-        return inverse * float(a.arg / 4)
-    return a.alu(Op.MUL, inverse * 0.25, arg=Rounding.NEAREST)
-
-
 @general.rule(Pat(Group.UNARY | Group.BINARY))
 def widen_bytes(node: UOp) -> UOp | None:
     """Extend 8-bit operands, since the high bits of a byte's 32-bit register are arbitrary."""

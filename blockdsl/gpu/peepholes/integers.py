@@ -172,3 +172,13 @@ def add_terms_in_turn(facts: Facts, index: UOp, pointer: UOp, offset: UOp) -> UO
     for term in (*fixed, *summed, *narrow):
         pointer = pointer.index(term)
     return pointer
+
+
+@integer_rules.rule(Pat(Op.INDEX, Pat(Op.INDEX, "pointers", "step"), "offset"))
+def add_step_last(facts: Facts, index: UOp, pointers: UOp, step: UOp, offset: UOp) -> UOp | None:
+    """Add an offset before a loop, to pointers that take their registers there in any case."""
+    is_fixed = not (facts.is_in_loop[pointers] or facts.is_in_loop[offset])
+    fits = offset.op is Op.EXPAND and as_scalar(pointers) is None
+    return (
+        pointers.index(offset).index(step) if is_fixed and fits and facts.is_in_loop[step] else None
+    )

@@ -7,8 +7,9 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
-from blockdsl.backends.amd import link
-from tests.backends.nvidia.test_occupancy import compiled
+from blockdsl.backends.amd import CHIPS, link
+from blockdsl.backends.amd.occupancy import with_one_more_program
+from blockdsl.sim import run_amdgpu
 
 
 @blockdsl.kernel
@@ -44,8 +45,27 @@ def test_no_limit_is_the_default():
     assert registers("gfx942") > 128
 
 
+@blockdsl.kernel
+def ratio(x, repeats, SIZE: bl.constexpr):
+    at = x + bl.arange(0, SIZE)
+    for _ in range(repeats):
+        a, b = bl.load(at).to(bl.float32), bl.load(at + SIZE).to(bl.float32)
+        bl.store(at, a * b / (a * a + b))
+
+
+def test_a_kernel_that_is_reordered_for_its_registers_computes_the_same():
+    x, y = np.tile(np.linspace(1, 3, 1024, dtype=np.float16), (2, 1))
+    llir = ratio.compile(x, 2, 512, target="gfx942").binary.llir
+    bounded = with_one_more_program(llir, CHIPS["gfx942"], 70, 0)
+    assert bounded.count("\n") == llir.rstrip().count("\n") and "waves-per-eu" in bounded
+    for text, array in ((llir, x), (bounded, y)):
+        run_amdgpu(text, [array, 2], target="gfx942", grid=1, threads=256)
+    assert x[0] != 1 and (x == y).all()
+
+
 def test_a_few_registers_are_given_up_for_one_more_program():
-    binary = compiled(16384, "gfx942", num_warps=16).binary
+    x = np.zeros(65536, np.float16)
+    binary = ratio.compile(x, 1, 32768, target="gfx942", num_warps=16).binary
     free = link.machine_for("gfx942").assembly(link.optimized(binary.llir, "gfx942"))
     text = link.assembly(binary.llir, "gfx942")
     code = link.generated(link.machine_for("gfx942").object_code, binary.llir, "gfx942", 0)

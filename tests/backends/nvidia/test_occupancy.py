@@ -18,8 +18,8 @@ def gate_gradients(x, SIZE: bl.constexpr):
     bl.store(at + SIZE, c * b * gate * (1 - gate))
 
 
-def compiled(size, target="sm_80", **options):
-    return gate_gradients.compile(np.zeros(3 * size, np.float16), size, target=target, **options)
+def compiled(size, **options):
+    return gate_gradients.compile(np.zeros(3 * size, np.float16), size, target="sm_80", **options)
 
 
 @pytest.mark.parametrize(
