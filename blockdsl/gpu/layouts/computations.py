@@ -231,6 +231,8 @@ class Dot(Computation):
         super().__init__(node, node.src, costs, frequency)
         self.choices, self.in_registers = choices, in_registers
         self._by_operands: dict[tuple[Layout, ...], Placement] = {}
+        self._candidates: list[Placement] = []
+        self._taking: dict[object, Placement | None] = {}
 
     def _need(self, position: int, value: Value, layout: Layout) -> Need:
         rereads = position < 2 and self.costs.is_reread(layout, value.node.dtype.itemsize)
@@ -248,17 +250,23 @@ class Dot(Computation):
         return self._by_operands[key]
 
     def candidates(self) -> list[Placement]:
-        return list(map(self._of, self.choices))
+        self._candidates = self._candidates or list(map(self._of, self.choices))
+        return self._candidates
 
     def giving(self, layout: Layout) -> Placement | None:
         layout = layout.compact()
         return next((x for x in (*self.current, *self.candidates()) if x.result == layout), None)
 
     def taking(self, position: int, layout: Layout) -> Placement | None:
-        """Return the choice that keeps the operand in its warps, and moves it least in them."""
         if position == 2 or position not in self.in_registers:
             return self.giving(layout) if position == 2 else None
-        layout, itemsize = layout.compact(), self.operands[position].dtype.itemsize
+        if (key := (position, layout.lanes, layout.warps, *self.current)) not in self._taking:
+            self._taking[key] = self._nearest(position, layout.compact())
+        return self._taking[key]
+
+    def _nearest(self, position: int, layout: Layout) -> Placement | None:
+        """Return the choice that keeps an operand in its warps, and moves it least in them."""
+        itemsize = self.operands[position].dtype.itemsize
 
         def near(choices: Iterable[MmaLayouts]) -> list[MmaLayouts]:
             return [x for x in choices if (x.b if position else x.a).warps == layout.warps]

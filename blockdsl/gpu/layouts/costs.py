@@ -19,7 +19,9 @@ from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 
-GLOBAL_ACCESS = 12  # an instruction, with its address, its mask and its place in the queue
+GLOBAL_ACCESS = (
+    12  # for 32 lanes of an instruction, with its address, its mask and its place in the queue
+)
 CACHE_LINE, LINE_BYTES = 2, 128  # for each line that a warp's access touches
 SECTOR, SECTOR_BYTES = 1, 32  # for each sector that a store sends on, however little of it
 BANK_CYCLE = 2  # for which an access to shared memory, or a shuffle, keeps the banks busy
@@ -81,7 +83,7 @@ class Costs:
         """Return the cost of an access whose index bits step by `strides` bytes, where known."""
         steps = [strides.get(base, LINE_BYTES) for base in layout.lanes if base]
         lines, sectors = (1 << sum(x >= size for x in steps) for size in (LINE_BYTES, SECTOR_BYTES))
-        each = GLOBAL_ACCESS + CACHE_LINE * lines + SECTOR * sectors * storing
+        each = GLOBAL_ACCESS * self._word_cycles + CACHE_LINE * lines + SECTOR * sectors * storing
         return each * (layout.length >> len(pattern.vector_in(layout)))
 
     def shared_access(

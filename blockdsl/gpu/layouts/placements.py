@@ -53,6 +53,7 @@ class Need:
     layout: Layout
     dot_operand: bool
     live: int  # the cost of holding it through the loops that read it
+    placements: list[Placement] = dataclasses.field(default_factory=list)  # that have this need
     _deliveries: dict[Placement, int] = dataclasses.field(default_factory=dict)
 
     def cost_from(self, placement: Placement) -> int:
@@ -152,4 +153,7 @@ class Computation:
                 needs[self._need(position, value, own.compact())] = own
         if self.values:
             cost += self.costs.spills(result, self.values[0].node.dtype.itemsize)
-        return Placement(self, layout, cost * self.frequency, needs, result, mma)
+        placement = Placement(self, layout, cost * self.frequency, needs, result, mma)
+        for need in needs:
+            need.placements.append(placement)
+        return placement

@@ -163,17 +163,18 @@ class _Search:
         while pending:
             computation = pending.pop()
             if len(computation.current) > 1:
-                needs = [need for value in computation.values for need in _needs_of(value)]
-                used = {need.provider() for need in needs}
+                used = {need.provider() for need in _needs_of(computation)}
                 if used and len(used) < len(computation.current):
                     computation.current = [x for x in computation.current if x in used]
                     pending += [read.value.maker for read in computation.reads]
 
 
-def _needs_of(value: Value) -> Iterator[Need]:
-    for reader, _ in value.readers:
-        for placement in reader.current:
-            yield from (need for need in placement.needs if need.value is value)
+def _needs_of(computation: Computation) -> Iterator[Need]:
+    """Yield what the current placements need of the computation's values."""
+    for value in computation.values:
+        for reader, _ in value.readers:
+            for placement in reader.current:
+                yield from (need for need in placement.needs if need.value is value)
 
 
 class _Cut:
@@ -188,11 +189,13 @@ class _Cut:
         self.dropped: dict[Placement, Hashable] = {}
         for computation, new in move.items():
             self._add_choices(computation, new)
-        changing = dict.fromkeys(each.computation for each in (*self.added, *self.dropped))
-        values = [value for each in changing for value in each.values]
-        values += [read.value for each in changing for read in each.reads]
-        for value in dict.fromkeys(values):
-            self._add_needs(value)
+        changing = (*self.added, *self.dropped)
+        needs = [need for each in changing for need in each.needs]
+        for computation in dict.fromkeys(each.computation for each in changing):
+            needs += _needs_of(computation)
+        for need in dict.fromkeys(needs):
+            staying = [x for x in need.placements if x in x.computation.current]
+            self._add_need(need, staying, [x for x in need.placements if x in self.added])
 
     def apply(self) -> list[Computation]:
         """Make the best part of the move, and return the computations that it changes."""
@@ -220,24 +223,11 @@ class _Cut:
                 copy = words(new.result, computation.node.dtype.itemsize)  # is live beside the old
                 graph.taking_without(new, old, copy * computation.frequency // LIVE_REGISTERS)
 
-    def _add_needs(self, value: Value) -> None:
-        needers: dict[Need, list[Placement]] = collections.defaultdict(list)
-        for reader in dict.fromkeys(reader for reader, _ in value.readers):
-            new = self.move.get(reader)
-            for placement in (*reader.current, new) if new in self.added else reader.current:
-                assert placement is not None
-                for need in placement.needs:
-                    if need.value is value:
-                        needers[need].append(placement)
-        for need, placements in needers.items():
-            self._add_need(need, placements)
-
-    def _add_need(self, need: Need, placements: list[Placement]) -> None:
-        """Charge for a need once if any of these placements is there after the move."""
+    def _add_need(self, need: Need, staying: list[Placement], coming: list[Placement]) -> None:
+        """Charge for a need once if any of these old or new placements is there after the move."""
         graph, old = self.graph, need.provider()
         new = self.move.get(need.value.maker, old)
         before, after = need.cost_from(old), need.cost_from(new)
-        staying = [x for x in placements if x not in self.added]
         if any(x not in self.dropped for x in staying):
             if after != before:
                 graph.taking(self.dropped[old] if after > before else new, after - before)
@@ -247,7 +237,7 @@ class _Cut:
             graph.taking(unneeded, -before - need.live)
             if after > before:
                 graph.taking_without(self.dropped[old], unneeded, after - before)
-        if coming := [x for x in placements if x in self.added]:
+        if coming:
             needed = self._joined(coming, when_all=False)
             graph.taking(needed, after + need.live)
             if after < before:
