@@ -17,6 +17,7 @@ class Merge(NamedTuple):
     size: int
     inner_axes: int  # how many of a block's own axes come after the one that counts the programs
     repeatable: bool  # running a program twice leaves memory as running it once does
+    gathers: bool = False  # a vector takes one element from each program, and no run from one
 
 
 @dataclasses.dataclass(frozen=True)

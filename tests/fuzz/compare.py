@@ -136,14 +136,18 @@ def _using(backend):
 
 
 def _merging(inner_axes, grid):
-    """Merges along the longest axis of the grid, and puts the group's axis where the case says."""
+    """Merges along the longest axis of the grid, and puts the group's axis where the case says.
+
+    With -1 it goes last, and the accesses gather.
+    """
     plan = cpu_compile.plan_merge
 
     def replanned(*args):
         found = plan(*args)
         if found is None or inner_axes is None:
             return found
-        return found._replace(axis=grid.index(max(grid)), inner_axes=inner_axes)
+        axis, gathers = grid.index(max(grid)), inner_axes < 0
+        return found._replace(axis=axis, inner_axes=max(inner_axes, 0), gathers=gathers)
 
     return mock.patch.object(cpu_compile, "plan_merge", replanned)
 

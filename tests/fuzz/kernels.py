@@ -36,7 +36,7 @@ class Kernels(Statements):
         options |= {"large": True} if self.chance(0.12) else {}
         if max(self.grid) > 1 and not around_products and self.chance(0.5):
             sizes = [size for size in (2, 4, 8) if size <= max(self.grid)]
-            options |= {"merge_programs": self.choice(sizes), "inner_axes": self.randint(0, 3)}
+            options |= {"merge_programs": self.choice(sizes), "inner_axes": self.randint(-1, 3)}
         options |= {"shared_kib": self.choice((2, 8, 16, 32))} if self.chance(0.15) else {}
         return Draft(statements, self.arguments, self.grid, options)
 

@@ -45,7 +45,9 @@ class Context(NamedTuple):
 
 
 def lower_accesses(program: Program, context: Context) -> Program:
-    return addressing.lower_accesses(program, context.options.bounds_check, context.cpu.lanes())
+    options, lanes = context.options, context.cpu.lanes()
+    gathers = options.merge is not None and options.merge.gathers
+    return addressing.lower_accesses(program, options.bounds_check, lanes, transposes=not gathers)
 
 
 def chunk_dot_loops(program: Program, context: Context) -> Program:
@@ -111,7 +113,7 @@ def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> C
     if not is_merged:
         with program.graph.active():
             simplified = trace.after(COMMON_PASSES[-1].name)
-            grouping = plan_merge(program, simplified, options.merge_programs, cpu.lanes())
+            grouping = plan_merge(program, simplified, options.merge_programs, cpu)
     binary = generate(fused, cpu, context.contracts, False, grouping, options.merge)
     return dataclasses.replace(binary, cooperative=options.launch_cooperative_grid)
 

@@ -25,8 +25,7 @@ def numbers(*shape):
 def merged(name, kernel, *args, size):
     """Return the program of a group as the pass `name` leaves it."""
     compiled = kernel.compile(*args)
-    axis, _, inner_axes, repeatable, _ = compiled.binary.grouping
-    context = Context(CPUS["avx2"], Options(merge=Merge(axis, size, inner_axes, repeatable)))
+    context = Context(CPUS["avx2"], Options(merge=compiled.binary.grouping.merge(size)))
     passes = MERGED_PASSES[: [step.name for step in MERGED_PASSES].index(name) + 1]
     return run_passes(compiled.program, passes, context, Trace(verify=True))
 
@@ -199,6 +198,25 @@ def test_programs_that_fill_a_vector_are_merged_only_if_every_core_has_work():
             assert list(binary.groups) == sizes and (y == x.cumsum(1)).all()
     finally:
         words[Pool.CORES] = own
+
+
+@blockdsl.kernel
+def centre(x, y, n):
+    i = bl.arange(0, 16)
+    row = bl.load(x + bl.program_id(0) * n + i, i < n, -99)
+    bl.store(y + bl.program_id(0) * n + i, row - bl.max(row), i < n)
+
+
+@pytest.mark.parametrize("n", [10, 16])
+def test_small_ragged_rows_are_gathered_where_masks_are_slow(n, processor):
+    x, y = numbers(21, n), numbers(21, n)
+    grouping = centre[21](x, y, n, merge_programs=8).binary.grouping
+    assert (y == x - x.max(1, keepdims=True)).all()
+    assert grouping.gathers == (n == 10 and not processor.cheap_masks)
+    (store,) = nodes(merged("lower_accesses", centre, x, y, n, size=8), Op.STORE)
+    assert store.operand("pointer").shape == ((16, 8) if grouping.gathers else (8, 16))
+    with pytest.raises(blockdsl.KernelFault, match=rf"offset {11 * n + 3} .* program \(11, 0, 0\)"):
+        centre[21](x, numbers(11 * n + 3), n, merge_programs=8)
 
 
 def buffer_of(x):

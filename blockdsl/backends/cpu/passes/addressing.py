@@ -61,14 +61,15 @@ _SHORTEST_AXIS = 32  # that is worth splitting into rows
 _SHORT_ROW = 64  # Up to this length, finding a row at run time costs more than reading it.
 
 
-def lower_accesses(program: Program, checked: bool, lanes: int) -> Program:
-    lowering = _Lowering(checked, lanes)
+def lower_accesses(program: Program, checked: bool, lanes: int, transposes: bool) -> Program:
+    """Lower every access. Unless it `transposes`, each keeps the order of its axes."""
+    lowering = _Lowering(checked, lanes, transposes)
     return program.with_body(transform(program.body, lowering.change))
 
 
 class _Lowering:
-    def __init__(self, checked: bool, lanes: int) -> None:
-        self.checked, self.lanes = checked, lanes
+    def __init__(self, checked: bool, lanes: int, transposes: bool) -> None:
+        self.checked, self.lanes, self.transposes = checked, lanes, transposes
         self.simplify = Simplifier()
         self.addresses = AddressAnalysis(self.simplify)
         self.recombiner, self.runs = Recombiner(self.simplify), RunAnalysis(self.simplify)
@@ -214,7 +215,7 @@ class _Lowering:
             boxed = _unboxed(mask)
         # The axis that is contiguous in memory goes last.
         order = list(range(len(pointer.shape)))
-        if spacing is not None:
+        if spacing is not None and self.transposes:
             order.sort(key=lambda axis: _is_unit(spacing.strides[axis]) and pointer.shape[axis] > 1)
         back = sorted(order, key=order.__getitem__)
         lowered = pointer.permute(order)

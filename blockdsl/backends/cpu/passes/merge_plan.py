@@ -10,6 +10,7 @@ Merging pays where a program alone cannot make good use of a vector or a cache l
     scalars and columns      each program has one lane, so the group's axis goes last
     short rows that adjoin   it goes before the last axis, and the two make one long row
     rows that are shuffled   it goes last, so that a scan or a sort moves nothing between lanes
+    small ragged rows        it goes last, and gathers take the place of slow masked accesses
     other small blocks       it goes first, and the programs share their checks and scalar work
 """
 
@@ -20,9 +21,11 @@ from typing import NamedTuple
 
 from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.analysis.aliasing import may_alias
+from blockdsl.analysis.ranges import range_of
 from blockdsl.backends.cpu.passes.grid_order import slopes_along
 from blockdsl.backends.cpu.passes.merge import MERGEABLE, varying_nodes
 from blockdsl.backends.cpu.runtime.abi import CACHE_LINE, Grouping, Need
+from blockdsl.backends.cpu.target import Cpu
 from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.shapes import MAX_BLOCK_NUMEL, MAX_RANK, axis_bits, log2
@@ -42,13 +45,12 @@ _LOOP_WEIGHT = 16  # An access in a loop counts for so many outside it.
 
 class _Access(NamedTuple):
     pointer: UOp
+    mask: UOp
     weight: int
     row: int | None  # how many adjacent elements its last axis has; None if it is not evenly spaced
 
 
-def plan_merge(
-    source: Program, simplified: Program, size: int | None, lanes: int
-) -> Grouping | None:
+def plan_merge(source: Program, simplified: Program, size: int | None, cpu: Cpu) -> Grouping | None:
     """Return how to merge a kernel, given its UOps before and after the common passes.
 
     `size` is the launch option `merge_programs`.
@@ -61,13 +63,14 @@ def plan_merge(
         return None
     if (repeatable := _may_repeat(body, nodes)) is None:
         return None
-    accesses = list(_accesses(body, AddressAnalysis(Simplifier()), 1))
+    addresses, lanes = AddressAnalysis(Simplifier()), cpu.lanes()
+    accesses = list(_accesses(body, addresses, 1))
     largest = max((node.numel for node in nodes), default=1)
     adjoining = {axis: _adjoining(accesses, axis) for axis in axes}
     axis = max(axes, key=lambda axis: sum(access.weight for access in adjoining[axis][0]))
     adjoin, others = adjoining[axis]
     inner_axes, sizes, row = MAX_RANK, list[int](), largest
-    is_even = all(access.row for access in others)
+    is_even, gathers = all(access.row for access in others), False
     if adjoin and sum(x.weight for x in adjoin) >= sum(x.weight for x in others):
         row = max(adjoin, key=lambda access: access.weight).row or 1
         inner_axes, sizes = int(row > 1), [length // row for length in _ROW_LENGTHS]
@@ -76,7 +79,8 @@ def plan_merge(
     elif is_even and _shuffles(nodes, lanes) > log2(lanes) * sum(x.pointer.numel for x in others):
         inner_axes, sizes = 0, [lanes]  # Each access then pays for a transpose.
     elif is_even and largest <= _SMALL_BLOCK:
-        sizes = [_ROWS_TOGETHER]
+        gathers = not cpu.cheap_masks and any(_is_ragged(x, addresses, lanes) for x in others)
+        inner_axes, sizes = (0, [lanes]) if gathers else (MAX_RANK, [_ROWS_TOGETHER])
     if size is not None:
         sizes = [size] if size * largest <= MAX_BLOCK_NUMEL else []
     else:
@@ -84,7 +88,7 @@ def plan_merge(
         if _diverges(body, axis):  # A group takes as long as its slowest program.
             sizes = sizes[:1] if _suits_masks(accesses) else []
     need = Need.FORCED if size is not None else Need.LANES if row < lanes else Need.OPTIONAL
-    return Grouping(axis, tuple(sizes), inner_axes, repeatable, need) if sizes else None
+    return Grouping(axis, tuple(sizes), inner_axes, repeatable, gathers, need) if sizes else None
 
 
 def _may_repeat(body: Region, nodes: Sequence[UOp]) -> bool | None:
@@ -111,8 +115,8 @@ def _accesses(body: Region, addresses: AddressAnalysis, repeats: int) -> Iterato
             factor = _LOOP_WEIGHT if effect.op in Group.LOOP else 1
             yield from _accesses(inner, addresses, repeats * factor)
         if effect.op in Group.MEMORY:
-            pointer = effect.operand("pointer")
-            yield _Access(pointer, pointer.numel * repeats, _row_length(pointer, addresses))
+            pointer, mask = effect.operands("pointer", "mask")
+            yield _Access(pointer, mask, pointer.numel * repeats, _row_length(pointer, addresses))
 
 
 def _row_length(pointer: UOp, addresses: AddressAnalysis) -> int | None:
@@ -138,6 +142,14 @@ def _adjoining(accesses: Sequence[_Access], axis: int) -> tuple[list[_Access], l
         elif slope != 0:
             others.append(access)
     return adjoin, others
+
+
+def _is_ragged(access: _Access, addresses: AddressAnalysis, lanes: int) -> bool:
+    """Return whether a row's mask may end in the middle of a vector."""
+    if not access.mask.shape:
+        return False
+    size, end = access.mask.shape[-1], addresses.guarded_bounds(access.mask)[0].upper[-1]
+    return range_of(end).divisor < min(size, lanes)
 
 
 def _shuffles(nodes: Sequence[UOp], lanes: int) -> int:

@@ -28,7 +28,7 @@ import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from blockdsl.backends.options import MAX_GROUP_SIZE
+from blockdsl.backends.options import MAX_GROUP_SIZE, Merge
 from blockdsl.errors import Location
 from blockdsl.ir.dtypes import DType
 
@@ -168,7 +168,11 @@ class Grouping(NamedTuple):
     sizes: tuple[int, ...]  # A launch takes the largest that leaves few programs over.
     inner_axes: int
     repeatable: bool
+    gathers: bool
     need: Need
+
+    def merge(self, size: int) -> Merge:
+        return Merge(self.axis, size, self.inner_axes, self.repeatable, self.gathers)
 
 
 class Site(NamedTuple):

@@ -14,7 +14,6 @@ from blockdsl.backends.cpu import target
 from blockdsl.backends.cpu.runtime import abi, loader
 from blockdsl.backends.cpu.runtime.printing import PrintSite, printer
 from blockdsl.backends.llvm.machine import Machine
-from blockdsl.backends.options import Merge
 from blockdsl.errors import (
     DeviceError,
     KernelFault,
@@ -155,8 +154,7 @@ class CpuBinary(Binary):
         """Return the code for groups of `size` programs, which is compiled on first use."""
         assert self.grouping and self.recompile
         if size not in self.groups:
-            axis, _, inner_axes, repeatable, _ = self.grouping
-            made = self.recompile(merge=Merge(axis, size, inner_axes, repeatable))
+            made = self.recompile(merge=self.grouping.merge(size))
             assert isinstance(made, CpuBinary)
             self.groups.setdefault(size, made)
         return self.groups[size]
