@@ -146,6 +146,10 @@ def unmergeable(x, counter, WHY: bl.constexpr):
         bl.store(x + p, bl.atomic_add(counter, 1))
     elif WHY == "an address is overwritten":
         bl.store(x + bl.load(x + p), 0)
+    elif WHY == "counts without atomics":
+        bl.store(counter + bl.load(x + p), bl.load(counter + bl.load(x + p)) + 1)
+    elif WHY == "sums without atomics":
+        bl.store(counter, bl.load(counter) + bl.load(x + p))
     elif WHY == "prints":
         bl.device_print("p", p)
     else:
@@ -154,7 +158,16 @@ def unmergeable(x, counter, WHY: bl.constexpr):
 
 @pytest.mark.parametrize(
     "why",
-    ["waits", "uses an atomic's result", "an address is overwritten", "prints", "volatile", ""],
+    [
+        "waits",
+        "uses an atomic's result",
+        "an address is overwritten",
+        "counts without atomics",
+        "sums without atomics",
+        "prints",
+        "volatile",
+        "",
+    ],
 )
 def test_what_may_not_be_merged(why):
     arrays = np.zeros((9,), "int32"), np.zeros(1, "int32")

@@ -68,6 +68,8 @@ def plan_merge(source: Program, simplified: Program, size: int | None, cpu: Cpu)
     largest = max((node.numel for node in nodes), default=1)
     adjoining = {axis: _adjoining(accesses, axis) for axis in axes}
     axis = max(axes, key=lambda axis: sum(access.weight for access in adjoining[axis][0]))
+    if _may_collide(body, axis):
+        return None
     adjoin, others = adjoining[axis]
     inner_axes, sizes, row = MAX_RANK, list[int](), largest
     is_even, gathers = all(access.row for access in others), False
@@ -107,6 +109,22 @@ def _may_repeat(body: Region, nodes: Sequence[UOp]) -> bool | None:
     needs = dependences(body)
     behind = toposort(deciding, lambda node: needs.get(node, node.src))
     return False if changing.isdisjoint(behind) else None
+
+
+def _may_collide(body: Region, axis: int) -> bool:
+    """Return whether neighbours seem to update the same elements with plain loads and stores.
+
+    That is a race. But it gives the right result on one thread, and would not in lockstep.
+    """
+    effects, needs = list(all_effects(body)), dependences(body)
+    read = [effect.operand("pointer") for effect in effects if effect.op is Op.LOAD]
+    for store in (effect for effect in effects if effect.op is Op.STORE):
+        if any(may_alias(store.operand("pointer"), pointer) for pointer in read):
+            behind = toposort(store.operands("pointer"), lambda node: needs.get(node, node.src))
+            has_id = any(node.op is Op.PROGRAM_ID and node.arg == axis for node in behind)
+            if not has_id or any(node.op is Op.LOAD for node in behind):
+                return True
+    return False
 
 
 def _accesses(body: Region, addresses: AddressAnalysis, repeats: int) -> Iterator[_Access]:
