@@ -6,13 +6,14 @@ import pytest
 import blockdsl
 import blockdsl.language as bl
 from blockdsl.gpu.ir.async_ops import AsyncOp, TmaTile
-from blockdsl.gpu.ir.thread_ops import ThreadOp
+from blockdsl.gpu.ir.thread_ops import StoreWait, ThreadOp
 from blockdsl.gpu.tma.polynomials import Term, expand_polynomial
 from blockdsl.gpu.tma.tiles import tma_boxes
 from blockdsl.ir.dtypes import fp16, i32
 from blockdsl.ir.ops import Op
 from blockdsl.ir.uop import Graph, Type, UOp
 from tests.gpu.stages import after, effects, names
+from tests.gpu.test_tma_forms import history
 from tests.ir.programs import array, param
 
 X, OUT = np.zeros(1 << 14, np.float16), np.zeros(1 << 14, np.float16)
@@ -87,3 +88,33 @@ def test_a_lone_load_that_vectorises_stays_a_plain_load():
     program, context = after("store_by_tma", square, (X, OUT, 100, 48, 80), "sm_90a")
     assert names(program.body)[0] == "LOAD"
     assert [spec.argument for spec in context.tensor_maps] == [1]
+
+
+def test_stores_in_a_loop_share_one_wait_an_iteration_later():
+    args = (X, np.zeros(1 << 14, np.float32), 3, 2048, 32, False)
+    program, _ = after("store_by_tma", history, args, "sm_90a")
+    ops = (ThreadOp.TMA_STORE_WAIT, AsyncOp.LOCAL_STORE, ThreadOp.TMA_STORE_COMMIT)
+    wait, *rest, drain = effects(program.body, *ops)
+    assert [effect.op for effect in rest] == [ops[1], ops[1], ops[2], ops[2]]
+    assert (wait.arg, drain.arg) == (StoreWait(0, writes=True), StoreWait(0, writes=False))
+    assert [x.op for x in wait.src] == [Op.ARG] * 2 and [x.op for x in drain.src] == [Op.RESULT] * 2
+
+
+@blockdsl.kernel
+def persistent(x, out, M, tiles, LAG: bl.constexpr):
+    """The store counts its tiles apart from the load, as Triton's persistent matmul does."""
+    i, stored = bl.arange(0, 64), bl.program_id(0) - 8
+    for tile in range(bl.program_id(0), tiles, 8):
+        m, acc = tile // 3 * 64 + i, bl.zeros((64, 64), bl.float32)
+        for k in range(0, M, 64):
+            left = bl.load(x + bl.where(m < M, m, 0)[:, None] * M + k + i)
+            acc = bl.dot(left, bl.load(x + (k + i)[:, None] * 64 + i), acc)
+        stored += 8
+        row = ((stored - LAG) // 3 * 64 + i)[:, None]
+        bl.store(out + row * 64 + i, acc, row < M)
+
+
+@pytest.mark.parametrize("lag, is_masked", [(0, True), (8, False)])
+def test_wrapped_rows_become_a_mask_only_if_the_store_drops_the_same_rows(lag, is_masked):
+    program, _ = after("unwrap_tiles", persistent, (X, OUT, 128, 5, lag), "sm_90a")
+    assert effects(program.body, Op.LOAD)[0].operand("mask").is_const(True) != is_masked
