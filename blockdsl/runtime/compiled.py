@@ -113,7 +113,7 @@ class CompiledKernel:
             self._save()
 
     def _settle(self, outcome: Built | CompilationError) -> None:
-        if isinstance(outcome, Built) and not (self._target.is_gpu or self._target.is_interpreted):
+        if isinstance(outcome, Built) and not self._target.is_interpreted:
             outcome.binary.recompile = self._recompile
         self._outcomes.append(outcome)
         self._trace = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from blockdsl.backends.base import Argument, Binary, Buffer, Grid
 from blockdsl.ir.dtypes import DType
@@ -32,6 +32,9 @@ class GpuBinary(Binary):
     raw_pointers: bool  # whether it may reach memory that is no argument's
     notes: tuple[Note, ...]  # why the code is slower than it could be
     cooperative: bool = dataclasses.field(default=False, kw_only=True)  # a launch option
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
     @abc.abstractmethod

@@ -30,11 +30,18 @@ class PtxBinary(GpuBinary):
     ptx: str
     traps: dict[tuple[str, int], str]  # the message of each silent assertion, by file and line
     tensor_maps: tuple[TensorMapSpec, ...]
-    fallback: PtxBinary | None = None
     fallback_launches: int = 0  # how often a launch through Python has had to run `fallback`
     _completed: dict[object, tuple[Tensor, ...]] = dataclasses.field(
         default_factory=dict, repr=False
     )
+
+    @cached_property
+    def fallback(self) -> PtxBinary:
+        """The same kernel without TMA. Few launches need it, so it is compiled on first use."""
+        assert self.recompile is not None
+        plain = self.recompile(tma=False)
+        assert isinstance(plain, PtxBinary)
+        return plain
 
     @property
     def code(self) -> str:
@@ -52,11 +59,11 @@ class PtxBinary(GpuBinary):
 
     def for_driver(self) -> PtxBinary:
         is_too_new = self.encodes_maps and driver.DRIVER.version < driver.ENCODING_VERSION
-        return self.fallback if self.fallback and is_too_new else self
+        return self.fallback if is_too_new else self
 
     def variant(self, args: Sequence[Argument]) -> tuple[PtxBinary, tuple[Tensor, ...]]:
         """Return the binary to run with these arguments, and its tensor maps."""
-        if self.fallback is None:
+        if not self.tensor_maps:
             return self, ()
         key = tuple([(x.address, x.low, x.high) if isinstance(x, Buffer) else x for x in args])
         if (tensors := self._completed.get(key)) is None:
@@ -69,7 +76,6 @@ class PtxBinary(GpuBinary):
     def launch(self, grid: Grid, args: Sequence[Argument], device: Device) -> None:
         chosen, tensors = self.for_driver().variant(args)
         if (maps := driver.DRIVER.encode_tensor_maps(tensors, device)) is None:
-            assert self.fallback is not None
             chosen, maps = self.fallback, b""
         self.fallback_launches += chosen is not self
         driver.DRIVER.launch(chosen, grid, args, device, maps)

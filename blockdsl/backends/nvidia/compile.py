@@ -43,16 +43,8 @@ NVIDIA_PASSES: tuple[Pass[NvidiaContext], ...] = (
 
 
 def compile_for(program: Program, chip: NvidiaChip, options: Options, trace: Trace) -> PtxBinary:
-    """Compile `program`. If it uses TMA, also compile a fallback for arguments that TMA refuses."""
     program = run_passes(program, BLOCK_PASSES, Context(chip, options), trace)
-    binary = _fitted(program, chip, options, trace)
-    if binary.tensor_maps or binary.encodes_maps:
-        plain = dataclasses.replace(options, tma=False)
-        binary.fallback = _fitted(program, chip, plain, Trace(trace.verify))
-    return binary
 
-
-def _fitted(program: Program, chip: NvidiaChip, options: Options, trace: Trace) -> PtxBinary:
     def new_context(tma: bool) -> NvidiaContext:
         return NvidiaContext(chip, dataclasses.replace(options, tma=options.tma and tma))
 

@@ -133,11 +133,12 @@ def describe(binary: GpuBinary, device: Device, words: Sequence[int], keeper: Ke
     if any(narrow) or len(binary.param_types) > len(words) - 1:  # the last may be for AMD's reports
         raise Unrecordable
     driver, binary = gpu_driver(device), binary.for_driver()
-    fallback = getattr(binary, "fallback", None)
+    has_maps = bool(getattr(binary, "tensor_maps", ()))
+    fallback = vars(binary).get("fallback")  # only if a launch through Python has compiled it
     calls = driver.calls
     launch = calls.launch_cooperative if binary.cooperative else calls.launch
     largest = driver.largest_grid(binary)
-    memo = tensor_maps.empty_memo(binary, words, keeper) if fallback else 0
+    memo = tensor_maps.empty_memo(binary, words, keeper) if has_maps else 0
     fields = {
         Descriptor.GET_CURRENT: driver.entry_point(calls.get_current),
         Descriptor.SET_CURRENT: driver.entry_point(calls.set_current),
@@ -157,7 +158,7 @@ def describe(binary: GpuBinary, device: Device, words: Sequence[int], keeper: Ke
         Descriptor.SHARED_BYTES: binary.shared_bytes,
         Descriptor.FALLBACK: driver.loaded(fallback, device) if fallback else 0,
         Descriptor.FALLBACK_SHARED_BYTES: fallback.shared_bytes if fallback else 0,
-        Descriptor.TENSOR_MAPS: keeper.table(tensor_maps.table(binary, words)) if fallback else 0,
+        Descriptor.TENSOR_MAPS: keeper.table(tensor_maps.table(binary, words)) if has_maps else 0,
         Descriptor.TENSOR_MAP_MEMO: memo,
         Descriptor.PARAMETERS: len(binary.param_types),
     }

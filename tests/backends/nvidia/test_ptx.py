@@ -41,7 +41,7 @@ def test_workloads_on_every_other_chip(name, target):
         ("matmul-aligned-f16", "sm_75", ["mma.sync", "ldmatrix"], ["cp.async"]),
         ("matmul-aligned-f16", "sm_80", ["x4.trans", "cp.async.cg", "st.global.v4"], ["ld.global"]),
         ("matmul-aligned-f16", "sm_90a", ["wgmma", "stmatrix", "bulk_group"], [".global.v4"]),
-        ("matmul-aligned-f16", "sm_120", ["mma.sync", "cp.async.cg"], ["wgmma", "bulk"]),
+        ("matmul-aligned-f16", "sm_120", ["mma.sync", "2d.shared::cta"], ["wgmma", "cp.async.cg"]),
     ],
 )
 def test_instructions(name, target, present, absent):
