@@ -232,6 +232,23 @@ def test_small_ragged_rows_are_gathered_where_masks_are_slow(n, processor):
         centre[21](x, numbers(11 * n + 3), n, merge_programs=8)
 
 
+@blockdsl.kernel
+def negate_tiles(x, y, m, n):
+    rows = bl.program_id(0) * 4 + bl.arange(0, 4)[:, None]
+    columns = bl.program_id(1) * 64 + bl.arange(0, 64)[None, :]
+    on = (rows < m) & (columns < n)
+    bl.store(y + rows * n + columns, -bl.load(x + rows * n + columns, on), on)
+
+
+def test_tiles_that_only_stream_get_long_rows():
+    x, y = numbers(7, 2000), numbers(7, 2000)
+    assert negate_tiles.compile(x, y, 7, 2000).binary.grouping[:2] == (1, (16,))
+    (store,) = nodes(merged("lower_accesses", negate_tiles, x, y, 7, 2000, size=16), Op.STORE)
+    assert store.operand("pointer").shape == (4, 1024)
+    negate_tiles[2, 32](x, y, 7, 2000, merge_programs=16)
+    assert (y == -x).all()
+
+
 def buffer_of(x):
     return Buffer(x.ctypes.data, bl.float32, x.ctypes.data, x.ctypes.data + x.nbytes, HOST, True, x)
 

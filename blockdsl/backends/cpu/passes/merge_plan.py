@@ -8,7 +8,7 @@ or nothing that decides a fault depends on them, so that the replay can leave th
 Merging pays where a program alone cannot make good use of a vector or a cache line:
 
     scalars and columns      each program has one lane, so the group's axis goes last
-    short rows that adjoin   it goes before the last axis, and the two make one long row
+    rows that adjoin         it goes before the last axis, and the two make one long row
     rows that are shuffled   it goes last, so that a scan or a sort moves nothing between lanes
     small ragged rows        it goes last, and gathers take the place of slow masked accesses
     other small blocks       it goes first, and the programs share their checks and scalar work
@@ -37,6 +37,9 @@ from blockdsl.passes.simplify import Simplifier
 _SMALL_BLOCK = 16  # elements
 _SHORT_ROW_BYTES = 2 * CACHE_LINE
 _ROW_LENGTHS = (16, 64, 256)  # in elements, of the merged rows that a launch chooses among
+# A tile with rows of up to so many bytes is too many short streams for the hardware's prefetcher.
+_TILE_ROW_BYTES = 512
+_STREAMED_ROW = 1024  # elements
 _MOST_ELEMENTS = 1 << 16  # of a merged block, so that it stays in the second-level cache
 _ROWS_TOGETHER = 16
 _MOST_NODES = 2000  # A longer program would take seconds to compile again.
@@ -48,6 +51,15 @@ class _Access(NamedTuple):
     mask: UOp
     weight: int
     row: int | None  # how many adjacent elements its last axis has; None if it is not evenly spaced
+
+
+class _Layout(NamedTuple):
+    """A way to merge, in the terms of `Grouping`. A program alone has vectors of up to `row`."""
+
+    inner_axes: int
+    sizes: list[int]
+    row: int
+    gathers: bool = False
 
 
 def plan_merge(source: Program, simplified: Program, size: int | None, cpu: Cpu) -> Grouping | None:
@@ -63,34 +75,58 @@ def plan_merge(source: Program, simplified: Program, size: int | None, cpu: Cpu)
         return None
     if (repeatable := _may_repeat(body, nodes)) is None:
         return None
-    addresses, lanes = AddressAnalysis(Simplifier()), cpu.lanes()
+    addresses = AddressAnalysis(Simplifier())
     accesses = list(_accesses(body, addresses, 1))
-    largest = max((node.numel for node in nodes), default=1)
     adjoining = {axis: _adjoining(accesses, axis) for axis in axes}
-    axis = max(axes, key=lambda axis: sum(access.weight for access in adjoining[axis][0]))
+    axis = max(axes, key=lambda axis: _weight(adjoining[axis][0]))
     if _may_collide(body, axis):
         return None
-    adjoin, others = adjoining[axis]
-    inner_axes, sizes, row = MAX_RANK, list[int](), largest
-    is_even, gathers = all(access.row for access in others), False
-    if adjoin and sum(x.weight for x in adjoin) >= sum(x.weight for x in others):
-        row = max(adjoin, key=lambda access: access.weight).row or 1
-        inner_axes, sizes = int(row > 1), [length // row for length in _ROW_LENGTHS]
-    elif largest == 1:
-        inner_axes, sizes = 0, [_ROW_LENGTHS[0]]
-    elif is_even and _shuffles(nodes, lanes) > log2(lanes) * sum(x.pointer.numel for x in others):
-        inner_axes, sizes = 0, [lanes]  # Each access then pays for a transpose.
-    elif is_even and largest <= _SMALL_BLOCK:
-        gathers = not cpu.cheap_masks and any(_is_ragged(x, addresses, lanes) for x in others)
-        inner_axes, sizes = (0, [lanes]) if gathers else (MAX_RANK, [_ROWS_TOGETHER])
+    inner_axes, sizes, row, gathers = _layout(nodes, *adjoining[axis], addresses, cpu)
+    largest = max(node.numel for node in nodes)
     if size is not None:
         sizes = [size] if size * largest <= MAX_BLOCK_NUMEL else []
     else:
         sizes = [each for each in sizes if each > 1 and each * largest <= _MOST_ELEMENTS]
-        if _diverges(body, axis):  # A group takes as long as its slowest program.
+        if sizes and _diverges(body, axis):  # A group takes as long as its slowest program.
             sizes = sizes[:1] if _suits_masks(accesses) else []
-    need = Need.FORCED if size is not None else Need.LANES if row < lanes else Need.OPTIONAL
+    need = Need.FORCED if size is not None else Need.LANES if row < cpu.lanes() else Need.OPTIONAL
     return Grouping(axis, tuple(sizes), inner_axes, repeatable, gathers, need) if sizes else None
+
+
+def _layout(
+    nodes: Sequence[UOp],
+    adjoin: Sequence[_Access],
+    others: Sequence[_Access],
+    addresses: AddressAnalysis,
+    cpu: Cpu,
+) -> _Layout:
+    """Return the layout that suits a program's accesses. It has no sizes if none would pay."""
+    lanes, largest, both = cpu.lanes(), max(node.numel for node in nodes), [*adjoin, *others]
+    is_even = all(access.row for access in both)
+    main = (
+        max(adjoin, key=lambda x: x.weight) if _weight(adjoin) >= max(_weight(others), 1) else None
+    )
+    row = (main and main.row) or largest
+    transposes = log2(lanes) * sum(access.pointer.numel for access in both)
+    if row > 1 and is_even and _shuffles(nodes, lanes) > transposes:
+        return _Layout(0, [lanes], row)
+    if main is not None:
+        is_short = row * pointee(main.pointer.dtype).itemsize <= _SHORT_ROW_BYTES
+        lengths = [*_ROW_LENGTHS] if is_short else []
+        if main.pointer.numel > row and not others and _only_streams(nodes):
+            lengths.append(_STREAMED_ROW)
+        return _Layout(int(row > 1), [length // row for length in lengths], row)
+    if largest == 1:
+        return _Layout(0, [_ROW_LENGTHS[0]], row)
+    if not is_even or largest > _SMALL_BLOCK:
+        return _Layout(MAX_RANK, [], row)
+    if not cpu.cheap_masks and any(_is_ragged(access, addresses, lanes) for access in both):
+        return _Layout(0, [lanes], row, gathers=True)
+    return _Layout(MAX_RANK, [_ROWS_TOGETHER], row)
+
+
+def _weight(accesses: Sequence[_Access]) -> int:
+    return sum(access.weight for access in accesses)
 
 
 def _may_repeat(body: Region, nodes: Sequence[UOp]) -> bool | None:
@@ -155,11 +191,16 @@ def _adjoining(accesses: Sequence[_Access], axis: int) -> tuple[list[_Access], l
     adjoin, others = [], []
     for access in accesses:
         itemsize, slope = pointee(access.pointer.dtype).itemsize, slopes[access.pointer]
-        if access.row and access.row == slope and access.row * itemsize <= _SHORT_ROW_BYTES:
+        if access.row and access.row == slope and access.row * itemsize <= _TILE_ROW_BYTES:
             adjoin.append(access)
         elif slope != 0:
             others.append(access)
     return adjoin, others
+
+
+def _only_streams(nodes: Sequence[UOp]) -> bool:
+    """Return whether a program is elementwise, so that larger blocks take no more of the cache."""
+    return not any(node.op in Group.REDUCE_SCAN or node.op in Group.LOOP for node in nodes)
 
 
 def _is_ragged(access: _Access, addresses: AddressAnalysis, lanes: int) -> bool:

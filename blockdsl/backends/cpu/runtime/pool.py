@@ -32,7 +32,9 @@ _ALONE_CYCLES = 20_000  # Less work than this is done before another thread coul
 _ALONE_NANOSECONDS = 4_000
 _TEAM_NANOSECONDS = 50_000  # A shorter launch cannot afford to wait for a team's slowest thread.
 _THREAD_CYCLES = 5_000  # the least work for which a worker is woken
-_GROUPS_IN_A_ROW = 32  # at least, for any size but the smallest; what is left over runs singly
+# What is left over of a row runs singly. Where that is much slower, any size of group but the
+# smallest must fit in a row so many times.
+_GROUPS_IN_A_ROW = 32
 _GROUPS_FOR_A_CORE = 4
 _COUNTED_PROGRAMS = 1 << 22  # More add nothing to an estimate of work, which must not overflow.
 
@@ -133,10 +135,11 @@ def _choose_groups(job: Value) -> Value:
         width = get(job.gep(axis, "i64"), Job.GRID_X)
         cores = get(pool_word(f, Pool.CORES), 0)
         affordable = get(job, Job.TOTAL).binary("udiv", cores * _GROUPS_FOR_A_CORE)
-        most = width.binary("udiv", _GROUPS_IN_A_ROW).intrinsic("umin", affordable)
+        is_sparing = is_set(descriptor_word(job, Descriptor.GROUP_SPARING))
+        in_a_row = is_sparing.select(f.integer(1), _GROUPS_IN_A_ROW)
+        most = width.binary("udiv", in_a_row).intrinsic("umin", affordable)
         smallest = sizes & (sizes.like(0) - sizes)
         size = _highest_bit(smallest | (sizes & (_highest_bit(most | 1) * 2 - 1)))
-        is_sparing = is_set(descriptor_word(job, Descriptor.GROUP_SPARING))
         words = group_words(job, size)
         with f.if_then(
             size.compare("ule", width) & (size.compare("ule", affordable) | ~is_sparing)
