@@ -267,13 +267,20 @@ class _Matmul:
     def overlapping(self, a, b, plain):
         """Dots with small loads, other dots, inner loops or harmless ordering between them."""
         draw, acc, m, n, k = self.draw, self.acc, self.m, self.n, self.k
-        kind = draw.pick(scaled=3, faded=2, twice=2, gradient=3, inner=2, ordered=1)
+        kind = draw.pick(scaled=3, faded=2, twice=2, gradient=3, inner=2, ordered=1, unpacked=2)
         size, axis = draw.choice(((0, ""), (m, "[:, None]"), (n, "[None, :]")))
         c, p, q = (draw.name(prefix) for prefix in "cpq")
         if kind in ("scaled", "faded"):
             sign = f"(({self.small(size)} & 2) - 1).to(bl.{self.wide}){axis}"
             lines = {"scaled": f"+= bl.dot({a}, {b}) * {sign}", "faded": f"*= {sign}\n{plain}"}
             return [Code(f"{acc} {lines[kind]}")]
+        if kind == "unpacked":  # With two sums, a large tile leaves no registers for a neighbour.
+            second, lines = self.total(draw.name("acc"), (m, n)), []
+            for total, operand in ((acc, a), (second, b)):
+                made = f"(1 - {operand}.to(bl.float32)).to(bl.{self.dtype})"
+                left, right = (made if x is operand else x for x in (a, b))
+                lines.append(f"{total} = bl.dot({left}, {right}, {total})")
+            return list(map(Code, lines))
         if kind == "ordered":
             atomic = f"bl.atomic_add({draw.array('sums', 'int32', 64)}, 1)"
             return draw.shuffled([Code(plain), Code(draw.choice(("bl.debug_barrier()", atomic)))])

@@ -51,6 +51,9 @@ def looping(a, b, table, scales, out, count, FORM: bl.constexpr, COUNT: bl.const
         elif FORM == "scales":
             product = bl.dot(bl.load(a + here), keys.T)
             acc += product * bl.load(scales + step * 64 + i) + bl.load(scales + step)
+        elif FORM == "unpacked":
+            weights = keys * bl.load(scales + step * 64 + i).to(bl.float16)[:, None] - 1
+            acc = bl.dot(bl.load(a + here) + 1, weights.T, bl.dot(fixed, weights.T, acc))
         elif FORM == "inner loop":
             for inner in range(step):
                 acc = bl.dot(bl.load(a + inner * 2048 + at), keys.T, acc)
@@ -99,6 +102,18 @@ def slots(program):
 )
 def test_every_trip_count(form, target, options):
     check(target, form, (0, 2, 6), **options)
+
+
+def test_operands_are_unpacked_an_iteration_early_if_a_program_runs_alone(monkeypatch):
+    def starts_with_its_dots():
+        body = last_loop(expanded("unpacked", "sm_90a")).body
+        return effects(body, AsyncOp.ASYNC_DOT)[1].operand("a") in body.args
+
+    assert not starts_with_its_dots()
+    alone = CHIPS["sm_90a"].multiprocessor._replace(programs=1)
+    monkeypatch.setitem(vars(CHIPS["sm_90a"]), "multiprocessor", alone)
+    assert starts_with_its_dots()
+    check("sm_90a", "unpacked", (0, 1, 5))
 
 
 def test_an_index_and_its_gather_share_the_stages():

@@ -18,8 +18,7 @@ from blockdsl.ir.uop import UOp
 FEWEST_OVERLAPPED = 64  # operations of a thread; fewer are not worth a scheduling barrier
 # `ptxas` serialises a wgmma that is in flight at a call, or at a branch around another wgmma.
 _OBSTACLES = (ThreadOp.WGMMA, ThreadOp.PRINT, Op.CUSTOM_EFFECT)
-# These stay with their users: a product is to fuse with its sum, and a store to share a barrier.
-_LEFT_TO_USERS = (*SAME_REGISTERS, Op.MUL, ThreadOp.PURE_SHARED_STORE)
+_LEFT_TO_USERS = (*SAME_REGISTERS, ThreadOp.PURE_SHARED_STORE)  # A store is to share a barrier.
 
 
 class Wait(NamedTuple):
@@ -125,8 +124,8 @@ class DotOrder:
         self._overlapped += self._amount(work)
 
     def _amount(self, work: Iterable[UOp]) -> int:
-        derived = self.graph.derived
-        return sum(x.numel for x in work if x in derived and x.op not in SAME_REGISTERS)
+        data = (x for x in work if x in self.graph.derived or words_of(x))
+        return sum(node.numel for node in data if node.op not in SAME_REGISTERS)
 
     def _await(self, values: list[UOp], roots: Sequence[UOp], user: UOp | None = None) -> None:
         """Wait for `values`, which `roots` need, and before each wait do what can be done."""
@@ -135,7 +134,7 @@ class DotOrder:
                 if user:
                     self._start_ready_dots(user)
                 if self.context.options.overlap:
-                    self._do_ready_work(roots)
+                    self._do_ready_work(roots, at_end=user is None)
                 self._complete([value])
 
     def _complete(self, values: Iterable[UOp]) -> None:
@@ -170,13 +169,19 @@ class DotOrder:
                     self._waiting.remove(dot)
                     self._emit(dot)
 
-    def _do_ready_work(self, roots: Sequence[UOp]) -> None:
-        """Do the part of `roots` that needs only the results at hand, if it is worth it."""
+    def _do_ready_work(self, roots: Sequence[UOp], at_end: bool) -> None:
+        """Do the part of `roots` that needs no result in flight, if it is worth it.
+
+        Before the region's end that is only the work on other results, which takes few registers.
+        """
         graph, work = self.graph, self._uncomputed(roots)
-        ready = {x for x in work if x in graph.derived and graph.needs[x].isdisjoint(self._flying)}
+        allowed = [node for node in work if at_end or node in graph.derived]
+        ready = {node for node in allowed if graph.needs[node].isdisjoint(self._flying)}
         wanted = [*roots, *(x for node in work if node not in ready for x in graph.sources[node])]
         if self._overlapped + self._amount(ready) >= FEWEST_OVERLAPPED:
             left = {x for x in ready if x.op in _LEFT_TO_USERS or x.dtype is void}
+            sums = [node for node in work if node not in ready and node.op in (Op.ADD, Op.SUB)]
+            left |= {x for node in sums for x in node.src if x.op is Op.MUL}  # They are to fuse.
             self._evaluate([x for x in wanted if x in ready], left | self._overwriting())
 
     def _overwriting(self) -> set[UOp]:

@@ -21,6 +21,7 @@ the first. Only with a single slot do the copies come first, and the waits after
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from blockdsl.gpu.context import Context
@@ -127,7 +128,8 @@ class _Scheduler:
         has_gather = any(x in buffers.loads for load in loads for x in loads.indices[load])
         reuses = has_gather or not body.trip_count.is_const(self.slots)
         rotates = reuses and self.slots > 1
-        rotation = find_rotation(loads, buffers, self.context) if rotates else None
+        shared_bytes = self.slots * self.slot_bytes
+        rotation = find_rotation(loads, buffers, shared_bytes, self.context) if rotates else None
         if not (rotation and self._time(rotation, reuses)):
             self._time(rotation := Rotation([], []), reuses)
         setup = buffers.allocate()
@@ -147,7 +149,7 @@ class _Scheduler:
         """Give each load its lead, and return whether the slots allow the rotation."""
         late = [x for effect in self._late_effects(rotation) for x in effect.src]
         reads = {0: self.loads.read_by([*late, *self.body.region.results], rotation.values)}
-        if rotation.effects:
+        if rotation:
             early = [x for user in (*rotation.effects, *rotation.values) for x in user.src]
             reads[1] = self.loads.read_by(early, rotation.values)
         return self.loads.time(self.slots, reads, reuses)
@@ -169,23 +171,25 @@ class _Scheduler:
                 self.work.append(Work(lead, order, effects, values, speculative and lead > 0))
 
     def _order(self, rotation: Rotation, reuses: bool) -> None:
-        buffers, rotated = self.buffers, bool(rotation.effects)
+        buffers, rotated = self.buffers, bool(rotation)
         stages = {1: rotation.effects} if rotated else {}
         stages[0] = self._late_effects(rotation)
         heads = {lead: self._first_dots(x, rotated and not lead) for lead, x in stages.items()}
-        starts_dots, waits = any(heads.values()), buffers.cp_async_waits()
-        releases_late = starts_dots and (not waits or (not rotated and self._accumulates()))
+        waits, first = buffers.cp_async_waits(), [*heads.get(1, ()), *heads[0]]
+        # Before an operand is stored to shared memory, there is a barrier anyway.
+        releases_late = bool(first) and buffers.holds(first[0], "b")
+        releases_late &= not waits or (not rotated and self._accumulates())
         self._then(waits)
         barriers = {lead: [do(Op.BARRIER)] for lead in waits}
         self._then((self._release() if reuses and not releases_late else {}) | barriers)
         self._then(buffers.cp_async_tiles())
         self._then(self._register_loads(early=False))
-        for lead in stages if starts_dots else ():
+        for lead in filter(heads.get, stages):
             self._then({lead: [*buffers.tma_tiles(lead), *heads[lead]]}, speculative=False)
         self._then(self._release() if reuses and releases_late else {})
         self._then(buffers.copies())
         self._then(buffers.commits())
-        for lead in () if starts_dots else stages:
+        for lead in itertools.filterfalse(heads.get, stages):
             self._then({lead: buffers.tma_tiles(lead)}, speculative=False)
         if buffers.loads and not self.body.async_dots:
             self._then({0: [do(ThreadOp.TILES_READY)]})
@@ -222,10 +226,11 @@ class _Scheduler:
                 loads.setdefault(each.lead, []).append(load)
         return loads
 
-    def _first_dots(self, effects: list[UOp], is_handed_a: bool) -> list[UOp]:
+    def _first_dots(self, effects: list[UOp], is_late: bool) -> list[UOp]:
         """Return the dots that start a stage and need none of its other work.
 
-        The wait of one is among them only if the next adds to its result.
+        The wait of one is among them only if the next adds to its result. The late stage of a
+        rotated loop is handed its operands.
         """
         body, holds, first = self.body, self.buffers.holds, list[UOp]()
         for at, dot in enumerate(effects):
@@ -235,7 +240,7 @@ class _Scheduler:
                 break
             acc, before = dot.operand("acc"), effects[:at]
             waits = acc not in before and any(x in before for x in body.slice([acc], body.initial))
-            if waits or not holds(dot, "b") or not (is_handed_a or holds(dot, "a")):
+            if waits or not (is_late or (holds(dot, "a") and holds(dot, "b"))):
                 break
             first += [acc] * (acc in before and acc not in first) + [dot]
         return first
