@@ -73,7 +73,6 @@ _FASTER_FP32: dict[OpKind, str] = {Op.FDIV: "div.full", Op.SQRT: "sqrt.approx"}
 _FIXED_SIGNS: dict[OpKind, str] = {Op.AND: "b", Op.OR: "b", Op.XOR: "b", Op.NEG: "s"}
 # The ops that `ptxas` may contract, each with the constant that turns it into an FMA.
 _FUSIBLE: dict[OpKind, float] = {Op.ADD: 1.0, Op.SUB: -1.0, Op.MUL: -0.0}
-_ZERO = Pat(Op.CONST, arg=0)
 
 rules = Rules[Operands]()
 
@@ -170,15 +169,6 @@ def _shift(f: Function, sources: Sources, node: UOp) -> Operands:
         words = [f.held(each, "b32") for each in sources[0]]
         f.high_halves.update(zip(shifted, f.elements(words, fp16, 2 * len(words))[1::2]))
     return shifted
-
-
-@rules.rule(
-    Pat(Op.CMPEQ, Pat(ThreadOp.SHFL_IDX, Pat(ThreadOp.THREAD_ID), _ZERO), _ZERO),
-)
-def _is_first_warp(f: Function, sources: Sources, node: UOp) -> Operands:
-    """A vote shows `ptxas` that the test is uniform, as the shuffle would, and is quicker."""
-    is_first = f.pure("pred", "setp.eq.u32", f.pure("b32", "mov.u32", "%tid.x"), "0")
-    return [f.pure("pred", "vote.sync.any.pred", is_first, EVERY_LANE)]
 
 
 @rules.rule(Pat(Group.COMPARISON, "a", "b"))

@@ -95,16 +95,12 @@ def exchanges(target: Target) -> Iterator[Feature]:
         mapped("transpose", lambda x: bl.trans(x), Data(i8, (128, 32), -99, 99), num_warps=8),
         mapped("transpose", lambda x: bl.trans(x), Data(fp64, (32, 64), -999, 999)),
         mapped("sort", lambda x: bl.sort(x), Data(i32, (1, 512), -999, 999)),
-        mapped("halves swapped", lambda x: bl.cat(x[8:], x[:8]), Data(i32, (16, 32), -999, 999)),
-        mapped("gather in warps", lambda x: bl.gather(x, x, 1), Data(i32, (64, 32), -999, 999)),
-        mapped("gather in columns", lambda x: bl.gather(x, x, 0), Data(i32, (64, 32), -999, 999)),
     ]
     yield Feature("layout conversions", conversions, [shared])
     advice = "On a GPU, num_warps=1 avoids the part between warps."
     reductions = [
         mapped("row sums", lambda x: bl.sum(x, 1), Data(fp32, (1, 4096)), num_warps=16),
         mapped("both sums", lambda x: bl.sum(x, 0) + bl.sum(x), Data(i64, (64, 16)), num_warps=8),
-        mapped("integer sums", lambda x: bl.sum(x) + bl.min(x) + x, Data(i32, (1, 1024))),
         mapped("less the peak", lambda x: x - bl.max(x), Data(fp16, (8, 256), -999, 999)),
         mapped("argmax", lambda x: bl.argmax(x, 1), Data(fp32, (2, 1024), -999, 999), i32),
     ]
@@ -124,6 +120,17 @@ def exchanges(target: Target) -> Iterator[Feature]:
         ),
     ]
     yield Feature("scans", scans, [shuffle, shared], advice=advice)
+    if target.chip is None:
+        return
+    rows = Data(i32, (64, 32), -999, 999)
+    in_warps = [
+        mapped("gather along rows", lambda x: bl.gather(x, x, 1), rows),
+        mapped("sums of many rows", lambda x: x + bl.sum(x, 0), Data(i32, (64, 16)), num_warps=1),
+    ]
+    yield Feature("shuffles", in_warps, [shuffle])
+    if target.chip.redux:
+        sums = mapped("integer sums", lambda x: bl.sum(x) + bl.min(x) + x, Data(i32, (1, 1024)))
+        yield Feature("redux.sync", [sums], [r"redux\.sync"], advice="Reduce in int64.")
 
 
 def math(target: Target) -> Iterator[Feature]:

@@ -9,7 +9,9 @@ import blockdsl
 import blockdsl.language as bl
 from blockdsl.backends.amd import CHIPS, link
 from blockdsl.backends.amd.occupancy import with_one_more_program
+from blockdsl.ir.dtypes import fp8e4nv, fp16, fp64
 from blockdsl.sim import run_amdgpu
+from tests.backends.amd import kernels
 
 
 @blockdsl.kernel
@@ -73,3 +75,14 @@ def test_a_few_registers_are_given_up_for_one_more_program():
     assert link._metadata(code, "vgpr_count") == link._metadata(text, "vgpr_count")
     assert link._metadata(text, "vgpr_spill_count") == 0
     assert link.assembly(binary.llir, "gfx942", shared_bytes=40 << 10) == free
+
+
+@pytest.mark.parametrize(
+    "target, dtype", [("gfx950", fp8e4nv), ("gfx942", fp64), ("gfx1100", fp16)]
+)
+def test_the_widest_matrix_instructions_fit_the_lowest_limit(target, dtype):
+    a = np.zeros((64, 64), kernels.numpy_type(dtype))
+    out = np.zeros((64, 64), np.float64 if dtype is fp64 else np.float32)
+    built = kernels.dot.compile(a, a, out, 64, 64, 64, "ieee", target=target, maxnreg=1)
+    assert re.search("v_mfma|v_wmma", text := built.asm["amdgcn"])
+    assert link._metadata(text, "vgpr_count") <= 64
