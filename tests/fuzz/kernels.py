@@ -298,6 +298,18 @@ class _Matmul:
             lines.append(f"{total} = bl.dot({left}.to(bl.{self.dtype}), {right}.T, {total})")
         return [*load, *map(Code, lines)]
 
+    def matrix_vector(self, a, b):
+        """A tile times a vector, summed in each iteration or only after the loop."""
+        draw, axis = self.draw, self.draw.below(2)
+        tile, other, size = (a, b, self.m) if axis else (b, a, self.n)
+        vector = spread(f"bl.max({other}.to(bl.{self.wide}), {axis})", axis, 2)
+        product = " * ".join(draw.shuffled([f"{tile}.to(bl.{self.wide})", vector]))
+        if draw.chance(0.5):
+            return [Code(f"{self.total(draw.name('sums'), (size,))} += bl.sum({product}, {axis})")]
+        terms = self.total(draw.name("terms"), (size, self.k) if axis else (self.k, size))
+        self.totals[-1] = (f"bl.sum({terms}, {axis})", (size,))
+        return [Code(f"{terms} += {product}")]
+
     def update(self, a, b):
         draw, m, n, k = self.draw, self.m, self.n, self.k
         precision = f", input_precision='{draw.choice(('ieee', *SPLITS))}'" * draw.chance(0.3)
@@ -308,6 +320,8 @@ class _Matmul:
         if draw.chance(0.25):
             return self.overlapping(a, b, plain)
         kind = draw.pick(plain=6, added=3, attention=5, gated=1.5, watched=1, sometimes=1, turned=1)
+        if kind in ("plain", "added") and self.dtype != "int8" and draw.chance(0.15):
+            return self.matrix_vector(a, b)
         if kind == "added":
             return [Code(f"{acc} {draw.choice('+++-')}= {product}")]
         if kind == "sometimes":

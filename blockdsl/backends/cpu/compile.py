@@ -18,6 +18,7 @@ from blockdsl.backends.cpu.passes.dot import dot_rules
 from blockdsl.backends.cpu.passes.dot_loops import restructure_dot_loops
 from blockdsl.backends.cpu.passes.index_division import divide_flat_indices
 from blockdsl.backends.cpu.passes.legalize import legalized
+from blockdsl.backends.cpu.passes.matrix_vector import sums_to_dots
 from blockdsl.backends.cpu.passes.merge_plan import plan_merge
 from blockdsl.backends.cpu.passes.prefetch import add_prefetches
 from blockdsl.backends.cpu.passes.reductions import merge_reductions
@@ -42,6 +43,11 @@ class Context(NamedTuple):
     def contracts(self) -> bool:
         """Return whether a multiply and an add may be contracted into an FMA."""
         return self.options.enable_fp_fusion and self.cpu.has_fma
+
+
+def find_matrix_vector_dots(program: Program, context: Context) -> Program:
+    may_fuse = context.options.enable_fp_fusion and context.options.merge is None
+    return sums_to_dots(program) if may_fuse else program
 
 
 def lower_accesses(program: Program, context: Context) -> Program:
@@ -71,6 +77,7 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(expand_scaled_dots),
     *COMMON_PASSES,
     Pass(unroll_short_loops),
+    Pass(find_matrix_vector_dots),
     Pass(find_demanded_elements, DEMANDED),
     Pass(lower_accesses, CPU),
     Pass(add_prefetches),

@@ -198,3 +198,36 @@ def also_needed(a, out, counts, HOW: bl.constexpr):
 )
 def test_a_row_that_one_store_masks_off_is_computed_if_it_is_needed(agree, how):
     agree(also_needed, (1,), small(257), np.zeros(512, "float32"), np.array([2, 15], "int32"), how)
+
+
+@blockdsl.kernel
+def gemv(w, x, y, K, AXIS: bl.constexpr, FORM: bl.constexpr):
+    N: bl.constexpr = 8 if AXIS else 256
+    rows, ks = bl.expand_dims(bl.arange(0, N), AXIS), bl.expand_dims(bl.arange(0, 32), 1 - AXIS)
+    total, terms = bl.full((N,), 3, bl.float32), (rows + ks).to(bl.float32)
+    for start in range(0, K, 32):
+        at = rows * K + start + ks if AXIS else (start + ks) * N + rows
+        product = bl.load(w + at, start + ks < K) * bl.load(x + start + ks, start + ks < K)
+        if FORM == "summed last":
+            terms += product
+        else:
+            total = (total if FORM == "accumulated" else -total) + bl.sum(product, AXIS)
+    bl.store(y + bl.arange(0, N), total + bl.sum(terms, AXIS))
+
+
+@pytest.mark.parametrize(
+    "axis, form, chunked",
+    [
+        (1, "summed last", True),
+        (1, "accumulated", True),
+        (0, "summed last", False),
+        (1, "negated", False),
+    ],
+)
+def test_a_sum_of_a_tile_times_a_vector_is_streamed(agree, axis, form, chunked):
+    args = small(256 * 101), small(101), np.zeros(256, "float32"), 101, axis, form
+    agree(gemv, (1,), *args)
+    program = after("lower_dots", gemv, *args)
+    (product,) = nodes(program, CpuOp.STREAMED)
+    assert product.arg.along_k == axis and bool(nodes(program, CpuOp.PACK)) == chunked
+    assert not nodes(after("lower_dots", gemv, *args, enable_fp_fusion=False), CpuOp.STREAMED)

@@ -6,6 +6,7 @@ Each vector of `b` is multiplied by a few rows of `a`, into sums that stay in re
     b along its columns:   sums[row][columns] += a[row, k] * b[k, columns]
     b along k:             sums[row][column] += a[row, ks] * b[column, ks], and the lanes are added
 
+In the first form, long rows are read whole, 8 at a time, and the sums wait in memory in between.
 In the second form, a loop that does nothing else moves inside the loops over columns (loop
 interchange). Memory is then read in a few long streams, whatever the tile's shape.
 """
@@ -16,7 +17,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from blockdsl.backends.cpu.codegen.loop_nest import Body, NestEmitter
-from blockdsl.backends.cpu.codegen.memory import StridedAddress, row_major
+from blockdsl.backends.cpu.codegen.memory import StridedAddress, coordinate, row_major
 from blockdsl.backends.cpu.codegen.microkernel import multiply_add
 from blockdsl.backends.cpu.codegen.prefetch import prefetch
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
@@ -29,6 +30,8 @@ from blockdsl.ir.shapes import axis_bits, log2
 from blockdsl.ir.uop import UOp
 
 _STRETCH_BITS = 3
+_INTERLEAVED = 4  # vectors of b that are computed together; more would spill the sums
+_LONG_ROW_BYTES = 1024
 _MOST_STEPS, _UNROLLED_COST = 4, 128  # the limits on unrolling along k
 
 _Enclosure = Callable[[], contextlib.AbstractContextManager[None]]
@@ -76,6 +79,9 @@ def streamed(codegen: Codegen, nest: LoopNest, around: _Enclosure = contextlib.n
     )
     emitter = NestEmitter(codegen, nest, None, lanes, copies, n_bits, may_transpose=False)
     copies = 1 << len(emitter.unrolled)
+    inner = [bit for bit in emitter.looped if bit in k_bits]
+    long_rows = not along_k and b.shape[-1] * b.dtype.itemsize >= _LONG_ROW_BYTES
+    inner, slabs = (inner[:_STRETCH_BITS], inner[_STRETCH_BITS:]) if long_rows else (inner, [])
 
     def part(index: Index, run: range, row: Index) -> Index:
         """Return the index into `a` or `acc` that goes with an index into `b`."""
@@ -96,11 +102,14 @@ def streamed(codegen: Codegen, nest: LoopNest, around: _Enclosure = contextlib.n
     def initial(copy: int, row: Index) -> Value:
         if along_k:
             return codegen.alu.constant(-0.0 if node.dtype.is_floating() else 0, node.dtype)
-        at = part(emitter.copy(copy), n_bits, row)
-        return Vectorizer(codegen, nest, lanes).read_buffer(acc, at)
+        at, reader = part(emitter.copy(copy), n_bits, row), Vectorizer(codegen, nest, lanes)
+        if not slabs:
+            return reader.read_buffer(acc, at)
+        begun = coordinate(f, tuple(emitter.index[bit] for bit in slabs), 1).compare("ne", 0)
+        return begun.select(reader.read_buffer(node, at), reader.read_buffer(acc, at))
 
     with (
-        emitter.loops([bit for bit in emitter.looped if bit not in k_bits]),
+        emitter.loops([bit for bit in emitter.looped if bit not in inner]),
         f.for_range(codegen.count(rows, height)) as group,
     ):
         top = group * height
@@ -111,7 +120,7 @@ def streamed(codegen: Codegen, nest: LoopNest, around: _Enclosure = contextlib.n
             for copy in range(copies)
         ]
         with around():
-            _over_k(emitter, k_bits, accumulate, state)
+            _over_k(emitter, inner, accumulate, state)
         totals = [state[copy][row].get() for row in range(height) for copy in range(copies)]
         if along_k:
             writer = Vectorizer(codegen, nest, count := min(copies, lanes))
@@ -127,10 +136,11 @@ def streamed(codegen: Codegen, nest: LoopNest, around: _Enclosure = contextlib.n
             writer.write_buffer(node, node.dtype, at, total)
 
 
-def _over_k(emitter: NestEmitter, k_bits: range, body: Body, state: list[list[Variable]]) -> None:
+def _over_k(
+    emitter: NestEmitter, looped: list[int], body: Body, state: list[list[Variable]]
+) -> None:
     """Emit the loops over k. One test of the masks serves a stretch of several steps."""
     codegen, nest = emitter.codegen, emitter.nest
-    looped = [bit for bit in emitter.looped if bit in k_bits]
     stretch, steps = looped[:_STRETCH_BITS], int(_UNROLLED_COST // (len(state) * nest.cost))
     unrolled = stretch[: log2(min(max(steps, 1), _MOST_STEPS))]
 
@@ -143,6 +153,9 @@ def _over_k(emitter: NestEmitter, k_bits: range, body: Body, state: list[list[Va
                 emitter.bind(unrolled, constant(step, len(unrolled)))
                 vectorizer = Vectorizer(codegen, nest, emitter.lanes, inside=True)
                 for copy, sums in enumerate(state):
+                    if copy % _INTERLEAVED == 0:
+                        group = range(len(state))[copy : copy + _INTERLEAVED]
+                        vectorizer.prepare([(nest.domain, emitter.copy(n)) for n in group])
                     body(vectorizer, emitter.copy(copy), sums)
 
     def masked() -> None:

@@ -284,7 +284,8 @@ class _Chunks:
         if streaming.copies < _ENOUGH_STREAMS and block and block.shape == b.shape:
             origin, row_stride, _ = block.src  # The next few columns are read next.
             ahead = block.with_operands(origin=origin.index(row_stride * streaming.copies))
-            effects = [*effects, UOp(CpuOp.PREFETCH, VOID, (ahead,))]
+            if self.slices.loads(ahead) == []:
+                effects = [UOp(CpuOp.PREFETCH, VOID, (ahead,)), *effects]
         self.products.append(self._iterations(self.count, step, effects, [(acc, arg, product)]))
         return results_of(self.products[-1])[0]
 
