@@ -101,7 +101,7 @@ def test_panels_of_an_array_that_the_kernel_writes_are_not_kept():
 
 
 @blockdsl.kernel
-def scheduled(a, b, c, jobs):
+def scheduled(a, b, c, jobs, SIGN: bl.constexpr = 1):
     """Each program multiplies the tiles that it is told to, over a depth of its own."""
     job, i = jobs + bl.program_id(0) * 3, bl.arange(0, 16)
     a += (bl.load(job) * 16 + i[:, None]) * 2048 + i[None, :]
@@ -109,21 +109,29 @@ def scheduled(a, b, c, jobs):
     acc = bl.zeros((16, 16), bl.float32)
     for step in range(bl.load(job + 2)):
         left = bl.load(a + step * 16)
-        acc = bl.dot(left, bl.load(b + step * 4096), acc)
+        acc = bl.dot(left, bl.load(b + step * 4096), acc * SIGN)
     bl.store(c + bl.program_id(0) * 256 + i[:, None] * 16 + i[None, :], acc)
 
 
-def test_panels_are_right_in_any_order_of_programs_and_in_a_small_cache(monkeypatch, tmp_path):
+@pytest.mark.parametrize("sign", [1, -1])  # With -1, the dot stays in its iteration.
+def test_panels_are_right_in_any_order_of_programs_and_in_a_small_cache(
+    monkeypatch, tmp_path, sign
+):
     monkeypatch.setenv("BLOCKDSL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(dot_loops, "_KEPT_BYTES", 256 << 10)  # 7 chunks for each operand
     kernel = blockdsl.kernel(scheduled.fn)
     for tiles, steps in ((3, [5]), (16, [16]), (2, [0, 1, 17, 33]), (3, [3, 40, 128]), (2, [128])):
-        a, b, c = small(256, 2048), small(2048, 256), np.zeros((300, 16, 16), "float32")
-        jobs = np.c_[random.integers(tiles, size=(300, 2)), random.choice(steps, 300)]
-        kernel[(300,)](a, b, c, jobs.astype("int32"))
+        a, b, c = small(256, 2048), small(2048, 256), np.zeros((100, 16, 16), "float32")
+        jobs = np.c_[random.integers(tiles, size=(100, 2)), random.choice(steps, 100)]
+        args = a.astype("float16"), b.astype("float16"), c, jobs.astype("int32"), sign
+        kernel[(100,)](*args)
+        a *= sign ** (np.arange(2048) // 16)
         rows, columns = a.reshape(16, 16, 2048), b.reshape(2048, 16, 16)
-        wanted = [rows[i, :, : 16 * n] @ columns[: 16 * n, j] for i, j, n in jobs]
+        wanted = [rows[i, :, : 16 * n] @ columns[: 16 * n, j] * sign ** (n + 1) for i, j, n in jobs]
         np.testing.assert_array_equal(c, wanted)
+    assert [bool(x.src) for x in nodes(after("lower_dots", kernel, *args), CpuOp.PANELS)] == [
+        True
+    ] * 2
 
 
 def test_the_first_fault_in_a_chunk_is_the_one_reported():
