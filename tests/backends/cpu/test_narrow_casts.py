@@ -6,6 +6,7 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
+from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.ir.ops import Op
 from tests.backends.cpu.stages import after, arrays, nodes
 
@@ -68,3 +69,25 @@ def test_bf16_arithmetic_rounds_each_step_and_keeps_every_nan(agree):
 def test_only_a_cast_of_unknown_bits_tests_for_nan():
     program = after("legalize", chained, *arrays(2, bf16), *arrays(2), bounds_check=False)
     assert len(nodes(program, Op.WHERE)) == 1
+
+
+@blockdsl.kernel
+def dequantize(codes, scales, out):
+    """Multiply two scales by every code. Each weight is the only term of its sum."""
+    batch, i = bl.arange(0, 2)[:, None, None], bl.arange(0, 256)[None, None, :]
+    scale = bl.load(scales + bl.program_id(0) * 2 + batch)
+    weights = bl.load(codes + batch * 256 + i).to(scale.dtype) * scale
+    ones = bl.full((2, 1, 1), 1, scale.dtype)
+    bl.store(out + (bl.program_id(0) * 2 + batch) * 256 + i, bl.dot(ones, weights))
+
+
+@pytest.mark.parametrize("narrow, integer", [(bf16, "int8"), ("float16", "uint8")])
+def test_every_code_times_any_scale_is_rounded_rightly_in_a_thin_dot(narrow, integer):
+    scales = np.arange(1 << 16, dtype="uint16").reshape(-1, 2)[::21].ravel().view(narrow)
+    codes, out = np.arange(512).astype(integer), np.zeros((len(scales), 256), "float32")
+    dequantize[(len(scales) // 2,)](codes, scales, out)
+    with np.errstate(all="ignore"):
+        wanted = (scales.astype("float32")[:, None] * codes[:256]).astype(narrow)
+    np.testing.assert_array_equal(out, wanted.astype("float32"))
+    (product,) = nodes(after("lower_dots", dequantize, codes, scales, out), CpuOp.STREAMED)
+    assert product.operand("b").op is CpuOp.GUARDED

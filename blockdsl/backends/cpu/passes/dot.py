@@ -18,6 +18,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from blockdsl.backends.cpu.ops import SHORT_STRIP, CpuOp, Packing, Streaming, UsualSize
+from blockdsl.backends.cpu.passes.narrow_casts import dequantized
 from blockdsl.backends.cpu.target import TILE_SIDE, Cpu, DotInstruction, Unit
 from blockdsl.ir.dtypes import DType, i32, integer, u1
 from blockdsl.ir.ops import Group, Op, Pick
@@ -117,7 +118,8 @@ def streaming_of(dot: UOp, cpu: Cpu) -> Streaming | None:
 
 def streamed_operands(dot: UOp, streaming: Streaming) -> tuple[UOp, UOp]:
     a, b = (operand.cast(dot.dtype) for operand in dot.operands("a", "b"))
-    return a, transposed(b) if streaming.along_k else b
+    b = transposed(b) if streaming.along_k else b
+    return a, dequantized(b) or b
 
 
 def streamed_rows(dot: UOp, streaming: Streaming) -> UOp:

@@ -15,13 +15,13 @@ from __future__ import annotations
 import math
 
 from blockdsl.analysis.ranges import range_of
-from blockdsl.backends.cpu.ops import NARROW_FLOATS
+from blockdsl.backends.cpu.ops import NARROW_FLOATS, CpuOp, reduce_with
 from blockdsl.ir.dtypes import INTS, DType, bf16, fp16, fp32, i32, u16, u32
-from blockdsl.ir.numerics import bits_of
+from blockdsl.ir.numerics import bits_of, fit
 from blockdsl.ir.ops import Group, Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.uop import UOp
-from blockdsl.libm.floats import isnan
+from blockdsl.libm.floats import isnan, multiply
 
 round_trips = Rules[UOp]()
 to_bf16 = Rules[UOp]()
@@ -78,6 +78,33 @@ def _rounded_to_odd(x: UOp) -> UOp:
     top = 2 << fp32.format.mantissa
     is_small = (x + top).cast(u32).le(2 * top) if x.dtype is i32 else x.le(top)
     return is_small.where(x, sticky).cast(fp32)
+
+
+def dequantized(weights: UOp) -> UOp | None:
+    """Return a quick form of the fp32 `weights`, if they are `codes * scale` in a narrow float.
+
+    With small integer codes and a broadcast scale, Veltkamp's splitting rounds the product in two
+    instructions. For bf16, `codes * (65537 * scale)` is 65536 times the exact product, plus the
+    product rounded to 8 bits. A zero loses its sign, so this is only for the operand of a sum.
+    """
+    product = weights.src[0] if weights.op is Op.CAST else weights
+    if weights.dtype is not fp32 or product.op is not Op.MUL or product.dtype not in (bf16, fp16):
+        return None
+    codes, scale = sorted(product.src, key=lambda x: x.op is Op.EXPAND)
+    while codes.op is Op.CAST and codes.dtype in (product.dtype, fp32):
+        codes = codes.src[0]
+    if scale.op is not Op.EXPAND or not scale.src[0].shape or not _holds(bf16, codes):
+        return None
+    scale, form = scale.src[0].cast(fp32), product.dtype.format
+    factor = 1 << fp32.format.mantissa - form.mantissa
+    # Below this, neither the product nor its multiple overflows. It also rules out a NaN.
+    largest = min(form.largest, fp32.format.largest / (2 * factor))
+    largest /= max(-range_of(codes).low, range_of(codes).high, 1)
+    magnitudes = (scale.bitcast(i32) & i32.max).reshape((scale.numel,))
+    is_safe = reduce_with(Op.MAX, magnitudes, 0).lt(bits_of(fit(largest, fp32), fp32))
+    both, high = (multiply(scale, n).expand(weights.shape) for n in (factor + 1, factor))
+    quick = multiply(_as_fp32(codes), both) - _as_fp32(codes) * high
+    return UOp(CpuOp.GUARDED, weights.type, (is_safe, quick, weights))
 
 
 @round_trips.rule(Pat(Op.CAST, Pat((Op.EXPAND, Op.RESHAPE), name="view", dtype=NARROW_FLOATS)))
