@@ -21,6 +21,7 @@ from blockdsl.backends.cpu.codegen.memory import Address, StridedAddress, any_la
 from blockdsl.backends.cpu.codegen.vectorize import Codegen, Vectorizer
 from blockdsl.backends.cpu.fusion.plan import LoopNest
 from blockdsl.backends.cpu.index import Index
+from blockdsl.backends.cpu.ops import has_contiguous_rows
 from blockdsl.backends.cpu.passes.legalize import addition
 from blockdsl.backends.cpu.runtime import abi
 from blockdsl.backends.llvm.builder import Value, vector_type
@@ -43,10 +44,11 @@ def atomic(codegen: Codegen, nest: LoopNest) -> None:
         return plain_atomics.update(vectorizer, nest.node, where, mask, values[0])
 
     if plain_atomics.can_be_plain(codegen, nest.node):
+        unroll = 4 if has_contiguous_rows(nest.node.operand("pointer")) else 1
         plain_atomics.under_lock(
             codegen,
             nest.node,
-            lambda: _each_vector(codegen, nest, update, split=True),
+            lambda: _each_vector(codegen, nest, update, split=True, unroll=unroll),
             lambda: _shared(codegen, nest),
         )
     else:
@@ -79,7 +81,9 @@ def _shared(codegen: Codegen, nest: LoopNest) -> None:
         lock.release()
 
 
-def _each_vector(codegen: Codegen, nest: LoopNest, update: _Update, split: bool) -> None:
+def _each_vector(
+    codegen: Codegen, nest: LoopNest, update: _Update, split: bool, unroll: int = 1
+) -> None:
     node = nest.node
 
     def vector(vectorizer: Vectorizer, index: Index) -> None:
@@ -94,7 +98,7 @@ def _each_vector(codegen: Codegen, nest: LoopNest, update: _Update, split: bool)
         elif not node.shape:
             codegen.scalars[node] = old
 
-    emitter = NestEmitter(codegen, nest, unroll=1, may_transpose=False, may_walk=EVERY_BIT)
+    emitter = NestEmitter(codegen, nest, unroll=unroll, may_transpose=False, may_walk=EVERY_BIT)
     emitter.run(vector, split)
 
 

@@ -73,7 +73,9 @@ def _streams(codegen: Codegen, nest: LoopNest) -> Value | None:
 def fault(codegen: Codegen, nest: LoopNest) -> None:
     """Return from the program with a fault, at the first element that has failed a check."""
     lanes = 1 if nest.node.arg.certain else None
-    emitter = NestEmitter(codegen, nest, lanes=lanes, unroll=1, may_transpose=False)
+    emitter = NestEmitter(
+        codegen, nest, lanes=lanes, unroll=1, may_transpose=False, may_walk=EVERY_BIT
+    )
     failed, possible = nest.node.operand("condition"), codegen.f.integer(1, "i1")
     if failed.op is Op.AND and (first := as_scalar(failed.src[0])) in codegen.scalars:
         possible = codegen.scalars[first]

@@ -319,8 +319,19 @@ class Memory:
             low = min(offsets)
             value = address.first().gep(low, address.element).load(address.element, span)
             return value.shuffle([offset - low for offset in offsets])
-        true = self.f.integer(1, "i1")
-        return self._gather(address.pointers(), address.element, true, self.f.zero(address.element))
+        f, element = self.f, address.element
+        scales = list(lane_offsets(address.index, address.strides, address.lanes))
+
+        def gather() -> Value:
+            return self._gather(address.pointers(), element, f.integer(1, "i1"), f.zero(element))
+
+        if address.origin.lanes > 1 or len(scales) != 1 or scales[0] is None:
+            return gather()
+        # A stride that is an argument is often 0, for an array that is broadcast.
+        is_zero = scales[0].compare("eq", 0)
+        return f.if_else_value(
+            is_zero, lambda: address.first().load(element).splat(address.lanes), gather
+        )
 
     def _merge(self, address: StridedAddress, far: int, partner: int | None) -> Value:
         """Read both values of the lane bit at `far`, which moves to `partner`, and shuffle them."""

@@ -5,7 +5,7 @@ the lock lets only one thread work at a time, so whether it pays depends on the 
 
 | Addresses | The lock is taken |
 | --- | --- |
-| Any | by a launch of one thread |
+| Any | by a launch of one or two threads |
 | In a small array, unless they are rows of floats | always: the threads would contend anyway |
 | Rows of integers | by a launch of a few threads, since whole vectors are updated at once |
 
@@ -68,7 +68,7 @@ def under_lock(
     words = abi.field(abi.get(codegen.thread, abi.Thread.LOCKS, "ptr"), abi.ATOMICS_AFTER_LOCKS)
     low, high = (codegen.extent(Extent(base.arg.position, end)) for end in ("low", "high"))
     on_rows, on_floats = _traits(node)
-    most = f.integer(_FEW_THREADS if on_rows and not on_floats else 1)
+    most = f.integer(_FEW_THREADS if on_rows and not on_floats else 2)
     if not (on_rows and on_floats):
         most = (
             (high - low).compare("ule", _SMALL_ARRAY_BYTES).select(most.like(abi.MAX_THREADS), most)

@@ -7,11 +7,13 @@ run ends, and for that run the origin of each RUNS and the limits of each SPAN. 
                     if the vector meets at most two runs:  access each under a mask
                     else:                                  compute every lane's address
     some vectors:   as many as lie in the run, before any mask changes:
-                    plain accesses, and masks that are scalars
+                    plain accesses, and masks that are scalars; unrolled if all are true
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Collection
 
 from blockdsl.backends.cpu.codegen.memory import (
@@ -31,6 +33,9 @@ from blockdsl.ir.dtypes import pointee
 from blockdsl.ir.shapes import log2
 from blockdsl.ir.uop import UOp
 
+_COPIES, _UNROLLED_COST = 4, 128  # of the loop over a run, and the highest cost of them all
+
+_Body = Callable[[Vectorizer, Index], None]
 _Cursor = dict[Use, list[Value]]  # an origin for each RUNS, and two limits for each SPAN
 
 
@@ -70,12 +75,12 @@ class Walk:
     def _cursor(self) -> _Cursor:
         return {use: [x.get() for x in variables] for use, variables in self.variables.items()}
 
-    def emit(self, body: Callable[[Vectorizer, Index], None]) -> None:
+    def emit(self, body: _Body) -> None:
         f, shift = self.f, log2(self.lanes)
         number = f.variable(f.integer(0))
 
         def vector(at: Value, known: Callable[[Index], dict[Use, Address]]) -> None:
-            index = bits(LANE, shift) + counted(at, self.size >> shift) + self.outer
+            index = self._index(at)
             body(Vectorizer(self.codegen, self.nest, self.lanes, known=known(index)), index)
 
         with f.infinite_loop() as break_if:
@@ -90,10 +95,39 @@ class Walk:
             )
             stop, masks = self._stretch(following, end, cursor)
             plain = stop.intrinsic("smax", following) - following >> shift
-            with f.for_range(plain) as step:
-                vector(at + 1 + step, lambda index: self._one_run(index, cursor, masks))
+            done = self._unmasked(body, at + 1, plain, cursor, masks)
+            with f.for_range(plain - done) as step:
+                vector(at + 1 + done + step, lambda index: self._one_run(index, cursor, masks))
             number.set(at + 1 + plain)
             break_if(number.get().compare("eq", self.size >> shift))
+
+    def _index(self, number: Value) -> Index:
+        """Return the index of the vector of that number."""
+        return bits(LANE, log2(self.lanes)) + counted(number, self.size // self.lanes) + self.outer
+
+    def _unmasked(
+        self, body: _Body, first: Value, count: Value, cursor: _Cursor, masks: dict[Use, Value]
+    ) -> Value:
+        """Emit an unrolled loop over some of `count` vectors, for when all `masks` are true.
+
+        Return how many vectors it takes.
+        """
+        f, true = self.f, self.f.integer(1, "i1")
+        if self.nest.cost * _COPIES > _UNROLLED_COST or self.size < _COPIES * _COPIES * self.lanes:
+            return f.integer(0)
+        chunks = functools.reduce(operator.and_, masks.values(), true).select(
+            count >> log2(_COPIES), 0
+        )
+        with f.for_range(chunks) as chunk:
+            indices = [self._index(first + chunk * _COPIES + copy) for copy in range(_COPIES)]
+            known: dict[Use, Address] = {}
+            for index in indices:
+                known |= self._one_run(index, cursor, dict.fromkeys(masks, true))
+            vectorizer = Vectorizer(self.codegen, self.nest, self.lanes, known=known)
+            vectorizer.prepare([(block, at) for block in self.nest.blocks for at in indices])
+            for index in indices:
+                body(vectorizer, index)
+        return chunks * _COPIES
 
     def _move(self, start: Value) -> tuple[_Cursor, Value]:
         """Move the cursor, by two runs at most, towards the last lane of the vector at `start`.
@@ -144,6 +178,8 @@ class Walk:
 
     def _strided(self, node: UOp, origin: Value, index: Index) -> StridedAddress:
         stride = self.codegen.scalars[node.operand("stride")]
+        if stride.known == 0:  # One address serves every vector, so they share its load.
+            return StridedAddress(origin, self._element(node), (), (), self.lanes)
         strides = tuple(
             Stride(1 << bit, stride) if stride.known is None else Stride(stride.known << bit)
             for bit in range(self.count)

@@ -33,7 +33,7 @@ from blockdsl.backends.cpu.ops import (
     unlikely_operand,
 )
 from blockdsl.backends.cpu.passes.runs import axis_length, last_axis
-from blockdsl.ir.declaration import GLOBAL, PURE, OpKind
+from blockdsl.ir.declaration import PURE, OpKind
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import Schedule, toposort
 from blockdsl.ir.uop import VOID, Program, Region, UOp, results_of
@@ -311,27 +311,39 @@ class FusionPlan:
         return nest.region.effects == (nest.node,) and nest.region in self.schedule.owner
 
     def _find_host(self, prefetch: UOp) -> None:
-        """Give a prefetch to the region's longest nest, unless the hardware prefetcher does better.
-
-        The hardware does better on one unbroken stream: a dense block that a single, cheap nest
-        walks through.
-        """
+        """Give a prefetch to the region's longest nest, if that pays."""
         block, region = prefetch.operand("pointer"), self.schedule.region_of[prefetch]
         # A copy of a block that is in a buffer already may turn out to have nothing to do.
         hosts = [x for x in self._hosts.get(region, ()) if x.into is None or x.computed]
         host = max(hosts, key=lambda nest: nest.work, default=None)
-        if host is None or host.work < 2 * sum(x.numel for x in (*host.prefetches, block)):
+        origin = block.operand("origin")
+        if host is None or not self._is_worth_prefetching(block, host, hosts):
             return
-        passes = sum(nest.domain.numel >= block.numel for nest in hosts)
+        host.prefetches.append(block)
+        self._read_whole(host, [origin] if origin.shape else [])
+        self.prefetching.add(region)
+
+    def _is_worth_prefetching(self, block: UOp, host: LoopNest, nests: list[LoopNest]) -> bool:
+        """Return whether to prefetch a block in `host`, the longest of its region's `nests`.
+
+        The hardware does better on one unbroken stream: a dense block that a single, cheap nest
+        walks through. Only a small one is requested far enough ahead to beat that.
+        """
         origin, *strides = block.operands("origin", "strides")
+        behind = toposort([origin], lambda node: node.src if node.op.nature is PURE else ())
+        if any(node.op is Op.LOAD and node in host.region.effects for node in behind):
+            return True  # No hardware can predict it.
+        if host.work < 2 * sum(x.numel for x in (*host.prefetches, block)):
+            return False
         has_gaps = block.shape[-1] < block.numel and not strides[-2].is_const(block.shape[-1])
-        # Small blocks that are only read come from far enough ahead to beat the hardware too.
-        only_reads = not any(GLOBAL in effect.op.writes for effect in region.effects)
-        is_far_ahead = only_reads and block.numel <= _SMALL_BLOCK
-        if has_gaps or is_far_ahead or passes > 1 or host.work >= _WORTH_OVERLAPPING * block.numel:
-            host.prefetches.append(block)
-            self._read_whole(host, [origin] if origin.shape else [])
-            self.prefetching.add(region)
+        # A store in a region that prefetches is not streamed past the caches.
+        may_stream = any(effect.op is Op.STORE for effect in host.region.effects)
+        return (
+            has_gaps
+            or (block.numel <= _SMALL_BLOCK and not may_stream)
+            or sum(nest.domain.numel >= block.numel for nest in nests) > 1
+            or host.work >= _WORTH_OVERLAPPING * block.numel
+        )
 
     def _fuse_or_materialize(self, node: UOp) -> None:
         uses = self._uses.pop(node, {})

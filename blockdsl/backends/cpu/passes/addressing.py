@@ -152,7 +152,7 @@ class _Lowering:
                 return Affine(rows.origin, strides, const(True, u1))
         return whole
 
-    def _pieces(self, pointer: UOp, run: Run) -> tuple[UOp, Affine] | None:
+    def _pieces(self, pointer: UOp, mask: UOp, run: Run) -> tuple[UOp, Affine] | None:
         """Split the last axis into pieces, if constant divisors never end a run within one.
 
         Return the reshaped pointers and their strides.
@@ -170,7 +170,9 @@ class _Lowering:
         pieces = self.simplify(pointer.reshape(shape))
         if (found := self.addresses.affine(pieces)) is not None:
             return pieces, found
-        if piece < self.lanes or min(cut.divisor.arg for cut in run.cuts) > _SHORT_ROW:
+        # Pieces cost an origin each, and leave a mask that divides to the vectors.
+        longest = _SHORT_ROW // 2 if divides(mask) else min(_SHORT_ROW, 4 * piece)
+        if piece < self.lanes or min(cut.divisor.arg for cut in run.cuts) > longest:
             return None
         if (found := self.addresses.along(pieces, len(shape) - 1)) is None:
             return None
@@ -178,7 +180,7 @@ class _Lowering:
         strides = (const(0, i64),) * (len(shape) - 1) + found.strides
         return pieces, Affine(found.origin, strides, guard)
 
-    def _layout(self, pointer: UOp) -> tuple[UOp, Affine | None]:
+    def _layout(self, pointer: UOp, mask: UOp) -> tuple[UOp, Affine | None]:
         """Return the pointers, perhaps reshaped, with their strides; or a RUNS; or a gather."""
         spacing = self._spacing(pointer)
         if spacing is not None and spacing.guard.is_const(True):
@@ -192,7 +194,7 @@ class _Lowering:
         is_short = any(by.op is Op.CONST and by.arg < size for _, by, _ in run.cuts)
         if spacing is not None and not (run.has_quotient or is_short or size == pointer.numel):
             return pointer, spacing
-        if (pieces := self._pieces(pointer, run)) is not None:
+        if (pieces := self._pieces(pointer, mask, run)) is not None:
             return pieces
         long = const(True, u1)
         for cut in run.cuts:
@@ -208,7 +210,7 @@ class _Lowering:
         pointer, mask, *values = access.src
         spacing = boxed = None
         if pointer.shape:
-            pointer, spacing = self._layout(pointer)
+            pointer, spacing = self._layout(pointer, mask)
             mask = (boxed := self._mask(mask)).node
         if pointer.shape != mask.shape:  # The pieces have other axes than the box.
             mask, *values = (block.reshape(pointer.shape) for block in (mask, *values))
