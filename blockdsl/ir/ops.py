@@ -95,6 +95,7 @@ class Combine(NamedTuple):
     axis: int
     reverse: bool = False  # a SCAN from the last element to the first
     exchange: Any = None  # how warps exchange partial results, once a GPU's layouts are assigned
+    in_order: bool = False  # a SCAN that combines its total with one element at a time
 
 
 Precision = Literal["ieee", "tf32", "tf32x3", "bf16x3", "bf16x6"]

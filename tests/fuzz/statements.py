@@ -17,7 +17,7 @@ from tests.fuzz.values import (
     spread,
 )
 
-GRIDS = ((1, 2), (1, 1, 3), (2, 2), (2, 1, 2), (1, 2, 2), (2, 3))
+GRIDS = ((1, 2), (1, 1, 3), (2, 2), (2, 1, 2), (1, 2, 2), (2, 3), (2, 7), (1, 2, 6))
 BY_WIDTH = [[t for t in INTS + FLOATS if bits_of(t) == bits] for bits in (8, 16, 32, 64)]
 SLOTS = 4  # places for a store in a loop, so that later trips do not hide all of the earlier ones
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from blockdsl.backends.cpu.codegen.program import generate
 from blockdsl.backends.cpu.fusion.fused_program import FusedProgram, plan_fusion
 from blockdsl.backends.cpu.ops import CPU, DEMANDED, LEGAL_CPU
-from blockdsl.backends.cpu.passes import addressing, merge
+from blockdsl.backends.cpu.passes import addressing, merge, rounding
 from blockdsl.backends.cpu.passes.demand import find_demanded_elements
 from blockdsl.backends.cpu.passes.dot import dot_rules
 from blockdsl.backends.cpu.passes.dot_loops import restructure_dot_loops
@@ -23,6 +23,7 @@ from blockdsl.backends.cpu.passes.merge_plan import plan_merge
 from blockdsl.backends.cpu.passes.prefetch import add_prefetches
 from blockdsl.backends.cpu.passes.reductions import merge_reductions
 from blockdsl.backends.cpu.passes.unroll import unroll_short_loops
+from blockdsl.backends.cpu.runtime.abi import Grouping
 from blockdsl.backends.cpu.runtime.binary import CpuBinary
 from blockdsl.backends.cpu.target import Cpu, describe
 from blockdsl.backends.options import Options
@@ -33,6 +34,8 @@ from blockdsl.passes.contraction import ContractionPolicy, contract_fmas
 from blockdsl.passes.division import guard_divisions
 from blockdsl.passes.driver import Pass, Trace, run_passes
 from blockdsl.passes.scaled_dots import expand_scaled_dots
+
+_CONTRACTION = ContractionPolicy(round_the_rest=True, negated_factor=1)
 
 
 class Context(NamedTuple):
@@ -69,8 +72,7 @@ def legalize(program: Program, context: Context) -> Program:
 
 
 def fuse_multiply_adds(program: Program, context: Context) -> Program:
-    policy = ContractionPolicy(round_the_rest=True, negated_factor=1)
-    return contract_fmas(program, policy) if context.contracts else program
+    return contract_fmas(program, _CONTRACTION) if context.contracts else program
 
 
 CPU_PASSES: tuple[Pass[Context], ...] = (
@@ -92,6 +94,10 @@ CPU_PASSES: tuple[Pass[Context], ...] = (
 )
 
 
+def fix_rounding(program: Program, context: Context) -> Program:
+    return rounding.fix_rounding(program, _CONTRACTION if context.contracts else None)
+
+
 def merge_programs(program: Program, context: Context) -> Program:
     assert context.options.merge
     return merge.merge_programs(program, context.options.merge)
@@ -105,6 +111,7 @@ def join_axes(program: Program, context: Context) -> Program:
 # The table for the code of a group of programs.
 _SIMPLIFIED = CPU_PASSES.index(COMMON_PASSES[-1]) + 1
 MERGED_PASSES: tuple[Pass[Context], ...] = (
+    Pass(fix_rounding),
     Pass(merge_programs),
     *CPU_PASSES[:_SIMPLIFIED],
     Pass(join_axes),
@@ -112,15 +119,28 @@ MERGED_PASSES: tuple[Pass[Context], ...] = (
 )
 
 
+def _simplify_and_plan(
+    program: Program, context: Context, trace: Trace
+) -> tuple[Program, Grouping | None]:
+    """Run the first passes. A kernel that may be merged starts again, to round as a group does."""
+    done, first = len(trace.stages), CPU_PASSES[:_SIMPLIFIED]
+    simplified = run_passes(program, first, context, trace)
+    with program.graph.active():
+        grouping = plan_merge(program, simplified, context.options.merge_programs, context.cpu)
+    if grouping is not None:
+        del trace.stages[done:]
+        simplified = run_passes(program, (Pass(fix_rounding), *first), context, trace)
+    return simplified, grouping
+
+
 def compile_for(program: Program, cpu: Cpu, options: Options, trace: Trace) -> CpuBinary:
-    context, is_merged = Context(cpu, options), options.merge is not None
-    fused = run_passes(program, MERGED_PASSES if is_merged else CPU_PASSES, context, trace)
+    context, grouping = Context(cpu, options), None
+    if options.merge is not None:
+        fused = run_passes(program, MERGED_PASSES, context, trace)
+    else:
+        simplified, grouping = _simplify_and_plan(program, context, trace)
+        fused = run_passes(simplified, CPU_PASSES[_SIMPLIFIED:], context, trace)
     assert isinstance(fused, FusedProgram)
-    grouping = None
-    if not is_merged:
-        with program.graph.active():
-            simplified = trace.after(COMMON_PASSES[-1].name)
-            grouping = plan_merge(program, simplified, options.merge_programs, cpu)
     binary = generate(fused, cpu, context.contracts, False, grouping, options.merge)
     return dataclasses.replace(binary, cooperative=options.launch_cooperative_grid)
 

@@ -9,7 +9,7 @@ from blockdsl.backends.base import HOST, Buffer
 from blockdsl.backends.cpu.compile import MERGED_PASSES, Context, compile_for
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.runtime.abi import Pool
-from blockdsl.backends.cpu.target import CPUS
+from blockdsl.backends.cpu.target import CPUS, runnable
 from blockdsl.backends.options import Merge, Options
 from blockdsl.ir.ops import Op
 from blockdsl.passes.driver import Trace, run_passes
@@ -247,6 +247,40 @@ def test_tiles_that_only_stream_get_long_rows():
     assert store.operand("pointer").shape == (4, 1024)
     negate_tiles[2, 32](x, y, 7, 2000, merge_programs=16)
     assert (y == -x).all()
+
+
+@blockdsl.kernel
+def inexact(x, y, n, pitch, scale, FORM: bl.constexpr):
+    p, i = bl.program_id(0), bl.arange(0, 16)
+    if FORM == "scalar":  # One product is the same in every program.
+        total = scale * scale + bl.load(x + p)
+        for row in range(3):
+            total = (total + bl.load(x + row * pitch + p)) * scale
+        bl.store(y + p, total + bl.exp(scale))
+    elif FORM == "column":
+        column = bl.load(x + i * pitch + p)
+        bl.store(y + i * pitch + p, bl.cumsum(column, reverse=True) + bl.sum(column * column))
+    else:
+        row = bl.load(x + p * pitch + i, i < n)
+        if FORM == "recurrence":
+            row = bl.associative_scan((row, row * scale), 0, then)[1]
+        bl.store(y + p * pitch + i, row / bl.sum(bl.exp(row)), i < n)
+
+
+@pytest.mark.parametrize("form", ["scalar", "column", "ragged row", "recurrence"])
+def test_a_program_gives_the_same_bits_in_any_grid(form, monkeypatch):
+    monkeypatch.setenv("BLOCKDSL_CPU", "avx2" if "avx2" in runnable() else "")
+    count, by_columns = 5003, form in ("scalar", "column")
+    seeds = random.standard_normal((7, 16), "float32")
+    rows = np.resize(seeds, (count, 16))  # so each of the seven is in groups, and in the tail
+    x, results = np.ascontiguousarray(rows.T if by_columns else rows), []
+    for grid in (1, 7, count):
+        y = np.zeros_like(x)
+        binary = inexact[grid](x, y, 13, x.shape[1], 1.2345, form).binary
+        results.append((y.T if by_columns else y)[:grid].view("int32"))
+    assert binary.groups and results[0].any()
+    assert (results[1][0] == results[0]).all()
+    assert (results[2] == np.resize(results[1], (count, 16))).all()
 
 
 def buffer_of(x):

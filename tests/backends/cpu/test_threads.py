@@ -151,6 +151,37 @@ def test_a_launch_that_was_short_gets_the_workers_once_it_lasts(logged_pool, mon
     assert binary.loaded.descriptor[abi.Descriptor.LAST_TIME] > 1
 
 
+@blockdsl.kernel
+def visit(visits, allowed, AXIS: bl.constexpr):
+    """Memory follows `AXIS`, so that is the axis along which programs are merged."""
+    first: bl.constexpr = (AXIS + 1) % 3
+    second: bl.constexpr = (AXIS + 2) % 3
+    row = bl.program_id(first) * bl.num_programs(second) + bl.program_id(second)
+    at = row * bl.num_programs(AXIS) + bl.program_id(AXIS)
+    bl.store(visits + at, bl.load(visits + at) + 1)
+    bl.device_assert(bl.load(allowed + at) != 0)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_many_threads_run_each_program_once_and_report_the_first_fault(
+    logged_pool, monkeypatch, axis
+):
+    random, order = np.random.default_rng(axis), [(axis + 1) % 3, (axis + 2) % 3, axis]
+    binary = visit.compile(*[np.zeros(1, "int32") for _ in "ab"], axis, merge_programs=8).binary
+    monkeypatch.setitem(vars(binary), "pool", logged_pool)
+    for _ in range(20):
+        grid = tuple(random.integers(1, 70, 3).tolist())
+        visits = np.zeros([grid[each] for each in order], "int32")
+        visit[grid](visits, allowed := np.ones_like(visits), axis, merge_programs=8)
+        assert (visits == 1).all()
+        allowed.flat[random.integers(0, allowed.size, 3)] = 0
+        z, y, x = np.argwhere(allowed.transpose(np.argsort(order)).T == 0)[0]
+        with pytest.raises(blockdsl.KernelFault, match=rf"program \({x}, {y}, {z}\)"):
+            visit[grid](visits, allowed, axis, merge_programs=8)
+        assert visits.max() == 2
+    assert binary.groups and binary.grouping.axis == axis
+
+
 def test_nothing_is_serial_at_64_threads(logged_pool):
     """A barrier in each call of the kernel makes the threads go at one pace, as 64 cores would."""
     barrier, runs = threading.Barrier(64, timeout=60), collections.defaultdict(list)

@@ -85,7 +85,8 @@ def generate(
     A single program has a `grouping` if it may be merged, and a group's program has its `merge`.
     """
     effects, is_merged = list(all_effects(program.body)), merge is not None
-    axis = 0 if is_merged else fastest_axis(program)
+    # The programs that the groups of a row leave over are run along that row too.
+    axis = 0 if is_merged else grouping.axis if grouping else fastest_axis(program)
     with program.graph.active():
         writer = _Writer(program, cpu, contract, line_table)
         is_short = _cycles(program, cpu, assumed_trip_count=1) <= _SHORT_PROGRAM_CYCLES

@@ -165,12 +165,20 @@ def scan(codegen: Codegen, nest: LoopNest) -> None:
     """Emit a forward scan.
 
     Its lanes are the lowest bits of the iteration space, so any lane bits that it scans are the
-    lowest of the scanned axis.
+    lowest of the scanned axis. A scan that is `in_order` has no such lane bits.
     """
     node = nest.node
     scanned = axis_bits(nest.domain.shape, node.arg.axis)
+    lanes = min(1 << scanned.start, codegen.cpu.lanes()) if node.arg.in_order else None
+    walked = () if node.arg.in_order else scanned
     emitter = NestEmitter(
-        codegen, nest, may_unroll=scanned, unroll=2, may_transpose=False, may_walk=scanned
+        codegen,
+        nest,
+        lanes=lanes,
+        may_unroll=scanned,
+        unroll=2,
+        may_transpose=False,
+        may_walk=walked,
     )
     accumulator = _Accumulator(codegen, node, emitter.lanes)
     within = [bit for bit in emitter.lane_bits if bit in scanned]

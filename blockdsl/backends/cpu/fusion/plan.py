@@ -35,6 +35,7 @@ from blockdsl.backends.cpu.ops import (
 from blockdsl.backends.cpu.passes.runs import axis_length, last_axis
 from blockdsl.ir.declaration import PURE, OpKind
 from blockdsl.ir.ops import Group, Op
+from blockdsl.ir.shapes import axis_bits
 from blockdsl.ir.traverse import Schedule, toposort
 from blockdsl.ir.uop import VOID, Program, Region, UOp, results_of
 from blockdsl.passes.control import carried
@@ -465,6 +466,9 @@ class FusionPlan:
         in_loop = any(self.loops_between(self.schedule.region_of[node], nest.region))
         if in_loop or 1 << varying < nest.domain.numel:
             return _TRIVIAL
+        is_serial = nest.node.op is Op.SCAN and nest.node.arg.in_order
+        if is_serial and not axis_bits(nest.domain.shape, nest.node.arg.axis).start:
+            return CHEAP  # Its vectors have one lane.
         # A dot repeats the code for its whole tile, and an atomic runs it under a lock.
         return CHEAP if nest.node.op in (CpuOp.MATMUL, Op.ATOMIC) else float("inf")
 

@@ -8,7 +8,7 @@ from blockdsl.backends.cpu.ops import NARROW_FLOATS, CpuOp
 from blockdsl.backends.cpu.passes.narrow_casts import round_trips, to_bf16
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.ir.dtypes import FP8S, DType, bf16, fp32, fp64
-from blockdsl.ir.ops import Combine, Op, Rounding
+from blockdsl.ir.ops import Op, Rounding
 from blockdsl.ir.pattern import Pat, Rules
 from blockdsl.ir.rewrite import rewrite
 from blockdsl.ir.uop import Region, Type, UOp, region, results_of
@@ -61,7 +61,7 @@ def _scan_forward(result: UOp, scan: UOp) -> UOp | None:
         return UOp(Op.FLIP, block.type, (block,), scan.arg.axis)
 
     flipped = map(flip, scan.operands("blocks"))
-    forward = scan.replace(src=(*flipped, scan.body), arg=Combine(scan.arg.axis))
+    forward = scan.replace(src=(*flipped, scan.body), arg=scan.arg._replace(reverse=False))
     return flip(results_of(forward)[result.arg])
 
 

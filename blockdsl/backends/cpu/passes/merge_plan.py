@@ -12,6 +12,9 @@ Merging pays where a program alone cannot make good use of a vector or a cache l
     rows that are shuffled   it goes last, so that a scan or a sort moves nothing between lanes
     small ragged rows        it goes last, and gathers take the place of slow masked accesses
     other small blocks       it goes first, and the programs share their checks and scalar work
+
+A float sum must take the same order in a group as alone (rounding.py). So a kernel that sums along
+its rows is merged only with the group's axis last.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ from blockdsl.analysis.aliasing import may_alias
 from blockdsl.analysis.ranges import range_of
 from blockdsl.backends.cpu.passes.grid_order import slopes_along
 from blockdsl.backends.cpu.passes.merge import MERGEABLE, varying_nodes
+from blockdsl.backends.cpu.passes.rounding import depends_on_order
 from blockdsl.backends.cpu.runtime.abi import CACHE_LINE, Grouping, Need
 from blockdsl.backends.cpu.target import Cpu
 from blockdsl.ir.dtypes import pointee
@@ -110,7 +114,8 @@ def _layout(
     transposes = log2(lanes) * sum(access.pointer.numel for access in both)
     if row > 1 and is_even and _shuffles(nodes, lanes) > transposes:
         return _Layout(0, [lanes], row)
-    if main is not None:
+    sums = list(filter(depends_on_order, nodes))
+    if main is not None and (row == 1 or all(_suits_order(x, row, lanes) for x in sums)):
         is_short = row * pointee(main.pointer.dtype).itemsize <= _SHORT_ROW_BYTES
         lengths = [*_ROW_LENGTHS] if is_short else []
         if main.pointer.numel > row and not others and _only_streams(nodes):
@@ -122,7 +127,15 @@ def _layout(
         return _Layout(MAX_RANK, [], row)
     if not cpu.cheap_masks and any(_is_ragged(access, addresses, lanes) for access in both):
         return _Layout(0, [lanes], row, gathers=True)
-    return _Layout(MAX_RANK, [_ROWS_TOGETHER], row)
+    return _Layout(MAX_RANK, [] if sums else [_ROWS_TOGETHER], row)
+
+
+def _suits_order(node: UOp, row: int, lanes: int) -> bool:
+    """Return whether a sum over rows loses little by taking them in order."""
+    block = node.src[0]
+    ends_a_loop = block.op is Op.RESULT and block.operand("whole").op in Group.LOOP
+    is_outer = axis_bits(block.shape, node.arg.axis).start > 0
+    return is_outer and (row < lanes or node.op is Op.SCAN or ends_a_loop)
 
 
 def _weight(accesses: Sequence[_Access]) -> int:

@@ -83,21 +83,20 @@ class Descriptor(enum.IntEnum):
     CYCLES = 2  # an estimate of one program's time, at least 1
     UNBOUNDED = 3  # 1 if the estimate may be far too low, or a program may wait for another
     PRINTER = 4  # the Python function that printing.py makes
-    FASTEST_AXIS = 5  # 0 for grid order, or 1 to run programs with y fastest
+    FASTEST_AXIS = 5  # the axis along which programs are run, and merged; 0 for grid order
     MOST_THREADS = 6  # the limit on the threads that stalls.py starts; 0 if no program can wait
     PATIENCE = 7  # nanoseconds before it starts threads while some programs are busy
     GRACE = 8  # nanoseconds for which all programs must be idle, to count as a deadlock
     LOOPS = 9  # 1 if the kernel's function takes several programs at once
     GROUP_SIZES = 10  # the sum of `Grouping.sizes`, which are powers of two
-    GROUP_AXIS = 11
-    GROUP_WORK = 12  # the least estimate of a launch's cycles at which its programs are merged
-    MERGER = 13  # the Python function that compiles the code for a size, and fills in its words
-    GROUP_SPARING = 14  # 1 if even the smallest size must leave groups enough for every core
-    LAST_TIME = 15  # the nanoseconds of its last launch that looked tiny; the pool's own word
-    ATOMICS = 16  # 1 if the kernel has any
+    GROUP_WORK = 11  # the least estimate of a launch's cycles at which its programs are merged
+    MERGER = 12  # the Python function that compiles the code for a size, and fills in its words
+    GROUP_SPARING = 13  # 1 if even the smallest size must leave groups enough for every core
+    LAST_TIME = 14  # the nanoseconds of its last launch that looked tiny; the pool's own word
+    ATOMICS = 15  # 1 if the kernel has any
     # For each size, by its logarithm, the PROGRAM and the CYCLES for each program of the group.
     # They are 0 until a launch has needed that size.
-    GROUPS = 17
+    GROUPS = 16
     WORDS = GROUPS + 2 * MAX_GROUP_SIZE.bit_length()
 
 

@@ -138,7 +138,6 @@ class CpuBinary(Binary):
         merger = None
         if self.grouping and self.recompile:
             descriptor[abi.Descriptor.GROUP_SIZES] = sum(self.grouping.sizes)
-            descriptor[abi.Descriptor.GROUP_AXIS] = self.grouping.axis
             need = self.grouping.need
             descriptor[abi.Descriptor.GROUP_WORK] = 0 if need is abi.Need.FORCED else _MERGED_CYCLES
             descriptor[abi.Descriptor.GROUP_SPARING] = need is abi.Need.OPTIONAL

@@ -121,15 +121,11 @@ def _work_of(job: Value, cycles: Value) -> Value:
 
 
 def _choose_groups(job: Value) -> Value:
-    """Decide whether a job's programs are merged, and return the estimate of one's cycles.
-
-    That depends only on the grid and the machine, so that a launch rounds alike on any number of
-    threads, and whatever has run before it.
-    """
+    """Decide whether a job's programs are merged, and return the estimate of one's cycles."""
     f, cycles = job.function, job.function.variable(descriptor_word(job, Descriptor.CYCLES))
-    put(job, Job.AXIS, descriptor_word(job, Descriptor.FASTEST_AXIS))
+    put(job, Job.AXIS, axis := descriptor_word(job, Descriptor.FASTEST_AXIS))
     put(job, Job.GROUP, 1)
-    sizes, axis = (descriptor_word(job, x) for x in (Descriptor.GROUP_SIZES, Descriptor.GROUP_AXIS))
+    sizes = descriptor_word(job, Descriptor.GROUP_SIZES)
     pays = _work_of(job, cycles.get()).compare("uge", descriptor_word(job, Descriptor.GROUP_WORK))
     with f.if_then(is_set(sizes) & pays):
         width = get(job.gep(axis, "i64"), Job.GRID_X)
@@ -150,7 +146,6 @@ def _choose_groups(job: Value) -> Value:
                 answer = f.call("PyObject_CallOneArg", "ptr", [merger, _or_raise(number)])
                 f.call("Py_DecRef", "void", [number])
                 f.call("Py_DecRef", "void", [_or_raise(answer)])
-            put(job, Job.AXIS, axis)
             put(job, Job.GROUP, size)
             cycles.set(get(words, 1))
     return cycles.get()
