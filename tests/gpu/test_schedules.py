@@ -138,6 +138,14 @@ def test_a_loop_with_a_slot_for_each_iteration_copies_all_before_it_begins(targe
     check(target, "plain", [2], constant=True)
 
 
+def test_a_loop_of_two_iterations_gives_up_a_slot_rather_than_run_alone(monkeypatch):
+    assert slots(expanded("plain", "sm_80", constant=2)) == {(64, 32): 2}
+    small = CHIPS["sm_80"].multiprocessor._replace(shared_kib=32)
+    monkeypatch.setitem(vars(CHIPS["sm_80"]), "multiprocessor", small)
+    assert slots(expanded("plain", "sm_80", constant=2)) == {(64, 32): 1}
+    assert slots(expanded("plain", "sm_80")) == {(64, 32): 2}
+
+
 @pytest.mark.parametrize("target, form", [("sm_80", "gather"), ("sm_90a", "plain")])
 def test_a_single_slot(target, form, monkeypatch):
     monkeypatch.setitem(vars(CHIPS[target]), "shared_bytes", 17 << 10 if "90" in target else 16640)

@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 
 from blockdsl.gpu.ir.async_ops import AsyncOp
+from blockdsl.gpu.layouts.views import VIEWS
 from blockdsl.ir import dtypes
+from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects, dependents, outside_combiners, toposort
 from blockdsl.ir.uop import UOp
 
@@ -63,6 +65,12 @@ class LoopBody:
     def dependents(self, roots: Iterable[UOp], ends: Container[UOp] = ()) -> set[UOp]:
         """Return `roots` and the nodes that depend on them, other than through `ends`."""
         return dependents(roots, {x: self.inputs(x) for x in self.varying if x not in ends})
+
+    def computes(self, operand: UOp) -> bool:
+        """Return whether each iteration does arithmetic to make a dot's operand."""
+        while operand.op in VIEWS:
+            operand = operand.src[0]
+        return operand in self.varying and not operand.is_effect and operand.op is not Op.ARG
 
     def follows_a_dot(self, dot: UOp) -> bool:
         """Return whether the left operand of `dot` needs an async dot of the same iteration."""

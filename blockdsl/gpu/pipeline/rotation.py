@@ -25,7 +25,6 @@ from blockdsl.gpu.pipeline.loop_body import LoopBody
 from blockdsl.gpu.pipeline.multibuffer import Multibuffers
 from blockdsl.gpu.pipeline.prefetches import Prefetches, size_of
 from blockdsl.gpu.pipeline.register_pressure import SPARE_WORDS
-from blockdsl.gpu.pipeline.wgmma import WgmmaOperand
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import UOp
@@ -58,7 +57,7 @@ def find_rotation(
         operands = [dot.operand("a") for dot in late_dots]
     else:
         suits = context.chip.resident(context.threads, sums, shared_bytes) == 1
-        operands = [x for dot in dots for x in dot.operands("a", "b") if _is_computed(x, body)]
+        operands = [x for dot in dots for x in dot.operands("a", "b") if body.computes(x)]
     if not (suits and operands):
         return None
     needed = set(body.slice(operands))
@@ -79,12 +78,6 @@ def find_rotation(
     )
     words = sums + sum(map(size_of, (*handed_on, *wider))) // (WORD * context.threads)
     return Rotation(effects, values) if words <= context.registers else None
-
-
-def _is_computed(operand: UOp, body: LoopBody) -> bool:
-    """Return whether each iteration does arithmetic to make a dot's operand."""
-    block = WgmmaOperand.of(operand, 0).block
-    return block in body.varying and not block.is_effect and block.op is not Op.ARG
 
 
 def _crossing(body: LoopBody, early: set[UOp], late: set[UOp]) -> list[UOp]:

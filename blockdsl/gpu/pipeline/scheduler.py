@@ -25,7 +25,7 @@ import itertools
 from collections.abc import Sequence
 
 from blockdsl.gpu.context import Context
-from blockdsl.gpu.ir.async_ops import AsyncOp
+from blockdsl.gpu.ir.async_ops import DOTS, AsyncOp
 from blockdsl.gpu.ir.registers import do
 from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.gpu.pipeline.hazards import Hazards
@@ -84,11 +84,15 @@ class _Scheduler:
         whole = sum(map(size_of, loads.candidates()))
         small = sum(size_of(load) for load in loads.candidates() if not loads.is_tile(load))
         tiles = 2 * whole <= room and self._pays_outside(taken, whole) if inner else whole <= room
-        loads.choose(buffer_tiles=tiles, buffer_small=2 * (whole if tiles else small) <= room)
+        single = not inner and self._pays_to_be_single(whole)
+        buffer_small = not single and 2 * (whole if tiles else small) <= room
+        loads.choose(buffer_tiles=tiles, buffer_small=buffer_small)
         self.buffers = Multibuffers(loads)
         self.slot_bytes = sum(map(size_of, self.buffers.loads))
         self.slots = asked = 2 if inner else self._slots_for(stages)
-        if self.slot_bytes * asked > room:
+        if self.slot_bytes and single:
+            self.slots = 1
+        elif self.slot_bytes * asked > room:
             self.slots = max(1, room // self.slot_bytes)
             context.note(
                 self.body.loop.loc,
@@ -97,16 +101,32 @@ class _Scheduler:
             )
         self.work: list[Work] = []
 
+    def _resident(self, shared_bytes: int) -> int:
+        context = self.context
+        registers = min(USUAL_REGISTERS, context.registers)
+        return context.chip.resident(context.threads, registers, shared_bytes)
+
     def _pays_outside(self, taken: int, tiles: int) -> bool:
         """Return whether an outer loop should hold a second copy of its tiles.
 
         It gains less than an inner loop does, so the copy must cost no resident program.
         """
-        context = self.context
-        registers = min(USUAL_REGISTERS, context.registers)
-        sizes = (taken + tiles, taken + 2 * tiles)
-        one, two = (context.chip.resident(context.threads, registers, size) for size in sizes)
-        return not context.frugal and (one == two or bool(self.body.loop.arg.num_stages))
+        free = self._resident(taken + tiles) == self._resident(taken + 2 * tiles)
+        return not self.context.frugal and (free or bool(self.body.loop.arg.num_stages))
+
+    def _pays_to_be_single(self, tiles: int) -> bool:
+        """Return whether a loop of two iterations should keep one copy of its tiles.
+
+        A second copy hides one wait for memory. That is not worth leaving each part of a
+        multiprocessor with one warp, whose every stall would show.
+        """
+        body, chip = self.body, self.context.chip
+        if not body.trip_count.is_const(2) or body.loop.arg.num_stages:
+            return False
+        operands = [x for dot in body.varying if dot.op in DOTS for x in dot.operands("a", "b")]
+        staged = max((size_of(x) for x in operands if body.computes(x)), default=0)
+        one, two = (self._resident(staged + copies * tiles) for copies in (1, 2))
+        return one > two and two * self.context.options.num_warps <= chip.multiprocessor.parts
 
     def _slots_for(self, stages: int) -> int:
         """Return the slots of each multibuffer, which are as many as Triton's, and at least 2.
