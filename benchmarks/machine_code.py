@@ -94,6 +94,7 @@ class Reading(NamedTuple):
     hot: int
     barriers: int
     copies: int  # asynchronous loads
+    loads: int  # the others, from global memory
     multiply_adds: int
     moved_bytes: int
 
@@ -260,6 +261,7 @@ def read(listing: str, dialect: Dialect) -> tuple[Reading, str]:
         hot=len(hot),
         barriers=count(dialect.barrier, hot),
         copies=count(dialect.copy, hot),
+        loads=count(f"(?!{dialect.copy}|{dialect.store})(?:{dialect.access})", hot),
         multiply_adds=sum(each.multiply_adds for each in hot),
         moved_bytes=sum(each.width for each in hot),
     )

@@ -122,6 +122,8 @@ def deficits(a: Figures, b: Figures) -> list[str]:
     one, other, trips = a.reading, b.reading, unrolling(a, b)
     rank = ["", *machine_code.MATRIX_CLASSES].index
     both_ran = a.conflicts is not None and b.conflicts is not None
+    # A short loop has no copy either if all its tiles were requested before it began.
+    waits_for_loads = not one.copies and one.loads > other.loads
     tests = {
         "hot path": trips and one.hot / trips > 1.25 * other.hot + 32,
         "spills": a.spill_bytes > 1.25 * b.spill_bytes + 64,
@@ -129,7 +131,7 @@ def deficits(a: Figures, b: Figures) -> list[str]:
         "barriers": trips and one.barriers / trips >= 1.5 * other.barriers + 2,
         "conflicts": both_ran and a.conflicts > max(1.5 * b.conflicts, a.passes / 5, 1000),
         "narrow": one.width < 0.6 * other.width,
-        "unpipelined": trips and one.is_loop and other.copies and not one.copies,
+        "unpipelined": trips and one.is_loop and other.copies and waits_for_loads,
         "matrix": rank(one.matrix) < rank(other.matrix),
         "serialised": a.serialised and not b.serialised,
     }

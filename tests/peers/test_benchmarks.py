@@ -128,7 +128,7 @@ def test_the_ops_suite_goes_on_past_a_wrong_case_and_then_fails():
 
 def test_a_listing_is_read_along_its_control_flow():
     reading, hot = machine_code.read(SASS, machine_code.SASS)
-    assert reading == (24, (256 + 16 + 4) / 22, "mma", True, 19, 1, 0, 16 * 16 * 8 * 16, 0)
+    assert reading == (24, (256 + 16 + 4) / 22, "mma", True, 19, 1, 0, 0, 16 * 16 * 8 * 16, 0)
     assert hot.startswith("@!P0 BRA") and "L_x_1" not in hot
 
 
@@ -142,6 +142,12 @@ def test_static_figures_of_a_library_and_of_a_cause(tmp_path, monkeypatch, capsy
     assert static.deficits(they, they) == []
     worse = they._replace(spill_bytes=128, reading=they.reading._replace(width=8))
     assert static.deficits(worse, they) == ["spills", "narrow"]
+    copying, loading, prefetched = (
+        they._replace(reading=they.reading._replace(is_loop=True, copies=copies, loads=loads))
+        for copies, loads in ((4, 0), (0, 4), (0, 0))
+    )
+    assert static.deficits(loading, copying) == ["unpipelined"]
+    assert static.deficits(prefetched, copying) == []
     static.report("sm_80", ours | {"operand_order": worse}, theirs)
     assert "| spills, narrow" in capsys.readouterr().out
     monkeypatch.delattr(static, "capture")
