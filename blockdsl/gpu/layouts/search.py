@@ -1,4 +1,4 @@
-"""Chooses layouts by cost: computations in, each with its `current` placements out.
+"""The search behind layout assignment: computations in, each with its `current` placements out.
 
 The total is the cost of every placement, and of every conversion between them. A greedy pass gives
 a first choice. Each *move* then takes one layout, such as that on either side of a conversion, and

@@ -1,4 +1,4 @@
-"""The expander: turns a loop with a schedule (schedule.py) into a software pipeline.
+"""The expander of software pipelining: it turns a loop with a schedule (schedule.py) into code.
 
 Iteration j of the pipeline does each step for the original iteration j + lead. It begins at a
 negative j, where only the steps with enough lead have an iteration to work on:
