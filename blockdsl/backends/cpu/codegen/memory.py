@@ -366,7 +366,9 @@ class Memory:
     def _load_anywhere(
         self, where: Value | IndexedAddress, element: str, mask: Value, other: Value
     ) -> Value:
-        if (lanes := pointers(where).lanes) == 1:
+        # Under a mask of single lanes, adjacent ones are too rare to be worth a test.
+        is_sparse = mask.known is None and mask.lanes > 1 and masked.has_gather(self.cpu, element)
+        if (lanes := pointers(where).lanes) == 1 or is_sparse:
             return self._gather(where, element, mask, other)
         other = other.splat(lanes)
         return self.f.if_else_value(

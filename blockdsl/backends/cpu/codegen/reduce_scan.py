@@ -220,8 +220,12 @@ def histogram(codegen: Codegen, nest: LoopNest) -> None:
 
     def vector(vectorizer: Vectorizer, index: Index) -> None:
         bins = vectorizer.value(node.operand("indices"), index) & (node.numel - 1)
+        # Loading the lanes back from the stack is faster than extracting them.
+        slot = f.alloca(bins.type)
+        f.emit_void(f"store volatile {bins}, {slot}")
         for lane in range(bins.lanes):
-            cell = counts.gep(bins.extract(lane).convert("zext", "i64"), "i32")
+            position = f.emit("i32", 1, f"load volatile i32, {slot.gep(lane, 'i32')}")
+            cell = counts.gep(position.convert("zext", "i64"), "i32")
             cell.store(cell.load("i32") + vectorizer.count // bins.lanes)
 
     NestEmitter(codegen, nest, unroll=1, may_transpose=False, may_walk=EVERY_BIT).run(vector)
