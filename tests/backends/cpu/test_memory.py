@@ -11,6 +11,7 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
+from blockdsl.backends.cpu.runtime.abi import Atomics
 
 
 @blockdsl.kernel
@@ -309,3 +310,17 @@ def test_the_lock_is_only_for_an_array_whose_every_atomic_can_take_it():
 
     assert has_lock("rows") and has_lock("scattered")
     assert not has_lock("both") and not has_lock("one at a time")
+
+
+@blockdsl.kernel
+def add_rows(x, out, SLOW: bl.constexpr):
+    i = bl.arange(0, 256)
+    row = bl.load(x + i)
+    bl.atomic_add(out + i, bl.exp(row) if SLOW else row)
+
+
+def test_a_kernel_that_only_adds_atomically_is_known_to_be_serial():
+    x, out = np.zeros(256, "float32"), np.zeros(256, "float32")
+    assert add_rows.compile(x, out, False).binary.atomics is Atomics.MOST
+    assert add_rows.compile(x, out, True).binary.atomics is Atomics.SOME
+    assert moved.compile(x, out, 0, 1).binary.atomics is Atomics.NONE

@@ -30,11 +30,14 @@ from blockdsl.backends.cpu.ops import CpuOp, Extent, has_contiguous_rows
 from blockdsl.backends.cpu.passes.legalize import addition
 from blockdsl.backends.cpu.runtime import abi, atomic_lock
 from blockdsl.backends.llvm.builder import Value
-from blockdsl.ir.uop import UOp
+from blockdsl.ir.ops import Op
+from blockdsl.ir.uop import Region, UOp
 
 _FEWEST_LANES = 16  # in a block that repays taking the lock
 _SMALL_ARRAY_BYTES = 32 << 10
 _FEW_THREADS = 16
+_TRIP_COUNT = 16  # that is assumed for a loop
+_LOCKED_SHARE = 0.75  # from which a second thread would mostly wait
 _KINDS = ("add", "max", "min", "and", "or", "xor", "xchg")
 
 
@@ -50,6 +53,21 @@ def can_be_plain(codegen: Codegen, node: UOp) -> bool:
         for other in aliasing.atomics
         if may_alias(other.operand("pointer"), pointer)
     )
+
+
+def share_of_work(codegen: Codegen, body: Region) -> abi.Atomics:
+    """Estimate how much of a program's work is atomics that may be done under the lock."""
+    plan, locked, rest = codegen.plan, 0.0, 0.0
+    if not plan.aliasing.atomics:
+        return abi.Atomics.NONE
+    for nest in plan.all_nests():
+        node, depth = nest.node, sum(1 for _ in plan.loops_between(body, nest.region))
+        work = nest.work * _TRIP_COUNT ** min(depth, 2)
+        if nest.into is None and node.op is Op.ATOMIC and can_be_plain(codegen, node):
+            locked += work * (1 if _traits(node)[0] else codegen.cpu.lanes())
+        elif node.op is not CpuOp.FAULT:
+            rest += work
+    return abi.Atomics.MOST if locked > _LOCKED_SHARE * (locked + rest) else abi.Atomics.SOME
 
 
 def _traits(node: UOp) -> tuple[bool, bool]:
@@ -68,7 +86,7 @@ def under_lock(
     words = abi.field(abi.get(codegen.thread, abi.Thread.LOCKS, "ptr"), abi.ATOMICS_AFTER_LOCKS)
     low, high = (codegen.extent(Extent(base.arg.position, end)) for end in ("low", "high"))
     on_rows, on_floats = _traits(node)
-    most = f.integer(_FEW_THREADS if on_rows and not on_floats else 2)
+    most = f.integer(_FEW_THREADS if on_rows and not on_floats else atomic_lock.ALWAYS_LOCKED)
     if not (on_rows and on_floats):
         most = (
             (high - low).compare("ule", _SMALL_ARRAY_BYTES).select(most.like(abi.MAX_THREADS), most)

@@ -15,6 +15,7 @@ from blockdsl.backends.cpu.codegen import (
     effects,
     microkernel,
     panels,
+    plain_atomics,
     reduce_scan,
     runs,
     streamed,
@@ -99,6 +100,7 @@ def generate(
                 abi.put(writer.codegen.thread, abi.Thread.WROTE, 0)
             writer.region(program.body)
         writer.f.ret(writer.f.integer(abi.Outcome.DONE, "i32"))
+        share = plain_atomics.share_of_work(writer.codegen, program.body)
     return CpuBinary(
         machine=cpu.machine,
         params=tuple((param.arg.name, param.dtype) for param in program.params),
@@ -111,7 +113,7 @@ def generate(
         sites=tuple(writer.codegen.sites),
         prints=tuple(writer.codegen.prints),
         loops=loops,
-        has_atomics=bool(program.plan.aliasing.atomics),
+        atomics=min(share, abi.Atomics.SOME) if runs_alone else share,
         grouping=grouping,
     )
 

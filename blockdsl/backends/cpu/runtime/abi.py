@@ -67,6 +67,14 @@ class Activity(enum.IntEnum):
     IDLE = 2
 
 
+class Atomics(enum.IntEnum):
+    """How much of a kernel's work is atomics."""
+
+    NONE = 0
+    SOME = 1
+    MOST = 2  # and those can be done under the lock of atomic_lock.py
+
+
 class Fault(enum.IntEnum):
     """The words in which a launch reports its first fault."""
 
@@ -93,7 +101,7 @@ class Descriptor(enum.IntEnum):
     MERGER = 12  # the Python function that compiles the code for a size, and fills in its words
     GROUP_SPARING = 13  # 1 if even the smallest size must leave groups enough for every core
     LAST_TIME = 14  # the nanoseconds of its last launch that looked tiny; the pool's own word
-    ATOMICS = 15  # 1 if the kernel has any
+    ATOMICS = 15  # an `Atomics`
     # For each size, by its logarithm, the PROGRAM and the CYCLES for each program of the group.
     # They are 0 until a launch has needed that size.
     GROUPS = 16

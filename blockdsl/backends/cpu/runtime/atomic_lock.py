@@ -14,7 +14,7 @@ import contextlib
 import enum
 from collections.abc import Callable, Iterator
 
-from blockdsl.backends.cpu.runtime.abi import Descriptor, Pool, field, get
+from blockdsl.backends.cpu.runtime.abi import Atomics, Descriptor, Pool, field, get
 from blockdsl.backends.cpu.runtime.jobs import (
     Job,
     atomic_load,
@@ -25,6 +25,7 @@ from blockdsl.backends.cpu.runtime.jobs import (
 )
 from blockdsl.backends.llvm.builder import Value
 
+ALWAYS_LOCKED = 2  # Up to this many threads, a launch takes the lock for any block of atomics.
 _SPINS = 1024  # before a thread that waits for the lock yields its core
 
 
@@ -55,6 +56,12 @@ def release(words: Value) -> None:
 def sole_threads(words: Value) -> Value:
     """Return `Word.SOLE`. While a launch runs, that can change only once, to 0."""
     return atomic_load(field(words, Word.SOLE), "monotonic")
+
+
+def useful_threads(job: Value, threads: Value) -> Value:
+    """Return `threads`, or 1 if they would only take turns, and pass cache lines back and forth."""
+    is_serial = descriptor_word(job, Descriptor.ATOMICS).compare("eq", Atomics.MOST)
+    return (is_serial & threads.compare("ule", ALWAYS_LOCKED)).select(threads.like(1), threads)
 
 
 @contextlib.contextmanager

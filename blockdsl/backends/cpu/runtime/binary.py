@@ -67,7 +67,7 @@ class CpuBinary(Binary):
     sites: tuple[abi.Site, ...]
     prints: tuple[PrintSite, ...]
     loops: bool
-    has_atomics: bool
+    atomics: abi.Atomics
     grouping: abi.Grouping | None
     cooperative: bool = False
 
@@ -134,7 +134,7 @@ class CpuBinary(Binary):
             descriptor[abi.Descriptor.PATIENCE] = 0 if self.cooperative else _PATIENCE_NANOSECONDS
             descriptor[abi.Descriptor.GRACE] = _GRACE_NANOSECONDS
         descriptor[abi.Descriptor.LOOPS] = self.loops
-        descriptor[abi.Descriptor.ATOMICS] = self.has_atomics
+        descriptor[abi.Descriptor.ATOMICS] = self.atomics
         merger = None
         if self.grouping and self.recompile:
             descriptor[abi.Descriptor.GROUP_SIZES] = sum(self.grouping.sizes)

@@ -201,7 +201,7 @@ def _launch(f: Function) -> None:
     tiny = looks_tiny & is_bounded
     with f.if_then(~tiny & total.compare("ugt", get(job, Job.GROUP))):
         groups = (total - 1).binary("udiv", get(job, Job.GROUP)) + 1
-        threads = _count_threads(job).intrinsic("umin", groups)
+        threads = atomic_lock.useful_threads(job, _count_threads(job).intrinsic("umin", groups))
         worthwhile = threads.intrinsic("umin", work.binary("udiv", _THREAD_CYCLES))
         are_asleep = is_bounded & ~is_set(get(job, Job.TEAM))
         put(job, Job.THREADS, are_asleep.select(worthwhile, threads))
