@@ -117,8 +117,11 @@ def _scheduling_barrier(f: Function, sources: Sources, node: UOp) -> Operands:
 
     Within a block, `ptxas` moves a wgmma's wait above all the work that was meant to overlap it.
     """
-    programs = f.pure("b32", "mov.u32", "%nctaid.x")
-    f.do("trap", when=f.pure("pred", "setp.eq.u32", programs, "0"))
+    programs, after = f.pure("b32", "mov.u32", "%nctaid.x"), f.label()
+    f.do("bra.uni", after, when=f.pure("pred", "setp.ne.u32", programs, "0"))
+    f.do(_WAIT, "0")  # `ptxas` would add it, and say so.
+    f.do("trap")
+    f.verbatim(f"{after}:")
     return ()
 
 
