@@ -60,7 +60,7 @@ def lower_accesses(program: Program, context: Context) -> Program:
 
 
 def chunk_dot_loops(program: Program, context: Context) -> Program:
-    return restructure_dot_loops(program, context.cpu)
+    return restructure_dot_loops(program, context.cpu, context.options.enable_fp_fusion)
 
 
 def lower_dots(program: Program, context: Context) -> Program:

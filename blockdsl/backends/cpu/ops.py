@@ -29,10 +29,14 @@ class Extent(NamedTuple):
 
 
 class UsualSize(NamedTuple):
-    """The most rows and columns of a dot that are expected to be needed. It affects only speed."""
+    """The most rows and columns of a dot that are expected to be needed. They affect only speed.
+
+    With `any_order`, a thin dot need not add its terms in the order of k.
+    """
 
     rows: int
     columns: int
+    any_order: bool = False
 
 
 class Packing(NamedTuple):
@@ -54,13 +58,14 @@ class Packing(NamedTuple):
 class Streaming(NamedTuple):
     """The register tile of a STREAMED: `height` rows of `a`, by `copies` vectors of `b`.
 
-    If `along_k`, then `b` is transposed and its vectors run along k. If `a` is a pointer, its rows
-    are `pitch` elements apart.
+    If `along_k`, then `b` is transposed and its vectors run along k. The terms are then added in
+    the order of k only if `in_order`. If `a` is a pointer, its rows are `pitch` elements apart.
     """
 
     height: int
     copies: int
     along_k: bool
+    in_order: bool
     pitch: int = 0
 
 

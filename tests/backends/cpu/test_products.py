@@ -33,6 +33,18 @@ def gemm(a, b, c, M, N, K, b_k, b_n, BM: bl.constexpr, BN: bl.constexpr, BK: bl.
     bl.store(c + rows * N + cols, acc, (rows < M) & (cols < N))
 
 
+@blockdsl.kernel
+def batched(a, b, c, M, b_k, b_n):
+    rows, cols = bl.arange(0, 16)[:, None], bl.program_id(0) * 32 + bl.arange(0, 32)[None, :]
+    acc = bl.zeros((16, 32), bl.float32)
+    for start in range(0, 1100, 32):
+        ks = start + bl.arange(0, 32)
+        left = bl.load(a + rows * 1100 + ks[None, :], (rows < M) & (ks < 1100)[None, :])
+        right = bl.load(b + ks[:, None] * b_k + cols * b_n, (ks < 1100)[:, None] & (cols < 40))
+        acc = bl.dot(left, right, acc)
+    bl.store(c + rows * 40 + cols, acc, (rows < M) & (cols < 40))
+
+
 def check_gemm(kernel, m, n, k, tile, dtype="float32", along_k=False):
     a, b = small(m, k, dtype=dtype), small(k, n, dtype=dtype)
     b = np.asfortranarray(b) if along_k else b
@@ -58,10 +70,23 @@ def test_any_number_of_rows_columns_and_chunks(processor, dtype, along_k):
         (50, 1, (32, 16, 32), "float32", False),
         (7, 70, (8, 64, 16), "float16", False),
         (3, 3, (2, 2, 4), "int8", True),
+        (3, 19, (4, 8, 4), "float64", True),
     ],
 )
 def test_thin_products(m, n, tile, dtype, along_k):
     check_gemm(gemm, m, n, 4200, tile, dtype, along_k)
+
+
+@pytest.mark.parametrize("along_k, fusion", [(False, True), (True, False)])
+def test_a_rows_bits_do_not_depend_on_how_many_rows_there_are(along_k, fusion):
+    kernel = blockdsl.kernel(batched.fn)
+    a, b = (random.standard_normal(shape, "float32") for shape in [(16, 1100), (1100, 40)])
+    b, strides = (np.asfortranarray(b), (1, 1100)) if along_k else (b, (40, 1))
+    results = [np.zeros((m, 40), "float32") for m in (13, 1, 3)]
+    for c in results:
+        kernel[(2,)](a, b, c, len(c), *strides, enable_fp_fusion=fusion)
+        np.testing.assert_array_equal(c, results[0][: len(c)])
+    np.testing.assert_allclose(results[0], a[:13] @ b, atol=1e-3)
 
 
 def lowered(m, n, strides, tile=(64, 64, 32), name="lower_dots", cpu=CPUS["avx2"]):

@@ -23,7 +23,7 @@ from blockdsl.backends.cpu.target import TILE_SIDE, Cpu, DotInstruction, Unit
 from blockdsl.ir.dtypes import DType, i32, integer, u1
 from blockdsl.ir.ops import Group, Op, Pick
 from blockdsl.ir.pattern import Pat, Rules
-from blockdsl.ir.shapes import next_power_of_2, with_size
+from blockdsl.ir.shapes import Shape, next_power_of_2, with_size
 from blockdsl.ir.traverse import toposort
 from blockdsl.ir.uop import Type, UOp, const, located
 
@@ -47,15 +47,31 @@ def _lower(cpu: Cpu, dot: UOp) -> UOp:
 
 def has_few_columns(dot: UOp) -> bool:
     """Return whether a dot is thin only once it is transposed."""
-    usual: UsualSize = dot.arg
-    return usual.columns <= _THIN_COLUMNS and usual.columns < usual.rows
+    rows, columns = _usual_size(dot)
+    return columns <= _THIN_COLUMNS and columns < rows
+
+
+def _is_thin_block(dot: UOp) -> bool:
+    """Return whether a dot is so thin by its very shape that it may add its terms in any order.
+
+    Other dots add in the order of k, so that a row's bits do not depend on what is masked off.
+    """
+    m, n = dot.shape[-2:]
+    return m == 1 or n <= _THIN_COLUMNS
+
+
+def _usual_size(dot: UOp) -> Shape:
+    """Return the size to choose the code by. A mask has no say if that could change the order."""
+    return dot.shape[-2:] if _is_thin_block(dot) else (dot.arg.rows, dot.arg.columns)
 
 
 def transposed_dot(dot: UOp, acc: UOp) -> UOp:
     """Return the transpose of a dot, as a dot that adds to `acc`."""
     rows, columns, _, a, b, _ = dot.src
     sources = (columns, rows, const(False, u1), transposed(b), transposed(a), acc)
-    return dot.replace(type=acc.type, src=sources, arg=UsualSize(*reversed(dot.arg)))
+    height, width = _usual_size(dot)
+    usual = UsualSize(width, height, any_order=_is_thin_block(dot))
+    return dot.replace(type=acc.type, src=sources, arg=usual)
 
 
 def transposed(block: UOp) -> UOp:
@@ -107,13 +123,15 @@ def _rounded_up(count: UOp, multiple: int) -> UOp:
 
 def streaming_of(dot: UOp, cpu: Cpu) -> Streaming | None:
     """Return how to stream the right operand of a dot, or None if the dot has too many rows."""
-    if dot.arg.rows > THIN_ROWS:
+    if (rows := _usual_size(dot)[0]) > THIN_ROWS:
         return None
-    b, height = dot.operand("b"), next_power_of_2(dot.arg.rows)
+    b, height = dot.operand("b"), next_power_of_2(rows)
     k, n = b.shape[-2:]
     along_k = n == 1 or (k > 1 and _lies_along_k(b))
+    in_order = not along_k or not (dot.arg.any_order or _is_thin_block(dot))
     sums = 1 << (cpu.tile[0] * cpu.tile[1]).bit_length() - 1
-    return Streaming(height, min(sums // height, _MOST_STREAMS), along_k)
+    copies = _MOST_STREAMS if along_k and in_order else min(sums // height, _MOST_STREAMS)
+    return Streaming(height, copies, along_k, in_order)
 
 
 def streamed_operands(dot: UOp, streaming: Streaming) -> tuple[UOp, UOp]:

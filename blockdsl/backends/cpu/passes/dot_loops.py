@@ -54,7 +54,7 @@ from blockdsl.passes.dce import remove_dead_code
 
 _CHUNK_ROW_BYTES = 1024  # of a packed row of `a`; a strip of those stays in the first-level cache
 _CHUNK_BYTES = 256 << 10  # of a chunk of `b`, which stays in the second-level cache
-_STREAMED_BYTES = 16 << 10  # of the rows of `a` that a thin product reads again for each column
+_STREAMED_BYTES = 16 << 10  # of a row of `a`, which a thin product reads again for each column
 _KEPT_BYTES = 16 << 20  # of all the panels that a thread keeps for one version of each loop
 _MOST_DOTS = 16  # in a kernel that keeps panels; each of up to 3 caches for a dot takes a bit
 _ENOUGH_STREAMS = 8  # for the hardware prefetcher alone to keep memory busy
@@ -63,7 +63,7 @@ _LEAST_DEPTH = 512  # A shorter sum gains too little from a second version, or f
 _Replacement = tuple[list[UOp], Sequence[UOp]]  # the effects in a loop's place, and its results
 
 
-def restructure_dot_loops(program: Program, cpu: Cpu) -> Program:
+def restructure_dot_loops(program: Program, cpu: Cpu, may_reorder: bool) -> Program:
     if not any(effect.op is Op.FOR for effect in all_effects(program.body)):
         return program
     if not (count := sum(node.op is CpuOp.PARTIAL_DOT for node in toposort([program.body]))):
@@ -80,7 +80,7 @@ def restructure_dot_loops(program: Program, cpu: Cpu) -> Program:
         if not (sums := _accumulations(loop)):
             return _with_kept_operands(loop, cpu, slices(loop), capacity)
         turned = [position for position, dot in sums.items() if dots.has_few_columns(dot)]
-        effects, results = _versioned(_with_transposed_sums(loop, turned), chunked)
+        effects, results = _versioned(_with_transposed_sums(loop, turned), chunked, may_reorder)
         values = [x.permute((1, 0)) if n in turned else x for n, x in enumerate(results)]
         return sequence(effects, values)
 
@@ -134,24 +134,34 @@ def _is_long(loop: UOp, dot: UOp) -> bool:
     return _most_trips(loop) * dot.operand("a").shape[-1] >= _LEAST_DEPTH
 
 
-def _versioned(loop: UOp, lower: Callable[[UOp], _Replacement]) -> _Replacement:
-    """Lower a loop, with a second version if its dots may turn out to have only a few rows."""
+def _versioned(loop: UOp, lower: Callable[[UOp], _Replacement], may_reorder: bool) -> _Replacement:
+    """Lower a loop whose dots may have only a few rows: in two versions, if only the run can tell.
+
+    Adding in the order of k would halve the speed of such a dot if its b lies along k. So with
+    `may_reorder`, this is the one place where a mask changes the order of a sum.
+    """
     sums = _accumulations(loop)
     (rows, alone), *others = dict.fromkeys(dot.operands("rows", "alone") for dot in sums.values())
     if (
         others
         or alone.is_const(False)
-        or rows.op is Op.CONST
-        or any(dot.arg.rows <= dots.THIN_ROWS or not _is_long(loop, dot) for dot in sums.values())
+        or any(dot.shape[0] <= dots.THIN_ROWS or not _is_long(loop, dot) for dot in sums.values())
         or any(effect.op in Group.LOOP for effect in all_effects(loop.body))
     ):
         return lower(loop)
+    usual = max(dot.arg.rows for dot in sums.values())
+    is_thin = usual <= dots.THIN_ROWS
+    if rows.op is Op.CONST and not is_thin:
+        return lower(loop)
     (copy,), _ = inline(region((), [loop]), ())
+    advice = {"rows": usual if is_thin else SHORT_STRIP, "any_order": may_reorder}
     values = [
-        (initial, arg, x.replace(arg=x.arg._replace(rows=SHORT_STRIP)) if n in sums else x)
+        (initial, arg, x.replace(arg=x.arg._replace(**advice)) if n in sums else x)
         for n, (initial, arg, x) in enumerate(carried(copy))
     ]
     thin = _loop(copy, copy.operand("trip_count"), copy.body.args[0], copy.body.effects, values)
+    if is_thin:
+        return lower(thin)
     arms = (region((), *lower(version)) for version in (thin, loop))
     branch = UOp(Op.IF, VOID, (alone & rows.le(dots.THIN_ROWS), *arms))
     return [branch], results_of(branch)
@@ -250,7 +260,7 @@ class _Chunks:
         self.effects = without_prefetches(self.effects, left or [], right)  # It is mostly masked.
         if right is None or any(is_gather(load) and load.numel >= k * n for load in right):
             return None
-        row = min(_STREAMED_BYTES // streaming.height, _CHUNK_BYTES * 4 // m)
+        row = min(_STREAMED_BYTES, _CHUNK_BYTES * 4 // m)
         length = row // (k * dot.dtype.itemsize)
         return (streaming, length) if streaming.along_k and length > 1 else None
 
