@@ -190,6 +190,9 @@ class _Matmul:
         codes = f"bl.load({draw.array('input', 'uint8', 4096)} + ({draw.choice(places)}){mask})"
         signs = f"bl.load({draw.array('input', 'uint8', 4096)} + {outer} * 3 + {k} // {group})"
         value = f"({codes} >> {k} % {count} * {8 // count} & 3) * (({signs} & 2).to(bl.int32) - 1)"
+        if self.dtype in ("float16", "bfloat16") and draw.chance(0.5):  # as int4 weights are scaled
+            scale = f"bl.load({draw.array('input', 'uint8', 4096)} + {outer}).to(bl.int32) % 3 - 1"
+            return [Code(f"{name} = ({value}).to(bl.{self.dtype}) * ({scale}).to(bl.{self.dtype})")]
         return [Code(f"{name} = ({value}).to(bl.float32).to(bl.{self.dtype})")]
 
     def small(self, size):

@@ -6,6 +6,7 @@ import pytest
 
 import blockdsl
 import blockdsl.language as bl
+from blockdsl.backends.cpu.codegen import streamed
 from blockdsl.backends.cpu.ops import CpuOp
 from blockdsl.backends.cpu.passes import dot_loops
 from blockdsl.backends.cpu.target import CPUS
@@ -87,6 +88,16 @@ def test_a_rows_bits_do_not_depend_on_how_many_rows_there_are(along_k, fusion):
         kernel[(2,)](a, b, c, len(c), *strides, enable_fp_fusion=fusion)
         np.testing.assert_array_equal(c, results[0][: len(c)])
     np.testing.assert_allclose(results[0], a[:13] @ b, atol=1e-3)
+
+
+@pytest.mark.parametrize("lanes, segment", [(16, 4), (8, 2), (2, 2), (1, 1)])
+def test_a_square_of_any_width_is_transposed(lanes, segment):
+    class Vector(list):
+        def shuffle(self, picks, other):
+            return Vector((self + other)[pick] for pick in picks)
+
+    square = np.arange(lanes * lanes).reshape(lanes, lanes)
+    assert streamed._transposed(list(map(Vector, square)), segment) == square.T.tolist()
 
 
 def lowered(m, n, strides, tile=(64, 64, 32), name="lower_dots", cpu=CPUS["avx2"]):
@@ -264,3 +275,18 @@ def test_a_sum_of_a_tile_times_a_vector_is_streamed(agree, axis, form, chunked):
     (product,) = nodes(program, CpuOp.STREAMED)
     assert product.arg.along_k == axis and bool(nodes(program, CpuOp.PACK)) == chunked
     assert not nodes(after("lower_dots", gemv, *args, enable_fp_fusion=False), CpuOp.STREAMED)
+
+
+@blockdsl.kernel
+def routed(a, slots, out, used):
+    slot, i = bl.load(slots + bl.arange(0, 4))[:, None], bl.arange(0, 32)[None, :]
+    bl.store(out + bl.arange(0, 4)[:, None] * 32 + i, bl.load(a + slot * 32 + i, slot < used, 9))
+
+
+def test_a_gathered_row_that_is_masked_off_passes_the_quick_bounds_check(agree):
+    args = small(3, 32), np.array([2, 7, 0, 7], "int32"), np.zeros((4, 32), "float32")
+    agree(routed, (1,), *args, 7)
+    with pytest.raises(blockdsl.KernelFault, match="offset 224 of `a`"):
+        routed[(1,)](*args, 9)
+    check = nodes(after("lower_accesses", routed, *args, 7), Op.IF)[1]
+    assert "used" in [x.arg.name for x in toposort(check.src[:1]) if x.op is Op.PARAM]

@@ -236,6 +236,13 @@ def test_x86(compile_for, emulation, instruction, left, right, tile, form, scale
     assert faults.value == 0 and (calls.value == 0) == (scales is TINY)
 
 
+@pytest.mark.parametrize("form", ["along k", "along n"])
+def test_thin_products_compile_for_avx512(compile_for, form):
+    a, c = np.zeros(16, bf16), np.zeros(16, "float32")
+    text = compile_for(CPUS["avx512"], a, a, c, 1, 64, 64, 8, 64, form).asm["asm"]
+    assert re.search(r"vfmadd\d+ps.*%zmm", text)
+
+
 @pytest.mark.parametrize(
     "dtype, wide, name", [("int8", "int32", "tdpbssd"), (bf16, "float32", "tdpbf16ps")]
 )
