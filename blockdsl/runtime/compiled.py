@@ -23,6 +23,7 @@ from blockdsl.ir.uop import Program
 from blockdsl.passes.driver import Stage, Trace
 from blockdsl.passes.widening.floats import widen_float_arguments
 from blockdsl.runtime import cache
+from blockdsl.runtime.collector import paused_collector
 from blockdsl.runtime.signature import Signature
 
 # Under `postponing`, the kernels that have been asked for and have no code yet.
@@ -41,7 +42,8 @@ def build(program: Program, target: Target, options: Options, trace: Trace) -> B
     from blockdsl.analysis.aliasing import written_params  # a warm start loads no analysis
 
     try:
-        binary = target.compile(program, options, trace)
+        with paused_collector():
+            binary = target.compile(program, options, trace)
     except RecursionError:
         raise CompilationError("branches and loops are nested too deeply here") from None
     return Built(binary, written_params(program), [(x.name, x.seconds) for x in trace.stages])

@@ -19,7 +19,7 @@ from blockdsl.backends.nvidia.chips import NvidiaChip
 from blockdsl.backends.nvidia.writer import Instruction
 
 # What a kernel takes beyond the estimate, from and to. Matrix instructions make that less certain.
-ERROR, ERROR_WITH_MATRICES = (0, 10), (-32, 32)
+ERROR, MATRIX_ERRORS = (0, 10), {"wgmma": (-32, 32), "mma": (-32, 20)}
 FEWEST_REGISTERS = 64  # With so few, half of a multiprocessor's threads run, which is enough.
 
 _HALF_WORDS = {"p": 0, "h": 1, "r": 2, "d": 4}  # by a register's letter
@@ -32,7 +32,7 @@ _GLOBAL_LOAD = re.compile(r"\t(@\S+ )?ld\.global|\tmov\.")  # with the moves tha
 
 
 def resident_programs(
-    code: Sequence[Instruction], chip: NvidiaChip, threads: int, shared_bytes: int, multiplies: bool
+    code: Sequence[Instruction], chip: NvidiaChip, threads: int, shared_bytes: int
 ) -> int | None:
     """Return the operand of `.minnctapersm`, or None if the choice is better left to `ptxas`."""
 
@@ -42,8 +42,9 @@ def resident_programs(
 
     if resident(1) == resident(chip.thread_registers):
         return resident(1)
-    needed = _Steps(code).registers()
-    most, fewest = (resident(needed + x) for x in (ERROR_WITH_MATRICES if multiplies else ERROR))
+    needed, opcodes = _Steps(code).registers(), {x.text.partition(".")[0].strip() for x in code}
+    error = next((MATRIX_ERRORS[name] for name in MATRIX_ERRORS if name in opcodes), ERROR)
+    most, fewest = (resident(needed + each) for each in error)
     return most if most == fewest <= resident(FEWEST_REGISTERS) else None
 
 

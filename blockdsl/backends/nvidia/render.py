@@ -248,7 +248,7 @@ def render(
         # This directive overrides what `.reqntid` implies, so it has to allow for the threads too.
         fewest = MMA_REGISTERS if _multiplies(program) else 0
         limits.append(f".maxnreg {max(chip.registers(threads, options.maxnreg), fewest)}")
-    elif programs := resident_programs(code, chip, threads, shared_bytes, _multiplies(program)):
+    elif programs := resident_programs(code, chip, threads, shared_bytes):
         limits.append(f".minnctapersm {programs}")
     declarations = f.declarations()
     if f.local_bytes:
