@@ -377,6 +377,7 @@ class Statements(Values):
                 f"for {index} in range({small} % 4, {trips} + 4, {self.number(2)}):",
                 f"for {index} in range({trips} + 1, 0, -{self.randint(1, 2)}):",
                 f"for {index} in bl.range({trips}, num_stages={self.randint(1, 3)}):",
+                f"for {index} in range(bl.program_id(0), {self.number(7)}, bl.num_programs(0)):",
                 f"for {index} in bl.static_range(2):",
                 f"{index} = 0\nwhile {index} < {trips} % 6:",
             ]

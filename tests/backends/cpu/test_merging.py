@@ -47,12 +47,21 @@ def test_small_blocks_are_merged_once_a_launch_is_large(block):
     assert binary.groups and (y == 2 * x).all()
 
 
+@pytest.mark.parametrize("n", [-1, 13, 50, 163, 200])
+def test_a_grid_stride_loop_in_place_runs_each_iteration_once(n):
+    x = numbers(201)
+    wanted = np.concatenate([2 * x[: max(n, 0)], x[max(n, 0) :]])
+    assert double[50](x, x, n, 1, merge_programs=8).binary.groups
+    assert (x == wanted).all()
+
+
 def test_a_group_of_small_blocks_has_one_run_of_memory_and_one_box():
     program = merged("lower_accesses", double, numbers(9), numbers(9), 9, 16, size=4)
     (store,) = nodes(program, Op.STORE)
     pointer = store.operand("pointer")
     assert (pointer.op, pointer.shape) == (CpuOp.STRIDED, (64,)) and pointer.src[1].is_const(1)
     assert {box.shape for box in nodes(program, CpuOp.BOX)} == {(64,)}
+    assert not any(node.shape for node in nodes(program, Op.IDIV))  # the group has one trip count
 
 
 @blockdsl.kernel

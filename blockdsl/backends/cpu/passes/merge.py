@@ -23,6 +23,7 @@ from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.analysis.conjuncts import conjuncts
 from blockdsl.backends.cpu.ops import reduce_with
 from blockdsl.backends.options import Merge
+from blockdsl.ir.cloning import clone_slice
 from blockdsl.ir.dtypes import integer, u1
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, transform
@@ -42,6 +43,7 @@ from blockdsl.ir.uop import (
 )
 from blockdsl.passes.dce import dependences
 from blockdsl.passes.simplify import Simplifier
+from blockdsl.passes.widening.sums import RangeLoop, Sums
 
 # The ops that a program may have, to be merged.
 MERGEABLE = frozenset.union(
@@ -63,7 +65,7 @@ def varying_nodes(body: Region, axis: int) -> set[UOp]:
 
 def merge_programs(program: Program, merge: Merge) -> Program:
     """Return the program of a whole group. Its ids have the merged axis first, as abi.py says."""
-    merger = _Merger(program.body, merge)
+    merger = _Merger(program, merge)
     effects, _ = merger.run(program.body, const(True, u1, (merge.size,)))
     return program.with_body(region((), effects))
 
@@ -118,12 +120,23 @@ def _is_worth_skipping(side: Region) -> bool:
     return any(x.op in Group.LOOP or any(s.numel > 1 for s in x.src) for x in all_effects(side))
 
 
+def _opening_ranges(program: Program) -> dict[UOp, RangeLoop]:
+    """Return the outermost loops over a range that start before the program has written."""
+    ranges, found = {each.loop: each for each in Sums(program).ranges}, dict[UOp, RangeLoop]()
+    for effect in program.body.effects:
+        found |= {effect: ranges[effect]} if effect in ranges else {}
+        if any(x.op.writes for x in all_effects(region((), [effect]))):
+            break
+    return found
+
+
 class _Merger:
     """Remakes a program for a group. An `active` mask has a bool for each of its programs."""
 
-    def __init__(self, body: Region, merge: Merge) -> None:
-        self.merge, self.varying = merge, varying_nodes(body, merge.axis)
-        self.used = set(toposort([body]))
+    def __init__(self, program: Program, merge: Merge) -> None:
+        self.merge, self.varying = merge, varying_nodes(program.body, merge.axis)
+        self.used = set(toposort([program.body]))
+        self.opening_ranges = _opening_ranges(program)
         self.new: dict[UOp, UOp] = {}
         self.results: dict[UOp, Sequence[UOp]] = {}  # of each loop and branch
 
@@ -134,7 +147,7 @@ class _Merger:
             if effect.op is Op.IF:
                 effects += self._branch(effect, active)
             elif effect.op in Group.LOOP:
-                effects.append(self._loop(effect, active))
+                effects += self._loop(effect, active)
             elif effect.op is not Op.ASSUME:
                 self.new[effect] = self._effect(effect, active)
                 effects.append(self.new[effect])
@@ -272,18 +285,49 @@ class _Merger:
         ]
         return both
 
-    def _loop(self, loop: UOp, active: UOp) -> UOp:
-        """Return a loop that runs for as long as any active program's does."""
+    def _extreme_trip_counts(self, loop: UOp, active: UOp) -> list[UOp] | None:
+        """Return the two extremes of a group's trip counts, if `loop` is a grid-stride loop.
+
+        They are equal in every group but one. That group faults on purpose, so that the pool
+        replays it singly, which it can do before anything is written. A count only rises or only
+        falls with one bound of its range, so the extremes of that bound give those of the count.
+        """
+        if loop not in self.opening_ranges or not active.is_const(True):
+            return None
+        bounds, count = set(self.opening_ranges[loop].bounds), loop.operand("trip_count")
+        ends = {
+            x for node in self.opening_ranges[loop].formula if node.op is Op.MAX for x in node.src
+        }
+        behind = toposort(bounds - ends, lambda node: () if node.is_effect else node.src)
+        strides = any(x.op is Op.NUM_PROGRAMS and x.arg == self.merge.axis for x in behind)
+        if not strides or len(moving := bounds & self.varying) != 1 or not moving <= ends:
+            return None
+        (bound,) = moving
+        nodes = toposort([count], lambda x: x.src if x in self.varying and x is not bound else ())
+        formula = [node for node in nodes if node in self.varying and node is not bound]
+        if not all(node.op in Group.ALU for node in formula):
+            return None
+        inputs = [node for node in nodes if node not in formula]
+        known = dict(zip(inputs, self._values(inputs)))
+        extremes = (reduce_with(op, known[bound], 0) for op in (Op.MIN, Op.MAX))
+        return [clone_slice(formula, known | {bound: each})[count] for each in extremes]
+
+    def _loop(self, loop: UOp, active: UOp) -> list[UOp]:
+        """Return the effects of a loop that runs for as long as any active program's does."""
         body, counted = loop.body, loop.op is Op.FOR
         olds = body.args[counted:]
         initial = self._fitted(self._values(loop.operands("initial")), olds)
         args = [UOp(Op.ARG, value.type) for value in initial]
         self.new.update(zip(olds, args))
+        checks: list[UOp] = []
         running = None  # the programs that make an iteration, unless all the active ones do
         if counted:
             counter = self.new[body.args[0]] = UOp(Op.ARG, body.args[0].type)
             (trip_count,) = self._values(loop.src[:1])
-            if trip_count.shape:
+            if extremes := self._extreme_trip_counts(loop, active):
+                trip_count, other = extremes
+                checks = [UOp(Op.ASSERT, VOID, (trip_count.eq(other),), "the trip counts differ")]
+            elif trip_count.shape:
                 unsigned = integer(counter.dtype.bits, signed=False)
                 counts = active.where(trip_count, 0).cast(unsigned)
                 trip_count = reduce_with(Op.MAX, counts, 0).cast(counter.dtype)
@@ -308,4 +352,4 @@ class _Merger:
             src = [*initial, active, inside]
         made = loop.with_src(src)
         self.results[loop] = results_of(made)
-        return made
+        return [*checks, made]
