@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from blockdsl.ir.ops import Group, Op
@@ -22,6 +23,19 @@ def toposort(roots: Iterable[UOp], follow: Callable[[UOp], Iterable[UOp]] = sour
 
     From a region, that puts its effects in their order.
     """
+    match roots:
+        case [Region() as body] if follow in (sources, outside_combiners):
+            return list(_order_of(body, follow))
+    return _sorted(roots, follow)
+
+
+@functools.lru_cache(maxsize=4)
+def _order_of(root: UOp, follow: Callable[[UOp], Iterable[UOp]]) -> list[UOp]:
+    """Remember the last few orders, since most passes leave a program as they found it."""
+    return _sorted([root], follow)
+
+
+def _sorted(roots: Iterable[UOp], follow: Callable[[UOp], Iterable[UOp]]) -> list[UOp]:
     order: list[UOp] = []
     seen: set[UOp] = set()
     path: list[UOp] = []
