@@ -32,6 +32,7 @@ from blockdsl.gpu.pipeline.expander import expand_loops
 from blockdsl.gpu.pipeline.mask_skipping import skip_full_masks
 from blockdsl.gpu.pipeline.operand_prefetch import prefetch_operands
 from blockdsl.gpu.pipeline.scheduler import schedule_loops
+from blockdsl.gpu.pipeline.unrolling import unroll_prefetched_loops
 from blockdsl.gpu.pipeline.wgmma import make_dots_async
 from blockdsl.gpu.ragged_rows import split_ragged_accesses, split_ragged_loops
 from blockdsl.gpu.tma.in_kernel import encode_tensor_maps
@@ -77,6 +78,7 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     # Thread UOps: what one thread does.
     Pass(lower_to_threads, UNORDERED_THREAD),
     Pass(simplify_threads),
+    Pass(unroll_prefetched_loops),
     Pass(place_dot_waits),  # after lowering: it must see the registers that each dot reads
     Pass(guard_divisions),
     Pass(order_shared, ORDERED_THREAD),

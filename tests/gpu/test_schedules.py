@@ -7,6 +7,7 @@ import blockdsl
 import blockdsl.language as bl
 from blockdsl.backends.nvidia import CHIPS
 from blockdsl.gpu.ir.async_ops import AsyncOp
+from blockdsl.gpu.ir.thread_ops import ThreadOp
 from blockdsl.ir.ops import Op
 from tests.gpu.products import small_integers
 from tests.gpu.stages import after, effects, last_loop
@@ -138,6 +139,15 @@ def test_a_loop_with_a_slot_for_each_iteration_copies_all_before_it_begins(targe
     check(target, "plain", [2], constant=True)
 
 
+@pytest.mark.parametrize("options, loops", [({}, 0), ({"maxnreg": 64}, 1)])
+def test_such_a_loop_is_unrolled_if_it_has_registers_to_spare(options, loops):
+    args = (A, B, TABLE, SCALES, np.zeros((64, 64), np.float32), 2, "plain", 2)
+    program, _ = after("place_dot_waits", looping, args, "sm_90a", **options)
+    dots = [effects(loop.body, ThreadOp.WGMMA) for loop in effects(program.body, Op.FOR)]
+    assert sum(map(bool, dots)) == loops
+    assert len(effects(program.body, ThreadOp.WGMMA_WAIT)) == 1
+
+
 def test_a_loop_of_two_iterations_gives_up_a_slot_rather_than_run_alone(monkeypatch):
     assert slots(expanded("plain", "sm_80", constant=2)) == {(64, 32): 2}
     small = CHIPS["sm_80"].multiprocessor._replace(shared_kib=32)
@@ -151,3 +161,21 @@ def test_a_single_slot(target, form, monkeypatch):
     monkeypatch.setitem(vars(CHIPS[target]), "shared_bytes", 17 << 10 if "90" in target else 16640)
     built = check(target, form, (0, 3), num_stages=9)
     assert any("keeps 1 of" in note.text for note in built.binary.notes)
+
+
+@blockdsl.kernel
+def each_stored(a, b, out):
+    i, k = bl.arange(0, 64), bl.arange(0, 32)
+    at = i[:, None] * 32 + k
+    fixed = bl.load(a + at)
+    for step in range(3):
+        product = bl.dot(fixed, bl.load(b + step * 2048 + at).T)
+        bl.store(out + (step * 64 + i[:, None]) * 64 + i, product)
+
+
+def test_an_unrolled_loop_keeps_its_tma_stores_in_order():
+    out = np.zeros((3, 64, 64), np.float32)
+    with blockdsl.use_backend("sim:sm_90a"):
+        ptx = each_stored[1](A, B, out).asm["ptx"]
+    assert ptx.count("cp.async.bulk.commit_group") == 3
+    np.testing.assert_array_equal(out, A[0].astype(float) @ B[:3].transpose(0, 2, 1))
