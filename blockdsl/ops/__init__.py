@@ -3,7 +3,7 @@
 They are written in the language, and take NumPy arrays and PyTorch tensors. docs/ops.md is the
 manual. To read the source, start with views.py and then mainloop.py.
 
-`gemm`, `attention`, `softmax` and `cross_entropy` each name a submodule and its function. Python
+Some names, such as `gemm` and `attention`, are those of a submodule and of its function. Python
 binds a submodule here only when it first loads it, which the imports below do before they bind the
 function. So `ops.gemm` is always the function; `from blockdsl.ops.gemm import ...` reaches the
 module.
@@ -16,6 +16,8 @@ from blockdsl.ops.cross_entropy import cross_entropy, cross_entropy_backward
 from blockdsl.ops.custom import custom_op
 from blockdsl.ops.gemm import gemm
 from blockdsl.ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
+from blockdsl.ops.paged_attention import paged_attention
+from blockdsl.ops.quantized import dequantize, quantize, quantized_gemm
 from blockdsl.ops.softmax import softmax, softmax_backward
 
 __all__ = [
@@ -28,9 +30,13 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_backward",
     "custom_op",
+    "dequantize",
     "gemm",
     "layer_norm",
     "layer_norm_backward",
+    "paged_attention",
+    "quantize",
+    "quantized_gemm",
     "rms_norm",
     "rms_norm_backward",
     "softmax",

@@ -38,6 +38,7 @@ _LIBRARY_NAMES = {
 }
 FP8S = tuple(dtype for dtype in _LIBRARY_NAMES if dtype.is_fp8())  # the kinds that arrays can hold
 FLOATS = (*REALS, *FP8S)
+BYTES = (dtypes.i8, dtypes.u8)
 
 
 def dtype_of(x: Array) -> DType:
@@ -47,6 +48,11 @@ def dtype_of(x: Array) -> DType:
 def wide_dtype(x: Array) -> DType:
     """Return the float type in which to compute on `x`: fp64 for fp64, and otherwise fp32."""
     return dtypes.fp64 if dtype_of(x) is dtypes.fp64 else dtypes.fp32
+
+
+def sum_dtype(x: Array) -> DType:
+    """Return the type in which to add up products of the elements of `x`."""
+    return dtypes.i32 if dtype_of(x).is_int() else wide_dtype(x)
 
 
 def strides_of(x: Array) -> Sizes:

@@ -1,154 +1,37 @@
-"""2-D convolution and its two gradients, as implicit GEMMs on the shared main loop.
+"""`conv2d` and its two gradients: the checks, and the choice of a kernel for each call.
 
-`x` is (images, height, width, channels), `w` is (filters, r, s, channels), and the output `y` is
-(images, p, q, filters). Output row p reads input row `p * stride - padding + r * dilation`.
-
-                      rows            columns          depth
-    conv2d            image, p, q     filter           r, s, channel
-    conv2d_dgrad      image, h, w     channel          r, s, filter
-    conv2d_wgrad      filter          r, s, channel    image, p, q
-
-If a tile's depth or width divides the channel count, or nearly does, `Axes` makes r and s scalars,
-and each pixel is loaded as one contiguous run. For other channel counts, the same code gathers
-single elements.
+A 1 x 1 filter that visits every pixel     a plain GEMM
+One channel, or a few, in each group       depthwise.py
+A 3 x 3 filter in fp32, on the CPU         winograd.py, if that saves enough products
+Anything else                              implicit_gemm.py
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import blockdsl.language as bl
+from blockdsl.ir.shapes import next_power_of_2
+from blockdsl.ops import depthwise, schedule, winograd
 from blockdsl.ops.arrays import Array, check_shape
+from blockdsl.ops.gemm import launch_gemm
 from blockdsl.ops.gemm_op import GemmOp
-from blockdsl.ops.mainloop import Problem
-from blockdsl.ops.plans import Operand
-from blockdsl.ops.views import Axes, Block, Index, View, axes, constant, constexpr, view
-from blockdsl.runtime.kernel import kernel
+from blockdsl.ops.implicit_gemm import DataGradient, Forward, ForwardByRows, WeightGradient, Window
+from blockdsl.ops.output import Output
+from blockdsl.ops.plans import Operand, Steps
+from blockdsl.ops.reshaping import Making, copied, merged, permuted, split, with_long_rows
+from blockdsl.ops.views import axes, constant, padded, view
 
 Pair = int | Sequence[int]
 
-
-class Window(NamedTuple):
-    """The filter's stride, padding and dilation along one axis. Code is specialised on them."""
-
-    stride: int
-    padding: int
-    dilation: int
-
-    @property
-    def common(self) -> int:
-        """The distance between the input pixels that any filter tap reads; the rest are skipped."""
-        return math.gcd(self.stride, self.dilation)
-
-    @property
-    def spacing(self) -> int:
-        """The distance between the filter taps that read one and the same input pixel."""
-        return self.stride // self.common
-
-
-@kernel
-def _under_filter(x: View, windows: Any, pixel: Index, tap: Index, wanted: Block) -> Block:
-    """Load the elements of `x` that a filter tap reads for an output pixel; 0 in the padding."""
-    (image, p, q), (r, s, channel), (down, across) = pixel, tap, windows
-    h = p * down.stride - down.padding + r * down.dilation
-    w = q * across.stride - across.padding + s * across.dilation
-    return x.load((image, h, w, channel), (h >= 0) & (w >= 0) & wanted)
-
-
-@dataclass(frozen=True)
-class Forward(Problem):
-    windows: constexpr
-
-    def along_depth(self) -> tuple[bool, bool]:
-        return True, True
-
-    @kernel
-    def left(self, batch: Index, m: Index, k: Index) -> Block:
-        return _under_filter(self.a, self.windows, m, k, k[0] < self.b.sizes[1])
-
-    @kernel
-    def right(self, batch: Index, k: Index, n: Index) -> Block:
-        return self.b.load((*n, *k))
-
-
-@dataclass(frozen=True)
-class WeightGradient(Problem):
-    windows: constexpr
-
-    def along_depth(self) -> tuple[bool, bool]:
-        return False, False
-
-    @kernel
-    def left(self, batch: Index, m: Index, k: Index) -> Block:
-        return self.a.load((*k, *m))
-
-    @kernel
-    def right(self, batch: Index, k: Index, n: Index) -> Block:
-        return _under_filter(self.b, self.windows, k, n, True)
-
-
-@kernel
-def _taps(window: Window, phase: Block, size: Block) -> tuple[Block, Block]:
-    """Return the first filter tap that contributes to this `phase`, and how many do.
-
-    Tap r contributes if the stride divides `phase + padding - r * dilation`.
-    """
-    quotient, remainder = divmod(phase + window.padding, window.common)
-    inverse = pow(window.dilation // window.common, -1, window.spacing)
-    first = quotient * inverse % window.spacing
-    return first, bl.where(remainder == 0, bl.cdiv(size - first, window.spacing), 0)
-
-
-@dataclass(frozen=True)
-class DataGradient(Problem):
-    """The gradient of the input, with one GEMM of the batch for each phase of a pixel.
-
-    A pixel's phase is (h % stride, w % stride), and only some filter taps contribute to each phase.
-    With stride 2 and a 3 x 3 filter, the four phases sum over 1, 2, 2 and 4 taps, and not 9 each.
-    """
-
-    windows: constexpr
-
-    def along_depth(self) -> tuple[bool, bool]:
-        return True, False
-
-    @kernel
-    def depth_of(self, batch: Index) -> Axes:
-        filters, *sizes, _ = self.b.sizes
-        r, s = [_taps(*axis)[1] for axis in zip(self.windows, batch, sizes)]
-        pitch = self.depth.sizes[2]
-        return Axes((r, s, pitch), (r * s - 1) * pitch + filters, self.depth.run)
-
-    @kernel
-    def _tap(self, batch: Index, k: Index, axis: int) -> Block:
-        first, _ = _taps(self.windows[axis], batch[axis], self.b.sizes[1 + axis])
-        return first + k[axis] * self.windows[axis].spacing
-
-    @kernel
-    def left(self, batch: Index, m: Index, k: Index) -> Block:
-        r, s = self._tap(batch, k, 0), self._tap(batch, k, 1)
-        (image, i, j), (down, across) = m, self.windows
-        p = i + (batch[0] + down.padding - r * down.dilation) // down.stride
-        q = j + (batch[1] + across.padding - s * across.dilation) // across.stride
-        return self.a.load((image, p, q, k[2]), (p >= 0) & (q >= 0) & (r < self.b.sizes[1]))
-
-    @kernel
-    def right(self, batch: Index, k: Index, n: Index) -> Block:
-        return self.b.load((k[2], self._tap(batch, k, 0), self._tap(batch, k, 1), *n))
-
-    @kernel
-    def place(self, batch: Index, m: Index, n: Index) -> Index:
-        (image, i, j), (down, across) = m, self.windows
-        return (image, batch[0] + i * down.stride, batch[1] + j * across.stride, *n)
-
-
-# A `geometry` lists the stride, padding and dilation as pairs. For a gradient, the shape of the
-# result follows.
+# A `geometry` lists the stride, padding and dilation as pairs, and then the number of groups. For a
+# gradient, the shape of the result follows.
+_GROUPS, _SHAPE = 6, 7
+_FEW_CHANNELS = 32  # With fewer, the CPU loads a whole row of the filter at a time.
+_ROWS_TILE = 128, 64, 8  # the largest tile for that
 
 
 def _integers(name: str, value: Any, length: int, least: int) -> list[int]:
@@ -164,9 +47,12 @@ def _is_at_least(n: Any, least: int) -> bool:
     return isinstance(n, (int, np.integer)) and bool(n >= least)
 
 
-def _geometry(stride: Pair, padding: Pair, dilation: Pair) -> list[int]:
+def _geometry(stride: Pair, padding: Pair, dilation: Pair, groups: int) -> list[int]:
+    if not _is_at_least(groups, 1):
+        raise ValueError(f"`groups` is {groups!r}, but must be an integer, 1 or more")
     named = ("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1)
-    return [n for name, value, least in named for n in _integers(name, value, 2, least)]
+    pairs = [n for name, value, least in named for n in _integers(name, value, 2, least)]
+    return [*pairs, int(groups) if isinstance(groups, np.integer) else groups]
 
 
 def _windows(geometry: Sequence[int]) -> tuple[Window, Window]:
@@ -175,7 +61,9 @@ def _windows(geometry: Sequence[int]) -> tuple[Window, Window]:
 
 def _output_shape(x: Sequence[int], w: Sequence[int], name: str, geometry: list[int]) -> list[int]:
     """Return the output's shape for the shapes `x` and `w`. Errors call the filter `name`."""
-    sizes = []
+    sizes, groups = [], geometry[_GROUPS]
+    if w[0] % groups:
+        raise ValueError(f"`groups` is {groups}, but `{name}` has {w[0]} filters to share out")
     for size, taps, (stride, padding, dilation) in zip(x[1:3], w[1:3], _windows(geometry)):
         room = size + 2 * padding - dilation * (taps - 1) - 1
         if room < 0 or taps < 1:
@@ -187,50 +75,150 @@ def _output_shape(x: Sequence[int], w: Sequence[int], name: str, geometry: list[
     return [x[0], *sizes, w[0]]
 
 
+def _check_channels(x: Sequence[int], w: Sequence[int], names: str, geometry: list[int]) -> None:
+    if x[3] != w[3] * (groups := geometry[_GROUPS]):
+        image, filters = names.split()
+        each = f" for each of {groups} `groups`" if groups > 1 else ""
+        raise ValueError(f"`{image}` has {x[3]} channels, but `{filters}` has {w[3]}{each}")
+
+
 def _forward_shape(x: Array, w: Array, geometry: list[int]) -> Sequence[int]:
     check_shape("x", x, "images", "height", "width", "channels")
-    check_shape("w", w, "filters", "height", "width", x.shape[3])
+    check_shape("w", w, "filters", "height", "width", "channels")
+    _check_channels(x.shape, w.shape, "x w", geometry)
     return _output_shape(x.shape, w.shape, "w", geometry)
 
 
 def _dgrad_shape(dy: Array, w: Array, geometry: list[int]) -> Sequence[int]:
     check_shape("w", w, "filters", "height", "width", "channels")
-    x_shape = geometry[6:]
-    if x_shape[3] != w.shape[3]:
-        raise ValueError(f"`x_shape` has {x_shape[3]} channels, but `w` has {w.shape[3]}")
+    _check_channels(x_shape := geometry[_SHAPE:], w.shape, "x_shape w", geometry)
     check_shape("dy", dy, *_output_shape(x_shape, w.shape, "w", geometry))
     return x_shape
 
 
 def _wgrad_shape(x: Array, dy: Array, geometry: list[int]) -> Sequence[int]:
     check_shape("x", x, "images", "height", "width", "channels")
-    w_shape = geometry[6:]
-    if w_shape[3] != x.shape[3]:
-        raise ValueError(f"`w_shape` has {w_shape[3]} channels, but `x` has {x.shape[3]}")
+    _check_channels(x.shape, w_shape := geometry[_SHAPE:], "x w_shape", geometry)
     check_shape("dy", dy, *_output_shape(x.shape, w_shape, "w_shape", geometry))
     return w_shape
 
 
-def _forward(x: Operand, w: Operand, shape: Sequence[int], geometry: list[int]) -> Problem:
-    *pixels, filters = shape
-    sides = axes(), axes(*pixels), axes(filters), axes(*w.shape[1:], aligned=True)
-    return Forward(view(x), view(w), *sides, constant(_windows(geometry)))
+def _is_pointwise(w_shape: Sequence[int], geometry: list[int]) -> bool:
+    """Return whether a convolution multiplies every pixel by one and the same matrix."""
+    return (*w_shape[1:3], *geometry[:4], geometry[_GROUPS]) == (1, 1, 1, 1, 0, 0, 1)
 
 
-def _dgrad(dy: Operand, w: Operand, shape: Sequence[int], geometry: list[int]) -> Problem:
-    (images, *image, channels), strides = shape, geometry[:2]
+def _as_matrices(output: Output, *operands: Operand) -> tuple[Any, ...] | None:
+    """Return the arguments with their first three axes as one, if all the strides allow that."""
+
+    def matrix(x: Operand) -> Any:
+        if all(n == 1 for n in x.shape[:-1]):
+            return x.viewed(x.shape[-1:], x.strides[-1:])
+        return merged(x, 3) if x.shape[:-1] == output.shape[:-1] else None
+
+    out = merged(output.arrays["out"], 3)
+    output = output.viewed(matrix)
+    found = [merged(x, 3) for x in operands]
+    if None in (out, *found, *output.arrays.values()):
+        return None
+    return output._replace(arrays=output.arrays | {"out": out}), *found
+
+
+def _channels_last(x: Operand) -> Making:
+    """Return `x`. The CPU first copies an image whose channels are not adjacent."""
+    if x.target.is_gpu or x.strides[3] == 1 or x.shape[3] == 1:
+        return x
+    return (yield from copied(x))
+
+
+def _forward_by_rows(
+    output: Output, x: Operand, w: Operand, windows: tuple[Window, Window]
+) -> Steps:
+    (images, p, q, _, filters), (*_, r, s, channels), across = output.shape, w.shape, windows[1]
+    x, w = (yield from with_long_rows(x)), (yield from with_long_rows(w))
+    if across.padding:
+        x = yield from copied(x, across.padding * channels)
+    x = x.viewed((*x.shape[:2], q, s * channels), (*x.strides[:2], across.stride * channels, 1))
+    m, n, k = map(
+        min, _ROWS_TILE, map(next_power_of_2, (max(q, 16), max(filters, 16), s * channels))
+    )
+    sides = axes(1), padded((images, p, q), m), axes(filters), padded((r, s * channels), k)
+    if not (output.options.tile or output.options.tune):
+        output = output._replace(options=output.options._replace(tile=f"{m}x{n}_{k}x1"))
+    yield from schedule.launch(ForwardByRows(view(x), view(w), *sides, constant(windows)), output)
+
+
+def _grouped(is_depthwise: bool, groups: int, x: Operand, axis: int) -> Making:
+    """Return `x` with its negative `axis` split into the groups, and what each of them has."""
+    x = split(x, axis, groups)
+    return (yield from depthwise.with_adjacent_groups(x, 4 + axis)) if is_depthwise else x
+
+
+def _forward(output: Output, x: Operand, w: Operand, geometry: list[int]) -> Steps:
+    x, groups, windows = (yield from _channels_last(x)), geometry[_GROUPS], _windows(geometry)
+    if _is_pointwise(w.shape, geometry) and (flat := _as_matrices(output, x, w)):
+        yield from launch_gemm(flat[0], flat[1], permuted(flat[2], (1, 0)))
+        return
+    if groups == 1 and winograd.suits(output, x, w, windows):
+        yield from winograd.launch(output, x, w, windows, flipped=False)
+        return
+    output, (_, r, s, channels) = output.viewed(lambda y: split(y, -1, groups)), w.shape
+    is_depthwise = depthwise.suits(output, groups, channels)
+    w = yield from _grouped(is_depthwise, groups, w, -4)
+    has_rows = s > 1 and groups == windows[1].dilation == 1
+    if has_rows and 0 < channels < _FEW_CHANNELS and not x.target.is_gpu:
+        yield from _forward_by_rows(output, x, w, windows)
+        return
+    x, (*pixels, _, filters) = (yield from _grouped(is_depthwise, groups, x, -1)), output.shape
+    sides = (
+        axes(groups),
+        axes(*pixels),
+        axes(filters),
+        axes(r, s, channels, aligned=not is_depthwise),
+    )
+    problem = Forward(view(x), view(w), *sides, constant(windows))
+    if is_depthwise:
+        yield from depthwise.launch(problem, output, (r, s, channels), is_fixed=True)
+    else:
+        yield from schedule.launch(problem, output)
+
+
+def _dgrad(output: Output, dy: Operand, w: Operand, geometry: list[int]) -> Steps:
+    dy, groups, windows = (yield from _channels_last(dy)), geometry[_GROUPS], _windows(geometry)
+    if _is_pointwise(w.shape, geometry) and (flat := _as_matrices(output, dy, w)):
+        yield from launch_gemm(*flat)
+        return
+    if groups == 1 and winograd.suits(output, dy, transposed := permuted(w, (3, 1, 2, 0)), windows):
+        yield from winograd.launch(output, dy, transposed, windows, flipped=True)
+        return
+    output, strides = output.viewed(lambda x: split(x, -1, groups)), geometry[:2]
+    is_depthwise = depthwise.suits(output, groups, w.shape[3])
+    dy = yield from _grouped(is_depthwise, groups, dy, -1)
+    w = yield from _grouped(is_depthwise, groups, w, -4)
+    (images, *image, _, channels), (_, filters, *taps, _) = output.shape, w.shape
     pixels = axes(images, *map(bl.cdiv, image, strides))
-    windows = _windows(geometry)
-    spacings = (window.spacing for window in windows)
-    deepest = axes(*map(bl.cdiv, w.shape[1:3], spacings), w.shape[0], aligned=True)
-    sides = axes(*strides), pixels, axes(channels), deepest
-    return DataGradient(view(dy), view(w), *sides, constant(windows))
+    deepest = *map(bl.cdiv, taps, (window.spacing for window in windows)), filters
+    sides = axes(*strides, groups), pixels, axes(channels), axes(*deepest, aligned=not is_depthwise)
+    problem = DataGradient(view(dy), view(w), *sides, constant(windows))
+    if is_depthwise:
+        yield from depthwise.launch(problem, output, deepest, is_fixed=max(strides) == 1)
+    else:
+        yield from schedule.launch(problem, output)
 
 
-def _wgrad(x: Operand, dy: Operand, shape: Sequence[int], geometry: list[int]) -> Problem:
-    filters, *taps = shape
-    sides = axes(), axes(filters), axes(*taps, aligned=True), axes(*dy.shape[:3])
-    return WeightGradient(view(dy), view(x), *sides, constant(_windows(geometry)))
+def _wgrad(output: Output, x: Operand, dy: Operand, geometry: list[int]) -> Steps:
+    x, dy = (yield from _channels_last(x)), (yield from _channels_last(dy))
+    if _is_pointwise(output.shape, geometry) and (flat := _as_matrices(output, dy, x)):
+        yield from launch_gemm(flat[0], permuted(flat[1], (1, 0)), flat[2])
+        return
+    output = output.viewed(lambda w: split(w, -4, geometry[_GROUPS]))
+    groups, filters, *taps = output.shape
+    is_depthwise = depthwise.suits(output, groups, taps[2])
+    x = yield from _grouped(is_depthwise, groups, x, -1)
+    dy = yield from _grouped(is_depthwise, groups, dy, -1)
+    sides = axes(groups), axes(filters), axes(*taps, aligned=not is_depthwise), axes(*dy.shape[:3])
+    problem = WeightGradient(view(dy), view(x), *sides, constant(_windows(geometry)))
+    yield from (depthwise.launch_wgrad if is_depthwise else schedule.launch)(problem, output)
 
 
 # The three operators are the partial derivatives of one trilinear sum, so the gradients of each are
@@ -238,25 +226,31 @@ def _wgrad(x: Operand, dy: Operand, shape: Sequence[int], geometry: list[int]) -
 
 
 def _y_from(x: Array, w: Array, shape: list[int], geometry: list[int], **options: Any) -> Array:
-    return _CONV(x, w, geometry[:6], None, **options)
+    return _CONV(x, w, geometry[:_SHAPE], **options)
 
 
 def _x_from(dy: Array, w: Array, shape: list[int], geometry: list[int], **options: Any) -> Array:
-    return _DGRAD(dy, w, [*geometry[:6], *shape], None, **options)
+    return _DGRAD(dy, w, [*geometry[:_SHAPE], *shape], **options)
 
 
 def _w_from(x: Array, dy: Array, shape: list[int], geometry: list[int], **options: Any) -> Array:
-    return _WGRAD(x, dy, [*geometry[:6], *shape], None, **options)
+    return _WGRAD(x, dy, [*geometry[:_SHAPE], *shape], **options)
 
 
 def _swapped(function: Any) -> Any:
     return lambda first, second, *rest, **options: function(second, first, *rest, **options)
 
 
-_CONV: GemmOp = GemmOp("conv2d", ("x", "w"), _forward_shape, _forward, (_x_from, _swapped(_w_from)))
-_DGRAD: GemmOp = GemmOp("conv2d_dgrad", ("dy", "w"), _dgrad_shape, _dgrad, (_y_from, _w_from))
-_WGRAD: GemmOp = GemmOp(
-    "conv2d_wgrad", ("x", "dy"), _wgrad_shape, _wgrad, (_swapped(_x_from), _swapped(_y_from))
+def _operator(
+    name: str, operands: tuple[str, str], shape: Any, launch: Any, *slopes: Any
+) -> GemmOp:
+    return GemmOp(name, operands, shape, launch, slopes, ["SymInt[] geometry"])
+
+
+_CONV = _operator("conv2d", ("x", "w"), _forward_shape, _forward, _x_from, _swapped(_w_from))
+_DGRAD = _operator("conv2d_dgrad", ("dy", "w"), _dgrad_shape, _dgrad, _y_from, _w_from)
+_WGRAD = _operator(
+    "conv2d_wgrad", ("x", "dy"), _wgrad_shape, _wgrad, _swapped(_x_from), _swapped(_y_from)
 )
 
 
@@ -267,14 +261,16 @@ def conv2d(
     stride: Pair = 1,
     padding: Pair = 0,
     dilation: Pair = 1,
+    groups: int = 1,
     out: Array = None,
     **options: Any,
 ) -> Array:
     """Cross-correlate `x` (images, height, width, channels) with `w` (filters, r, s, channels).
 
-    The result is (images, p, q, filters). `options` are the keywords of `gemm`.
+    The result is (images, p, q, filters). The filters and channels are cut into `groups` runs. A
+    filter sees only its own run, and `w` has that many channels. `options` are those of `gemm`.
     """
-    return _CONV(x, w, _geometry(stride, padding, dilation), out, **options)
+    return _CONV(x, w, _geometry(stride, padding, dilation, groups), out=out, **options)
 
 
 def conv2d_dgrad(
@@ -285,6 +281,7 @@ def conv2d_dgrad(
     stride: Pair = 1,
     padding: Pair = 0,
     dilation: Pair = 1,
+    groups: int = 1,
     out: Array = None,
     **options: Any,
 ) -> Array:
@@ -292,8 +289,8 @@ def conv2d_dgrad(
 
     This is also the transposed convolution of `dy` with `w`.
     """
-    geometry = _geometry(stride, padding, dilation) + _integers("x_shape", x_shape, 4, 0)
-    return _DGRAD(dy, w, geometry, out, **options)
+    geometry = _geometry(stride, padding, dilation, groups) + _integers("x_shape", x_shape, 4, 0)
+    return _DGRAD(dy, w, geometry, out=out, **options)
 
 
 def conv2d_wgrad(
@@ -304,9 +301,10 @@ def conv2d_wgrad(
     stride: Pair = 1,
     padding: Pair = 0,
     dilation: Pair = 1,
+    groups: int = 1,
     out: Array = None,
     **options: Any,
 ) -> Array:
     """Return the gradient of `conv2d`'s filters `w`, given the gradient `dy` of its result."""
-    geometry = _geometry(stride, padding, dilation) + _integers("w_shape", w_shape, 4, 0)
-    return _WGRAD(x, dy, geometry, out, **options)
+    geometry = _geometry(stride, padding, dilation, groups) + _integers("w_shape", w_shape, 4, 0)
+    return _WGRAD(x, dy, geometry, out=out, **options)

@@ -10,6 +10,7 @@ from blockdsl.errors import checked_name
 from blockdsl.ir.dtypes import INTS
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, empty
+from blockdsl.ops.custom import Autocast
 from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.rows import Rows, as_rows, check_rows, launch_rows
 from blockdsl.ops.views import Axes, Block, View, axes, constexpr, view
@@ -142,6 +143,7 @@ _LOSS = PlannedOp(
     lambda logits, labels, _, reduction: empty(logits, _check_loss(logits, labels, reduction)),
     _launch_loss,
     backward=_LOSS_GRADIENT,
+    autocast=Autocast(("logits",), widens=True),
 )
 
 

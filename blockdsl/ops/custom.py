@@ -38,6 +38,17 @@ class Parameter(NamedTuple):
     optional: bool
 
 
+class Autocast(NamedTuple):
+    """What `torch.autocast` does to an operator, on the kinds of device that are listed.
+
+    It casts the named arguments to its own narrow dtype or, if the operator `widens`, to fp32.
+    """
+
+    arguments: tuple[str, ...]
+    widens: bool = False
+    devices: tuple[str, ...] = ("cpu", "cuda")
+
+
 def _parse(schema: str) -> tuple[str, str, list[Parameter]]:
     """Split a schema into the operator's name, its signature and its parameters."""
     whole = _SCHEMA.fullmatch(schema.strip())
@@ -70,9 +81,11 @@ class CustomOp:
         launch: Callable[..., Any],
         backward: Callable[..., Any] | None = None,
         save: Callable[..., tuple[Any, ...]] | None = None,
+        autocast: Autocast | None = None,
     ) -> None:
         self.name, self.signature, self.parameters = _parse(schema)
         self.allocate, self.launch, self.backward, self.save = allocate, launch, backward, save
+        self.autocast = autocast
         self.mutated = [parameter.name for parameter in self.parameters if parameter.written]
         self._checks = [
             (name, kind, optional, _SCALARS.get(kind, object))

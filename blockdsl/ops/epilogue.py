@@ -39,7 +39,9 @@ class Epilogue(Composite):
     dtype: bl.dtype  # the type in which the epilogue computes
 
     @kernel
-    def finish(self, index: Index, acc: Block, alpha: Block, beta: Block) -> None:
+    def finish(
+        self, index: Index, acc: Block, alpha: Block, beta: Block, mask: Block = True
+    ) -> None:
         x = acc.to(self.dtype) * alpha.to(self.dtype)
         for scale in self.scales:
             x *= scale.load(index).to(self.dtype)
@@ -48,7 +50,7 @@ class Epilogue(Composite):
         if self.bias is not None:
             x += self.bias.load(index).to(self.dtype)
         if self.z is not None:
-            self.z.store(index, x)
+            self.z.store(index, x, mask)
         if self.activation is not None:
             x = self.activation(x)
         if self.residual is not None:
@@ -56,7 +58,7 @@ class Epilogue(Composite):
             x = x * residual if self.multiply else x + residual
         if self.final_activation is not None:
             x = self.final_activation(x)
-        self.out.store(index, _saturated(x, self.out.data.dtype.element_ty))
+        self.out.store(index, _saturated(x, self.out.data.dtype.element_ty), mask)
 
 
 @kernel

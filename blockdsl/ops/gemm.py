@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from blockdsl.ops import schedule
 from blockdsl.ops.arrays import Array, check_shape
 from blockdsl.ops.gemm_op import GemmOp
 from blockdsl.ops.mainloop import Problem
-from blockdsl.ops.plans import Operand
+from blockdsl.ops.output import Output
+from blockdsl.ops.plans import Operand, Steps
 from blockdsl.ops.views import Block, Index, axes, view
 from blockdsl.runtime.kernel import kernel
 
@@ -27,7 +29,7 @@ class SharedRight(Problem):
         return self.b.load((*k, *n))
 
 
-def _shape(a: Array, b: Array, geometry: list[int]) -> Sequence[int]:
+def _shape(a: Array, b: Array) -> Sequence[int]:
     check_shape("a", a, *a.shape[:-2], "rows", "depth")
     check_shape("b", b, *b.shape[:-2], a.shape[-1], "columns")
     batch: list[int] = []
@@ -41,7 +43,7 @@ def _shape(a: Array, b: Array, geometry: list[int]) -> Sequence[int]:
     return *batch, a.shape[-2], b.shape[-1]
 
 
-def _problem(a: Operand, b: Operand, shape: Sequence[int], geometry: list[int]) -> Problem:
+def _problem(a: Operand, b: Operand, shape: Sequence[int]) -> Problem:
     (*batch, m, n), k = shape, a.shape[-1]
     if batch and b.ndim == 2 and m % _TALLEST_TILE:
         return SharedRight(view(a), view(b), axes(), axes(*batch, m), axes(n), axes(k))
@@ -49,17 +51,28 @@ def _problem(a: Operand, b: Operand, shape: Sequence[int], geometry: list[int]) 
     return Problem(left, right, axes(*batch), axes(m), axes(n), axes(k))
 
 
-def _a_gradient(dz: Array, b: Array, shape: list[int], geometry: Any, **options: Any) -> Array:
+def launch_gemm(output: Output, a: Operand, b: Operand) -> Steps:
+    return schedule.launch(_problem(a, b, output.shape), output)
+
+
+def _a_gradient(dz: Array, b: Array, shape: list[int], **options: Any) -> Array:
     return gemm(dz, b.mT, **options)
 
 
-def _b_gradient(dz: Array, a: Array, shape: list[int], geometry: Any, **options: Any) -> Array:
+def _b_gradient(dz: Array, a: Array, shape: list[int], **options: Any) -> Array:
     if len(shape) == 2:  # merge the batch into the depth, so that the GEMM sums over it
         a, dz = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (a, dz))
     return gemm(a.mT, dz, **options)
 
 
-_GEMM = GemmOp("gemm", ("a", "b"), _shape, _problem, (_a_gradient, _b_gradient))
+def with_row_scales(options: dict[str, Any]) -> dict[str, Any]:
+    """Return `options` with a vector `a_scale` as a column, since it has an entry for each row."""
+    if getattr(options.get("a_scale"), "ndim", 0) == 1:
+        options["a_scale"] = options["a_scale"][:, None]
+    return options
+
+
+_GEMM = GemmOp("gemm", ("a", "b"), _shape, launch_gemm, (_a_gradient, _b_gradient))
 
 
 def gemm(
@@ -83,7 +96,5 @@ def gemm(
     `options` are `residual_op`, `final_activation`, `a_scale`, `b_scale`, `out_dtype`, `precision`,
     `tile`, `tune`, `split_k`, `group` and `persistent`. docs/ops.md describes them.
     """
-    if getattr(options.get("a_scale"), "ndim", 0) == 1:  # a scale for each row
-        options["a_scale"] = options["a_scale"][:, None]
     terms = {"c": c, "alpha": alpha, "beta": beta, "bias": bias, "residual": residual}
-    return _GEMM(a, b, [], out, activation=activation, **terms, **options)
+    return _GEMM(a, b, out=out, activation=activation, **terms, **with_row_scales(options))

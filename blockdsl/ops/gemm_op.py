@@ -9,16 +9,13 @@ from typing import Any
 
 import blockdsl.language as bl
 from blockdsl.ir.dtypes import INTS, DType, to_dtype
-from blockdsl.ops import activations, arrays, epilogue, schedule
-from blockdsl.ops.arrays import FLOATS, FP8S, REALS, Array, dtype_of, is_tensor
-from blockdsl.ops.mainloop import Problem
+from blockdsl.ops import arrays, epilogue
+from blockdsl.ops.arrays import BYTES, FLOATS, FP8S, REALS, Array, dtype_of, is_tensor
+from blockdsl.ops.custom import Autocast
 from blockdsl.ops.options import SCHEMA, Options, check_options, from_keywords
+from blockdsl.ops.output import output_of
 from blockdsl.ops.overlap import check_output
 from blockdsl.ops.plans import Operand, PlannedOp, Steps
-from blockdsl.ops.views import constant, view
-
-BYTES = (bl.int8, bl.uint8)
-_LARGEST_WHOLE_FACTOR = 2**30  # a 32-bit term times this leaves room in int64 for the sum
 
 
 @functools.cache
@@ -30,33 +27,19 @@ def _result_dtypes(operand: DType) -> tuple[DType, ...]:
     return first, *(dtype for dtype in FLOATS if dtype is not first)
 
 
-def _arithmetic_dtype(a: Operand, out: Operand, options: Options) -> DType:
-    """Return the dtype in which the epilogue computes.
-
-    An integer GEMM stays in exact integers if all other terms are integers too small to overflow.
-    """
-    if dtype_of(a) not in BYTES or dtype_of(out) is bl.float64:
-        return bl.float64 if bl.float64 in (dtype_of(a), dtype_of(out)) else bl.float32
-    terms, factors = options.arrays(), (options.alpha, options.beta)
-    if (
-        all(dtype_of(x).is_int() and not name.endswith("scale") for name, x in terms.items())
-        and all(factor.is_integer() and abs(factor) < _LARGEST_WHOLE_FACTOR for factor in factors)
-        and {options.activation, options.final_activation} <= {None, "relu"}
-        and options.residual_op == "add"
-    ):
-        if any(dtype_of(x).bits == 64 for x in terms.values()):
-            return bl.float64
-        return bl.int64 if terms or options.alpha != 1 else bl.int32
-    return bl.float64 if dtype_of(out) is bl.int32 else bl.float32
+def _split(args: Sequence[Any]) -> tuple[Sequence[Any], Options]:
+    """Return an operator's inputs, and the options that follow them."""
+    count = len(Options._fields)
+    return args[:-count], Options(*args[-count:])
 
 
 class GemmOp:
     """A GEMM or convolution, as two operators: one returns its result, and one fills `out`.
 
-    `geometry` is the list of integers, such as strides, that the op needs besides its operands.
-    `shape(a, b, geometry)` checks the operands and returns the result's shape.
-    `problem(a, b, shape, geometry)` returns the `Problem` that the main loop runs.
-    `gradients[i](dz, other operand, own shape, geometry, **options)` returns operand i's gradient.
+    Its *inputs* are the two operands, and then what the schema `extra` lists, such as strides.
+    `shape(*inputs)` checks them and returns the result's shape.
+    `launch(output, *inputs)` yields the launches that fill an `Output`.
+    `gradients[i](dz, other operand, own shape, *extra, **options)` returns operand i's gradient.
     """
 
     def __init__(
@@ -64,18 +47,20 @@ class GemmOp:
         name: str,
         operands: tuple[str, str],
         shape: Callable[..., Sequence[int]],
-        problem: Callable[..., Problem],
-        gradients: tuple[Callable[..., Array], Callable[..., Array]],
+        launch: Callable[..., Steps],
+        gradients: Sequence[Callable[..., Array]],
+        extra: Sequence[str] = (),
     ) -> None:
         self.operands, self.shape = operands, shape
-        self.problem, self.gradients = problem, gradients
-        inputs = f"Tensor {operands[0]}, Tensor {operands[1]}, SymInt[] geometry, {SCHEMA}"
+        self.launch, self.gradients = launch, gradients
+        inputs = ", ".join([f"Tensor {operands[0]}, Tensor {operands[1]}", *extra, SCHEMA])
         self.returning = PlannedOp(
             f"blockdsl::{name}({inputs}, bool keep_z) -> (Tensor, Tensor)",
             self._allocate,
-            lambda results, *args: self._launch(*results, *args[:-1]),
+            lambda results, *args: self._launch(*results, *_split(args[:-1])),
             self._backward,
             self._save,
+            Autocast(operands),
         )
         self.filling = PlannedOp(
             f"blockdsl::{name}_out({inputs}, Tensor(a!) out) -> ()",
@@ -83,116 +68,91 @@ class GemmOp:
             self._fill,
         )
 
-    def __call__(self, a: Array, b: Array, geometry: list[int], out: Array, **given: Any) -> Array:
+    def __call__(self, *inputs: Any, out: Array = None, **given: Any) -> Array:
         evaluate: Callable[..., Any] = operator.call
         recording = False
-        if is_tensor(a):
+        if is_tensor(inputs[0]):
             import blockdsl.ops.pytorch as pytorch
 
             evaluate = pytorch.constant
-            recording = pytorch.records_gradients(a, b, out, *given.values())
+            recording = pytorch.records_gradients(*inputs, out, *given.values())
         options = from_keywords(given, evaluate)
         if out is None:
-            return self.returning(a, b, geometry, *options, recording and options.needs_z())[0]
+            return self.returning(*inputs, *options, recording and options.needs_z())[0]
         if recording:
             raise ValueError("`out` cannot be used where an argument requires a gradient")
-        self.filling(a, b, geometry, *options, out)
+        self.filling(*inputs, *options, out)
         return out
 
-    def _check(self, a: Array, b: Array, geometry: list[int], options: Options) -> Sequence[int]:
-        """Check the arguments, and return the shape of the result."""
-        check_options(options)
+    def _check_dtypes(self, a: Array, b: Array) -> None:
         arrays.check_dtype(self.operands[0], a, (*FLOATS, *BYTES))
         partners = next((kind for kind in (FP8S, BYTES) if dtype_of(a) in kind), [dtype_of(a)])
         arrays.check_dtype(self.operands[1], b, partners)
+
+    def _check(self, inputs: Sequence[Any], options: Options) -> Sequence[int]:
+        """Check the arguments, and return the shape of the result."""
+        a, b, *_ = inputs
+        check_options(options)
+        self._check_dtypes(a, b)
         if options.out_dtype and to_dtype(options.out_dtype) not in _result_dtypes(dtype_of(a)):
             raise TypeError(f"`out_dtype` is {options.out_dtype}, which {a.dtype} cannot give")
-        shape = self.shape(a, b, geometry)
+        shape = self.shape(*inputs)
         for name, x in options.arrays().items():
             arrays.check_dtype(name, x, (*FLOATS, *INTS))
             arrays.check_broadcast(name, x, shape)
         return shape
 
-    def _allocate(self, a: Array, b: Array, geometry: list[int], *rest: Any) -> tuple[Array, Array]:
+    def _allocate(self, *args: Any) -> tuple[Array, Array]:
         """Allocate the result and `z`, which is empty unless the backward pass will need it."""
-        options, keep_z = Options(*rest[:-1]), rest[-1]
-        shape = self._check(a, b, geometry, options)
+        (inputs, options), a, keep_z = _split(args[:-1]), args[0], args[-1]
+        shape = self._check(inputs, options)
         dtype = to_dtype(options.out_dtype or _result_dtypes(dtype_of(a))[0])
         z = arrays.empty(a, shape if keep_z else (0,), dtype if dtype in REALS else bl.float32)
         return arrays.empty(a, shape, dtype), z
 
-    def _check_out(self, a: Array, b: Array, geometry: list[int], *rest: Any) -> None:
-        options, out = Options(*rest[:-1]), rest[-1]
-        arrays.check_shape("out", out, *self._check(a, b, geometry, options))
+    def _check_out(self, *args: Any) -> None:
+        (inputs, options), a, out = _split(args[:-1]), args[0], args[-1]
+        arrays.check_shape("out", out, *self._check(inputs, options))
         asked = options.out_dtype
         arrays.check_dtype("out", out, [to_dtype(asked)] if asked else _result_dtypes(dtype_of(a)))
 
-    def _fill(
-        self, results: None, a: Operand, b: Operand, geometry: list[int], *rest: Any
-    ) -> Steps:
-        options, out = Options(*rest[:-1]), rest[-1]
-        yield from check_output(out, dict(zip(self.operands, (a, b))), options.arrays())
-        yield from self._launch(out, None, a, b, geometry, *options)
+    def _fill(self, results: None, *args: Any) -> Steps:
+        (inputs, options), out = _split(args[:-1]), args[-1]
+        named = zip(self.filling.parameters, inputs)
+        whole = {parameter.name: x for parameter, x in named if isinstance(x, Operand)}
+        yield from check_output(out, whole, options.arrays())
+        yield from self._launch(out, None, inputs, options)
 
     def _launch(
-        self,
-        out: Operand,
-        z: Operand | None,
-        a: Operand,
-        b: Operand,
-        geometry: list[int],
-        *rest: Any,
+        self, out: Operand, z: Operand | None, inputs: Sequence[Any], options: Options
     ) -> Steps:
-        options = Options(*rest)
-        if options.beta == 0:  # as in BLAS, `c` is then not read, and may hold anything
-            options = options._replace(c=None)
-        views = {name: view(x, out.shape) for name, x in options.arrays().items()}
-        finish = epilogue.Epilogue(
-            out=view(out),
-            z=view(z) if z is not None and z.shape == out.shape else None,
-            c=views.get("c"),
-            bias=views.get("bias"),
-            residual=views.get("residual"),
-            scales=tuple(views[name] for name in ("a_scale", "b_scale") if name in views),
-            activation=activations.named(options.activation),
-            final_activation=activations.named(options.final_activation),
-            multiply=constant(options.residual_op == "multiply"),
-            dtype=_arithmetic_dtype(a, out, options),
-        )
-        how = schedule.Schedule(*(getattr(options, name) for name in schedule.Schedule._fields))
-        problem = self.problem(a, b, out.shape, geometry)
-        yield from schedule.launch(problem, finish, options.alpha, options.beta, how)
+        if 0 not in out.shape:
+            yield from self.launch(output_of(inputs[0], out, z, options), *inputs)
 
-    def _save(
-        self, results: tuple[Array, Array], a: Array, b: Array, geometry: list[int], *rest: Any
-    ) -> tuple[Any, ...]:
+    def _save(self, results: tuple[Array, Array], *args: Any) -> tuple[Any, ...]:
         """Return only what the backward pass needs, so other tensors may be freed or changed."""
-        options = Options(*rest[:-1])
+        (a, b, *extra), options = _split(args[:-1])
         wanted = [name for name, x in options.arrays().items() if x.requires_grad]
         shapes = [list(x.shape) if x.requires_grad else None for x in (a, b)]
         scaled = "a_scale" in wanted or "b_scale" in wanted
         operands = [x if other.requires_grad or scaled else None for x, other in ((a, b), (b, a))]
         residual = options.residual if options.needs_residual() else None
         options = options._replace(c=None, bias=None, residual=residual)
-        return results[1], *operands, shapes, wanted, geometry, *options
+        return results[1], shapes, wanted, *operands, *extra, *options
+
+    def _factors(self, dz: Array, other: Array) -> tuple[Array, Array]:
+        """Return the two factors of an operand's gradient, in types that can be multiplied."""
+        dtype = other.dtype if dtype_of(other) in REALS else dz.dtype
+        return dz.to(dtype), other.to(dtype)
 
     def _backward(
-        self,
-        grad: Array,
-        z_grad: Array,
-        z: Array,
-        a: Array,
-        b: Array,
-        shapes: list[Any],
-        wanted: list[str],
-        geometry: list[int],
-        *rest: Any,
+        self, grad: Array, z_grad: Array, z: Array, shapes: list[Any], wanted: list[str], *args: Any
     ) -> tuple[Array, ...]:
         """Return the gradients of the inputs. The arguments from `z` on are what `_save` returned.
 
         Autograd itself sums a gradient over the axes along which its input was broadcast.
         """
-        options = Options(*rest)
+        (a, b, *extra), options = _split(args)
         dz = grad = grad if dtype_of(grad) in REALS else grad.float()
         if options.needs_z():
             arrays.check_shape("z", z, *grad.shape)
@@ -208,13 +168,12 @@ class GemmOp:
         for name, other in ("a_scale", "b_scale"), ("b_scale", "a_scale"):
             if name in wanted:
                 without = {other: getattr(options, other), "out_dtype": arrays.wide_dtype(dz)}
-                found[name] = dz * self(a, b, geometry, None, **shared, **without)
+                found[name] = dz * self(a, b, *extra, **shared, **without)
             if getattr(options, name) is not None:
                 scaled = scaled * getattr(options, name)
-        operands = [None, None]
+        operands = [None] * (2 + len(extra))
         for position, (shape, other) in enumerate(zip(shapes, (b, a))):
             if shape is not None:
-                dtype = other.dtype if dtype_of(other) in REALS else scaled.dtype
-                factors = scaled.to(dtype), other.to(dtype)
-                operands[position] = self.gradients[position](*factors, shape, geometry, **shared)
-        return *operands, None, *(found.get(name) for name in Options._fields)
+                factors = self._factors(scaled, other)
+                operands[position] = self.gradients[position](*factors, shape, *extra, **shared)
+        return *operands, *(found.get(name) for name in Options._fields)

@@ -46,6 +46,14 @@ class Problem(Composite):
         return self.b.load((*batch, *k, *n))
 
     @kernel
+    def operands(
+        self, batch: Index, m: Index, n: Index, depth: Axes, step: Block, BK: int
+    ) -> tuple[Block, Block]:
+        """Return the two tiles that one step of the main loop multiplies."""
+        left = self.left(batch, m, depth.block(step, BK, 1))
+        return left, self.right(batch, depth.block(step, BK, 0), n)
+
+    @kernel
     def place(self, batch: Index, m: Index, n: Index) -> Index:
         """Return the index in the output of the GEMM's element (batch, m, n)."""
         return (*batch, *m, *n)
@@ -97,8 +105,7 @@ def product(
             stop = min(stop, start + split_depth // BK)
         acc = bl.zeros((BM, BN), SUM)
         for step in range(start, stop):
-            left = problem.left(batch, m, depth.block(step, BK, 1))
-            right = problem.right(batch, depth.block(step, BK, 0), n)
+            left, right = problem.operands(batch, m, n, depth, step, BK)
             acc = bl.dot(left, right, acc, input_precision=PRECISION)
         if partials is None:
             epilogue.finish(problem.place(batch, m, n), acc, alpha, beta)

@@ -9,6 +9,7 @@ import blockdsl.language as bl
 from blockdsl.ir.shapes import next_power_of_2
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array, empty
+from blockdsl.ops.custom import Autocast
 from blockdsl.ops.plans import Operand, PlannedOp, Steps
 from blockdsl.ops.rows import Rows, as_rows, check_like, check_rows, launch_rows
 from blockdsl.ops.views import Axes, Block, View, axes, constexpr, float64, view
@@ -181,7 +182,13 @@ _GRADIENTS = PlannedOp(
     _allocate_gradients,
     _launch_gradients,
 )
-_NORM = PlannedOp(f"blockdsl::norm({_SCHEMA}) -> Tensor", _allocate, _launch, _gradients)
+_NORM = PlannedOp(
+    f"blockdsl::norm({_SCHEMA}) -> Tensor",
+    _allocate,
+    _launch,
+    _gradients,
+    autocast=Autocast(("x",), widens=True, devices=("cuda",)),
+)
 
 
 def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,12 @@ def call(op: custom.CustomOp, args: tuple[Any, ...], tensors: dict[str, Any]) ->
                 raise NotImplementedError(
                     f"{op.name} has no forward-mode derivative, but `{name}` has a tangent"
                 )
+    if op.autocast is not None and (device := _autocast_device(args[0])) in op.autocast.devices:
+        dtype = torch.float32 if op.autocast.widens else torch.get_autocast_dtype(device)
+        args = tuple(
+            x.to(dtype) if parameter.name in op.autocast.arguments and _may_cast(x) else x
+            for parameter, x in zip(op.parameters, args)
+        )
     if torch.compiler.is_compiling() or not (op.self_contained and _is_plain(*tensors.values())):
         library, _, name = op.name.partition("::")
         return getattr(getattr(torch.ops, library), name).default(*args)
@@ -44,6 +51,16 @@ def call(op: custom.CustomOp, args: tuple[Any, ...], tensors: dict[str, Any]) ->
     for name in op.mutated:
         torch.autograd.graph.increment_version(tensors[name])
     return results
+
+
+def _autocast_device(x: Any) -> str | None:
+    """Return the kind of device that `x` is on, if autocast is enabled there."""
+    device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else None
+    return device if device is not None and torch.is_autocast_enabled(device) else None
+
+
+def _may_cast(x: Any) -> bool:
+    return x is not None and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _is_plain(*tensors: Any) -> bool:
@@ -88,9 +105,12 @@ def _add_autograd(definition: Any, op: custom.CustomOp, formula: Callable[..., A
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         found: Any = ()
-        if any(grad is not None for grad in grads):
+        if given := [grad for grad in grads if grad is not None]:
             pairs = zip(ctx.saved_tensors, ctx.others)
-            found = formula(*grads, *(other if x is None else x for x, other in pairs))
+            # The library's gradients keep the types that the forward pass had.
+            device = _autocast_device(given[0]) if op.self_contained else None
+            with torch.autocast(device, enabled=False) if device else contextlib.nullcontext():
+                found = formula(*grads, *(other if x is None else x for x, other in pairs))
         found = found if isinstance(found, tuple) else (found,)
         padded = (*found, *[None] * len(ctx.needs_input_grad))
         return tuple(x if needed else None for x, needed in zip(padded, ctx.needs_input_grad))

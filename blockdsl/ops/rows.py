@@ -7,7 +7,6 @@ block by block, for each pass over it.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,8 @@ from blockdsl.ir.shapes import next_power_of_2
 from blockdsl.language.composite import Composite
 from blockdsl.ops import arrays
 from blockdsl.ops.arrays import Array
-from blockdsl.ops.plans import Operand, Steps
+from blockdsl.ops.plans import Steps
+from blockdsl.ops.reshaping import merged
 from blockdsl.ops.views import Axes, Block, Index, View, axes, constant, constexpr, count, view
 from blockdsl.runtime.kernel import Kernel, kernel
 
@@ -106,15 +106,7 @@ def as_rows(group: Sequence[Any], rank: int) -> list[Any]:
 
     If the strides of any of them do not allow that, all are returned unchanged.
     """
-
-    def merged(x: Operand) -> Operand | None:
-        leading = [(n, step) for n, step in zip(x.shape[:rank], x.strides) if n != 1]
-        if any(outer != n * inner for (_, outer), (n, inner) in itertools.pairwise(leading)):
-            return None
-        rows, step = math.prod(x.shape[:rank]), leading[-1][1] if leading else 0
-        return x.viewed((rows, *x.shape[rank:]), (step, *x.strides[rank:]))
-
-    found = [x and merged(x) for x in group]
+    found = [x and merged(x, rank) for x in group]
     return found if all(new or not old for new, old in zip(found, group)) else list(group)
 
 

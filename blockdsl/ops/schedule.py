@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import blockdsl.language as bl
 from blockdsl.ops import catalogue, heuristic
-from blockdsl.ops.arrays import dtype_of, empty, wide_dtype
+from blockdsl.ops.arrays import dtype_of, empty, sum_dtype
 from blockdsl.ops.catalogue import Tile
-from blockdsl.ops.epilogue import Epilogue
 from blockdsl.ops.heuristic import SPLIT_GRAIN, Shape
 from blockdsl.ops.mainloop import Problem, product, sum_partials
+from blockdsl.ops.output import Output
 from blockdsl.ops.plans import Operand, Steps
 from blockdsl.ops.views import count, view
 from blockdsl.runtime.autotune import Autotuner, Config
@@ -80,15 +80,13 @@ def _split(depth: int, wanted: int) -> tuple[int, int]:
     return max(1, bl.cdiv(depth, each)), each
 
 
-def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how: Schedule) -> Steps:
+def launch(problem: Problem, output: Output) -> Steps:
     """Yield the launch of the main loop and, for split-K, the launch that sums the partials."""
-    a, b, out = problem.a.data, problem.b.data, epilogue.out.data
-    if 0 in out.shape:
-        return
+    a, b, out = problem.a.data, problem.b.data, output.arrays["out"]
+    how = Schedule(*(getattr(output.options, name) for name in Schedule._fields))
     target, dtype, shape = out.target, dtype_of(a), _shape_of(problem)
-    sum_dtype = bl.int32 if dtype.is_int() else wide_dtype(a)
     splits, split_depth = _split(shape.k, how.split_k or heuristic.default_splits(target, shape))
-    partials = view(empty(out, (splits, *out.shape), sum_dtype)) if splits > 1 else None
+    partials = view(empty(out, (splits, *out.shape), sum_dtype(a))) if splits > 1 else None
     persistent = how.persistent and target.is_gpu  # the CPU's worker threads are persistent anyway
 
     def grid(named: dict[str, Any]) -> tuple[int, int]:
@@ -108,13 +106,13 @@ def launch(problem: Problem, epilogue: Epilogue, alpha: float, beta: float, how:
         chosen = _config(best[0]).all_kwargs()
         main_loop = functools.partial(product[grid(chosen)], **chosen)
 
-    args = problem, epilogue, alpha, beta, partials
+    args = problem, *output.arguments(), partials
     yield functools.partial(
         main_loop,
         *args,
         count(split_depth),
         GROUP=how.group,
-        SUM=sum_dtype,
+        SUM=sum_dtype(a),
         PRECISION=how.precision,
         PERSISTENT=persistent,
     )

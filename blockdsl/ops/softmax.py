@@ -6,7 +6,9 @@ from typing import Any
 
 import blockdsl.language as bl
 from blockdsl.ops.arrays import Array, empty
+from blockdsl.ops.custom import Autocast
 from blockdsl.ops.plans import Operand, PlannedOp
+from blockdsl.ops.reshaping import permuted
 from blockdsl.ops.rows import Rows, check_like, check_rows, launch_rows
 from blockdsl.ops.views import Block, View
 from blockdsl.runtime.kernel import kernel
@@ -49,7 +51,7 @@ def _with_axis_last(axis: int, *group: Operand) -> list[Operand]:
     """Return views of `group` with `axis` moved last, and the other axes in their order."""
     order = list(range(group[0].ndim))
     order.append(order.pop(axis))
-    return [x.viewed([x.shape[i] for i in order], [x.strides[i] for i in order]) for x in group]
+    return [permuted(x, order) for x in group]
 
 
 _SOFTMAX_GRADIENT = PlannedOp(
@@ -65,6 +67,7 @@ _SOFTMAX = PlannedOp(
     lambda out, x, axis: launch_rows(_softmax_kernel, _with_axis_last(axis, x, out)),
     backward=_SOFTMAX_GRADIENT,
     save=lambda out, x, axis: (out, axis),
+    autocast=Autocast(("x",), widens=True, devices=("cuda",)),
 )
 
 

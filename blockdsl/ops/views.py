@@ -71,8 +71,8 @@ class View(Composite):
         return bl.load(*self.locate(index, mask))
 
     @kernel
-    def store(self, index: Index, value: Block) -> None:
-        pointers, mask = self.locate(index, True)
+    def store(self, index: Index, value: Block, mask: Block = True) -> None:
+        pointers, mask = self.locate(index, mask)
         bl.store(pointers, value.to(self.data.dtype.element_ty), mask)
 
 
@@ -124,18 +124,25 @@ class Axes(Composite):
         return (*outer, inner * SIZE + within)
 
 
+def padded(sizes: Sizes, multiple: int) -> Axes:
+    """Return the `Axes` of these sizes, with the last one rounded up to a `multiple`.
+
+    The padding is past the array's end, so it reads as 0.
+    """
+    *outer, last = sizes
+    pitch = last + -last % multiple
+    length = count(max(0, (math.prod(outer) - 1) * pitch + last))
+    return Axes(tuple(map(count, (*outer, pitch))), length, constant(math.gcd(pitch, _LONGEST_RUN)))
+
+
 def axes(*sizes: int, aligned: bool = False) -> Axes:
     """Return the `Axes` of these sizes. With `aligned`, blocks stay on the last axis if they can.
 
-    For that, the last axis is padded if this adds at most a third. The padding is past the array's
-    end, so it reads as 0.
+    For that, the last axis is padded if this adds at most a third.
     """
     if not aligned:
         return Axes(tuple(map(count, sizes)), count(math.prod(sizes)), constant(0))
     *outer, last = sizes
-    runs = math.prod(outer)
-    pitch = last + -last % (_LONGEST_RUN if runs == 1 else _PADDED_RUN)
-    if runs != 1 and 3 * pitch > 4 * last:
-        pitch = last
-    length = count(max(0, (runs - 1) * pitch + last))
-    return Axes(tuple(map(count, (*outer, pitch))), length, constant(math.gcd(pitch, _LONGEST_RUN)))
+    if math.prod(outer) == 1:
+        return padded(sizes, _LONGEST_RUN)
+    return padded(sizes, _PADDED_RUN if 3 * (-last % _PADDED_RUN) <= last else 1)

@@ -48,13 +48,14 @@ ACTIVATIONS = {
 class Convolution:
     """One geometry. The convolution and its gradients visit the same slices of the padded image."""
 
-    def __init__(self, x_shape, w_shape, stride=1, padding=0, dilation=1):
+    def __init__(self, x_shape, w_shape, stride=1, padding=0, dilation=1, groups=1):
         stride, self.padding, dilation = (
             np.broadcast_to(n, 2) for n in (stride, padding, dilation)
         )
         padded = np.add(x_shape[1:3], 2 * self.padding)
         size = (padded - dilation * (np.array(w_shape[1:3]) - 1) - 1) // stride + 1
         self.w_shape, self.y_shape = w_shape, (x_shape[0], *map(int, size), w_shape[0])
+        self.groups = groups
         self.padded = (x_shape[0], *padded, x_shape[3])
         self.inner = (slice(None), *map(slice, self.padding, self.padding + x_shape[1:3]))
         self.taps = {
@@ -67,21 +68,31 @@ class Convolution:
         padded[self.inner] = x
         return padded
 
+    def _dense(self, w):
+        """Return the filters over all the channels, with zeros outside their groups."""
+        return np.tile(wide(w)[0], self.groups) * self._own()
+
+    def _own(self):
+        filters, _, _, channels = self.w_shape
+        return np.kron(np.eye(self.groups), np.ones((filters // self.groups, channels)))[
+            :, None, None
+        ]
+
     def forward(self, x, w):
-        x, [w] = self._pad(x), wide(w)
+        x, w = self._pad(x), self._dense(w)
         return sum(x[at] @ w[:, r, s].T for (r, s), at in self.taps.items())
 
     def dgrad(self, dy, w):
-        dx, (dy, w) = np.zeros(self.padded), wide(dy, w)
+        dx, [dy], w = np.zeros(self.padded), wide(dy), self._dense(w)
         for (r, s), at in self.taps.items():
             dx[at] += dy @ w[:, r, s]
         return dx[self.inner]
 
     def wgrad(self, x, dy):
-        dw, x, [dy] = np.zeros(self.w_shape), self._pad(x), wide(dy)
+        dw, x, [dy] = np.zeros((*self.w_shape[:3], x.shape[3])), self._pad(x), wide(dy)
         for (r, s), at in self.taps.items():
             dw[:, r, s] = np.einsum("npqk,npqc->kc", dy, x[at])
-        return dw
+        return (dw * self._own()).reshape(*self.w_shape[:3], self.groups, self.w_shape[3]).sum(3)
 
 
 def softmax(x, axis=-1):
@@ -93,21 +104,28 @@ def softmax_backward(grad, y, axis=-1):
     return y * (grad - (grad * y).sum(axis, keepdims=True))
 
 
-def attention(grad, q, k, v, causal=False, scale=None):
-    """Return the result, and the gradients of q, k and v."""
+def attention(grad, q, k, v, causal=False, scale=None, mask=True, bias=None):
+    """Return the result, and the gradients of q, k, v and any bias."""
     grad, q, k, v = wide(grad, q, k, v)
     scale, group = scale or q.shape[3] ** -0.5, q.shape[1] // k.shape[1]
     keys, values = k.repeat(group, 1), v.repeat(group, 1)
-    scores = q @ keys.swapaxes(2, 3) * scale
+    scores = q @ keys.swapaxes(2, 3) * scale + (0 if bias is None else wide(bias)[0])
     if causal:
         scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
-    weights = softmax(scores)
-    slopes = softmax_backward(grad @ values.swapaxes(2, 3), weights) * scale
+    scores = np.where(mask, scores, -np.inf)
+    blind = (scores == -np.inf).all(3, keepdims=True)
+    weights = softmax(np.where(blind, 0, scores)) * ~blind
+    dscores = softmax_backward(grad @ values.swapaxes(2, 3), weights)
+    slopes = dscores * scale
     dk, dv = (
         x.reshape(*k.shape[:2], group, *x.shape[2:]).sum(2)
         for x in (slopes.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ grad)
     )
-    return weights @ values, slopes @ keys, dk, dv
+    found = weights @ values, slopes @ keys, dk, dv
+    if bias is None:
+        return found
+    shared = [axis for axis, n in enumerate(np.array(bias, ndmin=4).shape) if n == 1]
+    return *found, dscores.sum(tuple(shared)).reshape(bias.shape)
 
 
 def norm(grad, x, weight, bias, eps, center):

@@ -18,6 +18,21 @@ CASES = {
 }
 
 
+def check(make, x_shape, w_shape, dtype=np.float32, order=(0, 1, 2, 3), **geometry):
+    """Check all three, each with an epilogue. `order` is that of the axes in memory."""
+    exact = Convolution(x_shape, w_shape, **geometry)
+    x, w, dy = (
+        make(*np.take(shape, order), dtype=dtype).transpose(np.argsort(order))
+        for shape in (x_shape, w_shape, exact.y_shape)
+    )
+    got = ops.conv2d(x, w, bias=(bias := make(len(w))), residual=dy, **geometry)
+    assert_close(got, exact.forward(x, w) + bias + dy, dtype)
+    got = ops.conv2d_dgrad(dy, w, x_shape, bias=x[:1, :, :1], **geometry)
+    assert_close(got, exact.dgrad(dy, w) + x[:1, :, :1], dtype)
+    got = ops.conv2d_wgrad(x, dy, w_shape, c=w, beta=2, **geometry)
+    assert_close(got, exact.wgrad(x, dy) + 2.0 * w, dtype)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_forward_and_gradients(chip, make, case):
     x_shape, w_shape, dtype, geometry = CASES[case]
@@ -81,3 +96,36 @@ def test_an_infinite_pixel_reaches_only_the_outputs_over_it(make):
     spoilt = np.zeros((4, 4), bool)
     spoilt[1:3, 1:3] = True
     np.testing.assert_array_equal(~np.isfinite(ops.conv2d(x, w)).all((0, 3)), spoilt)
+
+
+def test_depthwise(chip, make):
+    check(make, (1, 4, 5, 12), (12, 2, 2, 1), np.float16, groups=12, padding=1, stride=(1, 2))
+
+
+@pytest.mark.parametrize(
+    "x_shape, w_shape, geometry",
+    [
+        ((2, 6, 5, 6), (9, 3, 2, 2), {"groups": 3, "stride": 2, "padding": 1}),
+        ((1, 4, 5, 64), (6, 1, 2, 32), {"groups": 2}),
+        ((2, 4, 3, 6), (4, 1, 1, 3), {"groups": 2}),
+        ((2, 6, 5, 3), (6, 2, 2, 1), {"groups": 3, "padding": (1, 2), "dilation": (1, 2)}),
+        ((1, 7, 6, 5), (5, 4, 4, 1), {"groups": 5, "padding": 2, "stride": (2, 3), "dilation": 2}),
+        ((1, 3, 20, 300), (300, 1, 2, 1), {"groups": 300}),
+        ((1, 4, 3, 18), (27, 2, 1, 2), {"groups": 9, "padding": 1}),
+        ((2, 4, 3, 6), (5, 1, 1, 6), {}),
+        ((2, 9, 8, 3), (5, 3, 5, 3), {"stride": 2, "padding": 2, "order": (0, 3, 1, 2)}),
+        ((2, 4, 3, 6), (5, 1, 1, 6), {"order": (2, 1, 3, 0)}),
+    ],
+)
+def test_groups_and_the_choices_of_kernel(make, x_shape, w_shape, geometry):
+    with blockdsl.check():
+        check(make, x_shape, w_shape, **geometry)
+
+
+def test_an_infinite_channel_stays_in_its_group(make):
+    x = make(1, 3, 3, 4)
+    x[..., 1] = np.inf
+    for channels, spoilt in (1, [0, 1, 0, 0]), (2, [1, 1, 0, 0]):
+        with blockdsl.use_backend("interpreter"):
+            y = ops.conv2d(x, make(4, 2, 2, channels), groups=4 // channels)
+        np.testing.assert_array_equal(~np.isfinite(y), np.broadcast_to(spoilt, y.shape))

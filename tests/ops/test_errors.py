@@ -14,7 +14,7 @@ def ones(*shape, dtype=np.float32):
 
 
 A, B, X, W, Q = ones(3, 4), ones(4, 5), ones(1, 5, 5, 2), ones(3, 2, 2, 2), ones(1, 4, 6, 8)
-DY, LABELS = ones(1, 4, 4, 3), ones(3, dtype=np.int64)
+DY, LABELS, CODES = ones(1, 4, 4, 3), ones(3, dtype=np.int64), ones(4, 5, dtype=np.int32)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +85,22 @@ def test_gemm(name, value):
         ("`x_shape`", lambda: ops.conv2d_dgrad(DY, W, (5, 5))),
         ("`dy`", lambda: ops.conv2d_wgrad(X, DY, (3, 1, 1, 2))),
         ("`w_shape`", lambda: ops.conv2d_wgrad(X, DY, (3, 2, 2, 1))),
+        ("`groups`", lambda: ops.conv2d(X, W, groups=0)),
+        ("`x` has 2 channels, .* `groups`", lambda: ops.conv2d(X, W[:2], groups=2)),
+        ("`groups` .* 3 filters", lambda: ops.conv2d(X, W[..., :1], groups=2)),
+        ("`codes`", lambda: ops.quantized_gemm(A, B, B[:1])),
+        ("`a`", lambda: ops.quantized_gemm(A, CODES, B[:1])),
+        ("`scales` has 3 groups", lambda: ops.quantized_gemm(ones(1, 32), CODES, B[:3])),
+        ("`zeros`", lambda: ops.dequantize(CODES, B, B[:2])),
+        ("`tile`", lambda: ops.quantized_gemm(ones(1, 32), CODES, B, tile="16x16_4x1")),
+        ("`bits`", lambda: ops.quantize(B, 3)),
+        ("`w` has 4 rows", lambda: ops.quantize(B)),
+        ("`group_size`", lambda: ops.quantize(ones(16, 2), 4, 4)),
+        ("`mask`", lambda: ops.attention(Q, Q, Q, mask=ones(6, 6))),
+        ("`bias`", lambda: ops.attention(Q, Q, Q, bias=ones(6, 5))),
+        ("`k_cache`", lambda: ops.paged_attention(Q, Q[..., :4], Q, CODES[:1], LABELS[:1])),
+        ("`page_table`", lambda: ops.paged_attention(Q, Q, Q, CODES, LABELS[:1])),
+        ("`lengths`", lambda: ops.paged_attention(Q, Q, Q, CODES[:1], ones(1))),
         ("`q`", lambda: ops.attention(Q[0], Q, Q)),
         ("`k`", lambda: ops.attention(Q, Q[..., :4], Q)),
         ("`k` has 3 heads", lambda: ops.attention(Q, Q[:, :3], Q[:, :3])),

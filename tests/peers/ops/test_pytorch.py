@@ -24,8 +24,8 @@ def mish(x):
     return x * libdevice.tanh(bl.log(1 + bl.exp(x)))
 
 
-def conv2d(x, w):
-    y = functional.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), **GEOMETRY)
+def conv2d(x, w, groups=1):
+    y = functional.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), groups=groups, **GEOMETRY)
     return y.permute(0, 2, 3, 1)
 
 
@@ -142,6 +142,63 @@ def test_opcheck(name):
         if position:  # an operator of the backward pass, which runs without autograd
             args = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
         assert set(torch.library.opcheck(operator, tuple(args)).values()) == {"SUCCESS"}
+
+
+def test_gradients_of_groups_a_bias_and_quantised_weights():
+    def ours(x, w, bias, a):
+        y = ops.conv2d(x, w, groups=3, **GEOMETRY)
+        y = ops.attention(y, y, y, mask=mask, bias=bias)
+        return ops.quantized_gemm(y.float() @ a.float(), *stored, activation="silu")
+
+    def theirs(x, w, bias, a):
+        y = conv2d(x, w, groups=3)
+        y = functional.scaled_dot_product_attention(y, y, y, bias.masked_fill(~mask, -torch.inf))
+        return functional.silu(y.float() @ a.float() @ ops.dequantize(*stored))
+
+    shapes, mask = [X, (3, 2, 2, 1), (4, 4), (3, 16)], torch.ones(4, 4).tril().bool()
+    with blockdsl.use_backend("interpreter"):
+        stored = ops.quantize(torch.randn(16, 5), group_size=8)
+        with Calls() as calls:
+            got = with_gradients(ours, leaves(*shapes))
+        want = with_gradients(theirs, leaves(*shapes))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+        operator = torch.ops.blockdsl.quantized_gemm.default
+        args = [x.detach() if isinstance(x, torch.Tensor) else x for x in calls.ours[operator]]
+        torch.library.opcheck(operator, tuple(args), test_utils=("test_schema", "test_faketensor"))
+        with pytest.raises(NotImplementedError, match="`scales` requires a gradient"):
+            ops.quantized_gemm(torch.ones(1, 16), stored[0], stored[1].requires_grad_())
+
+
+@pytest.mark.parametrize("name", ["gemm", "conv2d", "attention", "softmax", "cross_entropy"])
+def test_autocast_casts_what_pytorch_does(name):
+    shapes, ours, _ = CASES[name]
+    cast = {"attention": 3, "gemm": 2, "conv2d": 2}.get(name, 0)
+    dtype = torch.float32 if cast else torch.bfloat16
+    wanted = torch.float32 if name == "cross_entropy" else torch.bfloat16
+
+    def by_hand(*inputs):
+        return ours(*(x.to(wanted) if n < max(cast, 1) else x for n, x in enumerate(inputs)))
+
+    with blockdsl.use_backend("interpreter"):
+        want = with_gradients(by_hand, leaves(*shapes, dtype=dtype))
+        with torch.autocast("cpu", torch.bfloat16):
+            got = with_gradients(ours, leaves(*shapes, dtype=dtype))
+            assert ours(*leaves(*shapes)).dtype == torch.float64
+    assert got[0].dtype == wanted
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_autocast_leaves_caches_and_out_alone_and_is_compiled():
+    q, table = torch.ones(1, 1, 1, 8), torch.zeros(1, 1, dtype=torch.int32)
+    compiled = torch.compile(lambda q: ops.gemm(q, q.mT), fullgraph=True, backend="aot_eager")
+    with blockdsl.use_backend("interpreter"):
+        with torch.autocast("cpu", torch.float16), Calls() as calls:
+            assert ops.paged_attention(q, q, q, table, table[0] + 1).dtype == torch.float16
+            assert ops.gemm(q / 3, q.mT, out=q[..., :1].clone()).item() == pytest.approx(8 / 3)
+        assert calls.ours[torch.ops.blockdsl.paged_attention.default][1] is q
+        with torch.autocast("cpu", torch.float16):
+            assert compiled(q).dtype == torch.float16
+        assert compiled(q).dtype == torch.float32
 
 
 def test_out_is_an_operator_that_mutates():
