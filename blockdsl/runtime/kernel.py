@@ -124,7 +124,7 @@ class Kernel(Function):
     def explain(
         self, /, *args: Any, target: str | None = None, grid: Any = 1, **kwargs: Any
     ) -> Any:
-        """Return an HTML page on how this launch compiles for `target`. A notebook shows it.
+        """Return a report on how this launch compiles for `target`: HTML that prints as text.
 
         For a GPU it simulates `grid` on copies of the arrays; by default, one program.
         """

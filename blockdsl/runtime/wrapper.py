@@ -70,6 +70,10 @@ class Wrapper(abc.ABC):
         """Compile without launching, as `Kernel.compile` does."""
         return self._build(self.fn.compile, args, kwargs)
 
+    def explain(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return the report of `Kernel.explain`, for the constants that `compile` would take."""
+        return self._build(self.fn.explain, args, kwargs)
+
     @abc.abstractmethod
     def _completed(self, grid: Any, args: Sequence[Any], kwargs: Named) -> Named:
         """Return the keyword arguments with which to launch `fn`. This may change `kwargs`."""

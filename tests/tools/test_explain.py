@@ -6,6 +6,8 @@ import re
 import numpy as np
 import pytest
 
+import blockdsl
+import blockdsl.language as bl
 from benchmarks.workloads import cases, kernels
 from blockdsl.backends.nvidia import CHIPS
 from blockdsl.gpu.layouts.linear import Layout
@@ -153,3 +155,52 @@ def test_it_shows_the_schedule_of_a_pipelined_loop():
         ("i", "start a wgmma, for fp32[64, 64]"),
     ]
     assert ("i + 2", "start to copy fp16[64, 64] by TMA, into one of 3 slots") in steps
+
+
+MIXED = """
+@blockdsl.kernel
+def k(x, picks, out, stride, n):
+    i = bl.program_id(0) * 512 + bl.arange(0, 512)
+    pick = bl.load(picks + i, i < n)
+    v = bl.load(x + pick, pick >= 0)
+    v = bl.exp(v + bl.load(x + i * stride) + bl.load(x))
+    bl.store(out + i, v / bl.sum(v), i % 3 != 1)
+"""
+
+
+def test_it_gives_reasons_on_the_cpu(tmp_path):
+    x, picks = np.ones(4096, np.float32), np.zeros(512, np.int32)
+    page = load_module(tmp_path, MIXED).k.explain(x, picks, x.copy(), 8, 500, target="cpu")
+    expected = {
+        7: ["moves whole vectors", "only a vector at an edge is masked"],
+        8: ["a gather: its addresses depend on loaded values", "the mask depends on loaded values"],
+        9: ["known only at run time", "is scalar", "used more than once"],
+        10: ["Every vector is masked, since the mask depends on `//` or `%`"],
+    }
+    for line, phrases in expected.items():
+        said = " ".join(text for _, text in cells(page, line))
+        assert [phrase for phrase in phrases if phrase not in said] == [], said
+    assert "not merged, since a group would use vectors" in page
+
+
+@blockdsl.kernel
+def add_one(x, out, BLOCK: bl.constexpr):
+    i = bl.program_id(0) * BLOCK + bl.arange(0, BLOCK)
+    bl.store(out + i, bl.load(x + i) + 1)
+
+
+def test_a_tuned_kernel_is_explained_as_it_was_tuned_and_prints_as_text(capsys):
+    configs = [blockdsl.Config({"BLOCK": size}) for size in (256, 1)]
+    times = iter([2.0, 1.0])
+    tuned = blockdsl.autotune(configs, [], do_bench=lambda run, quantiles: next(times))(add_one)
+    x, out = np.ones((2, 256), np.float32)
+    with blockdsl.use_backend("cpu"):
+        assert "BLOCK=256" in tuned.explain(x, out).text
+        tuned[1](x, out)
+        print(report := tuned.explain(x, out))
+    printed = capsys.readouterr().out
+    assert printed == f"{report!r}\n" and "<" not in printed and report.startswith("<!DOCTYPE")
+    assert "BLOCK=1" in printed and "Programs are merged in groups of 16" in printed
+    sized = blockdsl.heuristics({"BLOCK": lambda named: len(named["x"])})(add_one)
+    text = str(sized.explain(x, out, target="sm_80"))
+    assert "BLOCK=256" in text and "Sectors per request" in text

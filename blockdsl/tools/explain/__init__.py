@@ -1,1 +1,1 @@
-"""`kernel.explain`: one self-contained HTML page on how a kernel compiles, and why it is slow."""
+"""`kernel.explain`: a report, as HTML and as text, on how a kernel compiles, and why it is slow."""

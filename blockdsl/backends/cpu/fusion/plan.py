@@ -126,6 +126,18 @@ class Frequency(enum.IntEnum):
     USUAL = 2
 
 
+class Reason(enum.Enum):
+    """Why a block is materialized, in the words that `explain` shows."""
+
+    CHECKED = "it is a gather, whose addresses are checked as it is loaded"
+    EARLY = "a store may overwrite it before its use, it is volatile, or it is read across rows"
+    REUSED = "it is used more than once, and costs too much to compute again"
+    TRANSPOSED = "it is a transpose that feeds a long computation"
+    REPEATED = (
+        "it is broadcast, or used in a loop, a `dot`, a scan or an atomic, and is not trivial"
+    )
+
+
 Uses = dict[tuple[LoopNest, Index], Frequency]  # of one block
 _SHARES = {Frequency.SAMPLED: 1 / 64, Frequency.UNLIKELY: _UNLIKELY_SHARE, Frequency.USUAL: 1}
 
@@ -178,6 +190,7 @@ class FusionPlan:
         self.entry_copies: dict[UOp, list[LoopNest]] = {}
         self.exit_copies: dict[Region, list[LoopNest]] = {}  # each region's copies of its results
         self.materialized: set[UOp] = set()
+        self.reasons: dict[UOp, Reason] = {}  # for those that the cost model chose
         # The loads whose copy may be elided, each with the stores that it must not overlap.
         self.elidable: dict[UOp, list[UOp]] = {}
         self.prefetching: set[Region] = set()  # the regions in which a nest prefetches
@@ -348,7 +361,9 @@ class FusionPlan:
 
     def _fuse_or_materialize(self, node: UOp) -> None:
         uses = self._uses.pop(node, {})
-        if node not in self.materialized and not self._must_materialize(node, uses):
+        if node not in self.materialized and (reason := self._reason_to_materialize(node, uses)):
+            self.reasons[node] = reason
+        elif node not in self.materialized:
             for (nest, index), how in uses.items():
                 self._compute(node, nest, index, how)
             return
@@ -437,26 +452,27 @@ class FusionPlan:
             and all(reader.time > nest.time for reader in self._whole_reads.get(node, ()))
         )
 
-    def _must_materialize(self, node: UOp, uses: Uses) -> bool:
-        """Return whether it would be wrong, or too expensive, to recompute a block for each use."""
+    def _reason_to_materialize(self, node: UOp, uses: Uses) -> Reason | None:
+        """Return why it would be wrong, or too expensive, to recompute a block for each use."""
         if node.op in (CpuOp.STRIDED, CpuOp.BOX, *SAMPLING):
-            return False
+            return None
         if node.op is CpuOp.GUARDED and (node.dtype.is_ptr() or node.dtype.is_bool()):
-            return False
+            return None
         if node.op is Op.LOAD and (node in self.checks or not self._may_defer(node, uses)):
-            return True
+            return Reason.CHECKED if node in self.checks else Reason.EARLY
         cost = self._cost[node]
         uses = {use: how for use, how in uses.items() if how is not Frequency.SAMPLED}
         usual = sum(how is Frequency.USUAL for how in uses.values())
         if (usual > 1 and cost > CHEAP) or (len(uses) > 1 and cost > _CHEAP_IF_UNLIKELY):
-            return True
+            return Reason.REUSED
         if node.op is Op.PERMUTE and node.arg[-1] != len(node.arg) - 1:
             # A transpose unrolls its nest many times, so that nest must be short.
             if cost > 2 * CHEAP:
                 self.materialized.add(node.operand("x"))
             if any(nest.cost > 2 * CHEAP for nest, _ in uses):
-                return True
-        return any(cost > self._budget(node, nest, index) for nest, index in uses)
+                return Reason.TRANSPOSED
+        is_dear = any(cost > self._budget(node, nest, index) for nest, index in uses)
+        return Reason.REPEATED if is_dear else None
 
     def _budget(self, node: UOp, nest: LoopNest, index: Index) -> float:
         """Return the highest cost at which `node` is still fused into `nest`."""

@@ -19,6 +19,7 @@ its rows is merged only with the group's axis last.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -50,6 +51,24 @@ _MOST_NODES = 2000  # A longer program would take seconds to compile again.
 _LOOP_WEIGHT = 16  # An access in a loop counts for so many outside it.
 
 
+class Refusal(enum.Enum):
+    """Why a kernel's programs are not merged, in the words that `explain` shows."""
+
+    TURNED_OFF = "`merge_programs` is 1"
+    NO_IDS = "the kernel uses no program id"
+    UNSUPPORTED = "the kernel has an op that a group cannot run, such as a `dot` or a print"
+    TOO_LONG = "the kernel is too long to compile a second time"
+    NOT_REPLAYABLE = (
+        "the kernel has a volatile load, uses the result of an atomic, or has an address, a mask "
+        "or a branch that depends on an array that it writes"
+    )
+    COLLIDES = "neighbours may update the same elements with plain loads and stores"
+    NO_GAIN = (
+        "a group would use vectors and cache lines no better, or its blocks would be too large"
+    )
+    DIVERGES = "a loop that accesses memory may run much longer in one program than in the next"
+
+
 class _Access(NamedTuple):
     pointer: UOp
     mask: UOp
@@ -67,24 +86,34 @@ class _Layout(NamedTuple):
 
 
 def plan_merge(source: Program, simplified: Program, size: int | None, cpu: Cpu) -> Grouping | None:
-    """Return how to merge a kernel, given its UOps before and after the common passes.
+    """Return how to merge a kernel, or None if it is not merged."""
+    decision = decide_merge(source, simplified, size, cpu)
+    return decision if isinstance(decision, Grouping) else None
+
+
+def decide_merge(
+    source: Program, simplified: Program, size: int | None, cpu: Cpu
+) -> Grouping | Refusal:
+    """Return how to merge a kernel or why not, given its UOps before and after the common passes.
 
     `size` is the launch option `merge_programs`.
     """
     body, nodes = simplified.body, toposort([simplified.body])
     axes = sorted({node.arg for node in nodes if node.op is Op.PROGRAM_ID})
-    if size == 1 or not axes or not all(x.op in MERGEABLE for x in toposort([source.body])):
-        return None
+    if size == 1 or not axes:
+        return Refusal.TURNED_OFF if axes else Refusal.NO_IDS
+    if not all(x.op in MERGEABLE for x in toposort([source.body])):
+        return Refusal.UNSUPPORTED
     if size is None and len(nodes) > _MOST_NODES:
-        return None
+        return Refusal.TOO_LONG
     if (repeatable := _may_repeat(body, nodes)) is None:
-        return None
+        return Refusal.NOT_REPLAYABLE
     addresses = AddressAnalysis(Simplifier())
     accesses = list(_accesses(body, addresses, 1))
     adjoining = {axis: _adjoining(accesses, axis) for axis in axes}
     axis = max(axes, key=lambda axis: _weight(adjoining[axis][0]))
     if _may_collide(body, axis):
-        return None
+        return Refusal.COLLIDES
     inner_axes, sizes, row, gathers = _layout(nodes, *adjoining[axis], addresses, cpu)
     largest = max(node.numel for node in nodes)
     if size is not None:
@@ -92,9 +121,13 @@ def plan_merge(source: Program, simplified: Program, size: int | None, cpu: Cpu)
     else:
         sizes = [each for each in sizes if each > 1 and each * largest <= _MOST_ELEMENTS]
         if sizes and _diverges(body, axis):  # A group takes as long as its slowest program.
-            sizes = sizes[:1] if _suits_masks(accesses) else []
+            if not _suits_masks(accesses):
+                return Refusal.DIVERGES
+            sizes = sizes[:1]
+    if not sizes:
+        return Refusal.NO_GAIN
     need = Need.FORCED if size is not None else Need.LANES if row < cpu.lanes() else Need.OPTIONAL
-    return Grouping(axis, tuple(sizes), inner_axes, repeatable, gathers, need) if sizes else None
+    return Grouping(axis, tuple(sizes), inner_axes, repeatable, gathers, need)
 
 
 def _layout(
