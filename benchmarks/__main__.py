@@ -27,6 +27,19 @@ def parser() -> argparse.ArgumentParser:
     cpu.add_argument("--extra", action="store_true", help="the further workloads, not the ten")
     cpu.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     cpu.add_argument("--rounds", type=positive, default=5, help="turns that each contender gets")
+    corpus = suite(
+        "corpus",
+        "time other people's kernels on the CPU beside PyTorch, NumPy and Numba",
+        what="corpora (idiom, liger) or patterns, such as 'idiom/matmul*',",
+    )
+    corpus.add_argument("--threads", type=positive, default=1, help="for every contender")
+    corpus.add_argument(
+        "--compile", dest="with_compile", action="store_true", help="add torch.compile"
+    )
+    corpus.add_argument("--rounds", type=positive, default=7, help="calls that each contender gets")
+    corpus.add_argument("--log", type=Path, help="append each result there, as a line of JSON")
+    causes = suite("causes", "time awkward forms of kernel on the CPU beside their twins", "causes")
+    causes.add_argument("--rounds", type=positive, default=9, help="calls that each form gets")
     gpu = suite("gpu", "time the workloads on a GPU beside Triton and PyTorch (cuBLAS for matmul)")
     gpu.add_argument("--liger", action="store_true", help="the Liger-style kernels, not the ten")
     ops = suite("ops", "time blockdsl.ops beside PyTorch, on a GPU if there is one", "groups")

@@ -5,10 +5,7 @@ call. The bandwidth ceiling is a parallel copy that touches as many bytes as the
 the caches help both alike.
 """
 
-import ctypes
 import functools
-import os
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -19,17 +16,6 @@ import blockdsl
 from benchmarks import ceilings, peers, timing
 from benchmarks.report import OURS, Timing, Work, choose, print_timings
 from benchmarks.workloads import cases, extra_cases
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from <malloc.h>
-
-
-def keep_freed_memory() -> None:
-    """glibc unmaps large blocks when they are freed, so a peer would fault its result in afresh."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for PyTorch, as NumPy has them
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def contenders(case: cases.Case, with_compile: bool) -> dict[str, Callable[[], Any]]:
@@ -68,7 +54,7 @@ def measure(name: str, case: cases.Case, with_compile: bool, rounds: int) -> Tim
 def main(names: list[str], extra: bool, no_compile: bool, rounds: int) -> None:
     known = cases.CPU | extra_cases.CPU
     names = choose(names or list(extra_cases.CPU if extra else cases.CPU), known)
-    keep_freed_memory()
+    timing.keep_freed_memory()
     print(f"{timing.machine()}; PyTorch {torch.__version__}, NumPy {np.__version__}\n", flush=True)
     timings = [measure(name, known[name](), not no_compile, rounds) for name in names]
     print_timings(timings)

@@ -18,7 +18,6 @@ import torch
 from torch.nn import functional
 
 from benchmarks import isolated, timing
-from benchmarks.cpu import keep_freed_memory
 from benchmarks.report import OURS, Timing, Work, choose, in_milliseconds, print_table
 from blockdsl import ops
 from blockdsl.tools.isolation import CheckFailed, call_isolated
@@ -49,6 +48,18 @@ RESNET = [
         )
     ),
 ]
+
+# The image's side, channels, groups, the filter's side, stride: MobileNetV2, ConvNeXt and ResNeXt.
+GROUPED = [(56, 144, 144, 3, 1), (56, 144, 144, 3, 2), (14, 576, 576, 3, 1), (28, 192, 192, 7, 1)]
+GROUPED += [(56, 128, 32, 3, 1), (14, 512, 32, 3, 1)]
+
+# Rows, columns, depth and bits. PyTorch's int8 kernel has one scale for each column.
+QUANTIZED = [(1, 4096, 4096, 4), (1, 14336, 4096, 4), (4, 4096, 4096, 4), (64, 4096, 4096, 4)]
+QUANTIZED += [(1, 4096, 4096, 8), (64, 4096, 4096, 8)]
+GROUP_SIZE = 128
+
+# Sequences, heads, key heads, length and dim, in pages of PAGE tokens.
+PAGED, PAGE = [(1, 32, 8, 4096, 128), (8, 32, 8, 1024, 128), (8, 12, 12, 512, 64)], 16
 
 # Batch, heads, key heads, length, dim, causal.
 ATTENTION = [
@@ -111,7 +122,7 @@ def torch_conv2d(x: torch.Tensor, w: torch.Tensor, **geometry: int) -> torch.Ten
 
 def convolution(setting: Setting, image: Sizes, filters: Sizes, stride: int) -> Pair:
     x, w = setting.random(*image), setting.random(*filters, scale=math.prod(filters[1:]) ** -0.5)
-    geometry = {"stride": stride, "padding": filters[1] // 2}
+    geometry = {"stride": stride, "padding": filters[1] // 2, "groups": image[3] // filters[3]}
     return lambda: ops.conv2d(x, w, **geometry), lambda: torch_conv2d(x, w, **geometry)
 
 
@@ -122,6 +133,84 @@ def convolutions(setting: Setting) -> Iterator[Case]:
         name = f"{' x '.join(map(str, x))} to {filters}, {taps} x {taps} / {stride}"
         flops = 2 * images * (side // stride) ** 2 * math.prod(w)
         yield Case(name, flops, "FLOP", functools.partial(convolution, setting, x, w, stride))
+
+
+def grouped_convolutions(setting: Setting) -> Iterator[Case]:
+    images, layers = (1, [(8, 64, 64, 3, 1)]) if setting.small else (8 * setting.growth, GROUPED)
+    for side, channels, groups, taps, stride in layers:
+        x, w = (images, side, side, channels), (channels, taps, taps, channels // groups)
+        name = f"{' x '.join(map(str, x))} in {groups} groups, {taps} x {taps} / {stride}"
+        flops = 2 * images * (side // stride) ** 2 * math.prod(w)
+        yield Case(name, flops, "FLOP", functools.partial(convolution, setting, x, w, stride))
+
+
+def quantized(setting: Setting, m: int, n: int, k: int, bits: int) -> Pair:
+    """The CPU's peers are PyTorch's own kernels, in bf16. A GPU's is the unquantised product."""
+    setting = setting._replace(dtype=torch.bfloat16) if setting.device == "cpu" else setting
+    a, w = setting.random(m, k), setting.random(k, n, scale=k**-0.5)
+    codes, scales = ops.quantize(w, bits, GROUP_SIZE if bits == 4 else None)
+    if setting.device != "cpu":
+        theirs = functools.partial(torch.mm, a, ops.dequantize(codes, scales))
+    elif bits == 8:
+        codes = codes.T.contiguous().T
+        theirs = functools.partial(torch._weight_int8pack_mm, a, codes.T, scales[0])
+    else:
+        nibbles = codes.T[..., None] >> 4 * torch.arange(8, dtype=torch.int32) & 15
+        packed = torch._convert_weight_to_int4pack_for_cpu(nibbles.reshape(n, k).contiguous(), 1)
+        both = torch.stack([scales, torch.zeros_like(scales)], -1)
+        theirs = functools.partial(torch._weight_int4pack_mm_for_cpu, a, packed, GROUP_SIZE, both)
+    return functools.partial(ops.quantized_gemm, a, codes, scales), theirs
+
+
+def quantized_gemms(setting: Setting) -> Iterator[Case]:
+    for m, n, k, bits in [(1, 64, 256, 4)] if setting.small else QUANTIZED:
+        build = functools.partial(quantized, setting, m, n, k, bits)
+        yield Case(f"{m} x {n} x {k}, int{bits}", 2 * m * n * k, "FLOP", build)
+
+
+def masked_attention(setting: Setting, shape: Sizes, kind: str) -> Pair:
+    (batch, heads, length, _), (q, k, v) = shape, setting.random(3, *shape)
+    if kind == "mask":  # of the padding of each sequence
+        lengths = torch.randint(length // 2, length, (batch, 1, 1, 1), device=setting.device)
+        given = torch.arange(length, device=setting.device) < lengths
+    else:
+        given = setting.random(1, heads, length, length)
+    ours = functools.partial(ops.attention, q, k, v, **{kind: given})
+    return ours, functools.partial(functional.scaled_dot_product_attention, q, k, v, given)
+
+
+def masked_attentions(setting: Setting) -> Iterator[Case]:
+    shape = (1, 2, 144, 64) if setting.small else (2 * setting.growth, 12, 512, 64)
+    for kind in "mask", "bias":
+        build = functools.partial(masked_attention, setting, shape, kind)
+        name = f"{' x '.join(map(str, shape))}, with a {kind}"
+        yield Case(name, 4 * math.prod(shape) * shape[2], "FLOP", build)
+
+
+def paged(setting: Setting, batch: int, heads: int, key_heads: int, length: int, dim: int) -> Pair:
+    """PyTorch gathers each sequence's pages, and takes a group's heads as that many queries."""
+    q, pages = setting.random(batch, heads, 1, dim), batch * length // PAGE
+    caches = setting.random(2, pages, PAGE, key_heads, dim)
+    table = torch.randperm(pages, device=setting.device).view(batch, -1)
+    lengths = table.new_full((batch,), length)
+
+    def theirs() -> torch.Tensor:
+        gathered = (cache.index_select(0, table.flatten()) for cache in caches)
+        k, v = (x.view(batch, length, key_heads, dim).transpose(1, 2) for x in gathered)
+        out = functional.scaled_dot_product_attention(q.view(batch, key_heads, -1, dim), k, v)
+        return out.reshape(q.shape)
+
+    return functools.partial(
+        ops.paged_attention, q, *caches.transpose(2, 3), table, lengths
+    ), theirs
+
+
+def paged_attentions(setting: Setting) -> Iterator[Case]:
+    for batch, heads, key_heads, length, dim in [(1, 4, 2, 64, 64)] if setting.small else PAGED:
+        batch *= setting.growth
+        moved = 2 * batch * key_heads * length * dim * setting.dtype.itemsize
+        build = functools.partial(paged, setting, batch, heads, key_heads, length, dim)
+        yield Case(f"{batch} x {heads}/{key_heads} heads x {length} x {dim}", moved, "B", build)
 
 
 def attention(setting: Setting, shape: Sizes, key_heads: int, causal: bool, backward: bool) -> Pair:
@@ -182,8 +271,12 @@ GROUPS: dict[str, Callable[[Setting], Iterator[Case]]] = {
     "gemm": functools.partial(gemms, fused=False),
     "gemm_bias_gelu": functools.partial(gemms, fused=True),
     "conv2d": convolutions,
+    "grouped_conv2d": grouped_convolutions,
+    "quantized_gemm": quantized_gemms,
     "attention": functools.partial(attentions, backward=False),
     "attention_backward": functools.partial(attentions, backward=True),
+    "masked_attention": masked_attentions,
+    "paged_attention": paged_attentions,
     "rows": row_ops,
 }
 
@@ -208,9 +301,11 @@ def measure(name: str, case: Case, setting: Setting, rounds: int) -> Timing:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     if setting.device == "cpu":
-        keep_freed_memory()
+        timing.keep_freed_memory()
     ours, theirs = case.build()
-    check(ours(), theirs(), 1e-4 if setting.dtype == torch.float32 else 2e-2)
+    got = ours()
+    is_wide = (got[0] if isinstance(got, tuple) else got).dtype == torch.float32
+    check(got, theirs(), 1e-4 if is_wide else 2e-2)
     race = timing.race if setting.device == "cpu" else timing.race_on_gpu
     seconds = race({OURS: ours, "PyTorch": theirs}, rounds)
     return Timing(name, seconds, Work(case.amount, None, case.unit))

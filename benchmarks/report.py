@@ -40,7 +40,7 @@ class Work(NamedTuple):
 class Timing(NamedTuple):
     name: str
     seconds: dict[str, float]  # by contender
-    work: Work
+    work: Work | None = None
     uses: tuple[str, ...] = ()  # the notable instructions of our code
     problem: str = ""  # why the case counts as failed although it has times
 
@@ -58,19 +58,14 @@ def print_timings(timings: Sequence[Timing], rival: str | None = None) -> None:
     rows, ratios = [], {}
     for timing in timings:
         name, seconds, work = timing.name, timing.seconds, timing.work
-        peer, rate = rival or timing.fastest_peer, work.amount / seconds[OURS]
+        peer = rival or timing.fastest_peer
         ratios[name] = timing.speed_against(peer)
         times = {f"{who} ms": "" for who in contenders} | in_milliseconds(seconds)
-        rows.append(
-            {
-                "workload": name,
-                **times,
-                "peer": peer,
-                "ratio": f"{ratios[name]:.2f}",
-                "rate": f"{rate / 1e9:.1f} G{work.unit}/s",
-                "of ceiling": f"{rate / work.ceiling:.0%}",
-            }
-        )
+        rows.append({"workload": name, **times, "peer": peer, "ratio": f"{ratios[name]:.2f}"})
+        if work is not None:
+            rate = work.amount / seconds[OURS]
+            rows[-1]["rate"] = f"{rate / 1e9:.1f} G{work.unit}/s"
+            rows[-1]["of ceiling"] = f"{rate / work.ceiling:.0%}"
     print_table(rows)
     worst = min(ratios, key=ratios.__getitem__)
     print(

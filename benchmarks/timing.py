@@ -1,6 +1,7 @@
 """Times contenders so that none of them is disturbed by the one before it."""
 
 import contextlib
+import ctypes
 import itertools
 import math
 import os
@@ -17,6 +18,9 @@ from blockdsl.tools.isolation import cores
 
 TURN_SECONDS = 0.1
 HOPELESS = 3  # a contender this many times slower than two others gets no more turns
+SLOW_SECONDS = 0.3  # nor does one whose single call takes so long, where they alternate
+THREADED = ("BLOCKDSL", "OMP", "OPENBLAS", "MKL", "NUMBA")
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from <malloc.h>
 
 
 def machine() -> str:
@@ -24,6 +28,27 @@ def machine() -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return f"{next(names, platform.processor())} ({platform.machine()}), {cores()} cores"
+
+
+def keep_freed_memory(huge_pages: bool = True) -> None:
+    """glibc unmaps large blocks when they are freed, so a peer would fault its result in afresh."""
+    if huge_pages:  # for PyTorch, as NumPy has them
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def restart_with_threads(count: int) -> None:
+    """Run this command again, unless every library has been told to use `count` threads.
+
+    OpenBLAS reads its variable when NumPy is imported, which is before any argument is parsed.
+    """
+    wanted = {f"{library}_NUM_THREADS": str(count) for library in THREADED}
+    if not wanted.items() <= os.environ.items():
+        sys.stdout.flush()
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | wanted)
 
 
 def settle() -> None:
@@ -84,6 +109,16 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
         for played, (name, run) in itertools.product(range(rounds), contenders.items()):
             if played < 2 or sum(best[name] > HOPELESS * other for other in best.values()) < 2:
                 best[name] = min(best[name], turn(run))
+    return best
+
+
+def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each contender's shortest call, with no pause between theirs. A call returns its seconds."""
+    best = dict.fromkeys(contenders, math.inf)
+    for played, (name, run) in itertools.product(range(rounds), contenders.items()):
+        is_hopeless = sum(best[name] > HOPELESS * other for other in best.values()) >= 2
+        if played < 2 or name == next(iter(best)) or not (is_hopeless or best[name] > SLOW_SECONDS):
+            best[name] = min(best[name], run())
     return best
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import cpu, gpu, machine_code, overhead, report, static, timing
+from benchmarks import causes, corpus, cpu, gpu, machine_code, overhead, report, static, timing
 from benchmarks.__main__ import main
+from benchmarks.corpora import small_programs, twins
 from benchmarks.workloads import cases, extra_cases
 from benchmarks.workloads.hollow import hollow_case
 from blockdsl.tools.isolation import CheckFailed
@@ -70,7 +71,7 @@ def test_a_wrong_result_is_not_timed():
 def test_the_cpu_suite_prints_a_table_and_restores_the_affinity(monkeypatch, capsys):
     monkeypatch.setattr(cases, "CPU", cases.SMALL)
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
-    monkeypatch.setattr(cpu, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(timing, "keep_freed_memory", lambda: None)
     allowed = os.sched_getaffinity(0)
     main(["cpu", "softmax", "matmul", "--no-compile", "--rounds", "1"])
     printed = capsys.readouterr().out
@@ -124,6 +125,39 @@ def test_the_ops_suite_goes_on_past_a_wrong_case_and_then_fails():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.endswith("These failed: gemm, wrong.\n")
     assert "| 128 x 256 x 256 " in done.stdout and "| wrong" not in done.stdout
+
+
+def test_the_corpus_suite_runs_both_corpora_with_the_threads_it_is_given():
+    names = ["idiom/add/block_64", "liger/softmax/fp32", "--rounds", "1"]
+    command = [sys.executable, "-m", "benchmarks", "corpus", *names]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert "threads: 1" in printed
+    assert "Of 1 cases of idiom" in printed and "Of 1 cases of liger" in printed
+
+
+def test_patterns_choose_cases():
+    assert [len(corpus.matching([name])) for name in ("idiom", "liger", "*/softmax")] == [54, 46, 6]
+    with pytest.raises(report.UnknownName, match="idiom/matmul"):
+        corpus.matching(["idiom/mattmul"])
+
+
+def test_a_wrong_case_of_a_corpus_fails_and_a_wrong_peer_is_left_out():
+    case = small_programs.add(64, n=128)
+    with_wrong_peer = case._replace(peers=case.peers | {"wrong": torch.sub})
+    assert list(corpus.contenders(with_wrong_peer, False)) == ["blockdsl", "PyTorch"]
+    with pytest.raises(CheckFailed, match="the result is wrong"):
+        corpus.contenders(case._replace(ours=torch.sub), False)
+
+
+def test_a_cause_fails_if_its_form_is_slow_or_wrong(monkeypatch, capsys):
+    case = twins.masked_gather()
+    monkeypatch.setattr(timing, "restart_with_threads", lambda count: None)
+    monkeypatch.setitem(twins.CAUSES, "masked_gather", lambda: case._replace(allowed=0))
+    with pytest.raises(SystemExit, match="longer than is allowed: masked_gather"):
+        main(["causes", "masked_gather", "--rounds", "1"])
+    assert "best twin" in capsys.readouterr().out
+    with pytest.raises(AssertionError, match="wrong result"):
+        causes.race(case._replace(wanted=-case.wanted), 1)
 
 
 def test_a_listing_is_read_along_its_control_flow():

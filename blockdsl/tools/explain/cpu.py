@@ -1,4 +1,4 @@
-"""Says what the CPU back end made of a kernel's accesses, products, blocks and programs, and why."""
+"""Says what the CPU back end made of a kernel's accesses, dots, blocks and programs, and why."""
 
 from __future__ import annotations
 

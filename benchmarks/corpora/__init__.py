@@ -1,0 +1,1 @@
+"""Kernels that nobody tuned for a CPU, each with its inputs and its peers."""
