@@ -308,7 +308,7 @@ class _Matmul:
         vector = spread(f"bl.max({other}.to(bl.{self.wide}), {axis})", axis, 2)
         product = " * ".join(draw.shuffled([f"{tile}.to(bl.{self.wide})", vector]))
         if draw.chance(0.5):
-            return [Code(f"{self.total(draw.name('sums'), (size,))} += bl.sum({product}, {axis})")]
+            return [Code(f"{self.total(draw.name('line'), (size,))} += bl.sum({product}, {axis})")]
         terms = self.total(draw.name("terms"), (size, self.k) if axis else (self.k, size))
         self.totals[-1] = (f"bl.sum({terms}, {axis})", (size,))
         return [Code(f"{terms} += {product}")]
