@@ -105,9 +105,10 @@ def _scores_shape(q: Array, k: Array) -> tuple[int, ...]:
 
 
 def _scoring(q: Operand, k: Operand, mask: Any, bias: Any, causal: bool) -> kernels.Scoring:
-    views = (view(x, _scores_shape(q, k)) for x in (mask, bias))
-    gain = 1 if bias is None else kernels.LOG2E
-    return kernels.Scoring(*views, constant(bool(causal)), constant(gain))
+    shape, gain = _scores_shape(q, k), 1 if bias is None else kernels.LOG2E
+    return kernels.Scoring(
+        view(mask, shape), view(bias, shape), constant(bool(causal)), constant(gain)
+    )
 
 
 def check_heads(named: dict[str, Array]) -> None:

@@ -116,7 +116,7 @@ def _as_matrices(output: Output, *operands: Operand) -> tuple[Any, ...] | None:
             return x.viewed(x.shape[-1:], x.strides[-1:])
         return merged(x, 3) if x.shape[:-1] == output.shape[:-1] else None
 
-    out = merged(output.arrays["out"], 3)
+    out: Any = merged(output.arrays["out"], 3)
     output = output.viewed(matrix)
     found = [merged(x, 3) for x in operands]
     if None in (out, *found, *output.arrays.values()):

@@ -57,7 +57,7 @@ class GemmOp:
         self.returning = PlannedOp(
             f"blockdsl::{name}({inputs}, bool keep_z) -> (Tensor, Tensor)",
             self._allocate,
-            lambda results, *args: self._launch(*results, *_split(args[:-1])),
+            lambda results, *args: self._launch(results[0], results[1], *_split(args[:-1])),
             self._backward,
             self._save,
             Autocast(operands),
