@@ -67,6 +67,10 @@ torch.set_num_threads(2)
 before = threads()
 count[256](np.zeros(256 * 1024, "f"), 0)  # Later ones may start a worker, on a busy machine.
 assert threads() == before + 1
+if sys.argv[1] == "fork before PyTorch works":
+    in_child(lambda: torch.ones(1 << 20).sum() == 1 << 20)
+    assert works() and torch.ones(1 << 20).sum() == 1 << 20
+    sys.exit()
 torch.ones(1 << 20).exp()
 assert threads() == before + 1  # It is the same thread.
 
@@ -91,7 +95,7 @@ with ThreadPoolExecutor(4) as others:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 @pytest.mark.skipif(linux.available_cores() < 2, reason="needs two cores")
-@pytest.mark.parametrize("order", ["launch first", "fork first"])
+@pytest.mark.parametrize("order", ["launch first", "fork first", "fork before PyTorch works"])
 def test_a_process_that_uses_both(tmp_path, order):
     (tmp_path / "kernels.py").write_text(KERNELS)
     (tmp_path / "process.py").write_text(PROCESS)

@@ -154,6 +154,7 @@ class Pool(enum.IntEnum):
     TEAM_STRIKES = 11  # how many jobs in a row the OpenMP team has been late for
     TEAM_TIME = 12  # no job uses the team before this time
     CORES = 13  # of the machine, whatever the process may use
+    USED_TEAM = 14  # whether any job has run on the OpenMP team
     SEATS = 16
     LOCKS = SEATS + Seat.WORDS * MAX_THREADS
     ATOMICS = LOCKS + ATOMICS_AFTER_LOCKS  # the words of atomic_lock.py

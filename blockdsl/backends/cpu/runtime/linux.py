@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 _PROCESS = Path("/proc/self")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags of a task
+_OMP_PAUSE_SOFT = 1
 
 
 class OpenMp(NamedTuple):
@@ -86,6 +87,12 @@ def openmp() -> OpenMp | None:
     found = [getattr(ctypes.CDLL(None), name, None) for name in OpenMp._fields]
     addresses = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in found if each]
     return OpenMp(*addresses) if len(addresses) == len(found) else None
+
+
+def end_openmp_team() -> None:
+    """End the calling thread's idle OpenMP threads. The next parallel region starts new ones."""
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):  # from OpenMP 5.0
+        pause(_OMP_PAUSE_SOFT)
 
 
 def _may_be_forked() -> bool:

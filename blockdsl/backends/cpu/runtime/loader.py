@@ -58,7 +58,12 @@ class NativePool:
         self._surveyor = self._survey  # one object, whose address the pool holds
         self._reset()
         if sys.platform != "win32":
-            os.register_at_fork(after_in_child=self._reset)
+            os.register_at_fork(before=self._end_team, after_in_child=self._reset)
+
+    def _end_team(self) -> None:
+        """Keep PyTorch in a forked child from waiting for threads that a launch has started."""
+        if self.words[Pool.USED_TEAM]:
+            linux.end_openmp_team()
 
     def _reset(self) -> None:
         """Clear the pool. A forked child must not wait for its parent's workers or locks."""

@@ -76,6 +76,7 @@ def _with_team(job: Value, thread: Value) -> None:
     start = get(pool_word(f, Pool.OPENMP), 0, "ptr")
     size = get(job, Job.TEAM).convert("trunc", "i32")
     put(job, Job.DELAY, 0)
+    put(pool_word(f, Pool.USED_TEAM), 0, 1)
     f.call(start, "void", [Value(f, "@member", "ptr"), thread, size, f.integer(0, "i32")])
     now = _note_delay(job)
     delay = get(job, Job.DELAY).intrinsic("umin", now.like(_LONGEST_DELAY_NANOSECONDS))
