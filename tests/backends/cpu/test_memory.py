@@ -313,6 +313,29 @@ def test_the_lock_is_only_for_an_array_whose_every_atomic_can_take_it():
 
 
 @blockdsl.kernel
+def poll_while_another_stores(flags, done, n, WIDTH: bl.constexpr):
+    at = flags + bl.arange(0, WIDTH)
+    if bl.program_id(0) == 0:
+        poll: bl.constexpr = (
+            bl.atomic_add if flags.dtype.element_ty.is_floating() else bl.atomic_max
+        )
+        while (bl.min(poll(at, 0)) < n) & (bl.atomic_load(done) == 0):
+            pass
+    else:
+        for _ in range(n):
+            bl.store(at, bl.load(at, volatile=True) + 1)
+        bl.atomic_store(done, 1)
+
+
+@pytest.mark.parametrize("dtype, width", [("int32", 256), ("float32", 256), ("float32", 1)])
+def test_an_atomic_that_polls_a_flag_undoes_no_store(dtype, width):
+    flags, done, n = np.zeros(width, dtype), np.zeros(1, "int32"), 1_000_000
+    code = poll_while_another_stores[2](flags, done, n, width).binary.llir
+    assert (flags == n).all()
+    assert "cmpxchg" in code if dtype == "float32" else "atomicrmw xchg" not in code
+
+
+@blockdsl.kernel
 def add_rows(x, out, SLOW: bl.constexpr):
     i = bl.arange(0, 256)
     row = bl.load(x + i)

@@ -152,14 +152,16 @@ class _FloatAdder:
     """Emits a float `atomic_add` under a page lock.
 
     It is `exclusive` if the lock is enough: no atomic that ignores the locks, in this process or
-    another, can touch the same memory.
+    another, can touch the same memory, and the add does not watch for a store.
     """
 
     def __init__(self, codegen: Codegen, nest: LoopNest, lock: _PageLock) -> None:
         self.codegen, self.dtype, self.lock = codegen, nest.node.dtype, lock
         aliasing = codegen.plan.aliasing
         self.exclusive = not (
-            aliasing.meets_unlocked_atomic(nest.node) or aliasing.reaches_other_processes(nest.node)
+            aliasing.meets_unlocked_atomic(nest.node)
+            or aliasing.reaches_other_processes(nest.node)
+            or plain_atomics.may_read_stores(codegen, [nest.node])
         )
         self.sum = addition(self.dtype, codegen.cpu)
 

@@ -14,9 +14,9 @@ All the atomics on one array must choose alike. Rows of floats have the page loc
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from blockdsl.analysis.aliasing import base_pointer, may_alias
+from blockdsl.analysis.aliasing import allocations_of, base_pointer, may_alias, may_overlap
 from blockdsl.backends.cpu.codegen.memory import (
     Address,
     IndexedAddress,
@@ -44,15 +44,36 @@ _KINDS = ("add", "max", "min", "and", "or", "xor", "xchg")
 def can_be_plain(codegen: Codegen, node: UOp) -> bool:
     """Return whether an atomic, and all that may meet it, can choose the lock by the same rule."""
     aliasing, pointer = codegen.plan.aliasing, node.operand("pointer")
-    return base_pointer(pointer) is not None and all(
+    meeting = [x for x in aliasing.atomics if may_alias(x.operand("pointer"), pointer)]
+    are_alike = base_pointer(pointer) is not None and all(
         other.numel >= _FEWEST_LANES
         and other.arg.kind in _KINDS
         and base_pointer(other.operand("pointer")) is base_pointer(pointer)
         and _traits(other) == _traits(node)
         and not aliasing.reaches_other_processes(other)
-        for other in aliasing.atomics
-        if may_alias(other.operand("pointer"), pointer)
+        for other in meeting
     )
+    return are_alike and not may_read_stores(codegen, meeting)
+
+
+def may_read_stores(codegen: Codegen, atomics: Collection[UOp]) -> bool:
+    """Return whether the kernel uses the result of one of `atomics`, on an array that it stores to.
+
+    That is how a program polls a flag which another sets by a store. A store takes no lock, so a
+    plain update could put the old value back over it.
+    """
+    plan = codegen.plan
+    stored = {allocations_of(x.operand("pointer")) for x in plan.nests if x.op is Op.STORE}
+    exposed = {
+        atomic
+        for atomic in atomics
+        if any(may_overlap(allocations_of(atomic.operand("pointer")), each) for each in stored)
+    }
+    if not exposed:
+        return False
+    users = (node.src for node in plan.schedule.region_of if not isinstance(node, Region))
+    yields = (region.results for region in plan.schedule.depth)
+    return not all(map(exposed.isdisjoint, (*users, *yields)))
 
 
 def share_of_work(codegen: Codegen, body: Region) -> abi.Atomics:
