@@ -18,6 +18,7 @@ from blockdsl.errors import CompilationError
 from blockdsl.forks import cached_property
 from blockdsl.frontend.captures import Captures
 from blockdsl.frontend.function import Function, build_program
+from blockdsl.ir.flattening import flattened
 from blockdsl.ir.printer import format_program, program_digest
 from blockdsl.ir.uop import Program
 from blockdsl.passes.driver import Stage, Trace
@@ -82,6 +83,7 @@ class CompiledKernel:
         self._is_cached = not (target.is_interpreted or trace.verify or trace.dump)
         self._trace: Trace | None = trace  # until there is an outcome
         self._outcomes: list[Built | CompilationError] = []  # If threads race, the first counts.
+        self._is_postponed = _postponed.get() is not None
         self.launched = False
         self.require()
 
@@ -102,8 +104,9 @@ class CompiledKernel:
         """Get the code in this thread, or the error that refuses the kernel."""
         if (trace := self._trace) is not None and not self.load():
             own = dataclasses.replace(trace, stages=[])
+            program = _private_copy(self.program) if self._is_postponed else self.program
             try:
-                self.adopt(build(self.program, self._target, self.options, own))
+                self.adopt(build(program, self._target, self.options, own))
             except CompilationError as refusal:
                 self.adopt(refusal)
             trace.stages += own.stages
@@ -177,7 +180,7 @@ class CompiledKernel:
     def _dump(self, show: Callable[[Trace], str]) -> str:
         """Compile again to make a dump: neither a binary nor the disk cache keeps any UOps."""
         trace = Trace()
-        self._target.compile(self.program, self.options, trace)
+        self._target.compile(_private_copy(self.program), self.options, trace)
         return show(trace)
 
     def _save(self) -> None:
@@ -185,11 +188,16 @@ class CompiledKernel:
             cache.store(self.identity, (self.binary, self.written_positions))
 
 
+def _private_copy(program: Program) -> Program:
+    """Copy a program for a late compile. Passes change its graph, which other threads can reach."""
+    return flattened(program).restored()
+
+
 def _recompile(
     program: Program, signature: Signature, target: Target, options: Options, **changes: Any
 ) -> Binary:
-    options = dataclasses.replace(options, **changes)
-    return CompiledKernel(program, signature, target, options, Trace.from_environment()).binary
+    options, own = dataclasses.replace(options, **changes), _private_copy(program)
+    return CompiledKernel(own, signature, target, options, Trace.from_environment()).binary
 
 
 def compile_function(

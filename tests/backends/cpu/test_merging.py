@@ -1,5 +1,8 @@
 """Neighbouring programs that run in one loop, or as one merged program."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -13,6 +16,7 @@ from blockdsl.backends.cpu.target import CPUS, runnable
 from blockdsl.backends.options import Merge, Options
 from blockdsl.ir.ops import Op
 from blockdsl.passes.driver import Trace, run_passes
+from blockdsl.runtime import cache
 from tests.backends.cpu.stages import nodes
 
 random = np.random.default_rng(0)
@@ -45,6 +49,24 @@ def test_small_blocks_are_merged_once_a_launch_is_large(block):
     assert binary.loops and not binary.groups
     assert kernel[3001](x, y, x.size, block).binary is binary  # a fast launch
     assert binary.groups and (y == 2 * x).all()
+
+
+def test_threads_that_need_the_merged_code_at_once_get_the_same(monkeypatch):
+    monkeypatch.setattr(cache, "load", lambda key: None)
+    binary = blockdsl.kernel(double.fn).compile(numbers(9), numbers(9), 9, 1).binary
+
+    def compile_merged(_):
+        made = binary.recompile(merge=binary.grouping.merge(16))
+        return made.llir, made.sites
+
+    interval = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor(4) as threads:
+            together = set(threads.map(compile_merged, range(8)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert together == {compile_merged(0)}
 
 
 @pytest.mark.parametrize("n", [-1, 13, 50, 163, 200])
