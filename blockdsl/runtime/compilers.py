@@ -8,16 +8,19 @@ whatever a helper does not deliver. So a helper that is slow to start, or dies, 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import threading
 import time
+import types
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Self
+from typing import Any, Self
 
 from blockdsl.backends.target import target_named
 from blockdsl.errors import CompilationError
@@ -32,7 +35,25 @@ _START = (
     "import sys; sys.path[:] = sys.argv[1:]; from blockdsl.runtime.compilers import serve; serve()"
 )
 
+_OUR_PACKAGES = {"blockdsl", "numpy", "ml_dtypes", *sys.stdlib_module_names}
+
 _Job = tuple[bytes, Future[Built | CompilationError | None]]
+
+
+class _Pickler(pickle.Pickler):
+    """Refuses an object of the user's, such as a `StrEnum`, whose module a helper would import."""
+
+    def reducer_override(self, value: Any) -> Any:
+        owner = value if isinstance(value, type | types.FunctionType) else type(value)
+        if str(owner.__module__).partition(".")[0] not in _OUR_PACKAGES:
+            raise pickle.PicklingError(owner)
+        return NotImplemented
+
+
+def _request(kernel: CompiledKernel) -> bytes:
+    toolchain, file = target_named(kernel.target).toolchain(), io.BytesIO()
+    _Pickler(file).dump((flattened(kernel.program), kernel.target, toolchain, kernel.options))
+    return file.getvalue()
 
 
 class Compilers(contextlib.AbstractContextManager["Compilers"]):
@@ -64,8 +85,9 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
         self._start(min(self.count, len(kernels) - 1))
         futures: dict[CompiledKernel, Future[Built | CompilationError | None]] = {}
         for kernel in kernels:
-            job = pickle.dumps((flattened(kernel.program), kernel.target, kernel.options))
-            self._jobs.put((job, futures.setdefault(kernel, Future())))
+            futures[kernel] = Future()
+            with contextlib.suppress(pickle.PicklingError):
+                self._jobs.put((_request(kernel), futures[kernel]))
         start = time.perf_counter()
         for kernel in reversed(kernels):  # The helpers go forwards.
             if futures[kernel].cancel():
@@ -86,7 +108,12 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
                     command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=settings
                 )
                 thread = threading.Thread(target=self._feed, args=(process,), daemon=True)
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError:  # There are too many threads, or Python is shutting down.
+                    with process:
+                        process.kill()
+                    return
                 self._helpers.append((process, thread))
 
     def _feed(self, process: subprocess.Popen[bytes]) -> None:
@@ -94,16 +121,19 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
         assert process.stdin and process.stdout
         if process.stdout.read(len(cache.version())) != cache.version():
             return
-        while (job := self._jobs.get()) is not None:
-            request, future = job
-            if future.set_running_or_notify_cancel():
-                try:
-                    process.stdin.write(request)
-                    process.stdin.flush()
-                    future.set_result(pickle.load(process.stdout))
-                except (OSError, EOFError, pickle.UnpicklingError):
-                    future.set_result(None)
-                    return
+        if sys.platform != "win32":  # A program may have made a write to a dead helper fatal.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        with contextlib.suppress(OSError), process.stdin:  # Closing it may write too.
+            while (job := self._jobs.get()) is not None:
+                request, future = job
+                if future.set_running_or_notify_cancel():
+                    try:
+                        process.stdin.write(request)
+                        process.stdin.flush()
+                        future.set_result(pickle.load(process.stdout))
+                    except (OSError, EOFError, pickle.UnpicklingError):
+                        future.set_result(None)
+                        return
 
 
 def serve() -> None:
@@ -112,11 +142,13 @@ def serve() -> None:
     replies.write(cache.version())
     while True:
         replies.flush()
-        program, target, options = pickle.load(requests)
+        program, name, toolchain, options = pickle.load(requests)
+        if (target := target_named(name)).toolchain() != toolchain:
+            return  # Linux may grant AMX to one process and not to another.
         outcome: Built | CompilationError
         try:
             trace = Trace.from_environment()
-            outcome = build(program.restored(), target_named(target), options, trace)
+            outcome = build(program.restored(), target, options, trace)
             outcome.binary.finish()
         except CompilationError as refusal:
             outcome = refusal

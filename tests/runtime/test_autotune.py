@@ -1,8 +1,10 @@
 """Autotuning and heuristics. A scripted `do_bench` stands in for the clock where order matters."""
 
 import copy
+import enum
 import math
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +16,7 @@ from numpy.testing import assert_array_equal
 import blockdsl
 import blockdsl.language as bl
 from blockdsl import Config
+from blockdsl.backends.target import Target
 from blockdsl.runtime import autotune, cache, compiled, compilers, search, timing
 from blockdsl.runtime.autotune import Autotuner
 
@@ -394,3 +397,50 @@ def test_a_helper_that_fails_only_costs_time(monkeypatch, start):
     kernel = blockdsl.kernel(accumulate.fn)
     tuned = blockdsl.autotune(SIZES[:3], key=[], do_bench=Timer(3, 1, 2))(kernel)
     assert launch(tuned) == 1000 and tuned.best_config is SIZES[1]
+
+
+@pytest.fixture
+def with_a_helper(monkeypatch):
+    monkeypatch.setattr(search, "SECONDS_WORTH_HELPERS", 1e-9)
+    monkeypatch.setenv("BLOCKDSL_NUM_THREADS", "2")
+
+
+def test_a_kernel_that_holds_an_object_of_the_users_is_not_sent_to_a_helper(with_a_helper):
+    order = enum.StrEnum("Order", {"RELAXED": "relaxed"}).RELAXED
+
+    @blockdsl.autotune(SIZES[:3], key=[], do_bench=Timer(3, 1, 2))
+    @blockdsl.kernel
+    def count(x, ORDER: bl.constexpr, W: bl.constexpr):
+        bl.atomic_add(x + bl.arange(0, W), 1, sem=ORDER)
+
+    count[1](x := np.zeros(32, np.int32), order)
+    assert x.sum() == 16
+
+
+def test_a_search_goes_on_where_no_thread_can_start(with_a_helper, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    kernel = blockdsl.kernel(accumulate.fn)
+    assert launch(blockdsl.autotune(SIZES[:3], key=[], do_bench=Timer(3, 1, 2))(kernel)) == 1000
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGPIPE")
+@pytest.mark.parametrize("fault", ["is dead", "has another processor"])
+def test_the_caller_compiles_for_a_helper_that(with_a_helper, monkeypatch, fault):
+    if fault == "is dead":
+        start = f"import os; os.close(0); os.write(1, {cache.version()!r})"
+        monkeypatch.setattr(compilers, "_START", start)
+    else:
+        monkeypatch.setattr(Target, "toolchain", lambda self: "without AMX")
+    here, signals, build = [], [], compiled.build
+    monkeypatch.setattr(compiled, "build", lambda *args: here.append(0) or build(*args))
+    monkeypatch.setattr(compilers.Future, "cancel", lambda self: False)
+    kernel = blockdsl.kernel(accumulate.fn)
+    before = signal.signal(signal.SIGPIPE, lambda *_: signals.append(0))
+    try:
+        assert launch(blockdsl.autotune(SIZES[:3], key=[], do_bench=Timer(3, 1, 2))(kernel)) == 1000
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert (len(here), signals) == (3, [])
