@@ -40,7 +40,7 @@ def test_a_pipelined_dot_keeps_its_source_line(target):
     programs = stages(target)
     [line] = {node.loc.line for node in toposort([programs[0].body]) if node.op is Op.DOT}
     for program in programs:
-        dots = [x for x in toposort([program.body]) if {"a", "b", "acc"} == x.op.positions.keys()]
+        dots = [x for x in toposort([program.body]) if {"a", "b", "acc"} <= x.op.positions.keys()]
         assert {dot.loc.line for dot in dots} == {line}
 
 
