@@ -147,9 +147,8 @@ def _programs(binary: CpuBinary, source: Program, options: Options, trace: Trace
             f"Programs are merged in groups of {sizes} along axis {grouping.axis}, "
             f"{grouping.need.value}. The rest of this report is about one that runs alone."
         )
-    with source.graph.active():
-        simplified, cpu = trace.after(COMMON_PASSES[-1].name), describe(binary.machine)
-        refusal = decide_merge(source, simplified, options.merge_programs, cpu)
+    simplified, cpu = trace.after(COMMON_PASSES[-1].name), describe(binary.machine)
+    refusal = decide_merge(source, simplified, options.merge_programs, cpu)
     assert isinstance(refusal, Refusal)
     return f"Programs are not merged, since {refusal.value}. {calls}"
 

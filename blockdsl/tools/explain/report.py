@@ -167,7 +167,8 @@ def explain(call: Call, target: Target, options: Options, grid: Grid) -> Report:
     facts = _constants(call, target) | resources.resources(binary, target.chip)
     sections, figures = list[Section](), list[str]()
     if isinstance(binary, CpuBinary):
-        sections += cpu.sections(binary, options, trace)
+        with trace.after("frontend").graph.active():  # Its analyses make nodes.
+            sections += cpu.sections(binary, options, trace)
     elif isinstance(binary, GpuBinary):
         sections += _gpu_sections(page, call, compiled, trace, grid)
         figures += _pictures(page, trace)
