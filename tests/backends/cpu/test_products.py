@@ -245,6 +245,48 @@ def test_a_row_that_one_store_masks_off_is_computed_if_it_is_needed(agree, how):
 
 
 @blockdsl.kernel
+def gated(a, b, out, steps):
+    tile = bl.arange(0, 16)[:, None] * 16 + bl.arange(0, 16)[None, :]
+    gate, acc = bl.dot(bl.load(b + tile), bl.load(a + tile)), bl.zeros((16, 16), bl.float32)
+    for step in range(steps):
+        acc = bl.dot(bl.load(a + step + tile), bl.load(b + step + tile), acc)
+    bl.store(out + tile, acc, (bl.sum(gate, 1) > 0)[:, None])
+
+
+def test_a_dot_may_decide_which_rows_of_another_are_stored(agree):
+    agree(gated, (1,), small(258), small(258), np.zeros(256, "float32"), 3)
+
+
+@blockdsl.kernel
+def chained(a, out, n, AS: bl.constexpr):
+    i, j = bl.arange(0, 64)[:, None], bl.arange(0, 64)[None, :]
+    tile = i * 64 + j
+    if AS == "columns":
+        first = bl.dot(bl.load(a + tile), bl.load(a + 1 + tile)).to(bl.bfloat16)
+        bl.store(out + tile, bl.dot(bl.load(a + 2 + tile), bl.trans(first)), j < n)
+    else:
+        scales = bl.dot(bl.load(a + tile), bl.load(a + i))
+        x = (bl.load(a + 1 + tile) * scales).to(bl.bfloat16)
+        bl.store(out + tile, bl.dot(x, bl.load(a + 2 + tile)) * x, i < n)
+
+
+@blockdsl.kernel
+def fill_scratch(words, word):
+    at = bl.arange(0, 1 << 16)
+    bl.store(words + at, bl.cumsum(bl.where(at == 0, word, 0), 0))
+
+
+@pytest.mark.parametrize("used_as", ["rows", "columns"])
+def test_a_dots_bits_do_not_depend_on_what_scratch_memory_held(used_as):
+    a = (random.standard_normal(4098) ** 3).astype(ml_dtypes.bfloat16)
+    outs = np.zeros((2, 4096), "float32")
+    for out, pair_of_bf16 in zip(outs, (0, 0x0040_0040)):  # zeros, and then subnormals
+        fill_scratch[(1,)](np.zeros(1 << 16, "int32"), pair_of_bf16)
+        chained[(1,)](a, out, 21, used_as)
+    np.testing.assert_array_equal(*outs)
+
+
+@blockdsl.kernel
 def gemv(w, x, y, K, AXIS: bl.constexpr, FORM: bl.constexpr):
     N: bl.constexpr = 8 if AXIS else 256
     rows, ks = bl.expand_dims(bl.arange(0, N), AXIS), bl.expand_dims(bl.arange(0, 32), 1 - AXIS)

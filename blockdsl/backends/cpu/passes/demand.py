@@ -22,7 +22,7 @@ from blockdsl.analysis.masks import Limit
 from blockdsl.analysis.ranges import range_of
 from blockdsl.backends.cpu.index import DOMAIN, Index, bits, operands, whole
 from blockdsl.backends.cpu.ops import CpuOp, UsualSize, reduce_with
-from blockdsl.ir.dtypes import i32, u1
+from blockdsl.ir.dtypes import FP8S, bf16, i32, u1
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import substitute, transform
 from blockdsl.ir.shapes import axis_bits
@@ -192,7 +192,8 @@ class _Analysis:
                 counts.append((line.shape.index(line.numel), _count_of_test(line, found.guard)))
         demand: Demand = {}
         for axis, count in sorted(counts, key=lambda item: item[1].usual):
-            demand.setdefault(axis_bits(mask.shape, axis), (count,))
+            if not _needs_dot(count):
+                demand.setdefault(axis_bits(mask.shape, axis), (count,))
         return demand
 
 
@@ -211,11 +212,20 @@ def _count_of_test(line: UOp, guard: UOp) -> Count:
     return Count(guard.where(reduce_with(Op.MAX, places, 0), size), size, const(True, u1))
 
 
+def _expression(count: Count) -> list[UOp]:
+    """Return the nodes of a count, back to the effects and region arguments that it uses."""
+    roots = [count.value, count.alone]
+    return toposort(roots, lambda node: () if node.is_effect else outside_combiners(node))
+
+
 def _inputs(count: Count) -> list[UOp]:
     """Return the effects and region arguments that a count is computed from."""
-    roots = [count.value, count.alone]
-    nodes = toposort(roots, lambda node: () if node.is_effect else outside_combiners(node))
-    return [node for node in nodes if node.is_effect or node.op is Op.ARG]
+    return [node for node in _expression(count) if node.is_effect or node.op is Op.ARG]
+
+
+def _needs_dot(count: Count) -> bool:
+    """Return whether a count is computed from a dot, which may come after those it would limit."""
+    return any(node.op is Op.DOT for node in _expression(count))
 
 
 def _follows_dot(value: UOp) -> bool:
@@ -232,7 +242,13 @@ def _moved(demand: Demand, index: Index) -> Demand:
 
 
 def _dot_needs(dot: UOp, demand: Demand) -> Iterator[tuple[UOp, Demand]]:
-    """Yield the demand on `a`, which has the result's rows, and on `b`, which has its columns."""
-    for operand, axis in zip(dot.operands("a", "b"), (len(dot.shape) - 2, len(dot.shape) - 1)):
-        counts = demand.get(axis_bits(dot.shape, axis))
+    """Yield the demand on `a`, which has the result's rows, and on `b`, which has its columns.
+
+    The test before a bf16 instruction reads whole panels of `b`, and its outcome affects the
+    rounding. So no column of such an operand may be left undefined.
+    """
+    a, b = dot.operands("a", "b")
+    for operand, axis in ((a, len(dot.shape) - 2), (b, len(dot.shape) - 1)):
+        is_tested = axis == len(dot.shape) - 1 and b.dtype in (bf16, *FP8S)
+        counts = None if is_tested else demand.get(axis_bits(dot.shape, axis))
         yield operand, {axis_bits(operand.shape, axis): counts} if counts else {}

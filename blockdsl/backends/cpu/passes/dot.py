@@ -145,7 +145,9 @@ def streamed_rows(dot: UOp, streaming: Streaming) -> UOp:
 
 
 def streamed(dot: UOp, streaming: Streaming, a: UOp, b: UOp, acc: UOp) -> UOp:
-    sources = (streamed_rows(dot, streaming), dot.operand("columns"), a, b, acc)
+    # The columns may become rows of a MATMUL, whose test for subnormals reads whole strips.
+    columns = _rounded_up(dot.operand("columns"), min(SHORT_STRIP, dot.shape[-1]))
+    sources = (streamed_rows(dot, streaming), columns, a, b, acc)
     return UOp(CpuOp.STREAMED, dot.type, sources, streaming)
 
 
