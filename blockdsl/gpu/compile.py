@@ -35,6 +35,7 @@ from blockdsl.gpu.pipeline.scheduler import schedule_loops
 from blockdsl.gpu.pipeline.unrolling import unroll_prefetched_loops
 from blockdsl.gpu.pipeline.wgmma import make_dots_async
 from blockdsl.gpu.ragged_rows import split_ragged_accesses, split_ragged_loops
+from blockdsl.gpu.tma.checking import check_tensor_maps
 from blockdsl.gpu.tma.in_kernel import encode_tensor_maps
 from blockdsl.gpu.tma.ordering import fence_tma_loads, find_tma_candidates
 from blockdsl.gpu.tma.stores import store_by_tma
@@ -61,6 +62,7 @@ GPU_PASSES: tuple[Pass[Context], ...] = (
     Pass(shrink_loads),
     Pass(skip_full_masks),
     Pass(find_tma_candidates),  # before any barrier that is not the user's
+    Pass(check_tensor_maps),
     Pass(split_ragged_loops),
     Pass(make_dots_async, ASYNC),
     Pass(schedule_loops, SCHEDULED),  # after the dots are asynchronous: it may start them early

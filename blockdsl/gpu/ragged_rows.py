@@ -65,7 +65,7 @@ class RaggedRows(NamedTuple):
 def ragged_rows(access: UOp, context: Context) -> RaggedRows | None:
     """Return the parts of a tile's mask, if only one bound on its columns keeps it narrow."""
     mask, addresses = access.operand("mask"), context.addresses
-    if sum(size > 1 for size in mask.shape) < 2 or access.arg.volatile:
+    if sum(size > 1 for size in mask.shape) < 2 or access.arg.volatile or access.arg.cold:
         return None
     if access_pattern(access, context).limit != MASK_VARIES:
         return None

@@ -66,11 +66,11 @@ class Param(NamedTuple):
 class Hint(NamedTuple):
     """A promise in the sense of Triton's function of that name, with a figure for each axis.
 
-    A scalar has one figure. For a pointer, `multiple_of` counts bytes. `not_negative` marks the
-    stride of a descriptor that a kernel makes, and ignores its figure.
+    A scalar has one figure. For a pointer, `multiple_of` counts bytes. `descriptor_stride` marks
+    the stride of a descriptor that a kernel makes, and ignores its figure.
     """
 
-    kind: Literal["multiple_of", "max_contiguous", "max_constancy", "not_negative"]
+    kind: Literal["multiple_of", "max_contiguous", "max_constancy", "descriptor_stride"]
     values: tuple[int, ...]
 
 
@@ -132,6 +132,7 @@ class Access(NamedTuple):
     cache: str = ""  # ".ca", ".cg" or ".cv" for a load; ".wb", ".cg", ".cs" or ".wt" for a store
     evict: str = ""  # "evict_first" or "evict_last"
     volatile: bool = False
+    cold: bool = False  # it hardly ever runs (passes/versioning.py)
 
     @property
     def fetches_anew(self) -> bool:

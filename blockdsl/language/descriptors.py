@@ -164,8 +164,8 @@ def make_tensor_descriptor(
     """Return a descriptor for loading and storing blocks of `block_shape` in the array at `base`.
 
     `shape` and `strides` count elements, and the last stride must be 1. The caller promises that
-    `base` and the other strides are multiples of 16 bytes, and that no stride is negative. Outside
-    `shape`, stores do nothing and loads return padding: "zero" or "nan", as `padding_option` says.
+    `base` and the other strides are multiples of 16 bytes. Outside `shape`, stores do nothing and
+    loads return padding: "zero" or "nan", as `padding_option` says.
 
         desc = bl.make_tensor_descriptor(a, [M, K], [K, 1], [64, 32])
         tile = desc.load([row, column])

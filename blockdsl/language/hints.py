@@ -57,8 +57,8 @@ def max_constancy(input: Value, values: int | Sequence[int]) -> Any:
 
 
 def promised_stride(stride: tensor) -> tensor:
-    """Return a descriptor's scalar stride, promising that it is not negative."""
-    promised: tensor = _hint("not_negative", stride, 1)
+    """Return a descriptor's scalar stride, marked so that a tensor map may trust its alignment."""
+    promised: tensor = _hint("descriptor_stride", stride, 1)
     return promised
 
 

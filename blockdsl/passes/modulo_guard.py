@@ -3,12 +3,13 @@
 The same goes for a flat index that `//` and `%` take apart into a row and a column.
 That index is contiguous in runs only while `tile * BLOCK` is not negative, since `%` truncates. No
 range proves the sign: a tile number comes from dividing a program id by run-time values, and the
-product may wrap. So this pass asserts the sign once, at run time, and then relies on it. It does so
-only if nothing else could make the index negative (analysis/signs.py), and the remainder is an
-address, where a negative one would point before the array. An index with a subtraction, an argument
-or loaded data in it may be meant to be negative, and is left alone.
+product may wrap. So this pass tests the sign once, at run time, and then relies on it. It does so
+only if nothing else could make the index negative (analysis/signs.py). An index with a subtraction,
+an argument or loaded data in it may be meant to be negative, and is left alone.
 
-The assertion passes in a program whose loop runs no iteration, or whose mask is false throughout.
+Where a remainder alone picks the contiguous elements of a row, a negative one would point before
+that row, and the test is an assertion. It passes in a program whose loop runs no iteration, or
+whose mask is false throughout. Any other access, or its loop, is versioned (versioning.py).
 """
 
 from __future__ import annotations
@@ -20,20 +21,24 @@ from typing import NamedTuple
 
 from blockdsl.analysis.addresses import AddressAnalysis
 from blockdsl.analysis.conjuncts import conjuncts
+from blockdsl.analysis.no_wrap import is_sign_extension
 from blockdsl.analysis.ranges import range_of
 from blockdsl.analysis.signs import is_nonnegative, sign_sources
+from blockdsl.forks import cached_property
 from blockdsl.ir.cloning import clone_slice
-from blockdsl.ir.dtypes import SIGNED
+from blockdsl.ir.dtypes import SIGNED, i64, integer, u64
 from blockdsl.ir.ops import Group, Op
 from blockdsl.ir.rewrite import sequence, substitute, transform
-from blockdsl.ir.traverse import Schedule, all_effects, toposort
+from blockdsl.ir.traverse import Schedule, all_effects, depends_on_loop, toposort
 from blockdsl.ir.uop import VOID, Program, UOp, located
 from blockdsl.passes.arithmetic import log2_of
 from blockdsl.passes.simplify import Simplifier
+from blockdsl.passes.versioning import cold_copy, is_cold, versioned
 
 _MESSAGE = "a tile's first index is negative, or has overflowed, before it is divided"
 _FEEDS = Group.VIEW | {Op.INDEX, Op.ADD, Op.SUB, Op.MUL, Op.CAST, Op.HINT}
 _DIVISIONS = (Op.IDIV, Op.MOD)
+_ADDS_UP = _FEEDS - {Op.SUB}
 _TILE_ARITHMETIC = (Op.ADD, Op.IDIV, Op.MOD, Op.CAST, Op.HINT)  # and products with a constant
 
 
@@ -46,7 +51,7 @@ class Guarded(NamedTuple):
 
 
 def insert_modulo_guards(program: Program, context: object = None) -> Program:
-    """Assert the sign of each tile's first index, where that makes an access wider."""
+    """Test the sign of each tile's first index, where that makes an access wider."""
     effects = list(all_effects(program.body))
     counters = {loop.body.args[0] for loop in effects if loop.op is Op.FOR}
     addresses, guarded = AddressAnalysis(Simplifier()), {}
@@ -55,37 +60,114 @@ def insert_modulo_guards(program: Program, context: object = None) -> Program:
         old, new = (addresses.axis_info(x) for x in (pointer, clamped(pointer, [first])))
         return (old.contiguity, old.constancy) != (new.contiguity, new.constancy)
 
-    for access in located(effect for effect in effects if effect.op in Group.MEMORY):
+    guards = Guards(program, addresses)
+    for access in located(x for x in effects if x.op in Group.MEMORY and not is_cold(x)):
         pointer, mask = access.operands("pointer", "mask")
-        if firsts := [x for x in first_indices(pointer, counters) if widens(pointer, x)]:
+        firsts = [x for x in first_indices(pointer, counters) if widens(pointer, x)]
+        if firsts := guards.possible(access, firsts):
             guarded[access] = Guarded(firsts, clamped(pointer, firsts), _clamped_mask(mask, firsts))
-    return assume_signs(program, guarded, addresses)
+    return guards.insert(guarded)
 
 
-def assume_signs(
-    program: Program, guarded: Mapping[UOp, Guarded], addresses: AddressAnalysis
-) -> Program:
-    """Give each of these accesses its new operands, after assertions that make them right."""
-    if not guarded:
-        return program
-    schedule = Schedule(program.body)
-    checked: dict[UOp, dict[UOp, None]] = {}  # for an effect, the conditions to check before it
-    for access, (firsts, _, _) in guarded.items():
-        for place, condition in (_check(access, first, schedule) for first in firsts):
-            checked.setdefault(place, {})[addresses.simplify(condition)] = None
-    now: dict[UOp, UOp] = {}
+class Guards:
+    """Places the tests of signs in a program."""
 
-    def change(old: UOp, new: UOp) -> UOp:
-        if old in guarded:
-            pointer, mask = substitute(guarded[old][1:], now)
-            new = new.with_operands(pointer=pointer, mask=mask)
-        now[old] = new
-        if old not in checked:
-            return new
-        conditions = substitute(list(checked[old]), now)
-        return sequence([*(UOp(Op.ASSERT, VOID, (x,), _MESSAGE) for x in conditions), new], new)
+    def __init__(self, program: Program, addresses: AddressAnalysis) -> None:
+        self.program, self.addresses = program, addresses
 
-    return program.with_body(transform(program.body, change))
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self.program.body)
+
+    def possible(self, access: UOp, firsts: list[UOp]) -> list[UOp]:
+        """Return those of `firsts` whose sign can be tested for this access."""
+        return [x for x in firsts if self._is_asserted(access, x) or self._branch(access, x)]
+
+    def insert(self, guarded: Mapping[UOp, Guarded]) -> Program:
+        """Give each of these accesses its new operands, behind the tests that make them right."""
+        if not guarded:
+            return self.program
+        # For an effect, the conditions to assert before it, and those that choose its fast version.
+        asserted: dict[UOp, dict[UOp, None]] = {}
+        tested: dict[UOp, dict[UOp, None]] = {}
+        for access, (firsts, _, _) in guarded.items():
+            for first in firsts:
+                branch = None if self._is_asserted(access, first) else self._branch(access, first)
+                place, condition = branch or _check(access, first, self.schedule)
+                conditions = (tested if branch else asserted).setdefault(place, {})
+                conditions[self.addresses.simplify(condition)] = None
+        now: dict[UOp, UOp] = {}
+
+        def change(old: UOp, new: UOp) -> UOp:
+            if old in guarded:
+                pointer, mask = substitute(guarded[old][1:], now)
+                new = new.with_operands(pointer=pointer, mask=mask)
+            effects, value = [new], new
+            if old in tested:
+                cold, *tests = substitute([cold_copy(old), *tested[old]], now)
+                *effects, value = versioned(functools.reduce(operator.and_, tests), new, cold).src
+            now[old] = value
+            if old not in asserted and old not in tested:
+                return new
+            holds = substitute(list(asserted.get(old, ())), now)
+            return sequence(
+                [*(UOp(Op.ASSERT, VOID, (x,), _MESSAGE) for x in holds), *effects], value
+            )
+
+        return self.program.with_body(transform(self.program.body, change))
+
+    def _is_asserted(self, access: UOp, first: UOp) -> bool:
+        """Return whether `first` is in a remainder whose sign alone keeps the access narrow."""
+        pointer = access.operand("pointer")
+
+        def follow(node: UOp) -> tuple[UOp, ...]:
+            return node.src if node.shape and (node.op in _ADDS_UP or node.op is Op.MOD) else ()
+
+        blocks = [x for x in toposort([pointer], follow) if follow(x)]
+        wide = clone_slice(blocks, {first: first.maximum(0)})[pointer]
+        old, new = (self.addresses.axis_info(x).contiguity for x in (pointer, wide))
+        return old != new
+
+    def _branch(self, access: UOp, first: UOp) -> tuple[UOp, UOp] | None:
+        """Return the effect to version, and a test that `first` is never negative in it.
+
+        A load in a branch is not pipelined, so there is none if that would be the price.
+        """
+        if access.op is Op.ATOMIC:
+            return None
+        loop = self.schedule.owner.get(self.schedule.region_of[access])
+        if loop is None or loop.op is not Op.FOR:
+            return access, first.ge(0)
+        if (test := _never_negative(first, loop)) is not None:
+            return loop, test
+        has_dot = any(node.op is Op.DOT for node in self.schedule[loop.body])
+        is_pipelined = access.op is Op.LOAD and (has_dot or loop.arg.num_stages)
+        return None if is_pipelined else (access, first.ge(0))
+
+
+def _never_negative(first: UOp, loop: UOp) -> UOp | None:
+    """Return a test for all of the loop's iterations, if each adds a constant to `first`."""
+    counter, varies = loop.body.args[0], depends_on_loop(loop)
+    steps = {counter: 1}
+    for node in toposort([first], lambda node: node.src if not node.is_effect else ()):
+        if node is counter or not varies(node):
+            continue
+        widens = node.op is Op.CAST and is_sign_extension(node) and node.src[0] is counter
+        if node.op is Op.ADD or node.op is Op.HINT or (widens and is_nonnegative(counter)):
+            steps[node] = sum(steps.get(source, 0) for source in node.src)
+        elif node.op is Op.MUL and node.src[1].op is Op.CONST and node.src[1].arg > 0:
+            steps[node] = steps[node.src[0]] * node.src[1].arg
+        else:
+            return None
+    if first not in steps:
+        return first.ge(0)
+    if steps[first] > first.dtype.max:
+        return None
+    [start] = substitute([first], {counter: counter.const_like(0)})
+    trip_count = loop.operand("trip_count")
+    trips = trip_count.bitcast(integer(trip_count.dtype.bits, signed=False)).cast(u64)
+    room = (start.const_like(first.dtype.max) - start.maximum(0)) // steps[first]
+    return start.ge(0) & trips.le(room.cast(i64).bitcast(u64))
 
 
 def _check(access: UOp, first: UOp, schedule: Schedule) -> tuple[UOp, UOp]:

@@ -138,14 +138,52 @@ def test_a_map_that_the_kernel_encodes_needs_its_fence(monkeypatch):
         groups[2](*args)
 
 
-def test_a_negative_stride_in_a_descriptor_is_a_fault():
-    x = halves(32, 32)
-    table, out = np.array([x[31:].ctypes.data], np.int64), np.zeros((32, 32), np.float32)
-    args = table, np.array([32, 32, -32], np.int32), out, 1
-    with blockdsl.use_backend("sim:sm_90a"), pytest.raises(blockdsl.KernelFault, match="bounds"):
-        groups[1](*args)
-    with blockdsl.check(), pytest.raises(blockdsl.KernelFault, match="stride is negative"):
-        groups[1](*args)
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "checker"])
+def test_a_stride_that_no_map_holds_takes_plain_loads(target):
+    x, out = halves(32, 32), np.zeros((4, 32, 32), np.float32)
+    table = np.array([x[row:].ctypes.data for row in (31, 0, 5, 0)], np.int64)
+    sizes = np.array([[32, 32, -32], [32, 32, 32], [32, 32, 0], [1, 32, 1 << 40]], np.int64)
+    with blockdsl.check() if target == "checker" else blockdsl.use_backend(f"sim:{target}"):
+        groups[2](table, sizes, out, 4)
+    tiles = np.array([x[::-1], x, x[[5] * 32], x * (np.arange(32) == 0)[:, None]], float)
+    np.testing.assert_array_equal(out, tiles @ tiles.transpose(0, 2, 1) + 1)
+
+
+@blockdsl.kernel
+def lone_tile(table, out):
+    base, i = bl.load(table).to(bl.pointer_type(bl.float16)), bl.arange(0, 64)
+    matrix = bl.make_tensor_descriptor(
+        base, [64, bl.load(table + 1)], [bl.load(table + 2), 1], [64, 64]
+    )
+    bl.store(out + i[:, None] * 64 + i, matrix.load([0, 0]))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_load_outside_loops_may_have_a_negative_stride(step):
+    x, out = halves(64, 64)[::step], np.ones((64, 64), np.float16)
+    with blockdsl.use_backend("sim:sm_90a"):
+        binary = lone_tile[1](np.array([x.ctypes.data, 61, 64 * step], np.int64), out).binary
+    np.testing.assert_array_equal(out, x * (np.arange(64) < 61))
+    assert ranks(LOAD, binary)
+
+
+@blockdsl.kernel
+def bounded(table, out, steps):
+    base, i = bl.load(table).to(bl.pointer_type(bl.float16)), bl.arange(0, 32)
+    base, rows, acc = bl.multiple_of(base, 16), bl.load(table + 1), bl.zeros((32, 32), bl.float32)
+    for k in range(0, steps * 32, 32):
+        tile = bl.load(base + (k + i[:, None]) * 32 + i, k + i[:, None] < rows, 0)
+        acc = bl.dot(tile, tile, acc)
+    bl.store(out + i[:, None] * 32 + i, acc)
+
+
+@pytest.mark.parametrize("rows", [96, 1 << 40])
+def test_a_loaded_bound_may_be_far_beyond_the_array(rows):
+    x, out = halves(3, 32, 32), np.zeros((32, 32), np.float32)
+    with blockdsl.use_backend("sim:sm_90a"):
+        binary = bounded[1](np.array([x.ctypes.data, rows], np.int64), out, 3).binary
+    np.testing.assert_array_equal(out, (x.astype(float) @ x).sum(0))
+    assert ranks(LOAD, binary)
 
 
 @blockdsl.kernel
@@ -222,6 +260,31 @@ def test_rows_that_a_select_wraps_in_sight_keep_their_own_loads():
     out = np.zeros((64, 64), np.float32)
     args = halves(40, 96), halves(48, 96, seed=1), out, 40, 48, "where", "unmasked"
     assert "cp.async.c" in run(wrapped, (2, 2), args, out).ptx
+
+
+@blockdsl.kernel
+def shifted(a, b, out, M, d, SHIFT: bl.constexpr):
+    """The second program's rows are negative if `d` is. With `SHIFT`, all rows move the tile."""
+    i, acc = bl.arange(0, 32), bl.zeros((32, 32), bl.float32)
+    rows = (bl.program_id(0) // d * 32 + i)[:, None]
+    a += bl.max(rows % M) * 96 if SHIFT else 0
+    for first in range(0, 96, 32):
+        left = bl.load(a + rows % M * 96 + first + i)
+        acc = bl.dot(left, bl.load(b + i[:, None] * 96 + first + i), acc)
+    bl.store(out + rows * 32 + i, acc, rows < M)
+
+
+@pytest.mark.parametrize("M", [24, 64])
+@pytest.mark.parametrize("target", ["sm_90a", "sm_120"])
+def test_rows_that_wrap_may_be_negative(target, M):
+    out = np.zeros((96, 32), np.float32)
+    args = halves(128, 96)[64:], halves(32, 96, seed=1), out[32:], M, -1, False
+    assert ranks(LOAD, run(shifted, 2, args, out, target))
+
+
+def test_a_reduction_in_the_address_sees_the_wrapped_rows():
+    out = np.zeros((64, 32), np.float32)
+    run(shifted, 2, (halves(128, 96), halves(32, 96, seed=1), out, 40, 1, True), out)
 
 
 @blockdsl.kernel

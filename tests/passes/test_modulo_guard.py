@@ -77,4 +77,37 @@ def test_a_flat_index_that_is_taken_apart_keeps_wide_loads(form):
     with blockdsl.use_backend("sim:sm_80"):
         ptx = left_columns[2](x, out, 9, form).asm["ptx"]
     np.testing.assert_array_equal(out, x[:, :176])
-    assert ptx.count("ld.global") == ptx.count("ld.global.v4.b32") == 1
+    assert ptx.count("ld.global.v4.b32") == 1
+    assert "ld.global" not in ptx.partition("ld.global.v4.b32")[2].partition("bra")[0]
+
+
+@blockdsl.kernel
+def quotients(x, out, d, steps, FORM: bl.constexpr):
+    """The second program's index is negative if `d` is."""
+    lane, total = bl.arange(0, 512), bl.zeros((512,), bl.int32)
+    tile = bl.program_id(0) // d
+    if FORM == "flat":
+        i = tile * 512 + lane
+        total = bl.load(x + i // 48 * 64 + i % 48)
+    for step in bl.range(
+        0 if FORM == "flat" else steps, num_stages=2 if FORM != "divided" else None
+    ):
+        if FORM == "fixed":
+            total += bl.load(x + (tile * 512 + lane) // 32 + step)
+        elif FORM == "moving":
+            total += bl.load(x + ((tile + step) * 512 + lane) // 32)
+        elif FORM == "divided":
+            total += bl.load(x + (step // d * 512 + lane) // 32)
+        elif FORM == "overflowing":
+            total += bl.load(x + (step * 32768 * 32768 + lane) // (3 << 22))
+    bl.store(out + bl.program_id(0) * 512 + lane, total)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("form", ["flat", "fixed", "moving", "divided", "overflowing"])
+def test_a_quotient_of_a_negative_index_is_an_address_like_any_other(form, target):
+    x, (expected, out) = np.arange(2048, dtype=np.int32), np.zeros((2, 1024), np.int32)
+    for backend, result in (("interpreter", expected), (f"sim:{target}", out)):
+        with blockdsl.use_backend(backend):
+            quotients[2](x[1024:], result, -1, 3, form)
+    np.testing.assert_array_equal(out, expected)

@@ -59,8 +59,8 @@ def _hint_is_false(node: UOp, value: Array) -> bool:
     numbers = np.atleast_1d(value["address"] if node.dtype.is_ptr() else value)
     if not node.dtype.is_floating():
         numbers = numbers.astype(np.int64)
-    if kind == "not_negative":
-        return bool((numbers < 0).any())
+    if kind == "descriptor_stride":  # the `multiple_of` on top of it makes the claim
+        return False
     # For each axis, how far each element is from the one before it; the first, from itself.
     gaps = [np.diff(numbers, 1, axis, numbers.take([0], axis)) for axis in range(numbers.ndim)]
     if kind == "multiple_of":  # it speaks of the first element of each run, along whichever axis
@@ -188,10 +188,7 @@ class PoisonTracker:
         node = list(self.numbers)[int(poison.max()) % _UNDEFINED - 1]
         use = f"the {access.op.name.lower()} at {access.loc}" if access else "a mask or a condition"
         program = f"in program {self.memory.program_id}"
-        if node.op is Op.HINT and node.arg.kind == "not_negative":
-            cause = f"a descriptor's stride is negative {program}"
-            advice = f"It reaches {use}, and TMA has no such strides. Use a block pointer."
-        elif node.op is Op.HINT:
+        if node.op is Op.HINT:
             claims = ", ".join(map(str, node.arg.values))
             cause = f"the hint `{node.arg.kind}` of {claims} is false {program}"
             advice = f"It reaches {use}, and a GPU widens accesses by it: mend it or remove it."

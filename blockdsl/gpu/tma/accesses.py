@@ -85,6 +85,14 @@ def match_tma_access(access: UOp, context: Context, loop: UOp | None = None) -> 
     return TmaAccess(TmaTile(tile.inner), tuple(_box(tile, *each, context) for each in choices))
 
 
+def needed_test(load: UOp, context: Context, loop: UOp | None) -> UOp | None:
+    """Return the test that the kernel needs before `load` may use TMA, if it needs one."""
+    if (tile := tile_of(load, context)) is None or _maps_of_launch(tile, context):
+        return None
+    placement = map_in_kernel(tile, loop, context)
+    return placement.fits if placement else None
+
+
 def _maps_of_launch(tile: Tile, context: Context) -> list[tuple[UOp, Placement]]:
     """Return the placements in maps that the launch encodes, each with the test that chooses it.
 
@@ -102,7 +110,7 @@ def _maps_of_launch(tile: Tile, context: Context) -> list[tuple[UOp, Placement]]
 
 
 def _box(tile: Tile, chosen: UOp, placement: Placement, context: Context) -> Box:
-    tensor_map, (column, row, *others), wanted = placement
+    tensor_map, (column, row, *others), wanted, _ = placement
     if not isinstance(tensor_map, UOp):
         if tensor_map not in context.tensor_maps:
             context.tensor_maps.append(tensor_map)

@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from blockdsl.analysis.ranges import range_of
 from blockdsl.analysis.signs import is_nonnegative
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.ir.async_ops import AsyncOp
@@ -25,7 +26,7 @@ from blockdsl.gpu.tma.inference import MOST_BATCHES, Placement
 from blockdsl.gpu.tma.polynomials import Polynomial, expand_polynomial
 from blockdsl.gpu.tma.tensor_map import ALIGNMENT, LARGEST_STRIDE, LONGEST_DIMENSION
 from blockdsl.gpu.tma.tiles import Tile
-from blockdsl.ir.dtypes import i32, i64, u1, u64
+from blockdsl.ir.dtypes import i32, i64, u1
 from blockdsl.ir.ops import Op
 from blockdsl.ir.traverse import all_effects, depends_on_loop, toposort
 from blockdsl.ir.uop import Program, Type, UOp, const, region, under_hints
@@ -35,8 +36,8 @@ _NOWHERE = ALIGNMENT  # the base of a map that breaks a promise: a copy through 
 
 
 def _is_promised_stride(node: UOp) -> bool:
-    """Return whether `node` is a descriptor's stride, which is aligned and is not negative."""
-    return any(hint.arg.kind == "not_negative" for hint in under_hints(node)[:-1])
+    """Return whether `node` is a descriptor's stride, which is promised to be aligned."""
+    return any(hint.arg.kind == "descriptor_stride" for hint in under_hints(node)[:-1])
 
 
 def _is_valid_stride(stride: Polynomial, unit: int) -> bool:
@@ -52,7 +53,8 @@ def _is_valid_stride(stride: Polynomial, unit: int) -> bool:
 def map_in_kernel(tile: Tile, loop: UOp | None, context: Context) -> Placement | None:
     """Return the tile's place in a map that the kernel encodes before `loop`, or None.
 
-    No launch can check such a map. So its alignment and signs must be proved, or promised.
+    No launch can check such a map. So its alignment must be proved, or promised. The ranges of
+    its sizes and strides must be proved for a store, and are left to a test for a load.
     """
     varies: Callable[[UOp], bool] = depends_on_loop(loop) if loop else lambda node: False
     if not context.chip.encodes_tensor_maps or varies(tile.root):
@@ -89,19 +91,43 @@ def map_in_kernel(tile: Tile, loop: UOp | None, context: Context) -> Placement |
     sizes = [axis.size.node(i64) for axis in (columns, rows)]
     sizes += [const(LONGEST_DIMENSION, i64)] * len(batches)
     base = tile.root.index(rest.fixed.node(i64))
-    tensor_map, is_empty = _pure_map(tile, base, sizes, [each.node(i64) for each in strides])
+    steps = [each.node(i64) for each in strides]
+    # A longer dimension may be cut short, if no box reaches that far.
+    long = [
+        size
+        for size, axis in zip(sizes, (columns, rows))
+        if range_of(context.addresses.simplify(axis.coordinate)).high + axis.length
+        > LONGEST_DIMENSION
+    ]
+    fits = context.addresses.simplify(_fits(tile, long, steps))
+    if tile.storing and not fits.is_const(True):
+        return None
+    tensor_map, is_empty = _pure_map(tile, base, sizes, steps, fits)
     coordinates = (column, row, *(batch.start.node(i32) for batch in batches))
-    return Placement(tensor_map, coordinates, tile.wanted & ~is_empty)
+    return Placement(
+        tensor_map, coordinates, tile.wanted & ~is_empty, None if fits.is_const(1) else fits
+    )
 
 
-def _pure_map(tile: Tile, base: UOp, sizes: list[UOp], strides: list[UOp]) -> tuple[UOp, UOp]:
+def _fits(tile: Tile, sizes: list[UOp], strides: list[UOp]) -> UOp:
+    """Return a test that a map can hold these sizes and strides."""
+    fits = const(True, u1)
+    for size in sizes:
+        fits &= size.le(i32.max)
+    for stride in strides:
+        fits &= stride.gt(0) & stride.lt(LARGEST_STRIDE // tile.block.dtype.itemsize)
+    return fits
+
+
+def _pure_map(
+    tile: Tile, base: UOp, sizes: list[UOp], strides: list[UOp], fits: UOp
+) -> tuple[UOp, UOp]:
     """Return the map as a pure value, and whether its tensor is empty, which no map can say."""
     itemsize, address = tile.block.dtype.itemsize, base.bitcast(i64)
-    is_empty, is_valid = const(False, u1), (address & (ALIGNMENT - 1)).eq(0)
+    is_empty, is_valid = const(False, u1), fits & (address & (ALIGNMENT - 1)).eq(0)
     for size in sizes:
-        is_empty, is_valid = is_empty | size.le(0), is_valid & size.le(i32.max)
+        is_empty |= size.le(0)
     for stride in strides:
-        is_valid &= stride.bitcast(u64).lt(LARGEST_STRIDE // itemsize)
         is_valid &= (stride & (tile.unit - 1)).eq(0)
     sizes = [size.maximum(1).minimum(LONGEST_DIMENSION).cast(i32) for size in sizes]
     strides = [is_valid.where(stride * itemsize, 0) for stride in strides]

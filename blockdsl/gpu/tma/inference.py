@@ -28,6 +28,7 @@ class Placement(NamedTuple):
     tensor_map: TensorMapSpec | UOp  # for the launch to encode, or a value in the kernel
     coordinates: tuple[UOp, ...]
     wanted: UOp
+    fits: UOp | None = None  # a test that the kernel needs before it may use a map of its own
 
 
 class Axis(NamedTuple):

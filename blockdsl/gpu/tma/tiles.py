@@ -69,7 +69,7 @@ def as_tile(access: UOp, pointer: UOp, mask: UOp, context: Context) -> Tile | No
     axes = [axis for axis, size in enumerate(block.shape) if size > 1]
     if len(axes) != 2 or block.dtype is dtypes.u1:
         return None
-    if access.arg.cache in _NOT_THROUGH_TMA or access.arg.volatile:
+    if access.arg.cache in _NOT_THROUGH_TMA or access.arg.volatile or access.arg.cold:
         return None
     affine, (limits, wanted, rest, guard) = addresses.affine(pointer), addresses.limits(mask)
     if affine is None or not affine.guard.is_const(True) or not rest.is_const(True):

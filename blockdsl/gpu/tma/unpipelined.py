@@ -24,19 +24,22 @@ from blockdsl.ir.uop import Program, UOp, const
 TILE_BYTES = range(4 << 10, (64 << 10) + 1)
 
 
+def gains_from_tma(load: UOp, context: Context) -> bool:
+    """Return whether an effect is a load that is worth TMA even if it is not pipelined."""
+    return (
+        load.op is Op.LOAD
+        and load.numel * load.dtype.itemsize in TILE_BYTES
+        and fills_with_zeros(load)
+        and access_pattern(load, context).limit == MASK_VARIES
+    )
+
+
 def load_by_tma(program: Program, context: Context) -> Program:
     """Turn the loads that are left, and that gain from it, into TMA loads."""
     if not context.uses_tma:
         return program
     note_counters(program, context)
-    loads = [effect for effect in all_effects(program.body) if effect.op is Op.LOAD]
-    chosen = {
-        load
-        for load in loads
-        if load.numel * load.dtype.itemsize in TILE_BYTES
-        and fills_with_zeros(load)
-        and access_pattern(load, context).limit == MASK_VARIES
-    }
+    chosen = {x for x in all_effects(program.body) if gains_from_tma(x, context)}
 
     def convert(old: UOp, load: UOp) -> UOp | None:
         tma = match_tma_access(load, context) if old in chosen else None

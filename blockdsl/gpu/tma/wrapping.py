@@ -8,7 +8,7 @@ A matmul wraps its rows to save a mask, and TMA can only clip them. `where(row <
 - Otherwise the launch checks that M is a multiple of 128, so that no tile wraps in its middle. If M
   is not, it runs the code without TMA.
 
-Both need a dividend that is not negative, which the modulo guard asserts.
+Both need a dividend that is not negative, which the modulo guard tests.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ from blockdsl.analysis.splats import as_scalar
 from blockdsl.gpu.context import Context
 from blockdsl.gpu.tma.polynomials import Polynomial, expand_polynomial
 from blockdsl.gpu.tma.tiles import Tile, as_tile, fills_with_zeros
+from blockdsl.ir.cloning import clone_slice
 from blockdsl.ir.dtypes import i32, i64
 from blockdsl.ir.ops import Group, Op
-from blockdsl.ir.rewrite import substitute
 from blockdsl.ir.shapes import axis_bits, log2, with_size
 from blockdsl.ir.traverse import (
     all_effects,
@@ -38,7 +38,7 @@ from blockdsl.ir.traverse import (
     toposort,
 )
 from blockdsl.ir.uop import Program, Region, UOp, iota, located, results_of
-from blockdsl.passes.modulo_guard import Guarded, assume_signs, clamped, first_indices
+from blockdsl.passes.modulo_guard import Guarded, Guards, clamped, first_indices
 
 _FEEDS = Group.VIEW | {Op.INDEX, Op.ADD, Op.SUB, Op.MUL, Op.CAST, Op.HINT}
 
@@ -71,10 +71,19 @@ def _index_and_bound(node: UOp) -> tuple[UOp, UOp, bool] | None:
     return (sides[0], bound, node.op is not Op.MIN) if bound else None
 
 
+def _feeds(pointer: UOp) -> list[UOp]:
+    """Return the nodes that the sums, products and views behind a block of pointers take."""
+    return toposort([pointer], lambda node: node.src if node.op in _FEEDS and node.shape else ())
+
+
+def _with_feeds(pointer: UOp, new: dict[UOp, UOp]) -> UOp:
+    """Return `pointer` with some feeds replaced. A reduction of one still sees all of the old."""
+    return clone_slice((x for x in _feeds(pointer) if x.op in _FEEDS and x.shape), new)[pointer]
+
+
 def _wraps(pointer: UOp, context: Context) -> list[Wrap]:
     """Return the wrapped runs of consecutive indices that feed `pointer` along one of its axes."""
-    feeds = toposort([pointer], lambda node: node.src if node.op in _FEEDS and node.shape else ())
-    found = []
+    feeds, found = _feeds(pointer), []
     for node in feeds:
         long = [axis for axis, size in enumerate(node.shape) if size > 1]
         if len(long) != 1 or (parts := _index_and_bound(node)) is None:
@@ -112,7 +121,7 @@ def as_unwrapped_tile(access: UOp, context: Context) -> Tile | None:
         moduli.append((modulus, node.numel))
     if not whole:
         return None
-    tile = as_tile(access, context.addresses.simplify(*substitute([pointer], whole)), mask, context)
+    tile = as_tile(access, context.addresses.simplify(_with_feeds(pointer, whole)), mask, context)
     positive = tuple(modulus - Polynomial.constant(1) for modulus, _ in moduli)
     return tile and tile._replace(multiples=tuple(moduli), not_negative=positive)
 
@@ -125,10 +134,10 @@ def unwrap_tiles(program: Program, context: Context) -> Program:
     if not wrapped:
         return program
     counters, simplify = {loop.body.args[0] for loop in loops}, context.addresses.simplify
-    flow, guarded = _Flow(program, context), {}
+    flow, guards, guarded = _Flow(program, context), Guards(program, context.addresses), {}
     for load in located(x for x in wrapped if fills_with_zeros(x) and flow.reaches_dot(x)):
         pointer, mask = load.operands("pointer", "mask")
-        firsts, unwrapped = first_indices(pointer, counters), {}
+        firsts, unwrapped = guards.possible(load, first_indices(pointer, counters)), {}
         for node, index, limit in wrapped[load]:
             if node.op is Op.MOD and not is_nonnegative(index := clamped(index, firsts)):
                 continue
@@ -137,12 +146,12 @@ def unwrap_tiles(program: Program, context: Context) -> Program:
                 line = index.reshape(with_size((1,) * len(load.shape), limit.axis, index.numel))
                 inside = line.lt(limit.bound) if limit.strict else line.le(limit.bound)
                 mask &= inside.expand(load.shape)
-        [pointer] = substitute([pointer], unwrapped)
+        pointer = _with_feeds(pointer, unwrapped)
         pointer, mask = simplify(clamped(pointer, firsts)), simplify(mask)
         new = load.with_operands(pointer=pointer, mask=mask)
         if as_tile(new, pointer, mask, context) or as_unwrapped_tile(new, context):
             guarded[load] = Guarded(firsts, pointer, mask)
-    return assume_signs(program, guarded, context.addresses)
+    return guards.insert(guarded)
 
 
 class _Flow:
