@@ -264,9 +264,9 @@ def test_rows_that_a_select_wraps_in_sight_keep_their_own_loads():
 
 @blockdsl.kernel
 def shifted(a, b, out, M, d, SHIFT: bl.constexpr):
-    """The second program's rows are negative if `d` is. With `SHIFT`, all rows move the tile."""
+    """The second program's rows are negative if `d` is 3. With `SHIFT`, they move the tile."""
     i, acc = bl.arange(0, 32), bl.zeros((32, 32), bl.float32)
-    rows = (bl.program_id(0) // d * 32 + i)[:, None]
+    rows = (bl.program_id(0) // (d - 4) * 32 + i)[:, None]
     a += bl.max(rows % M) * 96 if SHIFT else 0
     for first in range(0, 96, 32):
         left = bl.load(a + rows % M * 96 + first + i)
@@ -278,13 +278,14 @@ def shifted(a, b, out, M, d, SHIFT: bl.constexpr):
 @pytest.mark.parametrize("target", ["sm_90a", "sm_120"])
 def test_rows_that_wrap_may_be_negative(target, M):
     out = np.zeros((96, 32), np.float32)
-    args = halves(128, 96)[64:], halves(32, 96, seed=1), out[32:], M, -1, False
-    assert ranks(LOAD, run(shifted, 2, args, out, target))
+    args = halves(128, 96)[64:], halves(32, 96, seed=1), out[32:], M, 3, False
+    binary = run(shifted, 2, args, out, target)
+    assert ranks(LOAD, binary) and not binary.fallback_launches
 
 
 def test_a_reduction_in_the_address_sees_the_wrapped_rows():
     out = np.zeros((64, 32), np.float32)
-    run(shifted, 2, (halves(128, 96), halves(32, 96, seed=1), out, 40, 1, True), out)
+    run(shifted, 2, (halves(128, 96), halves(32, 96, seed=1), out, 40, 5, True), out)
 
 
 @blockdsl.kernel
