@@ -135,7 +135,9 @@ def disassemble(cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        return subprocess.check_output([program, "--print-code", path], text=True)
+        listing = subprocess.check_output([program, "--print-code", path], text=True)
+    # nvJitLink may put routines of its own, each in a section, before the kernel.
+    return re.sub(r"^//-+ \.text\.__cuda_.*?(?=^//-|\Z)", "", listing, flags=re.M | re.S)
 
 
 def _multiply_adds(opcode: str) -> int:
