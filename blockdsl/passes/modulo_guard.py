@@ -7,9 +7,10 @@ product may wrap. So this pass tests the sign once, at run time, and then relies
 only if nothing else could make the index negative (analysis/signs.py). An index with a subtraction,
 an argument or loaded data in it may be meant to be negative, and is left alone.
 
-Where a remainder alone picks the contiguous elements of a row, a negative one would point before
-that row, and the test is an assertion. It passes in a program whose loop runs no iteration, or
-whose mask is false throughout. Any other access, or its loop, is versioned (versioning.py).
+A negative remainder points before the row or the array that it wraps round, so for `%` the test is
+an assertion. It passes in a program whose loop runs no iteration, or whose mask is false
+throughout. A quotient alone promises no range: its access, or its loop, is versioned
+(versioning.py). That costs registers, which every matmul that wraps its rows would have to pay.
 """
 
 from __future__ import annotations
@@ -38,7 +39,6 @@ from blockdsl.passes.versioning import cold_copy, is_cold, versioned
 _MESSAGE = "a tile's first index is negative, or has overflowed, before it is divided"
 _FEEDS = Group.VIEW | {Op.INDEX, Op.ADD, Op.SUB, Op.MUL, Op.CAST, Op.HINT}
 _DIVISIONS = (Op.IDIV, Op.MOD)
-_ADDS_UP = _FEEDS - {Op.SUB}
 _TILE_ARITHMETIC = (Op.ADD, Op.IDIV, Op.MOD, Op.CAST, Op.HINT)  # and products with a constant
 
 
@@ -81,7 +81,7 @@ class Guards:
 
     def possible(self, access: UOp, firsts: list[UOp]) -> list[UOp]:
         """Return those of `firsts` whose sign can be tested for this access."""
-        return [x for x in firsts if self._is_asserted(access, x) or self._branch(access, x)]
+        return [x for x in firsts if _is_asserted(access, x) or self._branch(access, x)]
 
     def insert(self, guarded: Mapping[UOp, Guarded]) -> Program:
         """Give each of these accesses its new operands, behind the tests that make them right."""
@@ -92,7 +92,7 @@ class Guards:
         tested: dict[UOp, dict[UOp, None]] = {}
         for access, (firsts, _, _) in guarded.items():
             for first in firsts:
-                branch = None if self._is_asserted(access, first) else self._branch(access, first)
+                branch = None if _is_asserted(access, first) else self._branch(access, first)
                 place, condition = branch or _check(access, first, self.schedule)
                 conditions = (tested if branch else asserted).setdefault(place, {})
                 conditions[self.addresses.simplify(condition)] = None
@@ -116,18 +116,6 @@ class Guards:
 
         return self.program.with_body(transform(self.program.body, change))
 
-    def _is_asserted(self, access: UOp, first: UOp) -> bool:
-        """Return whether `first` is in a remainder whose sign alone keeps the access narrow."""
-        pointer = access.operand("pointer")
-
-        def follow(node: UOp) -> tuple[UOp, ...]:
-            return node.src if node.shape and (node.op in _ADDS_UP or node.op is Op.MOD) else ()
-
-        blocks = [x for x in toposort([pointer], follow) if follow(x)]
-        wide = clone_slice(blocks, {first: first.maximum(0)})[pointer]
-        old, new = (self.addresses.axis_info(x).contiguity for x in (pointer, wide))
-        return old != new
-
     def _branch(self, access: UOp, first: UOp) -> tuple[UOp, UOp] | None:
         """Return the effect to version, and a test that `first` is never negative in it.
 
@@ -143,6 +131,12 @@ class Guards:
         has_dot = any(node.op is Op.DOT for node in self.schedule[loop.body])
         is_pipelined = access.op is Op.LOAD and (has_dot or loop.arg.num_stages)
         return None if is_pipelined else (access, first.ge(0))
+
+
+def _is_asserted(access: UOp, first: UOp) -> bool:
+    """Return whether `first` is in the dividend of a remainder that feeds the access's pointer."""
+    remainders = (x for x in _divisions(access.operand("pointer")) if x.op is Op.MOD)
+    return any(first in _behind(x.src[0]) for x in remainders)
 
 
 def _never_negative(first: UOp, loop: UOp) -> UOp | None:
@@ -205,10 +199,15 @@ def _divides(test: UOp) -> bool:
     return any(node.op in _DIVISIONS and node.shape for node in _behind(test))
 
 
+def _divisions(pointer: UOp) -> list[UOp]:
+    """Return the signed quotients and remainders that feed `pointer` directly."""
+    direct = toposort([pointer], lambda node: node.src if node.op in _FEEDS else ())
+    return [node for node in direct if node.op in _DIVISIONS and node.dtype in SIGNED]
+
+
 def first_indices(pointer: UOp, counters: set[UOp]) -> list[UOp]:
     """Return the scalars `tile * BLOCK` of unknown sign in the dividends that feed `pointer`."""
-    direct = toposort([pointer], lambda node: node.src if node.op in _FEEDS else ())
-    dividends = [node.src[0] for node in direct if node.op in _DIVISIONS and node.dtype in SIGNED]
+    dividends = [node.src[0] for node in _divisions(pointer)]
     terms = dict.fromkeys(term for x in dividends for term in _behind(x) if not term.shape)
     products = [x for x in terms if x.op is Op.MUL and x.dtype in SIGNED and log2_of(x.src[1])]
     return [x for x in products if range_of(x).low < 0 and _is_tile_number(x.src[0], counters)]

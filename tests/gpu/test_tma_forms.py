@@ -276,11 +276,16 @@ def shifted(a, b, out, M, d, SHIFT: bl.constexpr):
 
 @pytest.mark.parametrize("M", [24, 64])
 @pytest.mark.parametrize("target", ["sm_90a", "sm_120"])
-def test_rows_that_wrap_may_be_negative(target, M):
+def test_negative_rows_that_wrap_are_a_fault_and_never_zeros(target, M):
     out = np.zeros((96, 32), np.float32)
-    args = halves(128, 96)[64:], halves(32, 96, seed=1), out[32:], M, 3, False
-    binary = run(shifted, 2, args, out, target)
+    arrays = halves(128, 96)[64:], halves(32, 96, seed=1), out[32:]
+    binary = run(shifted, 2, (*arrays, M, 5, False), out, target)
     assert ranks(LOAD, binary) and not binary.fallback_launches
+    with (
+        blockdsl.use_backend(f"sim:{target}"),
+        pytest.raises(blockdsl.KernelFault, match="trap|negative"),
+    ):
+        shifted[2](*arrays, M, 3, False)
 
 
 def test_a_reduction_in_the_address_sees_the_wrapped_rows():

@@ -78,7 +78,8 @@ def test_a_flat_index_that_is_taken_apart_keeps_wide_loads(form):
         ptx = left_columns[2](x, out, 9, form).asm["ptx"]
     np.testing.assert_array_equal(out, x[:, :176])
     assert ptx.count("ld.global.v4.b32") == 1
-    assert "ld.global" not in ptx.partition("ld.global.v4.b32")[2].partition("bra")[0]
+    fast = ptx.partition("ld.global.v4.b32")[2].partition("bra")[0]
+    assert "ld.global" not in fast and (form != "remainder" or ptx.count("ld.global") == 1)
 
 
 @blockdsl.kernel
@@ -88,7 +89,7 @@ def quotients(x, out, d, steps, FORM: bl.constexpr):
     tile = bl.program_id(0) // d
     if FORM == "flat":
         i = tile * 512 + lane
-        total = bl.load(x + i // 48 * 64 + i % 48)
+        total = bl.load(x + i // 48 * 64 + (i - i // 48 * 48))
     for step in bl.range(
         0 if FORM == "flat" else steps, num_stages=2 if FORM != "divided" else None
     ):
