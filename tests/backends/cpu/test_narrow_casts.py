@@ -91,3 +91,28 @@ def test_every_code_times_any_scale_is_rounded_rightly_in_a_thin_dot(narrow, int
     np.testing.assert_array_equal(out, wanted.astype("float32"))
     (product,) = nodes(after("lower_dots", dequantize, codes, scales, out), CpuOp.STREAMED)
     assert product.operand("b").op is CpuOp.GUARDED
+
+
+@blockdsl.kernel
+def centred(x, out, MASK: bl.constexpr, ZERO: bl.constexpr):
+    i = bl.arange(0, 64)
+    field = (bl.load(x + i) & MASK).to(bl.float32)
+    for place, value in enumerate((field - ZERO, ZERO + field, ZERO - field)):
+        bl.store(out + place * 64 + i, value)
+
+
+@pytest.mark.parametrize("mask", [15, 2**23 - 1, 2**23, -16])
+@pytest.mark.parametrize("zero", [8.0, 0.3, 2.0**23 - 1, 2.0**24 + 2])
+def test_a_bit_field_and_a_constant_are_added_exactly(agree, mask, zero):
+    x = np.resize([*range(-17, 18), 2**23 - 1, 2**23, 2**23 + 1, 2**31 - 1], 64).astype("int32")
+    agree(centred, (1,), x, np.zeros(192, "float32"), mask, zero)
+
+
+def test_a_bit_field_less_a_constant_needs_no_conversion():
+    @blockdsl.kernel
+    def weights(x, out):
+        i = bl.arange(0, 64)
+        bl.store(out + i, (bl.load(x + i) & 15).to(bl.float32) - 8)
+
+    program = after("legalize", weights, *arrays(1, "int32"), *arrays(1), bounds_check=False)
+    assert not [cast for cast in nodes(program, Op.CAST) if cast.dtype is bl.float32]

@@ -6,6 +6,8 @@ again. In `codes.to(bf16) * scale`, with codes from -8 to 7:
     fp32(bf16(codes))       is fp32(codes), since bf16 holds each of them
     fp32(bf16(product))     rounds the product's bits in place, and never packs them
 
+The same weights in fp32, `fp32(word & 15) - 8`, need no conversion instruction either.
+
 `round_trips` must be applied before any cast is expanded, or it cannot see such a pair.
 `to_bf16` goes in front of the general rules of libm/narrow_floats.py.
 """
@@ -28,6 +30,7 @@ to_bf16 = Rules[UOp]()
 
 _NEAREST = (None, Rounding.NEAREST)
 _DROPPED = 1 << 16  # A bf16 is the high half of an fp32.
+_UNIT_MANTISSA = 2.0**fp32.format.mantissa  # The fp32 whose last bit counts 1.
 # These return an operand's NaN, or the processor's default one.
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Op.FDIV, Op.SQRT, Op.NEG, Op.ABS, Op.MAX, Op.MIN)
 
@@ -128,6 +131,17 @@ def round_in_place(cast: UOp, narrow: UOp, x: UOp) -> UOp | None:
 @round_trips.rule(Pat(Op.CAST, Pat(Op.CAST, "x", dtype=fp32), dtype=(bf16, fp16), arg=None))
 def skip_exact_step(cast: UOp, x: UOp) -> UOp | None:
     return x.cast(cast.dtype) if _holds(cast.dtype, x) else None
+
+
+@round_trips.rule(Pat((Op.ADD, Op.SUB), Pat(Op.CAST, "x"), Pat(Op.CONST, name="c"), dtype=fp32))
+def convert_by_adding(total: UOp, x: UOp, c: UOp) -> UOp | None:
+    """Convert a bit field by making it the mantissa of 2^23, which the constant takes off again."""
+    if x.op is not Op.AND or x.dtype is not i32 or not x.shape or not c.arg.is_integer():
+        return None
+    values, offset = range_of(x), float(c.arg if total.op is Op.ADD else -c.arg)
+    if values.low < 0 or max(values.high, abs(offset)) >= _UNIT_MANTISSA:
+        return None
+    return (x | bits_of(_UNIT_MANTISSA, fp32)).bitcast(fp32) + (offset - _UNIT_MANTISSA)
 
 
 @to_bf16.rule(Pat(Op.CAST, "x", dtype=bf16))
