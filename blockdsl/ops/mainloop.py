@@ -48,10 +48,10 @@ class Problem(Composite):
     @kernel
     def operands(
         self, batch: Index, m: Index, n: Index, depth: Axes, step: Block, BK: int
-    ) -> tuple[Block, Block]:
-        """Return the two tiles that one step of the main loop multiplies."""
+    ) -> tuple[Block, Block, Block | None]:
+        """Return the two tiles that one step multiplies, and any factor of their product."""
         left = self.left(batch, m, depth.block(step, BK, 1))
-        return left, self.right(batch, depth.block(step, BK, 0), n)
+        return left, self.right(batch, depth.block(step, BK, 0), n), None
 
     @kernel
     def place(self, batch: Index, m: Index, n: Index) -> Index:
@@ -105,8 +105,11 @@ def product(
             stop = min(stop, start + split_depth // BK)
         acc = bl.zeros((BM, BN), SUM)
         for step in range(start, stop):
-            left, right = problem.operands(batch, m, n, depth, step, BK)
-            acc = bl.dot(left, right, acc, input_precision=PRECISION)
+            left, right, factor = problem.operands(batch, m, n, depth, step, BK)
+            if factor is None:
+                acc = bl.dot(left, right, acc, input_precision=PRECISION)
+            else:
+                acc += bl.dot(left, right, input_precision=PRECISION) * factor
         if partials is None:
             epilogue.finish(problem.place(batch, m, n), acc, alpha, beta)
         else:

@@ -49,7 +49,12 @@ class Weights(Composite):
     ALONG_DEPTH: constexpr  # whether the columns lie along memory
 
     @kernel
-    def tile(self, step: Block, n: Block, BK: int) -> Block:
+    def group(self, step: Block, BK: int) -> Block:
+        """Return the group of block `step` of the rows, which must all be in one."""
+        return step // (self.GROUP // BK) if self.GROUP else 0
+
+    @kernel
+    def tile(self, step: Block, n: Block, BK: int, SCALED: bool = True) -> Block:
         """Return block `step` of the rows, at the columns `n`, in fp32."""
         WORDS: constexpr = BK // self.PACKED
         word, shifts = step * WORDS + bl.arange(0, WORDS), 4 * bl.arange(0, self.PACKED)
@@ -58,32 +63,36 @@ class Weights(Composite):
             n, word, shifts = n.T[:, :, None], word[None, :, None], shifts[None, None, :]
         else:
             word, shifts, n = word[:, None, None], shifts[None, :, None], n[None, :, :]
-        if self.GROUP % BK:
-            group = word * self.PACKED // self.GROUP
-        else:
-            group = step // (self.GROUP // BK) if self.GROUP else 0
+        group = word * self.PACKED // self.GROUP if self.GROUP % BK else self.group(step, BK)
         codes, zero = self.codes.load((word, n)), 0.0
         if self.PACKED > 1:
             codes, zero = codes >> shifts & 15, float(_INT4_ZERO)
         if self.zeros is not None:
             zero = self.zeros.load((group, n)).to(bl.float32)
-        values = (codes.to(bl.float32) - zero) * self.scales.load((group, n)).to(bl.float32)
+        values = codes.to(bl.float32) - zero
+        if SCALED:
+            values *= self.scales.load((group, n)).to(bl.float32)
         return values.reshape(-1, BK).T if self.ALONG_DEPTH else values.reshape(BK, -1)
 
 
 @dataclass(frozen=True)
 class QuantizedRight(Problem):
-    """`a[*m, k] @ weights`, multiplied in `dtype`."""
+    """`a[*m, k] @ weights`. A product that STREAMS its weights multiplies in fp32."""
 
     weights: Weights
-    dtype: bl.dtype
+    STREAMS: constexpr
 
     @kernel
     def operands(
         self, batch: Index, m: Index, n: Index, depth: Axes, step: Block, BK: int
-    ) -> tuple[Block, Block]:
-        left = self.left(batch, m, depth.block(step, BK, 1))
-        return left.to(self.dtype), self.weights.tile(step, n[0], BK).to(self.dtype)
+    ) -> tuple[Block, Block, Block | None]:
+        left, weights = self.left(batch, m, depth.block(step, BK, 1)), self.weights
+        if self.STREAMS:
+            left = left.to(bl.float32)
+            if weights.GROUP % BK == 0 and not weights.ALONG_DEPTH:  # One scale serves the sum.
+                scales = weights.scales.load((weights.group(step, BK), n[0]))
+                return left, weights.tile(step, n[0], BK, False), scales.to(bl.float32)
+        return left, weights.tile(step, n[0], BK).to(left.dtype), None
 
 
 def _depth(codes: Array) -> int:
@@ -134,8 +143,8 @@ def _launch(
         tile = f"{next_power_of_2(rows.length)}x{n}_{k}x1"
         output = output._replace(options=options._replace(tile=tile, split_k=options.split_k or 1))
     sides = axes(), rows, axes(codes.shape[1]), axes(a.shape[-1])
-    dtype = bl.float32 if streams else dtype_of(a)
-    return schedule.launch(QuantizedRight(view(a), view(codes), *sides, weights, dtype), output)
+    problem = QuantizedRight(view(a), view(codes), *sides, weights, constant(streams))
+    return schedule.launch(problem, output)
 
 
 def _a_gradient(
