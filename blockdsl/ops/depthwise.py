@@ -22,7 +22,7 @@ from blockdsl.ops.reshaping import Making, copied, permuted
 from blockdsl.ops.views import Axes, Block, Index, View, constexpr, float64, padded, unravel, view
 from blockdsl.runtime.kernel import kernel
 
-_ELEMENTS, _WIDEST, _VECTOR = 1024, 64, 16  # of a block; its most groups; and a vector's
+_CPU_BLOCK, _GPU_BLOCK = (4096, 256), (1024, 64)  # the most elements, and the most groups
 _UNROLLED_TAPS = 12
 _FEW_CHANNELS = 8  # On the CPU, groups of up to so many count too, if there are as many groups.
 _MOST_SPLITS, _LEAST_STEPS = 64, 8  # of the weight gradient's sum, and the blocks in each
@@ -118,11 +118,9 @@ def with_adjacent_groups(x: Operand, axis: int) -> Making:
 
 def _block(problem: Problem, pixels: Axes) -> tuple[Axes, int, int]:
     """Return the pixels with each image row padded to whole blocks, and a block's shape."""
-    groups = int(problem.batch.sizes[-1])
-    width = min(_WIDEST, next_power_of_2(groups))
-    if groups % _VECTOR == 0 and not problem.a.data.target.is_gpu:
-        width = math.gcd(groups, width)  # so that no block has a masked edge
-    height = min(_ELEMENTS // width, next_power_of_2(max(1, int(pixels.sizes[-1]))))
+    elements, widest = _GPU_BLOCK if problem.a.data.target.is_gpu else _CPU_BLOCK
+    width = min(widest, next_power_of_2(int(problem.batch.sizes[-1])))
+    height = min(elements // width, next_power_of_2(max(1, int(pixels.sizes[-1]))))
     return padded(tuple(map(int, pixels.sizes)), height), height, width
 
 
