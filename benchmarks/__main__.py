@@ -37,7 +37,6 @@ def parser() -> argparse.ArgumentParser:
         "--compile", dest="with_compile", action="store_true", help="add torch.compile"
     )
     corpus.add_argument("--rounds", type=positive, default=7, help="calls that each contender gets")
-    corpus.add_argument("--log", type=Path, help="append each result there, as a line of JSON")
     causes = suite("causes", "time awkward forms of kernel on the CPU beside their twins", "causes")
     causes.add_argument("--rounds", type=positive, default=9, help="calls that each form gets")
     gpu = suite("gpu", "time the workloads on a GPU beside Triton and PyTorch (cuBLAS for matmul)")

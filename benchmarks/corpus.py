@@ -7,16 +7,16 @@ launches do with its PyTorch operations. One thread is timed by its CPU time, an
 
 import fnmatch
 import functools
-import sys
+import itertools
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 import blockdsl
-from benchmarks import isolated, timing
+from benchmarks import timing
 from benchmarks.corpora import attention, counting, images, liger, products, small_programs
 from benchmarks.corpora.case import BF16, CASES, F16, Case, Function
 from benchmarks.report import OURS, Timing, UnknownName, print_timings
@@ -24,7 +24,6 @@ from blockdsl import compat
 from blockdsl.tools.isolation import CheckFailed
 
 CORPORA = products, attention, counting, small_programs, images, liger  # which fill `CASES`
-CASE_SECONDS = 300  # `torch.compile` may need minutes
 
 Tensors = list[torch.Tensor]
 
@@ -93,8 +92,6 @@ def contenders(case: Case, with_compile: bool) -> dict[str, Callable[[], float]]
 
 
 def measure(name: str, with_compile: bool, rounds: int) -> Timing:
-    timing.keep_freed_memory(huge_pages=False)
-    compat.install()
     torch.manual_seed(0)
     with blockdsl.use_backend("cpu"):
         return Timing(name, timing.alternate(contenders(CASES[name](), with_compile), rounds))
@@ -111,17 +108,16 @@ def matching(patterns: Sequence[str]) -> list[str]:
     return list(found)
 
 
-def main(names: list[str], threads: int, with_compile: bool, rounds: int, log: Path | None) -> None:
+def main(names: list[str], threads: int, with_compile: bool, rounds: int) -> None:
     names = matching(names)
     timing.restart_with_threads(threads)
-    print(f"{timing.machine()}; threads: {threads}; PyTorch {torch.__version__}\n")
-    sys.stdout.flush()
-    jobs = {name: functools.partial(measure, name, with_compile, rounds) for name in names}
-    results = isolated.measure_each(jobs, "corpus", log, CASE_SECONDS)
-    for corpus in dict.fromkeys(name.partition("/")[0] for name in results.timings):
-        timings = [x for name, x in results.timings.items() if name.startswith(f"{corpus}/")]
+    timing.keep_freed_memory(huge_pages=False)
+    compat.install()
+    print(f"{timing.machine()}; threads: {threads}; PyTorch {torch.__version__}\n", flush=True)
+    for corpus, own in itertools.groupby(sorted(names), lambda name: name.partition("/")[0]):
+        # In this process, since a forked one would not share PyTorch's OpenMP threads.
+        timings = [measure(name, with_compile, rounds) for name in tqdm(list(own), disable=None)]
         print_timings(timings)
         ratios = [each.speed_against(each.fastest_peer) for each in timings]
         lose, far = (sum(ratio < bound for ratio in ratios) for bound in (1, 0.5))
         print(f"Of {len(ratios)} cases of {corpus}, {lose} lose, and {far} are under 0.5.\n")
-    results.exit_unless_complete()

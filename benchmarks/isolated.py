@@ -39,22 +39,18 @@ def _show(timing: Timing) -> dict[str, Any]:
     if timing.problem:
         print(textwrap.indent(f"FAILED: {timing.problem}", "    "))
     status = "failed" if timing.problem else "passed"
-    work = timing.work and timing.work._asdict()
-    facts = {"seconds": timing.seconds, "uses": timing.uses, "work": work}
+    facts = {"seconds": timing.seconds, "uses": timing.uses, "work": timing.work._asdict()}
     return {"status": status, "message": timing.problem, **facts}
 
 
 def measure_each(
-    cases: Mapping[str, Callable[[], Timing]],
-    suite: str,
-    log: Path | None,
-    limit: float | None = None,
+    cases: Mapping[str, Callable[[], Timing]], suite: str, log: Path | None
 ) -> Results:
     """Append a line of JSON to `log` for each case. Ctrl-C ends the run, and keeps its results."""
     results = Results({}, [], list(cases))
     jobs = collections.deque(cases.items())
     try:
-        for (name, _), (status, value, _) in run_isolated(_measure, jobs, 1, limit or CASE_SECONDS):
+        for (name, _), (status, value, _) in run_isolated(_measure, jobs, 1, CASE_SECONDS):
             if status == "passed":
                 results.timings[name], record = value, _show(value)
             else:
