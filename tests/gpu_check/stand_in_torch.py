@@ -14,7 +14,7 @@ from blockdsl import sim
 from blockdsl.backends.base import Device
 from blockdsl.runtime import pytorch, timing
 
-FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
+FACTORIES = "arange empty full ones rand randint randn randperm tensor zeros"
 
 
 def _on_the_host(function):
@@ -41,7 +41,7 @@ def host_pointer(address):
 
 
 def install(machine):
-    for owner, name in [*((torch, name) for name in FACTORIES), (torch.Tensor, "to")]:
+    for owner, name in [*((torch, name) for name in FACTORIES.split()), (torch.Tensor, "to")]:
         setattr(owner, name, _on_the_host(getattr(owner, name)))
     torch.Tensor.cuda = torch.Tensor.clone
     torch.cuda.is_available = torch.cuda.is_initialized = lambda: True

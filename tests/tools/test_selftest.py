@@ -14,6 +14,7 @@ import pytest
 from blockdsl.backends.target import target_named, target_names
 from blockdsl.tools.cli import main
 from blockdsl.tools.isolation import run_isolated
+from blockdsl.tools.selftest.execution import confirm_use
 from blockdsl.tools.selftest.features import features
 from tests.tools.planted_faults import failures, selftest
 
@@ -64,10 +65,14 @@ def test_each_option_takes_its_feature_out_of_the_code():
 
 
 @pytest.mark.parametrize("target", target_names()[1:])
-def test_every_matrix_instruction_of_a_chip_has_a_check(target):
-    checks = features(f"sim:{target}", target_named(target))["matrix instructions"].checks
+def test_every_matrix_instruction_of_a_chip_has_a_check_that_uses_it(target, monkeypatch):
+    monkeypatch.setenv("BLOCKDSL_BACKEND", f"sim:{target}")
+    feature = features(f"sim:{target}", target_named(target))["matrix instructions"]
     instructions = target_named(target).chip.matrix
-    assert [check.name for check in checks] == [each.name for each in instructions]
+    assert [check.name for check in feature.checks] == [each.name for each in instructions]
+    for check in feature.checks:
+        args = [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
+        confirm_use(feature, check, args)
 
 
 @pytest.mark.parametrize(

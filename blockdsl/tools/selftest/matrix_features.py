@@ -56,11 +56,14 @@ def attention(rows: int, dim: int, **options: Any) -> Check:
 
 
 def _instructions(chip: Chip) -> Iterator[Check]:
-    """A tile with an instruction's own m and k rules out every larger one."""
+    """A tile with an instruction's own m and k rules out every larger one.
+
+    With one warp, there is no gain in a smaller one.
+    """
     for each in chip.matrix:
         tile, sizes = (each.m, 64, each.k), (each.m, 64, 3 * each.k)
         options = {"PRECISION": "tf32" if each.tf32 else "ieee", **NO_HOPPER, **SYNCHRONOUS}
-        check = product(*each.operands, tile, sizes, **options)
+        check = product(*each.operands, tile, sizes, num_warps=1, **options)
         yield dataclasses.replace(check, name=each.name).using(re.escape(each.name))
 
 
