@@ -103,8 +103,9 @@ class Capturer:
             self.found[name] = Capture(problem=f"{type(error).__name__}: {error}")
             return
         self.found[name] = capture = capture._replace(seconds=time.process_time() - start)
-        if capture.shared_bytes > target_named(self.target).chip.shared_bytes:
-            problem = f"it needs {capture.shared_bytes} bytes of shared memory"
+        chip = target_named(self.target).chip
+        if capture.shared_bytes > chip.shared_bytes or capture.threads > chip.max_threads:
+            problem = f"it needs {capture.threads} threads and {capture.shared_bytes} shared bytes"
             self.found[name] = Capture(problem=problem)
         elif self.simulates:
             try:

@@ -188,6 +188,12 @@ def test_static_figures_of_a_library_and_of_a_cause(tmp_path, monkeypatch, capsy
     assert static.measure("Triton", "sm_80", names, True) == theirs
 
 
+def test_static_leaves_out_code_with_more_threads_than_the_chip_has(tmp_path, monkeypatch):
+    monkeypatch.setattr(static, "FOLDER", tmp_path)
+    theirs = static.measure("Triton", "gfx942", ["liger_cross_entropy"], True)
+    assert "it needs 2048 threads" in theirs["liger_cross_entropy.element_mul_kernel"]
+
+
 def test_overhead_rows():
     rows = [*overhead.launch(1), *overhead.block_size(1)]
     assert [float(row["ratio"]) > 0 for row in rows] == [True] * 5

@@ -71,7 +71,8 @@ def _check_launch(decoded: KernelDecoder, grid: Triple, shape: Triple, lds_bytes
     chip, threads = decoded.chip, math.prod(shape)
     stated = re.search(r'"amdgpu-flat-work-group-size"="(\d+),(\d+)"', decoded.attributes)
     fewest, most = map(int, stated.groups()) if stated else (1, MAX_THREADS)
-    if not fewest <= threads <= min(most, MAX_THREADS):
+    most = min(most, MAX_THREADS)
+    if not fewest <= threads <= most:
         raise ValueError(
             f"this kernel's work-groups have {fewest} to {most} threads, not {threads}"
         )
