@@ -119,9 +119,9 @@ def inline(body: Region, values: Sequence[UOp]) -> tuple[list[UOp], list[UOp]]:
 def _copy(roots: Sequence[UOp], new: dict[UOp, UOp], own: set[UOp] | None) -> list[UOp]:
     """Remake what depends on the keys of `new`. Given `own`, remake those and no other effects."""
 
-    def follow(node: UOp) -> Iterable[UOp]:
-        outside = own is not None and node.is_effect and node not in own
-        return () if node in new or outside else node.src
+    def is_shared(node: UOp) -> bool:
+        return own is not None and node.is_effect and node not in own
 
-    copies = clone_slice(toposort(roots, follow), new, own or (), _rebuilt)
+    nodes = toposort(roots, lambda node: () if node in new or is_shared(node) else node.src)
+    copies = clone_slice((x for x in nodes if not is_shared(x)), new, own or (), _rebuilt)
     return [copies[root] for root in roots]

@@ -129,6 +129,14 @@ def test_inline_copies_a_regions_own_effects_only():
     verify(program(outside, *copies[0][0], *copies[1][0]))
 
 
+def test_inline_shares_an_outside_effect_that_uses_one_of_the_regions():
+    fallback = load(array())
+    outside = load(array()).with_operands(other=fallback)
+    (copy,), results = inline(region((), [fallback], [outside]), ())
+    assert copy is not fallback
+    assert results == [outside]
+
+
 def test_traversals_keep_program_order():
     first, second, third = load(array()), load(array()), load(array())
     repeated = loop(first, [], lambda _: ([second], []))
