@@ -11,6 +11,7 @@ import threading
 import numpy as np
 import pytest
 
+from blockdsl.backends.cpu.target import CPUS
 from blockdsl.backends.target import target_named, target_names
 from blockdsl.tools.cli import main
 from blockdsl.tools.isolation import run_isolated
@@ -73,6 +74,16 @@ def test_every_matrix_instruction_of_a_chip_has_a_check_that_uses_it(target, mon
     for check in feature.checks:
         args = [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
         confirm_use(feature, check, args)
+
+
+@pytest.mark.parametrize("processor", CPUS)
+def test_every_check_uses_its_feature_on_each_processor(processor, monkeypatch):
+    monkeypatch.setenv("BLOCKDSL_BACKEND", "cpu")
+    monkeypatch.setenv("BLOCKDSL_CPU", processor)
+    for feature in features("cpu", target_named("cpu")).values():
+        for check in feature.checks:
+            args = [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
+            confirm_use(feature, check, args)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def accesses(target: Target) -> Iterator[Feature]:
         target,
         nvidia=r"\.global\.b\d+ ",
         amd=r"buffer\.\w+\.(i8|i32|v2i32)|store <2 x i32>",
-        cpu=r"llvm\.masked\.|(load|store) (i8|i32|double)\b",
+        cpu=r"llvm\.masked\.|\.gather\.|(load|store) (i8|i32|double)\b",
     )
     yield Feature(
         "scalar accesses",
