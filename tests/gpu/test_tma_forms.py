@@ -10,6 +10,7 @@ import blockdsl
 import blockdsl.language as bl
 from blockdsl.backends.nvidia.binary import PtxBinary
 from blockdsl.gpu.tma import in_kernel
+from blockdsl.gpu.tma.tensor_map import LONGEST_DIMENSION
 from tests.gpu.products import small_integers
 
 LOAD, STORE = r"tensor\.(\d)d\.shared", r"tensor\.(\d)d\.global"
@@ -182,6 +183,27 @@ def test_a_loaded_bound_may_be_far_beyond_the_array(rows):
     x, out = halves(3, 32, 32), np.zeros((32, 32), np.float32)
     with blockdsl.use_backend("sim:sm_90a"):
         binary = bounded[1](np.array([x.ctypes.data, rows], np.int64), out, 3).binary
+    np.testing.assert_array_equal(out, (x.astype(float) @ x).sum(0))
+    assert ranks(LOAD, binary)
+
+
+@blockdsl.kernel
+def last_rows(table, out, first, rows):
+    base, i = bl.load(table).to(bl.pointer_type(bl.float16)), bl.arange(0, 32)
+    matrix = bl.make_tensor_descriptor(base, [rows, 32], [32, 1], [32, 32])
+    acc = bl.zeros((32, 32), bl.float32)
+    for k in range(first, first + 96, 32):
+        tile = matrix.load([k, 0])
+        acc = bl.dot(tile, tile, acc)
+    bl.store(out + i[:, None] * 32 + i, acc)
+
+
+@pytest.mark.parametrize("rows", [96, LONGEST_DIMENSION, LONGEST_DIMENSION + 32, 2**31 - 32])
+def test_rows_past_the_longest_dimension_of_a_map_are_read(rows):
+    x, out, first = halves(3, 32, 32), np.zeros((32, 32), np.float32), rows - 96
+    table = np.array([x.ctypes.data - first * x.strides[1]], np.int64)
+    with blockdsl.use_backend("sim:sm_90a"):
+        binary = last_rows[1](table, out, first, rows).binary
     np.testing.assert_array_equal(out, (x.astype(float) @ x).sum(0))
     assert ranks(LOAD, binary)
 

@@ -111,9 +111,11 @@ def map_in_kernel(tile: Tile, loop: UOp | None, context: Context) -> Placement |
 
 def _fits(tile: Tile, sizes: list[UOp], strides: list[UOp]) -> UOp:
     """Return a test that a map can hold these sizes and strides."""
+    # A small array has no element past LONGEST_DIMENSION, so its int32 sizes need no test.
+    is_small = tile.root.op is Op.PARAM and not tile.root.arg.large
     fits = const(True, u1)
     for size in sizes:
-        fits &= size.le(i32.max)
+        fits &= size.le(i32.max if is_small else LONGEST_DIMENSION)
     for stride in strides:
         fits &= stride.gt(0) & stride.lt(LARGEST_STRIDE // tile.block.dtype.itemsize)
     return fits
