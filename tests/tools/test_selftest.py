@@ -32,6 +32,10 @@ if __name__ == "__main__":
 """
 
 
+def arguments(check):
+    return [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
+
+
 def test_each_planted_fault_is_charged_to_its_feature(tmp_path):
     faults = "lost lane", "lost update", "unfenced store"
     chosen = "reductions", "scans", "atomics", "locks", "TMA stores"
@@ -59,9 +63,8 @@ def test_each_option_takes_its_feature_out_of_the_code():
     for feature in features("cuda", target_named("sm_90a")).values():
         if feature.avoided_by:
             check = feature.checks[0]
-            args = [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
             keywords = {**check.keywords, **feature.avoided_by}
-            ptx = check.kernel.compile(*args, target="sm_90a", **keywords).asm["ptx"]
+            ptx = check.kernel.compile(*arguments(check), target="sm_90a", **keywords).asm["ptx"]
             assert not re.search(feature.uses[0], ptx), feature.name
 
 
@@ -72,8 +75,7 @@ def test_every_matrix_instruction_of_a_chip_has_a_check_that_uses_it(target, mon
     instructions = target_named(target).chip.matrix
     assert [check.name for check in feature.checks] == [each.name for each in instructions]
     for check in feature.checks:
-        args = [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
-        confirm_use(feature, check, args)
+        confirm_use(feature, check, arguments(check))
 
 
 @pytest.mark.parametrize("processor", CPUS)
@@ -82,8 +84,7 @@ def test_every_check_uses_its_feature_on_each_processor(processor, monkeypatch):
     monkeypatch.setenv("BLOCKDSL_CPU", processor)
     for feature in features("cpu", target_named("cpu")).values():
         for check in feature.checks:
-            args = [data.draw(np.random.default_rng(0), 1) for data in check.arrays]
-            confirm_use(feature, check, args)
+            confirm_use(feature, check, arguments(check))
 
 
 @pytest.mark.parametrize(
